@@ -1,0 +1,155 @@
+//! Turns a program's values and stores into WGSL statements.
+
+use std::collections::HashSet;
+
+use crate::op::rounded;
+use crate::{Access, Expr, Level, Program, Run, Store, ValueId, Width};
+
+const LANES: [&str; 4] = ["x", "y", "z", "w"];
+
+/// Writes statements, computing each value once and only when something needs it.
+///
+/// The body provides the index of item `n` as `i{n}`; for row values, `row` and `team`.
+pub(crate) struct Emitter<'a> {
+    program: &'a Program,
+    done: HashSet<(ValueId, u32)>,
+    text: String,
+}
+
+impl<'a> Emitter<'a> {
+    pub(crate) fn new(program: &'a Program) -> Self {
+        Self { program, done: HashSet::new(), text: String::new() }
+    }
+
+    pub(crate) fn finish(self) -> String {
+        self.text
+    }
+
+    pub(crate) fn line(&mut self, statement: impl AsRef<str>) {
+        self.text += "    ";
+        self.text += statement.as_ref();
+        self.text.push('\n');
+    }
+
+    /// Forgets the element values, whose block has ended.
+    pub(crate) fn forget_elements(&mut self) {
+        let values = &self.program.values;
+        self.done.retain(|&(id, _)| values[usize::from(id)].level == Level::Row);
+    }
+
+    fn is_wide(&self, level: Level) -> bool {
+        level == Level::Element && self.program.width == Width::Quad
+    }
+
+    /// Computes a value if need be, and gives an expression for each of its lanes at `level`.
+    pub(crate) fn lanes(&mut self, id: ValueId, item: u32, level: Level) -> Vec<String> {
+        let value = &self.program.values[usize::from(id)];
+        let count = if self.is_wide(level) { 4 } else { 1 };
+        if let Expr::Arg(at) = value.expr {
+            let word = format!("bitcast<{}>(args.a{at})", value.dtype.register());
+            return vec![word; count];
+        }
+        let item = if value.level == Level::Row { 0 } else { item };
+        let name = format!("v{id}_{item}");
+        if self.done.insert((id, item)) {
+            let expression = self.expression(id, item);
+            self.line(format!("let {name} = {expression};"));
+        }
+        if self.is_wide(value.level) {
+            LANES.iter().map(|lane| format!("{name}.{lane}")).collect()
+        } else {
+            vec![name; count]
+        }
+    }
+
+    fn expression(&mut self, id: ValueId, item: u32) -> String {
+        let values = &self.program.values;
+        let value = &values[usize::from(id)];
+        let wide = self.is_wide(value.level);
+        let index = match value.level {
+            Level::Element => format!("i{item}"),
+            Level::Row => "row".to_owned(),
+        };
+        let lanes = match &value.expr {
+            Expr::Arg(_) => unreachable!("arguments are used in place"),
+            Expr::Reduce(..) => vec![rounded(value.dtype, format!("reduced{id}"))],
+            Expr::Product if wide => {
+                LANES.map(|lane| rounded(value.dtype, format!("product.{lane}"))).into()
+            }
+            Expr::Product => vec![rounded(value.dtype, "product".to_owned())],
+            Expr::Address(access) => addresses(*access, &index, wide),
+            Expr::Load(binding, access) if wide && access.run() == Run::Contiguous => {
+                return format!("load4_{binding}({})", access.wgsl(&index));
+            }
+            Expr::Load(binding, access) => {
+                let load = |address| format!("load_{binding}({address})");
+                addresses(*access, &index, wide).into_iter().map(load).collect()
+            }
+            Expr::Gather { binding, base, index, args } => {
+                let bases = self.lanes(*base, item, value.level);
+                let indices = self.lanes(*index, item, value.level);
+                let (size, stride) = (args, args + 1);
+                let gather = |(base, index)| {
+                    format!("gather_{binding}({base}, u32({index}), args.a{size}, args.a{stride})")
+                };
+                bases.iter().zip(indices).map(gather).collect()
+            }
+            Expr::Apply(op, operands) => {
+                let from = values[usize::from(operands[0])].dtype;
+                let operands: Vec<_> = operands
+                    .iter()
+                    .map(|&operand| self.lanes(operand, item, value.level))
+                    .collect();
+                let lane = |lane: usize| {
+                    let scalars: Vec<_> = operands.iter().map(|all| all[lane].clone()).collect();
+                    op.wgsl(from, value.dtype, &scalars)
+                };
+                (0..operands[0].len()).map(lane).collect()
+            }
+        };
+        if wide { quad(&lanes) } else { lanes.concat() }
+    }
+
+    /// Makes the stores of one level, where `condition` holds.
+    /// All values are computed first, since a store may overwrite what another one loads.
+    pub(crate) fn stores(&mut self, level: Level, item: u32, condition: Option<&str>) {
+        let program = self.program;
+        let stores = program.stores.iter().filter(|store| store.level == level);
+        let statements: Vec<_> = stores.flat_map(|store| self.store(store, item)).collect();
+        match condition {
+            _ if statements.is_empty() => {}
+            Some(condition) => self.line(format!("if {condition} {{ {} }}", statements.join(" "))),
+            None => self.line(statements.join(" ")),
+        }
+    }
+
+    fn store(&mut self, store: &Store, item: u32) -> Vec<String> {
+        let Store { binding, access, value, level } = *store;
+        let lanes = self.lanes(value, item, level);
+        let wide = self.is_wide(level);
+        let index = match level {
+            Level::Element => format!("i{item}"),
+            Level::Row => "team".to_owned(),
+        };
+        if wide && access.run() == Run::Contiguous {
+            return vec![format!("store4_{binding}({}, {});", access.wgsl(&index), quad(&lanes))];
+        }
+        let store = |(address, lane)| format!("store_{binding}({address}, {lane});");
+        addresses(access, &index, wide).iter().zip(lanes).map(store).collect()
+    }
+}
+
+fn quad(lanes: &[String]) -> String {
+    format!("vec4({})", lanes.join(", "))
+}
+
+/// The address of each lane.
+fn addresses(access: Access, index: &str, wide: bool) -> Vec<String> {
+    let lane = |lane: u32| match access.run() {
+        _ if lane == 0 => access.wgsl(index),
+        Run::Repeated => access.wgsl(index),
+        Run::Contiguous => format!("{} + {lane}u", access.wgsl(index)),
+        Run::Scattered => access.wgsl(&format!("{index} + {lane}u")),
+    };
+    (0..if wide { 4 } else { 1 }).map(lane).collect()
+}

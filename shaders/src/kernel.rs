@@ -1,0 +1,90 @@
+//! A whole kernel, and the assembly of its source.
+
+use crate::binding::Usage;
+use crate::{Access, Binding, Body, Expr, Level, Program, Run, Width, math};
+
+/// Everything that decides a kernel's source. Equal kernels share a pipeline.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Kernel {
+    /// How threads are laid over the work.
+    pub body: Body,
+    /// What each element computes.
+    pub program: Program,
+    /// The tensors, in binding order.
+    pub bindings: Vec<Binding>,
+    /// The number of argument words, the body's parameters included.
+    pub arg_words: u16,
+    /// Where the argument words are.
+    pub arg_space: ArgSpace,
+    /// The size of a full page of a binding: a multiple of 16.
+    pub page_bytes: u32,
+    /// Whether subgroup operations may be used.
+    pub subgroups: bool,
+}
+
+/// Where a kernel finds its argument words.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum ArgSpace {
+    /// In immediate data.
+    Immediate,
+    /// In a uniform buffer, bound after the last page.
+    Uniform,
+}
+
+impl Kernel {
+    /// The number of storage bindings.
+    pub fn pages(&self) -> u32 {
+        self.bindings.iter().map(|binding| u32::from(binding.pages)).sum()
+    }
+
+    /// The kernel's source, with the entry point `main`.
+    ///
+    /// It reads and writes only inside its bindings, and every loop ends, provided that the
+    /// argument words describe the tensors that are bound.
+    pub fn wgsl(&self) -> String {
+        let mut source = self.args();
+        let mut page = 0;
+        for (position, (binding, usage)) in self.bindings.iter().zip(self.usages()).enumerate() {
+            source += &binding.wgsl(position, page, self.page_bytes, usage);
+            page += u32::from(binding.pages);
+        }
+        source += &self.body.wgsl(&self.program, self.subgroups);
+        math::functions_called_by(&source) + &source
+    }
+
+    fn args(&self) -> String {
+        let named = self.body.param_names();
+        let numbered = (0..usize::from(self.arg_words) - named.len()).map(|at| format!("a{at}"));
+        let names = named.iter().map(|&name| name.to_owned()).chain(numbered);
+        let fields: String = names.map(|name| format!("    {name}: u32,\n")).collect();
+        let space = match self.arg_space {
+            ArgSpace::Immediate => "var<immediate>".to_owned(),
+            ArgSpace::Uniform => format!("@group(0) @binding({}) var<uniform>", self.pages()),
+        };
+        format!("struct Args {{\n{fields}}}\n{space} args: Args;\n")
+    }
+
+    fn usages(&self) -> Vec<Usage> {
+        let mut usages = vec![Usage::default(); self.bindings.len()];
+        let whole_quads = |access: Access, level| {
+            self.program.width == Width::Quad
+                && level == Level::Element
+                && access.run() == Run::Contiguous
+        };
+        for value in &self.program.values {
+            if let Expr::Load(binding, access) = value.expr {
+                usages[usize::from(binding)].quads |= whole_quads(access, value.level);
+            }
+        }
+        for store in &self.program.stores {
+            let usage = &mut usages[usize::from(store.binding)];
+            let quads = whole_quads(store.access, store.level);
+            usage.quads |= quads;
+            usage.scalar_stores |= !quads;
+        }
+        for operand in self.body.operands() {
+            usages[usize::from(operand.binding)].quads |= operand.quads;
+        }
+        usages
+    }
+}

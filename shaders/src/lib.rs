@@ -1,0 +1,25 @@
+//! The kernel library of torch-scope: a [`Kernel`] description in, WGSL out.
+//!
+//! A kernel is a hand-written body from `wgsl/` around a generated, fused [`Program`]. It holds
+//! no sizes: those arrive as argument words, so one pipeline serves every shape.
+//!
+//! This crate is internal to torch-scope and has no stable interface of its own.
+
+mod binding;
+mod body;
+mod dtype;
+mod emit;
+mod kernel;
+mod math;
+mod op;
+mod program;
+mod template;
+
+pub use binding::Binding;
+pub use body::{
+    Body, MapParams, MatmulParams, MatvecParams, Operand, RowsParams, THREADS, Team, Tile,
+};
+pub use dtype::DType;
+pub use kernel::{ArgSpace, Kernel};
+pub use op::{MapOp, ReduceOp};
+pub use program::{Access, Expr, Level, Program, Run, Store, Value, ValueId, Width};

@@ -1,0 +1,142 @@
+//! The scalar operations that programs are made of, each with its WGSL.
+//! Anything longer than an expression is a function in `wgsl/math.wgsl`.
+
+use crate::DType;
+
+/// An operation on one, two or three scalars. The variants are named after PyTorch's ops.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub enum MapOp {
+    /// Converts to the result's dtype, or copies when the two are equal.
+    Cast,
+    Neg,
+    Abs,
+    Exp,
+    Log,
+    Sqrt,
+    Rsqrt,
+    Sin,
+    Cos,
+    Tanh,
+    Erf,
+    Sigmoid,
+    Relu,
+    Gelu,
+    GeluTanh,
+    IsNan,
+    Add,
+    Sub,
+    Mul,
+    Div,
+    Pow,
+    Maximum,
+    Minimum,
+    Eq,
+    Ne,
+    Lt,
+    Le,
+    /// Condition, value if true, value if false.
+    Where,
+    /// Counter and two key words to a float in `[0, 1)`.
+    Uniform,
+    /// Counter and two key words to a standard normal float.
+    Normal,
+}
+
+impl MapOp {
+    /// The WGSL for this op on the operands `x`, the first of which has the dtype `from`.
+    pub(crate) fn wgsl(self, from: DType, to: DType, x: &[String]) -> String {
+        let call = |name: &str| format!("{name}({})", x.join(", "));
+        let typed = |name: &str| call(&format!("{name}_{}", from.register()));
+        let infix = |sign: &str| format!("{} {sign} {}", x[0], x[1]);
+        let float = from.is_floating_point();
+        let result = match self {
+            Self::Cast if from == to => return x[0].clone(),
+            Self::Cast if to == DType::Bool && float => format!("u32({})", call("is_nonzero")),
+            Self::Cast if to == DType::Bool => format!("u32({} != 0)", x[0]),
+            Self::Cast => call(to.register()),
+            Self::Neg if from == DType::U32 => format!("0u - {}", x[0]),
+            Self::Neg => format!("-{}", x[0]),
+            Self::Abs => call("abs"),
+            Self::Exp => call("exp"),
+            Self::Log => typed("log"),
+            Self::Sqrt => call("sqrt"),
+            Self::Rsqrt => call("inverseSqrt"),
+            Self::Sin => call("sin"),
+            Self::Cos => call("cos"),
+            Self::Tanh => typed("tanh"),
+            Self::Erf => typed("erf"),
+            Self::Sigmoid => typed("sigmoid"),
+            Self::Relu if float => typed("relu"),
+            Self::Relu => format!("max({}, 0)", x[0]),
+            Self::Gelu => typed("gelu"),
+            Self::GeluTanh => typed("gelu_tanh"),
+            Self::IsNan if float => format!("u32({})", call("is_nan")),
+            Self::IsNan => "0u".to_owned(),
+            Self::Add if to == DType::Bool => infix("|"),
+            Self::Add => infix("+"),
+            Self::Sub => infix("-"),
+            Self::Mul => infix("*"),
+            Self::Div => infix("/"),
+            Self::Pow => typed("pow"),
+            Self::Maximum if float => typed("max"),
+            Self::Maximum => call("max"),
+            Self::Minimum if float => typed("min"),
+            Self::Minimum => call("min"),
+            Self::Eq => format!("u32({})", infix("==")),
+            // Ordered `!=` is false for NaN on some backends.
+            Self::Ne if float => format!("u32({})", call("differs")),
+            Self::Ne => format!("u32({})", infix("!=")),
+            Self::Lt => format!("u32({})", infix("<")),
+            Self::Le => format!("u32({})", infix("<=")),
+            Self::Where => format!("select({}, {}, {} != 0u)", x[2], x[1], x[0]),
+            Self::Uniform => call("random_uniform"),
+            Self::Normal => call("random_normal"),
+        };
+        rounded(to, result)
+    }
+}
+
+/// Rounds a register to what `dtype` can store, so that fusing changes no result.
+pub(crate) fn rounded(dtype: DType, value: String) -> String {
+    match dtype {
+        DType::F16 => format!("round_to_f16({value})"),
+        _ => value,
+    }
+}
+
+/// A way to combine many scalars into one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub enum ReduceOp {
+    Sum,
+    Max,
+    Min,
+}
+
+impl ReduceOp {
+    /// The WGSL that combines two partial results.
+    pub(crate) fn wgsl(self, dtype: DType, a: &str, b: &str) -> String {
+        let op = match self {
+            Self::Sum => MapOp::Add,
+            Self::Max => MapOp::Maximum,
+            Self::Min => MapOp::Minimum,
+        };
+        let exact = if dtype == DType::F16 { DType::F32 } else { dtype };
+        op.wgsl(exact, exact, &[a.to_owned(), b.to_owned()])
+    }
+
+    /// The WGSL for the value that changes no result.
+    pub(crate) fn identity(self, dtype: DType) -> &'static str {
+        match (self, dtype) {
+            (Self::Sum, DType::F32 | DType::F16) => "0.0f",
+            (Self::Max, DType::F32 | DType::F16) => "-infinity()",
+            (Self::Min, DType::F32 | DType::F16) => "infinity()",
+            (Self::Sum, DType::I32) => "0i",
+            (Self::Max, DType::I32) => "i32(-2147483648)",
+            (Self::Min, DType::I32) => "2147483647i",
+            (Self::Sum | Self::Max, DType::U32 | DType::Bool) => "0u",
+            (Self::Min, DType::U32 | DType::Bool) => "0xffffffffu",
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! The fused part of a kernel: straight-line code over one flat index.
+
+use crate::{DType, MapOp, ReduceOp};
+
+/// The position of a value in [`Program::values`].
+pub type ValueId = u16;
+
+/// What one element, or one row, of a kernel loads, computes and stores.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Program {
+    /// Every value, each after those that it uses.
+    pub values: Vec<Value>,
+    /// The values that reach memory.
+    pub stores: Vec<Store>,
+    /// How many neighbouring elements a thread takes at once.
+    pub width: Width,
+}
+
+/// How many neighbouring elements a thread takes at once.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Width {
+    /// One.
+    #[default]
+    Scalar,
+    /// Four, starting at a multiple of four.
+    Quad,
+}
+
+impl Width {
+    /// The number of elements.
+    pub const fn elements(self) -> u32 {
+        match self {
+            Self::Scalar => 1,
+            Self::Quad => 4,
+        }
+    }
+}
+
+/// Whether a value exists once per element or, in a reducing kernel, once per row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub enum Level {
+    Element,
+    Row,
+}
+
+/// One value of a program.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub struct Value {
+    pub expr: Expr,
+    pub dtype: DType,
+    pub level: Level,
+}
+
+/// How a value is computed. Argument positions count from the end of the body's own parameters.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Expr {
+    /// The argument word at this position, read as the value's dtype.
+    Arg(u16),
+    /// The address that an access gives, as a `u32`.
+    Address(Access),
+    /// An element of the binding at this position.
+    Load(u8, Access),
+    /// An element of a table, or zero when the index is out of range.
+    Gather {
+        /// The table's binding.
+        binding: u8,
+        /// The address for index 0.
+        base: ValueId,
+        /// The index.
+        index: ValueId,
+        /// The position of two argument words: the size and the stride of the indexed axis.
+        args: u16,
+    },
+    /// A scalar operation.
+    Apply(MapOp, Vec<ValueId>),
+    /// An element value combined over its row.
+    Reduce(ReduceOp, ValueId),
+    /// The result of the matrix product that the program finishes.
+    Product,
+}
+
+impl Expr {
+    pub(crate) fn operands(&self) -> Vec<ValueId> {
+        match self {
+            Self::Arg(_) | Self::Address(_) | Self::Load(..) | Self::Product => Vec::new(),
+            Self::Gather { base, index, .. } => vec![*base, *index],
+            Self::Apply(_, operands) => operands.clone(),
+            Self::Reduce(_, operand) => vec![*operand],
+        }
+    }
+}
+
+/// A map from the flat index to an address, in elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Access {
+    /// The address is the index.
+    Flat,
+    /// The index is split into `rank` coordinates, each with a stride.
+    Strided {
+        /// The position of the argument words: the offset, the outermost stride, and then a size
+        /// and a stride for each further axis.
+        args: u16,
+        /// The number of axes: at least 1.
+        rank: u8,
+        /// Where the four elements of a quad lie.
+        run: Run,
+    },
+}
+
+impl Access {
+    /// Where the four elements of a quad lie.
+    pub const fn run(self) -> Run {
+        match self {
+            Self::Flat => Run::Contiguous,
+            Self::Strided { run, .. } => run,
+        }
+    }
+
+    /// The WGSL for the address of `index`.
+    pub(crate) fn wgsl(self, index: &str) -> String {
+        let Self::Strided { args, rank, .. } = self else {
+            return index.to_owned();
+        };
+        let mut outer = format!("({index})");
+        let mut address = format!("args.a{args}");
+        for axis in (1..u16::from(rank)).rev() {
+            let (size, stride) = (args + 2 * axis, args + 2 * axis + 1);
+            address += &format!(" + ({outer} % args.a{size}) * args.a{stride}");
+            outer = format!("({outer} / args.a{size})");
+        }
+        format!("{address} + {outer} * args.a{}", args + 1)
+    }
+}
+
+/// Where the four elements of a quad lie.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Run {
+    /// Side by side, from a multiple of four.
+    Contiguous,
+    /// At one address.
+    Repeated,
+    /// Anywhere.
+    Scattered,
+}
+
+/// A value written to a binding.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub struct Store {
+    pub binding: u8,
+    pub access: Access,
+    pub value: ValueId,
+    pub level: Level,
+}

@@ -1,0 +1,104 @@
+//! The preprocessor of the `.wgsl` files.
+//!
+//! `$NAME` and `${NAME}` are replaced by a value. Whole lines `#if NAME` … `#else` … `#end`
+//! choose text, and `#for i in COUNT` … `#end` repeats it, which keeps accumulators in registers
+//! whatever a driver decides about unrolling.
+
+/// The values that a template may name.
+#[derive(Clone, Default)]
+pub(crate) struct Vars(Vec<(&'static str, String)>);
+
+impl Vars {
+    pub(crate) fn set(mut self, name: &'static str, value: impl ToString) -> Self {
+        self.0.push((name, value.to_string()));
+        self
+    }
+
+    pub(crate) fn render(mut self, template: &'static str) -> String {
+        let mut out = String::new();
+        self.expand(&template.lines().collect::<Vec<_>>(), &mut out);
+        out
+    }
+
+    fn get(&self, name: &str) -> &str {
+        match self.0.iter().rev().find(|(known, _)| *known == name) {
+            Some((_, value)) => value,
+            None => panic!("the template names `{name}`, which has no value"),
+        }
+    }
+
+    fn expand(&mut self, mut lines: &[&'static str], out: &mut String) {
+        while let [line, rest @ ..] = lines {
+            lines = rest;
+            match line.split_whitespace().collect::<Vec<_>>()[..] {
+                ["#if", name] => {
+                    let (then, otherwise) = take_block(&mut lines);
+                    self.expand(if self.get(name) == "true" { then } else { otherwise }, out);
+                }
+                ["#for", name, "in", count] => {
+                    let (body, _) = take_block(&mut lines);
+                    let count = count.parse().or_else(|_| self.get(count).parse());
+                    for round in 0..count.expect("`#for` takes a number") {
+                        self.0.push((name, u32::to_string(&round)));
+                        self.expand(body, out);
+                        self.0.pop();
+                    }
+                }
+                [first, ..] if first.starts_with("//") => {}
+                _ => self.substitute(line, out),
+            }
+        }
+    }
+
+    fn substitute(&self, mut line: &str, out: &mut String) {
+        while let Some((before, after)) = line.split_once('$') {
+            let (name, rest) = match after.strip_prefix('{') {
+                Some(braced) => braced.split_once('}').expect("`${` is closed"),
+                None => after.split_at(after.find(|c| !is_word(c)).unwrap_or(after.len())),
+            };
+            out.push_str(before);
+            out.push_str(self.get(name));
+            line = rest;
+        }
+        out.push_str(line);
+        out.push('\n');
+    }
+}
+
+pub(crate) fn is_word(c: char) -> bool {
+    c.is_ascii_alphanumeric() || c == '_'
+}
+
+/// Takes lines up to the matching `#end`, and gives those before and after its `#else`.
+fn take_block<'a, T: AsRef<str>>(lines: &mut &'a [T]) -> (&'a [T], &'a [T]) {
+    let all = *lines;
+    let (mut depth, mut middle) = (0, None);
+    for (at, line) in all.iter().enumerate() {
+        match line.as_ref().split_whitespace().next() {
+            Some("#if" | "#for") => depth += 1,
+            Some("#else") if depth == 0 => middle = Some(at),
+            Some("#end") if depth > 0 => depth -= 1,
+            Some("#end") => {
+                *lines = &all[at + 1..];
+                return match middle {
+                    Some(middle) => (&all[..middle], &all[middle + 1..at]),
+                    None => (&all[..at], &[]),
+                };
+            }
+            _ => {}
+        }
+    }
+    panic!("a template block has no `#end`")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Vars;
+
+    #[test]
+    fn blocks_nest_and_names_are_replaced() {
+        let template = "#for i in N\n#if ON\n${X}_$i;\n#else\nnever\n#end\n#end\n// note\ndone";
+        let text = Vars::default().set("N", 2).set("ON", true).set("X", "x").render(template);
+        assert_eq!(text, "x_0;\nx_1;\ndone\n");
+    }
+}

@@ -1,0 +1,99 @@
+// One tensor: `load`, `load4`, `store`, `store4` and `gather`, all addressed in elements.
+// A tensor past the binding limit is bound as several pages, and only `cell` and `set_cell` know.
+
+#for p in PAGES
+@group(0) @binding($FIRST_PAGE + $p) var<storage, read_write> page${B}_$p: array<$STORED>;
+#end
+
+#if ATOMIC
+fn cell_$B(at: u32) -> u32 {
+    #for p in LAST
+    if at < ($p + 1u) * $PAGE_CELLS { return atomicLoad(&page${B}_$p[at - $p * $PAGE_CELLS]); }
+    #end
+    return atomicLoad(&page${B}_$LAST[at - $LAST * $PAGE_CELLS]);
+}
+
+// Changes only the bits in `mask`: the other half of the word is another thread's.
+fn set_bits_$B(at: u32, mask: u32, bits: u32) {
+    #for p in PAGES
+    if at / $PAGE_CELLS == $p {
+        atomicAnd(&page${B}_$p[at % $PAGE_CELLS], ~mask);
+        atomicOr(&page${B}_$p[at % $PAGE_CELLS], bits & mask);
+    }
+    #end
+}
+#else
+fn cell_$B(at: u32) -> $CELL {
+    #for p in LAST
+    if at < ($p + 1u) * $PAGE_CELLS { return page${B}_$p[at - $p * $PAGE_CELLS]; }
+    #end
+    return page${B}_$LAST[at - $LAST * $PAGE_CELLS];
+}
+
+fn set_cell_$B(at: u32, value: $CELL) {
+    #for p in LAST
+    if at < ($p + 1u) * $PAGE_CELLS { page${B}_$p[at - $p * $PAGE_CELLS] = value; return; }
+    #end
+    page${B}_$LAST[at - $LAST * $PAGE_CELLS] = value;
+}
+#end
+
+#if QUADS
+fn load4_$B(at: u32) -> vec4<$T> {
+    let cell = cell_$B(at / 4u);
+    #if HALF
+    return vec4(unpack2x16float(cell.x), unpack2x16float(cell.y));
+    #else
+    return cell;
+    #end
+}
+
+fn load_$B(at: u32) -> $T {
+    let quad = load4_$B(at);
+    let pair = select(quad.xy, quad.zw, (at & 2u) != 0u);
+    return select(pair.x, pair.y, (at & 1u) != 0u);
+}
+
+fn store4_$B(at: u32, value: vec4<$T>) {
+    #if HALF
+    set_cell_$B(at / 4u, vec2(pack2x16float(value.xy), pack2x16float(value.zw)));
+    #else
+    set_cell_$B(at / 4u, value);
+    #end
+}
+#else
+fn load_$B(at: u32) -> $T {
+    #if HALF
+    return unpack2x16float(cell_$B(at / 2u) >> (16u * (at & 1u))).x;
+    #else
+    return cell_$B(at);
+    #end
+}
+
+fn load4_$B(at: u32) -> vec4<$T> {
+    return vec4(load_$B(at), load_$B(at + 1u), load_$B(at + 2u), load_$B(at + 3u));
+}
+
+fn store_$B(at: u32, value: $T) {
+    #if ATOMIC
+    set_bits_$B(at / 2u, 0xffffu << (16u * (at & 1u)), pack2x16float(vec2(value)));
+    #else
+    #if HALF
+    // Never called: a half-precision tensor with scalar stores is atomic.
+    #else
+    set_cell_$B(at, value);
+    #end
+    #end
+}
+
+fn store4_$B(at: u32, value: vec4<$T>) {
+    #for e in 4
+    store_$B(at + $e, value[$e]);
+    #end
+}
+#end
+
+fn gather_$B(base: u32, index: u32, size: u32, stride: u32) -> $T {
+    if index >= size { return $T(); }
+    return load_$B(base + index * stride);
+}

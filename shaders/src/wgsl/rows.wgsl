@@ -1,0 +1,20 @@
+// A team for each row, or for each part of a long one. Softmax and the norms are programs in here.
+
+fn work(thread: Thread) {
+    let team = thread.team;
+    // Teams past the end still take part in barriers, with no columns.
+    let live = team < args.rows * args.parts;
+    let row = team % args.rows;
+    let start = (row / args.inner) * args.cols * args.inner + row % args.inner;
+    let part_start = (team / args.rows) * args.part_cols;
+    let end = select(0u, min(args.cols, part_start + args.part_cols), live);
+    let first = part_start + thread.lane * $WIDTH;
+    let step = ${WIDTH}u << args.lane_bits;
+
+    // Items that stay in registers across passes. One outside the row loads column 0, unused.
+    #for n in ITEMS
+    let inside$n = first + $n * step < end;
+    let i$n = start + select(0u, first + $n * step, inside$n) * args.inner;
+    #end
+$PROGRAM
+}

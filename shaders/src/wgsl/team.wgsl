@@ -1,0 +1,34 @@
+// The entry point of kernels in which a team of threads shares each result.
+// The team's size is an argument, so one pipeline serves short rows and long ones.
+
+struct Thread {
+    // The position in the workgroup.
+    index: u32,
+    // The team's position in the dispatch, and the thread's position in the team.
+    team: u32,
+    lane: u32,
+    subgroup_size: u32,
+}
+
+@compute @workgroup_size($THREADS)
+fn main(
+    @builtin(workgroup_id) group: vec3u,
+    @builtin(num_workgroups) groups: vec3u,
+#if SUBGROUPS
+    @builtin(subgroup_id) subgroup: u32,
+    @builtin(subgroup_size) subgroup_size: u32,
+    @builtin(subgroup_invocation_id) invocation: u32,
+) {
+    // Nothing ties `local_invocation_index` to subgroups, so threads are numbered by subgroup.
+    let index = subgroup * subgroup_size + invocation;
+#else
+    @builtin(local_invocation_index) index: u32,
+) {
+    let subgroup_size = 1u;
+#end
+    let lane = (index >> args.lane_shift) & ((1u << args.lane_bits) - 1u);
+    let below = index & ((1u << args.lane_shift) - 1u);
+    let above = index >> (args.lane_shift + args.lane_bits);
+    let first_team = (group.y * groups.x + group.x) * (${THREADS}u >> args.lane_bits);
+    work(Thread(index, first_team + below + above, lane, subgroup_size));
+}

@@ -1,0 +1,70 @@
+//! GPU tensors for games, engines and apps, on wgpu.
+//!
+//! Mark a function [`#[scoped]`](scoped) or a block [`scope!`]. Its intermediates are [`Temp`]s,
+//! which the compiler keeps inside it; only what [`escape!`] lifts out survives, as a [`Tensor`].
+//! Knowing that, the runtime fuses the scope, lays out its memory once, and replays it on every
+//! later call. [`#[profiled]`](profiled) adds GPU time for each op and layer.
+//!
+//! ```
+//! use torch::prelude::*;
+//!
+//! #[scoped]
+//! #[profiled]
+//! fn step(x: &Tensor, w: &Tensor) -> Tensor {
+//!     let hidden = (x.matmul(w) + 1.0).relu(); // one kernel
+//!     escape!(hidden.sum())
+//! }
+//!
+//! let (x, w) = (torch::ones([2, 3]), torch::ones([3, 4]));
+//! let (sum, profile) = torch::profiler::profile(|| step(&x, &w));
+//! assert_eq!(sum.item::<f32>(), 32.0);
+//! println!("{}\n{}", profile.key_averages().table(), torch::memory_summary());
+//! ```
+
+mod macros;
+#[cfg(feature = "safetensors")]
+pub mod safetensors;
+
+pub use half::{bf16, f16};
+pub use macros::{Escape, profiled, scoped};
+pub use torch_runtime::{
+    Arena, ArenaSlot, Arenas, Attention, Counters, DType, Device, DeviceOptions, Element, Error,
+    Escape, Int, Ints, MAX_RANK, MemoryStats, Number, Operand, Read, Residence, Result, Scope,
+    Shape, Steps, Temp, Tensor, arange, arenas, counters, empty_cache, eye, full, manual_seed,
+    memory_stats, memory_summary, ones, profiler, rand, randn, reset_peak_memory_stats, scalar,
+    synchronize, tensor, wgpu, zeros,
+};
+
+/// What most programs need. It leaves out `Device`, `Error` and `Result`, which engines' preludes
+/// also have.
+pub mod prelude {
+    pub use crate::{Attention, DType, Escape, Temp, Tensor};
+    pub use crate::{escape, lift, profile_span, profiled, scope, scoped, try_scope};
+}
+
+/// The memory calls, where torch.js has them.
+pub mod webgpu {
+    pub use crate::{empty_cache, memory_stats, memory_summary, reset_peak_memory_stats};
+}
+
+/// The memory calls, where PyTorch has them. They act on the default device, whatever its maker.
+pub mod cuda {
+    pub use crate::{empty_cache, memory_stats, memory_summary, reset_peak_memory_stats};
+}
+
+/// What the macros expand to. Not for direct use, and not stable.
+#[doc(hidden)]
+pub mod __private {
+    pub use torch_macros::scope_block;
+    pub use torch_runtime::__private::*;
+
+    /// Whether `profile_span!` opens a span.
+    pub const PROFILER: bool = cfg!(feature = "profiler");
+}
+
+/// Compiles and runs the code in the manual.
+#[cfg(doctest)]
+mod manual {
+    #[doc = include_str!("../README.md")]
+    struct Readme;
+}

@@ -1,0 +1,159 @@
+//! `#[scoped]`.
+
+use proc_macro2::TokenStream;
+use quote::quote;
+use syn::ext::IdentExt;
+use syn::{Expr, ExprReturn, FnArg, Pat, ReturnType, Type, parse_quote};
+
+use super::{bind_handle, body, guard, guard_arguments, label, leave, lift};
+use crate::errors::Errors;
+use crate::function::{Function, as_tail};
+use crate::library::Library;
+use crate::options::Options;
+
+pub(crate) fn expand(options: TokenStream, item: TokenStream) -> TokenStream {
+    let mut errors = Errors::default();
+    let mut options = Options::parse(options, &["try", "budget", "device", "crate"], &mut errors);
+    let library = Library::new(options.library.as_ref(), None);
+    let Some(mut function) = Function::under(
+        "#[scoped]",
+        "a function; for a block, write `scope!({ … })`",
+        &item,
+        &mut errors,
+    ) else {
+        return quote!(#errors #item);
+    };
+    let declared = match &function.sig.output {
+        ReturnType::Type(_, declared) => (**declared).clone(),
+        ReturnType::Default => parse_quote!(()),
+    };
+    if refuse_temps(&function, &declared, &library, &mut errors) {
+        // The body cannot be right, and its errors would only repeat this one.
+        function.attrs.push(parse_quote!(#[allow(unused)]));
+        let stand_in = function.with_body(quote!(::core::unreachable!()));
+        return quote!(#errors #stand_in);
+    }
+    if options.fallible && !may_be_result(&declared, &library) {
+        let guilty = if matches!(function.sig.output, ReturnType::Default) {
+            &function.sig.ident as &dyn quote::ToTokens
+        } else {
+            &declared
+        };
+        errors.at(guilty, "a `#[scoped(try)]` function gives its errors in a `Result`; return `Result<_, torch::Error>`, or remove `try`");
+        options.fallible = false;
+    }
+
+    let lifts = lift_parameters(&mut function, &library);
+    let (guard, label) = (guard(), label());
+    let on_return = |mut leave: ExprReturn| {
+        leave.expr.iter_mut().for_each(|value| leave::check(value, &declared, &library));
+        match &leave.expr {
+            // This ends inner scopes and drops locals before the result is checked.
+            Some(value) if options.fallible => Expr::Verbatim(quote!(break #label (#value))),
+            _ => Expr::Return(leave),
+        }
+    };
+    let on_tail = |block: &mut syn::Block| leave::check_block(block, &declared, &library);
+    let (body, found) = body::rewrite(&function.body, &library, &mut errors, &on_return, &on_tail);
+
+    let arguments = guard_arguments(
+        &library,
+        &function.sig.ident.unraw().to_string(),
+        &found.variables,
+        &options,
+    );
+    let (handle, body) = (bind_handle(found.uses_handle || !lifts.is_empty()), as_tail(&body));
+    let function = function.with_body(match options.fallible {
+        false => quote! {
+            let #guard = #library::__private::Guard::enter(#arguments);
+            #handle #(#lifts)*
+            #body
+        },
+        true => quote! {
+            let #guard = #library::__private::Guard::try_enter(#arguments)?;
+            #handle #(#lifts)*
+            #guard.finish_result(#label: {
+                // Uses the label, and keeps the call reachable whatever the body does.
+                if false { break #label #library::__private::never(); }
+                #body
+            })
+        },
+    });
+    quote!(#errors #function)
+}
+
+/// Reports a `Temp` in the signature, and says whether there was one.
+fn refuse_temps(
+    function: &Function,
+    declared: &Type,
+    library: &Library,
+    errors: &mut Errors,
+) -> bool {
+    let taken = function.sig.inputs.iter().find_map(|input| match input {
+        FnArg::Typed(parameter) => leave::mentions(&parameter.ty, "Temp", library),
+        FnArg::Receiver(_) => None,
+    });
+    match (taken, leave::mentions(declared, "Temp", library)) {
+        (Some(temp), _) => errors.at(temp, "a function that takes a `Temp` already runs in its caller's scope; drop the `#[scoped]` attribute"),
+        (None, Some(temp)) => errors.at(
+            temp,
+            "a `Temp` cannot outlive the scope that made it; return a `Tensor` from `escape!(…)`, or drop the `#[scoped]` attribute and take `Temp`s",
+        ),
+        (None, None) => return false,
+    }
+    true
+}
+
+/// An alias can have any name, so only what is plainly something else is refused.
+fn may_be_result(declared: &Type, library: &Library) -> bool {
+    match declared {
+        Type::Path(path) => {
+            !["Tensor", "Option", "Vec"].iter().any(|name| library.names(&path.path, name))
+        }
+        Type::Group(group) => may_be_result(&group.elem, library),
+        _ => matches!(declared, Type::Macro(_) | Type::Paren(_)),
+    }
+}
+
+/// The statements that turn `Tensor` and `&Tensor` parameters into `Temp`s.
+fn lift_parameters(function: &mut Function, library: &Library) -> Vec<TokenStream> {
+    let mut lifts = Vec::new();
+    let mut by_value = false;
+    for input in &mut function.sig.inputs {
+        let FnArg::Typed(syn::PatType { attrs, pat, ty, .. }) = input else { continue };
+        let (Some(name), Some(owned)) = (binding(pat), spelled_tensor(ty, library)) else {
+            continue;
+        };
+        let (conditions, lift) = (
+            attrs.iter().filter(|attr| attr.path().is_ident("cfg")),
+            lift(library, name.mutability.take(), &name.ident),
+        );
+        lifts.push(quote!(#(#conditions)* #lift));
+        by_value |= owned;
+    }
+    if by_value {
+        function.attrs.push(parse_quote!(#[allow(clippy::needless_pass_by_value)]));
+    }
+    lifts
+}
+
+fn binding(pattern: &mut Pat) -> Option<&mut syn::PatIdent> {
+    match pattern {
+        Pat::Ident(name) if name.by_ref.is_none() && name.subpat.is_none() => Some(name),
+        _ => None,
+    }
+}
+
+/// `Some(true)` for `Tensor`, and `Some(false)` for `&Tensor`.
+fn spelled_tensor(declared: &Type, library: &Library) -> Option<bool> {
+    match declared {
+        Type::Path(path) if path.qself.is_none() && library.names(&path.path, "Tensor") => {
+            Some(true)
+        }
+        Type::Reference(reference) if reference.mutability.is_none() => {
+            spelled_tensor(&reference.elem, library)?.then_some(false)
+        }
+        Type::Group(group) => spelled_tensor(&group.elem, library),
+        _ => None,
+    }
+}

@@ -1,0 +1,49 @@
+//! The names and source ranges in a scope's static descriptor.
+
+use proc_macro2::Span;
+use syn::visit_mut::{self, VisitMut};
+use syn::{Expr, PatIdent, Stmt};
+
+/// A name, and the first and last (line, column) of the statement that computes it.
+pub(super) struct Variable {
+    pub(super) name: String,
+    pub(super) first: (u32, u32),
+    pub(super) last: (u32, u32),
+}
+
+impl Variable {
+    /// The variable that a `let` or an assignment sets.
+    pub(super) fn set_by(statement: &mut Stmt) -> Option<Self> {
+        let (name, first, last) = match statement {
+            Stmt::Local(local) => {
+                let mut names = Names(Vec::new());
+                names.visit_pat_mut(&mut local.pat);
+                (names.0.join(", "), local.let_token.span, local.semi_token.span)
+            }
+            Stmt::Expr(
+                Expr::Assign(syn::ExprAssign { left, .. })
+                | Expr::Binary(syn::ExprBinary { left, .. }),
+                Some(semi),
+            ) => {
+                let Expr::Path(target) = &**left else { return None };
+                let target = target.path.get_ident()?;
+                (target.to_string(), target.span(), semi.span)
+            }
+            _ => return None,
+        };
+        (!name.is_empty()).then(|| Self { name, first: position(first), last: position(last) })
+    }
+}
+
+fn position(span: Span) -> (u32, u32) {
+    (span.unwrap().line() as u32, span.unwrap().column() as u32)
+}
+
+struct Names(Vec<String>);
+
+impl VisitMut for Names {
+    fn visit_pat_ident_mut(&mut self, pattern: &mut PatIdent) {
+        self.0.push(pattern.ident.to_string());
+        visit_mut::visit_pat_ident_mut(self, pattern);
+    }
+}

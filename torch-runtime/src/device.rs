@@ -1,0 +1,213 @@
+//! The public handle of a GPU, and which one is the default.
+
+use std::cell::RefCell;
+use std::fmt;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use crate::error::{Result, or_panic};
+use crate::execute::Executor;
+use crate::gpu::{Counters, DeviceOptions, Gpu};
+use crate::memory::MemoryStats;
+use crate::profiler::session::Sessions;
+use crate::scope::ArenaLog;
+use crate::util::lock;
+
+/// A GPU with its own memory pool, plan cache and counters. Clones are the same device.
+///
+/// Most programs never name one: tensors and scopes use the default device, which is opened on
+/// first use.
+#[derive(Clone)]
+pub struct Device(Arc<Shared>);
+
+struct Shared {
+    number: u64,
+    executor: Executor,
+    sessions: Sessions,
+    arenas: ArenaLog,
+    random_state: AtomicU64,
+}
+
+static DEFAULT: OnceLock<Device> = OnceLock::new();
+
+thread_local! {
+    /// The devices that override the default on this thread, the innermost last.
+    static OVERRIDES: RefCell<Vec<Device>> = const { RefCell::new(Vec::new()) };
+}
+
+/// Makes a device this thread's default until it is dropped.
+pub(crate) struct Override(());
+
+impl Drop for Override {
+    fn drop(&mut self) {
+        drop(OVERRIDES.with_borrow_mut(Vec::pop));
+    }
+}
+
+impl Device {
+    /// Opens the best adapter that `WGPU_BACKEND`, `WGPU_ADAPTER_NAME` and `WGPU_POWER_PREF`
+    /// allow, preferring a real GPU to a software one. Blocks.
+    pub fn new() -> Result<Self> {
+        Self::with_options(DeviceOptions::default())
+    }
+
+    /// Like [`Device::new`], with switches.
+    pub fn with_options(options: DeviceOptions) -> Result<Self> {
+        static OPENED: AtomicU64 = AtomicU64::new(0);
+        let gpu = pollster::block_on(Gpu::open(&options))?;
+        Ok(Self(Arc::new(Shared {
+            number: OPENED.fetch_add(1, Relaxed),
+            executor: Executor::new(gpu, &options),
+            sessions: Sessions::default(),
+            arenas: ArenaLog::default(),
+            random_state: AtomicU64::new(RandomState::new().hash_one(0)),
+        })))
+    }
+
+    /// This thread's default device: the innermost [`with`](Device::with) or scope that names one,
+    /// or else the process's own, which this opens if need be.
+    pub fn current() -> Result<Self> {
+        static OPENING: Mutex<()> = Mutex::new(());
+        if let Some(device) = Self::current_if_open() {
+            return Ok(device);
+        }
+        let _alone = lock(&OPENING);
+        match DEFAULT.get() {
+            Some(device) => Ok(device.clone()),
+            None => Self::new().map(|device| DEFAULT.get_or_init(|| device).clone()),
+        }
+    }
+
+    pub(crate) fn current_if_open() -> Option<Self> {
+        OVERRIDES.with_borrow(|devices| devices.last().or(DEFAULT.get()).cloned())
+    }
+
+    /// Runs `f` with this device as the default on this thread.
+    pub fn with<R>(&self, f: impl FnOnce() -> R) -> R {
+        let _default = self.make_default();
+        f()
+    }
+
+    pub(crate) fn make_default(&self) -> Override {
+        OVERRIDES.with_borrow_mut(|devices| devices.push(self.clone()));
+        Override(())
+    }
+
+    /// The adapter's name, as its driver gives it.
+    pub fn name(&self) -> &str {
+        &self.executor().gpu.info.name
+    }
+
+    /// Whether the adapter is an emulation on the CPU.
+    pub fn is_software(&self) -> bool {
+        self.executor().gpu.is_software()
+    }
+
+    /// See [`memory_stats`].
+    pub fn memory_stats(&self) -> MemoryStats {
+        self.executor().memory.stats()
+    }
+
+    /// See [`memory_summary`].
+    pub fn memory_summary(&self) -> String {
+        self.memory_stats().to_string()
+    }
+
+    /// See [`empty_cache`].
+    pub fn empty_cache(&self) {
+        self.executor().empty_cache();
+    }
+
+    /// See [`reset_peak_memory_stats`].
+    pub fn reset_peak_memory_stats(&self) {
+        self.executor().memory.reset_peaks();
+    }
+
+    /// See [`manual_seed`].
+    pub fn manual_seed(&self, seed: u64) {
+        self.0.random_state.store(seed, Relaxed);
+    }
+
+    /// See [`counters`].
+    pub fn counters(&self) -> Counters {
+        self.executor().gpu.tally.counters()
+    }
+
+    /// The key of the next random op: the next number of a SplitMix64 sequence.
+    pub(crate) fn next_key(&self) -> u64 {
+        const STEP: u64 = 0x9e37_79b9_7f4a_7c15;
+        let mut key = self.0.random_state.fetch_add(STEP, Relaxed).wrapping_add(STEP);
+        key = (key ^ (key >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        key = (key ^ (key >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+        key ^ (key >> 31)
+    }
+
+    pub(crate) fn executor(&self) -> &Executor {
+        &self.0.executor
+    }
+
+    pub(crate) fn sessions(&self) -> &Sessions {
+        &self.0.sessions
+    }
+
+    pub(crate) fn arena_log(&self) -> &ArenaLog {
+        &self.0.arenas
+    }
+}
+
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Device {}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "device {} ({})", self.0.number, self.name())
+    }
+}
+
+/// The default device, for calls that have no `try` form.
+#[track_caller]
+pub(crate) fn current() -> Device {
+    or_panic(Device::current())
+}
+
+/// The default device's memory accounts. It does not touch the GPU.
+#[track_caller]
+pub fn memory_stats() -> MemoryStats {
+    current().memory_stats()
+}
+
+/// The main figures of [`memory_stats`], as a small table.
+#[track_caller]
+pub fn memory_summary() -> String {
+    current().memory_summary()
+}
+
+/// Gives the default device's idle memory back to the driver. Nothing active is touched.
+#[track_caller]
+pub fn empty_cache() {
+    current().empty_cache();
+}
+
+/// Sets both of the default device's peaks to their current values.
+#[track_caller]
+pub fn reset_peak_memory_stats() {
+    current().reset_peak_memory_stats();
+}
+
+/// Seeds the default device's random numbers. The same seed and calls give the same tensors.
+#[track_caller]
+pub fn manual_seed(seed: u64) {
+    current().manual_seed(seed);
+}
+
+/// The default device's running totals.
+#[track_caller]
+pub fn counters() -> Counters {
+    current().counters()
+}

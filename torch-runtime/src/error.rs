@@ -1,0 +1,131 @@
+//! What a correct program can meet. A wrong shape, dtype or device is a bug, and panics instead.
+
+use std::fmt;
+use std::panic::Location;
+use std::path::PathBuf;
+use std::time::Duration;
+
+/// A failure that is no bug in the program.
+///
+/// The `try` forms return it, and the plain forms panic with the same text.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// No usable GPU or software adapter was found.
+    #[error("no GPU adapter: {reason}")]
+    #[non_exhaustive]
+    NoAdapter {
+        /// What was looked for, and what to install or change.
+        reason: String,
+    },
+    /// The device was lost, or refused our work.
+    #[error("the GPU device failed: {reason}")]
+    #[non_exhaustive]
+    Device {
+        /// What wgpu reported.
+        reason: String,
+    },
+    /// The driver had no memory left, even after the pool gave back what was idle.
+    #[error("out of GPU memory: a buffer of {} was refused", Bytes(*.needed))]
+    #[non_exhaustive]
+    OutOfMemory {
+        /// The size of the buffer.
+        needed: u64,
+    },
+    /// One tensor is larger than the device can hold or a kernel can index.
+    #[error("a tensor of {needed} bytes is past this device's limit of {limit} bytes")]
+    #[non_exhaustive]
+    TooLarge {
+        /// The size of the tensor, in bytes.
+        needed: u64,
+        /// The largest size allowed, in bytes.
+        limit: u64,
+    },
+    /// One op's tensors together need more storage bindings than a kernel may have.
+    #[error(
+        "one op's tensors need {needed} storage bindings, and this device allows {limit}; split the largest"
+    )]
+    #[non_exhaustive]
+    TooManyBindings {
+        /// The bindings needed.
+        needed: u32,
+        /// The bindings allowed.
+        limit: u32,
+    },
+    /// A scope needs more memory than its budget. Nothing was dispatched.
+    #[error("over budget: {needed} bytes are needed and {allowed} are allowed")]
+    #[non_exhaustive]
+    OverBudget {
+        /// The bytes needed.
+        needed: u64,
+        /// The bytes allowed.
+        allowed: u64,
+    },
+    /// The tensor was escaped from a scope that panicked before it ran.
+    #[error("the tensor escaped at {escaped_at} has no value, because its scope panicked")]
+    #[non_exhaustive]
+    Abandoned {
+        /// The `escape!`.
+        escaped_at: &'static Location<'static>,
+    },
+    /// The tensor's scope is still open on another thread.
+    #[error(
+        "the tensor escaped at {escaped_at} is still pending after {waited:?}, because its scope is \
+         open on another thread; end that scope, or call `torch::synchronize()` in it, first"
+    )]
+    #[non_exhaustive]
+    StillPending {
+        /// The `escape!`.
+        escaped_at: &'static Location<'static>,
+        /// How long this thread waited.
+        waited: Duration,
+    },
+    /// An integer does not fit the 32 bits that it is stored in.
+    #[error("the integer {value} does not fit in 32 bits")]
+    #[non_exhaustive]
+    OutOfRange {
+        /// The integer.
+        value: i128,
+    },
+    /// A file cannot be read or written, or does not hold what it should.
+    #[error("{}: {reason}", path.display())]
+    #[non_exhaustive]
+    File {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong with it.
+        reason: String,
+    },
+}
+
+impl Error {
+    /// An [`Error::File`], for loaders of other formats.
+    pub fn file(path: impl Into<PathBuf>, reason: impl fmt::Display) -> Self {
+        Self::File { path: path.into(), reason: reason.to_string() }
+    }
+}
+
+/// `Result` with [`Error`] as its default error.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// The plain form of a `try` call: panics at the caller's line, with the error's own text.
+#[track_caller]
+pub(crate) fn or_panic<T>(result: Result<T>) -> T {
+    match result {
+        Ok(value) => value,
+        Err(error) => panic!("{error}"),
+    }
+}
+
+/// Prints a size in the largest fitting unit, where 1 KB is 1024 bytes.
+pub(crate) struct Bytes(pub(crate) u64);
+
+impl fmt::Display for Bytes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&match self.0 {
+            bytes @ 0..1024 => format!("{bytes} B"),
+            bytes @ 1024..1_048_576 => format!("{:.2} KB", bytes as f64 / 1024.0),
+            bytes => format!("{:.2} MB", bytes as f64 / 1_048_576.0),
+        })
+    }
+}

@@ -1,0 +1,85 @@
+//! Bind groups, cached by the ranges that they bind.
+
+use std::num::NonZeroU64;
+
+use smallvec::SmallVec;
+
+use crate::gpu::Gpu;
+use crate::memory::BufferId;
+use crate::plan::MAX_ARG_BYTES;
+use crate::util::Cache;
+
+const BIND_GROUPS: usize = 8192;
+
+/// A range of a buffer.
+#[derive(Clone, Copy)]
+pub(super) struct Page<'a> {
+    pub(super) buffer: &'a wgpu::Buffer,
+    pub(super) id: BufferId,
+    pub(super) offset: u64,
+    pub(super) bytes: u64,
+}
+
+#[derive(PartialEq, Eq, Hash)]
+struct Key {
+    pages: SmallVec<[(BufferId, u64, u64); 8]>,
+    has_args: bool,
+}
+
+pub(super) struct BindGroups(Cache<Key, wgpu::BindGroup>);
+
+impl BindGroups {
+    pub(super) fn new() -> Self {
+        Self(Cache::new(BIND_GROUPS))
+    }
+
+    pub(super) fn get(
+        &mut self,
+        gpu: &Gpu,
+        layout: &wgpu::BindGroupLayout,
+        pages: &[Page],
+        args: Option<&wgpu::Buffer>,
+    ) -> wgpu::BindGroup {
+        let key = Key {
+            pages: pages.iter().map(|page| (page.id, page.offset, page.bytes)).collect(),
+            has_args: args.is_some(),
+        };
+        self.0.get(&key).unwrap_or_else(|| {
+            let ranges = pages.iter().map(|page| (page.buffer, page.offset, page.bytes));
+            let ranges = ranges.chain(args.map(|buffer| (buffer, 0, MAX_ARG_BYTES)));
+            let entry = |(binding, (buffer, offset, bytes))| wgpu::BindGroupEntry {
+                binding,
+                resource: wgpu::BindingResource::Buffer(wgpu::BufferBinding {
+                    buffer,
+                    offset,
+                    size: NonZeroU64::new(bytes),
+                }),
+            };
+            debug_assert!(disjoint(pages), "browsers refuse overlapping writable bindings");
+            let entries: Vec<_> = (0..).zip(ranges).map(entry).collect();
+            let group = gpu.device.create_bind_group(&wgpu::BindGroupDescriptor {
+                label: None,
+                layout,
+                entries: &entries,
+            });
+            self.0.insert(key, group.clone());
+            group
+        })
+    }
+
+    pub(super) fn forget(&mut self, buffers: &[BufferId]) {
+        self.0.retain(|key| key.pages.iter().all(|(id, ..)| !buffers.contains(id)));
+    }
+
+    /// Forgets those that bind the argument buffer, which is being replaced.
+    pub(super) fn forget_args(&mut self) {
+        self.0.retain(|key| !key.has_args);
+    }
+}
+
+fn disjoint(pages: &[Page]) -> bool {
+    let apart = |a: &Page, b: &Page| {
+        a.id != b.id || a.offset + a.bytes <= b.offset || b.offset + b.bytes <= a.offset
+    };
+    pages.iter().enumerate().all(|(at, a)| pages[..at].iter().all(|b| apart(a, b)))
+}

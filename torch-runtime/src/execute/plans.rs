@@ -1,0 +1,90 @@
+//! The plan cache: schedules by structure, and under each the plans of its latest sizes.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use super::pipelines::{Pipeline, Pipelines};
+use crate::error::Result;
+use crate::gpu::{Gpu, Tally};
+use crate::graph::{Node, Trace};
+use crate::plan::{Plan, Schedule, Target};
+use crate::util::{Cache, lock};
+
+const SCHEDULES: usize = 512;
+const SIZES_PER_SCHEDULE: usize = 16;
+
+/// The pipelines of one step's launches.
+pub(super) type StepPipelines = Arc<OnceLock<Vec<Arc<Pipeline>>>>;
+
+/// A plan, with the pipelines of its steps once they are compiled.
+pub(crate) struct Replay {
+    pub(crate) plan: Plan,
+    pipelines: Vec<StepPipelines>,
+}
+
+struct Family {
+    schedule: Arc<Schedule>,
+    /// The most recently used first.
+    sizes: Mutex<Vec<Arc<Replay>>>,
+}
+
+pub(super) struct Plans(Mutex<Cache<Vec<Node>, Arc<Family>>>);
+
+impl Plans {
+    pub(super) fn new() -> Self {
+        Self(Mutex::new(Cache::new(SCHEDULES)))
+    }
+
+    pub(super) fn find(
+        &self,
+        trace: &Trace,
+        target: &Target,
+        tally: &Tally,
+    ) -> Result<Arc<Replay>> {
+        let known = lock(&self.0).get(&trace.nodes);
+        let family = known.unwrap_or_else(|| {
+            tally.plans_built.fetch_add(1, Relaxed);
+            let schedule = Arc::new(Schedule::new(&trace.nodes, target));
+            let family = Arc::new(Family { schedule, sizes: Mutex::default() });
+            lock(&self.0).insert(trace.nodes.clone(), family.clone());
+            family
+        });
+
+        let mut sizes = lock(&family.sizes);
+        if let Some(at) = sizes.iter().position(|replay| replay.plan.geometry == trace.geometry) {
+            sizes[..=at].rotate_right(1);
+        } else {
+            tally.layouts_built.fetch_add(1, Relaxed);
+            let previous = sizes.first();
+            let plan = Plan::new(
+                family.schedule.clone(),
+                trace,
+                target,
+                previous.map(|replay| &replay.plan),
+            )?;
+            let inherited = |(at, step): (usize, _)| match previous {
+                Some(previous) if Arc::ptr_eq(&previous.plan.steps[at], step) => {
+                    previous.pipelines[at].clone()
+                }
+                _ => StepPipelines::default(),
+            };
+            let pipelines = plan.steps.iter().enumerate().map(inherited).collect();
+            sizes.truncate(SIZES_PER_SCHEDULE - 1);
+            sizes.insert(0, Arc::new(Replay { plan, pipelines }));
+        }
+        Ok(sizes[0].clone())
+    }
+}
+
+impl Replay {
+    /// Compiles what is missing, and gives the pipelines of every step.
+    pub(super) fn pipelines(&self, cache: &Pipelines, gpu: &Gpu) -> Result<&[StepPipelines]> {
+        for (step, pipelines) in self.plan.steps.iter().zip(&self.pipelines) {
+            if pipelines.get().is_none() {
+                let compiled = step.launches.iter().map(|launch| cache.get(gpu, &launch.kernel));
+                let _ = pipelines.set(compiled.collect::<Result<_>>()?);
+            }
+        }
+        Ok(&self.pipelines)
+    }
+}

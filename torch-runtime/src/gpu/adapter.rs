@@ -1,0 +1,126 @@
+//! Chooses an adapter and opens it.
+
+use std::sync::{Once, OnceLock};
+
+use wgpu::{DeviceType, Features, PowerPreference};
+
+use super::DeviceOptions;
+use crate::error::{Error, Result};
+
+const WHAT_TO_INSTALL: &str = if cfg!(target_os = "linux") {
+    "install your GPU's Vulkan driver or, to run on the CPU, Mesa's software one \
+     (Debian and Ubuntu: `apt install mesa-vulkan-drivers libvulkan1`)"
+} else {
+    "install or update your GPU's driver, which must support Vulkan, Metal or DirectX 12"
+};
+
+pub(super) async fn open(
+    options: &DeviceOptions,
+) -> Result<(wgpu::AdapterInfo, wgpu::Device, wgpu::Queue)> {
+    let adapter = choose().await?;
+    let info = adapter.get_info();
+    if info.device_type == DeviceType::Cpu {
+        static NOTICE: Once = Once::new();
+        NOTICE.call_once(|| {
+            let notice =
+                format!("torch-scope: running on the CPU, with the software adapter {}", info.name);
+            match log::log_enabled!(log::Level::Warn) {
+                true => log::warn!("{notice}"),
+                false => eprintln!("{notice}"),
+            }
+        });
+    }
+
+    let (mut features, mut limits) = match options.portable {
+        true => (Features::TIMESTAMP_QUERY, wgpu::Limits::default()),
+        false => (
+            Features::TIMESTAMP_QUERY
+                | Features::TIMESTAMP_QUERY_INSIDE_PASSES
+                | Features::SUBGROUP
+                | Features::IMMEDIATES,
+            adapter.limits(),
+        ),
+    };
+    if !options.timestamps {
+        features.remove(Features::TIMESTAMP_QUERY | Features::TIMESTAMP_QUERY_INSIDE_PASSES);
+    }
+    if let Some(bytes) = options.binding_limit {
+        limits.max_storage_buffer_binding_size = limits.max_storage_buffer_binding_size.min(bytes);
+    }
+    let descriptor = wgpu::DeviceDescriptor {
+        label: Some("torch-scope"),
+        required_features: features & adapter.features(),
+        required_limits: limits,
+        // Our pool already keeps what will be used again.
+        memory_hints: wgpu::MemoryHints::MemoryUsage,
+        ..Default::default()
+    };
+    match adapter.request_device(&descriptor).await {
+        Ok((device, queue)) => Ok((info, device, queue)),
+        Err(error) => {
+            Err(Error::Device { reason: format!("{} cannot be opened: {error}", info.name) })
+        }
+    }
+}
+
+/// The best adapter that `WGPU_BACKEND`, `WGPU_ADAPTER_NAME` and `WGPU_POWER_PREF` allow.
+async fn choose() -> Result<wgpu::Adapter> {
+    // Some drivers crash when instances are made and dropped on several threads.
+    static INSTANCE: OnceLock<wgpu::Instance> = OnceLock::new();
+    let instance = INSTANCE.get_or_init(|| {
+        // No debug layers or shader debug info unless `WGPU_VALIDATION` or `WGPU_DEBUG` ask for them.
+        let plain = wgpu::InstanceDescriptor {
+            flags: wgpu::InstanceFlags::empty(),
+            ..wgpu::InstanceDescriptor::new_without_display_handle()
+        };
+        wgpu::Instance::new(plain.with_env())
+    });
+    let adapters = instance.enumerate_adapters(wgpu::Backends::all()).await;
+    let names: Vec<String> = adapters.iter().map(|adapter| adapter.get_info().name).collect();
+    let wanted = std::env::var("WGPU_ADAPTER_NAME").unwrap_or_default();
+    let low_power = PowerPreference::from_env() == Some(PowerPreference::LowPower);
+
+    let named = |adapter: &wgpu::Adapter| {
+        adapter.get_info().name.to_lowercase().contains(&wanted.to_lowercase())
+    };
+    let best = adapters
+        .into_iter()
+        .filter(named)
+        .min_by_key(|adapter| rank(adapter.get_info().device_type, low_power));
+    best.ok_or_else(|| Error::NoAdapter {
+        reason: match std::env::var("WGPU_BACKEND") {
+            _ if !names.is_empty() => {
+                format!("WGPU_ADAPTER_NAME={wanted} matches none of {names:?}")
+            }
+            Ok(backend) => {
+                format!("WGPU_BACKEND={backend} has none; unset it, or {WHAT_TO_INSTALL}")
+            }
+            Err(_) => WHAT_TO_INSTALL.to_owned(),
+        },
+    })
+}
+
+/// Lower is better.
+fn rank(kind: DeviceType, low_power: bool) -> u8 {
+    match kind {
+        DeviceType::IntegratedGpu if low_power => 0,
+        DeviceType::DiscreteGpu => 1,
+        DeviceType::IntegratedGpu => 2,
+        DeviceType::VirtualGpu | DeviceType::Other => 3,
+        DeviceType::Cpu => 4,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::DeviceType::*;
+
+    #[test]
+    fn any_real_gpu_beats_software() {
+        let best =
+            |kinds: &[_], low| kinds.iter().copied().min_by_key(|&kind| super::rank(kind, low));
+        assert_eq!(best(&[Cpu, IntegratedGpu, DiscreteGpu], false), Some(DiscreteGpu));
+        assert_eq!(best(&[Cpu, DiscreteGpu, IntegratedGpu], true), Some(IntegratedGpu));
+        assert_eq!(best(&[Cpu, VirtualGpu], true), Some(VirtualGpu));
+    }
+}

@@ -1,0 +1,178 @@
+//! The wgpu device under everything: its limits, its queue, its failures and its counters.
+
+mod adapter;
+mod options;
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, OnceLock};
+
+pub use options::DeviceOptions;
+
+use crate::error::{Error, Result};
+use crate::util::lock;
+
+/// Submitting waits for the GPU so that at most twice this many submissions are in flight.
+const SUBMITS_PER_FENCE: u64 = 32;
+
+/// Uploads are staged in chunks of this size, at most a few at once: running out of staging memory
+/// loses the device.
+pub(crate) const UPLOAD_CHUNK: usize = 8 << 20;
+
+/// Running totals for one device, from [`counters`](crate::counters).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counters {
+    /// Kernels dispatched.
+    pub dispatches: u64,
+    /// Submissions to the queue.
+    pub submits: u64,
+    /// Compute pipelines compiled.
+    pub pipelines_compiled: u64,
+    /// Traces fused into a new plan.
+    pub plans_built: u64,
+    /// Times that a plan was fitted to new sizes, its first included.
+    pub layouts_built: u64,
+}
+
+/// The live form of [`Counters`].
+#[derive(Default)]
+pub(crate) struct Tally {
+    pub(crate) dispatches: AtomicU64,
+    pub(crate) submits: AtomicU64,
+    pub(crate) pipelines_compiled: AtomicU64,
+    pub(crate) plans_built: AtomicU64,
+    pub(crate) layouts_built: AtomicU64,
+    pub(crate) buffers_created: AtomicU64,
+}
+
+impl Tally {
+    pub(crate) fn counters(&self) -> Counters {
+        Counters {
+            dispatches: self.dispatches.load(Relaxed),
+            submits: self.submits.load(Relaxed),
+            pipelines_compiled: self.pipelines_compiled.load(Relaxed),
+            plans_built: self.plans_built.load(Relaxed),
+            layouts_built: self.layouts_built.load(Relaxed),
+        }
+    }
+}
+
+pub(crate) struct Gpu {
+    pub(crate) device: wgpu::Device,
+    queue: wgpu::Queue,
+    pub(crate) info: wgpu::AdapterInfo,
+    pub(crate) features: wgpu::Features,
+    pub(crate) limits: wgpu::Limits,
+    pub(crate) tally: Tally,
+    /// The first failure that wgpu reported. The device does no more work after one.
+    fault: Arc<OnceLock<String>>,
+    /// The submission to wait for before the queue gets much longer.
+    fence: Mutex<Option<wgpu::SubmissionIndex>>,
+    /// The bytes staged for upload since the last fence.
+    staged: AtomicU64,
+}
+
+impl Gpu {
+    pub(crate) async fn open(options: &DeviceOptions) -> Result<Self> {
+        let (info, device, queue) = adapter::open(options).await?;
+        // The device is ours alone, so its handlers are too.
+        let fault = Arc::new(OnceLock::new());
+        let (on_error, on_loss) = (fault.clone(), fault.clone());
+        device.on_uncaptured_error(Arc::new(move |error| drop(on_error.set(error.to_string()))));
+        device.set_device_lost_callback(move |_, message| {
+            drop(on_loss.set(format!("it was lost: {message}")))
+        });
+        Ok(Self {
+            features: device.features(),
+            limits: device.limits(),
+            device,
+            queue,
+            info,
+            tally: Tally::default(),
+            fault,
+            fence: Mutex::default(),
+            staged: AtomicU64::new(0),
+        })
+    }
+
+    pub(crate) fn is_software(&self) -> bool {
+        self.info.device_type == wgpu::DeviceType::Cpu
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        self.fault.get().map_or(Ok(()), |reason| Err(Error::Device { reason: reason.clone() }))
+    }
+
+    pub(crate) fn create_buffer(
+        &self,
+        label: &str,
+        size: u64,
+        usage: wgpu::BufferUsages,
+    ) -> Result<wgpu::Buffer> {
+        let scope = self.device.push_error_scope(wgpu::ErrorFilter::OutOfMemory);
+        let descriptor =
+            wgpu::BufferDescriptor { label: Some(label), size, usage, mapped_at_creation: false };
+        let buffer = self.device.create_buffer(&descriptor);
+        if pollster::block_on(scope.pop()).is_some() {
+            return Err(Error::OutOfMemory { needed: size });
+        }
+        self.check()?;
+        self.tally.buffers_created.fetch_add(1, Relaxed);
+        Ok(buffer)
+    }
+
+    /// Writes `bytes` before all work that is submitted from now on.
+    pub(crate) fn write(&self, buffer: &wgpu::Buffer, offset: u64, bytes: &[u8]) -> Result<()> {
+        for (at, chunk) in (offset..).step_by(UPLOAD_CHUNK).zip(bytes.chunks(UPLOAD_CHUNK)) {
+            if self.staged.fetch_add(chunk.len() as u64, Relaxed) >= 2 * UPLOAD_CHUNK as u64 {
+                self.advance_fence(self.submit(None)?)?;
+            }
+            self.queue.write_buffer(buffer, at, chunk);
+        }
+        self.check()
+    }
+
+    pub(crate) fn encoder(&self) -> wgpu::CommandEncoder {
+        self.device
+            .create_command_encoder(&wgpu::CommandEncoderDescriptor { label: Some("torch-scope") })
+    }
+
+    pub(crate) fn submit(
+        &self,
+        commands: Option<wgpu::CommandBuffer>,
+    ) -> Result<wgpu::SubmissionIndex> {
+        self.check()?;
+        let index = self.queue.submit(commands);
+        if (self.tally.submits.fetch_add(1, Relaxed) + 1).is_multiple_of(SUBMITS_PER_FENCE) {
+            self.advance_fence(index.clone())?;
+        }
+        self.check().map(|()| index)
+    }
+
+    fn advance_fence(&self, index: wgpu::SubmissionIndex) -> Result<()> {
+        self.staged.store(0, Relaxed);
+        let previous = lock(&self.fence).replace(index);
+        previous.map_or(Ok(()), |previous| self.wait(previous))
+    }
+
+    /// Blocks until the submission `index` is done and its callbacks have run.
+    pub(crate) fn wait(&self, index: wgpu::SubmissionIndex) -> Result<()> {
+        self.poll(wgpu::PollType::Wait { submission_index: Some(index), timeout: None })
+    }
+
+    /// Runs the callbacks of finished work, without waiting.
+    pub(crate) fn tick(&self) -> Result<()> {
+        self.poll(wgpu::PollType::Poll)
+    }
+
+    fn poll(&self, how: wgpu::PollType) -> Result<()> {
+        self.check()?;
+        self.device.poll(how).map_err(|error| Error::Device { reason: error.to_string() })?;
+        self.check()
+    }
+
+    /// Nanoseconds for each tick of a timestamp.
+    pub(crate) fn timestamp_period(&self) -> f64 {
+        self.queue.get_timestamp_period().into()
+    }
+}

@@ -1,0 +1,60 @@
+//! The switches of a device.
+
+/// How to open a [`Device`](crate::Device). Each switch changes speed or memory, never a result.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct DeviceOptions {
+    pub(crate) portable: bool,
+    pub(crate) fusion: bool,
+    pub(crate) poison: bool,
+    pub(crate) timestamps: bool,
+    pub(crate) binding_limit: Option<u64>,
+}
+
+impl Default for DeviceOptions {
+    /// Every fast path on, unless the environment says otherwise: `TORCH_SCOPE_PORTABLE=1`,
+    /// `TORCH_SCOPE_FUSION=0` and `TORCH_SCOPE_POISON=1` set the switches of those names.
+    fn default() -> Self {
+        let switch = |name: &str, default: bool| match std::env::var(name).as_deref() {
+            Ok("1" | "true") => true,
+            Ok("0" | "false") => false,
+            _ => default,
+        };
+        Self {
+            portable: switch("TORCH_SCOPE_PORTABLE", false),
+            fusion: switch("TORCH_SCOPE_FUSION", true),
+            poison: switch("TORCH_SCOPE_POISON", false),
+            timestamps: true,
+            binding_limit: None,
+        }
+    }
+}
+
+impl DeviceOptions {
+    /// Asks only for WebGPU's default limits and for no feature that a browser lacks, so that
+    /// every kernel is its portable twin.
+    pub fn portable(self, portable: bool) -> Self {
+        Self { portable, ..self }
+    }
+
+    /// With `false`, every primitive op is a kernel of its own.
+    pub fn fusion(self, fusion: bool) -> Self {
+        Self { fusion, ..self }
+    }
+
+    /// Fills memory with NaN as it leaves the pool, so that a read of stale data shows.
+    pub fn poison(self, poison: bool) -> Self {
+        Self { poison, ..self }
+    }
+
+    /// With `false`, the device has no timestamp queries, and profiles have no GPU times.
+    pub fn timestamps(self, timestamps: bool) -> Self {
+        Self { timestamps, ..self }
+    }
+
+    /// Lowers the most that one storage binding may cover, to try a program against a smaller GPU.
+    /// It is raised to 256 bytes if it is less.
+    pub fn binding_limit(self, bytes: u64) -> Self {
+        Self { binding_limit: Some(bytes.max(256)), ..self }
+    }
+}

@@ -1,0 +1,54 @@
+//! The shape of a reduction, and how many threads it is given.
+
+use torch_shaders::{THREADS, Team};
+
+use super::Walk;
+
+/// Elements of the shape `[outer, cols, inner]`, combined along `cols` into `outer * inner` rows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Frame {
+    pub(crate) outer: u32,
+    pub(crate) cols: u32,
+    pub(crate) inner: u32,
+}
+
+/// Enough workgroups to fill a large GPU.
+const FULL_GRID: u32 = 1024;
+/// The rounds of a thread's loop that cost about as much as one more dispatch.
+const SHORT_LOOP: u32 = 64;
+/// The most rounds of a thread's loop. Lavapipe silently ends a thread's loops after 65,535.
+const LONG_LOOP: u32 = 4096;
+
+impl Frame {
+    pub(crate) fn rows(self) -> u32 {
+        self.outer * self.inner
+    }
+
+    /// Whether `walk` spreads each row's value back over its columns.
+    pub(crate) fn is_spread_by(self, walk: &Walk) -> bool {
+        let axes = [(self.outer, self.inner), (self.cols, 0), (self.inner, 1)];
+        walk.axes().eq(axes.into_iter().filter(|&(size, _)| size != 1))
+    }
+
+    /// The team for each row, when a thread takes `width` columns at once.
+    pub(crate) fn team(self, width: u32) -> Team {
+        let lanes = self.cols.div_ceil(4 * width);
+        if self.inner == 1 {
+            return Team::adjacent(lanes);
+        }
+        // Neighbouring threads take neighbouring rows: a cache sector's worth, or a line's.
+        let side_by_side = if self.rows() < 8 * FULL_GRID { 8 } else { 32 };
+        Team::interleaved(lanes.min(THREADS / self.inner.min(side_by_side).next_power_of_two()))
+    }
+
+    /// How many teams share a row. With more than one, a second dispatch combines their results.
+    pub(crate) fn parts(self) -> u32 {
+        let team = self.team(1);
+        let (workgroups, rounds) = (team.workgroups(self.rows()), self.cols.div_ceil(team.lanes()));
+        let to_fill = match rounds <= SHORT_LOOP || workgroups >= FULL_GRID / 4 {
+            true => 1,
+            false => (FULL_GRID / workgroups).min(rounds / 8),
+        };
+        to_fill.max(rounds.div_ceil(LONG_LOOP))
+    }
+}

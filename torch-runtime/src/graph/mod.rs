@@ -1,0 +1,9 @@
+//! The graph as plain data: strided layouts, and the trace that a scope hands to the planner.
+
+mod frame;
+mod layout;
+mod trace;
+
+pub(crate) use frame::Frame;
+pub(crate) use layout::{Layout, Walk};
+pub(crate) use trace::{Edge, Extent, Geometry, Link, Node, NodeId, Op, Sizes, Trace};

@@ -1,0 +1,150 @@
+//! One run's live nodes, in three parts that change at different rates.
+//!
+//! The *structure* decides fusion and keys the plan cache. The *geometry* holds sizes, which decide
+//! kernels' arguments and the memory layout. The *words* hold scalars, seeds and offsets, and
+//! decide nothing.
+
+use smallvec::SmallVec;
+use torch_shaders::{DType, MapOp, MatmulParams, ReduceOp};
+
+use super::{Frame, Walk};
+
+/// A position in [`Trace::nodes`].
+pub(crate) type NodeId = u32;
+
+/// What a scope asks the device to run.
+#[derive(Default)]
+pub(crate) struct Trace {
+    /// The structure: every node after its operands.
+    pub(crate) nodes: Vec<Node>,
+    pub(crate) geometry: Geometry,
+    /// For each node, its operands' offsets, or a constant's bits.
+    pub(crate) words: Vec<[u32; 3]>,
+}
+
+/// One primitive op, without its sizes.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Node {
+    pub(crate) op: Op,
+    pub(crate) dtype: DType,
+    /// The storage bindings that its result takes.
+    pub(crate) pages: u8,
+    /// Whether its result outlives the run.
+    pub(crate) output: bool,
+    pub(crate) operands: SmallVec<[Edge; 3]>,
+}
+
+/// The primitives. Every other op is composed of these.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Op {
+    /// Memory that exists already. It is `donated` when nothing can see it after this run.
+    Input { donated: bool },
+    /// A number in the run's words.
+    Const,
+    /// `0, 1, 2, …`, never stored.
+    Iota,
+    /// Elementwise on operands of one shape.
+    Map(MapOp),
+    /// Operands: a table at index 0 of the gathered axis, and indices of the same shape.
+    Gather,
+    /// Nodes with the same `frame` number reduce the same shape. A `split` one takes two dispatches.
+    Reduce { op: ReduceOp, frame: u32, split: bool },
+    /// A batched matrix product.
+    Matmul,
+    /// Memory with no contents yet, for a `Write`.
+    Empty,
+    /// Its operand's memory, or failing that new memory, for one `Write`.
+    /// With `keep`, the old contents are needed.
+    Claim { keep: bool },
+    /// Operands: a region of an `Empty` or a `Claim`, and what to put there. Gives the whole.
+    Write,
+}
+
+/// A use of one node by another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Edge {
+    pub(crate) node: NodeId,
+    pub(crate) link: Link,
+}
+
+/// How a user's index relates to its operand's, as far as fusion cares.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Link {
+    /// They are equal, or the operand is a constant.
+    Same,
+    /// The operand has a value for each row of the frame with this number.
+    Spread(u32),
+    /// Any other view.
+    Strided,
+}
+
+/// The sizes of a trace.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub(crate) struct Geometry {
+    /// One for each node.
+    pub(crate) extents: Vec<Extent>,
+    /// One for each edge whose link is not [`Link::Same`]. A matrix's covers its batch axes.
+    pub(crate) walks: Vec<Walk>,
+}
+
+/// The sizes of one node.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Extent {
+    /// The elements of its result.
+    pub(crate) numel: u32,
+    pub(crate) sizes: Sizes,
+    /// The position of each operand's walk.
+    pub(crate) walks: [Option<u32>; 3],
+}
+
+/// The sizes that only some primitives have.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Sizes {
+    None,
+    Gather { size: u32, stride: u32 },
+    Reduce(Frame),
+    Matmul(MatmulParams),
+    Write { count: u32 },
+}
+
+impl Geometry {
+    pub(crate) fn extent(&self, node: NodeId) -> &Extent {
+        &self.extents[node as usize]
+    }
+
+    pub(crate) fn walk(&self, node: NodeId, operand: usize) -> Option<&Walk> {
+        self.extent(node).walks[operand].map(|at| &self.walks[at as usize])
+    }
+
+    /// The elements that the node computes.
+    pub(crate) fn count(&self, node: NodeId) -> u32 {
+        match self.extent(node) {
+            Extent { sizes: Sizes::Write { count }, .. } => *count,
+            Extent { numel, .. } => *numel,
+        }
+    }
+
+    /// Whether a node has the same sizes in `other`, which has the same structure.
+    pub(crate) fn agrees_on(&self, other: &Self, node: NodeId) -> bool {
+        self.extent(node) == other.extent(node)
+            && (0..3).all(|operand| self.walk(node, operand) == other.walk(node, operand))
+    }
+}
+
+impl Trace {
+    pub(crate) fn node(&self, id: NodeId) -> &Node {
+        &self.nodes[id as usize]
+    }
+
+    /// The exact size of a node's result.
+    pub(crate) fn bytes(&self, id: NodeId) -> u64 {
+        u64::from(self.geometry.extent(id).numel) * self.node(id).dtype.size() as u64
+    }
+
+    pub(crate) fn clear(&mut self) {
+        self.nodes.clear();
+        self.geometry.extents.clear();
+        self.geometry.walks.clear();
+        self.words.clear();
+    }
+}

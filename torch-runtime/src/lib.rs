@@ -1,0 +1,54 @@
+//! The runtime of torch-scope. Programs use it through that package, as `torch`.
+//!
+//! Each module uses only those after it:
+//! `tensor` → `scope` → `device` → `execute` → `memory` → `plan` → `graph`, with `gpu` under
+//! `memory` and `profiler` beside `device`.
+
+mod device;
+mod error;
+mod execute;
+mod gpu;
+mod graph;
+mod memory;
+mod plan;
+pub mod profiler;
+mod scope;
+mod shape;
+mod tensor;
+mod util;
+
+pub use device::{
+    Device, counters, empty_cache, manual_seed, memory_stats, memory_summary,
+    reset_peak_memory_stats,
+};
+pub use error::{Error, Result};
+pub use gpu::{Counters, DeviceOptions};
+pub use memory::MemoryStats;
+pub use scope::{Arena, ArenaSlot, Arenas, Residence, arenas, synchronize};
+pub use shape::{Int, Ints, MAX_RANK, Shape};
+pub use tensor::{
+    Attention, Element, Escape, Number, Operand, Read, Scope, Steps, Temp, Tensor, arange, eye,
+    full, ones, rand, randn, scalar, tensor, zeros,
+};
+pub use torch_shaders::DType;
+pub use wgpu;
+
+/// What the macros expand to. Not for direct use, and not stable.
+#[doc(hidden)]
+pub mod __private {
+    pub use crate::profiler::span::{Instrumented, Span};
+    pub use crate::scope::{ScopeInfo, Variable};
+    pub use crate::tensor::expansion::{Guard, Leave, Lift, Options, first, never};
+}
+
+/// Property tests draw the same cases on every run.
+#[cfg(test)]
+fn seeded(cases: u32) -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
+    proptest::test_runner::Config {
+        cases,
+        rng_seed,
+        failure_persistence: None,
+        ..Default::default()
+    }
+}

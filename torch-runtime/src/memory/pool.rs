@@ -1,0 +1,281 @@
+//! The pool's policy, over any kind of buffer, so that it is tested without a GPU.
+//!
+//! Small requests share slabs. A large one has a buffer to itself, so it never pins more than its
+//! size class. Idle buffers are released when a new one would take the total too far past the most
+//! that was ever active.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use super::MemoryStats;
+use super::ranges::FreeRanges;
+use crate::error::{Error, Result};
+use crate::plan::{ALIGNMENT, size_class};
+
+const SLAB_BYTES: u64 = 256 << 10;
+/// The largest request that goes into a slab.
+const SMALL_BYTES: u64 = 64 << 10;
+/// Large buffers come in eight sizes an octave.
+const CLASS_BITS: u32 = 3;
+/// How many trimmed sizes are remembered.
+const TRIMS_REMEMBERED: usize = 16;
+
+/// Names a buffer. Never reused.
+pub(crate) type BufferId = u64;
+
+/// How long a request will be held.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    /// For as long as the user likes, so it takes only a buffer that fits closely.
+    Tensor,
+    /// For one run, so it takes any idle buffer that is large enough.
+    Arena,
+}
+
+pub(super) struct Loan<B> {
+    pub(super) buffer: B,
+    pub(super) id: BufferId,
+    pub(super) offset: u64,
+    pub(super) bytes: u64,
+    size: u64,
+}
+
+struct Slab<B> {
+    buffer: B,
+    free: FreeRanges,
+}
+
+struct Idle<B> {
+    buffer: B,
+    id: BufferId,
+    size: u64,
+}
+
+pub(super) struct Pool<B> {
+    buffer_limit: u64,
+    /// Those in use. An empty slab is an idle buffer like any other.
+    slabs: BTreeMap<BufferId, Slab<B>>,
+    /// The longest idle first.
+    idle: VecDeque<Idle<B>>,
+    released: Vec<BufferId>,
+    /// Sizes that were trimmed lately. One that is then made again was trimmed wrongly.
+    trimmed: VecDeque<u64>,
+    /// What the pool may hold beyond its usual share, learnt from wrong trims.
+    allowance: u64,
+    /// The most that was active since the pool was last emptied.
+    high_water: u64,
+    next_id: BufferId,
+    stats: MemoryStats,
+}
+
+impl<B: Clone> Pool<B> {
+    pub(super) fn new(buffer_limit: u64) -> Self {
+        Self {
+            buffer_limit,
+            slabs: BTreeMap::new(),
+            idle: VecDeque::new(),
+            released: Vec::new(),
+            trimmed: VecDeque::new(),
+            allowance: 0,
+            high_water: 0,
+            next_id: 0,
+            stats: MemoryStats::default(),
+        }
+    }
+
+    pub(super) fn lend(
+        &mut self,
+        bytes: u64,
+        purpose: Purpose,
+        create: impl Fn(u64) -> Result<B>,
+    ) -> Result<Loan<B>> {
+        if bytes > self.buffer_limit {
+            return Err(Error::TooLarge { needed: bytes, limit: self.buffer_limit });
+        }
+        let bytes = bytes.max(1).next_multiple_of(ALIGNMENT);
+        let loan = if bytes > SMALL_BYTES {
+            let class = size_class(bytes, CLASS_BITS).min(self.buffer_limit);
+            let largest =
+                if purpose == Purpose::Arena { u64::MAX } else { class.max(bytes + bytes / 8) };
+            let Idle { buffer, id, size } = self.buffer(bytes..=largest, class, create)?;
+            Loan { buffer, id, offset: 0, bytes, size }
+        } else if let Some(loan) =
+            self.slabs.iter_mut().find_map(|(&id, slab)| slab.lend(id, bytes))
+        {
+            loan
+        } else {
+            let Idle { buffer, id, .. } =
+                self.buffer(SLAB_BYTES..=SLAB_BYTES, SLAB_BYTES, create)?;
+            let slab =
+                self.slabs.entry(id).or_insert(Slab { buffer, free: FreeRanges::new(SLAB_BYTES) });
+            slab.lend(id, bytes).expect("an empty slab has room")
+        };
+        self.stats.slack_bytes -= bytes;
+        self.stats.active_bytes += bytes;
+        self.stats.total_allocs += 1;
+        self.raise_peaks();
+        Ok(loan)
+    }
+
+    pub(super) fn take_back(&mut self, loan: &Loan<B>) {
+        self.stats.active_bytes -= loan.bytes;
+        self.stats.slack_bytes += loan.bytes;
+        if let Some(slab) = self.slabs.get_mut(&loan.id) {
+            slab.free.give(loan.offset..loan.offset + loan.bytes);
+            if slab.free.largest() < SLAB_BYTES {
+                return;
+            }
+            self.slabs.remove(&loan.id);
+        }
+        self.stats.slack_bytes -= loan.size;
+        self.stats.pooled_bytes += loan.size;
+        self.idle.push_back(Idle { buffer: loan.buffer.clone(), id: loan.id, size: loan.size });
+        self.raise_peaks();
+    }
+
+    /// The smallest idle buffer with one of these `sizes`, or else a new one. It counts as slack.
+    fn buffer(
+        &mut self,
+        sizes: std::ops::RangeInclusive<u64>,
+        new_size: u64,
+        create: impl Fn(u64) -> Result<B>,
+    ) -> Result<Idle<B>> {
+        // Ties go to the oldest buffer, so that a loop binds the same ones each time round.
+        let fitting = self.idle.iter().enumerate().filter(|(_, idle)| sizes.contains(&idle.size));
+        let best = fitting.min_by_key(|(_, idle)| (idle.size, idle.id)).map(|(at, _)| at);
+        let found = match best.and_then(|at| self.idle.remove(at)) {
+            Some(idle) => {
+                self.stats.pooled_bytes -= idle.size;
+                idle
+            }
+            None => {
+                self.trim_for(new_size);
+                self.next_id += 1;
+                Idle { buffer: create(new_size)?, id: self.next_id, size: new_size }
+            }
+        };
+        self.stats.slack_bytes += found.size;
+        Ok(found)
+    }
+
+    fn trim_for(&mut self, size: u64) {
+        if let Some(at) = self.trimmed.iter().position(|&trimmed| trimmed == size) {
+            self.trimmed.remove(at);
+            self.allowance += size;
+        }
+        let needed = self.high_water.max(self.stats.active_bytes + size);
+        let limit = needed + needed / 8 + self.allowance;
+        while self.stats.active_bytes + self.stats.pooled_bytes + size > limit {
+            let Some(trimmed) = self.release_oldest() else { break };
+            self.trimmed.push_front(trimmed);
+            self.trimmed.truncate(TRIMS_REMEMBERED);
+        }
+    }
+
+    fn release_oldest(&mut self) -> Option<u64> {
+        let Idle { id, size, .. } = self.idle.pop_front()?;
+        self.stats.pooled_bytes -= size;
+        self.released.push(id);
+        Some(size)
+    }
+
+    pub(super) fn release_idle(&mut self) {
+        while self.release_oldest().is_some() {}
+        self.trimmed.clear();
+        self.allowance = 0;
+        self.high_water = self.stats.active_bytes;
+    }
+
+    pub(super) fn take_released(&mut self) -> Vec<BufferId> {
+        std::mem::take(&mut self.released)
+    }
+
+    fn raise_peaks(&mut self) {
+        let stats = &mut self.stats;
+        stats.peak_active_bytes = stats.peak_active_bytes.max(stats.active_bytes);
+        stats.peak_bytes = stats.peak_bytes.max(stats.active_bytes + stats.pooled_bytes);
+        self.high_water = self.high_water.max(stats.active_bytes);
+    }
+
+    pub(super) fn reset_peaks(&mut self) {
+        (self.stats.peak_bytes, self.stats.peak_active_bytes) = (0, 0);
+        self.raise_peaks();
+    }
+
+    pub(super) fn stats(&self) -> MemoryStats {
+        self.stats
+    }
+}
+
+impl<B: Clone> Slab<B> {
+    fn lend(&mut self, id: BufferId, bytes: u64) -> Option<Loan<B>> {
+        let offset = self.free.take(bytes)?;
+        Some(Loan { buffer: self.buffer.clone(), id, offset, bytes, size: SLAB_BYTES })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::rc::Rc;
+
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded(128))]
+
+        #[test]
+        fn loans_are_disjoint_and_every_byte_is_accounted_for(
+            steps in prop::collection::vec((0u32..21, 1.0f64..2.0, any::<bool>(), any::<prop::sample::Index>()), 1..200),
+        ) {
+            let made = std::cell::RefCell::new(Vec::new());
+            let create = |size| {
+                let buffer = Rc::new(size);
+                made.borrow_mut().push(Rc::downgrade(&buffer));
+                Ok(buffer)
+            };
+            let mut pool = Pool::new(1 << 30);
+            let mut loans: Vec<Loan<Rc<u64>>> = Vec::new();
+            for (octave, scale, lend, pick) in steps {
+                if lend || loans.is_empty() {
+                    let bytes = (f64::from(1 << octave) * scale) as u64;
+                    let new = pool.lend(bytes, Purpose::Tensor, create).unwrap();
+                    prop_assert!(new.bytes >= bytes && new.offset + new.bytes <= *new.buffer);
+                    for old in loans.iter().filter(|old| old.id == new.id) {
+                        prop_assert!(old.offset + old.bytes <= new.offset || new.offset + new.bytes <= old.offset);
+                    }
+                    loans.push(new);
+                } else {
+                    pool.take_back(&loans.swap_remove(pick.index(loans.len())));
+                }
+                let stats = pool.stats();
+                let held: u64 = made.borrow().iter().filter_map(|buffer| buffer.upgrade()).map(|size| *size).sum();
+                prop_assert_eq!(stats.active_bytes, loans.iter().map(|loan| loan.bytes).sum::<u64>());
+                prop_assert_eq!(stats.active_bytes + stats.pooled_bytes + stats.slack_bytes, held);
+            }
+            loans.drain(..).for_each(|loan| pool.take_back(&loan));
+            pool.release_idle();
+            prop_assert!(made.borrow().iter().all(|buffer| buffer.upgrade().is_none()));
+        }
+    }
+
+    #[test]
+    fn a_frame_whose_phases_need_different_sizes_settles() {
+        let made = std::cell::Cell::new(0);
+        let create = |_| Ok(made.set(made.get() + 1));
+        let mut pool = Pool::new(1 << 30);
+        let mut frame = || {
+            for phase in [&[8u64 << 20][..], &[4 << 20, 4 << 20], &[3 << 20, 5 << 20]] {
+                let loans: Vec<_> = phase
+                    .iter()
+                    .map(|&bytes| pool.lend(bytes, Purpose::Tensor, create).unwrap())
+                    .collect();
+                loans.iter().for_each(|loan| pool.take_back(loan));
+            }
+        };
+        (0..2).for_each(|_| frame());
+        let warm = made.get();
+        (0..10).for_each(|_| frame());
+        assert_eq!(made.get(), warm);
+    }
+}

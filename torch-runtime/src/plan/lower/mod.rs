@@ -1,0 +1,94 @@
+//! Lowering: from a group and its sizes to kernels with their arguments.
+//!
+//! Sizes are arguments, so they reach a kernel's source only through a few coarse choices, such as
+//! a tile or the use of quads. Small work gets the variant that suits any size.
+
+mod builder;
+mod elementwise;
+mod matmul;
+mod rows;
+
+use smallvec::SmallVec;
+use torch_shaders::{Kernel, Level};
+
+use self::builder::Builder;
+use super::group::Group;
+use super::schedule::SlotId;
+use super::{Schedule, Target};
+use crate::error::Result;
+use crate::graph::{NodeId, Sizes, Trace};
+
+/// From this many elements on, a variant that needs aligned sizes is worth its compile time.
+const LARGE_WORK: u32 = 1 << 16;
+
+/// The dispatches of one group.
+pub(crate) struct Step {
+    pub(crate) launches: Vec<Launch>,
+    /// Memory that they pass between them.
+    pub(crate) scratch_bytes: u64,
+}
+
+/// One dispatch.
+pub(crate) struct Launch {
+    pub(crate) kernel: Kernel,
+    /// The memory behind each of the kernel's bindings.
+    pub(crate) places: SmallVec<[Place; 8]>,
+    pub(crate) workgroups: u32,
+    args: Vec<u32>,
+    patches: Vec<Patch>,
+}
+
+/// Memory that a kernel binds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Place {
+    Slot(SlotId),
+    Scratch,
+}
+
+/// An argument that each run takes from the trace's words.
+struct Patch {
+    arg: u16,
+    node: NodeId,
+    word: u8,
+}
+
+impl Launch {
+    /// Appends this run's argument words to `out`.
+    pub(crate) fn write_args(&self, trace: &Trace, out: &mut Vec<u32>) {
+        let start = out.len();
+        out.extend_from_slice(&self.args);
+        for Patch { arg, node, word } in &self.patches {
+            out[start + usize::from(*arg)] = trace.words[*node as usize][usize::from(*word)];
+        }
+    }
+}
+
+impl From<Launch> for Step {
+    fn from(launch: Launch) -> Self {
+        Self { launches: vec![launch], scratch_bytes: 0 }
+    }
+}
+
+/// What every lowering works from.
+#[derive(Clone, Copy)]
+struct Context<'a> {
+    group: &'a Group,
+    schedule: &'a Schedule,
+    trace: &'a Trace,
+    target: &'a Target,
+}
+
+pub(super) fn lower(
+    group: &Group,
+    schedule: &Schedule,
+    trace: &Trace,
+    target: &Target,
+) -> Result<Step> {
+    let cx = Context { group, schedule, trace, target };
+    match trace.geometry.extent(group.anchor).sizes {
+        Sizes::Matmul(sizes) => matmul::lower(cx, sizes),
+        Sizes::Reduce(frame) => rows::lower(cx, frame),
+        _ if group.levels.contains(&Level::Row) => rows::lower(cx, rows::spread_frame(cx)),
+        _ => elementwise::lower(cx),
+    }
+}

@@ -1,0 +1,92 @@
+//! Lowers a group that works row by row: reductions, with what comes before and after them.
+
+use torch_shaders::{Access, Binding, Body, DType, Expr, Level, RowsParams, THREADS, Width};
+
+use super::{Builder, Context, LARGE_WORK, Launch, Place, Step};
+use crate::error::Result;
+use crate::graph::{Frame, Link, Op};
+
+/// The elements or quads of a row that a thread keeps in registers.
+const ITEMS: u32 = 4;
+
+pub(super) fn lower(cx: Context, frame: Frame) -> Result<Step> {
+    let anchor = cx.group.anchor;
+    let Op::Reduce { op, split: true, .. } = cx.trace.node(anchor).op else {
+        let mut builder = Builder::new(cx, width(frame));
+        builder.add_all();
+        return Ok(launch(builder, frame, width(frame), 1)?.into());
+    };
+
+    // Teams reduce parts of each row into scratch, and a second kernel reduces those.
+    let parts = frame.parts();
+    let dtype = cx.trace.node(anchor).dtype;
+    let exact = if dtype == DType::F16 { DType::F32 } else { dtype };
+    let scratch_bytes = u64::from(parts * frame.rows()) * 4;
+    let binding =
+        Binding { dtype: exact, pages: scratch_bytes.div_ceil(cx.target.page_bytes.into()) as u8 };
+    let members = |wanted: Level| {
+        cx.group.members().filter(move |&(id, level)| level == wanted && id != anchor)
+    };
+
+    let mut first = Builder::new(cx, width(frame));
+    members(Level::Element).for_each(|(id, level)| first.add(id, level));
+    let elements = first.operand(anchor, 0, Level::Element);
+    let partial = first.push(Expr::Reduce(op, elements), exact, Level::Row);
+    let scratch = first.bind(Place::Scratch, binding);
+    first.store(scratch, partial, Level::Row);
+
+    let mut second = Builder::new(cx, Width::Scalar);
+    let scratch = second.bind(Place::Scratch, binding);
+    let partials = second.push(Expr::Load(scratch, Access::Flat), exact, Level::Element);
+    let total = second.push(Expr::Reduce(op, partials), dtype, Level::Row);
+    second.define(anchor, total, Level::Row);
+    members(Level::Row).for_each(|(id, level)| second.add(id, level));
+
+    let of_parts = Frame { outer: 1, cols: parts, inner: frame.rows() };
+    let launches = vec![
+        launch(first, frame, width(frame), parts)?,
+        launch(second, of_parts, Width::Scalar, 1)?,
+    ];
+    Ok(Step { launches, scratch_bytes })
+}
+
+/// The frame of a group whose reduction stayed in another kernel, read from a walk that spreads it.
+pub(super) fn spread_frame(cx: Context) -> Frame {
+    let inside = |id| {
+        let spreads = |edge: &crate::graph::Edge| {
+            matches!(edge.link, Link::Spread(_)) && cx.group.contains(edge.node)
+        };
+        cx.trace.geometry.walk(id, cx.trace.node(id).operands.iter().position(spreads)?)
+    };
+    let walk =
+        cx.group.nodes.iter().find_map(|&id| inside(id)).expect("row values are reduced or spread");
+    let mut frame = Frame { outer: 1, cols: 1, inner: 1 };
+    for (size, stride) in walk.axes() {
+        match stride {
+            0 => frame.cols = size,
+            _ if frame.cols == 1 => frame.outer = size,
+            _ => frame.inner = size,
+        }
+    }
+    frame
+}
+
+fn width(frame: Frame) -> Width {
+    let quads =
+        frame.inner == 1 && frame.cols.is_multiple_of(4) && frame.rows() * frame.cols >= LARGE_WORK;
+    if quads { Width::Quad } else { Width::Scalar }
+}
+
+fn launch(builder: Builder, frame: Frame, width: Width, parts: u32) -> Result<Launch> {
+    let Frame { cols, inner, .. } = frame;
+    let team = frame.team(width.elements());
+    let in_registers = parts == 1 && inner == 1 && cols <= ITEMS * THREADS * width.elements();
+    let part_cols = cols.div_ceil(parts).next_multiple_of(4);
+    let params = RowsParams { rows: frame.rows(), cols, inner, parts, part_cols };
+    let body = Body::Rows { items: in_registers.then_some(ITEMS) };
+    builder.finish(
+        body,
+        [params.words(), team.words()].concat(),
+        team.workgroups(frame.rows() * parts),
+    )
+}

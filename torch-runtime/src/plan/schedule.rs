@@ -1,0 +1,149 @@
+//! The part of a plan that holds for any sizes: the kernels, and which values share memory.
+
+use torch_shaders::Level;
+
+use super::Target;
+use super::dependencies::{Claimed, Dependencies};
+use super::fuse::fuse;
+use super::group::Group;
+use crate::graph::{Link, Node, NodeId, Op};
+
+/// A position in [`Schedule::slots`].
+pub(crate) type SlotId = u32;
+
+/// A trace's kernels in order, and the memory between them.
+pub(crate) struct Schedule {
+    /// One for each step.
+    pub(crate) groups: Vec<Group>,
+    pub(crate) slots: Vec<Slot>,
+    /// Where each node's value lies, unless it is fused away.
+    pub(crate) slot_of: Vec<Option<SlotId>>,
+}
+
+/// Memory that holds one value, or several in turn that each overwrite the last.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Slot {
+    pub(crate) home: Home,
+    /// A node with the slot's size.
+    pub(crate) node: NodeId,
+    /// The first and last step that use it.
+    pub(crate) first: u32,
+    pub(crate) last: u32,
+}
+
+/// Who provides a slot's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Home {
+    /// The caller: the input with this position among the trace's inputs.
+    Input(u32),
+    /// The pool, apart from the arena, since the value outlives the run.
+    Output,
+    /// The arena.
+    Arena,
+}
+
+impl Schedule {
+    pub(crate) fn new(nodes: &[Node], target: &Target) -> Self {
+        let graph = Dependencies::of(nodes);
+        let groups = fuse(nodes, &graph, target);
+        let mut schedule = Self { groups, slots: Vec::new(), slot_of: vec![None; nodes.len()] };
+        schedule.assign_slots(nodes, &graph);
+        schedule.find_live_ranges(nodes);
+        if target.fusion {
+            schedule.overwrite_dying_values(nodes);
+        }
+        schedule
+    }
+
+    fn assign_slots(&mut self, nodes: &[Node], graph: &Dependencies) {
+        let mut stored = vec![false; nodes.len()];
+        for group in &self.groups {
+            group.nodes.iter().for_each(|&id| stored[id as usize] = group.stores(id, nodes, graph));
+        }
+        let mut inputs = 0..;
+        for (id, node) in nodes.iter().enumerate() {
+            let in_place = node.op == Op::Write || graph.claims[id] == Some(Claimed::InPlace);
+            let slot = if in_place {
+                self.slot_of[node.operands[0].node as usize].expect("what is overwritten is stored")
+            } else {
+                let home = match node.op {
+                    Op::Input { .. } => Home::Input(inputs.next().unwrap_or_default()),
+                    Op::Empty | Op::Claim { .. } => Home::Arena,
+                    _ if stored[id] => Home::Arena,
+                    _ => continue,
+                };
+                self.slots.push(Slot { home, node: id as NodeId, first: u32::MAX, last: 0 });
+                self.slots.len() as SlotId - 1
+            };
+            self.slot_of[id] = Some(slot);
+            let home = &mut self.slots[slot as usize].home;
+            if node.output && *home == Home::Arena {
+                *home = Home::Output;
+            }
+        }
+    }
+
+    fn find_live_ranges(&mut self, nodes: &[Node]) {
+        for (step, group) in (0..).zip(&self.groups) {
+            let operands = group.nodes.iter().flat_map(|&id| &nodes[id as usize].operands);
+            for id in operands.map(|edge| edge.node).chain(group.nodes.iter().copied()) {
+                if let Some(slot) = self.slot_of[id as usize] {
+                    let slot = &mut self.slots[slot as usize];
+                    (slot.first, slot.last) = (slot.first.min(step), step);
+                }
+            }
+        }
+    }
+
+    /// Puts a kernel's result where one of its operands dies, when each thread overwrites only
+    /// what it has read itself.
+    fn overwrite_dying_values(&mut self, nodes: &[Node]) {
+        let mut moved: Vec<SlotId> = (0..self.slots.len() as SlotId).collect();
+        for (step, group) in (0..).zip(&self.groups) {
+            let slot_of =
+                |moved: &[SlotId], id: NodeId| Some(moved[self.slot_of[id as usize]? as usize]);
+            let mut reads = Vec::new();
+            for (id, level) in group.members() {
+                let node = &nodes[id as usize];
+                let elementwise = match node.op {
+                    Op::Map(_) => level == Level::Element,
+                    op => matches!(op, Op::Reduce { .. }),
+                };
+                let loaded = node.operands.iter().filter(|edge| !group.contains(edge.node));
+                reads.extend(loaded.filter_map(|edge| {
+                    Some((slot_of(&moved, edge.node)?, elementwise && edge.link == Link::Same))
+                }));
+            }
+            let mut taken = Vec::new();
+            for (id, level) in group.members() {
+                let Some(new) = slot_of(&moved, id) else { continue };
+                let slot = self.slots[new as usize];
+                if level == Level::Row || slot.home != Home::Arena || slot.node != id {
+                    continue;
+                }
+                let dying = reads.iter().map(|&(old, _)| old).find(|old| {
+                    let Slot { home, node, last, .. } = self.slots[*old as usize];
+                    home == Home::Arena
+                        && last == step
+                        && nodes[node as usize].dtype == nodes[id as usize].dtype
+                        && !taken.contains(old)
+                        && !reads.contains(&(*old, false))
+                });
+                if let Some(old) = dying {
+                    taken.push(old);
+                    moved[new as usize] = old;
+                    self.slots[old as usize].last = slot.last;
+                    self.slots[new as usize].first = u32::MAX;
+                }
+            }
+        }
+        self.slot_of.iter_mut().flatten().for_each(|slot| *slot = moved[*slot as usize]);
+    }
+}
+
+impl Slot {
+    /// Whether the slot needs room in the arena.
+    pub(crate) fn is_in_arena(&self) -> bool {
+        self.home == Home::Arena && self.first <= self.last
+    }
+}

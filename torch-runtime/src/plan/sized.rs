@@ -1,0 +1,89 @@
+//! A schedule with sizes: its launches and its arena.
+
+use std::sync::Arc;
+
+use super::arena::{ArenaLayout, Lease, Spot};
+use super::lower::{Place, Step, lower};
+use super::{ALIGNMENT, Home, Schedule, Target, size_class};
+use crate::error::{Error, Result};
+use crate::graph::{Geometry, Trace};
+
+/// Slots below this are rounded up coarsely, so that a size which creeps upward (a decoder's
+/// scores) seldom changes the layout or the bind groups.
+const COARSE_BYTES: u64 = 256 << 10;
+
+/// Everything needed to replay a trace with one geometry.
+pub(crate) struct Plan {
+    pub(crate) schedule: Arc<Schedule>,
+    pub(crate) geometry: Geometry,
+    /// One for each group.
+    pub(crate) steps: Vec<Arc<Step>>,
+    /// Has a lease for each slot, and then one for each step's scratch.
+    pub(crate) arena: Arc<ArenaLayout>,
+    /// The memory of the results that outlive the run.
+    pub(crate) output_bytes: u64,
+}
+
+impl Plan {
+    /// Sizes `schedule` for `trace`, keeping every part of `previous` whose sizes are unchanged.
+    pub(crate) fn new(
+        schedule: Arc<Schedule>,
+        trace: &Trace,
+        target: &Target,
+        previous: Option<&Self>,
+    ) -> Result<Self> {
+        let largest = schedule.slots.iter().map(|slot| trace.bytes(slot.node)).max().unwrap_or(0);
+        if largest > target.buffer_bytes {
+            return Err(Error::TooLarge { needed: largest, limit: target.buffer_bytes });
+        }
+
+        let mut steps = Vec::with_capacity(schedule.groups.len());
+        for (at, group) in schedule.groups.iter().enumerate() {
+            let unchanged = |old: &&Self| {
+                group.nodes.iter().all(|&id| old.geometry.agrees_on(&trace.geometry, id))
+            };
+            steps.push(match previous.filter(unchanged) {
+                Some(old) => old.steps[at].clone(),
+                None => Arc::new(lower(group, &schedule, trace, target)?),
+            });
+        }
+
+        let rounded = |bytes: u64| match bytes {
+            0 => 0,
+            1..COARSE_BYTES => {
+                size_class(bytes, 2).min(bytes.next_multiple_of(target.page_bytes.into()))
+            }
+            _ => bytes.next_multiple_of(ALIGNMENT),
+        };
+        let slots = schedule.slots.iter().map(|slot| match slot.is_in_arena() {
+            true => {
+                Lease { bytes: rounded(trace.bytes(slot.node)), first: slot.first, last: slot.last }
+            }
+            false => Lease::default(),
+        });
+        let scratch = (0..).zip(&steps).map(|(at, step)| Lease {
+            bytes: rounded(step.scratch_bytes),
+            first: at,
+            last: at,
+        });
+        let leases: Vec<Lease> = slots.chain(scratch).collect();
+        let arena = match previous.filter(|old| old.arena.leases == leases) {
+            Some(old) => old.arena.clone(),
+            None => Arc::new(ArenaLayout::new(leases, target.buffer_bytes)),
+        };
+
+        let outputs = schedule.slots.iter().filter(|slot| slot.home == Home::Output);
+        let output_bytes =
+            outputs.map(|slot| trace.bytes(slot.node).next_multiple_of(ALIGNMENT)).sum();
+        Ok(Self { schedule, geometry: trace.geometry.clone(), steps, arena, output_bytes })
+    }
+
+    /// Where in the arena a place of the step `step` lies, and its size.
+    pub(crate) fn spot(&self, step: usize, place: Place) -> (Spot, u64) {
+        let lease = match place {
+            Place::Slot(slot) => slot as usize,
+            Place::Scratch => self.schedule.slots.len() + step,
+        };
+        (self.arena.spots[lease], self.arena.leases[lease].bytes)
+    }
+}

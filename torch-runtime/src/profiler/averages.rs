@@ -1,0 +1,223 @@
+//! A profile's events added up by name, and the table of those sums.
+
+use std::cmp::Reverse;
+use std::fmt;
+use std::ops::Deref;
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+
+use super::{KernelEvent, Profile};
+use crate::util::table;
+
+/// What a row of [`KeyAverages`] stands for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum GroupBy {
+    /// The spans of one name, with the kernels charged to them and to the spans inside them.
+    Span,
+    /// The kernels made of the same ops.
+    Op,
+    /// The kernels charged to one source line.
+    Line,
+}
+
+/// The sums for one name.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Average {
+    /// The span, the ops or the line.
+    pub name: String,
+    /// Which of those it is.
+    pub kind: GroupBy,
+    /// Openings of the span, or runs of the kernel.
+    pub calls: u64,
+    /// Host time in the span. Kernels have none.
+    pub cpu_time: Option<Duration>,
+    /// The kernels counted here.
+    pub kernels: u64,
+    /// How many of those have no GPU time. They are left out of every time and rate.
+    pub missing: u64,
+    /// The time of all its kernels. `None` if it has kernels and none was timed.
+    pub gpu_time: Option<Duration>,
+    /// The part of that which is in no inner span.
+    pub self_gpu_time: Option<Duration>,
+    /// Its share of the profile's GPU time, from 0 to 1.
+    pub share: Option<f64>,
+    /// The bytes that its timed kernels read and wrote.
+    pub bytes: u64,
+    /// The arithmetic of its timed kernels.
+    pub flops: u64,
+}
+
+impl Average {
+    fn new(name: String, kind: GroupBy) -> Self {
+        let zero = Some(Duration::ZERO);
+        Self {
+            name,
+            kind,
+            calls: 0,
+            cpu_time: None,
+            kernels: 0,
+            missing: 0,
+            gpu_time: zero,
+            self_gpu_time: zero,
+            share: None,
+            bytes: 0,
+            flops: 0,
+        }
+    }
+
+    fn add(&mut self, kernel: &KernelEvent, own: bool) {
+        self.kernels += 1;
+        let Some(time) = kernel.gpu_time() else { return self.missing += 1 };
+        self.gpu_time = self.gpu_time.map(|sum| sum + time);
+        self.self_gpu_time = self.self_gpu_time.map(|sum| if own { sum + time } else { sum });
+        self.bytes += kernel.bytes;
+        self.flops += kernel.flops;
+    }
+
+    /// The GPU time of one call. Missing kernels are taken to be like the timed ones.
+    pub fn mean_gpu_time(&self) -> Option<Duration> {
+        let timed =
+            if self.missing == 0 { 1.0 } else { 1.0 - self.missing as f64 / self.kernels as f64 };
+        Some(self.gpu_time?.div_f64(self.calls.max(1) as f64 * timed))
+    }
+}
+
+/// A profile's sums, the most GPU time first. It dereferences to its rows and prints as a table.
+#[derive(Clone, Debug)]
+pub struct KeyAverages {
+    rows: Vec<Average>,
+    gpu_time: Option<Duration>,
+}
+
+impl Profile {
+    /// The time of all kernels added up. `None` if there were some and none was timed.
+    pub fn gpu_time(&self) -> Option<Duration> {
+        let times = self.kernels.iter().filter_map(KernelEvent::gpu_time);
+        times.reduce(|a, b| a + b).or(self.kernels.is_empty().then_some(Duration::ZERO))
+    }
+
+    /// A row for each span name, and then one for each kind of kernel.
+    pub fn key_averages(&self) -> KeyAverages {
+        let mut averages = self.key_averages_by(GroupBy::Span);
+        averages.rows.extend(self.key_averages_by(GroupBy::Op).rows);
+        averages
+    }
+
+    /// A row for each span name, kind of kernel, or source line.
+    pub fn key_averages_by(&self, kind: GroupBy) -> KeyAverages {
+        let mut rows = match kind {
+            GroupBy::Span => self.by_span(),
+            GroupBy::Op => self.by_kernel(kind, |kernel| kernel.name.clone()),
+            GroupBy::Line => self.by_kernel(kind, |kernel| {
+                format!("{}:{}", kernel.location.file(), kernel.location.line())
+            }),
+        };
+        let gpu_time = self.gpu_time();
+        for row in &mut rows {
+            if row.missing > 0 && row.missing == row.kernels {
+                (row.gpu_time, row.self_gpu_time) = (None, None);
+            }
+            row.share = row
+                .gpu_time
+                .zip(gpu_time.filter(|all| !all.is_zero()))
+                .map(|(own, all)| own.div_duration_f64(all));
+        }
+        rows.sort_by_key(|row| Reverse(row.gpu_time));
+        KeyAverages { rows, gpu_time }
+    }
+
+    fn by_kernel(&self, kind: GroupBy, name: impl Fn(&KernelEvent) -> String) -> Vec<Average> {
+        let (mut rows, row_of) = rows_for(self.kernels.iter().map(name), kind);
+        self.kernels.iter().zip(row_of).for_each(|(kernel, row)| rows[row].add(kernel, true));
+        rows
+    }
+
+    fn by_span(&self) -> Vec<Average> {
+        let (mut rows, row_of) =
+            rows_for(self.spans.iter().map(|span| span.name.clone()), GroupBy::Span);
+        let ancestry =
+            |from: Option<usize>| std::iter::successors(from, |&at| self.spans[at].parent);
+        // A recursive function's time counts once, at its outermost call.
+        let outermost: Vec<bool> = (0..self.spans.len())
+            .map(|at| ancestry(self.spans[at].parent).all(|outer| row_of[outer] != row_of[at]))
+            .collect();
+        for (at, span) in self.spans.iter().enumerate().filter(|&(at, _)| outermost[at]) {
+            *rows[row_of[at]].cpu_time.get_or_insert_default() += span.cpu_time.unwrap_or_default();
+        }
+        for kernel in &self.kernels {
+            for at in ancestry(kernel.span).filter(|&at| outermost[at]) {
+                rows[row_of[at]]
+                    .add(kernel, kernel.span.is_some_and(|own| row_of[own] == row_of[at]));
+            }
+        }
+        rows
+    }
+}
+
+/// A row for each distinct name, with its calls counted, and the row of each name given.
+fn rows_for(names: impl Iterator<Item = String>, kind: GroupBy) -> (Vec<Average>, Vec<usize>) {
+    let (mut rows, mut known) = (Vec::new(), FxHashMap::default());
+    let row_of = names.map(|name| {
+        let row = *known.entry(name).or_insert_with_key(|name| {
+            rows.push(Average::new(name.clone(), kind));
+            rows.len() - 1
+        });
+        rows[row].calls += 1;
+        row
+    });
+    let row_of = row_of.collect();
+    (rows, row_of)
+}
+
+impl KeyAverages {
+    /// The first row with this name.
+    pub fn get(&self, name: &str) -> Option<&Average> {
+        self.rows.iter().find(|row| row.name == name)
+    }
+
+    /// The rows as text, with the total GPU time below.
+    pub fn table(&self) -> String {
+        let gpu = |time: Option<Duration>| time.map_or("unavailable".to_owned(), duration);
+        let row = |row: &Average| {
+            vec![
+                row.name.clone(),
+                format!("{:?}", row.kind).to_lowercase(),
+                row.calls.to_string(),
+                row.cpu_time.map(duration).unwrap_or_default(),
+                gpu(row.gpu_time),
+                gpu(row.self_gpu_time),
+                gpu(row.mean_gpu_time()),
+                row.share.map(|share| format!("{:.1}%", 100.0 * share)).unwrap_or_default(),
+            ]
+        };
+        let header =
+            ["Name", "Kind", "Calls", "CPU total", "GPU total", "GPU self", "GPU mean", "GPU %"];
+        let rows: Vec<_> = self.rows.iter().map(row).collect();
+        format!("{}\nTotal GPU time: {}", table(&header, &rows, 2), gpu(self.gpu_time))
+    }
+}
+
+fn duration(time: Duration) -> String {
+    match time.as_secs_f64() {
+        seconds if seconds >= 1.0 => format!("{seconds:.3} s"),
+        seconds if seconds >= 1e-3 => format!("{:.3} ms", seconds * 1e3),
+        seconds => format!("{:.1} us", seconds * 1e6),
+    }
+}
+
+impl Deref for KeyAverages {
+    type Target = [Average];
+
+    fn deref(&self) -> &[Average] {
+        &self.rows
+    }
+}
+
+impl fmt::Display for KeyAverages {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.table())
+    }
+}

@@ -1,0 +1,142 @@
+//! Spans: the named stretches of the program that `#[profiled]` opens.
+
+use std::borrow::Cow;
+use std::cell::RefCell;
+use std::fmt;
+use std::marker::PhantomData;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use crate::device::Device;
+
+/// How many profilers are running, on all devices.
+pub(super) static PROFILERS: AtomicUsize = AtomicUsize::new(0);
+
+thread_local! {
+    static CURRENT: RefCell<Option<Arc<SpanNode>>> = const { RefCell::new(None) };
+}
+
+/// One opening of a span. Recorded ops hold on to it, since their kernels may run after it ends.
+pub(crate) struct SpanNode {
+    pub(super) name: Cow<'static, str>,
+    pub(super) parent: Option<Arc<SpanNode>>,
+    pub(super) start: Instant,
+}
+
+#[inline]
+fn profiling() -> bool {
+    PROFILERS.load(Relaxed) != 0
+}
+
+/// The innermost span that is open on this thread, while a profiler runs.
+#[inline]
+pub(crate) fn current() -> Option<Arc<SpanNode>> {
+    if profiling() { CURRENT.with_borrow(Option::clone) } else { None }
+}
+
+impl SpanNode {
+    fn new(name: Cow<'static, str>) -> Arc<Self> {
+        Arc::new(Self { name, parent: current(), start: Instant::now() })
+    }
+
+    fn report(self: &Arc<Self>, cpu_time: Duration) {
+        if let Some(device) = Device::current_if_open() {
+            device.sessions().add_span(self, cpu_time);
+        }
+    }
+}
+
+/// Makes a span this thread's current one until it is dropped.
+struct Inside {
+    outer: Option<Arc<SpanNode>>,
+    not_send: PhantomData<*const ()>,
+}
+
+impl Inside {
+    fn new(node: &Arc<SpanNode>) -> Self {
+        Self { outer: CURRENT.replace(Some(node.clone())), not_send: PhantomData }
+    }
+}
+
+impl Drop for Inside {
+    fn drop(&mut self) {
+        CURRENT.set(self.outer.take());
+    }
+}
+
+/// Keeps a span open until it is dropped. With no profiler running it is one load and a branch.
+#[must_use]
+pub struct Span(Option<(Arc<SpanNode>, Inside)>);
+
+impl Span {
+    /// Opens a span with a fixed name.
+    #[inline]
+    pub fn enter(name: &'static str) -> Self {
+        if profiling() { Self::open(name.into()) } else { Self(None) }
+    }
+
+    /// Opens a span whose name is formatted only if a profiler is running.
+    #[inline]
+    pub fn enter_with(name: fmt::Arguments<'_>) -> Self {
+        if profiling() {
+            Self::open(name.as_str().map_or_else(|| name.to_string().into(), Cow::from))
+        } else {
+            Self(None)
+        }
+    }
+
+    #[cold]
+    fn open(name: Cow<'static, str>) -> Self {
+        let node = SpanNode::new(name);
+        let inside = Inside::new(&node);
+        Self(Some((node, inside)))
+    }
+}
+
+impl Drop for Span {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some((node, _)) = &self.0 {
+            node.report(node.start.elapsed());
+        }
+    }
+}
+
+/// A future inside a span. The span is current only while the future is polled, so futures may
+/// interleave and move between threads, and its CPU time is that of the polls.
+pub struct Instrumented<'a, F> {
+    future: Pin<&'a mut F>,
+    node: Option<Arc<SpanNode>>,
+    busy: Duration,
+}
+
+impl<'a, F: Future> Instrumented<'a, F> {
+    /// Opens the span, if a profiler is running.
+    #[inline]
+    pub fn new(name: &'static str, future: Pin<&'a mut F>) -> Self {
+        Self { future, node: profiling().then(|| SpanNode::new(name.into())), busy: Duration::ZERO }
+    }
+}
+
+impl<F: Future> Future for Instrumented<'_, F> {
+    type Output = F::Output;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<F::Output> {
+        let Some(node) = &self.node else { return self.future.as_mut().poll(cx) };
+        let (_inside, start) = (Inside::new(node), Instant::now());
+        let result = self.future.as_mut().poll(cx);
+        self.busy += start.elapsed();
+        result
+    }
+}
+
+impl<F> Drop for Instrumented<'_, F> {
+    fn drop(&mut self) {
+        if let Some(node) = &self.node {
+            node.report(self.busy);
+        }
+    }
+}

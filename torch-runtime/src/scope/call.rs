@@ -1,0 +1,78 @@
+//! The op that the user called, which names all the primitives that it is composed of.
+
+use std::cell::Cell;
+use std::panic::Location;
+use std::sync::Arc;
+
+use super::ScopeInfo;
+use crate::profiler::span::{self, SpanNode};
+
+#[derive(Clone, Copy)]
+struct Current {
+    op: &'static str,
+    location: &'static Location<'static>,
+    number: u32,
+}
+
+thread_local! {
+    static CURRENT: Cell<Option<Current>> = const { Cell::new(None) };
+    static CALLS: Cell<u32> = const { Cell::new(0) };
+}
+
+/// Marks an op as running until it is dropped. Ops that it calls in turn leave the mark alone.
+pub(crate) struct Call {
+    outermost: bool,
+}
+
+impl Call {
+    #[track_caller]
+    pub(crate) fn enter(op: &'static str) -> Self {
+        let outermost = CURRENT.get().is_none();
+        if outermost {
+            let number = CALLS.replace(CALLS.get().wrapping_add(1));
+            CURRENT.set(Some(Current { op, location: Location::caller(), number }));
+        }
+        Self { outermost }
+    }
+
+    fn current() -> Current {
+        CURRENT.get().expect("nodes are recorded inside an op")
+    }
+
+    /// Where the running op was called.
+    pub(super) fn location() -> &'static Location<'static> {
+        Self::current().location
+    }
+
+    /// The name of the running op, for messages.
+    pub(crate) fn op() -> &'static str {
+        Self::current().op
+    }
+}
+
+impl Drop for Call {
+    fn drop(&mut self) {
+        if self.outermost {
+            CURRENT.set(None);
+        }
+    }
+}
+
+/// Where a node was recorded. It is no part of a plan's key.
+#[derive(Clone)]
+pub(crate) struct Site {
+    pub(crate) op: &'static str,
+    pub(crate) location: &'static Location<'static>,
+    /// The same for all the nodes of one call.
+    pub(crate) call: u32,
+    /// The innermost scope that the user wrote.
+    pub(crate) scope: Option<&'static ScopeInfo>,
+    pub(crate) span: Option<Arc<SpanNode>>,
+}
+
+impl Site {
+    pub(super) fn here(scope: Option<&'static ScopeInfo>) -> Self {
+        let Current { op, location, number } = Call::current();
+        Self { op, location, call: number, scope, span: span::current() }
+    }
+}

@@ -1,0 +1,235 @@
+//! Takes from a recording the nodes that a run needs, as a [`Trace`].
+//! The cost follows the number of those nodes, not the length of the recording.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+use torch_shaders::MatmulParams;
+
+use super::ScopeId;
+use super::recording::{Prim, Recorded, View};
+use crate::graph::{Edge, Extent, Frame, Layout, Link, Node, NodeId, Op, Sizes, Trace};
+use crate::memory::Block;
+
+/// A trace, with what ties it to its recording.
+#[derive(Default)]
+pub(super) struct Extraction {
+    pub(super) trace: Trace,
+    /// The memory of the trace's inputs, in order.
+    pub(super) inputs: Vec<Arc<Block>>,
+    /// The recorded node behind each node of the trace.
+    pub(super) recorded: Vec<u32>,
+    /// For each recorded node, its part in this run. Unmarked between runs.
+    marks: Vec<Mark>,
+    reached: Vec<u32>,
+    inputs_by_block: FxHashMap<usize, NodeId>,
+    frames: Vec<Frame>,
+    /// For each node of the trace, the whole reduction whose rows it follows.
+    frame_of: Vec<Option<u32>>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Mark {
+    reached: bool,
+    output: bool,
+    id: NodeId,
+}
+
+/// The recording, as an extraction sees it.
+#[derive(Clone, Copy)]
+pub(super) struct Recordings<'a> {
+    pub(super) nodes: &'a [Recorded],
+    pub(super) views: &'a [View],
+    /// Below this node, finished scopes hold no memory.
+    pub(super) swept: usize,
+    pub(super) page_bytes: u32,
+    pub(super) is_open: &'a dyn Fn(ScopeId) -> bool,
+}
+
+fn address(block: &Arc<Block>) -> usize {
+    Arc::as_ptr(block) as usize
+}
+
+impl Extraction {
+    /// Builds the trace that computes `roots`, each as an output.
+    pub(super) fn extract(&mut self, from: Recordings, roots: impl Iterator<Item = u32>) {
+        self.trace.clear();
+        self.recorded.clear();
+        self.inputs_by_block.clear();
+        self.frames.clear();
+        self.frame_of.clear();
+        self.marks.resize(from.nodes.len(), Mark::default());
+
+        self.reach(from, roots);
+        let reached = std::mem::take(&mut self.reached);
+        reached.iter().for_each(|&at| self.emit(from, at));
+        self.find_donations(from);
+        let blocks = self.recorded.iter().filter_map(|&at| from.nodes[at as usize].stored.clone());
+        self.inputs.extend(blocks);
+
+        self.reached = reached;
+        self.reached.drain(..).for_each(|at| self.marks[at as usize] = Mark::default());
+    }
+
+    fn reach(&mut self, from: Recordings, roots: impl Iterator<Item = u32>) {
+        for root in roots {
+            self.mark(root, true);
+        }
+        let mut next = 0;
+        while let Some(&at) = self.reached.get(next) {
+            next += 1;
+            let user = &from.nodes[at as usize];
+            for &view in user.operands.iter().filter(|_| user.stored.is_none()) {
+                let id = from.views[view as usize].node;
+                let operand = &from.nodes[id as usize];
+                // New work has come back for a value that an earlier run let go. Keeping it this
+                // time makes a loop that reads each round linear, not quadratic.
+                let again = operand.ran
+                    && !user.ran
+                    && operand.stored.is_none()
+                    && !operand.prim.is_virtual();
+                self.mark(id, again && (from.is_open)(operand.holder));
+            }
+        }
+        self.reached.sort_unstable();
+    }
+
+    fn mark(&mut self, at: u32, output: bool) {
+        let mark = &mut self.marks[at as usize];
+        mark.output |= output;
+        if !std::mem::replace(&mut mark.reached, true) {
+            self.reached.push(at);
+        }
+    }
+
+    fn emit(&mut self, from: Recordings, at: u32) {
+        let node = &from.nodes[at as usize];
+        let id = self.trace.nodes.len() as NodeId;
+        // A tensor that was lifted twice is one input.
+        let first = node
+            .stored
+            .as_ref()
+            .map_or(id, |block| *self.inputs_by_block.entry(address(block)).or_insert(id));
+        self.marks[at as usize].id = first;
+        if first != id {
+            return;
+        }
+
+        let operand = |position: usize| &from.views[node.operands[position] as usize].layout;
+        let mut words = [0; 3];
+        let (op, sizes) = match node.prim {
+            _ if node.stored.is_some() => (Op::Input { donated: false }, Sizes::None),
+            Prim::Input => unreachable!("an input is stored for as long as it can be reached"),
+            Prim::Const(bits) => {
+                words[0] = bits;
+                (Op::Const, Sizes::None)
+            }
+            Prim::Iota => (Op::Iota, Sizes::None),
+            Prim::Map(op) => (Op::Map(op), Sizes::None),
+            Prim::Gather { size, stride } => (Op::Gather, Sizes::Gather { size, stride }),
+            Prim::Reduce(op, frame) => (
+                Op::Reduce { op, frame: self.number(frame), split: frame.parts() > 1 },
+                Sizes::Reduce(frame),
+            ),
+            Prim::Matmul => (Op::Matmul, Sizes::Matmul(matmul_sizes(operand(0), operand(1)))),
+            Prim::Empty => (Op::Empty, Sizes::None),
+            Prim::Claim { keep } => (Op::Claim { keep }, Sizes::None),
+            Prim::Write => (Op::Write, Sizes::Write { count: operand(0).shape.numel() as u32 }),
+        };
+
+        let mut frame = match op {
+            Op::Reduce { frame, split: false, .. } => Some(frame),
+            _ => None,
+        };
+        let (mut operands, mut walks) = (SmallVec::new(), [None; 3]);
+        for (position, &view) in node.operands.iter().enumerate().filter(|_| node.stored.is_none())
+        {
+            let View { node: source, layout, .. } = &from.views[view as usize];
+            let (id, source) = (self.marks[*source as usize].id, &from.nodes[*source as usize]);
+            let walk = match op {
+                Op::Matmul => Some(batch_axes(*layout).walk()),
+                Op::Gather if position == 0 => Some(layout.walk()),
+                _ if matches!(source.prim, Prim::Const(_)) || layout.covers(source.numel) => None,
+                _ => Some(layout.walk()),
+            };
+            let link = match (&walk, self.frame_of[id as usize]) {
+                (None, rows) => {
+                    frame = frame.or(rows.filter(|_| matches!(op, Op::Map(_))));
+                    Link::Same
+                }
+                (Some(walk), Some(rows))
+                    if layout.offset == 0 && self.frames[rows as usize].is_spread_by(walk) =>
+                {
+                    Link::Spread(rows)
+                }
+                (Some(_), _) => Link::Strided,
+            };
+            if let Some(walk) = walk {
+                walks[position] = Some(self.trace.geometry.walks.len() as u32);
+                self.trace.geometry.walks.push(walk);
+            }
+            words[position] = layout.offset;
+            operands.push(Edge { node: id, link });
+        }
+
+        let bytes = u64::from(node.numel) * node.dtype.size() as u64;
+        let pages = bytes.div_ceil(from.page_bytes.into()).clamp(1, u8::MAX.into()) as u8;
+        let output = self.marks[at as usize].output;
+        self.trace.nodes.push(Node { op, dtype: node.dtype, pages, output, operands });
+        self.trace.geometry.extents.push(Extent { numel: node.numel, sizes, walks });
+        self.trace.words.push(words);
+        self.recorded.push(at);
+        self.frame_of.push(frame);
+    }
+
+    fn number(&mut self, frame: Frame) -> u32 {
+        self.frames.iter().rposition(|&known| known == frame).unwrap_or_else(|| {
+            self.frames.push(frame);
+            self.frames.len() - 1
+        }) as u32
+    }
+
+    /// An input that is written to is donated when only finished scopes still refer to its memory.
+    fn find_donations(&mut self, from: Recordings) {
+        let claims = self.trace.nodes.iter().filter(|node| matches!(node.op, Op::Claim { .. }));
+        let claimed = claims.map(|claim| claim.operands[0].node);
+        let blocks = claimed.filter_map(|id| {
+            Some((from.nodes[self.recorded[id as usize] as usize].stored.as_ref()?, id))
+        });
+        let mut others: FxHashMap<_, _> =
+            blocks.map(|(block, id)| (address(block), (Arc::strong_count(block), id))).collect();
+        if others.is_empty() {
+            return;
+        }
+        let finished = from.nodes[from.swept..].iter().filter(|node| !(from.is_open)(node.holder));
+        for block in finished.filter_map(|node| node.stored.as_ref()) {
+            others.entry(address(block)).and_modify(|(count, _)| *count -= 1);
+        }
+        for (count, id) in others.into_values() {
+            self.trace.nodes[id as usize].op = Op::Input { donated: count == 0 };
+        }
+    }
+}
+
+fn batch_axes(matrices: Layout) -> Layout {
+    let rank = matrices.shape.len();
+    matrices.remove(rank - 1).remove(rank - 2)
+}
+
+fn matmul_sizes(a: &Layout, b: &Layout) -> MatmulParams {
+    let (rows, cols) = (a.shape.len() - 2, a.shape.len() - 1);
+    let stride = |layout: &Layout, axis: usize| {
+        if layout.shape[axis] == 1 { 0 } else { layout.strides[axis] }
+    };
+    MatmulParams {
+        batch: a.shape[..rows].iter().product::<usize>() as u32,
+        m: a.shape[rows] as u32,
+        n: b.shape[cols] as u32,
+        k: a.shape[cols] as u32,
+        a_stride: stride(a, rows),
+        a_k_stride: stride(a, cols),
+        b_stride: stride(b, cols),
+        b_k_stride: stride(b, rows),
+    }
+}

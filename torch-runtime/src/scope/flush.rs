@@ -1,0 +1,109 @@
+//! Runs a recording: at its scope's exit, or earlier when a value is read.
+
+use std::sync::Arc;
+
+use super::ScopeId;
+use super::extract::Recordings;
+use super::recording::{Lists, Recording};
+use super::value::Value;
+use crate::error::Result;
+use crate::profiler::kernels;
+
+impl Recording {
+    /// Computes every live escape, and the node `wanted`. A failure fails the whole recording.
+    pub(super) fn flush(
+        &mut self,
+        is_open: &dyn Fn(ScopeId) -> bool,
+        wanted: Option<u32>,
+    ) -> Result<()> {
+        let escapes = self.lists.escapes.iter();
+        let live: Vec<_> = escapes
+            .filter_map(|escape| Some((escape.value.upgrade()?, escape.source.node)))
+            .collect();
+        let result = match self.failure.clone() {
+            Some(error) => Err(error),
+            None => self.run(is_open, &live, wanted),
+        };
+        match &result {
+            Ok(()) => {
+                for (value, node) in live {
+                    value.resolve(Ok(self.node(node).stored.clone().expect("an output is stored")));
+                }
+            }
+            Err(error) => {
+                self.abort_from(self.first_ticket, Some(error));
+                self.fail(error.clone());
+            }
+        }
+        self.first_ticket += self.lists.escapes.len() as u64;
+        self.lists.escapes.clear();
+        self.sweep(is_open);
+        result
+    }
+
+    fn run(
+        &mut self,
+        is_open: &dyn Fn(ScopeId) -> bool,
+        live: &[(Arc<Value>, u32)],
+        wanted: Option<u32>,
+    ) -> Result<()> {
+        let Lists { nodes, views, borrowed, extraction, .. } = &mut self.lists;
+        let executor = self.device.executor();
+        // What computed a borrowed node is about to be swept, so its result must be kept.
+        let borrowed = borrowed.drain(..).filter(|&at| is_open(nodes[at as usize].holder));
+        let roots = live.iter().map(|&(_, node)| node).chain(wanted).chain(borrowed);
+        let roots = roots.filter(|&at| {
+            nodes[at as usize].stored.is_none() && !nodes[at as usize].prim.is_virtual()
+        });
+        let from = Recordings {
+            nodes,
+            views,
+            swept: self.swept,
+            page_bytes: executor.target.page_bytes,
+            is_open,
+        };
+        extraction.extract(from, roots);
+        let trace = &extraction.trace;
+        if trace.nodes.is_empty() {
+            return Ok(());
+        }
+
+        live.iter().for_each(|(value, _)| value.mark_running());
+        let profiled = self.device.sessions().any();
+        let outcome = executor.run(trace, &extraction.inputs, self.budget, profiled);
+        extraction.inputs.clear();
+        let outcome = outcome?;
+
+        let recorded = |id: u32| &nodes[extraction.recorded[id as usize] as usize];
+        if profiled {
+            let launched = kernels::describe(&outcome.replay.plan, trace, |id| &recorded(id).site);
+            self.device.sessions().add_kernels(launched, outcome.timings);
+        }
+        let describe =
+            |id| (recorded(id).site.clone(), views[recorded(id).view as usize].layout.shape);
+        self.device.arena_log().record(self.root, &outcome.replay, trace, describe);
+
+        let mut outputs = outcome.outputs.into_iter();
+        for (node, &at) in trace.nodes.iter().zip(&extraction.recorded) {
+            let recorded = &mut nodes[at as usize];
+            recorded.ran = true;
+            if node.output {
+                recorded.stored = outputs.next();
+            }
+        }
+        Ok(())
+    }
+
+    /// Lets go of what finished scopes recorded. Nothing can reach it once their escapes have run.
+    fn sweep(&mut self, is_open: &dyn Fn(ScopeId) -> bool) {
+        let Lists { nodes, views, borrowed, .. } = &mut self.lists;
+        borrowed.clear();
+        nodes[self.swept..]
+            .iter_mut()
+            .filter(|node| !is_open(node.holder))
+            .for_each(|node| node.stored = None);
+        nodes.truncate(nodes.iter().rposition(|node| is_open(node.holder)).map_or(0, |at| at + 1));
+        views.truncate(views.iter().rposition(|view| is_open(view.holder)).map_or(0, |at| at + 1));
+        (self.swept, self.backlog) = (nodes.len(), 0);
+    }
+}

@@ -1,0 +1,31 @@
+//! What is known of a scope at compile time. The macros write one `static` for each.
+
+use std::panic::Location;
+
+/// A scope's place in the source.
+#[derive(Debug)]
+pub struct ScopeInfo {
+    /// The function's name, or `scope!`.
+    pub name: &'static str,
+    /// The file that it is in.
+    pub file: &'static str,
+    /// The line that it starts on.
+    pub line: u32,
+    /// Each `let` and `escape!` in its body.
+    pub variables: &'static [Variable],
+}
+
+/// A name, and the first and last (line, column) of the source that computes it.
+#[derive(Debug)]
+pub struct Variable(pub &'static str, pub (u32, u32), pub (u32, u32));
+
+impl ScopeInfo {
+    /// The innermost variable whose source holds `location`.
+    pub(crate) fn variable_at(&self, location: &Location) -> Option<&'static str> {
+        let at = (location.line(), location.column());
+        let holding =
+            self.variables.iter().filter(|Variable(_, first, last)| (*first..=*last).contains(&at));
+        let innermost = holding.max_by_key(|Variable(_, first, _)| *first);
+        innermost.filter(|_| location.file() == self.file).map(|Variable(name, ..)| *name)
+    }
+}

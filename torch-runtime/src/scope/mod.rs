@@ -1,0 +1,47 @@
+//! Scopes at run time: this thread's stack of them, what they record, and how that is run.
+
+mod arenas;
+mod call;
+mod extract;
+mod flush;
+mod info;
+mod recording;
+mod stack;
+mod value;
+
+pub(crate) use arenas::ArenaLog;
+pub use arenas::{Arena, ArenaSlot, Arenas, Residence, arenas};
+pub(crate) use call::{Call, Site};
+pub use info::{ScopeInfo, Variable};
+pub(crate) use recording::{Prim, View, ViewId};
+pub(crate) use stack::{Entry, Exit, Handle, ScopeId, with_stack};
+pub(crate) use value::Value;
+
+use crate::device::{Device, current};
+use crate::error::{Result, or_panic};
+
+impl Device {
+    /// See [`synchronize`].
+    #[track_caller]
+    pub fn synchronize(&self) {
+        or_panic(self.try_synchronize());
+    }
+
+    /// Like [`synchronize`], but returns an error where that panics.
+    pub fn try_synchronize(&self) -> Result<()> {
+        self.run_pending()?;
+        self.executor().synchronize()
+    }
+
+    /// Submits what this thread's open scopes have escaped so far.
+    pub(crate) fn run_pending(&self) -> Result<()> {
+        with_stack(|stack| stack.flush_device(self))
+    }
+}
+
+/// Runs what this thread's open scopes have escaped so far on the default device, then blocks until
+/// that device has finished all its work.
+#[track_caller]
+pub fn synchronize() {
+    current().synchronize();
+}

@@ -1,0 +1,258 @@
+//! What a scope, and the scopes that join it, have recorded and not yet run.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
+
+use smallvec::SmallVec;
+use torch_shaders::{DType, MapOp, ReduceOp};
+
+use super::call::Site;
+use super::extract::Extraction;
+use super::value::{Ticket, Value};
+use super::{ScopeId, ScopeInfo};
+use crate::device::Device;
+use crate::error::Error;
+use crate::graph::{Frame, Layout};
+use crate::memory::Block;
+use crate::shape::Shape;
+
+/// A position in [`Recording::views`].
+pub(crate) type ViewId = u32;
+
+/// A primitive as an op records it. [`Op`](crate::graph::Op) says what each means.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Prim {
+    Input,
+    Const(u32),
+    Iota,
+    Map(MapOp),
+    Gather { size: u32, stride: u32 },
+    Reduce(ReduceOp, Frame),
+    Matmul,
+    Empty,
+    Claim { keep: bool },
+    Write,
+}
+
+impl Prim {
+    /// Whether kernels compute it where it is used, so that it never has memory.
+    pub(super) fn is_virtual(self) -> bool {
+        matches!(self, Self::Const(_) | Self::Iota)
+    }
+}
+
+pub(super) struct Recorded {
+    pub(super) prim: Prim,
+    pub(super) dtype: DType,
+    pub(super) numel: u32,
+    pub(super) operands: SmallVec<[ViewId; 3]>,
+    /// The view that it was made with.
+    pub(super) view: ViewId,
+    pub(super) site: Site,
+    /// The outermost scope whose `Temp`s can reach it.
+    pub(super) holder: ScopeId,
+    /// Its data, if it is an input or was kept by an earlier run.
+    pub(super) stored: Option<Arc<Block>>,
+    /// Whether an earlier run computed it.
+    pub(super) ran: bool,
+}
+
+/// What a `Temp` stands for.
+#[derive(Clone, Copy)]
+pub(crate) struct View {
+    pub(crate) node: u32,
+    pub(crate) dtype: DType,
+    pub(crate) layout: Layout,
+    pub(super) holder: ScopeId,
+}
+
+/// An owned value that waits for a node.
+pub(super) struct Escaped {
+    pub(super) value: Weak<Value>,
+    pub(super) source: Source,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Source {
+    /// The node whose result it will own.
+    pub(super) node: u32,
+    /// What was escaped. Lifting the value again uses this, which saves a copy of a strided view.
+    pub(super) view: ViewId,
+    /// For a write in place, what the tensor goes back to if the scope fails.
+    pub(super) before: Option<Before>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Before {
+    /// The data of this input node.
+    Stored(u32),
+    /// The escape with this ticket number.
+    Pending(u64),
+}
+
+pub(super) struct Recording {
+    /// Unique in the process.
+    pub(super) id: u64,
+    pub(super) device: Device,
+    pub(super) root: Option<&'static ScopeInfo>,
+    pub(super) budget: Option<u64>,
+    /// After a failure nothing more runs, though ops go on checking shapes.
+    pub(super) failure: Option<Error>,
+    /// The ticket number of the first of `escapes`.
+    pub(super) first_ticket: u64,
+    /// Below this node, finished scopes hold no memory.
+    pub(super) swept: usize,
+    /// How many nodes finished inner scopes have recorded since the last run.
+    pub(super) backlog: usize,
+    pub(super) lists: Lists,
+}
+
+/// The vectors of a recording. They are reused, so a warm scope allocates nothing for its ops.
+#[derive(Default)]
+pub(super) struct Lists {
+    pub(super) nodes: Vec<Recorded>,
+    pub(super) views: Vec<View>,
+    pub(super) escapes: Vec<Escaped>,
+    /// Nodes that an outer scope has reached by lifting a pending value.
+    pub(super) borrowed: Vec<u32>,
+    pub(super) extraction: Extraction,
+}
+
+impl Recording {
+    pub(super) fn new(
+        device: Device,
+        root: Option<&'static ScopeInfo>,
+        budget: Option<u64>,
+        lists: Lists,
+    ) -> Self {
+        static STARTED: AtomicU64 = AtomicU64::new(0);
+        let id = STARTED.fetch_add(1, Relaxed);
+        Self {
+            id,
+            device,
+            root,
+            budget,
+            failure: None,
+            first_ticket: 0,
+            swept: 0,
+            backlog: 0,
+            lists,
+        }
+    }
+
+    pub(super) fn fail(&mut self, error: Error) {
+        self.failure.get_or_insert(error);
+    }
+
+    pub(super) fn node(&self, id: u32) -> &Recorded {
+        &self.lists.nodes[id as usize]
+    }
+
+    pub(super) fn view(&self, id: ViewId) -> &View {
+        &self.lists.views[id as usize]
+    }
+
+    pub(super) fn push_view(&mut self, view: View) -> ViewId {
+        self.lists.views.push(view);
+        self.lists.views.len() as ViewId - 1
+    }
+
+    /// Appends a node with a result of `shape`, and gives a view of all of it.
+    pub(super) fn push(
+        &mut self,
+        holder: ScopeId,
+        site: Site,
+        mut prim: Prim,
+        dtype: DType,
+        shape: Shape,
+        mut operands: &[ViewId],
+    ) -> ViewId {
+        let mut numel = shape.numel();
+        if let Err(error) = self.device.executor().check_size(numel, dtype.size()) {
+            self.fail(error);
+            numel = 0;
+        }
+        // No kernel ever sees a size of zero.
+        if numel == 0 && prim != Prim::Input {
+            (prim, operands) = (Prim::Const(0), &[]);
+        }
+        let (numel, layout) = match prim {
+            Prim::Const(_) => (1, Layout::repeated(shape)),
+            _ => (numel as u32, Layout::contiguous(shape)),
+        };
+        let view =
+            self.push_view(View { node: self.lists.nodes.len() as u32, dtype, layout, holder });
+        let operands = SmallVec::from_slice(operands);
+        self.lists.nodes.push(Recorded {
+            prim,
+            dtype,
+            numel,
+            operands,
+            view,
+            site,
+            holder,
+            stored: None,
+            ran: false,
+        });
+        view
+    }
+
+    /// Whether a view shows exactly the memory of its node.
+    pub(super) fn is_whole(&self, view: ViewId) -> bool {
+        let View { node, layout, .. } = self.view(view);
+        !self.node(*node).prim.is_virtual() && layout.covers(self.node(*node).numel)
+    }
+
+    pub(super) fn next_ticket(&self) -> Ticket {
+        Ticket { recording: self.id, number: self.first_ticket + self.lists.escapes.len() as u64 }
+    }
+
+    pub(super) fn source(&self, ticket: u64) -> Source {
+        self.lists.escapes[(ticket - self.first_ticket) as usize].source
+    }
+
+    /// Gives up the escapes from the ticket `first` on. A write goes back to the value before it,
+    /// and any other escape fails with `error`, or as abandoned.
+    pub(super) fn abort_from(&mut self, first: u64, error: Option<&Error>) {
+        for at in first.saturating_sub(self.first_ticket) as usize..self.lists.escapes.len() {
+            let Some(value) = self.lists.escapes[at].value.upgrade() else { continue };
+            let mut source = self.lists.escapes[at].source;
+            let outcome = loop {
+                match source.before {
+                    Some(Before::Pending(ticket)) if ticket >= first => {
+                        source = self.source(ticket)
+                    }
+                    Some(Before::Pending(ticket)) => {
+                        self.lists.escapes[at].source = self.source(ticket);
+                        break None;
+                    }
+                    Some(Before::Stored(node)) => break self.node(node).stored.clone().map(Ok),
+                    None => {
+                        break Some(Err(error
+                            .cloned()
+                            .unwrap_or(Error::Abandoned { escaped_at: value.origin })));
+                    }
+                }
+            };
+            if let Some(outcome) = outcome {
+                value.resolve(outcome);
+                self.lists.escapes[at].value = Weak::new();
+            }
+        }
+    }
+
+    /// Empties the lists, for another recording to use.
+    pub(super) fn into_lists(self) -> Lists {
+        /// Lists that one huge scope has grown are not worth keeping.
+        const KEPT_NODES: usize = 1 << 16;
+        let mut lists = self.lists;
+        if lists.nodes.capacity() > KEPT_NODES {
+            return Lists::default();
+        }
+        lists.nodes.clear();
+        lists.views.clear();
+        lists.escapes.clear();
+        lists.borrowed.clear();
+        lists
+    }
+}

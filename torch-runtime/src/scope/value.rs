@@ -1,0 +1,146 @@
+//! What an owned tensor points to: data that is ready, still pending in a scope, or failed.
+
+use std::panic::Location;
+use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
+use std::task::Waker;
+use std::time::Duration;
+
+use torch_shaders::DType;
+
+use super::{Call, with_stack};
+use crate::device::Device;
+use crate::error::{Error, Result};
+use crate::memory::Block;
+use crate::shape::Shape;
+use crate::util::lock;
+
+/// How long a thread waits for another's open scope. Once that scope is running, it waits on.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// An owned value. Its data is contiguous.
+pub(crate) struct Value {
+    pub(crate) device: Device,
+    pub(crate) shape: Shape,
+    pub(crate) dtype: DType,
+    /// The line that made or escaped it.
+    pub(crate) origin: &'static Location<'static>,
+    /// Where it waits until it has an outcome.
+    pub(super) pending: Option<Ticket>,
+    outcome: OnceLock<Result<Arc<Block>>>,
+    waiting: Mutex<Waiting>,
+    resolved: Condvar,
+}
+
+/// A place among a recording's escapes.
+#[derive(Clone, Copy)]
+pub(super) struct Ticket {
+    pub(super) recording: u64,
+    pub(super) number: u64,
+}
+
+#[derive(Default)]
+struct Waiting {
+    running: bool,
+    threads: bool,
+    tasks: Vec<Waker>,
+}
+
+impl Value {
+    pub(super) fn new(
+        device: Device,
+        shape: Shape,
+        dtype: DType,
+        pending: Option<Ticket>,
+    ) -> Arc<Self> {
+        let value = Self {
+            device,
+            shape,
+            dtype,
+            origin: Call::location(),
+            pending,
+            outcome: OnceLock::new(),
+            waiting: Mutex::default(),
+            resolved: Condvar::new(),
+        };
+        value.device.executor().memory.count_tensor(value.bytes());
+        Arc::new(value)
+    }
+
+    pub(crate) fn ready(
+        device: Device,
+        shape: Shape,
+        dtype: DType,
+        outcome: Result<Arc<Block>>,
+    ) -> Arc<Self> {
+        let value = Self::new(device, shape, dtype, None);
+        let _ = value.outcome.set(outcome);
+        value
+    }
+
+    pub(crate) fn bytes(&self) -> u64 {
+        (self.shape.numel() as u64).saturating_mul(self.dtype.size() as u64)
+    }
+
+    pub(crate) fn outcome(&self) -> Option<&Result<Arc<Block>>> {
+        self.outcome.get()
+    }
+
+    /// Tells waiting threads that the outcome is on its way, however long its kernels take to compile.
+    pub(super) fn mark_running(&self) {
+        lock(&self.waiting).running = true;
+    }
+
+    pub(super) fn resolve(&self, outcome: Result<Arc<Block>>) {
+        let _ = self.outcome.set(outcome);
+        let Waiting { threads, tasks, .. } = std::mem::take(&mut *lock(&self.waiting));
+        if threads {
+            self.resolved.notify_all();
+        }
+        tasks.into_iter().for_each(Waker::wake);
+    }
+
+    /// The outcome, running this thread's recording for it if need be. It never waits: while the
+    /// value is pending on another thread, it gives `None` and wakes `task` later.
+    pub(crate) fn poll(&self, task: Option<&Waker>) -> Option<Result<Arc<Block>>> {
+        if self.outcome().is_none() {
+            with_stack(|stack| stack.flush_value(self));
+        }
+        if let (None, Some(task)) = (self.outcome(), task) {
+            let mut waiting = lock(&self.waiting);
+            if !waiting.tasks.iter().any(|known| known.will_wake(task)) {
+                waiting.tasks.push(task.clone());
+            }
+        }
+        self.outcome().cloned()
+    }
+
+    /// The data, waiting for another thread's scope if need be.
+    pub(crate) fn block(&self) -> Result<Arc<Block>> {
+        self.poll(None).unwrap_or_else(|| self.wait())
+    }
+
+    pub(super) fn wait(&self) -> Result<Arc<Block>> {
+        let mut waiting = lock(&self.waiting);
+        loop {
+            waiting.threads = true;
+            let unresolved = |_: &mut Waiting| self.outcome().is_none();
+            (waiting, _) = self
+                .resolved
+                .wait_timeout_while(waiting, PATIENCE, unresolved)
+                .unwrap_or_else(PoisonError::into_inner);
+            match self.outcome() {
+                Some(outcome) => return outcome.clone(),
+                None if waiting.running => {}
+                None => {
+                    return Err(Error::StillPending { escaped_at: self.origin, waited: PATIENCE });
+                }
+            }
+        }
+    }
+}
+
+impl Drop for Value {
+    fn drop(&mut self) {
+        self.device.executor().memory.discount_tensor(self.bytes());
+    }
+}

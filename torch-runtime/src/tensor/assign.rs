@@ -1,0 +1,55 @@
+//! Writes in place.
+
+use super::expansion::Guard;
+use super::operand::Arg;
+use super::ops::{axis, start_of};
+use super::{Operand, Tensor, misuse};
+use crate::error::or_panic;
+use crate::graph::Layout;
+use crate::scope::{Call, with_stack};
+use crate::shape::Int;
+
+impl Tensor {
+    /// Replaces the contents with `values`, broadcast to this shape and converted to this dtype.
+    ///
+    /// The write happens in program order and, unless something shares the data, in place with no
+    /// allocation. Clones, pending reads and `Temp`s lifted earlier keep the old contents. If the
+    /// scope that recorded the write fails, the write is dropped.
+    #[track_caller]
+    pub fn assign<'s>(&mut self, values: impl Operand<'s>) {
+        let _call = Call::enter("assign");
+        self.write(Layout::contiguous(self.shape()), values.arg());
+    }
+
+    /// Like [`assign`](Self::assign), for the positions of `dim` from `start` on.
+    /// `values` has this tensor's number of dimensions, and its size in `dim` says how many.
+    #[track_caller]
+    pub fn assign_at<'s>(&mut self, dim: impl Int, start: impl Int, values: impl Operand<'s>) {
+        let _call = Call::enter("assign_at");
+        let (shape, (given, _)) = (self.shape(), values.arg().describe());
+        if given.len() != shape.len() {
+            misuse!("values of the shape {given} need as many dimensions as the tensor's {shape}");
+        }
+        let axis = axis(dim, shape);
+        let start = start_of(start, given[axis], axis, shape);
+        self.write(Layout::contiguous(shape).narrow(axis, start, given[axis]), values.arg());
+    }
+
+    #[track_caller]
+    fn write(&mut self, region: Layout, values: Arg) {
+        let guard = Guard::for_op(self.device());
+        let values = guard.scope().bring(values).to_dtype(self.dtype());
+        let Some(layout) = values.layout().expand(region.shape) else {
+            misuse!(
+                "values of the shape {} do not fit a region of the shape {}",
+                values.shape(),
+                region.shape
+            );
+        };
+        if region.shape.numel() > 0 {
+            let values = values.relayout(layout).handle;
+            self.0 = with_stack(|stack| stack.assign(&self.0, region, values));
+        }
+        or_panic(guard.finish(()));
+    }
+}

@@ -1,0 +1,230 @@
+//! Making values: each way is a method of [`Scope`], and has owned twins that wrap it.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use torch_shaders::{DType, MapOp};
+
+use super::expansion::Guard;
+use super::operand::Scalar;
+use super::{Element, Number, Scope, Temp, Tensor, misuse};
+use crate::device::{Device, current};
+use crate::error::{Result, or_panic};
+use crate::gpu::UPLOAD_CHUNK;
+use crate::memory::{Block, Purpose};
+use crate::scope::{Call, Prim, Value, with_stack};
+use crate::shape::Shape;
+
+/// What [`arange`] takes: `end`, `start..end` or `(start, end, step)`.
+pub trait Steps: sealed::Steps {}
+
+mod sealed {
+    pub trait Steps {
+        fn bounds(self) -> [super::Scalar; 3];
+    }
+}
+
+impl<T: Number> Steps for T {}
+impl<T: Number> sealed::Steps for T {
+    fn bounds(self) -> [Scalar; 3] {
+        [Scalar::Int(0), self.scalar(), Scalar::Int(1)]
+    }
+}
+
+impl<T: Number> Steps for Range<T> {}
+impl<T: Number> sealed::Steps for Range<T> {
+    fn bounds(self) -> [Scalar; 3] {
+        [self.start.scalar(), self.end.scalar(), Scalar::Int(1)]
+    }
+}
+
+impl<T: Number> Steps for (T, T, T) {}
+impl<T: Number> sealed::Steps for (T, T, T) {
+    fn bounds(self) -> [Scalar; 3] {
+        [self.0.scalar(), self.1.scalar(), self.2.scalar()]
+    }
+}
+
+macro_rules! creators {
+    ($($(#[$doc:meta])* fn $name:ident($scope:ident $(, $arg:ident: $type:ty)*) $body:block)*) => {
+        impl<'s> Scope<'s> {$(
+            $(#[$doc])*
+            #[track_caller]
+            #[must_use]
+            pub fn $name(self $(, $arg: $type)*) -> Temp<'s> {
+                let (_call, $scope) = (Call::enter(stringify!($name)), self);
+                $body
+            }
+        )*}
+
+        impl Tensor {$(
+            $(#[$doc])*
+            ///
+            /// The result is owned even inside a scope.
+            #[track_caller]
+            #[must_use]
+            pub fn $name($($arg: $type),*) -> Self {
+                let guard = Guard::for_op(current());
+                guard.finish_op(guard.any_scope().$name($($arg),*))
+            }
+        )*}
+
+        $(
+            $(#[$doc])*
+            ///
+            /// Inside a scope, a call spelled with `torch::` makes a [`Temp`] instead.
+            #[track_caller]
+            #[must_use]
+            pub fn $name($($arg: $type),*) -> Tensor {
+                Tensor::$name($($arg),*)
+            }
+        )*
+    };
+}
+
+creators! {
+    /// Zeros, as `F32`.
+    fn zeros(scope, shape: impl Into<Shape>) {
+        scope.full(shape, 0.0)
+    }
+
+    /// Ones, as `F32`.
+    fn ones(scope, shape: impl Into<Shape>) {
+        scope.full(shape, 1.0)
+    }
+
+    /// One number everywhere: `F32` for a float, `I32` for an integer, `Bool` for a `bool`.
+    fn full(scope, shape: impl Into<Shape>, value: impl Number) {
+        scope.constant(value.scalar(), value.scalar().dtype(), shape.into())
+    }
+
+    /// One number, with no dimensions.
+    fn scalar(scope, value: impl Number) {
+        scope.full([], value)
+    }
+
+    /// Standard normal numbers, made on the GPU.
+    fn randn(scope, shape: impl Into<Shape>) {
+        scope.random(MapOp::Normal, shape.into())
+    }
+
+    /// Uniform numbers from 0 up to but not including 1, made on the GPU.
+    fn rand(scope, shape: impl Into<Shape>) {
+        scope.random(MapOp::Uniform, shape.into())
+    }
+
+    /// Evenly spaced numbers before an end: `arange(5)`, `arange(2..7)` or `arange((0.0, 1.0, 0.25))`.
+    /// Integers give `I32` and floats `F32`.
+    fn arange(scope, steps: impl Steps) {
+        let [start, end, step] = steps.bounds();
+        let count = ((end.as_f64() - start.as_f64()) / step.as_f64()).ceil();
+        if !(count >= 0.0 && count.is_finite()) {
+            misuse!("steps of {} do not lead from {} to {}", step.as_f64(), start.as_f64(), end.as_f64());
+        }
+        let dtype = if end.dtype() == DType::F32 { DType::F32 } else { DType::I32 };
+        let number = |value| scope.constant(value, dtype, Shape::default());
+        scope.iota([count as usize].into()).to_dtype(dtype) * number(step) + number(start)
+    }
+
+    /// The `n` by `n` identity matrix, as `F32`.
+    fn eye(scope, n: usize) {
+        let positions = scope.iota([n].into());
+        positions.unsqueeze(1).eq(positions).to_dtype(DType::F32)
+    }
+}
+
+impl<'s> Scope<'s> {
+    /// Uploads `data`, in row-major order. [`Element`] says which dtype it becomes.
+    #[track_caller]
+    #[must_use]
+    pub fn tensor<T: Element>(self, data: &[T], shape: impl Into<Shape>) -> Temp<'s> {
+        let (_call, shape, bytes) =
+            (Call::enter("tensor"), shape.into(), bytemuck::cast_slice(data));
+        check_length::<T>(bytes, shape);
+        // A single number rides in a kernel's arguments, which is cheaper than an upload.
+        if data.len() == 1
+            && T::DTYPE != DType::F16
+            && let Ok(word) = T::word(bytes)
+        {
+            return self.record(Prim::Const(word), T::DTYPE, shape, &[]);
+        }
+        let block = upload::<T>(&self.device(), bytes);
+        Temp::new(with_stack(|stack| stack.input(self.id, block, T::DTYPE, shape)))
+    }
+
+    /// Each element's position in row-major order, as `U32`.
+    pub(super) fn iota(self, shape: Shape) -> Temp<'s> {
+        self.record(Prim::Iota, DType::U32, shape, &[])
+    }
+
+    fn random(self, op: MapOp, shape: Shape) -> Temp<'s> {
+        let key = self.device().next_key();
+        let [low, high] = [key as u32, (key >> 32) as u32]
+            .map(|word| self.record(Prim::Const(word), DType::U32, shape, &[]));
+        self.record(Prim::Map(op), DType::F32, shape, &[self.iota(shape), low, high])
+    }
+}
+
+impl Tensor {
+    /// Uploads `data`, in row-major order. [`Element`] says which dtype it becomes.
+    /// The result is owned even inside a scope.
+    #[track_caller]
+    #[must_use]
+    pub fn from_slice<T: Element>(data: &[T], shape: impl Into<Shape>) -> Self {
+        let _call = Call::enter("tensor");
+        or_panic(Self::from_le_bytes::<T>(bytemuck::cast_slice(data), shape))
+    }
+
+    /// Uploads elements of type `T` from little-endian bytes at any alignment, as files hold them.
+    /// They are converted and sent a chunk at a time, so `bytes` may be a mapping of a huge file.
+    ///
+    /// # Panics
+    /// If `bytes` does not have the length that `shape` needs.
+    #[track_caller]
+    pub fn from_le_bytes<T: Element>(bytes: &[u8], shape: impl Into<Shape>) -> Result<Self> {
+        let (_call, shape) = (Call::enter("from_le_bytes"), shape.into());
+        check_length::<T>(bytes, shape);
+        let device = Device::current()?;
+        let block = upload::<T>(&device, bytes)?;
+        Ok(Self(Value::ready(device, shape, T::DTYPE, Ok(block))))
+    }
+}
+
+/// Uploads `data`, in row-major order. [`Element`] says which dtype it becomes.
+///
+/// Inside a scope, a call spelled with `torch::` makes a [`Temp`] instead.
+#[track_caller]
+#[must_use]
+pub fn tensor<T: Element>(data: &[T], shape: impl Into<Shape>) -> Tensor {
+    Tensor::from_slice(data, shape)
+}
+
+#[track_caller]
+fn check_length<T>(bytes: &[u8], shape: Shape) {
+    if shape.numel().checked_mul(size_of::<T>()) != Some(bytes.len()) {
+        let given = bytes.len() as f64 / size_of::<T>() as f64;
+        misuse!("the shape {shape} has {} elements, but {given} were given", shape.numel());
+    }
+}
+
+fn upload<T: Element>(device: &Device, bytes: &[u8]) -> Result<Arc<Block>> {
+    let (executor, numel) = (device.executor(), bytes.len() / size_of::<T>());
+    executor.check_size(numel, T::DTYPE.size())?;
+    let block = executor.allocate((numel * T::DTYPE.size()) as u64, Purpose::Tensor)?;
+    if T::VERBATIM {
+        let (words, tail) = bytes.split_at(bytes.len() - bytes.len() % 4);
+        block.write(0, words)?;
+        if let [low, high] = *tail {
+            block.write(words.len() as u64, &[low, high, 0, 0])?;
+        }
+    } else {
+        for (at, chunk) in
+            (0..).step_by(UPLOAD_CHUNK).zip(bytes.chunks(UPLOAD_CHUNK / 4 * size_of::<T>()))
+        {
+            let words: Vec<u32> =
+                chunk.chunks_exact(size_of::<T>()).map(T::word).collect::<Result<_>>()?;
+            block.write(at, bytemuck::cast_slice(&words))?;
+        }
+    }
+    Ok(Arc::new(block))
+}

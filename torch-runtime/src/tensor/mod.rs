@@ -1,0 +1,30 @@
+//! What users hold: the owned [`Tensor`], the scoped [`Temp`], and the ops on both.
+
+mod assign;
+mod create;
+mod display;
+mod element;
+mod escape;
+pub(crate) mod expansion;
+mod operand;
+mod ops;
+mod owned;
+mod read;
+mod temp;
+
+pub use create::{Steps, arange, eye, full, ones, rand, randn, scalar, tensor, zeros};
+pub use element::Element;
+pub use escape::Escape;
+pub use operand::{Number, Operand};
+pub use ops::Attention;
+pub use owned::Tensor;
+pub use read::Read;
+pub use temp::{Scope, Temp};
+
+/// Panics at the user's line over a bug in their program, naming the op that they called.
+macro_rules! misuse {
+    ($($message:tt)*) => {
+        panic!("{}: {}", $crate::scope::Call::op(), format_args!($($message)*))
+    };
+}
+use misuse;

@@ -1,0 +1,181 @@
+//! What an op takes beside its receiver, and the dtype that mixed operands give.
+
+use torch_shaders::DType;
+
+use super::{Scope, Temp, Tensor, misuse};
+use crate::scope::Prim;
+use crate::shape::Shape;
+
+/// What an op in the scope `'s` can take: a `Temp`, a `Tensor`, a reference to either, or a [`Number`].
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a tensor or a number",
+    label = "expected a `Temp`, a `Tensor`, a reference to one, or a number"
+)]
+pub trait Operand<'s>: sealed::AsArg {}
+
+/// A Rust number or `bool` that can stand for a tensor. It reaches kernels as an argument, so a
+/// number that changes each frame compiles nothing.
+pub trait Number: Copy + sealed::AsScalar {}
+
+pub(super) use sealed::{Arg, Scalar};
+
+mod sealed {
+    use super::{Temp, Tensor};
+
+    #[derive(Clone, Copy, Debug)]
+    pub enum Arg<'a> {
+        Temp(Temp<'a>),
+        Tensor(&'a Tensor),
+        Number(Scalar),
+    }
+
+    #[derive(Clone, Copy, Debug)]
+    pub enum Scalar {
+        Bool(bool),
+        Int(i64),
+        Float(f64),
+    }
+
+    pub trait AsArg {
+        fn arg(&self) -> Arg<'_>;
+    }
+
+    pub trait AsScalar {
+        fn scalar(self) -> Scalar;
+    }
+}
+
+impl<'s, 'outer: 's> Operand<'s> for Temp<'outer> {}
+impl sealed::AsArg for Temp<'_> {
+    fn arg(&self) -> Arg<'_> {
+        Arg::Temp(*self)
+    }
+}
+
+impl Operand<'_> for Tensor {}
+impl sealed::AsArg for Tensor {
+    fn arg(&self) -> Arg<'_> {
+        Arg::Tensor(self)
+    }
+}
+
+#[diagnostic::do_not_recommend]
+impl<'s, T: Operand<'s>> Operand<'s> for &T {}
+impl<T: sealed::AsArg> sealed::AsArg for &T {
+    fn arg(&self) -> Arg<'_> {
+        T::arg(self)
+    }
+}
+
+#[diagnostic::do_not_recommend]
+impl<'s, T: Operand<'s>> Operand<'s> for &mut T {}
+impl<T: sealed::AsArg> sealed::AsArg for &mut T {
+    fn arg(&self) -> Arg<'_> {
+        T::arg(self)
+    }
+}
+
+macro_rules! numbers {
+    ($($($number:ty),+ => $convert:expr;)*) => {$($(
+        impl Number for $number {}
+        impl sealed::AsScalar for $number {
+            fn scalar(self) -> Scalar {
+                let convert: fn(Self) -> Scalar = $convert;
+                convert(self)
+            }
+        }
+        #[diagnostic::do_not_recommend]
+        impl Operand<'_> for $number {}
+        impl sealed::AsArg for $number {
+            fn arg(&self) -> Arg<'_> {
+                Arg::Number(sealed::AsScalar::scalar(*self))
+            }
+        }
+    )+)*};
+}
+
+numbers! {
+    bool => Scalar::Bool;
+    i32, i64, u32 => |int| Scalar::Int(int.into());
+    usize => |int| Scalar::Int(int.try_into().unwrap_or(i64::MAX));
+    f32, f64 => |float| Scalar::Float(float.into());
+}
+
+impl Scalar {
+    /// The dtype that it has alone.
+    pub(super) fn dtype(self) -> DType {
+        match self {
+            Self::Bool(_) => DType::Bool,
+            Self::Int(_) => DType::I32,
+            Self::Float(_) => DType::F32,
+        }
+    }
+
+    pub(super) fn as_f64(self) -> f64 {
+        match self {
+            Self::Bool(value) => value.into(),
+            Self::Int(value) => value as f64,
+            Self::Float(value) => value,
+        }
+    }
+
+    /// Its bits in a register for `dtype`.
+    #[track_caller]
+    fn bits(self, dtype: DType) -> u32 {
+        let whole = self.as_f64().trunc();
+        match dtype {
+            DType::Bool => (self.as_f64() != 0.0).into(),
+            DType::I32 if (f64::from(i32::MIN)..=f64::from(i32::MAX)).contains(&whole) => {
+                whole as i32 as u32
+            }
+            DType::U32 if (0.0..=f64::from(u32::MAX)).contains(&whole) => whole as u32,
+            DType::I32 | DType::U32 => misuse!("{} does not fit in {dtype}", self.as_f64()),
+            _ => (self.as_f64() as f32).to_bits(),
+        }
+    }
+}
+
+impl<'s> Scope<'s> {
+    #[track_caller]
+    pub(super) fn constant(self, number: Scalar, dtype: DType, shape: Shape) -> Temp<'s> {
+        self.record(Prim::Const(number.bits(dtype)), dtype, shape, &[])
+    }
+}
+
+impl<'a> From<Temp<'a>> for Arg<'a> {
+    fn from(temp: Temp<'a>) -> Self {
+        Self::Temp(temp)
+    }
+}
+
+impl Arg<'_> {
+    pub(super) fn describe(self) -> (Shape, DType) {
+        match self {
+            Self::Temp(temp) => (temp.shape(), temp.dtype()),
+            Self::Tensor(tensor) => (tensor.shape(), tensor.dtype()),
+            Self::Number(number) => (Shape::default(), number.dtype()),
+        }
+    }
+}
+
+/// PyTorch's promotion: floats beat integers, which beat bools. Within a kind, a tensor with
+/// dimensions beats one without, which beats a number; between equals the wider wins.
+#[track_caller]
+pub(super) fn promote(args: &[Arg]) -> DType {
+    let rank = |arg: Arg| {
+        let (shape, dtype) = arg.describe();
+        let kind = u8::from(dtype != DType::Bool) + u8::from(dtype.is_floating_point());
+        let standing = u8::from(!matches!(arg, Arg::Number(_))) + u8::from(!shape.is_empty());
+        ((kind, standing), dtype)
+    };
+    let (mut best, mut result) = rank(args[0]);
+    for &arg in &args[1..] {
+        match rank(arg) {
+            (own, dtype) if own > best => (best, result) = (own, dtype),
+            (own, dtype) if own < best || dtype == result => {}
+            (_, dtype) if dtype.is_floating_point() => result = DType::F32,
+            (_, dtype) => misuse!("cannot mix {result} and {dtype}; convert one with `to_dtype`"),
+        }
+    }
+    result
+}

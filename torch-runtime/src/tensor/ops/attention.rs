@@ -1,0 +1,104 @@
+//! Scaled dot-product attention.
+
+use torch_macros::tensor_ops;
+use torch_shaders::DType;
+
+use crate::tensor::operand::Arg;
+use crate::tensor::{Operand, Temp, misuse};
+
+/// The options of [`Temp::scaled_dot_product_attention`]. By default every query sees every key.
+#[derive(Clone, Copy, Debug, Default)]
+#[must_use]
+pub struct Attention<'a> {
+    causal_from: Option<usize>,
+    mask: Option<Arg<'a>>,
+    scale: Option<f64>,
+}
+
+impl<'a> Attention<'a> {
+    /// Query `i` sees the keys up to `i`: PyTorch's `is_causal`.
+    pub fn causal() -> Self {
+        Self::causal_from(0)
+    }
+
+    /// Query `i` sees the keys up to `position + i`, as when `position` keys were cached before it.
+    pub fn causal_from(position: usize) -> Self {
+        Self { causal_from: Some(position), ..Self::default() }
+    }
+
+    /// A mask that broadcasts to `[…, queries, keys]`. A `Bool` one is true where a query may look,
+    /// and a float one is added to the scores.
+    pub fn mask(self, mask: &'a impl Operand<'a>) -> Self {
+        Self { mask: Some(mask.arg()), ..self }
+    }
+
+    /// What the scores are multiplied by, in place of one over the root of the head size.
+    pub fn scale(self, scale: f64) -> Self {
+        Self { scale: Some(scale), ..self }
+    }
+}
+
+#[tensor_ops]
+impl<'s> Temp<'s> {
+    /// Attention of these queries, `[…, heads, queries, size]`, over `key` and `value`,
+    /// `[…, heads, keys, size]`. Those may have fewer heads, each shared by a group of the queries'.
+    /// A query that may see no key gives zeros.
+    pub fn scaled_dot_product_attention(
+        self,
+        key: impl Operand<'s>,
+        value: impl Operand<'s>,
+        options: Attention<'s>,
+    ) -> Self {
+        let (key, value) = (self.scope().lift(key), self.scope().lift(value));
+        let shapes = [self.shape(), key.shape(), value.shape()];
+        let (queries, keys, size) = match shapes.each_ref().map(|shape| &shape[..]) {
+            [[.., queries, size], [.., keys, key_size], [.., values, _]]
+                if size == key_size && keys == values =>
+            {
+                (*queries, *keys, *size)
+            }
+            _ => misuse!(
+                "queries {}, keys {} and values {} do not fit each other",
+                shapes[0],
+                shapes[1],
+                shapes[2]
+            ),
+        };
+
+        let mut scores = self.grouped_matmul(key.transpose(-1, -2)).widened()
+            * options.scale.unwrap_or((size as f64).powf(-0.5));
+        if let Some(mask) = options.mask {
+            let mask = scores.scope().innermost(&[mask]).bring(mask).expand(scores.shape());
+            scores = if mask.dtype() == DType::Bool {
+                mask.where_cond(scores, f32::NEG_INFINITY)
+            } else {
+                scores + mask
+            };
+        }
+        if let Some(position) = options.causal_from {
+            let hidden = scores.positions(-1).gt(scores.positions(-2) + position.min(keys));
+            scores = scores.masked_fill(hidden, f32::NEG_INFINITY);
+        }
+        if keys > 0 && queries > 0 {
+            let weights = (scores - scores.max_dim(-1, true).maximum(f32::MIN)).exp();
+            scores = weights * weights.sum_dim(-1, true).maximum(f32::MIN_POSITIVE).reciprocal();
+        }
+        scores.to_dtype(self.dtype()).grouped_matmul(value)
+    }
+
+    /// A product in which each of `other`'s heads serves a group of ours, with no copy of it.
+    fn grouped_matmul(self, other: Self) -> Self {
+        let (&[.., heads, _, _], &[.., shared, _, _]) = (&self.shape()[..], &other.shape()[..])
+        else {
+            return self.matmul(other);
+        };
+        if shared <= 1 || heads <= shared || heads % shared != 0 {
+            return self.matmul(other);
+        }
+        let mut grouped = self.shape();
+        let head_axis = grouped.len() - 3;
+        grouped[head_axis] = heads / shared;
+        grouped.insert(head_axis, shared);
+        self.reshape(grouped).matmul(other.unsqueeze(-3)).flatten(-4, -3)
+    }
+}

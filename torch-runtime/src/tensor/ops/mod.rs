@@ -1,0 +1,61 @@
+//! The ops, by family. Each is written once, on [`Temp`](super::Temp); `#[tensor_ops]` names it for
+//! errors and profiles, and gives [`Tensor`](super::Tensor) its twin.
+//!
+//! A closure loses the caller's line, so checks that may panic stay outside closures.
+
+mod attention;
+mod binary;
+mod elementwise;
+mod index;
+mod matmul;
+mod norm;
+mod operators;
+mod reduce;
+mod unary;
+mod view;
+
+pub use attention::Attention;
+
+use super::misuse;
+use crate::shape::{Int, Ints, MAX_RANK, Shape, position};
+
+/// `dim` as an axis of `shape`.
+#[track_caller]
+pub(super) fn axis(dim: impl Int, shape: Shape) -> usize {
+    match position(dim, shape.len()) {
+        Some(axis) => axis,
+        None => misuse!("the shape {shape} has no dimension {}", dim.get()),
+    }
+}
+
+/// `dims` as axes of `shape`, each at most once.
+#[track_caller]
+fn axes(dims: impl Ints, shape: Shape) -> smallvec::SmallVec<[usize; MAX_RANK]> {
+    let mut axes = smallvec::SmallVec::new();
+    for dim in dims.list() {
+        let axis = axis(dim, shape);
+        if axes.contains(&axis) {
+            misuse!("dimension {axis} of the shape {shape} is named twice");
+        }
+        axes.push(axis);
+    }
+    axes
+}
+
+/// `start` as the first of `len` positions along an axis.
+#[track_caller]
+pub(super) fn start_of(start: impl Int, len: usize, axis: usize, shape: Shape) -> usize {
+    let size = shape[axis];
+    let at = if start.get() < 0 {
+        position(start, size)
+    } else {
+        position(start, size.saturating_add(1))
+    };
+    match at.filter(|at| len <= size - at) {
+        Some(at) => at,
+        None => misuse!(
+            "{len} positions from {} do not fit in dimension {axis} of the shape {shape}",
+            start.get()
+        ),
+    }
+}

@@ -1,0 +1,78 @@
+//! The owned tensor.
+
+use std::fmt;
+use std::sync::Arc;
+
+use torch_shaders::DType;
+
+use super::Temp;
+use crate::device::Device;
+use crate::scope::Value;
+use crate::shape::{Int, Shape};
+
+/// An owned value on the GPU, freed when its last clone is dropped.
+///
+/// Clones share their data until one of them is [assigned to](Tensor::assign). Every op of
+/// [`Temp`] works here too, as a scope of one op; inside a scope, that joins the recording.
+#[derive(Clone)]
+pub struct Tensor(pub(super) Arc<Value>);
+
+impl Tensor {
+    /// The sizes of its dimensions.
+    pub fn shape(&self) -> Shape {
+        self.0.shape
+    }
+
+    /// The type of its elements.
+    pub fn dtype(&self) -> DType {
+        self.0.dtype
+    }
+
+    /// The device that it is on.
+    pub fn device(&self) -> Device {
+        self.0.device.clone()
+    }
+
+    /// Gives up this handle now. The memory is freed if no clone is left.
+    pub fn delete(self) {}
+}
+
+macro_rules! size_queries {
+    ($($target:ty: $receiver:ty;)*) => {$(
+        impl $target {
+            /// The number of dimensions.
+            pub fn dim(self: $receiver) -> usize {
+                self.shape().len()
+            }
+
+            /// The number of elements.
+            pub fn numel(self: $receiver) -> usize {
+                self.shape().numel()
+            }
+
+            /// The size of one dimension.
+            #[track_caller]
+            pub fn size(self: $receiver, dim: impl Int) -> usize {
+                let _call = crate::scope::Call::enter("size");
+                self.shape()[super::ops::axis(dim, self.shape())]
+            }
+        }
+    )*};
+}
+
+size_queries! {
+    Tensor: &Self;
+    Temp<'_>: Self;
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("Tensor");
+        fields.field("shape", &self.shape()).field("dtype", &self.dtype());
+        match self.0.outcome() {
+            None => fields.field("pending", &true).finish(),
+            Some(Err(error)) => fields.field("failed", error).finish(),
+            Some(Ok(_)) => fields.finish(),
+        }
+    }
+}

@@ -1,0 +1,162 @@
+//! The handles that live inside a scope.
+
+use std::fmt;
+use std::marker::PhantomData;
+
+use torch_shaders::DType;
+
+use super::operand::{Arg, Operand};
+use super::{Tensor, misuse};
+use crate::device::Device;
+use crate::graph::Layout;
+use crate::scope::{Call, Handle, Prim, ScopeId, View, ViewId, with_stack};
+use crate::shape::Shape;
+
+/// Ties a handle to a scope and to its thread: covariant in `'s`, and neither `Send` nor `Sync`.
+type Within<'s> = PhantomData<(&'s (), *const ())>;
+
+/// An intermediate value of a scope.
+///
+/// `'s` is the scope, so the borrow checker proves that a `Temp` does not outlive it. That makes it
+/// a plain `Copy` index with nothing to free. Its ops only record; the scope runs them when it ends,
+/// and keeps nothing but what `escape!` has turned into a [`Tensor`].
+///
+/// An op on `Temp`s of two nested scopes gives one of the inner scope.
+#[derive(Clone, Copy)]
+pub struct Temp<'s> {
+    pub(super) handle: Handle,
+    within: Within<'s>,
+}
+
+/// An open scope. A helper gets one from [`Temp::scope`], to lift tensors and create values.
+#[derive(Clone, Copy)]
+pub struct Scope<'s> {
+    pub(super) id: ScopeId,
+    within: Within<'s>,
+}
+
+impl<'s> Temp<'s> {
+    pub(super) fn new(handle: Handle) -> Self {
+        Self { handle, within: PhantomData }
+    }
+
+    /// The scope that this belongs to.
+    pub fn scope(self) -> Scope<'s> {
+        Scope::new(self.handle.scope)
+    }
+
+    /// The sizes of its dimensions.
+    pub fn shape(self) -> Shape {
+        self.layout().shape
+    }
+
+    /// The type of its elements.
+    pub fn dtype(self) -> DType {
+        with_stack(|stack| stack.view(self.handle).dtype)
+    }
+
+    /// The device that it is on.
+    pub fn device(self) -> Device {
+        self.scope().device()
+    }
+
+    pub(super) fn layout(self) -> Layout {
+        with_stack(|stack| stack.view(self.handle).layout)
+    }
+
+    pub(super) fn relayout(self, layout: Layout) -> Self {
+        Self::new(with_stack(|stack| stack.relayout(self.handle, layout)))
+    }
+
+    /// Whether it shows all of a node's memory, in order.
+    pub(super) fn is_whole(self) -> bool {
+        with_stack(|stack| stack.is_whole(self.handle))
+    }
+
+    /// The same values in a node that has memory, for ops that read their operands from there.
+    pub(super) fn in_memory(self) -> Self {
+        Self::new(with_stack(|stack| stack.in_memory(self.handle)))
+    }
+}
+
+impl<'s> Scope<'s> {
+    pub(super) fn new(id: ScopeId) -> Self {
+        Self { id, within: PhantomData }
+    }
+
+    /// The device that it runs on.
+    pub fn device(self) -> Device {
+        with_stack(|stack| stack.device(self.id).clone())
+    }
+
+    /// Brings a tensor into the scope, as `lift!` does. A number becomes a 0-dimensional value.
+    #[track_caller]
+    pub fn lift(self, operand: impl Operand<'s>) -> Temp<'s> {
+        let _call = Call::enter("lift");
+        let arg = operand.arg();
+        self.innermost(&[arg]).bring(arg)
+    }
+
+    /// The innermost among this scope and those of `args`.
+    pub(super) fn innermost(self, args: &[Arg]) -> Self {
+        let scopes = args.iter().filter_map(|arg| match arg {
+            Arg::Temp(temp) => Some(temp.handle.scope),
+            _ => None,
+        });
+        Self::new(scopes.fold(self.id, |a, b| if b.depth > a.depth { b } else { a }))
+    }
+
+    /// Makes `arg`, which belongs to no scope further in, a value of this scope.
+    #[track_caller]
+    pub(super) fn bring(self, arg: Arg) -> Temp<'s> {
+        match arg {
+            Arg::Temp(temp) if temp.handle.scope == self.id => Temp::new(temp.handle),
+            Arg::Temp(temp) => {
+                self.expect_device(&temp.device());
+                Temp::new(with_stack(|stack| stack.adopt(self.id, temp.handle)))
+            }
+            Arg::Tensor(Tensor(value)) => {
+                self.expect_device(&value.device);
+                Temp::new(with_stack(|stack| stack.lift(self.id, value)))
+            }
+            Arg::Number(number) => self.constant(number, number.dtype(), Shape::default()),
+        }
+    }
+
+    #[track_caller]
+    fn expect_device(self, device: &Device) {
+        if with_stack(|stack| stack.device(self.id) != device) {
+            misuse!(
+                "a tensor on {device:?} cannot be used in a scope or op on {:?}",
+                self.device()
+            );
+        }
+    }
+
+    /// Records a primitive on values of this scope.
+    pub(super) fn record(
+        self,
+        prim: Prim,
+        dtype: DType,
+        shape: Shape,
+        operands: &[Temp],
+    ) -> Temp<'s> {
+        debug_assert!(operands.iter().all(|operand| operand.handle.scope == self.id));
+        let views: smallvec::SmallVec<[ViewId; 3]> =
+            operands.iter().map(|operand| operand.handle.view).collect();
+        Temp::new(with_stack(|stack| stack.push(self.id, prim, dtype, shape, &views)))
+    }
+}
+
+impl fmt::Debug for Temp<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let View { layout, dtype, .. } = with_stack(|stack| *stack.view(self.handle));
+        f.debug_struct("Temp").field("shape", &layout.shape).field("dtype", &dtype).finish()
+    }
+}
+
+impl fmt::Debug for Scope<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Scope").field("depth", &self.id.depth).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,90 @@
+//! Small tools with no stage of their own: locking, bounded caches and text tables.
+
+use std::fmt::Write as _;
+use std::hash::Hash;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use rustc_hash::FxHashMap;
+
+/// Locks even after a panic elsewhere: a user's bug on one thread must not stop the others.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A map that forgets its least recently used half when it is full.
+pub(crate) struct Cache<K, V> {
+    entries: FxHashMap<K, (V, u64)>,
+    capacity: usize,
+    clock: u64,
+}
+
+impl<K: Hash + Eq, V: Clone> Cache<K, V> {
+    pub(crate) fn new(capacity: usize) -> Self {
+        Self { entries: FxHashMap::default(), capacity, clock: 0 }
+    }
+
+    pub(crate) fn get(&mut self, key: &K) -> Option<V> {
+        let (value, used) = self.entries.get_mut(key)?;
+        self.clock += 1;
+        *used = self.clock;
+        Some(value.clone())
+    }
+
+    pub(crate) fn insert(&mut self, key: K, value: V) {
+        if self.entries.len() >= self.capacity {
+            let mut times: Vec<u64> = self.entries.values().map(|(_, used)| *used).collect();
+            let (_, &mut median, _) = times.select_nth_unstable(self.capacity / 2);
+            self.entries.retain(|_, (_, used)| *used > median);
+        }
+        self.clock += 1;
+        self.entries.insert(key, (value, self.clock));
+    }
+
+    pub(crate) fn retain(&mut self, keep: impl Fn(&K) -> bool) {
+        self.entries.retain(|key, _| keep(key));
+    }
+}
+
+/// Lays out a header and rows in columns. The first `left` are aligned left, the others right.
+pub(crate) fn table(header: &[&str], rows: &[Vec<String>], left: usize) -> String {
+    let header: Vec<String> = header.iter().map(|&title| title.to_owned()).collect();
+    // A user's label stays on its line and cannot send escapes to the terminal.
+    let plain = |cell: &String| cell.replace(char::is_control, " ");
+    let lines: Vec<Vec<String>> =
+        [&header].into_iter().chain(rows).map(|row| row.iter().map(plain).collect()).collect();
+    let width =
+        |column: usize| lines.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths: Vec<usize> = (0..header.len()).map(width).collect();
+    let rule: Vec<String> = widths.iter().map(|&width| "-".repeat(width)).collect();
+
+    let mut text = String::new();
+    for row in [&lines[0], &rule].into_iter().chain(&lines[1..]) {
+        let mut line = String::new();
+        for (column, (cell, width)) in row.iter().zip(&widths).enumerate() {
+            let _ = match column < left {
+                true => write!(line, "{cell:<width$}  "),
+                false => write!(line, "{cell:>width$}  "),
+            };
+        }
+        text += line.trim_end();
+        text.push('\n');
+    }
+    text.pop();
+    text
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Cache;
+
+    #[test]
+    fn a_full_cache_keeps_what_is_in_use() {
+        let mut cache = Cache::new(8);
+        cache.insert(0, 'a');
+        for key in 1..100 {
+            cache.insert(key, 'b');
+            assert_eq!(cache.get(&0), Some('a'));
+            assert!(cache.entries.len() <= 8);
+        }
+    }
+}
