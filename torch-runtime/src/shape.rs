@@ -16,7 +16,7 @@ pub struct Shape {
 impl Shape {
     /// The number of elements, or `usize::MAX` if that does not fit.
     pub fn numel(&self) -> usize {
-        self.iter().fold(1, |count, &size| count.saturating_mul(size))
+        product(self.iter().copied())
     }
 
     #[track_caller]
@@ -182,6 +182,11 @@ int_lists! {
     [T: Int] &Vec<T>,
     [] Shape,
     [] &Shape,
+}
+
+/// Saturates, so that an absurd shape reaches the size check and not an overflow.
+pub(crate) fn product(sizes: impl IntoIterator<Item = usize>) -> usize {
+    sizes.into_iter().fold(1, usize::saturating_mul)
 }
 
 /// `index` as a position among `count`, where -1 is the last.

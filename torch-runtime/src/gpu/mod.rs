@@ -1,6 +1,7 @@
 //! The wgpu device under everything: its limits, its queue, its failures and its counters.
 
 mod adapter;
+mod exit;
 mod options;
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -122,7 +123,12 @@ impl Gpu {
     }
 
     /// Writes `bytes` before all work that is submitted from now on.
-    pub(crate) fn write(&self, buffer: &wgpu::Buffer, offset: u64, bytes: &[u8]) -> Result<()> {
+    pub(crate) fn write(
+        self: &Arc<Self>,
+        buffer: &wgpu::Buffer,
+        offset: u64,
+        bytes: &[u8],
+    ) -> Result<()> {
         for (at, chunk) in (offset..).step_by(UPLOAD_CHUNK).zip(bytes.chunks(UPLOAD_CHUNK)) {
             if self.staged.fetch_add(chunk.len() as u64, Relaxed) >= 2 * UPLOAD_CHUNK as u64 {
                 self.advance_fence(self.submit(None)?)?;
@@ -138,11 +144,14 @@ impl Gpu {
     }
 
     pub(crate) fn submit(
-        &self,
+        self: &Arc<Self>,
         commands: Option<wgpu::CommandBuffer>,
     ) -> Result<wgpu::SubmissionIndex> {
         self.check()?;
         let index = self.queue.submit(commands);
+        if self.is_software() {
+            exit::finish_before_exit(self);
+        }
         if (self.tally.submits.fetch_add(1, Relaxed) + 1).is_multiple_of(SUBMITS_PER_FENCE) {
             self.advance_fence(index.clone())?;
         }

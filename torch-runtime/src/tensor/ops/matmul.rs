@@ -55,8 +55,8 @@ impl<'s> Temp<'s> {
             return self.scope().record(Prim::Const(0), self.dtype(), matrices(m, n), &[]);
         }
         // One right matrix for the whole batch makes it one tall product.
-        let tall = Shape::from([batch.numel() * m, k]);
-        let one_right = other.numel() == k * n && !batch.is_empty();
+        let tall = Shape::from([batch.numel().saturating_mul(m), k]);
+        let one_right = other.numel() == k.saturating_mul(n) && !batch.is_empty();
         if let Some(layout) = self.layout().reshape(tall).filter(|_| one_right) {
             return self.relayout(layout).batched_product(other.reshape([k, n]), Shape::default());
         }

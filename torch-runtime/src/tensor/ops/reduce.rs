@@ -6,7 +6,7 @@ use torch_shaders::{DType, ReduceOp};
 use super::{axes, axis};
 use crate::graph::Frame;
 use crate::scope::Prim;
-use crate::shape::{Int, Ints, Shape};
+use crate::shape::{Int, Ints, Shape, product};
 use crate::tensor::{Temp, misuse};
 
 #[tensor_ops]
@@ -107,7 +107,7 @@ impl<'s> Temp<'s> {
         for &axis in reduced.iter().rev() {
             if keepdim { result[axis] = 1 } else { result.remove(axis) }
         }
-        let cols: usize = reduced.iter().map(|&axis| shape[axis]).product();
+        let cols = product(reduced.iter().map(|&axis| shape[axis]));
         if cols == 0 {
             if op != ReduceOp::Sum {
                 misuse!(
@@ -119,7 +119,7 @@ impl<'s> Temp<'s> {
         }
 
         // Axes that are not neighbours move to the end.
-        let mut inner: usize = shape[last + 1..].iter().product();
+        let mut inner = product(shape[last + 1..].iter().copied());
         if last - first + 1 != reduced.len() {
             let kept = (0..shape.len()).filter(|axis| !reduced.contains(axis));
             let order: smallvec::SmallVec<[usize; 8]> =

@@ -7,7 +7,7 @@ use torch_shaders::MapOp;
 use super::{axes, axis, start_of};
 use crate::graph::Layout;
 use crate::scope::Prim;
-use crate::shape::{Int, Ints, Shape, position};
+use crate::shape::{Int, Ints, Shape, position, product};
 use crate::tensor::{Temp, misuse};
 
 #[tensor_ops]
@@ -48,7 +48,7 @@ impl<'s> Temp<'s> {
         if start > end {
             misuse!("dimension {start} of the shape {shape} comes after dimension {end}");
         }
-        shape[end] = shape[start..=end].iter().product();
+        shape[end] = product(shape[start..=end].iter().copied());
         (start..end).for_each(|_| shape.remove(start));
         self.reshape(shape)
     }

@@ -1,0 +1,82 @@
+//! A bug in the user's program panics at their line, and names the op and both sides.
+
+use std::cell::Cell;
+use std::sync::Once;
+
+use torch::prelude::*;
+
+use crate::support::{assert_says, panic_of};
+
+thread_local! {
+    /// The line of this file, if any, that this thread last panicked at.
+    static LINE: Cell<Option<u32>> = const { Cell::new(None) };
+}
+
+#[track_caller]
+fn check<R>(bug: impl FnOnce() -> R, parts: &[&str]) {
+    static HOOK: Once = Once::new();
+    HOOK.call_once(|| {
+        let report = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |panic| {
+            LINE.set(
+                panic
+                    .location()
+                    .filter(|location| location.file() == file!())
+                    .map(|location| location.line()),
+            );
+            report(panic);
+        }));
+    });
+    assert_says(&panic_of(bug), parts);
+    let call = std::panic::Location::caller().line();
+    assert!(
+        LINE.get().is_some_and(|line| (call..call + 3).contains(&line)),
+        "the panic is not at the user's line"
+    );
+}
+
+#[test]
+fn wrong_shapes() {
+    let (a, b) = (torch::ones([2, 3]), torch::ones([4, 5]));
+    check(|| &a + &b, &["add:", "[2, 3]", "[4, 5]"]);
+    check(|| scope!(<a> { (&b - a).dim() }), &["sub:", "[2, 3]", "[4, 5]"]);
+    check(|| a.matmul(&b), &["matmul:", "[2, 3]", "[4, 5]"]);
+    check(|| a.linear(&b), &["linear:", "[2, 3]", "[5, 4]"]);
+    check(|| a.matmul(2.0), &["matmul:", "[2, 3]", "[]"]);
+    check(|| a.reshape([4, -1]), &["reshape:", "[2, 3]", "[4, -1]"]);
+    check(|| a.reshape([-1, -1]), &["reshape:", "[-1, -1]"]);
+    check(|| a.reshape([1; 9]), &["at most 8 dimensions"]);
+    check(|| a.expand([4, 3]), &["expand:", "[2, 3]", "[4, 3]"]);
+    check(|| a.softmax(2), &["softmax:", "[2, 3]", "no dimension 2"]);
+    check(|| a.sum_dim([1, -1], false), &["sum_dim:", "twice"]);
+    check(|| a.permute([0]), &["permute:", "[2, 3]"]);
+    check(|| a.narrow(1, 2, 2), &["narrow:", "2 positions from 2", "[2, 3]"]);
+    check(|| a.select(0, -3), &["select:", "-3", "[2, 3]"]);
+    check(|| a.layer_norm(&b, &b, 1e-5), &["layer_norm:", "[2, 3]", "[4, 5]"]);
+    check(|| a.clone().assign(&b), &["assign:", "[2, 3]", "[4, 5]"]);
+    check(|| a.clone().assign_at(0, 1, &a), &["assign_at:", "2 positions from 1"]);
+    check(|| a.item::<f32>(), &["item:", "[2, 3]"]);
+    check(|| torch::tensor(&[1.0; 5], [2, 3]), &["tensor:", "[2, 3]", "6", "5"]);
+    check(|| torch::arange((0, 5, 0)), &["arange:", "steps of 0"]);
+}
+
+#[test]
+fn wrong_dtypes() {
+    let (float, int) = (torch::ones([2, 2]), torch::full([2, 2], 1));
+    check(|| float.matmul(&int), &["matmul:", "f32", "i32"]);
+    check(|| &int + int.to_dtype(DType::U32), &["add:", "i32", "u32"]);
+    check(|| int.softmax(0), &["softmax:", "floats", "i32"]);
+    check(|| float.where_cond(1, 0), &["where_cond:", "bool", "f32"]);
+    check(|| float.gather(0, &float), &["gather:", "i32", "f32"]);
+    check(|| float.to_vec::<i32>(), &["to_vec:", "f32", "i32"]);
+    check(|| &int + (1i64 << 40), &["add:", "1099511627776", "i32"]);
+}
+
+#[test]
+fn wrong_devices() {
+    let other = torch::Device::new().unwrap();
+    let (here, there) = (torch::ones([1]), other.with(|| torch::ones([1])));
+    let names = [format!("{:?}", here.device()), format!("{other:?}")];
+    check(|| &here + &there, &[&names[0], &names[1]]);
+    check(|| scope!(<there> { there.exp().dim() }), &[&names[0], &names[1]]);
+}

@@ -1,0 +1,104 @@
+//! Devices, comparisons and random numbers for the tests.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::OnceLock;
+
+use torch::{Counters, Device, DeviceOptions};
+
+pub(crate) const MIB: u64 = 1 << 20;
+
+/// A device on which stale memory reads as NaN. With no adapter, the test fails.
+pub(crate) fn open(options: DeviceOptions) -> Device {
+    Device::with_options(options.poison(true)).unwrap_or_else(|error| panic!("{error}"))
+}
+
+/// Runs a test that counts bytes or dispatches on a device of its own.
+pub(crate) fn alone<R>(test: impl FnOnce() -> R) -> R {
+    open(DeviceOptions::default().fusion(true)).with(test)
+}
+
+/// Runs a test with the fast kernels, and again with their portable twins.
+pub(crate) fn on_both_paths(test: impl Fn()) {
+    static DEVICES: OnceLock<[Device; 2]> = OnceLock::new();
+    for device in DEVICES.get_or_init(|| {
+        [false, true].map(|portable| open(DeviceOptions::default().portable(portable)))
+    }) {
+        device.with(&test);
+    }
+}
+
+/// How the counters grow during `work`.
+pub(crate) fn counted(work: impl FnOnce()) -> Counters {
+    let before = torch::counters();
+    work();
+    let mut after = torch::counters();
+    after.dispatches -= before.dispatches;
+    after.submits -= before.submits;
+    after.pipelines_compiled -= before.pipelines_compiled;
+    after.plans_built -= before.plans_built;
+    after.layouts_built -= before.layouts_built;
+    after
+}
+
+pub(crate) fn held() -> u64 {
+    let stats = torch::memory_stats();
+    stats.active_bytes + stats.pooled_bytes
+}
+
+/// The message that `work` panics with.
+#[track_caller]
+pub(crate) fn panic_of<R>(work: impl FnOnce() -> R) -> String {
+    match catch_unwind(AssertUnwindSafe(work)) {
+        Ok(_) => panic!("expected a panic"),
+        Err(payload) => payload
+            .downcast_ref::<String>()
+            .cloned()
+            .or(payload.downcast_ref::<&str>().map(|&text| text.to_owned()))
+            .unwrap(),
+    }
+}
+
+#[track_caller]
+pub(crate) fn assert_says(message: &str, parts: &[&str]) {
+    assert!(parts.iter().all(|part| message.contains(part)), "{message:?} lacks one of {parts:?}");
+}
+
+/// Each value is within `tolerance`, absolute or relative. NaN and infinities must match exactly.
+#[track_caller]
+pub(crate) fn assert_close(what: &str, actual: &[f64], expected: &[f64], tolerance: f64) {
+    assert_eq!(actual.len(), expected.len(), "{what}: the lengths differ");
+    for (at, (&actual, &expected)) in actual.iter().zip(expected).enumerate() {
+        let close = expected.is_finite()
+            && (actual - expected).abs() <= tolerance * expected.abs().max(1.0);
+        assert!(
+            close || actual == expected || (actual.is_nan() && expected.is_nan()),
+            "{what}: element {at} is {actual}, not {expected}"
+        );
+    }
+}
+
+/// A seeded xorshift generator.
+#[derive(Clone)]
+pub(crate) struct Rng(u64);
+
+impl Rng {
+    pub(crate) fn new(seed: u64) -> Self {
+        Self(seed.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15) | 1)
+    }
+
+    pub(crate) fn below(&mut self, count: usize) -> usize {
+        self.0 ^= self.0 << 13;
+        self.0 ^= self.0 >> 7;
+        self.0 ^= self.0 << 17;
+        (self.0 >> 16) as usize % count
+    }
+
+    pub(crate) fn pick<'a, T>(&mut self, items: &'a [T]) -> &'a T {
+        &items[self.below(items.len())]
+    }
+
+    /// From -1 to 1, and exact in half precision.
+    pub(crate) fn unit(&mut self) -> f64 {
+        self.below(2048) as f64 / 1024.0 - 1.0
+    }
+}
