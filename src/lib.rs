@@ -67,4 +67,6 @@ pub mod __private {
 mod manual {
     #[doc = include_str!("../README.md")]
     struct Readme;
+    #[doc = include_str!("../docs/scopes.md")]
+    struct Scopes;
 }

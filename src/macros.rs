@@ -122,7 +122,7 @@ macro_rules! try_scope {
 #[macro_export]
 macro_rules! escape {
     (@in_scope $value:expr $(,)?) => {
-        $crate::Escape::escape($value)
+        $crate::__private::escape($value)
     };
     (@in_scope $first:expr, $($rest:tt)+) => {
         ::core::compile_error!("`escape!` takes one value; for several, write a tuple: `escape!((a, b))`")
@@ -151,10 +151,10 @@ macro_rules! escape {
 /// ```
 #[macro_export]
 macro_rules! lift {
-    (@in_scope $scope:ident $tensor:expr $(,)?) => {
+    (@in_scope [$scope:expr] $tensor:expr $(,)?) => {
         $crate::__private::Lift::lift(&$tensor, $scope)
     };
-    (@in_scope $scope:ident $($anything:tt)*) => {{
+    (@in_scope [$scope:expr] $($anything:tt)*) => {{
         let _ = $scope;
         ::core::compile_error!("`lift!` takes one tensor; write `lift!(t)` for each")
     }};

@@ -1,1 +1,80 @@
+//! The model against Hugging Face transformers. `scripts/gpt2_fixtures.py` makes the expected values.
 
+use serde_json::Value;
+use torch::{Device, DeviceOptions};
+
+use super::*;
+
+fn fixtures() -> Value {
+    serde_json::from_str(include_str!("../../tests/fixtures/gpt2.json")).unwrap()
+}
+
+fn tokens(list: &Value) -> Vec<u32> {
+    serde_json::from_value(list.clone()).unwrap()
+}
+
+/// Generates as many tokens as `expected` has, and checks that decoding is steady from the third on.
+fn check_decoding(model: &Gpt2, prompt: &[u32], expected: &[u32]) {
+    let mut cache = model.cache(prompt.len() + expected.len());
+    let (actual, marks): (Vec<_>, Vec<_>) = generate(model, &mut cache, prompt, 0.0)
+        .take(expected.len())
+        .map(|token| (token.unwrap(), Mark::now()))
+        .unzip();
+    assert_eq!(actual, expected);
+    let steady = |mark: &Mark| {
+        (mark.counters.pipelines_compiled, mark.memory.device_allocs, mark.memory.active_bytes)
+    };
+    marks[2..].iter().for_each(|mark| assert_eq!(steady(mark), steady(&marks[1])));
+}
+
+#[test]
+fn a_tiny_model_matches_transformers() {
+    let fixture = &fixtures()["tiny"];
+    let (prompt, logits) = (tokens(&fixture["prompt"]), fixture["logits"].as_array().unwrap());
+    // The last device binds less than the embedding.
+    for options in [
+        DeviceOptions::default(),
+        DeviceOptions::default().portable(true),
+        DeviceOptions::default().binding_limit(8192),
+    ] {
+        Device::with_options(options.poison(true)).unwrap().with(|| {
+            let config = Config {
+                vocabulary: 101,
+                positions: 64,
+                width: 32,
+                layers: 2,
+                heads: 4,
+                ..Config::SMALL
+            };
+            let model = Gpt2::load(config, &|name, shape| {
+                let first: usize = name.bytes().map(usize::from).sum();
+                let values: Vec<_> = (first..)
+                    .take(shape.iter().product())
+                    .map(|at| (at * at * 7919 % 1009) as f64 / 1009.0 - 0.5)
+                    .collect();
+                Ok(torch::tensor(&values, shape) * if name.ends_with("bias") { 0.1 } else { 2.0 })
+            });
+            let model = model.unwrap();
+            let actual = model.logits(&prompt, &mut model.cache(32)).to_vec::<f64>();
+            assert_eq!(actual.len(), logits.len());
+            actual.iter().zip(logits).for_each(|(actual, expected)| {
+                assert!((actual - expected.as_f64().unwrap()).abs() < 1e-4)
+            });
+            check_decoding(&model, &prompt, &tokens(&fixture["tokens"]));
+        });
+    }
+}
+
+#[test]
+#[ignore = "fetches the 548 MB model; .ci/run runs it"]
+fn the_published_model_matches_transformers_within_a_128_mib_binding_limit() {
+    let directory = hub::fetch(REPOSITORY, &FILES).unwrap();
+    let tokenizer = Tokenizer::from_file(directory.join("tokenizer.json")).unwrap();
+    Device::with_options(DeviceOptions::default().binding_limit(128 << 20)).unwrap().with(|| {
+        let model = weights::from_directory(&directory).unwrap();
+        for case in fixtures()["published"].as_array().unwrap() {
+            let prompt = tokenizer.encode(case["prompt"].as_str().unwrap(), false).unwrap();
+            check_decoding(&model, prompt.get_ids(), &tokens(&case["tokens"]));
+        }
+    });
+}

@@ -141,8 +141,8 @@ fn creators_are_owned_outside_and_temps_inside() {
         torch::eye(2),
         torch::scalar(3.0),
         torch::tensor(&[4.0, 5.0], [2]),
-        torch::randn([2]) * 0,
-        torch::rand([2]) * 0,
+        torch::randn([2]).mul(0),
+        torch::rand([2]).mul(0),
     ];
     let inside = scope!({
         let _owned: Tensor = Tensor::randn([2]);
@@ -154,8 +154,8 @@ fn creators_are_owned_outside_and_temps_inside() {
             torch::eye(2),
             torch::scalar(3.0),
             torch::tensor(&[4.0, 5.0], [2]),
-            torch::randn([2]) * 0,
-            torch::rand([2]) * 0,
+            torch::randn([2]).mul(0),
+            torch::rand([2]).mul(0),
         ];
         escape!(temps)
     });

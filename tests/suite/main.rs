@@ -7,6 +7,7 @@ mod fusion;
 mod in_place;
 mod kernels;
 mod limits;
+mod macros;
 mod memory;
 mod misuse;
 mod nesting;

@@ -103,3 +103,15 @@ pub(crate) fn regroup(old: &Group, contents: TokenStream) -> Group {
 pub(crate) fn as_tail(body: &Group) -> TokenStream {
     quote!(#[allow(unused_braces)] #body)
 }
+
+/// The same tokens with the same meaning, reported at `at`.
+pub(crate) fn respan(tokens: TokenStream, at: proc_macro2::Span) -> TokenStream {
+    let each = tokens.into_iter().map(|mut token| {
+        if let TokenTree::Group(group) = &token {
+            token = regroup(group, respan(group.stream(), at)).into();
+        }
+        token.set_span(token.span().located_at(at));
+        token
+    });
+    each.collect()
+}

@@ -128,3 +128,27 @@ impl VisitMut for InferImplTrait {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use quote::quote;
+
+    #[test]
+    fn without_the_feature_the_item_is_left_bare() {
+        for item in [
+            quote!(
+                fn f() -> u8 {
+                    1
+                }
+            ),
+            quote!(
+                async fn f() {}
+            ),
+            quote!(impl T { fn f() {} }),
+        ] {
+            let bare =
+                super::expand(quote!(name = "x"), item.clone()).to_string() == item.to_string();
+            assert_eq!(bare, !cfg!(feature = "profiler"));
+        }
+    }
+}

@@ -45,7 +45,7 @@ fn twin(ImplItemFn { attrs, sig, .. }: &ImplItemFn, enter: &syn::Stmt) -> TokenS
         #(#attrs)*
         pub fn #name #generics(&self, #(#parameters),*) #output {
             #enter
-            let guard = crate::tensor::expansion::Guard::for_op(self.device());
+            let guard = crate::tensor::guard::Guard::for_op(self.device());
             guard.finish_op(guard.any_scope().lift(self).#name(#(#arguments),*))
         }
     }

@@ -38,7 +38,8 @@ pub use wgpu;
 pub mod __private {
     pub use crate::profiler::span::{Instrumented, Span};
     pub use crate::scope::{ScopeInfo, Variable};
-    pub use crate::tensor::expansion::{Guard, Leave, Lift, Options, first, never};
+    pub use crate::tensor::expansion::{FromError, Itself, Leave, Lift, escape, first, never};
+    pub use crate::tensor::guard::{Guard, Options};
 }
 
 /// Property tests draw the same cases on every run.

@@ -57,10 +57,9 @@ pub struct Tile {
     pub threads: [u32; 2],
     /// The 4×4 blocks of results that each thread holds, along `m` and `n`.
     pub blocks: [u32; 2],
-    /// The part of `k` staged in workgroup memory at once: a multiple of 4.
+    /// The part of `k` staged in workgroup memory at once. It must give each thread a whole number
+    /// of 4×4 blocks of each matrix to fetch.
     pub depth: u32,
-    /// Whether the next part is staged beside the current one, which saves a barrier.
-    pub double_buffered: bool,
 }
 
 impl Tile {
@@ -73,11 +72,7 @@ impl Tile {
     pub const fn workgroup_bytes(self) -> u32 {
         let [rows, cols] = self.size();
         let skew = 2 * (self.depth / 4) * 16;
-        ((rows + cols) * self.depth * 4 + skew) * self.stages()
-    }
-
-    const fn stages(self) -> u32 {
-        if self.double_buffered { 2 } else { 1 }
+        (rows + cols) * self.depth * 4 + skew
     }
 }
 
@@ -91,9 +86,8 @@ pub(super) fn tiled(vars: Vars, program: &Program, operands: &[Operand; 2], tile
         .set("BLOCKS_M", tile.blocks[0])
         .set("BLOCKS_N", tile.blocks[1])
         .set("DEPTH", tile.depth)
-        .set("STAGES", tile.stages())
-        .set("DOUBLE_BUFFERED", tile.double_buffered)
-        .set("FETCHES", ((rows + cols) * tile.depth / 16).div_ceil(threads))
+        .set("A_FETCHES", rows * tile.depth / 16 / threads)
+        .set("B_FETCHES", cols * tile.depth / 16 / threads)
         .set("A_ALONG_K", operands[0].along_k)
         .set("B_ALONG_K", operands[1].along_k);
     shared(&vars, program, operands) + &vars.render(include_str!("../wgsl/matmul.wgsl"))

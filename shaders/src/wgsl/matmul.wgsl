@@ -6,44 +6,21 @@
 const A_QUADS = ${THREADS_M}u * $BLOCKS_M;
 const B_QUADS = ${THREADS_N}u * $BLOCKS_N;
 const K_QUADS = ${DEPTH}u / 4u;
-const A_BLOCKS = A_QUADS * K_QUADS;
-const B_BLOCKS = B_QUADS * K_QUADS;
 
-// A stage holds A and then B, as one line of quads for each step of k. Every four lines are
+// The stage holds A and then B, as one line of quads for each step of k. Every four lines are
 // shifted by one more quad, so that threads which store along k meet different banks.
 const B_START = A_QUADS * $DEPTH + K_QUADS;
-const STAGE = B_START + B_QUADS * $DEPTH + K_QUADS;
-var<workgroup> staged: array<vec4f, STAGE * $STAGES>;
+var<workgroup> staged: array<vec4f, B_START + B_QUADS * $DEPTH + K_QUADS>;
 
 // Where block `id` lies in a stage, as (quad across, quad of k), in the order of memory.
 fn block_at(id: u32, quads: u32, along_k: bool) -> vec2u {
     return select(vec2(id % quads, id / quads), vec2(id / K_QUADS, id % K_QUADS), along_k);
 }
 
-fn fetch(id: u32, origins: vec2u, corner: vec2u, k: u32) -> mat4x4f {
-    if id < A_BLOCKS {
-        let at = 4u * block_at(id, A_QUADS, $A_ALONG_K);
-        return fetch_a(origins.x, corner.x + at.x, k + at.y);
-    } else if id < A_BLOCKS + B_BLOCKS {
-        let at = 4u * block_at(id - A_BLOCKS, B_QUADS, $B_ALONG_K);
-        return fetch_b(origins.y, corner.y + at.x, k + at.y);
-    }
-    return mat4x4f();
-}
-
-fn stage_block(start: u32, quads: u32, at: vec2u, block: mat4x4f) {
+fn stage(start: u32, quads: u32, at: vec2u, block: mat4x4f) {
     #for e in 4
     staged[start + at.y * (4u * quads + 1u) + at.x + $e * quads] = block[$e];
     #end
-}
-
-fn stage(id: u32, start: u32, block: mat4x4f) {
-    if id < A_BLOCKS {
-        stage_block(start, A_QUADS, block_at(id, A_QUADS, $A_ALONG_K), by_k_a(block));
-    } else if id < A_BLOCKS + B_BLOCKS {
-        let at = block_at(id - A_BLOCKS, B_QUADS, $B_ALONG_K);
-        stage_block(start + B_START, B_QUADS, at, by_k_b(block));
-    }
 }
 
 @compute @workgroup_size($THREADS)
@@ -75,28 +52,36 @@ fn main(
     #end
     #end
 
-    #for f in FETCHES
-    var next$f = fetch(thread + $f * $THREADS, origins, corner, 0u);
+    #for f in A_FETCHES
+    let a_at$f = block_at(thread + $f * $THREADS, A_QUADS, $A_ALONG_K);
+    var a_next$f = fetch_a(origins.x, corner.x + 4u * a_at$f.x, 4u * a_at$f.y);
     #end
-    var start = 0u;
+    #for f in B_FETCHES
+    let b_at$f = block_at(thread + $f * $THREADS, B_QUADS, $B_ALONG_K);
+    var b_next$f = fetch_b(origins.y, corner.y + 4u * b_at$f.x, 4u * b_at$f.y);
+    #end
     for (var k = 0u; k < args.k; k += $DEPTH) {
-        #for f in FETCHES
-        stage(thread + $f * $THREADS, start, next$f);
+        #for f in A_FETCHES
+        stage(0u, A_QUADS, a_at$f, by_k_a(a_next$f, k + 4u * a_at$f.y));
+        #end
+        #for f in B_FETCHES
+        stage(B_START, B_QUADS, b_at$f, by_k_b(b_next$f, k + 4u * b_at$f.y));
         #end
         workgroupBarrier();
-        #for f in FETCHES
-        next$f = fetch(thread + $f * $THREADS, origins, corner, k + $DEPTH);
+        #for f in A_FETCHES
+        a_next$f = fetch_a(origins.x, corner.x + 4u * a_at$f.x, k + $DEPTH + 4u * a_at$f.y);
+        #end
+        #for f in B_FETCHES
+        b_next$f = fetch_b(origins.y, corner.y + 4u * b_at$f.x, k + $DEPTH + 4u * b_at$f.y);
         #end
 
-        let a_start = start + own.x;
-        let b_start = start + B_START + own.y;
         #for s in DEPTH
         {
             #for i in BLOCKS_M
-            let a$i = staged[a_start + ($s * A_QUADS + $s / 4 + $i * $THREADS_M)];
+            let a$i = staged[own.x + ($s * A_QUADS + $s / 4 + $i * $THREADS_M)];
             #end
             #for j in BLOCKS_N
-            let b$j = staged[b_start + ($s * B_QUADS + $s / 4 + $j * $THREADS_N)];
+            let b$j = staged[own.y + (B_START + $s * B_QUADS + $s / 4 + $j * $THREADS_N)];
             #end
             #for i in BLOCKS_M
             #for r in 4
@@ -107,12 +92,7 @@ fn main(
             #end
         }
         #end
-
-        #if DOUBLE_BUFFERED
-        start = STAGE - start;
-        #else
         workgroupBarrier();
-        #end
     }
 
     let first = corner + 4u * own;

@@ -23,7 +23,7 @@ fn work(thread: Thread) {
         #end
         #for u in 2
         #for r in ROWS
-        sum$r += by_k_b(b$u) * transpose(by_k_a(a$u))[$r];
+        sum$r += by_k_b(b$u, k + $u * step) * transpose(by_k_a(a$u, k + $u * step))[$r];
         #end
         #end
     }

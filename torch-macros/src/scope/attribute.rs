@@ -1,13 +1,14 @@
 //! `#[scoped]`.
 
-use proc_macro2::TokenStream;
+use proc_macro2::{Span, TokenStream};
 use quote::quote;
 use syn::ext::IdentExt;
-use syn::{Expr, ExprReturn, FnArg, Pat, ReturnType, Type, parse_quote};
+use syn::spanned::Spanned;
+use syn::{Expr, ExprReturn, FnArg, Ident, Pat, ReturnType, Type, parse_quote};
 
-use super::{bind_handle, body, guard, guard_arguments, label, leave, lift};
+use super::{Guard, body, guard_arguments, label, leave, lift};
 use crate::errors::Errors;
-use crate::function::{Function, as_tail};
+use crate::function::{Function, as_tail, respan};
 use crate::library::Library;
 use crate::options::Options;
 
@@ -43,8 +44,8 @@ pub(crate) fn expand(options: TokenStream, item: TokenStream) -> TokenStream {
         options.fallible = false;
     }
 
-    let lifts = lift_parameters(&mut function, &library);
-    let (guard, label) = (guard(), label());
+    let (guard, label) = (Guard::new(&function.body, &item), label());
+    let lifts = lift_parameters(&mut function, &library, &guard);
     let on_return = |mut leave: ExprReturn| {
         leave.expr.iter_mut().for_each(|value| leave::check(value, &declared, &library));
         match &leave.expr {
@@ -54,7 +55,8 @@ pub(crate) fn expand(options: TokenStream, item: TokenStream) -> TokenStream {
         }
     };
     let on_tail = |block: &mut syn::Block| leave::check_block(block, &declared, &library);
-    let (body, found) = body::rewrite(&function.body, &library, &mut errors, &on_return, &on_tail);
+    let (body, found) =
+        body::rewrite(&function.body, &library, &guard, &mut errors, &on_return, &on_tail);
 
     let arguments = guard_arguments(
         &library,
@@ -62,17 +64,25 @@ pub(crate) fn expand(options: TokenStream, item: TokenStream) -> TokenStream {
         &found.variables,
         &options,
     );
-    let (handle, body) = (bind_handle(found.uses_handle || !lifts.is_empty()), as_tail(&body));
+    let (handle, body) = (guard.bind_handle(found.handle_use), as_tail(&body));
+    let [convert, opened] = ["convert", "opened"].map(|name| Ident::new(name, Span::mixed_site()));
+    // Named once, at the declared type, so that a missing `From` is one error and is shown there.
+    let from_error = respan(quote!(#library::__private::FromError::from_error), declared.span());
     let function = function.with_body(match options.fallible {
         false => quote! {
+            #[allow(unused_variables)]
             let #guard = #library::__private::Guard::enter(#arguments);
             #handle #(#lifts)*
             #body
         },
         true => quote! {
-            let #guard = #library::__private::Guard::try_enter(#arguments)?;
+            let #convert = #from_error;
+            let #guard = match #library::__private::Guard::try_enter(#arguments) {
+                ::core::result::Result::Ok(#opened) => #opened,
+                ::core::result::Result::Err(#opened) => return ::core::result::Result::Err(#convert(#opened)),
+            };
             #handle #(#lifts)*
-            #guard.finish_result(#label: {
+            #guard.finish_result(#convert, #label: {
                 // Uses the label, and keeps the call reachable whatever the body does.
                 if false { break #label #library::__private::never(); }
                 #body
@@ -116,7 +126,7 @@ fn may_be_result(declared: &Type, library: &Library) -> bool {
 }
 
 /// The statements that turn `Tensor` and `&Tensor` parameters into `Temp`s.
-fn lift_parameters(function: &mut Function, library: &Library) -> Vec<TokenStream> {
+fn lift_parameters(function: &mut Function, library: &Library, guard: &Guard) -> Vec<TokenStream> {
     let mut lifts = Vec::new();
     let mut by_value = false;
     for input in &mut function.sig.inputs {
@@ -126,7 +136,7 @@ fn lift_parameters(function: &mut Function, library: &Library) -> Vec<TokenStrea
         };
         let (conditions, lift) = (
             attrs.iter().filter(|attr| attr.path().is_ident("cfg")),
-            lift(library, name.mutability.take(), &name.ident),
+            lift(library, guard, name.mutability.take(), &name.ident),
         );
         lifts.push(quote!(#(#conditions)* #lift));
         by_value |= owned;

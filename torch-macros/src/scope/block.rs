@@ -6,7 +6,7 @@ use syn::ext::IdentExt;
 use syn::parse::{ParseStream, Parser};
 use syn::{Expr, ExprReturn, Ident, Token};
 
-use super::{bind_handle, body, guard, guard_arguments, label, lift};
+use super::{Guard, body, guard_arguments, label, lift};
 use crate::errors::Errors;
 use crate::function::{as_tail, braces};
 use crate::library::Library;
@@ -20,16 +20,17 @@ struct Input {
 }
 
 pub(crate) fn expand(tokens: TokenStream) -> TokenStream {
-    let Input { root, options, captures, body } = match parse.parse2(tokens) {
+    let Input { root, options, captures, body } = match parse.parse2(tokens.clone()) {
         Ok(input) => input,
         Err(error) => return error.into_compile_error(),
     };
     let library = Library::new(options.library.as_ref(), Some(root));
-    let (guard, label, error) = (guard(), label(), Ident::new("error", Span::mixed_site()));
+    let (guard, label, error) =
+        (Guard::new(&body, &tokens), label(), Ident::new("error", Span::mixed_site()));
 
     let mut errors = Errors::default();
     let (mut rewritten, found) =
-        body::rewrite(&body, &library, &mut errors, &Expr::Return, &|_| ());
+        body::rewrite(&body, &library, &guard, &mut errors, &Expr::Return, &|_| ());
     // A `return` goes ahead only if the scope has run; if not, the block gives the error. That takes
     // a label, which Rust does not let an unlabelled `break` or `continue` cross.
     let checks_returns = options.fallible && found.returns && !found.jumps_out;
@@ -39,7 +40,8 @@ pub(crate) fn expand(tokens: TokenStream) -> TokenStream {
             let check = quote!(if let ::core::result::Result::Err(#error) = #guard.check() { break #label ::core::result::Result::Err(#error); });
             Expr::Verbatim(quote!(#return_token #library::__private::first(#value, #check)))
         };
-        (rewritten, _) = body::rewrite(&body, &library, &mut Errors::default(), &checked, &|_| ());
+        (rewritten, _) =
+            body::rewrite(&body, &library, &guard, &mut Errors::default(), &checked, &|_| ());
     }
 
     let arguments = guard_arguments(
@@ -48,12 +50,14 @@ pub(crate) fn expand(tokens: TokenStream) -> TokenStream {
         &found.variables,
         &options,
     );
-    let handle = bind_handle(found.uses_handle || !captures.is_empty());
-    let lifts = captures.into_iter().map(|(mutability, name)| lift(&library, mutability, &name));
+    let handle = guard.bind_handle(found.handle_use);
+    let lifts =
+        captures.into_iter().map(|(mutability, name)| lift(&library, &guard, mutability, &name));
     let (label, body) = (checks_returns.then(|| quote!(#label:)), as_tail(&rewritten));
     match options.fallible {
         false => quote!({
             #errors
+            #[allow(unused_variables)]
             let #guard = #library::__private::Guard::enter(#arguments);
             #handle #(#lifts)*
             #body
@@ -103,7 +107,13 @@ fn parse(input: ParseStream) -> syn::Result<Input> {
         }
         _ => (Vec::new(), rest.into_iter().collect::<TokenStream>()),
     };
-    let body = braces(body.clone()).unwrap_or_else(|| Group::new(Delimiter::Brace, body));
+    let body = braces(body.clone()).unwrap_or_else(|| {
+        let first =
+            body.clone().into_iter().next().map_or_else(Span::call_site, |token| token.span());
+        let mut braces = Group::new(Delimiter::Brace, body);
+        braces.set_span(first);
+        braces
+    });
     Ok(Input { root, options, captures, body })
 }
 

@@ -3,13 +3,13 @@
 
 use std::mem::replace;
 
-use proc_macro2::{Group, TokenStream};
+use proc_macro2::{Group, Span, TokenStream};
 use quote::{ToTokens, quote};
 use syn::visit_mut::{self, VisitMut};
 use syn::{Block, Expr, ExprCall, ExprReturn, Item, Macro, PathSegment, Stmt, parse_quote};
 
 use super::variables::Variable;
-use super::{handle, macro_args};
+use super::{Guard, macro_args};
 use crate::errors::Errors;
 use crate::function::regroup;
 use crate::library::Library;
@@ -27,12 +27,15 @@ struct Around {
     closure: bool,
     /// An `async` block or closure, whose `.await` does not suspend the scope.
     future: bool,
+    /// Another macro, which may put its arguments in a closure.
+    arguments: bool,
     /// A loop, which catches `break` and `continue`.
     repeat: bool,
 }
 
 pub(super) struct Rewriter<'a> {
     pub(super) library: &'a Library,
+    guard: &'a Guard,
     errors: &'a mut Errors,
     on_return: &'a dyn Fn(ExprReturn) -> Expr,
     around: Around,
@@ -45,7 +48,8 @@ pub(super) struct Rewriter<'a> {
 #[derive(Default)]
 pub(super) struct Found {
     pub(super) variables: Vec<Variable>,
-    pub(super) uses_handle: bool,
+    /// Where the scope's handle is first used.
+    pub(super) handle_use: Option<Span>,
     pub(super) returns: bool,
     /// Whether an unlabelled `break` or `continue` leaves it.
     pub(super) jumps_out: bool,
@@ -56,12 +60,14 @@ pub(super) struct Found {
 pub(super) fn rewrite(
     body: &Group,
     library: &Library,
+    guard: &Guard,
     errors: &mut Errors,
     on_return: &dyn Fn(ExprReturn) -> Expr,
     on_tail: &dyn Fn(&mut Block),
 ) -> (Group, Found) {
     let mut rewriter = Rewriter {
         library,
+        guard,
         errors,
         on_return,
         around: Around::default(),
@@ -101,10 +107,18 @@ impl Rewriter<'_> {
         let segments = &mut function.path.segments;
         let at = segments.len() - 1;
         segments.insert(at, PathSegment::from(syn::Ident::new("Scope", segments[at].ident.span())));
-        let handle = handle();
-        call.args.insert(0, parse_quote!(#handle));
-        self.found.uses_handle = true;
+        let scope = self.scope_at(segments[at].ident.span());
+        call.args.insert(0, Expr::Verbatim(scope));
+    }
+
+    /// An expression for the scope, for a call that is being rewritten at `at`.
+    fn scope_at(&mut self, at: Span) -> TokenStream {
         self.edits += 1;
+        if !self.around.closure && !self.around.arguments {
+            return self.guard.scope_at(at);
+        }
+        self.found.handle_use.get_or_insert(at);
+        Guard::handle().into_token_stream()
     }
 }
 
@@ -155,8 +169,11 @@ impl VisitMut for Rewriter<'_> {
         }
         let (written, edits) = (call.tokens.clone(), self.edits);
         let mut tokens = TokenStream::new();
-        let around =
-            Around { scope: self.around.scope || is("scope") || is("try_scope"), ..self.around };
+        let around = Around {
+            scope: self.around.scope || is("scope") || is("try_scope"),
+            arguments: self.around.arguments || !is("escape"),
+            ..self.around
+        };
         self.within(around, |this| tokens = macro_args::rewrite(this, written.clone()));
 
         // The user's own path to the macro stays, or their import would be unused.
@@ -164,10 +181,8 @@ impl VisitMut for Rewriter<'_> {
             tokens = quote!(@in_scope #tokens);
             self.edits += 1;
         } else if is("lift") && !around.scope {
-            let handle = handle();
-            tokens = quote!(@in_scope #handle #tokens);
-            self.found.uses_handle = true;
-            self.edits += 1;
+            let scope = self.scope_at(call.bang_token.span);
+            tokens = quote!(@in_scope [#scope] #tokens);
         } else if (is("assert") || is("debug_assert"))
             && self.edits != edits
             && syn::parse2::<Expr>(written.clone()).is_ok()

@@ -76,20 +76,22 @@ pub(super) fn check(expr: &mut Expr, declared: &Type, library: &Library) {
 }
 
 fn wrap(expr: &mut Expr, declared: &Type, library: &Library) {
-    // The error is reported at `to`, which is put where the user's expression starts.
-    let start = expr
-        .to_token_stream()
-        .into_iter()
-        .next()
-        .map_or_else(Span::call_site, |token| token.span());
-    let to = quote_spanned!(start=> .to);
+    // The error is reported at the type argument, so that is stretched over the user's expression.
+    let mut spans = expr.to_token_stream().into_iter().map(|token| token.span());
+    let start = spans.next().unwrap_or_else(Span::call_site);
+    let end = spans.last().unwrap_or(start);
+    let (open, close) = (quote_spanned!(start=> <), quote_spanned!(end=> >::Type));
+    let (to, declared) = (
+        quote_spanned!(start=> .to),
+        quote!(#open #declared as #library::__private::Itself #close),
+    );
     let value = syn::Ident::new("value", Span::mixed_site());
     *expr = Expr::Verbatim(match expr {
         // A call may never return, which would make the wrapper unreachable.
         Expr::Call(_) => {
-            quote!(match #expr { #[allow(unreachable_code)] #value => #library::__private::Leave(#value) #to::<#declared>() })
+            quote!(match #expr { #[allow(unreachable_code)] #value => #library::__private::Leave(#value) #to::< #declared >() })
         }
-        _ => quote!(#library::__private::Leave(#expr) #to::<#declared>()),
+        _ => quote!(#library::__private::Leave(#expr) #to::< #declared >()),
     });
 }
 

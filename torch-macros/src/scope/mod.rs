@@ -4,6 +4,7 @@
 pub(crate) mod attribute;
 pub(crate) mod block;
 mod body;
+mod guard;
 mod leave;
 mod macro_args;
 mod variables;
@@ -13,20 +14,10 @@ use quote::{quote, quote_spanned};
 use syn::spanned::Spanned;
 use syn::{Ident, Lifetime};
 
+use self::guard::Guard;
 use self::variables::Variable;
 use crate::library::Library;
 use crate::options::Options;
-
-/// The borrow checker prints this when a `Temp` leaks: "`a_temp_without_escape` does not live long
-/// enough".
-fn guard() -> Ident {
-    Ident::new("a_temp_without_escape", Span::mixed_site())
-}
-
-/// The `Copy` handle of the scope, which closures can capture.
-fn handle() -> Ident {
-    Ident::new("this_scope", Span::mixed_site())
-}
 
 /// The label of a `try` form's body.
 fn label() -> Lifetime {
@@ -64,13 +55,12 @@ fn guard_arguments(
 }
 
 /// Shadows the tensor `name` with its `Temp`.
-fn lift(library: &Library, mutability: Option<syn::Token![mut]>, name: &Ident) -> TokenStream {
-    let (handle, borrowed) = (handle(), quote_spanned!(name.span()=> &#name));
-    quote!(let #mutability #name = #library::__private::Lift::lift(#borrowed, #handle);)
-}
-
-/// Binds the handle, if anything uses it.
-fn bind_handle(needed: bool) -> Option<TokenStream> {
-    let (guard, handle) = (guard(), handle());
-    needed.then(|| quote!(let #handle = #guard.scope();))
+fn lift(
+    library: &Library,
+    guard: &Guard,
+    mutability: Option<syn::Token![mut]>,
+    name: &Ident,
+) -> TokenStream {
+    let (scope, borrowed) = (guard.scope_at(name.span()), quote_spanned!(name.span()=> &#name));
+    quote!(let #mutability #name = #library::__private::Lift::lift(#borrowed, #scope);)
 }

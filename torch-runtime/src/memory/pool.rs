@@ -262,7 +262,7 @@ mod tests {
     #[test]
     fn a_frame_whose_phases_need_different_sizes_settles() {
         let made = std::cell::Cell::new(0);
-        let create = |_| Ok(made.set(made.get() + 1));
+        let create = |_| Ok(made.replace(made.get() + 1));
         let mut pool = Pool::new(1 << 30);
         let mut frame = || {
             for phase in [&[8u64 << 20][..], &[4 << 20, 4 << 20], &[3 << 20, 5 << 20]] {

@@ -1,6 +1,6 @@
 //! Writes in place.
 
-use super::expansion::Guard;
+use super::guard::Guard;
 use super::operand::Arg;
 use super::ops::{axis, start_of};
 use super::{Operand, Tensor, misuse};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use torch_shaders::{DType, MapOp};
 
-use super::expansion::Guard;
+use super::guard::Guard;
 use super::operand::Scalar;
 use super::{Element, Number, Scope, Temp, Tensor, misuse};
 use crate::device::{Device, current};

@@ -4,7 +4,7 @@ use std::fmt;
 
 use torch_shaders::DType;
 
-use super::expansion::Guard;
+use super::guard::Guard;
 use super::{Temp, Tensor};
 use crate::error::Result;
 use crate::shape::Shape;

@@ -1,152 +1,44 @@
-//! The run-time half of the macros: the guard that is a scope, and the traits behind their errors.
-
-use std::cell::Cell;
-use std::marker::PhantomData;
+//! What the macros call besides the guard. Most of it exists to give a mistake a good error.
 
 use super::operand::Arg;
 use super::{Escape, Scope, Temp, Tensor};
-use crate::device::{Device, Override};
-use crate::error::{Result, or_panic};
-use crate::scope::{Call, Entry, Exit, ScopeId, ScopeInfo, with_stack};
+use crate::scope::Call;
 
-/// The options of a scope.
-#[derive(Default)]
-pub struct Options {
-    budget: Option<u64>,
-    device: Option<Device>,
+/// The integer types that a budget can have.
+#[diagnostic::on_unimplemented(
+    message = "a budget is a whole number of bytes, not `{Self}`; write for example `budget = 64 << 20`"
+)]
+pub trait ByteCount {
+    fn bytes(self) -> u64;
 }
 
-impl Options {
-    /// No budget, on the default device.
-    #[must_use]
-    pub fn new() -> Self {
-        Self::default()
-    }
-
-    /// `budget = BYTES`. A negative one allows nothing.
-    #[must_use]
-    pub fn budget<T: TryInto<u64>>(self, bytes: T) -> Self {
-        Self { budget: Some(bytes.try_into().unwrap_or(0)), ..self }
-    }
-
-    /// `device = EXPR`.
-    #[must_use]
-    pub fn device(self, device: &Device) -> Self {
-        Self { device: Some(device.clone()), ..self }
-    }
-}
-
-/// An open scope. `Temp`s borrow from it, and dropping it runs what they recorded.
-pub struct Guard {
-    id: ScopeId,
-    info: Option<&'static ScopeInfo>,
-    fallible: bool,
-    open: Cell<bool>,
-    /// A scope may be opened by a destructor, during a panic that is not its own.
-    was_panicking: bool,
-    _default: Option<Override>,
-    not_send: PhantomData<*const ()>,
-}
-
-impl Guard {
-    /// Opens a plain scope.
-    #[track_caller]
-    pub fn enter(info: &'static ScopeInfo, options: Options) -> Self {
-        or_panic(Self::open(info, options, false))
-    }
-
-    /// Opens a `try` scope.
-    pub fn try_enter(info: &'static ScopeInfo, options: Options) -> Result<Self> {
-        Self::open(info, options, true)
-    }
-
-    fn open(
-        info: &'static ScopeInfo,
-        Options { budget, device }: Options,
-        fallible: bool,
-    ) -> Result<Self> {
-        let default = device.as_ref().map(Device::make_default);
-        let device = device.map_or_else(Device::current, Ok)?;
-        Ok(Self::new(Entry { device, info: Some(info), budget, alone: fallible }, default))
-    }
-
-    /// Opens the scope of one op on owned tensors.
-    pub(super) fn for_op(device: Device) -> Self {
-        Self::new(Entry { device, info: None, budget: None, alone: false }, None)
-    }
-
-    fn new(entry: Entry, default: Option<Override>) -> Self {
-        Self {
-            info: entry.info,
-            fallible: entry.alone,
-            id: with_stack(|stack| stack.enter(entry)),
-            open: Cell::new(true),
-            was_panicking: std::thread::panicking(),
-            _default: default,
-            not_send: PhantomData,
+macro_rules! byte_counts {
+    ($($int:ty),*) => {$(
+        #[diagnostic::do_not_recommend]
+        impl ByteCount for $int {
+            fn bytes(self) -> u64 {
+                i128::try_from(self).map_or(0, |bytes| bytes.max(0) as u64)
+            }
         }
-    }
-
-    /// The scope, for as long as the guard is borrowed.
-    pub fn scope(&self) -> Scope<'_> {
-        Scope::new(self.id)
-    }
-
-    /// The scope with any lifetime, so that one op can take operands that outlive it.
-    pub(super) fn any_scope<'s>(&self) -> Scope<'s> {
-        Scope::new(self.id)
-    }
-
-    /// Ends a `try` scope whose body gave `value`.
-    pub fn finish<T>(&self, value: T) -> Result<T> {
-        self.close(Exit::Normal).map(|()| value)
-    }
-
-    /// Runs what a `try` scope has escaped so far, before a `return` leaves it.
-    pub fn check(&self) -> Result<()> {
-        with_stack(|stack| stack.flush_scope(self.id))
-    }
-
-    /// Ends a `try` function whose body gave `result`. Its own error comes before the scope's.
-    pub fn finish_result<T, E: From<crate::Error>>(&self, result: Result<T, E>) -> Result<T, E> {
-        let outcome = self.close(Exit::Normal);
-        result.and_then(|value| Ok(outcome.map(|()| value)?))
-    }
-
-    /// Ends the scope of one op.
-    #[track_caller]
-    pub(super) fn finish_op<T: Escape>(&self, result: T) -> T::Owned {
-        or_panic(self.finish(result.escape()))
-    }
-
-    fn close(&self, how: Exit) -> Result<()> {
-        if !self.open.replace(false) {
-            return Ok(());
-        }
-        let outcome = with_stack(|stack| stack.exit(self.id, how));
-        assert!(
-            outcome.is_some() || std::thread::panicking(),
-            "scopes must end in the reverse of the order that they began"
-        );
-        outcome.unwrap_or(Ok(()))
-    }
+    )*};
 }
 
-impl Drop for Guard {
-    fn drop(&mut self) {
-        let panicking = std::thread::panicking();
-        let how = if panicking && !self.was_panicking { Exit::Unwinding } else { Exit::Normal };
-        let (Err(error), Some(ScopeInfo { name, file, line, .. })) = (self.close(how), self.info)
-        else {
-            return;
-        };
-        // A `try` scope that is left by `?`, `break` or the like has no result to put the error
-        // in. Its escapes carry it.
-        if self.fallible || panicking {
-            log::error!("{error} (in {name} at {file}:{line})");
-        } else {
-            panic!("{error} (in {name} at {file}:{line})");
-        }
+byte_counts!(i32, i64, u32, u64, usize);
+
+/// The error type of a `#[scoped(try)]` function.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot hold a scope's failure; implement `From<torch::Error>` for it, or return `torch::Result`",
+    label = "the error type of a `#[scoped(try)]` function"
+)]
+pub trait FromError {
+    /// Converts as `From` does.
+    fn from_error(error: crate::Error) -> Self;
+}
+
+#[diagnostic::do_not_recommend]
+impl<E: From<crate::Error>> FromError for E {
+    fn from_error(error: crate::Error) -> Self {
+        error.into()
     }
 }
 
@@ -202,28 +94,26 @@ pub struct Leave<T>(pub T);
 impl<T> Leave<T> {
     /// The value itself.
     #[inline]
-    pub fn to<Declared>(self) -> Declared
-    where
-        T: Escaped<Declared>,
-    {
-        self.0.unchanged()
+    pub fn to<Declared: Owned<T>>(self) -> Declared {
+        Declared::unchanged(self.0)
     }
 }
 
-/// Holds only where both types are the same.
+/// Holds only where both types are the same. The declared type is `Self` because the compiler then
+/// infers the other from it, as a bare `collect()` needs.
 #[diagnostic::on_unimplemented(
-    message = "a scoped function cannot return `{Self}` as `{Declared}`; a `Temp` leaves its scope only through `escape!(…)`",
+    message = "a scoped function cannot return `{Given}` as `{Self}`; a `Temp` leaves its scope only through `escape!(…)`",
     label = "if this holds a `Temp`, write `escape!(…)` around it"
 )]
-pub trait Escaped<Declared> {
-    fn unchanged(self) -> Declared;
+pub trait Owned<Given> {
+    fn unchanged(value: Given) -> Self;
 }
 
 #[diagnostic::do_not_recommend]
-impl<T> Escaped<T> for T {
+impl<T> Owned<T> for T {
     #[inline]
-    fn unchanged(self) -> T {
-        self
+    fn unchanged(value: T) -> T {
+        value
     }
 }
 
@@ -236,4 +126,20 @@ pub fn never<T>() -> T {
 #[inline]
 pub fn first<T>(value: T, (): ()) -> T {
     value
+}
+
+/// Spells a type with several tokens, which can then be stretched over an expression.
+pub trait Itself {
+    /// `Self`.
+    type Type;
+}
+
+impl<T> Itself for T {
+    type Type = T;
+}
+
+/// What `escape!` calls. Called directly, the trait's method reports a missing impl twice.
+#[track_caller]
+pub fn escape<T: Escape<Owned = Owned>, Owned>(value: T) -> Owned {
+    value.escape()
 }

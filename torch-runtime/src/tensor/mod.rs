@@ -6,6 +6,7 @@ mod display;
 mod element;
 mod escape;
 pub(crate) mod expansion;
+pub(crate) mod guard;
 mod operand;
 mod ops;
 mod owned;

@@ -96,9 +96,11 @@ macro_rules! numbers {
 
 numbers! {
     bool => Scalar::Bool;
-    i32, i64, u32 => |int| Scalar::Int(int.into());
+    i64 => Scalar::Int;
+    i32, u32 => |int| Scalar::Int(int.into());
     usize => |int| Scalar::Int(int.try_into().unwrap_or(i64::MAX));
-    f32, f64 => |float| Scalar::Float(float.into());
+    f64 => Scalar::Float;
+    f32 => |float| Scalar::Float(float.into());
 }
 
 impl Scalar {

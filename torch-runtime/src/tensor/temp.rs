@@ -13,7 +13,10 @@ use crate::scope::{Call, Handle, Prim, ScopeId, View, ViewId, with_stack};
 use crate::shape::Shape;
 
 /// Ties a handle to a scope and to its thread: covariant in `'s`, and neither `Send` nor `Sync`.
-type Within<'s> = PhantomData<(&'s (), *const ())>;
+type Within<'s> = (PhantomData<&'s ()>, [*const TempWithoutEscape; 0]);
+
+/// The compiler prints this name when a `Temp` is sent to another thread.
+enum TempWithoutEscape {}
 
 /// An intermediate value of a scope.
 ///
@@ -37,7 +40,7 @@ pub struct Scope<'s> {
 
 impl<'s> Temp<'s> {
     pub(super) fn new(handle: Handle) -> Self {
-        Self { handle, within: PhantomData }
+        Self { handle, within: (PhantomData, []) }
     }
 
     /// The scope that this belongs to.
@@ -81,7 +84,7 @@ impl<'s> Temp<'s> {
 
 impl<'s> Scope<'s> {
     pub(super) fn new(id: ScopeId) -> Self {
-        Self { id, within: PhantomData }
+        Self { id, within: (PhantomData, []) }
     }
 
     /// The device that it runs on.

@@ -13,10 +13,11 @@ const BUSY_GRID: u32 = 120;
 
 /// From the most arithmetic per byte loaded to the most workgroups.
 const TILES: [Tile; 4] = [
-    Tile { threads: [16, 16], blocks: [2, 2], depth: 16, double_buffered: true },
-    Tile { threads: [16, 16], blocks: [2, 2], depth: 8, double_buffered: false },
-    Tile { threads: [16, 16], blocks: [1, 1], depth: 16, double_buffered: false },
-    Tile { threads: [8, 8], blocks: [1, 1], depth: 16, double_buffered: true },
+    Tile { threads: [16, 16], blocks: [2, 2], depth: 32 },
+    Tile { threads: [8, 16], blocks: [2, 1], depth: 32 },
+    // For devices with only 16 KiB of workgroup memory.
+    Tile { threads: [8, 8], blocks: [2, 2], depth: 16 },
+    Tile { threads: [8, 8], blocks: [1, 1], depth: 32 },
 ];
 
 pub(super) fn lower(cx: Context, sizes: MatmulParams) -> Result<Step> {

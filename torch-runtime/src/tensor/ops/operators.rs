@@ -6,7 +6,7 @@ use torch_shaders::MapOp;
 
 use super::elementwise::Typing::{Any, Floats, Numbers};
 use crate::scope::Call;
-use crate::tensor::expansion::Guard;
+use crate::tensor::guard::Guard;
 use crate::tensor::operand::Arg;
 use crate::tensor::{Number, Operand, Temp, Tensor};
 

@@ -1,0 +1,7 @@
+//! Code that must compile without a warning, and then behave. `tests/downstream` builds it too.
+
+mod derive;
+mod drop_order;
+mod functions;
+mod rewriting;
+mod spans;

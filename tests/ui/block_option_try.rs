@@ -1,0 +1,5 @@
+use torch::prelude::*;
+
+fn main() {
+    scope!(try, { escape!(torch::ones([3])) });
+}

@@ -1,0 +1,6 @@
+use torch::prelude::*;
+
+fn main() {
+    let gain = 2.0f32;
+    scope!(<gain> { escape!(gain) });
+}

@@ -1,0 +1,10 @@
+use torch::prelude::*;
+
+#[derive(Escape)]
+struct Out<T> {
+    loss: T,
+    #[escape(skip)]
+    step: usize,
+}
+
+fn main() {}

@@ -1,0 +1,8 @@
+use torch::prelude::*;
+
+#[derive(Escape)]
+struct Out<'s> {
+    loss: Temp<'s>,
+}
+
+fn main() {}

@@ -1,0 +1,6 @@
+use torch::prelude::*;
+
+fn main() {
+    let total = scope!({ torch::ones([3]).sum() });
+    println!("{total}");
+}

@@ -1,0 +1,8 @@
+use torch::prelude::*;
+
+#[profiled(name = frame)]
+fn frame() {
+    println!("frame");
+}
+
+fn main() {}

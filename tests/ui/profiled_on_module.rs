@@ -1,0 +1,6 @@
+use torch::prelude::*;
+
+#[profiled]
+mod layers {}
+
+fn main() {}

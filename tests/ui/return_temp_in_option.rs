@@ -1,0 +1,8 @@
+use torch::prelude::*;
+
+#[scoped]
+fn mean(x: &Tensor) -> Option<Tensor> {
+    if x.numel() == 0 { None } else { Some(x.mean()) }
+}
+
+fn main() {}

@@ -1,0 +1,8 @@
+use torch::prelude::*;
+
+#[scoped(try)]
+fn mean(x: &Tensor) -> torch::Result<Tensor> {
+    Ok(x.mean())
+}
+
+fn main() {}

@@ -1,0 +1,6 @@
+use torch::prelude::*;
+
+#[scoped]
+struct Layer(Tensor);
+
+fn main() {}

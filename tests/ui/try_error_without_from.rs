@@ -1,0 +1,10 @@
+use torch::prelude::*;
+
+struct Oops;
+
+#[scoped(try)]
+fn total(x: &Tensor) -> Result<Tensor, Oops> {
+    Ok(escape!(x.sum()))
+}
+
+fn main() {}
