@@ -21,24 +21,32 @@
 //! println!("{}\n{}", profile.key_averages().table(), torch::memory_summary());
 //! ```
 
+#[cfg(feature = "files")]
+mod files;
 mod macros;
-#[cfg(feature = "safetensors")]
-pub mod safetensors;
+pub mod nn;
+pub mod optim;
 
+#[cfg(feature = "files")]
+pub use files::{checkpoint, npy, safetensors};
 pub use half::{bf16, f16};
 pub use macros::{Escape, profiled, scoped};
+pub use torch_runtime::autograd::no_grad;
 pub use torch_runtime::{
-    Arena, ArenaSlot, Arenas, Attention, Counters, DType, Device, DeviceOptions, Element, Error,
-    Escape, Int, Ints, MAX_RANK, MemoryStats, Number, Operand, Read, Residence, Result, Scope,
-    Shape, Steps, Temp, Tensor, arange, arenas, counters, empty_cache, eye, full, manual_seed,
+    Arena, ArenaSlot, Arenas, Attention, Conv, Counters, DType, Device, DeviceOptions, Element,
+    Error, Escape, Index, Indices, Int, Ints, Joinable, MAX_RANK, MemoryStats, Number, Operand,
+    Pair, Param, Read, Reduction, Residence, Result, Scope, Shape, Steps, Temp, Tensor, Window,
+    arange, arenas, autograd, cat, counters, empty_cache, eye, full, get_rng_state, manual_seed,
     memory_stats, memory_summary, ones, profiler, rand, randn, reset_peak_memory_stats, scalar,
-    synchronize, tensor, wgpu, zeros,
+    stack, synchronize, tensor, wgpu, zeros,
 };
 
 /// What most programs need. It leaves out `Device`, `Error` and `Result`, which engines' preludes
 /// also have.
 pub mod prelude {
-    pub use crate::{Attention, DType, Escape, Temp, Tensor};
+    pub use crate::nn::{self, Forward, Module};
+    pub use crate::optim::{self, Optimizer};
+    pub use crate::{Attention, Conv, DType, Escape, Param, Reduction, Temp, Tensor, Window};
     pub use crate::{escape, lift, profile_span, profiled, scope, scoped, try_scope};
 }
 
@@ -58,6 +66,8 @@ pub mod __private {
     pub use torch_macros::scope_block;
     pub use torch_runtime::__private::*;
 
+    pub use crate::nn::module::child;
+
     /// Whether `profile_span!` opens a span.
     pub const PROFILER: bool = cfg!(feature = "profiler");
 }
@@ -69,4 +79,6 @@ mod manual {
     struct Readme;
     #[doc = include_str!("../docs/scopes.md")]
     struct Scopes;
+    #[doc = include_str!("../docs/training.md")]
+    struct Training;
 }

@@ -27,11 +27,13 @@ const MATMUL_FLOPS: Option<f64> = Some(2.0 * 4096.0 * 4096.0 * 4096.0);
 pub(crate) const WORKLOADS: &[Workload] = &[
     workload("policy", 50, policy),
     workload("particles", 5, particles),
+    workload("train", 20, train),
     workload("decode_f32", 5, || transformer(1, DType::F32)),
     Workload { tolerance: HALF, ..workload("decode_f16", 5, || transformer(1, DType::F16)) },
     workload("prefill_f32", 5, || transformer(512, DType::F32)),
     Workload { tolerance: HALF, ..workload("prefill_f16", 5, || transformer(512, DType::F16)) },
     workload("gram", 20, gram),
+    workload("conv", 10, conv),
     Workload { flops: MATMUL_FLOPS, ..workload("matmul_f32", 10, || matmul(DType::F32)) },
     Workload {
         flops: MATMUL_FLOPS,
@@ -92,6 +94,25 @@ fn particles() -> Call {
     })
 }
 
+fn train() -> Call {
+    let model = nn::Sequential::new()
+        .then(nn::Linear::new(784, 1024))
+        .then_fn(|x| x.relu())
+        .then(nn::Linear::new(1024, 1024))
+        .then_fn(|x| x.relu())
+        .then(nn::Linear::new(1024, 10));
+    let (x, classes) = (torch::randn([256, 784]), (torch::rand([256]) * 10).to_dtype(DType::I32));
+    let (mut sgd, checked) = (optim::Sgd::new(&model, 0.01), model.parameters().swap_remove(0));
+    Box::new(move || {
+        scope!(<x> {
+            model.forward(x).cross_entropy(&classes, Reduction::Mean).backward();
+            sgd.step();
+            sgd.zero_grad();
+        });
+        checked.tensor()
+    })
+}
+
 /// Twelve GPT-2 blocks. One token is decoded against a cache of 256; more attend to each other.
 fn transformer(tokens: usize, dtype: DType) -> Call {
     let small = |shape: &[usize]| random(shape, 0.02, dtype);
@@ -147,6 +168,17 @@ fn gram() -> Call {
             std::hint::black_box(sum.item::<f32>());
             sum
         })
+    })
+}
+
+fn conv() -> Call {
+    let image = torch::randn([1, 3, 720, 1280]);
+    let weights = [(3, 16), (16, 16), (16, 16), (16, 3)]
+        .map(|(inputs, outputs)| random(&[outputs, inputs, 3, 3], 0.1, DType::F32));
+    let same = Conv::default().padding(1);
+    Box::new(move || {
+        let [hidden @ .., last] = &weights;
+        scope!(<image> { escape!(hidden.iter().fold(image, |x, weight| x.conv2d(weight, same).relu()).conv2d(last, same)) })
     })
 }
 

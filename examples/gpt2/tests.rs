@@ -1,4 +1,4 @@
-//! The model against Hugging Face transformers. `scripts/gpt2_fixtures.py` makes the expected values.
+//! The model against Hugging Face transformers. `scripts/fixtures/gpt2.py` makes the expected values.
 
 use serde_json::Value;
 use torch::{Device, DeviceOptions};

@@ -17,6 +17,7 @@ pub struct Binding {
 pub(crate) struct Usage {
     pub(crate) quads: bool,
     pub(crate) scalar_stores: bool,
+    pub(crate) adds: bool,
 }
 
 impl Binding {
@@ -31,7 +32,7 @@ impl Binding {
         // Writing one component of a vector may rewrite the others, which belong to other threads.
         let quads = usage.quads && !usage.scalar_stores;
         let half = self.dtype == DType::F16;
-        let atomic = half && usage.scalar_stores;
+        let atomic = usage.adds || (half && usage.scalar_stores);
         let register = self.dtype.register();
         let (cell, cell_bytes) = match (half, quads) {
             (false, true) => (format!("vec4<{register}>"), 16),

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use crate::op::rounded;
-use crate::{Access, Expr, Level, Program, Run, Store, ValueId, Width};
+use crate::{Access, Destination, Expr, Indexed, Level, Program, Run, Store, ValueId, Width};
 
 const LANES: [&str; 4] = ["x", "y", "z", "w"];
 
@@ -85,14 +85,9 @@ impl<'a> Emitter<'a> {
                 let load = |address| format!("load_{binding}({address})");
                 addresses(*access, &index, wide).into_iter().map(load).collect()
             }
-            Expr::Gather { binding, base, index, args } => {
-                let bases = self.lanes(*base, item, value.level);
-                let indices = self.lanes(*index, item, value.level);
-                let (size, stride) = (args, args + 1);
-                let gather = |(base, index)| {
-                    format!("gather_{binding}({base}, u32({index}), args.a{size}, args.a{stride})")
-                };
-                bases.iter().zip(indices).map(gather).collect()
+            Expr::Gather(binding, at) => {
+                let places = self.indexed(*at, &index, item, value.level);
+                places.iter().map(|place| format!("gather_{binding}({place})")).collect()
             }
             Expr::Apply(op, operands) => {
                 let from = values[usize::from(operands[0])].dtype;
@@ -124,18 +119,41 @@ impl<'a> Emitter<'a> {
     }
 
     fn store(&mut self, store: &Store, item: u32) -> Vec<String> {
-        let Store { binding, access, value, level } = *store;
+        let Store { binding, to, value, level } = *store;
         let lanes = self.lanes(value, item, level);
         let wide = self.is_wide(level);
         let index = match level {
             Level::Element => format!("i{item}"),
             Level::Row => "team".to_owned(),
         };
-        if wide && access.run() == Run::Contiguous {
-            return vec![format!("store4_{binding}({}, {});", access.wgsl(&index), quad(&lanes))];
-        }
-        let store = |(address, lane)| format!("store_{binding}({address}, {lane});");
-        addresses(access, &index, wide).iter().zip(lanes).map(store).collect()
+        let (function, places) = match to {
+            Destination::Own(access) if wide && access.run() == Run::Contiguous => {
+                return vec![format!(
+                    "store4_{binding}({}, {});",
+                    access.wgsl(&index),
+                    quad(&lanes)
+                )];
+            }
+            Destination::Own(access) => ("store", addresses(access, &index, wide)),
+            Destination::Scatter(at) => ("scatter", self.indexed(at, &index, item, level)),
+            Destination::ScatterAdd(at) => ("scatter_add", self.indexed(at, &index, item, level)),
+        };
+        places
+            .iter()
+            .zip(lanes)
+            .map(|(place, lane)| format!("{function}_{binding}({place}, {lane});"))
+            .collect()
+    }
+
+    /// For each lane, the arguments that name an indexed address.
+    fn indexed(&mut self, at: Indexed, flat: &str, item: u32, level: Level) -> Vec<String> {
+        let (size, stride) = (at.args, at.args + 1);
+        let lanes = addresses(at.base, flat, self.is_wide(level))
+            .into_iter()
+            .zip(self.lanes(at.index, item, level));
+        lanes
+            .map(|(base, index)| format!("{base}, u32({index}), args.a{size}, args.a{stride}"))
+            .collect()
     }
 }
 

@@ -1,7 +1,7 @@
 //! A whole kernel, and the assembly of its source.
 
 use crate::binding::Usage;
-use crate::{Access, Binding, Body, Expr, Level, Program, Run, Width, math};
+use crate::{Access, Binding, Body, Destination, Expr, Level, Program, Run, Width, math};
 
 /// Everything that decides a kernel's source. Equal kernels share a pipeline.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -78,7 +78,9 @@ impl Kernel {
         }
         for store in &self.program.stores {
             let usage = &mut usages[usize::from(store.binding)];
-            let quads = whole_quads(store.access, store.level);
+            let quads =
+                matches!(store.to, Destination::Own(access) if whole_quads(access, store.level));
+            usage.adds |= matches!(store.to, Destination::ScatterAdd(_));
             usage.quads |= quads;
             usage.scalar_stores |= !quads;
         }

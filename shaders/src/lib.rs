@@ -16,10 +16,10 @@ mod program;
 mod template;
 
 pub use binding::Binding;
-pub use body::{
-    Body, MapParams, MatmulParams, MatvecParams, Operand, RowsParams, THREADS, Team, Tile,
-};
+pub use body::{Body, MapParams, MatmulParams, Operand, RowsParams, THREADS, Team, Tile};
 pub use dtype::DType;
 pub use kernel::{ArgSpace, Kernel};
 pub use op::{MapOp, ReduceOp};
-pub use program::{Access, Expr, Level, Program, Run, Store, Value, ValueId, Width};
+pub use program::{
+    Access, Destination, Expr, Indexed, Level, Program, Run, Store, Value, ValueId, Width,
+};

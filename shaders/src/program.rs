@@ -62,17 +62,8 @@ pub enum Expr {
     Address(Access),
     /// An element of the binding at this position.
     Load(u8, Access),
-    /// An element of a table, or zero when the index is out of range.
-    Gather {
-        /// The table's binding.
-        binding: u8,
-        /// The address for index 0.
-        base: ValueId,
-        /// The index.
-        index: ValueId,
-        /// The position of two argument words: the size and the stride of the indexed axis.
-        args: u16,
-    },
+    /// An element of the binding at this position, or zero when the index is out of range.
+    Gather(u8, Indexed),
     /// A scalar operation.
     Apply(MapOp, Vec<ValueId>),
     /// An element value combined over its row.
@@ -85,11 +76,22 @@ impl Expr {
     pub(crate) fn operands(&self) -> Vec<ValueId> {
         match self {
             Self::Arg(_) | Self::Address(_) | Self::Load(..) | Self::Product => Vec::new(),
-            Self::Gather { base, index, .. } => vec![*base, *index],
+            Self::Gather(_, at) => vec![at.index],
             Self::Apply(_, operands) => operands.clone(),
             Self::Reduce(_, operand) => vec![*operand],
         }
     }
+}
+
+/// An address that depends on an index in a value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Indexed {
+    /// The address for index 0.
+    pub base: Access,
+    /// The index.
+    pub index: ValueId,
+    /// The position of two argument words: the size and the stride of the indexed axis.
+    pub args: u16,
 }
 
 /// A map from the flat index to an address, in elements.
@@ -150,7 +152,18 @@ pub enum Run {
 #[allow(missing_docs)]
 pub struct Store {
     pub binding: u8,
-    pub access: Access,
+    pub to: Destination,
     pub value: ValueId,
     pub level: Level,
+}
+
+/// Where a store goes. An index that is out of range stores nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Destination {
+    /// An address of the element's own.
+    Own(Access),
+    /// An indexed address, which other elements may store to as well.
+    Scatter(Indexed),
+    /// The same, adding to what is there. The dtype is a number of 32 bits.
+    ScatterAdd(Indexed),
 }

@@ -1,20 +1,26 @@
 //! Behaviour through the public API. One binary keeps link time down.
 
 mod adapter;
+mod autograd;
+#[cfg(feature = "files")]
+mod checkpoints;
 mod contract;
 mod exits;
+mod fixtures;
 mod fusion;
 mod in_place;
 mod kernels;
+mod layers;
 mod limits;
 mod macros;
 mod memory;
 mod misuse;
 mod nesting;
+mod ops;
 mod profiler;
 mod random_programs;
 mod reference;
 mod support;
 mod time;
-#[cfg(feature = "safetensors")]
+#[cfg(feature = "files")]
 mod weights;

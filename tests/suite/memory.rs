@@ -159,3 +159,14 @@ fn tiny_tensors_share_buffers() {
         assert_eq!((&tensors[999] + &tensors[1]).to_vec::<i32>(), [1000, 2]);
     });
 }
+
+#[test]
+fn growing_by_cat_holds_a_small_multiple_of_the_final_size() {
+    alone(|| {
+        let row = torch::ones([1, 256]);
+        let mut grown = row.clone();
+        (1..2048).for_each(|_| grown = torch::cat(&[&grown, &row], 0));
+        assert_eq!(grown.sum().item::<f32>(), 2048.0 * 256.0);
+        assert!(torch::memory_stats().peak_bytes < 4 * 2 * MIB, "{:?}", torch::memory_stats());
+    });
+}

@@ -3,41 +3,22 @@
 use proc_macro2::{Span, TokenStream, TokenTree};
 use quote::{ToTokens, format_ident, quote, quote_spanned};
 use syn::spanned::Spanned;
-use syn::{Attribute, Data, DeriveInput, Fields, GenericParam, Ident, Path};
+use syn::{Attribute, DeriveInput, Fields, GenericParam, Ident, Path};
 
+use crate::derive::{self, names_any};
 use crate::function::regroup;
 use crate::library::Library;
-use crate::options::Options;
 
 pub(crate) fn expand(item: TokenStream) -> syn::Result<TokenStream> {
     let mut input: DeriveInput = syn::parse2(item)?;
-    let mut options = Options::default();
-    for attr in own(&input.attrs) {
-        attr.parse_args_with(|input: syn::parse::ParseStream| {
-            options.parse_one(input, &["crate"])
-        })?;
-    }
-    let library = Library::new(options.library.as_ref(), None);
+    let library = derive::library(&input, "escape")?;
     let tensors = tensor_parameters(&mut input)?;
     let name = &input.ident;
 
-    let arms: Vec<_> = match &input.data {
-        Data::Struct(data) => {
-            vec![arm(syn::parse_quote!(#name), &data.fields, &tensors, &library)?]
-        }
-        Data::Enum(data) => {
-            let variants = data.variants.iter().map(|syn::Variant { ident, fields, .. }| {
-                arm(syn::parse_quote!(#name::#ident), fields, &tensors, &library)
-            });
-            variants.collect::<syn::Result<_>>()?
-        }
-        Data::Union(data) => {
-            return Err(syn::Error::new(
-                data.union_token.span,
-                "`Escape` cannot be derived for a union; use a struct or an enum",
-            ));
-        }
-    };
+    let variants = derive::variants(&input, "Escape")?.into_iter();
+    let arms = variants
+        .map(|(path, fields)| arm(path, fields, &tensors, &library))
+        .collect::<syn::Result<Vec<_>>>()?;
 
     // The owned type must meet the same bounds as the declared one.
     let owned = |tokens: TokenStream| substitute(tokens, &tensors, &library);
@@ -128,14 +109,6 @@ fn arm(
         });
     }
     Ok(quote!(#path { #(#bindings),* } => #path { #(#values),* },))
-}
-
-fn names_any(tokens: TokenStream, names: &[Ident]) -> bool {
-    tokens.into_iter().any(|token| match token {
-        TokenTree::Ident(ident) => names.contains(&ident),
-        TokenTree::Group(group) => names_any(group.stream(), names),
-        _ => false,
-    })
 }
 
 /// Puts each tensor parameter's owned type in its place.

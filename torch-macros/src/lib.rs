@@ -2,10 +2,12 @@
 //!
 //! On bad input each gives the error and a stand-in, so that one mistake is one message.
 
+mod derive;
 mod errors;
 mod escape;
 mod function;
 mod library;
+mod module;
 mod options;
 mod profiled;
 mod scope;
@@ -29,6 +31,12 @@ pub fn profiled(options: TokenStream, item: TokenStream) -> TokenStream {
 #[proc_macro_derive(Escape, attributes(escape))]
 pub fn derive_escape(item: TokenStream) -> TokenStream {
     escape::expand(item.into()).unwrap_or_else(syn::Error::into_compile_error).into()
+}
+
+#[allow(missing_docs)]
+#[proc_macro_derive(Module, attributes(module))]
+pub fn derive_module(item: TokenStream) -> TokenStream {
+    module::expand(item.into()).unwrap_or_else(syn::Error::into_compile_error).into()
 }
 
 /// The body of `scope!` and `try_scope!`, which put `[$crate]` or `[$crate] try` first.

@@ -129,6 +129,11 @@ impl Device {
         self.0.random_state.store(seed, Relaxed);
     }
 
+    /// See [`get_rng_state`].
+    pub fn get_rng_state(&self) -> u64 {
+        self.0.random_state.load(Relaxed)
+    }
+
     /// See [`counters`].
     pub fn counters(&self) -> Counters {
         self.executor().gpu.tally.counters()
@@ -204,6 +209,12 @@ pub fn reset_peak_memory_stats() {
 #[track_caller]
 pub fn manual_seed(seed: u64) {
     current().manual_seed(seed);
+}
+
+/// The seed that makes the default device's random numbers go on from where they are now.
+#[track_caller]
+pub fn get_rng_state() -> u64 {
+    current().get_rng_state()
 }
 
 /// The default device's running totals.

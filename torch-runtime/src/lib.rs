@@ -18,7 +18,7 @@ mod tensor;
 mod util;
 
 pub use device::{
-    Device, counters, empty_cache, manual_seed, memory_stats, memory_summary,
+    Device, counters, empty_cache, get_rng_state, manual_seed, memory_stats, memory_summary,
     reset_peak_memory_stats,
 };
 pub use error::{Error, Result};
@@ -27,8 +27,9 @@ pub use memory::MemoryStats;
 pub use scope::{Arena, ArenaSlot, Arenas, Residence, arenas, synchronize};
 pub use shape::{Int, Ints, MAX_RANK, Shape};
 pub use tensor::{
-    Attention, Element, Escape, Number, Operand, Read, Scope, Steps, Temp, Tensor, arange, eye,
-    full, ones, rand, randn, scalar, tensor, zeros,
+    Attention, Conv, Element, Escape, Index, Indices, Joinable, Number, Operand, Pair, Param, Read,
+    Reduction, Scope, Steps, Temp, Tensor, Window, arange, autograd, cat, eye, full, ones, rand,
+    randn, scalar, stack, tensor, zeros,
 };
 pub use torch_shaders::DType;
 pub use wgpu;

@@ -195,3 +195,7 @@ pub(crate) fn position(index: impl Int, count: usize) -> Option<usize> {
     let at = if index < 0 { index.checked_add_unsigned(count as u64)? } else { index };
     usize::try_from(at).ok().filter(|&at| at < count)
 }
+
+pub(crate) fn list(ints: impl Ints) -> smallvec::SmallVec<[i64; MAX_RANK]> {
+    ints.list()
+}

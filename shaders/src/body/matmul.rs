@@ -1,6 +1,6 @@
 //! The two matrix-product bodies, which share their operand fetch and their epilogue.
 
-use super::{Team, elementwise, params, team_entry, team_reduction};
+use super::{elementwise, params, team_entry, team_reduction};
 use crate::template::Vars;
 use crate::{Access, Program};
 
@@ -15,25 +15,6 @@ params! {
         n,
         /// The length of each sum.
         k,
-        /// The left matrix's stride along `m`.
-        a_stride,
-        /// The left matrix's stride along `k`.
-        a_k_stride,
-        /// The right matrix's stride along `n`.
-        b_stride,
-        /// The right matrix's stride along `k`.
-        b_k_stride,
-    }
-}
-
-/// The sizes of a [`Body::Matvec`](super::Body::Matvec).
-#[derive(Clone, Copy, Debug)]
-pub struct MatvecParams(pub MatmulParams, pub Team);
-
-impl MatvecParams {
-    /// The argument words, in order.
-    pub fn words(&self) -> Vec<u32> {
-        [self.0.words(), self.1.words()].concat()
     }
 }
 
@@ -44,6 +25,11 @@ pub struct Operand {
     pub binding: u8,
     /// From the batch index to its first element.
     pub batch: Access,
+    /// From a row of the left matrix, or a column of the right, to its distance from the first.
+    pub line: Access,
+    /// From a step of `k` to its distance from the first. With several axes here and in `line`, the
+    /// matrix can be the windows of an image, which makes the product a convolution.
+    pub step: Access,
     /// Whether its nearest elements in memory are neighbours along `k`.
     pub along_k: bool,
     /// Whether those can be loaded as aligned quads.
@@ -107,6 +93,8 @@ fn shared(vars: &Vars, program: &Program, [a, b]: &[Operand; 2]) -> String {
             .set("EXTENT", extent)
             .set("B", operand.binding)
             .set("ORIGIN", operand.batch.wgsl("batch"))
+            .set("LINE", operand.line.wgsl("line"))
+            .set("STEP", operand.step.wgsl("k"))
             .set("ALONG_K", operand.along_k)
             .set("QUADS", operand.quads)
             .render(include_str!("../wgsl/operand.wgsl"))

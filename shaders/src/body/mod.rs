@@ -3,7 +3,7 @@
 mod matmul;
 mod rows;
 
-pub use matmul::{MatmulParams, MatvecParams, Operand, Tile};
+pub use matmul::{MatmulParams, Operand, Tile};
 pub use rows::RowsParams;
 
 use crate::emit::Emitter;
@@ -32,7 +32,7 @@ pub enum Body {
         tile: Tile,
     },
     /// A product with few rows, in which a team shares each sum. Its program is one scalar wide.
-    /// Takes [`MatvecParams`].
+    /// Takes [`MatmulParams`] and a [`Team`].
     Matvec {
         /// The left and right matrices.
         operands: [Operand; 2],

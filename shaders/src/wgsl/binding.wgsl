@@ -1,4 +1,4 @@
-// One tensor: `load`, `load4`, `store`, `store4` and `gather`, all addressed in elements.
+// One tensor: `load`, `load4`, `store`, `store4`, `gather` and `scatter`, all addressed in elements.
 // A tensor past the binding limit is bound as several pages, and only `cell` and `set_cell` know.
 
 #for p in PAGES
@@ -19,6 +19,21 @@ fn set_bits_$B(at: u32, mask: u32, bits: u32) {
     if at / $PAGE_CELLS == $p {
         atomicAnd(&page${B}_$p[at % $PAGE_CELLS], ~mask);
         atomicOr(&page${B}_$p[at % $PAGE_CELLS], bits & mask);
+    }
+    #end
+}
+
+// Float atomics are not portable, so this retries until no other thread came between.
+fn scatter_add_$B(base: u32, index: u32, size: u32, stride: u32, value: $T) {
+    if index >= size || bitcast<u32>(value) == 0u { return; }
+    let at = base + index * stride;
+    var old = cell_$B(at);
+    #for p in PAGES
+    while at / $PAGE_CELLS == $p {
+        let sum = bitcast<u32>(bitcast<$T>(old) + value);
+        let outcome = atomicCompareExchangeWeak(&page${B}_$p[at % $PAGE_CELLS], old, sum);
+        if outcome.exchanged { return; }
+        old = outcome.old_value;
     }
     #end
 }
@@ -66,7 +81,7 @@ fn load_$B(at: u32) -> $T {
     #if HALF
     return unpack2x16float(cell_$B(at / 2u) >> (16u * (at & 1u))).x;
     #else
-    return cell_$B(at);
+    return bitcast<$T>(cell_$B(at));
     #end
 }
 
@@ -75,15 +90,18 @@ fn load4_$B(at: u32) -> vec4<$T> {
 }
 
 fn store_$B(at: u32, value: $T) {
+    // Wherever this is called, a tensor is atomic exactly when it holds halves.
     #if ATOMIC
-    set_bits_$B(at / 2u, 0xffffu << (16u * (at & 1u)), pack2x16float(vec2(value)));
-    #else
     #if HALF
-    // Never called: a half-precision tensor with scalar stores is atomic.
+    set_bits_$B(at / 2u, 0xffffu << (16u * (at & 1u)), pack2x16float(vec2(value)));
+    #end
     #else
-    set_cell_$B(at, value);
+    set_cell_$B(at, bitcast<$CELL>(value));
     #end
-    #end
+}
+
+fn scatter_$B(base: u32, index: u32, size: u32, stride: u32, value: $T) {
+    if index < size { store_$B(base + index * stride, value); }
 }
 
 fn store4_$B(at: u32, value: vec4<$T>) {

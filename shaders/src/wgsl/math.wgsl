@@ -56,6 +56,111 @@ fn log_f32(x: f32) -> f32 {
     return select(outside, log(x), x > 0.0);
 }
 
+fn sign_f32(x: f32) -> f32 {
+    return select(f32(x > 0.0) - f32(x < 0.0), 0.0, is_nan(x));
+}
+
+// Near 0, the series of 2·atanh(x / (2 + x)).
+fn log1p_f32(x: f32) -> f32 {
+    let z = x / (2.0 + x);
+    let s = z * z;
+    let near = 2.0 * z * (1.0 + s * (1.0 / 3.0 + s * (0.2 + s * (1.0 / 7.0 + s / 9.0))));
+    return select(log_f32(1.0 + x), near, abs(x) < 0.3);
+}
+
+fn expm1_f32(x: f32) -> f32 {
+    let near = x * (1.0 + x * (0.5 + x * (1.0 / 6.0 + x * (1.0 / 24.0 + x * (1.0 / 120.0 + x / 720.0)))));
+    return select(exp(x) - 1.0, near, abs(x) < 0.25);
+}
+
+// WGSL promises its accuracy only within one turn of 0. A turn is taken away in three parts, of
+// which the first two are short enough to multiply exactly.
+fn within_one_turn(x: f32) -> f32 {
+    let turns = round(x * 0.1591549431);
+    return fma(turns, -3.019915981e-7, fma(turns, -1.935005188e-3, fma(turns, -6.28125, x)));
+}
+
+fn sin_f32(x: f32) -> f32 {
+    let s = x * x;
+    return select(sin(within_one_turn(x)), x * (1.0 + s * (-1.0 / 6.0 + s / 120.0)), abs(x) < 0.25);
+}
+
+fn cos_f32(x: f32) -> f32 {
+    return cos(within_one_turn(x));
+}
+
+// WGSL's own may be off by 4096 units in the last place. This is the Taylor series within π/8.
+fn atan2_f32(y: f32, x: f32) -> f32 {
+    let small = min(abs(x), abs(y));
+    let large = max(abs(x), abs(y));
+    let ratio = select(select(small / large, 1.0, small == large), 0.0, small == 0.0);
+    let far = ratio > 0.4142135624;
+    let z = select(ratio, (ratio - 1.0) / (ratio + 1.0), far);
+    let s = z * z;
+    let series = 1.0 - s * (1.0 / 3.0 - s * (0.2 - s * (1.0 / 7.0 - s * (1.0 / 9.0 - s * (1.0 / 11.0 - s / 13.0)))));
+    var angle = z * series + select(0.0, 0.7853981634, far);
+    angle = select(angle, 1.5707963268 - angle, abs(y) > abs(x));
+    angle = select(angle, 3.1415926536 - angle, bitcast<i32>(x) < 0);
+    angle = select(angle, -angle, bitcast<i32>(y) < 0);
+    return select(angle, not_a_number(), is_nan(x) | is_nan(y));
+}
+
+// The quotient may be rounded across a whole number, which leaves the rest one step out.
+fn fmod_f32(a: f32, b: f32) -> f32 {
+    let size = abs(b);
+    var rest = fma(-floor(abs(a) / size), size, abs(a));
+    rest = select(rest, rest + size, rest < 0.0);
+    rest = select(rest, rest - size, rest >= size);
+    rest = select(rest, abs(a), abs(a) < size);
+    return select(select(rest, -rest, a < 0.0), not_a_number(), size == 0.0);
+}
+
+// Division by zero gives 0: a kernel cannot raise an error.
+fn quotient_u32(a: u32, b: u32) -> u32 {
+    return select(a / max(b, 1u), 0u, b == 0u);
+}
+
+fn quotient_i32(a: i32, b: i32) -> i32 {
+    return i32(quotient_u32(u32(abs(a)), u32(abs(b)))) * select(1, -1, (a ^ b) < 0);
+}
+
+fn fmod_u32(a: u32, b: u32) -> u32 {
+    return a % max(b, 1u);
+}
+
+fn fmod_i32(a: i32, b: i32) -> i32 {
+    return i32(fmod_u32(u32(abs(a)), u32(abs(b)))) * sign(a);
+}
+
+fn shift_left_u32(a: u32, bits: u32) -> u32 {
+    return select(a << (bits & 31u), 0u, bits > 31u);
+}
+
+fn shift_left_i32(a: i32, bits: i32) -> i32 {
+    return i32(shift_left_u32(u32(a), u32(bits)));
+}
+
+fn shift_right_u32(a: u32, bits: u32) -> u32 {
+    return select(a >> (bits & 31u), 0u, bits > 31u);
+}
+
+fn shift_right_i32(a: i32, bits: i32) -> i32 {
+    return a >> min(u32(bits), 31u);
+}
+
+fn sort_key_u32(x: u32) -> u32 {
+    return x;
+}
+
+fn sort_key_i32(x: i32) -> u32 {
+    return u32(x) ^ 0x80000000u;
+}
+
+fn sort_key_f32(x: f32) -> u32 {
+    let bits = select(0u, bitcast<u32>(x), is_nonzero(x));
+    return select(select(bits | 0x80000000u, ~bits, bits >= 0x80000000u), 0xffffffffu, is_nan(x));
+}
+
 fn sigmoid_f32(x: f32) -> f32 {
     let e = exp(-abs(x));
     return select(select(1.0, e, x < 0.0) / (1.0 + e), x, is_nan(x));

@@ -1,5 +1,6 @@
 //! Strided views. Every node's result is contiguous, and a view is a [`Layout`] over one.
 
+use super::Axis;
 use crate::shape::{MAX_RANK, Shape};
 
 /// Where each element of a view lies in its node's result.
@@ -60,6 +61,40 @@ impl Layout {
         self.offset = self.offset.wrapping_add(self.strides[axis].wrapping_mul(start as u32));
         self.shape[axis] = len;
         self
+    }
+
+    /// Every `step`th position of an axis.
+    pub(crate) fn step(mut self, axis: usize, step: usize) -> Self {
+        self.shape[axis] = self.shape[axis].div_ceil(step);
+        self.strides[axis] = self.strides[axis].wrapping_mul(step as u32);
+        self
+    }
+
+    pub(crate) fn flip(self, axis: usize) -> Self {
+        let size = self.shape[axis];
+        let mut layout = self.narrow(axis, size.saturating_sub(1), size);
+        layout.strides[axis] = layout.strides[axis].wrapping_neg();
+        layout
+    }
+
+    /// The region that indices of the shape `shape` pick from, at index 0 of `axis`, and that axis.
+    pub(crate) fn indexed(mut self, axis: usize, shape: Shape) -> (Self, Axis) {
+        let picked = Axis { size: self.shape[axis] as u32, stride: self.strides[axis] };
+        (self.shape, self.strides[axis]) = (shape, 0);
+        (self, picked)
+    }
+
+    /// Undoes [`Self::indexed`] for its axis.
+    pub(crate) fn restore(mut self, axis: usize, picked: Axis) -> Self {
+        (self.shape[axis], self.strides[axis]) = (picked.size as usize, picked.stride);
+        self
+    }
+
+    /// Only these axes, from address 0.
+    pub(crate) fn only(&self, axes: std::ops::Range<usize>) -> Self {
+        let mut layout = Self::repeated(self.shape[axes.clone()].into());
+        layout.strides[..axes.len()].copy_from_slice(&self.strides[axes]);
+        layout
     }
 
     /// Adds an axis along which every position shows the same element.
@@ -147,6 +182,10 @@ impl Walk {
     /// The size and stride of each axis, outermost first. There is at least one.
     pub(crate) fn axes(&self) -> impl DoubleEndedIterator<Item = (u32, u32)> + ExactSizeIterator {
         (0..usize::from(self.rank)).map(|axis| (self.sizes[axis], self.strides[axis]))
+    }
+
+    pub(crate) fn innermost_stride(&self) -> u32 {
+        self.strides[usize::from(self.rank) - 1]
     }
 
     /// Whether every position has the same address.

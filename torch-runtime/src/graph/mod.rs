@@ -6,4 +6,6 @@ mod trace;
 
 pub(crate) use frame::Frame;
 pub(crate) use layout::{Layout, Walk};
-pub(crate) use trace::{Edge, Extent, Geometry, Link, Node, NodeId, Op, Sizes, Trace};
+pub(crate) use trace::{
+    Axis, Edge, Extent, Geometry, Link, Node, NodeId, Op, Sizes, Trace, Writing,
+};

@@ -56,8 +56,24 @@ pub(crate) enum Op {
     /// Its operand's memory, or failing that new memory, for one `Write`.
     /// With `keep`, the old contents are needed.
     Claim { keep: bool },
-    /// Operands: a region of an `Empty` or a `Claim`, and what to put there. Gives the whole.
-    Write,
+    /// Operands: a region of an `Empty` or a `Claim`, what to put there, and for a scatter the
+    /// indices, as a `Gather` has them. Gives the whole.
+    Write(Writing),
+}
+
+/// How a write places its values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Writing {
+    Region,
+    Scatter,
+    ScatterAdd,
+}
+
+/// The size and stride of the axis that indices pick from.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Axis {
+    pub(crate) size: u32,
+    pub(crate) stride: u32,
 }
 
 /// A use of one node by another.
@@ -83,7 +99,7 @@ pub(crate) enum Link {
 pub(crate) struct Geometry {
     /// One for each node.
     pub(crate) extents: Vec<Extent>,
-    /// One for each edge whose link is not [`Link::Same`]. A matrix's covers its batch axes.
+    /// One for each edge whose link is not [`Link::Same`].
     pub(crate) walks: Vec<Walk>,
 }
 
@@ -93,18 +109,19 @@ pub(crate) struct Extent {
     /// The elements of its result.
     pub(crate) numel: u32,
     pub(crate) sizes: Sizes,
-    /// The position of each operand's walk.
-    pub(crate) walks: [Option<u32>; 3],
+    /// The position of each operand's walk. A product has three for each: all its batch axes come
+    /// first, then its rows or columns, then its `k` axes.
+    pub(crate) walks: [Option<u32>; 6],
 }
 
 /// The sizes that only some primitives have.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Sizes {
     None,
-    Gather { size: u32, stride: u32 },
+    Gather(Axis),
     Reduce(Frame),
     Matmul(MatmulParams),
-    Write { count: u32 },
+    Write { count: u32, axis: Axis },
 }
 
 impl Geometry {
@@ -119,7 +136,7 @@ impl Geometry {
     /// The elements that the node computes.
     pub(crate) fn count(&self, node: NodeId) -> u32 {
         match self.extent(node) {
-            Extent { sizes: Sizes::Write { count }, .. } => *count,
+            Extent { sizes: Sizes::Write { count, .. }, .. } => *count,
             Extent { numel, .. } => *numel,
         }
     }
@@ -127,7 +144,7 @@ impl Geometry {
     /// Whether a node has the same sizes in `other`, which has the same structure.
     pub(crate) fn agrees_on(&self, other: &Self, node: NodeId) -> bool {
         self.extent(node) == other.extent(node)
-            && (0..3).all(|operand| self.walk(node, operand) == other.walk(node, operand))
+            && (0..6).all(|operand| self.walk(node, operand) == other.walk(node, operand))
     }
 }
 

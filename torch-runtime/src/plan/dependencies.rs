@@ -71,7 +71,7 @@ impl Dependencies {
         match nodes[id as usize].op {
             Op::Input { .. } | Op::Const | Op::Iota | Op::Empty => false,
             Op::Claim { .. } => self.claims[id as usize] == Some(Claimed::Copy),
-            Op::Map(_) | Op::Gather | Op::Reduce { .. } | Op::Matmul | Op::Write => true,
+            Op::Map(_) | Op::Gather | Op::Reduce { .. } | Op::Matmul | Op::Write(_) => true,
         }
     }
 
@@ -83,7 +83,7 @@ impl Dependencies {
         let same_element = |reader: NodeId| {
             let reader = &nodes[reader as usize];
             whole
-                && matches!(reader.op, Op::Map(_) | Op::Write)
+                && matches!(reader.op, Op::Map(_) | Op::Write(_))
                 && reader.operands.iter().all(|edge| edge.node != old || edge.link == Link::Same)
         };
         if nodes[old as usize].output || nodes[old as usize].op == (Op::Input { donated: false }) {
@@ -141,7 +141,7 @@ fn bond(producer: Op, user: Op, position: usize, link: Link) -> Bond {
     let in_register = matches!(producer, Op::Map(_) | Op::Gather | Op::Reduce { .. } | Op::Matmul);
     let takes_register = match user {
         Op::Map(_) | Op::Reduce { .. } => true,
-        Op::Gather | Op::Write => position == 1,
+        Op::Gather | Op::Write(_) => position > 0,
         _ => false,
     };
     match link {

@@ -70,7 +70,8 @@ impl Group {
         let loaded =
             edges().map(|edge| edge.node).filter(|&id| !self.contains(id)).filter(in_memory);
         // A write's memory is counted already, as its first operand.
-        let stored = self.nodes.iter().copied().filter(|&id| nodes[id as usize].op != Op::Write);
+        let stored =
+            self.nodes.iter().copied().filter(|&id| !matches!(nodes[id as usize].op, Op::Write(_)));
         let mut bound: Vec<_> =
             loaded.chain(stored.filter(|&id| self.stores(id, nodes, graph))).collect();
         bound.sort_unstable();

@@ -40,11 +40,12 @@ pub(crate) fn describe<'a>(
             Sizes::Matmul(sizes) => 2 * u64::from(trace.geometry.count(id)) * u64::from(sizes.k),
             Sizes::Reduce(frame) => u64::from(frame.rows()) * u64::from(frame.cols),
             Sizes::None => trace.geometry.count(id).into(),
-            Sizes::Gather { .. } | Sizes::Write { .. } => 0,
+            Sizes::Gather(_) | Sizes::Write { .. } => 0,
         });
         let anchor = site(group.anchor);
         let event = KernelEvent {
-            name: ops.join("+"),
+            name: ops.join("+") + if anchor.backward { " (backward)" } else { "" },
+            backward: anchor.backward,
             span: None,
             location: anchor.location,
             gpu: None,

@@ -38,6 +38,8 @@ pub struct KernelEvent {
     pub name: String,
     /// The position in [`Profile::spans`] of the innermost span that it is charged to.
     pub span: Option<usize>,
+    /// Whether it computes gradients. It is then charged to the op that they are the gradients of.
+    pub backward: bool,
     /// The line that it is charged to.
     pub location: &'static Location<'static>,
     /// When it ran, from the start of the profile's first kernel. `None` if the device has no

@@ -35,6 +35,18 @@ impl Call {
         Self { outermost }
     }
 
+    /// Runs the user's code from inside an op, so that the ops which it calls have their own lines.
+    pub(crate) fn suspended<R>(f: impl FnOnce() -> R) -> R {
+        struct Resume(Option<Current>);
+        impl Drop for Resume {
+            fn drop(&mut self) {
+                CURRENT.set(self.0);
+            }
+        }
+        let _resume = Resume(CURRENT.take());
+        f()
+    }
+
     fn current() -> Current {
         CURRENT.get().expect("nodes are recorded inside an op")
     }
@@ -68,11 +80,13 @@ pub(crate) struct Site {
     /// The innermost scope that the user wrote.
     pub(crate) scope: Option<&'static ScopeInfo>,
     pub(crate) span: Option<Arc<SpanNode>>,
+    /// Whether the node is part of the gradient of the op at this site.
+    pub(crate) backward: bool,
 }
 
 impl Site {
     pub(super) fn here(scope: Option<&'static ScopeInfo>) -> Self {
         let Current { op, location, number } = Call::current();
-        Self { op, location, call: number, scope, span: span::current() }
+        Self { op, location, call: number, scope, span: span::current(), backward: false }
     }
 }

@@ -9,7 +9,9 @@ use torch_shaders::MatmulParams;
 
 use super::ScopeId;
 use super::recording::{Prim, Recorded, View};
-use crate::graph::{Edge, Extent, Frame, Layout, Link, Node, NodeId, Op, Sizes, Trace};
+use crate::graph::{
+    Edge, Extent, Frame, Layout, Link, Node, NodeId, Op, Sizes, Trace, Walk, Writing,
+};
 use crate::memory::Block;
 
 /// A trace, with what ties it to its recording.
@@ -117,7 +119,7 @@ impl Extraction {
         }
 
         let operand = |position: usize| &from.views[node.operands[position] as usize].layout;
-        let mut words = [0; 3];
+        let (mut words, mut walks) = ([0; 3], [None; 6]);
         let (op, sizes) = match node.prim {
             _ if node.stored.is_some() => (Op::Input { donated: false }, Sizes::None),
             Prim::Input => unreachable!("an input is stored for as long as it can be reached"),
@@ -127,33 +129,43 @@ impl Extraction {
             }
             Prim::Iota => (Op::Iota, Sizes::None),
             Prim::Map(op) => (Op::Map(op), Sizes::None),
-            Prim::Gather { size, stride } => (Op::Gather, Sizes::Gather { size, stride }),
+            Prim::Gather(_, axis) => (Op::Gather, Sizes::Gather(axis)),
             Prim::Reduce(op, frame) => (
                 Op::Reduce { op, frame: self.number(frame), split: frame.parts() > 1 },
                 Sizes::Reduce(frame),
             ),
-            Prim::Matmul => (Op::Matmul, Sizes::Matmul(matmul_sizes(operand(0), operand(1)))),
+            Prim::Matmul(ranks) => {
+                let axes = matrix_axes(operand(0), operand(1), ranks);
+                walks = axes.each_ref().map(|axes| self.add(axes.walk()));
+                let [batch, _, m, n, k, _] = axes.each_ref().map(|axes| axes.shape.numel() as u32);
+                (Op::Matmul, Sizes::Matmul(MatmulParams { batch, m, n, k }))
+            }
             Prim::Empty => (Op::Empty, Sizes::None),
             Prim::Claim { keep } => (Op::Claim { keep }, Sizes::None),
-            Prim::Write => (Op::Write, Sizes::Write { count: operand(0).shape.numel() as u32 }),
+            Prim::Write(writing, _, axis) => {
+                (Op::Write(writing), Sizes::Write { count: operand(0).shape.numel() as u32, axis })
+            }
         };
 
         let mut frame = match op {
             Op::Reduce { frame, split: false, .. } => Some(frame),
             _ => None,
         };
-        let (mut operands, mut walks) = (SmallVec::new(), [None; 3]);
+        let mut operands = SmallVec::new();
         for (position, &view) in node.operands.iter().enumerate().filter(|_| node.stored.is_none())
         {
             let View { node: source, layout, .. } = &from.views[view as usize];
             let (id, source) = (self.marks[*source as usize].id, &from.nodes[*source as usize]);
             let walk = match op {
-                Op::Matmul => Some(batch_axes(*layout).walk()),
-                Op::Gather if position == 0 => Some(layout.walk()),
+                Op::Matmul => None,
+                Op::Gather | Op::Write(Writing::Scatter | Writing::ScatterAdd) if position == 0 => {
+                    Some(layout.walk())
+                }
                 _ if matches!(source.prim, Prim::Const(_)) || layout.covers(source.numel) => None,
                 _ => Some(layout.walk()),
             };
             let link = match (&walk, self.frame_of[id as usize]) {
+                _ if op == Op::Matmul => Link::Strided,
                 (None, rows) => {
                     frame = frame.or(rows.filter(|_| matches!(op, Op::Map(_))));
                     Link::Same
@@ -166,8 +178,7 @@ impl Extraction {
                 (Some(_), _) => Link::Strided,
             };
             if let Some(walk) = walk {
-                walks[position] = Some(self.trace.geometry.walks.len() as u32);
-                self.trace.geometry.walks.push(walk);
+                walks[position] = self.add(walk);
             }
             words[position] = layout.offset;
             operands.push(Edge { node: id, link });
@@ -181,6 +192,11 @@ impl Extraction {
         self.trace.words.push(words);
         self.recorded.push(at);
         self.frame_of.push(frame);
+    }
+
+    fn add(&mut self, walk: Walk) -> Option<u32> {
+        self.trace.geometry.walks.push(walk);
+        Some(self.trace.geometry.walks.len() as u32 - 1)
     }
 
     fn number(&mut self, frame: Frame) -> u32 {
@@ -212,24 +228,16 @@ impl Extraction {
     }
 }
 
-fn batch_axes(matrices: Layout) -> Layout {
-    let rank = matrices.shape.len();
-    matrices.remove(rank - 1).remove(rank - 2)
-}
-
-fn matmul_sizes(a: &Layout, b: &Layout) -> MatmulParams {
-    let (rows, cols) = (a.shape.len() - 2, a.shape.len() - 1);
-    let stride = |layout: &Layout, axis: usize| {
-        if layout.shape[axis] == 1 { 0 } else { layout.strides[axis] }
-    };
-    MatmulParams {
-        batch: a.shape[..rows].iter().product::<usize>() as u32,
-        m: a.shape[rows] as u32,
-        n: b.shape[cols] as u32,
-        k: a.shape[cols] as u32,
-        a_stride: stride(a, rows),
-        a_k_stride: stride(a, cols),
-        b_stride: stride(b, cols),
-        b_k_stride: stride(b, rows),
-    }
+/// The batch axes of both operands of a product, then their rows and columns, then their `k` axes.
+fn matrix_axes(a: &Layout, b: &Layout, ranks: [u8; 4]) -> [Layout; 6] {
+    let [rows, a_k, b_k, cols] = ranks.map(usize::from);
+    let batch = a.shape.len() - rows - a_k;
+    [
+        Layout { offset: a.offset, ..a.only(0..batch) },
+        Layout { offset: b.offset, ..b.only(0..batch) },
+        a.only(batch..batch + rows),
+        b.only(batch + b_k..batch + b_k + cols),
+        a.only(batch + rows..batch + rows + a_k),
+        b.only(batch..batch + b_k),
+    ]
 }

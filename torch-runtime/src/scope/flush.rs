@@ -96,14 +96,17 @@ impl Recording {
 
     /// Lets go of what finished scopes recorded. Nothing can reach it once their escapes have run.
     fn sweep(&mut self, is_open: &dyn Fn(ScopeId) -> bool) {
-        let Lists { nodes, views, borrowed, .. } = &mut self.lists;
+        let Lists { nodes, views, joints, borrowed, .. } = &mut self.lists;
         borrowed.clear();
+        joints.truncate(
+            joints.iter().rposition(|joint| is_open(joint.holder)).map_or(0, |at| at + 1),
+        );
         nodes[self.swept..]
             .iter_mut()
             .filter(|node| !is_open(node.holder))
             .for_each(|node| node.stored = None);
         nodes.truncate(nodes.iter().rposition(|node| is_open(node.holder)).map_or(0, |at| at + 1));
         views.truncate(views.iter().rposition(|view| is_open(view.holder)).map_or(0, |at| at + 1));
-        (self.swept, self.backlog) = (nodes.len(), 0);
+        (self.swept, self.backlog, self.finished) = (nodes.len(), 0, 0);
     }
 }

@@ -5,8 +5,10 @@ mod call;
 mod extract;
 mod flush;
 mod info;
+mod moves;
 mod recording;
 mod stack;
+mod tape;
 mod value;
 
 pub(crate) use arenas::ArenaLog;
@@ -15,6 +17,7 @@ pub(crate) use call::{Call, Site};
 pub use info::{ScopeInfo, Variable};
 pub(crate) use recording::{Prim, View, ViewId};
 pub(crate) use stack::{Entry, Exit, Handle, ScopeId, with_stack};
+pub(crate) use tape::{Flow, Forward, Joint};
 pub(crate) use value::Value;
 
 use crate::device::{Device, current};

@@ -8,11 +8,12 @@ use torch_shaders::{DType, MapOp, ReduceOp};
 
 use super::call::Site;
 use super::extract::Extraction;
+use super::tape::{Flow, Joint};
 use super::value::{Ticket, Value};
 use super::{ScopeId, ScopeInfo};
 use crate::device::Device;
 use crate::error::Error;
-use crate::graph::{Frame, Layout};
+use crate::graph::{Axis, Frame, Layout, Writing};
 use crate::memory::Block;
 use crate::shape::Shape;
 
@@ -26,15 +27,25 @@ pub(crate) enum Prim {
     Const(u32),
     Iota,
     Map(MapOp),
-    Gather { size: u32, stride: u32 },
+    /// With the axis's position in the table.
+    Gather(u8, Axis),
     Reduce(ReduceOp, Frame),
-    Matmul,
+    /// How many trailing axes are the rows and `k` of the left operand, and `k` and the columns of
+    /// the right. Those before them are the batch.
+    Matmul([u8; 4]),
     Empty,
-    Claim { keep: bool },
-    Write,
+    Claim {
+        keep: bool,
+    },
+    /// For a scatter, with its axis as a `Gather` has it.
+    Write(Writing, u8, Axis),
 }
 
 impl Prim {
+    pub(crate) const PLAIN_MATMUL: Self = Self::Matmul([1; 4]);
+    pub(crate) const WRITE_REGION: Self =
+        Self::Write(Writing::Region, 0, Axis { size: 0, stride: 0 });
+
     /// Whether kernels compute it where it is used, so that it never has memory.
     pub(super) fn is_virtual(self) -> bool {
         matches!(self, Self::Const(_) | Self::Iota)
@@ -63,6 +74,7 @@ pub(crate) struct View {
     pub(crate) node: u32,
     pub(crate) dtype: DType,
     pub(crate) layout: Layout,
+    pub(crate) flow: Flow,
     pub(super) holder: ScopeId,
 }
 
@@ -104,6 +116,8 @@ pub(super) struct Recording {
     pub(super) swept: usize,
     /// How many nodes finished inner scopes have recorded since the last run.
     pub(super) backlog: usize,
+    /// How many such scopes there were.
+    pub(super) finished: usize,
     pub(super) lists: Lists,
 }
 
@@ -112,6 +126,7 @@ pub(super) struct Recording {
 pub(super) struct Lists {
     pub(super) nodes: Vec<Recorded>,
     pub(super) views: Vec<View>,
+    pub(super) joints: Vec<Joint>,
     pub(super) escapes: Vec<Escaped>,
     /// Nodes that an outer scope has reached by lifting a pending value.
     pub(super) borrowed: Vec<u32>,
@@ -136,6 +151,7 @@ impl Recording {
             first_ticket: 0,
             swept: 0,
             backlog: 0,
+            finished: 0,
             lists,
         }
     }
@@ -180,8 +196,13 @@ impl Recording {
             Prim::Const(_) => (1, Layout::repeated(shape)),
             _ => (numel as u32, Layout::contiguous(shape)),
         };
-        let view =
-            self.push_view(View { node: self.lists.nodes.len() as u32, dtype, layout, holder });
+        let view = self.push_view(View {
+            node: self.lists.nodes.len() as u32,
+            dtype,
+            layout,
+            flow: Flow::None,
+            holder,
+        });
         let operands = SmallVec::from_slice(operands);
         self.lists.nodes.push(Recorded {
             prim,
@@ -251,6 +272,7 @@ impl Recording {
         }
         lists.nodes.clear();
         lists.views.clear();
+        lists.joints.clear();
         lists.escapes.clear();
         lists.borrowed.clear();
         lists

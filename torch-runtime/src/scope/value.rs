@@ -24,6 +24,8 @@ pub(crate) struct Value {
     pub(crate) dtype: DType,
     /// The line that made or escaped it.
     pub(crate) origin: &'static Location<'static>,
+    /// The recording, if any, in which it was escaped from a value that needed a gradient.
+    pub(super) cut_in: Option<u64>,
     /// Where it waits until it has an outcome.
     pub(super) pending: Option<Ticket>,
     outcome: OnceLock<Result<Arc<Block>>>,
@@ -51,12 +53,14 @@ impl Value {
         shape: Shape,
         dtype: DType,
         pending: Option<Ticket>,
+        cut_in: Option<u64>,
     ) -> Arc<Self> {
         let value = Self {
             device,
             shape,
             dtype,
             origin: Call::location(),
+            cut_in,
             pending,
             outcome: OnceLock::new(),
             waiting: Mutex::default(),
@@ -72,7 +76,7 @@ impl Value {
         dtype: DType,
         outcome: Result<Arc<Block>>,
     ) -> Arc<Self> {
-        let value = Self::new(device, shape, dtype, None);
+        let value = Self::new(device, shape, dtype, None, None);
         let _ = value.outcome.set(outcome);
         value
     }

@@ -1,7 +1,7 @@
 //! What the macros call besides the guard. Most of it exists to give a mistake a good error.
 
 use super::operand::Arg;
-use super::{Escape, Scope, Temp, Tensor};
+use super::{Escape, Param, Scope, Temp, Tensor};
 use crate::scope::Call;
 
 /// The integer types that a budget can have.
@@ -45,7 +45,7 @@ impl<E: From<crate::Error>> FromError for E {
 /// What `lift!`, `scope!(<…>)` and a scoped function's parameters can bring into the scope `'s`.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be lifted into a scope",
-    label = "expected a `Tensor`",
+    label = "expected a `Tensor` or a `Param`",
     note = "only tensors need lifting; use any other value as it is"
 )]
 pub trait Lift<'s> {
@@ -64,6 +64,13 @@ pub trait Lift<'s> {
 impl Lift<'_> for Tensor {
     fn lifted(&self) -> Arg<'_> {
         Arg::Tensor(self)
+    }
+}
+
+#[diagnostic::do_not_recommend]
+impl Lift<'_> for Param {
+    fn lifted(&self) -> Arg<'_> {
+        Arg::Param(self)
     }
 }
 

@@ -1,6 +1,7 @@
 //! What users hold: the owned [`Tensor`], the scoped [`Temp`], and the ops on both.
 
 mod assign;
+pub mod autograd;
 mod create;
 mod display;
 mod element;
@@ -10,6 +11,7 @@ pub(crate) mod guard;
 mod operand;
 mod ops;
 mod owned;
+mod param;
 mod read;
 mod temp;
 
@@ -17,8 +19,9 @@ pub use create::{Steps, arange, eye, full, ones, rand, randn, scalar, tensor, ze
 pub use element::Element;
 pub use escape::Escape;
 pub use operand::{Number, Operand};
-pub use ops::Attention;
+pub use ops::{Attention, Conv, Index, Indices, Joinable, Pair, Reduction, Window, cat, stack};
 pub use owned::Tensor;
+pub use param::Param;
 pub use read::Read;
 pub use temp::{Scope, Temp};
 

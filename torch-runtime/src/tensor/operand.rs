@@ -2,14 +2,14 @@
 
 use torch_shaders::DType;
 
-use super::{Scope, Temp, Tensor, misuse};
+use super::{Param, Scope, Temp, Tensor, misuse};
 use crate::scope::Prim;
 use crate::shape::Shape;
 
-/// What an op in the scope `'s` can take: a `Temp`, a `Tensor`, a reference to either, or a [`Number`].
+/// What an op in the scope `'s` can take: a `Temp`, `Tensor` or `Param`, a reference to one, or a [`Number`].
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a tensor or a number",
-    label = "expected a `Temp`, a `Tensor`, a reference to one, or a number"
+    label = "expected a `Temp`, `Tensor` or `Param`, a reference to one, or a number"
 )]
 pub trait Operand<'s>: sealed::AsArg {}
 
@@ -20,12 +20,13 @@ pub trait Number: Copy + sealed::AsScalar {}
 pub(super) use sealed::{Arg, Scalar};
 
 mod sealed {
-    use super::{Temp, Tensor};
+    use super::{Param, Temp, Tensor};
 
     #[derive(Clone, Copy, Debug)]
     pub enum Arg<'a> {
         Temp(Temp<'a>),
         Tensor(&'a Tensor),
+        Param(&'a Param),
         Number(Scalar),
     }
 
@@ -56,6 +57,13 @@ impl Operand<'_> for Tensor {}
 impl sealed::AsArg for Tensor {
     fn arg(&self) -> Arg<'_> {
         Arg::Tensor(self)
+    }
+}
+
+impl Operand<'_> for Param {}
+impl sealed::AsArg for Param {
+    fn arg(&self) -> Arg<'_> {
+        Arg::Param(self)
     }
 }
 
@@ -155,6 +163,7 @@ impl Arg<'_> {
         match self {
             Self::Temp(temp) => (temp.shape(), temp.dtype()),
             Self::Tensor(tensor) => (tensor.shape(), tensor.dtype()),
+            Self::Param(param) => (param.shape(), param.dtype()),
             Self::Number(number) => (Shape::default(), number.dtype()),
         }
     }

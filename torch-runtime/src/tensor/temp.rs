@@ -28,19 +28,19 @@ enum TempWithoutEscape {}
 #[derive(Clone, Copy)]
 pub struct Temp<'s> {
     pub(super) handle: Handle,
-    within: Within<'s>,
+    _within: Within<'s>,
 }
 
 /// An open scope. A helper gets one from [`Temp::scope`], to lift tensors and create values.
 #[derive(Clone, Copy)]
 pub struct Scope<'s> {
     pub(super) id: ScopeId,
-    within: Within<'s>,
+    _within: Within<'s>,
 }
 
 impl<'s> Temp<'s> {
     pub(super) fn new(handle: Handle) -> Self {
-        Self { handle, within: (PhantomData, []) }
+        Self { handle, _within: (PhantomData, []) }
     }
 
     /// The scope that this belongs to.
@@ -84,7 +84,7 @@ impl<'s> Temp<'s> {
 
 impl<'s> Scope<'s> {
     pub(super) fn new(id: ScopeId) -> Self {
-        Self { id, within: (PhantomData, []) }
+        Self { id, _within: (PhantomData, []) }
     }
 
     /// The device that it runs on.
@@ -122,6 +122,7 @@ impl<'s> Scope<'s> {
                 self.expect_device(&value.device);
                 Temp::new(with_stack(|stack| stack.lift(self.id, value)))
             }
+            Arg::Param(param) => param.leaf_in(self),
             Arg::Number(number) => self.constant(number, number.dtype(), Shape::default()),
         }
     }

@@ -3,13 +3,13 @@
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 use torch_shaders::{
-    Access, ArgSpace, Binding, Body, DType, Expr, Kernel, Level, Program, Run, Store, Value,
-    ValueId, Width,
+    Access, ArgSpace, Binding, Body, DType, Destination, Expr, Indexed, Kernel, Level, Program,
+    Run, Store, Value, ValueId, Width,
 };
 
 use super::{Context, Launch, Patch, Place};
 use crate::error::{Error, Result};
-use crate::graph::{Link, NodeId, Op, Sizes, Walk};
+use crate::graph::{Axis, Link, NodeId, Op, Sizes, Walk, Writing};
 
 pub(super) struct Builder<'a> {
     cx: Context<'a>,
@@ -49,22 +49,21 @@ impl<'a> Builder<'a> {
             ),
             (Op::Reduce { op, .. }, _) => Expr::Reduce(op, self.operand(id, 0, Level::Element)),
             (Op::Matmul, _) => Expr::Product,
-            (Op::Gather, Sizes::Gather { size, stride }) => {
-                let address = Expr::Address(self.access(id, 0, level));
-                let (base, index) =
-                    (self.push(address, DType::U32, level), self.operand(id, 1, level));
-                let args = self.args.len() as u16;
-                self.args.extend([size, stride]);
-                Expr::Gather { binding: self.bind_node(node.operands[0].node), base, index, args }
+            (Op::Gather, Sizes::Gather(axis)) => {
+                Expr::Gather(self.bind_node(node.operands[0].node), self.indexed(id, axis, level))
             }
             (Op::Claim { .. }, _) => {
                 let old = self.operand(id, 0, level);
                 return self.define(id, old, level);
             }
-            (Op::Write, _) => {
-                let value = self.operand(id, 1, level);
-                let (binding, access) = (self.bind_node(id), self.access(id, 0, level));
-                return self.program.stores.push(Store { binding, access, value, level });
+            (Op::Write(writing), Sizes::Write { axis, .. }) => {
+                let to = match writing {
+                    Writing::Region => Destination::Own(self.access(id, 0, level)),
+                    Writing::Scatter => Destination::Scatter(self.indexed(id, axis, level)),
+                    Writing::ScatterAdd => Destination::ScatterAdd(self.indexed(id, axis, level)),
+                };
+                let (value, binding) = (self.operand(id, 1, level), self.bind_node(id));
+                return self.program.stores.push(Store { binding, to, value, level });
             }
             (op, _) => unreachable!("{op:?} is no work for a kernel"),
         };
@@ -82,7 +81,12 @@ impl<'a> Builder<'a> {
     }
 
     pub(super) fn store(&mut self, binding: u8, value: ValueId, level: Level) {
-        self.program.stores.push(Store { binding, access: Access::Flat, value, level });
+        self.program.stores.push(Store {
+            binding,
+            to: Destination::Own(Access::Flat),
+            value,
+            level,
+        });
     }
 
     pub(super) fn push(&mut self, expr: Expr, dtype: DType, level: Level) -> ValueId {
@@ -116,10 +120,24 @@ impl<'a> Builder<'a> {
         value
     }
 
+    /// The addresses in the first operand of `user` that its last operand picks.
+    fn indexed(&mut self, user: NodeId, axis: Axis, level: Level) -> Indexed {
+        let base = self.access(user, 0, level);
+        let index = self.operand(user, self.cx.trace.node(user).operands.len() - 1, level);
+        let args = self.args.len() as u16;
+        self.args.extend([axis.size, axis.stride]);
+        Indexed { base, index, args }
+    }
+
     /// The addresses of the operand at `position` of `user`.
     pub(super) fn access(&mut self, user: NodeId, position: usize, level: Level) -> Access {
         let Some(walk) = self.cx.trace.geometry.walk(user, position) else { return Access::Flat };
-        let args = self.patched_arg(user, position);
+        let args = self.args.len() as u16;
+        match position < self.cx.trace.node(user).operands.len() {
+            true => drop(self.patched_arg(user, position)),
+            // The inner axes of a matrix have no offset of their own.
+            false => self.args.push(0),
+        }
         self.args.extend(walk.axes().flat_map(|(size, stride)| [size, stride]).skip(1));
         let wide = self.program.width == Width::Quad && level == Level::Element;
         Access::Strided {

@@ -12,7 +12,7 @@ pub(super) fn lower(cx: Context) -> Result<Step> {
     // A last, partial quad is harmless only where it runs into a whole tensor's padding.
     let pads = cx.group.nodes.iter().all(|&id| match cx.trace.node(id).op {
         Op::Gather => false,
-        Op::Write if geometry.walk(id, 0).is_some() => false,
+        Op::Write(_) if geometry.walk(id, 0).is_some() => false,
         _ => (0..3).filter_map(|operand| geometry.walk(id, operand)).all(Walk::is_uniform),
     });
     let quads = pads || (count >= LARGE_WORK && count.is_multiple_of(4));

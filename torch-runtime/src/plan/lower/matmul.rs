@@ -1,6 +1,6 @@
 //! Lowers a matrix product and its epilogue, choosing the kernel and tile by shape.
 
-use torch_shaders::{Body, Level, MatmulParams, MatvecParams, Operand, THREADS, Team, Tile, Width};
+use torch_shaders::{Body, Level, MatmulParams, Operand, THREADS, Team, Tile, Width};
 
 use super::{Builder, Context, Step};
 use crate::error::Result;
@@ -56,29 +56,32 @@ fn matvec(cx: Context, sizes: MatmulParams) -> Result<Step> {
     let lanes = k.div_ceil(8).min((8 * BUSY_GRID * THREADS).div_ceil(teams).max(8)).max(k >> 14);
     let team =
         if b.along_k { Team::adjacent(lanes) } else { Team::interleaved(lanes.min(THREADS / 2)) };
-    let params = MatvecParams(sizes, team).words();
+    let params = [sizes.words(), team.words()].concat();
     Ok(builder
         .finish(Body::Matvec { operands: [a, b], rows }, params, team.workgroups(teams))?
         .into())
 }
 
 fn operands(cx: Context, builder: &mut Builder, sizes: MatmulParams) -> [Operand; 2] {
-    let MatmulParams { m, n, k, a_stride, a_k_stride, b_stride, b_k_stride, .. } = sizes;
     let id = cx.group.anchor;
-    [(0, m, a_stride, a_k_stride), (1, n, b_stride, b_k_stride)].map(
-        |(position, extent, stride, k_stride)| {
-            let along_k = stride == 0 || (k_stride != 0 && k_stride < stride);
-            let (len, step, across) =
-                if along_k { (k, k_stride, stride) } else { (extent, stride, k_stride) };
-            let starts_aligned = cx.trace.geometry.walk(id, position).is_some_and(|batch| {
-                batch.aligned && batch.axes().all(|(_, stride)| stride % 4 == 0)
-            });
-            Operand {
-                binding: builder.bind_node(cx.trace.node(id).operands[position].node),
-                batch: builder.access(id, position, Level::Row),
-                along_k,
-                quads: step == 1 && len % 4 == 0 && across % 4 == 0 && starts_aligned,
-            }
-        },
-    )
+    [(0, sizes.m), (1, sizes.n)].map(|(position, extent)| {
+        let positions = [position, position + 2, position + 4];
+        let [batch, line, step] =
+            positions.map(|at| cx.trace.geometry.walk(id, at).expect("a product has every walk"));
+        let (line_stride, k_stride) = (line.innermost_stride(), step.innermost_stride());
+        let along_k = line_stride == 0 || (k_stride != 0 && k_stride < line_stride);
+        let (len, near, far) = if along_k { (sizes.k, step, line) } else { (extent, line, step) };
+        let aligned =
+            batch.aligned && batch.axes().chain(far.axes()).all(|(_, stride)| stride % 4 == 0);
+        let [batch, line, step] = positions.map(|at| builder.access(id, at, Level::Row));
+        let binding = builder.bind_node(cx.trace.node(id).operands[position].node);
+        Operand {
+            binding,
+            batch,
+            line,
+            step,
+            along_k,
+            quads: aligned && len % 4 == 0 && near.axes().eq([(len, 1)]),
+        }
+    })
 }

@@ -1,18 +1,27 @@
-//! Scaled dot-product attention.
+//! Scaled dot-product attention, and rotary position embedding.
 
 use torch_macros::tensor_ops;
 use torch_shaders::DType;
 
-use crate::tensor::operand::Arg;
-use crate::tensor::{Operand, Temp, misuse};
+use crate::tensor::operand::{Arg, Scalar};
+use crate::tensor::{Operand, Param, Temp, Tensor, misuse};
 
 /// The options of [`Temp::scaled_dot_product_attention`]. By default every query sees every key.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Attention<'a> {
     causal_from: Option<usize>,
-    mask: Option<Arg<'a>>,
+    mask: Option<Mask<'a>>,
     scale: Option<f64>,
+    dropout: f64,
+}
+
+#[derive(Clone, Debug)]
+enum Mask<'a> {
+    InScope(Temp<'a>),
+    Owned(Tensor),
+    Learnt(Param),
+    Number(Scalar),
 }
 
 impl<'a> Attention<'a> {
@@ -28,8 +37,19 @@ impl<'a> Attention<'a> {
 
     /// A mask that broadcasts to `[…, queries, keys]`. A `Bool` one is true where a query may look,
     /// and a float one is added to the scores.
-    pub fn mask(self, mask: &'a impl Operand<'a>) -> Self {
-        Self { mask: Some(mask.arg()), ..self }
+    pub fn mask(self, mask: impl Operand<'a>) -> Self {
+        let mask = match mask.arg() {
+            Arg::Temp(temp) => Mask::InScope(Temp::new(temp.handle)),
+            Arg::Tensor(tensor) => Mask::Owned(tensor.clone()),
+            Arg::Param(param) => Mask::Learnt(param.clone()),
+            Arg::Number(number) => Mask::Number(number),
+        };
+        Self { mask: Some(mask), ..self }
+    }
+
+    /// The probability that each weight is dropped. Leave it at 0 outside training.
+    pub fn dropout(self, dropout: f64) -> Self {
+        Self { dropout, ..self }
     }
 
     /// What the scores are multiplied by, in place of one over the root of the head size.
@@ -67,7 +87,13 @@ impl<'s> Temp<'s> {
 
         let mut scores = self.grouped_matmul(key.transpose(-1, -2)).widened()
             * options.scale.unwrap_or((size as f64).powf(-0.5));
-        if let Some(mask) = options.mask {
+        if let Some(mask) = &options.mask {
+            let mask = match mask {
+                Mask::InScope(temp) => Arg::Temp(*temp),
+                Mask::Owned(tensor) => Arg::Tensor(tensor),
+                Mask::Learnt(param) => Arg::Param(param),
+                Mask::Number(number) => Arg::Number(*number),
+            };
             let mask = scores.scope().innermost(&[mask]).bring(mask).expand(scores.shape());
             scores = if mask.dtype() == DType::Bool {
                 mask.where_cond(scores, f32::NEG_INFINITY)
@@ -80,10 +106,29 @@ impl<'s> Temp<'s> {
             scores = scores.masked_fill(hidden, f32::NEG_INFINITY);
         }
         if keys > 0 && queries > 0 {
-            let weights = (scores - scores.max_dim(-1, true).maximum(f32::MIN)).exp();
-            scores = weights * weights.sum_dim(-1, true).maximum(f32::MIN_POSITIVE).reciprocal();
+            // A sum is at least 1, unless its whole row is hidden.
+            let weights = (scores - scores.detach().max_dim(-1, true).maximum(f32::MIN)).exp();
+            scores = weights * weights.sum_dim(-1, true).clamp_min(0.5).reciprocal();
         }
-        scores.to_dtype(self.dtype()).grouped_matmul(value)
+        scores.dropout(options.dropout, true).to_dtype(self.dtype()).grouped_matmul(value)
+    }
+
+    /// Rotary position embedding of `[…, positions, size]`, whose first position is `start`. Element
+    /// `i` turns with element `i + size / 2`, as in Llama, by `position * base^(-2i / size)`.
+    pub fn rotary_embedding(self, start: usize, base: f64) -> Self {
+        let half = match self.shape()[..] {
+            [.., _, size] if size % 2 == 0 => size / 2,
+            _ => misuse!("the shape {} does not end with positions and an even size", self.shape()),
+        };
+        let mut shape = self.shape();
+        shape[self.dim() - 1] = half;
+        shape.insert(self.dim() - 1, 2);
+        let pairs = self.widened().reshape(shape);
+        let frequency = (pairs.positions(-1) * (-base.ln() / half as f64)).exp();
+        let angle = (pairs.positions(-3) + start) * frequency;
+        let turned =
+            pairs * angle.cos() + pairs.flip(-2) * (pairs.positions(-2) * 2 - 1) * angle.sin();
+        turned.reshape(self.shape()).to_dtype(self.dtype())
     }
 
     /// A product in which each of `other`'s heads serves a group of ours, with no copy of it.

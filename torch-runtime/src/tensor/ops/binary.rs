@@ -3,7 +3,7 @@
 use torch_macros::tensor_ops;
 use torch_shaders::{DType, MapOp};
 
-use super::elementwise::Typing::{Any, Floats, Numbers, Predicate};
+use super::elementwise::Typing::{Any, Floats, Integers, Numbers, Predicate};
 use crate::tensor::operand::Arg;
 use crate::tensor::{Operand, Temp, misuse};
 
@@ -46,7 +46,7 @@ impl<'s> Temp<'s> {
 
     /// Each element, limited to the range from `min` to `max`.
     pub fn clamp(self, min: impl Operand<'s>, max: impl Operand<'s>) -> Self {
-        self.maximum(min).minimum(max)
+        self.clamp_min(min).clamp_max(max)
     }
 
     /// `self == other`, for each pair.
@@ -94,5 +94,46 @@ impl<'s> Temp<'s> {
             _ => self.scope().lift(value).to_dtype(self.dtype()),
         };
         self.scope().lift(mask).where_cond(value, self)
+    }
+
+    /// Each element, raised to `min` if it is less.
+    pub fn clamp_min(self, min: impl Operand<'s>) -> Self {
+        self.lt(&min).where_cond(min, self)
+    }
+
+    /// Each element, lowered to `max` if it is more.
+    pub fn clamp_max(self, max: impl Operand<'s>) -> Self {
+        self.gt(&max).where_cond(max, self)
+    }
+
+    /// The remainder with the sign of `self`, as Rust's `%` on numbers gives it.
+    pub fn fmod(self, other: impl Operand<'s>) -> Self {
+        self.binary(MapOp::Fmod, Numbers, other.arg())
+    }
+
+    /// `self % other`: the remainder with the sign of `other`, as in Python.
+    pub fn remainder(self, other: impl Operand<'s>) -> Self {
+        let rest = self.fmod(&other);
+        (rest.ne(0) & rest.lt(0).ne(self.scope().lift(&other).lt(0))).where_cond(rest + other, rest)
+    }
+
+    /// `self / other`, rounded down. Integers stay integers.
+    pub fn floor_divide(self, other: impl Operand<'s>) -> Self {
+        let rest = self.fmod(&other);
+        let toward_zero = match rest.dtype().is_floating_point() {
+            true => ((self - rest) / &other).round(),
+            false => self.binary(MapOp::Quotient, Integers, other.arg()),
+        };
+        toward_zero - (rest.ne(0) & rest.lt(0).ne(self.scope().lift(other).lt(0)))
+    }
+
+    /// The angle of the point with `self` as its y and `x` as its x.
+    pub fn atan2(self, x: impl Operand<'s>) -> Self {
+        self.binary(MapOp::Atan2, Floats, x.arg())
+    }
+
+    /// `self + weight * (end - self)`.
+    pub fn lerp(self, end: impl Operand<'s>, weight: impl Operand<'s>) -> Self {
+        self - (self - end) * weight
     }
 }

@@ -16,6 +16,10 @@ pub(super) enum Typing {
     Numbers,
     /// The same, but integers and truth values become `F32`.
     Floats,
+    /// The same, but floats are refused.
+    Bits,
+    /// The same, but only integers are taken.
+    Integers,
     /// It computes in that dtype and gives `Bool`.
     Predicate,
 }
@@ -38,8 +42,11 @@ impl<'s> Scope<'s> {
     pub(super) fn map(self, op: MapOp, typing: Typing, args: &[Arg]) -> Temp<'s> {
         let conditions = usize::from(op == MapOp::Where);
         let dtype = match (typing, promote(&args[conditions..])) {
-            (Typing::Numbers, DType::Bool) => {
+            (Typing::Numbers | Typing::Integers, DType::Bool) => {
                 misuse!("it takes numbers, not bool; convert with `to_dtype`")
+            }
+            (Typing::Bits | Typing::Integers, dtype) if dtype.is_floating_point() => {
+                misuse!("it takes integers, not {dtype}")
             }
             (Typing::Floats, dtype) if !dtype.is_floating_point() => DType::F32,
             (_, dtype) => dtype,

@@ -42,6 +42,15 @@ impl<'s> Temp<'s> {
         self.matmul(self.scope().lift(weight).t())
     }
 
+    /// The outer product of two vectors.
+    pub fn outer(self, other: impl Operand<'s>) -> Self {
+        let other = self.scope().lift(other);
+        if (self.dim(), other.dim()) != (1, 1) {
+            misuse!("it takes two vectors, not the shapes {} and {}", self.shape(), other.shape());
+        }
+        self.unsqueeze(1) * other
+    }
+
     /// The product's elements in order, under whatever shape suits the kernels.
     fn batched_product(self, other: Self, batch: Shape) -> Self {
         let (m, k, n) = (self.size(-2), self.size(-1), other.size(-1));
@@ -64,12 +73,12 @@ impl<'s> Temp<'s> {
         // The matrix-vector kernel wants the vector on the left.
         match n == 1 {
             true => self.scope().record(
-                Prim::Matmul,
+                Prim::PLAIN_MATMUL,
                 self.dtype(),
                 matrices(n, m),
                 &[b.transpose(-1, -2), a.transpose(-1, -2)],
             ),
-            false => self.scope().record(Prim::Matmul, self.dtype(), matrices(m, n), &[a, b]),
+            false => self.scope().record(Prim::PLAIN_MATMUL, self.dtype(), matrices(m, n), &[a, b]),
         }
     }
 }

@@ -3,18 +3,34 @@
 //!
 //! A closure loses the caller's line, so checks that may panic stay outside closures.
 
+mod activation;
 mod attention;
 mod binary;
+mod bits;
+mod conv;
 mod elementwise;
 mod index;
+mod join;
+mod loss;
 mod matmul;
 mod norm;
 mod operators;
+mod order;
+mod pool;
+mod ranges;
 mod reduce;
+mod resize;
+mod statistics;
 mod unary;
 mod view;
+mod window;
 
 pub use attention::Attention;
+pub use conv::Conv;
+pub use join::{Joinable, cat, stack};
+pub use loss::Reduction;
+pub use ranges::{Index, Indices};
+pub use window::{Pair, Window};
 
 use super::misuse;
 use crate::shape::{Int, Ints, MAX_RANK, Shape, position};

@@ -23,9 +23,7 @@ impl<'s> Temp<'s> {
     /// them by `weight` and adds `bias`.
     pub fn layer_norm(self, weight: impl Operand<'s>, bias: impl Operand<'s>, eps: f64) -> Self {
         let (x, dims) = (self.widened(), self.trailing_dims(weight.arg().describe().0));
-        let centred = x - x.mean_dim(dims, true);
-        let normal = centred * (centred.square().mean_dim(dims, true) + eps).rsqrt();
-        (normal * weight + bias).to_dtype(self.dtype())
+        (x.standardised(dims, eps) * weight + bias).to_dtype(self.dtype())
     }
 
     /// Divides the last dimensions, those that `weight` has, by their root mean square, then scales
@@ -35,9 +33,71 @@ impl<'s> Temp<'s> {
         (x * (x.square().mean_dim(dims, true) + eps).rsqrt() * weight).to_dtype(self.dtype())
     }
 
+    /// Brings each channel, dimension 1, to mean 0 and variance 1 with the statistics given, then
+    /// scales and shifts it. All four have the shape `[channels]`.
+    pub fn batch_norm(
+        self,
+        mean: impl Operand<'s>,
+        variance: impl Operand<'s>,
+        weight: impl Operand<'s>,
+        bias: impl Operand<'s>,
+        eps: f64,
+    ) -> Self {
+        let normal = (self.widened() - self.per_channel(mean))
+            / (self.per_channel(variance).expand(self.shape()) + eps).sqrt();
+        (normal * self.per_channel(weight) + self.per_channel(bias)).to_dtype(self.dtype())
+    }
+
+    /// Splits the channels, dimension 1, into `groups`, brings each group of each sample to mean 0
+    /// and variance 1, then scales and shifts each channel.
+    pub fn group_norm(
+        self,
+        groups: usize,
+        weight: impl Operand<'s>,
+        bias: impl Operand<'s>,
+        eps: f64,
+    ) -> Self {
+        let (weight, bias) = (self.per_channel(weight), self.per_channel(bias));
+        if groups == 0 || !self.size(1).is_multiple_of(groups) {
+            misuse!(
+                "the channels of the shape {} cannot be split into {groups} groups",
+                self.shape()
+            );
+        }
+        let x = self.widened().flatten(1, -1);
+        let normal =
+            x.reshape([x.size(0), groups, x.size(1) / groups]).standardised([2].into(), eps);
+        (normal.reshape(self.shape()) * weight + bias).to_dtype(self.dtype())
+    }
+
+    /// Divides by the length along `dim`, or by `eps` if that is more.
+    pub fn normalize(self, dim: impl Int, eps: f64) -> Self {
+        let x = self.widened();
+        (x / x.norm_dim(2.0, dim.get(), true).clamp_min(eps)).to_dtype(self.dtype())
+    }
+
+    fn standardised(self, dims: Shape, eps: f64) -> Self {
+        let centred = self - self.mean_dim(dims, true);
+        centred * (centred.square().mean_dim(dims, true) + eps).rsqrt()
+    }
+
+    /// A vector with a value for each channel, shaped to broadcast against this.
+    fn per_channel(self, values: impl Operand<'s>) -> Self {
+        let (values, mut shape) = (self.scope().lift(values), self.shape());
+        if shape.get(1).is_none_or(|&channels| values.shape() != [channels]) {
+            misuse!(
+                "the shape {} does not have a value for each channel of {shape}",
+                values.shape()
+            );
+        }
+        shape.fill(1);
+        shape[1] = values.numel();
+        values.widened().reshape(shape)
+    }
+
     fn below_max(self, dim: impl Int) -> Self {
         let x = self.widened();
-        if x.numel() == 0 { x } else { x - x.max_dim(dim.get(), true) }
+        if x.numel() == 0 { x } else { x - x.detach().max_dim(dim.get(), true) }
     }
 
     fn trailing_dims(self, mut trailing: Shape) -> Shape {

@@ -1,14 +1,14 @@
 //! Rust's operators. With a `Temp` on either side the result is a `Temp`, and otherwise a `Tensor`.
 
-use std::ops::{Add, AddAssign, Div, DivAssign, Mul, MulAssign, Neg, Sub, SubAssign};
+use std::ops::{
+    Add, AddAssign, BitAnd, BitAndAssign, BitOr, BitOrAssign, BitXor, BitXorAssign, Div, DivAssign,
+    Mul, MulAssign, Neg, Not, Rem, RemAssign, Shl, ShlAssign, Shr, ShrAssign, Sub, SubAssign,
+};
 
-use torch_shaders::MapOp;
-
-use super::elementwise::Typing::{Any, Floats, Numbers};
 use crate::scope::Call;
 use crate::tensor::guard::Guard;
-use crate::tensor::operand::Arg;
-use crate::tensor::{Number, Operand, Temp, Tensor};
+use crate::tensor::operand::{Arg, promote};
+use crate::tensor::{Number, Operand, Param, Temp, Tensor};
 
 /// An operand that is no `Temp`.
 pub trait Owned: for<'s> Operand<'s> {}
@@ -17,53 +17,62 @@ impl Owned for Tensor {}
 impl Owned for &Tensor {}
 impl<T: Number + for<'s> Operand<'s>> Owned for T {}
 
-fn arg<'a, 's>(operand: &'a impl Operand<'s>) -> Arg<'a> {
-    operand.arg()
+impl<'s> Temp<'s> {
+    /// The operand on the left of this one, as a `Temp`. A number takes the dtype of the result.
+    #[track_caller]
+    fn after(self, left: impl Operand<'s>) -> Self {
+        match left.arg() {
+            Arg::Number(number) => {
+                self.scope().constant(number, promote(&[left.arg(), self.into()]), [].into())
+            }
+            other => self.scope().bring(other),
+        }
+    }
 }
 
 /// Only `f32` and `i32` may stand on the left: with `f64` too, `(2.0 * x).relu()` cannot be inferred.
 macro_rules! operators {
-    ($($Trait:ident $method:ident, $Assign:ident $assign:ident: $op:ident, $typing:ident;)*) => {$(
-        operators!(@on_temp $Trait $method: Temp<'s>, &Temp<'s>);
-        operators!(@on_tensor $Trait $method: Tensor, &Tensor);
-        operators!(@before_temp $Trait $method $op $typing: Tensor, &Tensor, f32, i32);
+    ($($Trait:ident $method:ident, $Assign:ident $assign:ident: $op:ident;)*) => {$(
+        operators!(@on_temp $Trait $method $op: Temp<'s>, &Temp<'s>);
+        operators!(@on_tensor $Trait $method $op: Tensor, &Tensor);
+        operators!(@before_temp $Trait $method $op: Tensor, &Tensor, &Param, f32, i32);
         operators!(@before_tensor $Trait $method: f32, i32);
 
         impl<'s, R: Operand<'s>> $Assign<R> for Temp<'s> {
             #[track_caller]
             fn $assign(&mut self, other: R) {
-                *self = Temp::$method(*self, other);
+                *self = Temp::$op(*self, other);
             }
         }
     )*};
-    (@on_temp $Trait:ident $method:ident: $($left:ty),*) => {$(
+    (@on_temp $Trait:ident $method:ident $op:ident: $($left:ty),*) => {$(
         impl<'s, R: Operand<'s>> $Trait<R> for $left {
             type Output = Temp<'s>;
 
             #[track_caller]
             fn $method(self, other: R) -> Temp<'s> {
-                Temp::$method(Temp::new(self.handle), other)
+                Temp::$op(Temp::new(self.handle), other)
             }
         }
     )*};
-    (@on_tensor $Trait:ident $method:ident: $($left:ty),*) => {$(
+    (@on_tensor $Trait:ident $method:ident $op:ident: $($left:ty),*) => {$(
         impl<R: Owned> $Trait<R> for $left {
             type Output = Tensor;
 
             #[track_caller]
             fn $method(self, other: R) -> Tensor {
-                Tensor::$method(&self, other)
+                Tensor::$op(&self, other)
             }
         }
     )*};
-    (@before_temp $Trait:ident $method:ident $op:ident $typing:ident: $($left:ty),*) => {$(
+    (@before_temp $Trait:ident $method:ident $op:ident: $($left:ty),*) => {$(
         impl<'s> $Trait<Temp<'s>> for $left {
             type Output = Temp<'s>;
 
             #[track_caller]
             fn $method(self, other: Temp<'s>) -> Temp<'s> {
-                let _call = Call::enter(stringify!($method));
-                other.scope().map(MapOp::$op, $typing, &[arg(&self), Arg::Temp(other)])
+                let _call = Call::enter(stringify!($op));
+                Temp::$op(other.after(self), other)
             }
         }
 
@@ -99,10 +108,16 @@ macro_rules! operators {
 }
 
 operators! {
-    Add add, AddAssign add_assign: Add, Any;
-    Sub sub, SubAssign sub_assign: Sub, Numbers;
-    Mul mul, MulAssign mul_assign: Mul, Any;
-    Div div, DivAssign div_assign: Div, Floats;
+    Add add, AddAssign add_assign: add;
+    Sub sub, SubAssign sub_assign: sub;
+    Mul mul, MulAssign mul_assign: mul;
+    Div div, DivAssign div_assign: div;
+    Rem rem, RemAssign rem_assign: remainder;
+    BitAnd bitand, BitAndAssign bitand_assign: bitwise_and;
+    BitOr bitor, BitOrAssign bitor_assign: bitwise_or;
+    BitXor bitxor, BitXorAssign bitxor_assign: bitwise_xor;
+    Shl shl, ShlAssign shl_assign: bitwise_left_shift;
+    Shr shr, ShrAssign shr_assign: bitwise_right_shift;
 }
 
 macro_rules! prefix_operators {
@@ -126,4 +141,5 @@ macro_rules! prefix_operators {
 
 prefix_operators! {
     Neg neg: neg;
+    Not not: bitwise_not;
 }

@@ -7,6 +7,7 @@ use super::{axes, axis};
 use crate::graph::Frame;
 use crate::scope::Prim;
 use crate::shape::{Int, Ints, Shape, product};
+use crate::tensor::operand::Scalar;
 use crate::tensor::{Temp, misuse};
 
 #[tensor_ops]
@@ -18,8 +19,37 @@ impl<'s> Temp<'s> {
 
     /// The sum over one dimension or several. With `keepdim` they stay, with size 1.
     pub fn sum_dim(self, dims: impl Ints, keepdim: bool) -> Self {
-        let counted = if self.dtype() == DType::Bool { self.to_dtype(DType::I32) } else { self };
-        counted.reduce(ReduceOp::Sum, dims, keepdim)
+        self.counted().reduce(ReduceOp::Sum, dims, keepdim)
+    }
+
+    /// The product of all elements.
+    pub fn prod(self) -> Self {
+        self.prod_dim(self.all_dims(), false)
+    }
+
+    /// The product over one dimension or several.
+    pub fn prod_dim(self, dims: impl Ints, keepdim: bool) -> Self {
+        self.counted().reduce(ReduceOp::Prod, dims, keepdim)
+    }
+
+    /// Whether any element is nonzero.
+    pub fn any(self) -> Self {
+        self.any_dim(self.all_dims(), false)
+    }
+
+    /// Whether any is nonzero over one dimension or several.
+    pub fn any_dim(self, dims: impl Ints, keepdim: bool) -> Self {
+        self.ne(false).sum_dim(dims, keepdim).gt(0)
+    }
+
+    /// Whether every element is nonzero.
+    pub fn all(self) -> Self {
+        self.all_dim(self.all_dims(), false)
+    }
+
+    /// Whether all are nonzero over one dimension or several.
+    pub fn all_dim(self, dims: impl Ints, keepdim: bool) -> Self {
+        self.logical_not().sum_dim(dims, keepdim).eq(0)
     }
 
     /// The mean of all elements.
@@ -63,8 +93,13 @@ impl<'s> Temp<'s> {
         self.position_of(ReduceOp::Min, dim, keepdim)
     }
 
+    /// Truth values as `I32`, and anything else as it is.
+    pub(super) fn counted(self) -> Self {
+        if self.dtype() == DType::Bool { self.to_dtype(DType::I32) } else { self }
+    }
+
     fn position_of(self, op: ReduceOp, dim: impl Int, keepdim: bool) -> Self {
-        let is_best = self.eq(self.reduce(op, dim.get(), true)) + self.isnan();
+        let is_best = self.eq(self.detach().reduce(op, dim.get(), true)) | self.isnan();
         is_best.where_cond(self.positions(dim), i32::MAX).reduce(ReduceOp::Min, dim.get(), keepdim)
     }
 
@@ -86,7 +121,7 @@ impl<'s> Temp<'s> {
         self.to_dtype(DType::F32)
     }
 
-    fn all_dims(self) -> Shape {
+    pub(super) fn all_dims(self) -> Shape {
         let mut dims = self.shape();
         dims.iter_mut().enumerate().for_each(|(dim, size)| *size = dim);
         dims
@@ -109,13 +144,13 @@ impl<'s> Temp<'s> {
         }
         let cols = product(reduced.iter().map(|&axis| shape[axis]));
         if cols == 0 {
-            if op != ReduceOp::Sum {
+            if matches!(op, ReduceOp::Max | ReduceOp::Min) {
                 misuse!(
                     "the shape {shape} has no elements to choose from in dimensions {:?}",
                     &reduced[..]
                 );
             }
-            return self.scope().record(Prim::Const(0), self.dtype(), result, &[]);
+            return self.scope().constant(Scalar::Bool(op == ReduceOp::Prod), self.dtype(), result);
         }
 
         // Axes that are not neighbours move to the end.

@@ -53,6 +53,14 @@ impl<'s> Temp<'s> {
         self.reshape(shape)
     }
 
+    /// Splits `dim` into dimensions of these sizes. One may be -1, for the rest.
+    pub fn unflatten(self, dim: impl Int, sizes: impl Ints) -> Self {
+        let (axis, mut all) = (axis(dim, self.shape()), crate::shape::list(self.shape()));
+        all.remove(axis);
+        all.insert_many(axis, sizes.list());
+        self.reshape(&all[..])
+    }
+
     /// The same values, laid out in order. Ops never need it; it can speed up one that reads a
     /// strided view many times.
     pub fn contiguous(self) -> Self {
@@ -134,6 +142,19 @@ impl<'s> Temp<'s> {
         self.relayout(layout.narrow(axis, start_of(start, len, axis, layout.shape), len))
     }
 
+    /// Every `step`th position of `dim`, from the first on.
+    pub fn step_by(self, dim: impl Int, step: usize) -> Self {
+        if step == 0 {
+            misuse!("the step must be at least 1");
+        }
+        self.relayout(self.layout().step(axis(dim, self.shape()), step))
+    }
+
+    /// Reverses one dimension or several.
+    pub fn flip(self, dims: impl Ints) -> Self {
+        self.relayout(axes(dims, self.shape()).into_iter().fold(self.layout(), Layout::flip))
+    }
+
     /// One position of `dim`, without that dimension.
     pub fn select(self, dim: impl Int, index: impl Int) -> Self {
         let layout = self.layout();
@@ -164,6 +185,11 @@ impl<'s> Temp<'s> {
             misuse!("the number of chunks must be at least 1");
         }
         self.split(self.size(dim).div_ceil(chunks), dim)
+    }
+
+    /// Each position of `dim`, without that dimension.
+    pub fn unbind(self, dim: impl Int) -> Vec<Self> {
+        (0..self.size(dim)).map(|index| self.select(dim, index)).collect()
     }
 
     /// PyTorch lets dimension 0 or -1 name a number's only element.

@@ -1,0 +1,48 @@
+//! Files of tensors, and what their formats share.
+
+pub mod checkpoint;
+pub mod npy;
+pub mod safetensors;
+mod stored;
+
+use std::fs::File;
+use std::io::{BufWriter, Write};
+use std::path::Path;
+
+use memmap2::Mmap;
+
+use crate::{Error, Result};
+
+/// Maps a file into memory. It must not change while it is mapped.
+fn map(path: &Path) -> Result<Mmap> {
+    if path.is_dir() {
+        return Err(Error::file(path, "it is a directory"));
+    }
+    let file = File::open(path).map_err(|error| Error::file(path, error))?;
+    #[allow(unsafe_code)]
+    // SAFETY: there is no safe way to map a file, since another process could change it. Our docs
+    // forbid that, our own writers replace files whole, and the bytes are only copied out as numbers.
+    let map = unsafe { Mmap::map(&file) };
+    map.map_err(|error| Error::file(path, error))
+}
+
+/// Calls `contents` with a function that appends bytes. The file is replaced only once all of them
+/// are on the disk, so a failure or a crash leaves the old one.
+fn write_atomically(
+    path: &Path,
+    contents: impl FnOnce(&mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()>,
+) -> Result<()> {
+    let fail = |error: std::io::Error| Error::file(path, error);
+    // A link is written through, not replaced.
+    let target = path.canonicalize().unwrap_or_else(|_| path.to_owned());
+    let directory =
+        target.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let partial = tempfile::Builder::new()
+        .prefix(".partial-")
+        .make_in(directory, |path| File::create_new(path))
+        .map_err(fail)?;
+    let mut writer = BufWriter::new(partial.as_file());
+    contents(&mut |bytes| writer.write_all(bytes).map_err(fail))?;
+    writer.into_inner().map_err(|error| fail(error.into_error()))?.sync_all().map_err(fail)?;
+    partial.persist(&target).map(drop).map_err(|error| fail(error.error))
+}

@@ -1,0 +1,190 @@
+//! The traits of layers and models, and the plain types that a model may hold.
+
+use std::collections::{BTreeMap, HashSet};
+use std::fmt;
+
+use crate::{Param, Temp};
+
+/// Anything that holds [`Param`]s under names. Derive it.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a module",
+    note = "derive `Module` for it, or mark the field `#[module(skip)]`; a tensor that should be saved goes in `Param::buffer`"
+)]
+pub trait Module {
+    /// Calls `visitor` with each parameter and buffer, and its name under `path`.
+    fn visit(&self, path: &str, visitor: &mut dyn FnMut(&str, &Param));
+
+    /// Applies `setting` to this module, which is named `path`, and to all those inside it.
+    fn configure(&mut self, path: &str, setting: Setting) {
+        let _ = (path, setting);
+    }
+
+    /// Every parameter and buffer by name. A tied one is there under each of its names.
+    fn state_dict(&self) -> Vec<(String, Param)> {
+        let mut state = Vec::new();
+        self.visit("", &mut |name, param| state.push((name.to_owned(), param.clone())));
+        state
+    }
+
+    /// The parameters, without buffers. A tied one is there once, under its first name.
+    fn named_parameters(&self) -> Vec<(String, Param)> {
+        // A `Param` is hashed by its identity, which never changes.
+        #[allow(clippy::mutable_key_type)]
+        let mut seen = HashSet::new();
+        self.state_dict()
+            .into_iter()
+            .filter(|(_, param)| !param.is_buffer() && seen.insert(param.clone()))
+            .collect()
+    }
+
+    /// [`named_parameters`](Self::named_parameters) without the names.
+    fn parameters(&self) -> Vec<Param> {
+        self.named_parameters().into_iter().map(|(_, param)| param).collect()
+    }
+
+    /// Turns dropout and batch statistics on, which is how a module starts.
+    fn train(&mut self) {
+        self.configure("", Setting::Training(true));
+    }
+
+    /// Turns dropout off, and makes batch norms use their running statistics.
+    fn eval(&mut self) {
+        self.configure("", Setting::Training(false));
+    }
+
+    /// Makes profiles call each layer by its path, such as `blocks.0.attention`, and not by its type.
+    fn name_layers(&mut self) {
+        self.configure("", Setting::Names);
+    }
+}
+
+/// A module with one input and one output.
+pub trait Forward: Module {
+    /// Records the layer's ops.
+    #[track_caller]
+    fn forward<'s>(&self, x: Temp<'s>) -> Temp<'s>;
+}
+
+/// What [`Module::configure`] hands down.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Setting {
+    /// Whether the module is being trained.
+    Training(bool),
+    /// Each layer takes its path as its name.
+    Names,
+}
+
+/// The name of a child of the module `path`.
+pub fn child(path: &str, name: &str) -> String {
+    if path.is_empty() || name.is_empty() {
+        format!("{path}{name}")
+    } else {
+        format!("{path}.{name}")
+    }
+}
+
+/// A field through which a module learns of [`Module::train`] and [`Module::eval`].
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Mode {
+    evaluating: bool,
+}
+
+impl Mode {
+    /// Whether the module is being trained.
+    pub fn is_training(self) -> bool {
+        !self.evaluating
+    }
+}
+
+impl Module for Mode {
+    fn visit(&self, _: &str, _: &mut dyn FnMut(&str, &Param)) {}
+
+    fn configure(&mut self, _: &str, setting: Setting) {
+        if let Setting::Training(training) = setting {
+            self.evaluating = !training;
+        }
+    }
+}
+
+/// A field through which a module learns its name from [`Module::name_layers`]. Open its span with
+/// `profile_span!("{}", self.name)`.
+#[derive(Clone, Debug)]
+pub struct LayerName(String);
+
+impl LayerName {
+    /// The name until the module is given its path.
+    pub fn new(name: impl Into<String>) -> Self {
+        Self(name.into())
+    }
+}
+
+impl fmt::Display for LayerName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.0)
+    }
+}
+
+impl Module for LayerName {
+    fn visit(&self, _: &str, _: &mut dyn FnMut(&str, &Param)) {}
+
+    fn configure(&mut self, path: &str, setting: Setting) {
+        if let (Setting::Names, Some((owner, _field))) = (setting, path.rsplit_once('.')) {
+            owner.clone_into(&mut self.0);
+        }
+    }
+}
+
+impl Module for Param {
+    fn visit(&self, path: &str, visitor: &mut dyn FnMut(&str, &Param)) {
+        visitor(path, self);
+    }
+}
+
+macro_rules! containers {
+    ($([$($generics:tt)*] $container:ty, |$this:ident, $iter:ident| $children:expr;)*) => {$(
+        #[diagnostic::do_not_recommend]
+        impl<$($generics)*> Module for $container {
+            fn visit(&self, path: &str, visitor: &mut dyn FnMut(&str, &Param)) {
+                let ($this, $iter) = (self, <&Self>::into_iter);
+                $children.for_each(|(name, module)| module.visit(&child(path, &name.to_string()), visitor));
+            }
+
+            fn configure(&mut self, path: &str, setting: Setting) {
+                let ($this, $iter) = (self, <&mut Self>::into_iter);
+                $children.for_each(|(name, module)| module.configure(&child(path, &name.to_string()), setting));
+            }
+        }
+    )*};
+}
+
+containers! {
+    [M: Module] [M], |all, iter| iter(all).enumerate();
+    [M: Module] Vec<M>, |all, iter| iter(all).enumerate();
+    [M: Module, const N: usize] [M; N], |all, iter| iter(all).enumerate();
+    [M: Module] Option<M>, |one, iter| iter(one).map(|module| ("", module));
+    [M: Module, K: fmt::Display] BTreeMap<K, M>, |all, iter| iter(all);
+}
+
+#[diagnostic::do_not_recommend]
+impl<M: Module + ?Sized> Module for Box<M> {
+    fn visit(&self, path: &str, visitor: &mut dyn FnMut(&str, &Param)) {
+        M::visit(self, path, visitor);
+    }
+
+    fn configure(&mut self, path: &str, setting: Setting) {
+        M::configure(self, path, setting);
+    }
+}
+
+macro_rules! plain {
+    ($($type:ty),*) => {$(
+        #[diagnostic::do_not_recommend]
+        impl Module for $type {
+            fn visit(&self, _: &str, _: &mut dyn FnMut(&str, &Param)) {}
+        }
+    )*};
+}
+
+plain!(bool, u8, u16, u32, u64, usize, i8, i16, i32, i64, isize, f32, f64, String, &str);
+plain!(crate::Conv, crate::DType, crate::Reduction, crate::Shape, crate::Window);

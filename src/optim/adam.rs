@@ -1,0 +1,125 @@
+//! Adam and AdamW.
+
+use super::{Optimizer, accessors, learning, state_for, visit_state};
+use crate::nn::Module;
+use crate::nn::module::child;
+use crate::{DType, Device, Param, Tensor, lift, no_grad, profiled, scoped};
+
+/// PyTorch's `Adam`, or from [`Adam::adamw`] its `AdamW`.
+#[derive(Debug)]
+#[must_use]
+pub struct Adam {
+    params: Vec<(String, Param)>,
+    device: Device,
+    lr: f64,
+    betas: (f64, f64),
+    eps: f64,
+    weight_decay: f64,
+    decoupled: bool,
+    averages: Vec<Param>,
+    square_averages: Vec<Param>,
+    /// How often each parameter was updated. It is on the GPU so that a failed scope undoes it too.
+    steps: Param,
+}
+
+impl Adam {
+    /// Adam on `model`'s parameters, with betas of 0.9 and 0.999, an `eps` of 1e-8 and no weight decay.
+    #[track_caller]
+    pub fn new(model: &(impl Module + ?Sized), lr: f64) -> Self {
+        let (params, device) = learning(model);
+        Self {
+            lr,
+            betas: (0.9, 0.999),
+            eps: 1e-8,
+            weight_decay: 0.0,
+            decoupled: false,
+            averages: state_for(&params, &device),
+            square_averages: state_for(&params, &device),
+            steps: Param::buffer(device.with(|| Tensor::full([params.len()], 0))),
+            params,
+            device,
+        }
+    }
+
+    /// AdamW: the same, with a weight decay of 0.01 that shrinks the parameters and not their gradients.
+    #[track_caller]
+    pub fn adamw(model: &(impl Module + ?Sized), lr: f64) -> Self {
+        Self { weight_decay: 0.01, decoupled: true, ..Self::new(model, lr) }
+    }
+
+    /// How slowly the averages of the gradient and of its square change.
+    ///
+    /// # Panics
+    /// Unless each is at least 0 and less than 1.
+    #[track_caller]
+    pub fn betas(self, first: f64, second: f64) -> Self {
+        assert!(
+            [first, second].iter().all(|beta| (0.0..1.0).contains(beta)),
+            "betas must be from 0 up to 1, not {first} and {second}"
+        );
+        Self { betas: (first, second), ..self }
+    }
+
+    /// Added to each divisor.
+    pub fn eps(self, eps: f64) -> Self {
+        Self { eps, ..self }
+    }
+
+    /// The strength of weight decay.
+    pub fn weight_decay(self, weight_decay: f64) -> Self {
+        Self { weight_decay, ..self }
+    }
+}
+
+impl Module for Adam {
+    fn visit(&self, path: &str, visitor: &mut dyn FnMut(&str, &Param)) {
+        visit_state(path, &self.params, "exp_avg", &self.averages, visitor);
+        visit_state(path, &self.params, "exp_avg_sq", &self.square_averages, visitor);
+        visitor(&child(path, "steps"), &self.steps);
+    }
+}
+
+impl Optimizer for Adam {
+    accessors!();
+
+    #[profiled(name = "Adam::step", crate = crate)]
+    #[scoped(device = self.device, crate = crate)]
+    fn step(&mut self) {
+        let grads: Vec<_> = self.params.iter().map(|(_, param)| param.grad()).collect();
+        let updated: Vec<_> = grads.iter().map(Option::is_some).collect();
+        let steps = lift!(self.steps)
+            + if updated.contains(&false) {
+                crate::tensor(&updated, [updated.len()])
+            } else {
+                crate::scalar(true)
+            };
+        self.steps.assign(steps);
+        // 1 - βᵗ, without the cancellation that would cost it half its digits.
+        let correction = |beta: f64| -(steps * beta.max(f64::MIN_POSITIVE).ln()).expm1();
+        let (rates, scales) =
+            (correction(self.betas.0).reciprocal() * self.lr, correction(self.betas.1).rsqrt());
+
+        no_grad(|| {
+            for (at, ((_, param), grad)) in self.params.iter().zip(grads).enumerate() {
+                let Some(grad) = grad else { continue };
+                let (mut value, mut grad) =
+                    (lift!(param).to_dtype(DType::F32), lift!(grad).to_dtype(DType::F32));
+                match self.decoupled {
+                    _ if self.weight_decay == 0.0 => {}
+                    true => value *= 1.0 - self.lr * self.weight_decay,
+                    false => grad += value * self.weight_decay,
+                }
+                let average = lift!(self.averages[at]).lerp(grad, 1.0 - self.betas.0);
+                let square_average =
+                    lift!(self.square_averages[at]).lerp(grad.square(), 1.0 - self.betas.1);
+                self.averages[at].assign(average);
+                self.square_averages[at].assign(square_average);
+                param.assign(
+                    value
+                        - average * rates.select(0, at)
+                            / (square_average.sqrt() * scales.select(0, at) + self.eps),
+                );
+            }
+        });
+    }
+}

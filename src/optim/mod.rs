@@ -1,0 +1,87 @@
+//! Optimisers and gradient clipping. None of them reads anything back from the GPU.
+//!
+//! Called inside the scope that ran `backward()`, they join it, so a whole training step is one plan.
+//! With `zero_grad()` after `step()`, the gradients never leave its arena.
+
+mod adam;
+mod clip;
+mod sgd;
+
+pub use adam::Adam;
+pub use clip::{clip_grad_norm, clip_grad_value};
+pub use sgd::Sgd;
+
+use crate::nn::Module;
+use crate::{Device, Param, Tensor};
+
+/// Updates parameters from their gradients. As a [`Module`], it shows its own state, which is how a
+/// checkpoint saves that.
+pub trait Optimizer: Module {
+    /// Updates each parameter that has a gradient.
+    fn step(&mut self);
+
+    /// The parameters that it updates, by name.
+    fn params(&self) -> &[(String, Param)];
+
+    /// The learning rate.
+    fn lr(&self) -> f64;
+
+    /// Sets the learning rate. It is an argument of the kernels, so a schedule builds nothing.
+    fn set_lr(&mut self, lr: f64);
+
+    /// Clears the parameters' gradients.
+    fn zero_grad(&mut self) {
+        self.params().iter().for_each(|(_, param)| param.set_grad(None));
+    }
+}
+
+/// The parameters of a model, and the device that they are on.
+#[track_caller]
+fn learning(model: &(impl Module + ?Sized)) -> (Vec<(String, Param)>, Device) {
+    let params = model.named_parameters();
+    let Some((_, first)) = params.first() else {
+        panic!("an optimiser needs a module that has parameters")
+    };
+    let device = first.tensor().device();
+    (params, device)
+}
+
+/// State for each parameter, starting at zero. It is `F32` whatever the parameter's dtype.
+#[track_caller]
+fn state_for(params: &[(String, Param)], device: &Device) -> Vec<Param> {
+    device.with(|| {
+        params.iter().map(|(_, param)| Param::buffer(Tensor::zeros(param.shape()))).collect()
+    })
+}
+
+/// Shows one kind of state as `{path}.{parameter}.{kind}`.
+fn visit_state(
+    path: &str,
+    params: &[(String, Param)],
+    kind: &str,
+    state: &[Param],
+    visitor: &mut dyn FnMut(&str, &Param),
+) {
+    use crate::nn::module::child;
+    params
+        .iter()
+        .zip(state)
+        .for_each(|((name, _), state)| visitor(&child(&child(path, name), kind), state));
+}
+
+macro_rules! accessors {
+    () => {
+        fn params(&self) -> &[(String, Param)] {
+            &self.params
+        }
+
+        fn lr(&self) -> f64 {
+            self.lr
+        }
+
+        fn set_lr(&mut self, lr: f64) {
+            self.lr = lr;
+        }
+    };
+}
+use accessors;

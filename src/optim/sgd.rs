@@ -1,0 +1,86 @@
+//! Stochastic gradient descent.
+
+use super::{Optimizer, accessors, learning, state_for, visit_state};
+use crate::nn::Module;
+use crate::{DType, Device, Param, lift, no_grad, profiled, scoped};
+
+/// Stochastic gradient descent, as PyTorch's `SGD`.
+#[derive(Debug)]
+#[must_use]
+pub struct Sgd {
+    params: Vec<(String, Param)>,
+    device: Device,
+    lr: f64,
+    momentum: f64,
+    nesterov: bool,
+    weight_decay: f64,
+    /// Empty without momentum.
+    velocities: Vec<Param>,
+}
+
+impl Sgd {
+    /// Plain descent on `model`'s parameters.
+    #[track_caller]
+    pub fn new(model: &(impl Module + ?Sized), lr: f64) -> Self {
+        let (params, device) = learning(model);
+        Self {
+            params,
+            device,
+            lr,
+            momentum: 0.0,
+            nesterov: false,
+            weight_decay: 0.0,
+            velocities: Vec::new(),
+        }
+    }
+
+    /// Keeps this share of the last step's velocity.
+    #[track_caller]
+    pub fn momentum(self, momentum: f64) -> Self {
+        let velocities =
+            if momentum == 0.0 { Vec::new() } else { state_for(&self.params, &self.device) };
+        Self { momentum, velocities, ..self }
+    }
+
+    /// Uses Nesterov's form of momentum.
+    pub fn nesterov(self, nesterov: bool) -> Self {
+        Self { nesterov, ..self }
+    }
+
+    /// Adds this share of each parameter to its gradient.
+    pub fn weight_decay(self, weight_decay: f64) -> Self {
+        Self { weight_decay, ..self }
+    }
+}
+
+impl Module for Sgd {
+    fn visit(&self, path: &str, visitor: &mut dyn FnMut(&str, &Param)) {
+        visit_state(path, &self.params, "momentum_buffer", &self.velocities, visitor);
+    }
+}
+
+impl Optimizer for Sgd {
+    accessors!();
+
+    #[profiled(name = "Sgd::step", crate = crate)]
+    #[scoped(device = self.device, crate = crate)]
+    fn step(&mut self) {
+        no_grad(|| {
+            for (at, (_, param)) in self.params.iter().enumerate() {
+                let Some(grad) = param.grad() else { continue };
+                let (value, mut change) =
+                    (lift!(param).to_dtype(DType::F32), lift!(grad).to_dtype(DType::F32));
+                if self.weight_decay != 0.0 {
+                    change += value * self.weight_decay;
+                }
+                if let Some(state) = self.velocities.get(at) {
+                    let velocity = lift!(state) * self.momentum + change;
+                    state.assign(velocity);
+                    change =
+                        if self.nesterov { change + velocity * self.momentum } else { velocity };
+                }
+                param.assign(value - change * self.lr);
+            }
+        });
+    }
+}

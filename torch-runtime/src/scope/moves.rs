@@ -1,0 +1,233 @@
+//! Makes values in a scope, and moves them between scopes and owned tensors.
+
+use std::sync::Arc;
+
+use torch_shaders::{DType, MapOp};
+
+use super::call::{Call, Site};
+use super::recording::{Before, Escaped, Prim, Source, View, ViewId};
+use super::stack::{Handle, ScopeId, Stack, is_open};
+use super::tape::Flow;
+use super::value::Value;
+use crate::error::Result;
+use crate::graph::Layout;
+use crate::memory::{Block, Purpose};
+use crate::shape::Shape;
+
+impl Stack {
+    /// Records a primitive whose operands are already in `scope`'s recording.
+    pub(crate) fn push(
+        &mut self,
+        scope: ScopeId,
+        prim: Prim,
+        dtype: DType,
+        shape: Shape,
+        operands: &[ViewId],
+    ) -> Handle {
+        let site = self
+            .differentiating
+            .clone()
+            .unwrap_or_else(|| Site::here(self.scopes.last().and_then(|open| open.info)));
+        let differentiable = !self.no_grad && dtype.is_floating_point();
+        let recording = self.recording(scope);
+        let flows = differentiable
+            && operands.iter().any(|&operand| recording.view(operand).flow != Flow::None);
+        let view = recording.push(scope, site, prim, dtype, shape, operands);
+        if flows {
+            recording.lists.views[view as usize].flow = Flow::Node;
+        }
+        Handle { scope, view }
+    }
+
+    /// Another view of the same node.
+    pub(crate) fn relayout(&mut self, of: Handle, layout: Layout) -> Handle {
+        let recording = self.recording(of.scope);
+        let view = View { layout, holder: of.scope, ..*recording.view(of.view) };
+        if let Err(error) =
+            recording.device.executor().check_size(layout.shape.numel(), view.dtype.size())
+        {
+            recording.fail(error);
+        }
+        Handle { scope: of.scope, view: recording.push_view(view) }
+    }
+
+    fn copy(&mut self, of: Handle) -> Handle {
+        let View { dtype, layout, .. } = *self.view(of);
+        self.push(of.scope, Prim::Map(MapOp::Cast), dtype, layout.shape, &[of.view])
+    }
+
+    /// The same values, as a view of a node that has memory.
+    pub(crate) fn in_memory(&mut self, of: Handle) -> Handle {
+        let recording = self.recording(of.scope);
+        let is_virtual = recording.node(recording.view(of.view).node).prim.is_virtual();
+        if is_virtual { self.copy(of) } else { of }
+    }
+
+    pub(crate) fn is_whole(&self, handle: Handle) -> bool {
+        self.recordings[self.position(handle.scope)].is_whole(handle.view)
+    }
+
+    /// The same values, as all of a node's memory in order.
+    pub(super) fn whole(&mut self, of: Handle) -> Handle {
+        if self.is_whole(of) { of } else { self.copy(of) }
+    }
+
+    /// Brings existing memory into `scope`. After an error, a stand-in lets the recording go on.
+    pub(crate) fn input(
+        &mut self,
+        scope: ScopeId,
+        block: Result<Arc<Block>>,
+        dtype: DType,
+        shape: Shape,
+    ) -> Handle {
+        let prim = if block.is_ok() { Prim::Input } else { Prim::Const(0) };
+        let handle = self.push(scope, prim, dtype, shape, &[]);
+        let recording = self.recording(scope);
+        match (block, recording.lists.nodes.last_mut()) {
+            (Ok(block), Some(node)) => node.stored = Some(block),
+            (block, _) => block.err().into_iter().for_each(|error| recording.fail(error)),
+        }
+        handle
+    }
+
+    /// Brings an owned value, which is on the scope's device, into `scope`.
+    pub(crate) fn lift(&mut self, scope: ScopeId, value: &Value) -> Handle {
+        let at = self.position(scope);
+        let flow = if value.cut_in == Some(self.recordings[at].id) {
+            Flow::Cut(value.origin)
+        } else {
+            Flow::None
+        };
+        let ticket = value.pending.filter(|ticket| {
+            value.outcome().is_none() && ticket.recording == self.recordings[at].id
+        });
+        let Some(ticket) = ticket else {
+            if value.outcome().is_none() {
+                self.flush_value(value);
+            }
+            let block = value.outcome().cloned().unwrap_or_else(|| value.wait());
+            let input = self.input(scope, block, value.dtype, value.shape);
+            return self.with_flow(input, flow);
+        };
+
+        let recording = &mut self.recordings[at];
+        let view =
+            View { flow, holder: scope, ..*recording.view(recording.source(ticket.number).view) };
+        let holder = &mut recording.lists.nodes[view.node as usize].holder;
+        if !is_open(&self.scopes, *holder) || holder.depth > scope.depth {
+            *holder = scope;
+            recording.lists.borrowed.push(view.node);
+            let first_held = &mut self.scopes[scope.depth as usize].first_held;
+            *first_held = (*first_held).min(view.node as usize);
+        }
+        Handle { scope, view: recording.push_view(view) }
+    }
+
+    /// Makes a handle from `scope` or around it, on the same device, usable as an operand in `scope`.
+    pub(crate) fn adopt(&mut self, scope: ScopeId, handle: Handle) -> Handle {
+        let at = self.position(handle.scope);
+        if at == self.position(scope) {
+            return Handle { scope, view: handle.view };
+        }
+        // The two recordings run at different times, so the outer one's part runs now.
+        let View { node, dtype, layout, flow, .. } = *self.view(handle);
+        let (prim, numel) =
+            (self.recordings[at].node(node).prim, self.recordings[at].node(node).numel as usize);
+        let base = if prim.is_virtual() {
+            self.push(scope, prim, dtype, [numel].into(), &[])
+        } else {
+            let stored = |stack: &Self| stack.recordings[at].node(node).stored.clone();
+            let block = stored(self).map_or_else(
+                || self.flush(at, Some(node)).map(|()| stored(self).expect("it was wanted")),
+                Ok,
+            );
+            self.input(scope, block, dtype, [numel].into())
+        };
+        let adopted = self.relayout(base, layout);
+        self.with_flow(adopted, if flow == Flow::None { flow } else { Flow::Cut(Call::location()) })
+    }
+
+    /// An owned value for a handle, pending until its recording runs.
+    pub(crate) fn escape(&mut self, handle: Handle) -> Arc<Value> {
+        self.escape_over(handle, None)
+    }
+
+    fn escape_over(&mut self, handle: Handle, before: Option<Before>) -> Arc<Value> {
+        let View { dtype, layout: Layout { shape, .. }, flow, .. } = *self.view(handle);
+        let device = self.device(handle.scope).clone();
+        if shape.numel() == 0 {
+            let block = device.executor().allocate(0, Purpose::Tensor).map(Arc::new);
+            return Value::ready(device, shape, dtype, block);
+        }
+        let whole = self.whole(handle);
+        let recording = self.recording(handle.scope);
+        let node = recording.view(whole.view).node;
+        let cut_in = (flow != Flow::None).then_some(recording.id);
+        if let Some(block) = &recording.node(node).stored {
+            let value = Value::new(device, shape, dtype, None, cut_in);
+            value.resolve(Ok(block.clone()));
+            return value;
+        }
+        let value = Value::new(device, shape, dtype, Some(recording.next_ticket()), cut_in);
+        let source = Source { node, view: handle.view, before };
+        recording.lists.escapes.push(Escaped { value: Arc::downgrade(&value), source });
+        value
+    }
+
+    /// `whole` with `values` put into `region`, a layout over a contiguous tensor of its shape.
+    /// The result is a new value; the planner decides whether it may take the old one's memory.
+    pub(crate) fn write(&mut self, whole: Handle, region: Layout, values: Handle) -> Handle {
+        let View { dtype, layout: Layout { shape, .. }, .. } = *self.view(whole);
+        let keep = region.shape != shape;
+        let memory = if keep || self.has_memory_of_its_own(whole) {
+            self.claim(whole, keep)
+        } else {
+            self.push(whole.scope, Prim::Empty, dtype, shape, &[])
+        };
+        self.write_into(memory, region, values)
+    }
+
+    fn has_memory_of_its_own(&mut self, of: Handle) -> bool {
+        let recording = self.recording(of.scope);
+        let node = recording.node(recording.view(of.view).node);
+        (node.stored.is_some() || matches!(node.prim, Prim::Write(..)))
+            && recording.is_whole(of.view)
+    }
+
+    /// A copy of `of` that one write may change, which the planner makes only if it must.
+    pub(crate) fn claim(&mut self, of: Handle, keep: bool) -> Handle {
+        let (View { dtype, layout, .. }, old) = (*self.view(of), self.whole(of));
+        self.push(of.scope, Prim::Claim { keep }, dtype, layout.shape, &[old.view])
+    }
+
+    /// Like [`Self::write`], into an `Empty` or a `Claim` that nothing else uses.
+    pub(crate) fn write_into(&mut self, memory: Handle, region: Layout, values: Handle) -> Handle {
+        let View { dtype, layout: Layout { shape, .. }, .. } = *self.view(memory);
+        let region = self.relayout(memory, region);
+        self.push(memory.scope, Prim::WRITE_REGION, dtype, shape, &[region.view, values.view])
+    }
+
+    /// The value that replaces `old` after a write in place.
+    pub(crate) fn assign(
+        &mut self,
+        old: &Arc<Value>,
+        region: Layout,
+        values: Handle,
+    ) -> Arc<Value> {
+        let whole = self.lift(values.scope, old);
+        let before = match (old.outcome(), old.pending) {
+            (Some(Ok(_)), _) => Before::Stored(self.view(whole).node),
+            (None, Some(ticket)) if ticket.recording == self.recording(values.scope).id => {
+                Before::Pending(ticket.number)
+            }
+            // Lifting it has failed the recording, which will say why.
+            _ => return old.clone(),
+        };
+        // Where no memory could be reused, the new values can simply take the old ones' place.
+        let recording = self.recording(values.scope);
+        let computed = recording.node(recording.view(values.view).node).stored.is_none();
+        let replaces = computed && region.shape == old.shape && !self.has_memory_of_its_own(whole);
+        let written = if replaces { values } else { self.write(whole, region, values) };
+        self.escape_over(written, Some(before))
+    }
+}

@@ -1,0 +1,104 @@
+//! What a recording knows about gradients. There is no second tape: `backward` walks the nodes.
+//!
+//! Each view says where its gradient flows, so a scope that never calls `backward` pays one flag.
+
+use std::any::Any;
+use std::panic::Location;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::call::Site;
+use super::recording::{Prim, View};
+use super::stack::{Handle, ScopeId, Stack};
+
+/// Where the gradient of a view goes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Flow {
+    /// Nowhere.
+    None,
+    /// To the op of its node.
+    Node,
+    /// To the joint at this position.
+    Joint(u32),
+    /// It would have gone on, but the value left its recording here.
+    Cut(&'static Location<'static>),
+}
+
+/// A place where gradients stop following nodes: a parameter, an input, or a rule of its own.
+#[derive(Clone)]
+pub(crate) struct Joint {
+    /// The value, as all of a node.
+    pub(crate) view: u32,
+    /// How many nodes came before it.
+    pub(crate) position: u32,
+    /// What autograd put here.
+    pub(crate) purpose: Arc<dyn Any>,
+    pub(crate) site: Site,
+    pub(super) holder: ScopeId,
+}
+
+/// A node, as its gradient rule sees it.
+pub(crate) struct Forward {
+    pub(crate) prim: Prim,
+    pub(crate) result: Handle,
+    pub(crate) operands: SmallVec<[Handle; 3]>,
+    pub(crate) site: Site,
+}
+
+impl Stack {
+    /// The same view with another flow.
+    pub(crate) fn with_flow(&mut self, of: Handle, flow: Flow) -> Handle {
+        let view = View { flow, holder: of.scope, ..*self.view(of) };
+        if flow == self.view(of).flow {
+            of
+        } else {
+            Handle { scope: of.scope, view: self.recording(of.scope).push_view(view) }
+        }
+    }
+
+    /// The same values, with their gradient going to a new joint.
+    pub(crate) fn join(&mut self, of: Handle, purpose: Arc<dyn Any>) -> Handle {
+        let (whole, site) = (self.whole(of), Site::here(None));
+        let lists = &mut self.recording(of.scope).lists;
+        let flow = Flow::Joint(lists.joints.len() as u32);
+        lists.joints.push(Joint {
+            view: whole.view,
+            position: lists.nodes.len() as u32,
+            purpose,
+            site,
+            holder: of.scope,
+        });
+        self.with_flow(whole, flow)
+    }
+
+    pub(crate) fn joint(&mut self, scope: ScopeId, at: u32) -> &Joint {
+        &self.recording(scope).lists.joints[at as usize]
+    }
+
+    /// A node, with its views as values of `scope`, which must be able to reach it.
+    pub(crate) fn forward(&mut self, scope: ScopeId, node: u32) -> Forward {
+        let node = self.recording(scope).node(node);
+        let operands = node.operands.iter().map(|&view| Handle { scope, view }).collect();
+        Forward {
+            prim: node.prim,
+            result: Handle { scope, view: node.view },
+            operands,
+            site: node.site.clone(),
+        }
+    }
+
+    pub(crate) fn is_grad_enabled(&self) -> bool {
+        !self.no_grad
+    }
+
+    /// Gives the setting that was in force.
+    pub(crate) fn set_grad_enabled(&mut self, enabled: bool) -> bool {
+        !std::mem::replace(&mut self.no_grad, !enabled)
+    }
+
+    /// Charges what is recorded from now on to the gradient of the op at `site`.
+    pub(crate) fn charge_to(&mut self, site: Option<Site>) {
+        self.differentiating = site.map(|site| Site { backward: true, ..site });
+    }
+}

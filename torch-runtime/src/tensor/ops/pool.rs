@@ -1,0 +1,83 @@
+//! Pooling over the last dimensions.
+
+use torch_macros::tensor_ops;
+
+use super::{Pair, Window};
+use crate::tensor::{Temp, misuse};
+
+#[tensor_ops]
+impl<'s> Temp<'s> {
+    /// The largest in each window of the last two dimensions.
+    pub fn max_pool2d(self, window: Window) -> Self {
+        let largest = self.pooling_windows(window, f64::NEG_INFINITY).max_dim([-4, -3], false);
+        largest.to_dtype(self.dtype()).with_backward([self], move |grad, [x], _| {
+            // The first of equals gets it all.
+            let windows = x.pooling_windows(window, f64::NEG_INFINITY);
+            let taps = windows.flatten(-4, -3);
+            let shares =
+                taps.positions(-3).eq(taps.argmax(-3, true)).where_cond(grad.unsqueeze(-3), 0);
+            [shares.reshape(windows.shape()).fold(window, x.shape())]
+        })
+    }
+
+    /// The mean of each window of the last two dimensions. Padding counts as zeros.
+    pub fn avg_pool2d(self, window: Window) -> Self {
+        let windows = self.pooling_windows(window, 0.0);
+        let shape = windows.shape();
+        windows.mean_dim([-4, -3], false).to_dtype(self.dtype()).with_backward(
+            [self],
+            move |grad, [x], _| {
+                let share = grad / (window.size[0] * window.size[1]);
+                [share.unsqueeze(-3).unsqueeze(-3).expand(shape).fold(window, x.shape())]
+            },
+        )
+    }
+
+    /// The largest in each window of the last dimension. Of `window`, the widths count.
+    pub fn max_pool1d(self, window: Window) -> Self {
+        self.unsqueeze(-2).max_pool2d(window.widths_only()).squeeze(-2)
+    }
+
+    /// The mean of each window of the last dimension. Of `window`, the widths count.
+    pub fn avg_pool1d(self, window: Window) -> Self {
+        self.unsqueeze(-2).avg_pool2d(window.widths_only()).squeeze(-2)
+    }
+
+    /// Means over the last two dimensions, in windows that bring those to `size`.
+    pub fn adaptive_avg_pool2d(self, size: impl Pair) -> Self {
+        let ([rows, cols], height, width) = (size.both(), self.size(-2), self.size(-1));
+        if [rows, cols, height, width].contains(&0) {
+            misuse!("the shape {} cannot be pooled to {:?}", self.shape(), [rows, cols]);
+        }
+        if [rows, cols] == [1, 1] {
+            return self.mean_dim([-2, -1], true);
+        }
+        // For each output, the share that each input has in it.
+        let shares = |outputs: usize, inputs: usize| {
+            let grid = self.scope().zeros([outputs, inputs]);
+            let (output, input) = (grid.positions(0), grid.positions(1));
+            let (start, end) = (
+                (output * inputs).floor_divide(outputs),
+                ((output + 1) * inputs + (outputs - 1)).floor_divide(outputs),
+            );
+            (input.ge(start) & input.lt(end)) / (end - start)
+        };
+        shares(rows, height)
+            .matmul(self.widened().linear(shares(cols, width)))
+            .to_dtype(self.dtype())
+    }
+
+    fn pooling_windows(self, window: Window, fill: f64) -> Self {
+        if (0..2).any(|axis| window.padding[axis] > window.size[axis] / 2) {
+            misuse!("the padding of {window:?} is more than half its size");
+        }
+        self.widened().windows(window, fill)
+    }
+}
+
+impl Window {
+    pub(super) fn widths_only(mut self) -> Self {
+        (self.size[0], self.stride[0], self.padding[0], self.dilation[0]) = (1, 1, 0, 1);
+        self
+    }
+}

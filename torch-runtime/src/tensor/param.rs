@@ -1,0 +1,180 @@
+//! The shared, mutable tensor that learns.
+
+use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+use torch_shaders::DType;
+
+use super::operand::Arg;
+use super::{Operand, Scope, Temp, Tensor};
+use crate::scope::with_stack;
+use crate::shape::Shape;
+use crate::util::lock;
+
+/// A tensor that learns and holds its gradient. Clones are the same parameter, so a model and its
+/// optimiser can both hold it.
+///
+/// It has no math of its own: in a scope, use `&param` as an operand, or `lift!(param)`.
+#[derive(Clone)]
+pub struct Param(Arc<Shared>);
+
+pub(super) struct Shared {
+    shape: Shape,
+    dtype: DType,
+    is_buffer: bool,
+    requires_grad: AtomicBool,
+    value: Mutex<Tensor>,
+    grad: Mutex<Option<Tensor>>,
+}
+
+impl Param {
+    /// A parameter that starts at `value`.
+    ///
+    /// # Panics
+    /// If `value` does not hold floats.
+    #[track_caller]
+    pub fn new(value: Tensor) -> Self {
+        assert!(
+            value.dtype().is_floating_point(),
+            "a `Param` learns floats, not {}; use `Param::buffer`",
+            value.dtype()
+        );
+        Self::with(value, false)
+    }
+
+    /// State that is saved with a module but never learns, such as a running mean.
+    pub fn buffer(value: Tensor) -> Self {
+        Self::with(value, true)
+    }
+
+    fn with(value: Tensor, is_buffer: bool) -> Self {
+        let (shape, dtype, requires_grad) =
+            (value.shape(), value.dtype(), AtomicBool::new(!is_buffer));
+        Self(Arc::new(Shared {
+            shape,
+            dtype,
+            is_buffer,
+            requires_grad,
+            value: Mutex::new(value),
+            grad: Mutex::default(),
+        }))
+    }
+
+    /// The sizes of its dimensions.
+    pub fn shape(&self) -> Shape {
+        self.0.shape
+    }
+
+    /// The type of its elements.
+    pub fn dtype(&self) -> DType {
+        self.0.dtype
+    }
+
+    /// Whether it was made by [`Param::buffer`].
+    pub fn is_buffer(&self) -> bool {
+        self.0.is_buffer
+    }
+
+    /// Whether `backward` gives it a gradient.
+    pub fn requires_grad(&self) -> bool {
+        self.0.requires_grad.load(Relaxed)
+    }
+
+    /// Freezes or thaws it. A buffer stays frozen.
+    pub fn set_requires_grad(&self, requires_grad: bool) {
+        self.0.requires_grad.store(requires_grad && !self.is_buffer(), Relaxed);
+    }
+
+    /// Its value now. While that is held, the next update has to copy.
+    pub fn tensor(&self) -> Tensor {
+        lock(&self.0.value).clone()
+    }
+
+    /// Writes its value, as [`Tensor::assign`] does.
+    #[track_caller]
+    pub fn assign<'s>(&self, values: impl Operand<'s>) {
+        let _call = crate::scope::Call::enter("assign");
+        let guard = super::guard::Guard::for_op(self.tensor().device());
+        // `values` may be this parameter, so it is brought in before the lock is taken.
+        let values = guard.scope().bring(values.arg());
+        lock(&self.0.value).assign(values);
+        crate::error::or_panic(guard.finish(()));
+    }
+
+    /// The sum of its gradients since they were last cleared.
+    pub fn grad(&self) -> Option<Tensor> {
+        self.0.grad()
+    }
+
+    /// Replaces its gradient. `None` clears it.
+    ///
+    /// # Panics
+    /// If the gradient's shape or dtype is not the parameter's.
+    #[track_caller]
+    pub fn set_grad(&self, grad: Option<Tensor>) {
+        if let Some(grad) = grad
+            .as_ref()
+            .filter(|grad| (grad.shape(), grad.dtype()) != (self.shape(), self.dtype()))
+        {
+            panic!("set_grad: {grad:?} is no gradient for {self:?}");
+        }
+        *lock(&self.0.grad) = grad;
+    }
+
+    /// Its value in `scope`, with gradients flowing back here.
+    #[track_caller]
+    pub(super) fn leaf_in<'s>(&self, scope: Scope<'s>) -> Temp<'s> {
+        let value = scope.bring(Arg::Tensor(&self.tensor())).detach();
+        match self.requires_grad() && super::autograd::is_grad_enabled() {
+            true => Temp::new(with_stack(|stack| stack.join(value.handle, self.0.clone()))),
+            false => value,
+        }
+    }
+}
+
+impl Shared {
+    /// A gradient whose scope failed was never made.
+    fn grad(&self) -> Option<Tensor> {
+        lock(&self.grad).clone().filter(|grad| !matches!(grad.0.outcome(), Some(Err(_))))
+    }
+
+    #[track_caller]
+    pub(super) fn accumulate(&self, grad: Temp) {
+        let total = match self.grad() {
+            Some(mut total) => {
+                total.assign(grad + &total);
+                total
+            }
+            None => super::Escape::escape(grad),
+        };
+        *lock(&self.grad) = Some(total);
+    }
+}
+
+/// Two parameters are equal when they are the same one.
+impl PartialEq for Param {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Param {}
+
+impl std::hash::Hash for Param {
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        Arc::as_ptr(&self.0).hash(state);
+    }
+}
+
+impl fmt::Debug for Param {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Param").field("shape", &self.shape()).field("dtype", &self.dtype()).finish()
+    }
+}
+
+impl fmt::Display for Param {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.tensor().fmt(f)
+    }
+}
