@@ -33,10 +33,11 @@ pub use half::{bf16, f16};
 pub use macros::{Escape, profiled, scoped};
 pub use torch_runtime::autograd::no_grad;
 pub use torch_runtime::{
-    Arena, ArenaSlot, Arenas, Attention, Conv, Counters, DType, Device, DeviceOptions, Element,
-    Error, Escape, Index, Indices, Int, Ints, Joinable, MAX_RANK, MemoryStats, Number, Operand,
-    Pair, Param, Read, Reduction, Residence, Result, Scope, Shape, Steps, Temp, Tensor, Window,
-    arange, arenas, autograd, cat, counters, empty_cache, eye, full, get_rng_state, manual_seed,
+    Arena, ArenaSlot, Arenas, Attention, Conv, Counters, Culprit, DType, Device, DeviceOptions,
+    DryRun, Element, Error, Escape, Index, Indices, Int, Ints, Joinable, LiveTensor, MAX_RANK,
+    MemorySnapshot, MemoryStats, Number, Operand, Pair, Param, Read, Reduction, Residence, Result,
+    Scope, Shape, Steps, Temp, Tensor, Window, arange, arenas, assert_no_leaks, autograd, cat,
+    counters, dry_run, empty_cache, eye, full, get_rng_state, manual_seed, memory_snapshot,
     memory_stats, memory_summary, ones, profiler, rand, randn, reset_peak_memory_stats, scalar,
     stack, synchronize, tensor, wgpu, zeros,
 };
@@ -81,4 +82,8 @@ mod manual {
     struct Scopes;
     #[doc = include_str!("../docs/training.md")]
     struct Training;
+    #[doc = include_str!("../docs/memory.md")]
+    struct Memory;
+    #[doc = include_str!("../docs/profiling.md")]
+    struct Profiling;
 }

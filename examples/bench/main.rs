@@ -7,6 +7,7 @@ mod workloads;
 use std::process::ExitCode;
 use std::time::Instant;
 
+use torch::profiler::FrameProfiler;
 use torch::{Device, DeviceOptions};
 
 use crate::workloads::{WORKLOADS, Workload};
@@ -76,9 +77,7 @@ fn run<'a>(
             start.elapsed().as_secs_f64() * 1e6 / calls as f64
         };
         batch(WARM_UP_CALLS);
-        let mut times: Vec<f64> = (0..BATCHES).map(|_| batch(calls_per_batch)).collect();
-        times.sort_by(f64::total_cmp);
-        let micros = times[BATCHES / 2];
+        let micros = median((0..BATCHES).map(|_| batch(calls_per_batch)).collect());
         if json {
             println!("{}", serde_json::json!({ "name": name, "micros": micros }));
         } else {
@@ -91,15 +90,31 @@ fn run<'a>(
             );
         }
         if profile {
+            let (wall, profile) = torch::profiler::profile(|| batch(calls_per_batch));
+            let kernels =
+                profile.gpu_time().unwrap_or_default().as_secs_f64() * 1e6 / calls_per_batch as f64;
             eprintln!(
-                "{}\n",
-                torch::profiler::profile(|| batch(calls_per_batch)).1.key_averages().table()
+                "{}\nKernels add up to {kernels:.1} us a call, of {wall:.1} us",
+                profile.key_averages()
             );
+            // Alternating the two keeps a drifting clock out of their ratio.
+            let ratios = (0..BATCHES).map(|_| {
+                let (plain, mut frames) = (batch(calls_per_batch), FrameProfiler::start());
+                let followed = batch(calls_per_batch);
+                frames.end_frame();
+                followed / plain
+            });
+            eprintln!("Frame mode adds {:.1}%\n", 100.0 * (median(ratios.collect()) - 1.0));
         }
         drop(call);
         torch::empty_cache();
     }
     Ok(())
+}
+
+fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
 }
 
 fn relative_error(actual: &[f32], expected: &[f32]) -> f64 {

@@ -143,6 +143,7 @@ fn transformer(tokens: usize, dtype: DType) -> Call {
     Box::new(move || {
         scope!(<mut x> {
             for ([norm1, qkv, out, norm2, up, down], [keys, values]) in blocks.iter().zip(&mut caches) {
+                profile_span!("block");
                 let parts = linear(normalise(x, norm1), qkv).split(768, 2);
                 let [q, k, v] = [0, 1, 2].map(|at| parts[at].reshape([1, tokens, 12, 64]).transpose(1, 2));
                 let mixed = if tokens == 1 {

@@ -13,6 +13,7 @@ use std::process::ExitCode;
 use std::time::Instant;
 
 use tokenizers::Tokenizer;
+use torch::profiler::{Column, GroupBy};
 
 use crate::model::{Cache, Config, Gpt2};
 
@@ -156,7 +157,7 @@ fn run(arguments: &Arguments) -> Result<()> {
     writeln!(
         out,
         "\nOne more token, profiled:\n{}\n\n{}",
-        profile.key_averages().table(),
+        profile.key_averages_by(GroupBy::Span).sort_by(Column::Name),
         torch::memory_summary()
     )?;
     Ok(())

@@ -115,10 +115,11 @@ fn a_failed_scope_runs_nothing_and_drops_its_writes() {
 
 #[test]
 fn a_plain_scope_panics_with_the_text_of_the_error() {
-    let error = try_scope!(budget = 16, { escape!(torch::ones(BIG)) }).unwrap_err().to_string();
+    let big = |x: Temp| x.exp().escape();
+    let error = try_scope!(budget = 16, { big(torch::ones(BIG)) }).unwrap_err().to_string();
     assert_says(
-        &panic_of(|| scope!(budget = 16, { escape!(torch::ones(BIG)) })),
-        &[&error, "exits.rs"],
+        &panic_of(|| scope!(budget = 16, { big(torch::ones(BIG)) })),
+        &[&error, "(in scope! at tests/suite/exits.rs"],
     );
 }
 

@@ -1,7 +1,9 @@
 //! Behaviour through the public API. One binary keeps link time down.
 
+mod accounts;
 mod adapter;
 mod autograd;
+mod budgets;
 #[cfg(feature = "files")]
 mod checkpoints;
 mod contract;
@@ -20,6 +22,7 @@ mod ops;
 mod profiler;
 mod random_programs;
 mod reference;
+mod reports;
 mod support;
 mod time;
 #[cfg(feature = "files")]

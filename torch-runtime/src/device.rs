@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use crate::error::{Result, or_panic};
 use crate::execute::Executor;
 use crate::gpu::{Counters, DeviceOptions, Gpu};
-use crate::memory::MemoryStats;
+use crate::memory::{MemorySnapshot, MemoryStats};
 use crate::profiler::session::Sessions;
 use crate::scope::ArenaLog;
 use crate::util::lock;
@@ -114,6 +114,29 @@ impl Device {
         self.memory_stats().to_string()
     }
 
+    /// See [`memory_snapshot`].
+    pub fn memory_snapshot(&self) -> MemorySnapshot {
+        lock(&self.executor().memory.census).snapshot()
+    }
+
+    /// Limits the memory that tensors and arenas may take, idle and slack bytes included. Near the
+    /// limit the pool gives back what is idle; past it, a scope fails before it dispatches anything.
+    /// Tensors that exist are never taken away.
+    pub fn set_budget(&self, bytes: Option<u64>) {
+        self.executor().set_budget(bytes.unwrap_or(u64::MAX));
+    }
+
+    /// For testing how a program copes: after `requests` more, every request for GPU memory fails as
+    /// if the driver had none, until this is called with `None`.
+    pub fn fail_allocations_after(&self, requests: Option<u64>) {
+        self.executor().gpu.requests_left.store(requests.unwrap_or(u64::MAX), Relaxed);
+    }
+
+    /// The wgpu device underneath.
+    pub fn wgpu_device(&self) -> &wgpu::Device {
+        &self.executor().gpu.device
+    }
+
     /// See [`empty_cache`].
     pub fn empty_cache(&self) {
         self.executor().empty_cache();
@@ -191,6 +214,25 @@ pub fn memory_stats() -> MemoryStats {
 #[track_caller]
 pub fn memory_summary() -> String {
     current().memory_summary()
+}
+
+/// The default device's live tensors, each with the line that made or escaped it.
+#[track_caller]
+pub fn memory_snapshot() -> MemorySnapshot {
+    current().memory_snapshot()
+}
+
+/// Runs `f`, and panics if it leaves more tensors on the default device than there were, listing them
+/// by line. Replacing a tensor with one like it is no leak.
+///
+/// It sees every thread's tensors, so a test that runs beside others needs a [`Device`] of its own.
+#[track_caller]
+pub fn assert_no_leaks(f: impl FnOnce()) {
+    let device = current();
+    let before = device.memory_snapshot();
+    f();
+    let leaked = &device.memory_snapshot() - &before;
+    assert!(leaked.tensors().len() == 0, "tensors were leaked:\n{leaked}");
 }
 
 /// Gives the default device's idle memory back to the driver. Nothing active is touched.

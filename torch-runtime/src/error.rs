@@ -26,11 +26,13 @@ pub enum Error {
         reason: String,
     },
     /// The driver had no memory left, even after the pool gave back what was idle.
-    #[error("out of GPU memory: a buffer of {} was refused", Bytes(*.needed))]
+    #[error("out of GPU memory: a buffer of {} was refused{}", Bytes(*.needed), Listed(.largest))]
     #[non_exhaustive]
     OutOfMemory {
         /// The size of the buffer.
         needed: u64,
+        /// The largest values of the scope that needed it.
+        largest: Vec<Culprit>,
     },
     /// One tensor is larger than the device can hold or a kernel can index.
     #[error("a tensor of {needed} bytes is past this device's limit of {limit} bytes")]
@@ -52,14 +54,16 @@ pub enum Error {
         /// The bindings allowed.
         limit: u32,
     },
-    /// A scope needs more memory than its budget. Nothing was dispatched.
-    #[error("over budget: {needed} bytes are needed and {allowed} are allowed")]
+    /// A scope needs more memory than its own budget, or the device's, allows. Nothing was dispatched.
+    #[error("over budget: {needed} bytes are needed and {allowed} are allowed{}", Listed(.largest))]
     #[non_exhaustive]
     OverBudget {
         /// The bytes needed.
         needed: u64,
         /// The bytes allowed.
         allowed: u64,
+        /// The largest values of the scope that needed them.
+        largest: Vec<Culprit>,
     },
     /// The tensor was escaped from a scope that panicked before it ran.
     #[error("the tensor escaped at {escaped_at} has no value, because its scope panicked")]
@@ -68,6 +72,9 @@ pub enum Error {
         /// The `escape!`.
         escaped_at: &'static Location<'static>,
     },
+    /// The tensor was escaped in a [`dry_run`](crate::dry_run).
+    #[error("a tensor made in a dry run has no value")]
+    DryRun,
     /// The tensor's scope is still open on another thread.
     #[error(
         "the tensor escaped at {escaped_at} is still pending after {waited:?}, because its scope is \
@@ -98,7 +105,49 @@ pub enum Error {
     },
 }
 
+/// One of the largest values of a scope that ran out of memory.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Culprit {
+    /// The `let` that it was computed for, if that is in a scope's own body.
+    pub variable: Option<&'static str>,
+    /// The op that made it.
+    pub op: &'static str,
+    /// Where that was called.
+    pub location: &'static Location<'static>,
+    /// Its size.
+    pub bytes: u64,
+}
+
+struct Listed<'a>(&'a [Culprit]);
+
+impl fmt::Display for Listed<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if !self.0.is_empty() {
+            f.write_str("; the largest values are:")?;
+        }
+        self.0.iter().try_for_each(|Culprit { variable, op, location, bytes }| {
+            let name = variable.map(|name| format!("`{name}`, ")).unwrap_or_default();
+            write!(
+                f,
+                "\n  {:>10}  {name}{op} at {}:{}",
+                Bytes(*bytes),
+                location.file(),
+                location.line()
+            )
+        })
+    }
+}
+
 impl Error {
+    /// The same error, with the values to blame if it is about memory.
+    pub(crate) fn blaming(mut self, culprits: impl FnOnce() -> Vec<Culprit>) -> Self {
+        if let Self::OutOfMemory { largest, .. } | Self::OverBudget { largest, .. } = &mut self {
+            *largest = culprits();
+        }
+        self
+    }
+
     /// An [`Error::File`], for loaders of other formats.
     pub fn file(path: impl Into<PathBuf>, reason: impl fmt::Display) -> Self {
         Self::File { path: path.into(), reason: reason.to_string() }

@@ -18,13 +18,13 @@ mod tensor;
 mod util;
 
 pub use device::{
-    Device, counters, empty_cache, get_rng_state, manual_seed, memory_stats, memory_summary,
-    reset_peak_memory_stats,
+    Device, assert_no_leaks, counters, empty_cache, get_rng_state, manual_seed, memory_snapshot,
+    memory_stats, memory_summary, reset_peak_memory_stats,
 };
-pub use error::{Error, Result};
+pub use error::{Culprit, Error, Result};
 pub use gpu::{Counters, DeviceOptions};
-pub use memory::MemoryStats;
-pub use scope::{Arena, ArenaSlot, Arenas, Residence, arenas, synchronize};
+pub use memory::{LiveTensor, MemorySnapshot, MemoryStats};
+pub use scope::{Arena, ArenaSlot, Arenas, DryRun, Residence, arenas, dry_run, synchronize};
 pub use shape::{Int, Ints, MAX_RANK, Shape};
 pub use tensor::{
     Attention, Conv, Element, Escape, Index, Indices, Joinable, Number, Operand, Pair, Param, Read,

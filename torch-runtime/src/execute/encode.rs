@@ -78,7 +78,7 @@ impl Encoder {
         plan: &Plan,
         pipelines: &[StepPipelines],
         placement: &Placement,
-        timed: bool,
+        timed: &[usize],
     ) -> Result<Option<Timings>> {
         let gpu = &executor.gpu;
         self.write_args(executor, trace, plan)?;
@@ -119,12 +119,13 @@ impl Encoder {
         }
 
         let mut encoder = gpu.encoder();
-        let stamps = if timed && gpu.features.contains(wgpu::Features::TIMESTAMP_QUERY) {
+        let stamps = if !timed.is_empty() && gpu.features.contains(wgpu::Features::TIMESTAMP_QUERY)
+        {
             let stopwatch = match &mut self.stopwatch {
                 Some(stopwatch) => stopwatch,
                 none => none.insert(Stopwatch::new(executor)?),
             };
-            Some(stopwatch.encode(executor, &mut encoder, &commands)?)
+            Some(stopwatch.encode(executor, &mut encoder, &commands, timed)?)
         } else {
             let mut pass = encoder.begin_compute_pass(&wgpu::ComputePassDescriptor::default());
             commands.iter().for_each(|command| command.encode(&mut pass));
@@ -132,8 +133,7 @@ impl Encoder {
         };
         let index = gpu.submit(Some(encoder.finish()))?;
         gpu.tally.dispatches.fetch_add(commands.len() as u64, Relaxed);
-        Ok(stamps
-            .map(|stamps| Timings::after(stamps, index, commands.len(), gpu.timestamp_period())))
+        Ok(stamps.map(|stamps| stamps.after(index, gpu.timestamp_period())))
     }
 
     /// Gathers this run's arguments, and uploads in one write those that are not immediate.

@@ -19,7 +19,7 @@ pub(crate) use self::timestamps::Timings;
 use crate::error::{Error, Result};
 use crate::gpu::{DeviceOptions, Gpu};
 use crate::graph::Trace;
-use crate::memory::{Block, Memory, Purpose};
+use crate::memory::{Block, Memory, MemoryStats, Purpose};
 use crate::plan::{ALIGNMENT, Home, Target};
 use crate::util::lock;
 
@@ -38,7 +38,8 @@ pub(crate) struct Executor {
 
 /// What a run gave.
 pub(crate) struct Outcome {
-    pub(crate) replay: Arc<Replay>,
+    /// The accounts while the run held its memory, if it was timed.
+    pub(crate) memory: MemoryStats,
     /// The memory of each output node, in trace order.
     pub(crate) outputs: Vec<Arc<Block>>,
     /// The times of its launches, if they were asked for and the device can take them.
@@ -86,22 +87,27 @@ impl Executor {
         }
     }
 
-    /// Runs `trace`. On an error nothing was dispatched and no input was touched.
+    /// The plan of `trace`, from the cache if it is there.
+    pub(crate) fn plan(&self, trace: &Trace) -> Result<Arc<Replay>> {
+        self.gpu.check()?;
+        self.plans.find(trace, &self.target, &self.gpu.tally)
+    }
+
+    /// Compiles the pipelines that a plan lacks.
+    pub(crate) fn compile(&self, replay: &Replay) -> Result<()> {
+        replay.pipelines(&self.pipelines, &self.gpu).map(drop)
+    }
+
+    /// Runs a trace's plan, timing each of the stretches of dispatches whose lengths are `timed`.
+    /// On an error nothing was dispatched and no input was touched.
     pub(crate) fn run(
         &self,
+        replay: &Replay,
         trace: &Trace,
         inputs: &[Arc<Block>],
-        budget: Option<u64>,
-        timed: bool,
+        timed: &[usize],
     ) -> Result<Outcome> {
-        self.gpu.check()?;
-        let replay = self.plans.find(trace, &self.target, &self.gpu.tally)?;
-        let plan = &replay.plan;
-        let needed = plan.arena.bytes() + plan.output_bytes;
-        if let Some(allowed) = budget.filter(|&allowed| needed > allowed) {
-            return Err(Error::OverBudget { needed, allowed });
-        }
-        let pipelines = replay.pipelines(&self.pipelines, &self.gpu)?;
+        let (plan, pipelines) = (&replay.plan, replay.pipelines(&self.pipelines, &self.gpu)?);
 
         // Tensors first: an arena would take any buffer, and leave them none that fits.
         let mut blocks = Vec::with_capacity(plan.schedule.slots.len());
@@ -124,7 +130,8 @@ impl Executor {
             trace.nodes.iter().zip(&plan.schedule.slot_of).filter(|(node, _)| node.output);
         let outputs =
             outputs.filter_map(|(_, slot)| placement.blocks[(*slot)? as usize].clone()).collect();
-        Ok(Outcome { outputs, replay, timings })
+        let memory = if timed.is_empty() { MemoryStats::default() } else { self.memory.stats() };
+        Ok(Outcome { outputs, memory, timings })
     }
 
     /// Takes memory from the pool. If the driver has none, gives back all that is idle and tries again.
@@ -144,6 +151,11 @@ impl Executor {
     pub(crate) fn empty_cache(&self) {
         self.memory.release_idle();
         self.staging.release_idle();
+        self.forget_released();
+    }
+
+    pub(crate) fn set_budget(&self, bytes: u64) {
+        self.memory.set_budget(bytes);
         self.forget_released();
     }
 

@@ -111,6 +111,11 @@ impl Readback {
         self.lent.as_ref().expect("the buffer is held until the drop")
     }
 
+    /// Whether an earlier poll has seen the data arrive, or the device fail.
+    pub(crate) fn has_arrived(&self) -> bool {
+        self.mapped.get().is_some() || self.lent().staging.gpu.check().is_err()
+    }
+
     /// Whether the data has arrived. It never blocks.
     pub(crate) fn is_ready(&self) -> Result<bool> {
         if self.mapped.get().is_none() {

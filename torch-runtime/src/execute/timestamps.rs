@@ -1,4 +1,4 @@
-//! GPU timestamps around each dispatch.
+//! GPU timestamps around stretches of dispatches.
 //!
 //! Each submission resolves its own queries and copies them out, so one query set serves a device
 //! however many results are still on their way.
@@ -21,9 +21,17 @@ pub(super) struct Stopwatch {
     resolved: wgpu::Buffer,
 }
 
-/// The start and end of each dispatch of one submission, on their way to the host.
+/// Timestamps that are encoded but not yet submitted.
+pub(super) struct Stamps {
+    buffer: StagingBuffer,
+    /// The position of each stretch's start. Its end comes next.
+    starts: Vec<u32>,
+}
+
+/// The timestamps of one submission, on their way to the host.
 pub(crate) struct Timings {
     readback: Readback,
+    starts: Vec<u32>,
     period: f64,
 }
 
@@ -41,68 +49,90 @@ impl Stopwatch {
         Ok(Self { queries: executor.gpu.device.create_query_set(&descriptor), resolved })
     }
 
-    /// Encodes `commands` between timestamps, and gives the buffer that will hold those.
+    /// Encodes `commands` with timestamps around each stretch, whose lengths are `timed`.
     pub(super) fn encode(
         &self,
         executor: &Executor,
         encoder: &mut wgpu::CommandEncoder,
-        commands: &[Command],
-    ) -> Result<StagingBuffer> {
-        let stamps = executor.staging.take(commands.len() as u64 * PAIR_BYTES)?;
+        mut commands: &[Command],
+        timed: &[usize],
+    ) -> Result<Stamps> {
+        let buffer = executor.staging.take(timed.len() as u64 * PAIR_BYTES)?;
         let inside_passes =
             executor.gpu.features.contains(wgpu::Features::TIMESTAMP_QUERY_INSIDE_PASSES);
-        let mut copied = 0;
-        for chunk in commands.chunks(QUERIES as usize / 2) {
-            let numbered = (0..).step_by(2).zip(chunk);
-            if inside_passes {
-                let mut pass = encoder.begin_compute_pass(&wgpu::ComputePassDescriptor::default());
-                for (query, command) in numbered {
-                    pass.write_timestamp(&self.queries, query);
-                    command.encode(&mut pass);
+        let (mut starts, mut copied) = (Vec::with_capacity(timed.len()), 0);
+        for chunk in timed.chunks(QUERIES as usize / 2) {
+            // Inside a pass, one stretch's end is the next one's start.
+            let numbered = (0..).step_by(if inside_passes { 1 } else { 2 }).zip(chunk);
+            let mut shared = inside_passes.then(|| {
+                encoder
+                    .begin_compute_pass(&wgpu::ComputePassDescriptor::default())
+                    .forget_lifetime()
+            });
+            shared.iter_mut().for_each(|pass| pass.write_timestamp(&self.queries, 0));
+            let mut used = 0;
+            for (query, &len) in numbered {
+                let stretch = commands.split_off(..len).unwrap_or_default();
+                if let Some(pass) = &mut shared {
+                    stretch.iter().for_each(|command| command.encode(pass));
                     pass.write_timestamp(&self.queries, query + 1);
-                }
-            } else {
-                for (query, command) in numbered {
+                } else {
                     let timestamp_writes = Some(wgpu::ComputePassTimestampWrites {
                         query_set: &self.queries,
                         beginning_of_pass_write_index: Some(query),
                         end_of_pass_write_index: Some(query + 1),
                     });
-                    command.encode(&mut encoder.begin_compute_pass(&wgpu::ComputePassDescriptor {
+                    let mut pass = encoder.begin_compute_pass(&wgpu::ComputePassDescriptor {
                         label: None,
                         timestamp_writes,
-                    }));
+                    });
+                    stretch.iter().for_each(|command| command.encode(&mut pass));
                 }
+                starts.push(copied + query);
+                used = query + 2;
             }
-            let bytes = chunk.len() as u64 * PAIR_BYTES;
-            encoder.resolve_query_set(&self.queries, 0..2 * chunk.len() as u32, &self.resolved, 0);
-            encoder.copy_buffer_to_buffer(&self.resolved, 0, stamps.get(), copied, bytes);
-            copied += bytes;
+            drop(shared);
+            let bytes = |queries: u32| u64::from(queries * wgpu::QUERY_SIZE);
+            encoder.resolve_query_set(&self.queries, 0..used, &self.resolved, 0);
+            encoder.copy_buffer_to_buffer(
+                &self.resolved,
+                0,
+                buffer.get(),
+                bytes(copied),
+                bytes(used),
+            );
+            copied += used;
         }
-        Ok(stamps)
+        Ok(Stamps { buffer, starts })
+    }
+}
+
+impl Stamps {
+    pub(super) fn after(self, submission: wgpu::SubmissionIndex, period: f64) -> Timings {
+        let bytes = self.starts.last().map_or(0, |last| (last + 2) * wgpu::QUERY_SIZE);
+        Timings {
+            readback: self.buffer.map_after(submission, bytes.into()),
+            starts: self.starts,
+            period,
+        }
     }
 }
 
 impl Timings {
-    pub(super) fn after(
-        stamps: StagingBuffer,
-        submission: wgpu::SubmissionIndex,
-        dispatches: usize,
-        period: f64,
-    ) -> Self {
-        Self { readback: stamps.map_after(submission, dispatches as u64 * PAIR_BYTES), period }
+    /// Whether [`Self::take`] would return at once. It does not poll the device.
+    pub(crate) fn has_arrived(&self) -> bool {
+        self.readback.has_arrived()
     }
 
-    /// Whether [`Self::wait`] would return at once.
-    pub(crate) fn is_ready(&self) -> bool {
-        self.readback.is_ready().unwrap_or(true)
-    }
-
-    /// Each dispatch's time on the GPU's clock, in nanoseconds. Empty if the device has failed.
-    pub(crate) fn wait(&self) -> Vec<Option<Range<u64>>> {
-        let ticks =
-            self.readback.wait(bytemuck::pod_collect_to_vec::<u8, [u64; 2]>).unwrap_or_default();
-        ticks.into_iter().map(|[start, end]| interval(start, end, self.period)).collect()
+    /// Each stretch's time on the GPU's clock, in nanoseconds. Empty if the device has failed.
+    pub(crate) fn take(self) -> Vec<Option<Range<u64>>> {
+        let Ok(ticks) = self.readback.wait(bytemuck::pod_collect_to_vec::<u8, u64>) else {
+            return Vec::new();
+        };
+        self.starts
+            .iter()
+            .map(|&at| interval(ticks[at as usize], ticks[at as usize + 1], self.period))
+            .collect()
     }
 }
 

@@ -3,11 +3,13 @@
 mod adapter;
 mod exit;
 mod options;
+mod wake;
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
 pub use options::DeviceOptions;
+pub(crate) use wake::wake_soon;
 
 use crate::error::{Error, Result};
 use crate::util::lock;
@@ -71,6 +73,8 @@ pub(crate) struct Gpu {
     fence: Mutex<Option<wgpu::SubmissionIndex>>,
     /// The bytes staged for upload since the last fence.
     staged: AtomicU64,
+    /// How many more requests for memory may succeed. Tests lower it.
+    pub(crate) requests_left: AtomicU64,
 }
 
 impl Gpu {
@@ -93,6 +97,7 @@ impl Gpu {
             fault,
             fence: Mutex::default(),
             staged: AtomicU64::new(0),
+            requests_left: AtomicU64::new(u64::MAX),
         })
     }
 
@@ -104,18 +109,25 @@ impl Gpu {
         self.fault.get().map_or(Ok(()), |reason| Err(Error::Device { reason: reason.clone() }))
     }
 
+    /// Fails as the driver would, once a test's count of requests has run out.
+    pub(crate) fn admit(&self, bytes: u64) -> Result<()> {
+        let counted = self.requests_left.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1));
+        counted.map(drop).map_err(|_| Error::OutOfMemory { needed: bytes, largest: Vec::new() })
+    }
+
     pub(crate) fn create_buffer(
         &self,
         label: &str,
         size: u64,
         usage: wgpu::BufferUsages,
     ) -> Result<wgpu::Buffer> {
+        self.admit(size)?;
         let scope = self.device.push_error_scope(wgpu::ErrorFilter::OutOfMemory);
         let descriptor =
             wgpu::BufferDescriptor { label: Some(label), size, usage, mapped_at_creation: false };
         let buffer = self.device.create_buffer(&descriptor);
         if pollster::block_on(scope.pop()).is_some() {
-            return Err(Error::OutOfMemory { needed: size });
+            return Err(Error::OutOfMemory { needed: size, largest: Vec::new() });
         }
         self.check()?;
         self.tally.buffers_created.fetch_add(1, Relaxed);

@@ -2,6 +2,7 @@
 
 mod pool;
 mod ranges;
+mod snapshot;
 mod stats;
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -11,6 +12,8 @@ use wgpu::BufferUsages;
 
 pub(crate) use self::pool::{BufferId, Purpose};
 use self::pool::{Loan, Pool};
+use self::snapshot::Census;
+pub use self::snapshot::{LiveTensor, MemorySnapshot};
 pub use self::stats::MemoryStats;
 use crate::error::Result;
 use crate::gpu::{Gpu, UPLOAD_CHUNK};
@@ -21,8 +24,7 @@ pub(crate) struct Memory {
     gpu: Arc<Gpu>,
     pool: Mutex<Pool<wgpu::Buffer>>,
     poison: bool,
-    tensors: AtomicU64,
-    tensor_bytes: AtomicU64,
+    pub(crate) census: Mutex<Census>,
     /// The size of the buffers that carry arguments, timestamps and reads.
     pub(crate) transfer_bytes: AtomicU64,
 }
@@ -41,13 +43,13 @@ impl Memory {
             gpu,
             pool: Mutex::new(Pool::new(buffer_limit)),
             poison,
-            tensors: AtomicU64::new(0),
-            tensor_bytes: AtomicU64::new(0),
+            census: Mutex::default(),
             transfer_bytes: AtomicU64::new(0),
         }
     }
 
     pub(crate) fn allocate(self: &Arc<Self>, bytes: u64, purpose: Purpose) -> Result<Block> {
+        self.gpu.admit(bytes)?;
         let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
         let create = |size| self.gpu.create_buffer("torch-scope tensors", size, usage);
         let block =
@@ -77,20 +79,15 @@ impl Memory {
         lock(&self.pool).reset_peaks();
     }
 
-    pub(crate) fn count_tensor(&self, bytes: u64) {
-        self.tensors.fetch_add(1, Relaxed);
-        self.tensor_bytes.fetch_add(bytes, Relaxed);
-    }
-
-    pub(crate) fn discount_tensor(&self, bytes: u64) {
-        self.tensors.fetch_sub(1, Relaxed);
-        self.tensor_bytes.fetch_sub(bytes, Relaxed);
+    pub(crate) fn set_budget(&self, bytes: u64) {
+        lock(&self.pool).set_budget(bytes);
     }
 
     pub(crate) fn stats(&self) -> MemoryStats {
+        let (num_tensors, num_bytes) = lock(&self.census).totals();
         MemoryStats {
-            num_tensors: self.tensors.load(Relaxed),
-            num_bytes: self.tensor_bytes.load(Relaxed),
+            num_tensors,
+            num_bytes,
             transfer_bytes: self.transfer_bytes.load(Relaxed),
             device_allocs: self.gpu.tally.buffers_created.load(Relaxed),
             ..lock(&self.pool).stats()

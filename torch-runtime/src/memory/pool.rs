@@ -1,10 +1,11 @@
 //! The pool's policy, over any kind of buffer, so that it is tested without a GPU.
 //!
-//! Small requests share slabs. A large one has a buffer to itself, so it never pins more than its
-//! size class. Idle buffers are released when a new one would take the total too far past the most
-//! that was ever active.
+//! Small requests share slabs. A large one has a buffer to itself, so that it pins no more than its
+//! size class. But the pool stays within a quarter above the most that was ever active: past that,
+//! large requests share the buffers that exist, or else idle ones are released.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::RangeInclusive;
 
 use super::MemoryStats;
 use super::ranges::FreeRanges;
@@ -16,6 +17,8 @@ const SLAB_BYTES: u64 = 256 << 10;
 const SMALL_BYTES: u64 = 64 << 10;
 /// Large buffers come in eight sizes an octave.
 const CLASS_BITS: u32 = 3;
+/// A large request takes part of a buffer up to this many times its size.
+const SHARING_RATIO: u64 = 4;
 /// How many trimmed sizes are remembered.
 const TRIMS_REMEMBERED: usize = 16;
 
@@ -41,6 +44,7 @@ pub(super) struct Loan<B> {
 
 struct Slab<B> {
     buffer: B,
+    size: u64,
     free: FreeRanges,
 }
 
@@ -59,8 +63,10 @@ pub(super) struct Pool<B> {
     released: Vec<BufferId>,
     /// Sizes that were trimmed lately. One that is then made again was trimmed wrongly.
     trimmed: VecDeque<u64>,
-    /// What the pool may hold beyond its usual share, learnt from wrong trims.
-    allowance: u64,
+    /// After a wrong trim, a large request may take part of a buffer of any size.
+    shares_freely: bool,
+    /// The most that all its buffers may hold together.
+    budget: u64,
     /// The most that was active since the pool was last emptied.
     high_water: u64,
     next_id: BufferId,
@@ -75,7 +81,8 @@ impl<B: Clone> Pool<B> {
             idle: VecDeque::new(),
             released: Vec::new(),
             trimmed: VecDeque::new(),
-            allowance: 0,
+            shares_freely: false,
+            budget: u64::MAX,
             high_water: 0,
             next_id: 0,
             stats: MemoryStats::default(),
@@ -92,22 +99,9 @@ impl<B: Clone> Pool<B> {
             return Err(Error::TooLarge { needed: bytes, limit: self.buffer_limit });
         }
         let bytes = bytes.max(1).next_multiple_of(ALIGNMENT);
-        let loan = if bytes > SMALL_BYTES {
-            let class = size_class(bytes, CLASS_BITS).min(self.buffer_limit);
-            let largest =
-                if purpose == Purpose::Arena { u64::MAX } else { class.max(bytes + bytes / 8) };
-            let Idle { buffer, id, size } = self.buffer(bytes..=largest, class, create)?;
-            Loan { buffer, id, offset: 0, bytes, size }
-        } else if let Some(loan) =
-            self.slabs.iter_mut().find_map(|(&id, slab)| slab.lend(id, bytes))
-        {
-            loan
-        } else {
-            let Idle { buffer, id, .. } =
-                self.buffer(SLAB_BYTES..=SLAB_BYTES, SLAB_BYTES, create)?;
-            let slab =
-                self.slabs.entry(id).or_insert(Slab { buffer, free: FreeRanges::new(SLAB_BYTES) });
-            slab.lend(id, bytes).expect("an empty slab has room")
+        let loan = match bytes > SMALL_BYTES {
+            true => self.lend_large(bytes, purpose, create)?,
+            false => self.lend_small(bytes, create)?,
         };
         self.stats.slack_bytes -= bytes;
         self.stats.active_bytes += bytes;
@@ -121,7 +115,7 @@ impl<B: Clone> Pool<B> {
         self.stats.slack_bytes += loan.bytes;
         if let Some(slab) = self.slabs.get_mut(&loan.id) {
             slab.free.give(loan.offset..loan.offset + loan.bytes);
-            if slab.free.largest() < SLAB_BYTES {
+            if slab.free.largest() < slab.size {
                 return;
             }
             self.slabs.remove(&loan.id);
@@ -129,42 +123,121 @@ impl<B: Clone> Pool<B> {
         self.stats.slack_bytes -= loan.size;
         self.stats.pooled_bytes += loan.size;
         self.idle.push_back(Idle { buffer: loan.buffer.clone(), id: loan.id, size: loan.size });
+        self.keep_within(self.limit(0).saturating_add(self.stats.slack_bytes).min(self.budget));
         self.raise_peaks();
     }
 
-    /// The smallest idle buffer with one of these `sizes`, or else a new one. It counts as slack.
-    fn buffer(
-        &mut self,
-        sizes: std::ops::RangeInclusive<u64>,
-        new_size: u64,
-        create: impl Fn(u64) -> Result<B>,
-    ) -> Result<Idle<B>> {
-        // Ties go to the oldest buffer, so that a loop binds the same ones each time round.
-        let fitting = self.idle.iter().enumerate().filter(|(_, idle)| sizes.contains(&idle.size));
-        let best = fitting.min_by_key(|(_, idle)| (idle.size, idle.id)).map(|(at, _)| at);
-        let found = match best.and_then(|at| self.idle.remove(at)) {
-            Some(idle) => {
-                self.stats.pooled_bytes -= idle.size;
-                idle
-            }
-            None => {
-                self.trim_for(new_size);
-                self.next_id += 1;
-                Idle { buffer: create(new_size)?, id: self.next_id, size: new_size }
-            }
-        };
-        self.stats.slack_bytes += found.size;
-        Ok(found)
+    fn lend_small(&mut self, bytes: u64, create: impl Fn(u64) -> Result<B>) -> Result<Loan<B>> {
+        if let Some(loan) = self.part_of_one_in_use(bytes, 0..=SLAB_BYTES) {
+            return Ok(loan);
+        }
+        let slab = self
+            .take_idle(bytes..=SLAB_BYTES)
+            .map_or_else(|| self.make(bytes, SLAB_BYTES, create), Ok)?;
+        Ok(self.share(slab, bytes))
     }
 
-    fn trim_for(&mut self, size: u64) {
-        if let Some(at) = self.trimmed.iter().position(|&trimmed| trimmed == size) {
-            self.trimmed.remove(at);
-            self.allowance += size;
+    fn lend_large(
+        &mut self,
+        bytes: u64,
+        purpose: Purpose,
+        create: impl Fn(u64) -> Result<B>,
+    ) -> Result<Loan<B>> {
+        let whole = |Idle { buffer, id, size }| Loan { buffer, id, offset: 0, bytes, size };
+        let class = size_class(bytes, CLASS_BITS).min(self.buffer_limit);
+        let largest =
+            if purpose == Purpose::Arena { u64::MAX } else { class.max(bytes + bytes / 8) };
+        if let Some(idle) = self.take_idle(bytes..=largest) {
+            return Ok(whole(idle));
         }
-        let needed = self.high_water.max(self.stats.active_bytes + size);
-        let limit = needed + needed / 8 + self.allowance;
-        while self.stats.active_bytes + self.stats.pooled_bytes + size > limit {
+        if self.held() + class > self.limit(bytes) {
+            let freely = self.shares_freely
+                || purpose == Purpose::Arena
+                || self.held() + bytes > self.budget;
+            let sizes =
+                bytes.max(SLAB_BYTES + 1)..=if freely { u64::MAX } else { bytes * SHARING_RATIO };
+            let part = self.part_of_one_in_use(bytes, sizes.clone());
+            if let Some(loan) =
+                part.or_else(|| self.take_idle(sizes).map(|idle| self.share(idle, bytes)))
+            {
+                return Ok(loan);
+            }
+        }
+        self.make(bytes, class, create).map(whole)
+    }
+
+    fn held(&self) -> u64 {
+        self.stats.active_bytes + self.stats.pooled_bytes + self.stats.slack_bytes
+    }
+
+    /// The most that the pool should hold once `bytes` more are active.
+    fn limit(&self, bytes: u64) -> u64 {
+        let needed = self.high_water.max(self.stats.active_bytes + bytes);
+        // A few slabs are too little to be worth making again.
+        (needed + needed / 4).max(4 * SLAB_BYTES).min(self.budget)
+    }
+
+    fn part_of_one_in_use(&mut self, bytes: u64, sizes: RangeInclusive<u64>) -> Option<Loan<B>> {
+        self.slabs
+            .iter_mut()
+            .filter(|(_, slab)| sizes.contains(&slab.size))
+            .find_map(|(&id, slab)| slab.lend(id, bytes))
+    }
+
+    fn share(&mut self, Idle { buffer, id, size }: Idle<B>, bytes: u64) -> Loan<B> {
+        let slab =
+            self.slabs.entry(id).or_insert(Slab { buffer, size, free: FreeRanges::new(size) });
+        slab.lend(id, bytes).expect("an empty slab has room")
+    }
+
+    /// The smallest idle buffer with one of these sizes. It now counts as slack.
+    fn take_idle(&mut self, sizes: RangeInclusive<u64>) -> Option<Idle<B>> {
+        // Ties go to the oldest buffer, so that a loop binds the same ones each time round.
+        let fitting = self.idle.iter().enumerate().filter(|(_, idle)| sizes.contains(&idle.size));
+        let (at, _) = fitting.min_by_key(|(_, idle)| (idle.size, idle.id))?;
+        let idle = self.idle.remove(at)?;
+        self.stats.pooled_bytes -= idle.size;
+        self.stats.slack_bytes += idle.size;
+        Some(idle)
+    }
+
+    /// A new buffer for `bytes`, of the size `wanted` if the budget has room. It counts as slack.
+    fn make(
+        &mut self,
+        bytes: u64,
+        wanted: u64,
+        create: impl Fn(u64) -> Result<B>,
+    ) -> Result<Idle<B>> {
+        let in_use = self.stats.active_bytes + self.stats.slack_bytes;
+        if in_use + bytes > self.budget {
+            return Err(Error::OverBudget {
+                needed: in_use + bytes,
+                allowed: self.budget,
+                largest: Vec::new(),
+            });
+        }
+        let size = if in_use + wanted <= self.budget { wanted } else { bytes };
+        self.shares_freely |= self.trimmed.contains(&size);
+        self.keep_within(
+            self.limit(bytes)
+                .saturating_add(self.stats.slack_bytes)
+                .min(self.budget)
+                .saturating_sub(size),
+        );
+        self.next_id += 1;
+        let idle = Idle { buffer: create(size)?, id: self.next_id, size };
+        self.stats.slack_bytes += size;
+        Ok(idle)
+    }
+
+    pub(super) fn set_budget(&mut self, budget: u64) {
+        self.budget = budget;
+        self.keep_within(budget);
+    }
+
+    /// Releases idle buffers until the pool holds at most `bytes`, or none is left.
+    fn keep_within(&mut self, bytes: u64) {
+        while self.held() > bytes {
             let Some(trimmed) = self.release_oldest() else { break };
             self.trimmed.push_front(trimmed);
             self.trimmed.truncate(TRIMS_REMEMBERED);
@@ -181,7 +254,7 @@ impl<B: Clone> Pool<B> {
     pub(super) fn release_idle(&mut self) {
         while self.release_oldest().is_some() {}
         self.trimmed.clear();
-        self.allowance = 0;
+        self.shares_freely = false;
         self.high_water = self.stats.active_bytes;
     }
 
@@ -209,7 +282,7 @@ impl<B: Clone> Pool<B> {
 impl<B: Clone> Slab<B> {
     fn lend(&mut self, id: BufferId, bytes: u64) -> Option<Loan<B>> {
         let offset = self.free.take(bytes)?;
-        Some(Loan { buffer: self.buffer.clone(), id, offset, bytes, size: SLAB_BYTES })
+        Some(Loan { buffer: self.buffer.clone(), id, offset, bytes, size: self.size })
     }
 }
 
@@ -277,5 +350,27 @@ mod tests {
         let warm = made.get();
         (0..10).for_each(|_| frame());
         assert_eq!(made.get(), warm);
+        assert!(pool.stats().peak_bytes <= 10 << 20);
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(128))]
+
+        #[test]
+        fn varying_frames_stay_within_a_quarter_above_the_largest_live_set(
+            frames in prop::collection::vec(prop::collection::vec(100_000u64..20_000_000, 1..5), 1..100),
+            budget in 60_000_000u64..200_000_000,
+        ) {
+            let mut pool = Pool::new(1 << 30);
+            pool.set_budget(budget);
+            for frame in frames {
+                let purposes = [Purpose::Tensor, Purpose::Tensor, Purpose::Tensor, Purpose::Arena].into_iter().rev().take(frame.len()).rev();
+                let loans: Vec<_> = frame.iter().zip(purposes).filter_map(|(&bytes, purpose)| pool.lend(bytes, purpose, |_| Ok(())).ok()).collect();
+                prop_assert!(pool.held() <= budget);
+                loans.iter().for_each(|loan| pool.take_back(loan));
+                let stats = pool.stats();
+                prop_assert!(stats.pooled_bytes <= (stats.peak_active_bytes * 5 / 4).max(1 << 20), "{:?}", stats);
+            }
+        }
     }
 }

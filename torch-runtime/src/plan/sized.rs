@@ -78,6 +78,29 @@ impl Plan {
         Ok(Self { schedule, geometry: trace.geometry.clone(), steps, arena, output_bytes })
     }
 
+    /// For each step, the memory that the run needs then: its live intermediates and its results so far.
+    pub(crate) fn live_bytes(&self, trace: &Trace) -> Vec<u64> {
+        let mut changes = vec![0i64; self.steps.len() + 1];
+        let outputs = self.schedule.slots.iter().filter(|slot| slot.home == Home::Output);
+        let last = self.steps.len() as u32 - 1;
+        let outputs = outputs.map(|slot| Lease {
+            bytes: trace.bytes(slot.node).next_multiple_of(ALIGNMENT),
+            first: slot.first,
+            last,
+        });
+        for Lease { bytes, first, last } in self.arena.leases.iter().copied().chain(outputs) {
+            changes[first as usize] += bytes as i64;
+            changes[last as usize + 1] -= bytes as i64;
+        }
+        changes
+            .iter()
+            .scan(0, |live, change| {
+                *live += change;
+                Some(*live as u64)
+            })
+            .collect()
+    }
+
     /// Where in the arena a place of the step `step` lies, and its size.
     pub(crate) fn spot(&self, step: usize, place: Place) -> (Spot, u64) {
         let lease = match place {

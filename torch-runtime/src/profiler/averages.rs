@@ -48,7 +48,41 @@ pub struct Average {
     pub bytes: u64,
     /// The arithmetic of its timed kernels.
     pub flops: u64,
+    /// The most memory in use during any of its kernels.
+    pub peak_bytes: u64,
 }
+
+/// What [`KeyAverages::sort_by`] sorts by: a field or method of [`Average`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum Column {
+    Name,
+    Calls,
+    CpuTime,
+    GpuTime,
+    SelfGpuTime,
+    MeanGpuTime,
+    Share,
+    Bytes,
+    GigabytesPerSecond,
+    GigaflopsPerSecond,
+    PeakBytes,
+}
+
+/// The columns after the name and the kind, with their titles.
+pub(super) const COLUMNS: [(Column, &str); 10] = [
+    (Column::Calls, "Calls"),
+    (Column::CpuTime, "CPU total"),
+    (Column::GpuTime, "GPU total"),
+    (Column::SelfGpuTime, "GPU self"),
+    (Column::MeanGpuTime, "GPU mean"),
+    (Column::Share, "GPU %"),
+    (Column::Bytes, "Bytes"),
+    (Column::GigabytesPerSecond, "GB/s"),
+    (Column::GigaflopsPerSecond, "GFLOP/s"),
+    (Column::PeakBytes, "Peak memory"),
+];
 
 impl Average {
     fn new(name: String, kind: GroupBy) -> Self {
@@ -65,16 +99,73 @@ impl Average {
             share: None,
             bytes: 0,
             flops: 0,
+            peak_bytes: 0,
         }
     }
 
     fn add(&mut self, kernel: &KernelEvent, own: bool) {
         self.kernels += 1;
+        self.peak_bytes = self.peak_bytes.max(kernel.live_bytes);
         let Some(time) = kernel.gpu_time() else { return self.missing += 1 };
         self.gpu_time = self.gpu_time.map(|sum| sum + time);
         self.self_gpu_time = self.self_gpu_time.map(|sum| if own { sum + time } else { sum });
         self.bytes += kernel.bytes;
         self.flops += kernel.flops;
+    }
+
+    /// The bytes moved for each second of GPU time, in units of 10⁹.
+    pub fn gigabytes_per_second(&self) -> Option<f64> {
+        self.rate(self.bytes)
+    }
+
+    /// The arithmetic done for each second of GPU time, in units of 10⁹.
+    pub fn gigaflops_per_second(&self) -> Option<f64> {
+        self.rate(self.flops)
+    }
+
+    fn rate(&self, amount: u64) -> Option<f64> {
+        self.gpu_time
+            .filter(|time| !time.is_zero())
+            .map(|time| amount as f64 / time.as_nanos() as f64)
+    }
+
+    /// The value in a column of numbers, with times in seconds.
+    pub(super) fn number(&self, column: Column) -> Option<f64> {
+        let seconds = |time: Option<Duration>| time.map(|time| time.as_secs_f64());
+        match column {
+            Column::Name => None,
+            Column::Calls => Some(self.calls as f64),
+            Column::CpuTime => seconds(self.cpu_time),
+            Column::GpuTime => seconds(self.gpu_time),
+            Column::SelfGpuTime => seconds(self.self_gpu_time),
+            Column::MeanGpuTime => seconds(self.mean_gpu_time()),
+            Column::Share => self.share,
+            Column::Bytes => Some(self.bytes as f64),
+            Column::GigabytesPerSecond => self.gigabytes_per_second(),
+            Column::GigaflopsPerSecond => self.gigaflops_per_second(),
+            Column::PeakBytes => Some(self.peak_bytes as f64),
+        }
+    }
+
+    /// The text of a column.
+    pub(super) fn cell(&self, column: Column) -> String {
+        use Column::*;
+        match (column, self.number(column)) {
+            (Name, _) => self.name.clone(),
+            (GpuTime | SelfGpuTime | MeanGpuTime, None) => "unavailable".to_owned(),
+            (_, None) => String::new(),
+            (CpuTime | GpuTime | SelfGpuTime | MeanGpuTime, Some(seconds)) => {
+                duration(Duration::from_secs_f64(seconds))
+            }
+            (Calls, Some(calls)) => calls.to_string(),
+            (Share, Some(share)) => format!("{:.1}%", 100.0 * share),
+            (Bytes | PeakBytes, Some(bytes)) => crate::error::Bytes(bytes as u64).to_string(),
+            (GigabytesPerSecond | GigaflopsPerSecond, Some(rate)) => format!("{rate:.1}"),
+        }
+    }
+
+    pub(super) fn kind_name(&self) -> String {
+        format!("{:?}", self.kind).to_lowercase()
     }
 
     /// The GPU time of one call. Missing kernels are taken to be like the timed ones.
@@ -178,29 +269,43 @@ impl KeyAverages {
         self.rows.iter().find(|row| row.name == name)
     }
 
+    /// Sorts the rows: names upward with their numbers in order, and anything else downward.
+    #[must_use]
+    pub fn sort_by(mut self, column: Column) -> Self {
+        let value = |row: &Average| row.number(column).unwrap_or(f64::NEG_INFINITY);
+        match column {
+            Column::Name => self.rows.sort_by_cached_key(|row| natural(&row.name)),
+            _ => self.rows.sort_by(|a, b| value(b).total_cmp(&value(a))),
+        }
+        self
+    }
+
     /// The rows as text, with the total GPU time below.
     pub fn table(&self) -> String {
-        let gpu = |time: Option<Duration>| time.map_or("unavailable".to_owned(), duration);
-        let row = |row: &Average| {
-            vec![
-                row.name.clone(),
-                format!("{:?}", row.kind).to_lowercase(),
-                row.calls.to_string(),
-                row.cpu_time.map(duration).unwrap_or_default(),
-                gpu(row.gpu_time),
-                gpu(row.self_gpu_time),
-                gpu(row.mean_gpu_time()),
-                row.share.map(|share| format!("{:.1}%", 100.0 * share)).unwrap_or_default(),
-            ]
+        let cells = |row: &Average| {
+            [row.name.clone(), row.kind_name()]
+                .into_iter()
+                .chain(COLUMNS.map(|(column, _)| row.cell(column)))
+                .collect()
         };
-        let header =
-            ["Name", "Kind", "Calls", "CPU total", "GPU total", "GPU self", "GPU mean", "GPU %"];
-        let rows: Vec<_> = self.rows.iter().map(row).collect();
-        format!("{}\nTotal GPU time: {}", table(&header, &rows, 2), gpu(self.gpu_time))
+        let header: Vec<_> =
+            ["Name", "Kind"].into_iter().chain(COLUMNS.map(|(_, title)| title)).collect();
+        let total = self.gpu_time.map_or("unavailable".to_owned(), duration);
+        format!(
+            "{}\nTotal GPU time: {total}",
+            table(&header, &self.rows.iter().map(cells).collect::<Vec<_>>(), 2)
+        )
     }
 }
 
-fn duration(time: Duration) -> String {
+/// A key under which "layer 2" comes before "layer 10".
+fn natural(name: &str) -> Vec<(usize, Vec<u8>)> {
+    let runs = name.as_bytes().chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit());
+    runs.map(|run| (if run[0].is_ascii_digit() { run.len() } else { usize::MAX }, run.to_vec()))
+        .collect()
+}
+
+pub(super) fn duration(time: Duration) -> String {
     match time.as_secs_f64() {
         seconds if seconds >= 1.0 => format!("{seconds:.3} s"),
         seconds if seconds >= 1e-3 => format!("{:.3} ms", seconds * 1e3),

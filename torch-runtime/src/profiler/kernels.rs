@@ -8,23 +8,46 @@ use crate::graph::{NodeId, Sizes, Trace};
 use crate::plan::{Place, Plan};
 use crate::scope::Site;
 
-/// A kernel that was submitted, with the span that pays for it.
-pub(crate) struct Launched {
-    pub(super) event: KernelEvent,
-    pub(super) span: Option<Arc<SpanNode>>,
-    /// A long reduction takes two dispatches, which count as one kernel.
-    pub(super) dispatches: usize,
+/// How finely runs are timed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Detail {
+    Spans,
+    Kernels,
 }
 
-/// One entry for each step of `plan`. A fused kernel is charged to the site of its matrix product
-/// or first reduction, or else to that of its last op.
+/// Dispatches that are timed together, with the span that pays for them.
+pub(crate) struct Stretch {
+    /// At the detail of kernels, the one that it is. A long reduction is one of two dispatches.
+    pub(super) kernel: Option<KernelEvent>,
+    pub(super) span: Option<Arc<SpanNode>>,
+    pub(crate) dispatches: usize,
+}
+
+/// The stretches of `plan`. A fused kernel is charged to the site of its matrix product or first
+/// reduction, or else to that of its last op.
 pub(crate) fn describe<'a>(
     plan: &Plan,
     trace: &Trace,
+    detail: Detail,
     site: impl Fn(NodeId) -> &'a Site,
-) -> Vec<Launched> {
+) -> Vec<Stretch> {
     let steps = plan.schedule.groups.iter().zip(&plan.steps);
-    let launched = steps.map(|(group, step)| {
+    if detail == Detail::Spans {
+        let mut stretches: Vec<Stretch> = Vec::new();
+        for (group, step) in steps {
+            let (span, dispatches) = (&site(group.anchor).span, step.launches.len());
+            match stretches.last_mut() {
+                Some(last)
+                    if last.span.as_ref().map(Arc::as_ptr) == span.as_ref().map(Arc::as_ptr) =>
+                {
+                    last.dispatches += dispatches
+                }
+                _ => stretches.push(Stretch { kernel: None, span: span.clone(), dispatches }),
+            }
+        }
+        return stretches;
+    }
+    let launched = steps.zip(plan.live_bytes(trace)).map(|((group, step), live_bytes)| {
         let mut ops: Vec<&str> = Vec::new();
         for op in group.nodes.iter().map(|&id| site(id).op) {
             if !ops.contains(&op) {
@@ -51,8 +74,9 @@ pub(crate) fn describe<'a>(
             gpu: None,
             bytes: bytes.sum(),
             flops: flops.sum(),
+            live_bytes,
         };
-        Launched { event, span: anchor.span.clone(), dispatches: step.launches.len() }
+        Stretch { kernel: Some(event), span: anchor.span.clone(), dispatches: step.launches.len() }
     });
     launched.collect()
 }

@@ -4,11 +4,17 @@
 //! the work of every thread on it.
 
 mod averages;
+mod chrome;
+mod frames;
+mod full;
+mod html;
+mod json;
 pub(crate) mod kernels;
 mod profile;
 pub(crate) mod session;
 pub(crate) mod span;
 
-pub use averages::{Average, GroupBy, KeyAverages};
-pub use profile::{KernelEvent, Profile, SpanEvent};
-pub use session::{Profiler, profile};
+pub use averages::{Average, Column, GroupBy, KeyAverages};
+pub use frames::{FrameProfiler, Rolling, SpanTimes};
+pub use full::{Profiler, profile, profile_async};
+pub use profile::{KernelEvent, MemorySample, Profile, SpanEvent};

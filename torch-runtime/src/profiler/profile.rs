@@ -4,6 +4,8 @@ use std::ops::Range;
 use std::panic::Location;
 use std::time::Duration;
 
+use crate::{Arena, MemoryStats};
+
 /// What a profiler saw.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
@@ -12,8 +14,24 @@ pub struct Profile {
     pub spans: Vec<SpanEvent>,
     /// Each kernel, in the order of submission.
     pub kernels: Vec<KernelEvent>,
-    /// Spans and kernels left out because the profile was full.
-    pub dropped: u64,
+    /// The accounts at the start, during each run, and at the end.
+    pub memory: Vec<MemorySample>,
+    /// The device's arenas when the profile ended.
+    pub arenas: Vec<Arena>,
+    /// Spans left out because the profile was full.
+    pub dropped_spans: u64,
+    /// Kernels left out because the profile was full.
+    pub dropped_kernels: u64,
+}
+
+/// The memory accounts at one moment.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct MemorySample {
+    /// From the start of the profile.
+    pub time: Duration,
+    /// The accounts.
+    pub stats: MemoryStats,
 }
 
 /// One opening of a span.
@@ -24,6 +42,8 @@ pub struct SpanEvent {
     pub name: String,
     /// The position in [`Profile::spans`] of the span around it.
     pub parent: Option<usize>,
+    /// The thread that it opened on, numbered from 0 as the profile meets them.
+    pub thread: usize,
     /// When it opened, from the start of the profile.
     pub start: Duration,
     /// The time spent in it on the host. `None` if it was still open when the profile ended.
@@ -42,13 +62,17 @@ pub struct KernelEvent {
     pub backward: bool,
     /// The line that it is charged to.
     pub location: &'static Location<'static>,
-    /// When it ran, from the start of the profile's first kernel. `None` if the device has no
-    /// timestamps or gave a bad pair.
+    /// When it ran, from the start of the profile. The GPU has its own clock, which is set so that
+    /// no kernel starts before it was submitted. `None` if the device has no timestamps or gave
+    /// a bad pair.
     pub gpu: Option<Range<Duration>>,
     /// The size of the tensors that it reads and writes.
     pub bytes: u64,
     /// Its arithmetic: two for each multiply-add, and one for each element of any other op.
     pub flops: u64,
+    /// The memory in use while it ran: what was active before its scope ran, and the scope's values
+    /// that were then alive.
+    pub live_bytes: u64,
 }
 
 impl KernelEvent {

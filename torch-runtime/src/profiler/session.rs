@@ -1,195 +1,168 @@
-//! Running profilers, and the collection of their events.
+//! The profilers that are running on a device, and the delivery of events to them.
 
+use std::any::Any;
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use rustc_hash::FxHashMap;
-
-use super::kernels::Launched;
+use super::kernels::{Detail, Stretch};
 use super::span::{PROFILERS, SpanNode};
-use super::{KernelEvent, Profile, SpanEvent};
-use crate::device::{Device, current};
+use crate::device::Device;
 use crate::execute::Timings;
+use crate::memory::MemoryStats;
 use crate::util::lock;
 
-/// A profile holds at most this many spans, and as many kernels.
-const MAX_EVENTS: usize = 1 << 20;
+/// A kind of profiler.
+pub(super) trait Listener: Any + Send {
+    fn span_closed(&mut self, span: &Arc<SpanNode>, cpu_time: Duration);
+    fn run_timed(&mut self, run: &Run, times: &[Option<Range<u64>>]);
+}
 
-/// The profilers that are running on one device.
+/// One submission of a scope.
+pub(super) struct Run {
+    /// Runs are numbered from 0 on each device.
+    pub(super) number: u64,
+    pub(super) stretches: Vec<Stretch>,
+    pub(super) submitted: Instant,
+    /// The accounts while it held its memory, and how much of that was its own.
+    pub(super) memory: MemoryStats,
+    pub(super) own_bytes: u64,
+}
+
 #[derive(Default)]
 pub(crate) struct Sessions {
-    count: AtomicUsize,
+    /// How many listen at each [`Detail`].
+    counts: [AtomicUsize; 2],
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
-    running: Vec<Session>,
-    started: u64,
-    /// Submissions whose times have not arrived, the oldest first.
-    in_flight: VecDeque<Submission>,
-}
-
-struct Submission {
-    kernels: Vec<Launched>,
-    timings: Option<Timings>,
-    /// Sessions with this number or a higher one started after it.
-    first_later_session: u64,
-}
-
-struct Session {
-    number: u64,
-    start: Instant,
-    /// The GPU's clock at the start of the first kernel.
-    gpu_start: Option<u64>,
-    /// The position of each span by its address, which holding the span keeps unique.
-    positions: FxHashMap<usize, (usize, Arc<SpanNode>)>,
-    profile: Profile,
+    /// Each with its id, and the first run that it sees.
+    listeners: Vec<(u64, u64, Box<dyn Listener>)>,
+    next_id: u64,
+    next_run: u64,
+    /// The runs whose times have not arrived, the oldest first. The queue's own bound limits them.
+    in_flight: VecDeque<(Run, Option<Timings>)>,
 }
 
 impl Sessions {
-    pub(crate) fn any(&self) -> bool {
-        self.count.load(Relaxed) != 0
+    /// The finest detail that any profiler wants.
+    pub(crate) fn detail(&self) -> Option<Detail> {
+        [Detail::Kernels, Detail::Spans]
+            .into_iter()
+            .find(|&detail| self.counts[detail as usize].load(Relaxed) != 0)
     }
 
-    pub(super) fn add_span(&self, node: &Arc<SpanNode>, cpu_time: Duration) {
-        for session in &mut lock(&self.state).running {
-            match session.position(node) {
-                Some(at) => session.profile.spans[at].cpu_time = Some(cpu_time),
-                None => session.profile.dropped += 1,
-            }
-        }
+    pub(super) fn add_span(&self, span: &Arc<SpanNode>, cpu_time: Duration) {
+        lock(&self.state)
+            .listeners
+            .iter_mut()
+            .for_each(|(.., listener)| listener.span_closed(span, cpu_time));
     }
 
-    pub(crate) fn add_kernels(&self, kernels: Vec<Launched>, timings: Option<Timings>) {
+    pub(crate) fn add_run(
+        &self,
+        stretches: Vec<Stretch>,
+        timings: Option<Timings>,
+        memory: MemoryStats,
+        own_bytes: u64,
+    ) {
         let mut state = lock(&self.state);
-        let first_later_session = state.started;
-        if !state.running.is_empty() {
-            state.in_flight.push_back(Submission { kernels, timings, first_later_session });
-            state.collect(|timings| timings.is_ready());
+        if !state.listeners.is_empty() {
+            let run = Run {
+                number: state.next_run,
+                stretches,
+                submitted: Instant::now(),
+                memory,
+                own_bytes,
+            };
+            state.next_run += 1;
+            state.in_flight.push_back((run, timings));
+            state.deliver();
         }
     }
 }
 
 impl State {
-    /// Hands submissions to their sessions, for as long as `take` says so.
-    fn collect(&mut self, take: impl Fn(&Timings) -> bool) {
-        while self.in_flight.front().is_some_and(|oldest| oldest.timings.as_ref().is_none_or(&take))
+    fn deliver(&mut self) {
+        while self
+            .in_flight
+            .front()
+            .is_some_and(|(_, timings)| timings.as_ref().is_none_or(Timings::has_arrived))
         {
-            let Some(Submission { kernels, timings, first_later_session }) =
-                self.in_flight.pop_front()
-            else {
-                break;
-            };
-            let mut times = timings.map(|timings| timings.wait()).unwrap_or_default().into_iter();
-            for kernel in kernels {
-                let parts = times.by_ref().take(kernel.dispatches);
-                let time = parts.reduce(|first, last| Some(first?.start..last?.end)).flatten();
-                let sessions =
-                    self.running.iter_mut().filter(|session| session.number < first_later_session);
-                sessions.for_each(|session| session.add_kernel(&kernel, time.clone()));
-            }
+            let Some((run, timings)) = self.in_flight.pop_front() else { break };
+            let mut times = timings.map(Timings::take).unwrap_or_default();
+            times.resize(run.stretches.len(), None);
+            let listening =
+                self.listeners.iter_mut().filter(|(_, first_run, _)| *first_run <= run.number);
+            listening.for_each(|(.., listener)| listener.run_timed(&run, &times));
         }
     }
 }
 
-impl Session {
-    /// The span's position in the profile, adding it and its ancestors if need be.
-    fn position(&mut self, node: &Arc<SpanNode>) -> Option<usize> {
-        let address = Arc::as_ptr(node) as usize;
-        if let Some(&(at, _)) = self.positions.get(&address) {
-            return Some(at);
-        }
-        let parent = node.parent.as_ref().and_then(|parent| self.position(parent));
-        let at = Some(self.profile.spans.len()).filter(|&at| at < MAX_EVENTS)?;
-        let start = node.start.saturating_duration_since(self.start);
-        self.profile.spans.push(SpanEvent {
-            name: node.name.to_string(),
-            parent,
-            start,
-            cpu_time: None,
-        });
-        self.positions.insert(address, (at, node.clone()));
-        Some(at)
-    }
-
-    fn add_kernel(&mut self, kernel: &Launched, time: Option<Range<u64>>) {
-        if self.profile.kernels.len() >= MAX_EVENTS {
-            self.profile.dropped += 1;
-            return;
-        }
-        let gpu = time.filter(|time| time.start <= time.end).map(|time| {
-            let start = Duration::from_nanos(
-                time.start.saturating_sub(*self.gpu_start.get_or_insert(time.start)),
-            );
-            start..start + Duration::from_nanos(time.end - time.start)
-        });
-        let span = kernel.span.as_ref().and_then(|span| self.position(span));
-        self.profile.kernels.push(KernelEvent { span, gpu, ..kernel.event.clone() });
-    }
+/// How far a device's runs have got, as counts from its first.
+#[derive(Clone, Copy)]
+pub(super) struct Progress {
+    pub(super) submitted: u64,
+    pub(super) delivered: u64,
 }
 
-/// A running profiler. Dropping it discards what it has seen.
+/// Keeps a listener on its device until it is dropped.
 #[derive(Debug)]
-#[must_use = "a profiler stops when it is dropped"]
-pub struct Profiler {
-    device: Device,
-    number: u64,
+pub(super) struct Subscription {
+    pub(super) device: Device,
+    id: u64,
+    detail: usize,
 }
 
-impl Profiler {
-    /// Starts to profile the default device.
-    #[track_caller]
-    pub fn start() -> Self {
-        let device = current();
+impl Subscription {
+    pub(super) fn new(device: Device, detail: Detail, listener: impl Listener) -> Self {
         // Work from before belongs to no profile. If it fails, its own scope says so.
         let _ = device.run_pending();
-        let mut state = lock(&device.sessions().state);
-        let number = state.started;
-        state.started += 1;
-        state.running.push(Session {
-            number,
-            start: Instant::now(),
-            gpu_start: None,
-            positions: FxHashMap::default(),
-            profile: Profile::default(),
-        });
-        drop(state);
-        device.sessions().count.fetch_add(1, Relaxed);
+        let id = {
+            let State { listeners, next_id, next_run, .. } = &mut *lock(&device.sessions().state);
+            *next_id += 1;
+            listeners.push((*next_id, *next_run, Box::new(listener)));
+            *next_id
+        };
+        device.sessions().counts[detail as usize].fetch_add(1, Relaxed);
         PROFILERS.fetch_add(1, Relaxed);
-        Self { device, number }
+        Self { device, id, detail: detail as usize }
     }
 
-    /// Stops, and blocks until the profiled work is done and its times have arrived.
-    pub fn stop(self) -> Profile {
-        let _ = self.device.run_pending();
+    /// Delivers the times that have arrived, and then lends the listener. It never waits for the GPU.
+    pub(super) fn with<L: Listener, R>(&self, f: impl FnOnce(&mut L, Progress) -> R) -> R {
         let mut state = lock(&self.device.sessions().state);
-        state.collect(|_| true);
-        let session = state.running.iter_mut().find(|session| session.number == self.number);
-        session.map(|session| std::mem::take(&mut session.profile)).unwrap_or_default()
+        state.deliver();
+        let progress = Progress {
+            submitted: state.next_run,
+            delivered: state.next_run - state.in_flight.len() as u64,
+        };
+        let own = state
+            .listeners
+            .iter_mut()
+            .find(|(id, ..)| *id == self.id)
+            .map(|(.., listener)| &mut **listener as &mut dyn Any);
+        f(
+            own.and_then(<dyn Any>::downcast_mut)
+                .expect("a subscription's listener is there until it is dropped"),
+            progress,
+        )
     }
 }
 
-impl Drop for Profiler {
+impl Drop for Subscription {
     fn drop(&mut self) {
         let sessions = self.device.sessions();
         PROFILERS.fetch_sub(1, Relaxed);
-        sessions.count.fetch_sub(1, Relaxed);
+        sessions.counts[self.detail].fetch_sub(1, Relaxed);
         let mut state = lock(&sessions.state);
-        state.running.retain(|session| session.number != self.number);
-        if state.running.is_empty() {
+        state.listeners.retain(|(id, ..)| *id != self.id);
+        if state.listeners.is_empty() {
             state.in_flight.clear();
         }
     }
-}
-
-/// Runs `f` under a profiler on the default device, and blocks until its GPU work is done.
-#[track_caller]
-pub fn profile<R>(f: impl FnOnce() -> R) -> (R, Profile) {
-    let profiler = Profiler::start();
-    let result = f();
-    (result, profiler.stop())
 }

@@ -24,6 +24,7 @@ pub(crate) struct SpanNode {
     pub(super) name: Cow<'static, str>,
     pub(super) parent: Option<Arc<SpanNode>>,
     pub(super) start: Instant,
+    pub(super) thread: std::thread::ThreadId,
 }
 
 #[inline]
@@ -39,7 +40,12 @@ pub(crate) fn current() -> Option<Arc<SpanNode>> {
 
 impl SpanNode {
     fn new(name: Cow<'static, str>) -> Arc<Self> {
-        Arc::new(Self { name, parent: current(), start: Instant::now() })
+        Arc::new(Self {
+            name,
+            parent: current(),
+            start: Instant::now(),
+            thread: std::thread::current().id(),
+        })
     }
 
     fn report(self: &Arc<Self>, cpu_time: Duration) {
@@ -69,37 +75,52 @@ impl Drop for Inside {
 
 /// Keeps a span open until it is dropped. With no profiler running it is one load and a branch.
 #[must_use]
-pub struct Span(Option<(Arc<SpanNode>, Inside)>);
+pub struct Span {
+    open: Option<(Arc<SpanNode>, Inside)>,
+    #[cfg(feature = "tracing")]
+    _traced: tracing::span::EnteredSpan,
+}
+
+#[cfg(feature = "tracing")]
+fn traced(name: &dyn fmt::Display) -> tracing::Span {
+    tracing::info_span!(target: "torch", "profiled", name = %name)
+}
 
 impl Span {
     /// Opens a span with a fixed name.
     #[inline]
     pub fn enter(name: &'static str) -> Self {
-        if profiling() { Self::open(name.into()) } else { Self(None) }
+        Self {
+            open: profiling().then(|| Self::open(name.into())),
+            #[cfg(feature = "tracing")]
+            _traced: traced(&name).entered(),
+        }
     }
 
-    /// Opens a span whose name is formatted only if a profiler is running.
+    /// Opens a span whose name is formatted only if something is listening.
     #[inline]
     pub fn enter_with(name: fmt::Arguments<'_>) -> Self {
-        if profiling() {
-            Self::open(name.as_str().map_or_else(|| name.to_string().into(), Cow::from))
-        } else {
-            Self(None)
+        Self {
+            open: profiling().then(|| {
+                Self::open(name.as_str().map_or_else(|| name.to_string().into(), Cow::from))
+            }),
+            #[cfg(feature = "tracing")]
+            _traced: traced(&name).entered(),
         }
     }
 
     #[cold]
-    fn open(name: Cow<'static, str>) -> Self {
+    fn open(name: Cow<'static, str>) -> (Arc<SpanNode>, Inside) {
         let node = SpanNode::new(name);
         let inside = Inside::new(&node);
-        Self(Some((node, inside)))
+        (node, inside)
     }
 }
 
 impl Drop for Span {
     #[inline]
     fn drop(&mut self) {
-        if let Some((node, _)) = &self.0 {
+        if let Some((node, _)) = &self.open {
             node.report(node.start.elapsed());
         }
     }
@@ -111,13 +132,21 @@ pub struct Instrumented<'a, F> {
     future: Pin<&'a mut F>,
     node: Option<Arc<SpanNode>>,
     busy: Duration,
+    #[cfg(feature = "tracing")]
+    traced: tracing::Span,
 }
 
 impl<'a, F: Future> Instrumented<'a, F> {
     /// Opens the span, if a profiler is running.
     #[inline]
     pub fn new(name: &'static str, future: Pin<&'a mut F>) -> Self {
-        Self { future, node: profiling().then(|| SpanNode::new(name.into())), busy: Duration::ZERO }
+        Self {
+            future,
+            node: profiling().then(|| SpanNode::new(name.into())),
+            busy: Duration::ZERO,
+            #[cfg(feature = "tracing")]
+            traced: traced(&name),
+        }
     }
 }
 
@@ -125,6 +154,8 @@ impl<F: Future> Future for Instrumented<'_, F> {
     type Output = F::Output;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<F::Output> {
+        #[cfg(feature = "tracing")]
+        let _traced = self.traced.clone().entered();
         let Some(node) = &self.node else { return self.future.as_mut().poll(cx) };
         let (_inside, start) = (Inside::new(node), Instant::now());
         let result = self.future.as_mut().poll(cx);
@@ -138,5 +169,27 @@ impl<F> Drop for Instrumented<'_, F> {
         if let Some(node) = &self.node {
             node.report(self.busy);
         }
+    }
+}
+
+#[cfg(all(test, feature = "tracing"))]
+mod tests {
+    use tracing_subscriber::fmt::format::FmtSpan;
+
+    use super::*;
+
+    #[test]
+    fn spans_reach_tracing_with_no_profiler_running() {
+        let (mut reader, writer) = std::io::pipe().unwrap();
+        let subscriber = tracing_subscriber::fmt()
+            .with_writer(Arc::new(writer))
+            .with_span_events(FmtSpan::CLOSE)
+            .finish();
+        tracing::subscriber::with_default(subscriber, || {
+            let inner = async { drop(Span::enter_with(format_args!("layer {}", 1 + 2))) };
+            pollster::block_on(Instrumented::new("model", std::pin::pin!(inner)));
+        });
+        let log = std::io::read_to_string(&mut reader).unwrap();
+        assert!(log.contains("profiled{name=model}:profiled{name=layer 3}"), "{log}");
     }
 }

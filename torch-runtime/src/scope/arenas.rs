@@ -11,7 +11,7 @@ use torch_shaders::DType;
 use super::ScopeInfo;
 use super::call::Site;
 use crate::device::{Device, current};
-use crate::error::Bytes;
+use crate::error::{Bytes, Culprit};
 use crate::execute::Replay;
 use crate::graph::{NodeId, Op, Trace};
 use crate::plan::{Home, Place};
@@ -81,9 +81,9 @@ pub enum Residence {
 }
 
 /// A run, kept as cheaply as possible until somebody asks about it.
-struct Run {
+pub(super) struct Run {
     root: Option<&'static ScopeInfo>,
-    replay: Arc<Replay>,
+    pub(super) replay: Arc<Replay>,
     values: Vec<(NodeId, Site, Shape, DType)>,
 }
 
@@ -100,25 +100,14 @@ impl ArenaLog {
         &self,
         root: Option<&'static ScopeInfo>,
         replay: &Arc<Replay>,
-        trace: &Trace,
-        describe: impl Fn(NodeId) -> (Site, Shape),
+        run: impl FnOnce() -> Run,
     ) {
         let Some(info) = root else { return };
         let mut log = lock(&self.0);
         if log.get(&address(info)).is_some_and(|(_, run)| Arc::ptr_eq(&run.replay, replay)) {
             return;
         }
-        let computed = (0..).zip(&trace.nodes).filter(|(_, node)| {
-            !matches!(
-                node.op,
-                Op::Input { .. } | Op::Const | Op::Iota | Op::Empty | Op::Claim { .. }
-            )
-        });
-        let values = computed.map(|(id, node)| {
-            let (site, shape) = describe(id);
-            (id, Site { span: None, ..site }, shape, node.dtype)
-        });
-        let run = Arc::new(Run { root, replay: replay.clone(), values: values.collect() });
+        let run = Arc::new(run());
         let mut scopes: Vec<_> =
             run.values.iter().filter_map(|(_, site, ..)| site.scope).chain(root).collect();
         scopes.dedup_by_key(|info| address(info));
@@ -127,6 +116,51 @@ impl ArenaLog {
 }
 
 impl Run {
+    pub(super) fn new<'a>(
+        root: Option<&'static ScopeInfo>,
+        replay: &Arc<Replay>,
+        trace: &Trace,
+        origin: impl Fn(NodeId) -> (&'a Site, Shape),
+    ) -> Self {
+        let computed = (0..).zip(&trace.nodes).filter(|(_, node)| {
+            !matches!(
+                node.op,
+                Op::Input { .. } | Op::Const | Op::Iota | Op::Empty | Op::Claim { .. }
+            )
+        });
+        let values = computed.map(|(id, node)| {
+            let (site, shape) = origin(id);
+            (id, Site { span: None, ..site.clone() }, shape, node.dtype)
+        });
+        Self { root, replay: replay.clone(), values: values.collect() }
+    }
+
+    pub(super) fn outermost(&self) -> Option<Arena> {
+        self.root.map(|root| self.describe(root))
+    }
+
+    /// The few largest values that need new memory.
+    pub(super) fn largest(&self) -> Vec<Culprit> {
+        const LISTED: usize = 5;
+        let schedule = &self.replay.plan.schedule;
+        let mut seen = std::collections::HashSet::new();
+        let stored = self.values.iter().filter(|(id, ..)| {
+            schedule.slot_of[*id as usize].is_some_and(|slot| {
+                !matches!(schedule.slots[slot as usize].home, Home::Input(_)) && seen.insert(slot)
+            })
+        });
+        let culprit = |(_, site, shape, dtype): &(NodeId, Site, Shape, DType)| Culprit {
+            variable: site.scope.and_then(|scope| scope.variable_at(site.location)),
+            op: site.op,
+            location: site.location,
+            bytes: (shape.numel() * dtype.size()) as u64,
+        };
+        let mut culprits: Vec<_> = stored.map(culprit).collect();
+        culprits.sort_by_key(|culprit| std::cmp::Reverse(culprit.bytes));
+        culprits.truncate(LISTED);
+        culprits
+    }
+
     fn describe(&self, info: &'static ScopeInfo) -> Arena {
         let plan = &self.replay.plan;
         let joined = self.root.map(address) != Some(address(info));

@@ -3,10 +3,13 @@
 use std::sync::Arc;
 
 use super::ScopeId;
+use super::arenas::Run;
+use super::dry_run::stand_in;
 use super::extract::Recordings;
 use super::recording::{Lists, Recording};
 use super::value::Value;
-use crate::error::Result;
+use crate::error::{Error, Result};
+use crate::execute::Outcome;
 use crate::profiler::kernels;
 
 impl Recording {
@@ -25,6 +28,9 @@ impl Recording {
             None => self.run(is_open, &live, wanted),
         };
         match &result {
+            Ok(()) if self.rehearsal.is_some() => {
+                self.abort_from(self.first_ticket, Some(&Error::DryRun))
+            }
             Ok(()) => {
                 for (value, node) in live {
                     value.resolve(Ok(self.node(node).stored.clone().expect("an output is stored")));
@@ -69,21 +75,44 @@ impl Recording {
         }
 
         live.iter().for_each(|(value, _)| value.mark_running());
-        let profiled = self.device.sessions().any();
-        let outcome = executor.run(trace, &extraction.inputs, self.budget, profiled);
-        extraction.inputs.clear();
-        let outcome = outcome?;
-
+        let inputs = std::mem::take(&mut extraction.inputs);
+        let replay = executor.plan(trace)?;
         let recorded = |id: u32| &nodes[extraction.recorded[id as usize] as usize];
-        if profiled {
-            let launched = kernels::describe(&outcome.replay.plan, trace, |id| &recorded(id).site);
-            self.device.sessions().add_kernels(launched, outcome.timings);
-        }
-        let describe =
-            |id| (recorded(id).site.clone(), views[recorded(id).view as usize].layout.shape);
-        self.device.arena_log().record(self.root, &outcome.replay, trace, describe);
+        let origin = |id| (&recorded(id).site, views[recorded(id).view as usize].layout.shape);
+        let described = || Run::new(self.root, &replay, trace, origin);
 
-        let mut outputs = outcome.outputs.into_iter();
+        let outputs = if let Some(rehearsal) = &self.rehearsal {
+            rehearsal.borrow_mut().push((self.device.clone(), described()));
+            trace
+                .nodes
+                .iter()
+                .filter(|node| node.output)
+                .map(|_| stand_in(&self.device))
+                .collect::<Result<_>>()?
+        } else {
+            let needed = replay.plan.arena.bytes() + replay.plan.output_bytes;
+            let launched = self.device.sessions().detail().map(|detail| {
+                kernels::describe(&replay.plan, trace, detail, |id| &recorded(id).site)
+            });
+            let timed: Vec<usize> =
+                launched.iter().flatten().map(|stretch| stretch.dispatches).collect();
+            let outcome = self
+                .budget
+                .admit(needed)
+                .and_then(|()| executor.run(&replay, trace, &inputs, &timed));
+            let Outcome { outputs, memory, timings } =
+                outcome.map_err(|error| error.blaming(|| described().largest()))?;
+            if let Some(launched) = launched {
+                self.device.sessions().add_run(launched, timings, memory, needed);
+            }
+            self.device.arena_log().record(self.root, &replay, described);
+            self.budget.charge(&outputs, &inputs);
+            outputs
+        };
+        extraction.inputs = inputs;
+        extraction.inputs.clear();
+
+        let mut outputs = outputs.into_iter();
         for (node, &at) in trace.nodes.iter().zip(&extraction.recorded) {
             let recorded = &mut nodes[at as usize];
             recorded.ran = true;

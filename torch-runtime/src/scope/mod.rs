@@ -1,7 +1,9 @@
 //! Scopes at run time: this thread's stack of them, what they record, and how that is run.
 
 mod arenas;
+mod budget;
 mod call;
+mod dry_run;
 mod extract;
 mod flush;
 mod info;
@@ -14,6 +16,7 @@ mod value;
 pub(crate) use arenas::ArenaLog;
 pub use arenas::{Arena, ArenaSlot, Arenas, Residence, arenas};
 pub(crate) use call::{Call, Site};
+pub use dry_run::{DryRun, dry_run};
 pub use info::{ScopeInfo, Variable};
 pub(crate) use recording::{Prim, View, ViewId};
 pub(crate) use stack::{Entry, Exit, Handle, ScopeId, with_stack};

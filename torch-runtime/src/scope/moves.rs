@@ -5,11 +5,12 @@ use std::sync::Arc;
 use torch_shaders::{DType, MapOp};
 
 use super::call::{Call, Site};
+use super::dry_run::stand_in;
 use super::recording::{Before, Escaped, Prim, Source, View, ViewId};
 use super::stack::{Handle, ScopeId, Stack, is_open};
 use super::tape::Flow;
 use super::value::Value;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::graph::Layout;
 use crate::memory::{Block, Purpose};
 use crate::shape::Shape;
@@ -73,7 +74,7 @@ impl Stack {
     }
 
     /// Brings existing memory into `scope`. After an error, a stand-in lets the recording go on.
-    pub(crate) fn input(
+    fn input(
         &mut self,
         scope: ScopeId,
         block: Result<Arc<Block>>,
@@ -88,6 +89,20 @@ impl Stack {
             (block, _) => block.err().into_iter().for_each(|error| recording.fail(error)),
         }
         handle
+    }
+
+    /// Like [`Self::input`], for memory that `upload` is about to take, which counts toward the budget.
+    pub(crate) fn upload(
+        &mut self,
+        scope: ScopeId,
+        dtype: DType,
+        shape: Shape,
+        upload: impl FnOnce() -> Result<Arc<Block>>,
+    ) -> Handle {
+        let budget = &mut self.recording(scope).budget;
+        let block = budget.admit((shape.numel() * dtype.size()) as u64).and_then(|()| upload());
+        budget.charge(block.as_ref().map_or(&[], std::slice::from_ref), &[]);
+        self.input(scope, block, dtype, shape)
     }
 
     /// Brings an owned value, which is on the scope's device, into `scope`.
@@ -106,6 +121,12 @@ impl Stack {
                 self.flush_value(value);
             }
             let block = value.outcome().cloned().unwrap_or_else(|| value.wait());
+            let block = match block {
+                Err(Error::DryRun) if self.recordings[at].rehearsal.is_some() => {
+                    stand_in(&value.device)
+                }
+                block => block,
+            };
             let input = self.input(scope, block, value.dtype, value.shape);
             return self.with_flow(input, flow);
         };
@@ -165,7 +186,11 @@ impl Stack {
         let cut_in = (flow != Flow::None).then_some(recording.id);
         if let Some(block) = &recording.node(node).stored {
             let value = Value::new(device, shape, dtype, None, cut_in);
-            value.resolve(Ok(block.clone()));
+            value.resolve(if recording.rehearsal.is_some() {
+                Err(Error::DryRun)
+            } else {
+                Ok(block.clone())
+            });
             return value;
         }
         let value = Value::new(device, shape, dtype, Some(recording.next_ticket()), cut_in);

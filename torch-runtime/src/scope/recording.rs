@@ -6,7 +6,9 @@ use std::sync::{Arc, Weak};
 use smallvec::SmallVec;
 use torch_shaders::{DType, MapOp, ReduceOp};
 
+use super::budget::Budget;
 use super::call::Site;
+use super::dry_run::Rehearsal;
 use super::extract::Extraction;
 use super::tape::{Flow, Joint};
 use super::value::{Ticket, Value};
@@ -107,7 +109,9 @@ pub(super) struct Recording {
     pub(super) id: u64,
     pub(super) device: Device,
     pub(super) root: Option<&'static ScopeInfo>,
-    pub(super) budget: Option<u64>,
+    pub(super) budget: Budget,
+    /// Set if it is part of a dry run.
+    pub(super) rehearsal: Option<Rehearsal>,
     /// After a failure nothing more runs, though ops go on checking shapes.
     pub(super) failure: Option<Error>,
     /// The ticket number of the first of `escapes`.
@@ -138,6 +142,7 @@ impl Recording {
         device: Device,
         root: Option<&'static ScopeInfo>,
         budget: Option<u64>,
+        rehearsal: Option<Rehearsal>,
         lists: Lists,
     ) -> Self {
         static STARTED: AtomicU64 = AtomicU64::new(0);
@@ -146,7 +151,8 @@ impl Recording {
             id,
             device,
             root,
-            budget,
+            budget: Budget::new(budget),
+            rehearsal,
             failure: None,
             first_ticket: 0,
             swept: 0,

@@ -1,9 +1,11 @@
 //! This thread's open scopes: how they begin, join each other and end.
 
 use std::cell::RefCell;
+use std::rc::Rc;
 
 use super::ScopeInfo;
 use super::call::Site;
+use super::dry_run::Rehearsal;
 use super::recording::{Lists, Recording, View, ViewId};
 use super::value::Value;
 use crate::device::Device;
@@ -69,6 +71,8 @@ pub(crate) struct Stack {
     pub(super) no_grad: bool,
     /// While a gradient is being recorded, the site of the op that it belongs to.
     pub(super) differentiating: Option<Site>,
+    /// Set during a dry run.
+    pub(super) rehearsal: Option<Rehearsal>,
     spare: Vec<Lists>,
     generation: u32,
 }
@@ -90,12 +94,17 @@ impl Stack {
     pub(crate) fn enter(&mut self, Entry { device, info, budget, alone }: Entry) -> ScopeId {
         let joins = !alone
             && budget.is_none()
-            && self.recordings.last().is_some_and(|outer| outer.device == device);
+            && self.recordings.last().is_some_and(|outer| {
+                outer.device == device
+                    && outer.rehearsal.as_ref().map(Rc::as_ptr)
+                        == self.rehearsal.as_ref().map(Rc::as_ptr)
+            });
         if !joins {
             self.recordings.push(Recording::new(
                 device,
                 info,
                 budget,
+                self.rehearsal.clone(),
                 self.spare.pop().unwrap_or_default(),
             ));
         }

@@ -10,7 +10,7 @@ use torch_shaders::DType;
 use super::{Call, with_stack};
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::memory::Block;
+use crate::memory::{Block, LiveTensor};
 use crate::shape::Shape;
 use crate::util::lock;
 
@@ -22,6 +22,9 @@ pub(crate) struct Value {
     pub(crate) device: Device,
     pub(crate) shape: Shape,
     pub(crate) dtype: DType,
+    pub(crate) bytes: u64,
+    /// Its place in the device's census.
+    number: u64,
     /// The line that made or escaped it.
     pub(crate) origin: &'static Location<'static>,
     /// The recording, if any, in which it was escaped from a value that needed a gradient.
@@ -55,19 +58,28 @@ impl Value {
         pending: Option<Ticket>,
         cut_in: Option<u64>,
     ) -> Arc<Self> {
-        let value = Self {
+        let (origin, bytes) =
+            (Call::location(), (shape.numel() as u64).saturating_mul(dtype.size() as u64));
+        let number = lock(&device.executor().memory.census).add(LiveTensor {
+            shape,
+            dtype,
+            bytes,
+            location: origin,
+        });
+        let (outcome, waiting, resolved) = Default::default();
+        Arc::new(Self {
             device,
             shape,
             dtype,
-            origin: Call::location(),
+            bytes,
+            number,
+            origin,
             cut_in,
             pending,
-            outcome: OnceLock::new(),
-            waiting: Mutex::default(),
-            resolved: Condvar::new(),
-        };
-        value.device.executor().memory.count_tensor(value.bytes());
-        Arc::new(value)
+            outcome,
+            waiting,
+            resolved,
+        })
     }
 
     pub(crate) fn ready(
@@ -79,10 +91,6 @@ impl Value {
         let value = Self::new(device, shape, dtype, None, None);
         let _ = value.outcome.set(outcome);
         value
-    }
-
-    pub(crate) fn bytes(&self) -> u64 {
-        (self.shape.numel() as u64).saturating_mul(self.dtype.size() as u64)
     }
 
     pub(crate) fn outcome(&self) -> Option<&Result<Arc<Block>>> {
@@ -145,6 +153,6 @@ impl Value {
 
 impl Drop for Value {
     fn drop(&mut self) {
-        self.device.executor().memory.discount_tensor(self.bytes());
+        lock(&self.device.executor().memory.census).remove(self.number);
     }
 }

@@ -148,8 +148,10 @@ impl<'s> Scope<'s> {
         {
             return self.record(Prim::Const(word), T::DTYPE, shape, &[]);
         }
-        let block = upload::<T>(&self.device(), bytes);
-        Temp::new(with_stack(|stack| stack.input(self.id, block, T::DTYPE, shape)))
+        let device = self.device();
+        Temp::new(with_stack(|stack| {
+            stack.upload(self.id, T::DTYPE, shape, || upload::<T>(&device, bytes))
+        }))
     }
 
     /// Each element's position in row-major order, as `U32`.

@@ -149,7 +149,7 @@ impl Drop for Guard {
         if self.fallible || panicking {
             log::error!("{error} (in {name} at {file}:{line})");
         } else {
-            panic!("{error} (in {name} at {file}:{line})");
+            panic!("{error}\n(in {name} at {file}:{line})");
         }
     }
 }

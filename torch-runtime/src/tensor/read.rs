@@ -4,9 +4,7 @@ use std::any::type_name;
 use std::fmt;
 use std::marker::PhantomData;
 use std::pin::Pin;
-use std::sync::{OnceLock, mpsc};
 use std::task::{Context, Poll, Waker};
-use std::time::Duration;
 
 use torch_shaders::DType;
 
@@ -14,6 +12,7 @@ use super::element::decode;
 use super::{Element, Escape, Temp, Tensor, misuse};
 use crate::error::{Result, or_panic};
 use crate::execute::Readback;
+use crate::gpu::wake_soon;
 use crate::memory::Block;
 use crate::scope::Call;
 
@@ -75,7 +74,7 @@ impl Tensor {
     }
 
     fn copy_out(&self, block: &Block) -> Result<Readback> {
-        self.0.device.executor().read(block, self.0.bytes())
+        self.0.device.executor().read(block, self.0.bytes)
     }
 }
 
@@ -158,27 +157,5 @@ impl<T: Element> Future for Read<T> {
 impl<T> fmt::Debug for Read<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Read").field("dtype", &self.dtype).finish_non_exhaustive()
-    }
-}
-
-/// Native wgpu reports nothing unless it is polled, and polling runs the host's callbacks too. So
-/// no thread of ours polls: this one only wakes tasks, which then poll on their own threads.
-fn wake_soon(task: Waker) {
-    const PAUSE: Duration = Duration::from_micros(100);
-    static TASKS: OnceLock<mpsc::Sender<Waker>> = OnceLock::new();
-    let tasks = TASKS.get_or_init(|| {
-        let (sender, receiver) = mpsc::channel::<Waker>();
-        // If no thread can start, the receiver is dropped and tasks are woken at once.
-        let _ = std::thread::Builder::new().name("torch-scope-timer".to_owned()).spawn(move || {
-            while let Ok(first) = receiver.recv() {
-                std::thread::sleep(PAUSE);
-                let due: Vec<_> = receiver.try_iter().chain([first]).collect();
-                due.into_iter().for_each(Waker::wake);
-            }
-        });
-        sender
-    });
-    if let Err(mpsc::SendError(task)) = tasks.send(task) {
-        task.wake();
     }
 }

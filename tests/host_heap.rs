@@ -1,0 +1,71 @@
+//! The host's heap in a long run. It counts the whole process's allocations, so it is a binary of its
+//! own with one test. `TORCH_SCOPE_FRAMES` sets the length.
+
+use std::alloc::System;
+
+use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
+use torch::prelude::*;
+
+#[global_allocator]
+static HEAP: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
+
+#[scoped]
+#[profiled]
+fn frame(state: &mut Tensor, ops: usize, size: usize) {
+    let x = (0..ops).fold(lift!(state).narrow(0, 0, size), |x, _| (x * 0.5).tanh());
+    state.assign_at(0, 0, x + 1);
+}
+
+fn live_bytes() -> i64 {
+    torch::synchronize();
+    HEAP.stats().bytes_allocated as i64 - HEAP.stats().bytes_deallocated as i64
+}
+
+#[test]
+fn small_scopes_with_no_read_level_off_and_allocate_nothing_for_each_op() {
+    let frames: usize =
+        std::env::var("TORCH_SCOPE_FRAMES").map_or(100_000, |frames| frames.parse().unwrap());
+    let mut state = torch::zeros([64]);
+
+    let mut allocations = |ops: usize| {
+        let counts = (0..20).map(|_| {
+            let before = HEAP.stats().allocations;
+            frame(&mut state, ops, 64);
+            torch::synchronize();
+            HEAP.stats().allocations - before
+        });
+        counts.skip(5).min().unwrap()
+    };
+    assert_eq!(allocations(30), allocations(2));
+
+    let mut profiler = torch::profiler::FrameProfiler::start();
+    let mut marks = Vec::new();
+    for _ in 0..10 {
+        for at in 0..frames / 10 {
+            frame(&mut state, 1, 2 + at % 40);
+            profiler.end_frame();
+        }
+        let (stats, status) = (
+            torch::memory_stats(),
+            std::fs::read_to_string("/proc/self/status").unwrap_or_default(),
+        );
+        println!(
+            "heap {} B, active {} B, pooled {} B, {}",
+            live_bytes(),
+            stats.active_bytes,
+            stats.pooled_bytes,
+            status.lines().find(|line| line.starts_with("VmRSS")).unwrap_or_default()
+        );
+        marks.push((
+            live_bytes(),
+            stats.active_bytes + stats.pooled_bytes + stats.slack_bytes,
+            stats.transfer_bytes,
+        ));
+    }
+    // A leak of one byte a frame would break the first bound. Transfers are bounded by the queue's length.
+    assert!(
+        marks[9].0 - marks[1].0 < 64 << 10 && marks[9].1 == marks[1].1 && marks[9].2 < 1 << 20,
+        "{marks:?}"
+    );
+    assert!(state.max().item::<f32>() > 1.0);
+}

@@ -1,0 +1,27 @@
+//! Wakes the tasks that wait for the GPU.
+
+use std::sync::{OnceLock, mpsc};
+use std::task::Waker;
+use std::time::Duration;
+
+/// Native wgpu reports nothing unless it is polled, and polling runs the host's callbacks too. So
+/// no thread of ours polls: this one only wakes tasks, which then poll on their own threads.
+pub(crate) fn wake_soon(task: Waker) {
+    const PAUSE: Duration = Duration::from_micros(100);
+    static TASKS: OnceLock<mpsc::Sender<Waker>> = OnceLock::new();
+    let tasks = TASKS.get_or_init(|| {
+        let (sender, receiver) = mpsc::channel::<Waker>();
+        // If no thread can start, the receiver is dropped and tasks are woken at once.
+        let _ = std::thread::Builder::new().name("torch-scope-timer".to_owned()).spawn(move || {
+            while let Ok(first) = receiver.recv() {
+                std::thread::sleep(PAUSE);
+                let due: Vec<_> = receiver.try_iter().chain([first]).collect();
+                due.into_iter().for_each(Waker::wake);
+            }
+        });
+        sender
+    });
+    if let Err(mpsc::SendError(task)) = tasks.send(task) {
+        task.wake();
+    }
+}

@@ -1,0 +1,206 @@
+//! The profiler that keeps every span and kernel.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::task::Poll;
+use std::thread::ThreadId;
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
+
+use super::kernels::Detail;
+use super::session::{Listener, Run, Subscription};
+use super::span::SpanNode;
+use super::{KernelEvent, MemorySample, Profile, SpanEvent};
+use crate::device::current;
+use crate::gpu::wake_soon;
+
+const DEFAULT_CAPACITY: usize = 1 << 20;
+
+struct Collector {
+    capacity: usize,
+    start: Instant,
+    /// Runs from this one on came after the stop.
+    end: u64,
+    /// The GPU's clock at the profile's start, in nanoseconds: the latest that lets every run start
+    /// after it was submitted.
+    gpu_start: Option<i128>,
+    /// The position of each span by its address, which holding the span keeps unique.
+    positions: FxHashMap<usize, (usize, Arc<SpanNode>)>,
+    threads: Vec<ThreadId>,
+    /// Kernels' times are on the GPU's own clock until the end.
+    profile: Profile,
+}
+
+impl Collector {
+    /// The span's position in the profile, adding it and its ancestors if need be.
+    fn position(&mut self, node: &Arc<SpanNode>) -> Option<usize> {
+        let address = Arc::as_ptr(node) as usize;
+        if let Some(&(at, _)) = self.positions.get(&address) {
+            return Some(at);
+        }
+        let parent = node.parent.as_ref().and_then(|parent| self.position(parent));
+        let at = Some(self.profile.spans.len()).filter(|&at| at < self.capacity)?;
+        let thread =
+            self.threads.iter().position(|&known| known == node.thread).unwrap_or_else(|| {
+                self.threads.push(node.thread);
+                self.threads.len() - 1
+            });
+        let start = node.start.saturating_duration_since(self.start);
+        self.profile.spans.push(SpanEvent {
+            name: node.name.to_string(),
+            parent,
+            thread,
+            start,
+            cpu_time: None,
+        });
+        self.positions.insert(address, (at, node.clone()));
+        Some(at)
+    }
+}
+
+impl Listener for Collector {
+    fn span_closed(&mut self, span: &Arc<SpanNode>, cpu_time: Duration) {
+        if self.end == u64::MAX {
+            match self.position(span) {
+                Some(at) => self.profile.spans[at].cpu_time = Some(cpu_time),
+                None => self.profile.dropped_spans += 1,
+            }
+        }
+    }
+
+    fn run_timed(&mut self, run: &Run, times: &[Option<Range<u64>>]) {
+        if run.number >= self.end {
+            return;
+        }
+        let time = run.submitted.saturating_duration_since(self.start);
+        if self.profile.memory.len() < self.capacity {
+            self.profile.memory.push(MemorySample { time, stats: run.memory });
+        }
+        if let Some(first) = times.iter().flatten().next() {
+            let start = i128::from(first.start) - time.as_nanos() as i128;
+            self.gpu_start = Some(self.gpu_start.map_or(start, |known| known.min(start)));
+        }
+        let before = run.memory.active_bytes.saturating_sub(run.own_bytes);
+        for (stretch, time) in run.stretches.iter().zip(times) {
+            let Some(kernel) =
+                stretch.kernel.as_ref().filter(|_| self.profile.kernels.len() < self.capacity)
+            else {
+                self.profile.dropped_kernels += 1;
+                continue;
+            };
+            let gpu = time
+                .as_ref()
+                .map(|time| Duration::from_nanos(time.start)..Duration::from_nanos(time.end));
+            let span = stretch.span.as_ref().and_then(|span| self.position(span));
+            self.profile.kernels.push(KernelEvent {
+                span,
+                gpu,
+                live_bytes: before + kernel.live_bytes,
+                ..kernel.clone()
+            });
+        }
+    }
+}
+
+/// A running profiler. Dropping it discards what it has seen.
+#[derive(Debug)]
+#[must_use = "a profiler stops when it is dropped"]
+pub struct Profiler(Subscription);
+
+impl Profiler {
+    /// Starts to profile the default device, with room for 2²⁰ spans and as many kernels.
+    #[track_caller]
+    pub fn start() -> Self {
+        Self::start_with_capacity(DEFAULT_CAPACITY)
+    }
+
+    /// Like [`start`](Self::start), keeping the first `capacity` of each and counting the rest.
+    #[track_caller]
+    pub fn start_with_capacity(capacity: usize) -> Self {
+        let device = current();
+        let profile = Profile {
+            memory: vec![MemorySample { time: Duration::ZERO, stats: device.memory_stats() }],
+            ..Profile::default()
+        };
+        let (positions, threads) = Default::default();
+        let collector = Collector {
+            capacity,
+            start: Instant::now(),
+            end: u64::MAX,
+            gpu_start: None,
+            positions,
+            threads,
+            profile,
+        };
+        Self(Subscription::new(device, Detail::Kernels, collector))
+    }
+
+    /// Stops, and blocks until the profiled work is done and its times have arrived.
+    pub fn stop(self) -> Profile {
+        self.end();
+        loop {
+            // On a device that has failed, every time counts as having arrived.
+            let _ = self.0.device.executor().synchronize();
+            if let Some(profile) = self.finished() {
+                return profile;
+            }
+        }
+    }
+
+    /// Stops now, and gives a future of the profile. Neither blocks.
+    pub fn stop_async(self) -> impl Future<Output = Profile> + Send + 'static {
+        self.end();
+        std::future::poll_fn(move |cx| {
+            let _ = self.0.device.executor().gpu.tick();
+            self.finished().map_or_else(
+                || {
+                    wake_soon(cx.waker().clone());
+                    Poll::Pending
+                },
+                Poll::Ready,
+            )
+        })
+    }
+
+    fn end(&self) {
+        let device = &self.0.device;
+        let _ = device.run_pending();
+        let (stats, arenas) = (device.memory_stats(), device.arenas().into_iter().collect());
+        self.0.with(|collector: &mut Collector, progress| {
+            (collector.end, collector.profile.arenas) = (progress.submitted, arenas);
+            collector.profile.memory.push(MemorySample { time: collector.start.elapsed(), stats });
+        });
+    }
+
+    fn finished(&self) -> Option<Profile> {
+        self.0.with(|collector: &mut Collector, progress| {
+            let mut profile = (progress.delivered >= collector.end)
+                .then(|| std::mem::take(&mut collector.profile))?;
+            profile.memory.sort_by_key(|sample| sample.time);
+            for time in profile.kernels.iter_mut().filter_map(|kernel| kernel.gpu.as_mut()) {
+                let start = Duration::from_nanos(
+                    (time.start.as_nanos() as i128 - collector.gpu_start.unwrap_or(0)).max(0)
+                        as u64,
+                );
+                *time = start..start + (time.end - time.start);
+            }
+            Some(profile)
+        })
+    }
+}
+
+/// Runs `f` under a profiler on the default device, and blocks until its GPU work is done.
+#[track_caller]
+pub fn profile<R>(f: impl FnOnce() -> R) -> (R, Profile) {
+    let profiler = Profiler::start();
+    let result = f();
+    (result, profiler.stop())
+}
+
+/// Awaits `work` under a profiler on the default device, and then its GPU times. It never blocks.
+pub async fn profile_async<R>(work: impl IntoFuture<Output = R>) -> (R, Profile) {
+    let profiler = Profiler::start();
+    let result = work.await;
+    (result, profiler.stop_async().await)
+}

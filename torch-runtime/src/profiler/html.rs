@@ -1,0 +1,87 @@
+//! One self-contained page: `report.html`, with the profile in it as JSON.
+
+use std::path::Path;
+
+use super::averages::COLUMNS;
+use super::json::{Text, list, micros, save};
+use super::{Average, GroupBy, Profile};
+use crate::error::Result;
+use crate::scope::{Arena, Residence};
+
+impl Profile {
+    /// Writes a page with a sortable table, a zoomable timeline, memory over time, and each arena.
+    pub fn export_html(&self, path: impl AsRef<Path>) -> Result<()> {
+        let groups =
+            [GroupBy::Span, GroupBy::Op, GroupBy::Line].map(|kind| self.key_averages_by(kind));
+        let rows = list(groups.iter().flat_map(|group| group.iter().map(row)));
+        let titles = list(COLUMNS.iter().map(|(_, title)| Text(title).to_string()));
+        let spans = list(self.spans.iter().map(|span| {
+            let (parent, length) =
+                (span.parent.map_or(-1, |at| at as i64), span.cpu_time.map_or(0.0, micros));
+            format!(
+                "[{},{},{length},{},{parent}]",
+                Text(&span.name),
+                micros(span.start),
+                span.thread
+            )
+        }));
+        let kernels = list(self.kernels.iter().filter_map(|kernel| {
+            let (start, length, span) = (
+                micros(kernel.gpu.as_ref()?.start),
+                micros(kernel.gpu_time()?),
+                kernel.span.map_or(-1, |at| at as i64),
+            );
+            Some(format!("[{},{start},{length},{span}]", Text(&kernel.name)))
+        }));
+        let memory = list(self.memory.iter().map(|sample| {
+            format!(
+                "[{},{},{},{}]",
+                micros(sample.time),
+                sample.stats.active_bytes,
+                sample.stats.pooled_bytes,
+                sample.stats.peak_bytes
+            )
+        }));
+        let arenas =
+            list(self.arenas.iter().filter(|arena| !arena.joined && arena.bytes > 0).map(arena));
+        let dropped = self.dropped_spans + self.dropped_kernels;
+        let data = format!(
+            r#"{{"version":1,"titles":{titles},"rows":{rows},"spans":{spans},"kernels":{kernels},"memory":{memory},"arenas":{arenas},"dropped":{dropped}}}"#
+        );
+        save(
+            path.as_ref(),
+            include_str!("report.html")
+                .replacen("/*SCRIPT*/", include_str!("report.js"), 1)
+                .replacen("/*DATA*/", &data, 1),
+        )
+    }
+}
+
+/// The kind, the name, and each cell as its text and its number.
+fn row(row: &Average) -> String {
+    let cells = list(COLUMNS.iter().map(|&(column, _)| {
+        format!("[{},{}]", Text(row.cell(column)), row.number(column).unwrap_or(-1.0))
+    }));
+    format!("[{},{},{cells}]", Text(row.kind_name()), Text(&row.name))
+}
+
+fn arena(arena: &Arena) -> String {
+    let slots = list(arena.slots.iter().filter_map(|slot| {
+        let Residence::Arena { offset, live } = &slot.residence else { return None };
+        let detail = format!("{} {}{} at {}", slot.op, slot.dtype, slot.shape, slot.location);
+        Some(format!(
+            "[{},{},{offset},{},{},{}]",
+            Text(slot.variable.unwrap_or(slot.op)),
+            Text(detail),
+            slot.bytes,
+            live.start(),
+            live.end()
+        ))
+    }));
+    format!(
+        "[{},{},{},{slots}]",
+        Text(format!("{} ({}:{})", arena.name, arena.file, arena.line)),
+        arena.bytes,
+        arena.intermediate_bytes
+    )
+}

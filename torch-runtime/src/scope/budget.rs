@@ -1,0 +1,39 @@
+//! A scope's own memory budget.
+
+use std::sync::{Arc, Weak};
+
+use crate::error::{Error, Result};
+use crate::memory::Block;
+
+/// A limit on what a scope's runs need, together with what it has made before and still holds.
+pub(super) struct Budget {
+    allowed: Option<u64>,
+    made: Vec<(Weak<Block>, u64)>,
+}
+
+impl Budget {
+    pub(super) fn new(allowed: Option<u64>) -> Self {
+        Self { allowed, made: Vec::new() }
+    }
+
+    /// Checks that `bytes` more fit.
+    pub(super) fn admit(&mut self, bytes: u64) -> Result<()> {
+        let Some(allowed) = self.allowed else { return Ok(()) };
+        self.made.retain(|(block, _)| block.strong_count() > 0);
+        match self.made.iter().map(|(_, bytes)| bytes).sum::<u64>().saturating_add(bytes) {
+            needed if needed > allowed => {
+                Err(Error::OverBudget { needed, allowed, largest: Vec::new() })
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Counts those of `blocks` that were not there `before`, for as long as they live.
+    pub(super) fn charge(&mut self, blocks: &[Arc<Block>], before: &[Arc<Block>]) {
+        if self.allowed.is_some() {
+            let new =
+                blocks.iter().filter(|block| !before.iter().any(|old| Arc::ptr_eq(old, block)));
+            self.made.extend(new.map(|block| (Arc::downgrade(block), block.bytes())));
+        }
+    }
+}
