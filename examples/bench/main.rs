@@ -5,14 +5,15 @@
 mod workloads;
 
 use std::process::ExitCode;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use torch::profiler::FrameProfiler;
 use torch::{Device, DeviceOptions};
 
 use crate::workloads::{WORKLOADS, Workload};
 
-const WARM_UP_CALLS: usize = 5;
+/// A GPU that has idled while kernels compiled needs this long to raise its clock.
+const WARM_UP: Duration = Duration::from_millis(500);
 const BATCHES: usize = 15;
 
 fn main() -> ExitCode {
@@ -76,8 +77,15 @@ fn run<'a>(
             torch::synchronize();
             start.elapsed().as_secs_f64() * 1e6 / calls as f64
         };
-        batch(WARM_UP_CALLS);
+        let warming = Instant::now();
+        while warming.elapsed() < WARM_UP {
+            batch(calls_per_batch);
+        }
+        let buffers = torch::memory_stats().device_allocs;
         let micros = median((0..BATCHES).map(|_| batch(calls_per_batch)).collect());
+        if torch::memory_stats().device_allocs != buffers {
+            return Err(format!("{name} goes on creating buffers").into());
+        }
         if json {
             println!("{}", serde_json::json!({ "name": name, "micros": micros }));
         } else {
@@ -90,6 +98,8 @@ fn run<'a>(
             );
         }
         if profile {
+            // The first profile makes its buffers.
+            torch::profiler::profile(|| batch(calls_per_batch));
             let (wall, profile) = torch::profiler::profile(|| batch(calls_per_batch));
             let kernels =
                 profile.gpu_time().unwrap_or_default().as_secs_f64() * 1e6 / calls_per_batch as f64;
@@ -99,8 +109,8 @@ fn run<'a>(
             );
             // Alternating the two keeps a drifting clock out of their ratio.
             let ratios = (0..BATCHES).map(|_| {
-                let (plain, mut frames) = (batch(calls_per_batch), FrameProfiler::start());
-                let followed = batch(calls_per_batch);
+                let (plain, mut frames) = (batch(32), FrameProfiler::start());
+                let followed = batch(32);
                 frames.end_frame();
                 followed / plain
             });

@@ -133,12 +133,18 @@ fn frame_mode_rolls_over_complete_frames_and_keeps_the_plan() {
                 frames.end_frame();
             }
         });
-        torch::synchronize();
-        frames.end_frame();
+        // With no more runs, the last frames' times still arrive.
+        for _ in 0..25 {
+            torch::synchronize();
+            frames.end_frame();
+        }
         let spans = frames.spans();
         let named = |name: &str| spans.iter().find(|span| span.name == name);
         let (whole, part) = (named("model").unwrap(), named("layer 10").unwrap());
-        assert_eq!((run.plans_built, whole.frames, named("loading").is_none()), (0, 239, true));
+        assert_eq!(
+            (run.plans_built, whole.frames, named("loading").is_none()),
+            (0, 240 - 25, true)
+        );
         assert!(
             whole.gpu.unwrap().mean > part.gpu.unwrap().mean
                 && whole.gpu.unwrap().p99 >= part.gpu.unwrap().p99
@@ -175,7 +181,7 @@ fn the_chrome_trace_has_cpu_gpu_and_memory_tracks() {
     );
     assert_eq!(
         events("C", 2).filter(|sample| sample["args"]["active"].as_u64() >= Some(1024)).count(),
-        3
+        4
     );
     assert_says(
         &profile.export_chrome_trace("no/such/trace.json").unwrap_err().to_string(),

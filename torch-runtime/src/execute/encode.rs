@@ -10,7 +10,7 @@ use wgpu::BufferUsages;
 use super::Executor;
 use super::bind_groups::{BindGroups, Page};
 use super::plans::StepPipelines;
-use super::timestamps::{Stopwatch, Timings};
+use super::timestamps::{Stopwatch, Timed, Timings};
 use crate::error::Result;
 use crate::graph::Trace;
 use crate::memory::Block;
@@ -78,7 +78,7 @@ impl Encoder {
         plan: &Plan,
         pipelines: &[StepPipelines],
         placement: &Placement,
-        timed: &[usize],
+        timed: Timed,
     ) -> Result<Option<Timings>> {
         let gpu = &executor.gpu;
         self.write_args(executor, trace, plan)?;
@@ -119,21 +119,36 @@ impl Encoder {
         }
 
         let mut encoder = gpu.encoder();
-        let stamps = if !timed.is_empty() && gpu.features.contains(wgpu::Features::TIMESTAMP_QUERY)
+        let timings = if !timed.stretches.is_empty()
+            && gpu.features.contains(wgpu::Features::TIMESTAMP_QUERY)
         {
             let stopwatch = match &mut self.stopwatch {
                 Some(stopwatch) => stopwatch,
                 none => none.insert(Stopwatch::new(executor)?),
             };
-            Some(stopwatch.encode(executor, &mut encoder, &commands, timed)?)
+            let timings = stopwatch.encode(executor, &mut encoder, &commands, timed)?;
+            stopwatch.submit(executor, encoder)?;
+            Some(timings)
         } else {
             let mut pass = encoder.begin_compute_pass(&wgpu::ComputePassDescriptor::default());
             commands.iter().for_each(|command| command.encode(&mut pass));
+            drop(pass);
+            gpu.submit(Some(encoder.finish()))?;
             None
         };
-        let index = gpu.submit(Some(encoder.finish()))?;
         gpu.tally.dispatches.fetch_add(commands.len() as u64, Relaxed);
-        Ok(stamps.map(|stamps| stamps.after(index, gpu.timestamp_period())))
+        Ok(timings)
+    }
+
+    pub(super) fn send_timings(&mut self, executor: &Executor) -> Result<()> {
+        let Some(stopwatch) =
+            self.stopwatch.as_mut().filter(|stopwatch| stopwatch.has_waiting_results())
+        else {
+            return Ok(());
+        };
+        let mut encoder = executor.gpu.encoder();
+        stopwatch.close(executor, &mut encoder)?;
+        stopwatch.submit(executor, encoder)
     }
 
     /// Gathers this run's arguments, and uploads in one write those that are not immediate.

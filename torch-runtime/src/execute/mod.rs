@@ -15,7 +15,7 @@ use self::plans::Plans;
 pub(crate) use self::plans::Replay;
 pub(crate) use self::readback::Readback;
 use self::readback::Staging;
-pub(crate) use self::timestamps::Timings;
+pub(crate) use self::timestamps::{Timed, Timings};
 use crate::error::{Error, Result};
 use crate::gpu::{DeviceOptions, Gpu};
 use crate::graph::Trace;
@@ -98,14 +98,13 @@ impl Executor {
         replay.pipelines(&self.pipelines, &self.gpu).map(drop)
     }
 
-    /// Runs a trace's plan, timing each of the stretches of dispatches whose lengths are `timed`.
-    /// On an error nothing was dispatched and no input was touched.
+    /// Runs a trace's plan. On an error nothing was dispatched and no input was touched.
     pub(crate) fn run(
         &self,
         replay: &Replay,
         trace: &Trace,
         inputs: &[Arc<Block>],
-        timed: &[usize],
+        timed: Timed,
     ) -> Result<Outcome> {
         let (plan, pipelines) = (&replay.plan, replay.pipelines(&self.pipelines, &self.gpu)?);
 
@@ -130,7 +129,8 @@ impl Executor {
             trace.nodes.iter().zip(&plan.schedule.slot_of).filter(|(node, _)| node.output);
         let outputs =
             outputs.filter_map(|(_, slot)| placement.blocks[(*slot)? as usize].clone()).collect();
-        let memory = if timed.is_empty() { MemoryStats::default() } else { self.memory.stats() };
+        let memory =
+            if timed.stretches.is_empty() { MemoryStats::default() } else { self.memory.stats() };
         Ok(Outcome { outputs, memory, timings })
     }
 
@@ -174,6 +174,11 @@ impl Executor {
         let mut commands = self.gpu.encoder();
         commands.copy_buffer_to_buffer(block.buffer(), block.offset(), buffer.get(), 0, words);
         Ok(buffer.map_after(self.gpu.submit(Some(commands.finish()))?, bytes))
+    }
+
+    /// Starts the timestamps that were waiting for later runs on their way. If that fails, they are missing.
+    pub(crate) fn send_timings(&self) {
+        let _ = lock(&self.encoder).send_timings(self);
     }
 
     /// Blocks until everything submitted so far is done.

@@ -1,10 +1,12 @@
 //! GPU timestamps around stretches of dispatches.
 //!
-//! Each submission resolves its own queries and copies them out, so one query set serves a device
-//! however many results are still on their way.
+//! One query set serves a device, however many results are on their way: the queue runs in order, so
+//! it can be written again as soon as it has been resolved and copied out. That costs tens of
+//! microseconds, so runs that are in no hurry share one copy.
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 
 use wgpu::BufferUsages;
 
@@ -12,32 +14,54 @@ use super::Executor;
 use super::encode::Command;
 use super::readback::{Readback, StagingBuffer};
 use crate::error::Result;
+use crate::util::lock;
 
 const QUERIES: u32 = wgpu::QUERY_SET_MAX_QUERIES;
-const PAIR_BYTES: u64 = 2 * wgpu::QUERY_SIZE as u64;
+/// The most runs that share a copy.
+const RUNS_PER_COPY: u32 = 8;
+
+/// What to time in a run.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Timed<'a> {
+    /// The number of dispatches in each stretch. Empty if the run is not timed.
+    pub(crate) stretches: &'a [usize],
+    /// Whether the results may wait for later runs, or for [`Executor::send_timings`].
+    pub(crate) may_wait: bool,
+}
+
+/// The timestamps that are copied out together.
+#[derive(Default)]
+enum Batch {
+    #[default]
+    Open,
+    OnItsWay(Readback),
+    /// Empty if they were lost.
+    Arrived(Vec<u64>),
+}
+
+type SharedBatch = Arc<Mutex<Batch>>;
 
 pub(super) struct Stopwatch {
     queries: wgpu::QuerySet,
     resolved: wgpu::Buffer,
+    open: SharedBatch,
+    /// The queries and runs of the open batch.
+    used: u32,
+    runs: u32,
+    /// Batches whose copies are encoded but not yet submitted, with their sizes.
+    closed: Vec<(SharedBatch, StagingBuffer, u64)>,
 }
 
-/// Timestamps that are encoded but not yet submitted.
-pub(super) struct Stamps {
-    buffer: StagingBuffer,
-    /// The position of each stretch's start. Its end comes next.
-    starts: Vec<u32>,
-}
-
-/// The timestamps of one submission, on their way to the host.
+/// The timestamps of one run: for each stretch, its batch and the position of its start there.
+/// Its end comes next.
 pub(crate) struct Timings {
-    readback: Readback,
-    starts: Vec<u32>,
+    starts: Vec<(SharedBatch, u32)>,
     period: f64,
 }
 
 impl Stopwatch {
     pub(super) fn new(executor: &Executor) -> Result<Self> {
-        let size = u64::from(QUERIES / 2) * PAIR_BYTES;
+        let size = u64::from(QUERIES * wgpu::QUERY_SIZE);
         let usage = BufferUsages::QUERY_RESOLVE | BufferUsages::COPY_SRC;
         let resolved = executor.gpu.create_buffer("torch-scope timestamps", size, usage)?;
         executor.memory.transfer_bytes.fetch_add(size, Relaxed);
@@ -46,31 +70,40 @@ impl Stopwatch {
             ty: wgpu::QueryType::Timestamp,
             count: QUERIES,
         };
-        Ok(Self { queries: executor.gpu.device.create_query_set(&descriptor), resolved })
+        let queries = executor.gpu.device.create_query_set(&descriptor);
+        Ok(Self {
+            queries,
+            resolved,
+            open: SharedBatch::default(),
+            used: 0,
+            runs: 0,
+            closed: Vec::new(),
+        })
     }
 
-    /// Encodes `commands` with timestamps around each stretch, whose lengths are `timed`.
+    /// Encodes `commands` with timestamps around each stretch. [`Self::submit`] must follow.
     pub(super) fn encode(
-        &self,
+        &mut self,
         executor: &Executor,
         encoder: &mut wgpu::CommandEncoder,
         mut commands: &[Command],
-        timed: &[usize],
-    ) -> Result<Stamps> {
-        let buffer = executor.staging.take(timed.len() as u64 * PAIR_BYTES)?;
+        timed: Timed,
+    ) -> Result<Timings> {
         let inside_passes =
             executor.gpu.features.contains(wgpu::Features::TIMESTAMP_QUERY_INSIDE_PASSES);
-        let (mut starts, mut copied) = (Vec::with_capacity(timed.len()), 0);
-        for chunk in timed.chunks(QUERIES as usize / 2) {
+        let mut starts = Vec::with_capacity(timed.stretches.len());
+        for chunk in timed.stretches.chunks(QUERIES as usize / 2) {
+            if self.used + 2 * chunk.len() as u32 > QUERIES {
+                self.close(executor, encoder)?;
+            }
             // Inside a pass, one stretch's end is the next one's start.
-            let numbered = (0..).step_by(if inside_passes { 1 } else { 2 }).zip(chunk);
+            let numbered = (self.used..).step_by(if inside_passes { 1 } else { 2 }).zip(chunk);
             let mut shared = inside_passes.then(|| {
                 encoder
                     .begin_compute_pass(&wgpu::ComputePassDescriptor::default())
                     .forget_lifetime()
             });
-            shared.iter_mut().for_each(|pass| pass.write_timestamp(&self.queries, 0));
-            let mut used = 0;
+            shared.iter_mut().for_each(|pass| pass.write_timestamp(&self.queries, self.used));
             for (query, &len) in numbered {
                 let stretch = commands.split_off(..len).unwrap_or_default();
                 if let Some(pass) = &mut shared {
@@ -88,59 +121,89 @@ impl Stopwatch {
                     });
                     stretch.iter().for_each(|command| command.encode(&mut pass));
                 }
-                starts.push(copied + query);
-                used = query + 2;
+                starts.push((self.open.clone(), query));
+                self.used = query + 2;
             }
-            drop(shared);
-            let bytes = |queries: u32| u64::from(queries * wgpu::QUERY_SIZE);
-            encoder.resolve_query_set(&self.queries, 0..used, &self.resolved, 0);
-            encoder.copy_buffer_to_buffer(
-                &self.resolved,
-                0,
-                buffer.get(),
-                bytes(copied),
-                bytes(used),
-            );
-            copied += used;
         }
-        Ok(Stamps { buffer, starts })
+        self.runs += 1;
+        if !timed.may_wait || self.runs >= RUNS_PER_COPY {
+            self.close(executor, encoder)?;
+        }
+        Ok(Timings { starts, period: executor.gpu.timestamp_period() })
     }
-}
 
-impl Stamps {
-    pub(super) fn after(self, submission: wgpu::SubmissionIndex, period: f64) -> Timings {
-        let bytes = self.starts.last().map_or(0, |last| (last + 2) * wgpu::QUERY_SIZE);
-        Timings {
-            readback: self.buffer.map_after(submission, bytes.into()),
-            starts: self.starts,
-            period,
+    pub(super) fn has_waiting_results(&self) -> bool {
+        self.used > 0
+    }
+
+    /// Encodes the copy of the open batch, and opens another.
+    pub(super) fn close(
+        &mut self,
+        executor: &Executor,
+        encoder: &mut wgpu::CommandEncoder,
+    ) -> Result<()> {
+        let bytes = u64::from(self.used * wgpu::QUERY_SIZE);
+        let buffer = executor.staging.take(bytes).inspect_err(|_| self.give_up())?;
+        encoder.resolve_query_set(&self.queries, 0..self.used, &self.resolved, 0);
+        encoder.copy_buffer_to_buffer(&self.resolved, 0, buffer.get(), 0, bytes);
+        self.closed.push((std::mem::take(&mut self.open), buffer, bytes));
+        (self.used, self.runs) = (0, 0);
+        Ok(())
+    }
+
+    /// Submits what was encoded, and asks for the closed batches.
+    pub(super) fn submit(
+        &mut self,
+        executor: &Executor,
+        encoder: wgpu::CommandEncoder,
+    ) -> Result<()> {
+        let submission =
+            executor.gpu.submit(Some(encoder.finish())).inspect_err(|_| self.give_up())?;
+        for (batch, buffer, bytes) in self.closed.drain(..) {
+            *lock(&batch) = Batch::OnItsWay(buffer.map_after(submission.clone(), bytes));
         }
+        Ok(())
+    }
+
+    /// The commands will never run, and resolving a query that was never written may hang.
+    fn give_up(&mut self) {
+        for batch in
+            self.closed.drain(..).map(|(batch, ..)| batch).chain([std::mem::take(&mut self.open)])
+        {
+            *lock(&batch) = Batch::Arrived(Vec::new());
+        }
+        (self.used, self.runs) = (0, 0);
     }
 }
 
 impl Timings {
-    /// Whether [`Self::take`] would return at once. It does not poll the device.
-    pub(crate) fn has_arrived(&self) -> bool {
-        self.readback.has_arrived()
-    }
-
-    /// Each stretch's time on the GPU's clock, in nanoseconds. Empty if the device has failed.
-    pub(crate) fn take(self) -> Vec<Option<Range<u64>>> {
-        let Ok(ticks) = self.readback.wait(bytemuck::pod_collect_to_vec::<u8, u64>) else {
-            return Vec::new();
+    /// Each stretch's time on the GPU's clock in nanoseconds, once all have arrived or been lost.
+    /// It neither waits nor polls the device.
+    pub(crate) fn times(&self) -> Option<Vec<Option<Range<u64>>>> {
+        let time = |(batch, start): &(SharedBatch, u32)| {
+            let mut batch = lock(batch);
+            if let Batch::OnItsWay(copy) = &*batch
+                && copy.has_arrived()
+            {
+                *batch =
+                    Batch::Arrived(copy.wait(bytemuck::pod_collect_to_vec).unwrap_or_default());
+            }
+            let Batch::Arrived(ticks) = &*batch else { return None };
+            Some(
+                ticks
+                    .get(*start as usize..*start as usize + 2)
+                    .and_then(|pair| interval(pair[0], pair[1], self.period)),
+            )
         };
-        self.starts
-            .iter()
-            .map(|&at| interval(ticks[at as usize], ticks[at as usize + 1], self.period))
-            .collect()
+        self.starts.iter().map(time).collect()
     }
 }
 
 /// Some drivers give zeros or reversed pairs. Such a sample is missing, not 0.
 fn interval(start: u64, end: u64, period: f64) -> Option<Range<u64>> {
-    let length = (end.checked_sub(start)? as f64 * period) as u64;
-    let start_nanos = (start as f64 * period) as u64;
-    (start != 0).then(|| start_nanos..start_nanos.saturating_add(length))
+    // In fixed point, since some clocks count from 1970, which is past an `f64`'s whole numbers.
+    let nanos = |ticks: u64| ((u128::from(ticks) * (period * 2f64.powi(32)) as u128) >> 32) as u64;
+    Some(nanos(start)..nanos(end)).filter(|time| start != 0 && time.start <= time.end)
 }
 
 #[cfg(test)]
@@ -153,5 +216,11 @@ mod tests {
         assert_eq!(interval(30, 10, 2.0), None);
         assert_eq!(interval(0, 10, 2.0), None);
         assert_eq!(interval(0, 0, 2.0), None);
+    }
+
+    #[test]
+    fn a_clock_that_counts_from_1970_keeps_its_nanoseconds() {
+        let now = 1_800_000_000_000_000_001;
+        assert_eq!(interval(now, now + 33, 1.0), Some(now..now + 33));
     }
 }

@@ -15,6 +15,8 @@ use crate::util::table;
 
 /// The frames that the statistics cover.
 const WINDOW: u64 = 240;
+/// Past this many frames, times are fetched without waiting for more runs to share the copy.
+const MAX_LAG: usize = 12;
 /// The most names that are followed at once.
 const MAX_SPANS: usize = 1024;
 
@@ -99,8 +101,8 @@ impl Listener for Frames {
     }
 }
 
-/// Rolling times for each span, cheap enough to leave on. A frame counts once its GPU work is done,
-/// which is a few frames late. It prints as a table.
+/// Rolling times for each span, cheap enough to leave on. A frame counts once its times have arrived,
+/// which is up to about 12 frames late. It prints as a table.
 #[derive(Debug)]
 #[must_use = "a profiler stops when it is dropped"]
 pub struct FrameProfiler(Subscription);
@@ -114,9 +116,7 @@ impl FrameProfiler {
 
     /// Ends a frame. It never waits for the GPU.
     pub fn end_frame(&mut self) {
-        // Every submit collects what has finished, so only a frame with none needs to poll.
-        let idle = self.0.with(|frames: &mut Frames, progress| {
-            let idle = frames.ends.back() == Some(&progress.submitted);
+        let overdue = self.0.with(|frames: &mut Frames, progress| {
             frames.ends.push_back(progress.submitted);
             while frames.ends.front().is_some_and(|&end| end <= progress.delivered) {
                 frames.ends.pop_front();
@@ -127,9 +127,11 @@ impl FrameProfiler {
                 samples.drain(..samples.partition_point(|sample| sample.frame < first));
                 !samples.is_empty()
             });
-            idle
+            frames.ends.len() > MAX_LAG
         });
-        if idle {
+        // Later runs bring earlier ones' times along, so only a program that has gone quiet needs this.
+        if overdue {
+            self.0.device.executor().send_timings();
             let _ = self.0.device.executor().gpu.tick();
         }
     }

@@ -75,13 +75,20 @@ impl Listener for Collector {
         }
         let time = run.submitted.saturating_duration_since(self.start);
         if self.profile.memory.len() < self.capacity {
-            self.profile.memory.push(MemorySample { time, stats: run.memory });
+            let (during, after) = run.memory;
+            self.profile.memory.extend([
+                MemorySample {
+                    time: run.planned.saturating_duration_since(self.start),
+                    stats: during,
+                },
+                MemorySample { time, stats: after },
+            ]);
         }
         if let Some(first) = times.iter().flatten().next() {
             let start = i128::from(first.start) - time.as_nanos() as i128;
             self.gpu_start = Some(self.gpu_start.map_or(start, |known| known.min(start)));
         }
-        let before = run.memory.active_bytes.saturating_sub(run.own_bytes);
+        let before = run.memory.0.active_bytes.saturating_sub(run.own_bytes);
         for (stretch, time) in run.stretches.iter().zip(times) {
             let Some(kernel) =
                 stretch.kernel.as_ref().filter(|_| self.profile.kernels.len() < self.capacity)
@@ -141,6 +148,7 @@ impl Profiler {
         self.end();
         loop {
             // On a device that has failed, every time counts as having arrived.
+            self.0.device.executor().send_timings();
             let _ = self.0.device.executor().synchronize();
             if let Some(profile) = self.finished() {
                 return profile;
@@ -152,6 +160,7 @@ impl Profiler {
     pub fn stop_async(self) -> impl Future<Output = Profile> + Send + 'static {
         self.end();
         std::future::poll_fn(move |cx| {
+            self.0.device.executor().send_timings();
             let _ = self.0.device.executor().gpu.tick();
             self.finished().map_or_else(
                 || {

@@ -14,7 +14,7 @@ pub struct Profile {
     pub spans: Vec<SpanEvent>,
     /// Each kernel, in the order of submission.
     pub kernels: Vec<KernelEvent>,
-    /// The accounts at the start, during each run, and at the end.
+    /// The accounts at the start, during and after each run, and at the end.
     pub memory: Vec<MemorySample>,
     /// The device's arenas when the profile ended.
     pub arenas: Vec<Arena>,

@@ -25,9 +25,11 @@ pub(super) struct Run {
     /// Runs are numbered from 0 on each device.
     pub(super) number: u64,
     pub(super) stretches: Vec<Stretch>,
+    pub(super) planned: Instant,
     pub(super) submitted: Instant,
-    /// The accounts while it held its memory, and how much of that was its own.
-    pub(super) memory: MemoryStats,
+    /// The accounts while it held its arena, and just after.
+    pub(super) memory: (MemoryStats, MemoryStats),
+    /// How much of the first was its own.
     pub(super) own_bytes: u64,
 }
 
@@ -44,7 +46,8 @@ struct State {
     listeners: Vec<(u64, u64, Box<dyn Listener>)>,
     next_id: u64,
     next_run: u64,
-    /// The runs whose times have not arrived, the oldest first. The queue's own bound limits them.
+    /// The runs whose times have not arrived, the oldest first. The bounds on the queue and on a
+    /// batch of timestamps limit them.
     in_flight: VecDeque<(Run, Option<Timings>)>,
 }
 
@@ -67,7 +70,8 @@ impl Sessions {
         &self,
         stretches: Vec<Stretch>,
         timings: Option<Timings>,
-        memory: MemoryStats,
+        planned: Instant,
+        memory: (MemoryStats, MemoryStats),
         own_bytes: u64,
     ) {
         let mut state = lock(&self.state);
@@ -75,6 +79,7 @@ impl Sessions {
             let run = Run {
                 number: state.next_run,
                 stretches,
+                planned,
                 submitted: Instant::now(),
                 memory,
                 own_bytes,
@@ -88,13 +93,11 @@ impl Sessions {
 
 impl State {
     fn deliver(&mut self) {
-        while self
-            .in_flight
-            .front()
-            .is_some_and(|(_, timings)| timings.as_ref().is_none_or(Timings::has_arrived))
-        {
-            let Some((run, timings)) = self.in_flight.pop_front() else { break };
-            let mut times = timings.map(Timings::take).unwrap_or_default();
+        let times = |(_, timings): &(Run, Option<Timings>)| {
+            timings.as_ref().map_or(Some(Vec::new()), Timings::times)
+        };
+        while let Some(mut times) = self.in_flight.front().and_then(times) {
+            let Some((run, _)) = self.in_flight.pop_front() else { break };
             times.resize(run.stretches.len(), None);
             let listening =
                 self.listeners.iter_mut().filter(|(_, first_run, _)| *first_run <= run.number);

@@ -9,7 +9,7 @@ use super::extract::Recordings;
 use super::recording::{Lists, Recording};
 use super::value::Value;
 use crate::error::{Error, Result};
-use crate::execute::Outcome;
+use crate::execute::{Outcome, Timed};
 use crate::profiler::kernels;
 
 impl Recording {
@@ -91,19 +91,29 @@ impl Recording {
                 .collect::<Result<_>>()?
         } else {
             let needed = replay.plan.arena.bytes() + replay.plan.output_bytes;
-            let launched = self.device.sessions().detail().map(|detail| {
+            let detail = self.device.sessions().detail();
+            let launched = detail.map(|detail| {
                 kernels::describe(&replay.plan, trace, detail, |id| &recorded(id).site)
             });
-            let timed: Vec<usize> =
+            let planned = detail.map(|_| std::time::Instant::now());
+            let stretches: Vec<usize> =
                 launched.iter().flatten().map(|stretch| stretch.dispatches).collect();
+            let timed =
+                Timed { stretches: &stretches, may_wait: detail == Some(kernels::Detail::Spans) };
             let outcome = self
                 .budget
                 .admit(needed)
-                .and_then(|()| executor.run(&replay, trace, &inputs, &timed));
+                .and_then(|()| executor.run(&replay, trace, &inputs, timed));
             let Outcome { outputs, memory, timings } =
                 outcome.map_err(|error| error.blaming(|| described().largest()))?;
-            if let Some(launched) = launched {
-                self.device.sessions().add_run(launched, timings, memory, needed);
+            if let Some((launched, planned)) = launched.zip(planned) {
+                self.device.sessions().add_run(
+                    launched,
+                    timings,
+                    planned,
+                    (memory, executor.memory.stats()),
+                    needed,
+                );
             }
             self.device.arena_log().record(self.root, &replay, described);
             self.budget.charge(&outputs, &inputs);
