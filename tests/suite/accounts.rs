@@ -127,3 +127,19 @@ fn eight_threads_share_a_device_and_its_tensors() {
         assert!(shared.to_vec::<i32>().into_iter().eq(0..30_000));
     });
 }
+
+#[test]
+fn devices_come_and_go_while_other_threads_work() {
+    std::thread::scope(|threads| {
+        for thread in 0..4 {
+            threads.spawn(move || {
+                for _ in 0..5 {
+                    alone(|| {
+                        assert_eq!((torch::memory_stats(), torch::counters()), Default::default());
+                        assert_eq!(torch::full([9], thread).sum().item::<i32>(), 9 * thread);
+                    });
+                }
+            });
+        }
+    });
+}

@@ -18,6 +18,9 @@ use crate::util::lock;
 ///
 /// Most programs never name one: tensors and scopes use the default device, which is opened on
 /// first use.
+///
+/// When the last clone and the last tensor are dropped, its memory is freed. The wgpu device under it
+/// is kept for the next one that is opened.
 #[derive(Clone)]
 pub struct Device(Arc<Shared>);
 

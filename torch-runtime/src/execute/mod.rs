@@ -27,13 +27,13 @@ use crate::util::lock;
 const MAX_ELEMENTS: u64 = 1 << 31;
 
 pub(crate) struct Executor {
-    pub(crate) gpu: Arc<Gpu>,
     pub(crate) memory: Arc<Memory>,
     pub(crate) target: Target,
     plans: Plans,
     pipelines: Pipelines,
     staging: Arc<Staging>,
     encoder: Mutex<Encoder>,
+    pub(crate) gpu: Arc<Gpu>,
 }
 
 /// What a run gave.

@@ -20,10 +20,10 @@ const IDLE_BUFFERS: usize = 128;
 const SPIN: Duration = Duration::from_millis(2);
 
 pub(super) struct Staging {
-    gpu: Arc<Gpu>,
     memory: Arc<Memory>,
     /// The longest idle first.
     idle: Mutex<Vec<Counted>>,
+    gpu: Arc<Gpu>,
 }
 
 /// A buffer that counts toward `transfer_bytes` for as long as it lives.

@@ -5,6 +5,7 @@ use std::sync::{Once, OnceLock};
 use wgpu::{DeviceType, Features, PowerPreference};
 
 use super::DeviceOptions;
+use super::spare::{self, Opened, Request};
 use crate::error::{Error, Result};
 
 const WHAT_TO_INSTALL: &str = if cfg!(target_os = "linux") {
@@ -14,9 +15,7 @@ const WHAT_TO_INSTALL: &str = if cfg!(target_os = "linux") {
     "install or update your GPU's driver, which must support Vulkan, Metal or DirectX 12"
 };
 
-pub(super) async fn open(
-    options: &DeviceOptions,
-) -> Result<(wgpu::AdapterInfo, wgpu::Device, wgpu::Queue)> {
+pub(super) async fn open(options: &DeviceOptions) -> Result<Opened> {
     let adapter = choose().await?;
     let info = adapter.get_info();
     if info.device_type == DeviceType::Cpu {
@@ -47,16 +46,21 @@ pub(super) async fn open(
     if let Some(bytes) = options.binding_limit {
         limits.max_storage_buffer_binding_size = limits.max_storage_buffer_binding_size.min(bytes);
     }
+    let request =
+        Request { adapter: info.clone(), features: features & adapter.features(), limits };
+    if let Some(opened) = spare::take(&request) {
+        return Ok(opened);
+    }
     let descriptor = wgpu::DeviceDescriptor {
         label: Some("torch-scope"),
-        required_features: features & adapter.features(),
-        required_limits: limits,
+        required_features: request.features,
+        required_limits: request.limits.clone(),
         // Our pool already keeps what will be used again.
         memory_hints: wgpu::MemoryHints::MemoryUsage,
         ..Default::default()
     };
     match adapter.request_device(&descriptor).await {
-        Ok((device, queue)) => Ok((info, device, queue)),
+        Ok((device, queue)) => Ok(Opened { request, device, queue }),
         Err(error) => {
             Err(Error::Device { reason: format!("{} cannot be opened: {error}", info.name) })
         }

@@ -3,6 +3,7 @@
 mod adapter;
 mod exit;
 mod options;
+mod spare;
 mod wake;
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -63,6 +64,7 @@ impl Tally {
 pub(crate) struct Gpu {
     pub(crate) device: wgpu::Device,
     queue: wgpu::Queue,
+    request: spare::Request,
     pub(crate) info: wgpu::AdapterInfo,
     pub(crate) features: wgpu::Features,
     pub(crate) limits: wgpu::Limits,
@@ -79,7 +81,7 @@ pub(crate) struct Gpu {
 
 impl Gpu {
     pub(crate) async fn open(options: &DeviceOptions) -> Result<Self> {
-        let (info, device, queue) = adapter::open(options).await?;
+        let spare::Opened { request, device, queue } = adapter::open(options).await?;
         // The device is ours alone, so its handlers are too.
         let fault = Arc::new(OnceLock::new());
         let (on_error, on_loss) = (fault.clone(), fault.clone());
@@ -92,7 +94,8 @@ impl Gpu {
             limits: device.limits(),
             device,
             queue,
-            info,
+            info: request.adapter.clone(),
+            request,
             tally: Tally::default(),
             fault,
             fence: Mutex::default(),
@@ -195,5 +198,16 @@ impl Gpu {
     /// Nanoseconds for each tick of a timestamp.
     pub(crate) fn timestamp_period(&self) -> f64 {
         self.queue.get_timestamp_period().into()
+    }
+}
+
+/// Everything that holds buffers declares its `Gpu` last, so by now they are all dropped.
+impl Drop for Gpu {
+    fn drop(&mut self) {
+        // wgpu frees them once their work is done.
+        let works = self.check().and_then(|()| self.wait(self.queue.submit(None))).is_ok();
+        let (request, device, queue) =
+            (self.request.clone(), self.device.clone(), self.queue.clone());
+        spare::keep(spare::Opened { request, device, queue }, works);
     }
 }

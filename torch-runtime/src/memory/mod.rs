@@ -21,20 +21,20 @@ use crate::util::lock;
 
 /// One device's memory.
 pub(crate) struct Memory {
-    gpu: Arc<Gpu>,
     pool: Mutex<Pool<wgpu::Buffer>>,
     poison: bool,
     pub(crate) census: Mutex<Census>,
     /// The size of the buffers that carry arguments, timestamps and reads.
     pub(crate) transfer_bytes: AtomicU64,
+    gpu: Arc<Gpu>,
 }
 
 /// A range of a buffer, which goes back to the pool when dropped.
 ///
 /// The queue runs in order, so a block may be dropped as soon as its last use is submitted.
 pub(crate) struct Block {
-    memory: Arc<Memory>,
     loan: Loan<wgpu::Buffer>,
+    memory: Arc<Memory>,
 }
 
 impl Memory {
