@@ -10,6 +10,7 @@ use std::time::Duration;
 use std::{env, fs, io};
 
 use indicatif::{ProgressBar, ProgressStyle};
+use ureq::http::{Method, Request};
 use ureq::tls::{RootCerts, TlsConfig};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
@@ -75,7 +76,7 @@ pub(crate) fn fetch(repository: &str, files: &[&str]) -> Result<PathBuf> {
     Ok(directory)
 }
 
-fn get(url: &str, redirects: u32) -> Result<ureq::http::Response<ureq::Body>> {
+fn request(method: Method, url: &str, redirects: u32) -> Result<ureq::http::Response<ureq::Body>> {
     let seconds =
         variable("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|seconds| seconds.parse().ok()).unwrap_or(30);
     // ring lacks post-quantum key exchange, but builds in a fraction of the default provider's time.
@@ -90,7 +91,7 @@ fn get(url: &str, redirects: u32) -> Result<ureq::http::Response<ureq::Body>> {
         .max_redirects(redirects)
         .timeout_connect(Some(Duration::from_secs(seconds)))
         .timeout_recv_response(Some(Duration::from_secs(seconds)));
-    let mut request = config.build().new_agent().get(url);
+    let mut request = Request::builder().method(method).uri(url);
     let saved_token = || {
         fs::read_to_string(
             variable("HF_TOKEN_PATH").map_or_else(|| home().join("token"), PathBuf::from),
@@ -100,12 +101,12 @@ fn get(url: &str, redirects: u32) -> Result<ureq::http::Response<ureq::Body>> {
     if let Some(token) = variable("HF_TOKEN").or_else(saved_token) {
         request = request.header("Authorization", format!("Bearer {}", token.trim()));
     }
-    Ok(request.call()?)
+    Ok(config.build().new_agent().run(request.body(())?)?)
 }
 
 /// The Hub names the commit in its first answer, before any redirect. A plain mirror may not.
 fn latest_commit(url: &str) -> Result<String> {
-    let response = get(url, 0)?;
+    let response = request(Method::HEAD, url, 0)?;
     let commit = response.headers().get("x-repo-commit").and_then(|commit| commit.to_str().ok());
     let is_hash =
         |commit: &&str| !commit.is_empty() && commit.chars().all(|c| c.is_ascii_hexdigit());
@@ -114,7 +115,7 @@ fn latest_commit(url: &str) -> Result<String> {
 
 /// Only a whole file gets its final name.
 fn download(url: &str, directory: &Path, file: &str) -> Result<()> {
-    let body = get(url, 10)?.into_body();
+    let body = request(Method::GET, url, 10)?.into_body();
     let bar = match body.content_length() {
         _ if is_set("HF_HUB_DISABLE_PROGRESS_BARS") => ProgressBar::hidden(),
         Some(bytes) => ProgressBar::new(bytes),

@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::cell::RefCell;
 use std::fmt;
 use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -76,7 +77,8 @@ impl Drop for Inside {
 /// Keeps a span open until it is dropped. With no profiler running it is one load and a branch.
 #[must_use]
 pub struct Span {
-    open: Option<(Arc<SpanNode>, Inside)>,
+    /// Dropped by hand, so that a span that never opened runs no drop code at all.
+    open: ManuallyDrop<Option<(Arc<SpanNode>, Inside)>>,
     #[cfg(feature = "tracing")]
     _traced: tracing::span::EnteredSpan,
 }
@@ -91,7 +93,7 @@ impl Span {
     #[inline]
     pub fn enter(name: &'static str) -> Self {
         Self {
-            open: profiling().then(|| Self::open(name.into())),
+            open: ManuallyDrop::new(profiling().then(|| Self::open(name.into()))),
             #[cfg(feature = "tracing")]
             _traced: traced(&name).entered(),
         }
@@ -101,9 +103,9 @@ impl Span {
     #[inline]
     pub fn enter_with(name: fmt::Arguments<'_>) -> Self {
         Self {
-            open: profiling().then(|| {
+            open: ManuallyDrop::new(profiling().then(|| {
                 Self::open(name.as_str().map_or_else(|| name.to_string().into(), Cow::from))
-            }),
+            })),
             #[cfg(feature = "tracing")]
             _traced: traced(&name).entered(),
         }
@@ -115,13 +117,18 @@ impl Span {
         let inside = Inside::new(&node);
         (node, inside)
     }
+
+    #[cold]
+    fn close((node, _inside): (Arc<SpanNode>, Inside)) {
+        node.report(node.start.elapsed());
+    }
 }
 
 impl Drop for Span {
     #[inline]
     fn drop(&mut self) {
-        if let Some((node, _)) = &self.open {
-            node.report(node.start.elapsed());
+        if let Some(open) = self.open.take() {
+            Self::close(open);
         }
     }
 }
