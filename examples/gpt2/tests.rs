@@ -1,8 +1,12 @@
 //! The model against Hugging Face transformers. `scripts/fixtures/gpt2.py` makes the expected values.
 
+#[path = "../../tests/suite/formula.rs"]
+mod formula;
+
 use serde_json::Value;
 use torch::{Device, DeviceOptions};
 
+use self::formula::by_formula;
 use super::*;
 
 fn fixtures() -> Value {
@@ -47,12 +51,7 @@ fn a_tiny_model_matches_transformers() {
                 ..Config::SMALL
             };
             let model = Gpt2::load(config, &|name, shape| {
-                let first: usize = name.bytes().map(usize::from).sum();
-                let values: Vec<_> = (first..)
-                    .take(shape.iter().product())
-                    .map(|at| (at * at * 7919 % 1009) as f64 / 1009.0 - 0.5)
-                    .collect();
-                Ok(torch::tensor(&values, shape) * if name.ends_with("bias") { 0.1 } else { 2.0 })
+                Ok(by_formula(name, shape) * if name.ends_with("bias") { 0.1 } else { 2.0 })
             });
             let model = model.unwrap();
             let actual = model.logits(&prompt, &mut model.cache(32)).to_vec::<f64>();

@@ -1,5 +1,9 @@
 //! Training against PyTorch, whose losses `scripts/fixtures/train.py` gives, and against itself.
 
+#[path = "../../tests/suite/formula.rs"]
+mod formula;
+
+use self::formula::by_formula;
 use super::*;
 
 const SMALL: Config = Config { context: 8, width: 16, layers: 2, dropout: 0.0 };
@@ -18,12 +22,7 @@ fn the_first_losses_match_pytorch_and_memory_stays_flat() {
         let text = text();
         let model = Model::new(text.alphabet.len(), SMALL);
         for (name, param) in model.named_parameters() {
-            let first: usize = name.bytes().map(usize::from).sum();
-            let values: Vec<_> = (first..)
-                .take(param.shape().numel())
-                .map(|at| (at * at * 7919 % 1009) as f64 / 1009.0 - 0.5)
-                .collect();
-            param.assign(torch::tensor(&values, param.shape()));
+            param.assign(by_formula(&name, param.shape()));
         }
         let mut optimizer = optim::Adam::adamw(&model, LEARNING_RATE);
         let mut after_each = Vec::new();

@@ -4,6 +4,7 @@ use serde_json::Value;
 use torch::prelude::*;
 
 use crate::fixtures::{assert_matches, lines, tensor};
+use crate::formula::by_formula;
 use crate::support::{alone, counted};
 
 fn fixture(name: &str) -> Value {
@@ -15,12 +16,7 @@ fn fixture(name: &str) -> Value {
 
 fn initialise(model: &impl Module) {
     for (name, param) in model.named_parameters() {
-        let first: usize = name.bytes().map(usize::from).sum();
-        let values: Vec<_> = (first..)
-            .take(param.shape().numel())
-            .map(|at| (at * at * 7919 % 1009) as f64 / 1009.0 - 0.5)
-            .collect();
-        param.assign(torch::tensor(&values, param.shape()));
+        param.assign(by_formula(&name, param.shape()));
     }
 }
 

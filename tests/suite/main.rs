@@ -9,6 +9,7 @@ mod checkpoints;
 mod contract;
 mod exits;
 mod fixtures;
+mod formula;
 mod fusion;
 mod in_place;
 mod kernels;
