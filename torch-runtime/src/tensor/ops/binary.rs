@@ -114,7 +114,7 @@ impl<'s> Temp<'s> {
     /// `self % other`: the remainder with the sign of `other`, as in Python.
     pub fn remainder(self, other: impl Operand<'s>) -> Self {
         let rest = self.fmod(&other);
-        (rest.ne(0) & rest.lt(0).ne(self.scope().lift(&other).lt(0))).where_cond(rest + other, rest)
+        rest.opposes(&other).where_cond(rest + other, rest)
     }
 
     /// `self / other`, rounded down. Integers stay integers.
@@ -124,7 +124,13 @@ impl<'s> Temp<'s> {
             true => ((self - rest) / &other).round(),
             false => self.binary(MapOp::Quotient, Integers, other.arg()),
         };
-        toward_zero - (rest.ne(0) & rest.lt(0).ne(self.scope().lift(other).lt(0)))
+        toward_zero - rest.opposes(other)
+    }
+
+    /// Whether this result of [`Self::fmod`] is nonzero with the other sign than its `divisor`,
+    /// which is where rounding down differs from rounding toward zero.
+    fn opposes(self, divisor: impl Operand<'s>) -> Self {
+        self.ne(0) & self.lt(0).ne(self.scope().lift(divisor).lt(0))
     }
 
     /// The angle of the point with `self` as its y and `x` as its x.
