@@ -7,6 +7,7 @@ mod budgets;
 #[cfg(feature = "files")]
 mod checkpoints;
 mod contract;
+mod embedding;
 mod exits;
 mod fixtures;
 mod formula;

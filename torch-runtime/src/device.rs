@@ -4,11 +4,11 @@ use std::cell::RefCell;
 use std::fmt;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
 
 use crate::error::{Result, or_panic};
 use crate::execute::Executor;
-use crate::gpu::{Counters, DeviceOptions, Gpu};
+use crate::gpu::{Counters, DeviceOptions, Gpu, raise};
 use crate::memory::{MemorySnapshot, MemoryStats};
 use crate::profiler::session::Sessions;
 use crate::scope::ArenaLog;
@@ -17,10 +17,10 @@ use crate::util::lock;
 /// A GPU with its own memory pool, plan cache and counters. Clones are the same device.
 ///
 /// Most programs never name one: tensors and scopes use the default device, which is opened on
-/// first use.
+/// first use. An engine shares its own with [`from_wgpu`](Self::from_wgpu).
 ///
-/// When the last clone and the last tensor are dropped, its memory is freed. The wgpu device under it
-/// is kept for the next one that is opened.
+/// When the last clone and the last tensor are dropped, its memory is freed. A wgpu device that we
+/// opened is kept for the next one.
 #[derive(Clone)]
 pub struct Device(Arc<Shared>);
 
@@ -32,7 +32,7 @@ struct Shared {
     random_state: AtomicU64,
 }
 
-static DEFAULT: OnceLock<Device> = OnceLock::new();
+static DEFAULT: Mutex<Option<Device>> = Mutex::new(None);
 
 thread_local! {
     /// The devices that override the default on this thread, the innermost last.
@@ -57,33 +57,81 @@ impl Device {
 
     /// Like [`Device::new`], with switches.
     pub fn with_options(options: DeviceOptions) -> Result<Self> {
+        Ok(Self::on(pollster::block_on(Gpu::open(&options))?, &options))
+    }
+
+    /// Works on the host's device, within the limits and features that the host asked for.
+    ///
+    /// The device's error handlers stay as they are, and it may outlive this handle. Tensors go on it
+    /// once it is [the default](Self::set_default). [`raise_descriptor`](Self::raise_descriptor) asks
+    /// for what the fast kernels need.
+    ///
+    /// It fails if a limit is too low for any kernel, as WebGL's are.
+    pub fn from_wgpu(device: wgpu::Device, queue: wgpu::Queue) -> Result<Self> {
+        Self::from_wgpu_with(device, queue, None, DeviceOptions::default())
+    }
+
+    /// Like [`Device::from_wgpu`], with switches, and with the device's adapter if it is at hand.
+    /// Only the adapter can tell whether `F16` products may use the GPU's matrix units.
+    pub fn from_wgpu_with(
+        device: wgpu::Device,
+        queue: wgpu::Queue,
+        adapter: Option<&wgpu::Adapter>,
+        options: DeviceOptions,
+    ) -> Result<Self> {
+        Ok(Self::on(Gpu::shared(device, queue, adapter, &options)?, &options))
+    }
+
+    /// Adds to a host's descriptor whatever `adapter` has that makes us faster: timestamps,
+    /// subgroups, immediates, `f16`, cooperative matrices, pipeline caches, and its own limits on
+    /// buffers and compute. Nothing that the host asked for is lowered.
+    ///
+    /// Where the adapter has cooperative matrices, this accepts wgpu's
+    /// [experimental features](wgpu::ExperimentalFeatures) for the host.
+    #[must_use]
+    pub fn raise_descriptor<'a>(
+        adapter: &wgpu::Adapter,
+        mut descriptor: wgpu::DeviceDescriptor<'a>,
+    ) -> wgpu::DeviceDescriptor<'a> {
+        raise(&mut descriptor, adapter);
+        descriptor
+    }
+
+    fn on(gpu: Gpu, options: &DeviceOptions) -> Self {
         static OPENED: AtomicU64 = AtomicU64::new(0);
-        let gpu = pollster::block_on(Gpu::open(&options))?;
-        Ok(Self(Arc::new(Shared {
+        Self(Arc::new(Shared {
             number: OPENED.fetch_add(1, Relaxed),
-            executor: Executor::new(gpu, &options),
+            executor: Executor::new(gpu, options),
             sessions: Sessions::default(),
             arenas: ArenaLog::default(),
             random_state: AtomicU64::new(RandomState::new().hash_one(0)),
-        })))
+        }))
     }
 
     /// This thread's default device: the innermost [`with`](Device::with) or scope that names one,
-    /// or else the process's own, which this opens if need be.
+    /// or else the process's own. If there is none yet, this opens one, which blocks.
     pub fn current() -> Result<Self> {
         static OPENING: Mutex<()> = Mutex::new(());
         if let Some(device) = Self::current_if_open() {
             return Ok(device);
         }
         let _alone = lock(&OPENING);
-        match DEFAULT.get() {
-            Some(device) => Ok(device.clone()),
-            None => Self::new().map(|device| DEFAULT.get_or_init(|| device).clone()),
+        match Self::current_if_open() {
+            Some(device) => Ok(device),
+            None => Self::new().map(|device| lock(&DEFAULT).get_or_insert(device).clone()),
         }
     }
 
     pub(crate) fn current_if_open() -> Option<Self> {
-        OVERRIDES.with_borrow(|devices| devices.last().or(DEFAULT.get()).cloned())
+        OVERRIDES.with_borrow(|devices| devices.last().cloned()).or_else(|| lock(&DEFAULT).clone())
+    }
+
+    /// Makes this the default device of every thread. Tensors that exist stay where they are.
+    ///
+    /// Call it at start-up, so that no other device is opened, and again with a new device after a loss.
+    pub fn set_default(&self) {
+        let previous = lock(&DEFAULT).replace(self.clone());
+        drop(previous);
     }
 
     /// Runs `f` with this device as the default on this thread.
@@ -138,6 +186,11 @@ impl Device {
     /// The wgpu device underneath.
     pub fn wgpu_device(&self) -> &wgpu::Device {
         &self.executor().gpu.device
+    }
+
+    /// The wgpu queue underneath.
+    pub fn wgpu_queue(&self) -> &wgpu::Queue {
+        &self.executor().gpu.queue
     }
 
     /// See [`empty_cache`].

@@ -4,6 +4,13 @@
 //! `tensor` → `scope` → `device` → `execute` → `memory` → `plan` → `graph`, with `gpu` under
 //! `memory` and `profiler` beside `device`.
 
+#[cfg(feature = "wgpu-29")]
+pub extern crate wgpu29 as wgpu;
+#[cfg(not(any(feature = "wgpu-29", feature = "wgpu-31")))]
+pub extern crate wgpu30 as wgpu;
+#[cfg(all(feature = "wgpu-31", not(feature = "wgpu-29")))]
+pub extern crate wgpu31 as wgpu;
+
 mod device;
 mod error;
 mod execute;
@@ -32,7 +39,6 @@ pub use tensor::{
     randn, scalar, stack, tensor, zeros,
 };
 pub use torch_shaders::DType;
-pub use wgpu;
 
 /// What the macros expand to. Not for direct use, and not stable.
 #[doc(hidden)]

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use wgpu::BufferUsages;
 
 use crate::error::{Error, Result};
-use crate::gpu::Gpu;
+use crate::gpu::{Gpu, Submission, mapped};
 use crate::memory::Memory;
 use crate::plan::size_class;
 use crate::util::lock;
@@ -49,7 +49,7 @@ pub(crate) struct Readback {
     /// `None` only while dropping.
     lent: Option<StagingBuffer>,
     bytes: u64,
-    submission: wgpu::SubmissionIndex,
+    submission: Submission,
     mapped: Arc<OnceLock<Result<(), wgpu::BufferAsyncError>>>,
 }
 
@@ -97,7 +97,7 @@ impl StagingBuffer {
     }
 
     /// Asks for the first `bytes`, which `submission` fills.
-    pub(super) fn map_after(self, submission: wgpu::SubmissionIndex, bytes: u64) -> Readback {
+    pub(super) fn map_after(self, submission: Submission, bytes: u64) -> Readback {
         let mapped = Arc::new(OnceLock::new());
         let flag = mapped.clone();
         // Anyone's submit may run this callback, so it only sets a flag.
@@ -134,13 +134,11 @@ impl Readback {
                 gpu.wait(self.submission.clone())?;
             }
         }
-        let failed = |error: &dyn std::fmt::Display| Error::Device {
-            reason: format!("a read failed: {error}"),
-        };
+        let failed = |error: &dyn std::fmt::Display| gpu.fail(format!("a read failed: {error}"));
         if let Some(Err(error)) = self.mapped.get() {
             return Err(failed(error));
         }
-        let view = self.lent().get().get_mapped_range(..).map_err(|error| failed(&error))?;
+        let view = mapped(self.lent().get()).map_err(|error| failed(&error))?;
         Ok(convert(&view[..self.bytes as usize]))
     }
 }

@@ -2,10 +2,10 @@
 
 use std::sync::{Once, OnceLock};
 
-use wgpu::{DeviceType, Features, PowerPreference};
+use wgpu::{DeviceType, PowerPreference};
 
-use super::DeviceOptions;
 use super::spare::{self, Opened, Request};
+use super::{DeviceOptions, abilities};
 use crate::error::{Error, Result};
 
 const WHAT_TO_INSTALL: &str = if cfg!(target_os = "linux") {
@@ -15,7 +15,7 @@ const WHAT_TO_INSTALL: &str = if cfg!(target_os = "linux") {
     "install or update your GPU's driver, which must support Vulkan, Metal or DirectX 12"
 };
 
-pub(super) async fn open(options: &DeviceOptions) -> Result<Opened> {
+pub(super) async fn open(options: &DeviceOptions) -> Result<(Opened, wgpu::Adapter)> {
     let adapter = choose().await?;
     let info = adapter.get_info();
     if info.device_type == DeviceType::Cpu {
@@ -30,37 +30,24 @@ pub(super) async fn open(options: &DeviceOptions) -> Result<Opened> {
         });
     }
 
-    let (mut features, mut limits) = match options.portable {
-        true => (Features::TIMESTAMP_QUERY, wgpu::Limits::default()),
-        false => (
-            Features::TIMESTAMP_QUERY
-                | Features::TIMESTAMP_QUERY_INSIDE_PASSES
-                | Features::SUBGROUP
-                | Features::IMMEDIATES,
-            adapter.limits(),
-        ),
+    let request = Request {
+        adapter: info.clone(),
+        features: abilities::features(adapter.features(), options),
+        limits: abilities::limits(adapter.limits(), options),
     };
-    if !options.timestamps {
-        features.remove(Features::TIMESTAMP_QUERY | Features::TIMESTAMP_QUERY_INSIDE_PASSES);
-    }
-    if let Some(bytes) = options.binding_limit {
-        limits.max_storage_buffer_binding_size = limits.max_storage_buffer_binding_size.min(bytes);
-    }
-    let request =
-        Request { adapter: info.clone(), features: features & adapter.features(), limits };
     if let Some(opened) = spare::take(&request) {
-        return Ok(opened);
+        return Ok((opened, adapter));
     }
-    let descriptor = wgpu::DeviceDescriptor {
+    let mut descriptor = wgpu::DeviceDescriptor {
         label: Some("torch-scope"),
-        required_features: request.features,
         required_limits: request.limits.clone(),
         // Our pool already keeps what will be used again.
         memory_hints: wgpu::MemoryHints::MemoryUsage,
         ..Default::default()
     };
+    abilities::require(&mut descriptor, request.features);
     match adapter.request_device(&descriptor).await {
-        Ok((device, queue)) => Ok(Opened { request, device, queue }),
+        Ok((device, queue)) => Ok((Opened { request, device, queue }, adapter)),
         Err(error) => {
             Err(Error::Device { reason: format!("{} cannot be opened: {error}", info.name) })
         }

@@ -1,15 +1,19 @@
 //! The wgpu device under everything: its limits, its queue, its failures and its counters.
 
+mod abilities;
 mod adapter;
 mod exit;
 mod options;
 mod spare;
+mod version;
 mod wake;
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
+pub(crate) use abilities::raise;
 pub use options::DeviceOptions;
+pub(crate) use version::{Submission, mapped};
 pub(crate) use wake::wake_soon;
 
 use crate::error::{Error, Result};
@@ -63,16 +67,24 @@ impl Tally {
 
 pub(crate) struct Gpu {
     pub(crate) device: wgpu::Device,
-    queue: wgpu::Queue,
-    request: spare::Request,
+    pub(crate) queue: wgpu::Queue,
+    /// What we opened the device with. `None` if it is the host's.
+    request: Option<spare::Request>,
     pub(crate) info: wgpu::AdapterInfo,
+    /// Those of the device's features, and as much of its limits, as the options let us use.
     pub(crate) features: wgpu::Features,
     pub(crate) limits: wgpu::Limits,
+    /// The least and the most threads in a subgroup, if kernels may use subgroups.
+    #[allow(dead_code)]
+    pub(crate) subgroup_sizes: Option<[u32; 2]>,
+    /// Whether 16×16×16 cooperative products of `f16` into `f32` work. Only the adapter can tell.
+    #[allow(dead_code)]
+    pub(crate) cooperative_f16: bool,
     pub(crate) tally: Tally,
     /// The first failure that wgpu reported. The device does no more work after one.
     fault: Arc<OnceLock<String>>,
     /// The submission to wait for before the queue gets much longer.
-    fence: Mutex<Option<wgpu::SubmissionIndex>>,
+    fence: Mutex<Option<Submission>>,
     /// The bytes staged for upload since the last fence.
     staged: AtomicU64,
     /// How many more requests for memory may succeed. Tests lower it.
@@ -81,23 +93,44 @@ pub(crate) struct Gpu {
 
 impl Gpu {
     pub(crate) async fn open(options: &DeviceOptions) -> Result<Self> {
-        let spare::Opened { request, device, queue } = adapter::open(options).await?;
+        let (spare::Opened { request, device, queue }, adapter) = adapter::open(options).await?;
+        let mut gpu = Self::shared(device, queue, Some(&adapter), options)?;
         // The device is ours alone, so its handlers are too.
-        let fault = Arc::new(OnceLock::new());
-        let (on_error, on_loss) = (fault.clone(), fault.clone());
-        device.on_uncaptured_error(Arc::new(move |error| drop(on_error.set(error.to_string()))));
-        device.set_device_lost_callback(move |_, message| {
+        let (on_error, on_loss) = (gpu.fault.clone(), gpu.fault.clone());
+        gpu.device
+            .on_uncaptured_error(Arc::new(move |error| drop(on_error.set(error.to_string()))));
+        gpu.device.set_device_lost_callback(move |_, message| {
             drop(on_loss.set(format!("it was lost: {message}")))
         });
+        gpu.request = Some(request);
+        Ok(gpu)
+    }
+
+    /// Works on a device that is someone else's, and changes nothing about it.
+    pub(crate) fn shared(
+        device: wgpu::Device,
+        queue: wgpu::Queue,
+        adapter: Option<&wgpu::Adapter>,
+        options: &DeviceOptions,
+    ) -> Result<Self> {
+        let info = device.adapter_info();
+        let features = abilities::features(device.features(), options);
+        let limits = abilities::limits(device.limits(), options);
+        abilities::check(&limits)?;
         Ok(Self {
-            features: device.features(),
-            limits: device.limits(),
+            subgroup_sizes: features
+                .contains(wgpu::Features::SUBGROUP)
+                .then_some([info.subgroup_min_size, info.subgroup_max_size]),
+            cooperative_f16: adapter
+                .is_some_and(|adapter| abilities::cooperative_f16(features, adapter)),
+            features,
+            limits,
             device,
             queue,
-            info: request.adapter.clone(),
-            request,
+            info,
+            request: None,
             tally: Tally::default(),
-            fault,
+            fault: Arc::default(),
             fence: Mutex::default(),
             staged: AtomicU64::new(0),
             requests_left: AtomicU64::new(u64::MAX),
@@ -110,6 +143,11 @@ impl Gpu {
 
     pub(crate) fn check(&self) -> Result<()> {
         self.fault.get().map_or(Ok(()), |reason| Err(Error::Device { reason: reason.clone() }))
+    }
+
+    /// Stops all further work. On a shared device, a failed read is how we hear of a loss.
+    pub(crate) fn fail(&self, reason: String) -> Error {
+        Error::Device { reason: self.fault.get_or_init(|| reason).clone() }
     }
 
     /// Fails as the driver would, once a test's count of requests has run out.
@@ -161,9 +199,9 @@ impl Gpu {
     pub(crate) fn submit(
         self: &Arc<Self>,
         commands: Option<wgpu::CommandBuffer>,
-    ) -> Result<wgpu::SubmissionIndex> {
+    ) -> Result<Submission> {
         self.check()?;
-        let index = self.queue.submit(commands);
+        let index = version::submit(&self.queue, commands);
         if self.is_software() {
             exit::finish_before_exit(self);
         }
@@ -173,15 +211,15 @@ impl Gpu {
         self.check().map(|()| index)
     }
 
-    fn advance_fence(&self, index: wgpu::SubmissionIndex) -> Result<()> {
+    fn advance_fence(&self, index: Submission) -> Result<()> {
         self.staged.store(0, Relaxed);
         let previous = lock(&self.fence).replace(index);
         previous.map_or(Ok(()), |previous| self.wait(previous))
     }
 
     /// Blocks until the submission `index` is done and its callbacks have run.
-    pub(crate) fn wait(&self, index: wgpu::SubmissionIndex) -> Result<()> {
-        self.poll(wgpu::PollType::Wait { submission_index: Some(index), timeout: None })
+    pub(crate) fn wait(&self, index: Submission) -> Result<()> {
+        self.poll(wgpu::PollType::Wait { submission_index: index, timeout: None })
     }
 
     /// Runs the callbacks of finished work, without waiting.
@@ -204,10 +242,11 @@ impl Gpu {
 /// Everything that holds buffers declares its `Gpu` last, so by now they are all dropped.
 impl Drop for Gpu {
     fn drop(&mut self) {
+        let Some(request) = self.request.take() else { return };
         // wgpu frees them once their work is done.
-        let works = self.check().and_then(|()| self.wait(self.queue.submit(None))).is_ok();
-        let (request, device, queue) =
-            (self.request.clone(), self.device.clone(), self.queue.clone());
+        let done = || self.wait(version::submit(&self.queue, None));
+        let works = self.check().and_then(|()| done()).is_ok();
+        let (device, queue) = (self.device.clone(), self.queue.clone());
         spare::keep(spare::Opened { request, device, queue }, works);
     }
 }

@@ -1,0 +1,25 @@
+//! All that differs between the versions of wgpu.
+
+#[cfg(all(feature = "wgpu-29", feature = "wgpu-31"))]
+compile_error!(
+    "the features `wgpu-29` and `wgpu-31` each replace wgpu 30, so only one can be on; \
+     `cargo tree --edges features --invert torch-scope` shows who asks for them"
+);
+
+/// A submission that can be waited for, if wgpu gave it a number.
+pub(crate) type Submission = Option<wgpu::SubmissionIndex>;
+
+pub(super) fn submit(queue: &wgpu::Queue, commands: Option<wgpu::CommandBuffer>) -> Submission {
+    let index = queue.submit(commands);
+    #[cfg(not(all(feature = "wgpu-31", not(feature = "wgpu-29"))))]
+    let index = Some(index);
+    index
+}
+
+/// The contents of a buffer that is mapped for reading, or why there are none.
+pub(crate) fn mapped(buffer: &wgpu::Buffer) -> Result<wgpu::BufferView, String> {
+    #[cfg(feature = "wgpu-29")]
+    return Ok(buffer.get_mapped_range(..));
+    #[cfg(not(feature = "wgpu-29"))]
+    buffer.get_mapped_range(..).map_err(|error| error.to_string())
+}
