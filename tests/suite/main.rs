@@ -7,6 +7,8 @@ mod budgets;
 #[cfg(feature = "files")]
 mod checkpoints;
 mod contract;
+mod custom;
+mod custom_errors;
 mod embedding;
 mod exits;
 mod fixtures;

@@ -94,6 +94,20 @@ pub enum Error {
         /// The integer.
         value: i128,
     },
+    /// A [`Kernel`](crate::Kernel)'s shader is not valid, or asks for more than the device has.
+    #[error(
+        "the kernel {name:?}{}: {reason}",
+        .position.map(|(line, column)| format!(", at line {line}, column {column}")).unwrap_or_default()
+    )]
+    #[non_exhaustive]
+    Kernel {
+        /// The kernel's name.
+        name: &'static str,
+        /// The line and column of the fault, both from 1, if it lies at one place in the source.
+        position: Option<(u32, u32)>,
+        /// What is wrong.
+        reason: String,
+    },
     /// A file cannot be read or written, or does not hold what it should.
     #[error("{}: {reason}", path.display())]
     #[non_exhaustive]

@@ -4,9 +4,9 @@ use std::num::NonZeroU64;
 
 use smallvec::SmallVec;
 
+use super::pipelines::{Pipeline, Signature};
 use crate::gpu::Gpu;
 use crate::memory::BufferId;
-use crate::plan::MAX_ARG_BYTES;
 use crate::util::Cache;
 
 const BIND_GROUPS: usize = 8192;
@@ -23,7 +23,7 @@ pub(super) struct Page<'a> {
 #[derive(PartialEq, Eq, Hash)]
 struct Key {
     pages: SmallVec<[(BufferId, u64, u64); 8]>,
-    has_args: bool,
+    signature: Signature,
 }
 
 pub(super) struct BindGroups(Cache<Key, wgpu::BindGroup>);
@@ -36,17 +36,18 @@ impl BindGroups {
     pub(super) fn get(
         &mut self,
         gpu: &Gpu,
-        layout: &wgpu::BindGroupLayout,
+        Pipeline { layout, signature, .. }: &Pipeline,
         pages: &[Page],
         args: Option<&wgpu::Buffer>,
     ) -> wgpu::BindGroup {
         let key = Key {
             pages: pages.iter().map(|page| (page.id, page.offset, page.bytes)).collect(),
-            has_args: args.is_some(),
+            signature: *signature,
         };
         self.0.get(&key).unwrap_or_else(|| {
             let ranges = pages.iter().map(|page| (page.buffer, page.offset, page.bytes));
-            let ranges = ranges.chain(args.map(|buffer| (buffer, 0, MAX_ARG_BYTES)));
+            let uniforms = signature.uniforms().iter();
+            let ranges = ranges.chain(uniforms.filter_map(|&(at, bytes)| Some((args?, at, bytes))));
             let entry = |(binding, (buffer, offset, bytes))| wgpu::BindGroupEntry {
                 binding,
                 resource: wgpu::BindingResource::Buffer(wgpu::BufferBinding {
@@ -73,7 +74,7 @@ impl BindGroups {
 
     /// Forgets those that bind the argument buffer, which is being replaced.
     pub(super) fn forget_args(&mut self) {
-        self.0.retain(|key| !key.has_args);
+        self.0.retain(|key| key.signature.uniforms().is_empty());
     }
 }
 

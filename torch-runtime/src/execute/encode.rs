@@ -14,7 +14,7 @@ use super::timestamps::{Stopwatch, Timed, Timings};
 use crate::error::Result;
 use crate::graph::Trace;
 use crate::memory::Block;
-use crate::plan::{ALIGNMENT, MAX_ARG_BYTES, Place, Plan};
+use crate::plan::{ALIGNMENT, Code, MAX_ARG_BYTES, Place, Plan};
 
 /// The memory of one run.
 pub(super) struct Placement {
@@ -28,12 +28,13 @@ pub(super) struct Command<'a> {
     pipeline: &'a wgpu::ComputePipeline,
     bind_group: wgpu::BindGroup,
     args: Args<'a>,
-    grid: [u32; 2],
+    grid: [u32; 3],
 }
 
 enum Args<'a> {
     Immediate(&'a [u32]),
-    UniformAt(u32),
+    /// With the number of bindings that start from this offset.
+    UniformAt(u32, usize),
 }
 
 impl Command<'_> {
@@ -44,9 +45,11 @@ impl Command<'_> {
                 pass.set_bind_group(0, &self.bind_group, &[]);
                 pass.set_immediates(0, bytemuck::cast_slice(words));
             }
-            Args::UniformAt(offset) => pass.set_bind_group(0, &self.bind_group, &[offset]),
+            Args::UniformAt(offset, count) => {
+                pass.set_bind_group(0, &self.bind_group, &[offset; 2][..count])
+            }
         }
-        pass.dispatch_workgroups(self.grid[0], self.grid[1], 1);
+        pass.dispatch_workgroups(self.grid[0], self.grid[1], self.grid[2]);
     }
 }
 
@@ -89,8 +92,8 @@ impl Encoder {
             for (launch, pipeline) in
                 step.launches.iter().zip(pipelines.get().into_iter().flatten())
             {
-                let words = usize::from(launch.kernel.arg_words);
-                let (args, uniform_buffer) = match launch.kernel.arg_space {
+                let words = launch.kernel.arg_words();
+                let (args, uniform_buffer) = match launch.kernel.arg_space() {
                     ArgSpace::Immediate => {
                         (Args::Immediate(immediates.split_off(..words).unwrap_or_default()), None)
                     }
@@ -98,7 +101,10 @@ impl Encoder {
                         let next =
                             uniform_offset + (4 * words as u32).next_multiple_of(ALIGNMENT as u32);
                         (
-                            Args::UniformAt(std::mem::replace(&mut uniform_offset, next)),
+                            Args::UniformAt(
+                                std::mem::replace(&mut uniform_offset, next),
+                                pipeline.signature.uniforms().len(),
+                            ),
                             self.uniform_buffer.as_ref(),
                         )
                     }
@@ -111,9 +117,14 @@ impl Encoder {
                     .collect();
                 commands.push(Command {
                     pipeline: &pipeline.pipeline,
-                    bind_group: self.bind_groups.get(gpu, &pipeline.layout, &pages, uniform_buffer),
+                    bind_group: self.bind_groups.get(gpu, pipeline, &pages, uniform_buffer),
                     args,
-                    grid: fold(launch.workgroups, gpu.limits.max_compute_workgroups_per_dimension),
+                    grid: match launch.kernel {
+                        Code::Custom { grid, .. } => grid,
+                        Code::Generated(_) => {
+                            fold(launch.workgroups, gpu.limits.max_compute_workgroups_per_dimension)
+                        }
+                    },
                 });
             }
         }
@@ -156,7 +167,7 @@ impl Encoder {
         self.immediates.clear();
         self.uniforms.clear();
         for launch in plan.steps.iter().flat_map(|step| &step.launches) {
-            match launch.kernel.arg_space {
+            match launch.kernel.arg_space() {
                 ArgSpace::Immediate => launch.write_args(trace, &mut self.immediates),
                 ArgSpace::Uniform => {
                     launch.write_args(trace, &mut self.uniforms);
@@ -214,7 +225,7 @@ impl Placement {
 }
 
 /// A grid of at least `workgroups`, within the limit on each axis.
-fn fold(workgroups: u32, limit: u32) -> [u32; 2] {
+fn fold(workgroups: u32, limit: u32) -> [u32; 3] {
     let rows = workgroups.div_ceil(limit);
-    [workgroups.div_ceil(rows), rows]
+    [workgroups.div_ceil(rows), rows, 1]
 }

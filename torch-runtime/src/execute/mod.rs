@@ -1,6 +1,7 @@
 //! The executor: finds a trace's plan, gives it memory, and replays it in one submission.
 
 mod bind_groups;
+mod custom;
 mod encode;
 mod pipelines;
 mod plans;
@@ -18,7 +19,7 @@ use self::readback::Staging;
 pub(crate) use self::timestamps::{Timed, Timings};
 use crate::error::{Error, Result};
 use crate::gpu::{DeviceOptions, Gpu};
-use crate::graph::Trace;
+use crate::graph::{Shader, Trace};
 use crate::memory::{Block, Memory, MemoryStats, Purpose};
 use crate::plan::{ALIGNMENT, Home, Target};
 use crate::util::lock;
@@ -96,6 +97,12 @@ impl Executor {
     /// Compiles the pipelines that a plan lacks.
     pub(crate) fn compile(&self, replay: &Replay) -> Result<()> {
         replay.pipelines(&self.pipelines, &self.gpu).map(drop)
+    }
+
+    /// Compiles a user's kernel ahead of its first run, to see whether the device takes it.
+    pub(crate) fn compile_shader(&self, shader: &Shader) -> Result<()> {
+        self.gpu.check()?;
+        self.pipelines.custom(&self.gpu, shader).map(drop)
     }
 
     /// Runs a trace's plan. On an error nothing was dispatched and no input was touched.

@@ -1,5 +1,6 @@
 //! Compiles kernels, and keeps the pipelines.
 
+use std::hash::Hash;
 use std::num::NonZeroU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
@@ -9,38 +10,95 @@ use torch_shaders::{ArgSpace, Kernel};
 
 use crate::error::{Error, Result};
 use crate::gpu::Gpu;
-use crate::plan::MAX_ARG_BYTES;
+use crate::graph::Shader;
+use crate::plan::{Code, MAX_ARG_BYTES};
 use crate::util::{Cache, lock};
 
 const PIPELINES: usize = 2048;
+const CUSTOM_PIPELINES: usize = 512;
+
+/// What decides a kernel's bind group layout.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Signature {
+    pages: u32,
+    args: ArgSpace,
+    /// Whether it is a user's, whose bindings have sizes of their own.
+    custom: bool,
+}
+
+impl Signature {
+    /// The start and size of each uniform binding, within one launch's arguments.
+    pub(super) fn uniforms(self) -> &'static [(u64, u64)] {
+        const LENGTHS: u64 = 4 * Shader::LENGTH_WORDS as u64;
+        match self.args {
+            ArgSpace::Immediate => &[],
+            ArgSpace::Uniform if self.custom => &[(0, LENGTHS), (LENGTHS, MAX_ARG_BYTES - LENGTHS)],
+            ArgSpace::Uniform => &[(0, MAX_ARG_BYTES)],
+        }
+    }
+}
 
 pub(super) struct Pipeline {
     pub(super) pipeline: wgpu::ComputePipeline,
-    /// Shared by all kernels with as many pages and the same argument space, as are bind groups.
+    /// Shared by all kernels with the same signature, as are bind groups.
     pub(super) layout: wgpu::BindGroupLayout,
+    pub(super) signature: Signature,
 }
 
 pub(super) struct Pipelines {
     compiled: Mutex<Cache<Kernel, Arc<Pipeline>>>,
-    layouts: Mutex<FxHashMap<(u32, ArgSpace), wgpu::BindGroupLayout>>,
+    custom: Mutex<Cache<u64, Arc<Pipeline>>>,
+    layouts: Mutex<FxHashMap<Signature, wgpu::BindGroupLayout>>,
 }
 
 impl Pipelines {
     pub(super) fn new() -> Self {
-        Self { compiled: Mutex::new(Cache::new(PIPELINES)), layouts: Mutex::default() }
+        Self {
+            compiled: Mutex::new(Cache::new(PIPELINES)),
+            custom: Mutex::new(Cache::new(CUSTOM_PIPELINES)),
+            layouts: Mutex::default(),
+        }
+    }
+
+    pub(super) fn get(&self, gpu: &Gpu, code: &Code) -> Result<Arc<Pipeline>> {
+        match code {
+            Code::Generated(kernel) => {
+                let signature =
+                    Signature { pages: kernel.pages(), args: kernel.arg_space, custom: false };
+                self.find(gpu, &self.compiled, kernel, signature, |layout| {
+                    compile(gpu, kernel, layout)
+                })
+            }
+            Code::Custom { shader, .. } => self.custom(gpu, shader),
+        }
+    }
+
+    pub(super) fn custom(&self, gpu: &Gpu, shader: &Shader) -> Result<Arc<Pipeline>> {
+        let signature = Signature { pages: shader.tensors, args: ArgSpace::Uniform, custom: true };
+        self.find(gpu, &self.custom, &shader.id, signature, |layout| {
+            super::custom::compile(gpu, shader, layout)
+        })
     }
 
     /// No lock is held while compiling, so other threads' warm scopes go on.
-    pub(super) fn get(&self, gpu: &Gpu, kernel: &Kernel) -> Result<Arc<Pipeline>> {
-        if let Some(pipeline) = lock(&self.compiled).get(kernel) {
+    fn find<K: Clone + Eq + Hash>(
+        &self,
+        gpu: &Gpu,
+        cache: &Mutex<Cache<K, Arc<Pipeline>>>,
+        key: &K,
+        signature: Signature,
+        compile: impl FnOnce(&wgpu::BindGroupLayout) -> Result<wgpu::ComputePipeline>,
+    ) -> Result<Arc<Pipeline>> {
+        if let Some(pipeline) = lock(cache).get(key) {
             return Ok(pipeline);
         }
-        let key = (kernel.pages(), kernel.arg_space);
-        let layout =
-            lock(&self.layouts).entry(key).or_insert_with(|| bind_group_layout(gpu, key)).clone();
-        let pipeline = Arc::new(Pipeline { pipeline: compile(gpu, kernel, &layout)?, layout });
+        let layout = lock(&self.layouts)
+            .entry(signature)
+            .or_insert_with(|| bind_group_layout(gpu, signature))
+            .clone();
+        let pipeline = Arc::new(Pipeline { pipeline: compile(&layout)?, layout, signature });
         gpu.tally.pipelines_compiled.fetch_add(1, Relaxed);
-        lock(&self.compiled).insert(kernel.clone(), pipeline.clone());
+        lock(cache).insert(key.clone(), pipeline.clone());
         Ok(pipeline)
     }
 }
@@ -48,7 +106,7 @@ impl Pipelines {
 /// Every tensor is bound read-write. wgpu tracks usage by whole buffers and refuses one that is
 /// both read-only and writable in a dispatch; this way an arena or a slab can hold a kernel's
 /// inputs and its outputs.
-fn bind_group_layout(gpu: &Gpu, (pages, args): (u32, ArgSpace)) -> wgpu::BindGroupLayout {
+fn bind_group_layout(gpu: &Gpu, signature: Signature) -> wgpu::BindGroupLayout {
     let entry = |binding, ty, has_dynamic_offset, min_bytes| wgpu::BindGroupLayoutEntry {
         binding,
         visibility: wgpu::ShaderStages::COMPUTE,
@@ -60,9 +118,10 @@ fn bind_group_layout(gpu: &Gpu, (pages, args): (u32, ArgSpace)) -> wgpu::BindGro
         count: None,
     };
     let storage = wgpu::BufferBindingType::Storage { read_only: false };
-    let mut entries: Vec<_> = (0..pages).map(|page| entry(page, storage, false, 16)).collect();
-    if args == ArgSpace::Uniform {
-        entries.push(entry(pages, wgpu::BufferBindingType::Uniform, true, MAX_ARG_BYTES));
+    let (pages, least) = (signature.pages, if signature.custom { 0 } else { 16 });
+    let mut entries: Vec<_> = (0..pages).map(|page| entry(page, storage, false, least)).collect();
+    for (binding, &(_, bytes)) in (pages..).zip(signature.uniforms()) {
+        entries.push(entry(binding, wgpu::BufferBindingType::Uniform, true, bytes));
     }
     gpu.device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor {
         label: None,

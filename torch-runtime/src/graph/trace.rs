@@ -7,7 +7,7 @@
 use smallvec::SmallVec;
 use torch_shaders::{DType, MapOp, MatmulParams, ReduceOp};
 
-use super::{Frame, Walk};
+use super::{Frame, Invocation, Walk};
 
 /// A position in [`Trace::nodes`].
 pub(crate) type NodeId = u32;
@@ -20,6 +20,8 @@ pub(crate) struct Trace {
     pub(crate) geometry: Geometry,
     /// For each node, its operands' offsets, or a constant's bits.
     pub(crate) words: Vec<[u32; 3]>,
+    /// One for each [`Op::Custom`], whose first word is its position here.
+    pub(crate) invocations: Vec<Invocation>,
 }
 
 /// One primitive op, without its sizes.
@@ -59,6 +61,11 @@ pub(crate) enum Op {
     /// Operands: a region of an `Empty` or a `Claim`, what to put there, and for a scatter the
     /// indices, as a `Gather` has them. Gives the whole.
     Write(Writing),
+    /// A user's shader, by its id. It has no value. Its operands are its bindings: whole values to
+    /// read, and an `Empty` or a `Claim` for each that it writes.
+    Custom { shader: u64 },
+    /// Operands: an `Empty` or a `Claim`, and the `Custom` that writes it. Gives what it then holds.
+    Written,
 }
 
 /// How a write places its values.
@@ -122,6 +129,7 @@ pub(crate) enum Sizes {
     Reduce(Frame),
     Matmul(MatmulParams),
     Write { count: u32, axis: Axis },
+    Custom { grid: [u32; 3] },
 }
 
 impl Geometry {
@@ -158,10 +166,15 @@ impl Trace {
         u64::from(self.geometry.extent(id).numel) * self.node(id).dtype.size() as u64
     }
 
+    pub(crate) fn invocation(&self, custom: NodeId) -> &Invocation {
+        &self.invocations[self.words[custom as usize][0] as usize]
+    }
+
     pub(crate) fn clear(&mut self) {
         self.nodes.clear();
         self.geometry.extents.clear();
         self.geometry.walks.clear();
         self.words.clear();
+        self.invocations.clear();
     }
 }

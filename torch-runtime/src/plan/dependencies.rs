@@ -69,9 +69,10 @@ impl Dependencies {
     /// Whether the node is work for a kernel.
     pub(super) fn computes(&self, nodes: &[Node], id: NodeId) -> bool {
         match nodes[id as usize].op {
-            Op::Input { .. } | Op::Const | Op::Iota | Op::Empty => false,
+            Op::Input { .. } | Op::Const | Op::Iota | Op::Empty | Op::Written => false,
             Op::Claim { .. } => self.claims[id as usize] == Some(Claimed::Copy),
             Op::Map(_) | Op::Gather | Op::Reduce { .. } | Op::Matmul | Op::Write(_) => true,
+            Op::Custom { .. } => true,
         }
     }
 

@@ -6,7 +6,7 @@ use std::collections::BinaryHeap;
 use super::Target;
 use super::dependencies::{Bond, Dependencies};
 use super::group::Group;
-use crate::graph::{Node, NodeId};
+use crate::graph::{Node, NodeId, Op};
 
 /// The kernels of a trace, each after those that it waits for.
 pub(super) fn fuse(nodes: &[Node], graph: &Dependencies, target: &Target) -> Vec<Group> {
@@ -21,6 +21,12 @@ pub(super) fn fuse(nodes: &[Node], graph: &Dependencies, target: &Target) -> Vec
             .map(|id| graph.computes(nodes, id).then(|| Group::single(nodes, id)))
             .collect(),
     };
+    // What a user's kernel writes is part of that kernel.
+    for (id, node) in (0..).zip(nodes).filter(|(_, node)| node.op == Op::Written) {
+        let custom = node.operands[1].node;
+        partition.owner[id as usize] = custom;
+        partition.groups[custom as usize].iter_mut().for_each(|group| group.push(id));
+    }
     if target.fusion {
         // First the merges that leave a value out of memory altogether…
         for id in ids.clone().rev() {

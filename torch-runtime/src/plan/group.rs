@@ -16,7 +16,7 @@ pub(crate) struct Group {
     pub(crate) nodes: Vec<NodeId>,
     /// The level of each node.
     pub(super) levels: Vec<Level>,
-    /// The matrix product or first reduction, or else the last node.
+    /// The user's kernel, the matrix product or the first reduction, or else the last node.
     pub(crate) anchor: NodeId,
 }
 
@@ -28,6 +28,12 @@ impl Group {
             levels: vec![if reduces { Level::Row } else { Level::Element }],
             anchor: id,
         }
+    }
+
+    /// Adds a node that comes after all the others, and is no work of its own.
+    pub(super) fn push(&mut self, id: NodeId) {
+        self.nodes.push(id);
+        self.levels.push(Level::Element);
     }
 
     /// Both groups as one kernel, if that is possible.

@@ -11,7 +11,7 @@ mod lower;
 mod schedule;
 mod sized;
 
-pub(crate) use lower::Place;
+pub(crate) use lower::{Code, Place};
 pub(crate) use schedule::{Home, Schedule};
 pub(crate) use sized::Plan;
 

@@ -62,8 +62,8 @@ impl Schedule {
         }
         let mut inputs = 0..;
         for (id, node) in nodes.iter().enumerate() {
-            let in_place =
-                matches!(node.op, Op::Write(_)) || graph.claims[id] == Some(Claimed::InPlace);
+            let in_place = matches!(node.op, Op::Write(_) | Op::Written)
+                || graph.claims[id] == Some(Claimed::InPlace);
             let slot = if in_place {
                 self.slot_of[node.operands[0].node as usize].expect("what is overwritten is stored")
             } else {

@@ -93,6 +93,15 @@ impl Extraction {
                     && !operand.prim.is_virtual();
                 self.mark(id, again && (from.is_open)(operand.holder));
             }
+            // A user's kernel gives all its results at once. If running it again could give others,
+            // they are kept.
+            if let Some(invocation) = &user.invocation {
+                let after = (at + 1..).zip(&from.nodes[at as usize + 1..]);
+                let results = after.take_while(|(_, node)| node.prim == Prim::Written);
+                for (id, result) in results.filter(|(_, node)| node.stored.is_none()) {
+                    self.mark(id, invocation.shader.racy && (from.is_open)(result.holder));
+                }
+            }
         }
         self.reached.sort_unstable();
     }
@@ -145,6 +154,16 @@ impl Extraction {
             Prim::Write(writing, _, axis) => {
                 (Op::Write(writing), Sizes::Write { count: operand(0).shape.numel() as u32, axis })
             }
+            Prim::Custom => {
+                let invocation = node.invocation.as_deref().expect("it is recorded with one");
+                words[0] = self.trace.invocations.len() as u32;
+                self.trace.invocations.push(invocation.clone());
+                (
+                    Op::Custom { shader: invocation.shader.id },
+                    Sizes::Custom { grid: invocation.grid },
+                )
+            }
+            Prim::Written => (Op::Written, Sizes::None),
         };
 
         let mut frame = match op {
@@ -156,6 +175,10 @@ impl Extraction {
         {
             let View { node: source, layout, .. } = &from.views[view as usize];
             let (id, source) = (self.marks[*source as usize].id, &from.nodes[*source as usize]);
+            if let Op::Custom { .. } = op {
+                operands.push(Edge { node: id, link: Link::Same });
+                continue;
+            }
             let walk = match op {
                 Op::Matmul => None,
                 Op::Gather | Op::Write(Writing::Scatter | Writing::ScatterAdd) if position == 0 => {

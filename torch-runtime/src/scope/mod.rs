@@ -3,6 +3,7 @@
 mod arenas;
 mod budget;
 mod call;
+mod custom;
 mod dry_run;
 mod extract;
 mod flush;
@@ -16,6 +17,7 @@ mod value;
 pub(crate) use arenas::ArenaLog;
 pub use arenas::{Arena, ArenaSlot, Arenas, Residence, arenas};
 pub(crate) use call::{Call, Site};
+pub(crate) use custom::Bound;
 pub use dry_run::{DryRun, dry_run};
 pub use info::{ScopeInfo, Variable};
 pub(crate) use recording::{Prim, View, ViewId};

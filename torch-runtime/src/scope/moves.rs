@@ -52,7 +52,7 @@ impl Stack {
         Handle { scope: of.scope, view: recording.push_view(view) }
     }
 
-    fn copy(&mut self, of: Handle) -> Handle {
+    pub(super) fn copy(&mut self, of: Handle) -> Handle {
         let View { dtype, layout, .. } = *self.view(of);
         self.push(of.scope, Prim::Map(MapOp::Cast), dtype, layout.shape, &[of.view])
     }
@@ -215,7 +215,7 @@ impl Stack {
     fn has_memory_of_its_own(&mut self, of: Handle) -> bool {
         let recording = self.recording(of.scope);
         let node = recording.node(recording.view(of.view).node);
-        (node.stored.is_some() || matches!(node.prim, Prim::Write(..)))
+        (node.stored.is_some() || matches!(node.prim, Prim::Write(..) | Prim::Written))
             && recording.is_whole(of.view)
     }
 
@@ -248,10 +248,12 @@ impl Stack {
             // Lifting it has failed the recording, which will say why.
             _ => return old.clone(),
         };
-        // Where no memory could be reused, the new values can simply take the old ones' place.
+        // Where no memory could be reused, or is already, the new values simply take the old ones' place.
         let recording = self.recording(values.scope);
         let computed = recording.node(recording.view(values.view).node).stored.is_none();
-        let replaces = computed && region.shape == old.shape && !self.has_memory_of_its_own(whole);
+        let reused = recording.is_update_of(values.view, whole.view);
+        let replaces =
+            computed && region.shape == old.shape && (reused || !self.has_memory_of_its_own(whole));
         let written = if replaces { values } else { self.write(whole, region, values) };
         self.escape_over(written, Some(before))
     }

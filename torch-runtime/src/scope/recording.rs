@@ -15,7 +15,7 @@ use super::value::{Ticket, Value};
 use super::{ScopeId, ScopeInfo};
 use crate::device::Device;
 use crate::error::Error;
-use crate::graph::{Axis, Frame, Layout, Writing};
+use crate::graph::{Axis, Frame, Invocation, Layout, Writing};
 use crate::memory::Block;
 use crate::shape::Shape;
 
@@ -41,6 +41,8 @@ pub(crate) enum Prim {
     },
     /// For a scatter, with its axis as a `Gather` has it.
     Write(Writing, u8, Axis),
+    Custom,
+    Written,
 }
 
 impl Prim {
@@ -68,6 +70,8 @@ pub(super) struct Recorded {
     pub(super) stored: Option<Arc<Block>>,
     /// Whether an earlier run computed it.
     pub(super) ran: bool,
+    /// Set for a [`Prim::Custom`].
+    pub(super) invocation: Option<Box<Invocation>>,
 }
 
 /// What a `Temp` stands for.
@@ -220,6 +224,7 @@ impl Recording {
             holder,
             stored: None,
             ran: false,
+            invocation: None,
         });
         view
     }

@@ -193,7 +193,7 @@ impl<'a> Builder<'a> {
                 limit: target.max_bindings,
             });
         }
-        Ok(Launch { kernel, places, workgroups, args, patches })
+        Ok(Launch { kernel: super::Code::Generated(kernel), places, workgroups, args, patches })
     }
 }
 

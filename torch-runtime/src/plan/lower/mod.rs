@@ -4,19 +4,22 @@
 //! a tile or the use of quads. Small work gets the variant that suits any size.
 
 mod builder;
+mod custom;
 mod elementwise;
 mod matmul;
 mod rows;
 
+use std::sync::Arc;
+
 use smallvec::SmallVec;
-use torch_shaders::{Kernel, Level};
+use torch_shaders::{ArgSpace, Kernel, Level};
 
 use self::builder::Builder;
 use super::group::Group;
 use super::schedule::SlotId;
 use super::{Schedule, Target};
 use crate::error::Result;
-use crate::graph::{NodeId, Sizes, Trace};
+use crate::graph::{NodeId, Shader, Sizes, Trace};
 
 /// From this many elements on, a variant that needs aligned sizes is worth its compile time.
 const LARGE_WORK: u32 = 1 << 16;
@@ -30,12 +33,23 @@ pub(crate) struct Step {
 
 /// One dispatch.
 pub(crate) struct Launch {
-    pub(crate) kernel: Kernel,
+    pub(crate) kernel: Code,
     /// The memory behind each of the kernel's bindings.
     pub(crate) places: SmallVec<[Place; 8]>,
     pub(crate) workgroups: u32,
     args: Vec<u32>,
     patches: Vec<Patch>,
+}
+
+/// What a dispatch runs.
+pub(crate) enum Code {
+    Generated(Kernel),
+    /// A user's shader, whose arguments each run takes from the invocation of `node`.
+    Custom {
+        shader: Arc<Shader>,
+        node: NodeId,
+        grid: [u32; 3],
+    },
 }
 
 /// Memory that a kernel binds.
@@ -52,9 +66,28 @@ struct Patch {
     word: u8,
 }
 
+impl Code {
+    pub(crate) fn arg_space(&self) -> ArgSpace {
+        match self {
+            Self::Generated(kernel) => kernel.arg_space,
+            Self::Custom { .. } => ArgSpace::Uniform,
+        }
+    }
+
+    pub(crate) fn arg_words(&self) -> usize {
+        match self {
+            Self::Generated(kernel) => kernel.arg_words.into(),
+            Self::Custom { shader, .. } => shader.arg_words as usize,
+        }
+    }
+}
+
 impl Launch {
     /// Appends this run's argument words to `out`.
     pub(crate) fn write_args(&self, trace: &Trace, out: &mut Vec<u32>) {
+        if let Code::Custom { node, .. } = self.kernel {
+            return out.extend_from_slice(&trace.invocation(node).args);
+        }
         let start = out.len();
         out.extend_from_slice(&self.args);
         for Patch { arg, node, word } in &self.patches {
@@ -86,6 +119,7 @@ pub(super) fn lower(
 ) -> Result<Step> {
     let cx = Context { group, schedule, trace, target };
     match trace.geometry.extent(group.anchor).sizes {
+        Sizes::Custom { grid } => Ok(custom::lower(cx, grid)),
         Sizes::Matmul(sizes) => matmul::lower(cx, sizes),
         Sizes::Reduce(frame) => rows::lower(cx, frame),
         _ if group.levels.contains(&Level::Row) => rows::lower(cx, rows::spread_frame(cx)),

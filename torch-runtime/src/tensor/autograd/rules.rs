@@ -39,6 +39,7 @@ pub(super) fn share<'s>(
                 (Writing::Scatter | Writing::ScatterAdd, _) => (own, under().gather(axis, x[2])),
             }
         }
+        Prim::Custom | Prim::Written => unreachable!("the walk stops at a user's kernel"),
         Prim::Input | Prim::Const(_) | Prim::Iota | Prim::Empty => {
             unreachable!("{prim:?} has no operands")
         }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::views::{Share, total};
 use super::{GradMode, Rule, rules};
-use crate::scope::{Call, Flow, Forward, Handle, Joint, with_stack};
+use crate::scope::{Call, Flow, Forward, Handle, Joint, Prim, with_stack};
 use crate::tensor::{Scope, Temp, misuse};
 
 /// Something that gradients flow to. The order is that of the program: a joint stands after the
@@ -46,6 +46,13 @@ pub(super) fn backpropagate<'s>(output: Temp<'s>, gradient: Temp<'s>) -> Vec<(u3
             Kind::Node => {
                 let Forward { prim, result, operands, site } =
                     with_stack(|stack| stack.forward(scope.id, target.nodes_before));
+                if prim == Prim::Written {
+                    misuse!(
+                        "the kernel {:?} at {} has no backward rule; give its result one with `with_backward`, or `detach()` it",
+                        site.op,
+                        site.location
+                    );
+                }
                 with_stack(|stack| stack.charge_to(Some(site)));
                 let operands: smallvec::SmallVec<[Temp; 3]> =
                     operands.into_iter().map(Temp::new).collect();

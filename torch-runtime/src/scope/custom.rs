@@ -1,0 +1,93 @@
+//! Records a user's kernel: one node for the dispatch, and right after it one for each tensor that
+//! it writes.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+use torch_shaders::DType;
+
+use super::recording::{Prim, Recording, View, ViewId};
+use super::stack::{Handle, ScopeId, Stack};
+use crate::error::Error;
+use crate::graph::Invocation;
+use crate::shape::Shape;
+
+/// What is behind one binding of a user's kernel. None of them is empty.
+#[derive(Clone, Copy)]
+pub(crate) enum Bound {
+    Read(Handle),
+    /// A value whose result starts as its contents.
+    Update(Handle),
+    /// A result that starts with no contents.
+    New(DType, Shape),
+}
+
+impl Stack {
+    /// Records a dispatch on values of `scope`, and gives the result of each binding that has one.
+    pub(crate) fn dispatch(
+        &mut self,
+        scope: ScopeId,
+        invocation: Invocation,
+        bindings: &[Bound],
+    ) -> SmallVec<[Option<Handle>; 8]> {
+        let mut operands = SmallVec::<[ViewId; 8]>::new();
+        for &bound in bindings {
+            let memory = match bound {
+                Bound::Read(value) => {
+                    let (whole, recording) = (self.whole(value), self.recording(scope));
+                    // Browsers refuse one range in two writable bindings, which all of ours are.
+                    match operands.iter().any(|&other| recording.same_memory(other, whole.view)) {
+                        true => self.copy(whole),
+                        false => whole,
+                    }
+                }
+                Bound::Update(value) => self.claim(value, true),
+                Bound::New(dtype, shape) => self.push(scope, Prim::Empty, dtype, shape, &[]),
+            };
+            operands.push(memory.view);
+        }
+        // It has no value, but gradients flow only through floats.
+        let dispatch = self.push(scope, Prim::Custom, DType::F32, Shape::default(), &operands);
+        let node = self.view(dispatch).node as usize;
+        self.recording(scope).lists.nodes[node].invocation = Some(Box::new(invocation));
+
+        let result = |(bound, &view): (&Bound, &ViewId)| {
+            let View { dtype, layout, .. } = *self.view(Handle { scope, view });
+            (!matches!(bound, Bound::Read(_))).then(|| {
+                self.push(scope, Prim::Written, dtype, layout.shape, &[view, dispatch.view])
+            })
+        };
+        bindings.iter().zip(&operands).map(result).collect()
+    }
+
+    /// Fails the recording of `scope`, which reports `error` at its exit.
+    pub(crate) fn fail(&mut self, scope: ScopeId, error: Error) {
+        self.recording(scope).fail(error);
+    }
+}
+
+impl Recording {
+    fn same_memory(&self, a: ViewId, b: ViewId) -> bool {
+        let [a, b] = [a, b].map(|view| self.view(view).node);
+        let blocks = self.node(a).stored.as_ref().zip(self.node(b).stored.as_ref());
+        a == b || blocks.is_some_and(|(a, b)| Arc::ptr_eq(a, b))
+    }
+
+    /// Whether `new` is what users' kernels have made of `old` by updating it.
+    pub(super) fn is_update_of(&self, mut new: ViewId, old: ViewId) -> bool {
+        let operand_of = |view: ViewId, prim: Prim| {
+            let node = self.node(self.view(view).node);
+            (node.prim == prim && node.stored.is_none() && self.is_whole(view))
+                .then(|| node.operands[0])
+        };
+        while let Some(before) = operand_of(new, Prim::Written)
+            .and_then(|memory| operand_of(memory, Prim::Claim { keep: true }))
+        {
+            if self.same_memory(before, old) {
+                return true;
+            }
+            new = before;
+        }
+        false
+    }
+}
