@@ -33,9 +33,9 @@ pub use half::{bf16, f16};
 pub use macros::{Escape, profiled, scoped};
 pub use torch_runtime::autograd::no_grad;
 pub use torch_runtime::{
-    Arena, ArenaSlot, Arenas, Attention, Conv, Counters, Culprit, DType, Device, DeviceOptions,
-    Dispatch, DryRun, Element, Error, Escape, Index, Indices, Int, Ints, Joinable, Kernel,
-    LiveTensor, MAX_RANK, MemorySnapshot, MemoryStats, Number, Operand, Pair, Param, Read,
+    Arena, ArenaSlot, Arenas, Attention, BufferRange, Conv, Counters, Culprit, DType, Device,
+    DeviceOptions, Dispatch, DryRun, Element, Error, Escape, Index, Indices, Int, Ints, Joinable,
+    Kernel, LiveTensor, MAX_RANK, MemorySnapshot, MemoryStats, Number, Operand, Pair, Param, Read,
     Reduction, Residence, Result, Scope, Shape, Steps, Temp, Tensor, Uniform, Window, arange,
     arenas, assert_no_leaks, autograd, cat, counters, dry_run, empty_cache, eye, full,
     get_rng_state, manual_seed, memory_snapshot, memory_stats, memory_summary, ones, profiler,

@@ -11,7 +11,7 @@ use crate::execute::Executor;
 use crate::gpu::{Counters, DeviceOptions, Gpu, raise};
 use crate::memory::{MemorySnapshot, MemoryStats};
 use crate::profiler::session::Sessions;
-use crate::scope::ArenaLog;
+use crate::scope::{ArenaLog, ExpectedReads};
 use crate::util::lock;
 
 /// A GPU with its own memory pool, plan cache and counters. Clones are the same device.
@@ -29,6 +29,7 @@ struct Shared {
     executor: Executor,
     sessions: Sessions,
     arenas: ArenaLog,
+    expected_reads: ExpectedReads,
     random_state: AtomicU64,
 }
 
@@ -104,6 +105,7 @@ impl Device {
             executor: Executor::new(gpu, options),
             sessions: Sessions::default(),
             arenas: ArenaLog::default(),
+            expected_reads: ExpectedReads::default(),
             random_state: AtomicU64::new(RandomState::new().hash_one(0)),
         }))
     }
@@ -157,6 +159,7 @@ impl Device {
 
     /// See [`memory_stats`].
     pub fn memory_stats(&self) -> MemoryStats {
+        self.executor().reclaim();
         self.executor().memory.stats()
     }
 
@@ -233,6 +236,10 @@ impl Device {
 
     pub(crate) fn sessions(&self) -> &Sessions {
         &self.0.sessions
+    }
+
+    pub(crate) fn expected_reads(&self) -> &ExpectedReads {
+        &self.0.expected_reads
     }
 
     pub(crate) fn arena_log(&self) -> &ArenaLog {

@@ -87,6 +87,47 @@ pub enum Error {
         /// How long this thread waited.
         waited: Duration,
     },
+    /// The tensor's work is in a host's encoder, which has not been submitted.
+    #[error(
+        "the encoder given to `record` at {recorded_at} has not been submitted, so its tensors \
+         can be used only inside `record`, and read only with `read`"
+    )]
+    #[non_exhaustive]
+    NotSubmitted {
+        /// The call of [`Device::record`](crate::Device::record).
+        recorded_at: &'static Location<'static>,
+    },
+    /// The tensor's work was in a host's encoder, which was dropped.
+    #[error(
+        "the tensor has no value, because the encoder given to `record` at {recorded_at} was \
+         dropped without being submitted"
+    )]
+    #[non_exhaustive]
+    Discarded {
+        /// The call of [`Device::record`](crate::Device::record).
+        recorded_at: &'static Location<'static>,
+    },
+    /// The tensor is made or written by a job that has not finished.
+    #[error("the tensor belongs to the job started at {started_at}, which has not finished")]
+    #[non_exhaustive]
+    Unfinished {
+        /// The call of [`job`](crate::job).
+        started_at: &'static Location<'static>,
+    },
+    /// The tensor was to be made or written by a job that was cancelled.
+    #[error("the tensor has no value, because the job started at {started_at} was cancelled")]
+    #[non_exhaustive]
+    Cancelled {
+        /// The call of [`job`](crate::job).
+        started_at: &'static Location<'static>,
+    },
+    /// A buffer of the host's does not suit what it was given for.
+    #[error("the buffer cannot be used: {reason}")]
+    #[non_exhaustive]
+    Buffer {
+        /// What it lacks.
+        reason: String,
+    },
     /// An integer does not fit the 32 bits that it is stored in.
     #[error("the integer {value} does not fit in 32 bits")]
     #[non_exhaustive]

@@ -31,13 +31,24 @@ impl<K: Hash + Eq, V: Clone> Cache<K, V> {
     }
 
     pub(crate) fn insert(&mut self, key: K, value: V) {
+        self.make_room();
+        self.entries.insert(key, (value, self.clock));
+    }
+
+    pub(crate) fn get_or_insert_with(&mut self, key: K, make: impl FnOnce() -> V) -> &mut V {
+        self.make_room();
+        let (value, used) = self.entries.entry(key).or_insert_with(|| (make(), 0));
+        *used = self.clock;
+        value
+    }
+
+    fn make_room(&mut self) {
         if self.entries.len() >= self.capacity {
             let mut times: Vec<u64> = self.entries.values().map(|(_, used)| *used).collect();
             let (_, &mut median, _) = times.select_nth_unstable(self.capacity / 2);
             self.entries.retain(|_, (_, used)| *used > median);
         }
         self.clock += 1;
-        self.entries.insert(key, (value, self.clock));
     }
 
     pub(crate) fn retain(&mut self, keep: impl Fn(&K) -> bool) {

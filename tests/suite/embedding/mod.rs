@@ -1,6 +1,8 @@
 //! Life inside an engine that owns the wgpu device.
 
+mod buffers;
 mod device;
+mod frames;
 
 use std::sync::{Arc, Mutex, OnceLock};
 

@@ -24,6 +24,7 @@ pub(super) struct Page<'a> {
 struct Key {
     pages: SmallVec<[(BufferId, u64, u64); 8]>,
     signature: Signature,
+    args: Option<BufferId>,
 }
 
 pub(super) struct BindGroups(Cache<Key, wgpu::BindGroup>);
@@ -38,16 +39,18 @@ impl BindGroups {
         gpu: &Gpu,
         Pipeline { layout, signature, .. }: &Pipeline,
         pages: &[Page],
-        args: Option<&wgpu::Buffer>,
-    ) -> wgpu::BindGroup {
+        args: Option<&(wgpu::Buffer, BufferId)>,
+    ) -> &wgpu::BindGroup {
         let key = Key {
             pages: pages.iter().map(|page| (page.id, page.offset, page.bytes)).collect(),
             signature: *signature,
+            args: args.map(|(_, id)| *id),
         };
-        self.0.get(&key).unwrap_or_else(|| {
+        self.0.get_or_insert_with(key, || {
             let ranges = pages.iter().map(|page| (page.buffer, page.offset, page.bytes));
             let uniforms = signature.uniforms().iter();
-            let ranges = ranges.chain(uniforms.filter_map(|&(at, bytes)| Some((args?, at, bytes))));
+            let ranges =
+                ranges.chain(uniforms.filter_map(|&(at, bytes)| Some((&args?.0, at, bytes))));
             let entry = |(binding, (buffer, offset, bytes))| wgpu::BindGroupEntry {
                 binding,
                 resource: wgpu::BindingResource::Buffer(wgpu::BufferBinding {
@@ -58,23 +61,18 @@ impl BindGroups {
             };
             debug_assert!(disjoint(pages), "browsers refuse overlapping writable bindings");
             let entries: Vec<_> = (0..).zip(ranges).map(entry).collect();
-            let group = gpu.device.create_bind_group(&wgpu::BindGroupDescriptor {
+            gpu.device.create_bind_group(&wgpu::BindGroupDescriptor {
                 label: None,
                 layout,
                 entries: &entries,
-            });
-            self.0.insert(key, group.clone());
-            group
+            })
         })
     }
 
     pub(super) fn forget(&mut self, buffers: &[BufferId]) {
-        self.0.retain(|key| key.pages.iter().all(|(id, ..)| !buffers.contains(id)));
-    }
-
-    /// Forgets those that bind the argument buffer, which is being replaced.
-    pub(super) fn forget_args(&mut self) {
-        self.0.retain(|key| key.signature.uniforms().is_empty());
+        self.0.retain(|key| {
+            key.pages.iter().map(|(id, ..)| id).chain(&key.args).all(|id| !buffers.contains(id))
+        });
     }
 }
 

@@ -1,17 +1,27 @@
 //! The executor: finds a trace's plan, gives it memory, and replays it in one submission.
 
+mod arguments;
 mod bind_groups;
+mod commands;
 mod custom;
 mod encode;
+mod host;
 mod pipelines;
+mod placement;
 mod plans;
 mod readback;
 mod timestamps;
 
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
-use self::encode::{Encoder, Placement};
+use smallvec::SmallVec;
+
+use self::bind_groups::BindGroups;
+use self::commands::{Kit, Kits};
+use self::encode::Slice;
 use self::pipelines::Pipelines;
+use self::placement::Placement;
 use self::plans::Plans;
 pub(crate) use self::plans::Replay;
 pub(crate) use self::readback::Readback;
@@ -19,9 +29,9 @@ use self::readback::Staging;
 pub(crate) use self::timestamps::{Timed, Timings};
 use crate::error::{Error, Result};
 use crate::gpu::{DeviceOptions, Gpu};
-use crate::graph::{Shader, Trace};
-use crate::memory::{Block, Memory, MemoryStats, Purpose};
-use crate::plan::{ALIGNMENT, Home, Target};
+use crate::graph::{NodeId, Shader, Trace};
+use crate::memory::{Access, Block, Hold, Memory, MemoryStats, Purpose, Route};
+use crate::plan::{ALIGNMENT, Target};
 use crate::util::lock;
 
 /// Kernels index with 32 bits, and need room past the end for partial workgroups.
@@ -33,7 +43,11 @@ pub(crate) struct Executor {
     plans: Plans,
     pipelines: Pipelines,
     staging: Arc<Staging>,
-    encoder: Mutex<Encoder>,
+    bind_groups: Mutex<BindGroups>,
+    kits: Mutex<Kits>,
+    /// The host's encoders that have our work and were not yet seen to be submitted.
+    unsubmitted: Mutex<Vec<(Arc<Hold>, Kit)>>,
+    has_unsubmitted: AtomicBool,
     pub(crate) gpu: Arc<Gpu>,
 }
 
@@ -45,6 +59,8 @@ pub(crate) struct Outcome {
     pub(crate) outputs: Vec<Arc<Block>>,
     /// The times of its launches, if they were asked for and the device can take them.
     pub(crate) timings: Option<Timings>,
+    /// A copy of each output that was to be copied out, if there was room for it.
+    pub(crate) copies: SmallVec<[Option<Readback>; 1]>,
 }
 
 impl Executor {
@@ -70,7 +86,10 @@ impl Executor {
             plans: Plans::new(),
             pipelines: Pipelines::new(),
             staging: Arc::new(Staging::new(gpu.clone(), memory.clone())),
-            encoder: Mutex::new(Encoder::new()),
+            bind_groups: Mutex::new(BindGroups::new()),
+            kits: Mutex::default(),
+            unsubmitted: Mutex::default(),
+            has_unsubmitted: AtomicBool::new(false),
             gpu,
             memory,
             target,
@@ -105,40 +124,45 @@ impl Executor {
         self.pipelines.custom(&self.gpu, shader).map(drop)
     }
 
-    /// Runs a trace's plan. On an error nothing was dispatched and no input was touched.
+    /// Runs a trace's plan, and copies out the outputs `to_read` in the same submission.
+    /// On an error nothing was dispatched and no input was touched.
     pub(crate) fn run(
         &self,
         replay: &Replay,
         trace: &Trace,
         inputs: &[Arc<Block>],
+        to_read: impl Iterator<Item = NodeId>,
         timed: Timed,
     ) -> Result<Outcome> {
-        let (plan, pipelines) = (&replay.plan, replay.pipelines(&self.pipelines, &self.gpu)?);
+        self.compile(replay)?;
+        let (plan, hold) = (&replay.plan, self.hold());
+        let mut placement = Placement::new(self, plan, trace, inputs, hold.as_ref())?;
+        placement.add_arena(plan, |bytes| self.reuse(bytes, Purpose::Arena, None))?;
 
-        // Tensors first: an arena would take any buffer, and leave them none that fits.
-        let mut blocks = Vec::with_capacity(plan.schedule.slots.len());
-        for slot in &plan.schedule.slots {
-            blocks.push(match slot.home {
-                Home::Input(at) => Some(inputs[at as usize].clone()),
-                Home::Output => {
-                    Some(Arc::new(self.allocate(trace.bytes(slot.node), Purpose::Tensor)?))
-                }
-                Home::Arena => None,
-            });
-        }
-        let arena =
-            plan.arena.buffer_bytes.iter().map(|&bytes| self.allocate(bytes, Purpose::Arena));
-        let placement = Placement { arena: arena.collect::<Result<_>>()?, blocks };
-        let timings =
-            lock(&self.encoder).submit(self, trace, plan, pipelines, &placement, timed)?;
+        self.check_order(placement.uses(), None)?;
+        let ((timings, mut copies), submission) = self.encode(|commands| {
+            let slice = Slice { replay, trace, placement: &placement, steps: 0..plan.steps.len() };
+            let timings = commands.dispatch(self, &slice, timed)?;
+            let copy = |node| {
+                let block = placement.output(plan, node)?;
+                let copy = self.staging.take(trace.bytes(node)).ok()?;
+                copy.copy(&mut commands.encoder, block.buffer(), block.offset());
+                Some(copy)
+            };
+            Ok((timings, to_read.map(copy).collect::<SmallVec<_>>()))
+        })?;
+        // Nothing in an arena outlives the run, so it does not matter whether it was written.
+        self.keep(
+            placement.uses().chain(placement.arena.iter().map(|block| (block, Access::Read))),
+        );
+        copies
+            .iter_mut()
+            .flatten()
+            .for_each(|copy: &mut Readback| copy.submission = submission.clone());
 
-        let outputs =
-            trace.nodes.iter().zip(&plan.schedule.slot_of).filter(|(node, _)| node.output);
-        let outputs =
-            outputs.filter_map(|(_, slot)| placement.blocks[(*slot)? as usize].clone()).collect();
         let memory =
             if timed.stretches.is_empty() { MemoryStats::default() } else { self.memory.stats() };
-        Ok(Outcome { outputs, memory, timings })
+        Ok(Outcome { outputs: placement.outputs(plan, trace), memory, timings, copies })
     }
 
     /// Takes memory from the pool. If the driver has none, gives back all that is idle and tries again.
@@ -146,7 +170,7 @@ impl Executor {
         let block = match self.memory.allocate(bytes, purpose) {
             Err(Error::OutOfMemory { .. }) => {
                 self.empty_cache();
-                self.synchronize()?;
+                if self.gpu.is_recording() { self.gpu.tick() } else { self.synchronize() }?;
                 self.memory.allocate(bytes, purpose)
             }
             block => block,
@@ -155,7 +179,15 @@ impl Executor {
         block
     }
 
+    /// Like [`Self::allocate`], for memory that only kernels will fill.
+    fn reuse(&self, bytes: u64, purpose: Purpose, encoder: Option<&Arc<Hold>>) -> Result<Block> {
+        let may_be_parked = encoder.is_some() || purpose == Purpose::Arena;
+        let parked = may_be_parked.then(|| self.memory.reuse(bytes, purpose, encoder)).flatten();
+        parked.map_or_else(|| self.allocate(bytes, purpose), Ok)
+    }
+
     pub(crate) fn empty_cache(&self) {
+        self.settle();
         self.memory.release_idle();
         self.staging.release_idle();
         self.forget_released();
@@ -170,26 +202,49 @@ impl Executor {
     fn forget_released(&self) {
         let released = self.memory.take_released();
         if !released.is_empty() {
-            lock(&self.encoder).bind_groups.forget(&released);
+            lock(&self.bind_groups).forget(&released);
         }
     }
 
     /// Starts to copy the first `bytes` of a block to the host.
     pub(crate) fn read(&self, block: &Block, bytes: u64) -> Result<Readback> {
-        let words = bytes.max(1).next_multiple_of(wgpu::COPY_BUFFER_ALIGNMENT);
-        let buffer = self.staging.take(words)?;
-        let mut commands = self.gpu.encoder();
-        commands.copy_buffer_to_buffer(block.buffer(), block.offset(), buffer.get(), 0, words);
-        Ok(buffer.map_after(self.gpu.submit(Some(commands.finish()))?, bytes))
+        let uses = std::iter::once((block, Access::Read));
+        self.check_order(uses.clone(), None)?;
+        let (copy, hold) = (self.staging.take(bytes)?, self.hold());
+        let (mut copy, submission) = self.encode(|commands| {
+            copy.copy(&mut commands.encoder, block.buffer(), block.offset());
+            Ok(copy.fetch_after(&commands.encoder, hold))
+        })?;
+        self.keep(uses);
+        copy.submission = submission;
+        Ok(copy)
     }
 
-    /// Starts the timestamps that were waiting for later runs on their way. If that fails, they are missing.
-    pub(crate) fn send_timings(&self) {
-        let _ = lock(&self.encoder).send_timings(self);
+    /// Whether a block's contents have yet to come from a host's encoder or a job.
+    pub(crate) fn is_awaited(&self, block: &Block) -> bool {
+        self.settle();
+        let route = Route { recording: self.gpu.is_recording(), job: None };
+        matches!(
+            block.admit(Access::Read, route),
+            Err(Error::NotSubmitted { .. } | Error::Unfinished { .. })
+        )
+    }
+
+    /// Checks that a block is fit for the host's next commands, and keeps it for them if they are
+    /// going into the encoder that we have.
+    pub(crate) fn admit_export(&self, block: &Block) -> Result<()> {
+        block.admit(Access::Read, Route { recording: true, job: None })?;
+        if self.gpu.is_recording() {
+            self.encode(|_| Ok(()))?;
+            self.keep(std::iter::once((block, Access::Read)));
+        }
+        Ok(())
     }
 
     /// Blocks until everything submitted so far is done.
     pub(crate) fn synchronize(&self) -> Result<()> {
-        self.gpu.wait(self.gpu.submit(None)?)
+        self.gpu.wait(self.gpu.submit(None)?)?;
+        self.reclaim();
+        Ok(())
     }
 }

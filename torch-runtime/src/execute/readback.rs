@@ -8,7 +8,7 @@ use wgpu::BufferUsages;
 
 use crate::error::{Error, Result};
 use crate::gpu::{Gpu, Submission, mapped};
-use crate::memory::Memory;
+use crate::memory::{Fate, Hold, Memory};
 use crate::plan::size_class;
 use crate::util::lock;
 
@@ -38,19 +38,39 @@ impl Drop for Counted {
     }
 }
 
-/// A staging buffer on loan.
-pub(super) struct StagingBuffer {
-    staging: Arc<Staging>,
-    counted: Counted,
-}
-
 /// A copy on its way to the host.
 pub(crate) struct Readback {
+    staging: Arc<Staging>,
     /// `None` only while dropping.
-    lent: Option<StagingBuffer>,
+    counted: Option<Counted>,
     bytes: u64,
-    submission: Submission,
-    mapped: Arc<OnceLock<Result<(), wgpu::BufferAsyncError>>>,
+    /// What makes the copy, if we submitted it.
+    pub(super) submission: Submission,
+    /// `None` until the data is asked for.
+    arrival: Option<Arrival>,
+}
+
+type Arrival = Arc<OnceLock<Result<(), Loss>>>;
+
+enum Loss {
+    Failed(wgpu::BufferAsyncError),
+    /// With the hold of the host's encoder that the copy was in.
+    Dropped(Option<Arc<Hold>>),
+}
+
+/// The callback of a mapping. Anyone's submit may run it, so it only sets a flag.
+struct Herald(Arrival, Option<Arc<Hold>>);
+
+impl Herald {
+    fn announce(self, result: Result<(), wgpu::BufferAsyncError>) {
+        let _ = self.0.set(result.map_err(Loss::Failed));
+    }
+}
+
+impl Drop for Herald {
+    fn drop(&mut self) {
+        let _ = self.0.set(Err(Loss::Dropped(self.1.take())));
+    }
 }
 
 impl Staging {
@@ -58,8 +78,9 @@ impl Staging {
         Self { gpu, memory, idle: Mutex::default() }
     }
 
-    pub(super) fn take(self: &Arc<Self>, bytes: u64) -> Result<StagingBuffer> {
-        let size = size_class(bytes.max(4096), 1).min(self.gpu.limits.max_buffer_size);
+    /// Room for a copy of `bytes`.
+    pub(super) fn take(self: &Arc<Self>, bytes: u64) -> Result<Readback> {
+        let size = size_class(whole_words(bytes).max(4096), 1).min(self.gpu.limits.max_buffer_size);
         let mut idle = lock(&self.idle);
         let counted =
             match idle.iter().rposition(|idle| (size..=4 * size).contains(&idle.buffer.size())) {
@@ -74,7 +95,8 @@ impl Staging {
                     Counted { buffer, memory: self.memory.clone() }
                 }
             };
-        Ok(StagingBuffer { staging: self.clone(), counted })
+        let (staging, counted) = (self.clone(), Some(counted));
+        Ok(Readback { staging, counted, bytes, submission: None, arrival: None })
     }
 
     fn give_back(&self, counted: Counted) {
@@ -91,42 +113,60 @@ impl Staging {
     }
 }
 
-impl StagingBuffer {
-    pub(super) fn get(&self) -> &wgpu::Buffer {
-        &self.counted.buffer
-    }
-
-    /// Asks for the first `bytes`, which `submission` fills.
-    pub(super) fn map_after(self, submission: Submission, bytes: u64) -> Readback {
-        let mapped = Arc::new(OnceLock::new());
-        let flag = mapped.clone();
-        // Anyone's submit may run this callback, so it only sets a flag.
-        self.get().map_async(wgpu::MapMode::Read, .., move |result| drop(flag.set(result)));
-        Readback { lent: Some(self), bytes, submission, mapped }
-    }
-}
-
 impl Readback {
-    fn lent(&self) -> &StagingBuffer {
-        self.lent.as_ref().expect("the buffer is held until the drop")
+    fn buffer(&self) -> &wgpu::Buffer {
+        &self.counted.as_ref().expect("the buffer is held until the drop").buffer
     }
 
-    /// Whether an earlier poll has seen the data arrive, or the device fail.
+    pub(super) fn copy(
+        &self,
+        encoder: &mut wgpu::CommandEncoder,
+        from: &wgpu::Buffer,
+        offset: u64,
+    ) {
+        encoder.copy_buffer_to_buffer(from, offset, self.buffer(), 0, whole_words(self.bytes));
+    }
+
+    /// Asks for the data of a copy that has been submitted.
+    pub(crate) fn fetch(mut self) -> Self {
+        let herald = Herald(self.arrival.insert(Arrival::default()).clone(), None);
+        self.buffer().map_async(wgpu::MapMode::Read, .., |result| herald.announce(result));
+        self
+    }
+
+    /// Asks for the data once `encoder`, which has the copy, is submitted.
+    pub(super) fn fetch_after(
+        mut self,
+        encoder: &wgpu::CommandEncoder,
+        hold: Option<Arc<Hold>>,
+    ) -> Self {
+        let herald = Herald(self.arrival.insert(Arrival::default()).clone(), hold);
+        encoder.map_buffer_on_submit(self.buffer(), wgpu::MapMode::Read, .., |result| {
+            herald.announce(result);
+        });
+        self
+    }
+
+    fn outcome(&self) -> Option<&Result<(), Loss>> {
+        self.arrival.as_ref()?.get()
+    }
+
+    /// Whether an earlier poll has seen the data arrive, or it never will.
     pub(crate) fn has_arrived(&self) -> bool {
-        self.mapped.get().is_some() || self.lent().staging.gpu.check().is_err()
+        self.outcome().is_some() || self.staging.gpu.check().is_err()
     }
 
     /// Whether the data has arrived. It never blocks.
     pub(crate) fn is_ready(&self) -> Result<bool> {
-        if self.mapped.get().is_none() {
-            self.lent().staging.gpu.tick()?;
+        if self.outcome().is_none() {
+            self.staging.gpu.tick()?;
         }
-        Ok(self.mapped.get().is_some())
+        Ok(self.outcome().is_some())
     }
 
     /// Blocks until the data has arrived, and hands it to `convert`.
     pub(crate) fn wait<T>(&self, convert: impl FnOnce(&[u8]) -> T) -> Result<T> {
-        let gpu = &self.lent().staging.gpu;
+        let gpu = &self.staging.gpu;
         // A software adapter needs the cores that spinning would take.
         let spin_until = Instant::now() + if gpu.is_software() { Duration::ZERO } else { SPIN };
         while !self.is_ready()? {
@@ -135,20 +175,34 @@ impl Readback {
             }
         }
         let failed = |error: &dyn std::fmt::Display| gpu.fail(format!("a read failed: {error}"));
-        if let Some(Err(error)) = self.mapped.get() {
-            return Err(failed(error));
+        match self.outcome() {
+            Some(Err(Loss::Failed(error))) => Err(failed(error)),
+            Some(Err(Loss::Dropped(Some(hold)))) => {
+                hold.settle(Fate::Discarded);
+                Err(hold.error())
+            }
+            Some(Err(Loss::Dropped(None))) => {
+                Err(Error::Device { reason: "a read was never submitted".to_owned() })
+            }
+            _ => Ok(convert(
+                &mapped(self.buffer()).map_err(|error| failed(&error))?[..self.bytes as usize],
+            )),
         }
-        let view = mapped(self.lent().get()).map_err(|error| failed(&error))?;
-        Ok(convert(&view[..self.bytes as usize]))
     }
+}
+
+fn whole_words(bytes: u64) -> u64 {
+    bytes.max(1).next_multiple_of(wgpu::COPY_BUFFER_ALIGNMENT)
 }
 
 impl Drop for Readback {
     fn drop(&mut self) {
-        // A buffer whose mapping is still on its way is not reused: wgpu frees it when that is done.
-        if let (Some(Ok(())), Some(lent)) = (self.mapped.get(), self.lent.take()) {
-            lent.get().unmap();
-            lent.staging.give_back(lent.counted);
+        match (&self.arrival, self.outcome()) {
+            (None, _) => {}
+            (_, Some(Ok(()))) => self.buffer().unmap(),
+            // A buffer whose mapping is still on its way is not reused: wgpu frees it when that is done.
+            _ => return,
         }
+        self.counted.take().into_iter().for_each(|counted| self.staging.give_back(counted));
     }
 }

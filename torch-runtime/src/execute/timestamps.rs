@@ -1,6 +1,6 @@
 //! GPU timestamps around stretches of dispatches.
 //!
-//! One query set serves a device, however many results are on their way: the queue runs in order, so
+//! One query set serves a kit, however many results are on their way: the queue runs in order, so
 //! it can be written again as soon as it has been resolved and copied out. That costs tens of
 //! microseconds, so runs that are in no hurry share one copy.
 
@@ -11,14 +11,15 @@ use std::sync::{Arc, Mutex};
 use wgpu::BufferUsages;
 
 use super::Executor;
-use super::encode::Command;
-use super::readback::{Readback, StagingBuffer};
+use super::readback::Readback;
 use crate::error::Result;
 use crate::util::lock;
 
 const QUERIES: u32 = wgpu::QUERY_SET_MAX_QUERIES;
 /// The most runs that share a copy.
 const RUNS_PER_COPY: u32 = 8;
+/// Metal allows 32 query sets in all, so the runs of any more encoders at once are not timed.
+const STOPWATCHES: usize = 16;
 
 /// What to time in a run.
 #[derive(Clone, Copy, Default)]
@@ -48,19 +49,22 @@ pub(super) struct Stopwatch {
     /// The queries and runs of the open batch.
     used: u32,
     runs: u32,
-    /// Batches whose copies are encoded but not yet submitted, with their sizes.
-    closed: Vec<(SharedBatch, StagingBuffer, u64)>,
 }
 
 /// The timestamps of one run: for each stretch, its batch and the position of its start there.
 /// Its end comes next.
+#[derive(Clone)]
 pub(crate) struct Timings {
     starts: Vec<(SharedBatch, u32)>,
     period: f64,
 }
 
 impl Stopwatch {
-    pub(super) fn new(executor: &Executor) -> Result<Self> {
+    /// One for the kit with this number, if it can have one.
+    pub(super) fn new(executor: &Executor, kit: usize) -> Result<Option<Self>> {
+        if kit >= STOPWATCHES || !executor.gpu.features.contains(wgpu::Features::TIMESTAMP_QUERY) {
+            return Ok(None);
+        }
         let size = u64::from(QUERIES * wgpu::QUERY_SIZE);
         let usage = BufferUsages::QUERY_RESOLVE | BufferUsages::COPY_SRC;
         let resolved = executor.gpu.create_buffer("torch-scope timestamps", size, usage)?;
@@ -71,30 +75,23 @@ impl Stopwatch {
             count: QUERIES,
         };
         let queries = executor.gpu.device.create_query_set(&descriptor);
-        Ok(Self {
-            queries,
-            resolved,
-            open: SharedBatch::default(),
-            used: 0,
-            runs: 0,
-            closed: Vec::new(),
-        })
+        Ok(Some(Self { queries, resolved, open: SharedBatch::default(), used: 0, runs: 0 }))
     }
 
-    /// Encodes `commands` with timestamps around each stretch. [`Self::submit`] must follow.
+    /// Puts timestamps around each stretch, whose number of launches `encode_next` encodes.
     pub(super) fn encode(
         &mut self,
         executor: &Executor,
         encoder: &mut wgpu::CommandEncoder,
-        mut commands: &[Command],
         timed: Timed,
-    ) -> Result<Timings> {
+        mut encode_next: impl FnMut(usize, &mut wgpu::ComputePass),
+    ) -> Timings {
         let inside_passes =
             executor.gpu.features.contains(wgpu::Features::TIMESTAMP_QUERY_INSIDE_PASSES);
         let mut starts = Vec::with_capacity(timed.stretches.len());
         for chunk in timed.stretches.chunks(QUERIES as usize / 2) {
             if self.used + 2 * chunk.len() as u32 > QUERIES {
-                self.close(executor, encoder)?;
+                self.close(executor, encoder);
             }
             // Inside a pass, one stretch's end is the next one's start.
             let numbered = (self.used..).step_by(if inside_passes { 1 } else { 2 }).zip(chunk);
@@ -105,9 +102,8 @@ impl Stopwatch {
             });
             shared.iter_mut().for_each(|pass| pass.write_timestamp(&self.queries, self.used));
             for (query, &len) in numbered {
-                let stretch = commands.split_off(..len).unwrap_or_default();
                 if let Some(pass) = &mut shared {
-                    stretch.iter().for_each(|command| command.encode(pass));
+                    encode_next(len, pass);
                     pass.write_timestamp(&self.queries, query + 1);
                 } else {
                     let timestamp_writes = Some(wgpu::ComputePassTimestampWrites {
@@ -119,60 +115,45 @@ impl Stopwatch {
                         label: None,
                         timestamp_writes,
                     });
-                    stretch.iter().for_each(|command| command.encode(&mut pass));
+                    encode_next(len, &mut pass);
                 }
                 starts.push((self.open.clone(), query));
                 self.used = query + 2;
             }
         }
         self.runs += 1;
-        if !timed.may_wait || self.runs >= RUNS_PER_COPY {
-            self.close(executor, encoder)?;
+        // A host's encoder is closed once, when it is given back.
+        if !executor.gpu.is_recording() && (!timed.may_wait || self.runs >= RUNS_PER_COPY) {
+            self.close(executor, encoder);
         }
-        Ok(Timings { starts, period: executor.gpu.timestamp_period() })
+        Timings { starts, period: executor.gpu.timestamp_period() }
     }
 
     pub(super) fn has_waiting_results(&self) -> bool {
         self.used > 0
     }
 
-    /// Encodes the copy of the open batch, and opens another.
-    pub(super) fn close(
-        &mut self,
-        executor: &Executor,
-        encoder: &mut wgpu::CommandEncoder,
-    ) -> Result<()> {
-        let bytes = u64::from(self.used * wgpu::QUERY_SIZE);
-        let buffer = executor.staging.take(bytes).inspect_err(|_| self.give_up())?;
-        encoder.resolve_query_set(&self.queries, 0..self.used, &self.resolved, 0);
-        encoder.copy_buffer_to_buffer(&self.resolved, 0, buffer.get(), 0, bytes);
-        self.closed.push((std::mem::take(&mut self.open), buffer, bytes));
-        (self.used, self.runs) = (0, 0);
-        Ok(())
-    }
-
-    /// Submits what was encoded, and asks for the closed batches.
-    pub(super) fn submit(
-        &mut self,
-        executor: &Executor,
-        encoder: wgpu::CommandEncoder,
-    ) -> Result<()> {
-        let submission =
-            executor.gpu.submit(Some(encoder.finish())).inspect_err(|_| self.give_up())?;
-        for (batch, buffer, bytes) in self.closed.drain(..) {
-            *lock(&batch) = Batch::OnItsWay(buffer.map_after(submission.clone(), bytes));
+    /// Encodes the copy of the open batch, and opens another. With no memory for it, its times are missing.
+    pub(super) fn close(&mut self, executor: &Executor, encoder: &mut wgpu::CommandEncoder) {
+        if !self.has_waiting_results() {
+            return;
         }
-        Ok(())
+        let Ok(copy) = executor.staging.take(u64::from(self.used * wgpu::QUERY_SIZE)) else {
+            return self.give_up();
+        };
+        encoder.resolve_query_set(&self.queries, 0..self.used, &self.resolved, 0);
+        copy.copy(encoder, &self.resolved, 0);
+        self.end_batch(Batch::OnItsWay(copy.fetch_after(encoder, None)));
     }
 
     /// The commands will never run, and resolving a query that was never written may hang.
-    fn give_up(&mut self) {
-        for batch in
-            self.closed.drain(..).map(|(batch, ..)| batch).chain([std::mem::take(&mut self.open)])
-        {
-            *lock(&batch) = Batch::Arrived(Vec::new());
-        }
-        (self.used, self.runs) = (0, 0);
+    pub(super) fn give_up(&mut self) {
+        self.end_batch(Batch::Arrived(Vec::new()));
+    }
+
+    fn end_batch(&mut self, state: Batch) {
+        *lock(&self.open) = state;
+        (self.open, self.used, self.runs) = (SharedBatch::default(), 0, 0);
     }
 }
 

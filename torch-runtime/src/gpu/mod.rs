@@ -5,6 +5,7 @@ mod adapter;
 mod exit;
 mod options;
 mod spare;
+mod thread;
 mod version;
 mod wake;
 
@@ -13,11 +14,15 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 pub(crate) use abilities::raise;
 pub use options::DeviceOptions;
+pub(crate) use thread::{Restore, callback_depth};
 pub(crate) use version::{Submission, mapped};
 pub(crate) use wake::wake_soon;
 
 use crate::error::{Error, Result};
 use crate::util::lock;
+
+/// In a browser nothing can wait, and wgpu reports nothing until the present task has ended.
+pub(crate) const IN_BROWSER: bool = cfg!(target_family = "wasm");
 
 /// Submitting waits for the GPU so that at most twice this many submissions are in flight.
 const SUBMITS_PER_FENCE: u64 = 32;
@@ -183,7 +188,9 @@ impl Gpu {
         bytes: &[u8],
     ) -> Result<()> {
         for (at, chunk) in (offset..).step_by(UPLOAD_CHUNK).zip(bytes.chunks(UPLOAD_CHUNK)) {
-            if self.staged.fetch_add(chunk.len() as u64, Relaxed) >= 2 * UPLOAD_CHUNK as u64 {
+            if !self.is_recording()
+                && self.staged.fetch_add(chunk.len() as u64, Relaxed) >= 2 * UPLOAD_CHUNK as u64
+            {
                 self.advance_fence(self.submit(None)?)?;
             }
             self.queue.write_buffer(buffer, at, chunk);
@@ -201,7 +208,7 @@ impl Gpu {
         commands: Option<wgpu::CommandBuffer>,
     ) -> Result<Submission> {
         self.check()?;
-        let index = version::submit(&self.queue, commands);
+        let index = thread::with_callbacks(|| version::submit(&self.queue, commands));
         if self.is_software() {
             exit::finish_before_exit(self);
         }
@@ -229,7 +236,8 @@ impl Gpu {
 
     fn poll(&self, how: wgpu::PollType) -> Result<()> {
         self.check()?;
-        self.device.poll(how).map_err(|error| Error::Device { reason: error.to_string() })?;
+        thread::with_callbacks(|| self.device.poll(how))
+            .map_err(|error| Error::Device { reason: error.to_string() })?;
         self.check()
     }
 

@@ -1,5 +1,7 @@
 //! GPU memory: a pool of buffers, the blocks that it lends, and their accounts.
 
+mod block;
+mod hold;
 mod pool;
 mod ranges;
 mod snapshot;
@@ -10,6 +12,9 @@ use std::sync::{Arc, Mutex};
 
 use wgpu::BufferUsages;
 
+pub(crate) use self::block::Block;
+use self::hold::Holds;
+pub(crate) use self::hold::{Access, Fate, Hold, Holder, Route};
 pub(crate) use self::pool::{BufferId, Purpose};
 use self::pool::{Loan, Pool};
 use self::snapshot::Census;
@@ -17,11 +22,22 @@ pub use self::snapshot::{LiveTensor, MemorySnapshot};
 pub use self::stats::MemoryStats;
 use crate::error::Result;
 use crate::gpu::{Gpu, UPLOAD_CHUNK};
+use crate::plan::ALIGNMENT;
 use crate::util::lock;
+
+/// Any tensor may be handed out to the host, to draw from.
+const USAGE: BufferUsages = BufferUsages::STORAGE
+    .union(BufferUsages::COPY_SRC)
+    .union(BufferUsages::COPY_DST)
+    .union(BufferUsages::VERTEX)
+    .union(BufferUsages::INDEX)
+    .union(BufferUsages::INDIRECT);
 
 /// One device's memory.
 pub(crate) struct Memory {
     pool: Mutex<Pool<wgpu::Buffer>>,
+    /// It counts as active.
+    parked: Mutex<Vec<Parked>>,
     poison: bool,
     pub(crate) census: Mutex<Census>,
     /// The size of the buffers that carry arguments, timestamps and reads.
@@ -29,12 +45,17 @@ pub(crate) struct Memory {
     gpu: Arc<Gpu>,
 }
 
-/// A range of a buffer, which goes back to the pool when dropped.
-///
-/// The queue runs in order, so a block may be dropped as soon as its last use is submitted.
-pub(crate) struct Block {
+/// Memory that nothing owns, but that an encoder which the host has not submitted still uses.
+struct Parked {
     loan: Loan<wgpu::Buffer>,
-    memory: Arc<Memory>,
+    purpose: Purpose,
+    holds: Holds,
+}
+
+/// A name for a buffer that is not the pool's.
+pub(crate) fn id_outside_pool() -> BufferId {
+    static NEXT: AtomicU64 = AtomicU64::new(1 << 63);
+    NEXT.fetch_add(1, Relaxed)
 }
 
 impl Memory {
@@ -42,6 +63,7 @@ impl Memory {
         Self {
             gpu,
             pool: Mutex::new(Pool::new(buffer_limit)),
+            parked: Mutex::default(),
             poison,
             census: Mutex::default(),
             transfer_bytes: AtomicU64::new(0),
@@ -50,20 +72,51 @@ impl Memory {
 
     pub(crate) fn allocate(self: &Arc<Self>, bytes: u64, purpose: Purpose) -> Result<Block> {
         self.gpu.admit(bytes)?;
-        let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
-        let create = |size| self.gpu.create_buffer("torch-scope tensors", size, usage);
-        let block =
-            Block { loan: lock(&self.pool).lend(bytes, purpose, create)?, memory: self.clone() };
+        let create = |size| self.gpu.create_buffer("torch-scope tensors", size, USAGE);
+        let loan = lock(&self.pool).lend(bytes, purpose, create)?;
+        let block = Block::lent(self, Parked { loan, purpose, holds: Holds::default() });
         if self.poison {
-            let not_numbers = vec![0xff; UPLOAD_CHUNK.min(block.loan.bytes as usize)];
-            for at in (0..block.loan.bytes).step_by(not_numbers.len()) {
+            let not_numbers = vec![0xff; UPLOAD_CHUNK.min(block.bytes() as usize)];
+            for at in (0..block.bytes()).step_by(not_numbers.len()) {
                 block.write(
                     at,
-                    &not_numbers[..not_numbers.len().min((block.loan.bytes - at) as usize)],
+                    &not_numbers[..not_numbers.len().min((block.bytes() - at) as usize)],
                 )?;
             }
         }
         Ok(block)
+    }
+
+    /// Parked memory that kernels may fill. An arena means nothing between runs, so any other arena
+    /// can have it. A tensor's can go only to later work in the same `encoder`.
+    pub(crate) fn reuse(
+        self: &Arc<Self>,
+        bytes: u64,
+        purpose: Purpose,
+        encoder: Option<&Arc<Hold>>,
+    ) -> Option<Block> {
+        let bytes = bytes.max(1).next_multiple_of(ALIGNMENT);
+        let fits = |parked: &Parked| match (purpose, parked.purpose) {
+            (Purpose::Arena, Purpose::Arena) => parked.loan.bytes >= bytes,
+            (Purpose::Tensor, Purpose::Tensor) => {
+                parked.loan.bytes == bytes && encoder.is_some_and(|own| parked.holds.is_only(own))
+            }
+            _ => false,
+        };
+        let mut parked = lock(&self.parked);
+        let at = parked.iter().position(fits)?;
+        Some(Block::lent(self, parked.remove(at)))
+    }
+
+    /// Gives the pool what no encoder holds any more.
+    pub(crate) fn unpark(&self) {
+        lock(&self.parked).retain_mut(|parked| {
+            parked.holds.vacate();
+            if parked.holds.is_empty() {
+                lock(&self.pool).take_back(&parked.loan);
+            }
+            !parked.holds.is_empty()
+        });
     }
 
     pub(crate) fn release_idle(&self) {
@@ -92,35 +145,5 @@ impl Memory {
             device_allocs: self.gpu.tally.buffers_created.load(Relaxed),
             ..lock(&self.pool).stats()
         }
-    }
-}
-
-impl Block {
-    pub(crate) fn buffer(&self) -> &wgpu::Buffer {
-        &self.loan.buffer
-    }
-
-    pub(crate) fn buffer_id(&self) -> BufferId {
-        self.loan.id
-    }
-
-    pub(crate) fn offset(&self) -> u64 {
-        self.loan.offset
-    }
-
-    /// The size lent: the request, rounded up to the alignment.
-    pub(crate) fn bytes(&self) -> u64 {
-        self.loan.bytes
-    }
-
-    /// Uploads whole words, `at` bytes into the block.
-    pub(crate) fn write(&self, at: u64, bytes: &[u8]) -> Result<()> {
-        self.memory.gpu.write(self.buffer(), self.offset() + at, bytes)
-    }
-}
-
-impl Drop for Block {
-    fn drop(&mut self) {
-        lock(&self.memory.pool).take_back(&self.loan);
     }
 }

@@ -34,12 +34,20 @@ pub(crate) enum Purpose {
     Arena,
 }
 
+#[derive(Clone)]
 pub(super) struct Loan<B> {
     pub(super) buffer: B,
     pub(super) id: BufferId,
     pub(super) offset: u64,
     pub(super) bytes: u64,
     size: u64,
+}
+
+impl<B> Loan<B> {
+    /// A range of a buffer that is not the pool's, and never comes back to it.
+    pub(super) fn outside(buffer: B, id: BufferId, offset: u64, bytes: u64) -> Self {
+        Self { buffer, id, offset, bytes, size: 0 }
+    }
 }
 
 struct Slab<B> {
@@ -256,6 +264,10 @@ impl<B: Clone> Pool<B> {
         self.trimmed.clear();
         self.shares_freely = false;
         self.high_water = self.stats.active_bytes;
+    }
+
+    pub(super) fn note_released(&mut self, id: BufferId) {
+        self.released.push(id);
     }
 
     pub(super) fn take_released(&mut self) -> Vec<BufferId> {

@@ -144,12 +144,16 @@ impl Profiler {
     }
 
     /// Stops, and blocks until the profiled work is done and its times have arrived.
+    /// Work in an encoder that the host has not submitted yet has no GPU times.
     pub fn stop(self) -> Profile {
         self.end();
         loop {
             // On a device that has failed, every time counts as having arrived.
             self.0.device.executor().send_timings();
             let _ = self.0.device.executor().synchronize();
+            if self.0.device.executor().has_unsubmitted() {
+                self.0.stop_waiting();
+            }
             if let Some(profile) = self.finished() {
                 return profile;
             }

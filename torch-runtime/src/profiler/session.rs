@@ -136,6 +136,13 @@ impl Subscription {
         Self { device, id, detail: detail as usize }
     }
 
+    /// Gives up on the times that have not arrived.
+    pub(super) fn stop_waiting(&self) {
+        for (_, timings) in &mut lock(&self.device.sessions().state).in_flight {
+            timings.take_if(|timings| timings.times().is_none());
+        }
+    }
+
     /// Delivers the times that have arrived, and then lends the listener. It never waits for the GPU.
     pub(super) fn with<L: Listener, R>(&self, f: impl FnOnce(&mut L, Progress) -> R) -> R {
         let mut state = lock(&self.device.sessions().state);

@@ -246,7 +246,9 @@ impl Extraction {
             others.entry(address(block)).and_modify(|(count, _)| *count -= 1);
         }
         for (count, id) in others.into_values() {
-            self.trace.nodes[id as usize].op = Op::Input { donated: count == 0 };
+            let stored = from.nodes[self.recorded[id as usize] as usize].stored.as_deref();
+            let donated = count == 0 && stored.is_some_and(Block::may_be_overwritten);
+            self.trace.nodes[id as usize].op = Op::Input { donated };
         }
     }
 }

@@ -11,6 +11,7 @@ use super::value::Value;
 use crate::error::{Error, Result};
 use crate::execute::{Outcome, Timed};
 use crate::profiler::kernels;
+use crate::util::lock;
 
 impl Recording {
     /// Computes every live escape, and the node `wanted`. A failure fails the whole recording.
@@ -68,6 +69,7 @@ impl Recording {
             page_bytes: executor.target.page_bytes,
             is_open,
         };
+        executor.settle();
         extraction.extract(from, roots);
         let trace = &extraction.trace;
         if trace.nodes.is_empty() {
@@ -100,12 +102,17 @@ impl Recording {
                 launched.iter().flatten().map(|stretch| stretch.dispatches).collect();
             let timed =
                 Timed { stretches: &stretches, may_wait: detail == Some(kernels::Detail::Spans) };
+            let expected = self.device.expected_reads().take(executor, live, &extraction.recorded);
+            let to_read = expected.iter().map(|&(_, node)| node);
             let outcome = self
                 .budget
                 .admit(needed)
-                .and_then(|()| executor.run(&replay, trace, &inputs, timed));
-            let Outcome { outputs, memory, timings } =
+                .and_then(|()| executor.run(&replay, trace, &inputs, to_read, timed));
+            let Outcome { outputs, memory, timings, copies } =
                 outcome.map_err(|error| error.blaming(|| described().largest()))?;
+            for ((value, _), copy) in expected.iter().zip(copies) {
+                *lock(&value.copy) = copy;
+            }
             if let Some((launched, planned)) = launched.zip(planned) {
                 self.device.sessions().add_run(
                     launched,

@@ -1,6 +1,6 @@
 //! This thread's open scopes: how they begin, join each other and end.
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::rc::Rc;
 
 use super::ScopeInfo;
@@ -10,6 +10,7 @@ use super::recording::{Lists, Recording, View, ViewId};
 use super::value::Value;
 use crate::device::Device;
 use crate::error::Result;
+use crate::gpu::callback_depth;
 
 /// Once finished inner scopes have recorded this many nodes, they are run as one segment.
 const SEGMENT_NODES: usize = 4096;
@@ -77,13 +78,25 @@ pub(crate) struct Stack {
     generation: u32,
 }
 
+/// A host's callback may run in the middle of our submit, so it has a stack of its own.
+#[derive(Default)]
+struct Stacks {
+    own: RefCell<Stack>,
+    for_callbacks: OnceCell<Box<Stacks>>,
+}
+
 thread_local! {
-    static STACK: RefCell<Stack> = RefCell::default();
+    static STACKS: Stacks = Stacks::default();
 }
 
 /// `f` must not run the user's code, or panic over the user's mistakes: it has lost their line.
 pub(crate) fn with_stack<R>(f: impl FnOnce(&mut Stack) -> R) -> R {
-    STACK.with_borrow_mut(f)
+    STACKS.with(|mut stacks| {
+        for _ in 0..callback_depth() {
+            stacks = stacks.for_callbacks.get_or_init(Box::default);
+        }
+        f(&mut stacks.own.borrow_mut())
+    })
 }
 
 pub(super) fn is_open(scopes: &[Open], id: ScopeId) -> bool {

@@ -10,6 +10,8 @@ use torch_shaders::DType;
 use super::{Call, with_stack};
 use crate::device::Device;
 use crate::error::{Error, Result};
+use crate::execute::Readback;
+use crate::gpu::callback_depth;
 use crate::memory::{Block, LiveTensor};
 use crate::shape::Shape;
 use crate::util::lock;
@@ -32,6 +34,8 @@ pub(crate) struct Value {
     /// Where it waits until it has an outcome.
     pub(super) pending: Option<Ticket>,
     outcome: OnceLock<Result<Arc<Block>>>,
+    /// A copy that was made along with it, because a read was expected.
+    pub(super) copy: Mutex<Option<Readback>>,
     waiting: Mutex<Waiting>,
     resolved: Condvar,
 }
@@ -66,7 +70,7 @@ impl Value {
             bytes,
             location: origin,
         });
-        let (outcome, waiting, resolved) = Default::default();
+        let (outcome, copy, waiting, resolved) = Default::default();
         Arc::new(Self {
             device,
             shape,
@@ -77,6 +81,7 @@ impl Value {
             cut_in,
             pending,
             outcome,
+            copy,
             waiting,
             resolved,
         })
@@ -142,7 +147,8 @@ impl Value {
                 .unwrap_or_else(PoisonError::into_inner);
             match self.outcome() {
                 Some(outcome) => return outcome.clone(),
-                None if waiting.running => {}
+                // A callback may have interrupted the very run that it would wait for.
+                None if waiting.running && callback_depth() == 0 => {}
                 None => {
                     return Err(Error::StillPending { escaped_at: self.origin, waited: PATIENCE });
                 }

@@ -2,6 +2,7 @@
 
 mod assign;
 pub mod autograd;
+mod buffer;
 mod create;
 mod display;
 mod element;
@@ -13,9 +14,11 @@ mod operand;
 mod ops;
 mod owned;
 mod param;
+mod pod;
 mod read;
 mod temp;
 
+pub use buffer::BufferRange;
 pub use create::{Steps, arange, eye, full, ones, rand, randn, scalar, tensor, zeros};
 pub use element::Element;
 pub use escape::Escape;

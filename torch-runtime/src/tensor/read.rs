@@ -2,7 +2,6 @@
 
 use std::any::type_name;
 use std::fmt;
-use std::marker::PhantomData;
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 
@@ -13,7 +12,6 @@ use super::{Element, Escape, Temp, Tensor, misuse};
 use crate::error::{Result, or_panic};
 use crate::execute::Readback;
 use crate::gpu::wake_soon;
-use crate::memory::Block;
 use crate::scope::Call;
 
 impl Tensor {
@@ -25,7 +23,7 @@ impl Tensor {
     pub fn try_to_vec<T: Element>(&self) -> Result<Vec<T>> {
         let _call = Call::enter("to_vec");
         self.expect_readable::<T>();
-        self.copy_out(&*self.0.block()?)?.wait(|bytes| decode(bytes, self.dtype()))
+        self.read_now(decode)
     }
 
     /// The only element, or the reason that there is none. Blocks.
@@ -40,14 +38,13 @@ impl Tensor {
 
     /// Starts to read the elements, and never blocks. Await the result, or ask it once a frame with
     /// [`Read::try_take`]. It gives the contents as they are now, whatever happens to the tensor.
+    ///
+    /// Inside [`Device::record`](crate::Device::record), the copy rides in the host's encoder.
     #[track_caller]
     pub fn read<T: Element>(&self) -> Read<T> {
         let _call = Call::enter("read");
         self.expect_readable::<T>();
-        let mut read =
-            Read { state: State::Pending(self.clone()), dtype: self.dtype(), element: PhantomData };
-        read.start(None);
-        read
+        self.read_later(decode)
     }
 
     /// The elements in row-major order. Blocks, and panics where [`try_to_vec`](Self::try_to_vec) fails.
@@ -73,10 +70,40 @@ impl Tensor {
         }
     }
 
-    fn copy_out(&self, block: &Block) -> Result<Readback> {
-        self.0.device.executor().read(block, self.0.bytes)
+    pub(super) fn read_now<T>(&self, convert: Convert<T>) -> Result<Vec<T>> {
+        let value = self.copyable()?.0;
+        value.expect_read();
+        let block = value.block()?;
+        let copy = value.take_copy().map_or_else(
+            || {
+                let executor = value.device.executor();
+                let _on_the_queue = executor.gpu.set_recording(false);
+                executor.read(&block, value.bytes)
+            },
+            Ok,
+        );
+        copy?.wait(|bytes| convert(bytes, self.dtype()))
+    }
+
+    pub(super) fn read_later<T>(&self, convert: Convert<T>) -> Read<T> {
+        let state = self.copyable().inspect(|tensor| tensor.0.expect_read());
+        let state = state.map_or_else(|error| State::Started(Err(error)), State::Pending);
+        let mut read = Read { state, dtype: self.dtype(), convert };
+        read.start(None);
+        read
+    }
+
+    /// This tensor, or a copy if it lies in a buffer that only kernels can read.
+    fn copyable(&self) -> Result<Self> {
+        match self.0.outcome() {
+            Some(Ok(block)) if !block.is_copyable() => self.duplicate(),
+            _ => Ok(self.clone()),
+        }
     }
 }
+
+/// Turns stored elements into what the caller asked for.
+type Convert<T> = fn(&[u8], DType) -> Vec<T>;
 
 macro_rules! reads_of_temp {
     ($($name:ident -> $result:ty;)*) => {
@@ -105,23 +132,23 @@ reads_of_temp! {
 pub struct Read<T> {
     state: State,
     dtype: DType,
-    element: PhantomData<fn() -> T>,
+    convert: Convert<T>,
 }
 
 enum State {
-    /// The tensor's scope is open on another thread.
+    /// The tensor's scope is open on another thread, or its work has not reached the queue.
     Pending(Tensor),
     Started(Result<Readback>),
     Taken,
 }
 
-impl<T: Element> Read<T> {
+impl<T> Read<T> {
     /// The result, once: `None` before it has arrived, and after it was taken. It never blocks.
     pub fn try_take(&mut self) -> Option<Result<Vec<T>>> {
         self.start(None);
         match std::mem::replace(&mut self.state, State::Taken) {
             State::Started(Ok(copy)) if copy.is_ready().unwrap_or(true) => {
-                Some(copy.wait(|bytes| decode(bytes, self.dtype)))
+                Some(copy.wait(|bytes| (self.convert)(bytes, self.dtype)))
             }
             State::Started(Err(error)) => Some(Err(error)),
             state => {
@@ -132,15 +159,21 @@ impl<T: Element> Read<T> {
     }
 
     fn start(&mut self, task: Option<&Waker>) {
-        if let State::Pending(tensor) = &self.state
-            && let Some(block) = tensor.0.poll(task)
-        {
-            self.state = State::Started(block.and_then(|block| tensor.copy_out(&block)));
-        }
+        let State::Pending(Tensor(value)) = &self.state else { return };
+        let executor = value.device.executor();
+        self.state = State::Started(match value.poll(task) {
+            None => return,
+            Some(Ok(block)) if executor.is_awaited(&block) => {
+                return task.into_iter().for_each(|task| wake_soon(task.clone()));
+            }
+            Some(block) => block.and_then(|block| {
+                value.take_copy().map_or_else(|| executor.read(&block, value.bytes), Ok)
+            }),
+        });
     }
 }
 
-impl<T: Element> Future for Read<T> {
+impl<T> Future for Read<T> {
     type Output = Result<Vec<T>>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {

@@ -1,0 +1,216 @@
+//! Work in the host's encoder, and how we learn what became of it.
+//!
+//! wgpu has no callback for a submit. But it maps a buffer on request when an encoder is submitted,
+//! and one that no command uses is mapped by the very next poll, however busy the GPU is. If the
+//! encoder is dropped instead, so is the callback.
+
+use std::cell::RefCell;
+use std::panic::Location;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use wgpu::BufferUsages;
+
+use super::Executor;
+use super::commands::{Commands, Kit};
+use crate::error::{Error, Result};
+use crate::gpu::{IN_BROWSER, Restore};
+use crate::memory::{Access, Block, Fate, Hold, Holder, Route};
+use crate::util::lock;
+
+/// Another thread's poll may have taken the news of a submit and not yet passed it on. So work that
+/// seems too early is refused only after this many pauses of a millisecond.
+const GRACE: u32 = 200;
+
+struct Lent {
+    hold: Arc<Hold>,
+    /// `None` while commands are being added.
+    commands: Option<Commands>,
+    /// Whether its fate will be reported.
+    watched: bool,
+}
+
+thread_local! {
+    /// The encoders that this thread has been lent, the innermost last.
+    static LENT: RefCell<Vec<Lent>> = const { RefCell::new(Vec::new()) };
+}
+
+fn innermost<R>(f: impl FnOnce(&mut Lent) -> R) -> R {
+    LENT.with_borrow_mut(|lent| f(lent.last_mut().expect("a thread that records has an encoder")))
+}
+
+/// Sends this thread's work into the host's encoder, and gives that back when it is dropped.
+pub(crate) struct Borrowed<'a> {
+    executor: &'a Executor,
+    home: &'a mut wgpu::CommandEncoder,
+    _recording: Restore,
+}
+
+impl Drop for Borrowed<'_> {
+    fn drop(&mut self) {
+        let executor = self.executor;
+        let Some(Lent { hold, commands: Some(mut commands), watched }) =
+            LENT.with_borrow_mut(Vec::pop)
+        else {
+            return;
+        };
+        if watched {
+            commands.send_timings(executor);
+        }
+        let Commands { encoder, mut kit } = commands;
+        kit.stand_in = Some(std::mem::replace(self.home, encoder));
+        // Only a failed device refuses this, and it says so at the next call.
+        let _ = kit.arguments.upload(executor);
+        if watched {
+            lock(&executor.unsubmitted).push((hold, kit));
+            executor.has_unsubmitted.store(true, Relaxed);
+        } else {
+            lock(&executor.kits).give_back(kit);
+        }
+    }
+}
+
+/// Reports that the encoder was discarded, unless it has reported otherwise.
+struct Witness(Arc<Hold>);
+
+impl Witness {
+    fn report(self, mapped: Result<(), wgpu::BufferAsyncError>) {
+        if mapped.is_ok() {
+            self.0.settle(Fate::Submitted);
+        }
+    }
+}
+
+impl Drop for Witness {
+    fn drop(&mut self) {
+        self.0.settle(Fate::Discarded);
+    }
+}
+
+impl Executor {
+    pub(crate) fn borrow<'a>(
+        &'a self,
+        home: &'a mut wgpu::CommandEncoder,
+        location: &'static Location<'static>,
+    ) -> Borrowed<'a> {
+        self.settle();
+        let mut kit = lock(&self.kits).take();
+        let stand_in = kit.stand_in.take().unwrap_or_else(|| self.gpu.encoder());
+        let commands = Some(Commands { encoder: std::mem::replace(home, stand_in), kit });
+        let hold = Hold::new(Holder::Encoder, location);
+        LENT.with_borrow_mut(|lent| lent.push(Lent { hold, commands, watched: false }));
+        Borrowed { executor: self, home, _recording: self.gpu.set_recording(true) }
+    }
+
+    /// The hold of the host's encoder, if this thread's work goes into one.
+    pub(super) fn hold(&self) -> Option<Arc<Hold>> {
+        self.gpu.is_recording().then(|| innermost(|lent| lent.hold.clone()))
+    }
+
+    pub(super) fn encode_for_host<R>(
+        &self,
+        encode: impl FnOnce(&mut Commands) -> Result<R>,
+    ) -> Result<R> {
+        /// Puts the host's encoder back even after a panic.
+        struct InUse(Option<Commands>);
+        impl Drop for InUse {
+            fn drop(&mut self) {
+                innermost(|lent| lent.commands = self.0.take());
+            }
+        }
+        self.watch()?;
+        let mut in_use = InUse(innermost(|lent| lent.commands.take()));
+        encode(in_use.0.as_mut().expect("commands are added by one caller at a time"))
+    }
+
+    /// Asks to hear what becomes of the host's encoder.
+    fn watch(&self) -> Result<()> {
+        innermost(|Lent { hold, commands, watched }| {
+            let Some(Commands { encoder, kit }) = commands.as_mut().filter(|_| !*watched) else {
+                return Ok(());
+            };
+            let marker = match &mut kit.marker {
+                Some(marker) => marker,
+                none => none.insert(self.gpu.create_buffer(
+                    "torch-scope marker",
+                    wgpu::MAP_ALIGNMENT,
+                    BufferUsages::MAP_READ,
+                )?),
+            };
+            let witness = Witness(hold.clone());
+            encoder.map_buffer_on_submit(marker, wgpu::MapMode::Read, .., |mapped| {
+                witness.report(mapped);
+            });
+            *watched = true;
+            Ok(())
+        })
+    }
+
+    /// Learns which encoders the host has submitted, and takes back what they held. It never waits.
+    pub(crate) fn settle(&self) {
+        if self.has_unsubmitted.load(Relaxed) {
+            if !self.gpu.is_recording() {
+                // A failed device says so at the next call.
+                let _ = self.gpu.tick();
+            }
+            self.reclaim();
+        }
+    }
+
+    /// Takes back what the encoders that are known to be gone held.
+    pub(crate) fn reclaim(&self) {
+        let mut unsubmitted = lock(&self.unsubmitted);
+        let gone: Vec<(Arc<Hold>, Kit)> =
+            unsubmitted.extract_if(.., |(hold, _)| hold.fate().is_some()).collect();
+        self.has_unsubmitted.store(!unsubmitted.is_empty(), Relaxed);
+        drop(unsubmitted);
+        if !gone.is_empty() {
+            self.memory.unpark();
+        }
+        for (hold, mut kit) in gone {
+            kit.marker = kit.marker.filter(|_| hold.fate() == Some(Fate::Submitted));
+            kit.marker.iter().for_each(wgpu::Buffer::unmap);
+            lock(&self.kits).give_back(kit);
+        }
+    }
+
+    /// Whether any of our work is in an encoder that the host has not submitted, as far as is known.
+    pub(crate) fn has_unsubmitted(&self) -> bool {
+        self.has_unsubmitted.load(Relaxed) || LENT.with_borrow(|lent| !lent.is_empty())
+    }
+
+    /// Checks that this thread's next commands, as part of `job`, may use these blocks.
+    pub(super) fn check_order<'a>(
+        &self,
+        uses: impl Iterator<Item = (&'a Block, Access)>,
+        job: Option<&Arc<Hold>>,
+    ) -> Result<()> {
+        let route = Route { recording: self.gpu.is_recording(), job };
+        let mut pauses = 0;
+        for (block, access) in uses {
+            while let Err(error) = block.admit(access, route) {
+                match error {
+                    // A browser reports a submit only after this task, so we trust the host.
+                    Error::NotSubmitted { .. } if IN_BROWSER => break,
+                    Error::NotSubmitted { .. }
+                        if pauses < GRACE && LENT.with_borrow(Vec::is_empty) =>
+                    {
+                        std::thread::sleep(Duration::from_millis(pauses.min(1).into()));
+                        pauses += 1;
+                        self.gpu.tick()?;
+                    }
+                    error => return Err(error),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Keeps the blocks of commands that have just been added, if they are in a host's encoder.
+    pub(super) fn keep<'a>(&self, uses: impl Iterator<Item = (&'a Block, Access)>) {
+        if let Some(hold) = self.hold() {
+            uses.for_each(|(block, access)| block.hold(&hold, access));
+        }
+    }
+}

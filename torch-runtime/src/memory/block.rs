@@ -1,0 +1,148 @@
+//! The memory of one tensor or arena.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+use wgpu::BufferUsages;
+
+use super::hold::{Access, Hold, Holds, Route};
+use super::pool::Loan;
+use super::{BufferId, Memory, Parked, Purpose};
+use crate::error::Result;
+use crate::util::lock;
+
+/// Kernels load whole quads, so a binding covers a multiple of this.
+const QUAD_BYTES: u64 = 16;
+
+/// A range of a buffer. If it is the pool's, it goes back when dropped.
+///
+/// The queue runs in order, so a block may be dropped as soon as its last use is submitted. One
+/// that a host's encoder uses is parked until that is submitted too.
+pub(crate) struct Block {
+    loan: Loan<wgpu::Buffer>,
+    owner: Owner,
+    /// Whether `holds` may have any, which saves a lock for each input of each run.
+    is_held: AtomicBool,
+    holds: Mutex<Holds>,
+    memory: Arc<Memory>,
+}
+
+enum Owner {
+    Pool(Purpose),
+    /// With the size of the data, in whole words.
+    Host(u64),
+}
+
+impl Block {
+    pub(super) fn lent(memory: &Arc<Memory>, Parked { loan, purpose, holds }: Parked) -> Self {
+        Self {
+            loan,
+            owner: Owner::Pool(purpose),
+            is_held: AtomicBool::new(!holds.is_empty()),
+            holds: Mutex::new(holds),
+            memory: memory.clone(),
+        }
+    }
+
+    /// A range of the host's buffer, which we only read.
+    pub(crate) fn imported(memory: &Arc<Memory>, buffer: &wgpu::Buffer, range: Range<u64>) -> Self {
+        let bytes = range.end - range.start;
+        let (id, padded) = (super::id_outside_pool(), bytes.next_multiple_of(QUAD_BYTES));
+        Self {
+            loan: Loan::outside(buffer.clone(), id, range.start, padded),
+            owner: Owner::Host(bytes),
+            is_held: AtomicBool::new(false),
+            holds: Mutex::default(),
+            memory: memory.clone(),
+        }
+    }
+
+    pub(crate) fn buffer(&self) -> &wgpu::Buffer {
+        &self.loan.buffer
+    }
+
+    pub(crate) fn buffer_id(&self) -> BufferId {
+        self.loan.id
+    }
+
+    pub(crate) fn offset(&self) -> u64 {
+        self.loan.offset
+    }
+
+    /// The size that kernels bind: the data's, with padding.
+    pub(crate) fn bytes(&self) -> u64 {
+        self.loan.bytes
+    }
+
+    /// The size of the data, if it lies in the host's buffer.
+    pub(crate) fn imported_bytes(&self) -> Option<u64> {
+        match self.owner {
+            Owner::Host(bytes) => Some(bytes),
+            Owner::Pool(_) => None,
+        }
+    }
+
+    /// Whether kernels can use it where it lies.
+    pub(crate) fn is_bindable(&self) -> bool {
+        let alignment = self.memory.gpu.limits.min_storage_buffer_offset_alignment;
+        self.buffer().usage().contains(BufferUsages::STORAGE)
+            && self.offset().is_multiple_of(alignment.into())
+            && self.offset() + self.bytes() <= self.buffer().size()
+    }
+
+    pub(crate) fn is_copyable(&self) -> bool {
+        self.buffer().usage().contains(BufferUsages::COPY_SRC)
+    }
+
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+        self.buffer() == other.buffer()
+            && self.offset() < other.offset() + other.bytes()
+            && other.offset() < self.offset() + self.bytes()
+    }
+
+    /// Uploads whole words, `at` bytes into a block that no encoder has used.
+    pub(crate) fn write(&self, at: u64, bytes: &[u8]) -> Result<()> {
+        self.memory.gpu.write(self.buffer(), self.offset() + at, bytes)
+    }
+
+    pub(crate) fn hold(&self, hold: &Arc<Hold>, access: Access) {
+        let mut holds = lock(&self.holds);
+        holds.add(hold, access);
+        self.is_held.store(true, Relaxed);
+    }
+
+    /// Refuses work that would reach the queue before other work on this block that it must follow.
+    pub(crate) fn admit(&self, access: Access, route: Route) -> Result<()> {
+        if !self.is_held.load(Relaxed) {
+            return Ok(());
+        }
+        let mut holds = lock(&self.holds);
+        let outcome = holds.admit(access, route);
+        self.is_held.store(!holds.is_empty(), Relaxed);
+        outcome
+    }
+
+    /// Whether this thread's next run may write to it in place, if no tensor needs the old contents.
+    pub(crate) fn may_be_overwritten(&self) -> bool {
+        let route = Route { recording: self.memory.gpu.is_recording(), job: None };
+        self.imported_bytes().is_none() && self.admit(Access::Write, route).is_ok()
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        let Owner::Pool(purpose) = self.owner else {
+            return lock(&self.memory.pool).note_released(self.loan.id);
+        };
+        if *self.is_held.get_mut() {
+            let mut holds = std::mem::take(&mut *lock(&self.holds));
+            holds.vacate();
+            if !holds.is_empty() {
+                let loan = self.loan.clone();
+                return lock(&self.memory.parked).push(Parked { loan, purpose, holds });
+            }
+        }
+        lock(&self.memory.pool).take_back(&self.loan);
+    }
+}

@@ -1,0 +1,126 @@
+//! Work that has been given memory and has not reached the queue: in a host's encoder, or in a job.
+//!
+//! Whatever is submitted meanwhile runs before it. So that must not take its memory, overwrite what
+//! it reads, or read what it writes.
+
+use std::panic::Location;
+use std::sync::{Arc, OnceLock};
+
+use smallvec::SmallVec;
+
+use crate::error::{Error, Result};
+
+pub(crate) struct Hold {
+    holder: Holder,
+    location: &'static Location<'static>,
+    fate: OnceLock<Fate>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Holder {
+    Encoder,
+    Job,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Fate {
+    Submitted,
+    Discarded,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Access {
+    Read,
+    Write,
+}
+
+/// Where new work is going.
+#[derive(Clone, Copy)]
+pub(crate) struct Route<'a> {
+    /// Into a host's encoder, which the host submits after those that it recorded before.
+    pub(crate) recording: bool,
+    /// The job that it is part of.
+    pub(crate) job: Option<&'a Arc<Hold>>,
+}
+
+impl Hold {
+    pub(crate) fn new(holder: Holder, location: &'static Location<'static>) -> Arc<Self> {
+        Arc::new(Self { holder, location, fate: OnceLock::new() })
+    }
+
+    pub(crate) fn fate(&self) -> Option<Fate> {
+        self.fate.get().copied()
+    }
+
+    /// The first fate given stands.
+    pub(crate) fn settle(&self, fate: Fate) {
+        let _ = self.fate.set(fate);
+    }
+
+    /// Why its results are not there.
+    pub(crate) fn error(&self) -> Error {
+        match (self.holder, self.fate()) {
+            (Holder::Encoder, None) => Error::NotSubmitted { recorded_at: self.location },
+            (Holder::Encoder, Some(_)) => Error::Discarded { recorded_at: self.location },
+            (Holder::Job, None) => Error::Unfinished { started_at: self.location },
+            (Holder::Job, Some(_)) => Error::Cancelled { started_at: self.location },
+        }
+    }
+}
+
+/// The holds on one block.
+#[derive(Default)]
+pub(super) struct Holds(SmallVec<[(Arc<Hold>, Access); 1]>);
+
+impl Holds {
+    pub(super) fn add(&mut self, hold: &Arc<Hold>, access: Access) {
+        self.prune();
+        match self.0.iter_mut().find(|(known, _)| Arc::ptr_eq(known, hold)) {
+            Some((_, known)) => *known = access.max(*known),
+            None => self.0.push((hold.clone(), access)),
+        }
+    }
+
+    /// Forgets what no longer matters. A write that never happened always does.
+    fn prune(&mut self) {
+        self.0.retain(|(hold, access)| match hold.fate() {
+            Some(Fate::Submitted) => false,
+            Some(Fate::Discarded) => *access == Access::Write,
+            None => true,
+        });
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Whether work on `route` would come after all that it must.
+    pub(super) fn admit(&mut self, access: Access, route: Route) -> Result<()> {
+        self.prune();
+        let in_the_way = |(hold, held): &&(Arc<Hold>, Access)| {
+            let earlier = match hold.holder {
+                Holder::Encoder => route.recording,
+                Holder::Job => route.job.is_some_and(|job| Arc::ptr_eq(job, hold)),
+            };
+            match hold.fate() {
+                Some(Fate::Submitted) => false,
+                Some(Fate::Discarded) => *held == Access::Write,
+                None => !earlier && access.max(*held) == Access::Write,
+            }
+        };
+        self.0.iter().find(in_the_way).map_or(Ok(()), |(hold, _)| Err(hold.error()))
+    }
+
+    /// For memory whose contents nobody wants any more: keeps only the encoders that still use it.
+    /// A job owns its blocks, so it is done with one that is dropped.
+    pub(super) fn vacate(&mut self) {
+        self.0.retain(|(hold, access)| {
+            *access = Access::Read;
+            hold.holder == Holder::Encoder && hold.fate().is_none()
+        });
+    }
+
+    pub(super) fn is_only(&self, hold: &Arc<Hold>) -> bool {
+        self.0.iter().all(|(known, _)| Arc::ptr_eq(known, hold))
+    }
+}
