@@ -34,9 +34,9 @@ pub use memory::{LiveTensor, MemorySnapshot, MemoryStats};
 pub use scope::{Arena, ArenaSlot, Arenas, DryRun, Residence, arenas, dry_run, synchronize};
 pub use shape::{Int, Ints, MAX_RANK, Shape};
 pub use tensor::{
-    Attention, BufferRange, Conv, Dispatch, Element, Escape, Index, Indices, Joinable, Kernel,
+    Attention, BufferRange, Conv, Dispatch, Element, Escape, Index, Indices, Job, Joinable, Kernel,
     Number, Operand, Pair, Param, Read, Reduction, Scope, Steps, Temp, Tensor, Uniform, Window,
-    arange, autograd, cat, eye, full, ones, rand, randn, scalar, stack, tensor, zeros,
+    arange, autograd, cat, eye, full, job, ones, rand, randn, scalar, stack, tensor, zeros,
 };
 pub use torch_shaders::DType;
 

@@ -3,6 +3,7 @@
 use std::fmt::Write as _;
 use std::hash::Hash;
 use std::sync::{Mutex, MutexGuard, PoisonError};
+pub(crate) use std::time::Instant;
 
 use rustc_hash::FxHashMap;
 

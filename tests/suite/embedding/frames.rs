@@ -293,6 +293,8 @@ fn with_long_work_queued_nothing_blocks() {
             drop(add(&recorded, 1.0).read::<f32>());
         }
         let mut next = host.encoder();
+        // The arena is back although the GPU has not got to it: only the two tensors are left.
+        assert_eq!(device.record(&mut next, torch::memory_stats).active_bytes, 512);
         device.record(&mut next, || add(&recorded, 1.0).export().unwrap());
         let early = read.try_take();
         frames.end_frame();

@@ -3,6 +3,7 @@
 mod buffers;
 mod device;
 mod frames;
+mod jobs;
 
 use std::sync::{Arc, Mutex, OnceLock};
 

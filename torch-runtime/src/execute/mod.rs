@@ -3,6 +3,7 @@
 mod arguments;
 mod bind_groups;
 mod commands;
+mod costs;
 mod custom;
 mod encode;
 mod host;
@@ -10,6 +11,7 @@ mod pipelines;
 mod placement;
 mod plans;
 mod readback;
+mod slices;
 mod timestamps;
 
 use std::sync::atomic::AtomicBool;
@@ -26,6 +28,8 @@ use self::plans::Plans;
 pub(crate) use self::plans::Replay;
 pub(crate) use self::readback::Readback;
 use self::readback::Staging;
+pub(crate) use self::slices::Deferred;
+use self::slices::Pace;
 pub(crate) use self::timestamps::{Timed, Timings};
 use crate::error::{Error, Result};
 use crate::gpu::{DeviceOptions, Gpu};
@@ -45,6 +49,7 @@ pub(crate) struct Executor {
     staging: Arc<Staging>,
     bind_groups: Mutex<BindGroups>,
     kits: Mutex<Kits>,
+    pace: Mutex<Pace>,
     /// The host's encoders that have our work and were not yet seen to be submitted.
     unsubmitted: Mutex<Vec<(Arc<Hold>, Kit)>>,
     has_unsubmitted: AtomicBool,
@@ -88,6 +93,7 @@ impl Executor {
             staging: Arc::new(Staging::new(gpu.clone(), memory.clone())),
             bind_groups: Mutex::new(BindGroups::new()),
             kits: Mutex::default(),
+            pace: Mutex::new(Pace::new(gpu.is_software())),
             unsubmitted: Mutex::default(),
             has_unsubmitted: AtomicBool::new(false),
             gpu,

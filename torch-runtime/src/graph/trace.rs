@@ -13,7 +13,7 @@ use super::{Frame, Invocation, Walk};
 pub(crate) type NodeId = u32;
 
 /// What a scope asks the device to run.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Trace {
     /// The structure: every node after its operands.
     pub(crate) nodes: Vec<Node>,

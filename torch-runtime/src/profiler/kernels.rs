@@ -23,6 +23,13 @@ pub(crate) struct Stretch {
     pub(crate) dispatches: usize,
 }
 
+impl Stretch {
+    /// The arithmetic and bytes of the one kernel that it is.
+    pub(crate) fn amounts(&self) -> (u64, u64) {
+        self.kernel.as_ref().map_or((0, 0), |kernel| (kernel.flops, kernel.bytes))
+    }
+}
+
 /// The stretches of `plan`. A fused kernel is charged to the site of its matrix product or first
 /// reduction, or else to that of its last op.
 pub(crate) fn describe<'a>(

@@ -11,7 +11,7 @@ use super::value::Value;
 use crate::error::{Error, Result};
 use crate::execute::{Outcome, Timed};
 use crate::profiler::kernels;
-use crate::util::lock;
+use crate::util::{Instant, lock};
 
 impl Recording {
     /// Computes every live escape, and the node `wanted`. A failure fails the whole recording.
@@ -83,6 +83,7 @@ impl Recording {
         let origin = |id| (&recorded(id).site, views[recorded(id).view as usize].layout.shape);
         let described = || Run::new(self.root, &replay, trace, origin);
 
+        let needed = replay.plan.arena.bytes() + replay.plan.output_bytes;
         let outputs = if let Some(rehearsal) = &self.rehearsal {
             rehearsal.borrow_mut().push((self.device.clone(), described()));
             trace
@@ -91,13 +92,25 @@ impl Recording {
                 .filter(|node| node.output)
                 .map(|_| stand_in(&self.device))
                 .collect::<Result<_>>()?
+        } else if let Some(agenda) = &self.agenda {
+            let site = |id| &recorded(id).site;
+            let stretches = kernels::describe(&replay.plan, trace, kernels::Detail::Kernels, site);
+            let amounts = stretches.iter().map(kernels::Stretch::amounts);
+            let run = self
+                .budget
+                .admit(needed)
+                .and_then(|()| executor.defer(&replay, trace, &inputs, amounts, &agenda.hold))
+                .map_err(|error| error.blaming(|| described().largest()))?;
+            let outputs = run.outputs();
+            agenda.add(run, stretches);
+            self.budget.charge(&outputs, &inputs);
+            outputs
         } else {
-            let needed = replay.plan.arena.bytes() + replay.plan.output_bytes;
             let detail = self.device.sessions().detail();
             let launched = detail.map(|detail| {
                 kernels::describe(&replay.plan, trace, detail, |id| &recorded(id).site)
             });
-            let planned = detail.map(|_| std::time::Instant::now());
+            let planned = detail.map(|_| Instant::now());
             let stretches: Vec<usize> =
                 launched.iter().flatten().map(|stretch| stretch.dispatches).collect();
             let timed =

@@ -1,5 +1,6 @@
 //! Scopes at run time: this thread's stack of them, what they record, and how that is run.
 
+mod agenda;
 mod arenas;
 mod budget;
 mod call;
@@ -16,6 +17,7 @@ mod stack;
 mod tape;
 mod value;
 
+pub(crate) use agenda::Agenda;
 pub(crate) use arenas::ArenaLog;
 pub use arenas::{Arena, ArenaSlot, Arenas, Residence, arenas};
 pub(crate) use call::{Call, Site};

@@ -116,6 +116,8 @@ pub(super) struct Recording {
     pub(super) budget: Budget,
     /// Set if it is part of a dry run.
     pub(super) rehearsal: Option<Rehearsal>,
+    /// Set if it is part of a job.
+    pub(super) agenda: Option<Arc<super::Agenda>>,
     /// After a failure nothing more runs, though ops go on checking shapes.
     pub(super) failure: Option<Error>,
     /// The ticket number of the first of `escapes`.
@@ -157,6 +159,7 @@ impl Recording {
             root,
             budget: Budget::new(budget),
             rehearsal,
+            agenda: None,
             failure: None,
             first_ticket: 0,
             swept: 0,

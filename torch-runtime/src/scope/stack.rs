@@ -2,12 +2,13 @@
 
 use std::cell::{OnceCell, RefCell};
 use std::rc::Rc;
+use std::sync::Arc;
 
-use super::ScopeInfo;
 use super::call::Site;
 use super::dry_run::Rehearsal;
 use super::recording::{Lists, Recording, View, ViewId};
 use super::value::Value;
+use super::{Agenda, ScopeInfo};
 use crate::device::Device;
 use crate::error::Result;
 use crate::gpu::callback_depth;
@@ -74,6 +75,8 @@ pub(crate) struct Stack {
     pub(super) differentiating: Option<Site>,
     /// Set during a dry run.
     pub(super) rehearsal: Option<Rehearsal>,
+    /// Set while a job's function runs.
+    pub(super) agenda: Option<Arc<Agenda>>,
     spare: Vec<Lists>,
     generation: u32,
 }
@@ -113,13 +116,15 @@ impl Stack {
                         == self.rehearsal.as_ref().map(Rc::as_ptr)
             });
         if !joins {
-            self.recordings.push(Recording::new(
+            let agenda = self.agenda.clone().filter(|agenda| agenda.device == device);
+            let recording = Recording::new(
                 device,
                 info,
                 budget,
                 self.rehearsal.clone(),
                 self.spare.pop().unwrap_or_default(),
-            ));
+            );
+            self.recordings.push(Recording { agenda, ..recording });
         }
         let recording = &self.recordings[self.recordings.len() - 1];
         self.generation = self.generation.wrapping_add(1);

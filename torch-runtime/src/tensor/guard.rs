@@ -75,6 +75,11 @@ impl Guard {
         Self::new(Entry { device, info: None, budget: None, alone: false }, None)
     }
 
+    /// Opens the scope around a job's function, which the scopes in that join.
+    pub(super) fn for_job(device: Device) -> Self {
+        Self::new(Entry { device, info: None, budget: None, alone: true }, None)
+    }
+
     fn new(entry: Entry, default: Option<Override>) -> Self {
         Self {
             info: entry.info,

@@ -1,0 +1,176 @@
+//! Spreads GPT-2's twelve blocks, on a prompt of 512 tokens, over frames at 60 Hz. The engine's own
+//! timestamps say how much GPU time each frame's slice took.
+//!
+//! `cargo run --release --example frame_budget -- [--frames N] [--millis BUDGET] [--tokens N]`
+
+use std::error::Error;
+use std::time::{Duration, Instant};
+
+use lexopt::prelude::*;
+use torch::prelude::*;
+use torch::{Device, wgpu};
+
+const FRAME: Duration = Duration::from_micros(16_667);
+
+/// The weight and bias of each norm and linear layer, in order.
+type Block = [[Tensor; 2]; 6];
+
+fn random_block(width: usize) -> Block {
+    let small = |shape: &[usize]| torch::randn(shape) * 0.02;
+    let affine =
+        |outputs, inputs| [small(&[outputs * width, inputs * width]), small(&[outputs * width])];
+    let norm = || [small(&[width]) + 1, small(&[width])];
+    [norm(), affine(3, 1), affine(1, 1), norm(), affine(4, 1), affine(1, 4)]
+}
+
+#[scoped]
+fn prefill(prompt: &Tensor, blocks: &[Block]) -> Tensor {
+    fn linear<'s>(x: Temp<'s>, [weight, bias]: &[Tensor; 2]) -> Temp<'s> {
+        x.linear(weight) + bias
+    }
+    fn normalise<'s>(x: Temp<'s>, [weight, bias]: &[Tensor; 2]) -> Temp<'s> {
+        x.layer_norm(weight, bias, 1e-5)
+    }
+    let (mut x, tokens, width) = (prompt, prompt.shape()[1], prompt.shape()[2]);
+    for [norm1, qkv, out, norm2, up, down] in blocks {
+        let parts = linear(normalise(x, norm1), qkv).split(width, 2);
+        let [q, k, v] =
+            [0, 1, 2].map(|at| parts[at].reshape([1, tokens, width / 64, 64]).transpose(1, 2));
+        let mixed = q.scaled_dot_product_attention(k, v, Attention::causal());
+        x += linear(mixed.transpose(1, 2).reshape(x.shape()), out);
+        x += linear(linear(normalise(x, norm2), up).gelu(), down);
+    }
+    escape!(x)
+}
+
+/// The engine's side: its device, and a timer around whatever it lets into a frame.
+struct Engine {
+    device: wgpu::Device,
+    queue: wgpu::Queue,
+    queries: wgpu::QuerySet,
+    resolved: wgpu::Buffer,
+}
+
+impl Engine {
+    fn new(adapter: &wgpu::Adapter) -> Result<Self, Box<dyn Error>> {
+        let own = wgpu::DeviceDescriptor {
+            required_features: wgpu::Features::TIMESTAMP_QUERY,
+            ..Default::default()
+        };
+        let (device, queue) =
+            pollster::block_on(adapter.request_device(&Device::raise_descriptor(adapter, own)))?;
+        let queries = device.create_query_set(&wgpu::QuerySetDescriptor {
+            label: None,
+            ty: wgpu::QueryType::Timestamp,
+            count: 2,
+        });
+        let resolved = device.create_buffer(&wgpu::BufferDescriptor {
+            label: None,
+            size: 16,
+            usage: wgpu::BufferUsages::QUERY_RESOLVE | wgpu::BufferUsages::COPY_SRC,
+            mapped_at_creation: false,
+        });
+        Ok(Self { device, queue, queries, resolved })
+    }
+
+    fn timestamp(&self, encoder: &mut wgpu::CommandEncoder, query: u32) {
+        let timestamp_writes = Some(wgpu::ComputePassTimestampWrites {
+            query_set: &self.queries,
+            beginning_of_pass_write_index: None,
+            end_of_pass_write_index: Some(query),
+        });
+        encoder.begin_compute_pass(&wgpu::ComputePassDescriptor { label: None, timestamp_writes });
+    }
+
+    /// Submits one frame, and gives the milliseconds of GPU time that `work` added to it.
+    fn frame<R>(
+        &self,
+        work: impl FnOnce(&mut wgpu::CommandEncoder) -> torch::Result<R>,
+    ) -> Result<(R, f64), Box<dyn Error>> {
+        let mut encoder = self.device.create_command_encoder(&Default::default());
+        self.timestamp(&mut encoder, 0);
+        let result = work(&mut encoder)?;
+        self.timestamp(&mut encoder, 1);
+        encoder.resolve_query_set(&self.queries, 0..2, &self.resolved, 0);
+        self.queue.submit([encoder.finish()]);
+
+        let (sender, receiver) = std::sync::mpsc::channel();
+        let range = self.resolved.slice(..);
+        wgpu::util::DownloadBuffer::read_buffer(&self.device, &self.queue, &range, move |bytes| {
+            let _ = sender.send(bytes.map(|bytes| bytes.to_vec()));
+        });
+        self.device.poll(wgpu::PollType::wait_indefinitely())?;
+        let bytes = receiver.recv()??;
+        let tick = |at: usize| bytes[at..at + 8].try_into().map(u64::from_le_bytes);
+        let ticks = tick(8)?.checked_sub(tick(0)?).ok_or("the GPU's clock ran backwards")?;
+        Ok((result, ticks as f64 * f64::from(self.queue.get_timestamp_period()) / 1e6))
+    }
+}
+
+fn main() -> Result<(), Box<dyn Error>> {
+    let (mut frames, mut millis, mut tokens) = (600usize, 1.0f64, 512usize);
+    let mut parser = lexopt::Parser::from_env();
+    while let Some(argument) = parser.next()? {
+        match argument {
+            Long("frames") => frames = parser.value()?.parse()?,
+            Long("millis") => millis = parser.value()?.parse()?,
+            Long("tokens") => tokens = parser.value()?.parse()?,
+            _ => return Err(argument.unexpected().into()),
+        }
+    }
+    let budget = Duration::try_from_secs_f64(millis / 1e3)?;
+
+    let instance =
+        wgpu::Instance::new(wgpu::InstanceDescriptor::new_without_display_handle_from_env());
+    let adapter = pollster::block_on(instance.request_adapter(&wgpu::RequestAdapterOptions {
+        power_preference: wgpu::PowerPreference::HighPerformance,
+        ..Default::default()
+    }))?;
+    let engine = Engine::new(&adapter)?;
+    let (shared, queue) = (engine.device.clone(), engine.queue.clone());
+    let device = Device::from_wgpu_with(shared, queue, Some(&adapter), Default::default())?;
+    device.set_default();
+
+    let blocks: Vec<Block> = (0..12).map(|_| random_block(768)).collect();
+    let prompt = torch::randn([1, tokens, 768]);
+    let expected = prefill(&prompt, &blocks).to_pod_vec::<u32>();
+    let (_, whole) =
+        engine.frame(|frame| Ok(device.record(frame, || prefill(&prompt, &blocks))))?;
+
+    let (mut slices, mut frames_per_job) = (Vec::new(), Vec::new());
+    while slices.len() < frames.max(1) {
+        let (mut job, first) = (torch::job(|| prefill(&prompt, &blocks))?, slices.len());
+        let result = loop {
+            let start = Instant::now();
+            let (result, time) =
+                engine.frame(|frame| device.record(frame, || job.advance(budget)))?;
+            slices.push(time);
+            std::thread::sleep(FRAME.saturating_sub(start.elapsed()));
+            if let Some(result) = result {
+                break result;
+            }
+        };
+        if result.to_pod_vec::<u32>() != expected {
+            return Err("a job's result differs from that of one unsliced run".into());
+        }
+        frames_per_job.push(slices.len() - first);
+    }
+
+    slices.sort_by(f64::total_cmp);
+    let percentile = |share: f64| slices[(share * slices.len() as f64).ceil() as usize - 1];
+    let (jobs, p99) = (frames_per_job.len(), percentile(0.99));
+    println!("{}: {tokens} tokens take {whole:.2} ms unsliced", device.name());
+    println!(
+        "{jobs} jobs gave the same bits; the first took {} frames, and the last {}",
+        frames_per_job[0],
+        frames_per_job[jobs - 1]
+    );
+    println!(
+        "{} slices under a budget of {millis} ms: median {:.3} ms, p99 {p99:.3} ms, longest {:.3} ms",
+        slices.len(),
+        percentile(0.5),
+        percentile(1.0)
+    );
+    println!("Overshoot at p99: {:+.1}%", 100.0 * (p99 / millis - 1.0));
+    Ok(())
+}

@@ -1,0 +1,150 @@
+//! How long steps take on the GPU: guessed from their work at first, then learned from timestamps.
+
+use std::ops::Range;
+
+use crate::util::Cache;
+
+const REMEMBERED: usize = 4096;
+
+/// A guess is for a slow integrated GPU, so that a first slice errs on the short side.
+const LAUNCH_NANOS: f64 = 10_000.0;
+const FLOPS_PER_NANO: f64 = 500.0;
+const BYTES_PER_NANO: f64 = 25.0;
+/// How much slower a software adapter is.
+const SOFTWARE_FACTOR: f64 = 100.0;
+
+/// The weight of a new sample. Clocks change with load, so old ones fade quickly.
+const GAIN: f64 = 0.25;
+
+/// What decides the time of a step.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Work {
+    /// A hash of its pipelines.
+    pub(super) kernel: u64,
+    pub(super) workgroups: u64,
+    pub(super) flops: u64,
+    pub(super) bytes: u64,
+}
+
+impl Work {
+    fn guess(self) -> f64 {
+        LAUNCH_NANOS + self.flops as f64 / FLOPS_PER_NANO + self.bytes as f64 / BYTES_PER_NANO
+    }
+}
+
+/// A running mean, and the mean distance of samples from it.
+#[derive(Clone, Copy)]
+struct Spread {
+    mean: f64,
+    deviation: f64,
+}
+
+pub(super) struct Costs {
+    software: bool,
+    timed: Cache<Work, Spread>,
+    /// For each kernel, the work that it was last timed with.
+    latest: Cache<u64, Work>,
+}
+
+impl Costs {
+    pub(super) fn new(software: bool) -> Self {
+        Self { software, timed: Cache::new(REMEMBERED), latest: Cache::new(REMEMBERED) }
+    }
+
+    /// Learns from the times of steps that ran one after another.
+    pub(super) fn learn(&mut self, steps: &[Work], times: &[Option<Range<u64>>]) {
+        for (at, (&work, time)) in steps.iter().zip(times).enumerate() {
+            let Some(time) = time else { continue };
+            // The gap before the next one is GPU time too.
+            let next = times.get(at + 1).and_then(Option::as_ref);
+            let nanos = (next.map_or(0, |next| next.start).max(time.end) - time.start) as f64;
+            let Spread { mean, deviation } =
+                self.timed.get_or_insert_with(work, || Spread { mean: nanos, deviation: 0.0 });
+            *deviation += GAIN * ((nanos - *mean).abs() - *deviation);
+            *mean += GAIN * (nanos - *mean);
+            self.latest.insert(work.kernel, work);
+        }
+    }
+
+    fn nanos(&mut self, work: Work) -> f64 {
+        let like = if self.timed.get(&work).is_some() {
+            Some(work)
+        } else {
+            self.latest.get(&work.kernel)
+        };
+        match like.and_then(|like| Some((like, self.timed.get(&like)?))) {
+            // Less work may take just as long, if it leaves the GPU partly idle.
+            Some((like, time)) => {
+                (time.mean + time.deviation) * (work.guess() / like.guess()).max(1.0)
+            }
+            None => work.guess() * if self.software { SOFTWARE_FACTOR } else { 1.0 },
+        }
+    }
+
+    /// How many of `steps` fit in `nanos`, which is lowered by their time.
+    pub(super) fn fit(&mut self, steps: &[Work], nanos: &mut f64) -> usize {
+        let mut fits = |work: &&Work| {
+            *nanos -= self.nanos(**work);
+            *nanos >= 0.0
+        };
+        steps.iter().take_while(&mut fits).count()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn work(kernel: u64, flops: u64) -> Work {
+        Work { kernel, workgroups: 1, flops, bytes: 0 }
+    }
+
+    #[test]
+    fn times_replace_the_guess_and_carry_over_to_other_sizes() {
+        let (mut costs, small, large) =
+            (Costs::new(false), work(1, 495_000_000), work(1, 995_000_000));
+        assert_eq!(costs.fit(&[small; 100], &mut 3e6), 3);
+        costs.learn(&[small, small], &[Some(1_000..81_000), None]);
+        assert_eq!(costs.fit(&[small; 100], &mut 3e6), 37);
+        assert_eq!(costs.fit(&[large; 100], &mut 3e6), 18);
+        assert_eq!(costs.fit(&[work(1, 1); 100], &mut 3e6), 37);
+        assert_eq!(costs.fit(&[work(2, 495_000_000); 100], &mut 3e6), 3);
+    }
+
+    #[test]
+    fn the_gap_between_passes_counts() {
+        let (mut costs, steps) = (Costs::new(false), [work(1, 0), work(2, 0)]);
+        costs.learn(&steps, &[Some(100..110), Some(150..160)]);
+        assert_eq!(steps.map(|step| costs.nanos(step)), [50.0, 10.0]);
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(64))]
+
+        #[test]
+        fn on_a_noisy_gpu_slices_stay_near_their_budget(
+            micros in prop::collection::vec(5.0f64..200.0, 1..12),
+            noise in prop::collection::vec(0.85f64..1.15, 997),
+        ) {
+            let mut costs = Costs::new(false);
+            let steps: Vec<Work> = (0..2000).map(|at| work(at % micros.len() as u64, 1 << 30)).collect();
+            let (mut rest, mut noise, mut slices) = (&steps[..], noise.iter().cycle(), Vec::new());
+            while !rest.is_empty() {
+                let count = costs.fit(rest, &mut 1e6).max(1);
+                let (slice, mut clock) = (rest.split_off(..count).unwrap(), 0);
+                let time = |step: &Work| {
+                    let start = clock;
+                    clock += (1e3 * micros[step.kernel as usize] * noise.next().unwrap()) as u64;
+                    Some(start..clock)
+                };
+                costs.learn(slice, &slice.iter().map(time).collect::<Vec<_>>());
+                slices.push(clock);
+            }
+            prop_assert!(slices.iter().all(|&nanos| nanos < 1_350_000), "{:?}", slices);
+            let mut warm = slices.iter().rev().skip(1).take(5);
+            prop_assert!(warm.all(|nanos| (600_000..1_150_000).contains(nanos)), "{:?}", slices);
+        }
+    }
+}

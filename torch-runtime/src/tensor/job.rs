@@ -1,0 +1,70 @@
+//! Long work that takes a set amount of GPU time in each frame.
+
+use std::fmt;
+use std::panic::Location;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::guard::Guard;
+use crate::device::Device;
+use crate::error::Result;
+use crate::scope::Agenda;
+
+/// Calls `f` now, but leaves the GPU work of its scopes and ops for [`Job::advance`] to dispatch, a
+/// slice at a time. The results are those that `f` alone would give, bit for bit.
+///
+/// The job sees tensors as they are now, whatever is assigned to them later; only the host can change
+/// a [buffer of its own](crate::Tensor::from_buffer) under it. The tensors that `f` makes or writes
+/// give [`Error::Unfinished`](crate::Error::Unfinished) until it ends, though a
+/// [`read`](crate::Tensor::read) of one just takes longer. So `f` cannot block on its own results.
+///
+/// This call plans the work on the default device, compiles what is missing and allocates the
+/// results; it fails as a `try` scope would.
+#[track_caller]
+pub fn job<R>(f: impl FnOnce() -> R) -> Result<Job<R>> {
+    let agenda = Agenda::new(Device::current()?, Location::caller());
+    let result = agenda.collect(|| {
+        let guard = Guard::for_job(agenda.device.clone());
+        guard.finish(f())
+    })?;
+    Ok(Job { steps: agenda.steps_left(), agenda, result: Some(result) })
+}
+
+/// Work that runs over several frames, from [`job`].
+///
+/// Dropping it cancels what is left and frees its memory. The tensors that it was to make or write
+/// then give [`Error::Cancelled`](crate::Error::Cancelled); a clone from before keeps the old contents.
+#[must_use = "a job runs only when it is advanced, and is cancelled when it is dropped"]
+pub struct Job<R> {
+    agenda: Arc<Agenda>,
+    steps: usize,
+    result: Option<R>,
+}
+
+impl<R> Job<R> {
+    /// Dispatches about `budget` of GPU time, on the queue or inside [`Device::record`]. With the last
+    /// slice it gives what the job's function returned, once. It does not wait for the GPU.
+    ///
+    /// The device learns each kernel's time from timestamps, for this job and later ones. Until then,
+    /// or if it has none, it assumes a slow GPU. A slice is whole kernels, and at least one.
+    ///
+    /// After an error, such as a lack of memory for the arena, it can be tried again.
+    pub fn advance(&mut self, budget: Duration) -> Result<Option<R>> {
+        let finished = self.agenda.advance(budget)?;
+        Ok(self.result.take_if(|_| finished))
+    }
+
+    /// The share of its kernels that have been dispatched, from 0 to 1.
+    pub fn progress(&self) -> f32 {
+        1.0 - self.agenda.steps_left() as f32 / self.steps.max(1) as f32
+    }
+
+    /// Drops the job.
+    pub fn cancel(self) {}
+}
+
+impl<R> fmt::Debug for Job<R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Job").field("progress", &self.progress()).finish_non_exhaustive()
+    }
+}
