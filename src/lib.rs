@@ -41,6 +41,7 @@ pub use torch_runtime::{
     get_rng_state, job, manual_seed, memory_snapshot, memory_stats, memory_summary, ones, profiler,
     rand, randn, reset_peak_memory_stats, scalar, stack, synchronize, tensor, wgpu, zeros,
 };
+pub use torch_runtime::{ColorSpace, ImageLayout, TextureOptions};
 
 /// What most programs need. It leaves out `Device`, `Error` and `Result`, which engines' preludes
 /// also have.
@@ -86,4 +87,8 @@ mod manual {
     struct Memory;
     #[doc = include_str!("../docs/profiling.md")]
     struct Profiling;
+    #[doc = include_str!("../docs/kernels.md")]
+    struct Kernels;
+    #[doc = include_str!("../docs/textures.md")]
+    struct Textures;
 }

@@ -128,6 +128,13 @@ pub enum Error {
         /// What it lacks.
         reason: String,
     },
+    /// A texture of the host's does not suit what it was given for.
+    #[error("the texture cannot be used: {reason}")]
+    #[non_exhaustive]
+    Texture {
+        /// What it lacks.
+        reason: String,
+    },
     /// An integer does not fit the 32 bits that it is stored in.
     #[error("the integer {value} does not fit in 32 bits")]
     #[non_exhaustive]

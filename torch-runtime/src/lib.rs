@@ -38,6 +38,7 @@ pub use tensor::{
     Number, Operand, Pair, Param, Read, Reduction, Scope, Steps, Temp, Tensor, Uniform, Window,
     arange, autograd, cat, eye, full, job, ones, rand, randn, scalar, stack, tensor, zeros,
 };
+pub use tensor::{ColorSpace, ImageLayout, TextureOptions};
 pub use torch_shaders::DType;
 
 /// What the macros expand to. Not for direct use, and not stable.

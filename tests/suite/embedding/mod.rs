@@ -4,6 +4,7 @@ mod buffers;
 mod device;
 mod frames;
 mod jobs;
+mod textures;
 
 use std::sync::{Arc, Mutex, OnceLock};
 

@@ -12,6 +12,7 @@ mod placement;
 mod plans;
 mod readback;
 mod slices;
+mod texels;
 mod timestamps;
 
 use std::sync::atomic::AtomicBool;
@@ -30,6 +31,7 @@ pub(crate) use self::readback::Readback;
 use self::readback::Staging;
 pub(crate) use self::slices::Deferred;
 use self::slices::Pace;
+pub(crate) use self::texels::{Plane, Texel};
 pub(crate) use self::timestamps::{Timed, Timings};
 use crate::error::{Error, Result};
 use crate::gpu::{DeviceOptions, Gpu};
@@ -46,6 +48,7 @@ pub(crate) struct Executor {
     pub(crate) target: Target,
     plans: Plans,
     pipelines: Pipelines,
+    passes: texels::Passes,
     staging: Arc<Staging>,
     bind_groups: Mutex<BindGroups>,
     kits: Mutex<Kits>,
@@ -90,6 +93,7 @@ impl Executor {
         Self {
             plans: Plans::new(),
             pipelines: Pipelines::new(),
+            passes: texels::Passes::default(),
             staging: Arc::new(Staging::new(gpu.clone(), memory.clone())),
             bind_groups: Mutex::new(BindGroups::new()),
             kits: Mutex::default(),

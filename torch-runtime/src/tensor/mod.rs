@@ -18,6 +18,7 @@ mod param;
 mod pod;
 mod read;
 mod temp;
+mod texture;
 
 pub use buffer::BufferRange;
 pub use create::{Steps, arange, eye, full, ones, rand, randn, scalar, tensor, zeros};
@@ -31,6 +32,7 @@ pub use owned::Tensor;
 pub use param::Param;
 pub use read::Read;
 pub use temp::{Scope, Temp};
+pub use texture::{ColorSpace, ImageLayout, TextureOptions};
 
 /// Panics at the user's line over a bug in their program, naming the op that they called.
 macro_rules! misuse {

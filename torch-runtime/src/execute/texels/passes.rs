@@ -1,0 +1,149 @@
+//! Passes that do what a copy would, for render targets and surfaces that allow none.
+
+use std::num::NonZeroU64;
+use std::sync::Mutex;
+use std::sync::atomic::Ordering::Relaxed;
+
+use rustc_hash::FxHashMap;
+use wgpu::TextureFormat;
+
+use super::{Plane, Texel};
+use crate::gpu::Gpu;
+use crate::memory::Block;
+use crate::util::lock;
+
+const LABEL: Option<&str> = Some("torch-scope texels");
+/// As in the shader.
+const WORKGROUP_SIZE: u32 = 64;
+
+/// The pipelines of each format that has needed one.
+#[derive(Default)]
+pub(crate) struct Passes {
+    loads: Mutex<FxHashMap<TextureFormat, wgpu::ComputePipeline>>,
+    draws: Mutex<FxHashMap<TextureFormat, wgpu::RenderPipeline>>,
+}
+
+impl Passes {
+    pub(super) fn load(
+        &self,
+        gpu: &Gpu,
+        encoder: &mut wgpu::CommandEncoder,
+        plane: &Plane,
+        block: &Block,
+    ) {
+        let compile = || {
+            gpu.device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+                label: LABEL,
+                layout: None,
+                module: &shader(gpu, plane),
+                entry_point: Some("load"),
+                compilation_options: Default::default(),
+                cache: None,
+            })
+        };
+        let pipeline =
+            lock(&self.loads).entry(plane.texture.format()).or_insert_with(compile).clone();
+        let view = view(plane);
+        let texture = wgpu::BindGroupEntry {
+            binding: 0,
+            resource: wgpu::BindingResource::TextureView(&view),
+        };
+        let group = gpu.device.create_bind_group(&wgpu::BindGroupDescriptor {
+            label: LABEL,
+            layout: &pipeline.get_bind_group_layout(0),
+            entries: &[texture, words(1, plane, block)],
+        });
+        let mut pass = encoder.begin_compute_pass(&Default::default());
+        pass.set_pipeline(&pipeline);
+        pass.set_bind_group(0, &group, &[]);
+        pass.dispatch_workgroups(plane.width.div_ceil(WORKGROUP_SIZE), plane.height, 1);
+        gpu.tally.dispatches.fetch_add(1, Relaxed);
+    }
+
+    pub(super) fn draw(
+        &self,
+        gpu: &Gpu,
+        encoder: &mut wgpu::CommandEncoder,
+        plane: &Plane,
+        block: &Block,
+    ) {
+        let format = plane.texture.format();
+        let compile = || {
+            let module = &shader(gpu, plane);
+            gpu.device.create_render_pipeline(&wgpu::RenderPipelineDescriptor {
+                label: LABEL,
+                layout: None,
+                vertex: wgpu::VertexState {
+                    module,
+                    entry_point: Some("cover"),
+                    compilation_options: Default::default(),
+                    buffers: &[],
+                },
+                fragment: Some(wgpu::FragmentState {
+                    module,
+                    entry_point: Some("draw"),
+                    compilation_options: Default::default(),
+                    targets: &[Some(format.into())],
+                }),
+                primitive: Default::default(),
+                depth_stencil: None,
+                multisample: Default::default(),
+                multiview_mask: None,
+                cache: None,
+            })
+        };
+        let pipeline = lock(&self.draws).entry(format).or_insert_with(compile).clone();
+        let group = gpu.device.create_bind_group(&wgpu::BindGroupDescriptor {
+            label: LABEL,
+            layout: &pipeline.get_bind_group_layout(0),
+            entries: &[words(2, plane, block)],
+        });
+        let mut pass = encoder.begin_render_pass(&wgpu::RenderPassDescriptor {
+            label: LABEL,
+            color_attachments: &[Some(wgpu::RenderPassColorAttachment {
+                view: &view(plane),
+                depth_slice: None,
+                resolve_target: None,
+                ops: wgpu::Operations::default(),
+            })],
+            ..Default::default()
+        });
+        pass.set_pipeline(&pipeline);
+        pass.set_bind_group(0, &group, &[]);
+        // The instance's number carries the pitch, which saves a uniform buffer.
+        pass.draw(0..3, plane.pitch()..plane.pitch() + 1);
+    }
+}
+
+fn shader(gpu: &Gpu, plane: &Plane) -> wgpu::ShaderModule {
+    let is = |texel| plane.texel == texel;
+    let source = format!(
+        "const BGRA = {}; const HALVES = {}; const FLOAT = {}; const SRGB = {};\n{}",
+        is(Texel::Bgra8),
+        is(Texel::Rgba16F),
+        is(Texel::R32F),
+        plane.texture.format().is_srgb(),
+        include_str!("texels.wgsl")
+    );
+    gpu.tally.pipelines_compiled.fetch_add(1, Relaxed);
+    let source = wgpu::ShaderSource::Wgsl(source.into());
+    gpu.device.create_shader_module(wgpu::ShaderModuleDescriptor { label: LABEL, source })
+}
+
+fn view(plane: &Plane) -> wgpu::TextureView {
+    plane.texture.create_view(&wgpu::TextureViewDescriptor {
+        label: LABEL,
+        dimension: Some(wgpu::TextureViewDimension::D2),
+        base_mip_level: plane.mip_level,
+        mip_level_count: Some(1),
+        base_array_layer: plane.layer,
+        array_layer_count: Some(1),
+        ..Default::default()
+    })
+}
+
+fn words<'a>(binding: u32, plane: &Plane, block: &'a Block) -> wgpu::BindGroupEntry<'a> {
+    let (buffer, offset, size) = (block.buffer(), block.offset(), NonZeroU64::new(plane.bytes()));
+    let resource = wgpu::BindingResource::Buffer(wgpu::BufferBinding { buffer, offset, size });
+    wgpu::BindGroupEntry { binding, resource }
+}
