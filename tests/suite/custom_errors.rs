@@ -94,7 +94,8 @@ fn each_entry_point_takes_only_what_it_uses() {
 
 #[test]
 fn a_tensor_that_does_not_match_the_elements_stride_is_refused() {
-    let cases: [(&str, &[&[usize]], &[&[usize]]); 7] = [
+    type Shapes = &'static [&'static [usize]];
+    let cases: [(&str, Shapes, Shapes); 7] = [
         (
             "array<vec3f>",
             &[&[5, 4], &[0, 4], &[2, 3, 4]],
