@@ -1,0 +1,31 @@
+#![doc = include_str!("../README.md")]
+
+mod assets;
+mod device;
+mod diagnostics;
+mod exchange;
+
+use bevy::app::{App, Plugin};
+
+pub use self::assets::GpuAssets;
+pub use self::device::{RecordTensors, TorchDevice};
+pub use self::diagnostics::TorchDiagnosticsPlugin;
+
+/// Makes Bevy's GPU the default device, from `Startup` on, and provides [`TorchDevice`] and
+/// [`GpuAssets`]. Add it after `DefaultPlugins`.
+///
+/// An app that has no renderer, such as a server, has no [`TorchDevice`]. Its tensors go on a device of
+/// their own, and its assets never reach the GPU.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct TorchPlugin;
+
+impl Plugin for TorchPlugin {
+    fn build(&self, app: &mut App) {
+        device::build(app);
+        assets::build(app);
+    }
+
+    fn finish(&self, app: &mut App) {
+        device::finish(app);
+    }
+}
