@@ -36,10 +36,11 @@ pub use torch_runtime::{
     Arena, ArenaSlot, Arenas, Attention, BufferRange, Conv, Counters, Culprit, DType, Device,
     DeviceOptions, Dispatch, DryRun, Element, Error, Escape, Index, Indices, Int, Ints, Job,
     Joinable, Kernel, LiveTensor, MAX_RANK, MemorySnapshot, MemoryStats, Number, Operand, Pair,
-    Param, Read, Reduction, Residence, Result, Scope, Shape, Steps, Temp, Tensor, Uniform, Window,
-    arange, arenas, assert_no_leaks, autograd, cat, counters, dry_run, empty_cache, eye, full,
-    get_rng_state, job, manual_seed, memory_snapshot, memory_stats, memory_summary, ones, profiler,
-    rand, randn, reset_peak_memory_stats, scalar, stack, synchronize, tensor, wgpu, zeros,
+    Param, Quantization, Quantized, Read, Reduction, Residence, Result, Scope, Shape, Steps, Temp,
+    Tensor, Uniform, Window, arange, arenas, assert_no_leaks, autograd, cat, counters, dry_run,
+    empty_cache, eye, full, get_rng_state, job, manual_seed, memory_snapshot, memory_stats,
+    memory_summary, ones, profiler, rand, randn, reset_peak_memory_stats, scalar, stack,
+    synchronize, tensor, wgpu, zeros,
 };
 pub use torch_runtime::{ColorSpace, ImageLayout, TextureOptions};
 

@@ -1,41 +1,45 @@
 //! Times the benchmark workloads through the public API, and checks each result.
-//!
-//! `cargo run --release --example bench -- [--json] [--profile] [NAME…]`
 
-mod workloads;
+mod compared;
+mod ragged;
+mod shapes;
+mod workload;
 
 use std::process::ExitCode;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
+use serde_json::json;
 use torch::profiler::FrameProfiler;
-use torch::{Device, DeviceOptions};
 
-use crate::workloads::{WORKLOADS, Workload};
+use crate::compared::COMPARED;
+use crate::shapes::SHAPES;
+use crate::workload::{BATCHES, First, Prepared, Size, Workload, median};
 
-/// A GPU that has idled while kernels compiled needs this long to raise its clock.
-const WARM_UP: Duration = Duration::from_millis(500);
-const BATCHES: usize = 15;
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+const USAGE: &str = "\
+Usage: bench [OPTIONS] [NAME…]
+
+  --json       print a line of JSON for each workload
+  --all        with no NAME, run more than those that the peers have
+  --tune       time kernel variants first, and give the time after that beside the time before
+  --profile    show each workload's kernels, and what profiling costs
+  --off-sizes  show the throughput at sizes 10% off, as a share of that at the stated ones";
+
+const MIB: f64 = (1 << 20) as f64;
+
+#[derive(Default)]
+struct Arguments {
+    json: bool,
+    tune: bool,
+    profile: bool,
+    off_sizes: bool,
+    names: Vec<String>,
+}
 
 fn main() -> ExitCode {
-    let (flags, names): (Vec<String>, Vec<String>) =
-        std::env::args().skip(1).partition(|argument| argument.starts_with('-'));
-    let known: Vec<_> = WORKLOADS.iter().map(|workload| workload.name).collect();
-    let mut unknown = flags
-        .iter()
-        .filter(|flag| !["--json", "--profile"].contains(&flag.as_str()))
-        .chain(names.iter().filter(|name| !known.contains(&name.as_str())));
-    if let Some(argument) = unknown.next() {
-        eprintln!(
-            "error: unknown argument {argument}\nUsage: bench [--json] [--profile] [NAME…]\nNames: {}",
-            known.join(" ")
-        );
-        return ExitCode::FAILURE;
-    }
-    let chosen = WORKLOADS
-        .iter()
-        .filter(|workload| names.is_empty() || names.iter().any(|name| name == workload.name));
-    let has = |flag: &str| flags.iter().any(|given| given == flag);
-    match run(chosen, has("--json"), has("--profile")) {
+    let start = Instant::now();
+    match parse_arguments().and_then(|arguments| run(&arguments, start)) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error}");
@@ -44,92 +48,102 @@ fn main() -> ExitCode {
     }
 }
 
-fn run<'a>(
-    workloads: impl Iterator<Item = &'a Workload>,
-    json: bool,
-    profile: bool,
-) -> Result<(), Box<dyn std::error::Error>> {
-    let device = Device::current()?;
-    let plain = Device::with_options(DeviceOptions::default().portable(true).fusion(false))?;
-    eprintln!("{}", device.name());
-    for workload in workloads {
-        let Workload { name, calls_per_batch, flops, tolerance, prepare } = *workload;
-        let start = Instant::now();
-        torch::manual_seed(0);
-        let mut call = prepare();
-        let result = call().to_vec::<f32>();
-        let cold = start.elapsed();
+fn parse_arguments() -> Result<Arguments> {
+    let names = |workloads: &'static [Workload]| workloads.iter().map(|workload| workload.name);
+    let known: Vec<_> = names(COMPARED).chain([ragged::NAME]).chain(names(SHAPES)).collect();
+    let (mut arguments, mut by_default) = (Arguments::default(), &known[..=COMPARED.len()]);
+    for argument in std::env::args().skip(1) {
+        match argument.as_str() {
+            "--json" => arguments.json = true,
+            "--all" => by_default = &known,
+            "--tune" => arguments.tune = true,
+            "--profile" => arguments.profile = true,
+            "--off-sizes" => arguments.off_sizes = true,
+            name if known.contains(&name) => arguments.names.push(argument),
+            _ => {
+                let names = known.join(" ");
+                return Err(
+                    format!("unknown argument {argument}\n\n{USAGE}\n\nNames: {names}").into()
+                );
+            }
+        }
+    }
+    if arguments.names.is_empty() {
+        arguments.names = by_default.iter().map(|&name| name.to_owned()).collect();
+    }
+    Ok(arguments)
+}
 
-        // Unfused portable kernels give the expected result, and the tests hold those to PyTorch.
-        let expected = plain.with(|| {
-            torch::manual_seed(0);
-            prepare()().to_vec::<f32>()
-        });
-        plain.empty_cache();
-        let error = relative_error(&result, &expected);
-        if error.is_nan() || error > tolerance {
-            return Err(format!("{name} is wrong: its relative error is {error:.1e}").into());
+/// The first workload's cold time counts from the start of the process.
+fn run(arguments: &Arguments, mut start: Instant) -> Result<()> {
+    eprintln!("{}", torch::Device::current()?.name());
+    for name in &arguments.names {
+        match COMPARED.iter().chain(SHAPES).find(|workload| workload.name == name) {
+            Some(workload) => measure(workload, arguments, start)?,
+            None => match ragged::run()? {
+                (micros, held) if arguments.json => {
+                    println!("{}", json!({ "name": name, "micros": micros, "held_bytes": held }));
+                }
+                (micros, held) => {
+                    println!(
+                        "{name:<15} {micros:>9.0} us for all, holding {:.1} MiB",
+                        held as f64 / MIB
+                    );
+                }
+            },
         }
-
-        let mut batch = |calls: usize| {
-            let start = Instant::now();
-            (0..calls).for_each(|_| drop(call()));
-            torch::synchronize();
-            start.elapsed().as_secs_f64() * 1e6 / calls as f64
-        };
-        let warming = Instant::now();
-        while warming.elapsed() < WARM_UP {
-            batch(calls_per_batch);
-        }
-        let buffers = torch::memory_stats().device_allocs;
-        let micros = median((0..BATCHES).map(|_| batch(calls_per_batch)).collect());
-        if torch::memory_stats().device_allocs != buffers {
-            return Err(format!("{name} goes on creating buffers").into());
-        }
-        if json {
-            println!("{}", serde_json::json!({ "name": name, "micros": micros }));
-        } else {
-            let rate = flops
-                .map(|flops| format!("{:.1} TFLOP/s", flops / micros / 1e6))
-                .unwrap_or_default();
-            println!(
-                "{name:<12} {micros:>9.1} us {rate:>14}   first result in {:.2} s, error {error:.0e}",
-                cold.as_secs_f64()
-            );
-        }
-        if profile {
-            // The first profile makes its buffers.
-            torch::profiler::profile(|| batch(calls_per_batch));
-            let (wall, profile) = torch::profiler::profile(|| batch(calls_per_batch));
-            let kernels =
-                profile.gpu_time().unwrap_or_default().as_secs_f64() * 1e6 / calls_per_batch as f64;
-            eprintln!(
-                "{}\nKernels add up to {kernels:.1} us a call, of {wall:.1} us",
-                profile.key_averages()
-            );
-            // Alternating the two keeps a drifting clock out of their ratio.
-            let ratios = (0..BATCHES).map(|_| {
-                let (plain, mut frames) = (batch(32), FrameProfiler::start());
-                let followed = batch(32);
-                frames.end_frame();
-                followed / plain
-            });
-            eprintln!("Frame mode adds {:.1}%\n", 100.0 * (median(ratios.collect()) - 1.0));
-        }
-        drop(call);
         torch::empty_cache();
+        start = Instant::now();
     }
     Ok(())
 }
 
-fn median(mut values: Vec<f64>) -> f64 {
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
+fn measure(workload: &Workload, arguments: &Arguments, start: Instant) -> Result<()> {
+    let (mut prepared, First { result_at, error, peak_bytes, dispatches }) =
+        workload.checked(Size::STATED)?;
+    let (name, micros) = (workload.name, workload.time(&mut prepared)?);
+    let (rate, cold) = (prepared.rate(micros), (result_at - start).as_secs_f64());
+    let tuned = if arguments.tune { Some(workload.tuned(&mut prepared)?) } else { None };
+    if arguments.json {
+        println!(
+            "{}",
+            json!({ "name": name, "micros": micros, "tuned_micros": tuned, "cold_seconds": cold })
+        );
+    } else {
+        println!(
+            "{name:<15} {micros:>9.1} us {rate:>7.2} {:<7} {dispatches:>3} dispatches {:>6.1} MiB, cold {cold:.2} s, error {error:.0e}",
+            prepared.unit,
+            peak_bytes as f64 / MIB,
+        );
+        tuned.inspect(|tuned| println!("  {:<13} {tuned:>9.1} us", "tuned"));
+    }
+    if arguments.profile {
+        profile(&mut prepared, workload.calls_per_batch);
+    }
+    drop(prepared);
+    for (label, size) in Size::OFF.into_iter().filter(|_| arguments.off_sizes) {
+        let (mut prepared, _) = workload.checked(size)?;
+        let micros = workload.time(&mut prepared)?;
+        eprintln!("  {label:<13} {micros:>9.1} us {:>6.0}%", 100.0 * prepared.rate(micros) / rate);
+    }
+    Ok(())
 }
 
-fn relative_error(actual: &[f32], expected: &[f32]) -> f64 {
-    let norm = |values: &mut dyn Iterator<Item = f32>| {
-        values.map(|value| f64::from(value).powi(2)).sum::<f64>().sqrt()
-    };
-    norm(&mut actual.iter().zip(expected).map(|(a, b)| a - b)) / norm(&mut expected.iter().copied())
+fn profile(prepared: &mut Prepared, calls: usize) {
+    // The first profile makes its buffers.
+    torch::profiler::profile(|| prepared.batch(calls));
+    let (wall, profile) = torch::profiler::profile(|| prepared.batch(calls));
+    let kernels = profile.gpu_time().unwrap_or_default().as_secs_f64() * 1e6 / calls as f64;
+    eprintln!(
+        "{}\nKernels add up to {kernels:.1} us a call, of {wall:.1} us",
+        profile.key_averages()
+    );
+    // Alternating the two keeps a drifting clock out of their ratio.
+    let ratios = (0..BATCHES).map(|_| {
+        let (plain, mut frames) = (prepared.batch(32), FrameProfiler::start());
+        let followed = prepared.batch(32);
+        frames.end_frame();
+        followed / plain
+    });
+    eprintln!("Frame mode adds {:.1}%\n", 100.0 * (median(ratios.collect()) - 1.0));
 }

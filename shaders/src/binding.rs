@@ -1,15 +1,24 @@
 //! A tensor's memory as a kernel sees it: typed `load` and `store` functions over its pages.
 
-use crate::DType;
 use crate::template::Vars;
+use crate::{DType, Features};
 
 /// One tensor bound to a kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Binding {
     /// The type of its elements.
     pub dtype: DType,
-    /// How many storage bindings it takes: more than one when it is past the binding limit.
-    pub pages: u8,
+    /// Where they are.
+    pub space: Space,
+}
+
+/// The memory behind a [`Binding`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Space {
+    /// This many storage bindings: more than one when the tensor is past the binding limit.
+    Pages(u8),
+    /// This many quads of workgroup memory, which the kernel fills itself.
+    Workgroup(u32),
 }
 
 /// How a kernel uses a binding, which decides the type that it is declared with.
@@ -21,36 +30,49 @@ pub(crate) struct Usage {
 }
 
 impl Binding {
+    /// The storage bindings that it takes.
+    pub fn pages(self) -> u32 {
+        match self.space {
+            Space::Pages(pages) => pages.into(),
+            Space::Workgroup(_) => 0,
+        }
+    }
+
     /// Declares the binding at `position`, whose first page has the number `first_page`.
     pub(crate) fn wgsl(
         self,
         position: usize,
         first_page: u32,
-        page_bytes: u32,
         usage: Usage,
+        features: Features,
     ) -> String {
         // Writing one component of a vector may rewrite the others, which belong to other threads.
         let quads = usage.quads && !usage.scalar_stores;
-        let half = self.dtype == DType::F16;
-        let atomic = usage.adds || (half && usage.scalar_stores);
         let register = self.dtype.register();
-        let (cell, cell_bytes) = match (half, quads) {
-            (false, true) => (format!("vec4<{register}>"), 16),
-            (false, false) => (register.to_owned(), 4),
-            (true, true) => ("vec2u".to_owned(), 8),
-            (true, false) => ("u32".to_owned(), 4),
+        let half = self.dtype == DType::F16 && self.pages() > 0;
+        let packed = half && !features.f16;
+        let scalar = if half { "f16" } else { register };
+        let (cell, elements) = match (packed, quads) {
+            (false, true) => (format!("vec4<{scalar}>"), 4),
+            (false, false) => (scalar.to_owned(), 1),
+            (true, true) => ("vec2u".to_owned(), 4),
+            (true, false) => ("u32".to_owned(), 2),
         };
+        let cell_bytes = elements * self.dtype.size() as u32;
+        let atomic = usage.adds || (packed && usage.scalar_stores);
         Vars::default()
             .set("B", position)
             .set("FIRST_PAGE", first_page)
-            .set("PAGES", self.pages)
-            .set("LAST", self.pages - 1)
-            .set("PAGE_CELLS", page_bytes / cell_bytes)
+            .set("PAGES", self.pages())
+            .set("LAST", self.pages().saturating_sub(1))
+            .set("SHARED", self.pages() == 0)
+            .set("SHARED_QUADS", if let Space::Workgroup(quads) = self.space { quads } else { 0 })
+            .set("PAGE_CELLS", features.page_bytes / cell_bytes)
             .set("T", register)
             .set("STORED", if atomic { "atomic<u32>" } else { &cell })
             .set("CELL", &cell)
             .set("QUADS", quads)
-            .set("HALF", half)
+            .set("HALF", packed)
             .set("ATOMIC", atomic)
             .render(include_str!("wgsl/binding.wgsl"))
     }

@@ -105,17 +105,26 @@ impl<'a> Emitter<'a> {
         if wide { quad(&lanes) } else { lanes.concat() }
     }
 
-    /// Makes the stores of one level, where `condition` holds.
-    /// All values are computed first, since a store may overwrite what another one loads.
-    pub(crate) fn stores(&mut self, level: Level, item: u32, condition: Option<&str>) {
+    /// Makes the stores of one level, for item 0, where `condition` holds.
+    pub(crate) fn stores(&mut self, level: Level, condition: &str) {
+        let statement = self.guarded_stores(level, 0, condition);
+        self.line(statement);
+    }
+
+    /// Makes the element stores of each item `n` for which `inside{n}` holds.
+    pub(crate) fn stores_of_items(&mut self, items: u32) {
+        let guarded = |item| self.guarded_stores(Level::Element, item, &format!("inside{item}"));
+        let statements: Vec<_> = (0..items).map(guarded).collect();
+        statements.iter().for_each(|statement| self.line(statement));
+    }
+
+    /// Computes the values, and gives the statement that stores them. That comes after all values,
+    /// since a store may overwrite what another one loads, and no load can be moved ahead of it.
+    fn guarded_stores(&mut self, level: Level, item: u32, condition: &str) -> String {
         let program = self.program;
         let stores = program.stores.iter().filter(|store| store.level == level);
         let statements: Vec<_> = stores.flat_map(|store| self.store(store, item)).collect();
-        match condition {
-            _ if statements.is_empty() => {}
-            Some(condition) => self.line(format!("if {condition} {{ {} }}", statements.join(" "))),
-            None => self.line(statements.join(" ")),
-        }
+        format!("if {condition} {{ {} }}", statements.join(" "))
     }
 
     fn store(&mut self, store: &Store, item: u32) -> Vec<String> {

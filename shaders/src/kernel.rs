@@ -1,7 +1,7 @@
 //! A whole kernel, and the assembly of its source.
 
 use crate::binding::Usage;
-use crate::{Access, Binding, Body, Destination, Expr, Level, Program, Run, Width, math};
+use crate::{Access, Binding, Body, DType, Destination, Expr, Level, Program, Run, Width, math};
 
 /// Everything that decides a kernel's source. Equal kernels share a pipeline.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -9,17 +9,26 @@ pub struct Kernel {
     /// How threads are laid over the work.
     pub body: Body,
     /// What each element computes.
-    pub program: Program,
+    pub programs: Vec<Program>,
     /// The tensors, in binding order.
     pub bindings: Vec<Binding>,
     /// The number of argument words, the body's parameters included.
     pub arg_words: u16,
     /// Where the argument words are.
     pub arg_space: ArgSpace,
+    /// What it may use of the device.
+    pub features: Features,
+}
+
+/// What a device offers that changes a kernel's source.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Features {
     /// The size of a full page of a binding: a multiple of 16.
     pub page_bytes: u32,
-    /// Whether subgroup operations may be used.
+    /// Whether it has subgroup operations.
     pub subgroups: bool,
+    /// Whether it has the type `f16`. Without it, halves are packed in words.
+    pub f16: bool,
 }
 
 /// Where a kernel finds its argument words.
@@ -34,7 +43,7 @@ pub enum ArgSpace {
 impl Kernel {
     /// The number of storage bindings.
     pub fn pages(&self) -> u32 {
-        self.bindings.iter().map(|binding| u32::from(binding.pages)).sum()
+        self.bindings.iter().map(|binding| binding.pages()).sum()
     }
 
     /// The kernel's source, with the entry point `main`.
@@ -45,11 +54,24 @@ impl Kernel {
         let mut source = self.args();
         let mut page = 0;
         for (position, (binding, usage)) in self.bindings.iter().zip(self.usages()).enumerate() {
-            source += &binding.wgsl(position, page, self.page_bytes, usage);
-            page += u32::from(binding.pages);
+            source += &binding.wgsl(position, page, usage, self.features);
+            page += binding.pages();
         }
-        source += &self.body.wgsl(&self.program, self.subgroups);
-        math::functions_called_by(&source) + &source
+        source += &self.body.wgsl(&self.programs, self.features.subgroups);
+        self.directives() + &math::functions_called_by(&source) + &source
+    }
+
+    fn directives(&self) -> String {
+        let mut directives = String::new();
+        if self.features.f16 && self.bindings.iter().any(|binding| binding.dtype == DType::F16) {
+            directives += "enable f16;\n";
+        }
+        if self.body.is_cooperative() {
+            // naga takes a subgroup's own fragment for a sign of divergence.
+            directives +=
+                "enable wgpu_cooperative_matrix;\ndiagnostic(off, derivative_uniformity);\n";
+        }
+        directives
     }
 
     fn args(&self) -> String {
@@ -66,26 +88,27 @@ impl Kernel {
 
     fn usages(&self) -> Vec<Usage> {
         let mut usages = vec![Usage::default(); self.bindings.len()];
-        let whole_quads = |access: Access, level| {
-            self.program.width == Width::Quad
-                && level == Level::Element
-                && access.run() == Run::Contiguous
-        };
-        for value in &self.program.values {
-            if let Expr::Load(binding, access) = value.expr {
-                usages[usize::from(binding)].quads |= whole_quads(access, value.level);
+        for program in &self.programs {
+            let whole_quads = |access: Access, level| {
+                program.width == Width::Quad
+                    && level == Level::Element
+                    && access.run() == Run::Contiguous
+            };
+            for value in &program.values {
+                if let Expr::Load(binding, access) = value.expr {
+                    usages[usize::from(binding)].quads |= whole_quads(access, value.level);
+                }
+            }
+            for store in &program.stores {
+                let usage = &mut usages[usize::from(store.binding)];
+                let quads = matches!(store.to, Destination::Own(access) if whole_quads(access, store.level));
+                usage.adds |= matches!(store.to, Destination::ScatterAdd(_));
+                usage.quads |= quads;
+                usage.scalar_stores |= !quads;
             }
         }
-        for store in &self.program.stores {
-            let usage = &mut usages[usize::from(store.binding)];
-            let quads =
-                matches!(store.to, Destination::Own(access) if whole_quads(access, store.level));
-            usage.adds |= matches!(store.to, Destination::ScatterAdd(_));
-            usage.quads |= quads;
-            usage.scalar_stores |= !quads;
-        }
-        for operand in self.body.operands() {
-            usages[usize::from(operand.binding)].quads |= operand.quads;
+        for binding in self.body.quad_bindings(self.programs[0].width) {
+            usages[usize::from(binding)].quads = true;
         }
         usages
     }

@@ -15,10 +15,14 @@ mod op;
 mod program;
 mod template;
 
-pub use binding::Binding;
-pub use body::{Body, MapParams, MatmulParams, Operand, RowsParams, THREADS, Team, Tile};
+pub use binding::{Binding, Space};
+pub use body::{
+    Attention, AttentionParams, Body, ConvParams, Form, Heads, MapPart, MatmulParams, Matvec,
+    Operand, Order, Packing, PartialsParams, Passes, Patch, RowsParams, SCALE_GROUP, SplitParams,
+    Stencil, THREADS, Team, Tile, Unit,
+};
 pub use dtype::DType;
-pub use kernel::{ArgSpace, Kernel};
+pub use kernel::{ArgSpace, Features, Kernel};
 pub use op::{MapOp, ReduceOp};
 pub use program::{
     Access, Destination, Expr, Indexed, Level, Program, Run, Store, Value, ValueId, Width,

@@ -6,14 +6,15 @@ use crate::template::is_word;
 
 const LIBRARY: &str = include_str!("wgsl/math.wgsl");
 
-/// The library functions that `source` calls, directly or not.
+/// The library functions that `source` calls, directly or not, and does not define itself.
 pub(crate) fn functions_called_by(source: &str) -> String {
     let words = |text| str::split(text, |c| !is_word(c));
     let mut named: HashSet<&str> = words(source).collect();
     let mut picked = String::new();
     // A function stands after those that it calls, so one backward sweep finds them all.
     for function in LIBRARY.rsplit("\nfn ") {
-        if words(function).next().is_some_and(|name| !name.is_empty() && named.contains(name)) {
+        let name = words(function).next().unwrap_or_default();
+        if !name.is_empty() && named.contains(name) && !source.contains(&format!("fn {name}(")) {
             let end = function.find("\n}").map_or(function.len(), |at| at + 2);
             named.extend(words(&function[..end]));
             picked = format!("fn {}\n{picked}", &function[..end]);

@@ -14,6 +14,10 @@ impl Vars {
         self
     }
 
+    pub(crate) fn set_both(self, names: [&'static str; 2], values: [impl ToString; 2]) -> Self {
+        names.into_iter().zip(values).fold(self, |vars, (name, value)| vars.set(name, value))
+    }
+
     pub(crate) fn render(mut self, template: &'static str) -> String {
         let mut out = String::new();
         self.expand(&template.lines().collect::<Vec<_>>(), &mut out);

@@ -22,6 +22,7 @@ pub mod profiler;
 mod scope;
 mod shape;
 mod tensor;
+mod tuning;
 mod util;
 
 pub use device::{
@@ -35,8 +36,9 @@ pub use scope::{Arena, ArenaSlot, Arenas, DryRun, Residence, arenas, dry_run, sy
 pub use shape::{Int, Ints, MAX_RANK, Shape};
 pub use tensor::{
     Attention, BufferRange, Conv, Dispatch, Element, Escape, Index, Indices, Job, Joinable, Kernel,
-    Number, Operand, Pair, Param, Read, Reduction, Scope, Steps, Temp, Tensor, Uniform, Window,
-    arange, autograd, cat, eye, full, job, ones, rand, randn, scalar, stack, tensor, zeros,
+    Number, Operand, Pair, Param, Quantization, Quantized, Read, Reduction, Scope, Steps, Temp,
+    Tensor, Uniform, Window, arange, autograd, cat, eye, full, job, ones, rand, randn, scalar,
+    stack, tensor, zeros,
 };
 pub use tensor::{ColorSpace, ImageLayout, TextureOptions};
 pub use torch_shaders::DType;

@@ -52,6 +52,10 @@ impl<K: Hash + Eq, V: Clone> Cache<K, V> {
         self.clock += 1;
     }
 
+    pub(crate) fn values(&self) -> impl Iterator<Item = &V> {
+        self.entries.values().map(|(value, _)| value)
+    }
+
     pub(crate) fn retain(&mut self, keep: impl Fn(&K) -> bool) {
         self.entries.retain(|key, _| keep(key));
     }

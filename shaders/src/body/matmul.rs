@@ -1,8 +1,9 @@
-//! The two matrix-product bodies, which share their operand fetch and their epilogue.
+//! The matrix-product bodies, which share their operand fetch and their epilogue.
 
-use super::{elementwise, params, team_entry, team_reduction};
+use super::team::{team_entry, team_reduction};
+use super::{Tile, Unit, epilogue, params, rows};
 use crate::template::Vars;
-use crate::{Access, Program};
+use crate::{Access, Program, Width};
 
 params! {
     /// The sizes of a batch of `[m, k] × [k, n]` products.
@@ -18,6 +19,27 @@ params! {
     }
 }
 
+params! {
+    /// How a tiled product is split along `k`. These words follow its [`MatmulParams`].
+    SplitParams {
+        /// The steps in a part: a multiple of the tile's depth.
+        part_k,
+    }
+}
+
+params! {
+    /// The sizes of a [`Body::Partials`](super::Body::Partials).
+    PartialsParams {
+        /// The elements of the product.
+        count,
+        /// How many parts each has.
+        parts,
+    }
+}
+
+/// How many neighbours along `k` share a scale in a [`Packing`].
+pub const SCALE_GROUP: u32 = 32;
+
 /// How one matrix of a product is read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Operand {
@@ -30,77 +52,149 @@ pub struct Operand {
     /// From a step of `k` to its distance from the first. With several axes here and in `line`, the
     /// matrix can be the windows of an image, which makes the product a convolution.
     pub step: Access,
-    /// Whether its nearest elements in memory are neighbours along `k`.
+    /// Whether it is read in runs along `k`, or else across lines.
     pub along_k: bool,
     /// Whether those can be loaded as aligned quads.
     pub quads: bool,
+    /// Set if the binding holds codes, not values. It is then read in quads along `k`.
+    pub packing: Option<Packing>,
 }
 
-/// How a workgroup divides its part of a product.
+/// Values as small integers in 32-bit words, the first in the lowest bits.
+/// A value is `(code - 2^(bits - 1)) * scale`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Tile {
-    /// Threads along `m` and `n`: multiples of 4 and 8.
-    pub threads: [u32; 2],
-    /// The 4×4 blocks of results that each thread holds, along `m` and `n`.
-    pub blocks: [u32; 2],
-    /// The part of `k` staged in workgroup memory at once. It must give each thread a whole number
-    /// of 4×4 blocks of each matrix to fetch.
-    pub depth: u32,
+pub struct Packing {
+    /// The size of a code: 4 or 8.
+    pub bits: u8,
+    /// The binding with a scale for each [`SCALE_GROUP`] codes.
+    pub scales: u8,
 }
 
-impl Tile {
-    /// The rows and columns that a workgroup computes.
-    pub const fn size(self) -> [u32; 2] {
-        [self.threads[0] * self.blocks[0] * 4, self.threads[1] * self.blocks[1] * 4]
+impl Operand {
+    /// What its templates name. Kernels compute with the type `element`.
+    fn vars(&self, vars: &Vars, side: usize, element: &'static str) -> Vars {
+        vars.clone()
+            .set("SIDE", ["a", "b"][side])
+            .set("EXTENT", ["args.m", "args.n"][side])
+            .set("B", self.binding)
+            .set("ORIGIN", self.batch.wgsl("batch"))
+            .set("LINE", self.line.wgsl("line"))
+            .set("STEP", self.step.wgsl("k"))
+            .set("ALONG_K", self.along_k)
+            .set("K_STRIDE", u32::from(self.along_k))
+            .set("QUADS", self.quads)
+            .set("PACKED", self.packing.is_some())
+            .set_both(["BITS", "SCALES"], self.packing.map_or([0; 2], |it| [it.bits, it.scales]))
+            .set("GROUP", SCALE_GROUP)
+            .set("E", element)
+            .set("FETCHED", self.fetched(element))
     }
 
-    /// The workgroup memory that it needs, in bytes.
-    pub const fn workgroup_bytes(self) -> u32 {
-        let [rows, cols] = self.size();
-        let skew = 2 * (self.depth / 4) * 16;
-        (rows + cols) * self.depth * 4 + skew
+    fn fetched(&self, element: &str) -> String {
+        format!(
+            "{}<{}>",
+            if self.packing.is_some() { "vec2" } else { "vec4" },
+            self.packing.map_or(element, |_| "u32")
+        )
     }
 }
 
-pub(super) fn tiled(vars: Vars, program: &Program, operands: &[Operand; 2], tile: Tile) -> String {
-    let [rows, cols] = tile.size();
-    let threads = tile.threads[0] * tile.threads[1];
-    let vars = vars
+const OPERAND: &str = include_str!("../wgsl/operand.wgsl");
+
+pub(super) fn tiled(program: &Program, operands: &[Operand; 2], tile: Tile, whole: bool) -> String {
+    let (threads, depth) = (tile.threads(), tile.depth);
+    let vars = Vars::default()
         .set("THREADS", threads)
-        .set("THREADS_M", tile.threads[0])
-        .set("THREADS_N", tile.threads[1])
-        .set("BLOCKS_M", tile.blocks[0])
-        .set("BLOCKS_N", tile.blocks[1])
-        .set("DEPTH", tile.depth)
-        .set("A_FETCHES", rows * tile.depth / 16 / threads)
-        .set("B_FETCHES", cols * tile.depth / 16 / threads)
-        .set("A_ALONG_K", operands[0].along_k)
-        .set("B_ALONG_K", operands[1].along_k);
-    shared(&vars, program, operands) + &vars.render(include_str!("../wgsl/matmul.wgsl"))
+        .set("DEPTH", depth)
+        .set("WHOLE", whole)
+        .set_both(["TILE_M", "TILE_N"], tile.size())
+        .set_both(["UNITS_M", "UNITS_N"], tile.units)
+        .set_both(["BLOCKS_M", "BLOCKS_N"], tile.blocks);
+    let mut source = epilogue(program) + &vars.clone().render(include_str!("../wgsl/tile.wgsl"));
+    for (side, (operand, lines)) in operands.iter().zip(tile.size()).enumerate() {
+        // What a thread fetches at once is a unit: a quad, or a block of four that it transposes.
+        let (element, across, unit_quads, template) = match tile.unit {
+            Unit::Thread(_) => (
+                "f32",
+                lines / 4,
+                if operand.along_k { 4 } else { 1 },
+                include_str!("../wgsl/matmul_stage.wgsl"),
+            ),
+            Unit::Subgroup => {
+                let across = if operand.along_k { depth } else { lines } / 4;
+                ("f16", across, 1, include_str!("../wgsl/cooperative_stage.wgsl"))
+            }
+        };
+        let units = lines * depth / 4 / unit_quads;
+        let vars = operand
+            .vars(&vars, side, element)
+            .set("ACROSS", across)
+            .set("UNITS", units)
+            .set("SPARE_THREADS", units < threads)
+            .set("FETCHES", units.div_ceil(threads))
+            .set("FETCHED_QUADS", units.div_ceil(threads) * unit_quads);
+        source += &(vars.clone().render(OPERAND) + &vars.render(template));
+    }
+    let load = |row_major| if row_major { "coopLoadT" } else { "coopLoad" };
+    source
+        + &match tile.unit {
+            Unit::Thread(slices) => vars
+                .set("WORKGROUP_BYTES", tile.workgroup_bytes())
+                .set("SLICES", slices)
+                .set("SLICED", slices > 1)
+                .set("OTHER_SLICES", slices - 1)
+                .set("SLICE_DEPTH", depth / slices)
+                .render(include_str!("../wgsl/matmul.wgsl")),
+            Unit::Subgroup => vars
+                .set("STEPS", depth / 16)
+                .set_both(
+                    ["LOAD_A", "LOAD_B"],
+                    [operands[0].along_k, !operands[1].along_k].map(load),
+                )
+                .render(include_str!("../wgsl/cooperative.wgsl")),
+        }
 }
 
-pub(super) fn matvec(vars: Vars, program: &Program, operands: &[Operand; 2], rows: u32) -> String {
-    shared(&vars, program, operands)
-        + &team_entry(&vars)
-        + &team_reduction(&vars, "team_sum", "vec4f", "a + b")
-        + &vars.set("ROWS", rows).render(include_str!("../wgsl/matvec.wgsl"))
+pub(super) fn partials(vars: Vars, program: &Program, binding: u8) -> String {
+    let [sum, load] =
+        if program.width == Width::Quad { ["vec4f", "load4"] } else { ["f32", "load"] };
+    let vars = vars.set("WIDTH", program.width.elements()).set("SUM", sum);
+    epilogue(program)
+        + &vars
+            .set("LOAD", format!("{load}_{binding}"))
+            .render(include_str!("../wgsl/partials.wgsl"))
 }
 
-fn shared(vars: &Vars, program: &Program, [a, b]: &[Operand; 2]) -> String {
-    let fetch = |side: &str, extent: &str, operand: &Operand| {
-        Vars::default()
-            .set("SIDE", side)
-            .set("EXTENT", extent)
-            .set("B", operand.binding)
-            .set("ORIGIN", operand.batch.wgsl("batch"))
-            .set("LINE", operand.line.wgsl("line"))
-            .set("STEP", operand.step.wgsl("k"))
-            .set("ALONG_K", operand.along_k)
-            .set("QUADS", operand.quads)
-            .render(include_str!("../wgsl/operand.wgsl"))
-    };
-    let epilogue = vars.clone().set("PROGRAM", elementwise(program));
-    fetch("a", "args.m", a)
-        + &fetch("b", "args.n", b)
-        + &epilogue.render(include_str!("../wgsl/epilogue.wgsl"))
+/// The division of a product with few rows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Matvec {
+    /// The left and right matrices. The left one is read along `k`.
+    pub operands: [Operand; 2],
+    /// The rows that a team computes: 1 to 4.
+    pub rows: u32,
+    /// The blocks of four steps that a lane has in flight at once.
+    pub blocks: u32,
+    /// If a second program computes the left matrix, the items of it that each thread takes.
+    pub prologue: Option<u32>,
+}
+
+pub(super) fn matvec(vars: Vars, programs: &[Program], matvec: &Matvec) -> String {
+    let Matvec { operands: [a, b], rows, blocks, prologue } = matvec;
+    let vars = vars
+        .set("WHOLE", false)
+        .set("ROWS", rows)
+        .set("BLOCKS", blocks)
+        .set("B_ALONG_K", b.along_k)
+        .set("B_FETCHED", b.fetched("f32"))
+        .set("PROLOGUE", prologue.is_some());
+    [
+        a.vars(&vars, 0, "f32").render(OPERAND),
+        b.vars(&vars, 1, "f32").render(OPERAND),
+        epilogue(&programs[0]),
+        prologue.map(|items| rows::prologue(&vars, &programs[1], items)).unwrap_or_default(),
+        team_entry(&vars),
+        team_reduction(&vars, "team_sum", "vec4f", "a + b"),
+        vars.render(include_str!("../wgsl/matvec.wgsl")),
+    ]
+    .concat()
 }

@@ -1,92 +1,127 @@
 //! The ways to lay threads over work, and the size parameters that each takes.
 
+mod attention;
+mod conv;
+mod map;
 mod matmul;
 mod rows;
+mod team;
+mod tile;
 
-pub use matmul::{MatmulParams, Operand, Tile};
-pub use rows::RowsParams;
+pub use attention::{Attention, AttentionParams, Form, Heads};
+pub use conv::{ConvParams, Patch, Stencil};
+pub use map::{MapPart, Order};
+pub use matmul::{
+    MatmulParams, Matvec, Operand, Packing, PartialsParams, SCALE_GROUP, SplitParams,
+};
+pub use rows::{Passes, RowsParams};
+pub use team::Team;
+pub use tile::{Tile, Unit};
 
 use crate::emit::Emitter;
 use crate::template::Vars;
 use crate::{Level, Program, Width};
 
-/// The workgroup size of every body but [`Body::Matmul`].
+/// The workgroup size of every body that does not choose its own.
 pub const THREADS: u32 = 256;
 
-/// The hand-written part of a kernel.
+/// The hand-written part of a kernel. It has one program, unless it says otherwise.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Body {
-    /// A thread for each element or quad. Takes [`MapParams`].
-    Map,
-    /// A team of threads for each row, with any number of reductions. Takes [`RowsParams`].
-    Rows {
-        /// How many elements or quads a thread keeps in registers. With `None` it loops over the
-        /// row, and loads again in each pass.
-        items: Option<u32>,
-    },
-    /// A register-tiled matrix product, with the program as its epilogue. Takes [`MatmulParams`].
+    /// Independent elementwise programs, one for each part.
+    Map(Vec<MapPart>),
+    /// A team of threads for each row, with any number of reductions. Takes [`RowsParams`] and a [`Team`].
+    Rows(Passes),
+    /// A tiled matrix product, with the program as its epilogue. Takes [`MatmulParams`] and [`SplitParams`].
     Matmul {
         /// The left and right matrices.
         operands: [Operand; 2],
         /// The division of work.
         tile: Tile,
+        /// Whether `k` is a multiple of the tile's depth.
+        whole: bool,
     },
-    /// A product with few rows, in which a team shares each sum. Its program is one scalar wide.
+    /// The sum of a split product's parts, which are in this binding. Takes [`PartialsParams`].
+    Partials(u8),
+    /// A product with few rows, in which a team shares each sum. Its epilogue is one scalar wide.
     /// Takes [`MatmulParams`] and a [`Team`].
-    Matvec {
-        /// The left and right matrices.
-        operands: [Operand; 2],
-        /// The rows that a team computes: 1 to 4.
-        rows: u32,
+    Matvec(Matvec),
+    /// A direct convolution, with the program as its epilogue. Takes [`ConvParams`].
+    Conv {
+        /// The images and the weight.
+        bindings: [u8; 2],
+        /// The position of two argument words, with their offsets.
+        offsets: u16,
+        /// What a thread computes.
+        patch: Patch,
     },
+    /// Attention, with a program of quads as its epilogue. Takes [`AttentionParams`].
+    Attention(Attention),
 }
 
 impl Body {
     pub(crate) fn param_names(&self) -> Vec<&'static str> {
         match self {
-            Self::Map => MapParams::NAMES.to_vec(),
-            Self::Rows { .. } => [RowsParams::NAMES, Team::NAMES].concat(),
-            Self::Matmul { .. } => MatmulParams::NAMES.to_vec(),
-            Self::Matvec { .. } => [MatmulParams::NAMES, Team::NAMES].concat(),
+            Self::Map(_) => Vec::new(),
+            Self::Rows(_) => [RowsParams::NAMES, Team::NAMES].concat(),
+            Self::Matmul { .. } => [MatmulParams::NAMES, SplitParams::NAMES].concat(),
+            Self::Partials(_) => PartialsParams::NAMES.to_vec(),
+            Self::Matvec(_) => [MatmulParams::NAMES, Team::NAMES].concat(),
+            Self::Conv { .. } => ConvParams::NAMES.to_vec(),
+            Self::Attention(_) => AttentionParams::NAMES.to_vec(),
         }
     }
 
-    pub(crate) fn operands(&self) -> &[Operand] {
+    /// The bindings that it loads quads from, apart from its programs.
+    pub(crate) fn quad_bindings(&self, width: Width) -> Vec<u8> {
         match self {
-            Self::Map | Self::Rows { .. } => &[],
-            Self::Matmul { operands, .. } | Self::Matvec { operands, .. } => operands,
-        }
-    }
-
-    pub(crate) fn wgsl(&self, program: &Program, subgroups: bool) -> String {
-        let vars = Vars::default()
-            .set("THREADS", THREADS)
-            .set("SUBGROUPS", subgroups)
-            .set("WIDTH", program.width.elements())
-            .set("WIDE", program.width == Width::Quad);
-        match self {
-            Self::Map => {
-                vars.set("PROGRAM", elementwise(program)).render(include_str!("../wgsl/map.wgsl"))
+            Self::Matmul { operands, .. } | Self::Matvec(Matvec { operands, .. }) => {
+                let plain =
+                    operands.iter().filter(|operand| operand.quads && operand.packing.is_none());
+                plain.map(|operand| operand.binding).collect()
             }
-            Self::Rows { items } => rows::wgsl(vars, program, *items),
-            Self::Matmul { operands, tile } => matmul::tiled(vars, program, operands, *tile),
-            Self::Matvec { operands, rows } => matmul::matvec(vars, program, operands, *rows),
+            Self::Partials(binding) if width == Width::Quad => vec![*binding],
+            Self::Attention(attention) => attention.operands.map(|heads| heads.binding).into(),
+            Self::Map(_) | Self::Rows(_) | Self::Partials(_) | Self::Conv { .. } => Vec::new(),
+        }
+    }
+
+    pub(crate) fn is_cooperative(&self) -> bool {
+        matches!(self, Self::Matmul { tile: Tile { unit: Unit::Subgroup, .. }, .. })
+    }
+
+    pub(crate) fn wgsl(&self, programs: &[Program], subgroups: bool) -> String {
+        let vars = Vars::default().set("THREADS", THREADS).set("SUBGROUPS", subgroups);
+        let program = &programs[0];
+        match self {
+            Self::Map(parts) => map::wgsl(&vars, parts, programs),
+            Self::Rows(passes) => rows::wgsl(&vars, program, *passes),
+            Self::Matmul { operands, tile, whole } => {
+                matmul::tiled(program, operands, *tile, *whole)
+            }
+            Self::Partials(binding) => matmul::partials(vars, program, *binding),
+            Self::Matvec(matvec) => matmul::matvec(vars, programs, matvec),
+            Self::Conv { bindings, offsets, patch } => {
+                conv::wgsl(&vars, program, *patch, *bindings, *offsets)
+            }
+            Self::Attention(attention) => attention::wgsl(program, attention),
         }
     }
 }
 
-/// The statements of a program that has no reduction, for the index `i0`.
-fn elementwise(program: &Program) -> String {
+/// Declares `finish` and `finish_quad`, which run a program that has no reduction on a body's results.
+fn epilogue(program: &Program) -> String {
     let mut emitter = Emitter::new(program);
-    emitter.stores(Level::Element, 0, None);
-    emitter.finish()
+    emitter.stores(Level::Element, "true");
+    let vars = Vars::default().set("WIDE", program.width == Width::Quad);
+    vars.set("PROGRAM", emitter.finish()).render(include_str!("../wgsl/epilogue.wgsl"))
 }
 
 /// Declares a struct of argument words, which the WGSL knows by the same names.
 macro_rules! params {
     ($(#[$doc:meta])* $name:ident { $($(#[$field_doc:meta])* $field:ident,)* }) => {
         $(#[$doc])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         pub struct $name { $($(#[$field_doc])* pub $field: u32,)* }
 
         impl $name {
@@ -100,56 +135,3 @@ macro_rules! params {
     };
 }
 use params;
-
-params! {
-    /// The sizes of a [`Body::Map`].
-    MapParams {
-        /// The number of elements.
-        count,
-    }
-}
-
-params! {
-    /// Which threads of a workgroup share one result. These words follow the body's own.
-    Team {
-        /// A team has `1 << lane_bits` lanes.
-        lane_bits,
-        /// Its lanes are `1 << lane_shift` threads apart: 0, or whatever spreads them over the
-        /// whole workgroup.
-        lane_shift,
-    }
-}
-
-impl Team {
-    /// A team of `lanes` neighbouring threads, for sums along contiguous memory.
-    pub fn adjacent(lanes: u32) -> Self {
-        Self { lane_bits: lanes.clamp(1, THREADS).next_power_of_two().ilog2(), lane_shift: 0 }
-    }
-
-    /// A team of `lanes` threads whose neighbours are in other teams, for sums across memory.
-    pub fn interleaved(lanes: u32) -> Self {
-        let lane_bits = Self::adjacent(lanes).lane_bits;
-        Self { lane_bits, lane_shift: THREADS.ilog2() - lane_bits }
-    }
-
-    /// The number of threads in the team.
-    pub fn lanes(self) -> u32 {
-        1 << self.lane_bits
-    }
-
-    /// The workgroups that hold `teams` teams.
-    pub fn workgroups(self, teams: u32) -> u32 {
-        teams.div_ceil(THREADS >> self.lane_bits)
-    }
-}
-
-/// Declares `fn {name}(value, thread)`, which combines a value over a team.
-fn team_reduction(vars: &Vars, name: &str, register: &str, combine: &str) -> String {
-    let vars = vars.clone().set("NAME", name).set("T", register).set("COMBINE", combine);
-    vars.render(include_str!("../wgsl/team_reduce.wgsl"))
-}
-
-/// Declares `main`, which calls `work(thread)`.
-fn team_entry(vars: &Vars) -> String {
-    vars.clone().render(include_str!("../wgsl/team.wgsl"))
-}

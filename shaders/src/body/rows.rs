@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::{params, team_entry, team_reduction};
+use super::params;
+use super::team::{team_entry, team_reduction};
 use crate::emit::Emitter;
 use crate::template::Vars;
 use crate::{DType, Expr, Level, Program, ReduceOp, ValueId};
@@ -37,7 +38,25 @@ impl Reduction {
     }
 }
 
-pub(super) fn wgsl(vars: Vars, program: &Program, items: Option<u32>) -> String {
+/// How a thread goes through its share of a row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Passes {
+    /// It keeps this many elements or quads in registers, which are all that it has.
+    InRegisters(u32),
+    /// It loops, taking this many each round, and loads them again in each pass.
+    Looped(u32),
+}
+
+pub(super) fn wgsl(vars: &Vars, program: &Program, passes: Passes) -> String {
+    team_entry(vars) + &over_a_row(vars, program, passes, include_str!("../wgsl/rows.wgsl"))
+}
+
+/// Declares `fn prologue(thread)`, in which the whole workgroup runs `program` on one row of `k`.
+pub(super) fn prologue(vars: &Vars, program: &Program, items: u32) -> String {
+    over_a_row(vars, program, Passes::InRegisters(items), include_str!("../wgsl/prologue.wgsl"))
+}
+
+fn over_a_row(vars: &Vars, program: &Program, passes: Passes, template: &'static str) -> String {
     let depths = depths(program);
     let last = depths.iter().copied().max().unwrap_or(0);
     let mut functions = BTreeMap::new();
@@ -58,24 +77,24 @@ pub(super) fn wgsl(vars: Vars, program: &Program, items: Option<u32>) -> String 
             }
         }
         if depth < last {
-            reduce(&mut emitter, items, &reductions);
+            reduce(&mut emitter, passes, &reductions);
         }
         for reduction @ Reduction { op, dtype, .. } in &reductions {
             let (name, combine) = (reduction.function(), op.wgsl(*dtype, "a", "b"));
-            functions
-                .insert(name.clone(), team_reduction(&vars, &name, dtype.register(), &combine));
+            functions.insert(name.clone(), team_reduction(vars, &name, dtype.register(), &combine));
         }
     }
     if program.stores.iter().any(|store| store.level == Level::Element) {
-        pass(&mut emitter, items, |emitter, item, inside| {
-            emitter.stores(Level::Element, item, inside)
-        });
+        pass(&mut emitter, passes, Emitter::stores_of_items);
     }
-    emitter.stores(Level::Row, 0, Some("live && thread.lane == 0u"));
+    emitter.stores(Level::Row, "live && thread.lane == 0u");
 
-    let prelude = team_entry(&vars) + &functions.into_values().collect::<String>();
-    let vars = vars.set("ITEMS", items.unwrap_or(0)).set("PROGRAM", emitter.finish());
-    prelude + &vars.render(include_str!("../wgsl/rows.wgsl"))
+    let vars = vars
+        .clone()
+        .set("ITEMS", if let Passes::InRegisters(items) = passes { items } else { 0 })
+        .set("WIDTH", program.width.elements())
+        .set("PROGRAM", emitter.finish());
+    functions.into_values().collect::<String>() + &vars.render(template)
 }
 
 /// For each value, how many reductions in a row it waits for.
@@ -89,17 +108,21 @@ fn depths(program: &Program) -> Vec<u32> {
 }
 
 /// One pass that makes every one of `reductions`.
-fn reduce(emitter: &mut Emitter, items: Option<u32>, reductions: &[Reduction]) {
+fn reduce(emitter: &mut Emitter, passes: Passes, reductions: &[Reduction]) {
     for Reduction { id, op, dtype, .. } in reductions {
         emitter.line(format!("var partial{id} = {};", op.identity(*dtype)));
     }
-    pass(emitter, items, |emitter, item, inside| {
+    pass(emitter, passes, |emitter, items| {
         for Reduction { id, op, operand, dtype } in reductions {
-            let partial = format!("partial{id}");
-            let lanes = emitter.lanes(*operand, item, Level::Element);
-            let total = lanes.into_iter().reduce(|a, b| format!("({})", op.wgsl(*dtype, &a, &b)));
-            let next = op.wgsl(*dtype, &partial, &total.unwrap_or_default());
-            emitter.line(format!("if {} {{ {partial} = {next}; }}", inside.unwrap_or("true")));
+            for item in 0..items {
+                let lanes = emitter.lanes(*operand, item, Level::Element).into_iter();
+                let total = lanes.reduce(|a, b| format!("({})", op.wgsl(*dtype, &a, &b)));
+                let (partial, identity) = (format!("partial{id}"), op.identity(*dtype));
+                // A branch here would draw the loads into it, and make each wait for the last.
+                let share =
+                    format!("select({identity}, {}, inside{item})", total.unwrap_or_default());
+                emitter.line(format!("{partial} = {};", op.wgsl(*dtype, &partial, &share)));
+            }
         }
     });
     for reduction @ Reduction { id, .. } in reductions {
@@ -107,20 +130,18 @@ fn reduce(emitter: &mut Emitter, items: Option<u32>, reductions: &[Reduction]) {
     }
 }
 
-/// Calls `visit` with each item of the thread's share, and the condition that it is in the row.
-fn pass(
-    emitter: &mut Emitter,
-    items: Option<u32>,
-    visit: impl Fn(&mut Emitter, u32, Option<&str>),
-) {
-    match items {
-        Some(items) => {
-            (0..items).for_each(|item| visit(emitter, item, Some(&format!("inside{item}"))))
-        }
-        None => {
-            emitter.line("for (var col = first; col < end; col += step) {");
-            emitter.line("let i0 = start + col * args.inner;");
-            visit(emitter, 0, None);
+/// Calls `visit` with the number of items in reach. Item `n` is in the row if `inside{n}` holds.
+fn pass<'a>(emitter: &mut Emitter<'a>, passes: Passes, visit: impl Fn(&mut Emitter<'a>, u32)) {
+    match passes {
+        Passes::InRegisters(items) => visit(emitter, items),
+        Passes::Looped(items) => {
+            emitter.line(format!("for (var col = first; col < end; col += {items}u * step) {{"));
+            for n in 0..items {
+                emitter.line(format!("let inside{n} = {n}u * step < end - col;"));
+                let col = format!("col + select(0u, {n}u * step, inside{n})");
+                emitter.line(format!("let i{n} = start + ({col}) * args.inner;"));
+            }
+            visit(emitter, items);
             emitter.line("}");
             emitter.forget_elements();
         }

@@ -4,6 +4,9 @@
 #for p in PAGES
 @group(0) @binding($FIRST_PAGE + $p) var<storage, read_write> page${B}_$p: array<$STORED>;
 #end
+#if SHARED
+var<workgroup> page${B}_0: array<$STORED, $SHARED_QUADS>;
+#end
 
 #if ATOMIC
 fn cell_$B(at: u32) -> u32 {
@@ -59,7 +62,7 @@ fn load4_$B(at: u32) -> vec4<$T> {
     #if HALF
     return vec4(unpack2x16float(cell.x), unpack2x16float(cell.y));
     #else
-    return cell;
+    return vec4<$T>(cell);
     #end
 }
 
@@ -73,7 +76,7 @@ fn store4_$B(at: u32, value: vec4<$T>) {
     #if HALF
     set_cell_$B(at / 4u, vec2(pack2x16float(value.xy), pack2x16float(value.zw)));
     #else
-    set_cell_$B(at / 4u, value);
+    set_cell_$B(at / 4u, $CELL(value));
     #end
 }
 #else
@@ -81,7 +84,11 @@ fn load_$B(at: u32) -> $T {
     #if HALF
     return unpack2x16float(cell_$B(at / 2u) >> (16u * (at & 1u))).x;
     #else
+    #if ATOMIC
     return bitcast<$T>(cell_$B(at));
+    #else
+    return $T(cell_$B(at));
+    #end
     #end
 }
 
@@ -90,13 +97,13 @@ fn load4_$B(at: u32) -> vec4<$T> {
 }
 
 fn store_$B(at: u32, value: $T) {
-    // Wherever this is called, a tensor is atomic exactly when it holds halves.
+    // Wherever this is called, a tensor is atomic exactly when it holds halves in pairs.
     #if ATOMIC
     #if HALF
     set_bits_$B(at / 2u, 0xffffu << (16u * (at & 1u)), pack2x16float(vec2(value)));
     #end
     #else
-    set_cell_$B(at, bitcast<$CELL>(value));
+    set_cell_$B(at, $CELL(value));
     #end
 }
 

@@ -1,4 +1,4 @@
-// Runs the fused program on results of a matrix product.
+// Runs the fused program on results of a product.
 
 #if WIDE
 fn finish(i0: u32, product: vec4f) {
@@ -8,15 +8,15 @@ fn finish(i0: u32, product: f32) {
 $PROGRAM
 }
 
-fn finish_quad(batch: u32, row: u32, col: u32, products: vec4f) {
-    if row >= args.m || col >= args.n { return; }
-    let start = (batch * args.m + row) * args.n + col;
+// Four results from `col` on, in the row that starts at `start` and has `cols` columns.
+fn finish_quad(start: u32, col: u32, cols: u32, products: vec4f) {
+    if col >= cols { return; }
 #if WIDE
-    finish(start, products);
+    finish(start + col, products);
 #else
     var rest = products;
-    for (var i = start; i < start + min(4u, args.n - col); i++) {
-        finish(i, rest.x);
+    for (var at = col; at < min(col + 4u, cols); at++) {
+        finish(start + at, rest.x);
         rest = rest.yzwx;
     }
 #end

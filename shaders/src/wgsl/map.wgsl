@@ -1,12 +1,17 @@
-// A thread for each element or quad. A last, partial quad runs into the tensors' padding.
+// Independent elementwise programs, each on a range of the workgroups.
 
 @compute @workgroup_size($THREADS)
 fn main(
     @builtin(local_invocation_index) thread: u32,
-    @builtin(workgroup_id) group: vec3u,
+    @builtin(workgroup_id) id: vec3u,
     @builtin(num_workgroups) groups: vec3u,
 ) {
-    let i0 = ((group.y * groups.x + group.x) * $THREADS + thread) * $WIDTH;
-    if i0 >= args.count { return; }
-$PROGRAM
+    var group = id.y * groups.x + id.x;
+    #for p in PARTS
+    if group < workgroups_$p() {
+        part_$p(group, thread);
+        return;
+    }
+    group -= workgroups_$p();
+    #end
 }

@@ -1,4 +1,5 @@
-// One matrix of a product, read in blocks of 4 rows (or columns) by 4 steps of k.
+// One matrix of a product, read in quads as it lies in memory: four steps of k in one line (a row
+// of the left matrix, or a column of the right), or four lines at one step.
 
 fn origin_$SIDE(batch: u32) -> u32 {
     return $ORIGIN;
@@ -16,46 +17,45 @@ fn step_$SIDE(wanted: u32) -> u32 {
     return $STEP;
 }
 
-// A block as it lies in memory.
-fn fetch_$SIDE(origin: u32, first: u32, k: u32) -> mat4x4f {
-    #for e in 4
-    let line$e = origin + line_$SIDE(first + $e);
-    let step$e = step_$SIDE(k + $e);
+// Starts the loads of a quad, and does nothing that would wait for them.
+fn fetch_$SIDE(origin: u32, line: u32, k: u32) -> $FETCHED {
+#if QUADS
+    #if ALONG_K
+    let at = origin + line_$SIDE(line) + min(k, args.k - 4u);
+    #else
+    let at = origin + step_$SIDE(k) + min(line, $EXTENT - 4u);
     #end
-    return mat4x4(
+    #if PACKED
+    return vec2(load_$B(at / (32u / $BITS)), bitcast<u32>(load_$SCALES(at / $GROUP)));
+    #else
+    return $FETCHED(load4_$B(at));
+    #end
+#else
+    return $FETCHED(vec4(
         #for e in 4
-        #if QUADS
         #if ALONG_K
-        load4_$B(line$e + min(k, args.k - 4u)),
+        load_$B(origin + line_$SIDE(line) + step_$SIDE(k + $e)),
         #else
-        load4_$B(origin + step$e + min(first, $EXTENT - 4u)),
-        #end
-        #else
-        vec4(
-            #for f in 4
-            #if ALONG_K
-            load_$B(line$e + step$f),
-            #else
-            load_$B(line$f + step$e),
-            #end
-            #end
-        ),
+        load_$B(origin + line_$SIDE(line + $e) + step_$SIDE(k)),
         #end
         #end
-    );
+    ));
+#end
 }
 
-// A fetched block as one quad for each step from `k`, with zeros past the last step.
-// This waits for the loads, so it is called as late as can be.
-fn by_k_$SIDE(fetched: mat4x4f, k: u32) -> mat4x4f {
-    #if ALONG_K
-    let block = transpose(fetched);
-    #else
-    let block = fetched;
-    #end
-    return mat4x4(
-        #for e in 4
-        select(vec4f(), block[$e], k + $e < args.k),
-        #end
-    );
+// The values of a quad that was fetched at `k`, with zeros past the last step.
+fn values_$SIDE(fetched: $FETCHED, k: u32) -> vec4<$E> {
+#if PACKED
+    // A code under the exponent of 2²³ is a float, which is quicker than converting it.
+    let codes = vec4(fetched.x >> (k * $BITS % 32u)) >> (vec4(0u, 1u, 2u, 3u) * $BITS);
+    let whole = bitcast<vec4f>((codes & vec4((1u << $BITS) - 1u)) | vec4(0x4b000000u));
+    let values = vec4<$E>((whole - f32(0x800000u + (1u << ($BITS - 1u)))) * bitcast<f32>(fetched.y));
+#else
+    let values = vec4<$E>(fetched);
+#end
+#if WHOLE
+    return values;
+#else
+    return select(vec4<$E>(), values, k + vec4(0u, 1u, 2u, 3u) * $K_STRIDE < vec4(args.k));
+#end
 }

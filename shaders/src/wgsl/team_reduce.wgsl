@@ -10,8 +10,8 @@ fn ${NAME}_combine(a: $T, b: $T) -> $T {
 fn $NAME(own: $T, thread: Thread) -> $T {
     var value = own;
     // The lanes of a team differ in the bits of their index from `low` up to `high`.
-    var low = 1u << args.lane_shift;
-    let high = low << args.lane_bits;
+    var low = 1u << thread.lane_shift;
+    let high = low << thread.lane_bits;
 #if SUBGROUPS
     for (; low < min(high, thread.subgroup_size); low <<= 1u) {
         value = ${NAME}_combine(value, subgroupShuffleXor(value, low));

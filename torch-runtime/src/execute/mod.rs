@@ -14,6 +14,7 @@ mod readback;
 mod slices;
 mod texels;
 mod timestamps;
+mod trials;
 
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
@@ -33,6 +34,7 @@ pub(crate) use self::slices::Deferred;
 use self::slices::Pace;
 pub(crate) use self::texels::{Plane, Texel};
 pub(crate) use self::timestamps::{Timed, Timings};
+use self::trials::Trials;
 use crate::error::{Error, Result};
 use crate::gpu::{DeviceOptions, Gpu};
 use crate::graph::{NodeId, Shader, Trace};
@@ -47,6 +49,7 @@ pub(crate) struct Executor {
     pub(crate) memory: Arc<Memory>,
     pub(crate) target: Target,
     plans: Plans,
+    trials: Trials,
     pipelines: Pipelines,
     passes: texels::Passes,
     staging: Arc<Staging>,
@@ -87,11 +90,14 @@ impl Executor {
                 0
             },
             subgroups: features.contains(wgpu::Features::SUBGROUP),
+            f16: features.contains(wgpu::Features::SHADER_F16),
+            cooperative: gpu.cooperative_f16 && gpu.subgroup_sizes == Some([32, 32]),
             fusion: options.fusion,
         };
         let memory = Arc::new(Memory::new(gpu.clone(), target.buffer_bytes, options.poison));
         Self {
             plans: Plans::new(),
+            trials: Trials::default(),
             pipelines: Pipelines::new(),
             passes: texels::Passes::default(),
             staging: Arc::new(Staging::new(gpu.clone(), memory.clone())),
@@ -152,7 +158,10 @@ impl Executor {
         self.check_order(placement.uses(), None)?;
         let ((timings, mut copies), submission) = self.encode(|commands| {
             let slice = Slice { replay, trace, placement: &placement, steps: 0..plan.steps.len() };
-            let timings = commands.dispatch(self, &slice, timed)?;
+            let timings = match replay.is_trial {
+                true => self.trials.dispatch(self, commands, &slice).map(|()| None)?,
+                false => commands.dispatch(self, &slice, timed)?,
+            };
             let copy = |node| {
                 let block = placement.output(plan, node)?;
                 let copy = self.staging.take(trace.bytes(node)).ok()?;

@@ -73,6 +73,36 @@ impl Pipelines {
         }
     }
 
+    /// Compiles those of `codes` that are new on several threads, since a driver takes up to a second
+    /// over one. A failure is left for [`Self::get`] to meet again.
+    #[cfg(not(target_family = "wasm"))]
+    pub(super) fn compile_ahead<'a>(&self, gpu: &Gpu, codes: impl Iterator<Item = &'a Code>) {
+        let mut seen = rustc_hash::FxHashSet::default();
+        let new: Vec<&Code> = codes
+            .filter(|code| {
+                matches!(code, Code::Generated(kernel) if lock(&self.compiled).get(kernel).is_none() && seen.insert(kernel))
+            })
+            .collect();
+        if new.len() < 2 {
+            return;
+        }
+        let threads = std::thread::available_parallelism().map_or(1, usize::from).min(new.len());
+        let queue = Mutex::new(new.into_iter());
+        let next = || lock(&queue).next();
+        let work = || std::iter::from_fn(next).for_each(|code| drop(self.get(gpu, code)));
+        std::thread::scope(|scope| {
+            // A driver's compiler recurses deeply. Where no thread starts, this one does the work.
+            let spawn =
+                || std::thread::Builder::new().stack_size(8 << 20).spawn_scoped(scope, work);
+            (1..threads).for_each(|_| drop(spawn()));
+            work();
+        });
+    }
+
+    /// A browser compiles in the background by itself.
+    #[cfg(target_family = "wasm")]
+    pub(super) fn compile_ahead<'a>(&self, _: &Gpu, _: impl Iterator<Item = &'a Code>) {}
+
     pub(super) fn custom(&self, gpu: &Gpu, shader: &Shader) -> Result<Arc<Pipeline>> {
         let signature = Signature { pages: shader.tensors, args: ArgSpace::Uniform, custom: true };
         self.find(gpu, &self.custom, &shader.id, signature, |layout| {

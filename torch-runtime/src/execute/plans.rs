@@ -7,7 +7,7 @@ use super::pipelines::{Pipeline, Pipelines};
 use crate::error::Result;
 use crate::gpu::{Gpu, Tally};
 use crate::graph::{Node, Trace};
-use crate::plan::{Plan, Schedule, Target};
+use crate::plan::{Choices, Plan, Schedule, Target};
 use crate::util::{Cache, lock};
 
 const SCHEDULES: usize = 512;
@@ -20,6 +20,8 @@ pub(super) type StepPipelines = Arc<OnceLock<Vec<Arc<Pipeline>>>>;
 pub(crate) struct Replay {
     pub(crate) plan: Plan,
     pipelines: Vec<StepPipelines>,
+    /// Whether a step tries a variant that is to be timed.
+    pub(super) is_trial: bool,
 }
 
 struct Family {
@@ -28,11 +30,24 @@ struct Family {
     sizes: Mutex<Vec<Arc<Replay>>>,
 }
 
-pub(super) struct Plans(Mutex<Cache<Vec<Node>, Arc<Family>>>);
+pub(super) struct Plans {
+    families: Mutex<Cache<Vec<Node>, Arc<Family>>>,
+    choices: Mutex<Arc<Choices>>,
+}
 
 impl Plans {
     pub(super) fn new() -> Self {
-        Self(Mutex::new(Cache::new(SCHEDULES)))
+        Self { families: Mutex::new(Cache::new(SCHEDULES)), choices: Mutex::default() }
+    }
+
+    pub(super) fn choices(&self) -> Arc<Choices> {
+        lock(&self.choices).clone()
+    }
+
+    /// Every plan is sized anew on its next use.
+    pub(super) fn set_choices(&self, choices: Choices) {
+        *lock(&self.choices) = Arc::new(choices);
+        lock(&self.families).values().for_each(|family| lock(&family.sizes).clear());
     }
 
     pub(super) fn find(
@@ -41,12 +56,12 @@ impl Plans {
         target: &Target,
         tally: &Tally,
     ) -> Result<Arc<Replay>> {
-        let known = lock(&self.0).get(&trace.nodes);
+        let known = lock(&self.families).get(&trace.nodes);
         let family = known.unwrap_or_else(|| {
             tally.plans_built.fetch_add(1, Relaxed);
             let schedule = Arc::new(Schedule::new(&trace.nodes, target));
             let family = Arc::new(Family { schedule, sizes: Mutex::default() });
-            lock(&self.0).insert(trace.nodes.clone(), family.clone());
+            lock(&self.families).insert(trace.nodes.clone(), family.clone());
             family
         });
 
@@ -60,6 +75,7 @@ impl Plans {
                 family.schedule.clone(),
                 trace,
                 target,
+                &self.choices(),
                 previous.map(|replay| &replay.plan),
             )?;
             let inherited = |(at, step): (usize, _)| match previous {
@@ -70,7 +86,14 @@ impl Plans {
             };
             let pipelines = plan.steps.iter().enumerate().map(inherited).collect();
             sizes.truncate(SIZES_PER_SCHEDULE - 1);
-            sizes.insert(0, Arc::new(Replay { plan, pipelines }));
+            sizes.insert(
+                0,
+                Arc::new(Replay {
+                    is_trial: plan.steps.iter().any(|step| step.trial.is_some()),
+                    plan,
+                    pipelines,
+                }),
+            );
         }
         Ok(sizes[0].clone())
     }
@@ -79,11 +102,15 @@ impl Plans {
 impl Replay {
     /// Compiles what is missing, and gives the pipelines of every step.
     pub(super) fn pipelines(&self, cache: &Pipelines, gpu: &Gpu) -> Result<&[StepPipelines]> {
-        for (step, pipelines) in self.plan.steps.iter().zip(&self.pipelines) {
-            if pipelines.get().is_none() {
-                let compiled = step.launches.iter().map(|launch| cache.get(gpu, &launch.kernel));
-                let _ = pipelines.set(compiled.collect::<Result<_>>()?);
-            }
+        let steps = self.plan.steps.iter().zip(&self.pipelines);
+        let missing = steps.filter(|(_, pipelines)| pipelines.get().is_none());
+        cache.compile_ahead(
+            gpu,
+            missing.clone().flat_map(|(step, _)| &step.launches).map(|launch| &launch.kernel),
+        );
+        for (step, pipelines) in missing {
+            let compiled = step.launches.iter().map(|launch| cache.get(gpu, &launch.kernel));
+            let _ = pipelines.set(compiled.collect::<Result<_>>()?);
         }
         Ok(&self.pipelines)
     }

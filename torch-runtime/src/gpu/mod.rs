@@ -80,10 +80,8 @@ pub(crate) struct Gpu {
     pub(crate) features: wgpu::Features,
     pub(crate) limits: wgpu::Limits,
     /// The least and the most threads in a subgroup, if kernels may use subgroups.
-    #[allow(dead_code)]
     pub(crate) subgroup_sizes: Option<[u32; 2]>,
     /// Whether 16×16×16 cooperative products of `f16` into `f32` work. Only the adapter can tell.
-    #[allow(dead_code)]
     pub(crate) cooperative_f16: bool,
     pub(crate) tally: Tally,
     /// The first failure that wgpu reported. The device does no more work after one.

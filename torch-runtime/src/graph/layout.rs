@@ -1,5 +1,7 @@
 //! Strided views. Every node's result is contiguous, and a view is a [`Layout`] over one.
 
+use torch_shaders::Run;
+
 use super::Axis;
 use crate::shape::{MAX_RANK, Shape};
 
@@ -166,6 +168,15 @@ impl Layout {
         }
         walk
     }
+
+    /// A walk with each of the axes as it is.
+    pub(crate) fn unmerged(&self) -> Walk {
+        let mut walk = Walk { rank: self.shape.len() as u8, ..Walk::default() };
+        for (axis, &size) in self.shape.iter().enumerate() {
+            (walk.sizes[axis], walk.strides[axis]) = (size as u32, self.strides[axis]);
+        }
+        walk
+    }
 }
 
 /// A layout as a kernel follows it. The offset is a run-time argument, so only its alignment is here.
@@ -182,6 +193,26 @@ impl Walk {
     /// The size and stride of each axis, outermost first. There is at least one.
     pub(crate) fn axes(&self) -> impl DoubleEndedIterator<Item = (u32, u32)> + ExactSizeIterator {
         (0..usize::from(self.rank)).map(|axis| (self.sizes[axis], self.strides[axis]))
+    }
+
+    /// The size and stride of each of its `N` axes.
+    pub(crate) fn each<const N: usize>(&self) -> [(u32, u32); N] {
+        std::array::from_fn(|axis| (self.sizes[axis], self.strides[axis]))
+    }
+
+    /// Where the elements of each aligned four positions lie.
+    pub(crate) fn run(&self) -> Run {
+        let mut axes = self.axes().rev();
+        match axes.next() {
+            _ if self.is_uniform() => Run::Repeated,
+            Some((size, 0)) if size % 4 == 0 => Run::Repeated,
+            Some((size, 1))
+                if size % 4 == 0 && self.aligned && axes.all(|(_, stride)| stride % 4 == 0) =>
+            {
+                Run::Contiguous
+            }
+            _ => Run::Scattered,
+        }
     }
 
     pub(crate) fn innermost_stride(&self) -> u32 {

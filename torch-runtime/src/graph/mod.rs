@@ -9,5 +9,5 @@ pub(crate) use custom::{Invocation, Shader};
 pub(crate) use frame::Frame;
 pub(crate) use layout::{Layout, Walk};
 pub(crate) use trace::{
-    Axis, Edge, Extent, Geometry, Link, Node, NodeId, Op, Sizes, Trace, Writing,
+    Axis, Edge, Extent, Geometry, Link, Node, NodeId, Op, Sizes, Sliding, Trace, Words, Writing,
 };

@@ -12,14 +12,18 @@ use super::{Frame, Invocation, Walk};
 /// A position in [`Trace::nodes`].
 pub(crate) type NodeId = u32;
 
+/// A node's operands' offsets, or a constant's bits. After four offsets, attention has its scale,
+/// the position of its first query, and its number of keys.
+pub(crate) type Words = [u32; 7];
+
 /// What a scope asks the device to run.
 #[derive(Clone, Default)]
 pub(crate) struct Trace {
     /// The structure: every node after its operands.
     pub(crate) nodes: Vec<Node>,
     pub(crate) geometry: Geometry,
-    /// For each node, its operands' offsets, or a constant's bits.
-    pub(crate) words: Vec<[u32; 3]>,
+    /// One set for each node.
+    pub(crate) words: Vec<Words>,
     /// One for each [`Op::Custom`], whose first word is its position here.
     pub(crate) invocations: Vec<Invocation>,
 }
@@ -50,9 +54,14 @@ pub(crate) enum Op {
     /// Operands: a table at index 0 of the gathered axis, and indices of the same shape.
     Gather,
     /// Nodes with the same `frame` number reduce the same shape. A `split` one takes two dispatches.
-    Reduce { op: ReduceOp, frame: u32, split: bool },
-    /// A batched matrix product.
-    Matmul,
+    Reduce { op: ReduceOp, frame: u32, split: bool, one_row: bool },
+    /// A batched matrix product. With `bits`, the right matrix is codes of that size, and a third
+    /// operand has their scales. With `vector`, the left one is a whole, short vector.
+    Matmul { bits: Option<u8>, vector: bool },
+    /// A direct convolution. Operands: the images and the weight.
+    Conv,
+    /// Operands: queries, keys, values, and perhaps a mask. Gives `[…, queries, heads, size]`.
+    Attention,
     /// Memory with no contents yet, for a `Write`.
     Empty,
     /// Its operand's memory, or failing that new memory, for one `Write`.
@@ -66,6 +75,21 @@ pub(crate) enum Op {
     Custom { shader: u64 },
     /// Operands: an `Empty` or a `Claim`, and the `Custom` that writes it. Gives what it then holds.
     Written,
+}
+
+impl Op {
+    /// Whether its kernel takes its operands from memory, and runs elementwise work on its results.
+    pub(crate) fn has_epilogue(self) -> bool {
+        matches!(self, Self::Matmul { .. } | Self::Conv | Self::Attention)
+    }
+}
+
+/// How a convolution's window moves, along the height and the width.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Sliding {
+    pub(crate) stride: [u16; 2],
+    pub(crate) padding: [u16; 2],
+    pub(crate) dilation: [u16; 2],
 }
 
 /// How a write places its values.
@@ -116,9 +140,12 @@ pub(crate) struct Extent {
     /// The elements of its result.
     pub(crate) numel: u32,
     pub(crate) sizes: Sizes,
-    /// The position of each operand's walk. A product has three for each: all its batch axes come
-    /// first, then its rows or columns, then its `k` axes.
-    pub(crate) walks: [Option<u32>; 6],
+    /// The position of its first walk.
+    pub(crate) first_walk: u32,
+    /// A bit for each operand that has a walk. A product has three for each: all its batch axes come
+    /// first, then its rows or columns, then its `k` axes. Attention has its batch axes in bits 0 to
+    /// 3, and its last two in bits 4 to 7.
+    pub(crate) walked: u8,
 }
 
 /// The sizes that only some primitives have.
@@ -128,6 +155,8 @@ pub(crate) enum Sizes {
     Gather(Axis),
     Reduce(Frame),
     Matmul(MatmulParams),
+    Conv(Sliding),
+    Attention { heads: u32 },
     Write { count: u32, axis: Axis },
     Custom { grid: [u32; 3] },
 }
@@ -138,7 +167,15 @@ impl Geometry {
     }
 
     pub(crate) fn walk(&self, node: NodeId, operand: usize) -> Option<&Walk> {
-        self.extent(node).walks[operand].map(|at| &self.walks[at as usize])
+        let Extent { first_walk, walked, .. } = *self.extent(node);
+        let before = (walked & !(u8::MAX << operand)).count_ones();
+        (walked >> operand & 1 != 0).then(|| &self.walks[(first_walk + before) as usize])
+    }
+
+    /// All the walks of a node.
+    pub(crate) fn walks_of(&self, node: NodeId) -> &[Walk] {
+        let Extent { first_walk, walked, .. } = *self.extent(node);
+        &self.walks[first_walk as usize..][..walked.count_ones() as usize]
     }
 
     /// The elements that the node computes.
@@ -151,8 +188,7 @@ impl Geometry {
 
     /// Whether a node has the same sizes in `other`, which has the same structure.
     pub(crate) fn agrees_on(&self, other: &Self, node: NodeId) -> bool {
-        self.extent(node) == other.extent(node)
-            && (0..6).all(|operand| self.walk(node, operand) == other.walk(node, operand))
+        self.extent(node) == other.extent(node) && self.walks_of(node) == other.walks_of(node)
     }
 }
 
@@ -164,6 +200,22 @@ impl Trace {
     /// The exact size of a node's result.
     pub(crate) fn bytes(&self, id: NodeId) -> u64 {
         u64::from(self.geometry.extent(id).numel) * self.node(id).dtype.size() as u64
+    }
+
+    /// A node's arithmetic: two for each multiply-add, and one for each element of any other op.
+    pub(crate) fn flops(&self, id: NodeId) -> u64 {
+        let count = u64::from(self.geometry.count(id));
+        match self.geometry.extent(id).sizes {
+            Sizes::Matmul(sizes) => 2 * count * u64::from(sizes.k),
+            Sizes::Conv(_) => {
+                let taps = self.geometry.walks_of(id)[1].axes().skip(1);
+                2 * count * taps.map(|(size, _)| u64::from(size)).product::<u64>()
+            }
+            Sizes::Attention { .. } => 4 * count * u64::from(self.words[id as usize][6]),
+            Sizes::Reduce(frame) => u64::from(frame.rows()) * u64::from(frame.cols),
+            Sizes::None if self.node(id).op != Op::Written => count,
+            Sizes::None | Sizes::Gather(_) | Sizes::Write { .. } | Sizes::Custom { .. } => 0,
+        }
     }
 
     pub(crate) fn invocation(&self, custom: NodeId) -> &Invocation {

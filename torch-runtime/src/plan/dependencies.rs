@@ -71,8 +71,8 @@ impl Dependencies {
         match nodes[id as usize].op {
             Op::Input { .. } | Op::Const | Op::Iota | Op::Empty | Op::Written => false,
             Op::Claim { .. } => self.claims[id as usize] == Some(Claimed::Copy),
-            Op::Map(_) | Op::Gather | Op::Reduce { .. } | Op::Matmul | Op::Write(_) => true,
-            Op::Custom { .. } => true,
+            Op::Map(_) | Op::Gather | Op::Reduce { .. } | Op::Write(_) => true,
+            Op::Matmul { .. } | Op::Conv | Op::Attention | Op::Custom { .. } => true,
         }
     }
 
@@ -139,7 +139,8 @@ impl Dependencies {
 }
 
 fn bond(producer: Op, user: Op, position: usize, link: Link) -> Bond {
-    let in_register = matches!(producer, Op::Map(_) | Op::Gather | Op::Reduce { .. } | Op::Matmul);
+    let in_register =
+        matches!(producer, Op::Map(_) | Op::Gather | Op::Reduce { .. }) || producer.has_epilogue();
     let takes_register = match user {
         Op::Map(_) | Op::Reduce { .. } => true,
         Op::Gather | Op::Write(_) => position > 0,

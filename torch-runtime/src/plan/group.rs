@@ -7,6 +7,7 @@ use crate::graph::{Link, Node, NodeId, Op};
 
 /// Bounds on one kernel. They keep compile times short and arguments within `MAX_ARG_BYTES`.
 const MAX_NODES: usize = 64;
+const MAX_NODES_OF_PARTS: usize = 128;
 const MAX_STRIDED: usize = 32;
 
 /// The nodes of one kernel.
@@ -17,7 +18,10 @@ pub(crate) struct Group {
     /// The level of each node.
     pub(super) levels: Vec<Level>,
     /// The user's kernel, the matrix product or the first reduction, or else the last node.
+    /// With several parts, that of the first.
     pub(crate) anchor: NodeId,
+    /// Empty, unless it is several groups that each keep a program of their own.
+    parts: Vec<Group>,
 }
 
 impl Group {
@@ -27,6 +31,7 @@ impl Group {
             nodes: vec![id],
             levels: vec![if reduces { Level::Row } else { Level::Element }],
             anchor: id,
+            parts: Vec::new(),
         }
     }
 
@@ -50,9 +55,32 @@ impl Group {
         let mut members = [&self.nodes[..], &other.nodes[..]].concat();
         members.sort_unstable();
         let anchor = anchor(&members, nodes)?;
-        let group =
-            Self { levels: levels(&members, anchor, nodes, graph)?, nodes: members, anchor };
+        let levels = levels(&members, anchor, nodes, graph)?;
+        let group = Self { levels, nodes: members, anchor, parts: Vec::new() };
         group.fits(nodes, graph, max_bindings).then_some(group)
+    }
+
+    /// Both groups as parts of one kernel, if that is within the bounds.
+    pub(super) fn beside(
+        &self,
+        other: &Self,
+        nodes: &[Node],
+        graph: &Dependencies,
+        max_bindings: u32,
+    ) -> Option<Self> {
+        let mut members: Vec<_> = self.members().chain(other.members()).collect();
+        members.sort_unstable_by_key(|&(id, _)| id);
+        let (members, levels): (Vec<_>, _) = members.into_iter().unzip();
+        let parts = [self.parts(), other.parts()].concat();
+        let group = Self { nodes: members, levels, anchor: self.anchor, parts };
+        (group.nodes.len() <= MAX_NODES_OF_PARTS && group.fits(nodes, graph, max_bindings))
+            .then_some(group)
+    }
+
+    /// One for each of the kernel's programs: a product and then the producer of its vector, or
+    /// independent elementwise groups, or else this one.
+    pub(super) fn parts(&self) -> &[Self] {
+        if self.parts.is_empty() { std::slice::from_ref(self) } else { &self.parts }
     }
 
     pub(super) fn contains(&self, id: NodeId) -> bool {
@@ -92,8 +120,10 @@ impl Group {
 /// One product, one split reduction, or any number of whole reductions of one frame.
 fn anchor(members: &[NodeId], nodes: &[Node]) -> Option<NodeId> {
     let op = |id: NodeId| nodes[id as usize].op;
-    let mut heavy =
-        members.iter().copied().filter(|&id| matches!(op(id), Op::Matmul | Op::Reduce { .. }));
+    let mut heavy = members
+        .iter()
+        .copied()
+        .filter(|&id| op(id).has_epilogue() || matches!(op(id), Op::Reduce { .. }));
     let Some(first) = heavy.next() else { return members.last().copied() };
     let agrees = |other| match (op(first), op(other)) {
         (Op::Reduce { frame: a, split: false, .. }, Op::Reduce { frame: b, .. }) => a == b,
@@ -114,7 +144,8 @@ fn levels(
         Op::Reduce { frame, .. } => Some(frame),
         _ => None,
     };
-    let spreads = !matches!(nodes[anchor as usize].op, Op::Matmul | Op::Reduce { split: true, .. });
+    let op = nodes[anchor as usize].op;
+    let spreads = !op.has_epilogue() && !matches!(op, Op::Reduce { split: true, .. });
     let mut known: Vec<_> =
         (0..members.len()).filter(|&at| reduces(at)).map(|at| (at, Level::Row)).collect();
     let mut equal = Vec::new();

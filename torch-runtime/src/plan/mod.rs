@@ -4,6 +4,8 @@
 //! remade from its predecessor when they change.
 
 mod arena;
+mod choices;
+mod combine;
 mod dependencies;
 mod fuse;
 mod group;
@@ -11,12 +13,15 @@ mod lower;
 mod schedule;
 mod sized;
 
+use torch_shaders::{DType, MatmulParams, THREADS};
+
+pub(crate) use choices::{Choices, Trial};
 pub(crate) use lower::{Code, Place};
 pub(crate) use schedule::{Home, Schedule};
 pub(crate) use sized::Plan;
 
 /// What the planner knows of a device.
-#[derive(Clone, Debug)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Target {
     /// The storage bindings that one kernel may have.
     pub(crate) max_bindings: u32,
@@ -27,8 +32,31 @@ pub(crate) struct Target {
     pub(crate) workgroup_bytes: u32,
     pub(crate) immediate_bytes: u32,
     pub(crate) subgroups: bool,
+    pub(crate) f16: bool,
+    /// Whether subgroups have 32 threads, and can multiply matrices of halves.
+    pub(crate) cooperative: bool,
     /// Off, every op is a kernel of its own. Tests compare the two.
     pub(crate) fusion: bool,
+}
+
+impl Target {
+    /// The storage bindings that a tensor takes.
+    pub(crate) fn pages(&self, numel: usize, dtype: DType) -> u64 {
+        (numel as u64).saturating_mul(dtype.size() as u64).div_ceil(self.page_bytes.into()).max(1)
+    }
+
+    /// Whether each workgroup of a product can afford to compute the left operand for itself.
+    pub(crate) fn has_room_for_vector(
+        &self,
+        MatmulParams { batch, m, n, k }: MatmulParams,
+    ) -> bool {
+        /// The workgroup memory for combining sums, the product's own and the vector's.
+        const EXCHANGE_BYTES: u32 = 8192;
+        (batch, m, k % 4) == (1, 1, 0)
+            && n <= 8192
+            && k <= 4096
+            && 4 * k.next_multiple_of(4 * THREADS) + EXCHANGE_BYTES <= self.workgroup_bytes
+    }
 }
 
 /// Every tensor starts at a multiple of this: the largest binding alignment that WebGPU allows.

@@ -3,6 +3,7 @@
 use torch_shaders::Level;
 
 use super::Target;
+use super::combine::combine;
 use super::dependencies::{Claimed, Dependencies};
 use super::fuse::fuse;
 use super::group::Group;
@@ -45,7 +46,10 @@ pub(crate) enum Home {
 impl Schedule {
     pub(crate) fn new(nodes: &[Node], target: &Target) -> Self {
         let graph = Dependencies::of(nodes);
-        let groups = fuse(nodes, &graph, target);
+        let mut groups = fuse(nodes, &graph, target);
+        if target.fusion {
+            groups = combine(groups, nodes, &graph, target.max_bindings);
+        }
         let mut schedule = Self { groups, slots: Vec::new(), slot_of: vec![None; nodes.len()] };
         schedule.assign_slots(nodes, &graph);
         schedule.find_live_ranges(nodes);
@@ -103,8 +107,13 @@ impl Schedule {
         for (step, group) in (0..).zip(&self.groups) {
             let slot_of =
                 |moved: &[SlotId], id: NodeId| Some(moved[self.slot_of[id as usize]? as usize]);
+            let members = || {
+                let parts = group.parts().iter().enumerate();
+                parts.flat_map(|(at, part)| part.members().map(move |(id, level)| (at, id, level)))
+            };
+            // Each slot that is read, with the part that reads it if that does so in step with its stores.
             let mut reads = Vec::new();
-            for (id, level) in group.members() {
+            for (at, id, level) in members() {
                 let node = &nodes[id as usize];
                 let elementwise = match node.op {
                     Op::Map(_) => level == Level::Element,
@@ -112,11 +121,12 @@ impl Schedule {
                 };
                 let loaded = node.operands.iter().filter(|edge| !group.contains(edge.node));
                 reads.extend(loaded.filter_map(|edge| {
-                    Some((slot_of(&moved, edge.node)?, elementwise && edge.link == Link::Same))
+                    let in_step = elementwise && edge.link == Link::Same;
+                    Some((slot_of(&moved, edge.node)?, in_step.then_some(at)))
                 }));
             }
             let mut taken = Vec::new();
-            for (id, level) in group.members() {
+            for (at, id, level) in members() {
                 let Some(new) = slot_of(&moved, id) else { continue };
                 let slot = self.slots[new as usize];
                 if level == Level::Row || slot.home != Home::Arena || slot.node != id {
@@ -128,7 +138,7 @@ impl Schedule {
                         && last == step
                         && nodes[node as usize].dtype == nodes[id as usize].dtype
                         && !taken.contains(old)
-                        && !reads.contains(&(*old, false))
+                        && reads.iter().all(|&(read, part)| read != *old || part == Some(at))
                 });
                 if let Some(old) = dying {
                     taken.push(old);

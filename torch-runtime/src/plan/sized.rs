@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::arena::{ArenaLayout, Lease, Spot};
 use super::lower::{Place, Step, lower};
-use super::{ALIGNMENT, Home, Schedule, Target, size_class};
+use super::{ALIGNMENT, Choices, Home, Schedule, Target, size_class};
 use crate::error::{Error, Result};
 use crate::graph::{Geometry, Trace};
 
@@ -30,6 +30,7 @@ impl Plan {
         schedule: Arc<Schedule>,
         trace: &Trace,
         target: &Target,
+        choices: &Choices,
         previous: Option<&Self>,
     ) -> Result<Self> {
         let largest = schedule.slots.iter().map(|slot| trace.bytes(slot.node)).max().unwrap_or(0);
@@ -44,7 +45,7 @@ impl Plan {
             };
             steps.push(match previous.filter(unchanged) {
                 Some(old) => old.steps[at].clone(),
-                None => Arc::new(lower(group, &schedule, trace, target)?),
+                None => Arc::new(lower(group, &schedule, trace, target, choices)?),
             });
         }
 

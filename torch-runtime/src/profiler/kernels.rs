@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::KernelEvent;
 use super::span::SpanNode;
-use crate::graph::{NodeId, Op, Sizes, Trace};
+use crate::graph::{NodeId, Trace};
 use crate::plan::{Place, Plan};
 use crate::scope::Site;
 
@@ -66,13 +66,7 @@ pub(crate) fn describe<'a>(
                 Place::Slot(slot) => trace.bytes(plan.schedule.slots[*slot as usize].node),
                 Place::Scratch => step.scratch_bytes,
             });
-        let flops = group.nodes.iter().map(|&id| match trace.geometry.extent(id).sizes {
-            Sizes::Matmul(sizes) => 2 * u64::from(trace.geometry.count(id)) * u64::from(sizes.k),
-            Sizes::Reduce(frame) => u64::from(frame.rows()) * u64::from(frame.cols),
-            _ if matches!(trace.node(id).op, Op::Written) => 0,
-            Sizes::None => trace.geometry.count(id).into(),
-            Sizes::Gather(_) | Sizes::Write { .. } | Sizes::Custom { .. } => 0,
-        });
+        let flops = group.nodes.iter().map(|&id| trace.flops(id));
         let anchor = site(group.anchor);
         let event = KernelEvent {
             name: ops.join("+") + if anchor.backward { " (backward)" } else { "" },

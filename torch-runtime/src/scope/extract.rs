@@ -10,9 +10,10 @@ use torch_shaders::MatmulParams;
 use super::ScopeId;
 use super::recording::{Prim, Recorded, View};
 use crate::graph::{
-    Edge, Extent, Frame, Layout, Link, Node, NodeId, Op, Sizes, Trace, Walk, Writing,
+    Edge, Extent, Frame, Layout, Link, Node, NodeId, Op, Sizes, Trace, Walk, Words, Writing,
 };
 use crate::memory::Block;
+use crate::plan::Target;
 
 /// A trace, with what ties it to its recording.
 #[derive(Default)]
@@ -45,7 +46,7 @@ pub(super) struct Recordings<'a> {
     pub(super) views: &'a [View],
     /// Below this node, finished scopes hold no memory.
     pub(super) swept: usize,
-    pub(super) page_bytes: u32,
+    pub(super) target: &'a Target,
     pub(super) is_open: &'a dyn Fn(ScopeId) -> bool,
 }
 
@@ -128,7 +129,8 @@ impl Extraction {
         }
 
         let operand = |position: usize| &from.views[node.operands[position] as usize].layout;
-        let (mut words, mut walks) = ([0; 3], [None; 6]);
+        let mut words = Words::default();
+        let (first_walk, mut walked) = (self.trace.geometry.walks.len() as u32, 0);
         let (op, sizes) = match node.prim {
             _ if node.stored.is_some() => (Op::Input { donated: false }, Sizes::None),
             Prim::Input => unreachable!("an input is stored for as long as it can be reached"),
@@ -140,14 +142,38 @@ impl Extraction {
             Prim::Map(op) => (Op::Map(op), Sizes::None),
             Prim::Gather(_, axis) => (Op::Gather, Sizes::Gather(axis)),
             Prim::Reduce(op, frame) => (
-                Op::Reduce { op, frame: self.number(frame), split: frame.parts() > 1 },
+                Op::Reduce {
+                    op,
+                    frame: self.number(frame),
+                    split: frame.parts() > 1,
+                    one_row: frame.rows() == 1,
+                },
                 Sizes::Reduce(frame),
             ),
-            Prim::Matmul(ranks) => {
+            Prim::Matmul { ranks, bits } => {
                 let axes = matrix_axes(operand(0), operand(1), ranks);
-                walks = axes.each_ref().map(|axes| self.add(axes.walk()));
+                (0..6).for_each(|at| walked |= self.add(at, axes[at].walk()));
                 let [batch, _, m, n, k, _] = axes.each_ref().map(|axes| axes.shape.numel() as u32);
-                (Op::Matmul, Sizes::Matmul(MatmulParams { batch, m, n, k }))
+                let sizes = MatmulParams { batch, m, n, k };
+                let left = &from.nodes[from.views[node.operands[0] as usize].node as usize];
+                let vector =
+                    from.target.has_room_for_vector(sizes) && operand(0).covers(left.numel);
+                (Op::Matmul { bits, vector }, Sizes::Matmul(sizes))
+            }
+            Prim::Conv(sliding) => {
+                (0..2).for_each(|at| walked |= self.add(at, operand(at).unmerged()));
+                (Op::Conv, Sizes::Conv(sliding))
+            }
+            Prim::Attention { scale, position } => {
+                let count = node.operands.len();
+                (0..count).for_each(|at| walked |= self.add(at, head_axes(operand(at)).walk()));
+                (0..count).for_each(|at| {
+                    walked |= self.add(4 + at, row_axes(operand(at), at).unmerged())
+                });
+                let heads = operand(0).shape.iter().rev().nth(2).map_or(1, |&heads| heads as u32);
+                let keys = operand(1).shape[operand(1).shape.len() - 2] as u32;
+                words[4..].copy_from_slice(&[scale, position, keys]);
+                (Op::Attention, Sizes::Attention { heads })
             }
             Prim::Empty => (Op::Empty, Sizes::None),
             Prim::Claim { keep } => (Op::Claim { keep }, Sizes::None),
@@ -180,7 +206,7 @@ impl Extraction {
                 continue;
             }
             let walk = match op {
-                Op::Matmul => None,
+                _ if op.has_epilogue() => None,
                 Op::Gather | Op::Write(Writing::Scatter | Writing::ScatterAdd) if position == 0 => {
                     Some(layout.walk())
                 }
@@ -188,7 +214,7 @@ impl Extraction {
                 _ => Some(layout.walk()),
             };
             let link = match (&walk, self.frame_of[id as usize]) {
-                _ if op == Op::Matmul => Link::Strided,
+                _ if op.has_epilogue() => Link::Strided,
                 (None, rows) => {
                     frame = frame.or(rows.filter(|_| matches!(op, Op::Map(_))));
                     Link::Same
@@ -201,25 +227,25 @@ impl Extraction {
                 (Some(_), _) => Link::Strided,
             };
             if let Some(walk) = walk {
-                walks[position] = self.add(walk);
+                walked |= self.add(position, walk);
             }
             words[position] = layout.offset;
             operands.push(Edge { node: id, link });
         }
 
-        let bytes = u64::from(node.numel) * node.dtype.size() as u64;
-        let pages = bytes.div_ceil(from.page_bytes.into()).clamp(1, u8::MAX.into()) as u8;
+        let pages = from.target.pages(node.numel as usize, node.dtype).min(u8::MAX.into()) as u8;
         let output = self.marks[at as usize].output;
         self.trace.nodes.push(Node { op, dtype: node.dtype, pages, output, operands });
-        self.trace.geometry.extents.push(Extent { numel: node.numel, sizes, walks });
+        self.trace.geometry.extents.push(Extent { numel: node.numel, sizes, first_walk, walked });
         self.trace.words.push(words);
         self.recorded.push(at);
         self.frame_of.push(frame);
     }
 
-    fn add(&mut self, walk: Walk) -> Option<u32> {
+    /// Adds the next walk of a node, and gives the bit of its position.
+    fn add(&mut self, position: usize, walk: Walk) -> u8 {
         self.trace.geometry.walks.push(walk);
-        Some(self.trace.geometry.walks.len() as u32 - 1)
+        1 << position
     }
 
     fn number(&mut self, frame: Frame) -> u32 {
@@ -265,4 +291,18 @@ fn matrix_axes(a: &Layout, b: &Layout, ranks: [u8; 4]) -> [Layout; 6] {
         a.only(batch + rows..batch + rows + a_k),
         b.only(batch..batch + b_k),
     ]
+}
+
+/// All but the last two axes of one of attention's operands.
+fn head_axes(layout: &Layout) -> Layout {
+    layout.only(0..layout.shape.len() - 2)
+}
+
+/// The last two. Only the queries keep their sizes, so that a growing cache changes no geometry.
+fn row_axes(layout: &Layout, position: usize) -> Layout {
+    let mut rows = layout.only(layout.shape.len() - 2..layout.shape.len());
+    if position > 0 {
+        rows.shape.fill(0);
+    }
+    rows
 }

@@ -62,13 +62,8 @@ impl Recording {
         let roots = roots.filter(|&at| {
             nodes[at as usize].stored.is_none() && !nodes[at as usize].prim.is_virtual()
         });
-        let from = Recordings {
-            nodes,
-            views,
-            swept: self.swept,
-            page_bytes: executor.target.page_bytes,
-            is_open,
-        };
+        let from =
+            Recordings { nodes, views, swept: self.swept, target: &executor.target, is_open };
         executor.settle();
         extraction.extract(from, roots);
         let trace = &extraction.trace;

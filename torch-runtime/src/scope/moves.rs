@@ -64,6 +64,13 @@ impl Stack {
         if is_virtual { self.copy(of) } else { of }
     }
 
+    /// The storage bindings that a kernel needs for a view's node.
+    pub(crate) fn pages(&self, handle: Handle) -> u64 {
+        let recording = &self.recordings[self.position(handle.scope)];
+        let node = recording.node(recording.view(handle.view).node);
+        recording.device.executor().target.pages(node.numel as usize, node.dtype)
+    }
+
     pub(crate) fn is_whole(&self, handle: Handle) -> bool {
         self.recordings[self.position(handle.scope)].is_whole(handle.view)
     }

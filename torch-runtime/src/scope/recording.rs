@@ -15,7 +15,7 @@ use super::value::{Ticket, Value};
 use super::{ScopeId, ScopeInfo};
 use crate::device::Device;
 use crate::error::Error;
-use crate::graph::{Axis, Frame, Invocation, Layout, Writing};
+use crate::graph::{Axis, Frame, Invocation, Layout, Sliding, Writing};
 use crate::memory::Block;
 use crate::shape::Shape;
 
@@ -32,9 +32,19 @@ pub(crate) enum Prim {
     /// With the axis's position in the table.
     Gather(u8, Axis),
     Reduce(ReduceOp, Frame),
-    /// How many trailing axes are the rows and `k` of the left operand, and `k` and the columns of
-    /// the right. Those before them are the batch.
-    Matmul([u8; 4]),
+    Matmul {
+        /// How many trailing axes are the rows and `k` of the left operand, and `k` and the columns
+        /// of the right. Those before them are the batch.
+        ranks: [u8; 4],
+        /// If the right operand is codes, their size. Its view then counts in codes.
+        bits: Option<u8>,
+    },
+    Conv(Sliding),
+    /// With the bits of the scale, and the position of the first query.
+    Attention {
+        scale: u32,
+        position: u32,
+    },
     Empty,
     Claim {
         keep: bool,
@@ -46,9 +56,13 @@ pub(crate) enum Prim {
 }
 
 impl Prim {
-    pub(crate) const PLAIN_MATMUL: Self = Self::Matmul([1; 4]);
+    pub(crate) const PLAIN_MATMUL: Self = Self::matmul([1; 4]);
     pub(crate) const WRITE_REGION: Self =
         Self::Write(Writing::Region, 0, Axis { size: 0, stride: 0 });
+
+    pub(crate) const fn matmul(ranks: [u8; 4]) -> Self {
+        Self::Matmul { ranks, bits: None }
+    }
 
     /// Whether kernels compute it where it is used, so that it never has memory.
     pub(super) fn is_virtual(self) -> bool {

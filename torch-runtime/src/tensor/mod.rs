@@ -27,7 +27,10 @@ pub use escape::Escape;
 pub use job::{Job, job};
 pub use kernel::{Dispatch, Kernel, Uniform};
 pub use operand::{Number, Operand};
-pub use ops::{Attention, Conv, Index, Indices, Joinable, Pair, Reduction, Window, cat, stack};
+pub use ops::{
+    Attention, Conv, Index, Indices, Joinable, Pair, Quantization, Quantized, Reduction, Window,
+    cat, stack,
+};
 pub use owned::Tensor;
 pub use param::Param;
 pub use read::Read;

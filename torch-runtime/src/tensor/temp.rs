@@ -9,6 +9,7 @@ use super::operand::{Arg, Operand};
 use super::{Tensor, misuse};
 use crate::device::Device;
 use crate::graph::Layout;
+use crate::plan::Target;
 use crate::scope::{Call, Handle, Prim, ScopeId, View, ViewId, with_stack};
 use crate::shape::Shape;
 
@@ -76,6 +77,11 @@ impl<'s> Temp<'s> {
         with_stack(|stack| stack.is_whole(self.handle))
     }
 
+    /// The storage bindings that a kernel needs to read it.
+    pub(super) fn pages(self) -> u64 {
+        with_stack(|stack| stack.pages(self.handle))
+    }
+
     /// The same values in a node that has memory, for ops that read their operands from there.
     pub(super) fn in_memory(self) -> Self {
         Self::new(with_stack(|stack| stack.in_memory(self.handle)))
@@ -90,6 +96,11 @@ impl<'s> Scope<'s> {
     /// The device that it runs on.
     pub fn device(self) -> Device {
         with_stack(|stack| stack.device(self.id).clone())
+    }
+
+    /// What its device can do.
+    pub(super) fn target(self) -> Target {
+        with_stack(|stack| stack.device(self.id).executor().target)
     }
 
     /// Brings a tensor into the scope, as `lift!` does. A number becomes a 0-dimensional value.

@@ -3,41 +3,72 @@
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 use torch_shaders::{
-    Access, ArgSpace, Binding, Body, DType, Destination, Expr, Indexed, Kernel, Level, Program,
-    Run, Store, Value, ValueId, Width,
+    Access, ArgSpace, Binding, Body, DType, Destination, Expr, Features, Indexed, Kernel, Level,
+    Program, Run, Space, Store, Value, ValueId, Width,
 };
 
 use super::{Context, Launch, Patch, Place};
 use crate::error::{Error, Result};
-use crate::graph::{Axis, Link, NodeId, Op, Sizes, Walk, Writing};
+use crate::graph::{Axis, Link, NodeId, Op, Sizes, Writing};
+use crate::plan::group::Group;
 
 pub(super) struct Builder<'a> {
     cx: Context<'a>,
-    program: Program,
-    bindings: Vec<Binding>,
-    places: SmallVec<[Place; 8]>,
+    /// The nodes of the last program, which is the one being built.
+    part: &'a Group,
+    programs: Vec<Program>,
+    /// Each with its memory, unless that is the workgroup's.
+    bindings: Vec<(Binding, Option<Place>)>,
+    /// The node that lies in workgroup memory, and its binding.
+    in_workgroup: Option<(NodeId, u8)>,
     args: Vec<u32>,
     patches: Vec<Patch>,
-    /// The members so far, and the operands loaded at their own index.
+    /// The program's members so far, and the operands that it has loaded at their own index.
     values: FxHashMap<(NodeId, Level), ValueId>,
 }
 
 impl<'a> Builder<'a> {
-    pub(super) fn new(cx: Context<'a>, width: Width) -> Self {
+    pub(super) fn new(cx: Context<'a>) -> Self {
         Self {
             cx,
-            program: Program { width, ..Program::default() },
+            part: cx.group,
+            programs: Vec::new(),
             bindings: Vec::new(),
-            places: SmallVec::new(),
+            in_workgroup: None,
             args: Vec::new(),
             patches: Vec::new(),
             values: FxHashMap::default(),
         }
     }
 
-    /// Adds every member of the group.
-    pub(super) fn add_all(&mut self) {
-        self.cx.group.members().for_each(|(id, level)| self.add(id, level));
+    /// Starts a program for some or all of the members of `part`.
+    pub(super) fn start_program(&mut self, part: &'a Group, width: Width) {
+        self.programs.push(Program { width, ..Program::default() });
+        self.part = part;
+        self.values.clear();
+    }
+
+    /// Adds a program with every member of `part`.
+    pub(super) fn add_program(&mut self, part: &'a Group, width: Width) {
+        self.start_program(part, width);
+        part.members().for_each(|(id, level)| self.add(id, level));
+    }
+
+    fn program(&mut self) -> &mut Program {
+        self.programs.last_mut().expect("a program was started")
+    }
+
+    /// The number of values in all programs.
+    pub(super) fn len(&self) -> u32 {
+        self.programs.iter().map(|program| program.values.len() as u32).sum()
+    }
+
+    /// Has the program that computes `id` store it in this many quads of workgroup memory.
+    pub(super) fn keep_in_workgroup(&mut self, id: NodeId, quads: u32) {
+        let binding =
+            Binding { dtype: self.cx.trace.node(id).dtype, space: Space::Workgroup(quads) };
+        self.in_workgroup = Some((id, self.bindings.len() as u8));
+        self.bindings.push((binding, None));
     }
 
     pub(super) fn add(&mut self, id: NodeId, level: Level) {
@@ -48,7 +79,7 @@ impl<'a> Builder<'a> {
                 (0..node.operands.len()).map(|at| self.operand(id, at, level)).collect(),
             ),
             (Op::Reduce { op, .. }, _) => Expr::Reduce(op, self.operand(id, 0, Level::Element)),
-            (Op::Matmul, _) => Expr::Product,
+            (op, _) if op.has_epilogue() => Expr::Product,
             (Op::Gather, Sizes::Gather(axis)) => {
                 Expr::Gather(self.bind_node(node.operands[0].node), self.indexed(id, axis, level))
             }
@@ -63,7 +94,7 @@ impl<'a> Builder<'a> {
                     Writing::ScatterAdd => Destination::ScatterAdd(self.indexed(id, axis, level)),
                 };
                 let (value, binding) = (self.operand(id, 1, level), self.bind_node(id));
-                return self.program.stores.push(Store { binding, to, value, level });
+                return self.program().stores.push(Store { binding, to, value, level });
             }
             (op, _) => unreachable!("{op:?} is no work for a kernel"),
         };
@@ -74,14 +105,15 @@ impl<'a> Builder<'a> {
     /// Makes `value` the result of the member `id`, and stores it if it has a slot.
     pub(super) fn define(&mut self, id: NodeId, value: ValueId, level: Level) {
         self.values.insert((id, level), value);
-        if self.cx.schedule.slot_of[id as usize].is_some() {
+        let is_kept = self.in_workgroup.is_some_and(|(kept, _)| kept == id);
+        if is_kept || self.cx.schedule.slot_of[id as usize].is_some() {
             let binding = self.bind_node(id);
             self.store(binding, value, level);
         }
     }
 
     pub(super) fn store(&mut self, binding: u8, value: ValueId, level: Level) {
-        self.program.stores.push(Store {
+        self.program().stores.push(Store {
             binding,
             to: Destination::Own(Access::Flat),
             value,
@@ -90,8 +122,8 @@ impl<'a> Builder<'a> {
     }
 
     pub(super) fn push(&mut self, expr: Expr, dtype: DType, level: Level) -> ValueId {
-        self.program.values.push(Value { expr, dtype, level });
-        self.program.values.len() as ValueId - 1
+        self.program().values.push(Value { expr, dtype, level });
+        self.program().values.len() as ValueId - 1
     }
 
     /// The operand at `position` of the member `user`, as seen at `level`.
@@ -100,7 +132,7 @@ impl<'a> Builder<'a> {
         let source = self.cx.trace.node(edge.node);
         let known = match edge.link {
             Link::Same => self.values.get(&(edge.node, level)),
-            Link::Spread(_) if self.cx.group.contains(edge.node) => {
+            Link::Spread(_) if self.part.contains(edge.node) => {
                 self.values.get(&(edge.node, Level::Row))
             }
             _ => None,
@@ -124,68 +156,82 @@ impl<'a> Builder<'a> {
     fn indexed(&mut self, user: NodeId, axis: Axis, level: Level) -> Indexed {
         let base = self.access(user, 0, level);
         let index = self.operand(user, self.cx.trace.node(user).operands.len() - 1, level);
-        let args = self.args.len() as u16;
-        self.args.extend([axis.size, axis.stride]);
-        Indexed { base, index, args }
+        Indexed { base, index, args: self.push_args(&[axis.size, axis.stride]) }
     }
 
-    /// The addresses of the operand at `position` of `user`.
-    pub(super) fn access(&mut self, user: NodeId, position: usize, level: Level) -> Access {
+    /// The addresses of the operand at `position` of `user`, for the program's own loads and stores.
+    fn access(&mut self, user: NodeId, position: usize, level: Level) -> Access {
+        let wide = self.program().width == Width::Quad && level == Level::Element;
+        let mut access = self.addresses(user, position);
+        if let (true, Access::Strided { run, .. }, Some(walk)) =
+            (wide, &mut access, self.cx.trace.geometry.walk(user, position))
+        {
+            *run = walk.run();
+        }
+        access
+    }
+
+    /// The addresses of the walk at `position` of `user`, one at a time.
+    pub(super) fn addresses(&mut self, user: NodeId, position: usize) -> Access {
         let Some(walk) = self.cx.trace.geometry.walk(user, position) else { return Access::Flat };
-        let args = self.args.len() as u16;
-        match position < self.cx.trace.node(user).operands.len() {
-            true => drop(self.patched_arg(user, position)),
+        let args = match position < self.cx.trace.node(user).operands.len() {
+            true => self.patched_arg(user, position),
             // The inner axes of a matrix have no offset of their own.
-            false => self.args.push(0),
-        }
+            false => self.push_args(&[0]),
+        };
         self.args.extend(walk.axes().flat_map(|(size, stride)| [size, stride]).skip(1));
-        let wide = self.program.width == Width::Quad && level == Level::Element;
-        Access::Strided {
-            args,
-            rank: walk.axes().len() as u8,
-            run: if wide { run(walk) } else { Run::Scattered },
-        }
+        Access::Strided { args, rank: walk.axes().len() as u8, run: Run::Scattered }
     }
 
-    fn patched_arg(&mut self, node: NodeId, word: usize) -> u16 {
-        let arg = self.args.len() as u16;
-        self.args.push(0);
+    /// Gives the position of the first.
+    pub(super) fn push_args(&mut self, words: &[u32]) -> u16 {
+        self.args.extend_from_slice(words);
+        (self.args.len() - words.len()) as u16
+    }
+
+    /// Adds an argument that each run takes from a node's words.
+    pub(super) fn patched_arg(&mut self, node: NodeId, word: usize) -> u16 {
+        let arg = self.push_args(&[0]);
         self.patches.push(Patch { arg, node, word: word as u8 });
         arg
     }
 
     pub(super) fn bind_node(&mut self, id: NodeId) -> u8 {
+        if let Some((_, binding)) = self.in_workgroup.filter(|&(kept, _)| kept == id) {
+            return binding;
+        }
         let slot =
             self.cx.schedule.slot_of[id as usize].expect("a value from another kernel has a slot");
         let node = self.cx.trace.node(id);
-        self.bind(Place::Slot(slot), Binding { dtype: node.dtype, pages: node.pages })
+        self.bind(Place::Slot(slot), Binding { dtype: node.dtype, space: Space::Pages(node.pages) })
     }
 
     /// Binds each place once: browsers refuse overlapping writable ranges.
     pub(super) fn bind(&mut self, place: Place, binding: Binding) -> u8 {
-        let known = self.places.iter().position(|&known| known == place);
+        let known = self.bindings.iter().position(|&(_, known)| known == Some(place));
         known.unwrap_or_else(|| {
-            self.places.push(place);
-            self.bindings.push(binding);
-            self.places.len() - 1
+            self.bindings.push((binding, Some(place)));
+            self.bindings.len() - 1
         }) as u8
     }
 
     pub(super) fn finish(self, body: Body, params: Vec<u32>, workgroups: u32) -> Result<Launch> {
-        let Self {
-            cx: Context { target, .. }, program, bindings, places, args, mut patches, ..
-        } = self;
+        let Self { cx: Context { target, .. }, programs, bindings, args, mut patches, .. } = self;
         patches.iter_mut().for_each(|patch| patch.arg += params.len() as u16);
         let args = [params, args].concat();
         let immediate = args.len() * 4 <= target.immediate_bytes as usize;
+        let places: SmallVec<_> = bindings.iter().filter_map(|&(_, place)| place).collect();
         let kernel = Kernel {
             body,
-            program,
-            bindings,
+            programs,
+            bindings: bindings.into_iter().map(|(binding, _)| binding).collect(),
             arg_words: args.len() as u16,
             arg_space: if immediate { ArgSpace::Immediate } else { ArgSpace::Uniform },
-            page_bytes: target.page_bytes,
-            subgroups: target.subgroups,
+            features: Features {
+                page_bytes: target.page_bytes,
+                subgroups: target.subgroups,
+                f16: target.f16,
+            },
         };
         if kernel.pages() > target.max_bindings {
             return Err(Error::TooManyBindings {
@@ -194,19 +240,5 @@ impl<'a> Builder<'a> {
             });
         }
         Ok(Launch { kernel: super::Code::Generated(kernel), places, workgroups, args, patches })
-    }
-}
-
-fn run(walk: &Walk) -> Run {
-    let mut axes = walk.axes().rev();
-    match axes.next() {
-        _ if walk.is_uniform() => Run::Repeated,
-        Some((size, 0)) if size % 4 == 0 => Run::Repeated,
-        Some((size, 1))
-            if size % 4 == 0 && walk.aligned && axes.all(|(_, stride)| stride % 4 == 0) =>
-        {
-            Run::Contiguous
-        }
-        _ => Run::Scattered,
     }
 }

@@ -1,25 +1,61 @@
-//! Lowers a group with no reduction and no product.
+//! Lowers a group with no reduction and no product, or several independent ones.
 
-use torch_shaders::{Body, MapParams, THREADS, Width};
+use torch_shaders::{Body, MapPart, Order, Run, Width};
 
 use super::{Builder, Context, LARGE_WORK, Step};
 use crate::error::Result;
 use crate::graph::{Op, Walk};
+use crate::plan::group::Group;
+
+/// From this many elements on, a GPU is full even if each thread takes several items.
+const HUGE_WORK: u32 = 1 << 21;
 
 pub(super) fn lower(cx: Context) -> Result<Step> {
+    let mut builder = Builder::new(cx);
+    let (mut parts, mut workgroups) = (Vec::new(), 0);
+    for group in cx.group.parts() {
+        let count = cx.trace.geometry.count(group.anchor);
+        let (width, order, cols) = arrange(cx, group, count);
+        let words = order.words(count, cols, width);
+        workgroups += words[0];
+        parts.push(MapPart { args: builder.push_args(&words), order });
+        builder.add_program(group, width);
+    }
+    Ok(builder.finish(Body::Map(parts), Vec::new(), workgroups)?.into())
+}
+
+/// How threads take a group's elements, and for tiles the columns of the result.
+fn arrange(cx: Context, group: &Group, count: u32) -> (Width, Order, u32) {
     let geometry = &cx.trace.geometry;
-    let count = geometry.count(cx.group.anchor);
+    let walks = |id| geometry.walks_of(id).iter();
+    let transposed = group.nodes.iter().flat_map(|&id| walks(id)).find_map(transposed_cols);
+    if let Some(cols) = transposed.filter(|_| count >= LARGE_WORK) {
+        return (Width::Scalar, Order::Tiles, cols);
+    }
+
     // A last, partial quad is harmless only where it runs into a whole tensor's padding.
-    let pads = cx.group.nodes.iter().all(|&id| match cx.trace.node(id).op {
+    let pads = group.nodes.iter().all(|&id| match cx.trace.node(id).op {
         Op::Gather => false,
         Op::Write(_) if geometry.walk(id, 0).is_some() => false,
-        _ => (0..3).filter_map(|operand| geometry.walk(id, operand)).all(Walk::is_uniform),
+        _ => walks(id).all(Walk::is_uniform),
     });
-    let quads = pads || (count >= LARGE_WORK && count.is_multiple_of(4));
-    let width = if quads { Width::Quad } else { Width::Scalar };
+    let mut strided = group.nodes.iter().flat_map(|&id| walks(id));
+    let in_runs = count.is_multiple_of(4) && strided.all(|walk| walk.run() != Run::Scattered);
+    let width = if pads || (count >= LARGE_WORK && in_runs) { Width::Quad } else { Width::Scalar };
 
-    let mut builder = Builder::new(cx, width);
-    builder.add_all();
-    let workgroups = count.div_ceil(THREADS * width.elements());
-    Ok(builder.finish(Body::Map, MapParams { count }.words(), workgroups)?.into())
+    // It takes 16 bytes in flight for each thread to reach the memory's bandwidth.
+    let bytes = width.elements() * cx.trace.node(group.anchor).dtype.size() as u32;
+    (width, Order::Linear(if count < HUGE_WORK { 1 } else { (16 / bytes).min(4) }), 0)
+}
+
+/// If a walk is contiguous along an outer axis and not along its last, the elements inside that axis.
+fn transposed_cols(walk: &Walk) -> Option<u32> {
+    let mut cols = 1;
+    for (size, stride) in walk.axes().rev() {
+        if stride == 1 {
+            return (walk.innermost_stride() >= 8 && size >= 8 && cols >= 16).then_some(cols);
+        }
+        cols *= size;
+    }
+    None
 }

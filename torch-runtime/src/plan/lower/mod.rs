@@ -3,11 +3,14 @@
 //! Sizes are arguments, so they reach a kernel's source only through a few coarse choices, such as
 //! a tile or the use of quads. Small work gets the variant that suits any size.
 
+mod attention;
 mod builder;
+mod conv;
 mod custom;
 mod elementwise;
 mod matmul;
 mod rows;
+mod tiling;
 
 use std::sync::Arc;
 
@@ -17,7 +20,7 @@ use torch_shaders::{ArgSpace, Kernel, Level};
 use self::builder::Builder;
 use super::group::Group;
 use super::schedule::SlotId;
-use super::{Schedule, Target};
+use super::{Choices, Schedule, Target, Trial};
 use crate::error::Result;
 use crate::graph::{NodeId, Shader, Sizes, Trace};
 
@@ -29,6 +32,8 @@ pub(crate) struct Step {
     pub(crate) launches: Vec<Launch>,
     /// Memory that they pass between them.
     pub(crate) scratch_bytes: u64,
+    /// Set while kernel variants are being timed, if it has several.
+    pub(crate) trial: Option<Trial>,
 }
 
 /// One dispatch.
@@ -98,7 +103,7 @@ impl Launch {
 
 impl From<Launch> for Step {
     fn from(launch: Launch) -> Self {
-        Self { launches: vec![launch], scratch_bytes: 0 }
+        Self { launches: vec![launch], scratch_bytes: 0, trial: None }
     }
 }
 
@@ -109,6 +114,21 @@ struct Context<'a> {
     schedule: &'a Schedule,
     trace: &'a Trace,
     target: &'a Target,
+    choices: &'a Choices,
+}
+
+impl Context<'_> {
+    /// The storage bindings that the group's own values take.
+    fn pages(self) -> u32 {
+        let operands = self.group.nodes.iter().flat_map(|&id| &self.trace.node(id).operands);
+        let values = operands.map(|edge| edge.node).chain(self.group.nodes.iter().copied());
+        let mut bound: Vec<_> = values
+            .filter_map(|id| Some((self.schedule.slot_of[id as usize]?, self.trace.node(id).pages)))
+            .collect();
+        bound.sort_unstable();
+        bound.dedup();
+        bound.iter().map(|&(_, pages)| u32::from(pages)).sum()
+    }
 }
 
 pub(super) fn lower(
@@ -116,11 +136,14 @@ pub(super) fn lower(
     schedule: &Schedule,
     trace: &Trace,
     target: &Target,
+    choices: &Choices,
 ) -> Result<Step> {
-    let cx = Context { group, schedule, trace, target };
+    let cx = Context { group, schedule, trace, target, choices };
     match trace.geometry.extent(group.anchor).sizes {
         Sizes::Custom { grid } => Ok(custom::lower(cx, grid)),
         Sizes::Matmul(sizes) => matmul::lower(cx, sizes),
+        Sizes::Conv(sliding) => conv::lower(cx, sliding),
+        Sizes::Attention { heads } => attention::lower(cx, heads),
         Sizes::Reduce(frame) => rows::lower(cx, frame),
         _ if group.levels.contains(&Level::Row) => rows::lower(cx, rows::spread_frame(cx)),
         _ => elementwise::lower(cx),

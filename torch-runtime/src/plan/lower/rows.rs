@@ -1,19 +1,23 @@
 //! Lowers a group that works row by row: reductions, with what comes before and after them.
 
-use torch_shaders::{Access, Binding, Body, DType, Expr, Level, RowsParams, THREADS, Width};
+use torch_shaders::{
+    Access, Binding, Body, DType, Expr, Level, Passes, RowsParams, Space, THREADS, Width,
+};
 
 use super::{Builder, Context, LARGE_WORK, Launch, Place, Step};
 use crate::error::Result;
 use crate::graph::{Frame, Link, Op};
 
-/// The elements or quads of a row that a thread keeps in registers.
+/// The elements or quads of a row that a thread keeps in registers, unless the work is large.
 const ITEMS: u32 = 4;
+/// The most elements that it keeps there.
+const REGISTERS: u32 = 32;
 
 pub(super) fn lower(cx: Context, frame: Frame) -> Result<Step> {
     let anchor = cx.group.anchor;
     let Op::Reduce { op, split: true, .. } = cx.trace.node(anchor).op else {
-        let mut builder = Builder::new(cx, width(frame));
-        builder.add_all();
+        let mut builder = Builder::new(cx);
+        builder.add_program(cx.group, width(frame));
         return Ok(launch(builder, frame, width(frame), 1)?.into());
     };
 
@@ -22,20 +26,22 @@ pub(super) fn lower(cx: Context, frame: Frame) -> Result<Step> {
     let dtype = cx.trace.node(anchor).dtype;
     let exact = if dtype == DType::F16 { DType::F32 } else { dtype };
     let scratch_bytes = u64::from(parts * frame.rows()) * 4;
-    let binding =
-        Binding { dtype: exact, pages: scratch_bytes.div_ceil(cx.target.page_bytes.into()) as u8 };
+    let space = Space::Pages(scratch_bytes.div_ceil(cx.target.page_bytes.into()) as u8);
+    let binding = Binding { dtype: exact, space };
     let members = |wanted: Level| {
         cx.group.members().filter(move |&(id, level)| level == wanted && id != anchor)
     };
 
-    let mut first = Builder::new(cx, width(frame));
+    let mut first = Builder::new(cx);
+    first.start_program(cx.group, width(frame));
     members(Level::Element).for_each(|(id, level)| first.add(id, level));
     let elements = first.operand(anchor, 0, Level::Element);
     let partial = first.push(Expr::Reduce(op, elements), exact, Level::Row);
     let scratch = first.bind(Place::Scratch, binding);
     first.store(scratch, partial, Level::Row);
 
-    let mut second = Builder::new(cx, Width::Scalar);
+    let mut second = Builder::new(cx);
+    second.start_program(cx.group, Width::Scalar);
     let scratch = second.bind(Place::Scratch, binding);
     let partials = second.push(Expr::Load(scratch, Access::Flat), exact, Level::Element);
     let total = second.push(Expr::Reduce(op, partials), dtype, Level::Row);
@@ -47,7 +53,7 @@ pub(super) fn lower(cx: Context, frame: Frame) -> Result<Step> {
         launch(first, frame, width(frame), parts)?,
         launch(second, of_parts, Width::Scalar, 1)?,
     ];
-    Ok(Step { launches, scratch_bytes })
+    Ok(Step { launches, scratch_bytes, trial: None })
 }
 
 /// The frame of a group whose reduction stayed in another kernel, read from a walk that spreads it.
@@ -80,12 +86,21 @@ fn width(frame: Frame) -> Width {
 fn launch(builder: Builder, frame: Frame, width: Width, parts: u32) -> Result<Launch> {
     let Frame { cols, inner, .. } = frame;
     let team = frame.team(width.elements());
-    let in_registers = parts == 1 && inner == 1 && cols <= ITEMS * THREADS * width.elements();
+    let rounds = cols.div_ceil(THREADS * width.elements());
+    let passes = match parts == 1 && inner == 1 {
+        true if rounds <= ITEMS => Passes::InRegisters(ITEMS),
+        true if rounds * width.elements() <= REGISTERS && frame.rows() * cols >= LARGE_WORK => {
+            Passes::InRegisters(rounds.next_multiple_of(4 / width.elements()))
+        }
+        // Each round waits for memory once, so it takes as many items as keep the code short.
+        _ => {
+            Passes::Looped((64 / builder.len().next_power_of_two()).clamp(2, 16 / width.elements()))
+        }
+    };
     let part_cols = cols.div_ceil(parts).next_multiple_of(4);
     let params = RowsParams { rows: frame.rows(), cols, inner, parts, part_cols };
-    let body = Body::Rows { items: in_registers.then_some(ITEMS) };
     builder.finish(
-        body,
+        Body::Rows(passes),
         [params.words(), team.words()].concat(),
         team.workgroups(frame.rows() * parts),
     )

@@ -21,7 +21,7 @@ pub(super) fn share<'s>(
     match prim {
         Prim::Map(op) => (own, elementwise(op, position, x, result, grad)),
         Prim::Reduce(op, frame) => (own, reduction(op, frame, own, result, grad)),
-        Prim::Matmul(_) => (own, product(position, x[0], x[1], grad)),
+        Prim::Matmul { .. } => (own, product(position, x[0], x[1], grad)),
         Prim::Claim { .. } => (own, grad),
         Prim::Gather(axis, picked) => {
             let table = own.relayout(own.layout().restore(axis.into(), picked));
@@ -39,6 +39,7 @@ pub(super) fn share<'s>(
                 (Writing::Scatter | Writing::ScatterAdd, _) => (own, under().gather(axis, x[2])),
             }
         }
+        Prim::Conv(_) | Prim::Attention { .. } => unreachable!("{prim:?} takes detached operands"),
         Prim::Custom | Prim::Written => unreachable!("the walk stops at a user's kernel"),
         Prim::Input | Prim::Const(_) | Prim::Iota | Prim::Empty => {
             unreachable!("{prim:?} has no operands")

@@ -1,8 +1,11 @@
 //! Scaled dot-product attention, and rotary position embedding.
 
 use torch_macros::tensor_ops;
-use torch_shaders::DType;
+use torch_shaders::{DType, Form};
 
+use crate::graph::Layout;
+use crate::scope::Prim;
+use crate::tensor::autograd::is_grad_enabled;
 use crate::tensor::operand::{Arg, Scalar};
 use crate::tensor::{Operand, Param, Temp, Tensor, misuse};
 
@@ -63,6 +66,9 @@ impl<'s> Temp<'s> {
     /// Attention of these queries, `[…, heads, queries, size]`, over `key` and `value`,
     /// `[…, heads, keys, size]`. Those may have fewer heads, each shared by a group of the queries'.
     /// A query that may see no key gives zeros.
+    ///
+    /// It is one kernel that stores no score, where nothing needs a gradient or dropout and the heads
+    /// of all three have one size, a multiple of 4 up to 256.
     pub fn scaled_dot_product_attention(
         self,
         key: impl Operand<'s>,
@@ -85,16 +91,33 @@ impl<'s> Temp<'s> {
             ),
         };
 
-        let mut scores = self.grouped_matmul(key.transpose(-1, -2)).widened()
-            * options.scale.unwrap_or((size as f64).powf(-0.5));
-        if let Some(mask) = &options.mask {
-            let mask = match mask {
-                Mask::InScope(temp) => Arg::Temp(*temp),
-                Mask::Owned(tensor) => Arg::Tensor(tensor),
-                Mask::Learnt(param) => Arg::Param(param),
-                Mask::Number(number) => Arg::Number(*number),
-            };
-            let mask = scores.scope().innermost(&[mask]).bring(mask).expand(scores.shape());
+        let mask = options.mask.as_ref().map(|mask| match mask {
+            Mask::InScope(temp) => Arg::Temp(*temp),
+            Mask::Owned(tensor) => Arg::Tensor(tensor),
+            Mask::Learnt(param) => Arg::Param(param),
+            Mask::Number(number) => Arg::Number(*number),
+        });
+        let mut scope = self.scope().innermost(&[key.into(), value.into()]);
+        scope = scope.innermost(mask.as_slice());
+        #[allow(clippy::manual_map, reason = "a closure loses the caller's line")]
+        let mask = match mask {
+            Some(mask) => Some(scope.bring(mask)),
+            None => None,
+        };
+        let scale = options.scale.unwrap_or((size as f64).powf(-0.5));
+        let operands =
+            [scope.bring(self.into()), scope.bring(key.into()), scope.bring(value.into())];
+        let position = options.causal_from.unwrap_or(keys).min(keys);
+        if options.dropout == 0.0
+            && let Some(mixed) = in_one_kernel(operands, mask, scale, position)
+        {
+            return mixed;
+        }
+
+        let [query, key, value] = operands;
+        let mut scores = query.grouped_matmul(key.transpose(-1, -2)).widened() * scale;
+        if let Some(mask) = mask {
+            let mask = mask.expand(scores.shape());
             scores = if mask.dtype() == DType::Bool {
                 mask.where_cond(scores, f32::NEG_INFINITY)
             } else {
@@ -146,4 +169,72 @@ impl<'s> Temp<'s> {
         grouped.insert(head_axis, shared);
         self.reshape(grouped).matmul(other.unsqueeze(-3)).flatten(-4, -3)
     }
+}
+
+/// Attention as a primitive, if its kernel can take these operands. Those that do not fit each other
+/// are left for the composition to report.
+#[track_caller]
+fn in_one_kernel<'s>(
+    operands: [Temp<'s>; 3],
+    mask: Option<Temp<'s>>,
+    scale: f64,
+    position: usize,
+) -> Option<Temp<'s>> {
+    let [query, key, value] = operands;
+    let (target, shape, dtype) = (query.scope().target(), query.shape(), query.dtype());
+    let (rank, keys) = (shape.len(), key.size(-2));
+    let (queries, size) = (shape[rank - 2], shape[rank - 1]);
+    let all = || operands.into_iter().chain(mask);
+    let pages = all().map(Temp::pages).sum::<u64>() + target.pages(shape.numel(), dtype);
+    let fits = target.fusion
+        && dtype.is_floating_point()
+        && (key.dtype(), value.dtype(), value.size(-1)) == (dtype, dtype, size)
+        && mask.is_none_or(|mask| mask.dtype() == DType::Bool || mask.dtype().is_floating_point())
+        && size % 4 == 0
+        && all().all(|operand| operand.numel() > 0 && operand.dim() < crate::MAX_RANK)
+        && !(is_grad_enabled() && all().any(Temp::requires_grad))
+        && pages <= target.max_bindings.into();
+    if !fits {
+        return None;
+    }
+    Form::ranked(queries as u32, (size / 4) as u32, target.workgroup_bytes).next()?;
+
+    let mut views = smallvec::SmallVec::<[Temp; 4]>::from_slice(&[in_quads(query)]);
+    for rows in [in_quads(key), in_quads(value)] {
+        let (mut layout, mut wanted) = (rows.layout(), shape);
+        wanted[rank - 2] = keys;
+        // Each head serves a group of the queries' heads.
+        if let (&[.., heads, _, _], &[.., shared, _, _]) = (&shape[..], &layout.shape[..])
+            && heads % shared == 0
+        {
+            layout = layout.insert(layout.shape.len() - 2, heads / shared);
+            wanted[rank - 3] = shared;
+            wanted.insert(rank - 2, heads / shared);
+        }
+        views.push(rows.relayout(layout.expand(wanted)?));
+    }
+    if let Some(mask) = mask {
+        let (mask, mut scores) = (mask.in_memory(), shape);
+        scores[rank - 1] = keys;
+        views.push(mask.relayout(mask.layout().expand(scores)?));
+    }
+
+    // The heads of a query lie side by side, as the projection that follows wants them.
+    let heads = rank.saturating_sub(3);
+    let stored = Layout::contiguous(shape).transpose(heads, rank - 2).shape;
+    let prim = Prim::Attention { scale: (scale as f32).to_bits(), position: position as u32 };
+    let mixed = query.scope().record(prim, dtype, stored, &views);
+    Some(mixed.relayout(mixed.layout().transpose(heads, rank - 2)))
+}
+
+/// The same values, in rows that are made of aligned quads.
+#[track_caller]
+fn in_quads(rows: Temp) -> Temp {
+    let rows = rows.in_memory();
+    let Layout { shape, strides, offset } = rows.layout();
+    let mut outer = shape.iter().zip(strides).take(shape.len() - 1);
+    let aligned = offset % 4 == 0
+        && strides[shape.len() - 1] == 1
+        && outer.all(|(&size, stride)| size == 1 || stride % 4 == 0);
+    if aligned { rows } else { rows.contiguous() }
 }

@@ -1,8 +1,10 @@
-//! Convolution, as a matrix product that reads the image's windows where they lie.
+//! Convolution: directly, or as a matrix product that reads the image's windows where they lie.
 
 use torch_macros::tensor_ops;
+use torch_shaders::{Patch, Stencil};
 
 use super::{Pair, Window};
+use crate::graph::Sliding;
 use crate::scope::Prim;
 use crate::shape::Shape;
 use crate::tensor::{Operand, Temp, misuse};
@@ -176,10 +178,49 @@ impl<'s> Temp<'s> {
 
     fn convolved(self, weight: Self, conv: Conv) -> Self {
         let (patches, batch, outputs) = (self.patches(conv), self.size(0), weight.size(0));
-        let weight = weight.detach().in_memory().in_groups(0, conv.groups);
         let shape = Shape::from([batch, outputs, patches.size(-2), patches.size(-1)]);
+        let weight = weight.detach().in_memory();
+        if let Some(sliding) = self.direct(conv, shape) {
+            let operands = [self.detach().in_memory(), weight];
+            return self.scope().record(Prim::Conv(sliding), self.dtype(), shape, &operands);
+        }
+        let weight = weight.in_groups(0, conv.groups);
         let left = weight.relayout(weight.layout().insert(0, batch));
-        self.scope().record(Prim::Matmul([1, 3, 3, 2]), self.dtype(), shape, &[left, patches])
+        self.scope().record(Prim::matmul([1, 3, 3, 2]), self.dtype(), shape, &[left, patches])
+    }
+
+    /// How the window moves, if the direct kernel is the better one for a result of this shape. A
+    /// product wins where there are many channels, and too few pixels to fill the GPU.
+    fn direct(self, Conv { window, groups, .. }: Conv, result: Shape) -> Option<Sliding> {
+        let narrow =
+            |pair: [usize; 2]| Some([u16::try_from(pair[0]).ok()?, u16::try_from(pair[1]).ok()?]);
+        let [size, stride, padding, dilation] = [
+            narrow(window.size)?,
+            narrow(window.stride)?,
+            narrow(window.padding)?,
+            narrow(window.dilation)?,
+        ];
+        if !self.scope().target().fusion
+            || self.numel() == 0
+            || u32::try_from(result.numel()).is_err()
+        {
+            return None;
+        }
+        let stencil = Stencil {
+            size: size.map(u32::from),
+            stride: stride.map(u32::from),
+            dilation: dilation.map(u32::from),
+        };
+        let (inputs, outputs) = (self.size(1) / groups, result[1] / groups);
+        Patch::ranked(stencil, outputs as u32).next()?;
+        let pixels = result.numel() / result[1];
+        let few_channels = (outputs <= 32 || inputs <= 4) && (inputs <= 64 || pixels >= 1 << 14);
+        let fills_the_gpu = size != [1, 1] && result.numel() >= 1 << 21;
+        (groups > 1 || few_channels || fills_the_gpu).then_some(Sliding {
+            stride,
+            padding,
+            dilation,
+        })
     }
 
     /// The adjoint of [`Self::convolved`] in its input, which had this `size`: a plain convolution of
@@ -212,7 +253,7 @@ impl<'s> Temp<'s> {
             patches.shape()[4..].iter().product(),
         ]);
         self.scope()
-            .record(Prim::Matmul([1, 2, 2, 3]), self.dtype(), shape, &[grad, patches])
+            .record(Prim::matmul([1, 2, 2, 3]), self.dtype(), shape, &[grad, patches])
             .sum_dim(0, false)
     }
 }

@@ -30,6 +30,17 @@ impl<'s> Temp<'s> {
         self.scope().map(op, typing, &[Arg::Temp(self)])
     }
 
+    /// A conversion after the broadcast joins its user's kernel. One before it is a kernel of its own,
+    /// but lets a gradient be summed before it is rounded.
+    #[track_caller]
+    fn converted(self, dtype: DType, shape: Shape) -> Self {
+        match self.dtype() == dtype {
+            true => self.expand(shape),
+            false if self.requires_grad() => self.to_dtype(dtype).expand(shape),
+            false => self.expand(shape).to_dtype(dtype),
+        }
+    }
+
     #[track_caller]
     pub(super) fn binary(self, op: MapOp, typing: Typing, other: Arg) -> Self {
         self.scope().map(op, typing, &[Arg::Temp(self), other])
@@ -66,7 +77,7 @@ impl<'s> Scope<'s> {
             let dtype = if position < conditions { DType::Bool } else { dtype };
             operands.push(match arg {
                 Arg::Number(number) => scope.constant(number, dtype, shape),
-                _ => scope.bring(arg).to_dtype(dtype).expand(shape),
+                _ => scope.bring(arg).converted(dtype, shape),
             });
         }
         scope.record(

@@ -17,6 +17,7 @@ mod norm;
 mod operators;
 mod order;
 mod pool;
+mod quantized;
 mod ranges;
 mod reduce;
 mod resize;
@@ -29,6 +30,7 @@ pub use attention::Attention;
 pub use conv::Conv;
 pub use join::{Joinable, cat, stack};
 pub use loss::Reduction;
+pub use quantized::{Quantization, Quantized};
 pub use ranges::{Index, Indices};
 pub use window::{Pair, Window};
 

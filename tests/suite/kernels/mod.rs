@@ -1,75 +1,16 @@
 //! Each kernel variant against the interpreter, at the sizes where its edges are.
 
+mod attention;
+mod conv;
+mod products;
+mod quantized;
+mod tuning;
+
 use torch::DType;
 use torch::prelude::*;
 
 use crate::reference::Dense;
-use crate::support::{Rng, on_both_paths};
-
-/// A view with the values of `dense`, whose last two axes are stored the other way round if asked.
-fn stored<'s>(scope: torch::Scope<'s>, dense: &Dense, transposed: bool) -> Temp<'s> {
-    let rank = dense.shape.len();
-    match transposed {
-        true => scope.lift(dense.transpose(rank - 2, rank - 1).upload()).transpose(-2, -1),
-        false => scope.lift(dense.upload()),
-    }
-}
-
-fn check_matmul(a: &[usize], b: &[usize], orders: &[(bool, bool)]) {
-    let mut rng = Rng::new(7);
-    let (a, b, bias) = (
-        Dense::random(a, &mut rng),
-        Dense::random(b, &mut rng),
-        Dense::random(&b[b.len() - 1..], &mut rng),
-    );
-    let expected = a.matmul(&b).zip(&bias, |x, bias| (x + bias).max(-1.0));
-    on_both_paths(|| {
-        for &(a_transposed, b_transposed) in orders {
-            let bias = bias.upload();
-            let product = scope!(<bias> {
-                let product = stored(bias.scope(), &a, a_transposed).matmul(stored(bias.scope(), &b, b_transposed));
-                escape!((product + bias).maximum(-1.0))
-            });
-            expected.assert_matches(
-                &format!(
-                    "{:?} × {:?}, transposed {a_transposed} and {b_transposed}",
-                    a.shape, b.shape
-                ),
-                &product,
-                1e-4,
-            );
-        }
-    });
-}
-
-const EVERY_ORDER: &[(bool, bool)] = &[(false, false), (false, true), (true, false), (true, true)];
-
-#[test]
-fn matrix_vector_products() {
-    check_matmul(&[1, 768], &[768, 36], &EVERY_ORDER[..2]);
-    check_matmul(&[1, 1], &[1, 1], &EVERY_ORDER[..1]);
-    check_matmul(&[7, 4101], &[4101, 5], EVERY_ORDER);
-    check_matmul(&[3, 1, 16, 8], &[2, 8, 12], EVERY_ORDER);
-    check_matmul(&[2, 301, 33], &[2, 33, 1], EVERY_ORDER);
-}
-
-#[test]
-fn small_tiles() {
-    check_matmul(&[36, 20], &[20, 44], EVERY_ORDER);
-    check_matmul(&[2, 17, 35], &[2, 35, 67], EVERY_ORDER);
-}
-
-#[test]
-fn medium_tiles() {
-    check_matmul(&[30, 68, 20], &[30, 20, 72], &EVERY_ORDER[1..3]);
-    check_matmul(&[30, 65, 37], &[30, 37, 67], &EVERY_ORDER[..1]);
-}
-
-#[test]
-fn large_tiles() {
-    check_matmul(&[32, 132, 36], &[32, 36, 136], &EVERY_ORDER[..2]);
-    check_matmul(&[32, 129, 19], &[32, 19, 131], &EVERY_ORDER[2..3]);
-}
+use crate::support::{Rng, alone, counted, on_both_paths};
 
 #[test]
 fn reductions_over_each_axis() {
@@ -187,5 +128,50 @@ fn the_generator_is_threefry() {
             torch::rand([1]).item::<f64>(),
             f64::from(0x6b20_0159u32 >> 8) / f64::from(1 << 24)
         );
+    });
+}
+
+#[test]
+fn transposes_in_tiles() {
+    for (shape, axes) in
+        [(&[257, 263][..], (0, 1)), (&[3, 150, 170], (1, 2)), (&[40, 50, 33], (0, 2))]
+    {
+        let x = Dense::random(shape, &mut Rng::new(4));
+        let expected = x.transpose(axes.0, axes.1).map(|x| x + 1.0);
+        on_both_paths(|| {
+            let x = x.upload();
+            let turned = scope!(<x> { escape!(x.transpose(axes.0, axes.1) + 1) });
+            expected.assert_matches(&format!("{shape:?}"), &turned, 0.0);
+        });
+    }
+}
+
+#[test]
+fn independent_elementwise_work_shares_a_dispatch() {
+    let inputs = [&[5][..], &[300, 7], &[1025]].map(|shape| Dense::random(shape, &mut Rng::new(2)));
+    alone(|| {
+        let mut tensors = inputs.each_ref().map(Dense::upload);
+        let work =
+            counted(|| scope!({ tensors.iter_mut().for_each(|x| x.assign(lift!(x) * 2 - 1)) }));
+        assert_eq!(work.dispatches, 1);
+        for (input, tensor) in inputs.iter().zip(&tensors) {
+            input.map(|x| 2.0 * x - 1.0).assert_matches("an update", tensor, 0.0);
+        }
+    });
+}
+
+#[test]
+fn work_that_shares_a_dispatch_does_not_overwrite_what_its_neighbour_reads() {
+    let x = Dense::random(&[40, 40], &mut Rng::new(8));
+    let square = x.matmul(&x);
+    let (a, b) = (square.map(|x| x + 1.0), square.transpose(0, 1).map(|x| x * 2.0));
+    on_both_paths(|| {
+        let x = x.upload();
+        let product = scope!(<x> {
+            let flipped = x.matmul(x).flip(0);
+            let square = flipped.contiguous().flip(0).contiguous();
+            escape!((square.t().t() + 1).matmul(square.t() * 2))
+        });
+        a.matmul(&b).assert_matches("a product of two maps", &product, 1e-4);
     });
 }

@@ -1,0 +1,131 @@
+//! The attention bodies, which never store a score.
+
+use std::fmt;
+
+use super::{THREADS, epilogue, params};
+use crate::template::Vars;
+use crate::{Access, Program};
+
+params! {
+    /// The sizes of a [`Body::Attention`](super::Body::Attention).
+    #[allow(missing_docs)]
+    AttentionParams {
+        /// The number of heads in all samples together.
+        batch,
+        /// Those in one sample.
+        heads,
+        queries,
+        /// The distances between rows, which are multiples of four.
+        query_stride, key_stride, value_stride,
+        mask_query_stride, mask_key_stride,
+    }
+}
+
+/// One operand of attention.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Heads {
+    /// Its binding.
+    pub binding: u8,
+    /// From a head's number to its first element.
+    pub origin: Access,
+}
+
+/// An attention kernel's operands and form.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Attention {
+    /// The queries, keys and values.
+    pub operands: [Heads; 3],
+    /// The mask, and whether it holds truth values. Otherwise it is added to the scores.
+    pub mask: Option<(Heads, bool)>,
+    /// The position of three argument words: the scale, how many keys come before the first query,
+    /// and how many there are.
+    pub args: u16,
+    /// The quads in a head.
+    pub quads: u32,
+    /// How the work is divided.
+    pub form: Form,
+}
+
+/// How an attention kernel divides its work.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Form {
+    /// A workgroup for each query.
+    Decode,
+    /// A workgroup for each `4 * bands` queries, which takes `16 * keys_each` keys at a time.
+    #[allow(missing_docs)]
+    Prefill { bands: u32, keys_each: u32 },
+}
+
+impl Form {
+    /// The forms for heads of `quads` quads that the device can hold, from the likeliest to be quickest.
+    pub fn ranked(queries: u32, quads: u32, workgroup_bytes: u32) -> impl Iterator<Item = Self> {
+        const DECODE_QUERIES: u32 = 8;
+        const SHAPES: [(u32, u32); 7] = [(8, 4), (8, 2), (16, 4), (16, 2), (4, 2), (4, 1), (2, 1)];
+        let fits = move |&(bands, keys_each): &(u32, u32)| {
+            let keys = 16 * keys_each;
+            16 * ((4 * bands + keys) * (quads | 1) + bands * (keys + 17)) <= workgroup_bytes
+        };
+        let (decodes, supported) = (queries <= DECODE_QUERIES, quads <= 64);
+        let prefills = SHAPES.into_iter().filter(move |shape| supported && !decodes && fits(shape));
+        let prefills = prefills.map(|(bands, keys_each)| Self::Prefill { bands, keys_each });
+        prefills.chain((supported && decodes).then_some(Self::Decode))
+    }
+
+    /// The workgroups for one head.
+    pub fn workgroups(self, queries: u32) -> u32 {
+        match self {
+            Self::Decode => queries,
+            Self::Prefill { bands, .. } => queries.div_ceil(4 * bands),
+        }
+    }
+}
+
+impl fmt::Display for Form {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Decode => f.write_str("decode"),
+            Self::Prefill { bands, keys_each } => {
+                write!(f, "queries{}-keys{}", 4 * bands, 16 * keys_each)
+            }
+        }
+    }
+}
+
+pub(super) fn wgsl(program: &Program, attention: &Attention) -> String {
+    let Attention { operands: [query, key, value], mask, args, quads, form } = *attention;
+    let vars = Vars::default()
+        .set("QUADS", quads)
+        .set_both(["SCALE", "POSITION"], [args, args + 1])
+        .set("KEY_COUNT", args + 2)
+        .set("QUERY", query.binding)
+        .set_both(["KEY", "VALUE"], [key.binding, value.binding])
+        .set("QUERY_ORIGIN", query.origin.wgsl("head"))
+        .set_both(
+            ["KEY_ORIGIN", "VALUE_ORIGIN"],
+            [key, value].map(|heads| heads.origin.wgsl("head")),
+        )
+        .set("MASKED", mask.is_some())
+        .set("MASK", mask.map_or(0, |(mask, _)| mask.binding))
+        .set("MASK_ORIGIN", mask.map_or("0u".to_owned(), |(mask, _)| mask.origin.wgsl("head")))
+        .set("BOOLEAN", mask.is_some_and(|(_, boolean)| boolean));
+    let shared = epilogue(program) + &vars.clone().render(include_str!("../wgsl/attention.wgsl"));
+    shared
+        + &match form {
+            Form::Decode => {
+                let lanes = quads.next_power_of_two().max(16);
+                vars.set("THREADS", THREADS)
+                    .set("LANES", lanes)
+                    .set("BANDS", THREADS / lanes)
+                    .set("KEYS_EACH", 64 / lanes)
+                    .set("SHARE_QUADS", quads.div_ceil(4))
+                    .render(include_str!("../wgsl/attention_decode.wgsl"))
+            }
+            Form::Prefill { bands, keys_each } => vars
+                .set("THREADS", 16 * bands)
+                .set("BANDS", bands)
+                .set("KEYS_EACH", keys_each)
+                .set("QUADS_EACH", quads.div_ceil(16))
+                .set("FETCHES", (keys_each * quads).div_ceil(bands))
+                .render(include_str!("../wgsl/attention_prefill.wgsl")),
+        }
+}

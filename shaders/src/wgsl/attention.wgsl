@@ -1,0 +1,51 @@
+// What both forms of attention share: their operands, and the score of one query and key.
+
+// The quads in a head.
+const QUADS = ${QUADS}u;
+// A running maximum starts here, not at minus infinity, so that a hidden key's weight is always 0.
+const LOWEST = -0x1.fffffep127f;
+
+// Where one head's queries, keys, values and mask start.
+fn origins(head: u32) -> vec4u {
+    return vec4u($QUERY_ORIGIN, $KEY_ORIGIN, $VALUE_ORIGIN, $MASK_ORIGIN);
+}
+
+// Past an edge, these repeat the last row.
+fn query_quad(origin: vec4u, query: u32, quad: u32) -> vec4f {
+    let loaded = load4_$QUERY(origin.x + min(query, args.queries - 1u) * args.query_stride + 4u * quad);
+    return loaded * bitcast<f32>(args.a$SCALE);
+}
+
+fn key_quad(origin: vec4u, key: u32, quad: u32) -> vec4f {
+    return load4_$KEY(origin.y + min(key, args.a$KEY_COUNT - 1u) * args.key_stride + 4u * quad);
+}
+
+fn value_quad(origin: vec4u, key: u32, quad: u32) -> vec4f {
+    return load4_$VALUE(origin.z + min(key, args.a$KEY_COUNT - 1u) * args.value_stride + 4u * quad);
+}
+
+// How many keys a query may see, before the mask.
+fn horizon(query: u32) -> u32 {
+    return min(args.a$KEY_COUNT, query + args.a$POSITION + 1u);
+}
+
+fn score(origin: vec4u, query: u32, key: u32, product: f32) -> f32 {
+    var seen = key < horizon(query);
+    var masked = product;
+#if MASKED
+    let at = min(vec2(query, key), vec2(args.queries, args.a$KEY_COUNT) - 1u);
+    let mask = load_$MASK(origin.w + at.x * args.mask_query_stride + at.y * args.mask_key_stride);
+    #if BOOLEAN
+    seen &= mask != 0u;
+    #else
+    masked += mask;
+    #end
+#end
+    return select(-infinity(), masked, seen);
+}
+
+// The result is `[…, queries, heads, size]`. A sum of weights is at least 1, unless all are hidden.
+fn put(head: u32, query: u32, quad: u32, mixed: vec4f, weight: f32) {
+    let row = (head / args.heads * args.queries + query) * args.heads + head % args.heads;
+    finish(4u * (row * QUADS + quad), mixed / select(weight, 1.0, weight < 0.5));
+}

@@ -1,0 +1,91 @@
+// Attention for one query at a time, which is bound by the latency of reading its keys and values.
+// A workgroup takes KEYS keys a round, with all their loads in flight at once. Four threads share
+// each key's product; then each band of LANES threads mixes 16 values under a softmax of its own.
+
+const BANDS = ${THREADS}u / $LANES;
+const KEYS = 16u * BANDS;
+
+// The four shares of each key's product.
+var<workgroup> shares: array<f32, 4u * KEYS>;
+var<workgroup> scores: array<f32, KEYS>;
+var<workgroup> mixes: array<vec4f, $THREADS>;
+// Each band's highest score, and its sum of weights.
+var<workgroup> softmaxes: array<vec2f, BANDS>;
+
+@compute @workgroup_size($THREADS)
+fn main(
+    @builtin(local_invocation_index) thread: u32,
+    @builtin(workgroup_id) id: vec3u,
+    @builtin(num_workgroups) groups: vec3u,
+) {
+    let workgroup = id.y * groups.x + id.x;
+    let head = workgroup / args.queries;
+    let query = workgroup % args.queries;
+    if head >= args.batch { return; }
+    let origin = origins(head);
+    let band = thread / $LANES;
+    let lane = thread % $LANES;
+
+    #for s in SHARE_QUADS
+    let quad$s = min(thread % 4u + 4u * $s, QUADS - 1u);
+    let query$s = query_quad(origin, query, quad$s);
+    #end
+
+    var highest = LOWEST;
+    var total = 0.0;
+    var mixed = vec4f();
+    let end = horizon(query);
+    for (var first_key = 0u; first_key < end; first_key += KEYS) {
+        #for k in KEYS_EACH
+        var share$k = 0.0;
+        #for s in SHARE_QUADS
+        let key_${k}_$s = key_quad(origin, first_key + (thread + $k * $THREADS) / 4u, quad$s);
+        share$k += select(0.0, dot(query$s, key_${k}_$s), thread % 4u + 4u * $s < QUADS);
+        #end
+        #end
+        #for v in 16
+        let value$v = value_quad(origin, first_key + 16u * band + $v, min(lane, QUADS - 1u));
+        #end
+        #for k in KEYS_EACH
+        shares[thread + $k * $THREADS] = share$k;
+        #end
+        workgroupBarrier();
+        if thread < KEYS {
+            let at = 4u * thread;
+            let product = (shares[at] + shares[at + 1u]) + (shares[at + 2u] + shares[at + 3u]);
+            scores[thread] = score(origin, query, first_key + thread, product);
+        }
+        workgroupBarrier();
+
+        var raised = highest;
+        #for v in 16
+        let score$v = scores[16u * band + $v];
+        raised = max(raised, score$v);
+        #end
+        let fade = exp(highest - raised);
+        highest = raised;
+        total *= fade;
+        mixed *= fade;
+        #for v in 16
+        let weight$v = exp(score$v - highest);
+        total += weight$v;
+        mixed = fma(vec4(weight$v), value$v, mixed);
+        #end
+    }
+
+    mixes[thread] = mixed;
+    if lane == 0u { softmaxes[band] = vec2(highest, total); }
+    workgroupBarrier();
+    if thread >= QUADS { return; }
+    #for b in BANDS
+    highest = max(highest, softmaxes[$b].x);
+    #end
+    total = 0.0;
+    mixed = vec4f();
+    #for b in BANDS
+    let fade$b = exp(softmaxes[$b].x - highest);
+    total += fade$b * softmaxes[$b].y;
+    mixed += fade$b * mixes[$b * $LANES + thread];
+    #end
+    put(head, query, thread, mixed, total);
+}

@@ -1,0 +1,30 @@
+// One elementwise program. A thread takes ITEMS elements or quads, and loads them all before it
+// stores any. A last, partial quad runs into the tensors' padding.
+
+fn workgroups_$P() -> u32 {
+    return args.a$WORKGROUPS;
+}
+
+fn part_$P(group: u32, thread: u32) {
+    let count = args.a$COUNT;
+#if TILED
+    // The result as a matrix, down whose columns an operand is contiguous. A workgroup takes 32 by
+    // 32 elements and each 32 threads 4 by 8, so that loads and stores both use whole cache sectors.
+    let cols = args.a$COLS;
+    let across = (cols + 31u) / 32u;
+    let col = group % across * 32u + thread / 32u % 4u * 8u + thread % 8u;
+    let row = group / across * 32u + thread / 128u * 4u + thread / 8u % 4u;
+    if col >= cols || row >= count / cols { return; }
+    let first = row * cols + col;
+    let step = 8u * cols;
+#else
+    let first = (group * $THREADS * $ITEMS + thread) * $WIDTH;
+    if first >= count { return; }
+    let step = ${THREADS}u * $WIDTH;
+#end
+    #for n in ITEMS
+    let inside$n = $n * step < count - first;
+    let i$n = first + select(0u, $n * step, inside$n);
+    #end
+$PROGRAM
+}

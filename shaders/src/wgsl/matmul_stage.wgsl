@@ -1,0 +1,41 @@
+// Moves DEPTH steps of one matrix from storage to the register-tiled product's stage, which has a
+// line of ACROSS quads for each step. Every four lines are shifted by one more quad, so that
+// threads which store along k meet different banks.
+
+// A matrix that lies along k is fetched in blocks of 4 by 4, which are transposed in registers.
+fn fetch_stage_$SIDE(origin: u32, corner: u32, k: u32, thread: u32) -> array<$FETCHED, $FETCHED_QUADS> {
+    return array(
+        #for f in FETCHES
+        #if ALONG_K
+        #for e in 4
+        fetch_$SIDE(origin, corner + (thread + $f * $THREADS) % $UNITS / K_QUADS * 4u + $e, k + thread % K_QUADS * 4u),
+        #end
+        #else
+        fetch_$SIDE(origin, corner + thread % $ACROSS * 4u, k + (thread + $f * $THREADS) % $UNITS / $ACROSS),
+        #end
+        #end
+    );
+}
+
+fn stage_$SIDE(start: u32, fetched: array<$FETCHED, $FETCHED_QUADS>, k: u32, thread: u32) {
+    #if SPARE_THREADS
+    if thread >= $UNITS { return; }
+    #end
+    #for f in FETCHES
+    {
+        let unit = thread + $f * $THREADS;
+        #if ALONG_K
+        let block = transpose(mat4x4(
+            #for e in 4
+            values_$SIDE(fetched[4 * $f + $e], k + thread % K_QUADS * 4u),
+            #end
+        ));
+        #for e in 4
+        staged[start + thread % K_QUADS * (4u * $ACROSS + 1u) + unit / K_QUADS + $e * $ACROSS] = block[$e];
+        #end
+        #else
+        staged[start + unit + unit / (4u * $ACROSS)] = values_$SIDE(fetched[$f], k + unit / $ACROSS);
+        #end
+    }
+    #end
+}

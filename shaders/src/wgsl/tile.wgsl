@@ -1,0 +1,37 @@
+// Which part of a product a workgroup computes.
+
+struct Tile {
+    // The first row and column.
+    corner: vec2u,
+    origins: vec2u,
+    // The steps of k. When a product is split, each part's sums go to a matrix of their own.
+    first: u32,
+    end: u32,
+    matrix: u32,
+}
+
+fn own_tile(workgroup: u32) -> Tile {
+    // Tiles go down bands of this many rows, so that those in flight share more of the cache.
+    const BAND = 8u;
+    let size = vec2u($TILE_M, $TILE_N);
+    let tiles = (vec2(args.m, args.n) + size - 1u) / size;
+    let matrix = workgroup / (tiles.x * tiles.y);
+    let tile = workgroup % (tiles.x * tiles.y);
+    let top = tile / (BAND * tiles.y) * BAND;
+    let height = min(BAND, tiles.x - top);
+    let within = tile - top * tiles.y;
+    let batch = matrix % args.batch;
+    let first = matrix / args.batch * args.part_k;
+    return Tile(
+        vec2(top + within % height, within / height) * size,
+        vec2(origin_a(batch), origin_b(batch)),
+        first,
+        min(first + args.part_k, args.k),
+        matrix,
+    );
+}
+
+fn finish_at(tile: Tile, row: u32, col: u32, products: vec4f) {
+    let at = tile.corner + vec2(row, col);
+    if at.x < args.m { finish_quad((tile.matrix * args.m + at.x) * args.n, at.y, args.n, products); }
+}

@@ -1,0 +1,133 @@
+//! Attention in one kernel, against its definition.
+
+use torch::prelude::*;
+
+use crate::reference::Dense;
+use crate::support::{Rng, alone, counted, on_both_paths};
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Case {
+    pub(super) heads: [usize; 2],
+    pub(super) queries: usize,
+    pub(super) keys: usize,
+    pub(super) size: usize,
+    pub(super) position: Option<usize>,
+    pub(super) mask: Option<DType>,
+    pub(super) dtype: DType,
+}
+
+impl Case {
+    pub(super) const PLAIN: Self = Self {
+        heads: [2, 2],
+        queries: 1,
+        keys: 70,
+        size: 64,
+        position: None,
+        mask: None,
+        dtype: DType::F32,
+    };
+
+    /// Gives what checks it on the default device.
+    pub(super) fn checker(self) -> impl Fn() {
+        let Self { heads: [heads, shared], queries, keys, size, position, mask, dtype } = self;
+        let mut rng = Rng::new(13);
+        let query = Dense::random(&[2, heads, queries, size], &mut rng);
+        let [key, value] = [(); 2].map(|()| Dense::random(&[2, shared, keys + 3, size], &mut rng));
+        // The first query of the first sample sees nothing through a mask of truth values.
+        let bias = Dense::from_fn(&[2, 1, queries, keys], |at| {
+            if at[0] + at[2] == 0 { -1.0 } else { rng.unit() }
+        });
+
+        let owners: Vec<_> = (0..heads).map(|head| head / (heads / shared)).collect();
+        let used = |cache: &Dense| cache.narrow(2, 1, keys).take(1, &owners);
+        let products = query.matmul(&used(&key).transpose(2, 3));
+        let scores = Dense::from_fn(&products.shape, |at| {
+            let (score, bias) = (products.get(at) / (size as f64).sqrt(), bias.get(at));
+            match mask {
+                _ if position.is_some_and(|position| at[3] > position + at[2]) => f64::NEG_INFINITY,
+                Some(DType::Bool) if bias <= 0.0 => f64::NEG_INFINITY,
+                Some(DType::F32) => score + bias,
+                _ => score,
+            }
+        });
+        let weights = scores.softmax(3).map(|weight| if weight.is_nan() { 0.0 } else { weight });
+        let expected = weights.matmul(&used(&value));
+
+        move || {
+            let [query, key, value] =
+                [&query, &key, &value].map(|dense| dense.upload().to_dtype(dtype));
+            let options = position.map_or_else(Attention::default, Attention::causal_from);
+            let options = match mask {
+                Some(DType::Bool) => options.mask(bias.upload().gt(0)),
+                Some(_) => options.mask(bias.upload()),
+                None => options,
+            };
+            let mixed = scope!(<query, key, value> {
+                let [key, value] = [key, value].map(|cache| cache.narrow(2, 1, keys));
+                escape!(query.scaled_dot_product_attention(key, value, options))
+            });
+            expected.assert_matches(
+                &format!("{self:?}"),
+                &mixed,
+                if dtype == DType::F16 { 1e-3 } else { 1e-5 },
+            );
+        }
+    }
+}
+
+#[test]
+fn few_queries() {
+    for case in [
+        Case::PLAIN,
+        Case { keys: 1, size: 4, ..Case::PLAIN },
+        Case { queries: 3, keys: 600, size: 20, position: Some(520), ..Case::PLAIN },
+        Case { heads: [6, 2], size: 132, mask: Some(DType::Bool), ..Case::PLAIN },
+        Case { heads: [3, 1], mask: Some(DType::F32), dtype: DType::F16, ..Case::PLAIN },
+    ] {
+        on_both_paths(case.checker());
+    }
+}
+
+#[test]
+fn many_queries() {
+    let many = Case { queries: 70, ..Case::PLAIN };
+    for case in [
+        Case { position: Some(0), ..many },
+        Case { queries: 9, keys: 131, size: 12, position: Some(100), ..many },
+        Case { heads: [4, 2], size: 80, mask: Some(DType::Bool), ..many },
+        Case { keys: 5, mask: Some(DType::F32), dtype: DType::F16, ..many },
+    ] {
+        on_both_paths(case.checker());
+    }
+}
+
+#[test]
+fn no_score_is_stored() {
+    alone(|| {
+        let x = torch::randn([2, 512, 16]);
+        torch::reset_peak_memory_stats();
+        let work = counted(|| {
+            scope!(<x> {
+                escape!(x.scaled_dot_product_attention(x, x, Attention::causal()).transpose(0, 1))
+            });
+        });
+        assert_eq!(work.dispatches, 1);
+        assert_eq!(torch::memory_stats().peak_active_bytes, 2 * 4 * x.numel() as u64);
+    });
+}
+
+#[test]
+fn a_growing_cache_is_replayed_with_no_new_layout() {
+    alone(|| {
+        let (query, mut cache) = (torch::randn([4, 1, 16]), torch::zeros([4, 64, 16]));
+        let mut step = |seen: usize| {
+            scope!(<query> {
+                cache.assign_at(1, seen, query);
+                let so_far = lift!(cache).narrow(1, 0, seen + 1);
+                escape!(query.scaled_dot_product_attention(so_far, so_far, Attention::causal_from(seen)))
+            })
+        };
+        step(0);
+        assert_eq!(counted(|| (1..64).for_each(|seen| drop(step(seen)))).layouts_built, 0);
+    });
+}

@@ -1,0 +1,128 @@
+//! Matrix products: tiles, splits, few rows, and vectors that the product computes itself.
+
+use torch::prelude::*;
+
+use crate::reference::Dense;
+use crate::support::{Rng, alone, counted, on_both_paths};
+
+/// A view with the values of `dense`, whose last two axes are stored the other way round if asked.
+fn stored<'s>(scope: torch::Scope<'s>, dense: &Dense, transposed: bool) -> Temp<'s> {
+    let rank = dense.shape.len();
+    match transposed {
+        true => scope.lift(dense.transpose(rank - 2, rank - 1).upload()).transpose(-2, -1),
+        false => scope.lift(dense.upload()),
+    }
+}
+
+fn check_matmul(a: &[usize], b: &[usize], orders: &[(bool, bool)]) {
+    let mut rng = Rng::new(7);
+    let (a, b, bias) = (
+        Dense::random(a, &mut rng),
+        Dense::random(b, &mut rng),
+        Dense::random(&b[b.len() - 1..], &mut rng),
+    );
+    let expected = a.matmul(&b).zip(&bias, |x, bias| (x + bias).max(-1.0));
+    on_both_paths(|| {
+        for &(a_transposed, b_transposed) in orders {
+            let bias = bias.upload();
+            let product = scope!(<bias> {
+                let product = stored(bias.scope(), &a, a_transposed).matmul(stored(bias.scope(), &b, b_transposed));
+                escape!((product + bias).maximum(-1.0))
+            });
+            expected.assert_matches(
+                &format!(
+                    "{:?} × {:?}, transposed {a_transposed} and {b_transposed}",
+                    a.shape, b.shape
+                ),
+                &product,
+                1e-4,
+            );
+        }
+    });
+}
+
+const EVERY_ORDER: &[(bool, bool)] = &[(false, false), (false, true), (true, false), (true, true)];
+
+#[test]
+fn matrix_vector_products() {
+    check_matmul(&[1, 768], &[768, 36], &EVERY_ORDER[..2]);
+    check_matmul(&[1, 1], &[1, 1], &EVERY_ORDER[..1]);
+    check_matmul(&[7, 4101], &[4101, 5], EVERY_ORDER);
+    check_matmul(&[3, 1, 16, 8], &[2, 8, 12], EVERY_ORDER);
+    check_matmul(&[2, 301, 33], &[2, 33, 1], EVERY_ORDER);
+}
+
+#[test]
+fn small_tiles() {
+    check_matmul(&[36, 20], &[20, 44], EVERY_ORDER);
+    check_matmul(&[2, 17, 35], &[2, 35, 67], EVERY_ORDER);
+}
+
+#[test]
+fn larger_tiles() {
+    check_matmul(&[16, 260, 64], &[16, 64, 264], &EVERY_ORDER[1..3]);
+    check_matmul(&[515, 259], &[259, 517], &EVERY_ORDER[..1]);
+}
+
+#[test]
+fn a_long_sum_is_split() {
+    check_matmul(&[20, 8192], &[8192, 24], &EVERY_ORDER[..2]);
+    check_matmul(&[2, 19, 4099], &[2, 4099, 21], &EVERY_ORDER[3..]);
+    alone(|| {
+        let x = torch::ones([20, 8192]);
+        assert_eq!(counted(|| drop(x.linear(&x))).dispatches, 2);
+    });
+}
+
+/// Where the device has matrix units, these use them.
+#[test]
+fn products_of_halves_sum_in_f32() {
+    let mut rng = Rng::new(11);
+    for [m, k, n] in
+        [[33, 50, 47], [260, 1024, 264], [515, 259, 517], [24, 8192, 20], [3, 768, 100]]
+    {
+        let (a, b) = (Dense::random(&[m, k], &mut rng), Dense::random(&[k, n], &mut rng));
+        let expected = a.matmul(&b).map(|x| x.max(0.0));
+        alone(|| {
+            let orders = if torch::Device::current().unwrap().is_software() {
+                &EVERY_ORDER[1..2]
+            } else {
+                EVERY_ORDER
+            };
+            for &(a_transposed, b_transposed) in orders {
+                let one = torch::scalar(1.0);
+                let product = scope!(<one> {
+                    let half = |dense, transposed| match stored(one.scope(), dense, transposed) {
+                        view if transposed => view.t().to_dtype(DType::F16).t(),
+                        view => view.to_dtype(DType::F16),
+                    };
+                    escape!(half(&a, a_transposed).matmul(half(&b, b_transposed)).relu())
+                });
+                expected.assert_matches(&format!("{m}×{k}×{n}"), &product, 1e-3);
+            }
+        });
+    }
+}
+
+#[test]
+fn a_product_computes_its_own_vector() {
+    for width in [8, 768, 1000] {
+        let mut rng = Rng::new(5);
+        let [x, gain, weight] =
+            [&[1, width][..], &[width], &[width, 37]].map(|shape| Dense::random(shape, &mut rng));
+        let centred = x.zip(&x.sum(1), |x, sum| x - sum / width as f64);
+        let variance = centred.map(|x| x * x / width as f64).sum(1);
+        let normal = centred.zip(&variance, |x, variance| x / (variance + 1e-5).sqrt());
+        let expected = normal.zip(&gain, |x, gain| x * gain + gain).matmul(&weight);
+        let run = || {
+            let [x, gain, weight] = [&x, &gain, &weight].map(Dense::upload);
+            let work = counted(|| {
+                let y = scope!(<x> { escape!(x.layer_norm(&gain, &gain, 1e-5).matmul(&weight)) });
+                expected.assert_matches(&format!("a width of {width}"), &y, 1e-4);
+            });
+            work.dispatches
+        };
+        on_both_paths(|| _ = run());
+        assert_eq!(alone(run), 1);
+    }
+}

@@ -1,0 +1,116 @@
+//! Quantised weights, against their stated format.
+
+use torch::prelude::*;
+use torch::{Quantization, Quantized};
+
+use crate::reference::Dense;
+use crate::support::{Rng, alone, assert_says, on_both_paths, panic_of};
+
+const FORMATS: [(Quantization, usize); 2] = [(Quantization::Int8, 8), (Quantization::Int4, 4)];
+
+/// The values, by the documented format alone.
+fn decoded(weight: &Quantized, bits: usize) -> Dense {
+    let (words, scales) = (weight.codes().to_vec::<u32>(), weight.scales().to_vec::<f64>());
+    let value = |at: usize| {
+        let code = (words[at * bits / 32] >> (at * bits % 32)) & ((1 << bits) - 1);
+        (f64::from(code) - f64::from(1 << (bits - 1))) * scales[at / 32]
+    };
+    Dense { shape: weight.shape().to_vec(), data: (0..weight.shape().numel()).map(value).collect() }
+}
+
+#[test]
+fn each_value_gets_its_nearest_code() {
+    let mut weight = Dense::random(&[5, 96], &mut Rng::new(1));
+    weight.data[..32].fill(0.0);
+    for (format, bits) in FORMATS {
+        on_both_paths(|| {
+            let quantized = Quantized::new(&weight.upload(), format);
+            let (values, scales) = (decoded(&quantized, bits), quantized.scales().to_vec::<f64>());
+            values.assert_matches("dequantize", &quantized.dequantize(), 0.0);
+            for (at, (value, exact)) in values.data.iter().zip(&weight.data).enumerate() {
+                // The side that has one code fewer may be short by a whole step.
+                let (step, most) = (scales[at / 32], f64::from(1 << (bits - 1)));
+                let allowed = if exact / step > most - 1.0 { 1.1 } else { 0.501 };
+                assert!(step.abs() <= 1.001 / most);
+                assert!((value - exact).abs() <= allowed * step.abs(), "{exact} became {value}");
+            }
+        });
+    }
+}
+
+#[test]
+fn products_unpack_the_codes() {
+    let mut rng = Rng::new(2);
+    let weight = Dense::random(&[37, 160], &mut rng);
+    let cases = [
+        (&[160][..], DType::F32),
+        (&[2, 3, 160], DType::F16),
+        (&[50, 160], DType::F32),
+        (&[70, 160], DType::F16),
+    ];
+    for (shape, dtype) in cases {
+        let x = Dense::random(shape, &mut rng);
+        for (format, bits) in FORMATS {
+            on_both_paths(|| {
+                let quantized = Quantized::new(&weight.upload(), format);
+                let rows = x.reshape(&[x.data.len() / 160, 160]);
+                let expected = rows.matmul(&decoded(&quantized, bits).transpose(0, 1));
+                let y = x.upload().to_dtype(dtype).linear_quantized(&quantized);
+                assert_eq!(y.dtype(), dtype);
+                let tolerance = if dtype == DType::F16 { 1e-2 } else { 1e-5 };
+                expected.reshape(&[&shape[..shape.len() - 1], &[37]].concat()).assert_matches(
+                    &format!("{format:?}"),
+                    &y,
+                    tolerance,
+                );
+            });
+        }
+    }
+}
+
+#[test]
+fn a_product_holds_only_the_codes_and_has_a_gradient() {
+    alone(|| {
+        let weight = Quantized::new(&torch::randn([64, 128]), Quantization::Int4);
+        assert_eq!(torch::memory_stats().num_bytes, 64 * 128 * 9 / 16);
+        let x = Param::new(torch::randn([1, 128]));
+        torch::reset_peak_memory_stats();
+        let before = torch::memory_stats().active_bytes;
+        drop(x.tensor().linear_quantized(&weight));
+        assert_eq!(torch::memory_stats().peak_active_bytes - before, 256);
+
+        scope!({ lift!(x).linear_quantized(&weight).sum().backward() });
+        decoded(&weight, 4).sum(0).assert_matches("the gradient", &x.grad().unwrap(), 1e-5);
+    });
+}
+
+#[test]
+fn embeddings_and_parts() {
+    for (format, bits) in FORMATS {
+        on_both_paths(|| {
+            let table = Quantized::new(&torch::randn([9, 64]), format);
+            let (codes, scales) = (table.codes().clone(), table.scales().clone());
+            assert!(Quantized::from_parts(codes.clone(), scales.t(), format).is_none());
+            assert!(
+                Quantized::from_parts(codes.clone(), scales.to_dtype(DType::F32), format).is_none()
+            );
+            let again = Quantized::from_parts(codes, scales, format).unwrap();
+            let rows = torch::tensor(&[8, 0, 8, 3], [2, 2]).embedding_quantized(&again);
+            decoded(&table, bits)
+                .take(0, &[8, 0, 8, 3])
+                .reshape(&[2, 2, 64])
+                .assert_matches("rows", &rows, 0.0);
+        });
+    }
+}
+
+#[test]
+fn wrong_shapes_are_named() {
+    let message = panic_of(|| Quantized::new(&torch::ones([4, 33]), Quantization::Int8));
+    assert_says(&message, &["multiple of 32", "[4, 33]"]);
+    let weight = Quantized::new(&torch::ones([4, 32]), Quantization::Int8);
+    assert_says(
+        &panic_of(|| torch::ones([2, 64]).linear_quantized(&weight)),
+        &["[2, 64]", "[4, 32]"],
+    );
+}

@@ -1,0 +1,144 @@
+//! Tuning, its file, and the variants that only tuning picks.
+
+use std::path::Path;
+
+use torch::prelude::*;
+use torch::{Device, DeviceOptions};
+
+use super::attention::Case;
+use crate::reference::Dense;
+use crate::support::{Rng, alone, assert_says, counted, open, panic_of};
+
+fn product(m: usize, k: usize, n: usize, dtype: DType) -> impl Fn() {
+    let mut rng = Rng::new(3);
+    let (a, b) = (Dense::random(&[m, k], &mut rng), Dense::random(&[k, n], &mut rng));
+    let expected = a.matmul(&b);
+    move || {
+        let [a, b] = [&a, &b].map(|dense| dense.upload().to_dtype(dtype));
+        expected.assert_matches("a product", &a.matmul(&b), 1e-3);
+    }
+}
+
+/// A file for the default device, with these choices.
+fn write(path: &Path, choices: &str) {
+    Device::current().unwrap().save_tuning(path).unwrap();
+    let saved = std::fs::read_to_string(path).unwrap();
+    let adapter = saved.lines().nth(1).unwrap();
+    std::fs::write(path, format!("torch-scope tuning 1\n{adapter}\n{choices}\nend\n")).unwrap();
+}
+
+/// Runs `check` with each variant, and fails if one was passed over.
+fn check_variants(work: &str, variants: &[&str], check: impl Fn()) {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    open(DeviceOptions::default().fusion(true).portable(false)).with(|| {
+        check();
+        for variant in variants {
+            write(file.path(), &format!("{work} {variant}"));
+            assert_eq!(Device::current().unwrap().load_tuning(file.path()).unwrap(), 1);
+            assert!(counted(&check).pipelines_compiled > 0, "{variant} was not used");
+        }
+    });
+}
+
+#[test]
+fn every_tile() {
+    let tiles = [
+        "128x128x16-threads8x16x1-parts1",
+        "64x128x16-threads8x16x1-parts2",
+        "64x128x32-threads8x16x2-parts1",
+        "64x64x16-threads8x8x1-parts1",
+        "64x64x32-threads8x8x2-parts1",
+        "32x64x32-threads4x8x4-parts3",
+        "32x32x32-threads8x8x2-parts1",
+    ];
+    check_variants("matmul-f32-1x131x140x76-KL-ops1", &tiles, product(131, 76, 140, DType::F32));
+}
+
+#[test]
+fn every_form_of_attention_and_patch_of_a_convolution() {
+    let case = Case { queries: 70, size: 16, position: Some(0), ..Case::PLAIN };
+    let forms = ["queries32-keys32", "queries64-keys64", "queries16-keys16", "queries8-keys16"];
+    check_variants("attention-f32-4x70x16", &forms, case.checker());
+    let conv = super::conv::checker([1, 3, 9, 12], [12, 3, 3, 3], [1, 1, 1]);
+    check_variants(
+        "conv-f32-1x3x9x12-12x3x3x3-stride1x1-ops2",
+        &["channels6-rows2", "channels6-rows1"],
+        conv,
+    );
+}
+
+#[test]
+fn every_variant_on_trial_is_right_and_the_choice_is_kept() {
+    let (folder, check) = (tempfile::tempdir().unwrap(), product(2, 384, 200, DType::F32));
+    let path = folder.path().join("game.tuning");
+    let mut calls = 0;
+    alone(|| {
+        let device = Device::current().unwrap();
+        assert!(counted(|| device.tune(&check).unwrap()).pipelines_compiled > 2);
+        assert_eq!(counted(&check).pipelines_compiled, 0);
+        device.save_tuning(&path).unwrap();
+    });
+    alone(|| {
+        let device = Device::current().unwrap();
+        assert_eq!(device.load_tuning(&path).unwrap(), 1);
+        let work = counted(|| device.tune(|| (check(), calls += 1)).unwrap());
+        assert_eq!((calls, work.pipelines_compiled), (1, 1));
+    });
+}
+
+/// Only a real GPU has matrix units, or compiles this many tiles in good time.
+#[test]
+fn every_tile_on_trial_is_right_on_a_real_gpu() {
+    alone(|| {
+        let device = Device::current().unwrap();
+        let products = [
+            product(516, 520, 524, DType::F16),
+            product(515, 513, 517, DType::F16),
+            product(516, 520, 524, DType::F32),
+        ];
+        match device.is_software() {
+            true => products[0](),
+            false => device.tune(|| products.iter().for_each(|check| check())).unwrap(),
+        }
+    });
+}
+
+#[test]
+fn a_panic_ends_the_trials() {
+    alone(|| {
+        let (device, check) = (Device::current().unwrap(), product(2, 384, 200, DType::F32));
+        check();
+        panic_of(|| device.tune(|| panic!("in the frame")));
+        let ((), profile) = torch::profiler::profile(&check);
+        assert!(profile.kernels[0].gpu.is_some());
+    });
+}
+
+#[test]
+fn files_that_are_not_ours_change_nothing() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    alone(|| {
+        let device = Device::current().unwrap();
+        let load = |text: &str| {
+            std::fs::write(file.path(), text).map(|()| device.load_tuning(file.path())).unwrap()
+        };
+        assert_eq!(load("torch-scope tuning 1\nadapter another\na b\nend\n").unwrap(), 0);
+        for (text, reason) in [
+            ("", "not a tuning file"),
+            ("torch-scope tuning 2\n", "version 2"),
+            ("torch-scope tuning 1\na b\n", "adapter"),
+            ("torch-scope tuning 1\nadapter x\na b c\nend\n", "line 3"),
+            ("torch-scope tuning 1\nadapter x\na b\n", "cut short"),
+            (&" ".repeat(17 << 20), "16 MiB"),
+        ] {
+            assert_says(&load(text).unwrap_err().to_string(), &[reason]);
+        }
+        assert!(device.save_tuning(file.path().join("under a file")).is_err());
+
+        // As a Windows editor saves it, with a variant that this release does not have.
+        write(file.path(), "matmul-f32-1x2x200x384-KL-ops1 no-such-variant");
+        let text = std::fs::read_to_string(file.path()).unwrap();
+        assert_eq!(load(&format!("\u{feff}{}", text.replace('\n', "\r\n"))).unwrap(), 1);
+        product(2, 384, 200, DType::F32)();
+    });
+}

@@ -1,0 +1,103 @@
+//! Times kernel variants in the program's own work, and keeps the quickest.
+
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+
+use super::commands::Commands;
+use super::encode::Slice;
+use super::{Executor, Timed, Timings};
+use crate::error::Result;
+use crate::plan::{Choices, Trial};
+use crate::util::lock;
+
+/// How many of the best variants by estimate are timed.
+const RANKS: usize = 12;
+/// The runs of each. The quickest counts, since the first finds the GPU's clock low after compiling.
+const RUNS: usize = 4;
+/// A variant must take under this share of the time of one with a better estimate, to replace it.
+const MARGIN: f64 = 0.98;
+
+/// The timed runs whose results have not been read, each with what its steps tried.
+#[derive(Default)]
+pub(super) struct Trials(Mutex<Vec<(Vec<Option<Trial>>, Timings)>>);
+
+impl Trials {
+    /// Encodes a slice with each step timed.
+    pub(super) fn dispatch(
+        &self,
+        executor: &Executor,
+        commands: &mut Commands,
+        slice: &Slice,
+    ) -> Result<()> {
+        let steps = &slice.replay.plan.steps;
+        let stretches: Vec<_> = steps.iter().map(|step| step.launches.len()).collect();
+        let timings =
+            commands.dispatch(executor, slice, Timed { stretches: &stretches, may_wait: false })?;
+        let tried = steps.iter().map(|step| step.trial.clone()).collect();
+        lock(&self.0).extend(timings.map(|timings| (tried, timings)));
+        Ok(())
+    }
+
+    /// Each trial with its nanoseconds. The GPU must have finished.
+    fn take(&self) -> impl Iterator<Item = (Trial, u64)> {
+        std::mem::take(&mut *lock(&self.0)).into_iter().flat_map(|(tried, timings)| {
+            let timed = tried.into_iter().zip(timings.times().unwrap_or_default());
+            timed
+                .filter_map(|(trial, time)| Some((trial?, time.map(|time| time.end - time.start)?)))
+        })
+    }
+}
+
+/// Ends the trials however [`Executor::tune`] is left.
+struct Tuning<'a> {
+    executor: &'a Executor,
+    chosen: BTreeMap<String, String>,
+}
+
+impl Drop for Tuning<'_> {
+    fn drop(&mut self) {
+        self.executor.set_chosen(std::mem::take(&mut self.chosen));
+        lock(&self.executor.trials.0).clear();
+    }
+}
+
+impl Executor {
+    /// The variant for each piece of work that was timed.
+    pub(crate) fn chosen(&self) -> BTreeMap<String, String> {
+        self.plans.choices().chosen.clone()
+    }
+
+    pub(crate) fn set_chosen(&self, chosen: BTreeMap<String, String>) {
+        self.plans.set_choices(Choices { chosen, on_trial: None });
+    }
+
+    /// Chooses a variant for whatever `run` does that has none yet. It must wait for its work.
+    pub(crate) fn tune(&self, mut run: impl FnMut() -> Result<()>) -> Result<()> {
+        let mut tuning = Tuning { executor: self, chosen: self.chosen() };
+        let mut best = BTreeMap::<String, (String, u64)>::new();
+        for rank in 0..RANKS {
+            self.plans.set_choices(Choices { chosen: tuning.chosen.clone(), on_trial: Some(rank) });
+            let mut times = BTreeMap::<Trial, u64>::new();
+            for _ in 0..RUNS {
+                run()?;
+                for (trial, time) in self.trials.take() {
+                    times
+                        .entry(trial)
+                        .and_modify(|least| *least = time.min(*least))
+                        .or_insert(time);
+                }
+                if times.is_empty() && rank == 0 {
+                    return Ok(());
+                }
+            }
+            for (Trial { work, variant }, time) in times {
+                log::debug!("{work} as {variant}: {time} ns");
+                if best.get(&work).is_none_or(|(_, least)| (time as f64) < MARGIN * *least as f64) {
+                    best.insert(work, (variant, time));
+                }
+            }
+        }
+        tuning.chosen.extend(best.into_iter().map(|(work, (variant, _))| (work, variant)));
+        Ok(())
+    }
+}
