@@ -1,20 +1,22 @@
 //! Streams text from GPT-2, then prints its speed, its time per layer and its memory.
 
+mod arguments;
 #[path = "../common/hub.rs"]
 mod hub;
+mod matrix;
 mod model;
 #[cfg(test)]
 mod tests;
 mod weights;
 
 use std::io::Write;
-use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Instant;
 
 use tokenizers::Tokenizer;
 use torch::profiler::{Column, GroupBy};
 
+use crate::arguments::{Arguments, USAGE};
 use crate::model::{Cache, Config, Gpt2};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
@@ -23,57 +25,8 @@ const REPOSITORY: &str = "openai-community/gpt2";
 const FILES: [&str; 3] = ["config.json", "tokenizer.json", "model.safetensors"];
 const END_OF_TEXT: &str = "<|endoftext|>";
 
-const USAGE: &str = "\
-Usage: gpt2 [OPTIONS] PROMPT
-
-  --model DIR       a local copy, with config.json, tokenizer.json and model.safetensors
-                    (default: fetch openai-community/gpt2)
-  --tokens N        how many tokens to add (default: 32)
-  --temperature T   sample, more freely as T grows (default: 0, which is greedy)
-  --seed N          the seed for sampling and for --random-weights (default: 0)
-  --random-weights  measure speed with no download; each byte of PROMPT is a token";
-
-struct Arguments {
-    prompt: String,
-    model: Option<PathBuf>,
-    tokens: usize,
-    temperature: f32,
-    seed: u64,
-    random_weights: bool,
-}
-
-fn parse_arguments() -> std::result::Result<Option<Arguments>, lexopt::Error> {
-    use lexopt::prelude::*;
-    let (mut prompt, mut model, mut tokens, mut temperature, mut seed, mut random_weights) =
-        (None, None, 32, 0.0f32, 0, false);
-    let mut parser = lexopt::Parser::from_env();
-    while let Some(argument) = parser.next()? {
-        match argument {
-            Long("model") => model = Some(parser.value()?.into()),
-            Long("tokens") => tokens = parser.value()?.parse()?,
-            Long("temperature") => temperature = parser.value()?.parse()?,
-            Long("seed") => seed = parser.value()?.parse()?,
-            Long("random-weights") => random_weights = true,
-            Long("help") | Short('h') => return Ok(None),
-            Value(text) if prompt.is_none() => prompt = Some(text.string()?),
-            other => return Err(other.unexpected()),
-        }
-    }
-    if tokens == 0 || !(temperature >= 0.0 && temperature.is_finite()) {
-        return Err("--tokens must be at least 1, and --temperature at least 0".into());
-    }
-    Ok(Some(Arguments {
-        prompt: prompt.ok_or("a prompt is needed")?,
-        model,
-        tokens,
-        temperature,
-        seed,
-        random_weights,
-    }))
-}
-
 fn main() -> ExitCode {
-    let outcome = match parse_arguments() {
+    let outcome = match arguments::parse() {
         Ok(Some(arguments)) => run(&arguments),
         Ok(None) => writeln!(std::io::stdout(), "{USAGE}").map_err(Into::into),
         Err(error) => Err(format!("{error}\n\n{USAGE}").into()),
@@ -89,18 +42,19 @@ fn main() -> ExitCode {
 
 fn load(arguments: &Arguments) -> Result<(Gpt2, Option<Tokenizer>)> {
     if arguments.random_weights {
-        return Ok((weights::seeded(Config::SMALL)?, None));
+        return Ok((weights::seeded(Config::SMALL, arguments.precision)?, None));
     }
     let directory = arguments.model.clone().map_or_else(|| hub::fetch(REPOSITORY, &FILES), Ok)?;
     let path = directory.join("tokenizer.json");
     let tokenizer = Tokenizer::from_file(&path).map_err(|error| torch::Error::file(path, error))?;
-    Ok((weights::from_directory(&directory)?, Some(tokenizer)))
+    Ok((weights::from_directory(&directory, arguments.precision)?, Some(tokenizer)))
 }
 
 fn run(arguments: &Arguments) -> Result<()> {
     let device = torch::Device::current()?;
     device.manual_seed(arguments.seed);
     let (model, tokenizer) = load(arguments)?;
+    let weights = device.memory_stats().num_bytes as f64 / f64::from(1 << 20);
     let end_of_text = tokenizer.as_ref().and_then(|tokenizer| tokenizer.token_to_id(END_OF_TEXT));
     let mut prompt = match &tokenizer {
         Some(tokenizer) => tokenizer
@@ -110,6 +64,21 @@ fn run(arguments: &Arguments) -> Result<()> {
             .to_vec(),
         None => arguments.prompt.bytes().map(u32::from).collect(),
     };
+    let mut out = std::io::stdout().lock();
+    if arguments.perplexity {
+        let (tokens, limit) = (prompt.len(), model.config.positions);
+        if !(2..=limit).contains(&tokens) {
+            return Err(format!(
+                "--perplexity takes 2 to {limit} tokens, and the prompt has {tokens}"
+            )
+            .into());
+        }
+        let perplexity = model.perplexity(&prompt)?.try_item::<f32>()?;
+        return Ok(writeln!(
+            out,
+            "Weights: {weights:.0} MiB\nPerplexity of {tokens} tokens: {perplexity:.2}"
+        )?);
+    }
     if prompt.is_empty() {
         prompt.push(end_of_text.unwrap_or(0));
     }
@@ -124,7 +93,6 @@ fn run(arguments: &Arguments) -> Result<()> {
         .into());
     }
 
-    let mut out = std::io::stdout().lock();
     write!(out, "{}", arguments.prompt)?;
     let mut text = tokenizer.as_ref().map(|tokenizer| tokenizer.decode_stream(true));
     let mut cache = model.cache(positions);
@@ -148,7 +116,12 @@ fn run(arguments: &Arguments) -> Result<()> {
         out.flush()?;
     }
 
-    writeln!(out, "\n\n{}\n{}", device.name(), speed(&marks, prompt.len()))?;
+    writeln!(
+        out,
+        "\n\n{}\nWeights: {weights:.0} MiB\n{}",
+        device.name(),
+        speed(&marks, prompt.len())
+    )?;
     // One more step, so that profiling does not touch the figures above.
     let (step, profile) = torch::profiler::profile(|| {
         model.next_token(&prompt[..1], &mut cache, arguments.temperature)

@@ -1,6 +1,8 @@
-//! GPT-2, with a key-value cache. Parameters have Hugging Face's names and layouts.
+//! GPT-2, with a key-value cache. Parameters have Hugging Face's names.
 
 use torch::prelude::*;
+
+use crate::matrix::{Matrix, Precision};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Config {
@@ -27,36 +29,35 @@ impl Config {
 /// Gives the parameter with this name and shape.
 pub(crate) type Source<'a> = &'a dyn Fn(&str, &[usize]) -> torch::Result<Tensor>;
 
-/// The weight and bias of a projection or a norm.
-struct Affine {
+struct Norm {
     weight: Tensor,
     bias: Tensor,
 }
 
-impl Affine {
-    fn load(source: Source, name: &str, shape: &[usize]) -> torch::Result<Self> {
-        Ok(Self {
-            weight: source(&format!("{name}.weight"), shape)?,
-            bias: source(&format!("{name}.bias"), &shape[shape.len() - 1..])?,
-        })
-    }
-
-    fn project<'s>(&self, x: Temp<'s>) -> Temp<'s> {
-        x.matmul(&self.weight) + &self.bias
-    }
-
+impl Norm {
     fn normalise<'s>(&self, x: Temp<'s>, config: &Config) -> Temp<'s> {
         x.layer_norm(&self.weight, &self.bias, config.epsilon)
     }
 }
 
+struct Projection {
+    weight: Matrix,
+    bias: Tensor,
+}
+
+impl Projection {
+    fn project<'s>(&self, x: Temp<'s>) -> Temp<'s> {
+        self.weight.apply(x) + &self.bias
+    }
+}
+
 struct Block {
-    attention_norm: Affine,
-    query_key_value: Affine,
-    attention_out: Affine,
-    mlp_norm: Affine,
-    mlp_in: Affine,
-    mlp_out: Affine,
+    attention_norm: Norm,
+    query_key_value: Projection,
+    attention_out: Projection,
+    mlp_norm: Norm,
+    mlp_in: Projection,
+    mlp_out: Projection,
 }
 
 impl Block {
@@ -103,63 +104,101 @@ pub(crate) struct Cache {
 
 pub(crate) struct Gpt2 {
     pub(crate) config: Config,
-    token_embedding: Tensor,
+    token_embedding: Matrix,
     position_embedding: Tensor,
     blocks: Vec<Block>,
-    final_norm: Affine,
+    final_norm: Norm,
 }
 
 impl Gpt2 {
-    pub(crate) fn load(config: Config, source: Source) -> torch::Result<Self> {
+    pub(crate) fn load(
+        config: Config,
+        precision: Precision,
+        source: Source,
+    ) -> torch::Result<Self> {
         let width = config.width;
-        let block = |layer: usize| {
-            let part = |name: &str, shape: &[usize]| {
-                Affine::load(source, &format!("h.{layer}.{name}"), shape)
-            };
-            Ok(Block {
-                attention_norm: part("ln_1", &[width])?,
-                query_key_value: part("attn.c_attn", &[width, 3 * width])?,
-                attention_out: part("attn.c_proj", &[width, width])?,
-                mlp_norm: part("ln_2", &[width])?,
-                mlp_in: part("mlp.c_fc", &[width, 4 * width])?,
-                mlp_out: part("mlp.c_proj", &[4 * width, width])?,
+        let plain = |name: &str, shape: &[usize]| {
+            source(name, shape).map(|it| it.to_dtype(precision.dtype()))
+        };
+        let norm = |name: &str| -> torch::Result<_> {
+            Ok(Norm {
+                weight: plain(&format!("{name}.weight"), &[width])?,
+                bias: plain(&format!("{name}.bias"), &[width])?,
             })
         };
+        // The file has `[inputs, outputs]`.
+        let projection = |name: &str, shape: [usize; 2]| -> torch::Result<_> {
+            let weight = Matrix::new(&source(&format!("{name}.weight"), &shape)?.t(), precision);
+            Ok(Projection { weight, bias: plain(&format!("{name}.bias"), &shape[1..])? })
+        };
+        let block = |layer: usize| {
+            let name = |part: &str| format!("h.{layer}.{part}");
+            Ok(Block {
+                attention_norm: norm(&name("ln_1"))?,
+                query_key_value: projection(&name("attn.c_attn"), [width, 3 * width])?,
+                attention_out: projection(&name("attn.c_proj"), [width, width])?,
+                mlp_norm: norm(&name("ln_2"))?,
+                mlp_in: projection(&name("mlp.c_fc"), [width, 4 * width])?,
+                mlp_out: projection(&name("mlp.c_proj"), [4 * width, width])?,
+            })
+        };
+        let tokens = Matrix::new(
+            &source("wte.weight", &[config.vocabulary, width])?,
+            precision.for_tokens(),
+        );
         Ok(Self {
             config,
-            token_embedding: source("wte.weight", &[config.vocabulary, width])?,
-            position_embedding: source("wpe.weight", &[config.positions, width])?,
+            token_embedding: tokens,
+            position_embedding: plain("wpe.weight", &[config.positions, width])?,
             blocks: (0..config.layers).map(block).collect::<torch::Result<_>>()?,
-            final_norm: Affine::load(source, "ln_f", &[width])?,
+            final_norm: norm("ln_f")?,
         })
     }
 
     /// An empty cache with room for `positions` tokens.
     pub(crate) fn cache(&self, positions: usize) -> Cache {
-        let empty =
-            || torch::zeros([self.config.heads, positions, self.config.width / self.config.heads]);
+        let shape = [self.config.heads, positions, self.config.width / self.config.heads];
+        let empty = || torch::zeros(shape).to_dtype(self.position_embedding.dtype());
         Cache { layers: self.blocks.iter().map(|_| [empty(), empty()]).collect(), len: 0 }
     }
 
-    /// Adds `tokens` to the cache, and gives the scores of the token after them.
-    #[scoped]
-    pub(crate) fn logits(&self, tokens: &[u32], cache: &mut Cache) -> Tensor {
+    /// Adds `tokens` to the cache, and gives the last block's result for each.
+    fn hidden<'s>(&self, tokens: Temp<'s>, cache: &mut Cache) -> Temp<'s> {
         let mut x = {
             profile_span!("embedding");
-            let positions = lift!(self.position_embedding).narrow(0, cache.len, tokens.len());
-            torch::tensor(tokens, [tokens.len()]).embedding(&self.token_embedding) + positions
+            let positions = tokens.scope().lift(&self.position_embedding);
+            self.token_embedding.rows(tokens) + positions.narrow(0, cache.len, tokens.numel())
         };
         for (layer, (block, cached)) in self.blocks.iter().zip(&mut cache.layers).enumerate() {
             profile_span!("layer {layer}");
             x += block.attention(x, cached, cache.len, &self.config);
             x += block.mlp(x, &self.config);
         }
-        cache.len += tokens.len();
+        cache.len += tokens.numel();
+        x
+    }
 
-        profile_span!("head");
-        escape!(
-            self.final_norm.normalise(x.select(0, -1), &self.config).linear(&self.token_embedding)
-        )
+    #[profiled]
+    fn head<'s>(&self, hidden: Temp<'s>) -> Temp<'s> {
+        let normal = self.final_norm.normalise(hidden, &self.config);
+        self.token_embedding.apply(normal).to_dtype(DType::F32)
+    }
+
+    /// Adds `tokens` to the cache, and gives the scores of the token after them.
+    #[scoped]
+    pub(crate) fn logits(&self, tokens: &[u32], cache: &mut Cache) -> Tensor {
+        let hidden = self.hidden(torch::tensor(tokens, [tokens.len()]), cache);
+        escape!(self.head(hidden.select(0, -1)))
+    }
+
+    /// How surprised the model is by each token after the first, as a geometric mean.
+    #[scoped(try)]
+    pub(crate) fn perplexity(&self, tokens: &[u32]) -> torch::Result<Tensor> {
+        let (count, tokens) = (tokens.len() - 1, torch::tensor(tokens, [tokens.len()]));
+        let hidden = self.hidden(tokens.narrow(0, 0, count), &mut self.cache(count));
+        Ok(escape!(
+            self.head(hidden).cross_entropy(tokens.narrow(0, 1, count), Reduction::Mean).exp()
+        ))
     }
 
     /// Adds `tokens` to the cache, and picks the next: the likeliest if `temperature` is 0.

@@ -2,18 +2,23 @@
 
 use std::path::Path;
 
+use torch::Error;
 use torch::safetensors::SafeTensors;
-use torch::{DType, Error};
 
+use crate::matrix::Precision;
 use crate::model::{Config, Gpt2};
 
-pub(crate) fn from_directory(directory: &Path) -> torch::Result<Gpt2> {
+pub(crate) fn from_directory(directory: &Path, precision: Precision) -> torch::Result<Gpt2> {
     let config = read_config(&directory.join("config.json"))?;
+    if matches!(precision, Precision::Quantized(_)) && config.width % 32 != 0 {
+        let reason = "`n_embd` must be a multiple of 32 for int8 and int4";
+        return Err(Error::file(directory.join("config.json"), reason));
+    }
     let path = directory.join("model.safetensors");
     let file = SafeTensors::open(&path)?;
     // `save_pretrained` puts this before every name, and the published file does not.
     let prefix = if file.shape("transformer.wte.weight").is_some() { "transformer." } else { "" };
-    Gpt2::load(config, &|name, shape| {
+    Gpt2::load(config, precision, &|name, shape| {
         let tensor = file.load(&format!("{prefix}{name}"))?;
         if tensor.shape() != shape {
             return Err(Error::file(
@@ -21,13 +26,13 @@ pub(crate) fn from_directory(directory: &Path) -> torch::Result<Gpt2> {
                 format!("{name} is {}, but config.json makes it {shape:?}", tensor.shape()),
             ));
         }
-        Ok(tensor.to_dtype(DType::F32))
+        Ok(tensor)
     })
 }
 
 /// Random parameters, for measuring speed without a download.
-pub(crate) fn seeded(config: Config) -> torch::Result<Gpt2> {
-    Gpt2::load(config, &|name, shape| {
+pub(crate) fn seeded(config: Config, precision: Precision) -> torch::Result<Gpt2> {
+    Gpt2::load(config, precision, &|name, shape| {
         let centre = if name.contains("ln_") && name.ends_with("weight") { 1.0 } else { 0.0 };
         torch::try_scope!({ torch::escape!(torch::randn(shape) * 0.02 + centre) })
     })

@@ -28,8 +28,8 @@ fn main(
     let place = thread % SLICE_THREADS;
     let patches_n = ${UNITS_N}u / 8u;
     let own = vec2(
-        place / 32u / patches_n * 4u + (place / 8u & 2u) + (place & 1u),
-        place / 32u % patches_n * 8u + (place / 2u & 7u),
+        place / 32u / patches_n * 4u + ((place / 8u) & 2u) + (place & 1u),
+        place / 32u % patches_n * 8u + ((place / 2u) & 7u),
     );
     let starts = vec2(0u, B_START) + own + slice * (K_QUADS / $SLICES) * (4u * vec2(A_QUADS, B_QUADS) + 1u);
 
