@@ -96,8 +96,13 @@ impl Checkpoint {
     /// If anything is wrong, one error lists it all and the model is left as it was. To make that
     /// so, the new values are all on the GPU before the old ones go.
     pub fn load(&self, path: impl AsRef<Path>) -> Result<BTreeMap<String, String>> {
-        let (path, device) = (path.as_ref(), self.device()?);
-        let file = SafeTensors::open(path)?;
+        self.load_from(&SafeTensors::open(path)?)
+    }
+
+    /// Like [`load`](Self::load), from weights that are open already, or
+    /// [in memory](SafeTensors::from_bytes).
+    pub fn load_from(&self, file: &SafeTensors) -> Result<BTreeMap<String, String>> {
+        let (path, device) = (&file.path, self.device()?);
         let metadata = file.metadata();
         if let Some(version) = metadata
             .get(VERSION_KEY)
@@ -115,7 +120,7 @@ impl Checkpoint {
             .transpose()
             .map_err(|_| Error::file(path, format!("its `{RNG_KEY}` is not a number")))?;
         let sources = self
-            .sources(&file, metadata.contains_key(VERSION_KEY))
+            .sources(file, metadata.contains_key(VERSION_KEY))
             .map_err(|problems| Error::file(path, problems))?;
 
         let values = device.with(|| {

@@ -19,10 +19,14 @@ struct Header {
 
 /// Uploads an array to the default device. [`Element`](crate::Element) says which dtype it becomes.
 pub fn load(path: impl AsRef<Path>) -> Result<Tensor> {
-    let path = path.as_ref();
-    let file = super::map(path)?;
+    from_bytes(&path, &super::map(path.as_ref())?)
+}
+
+/// Like [`load`], from the contents of a file. Errors call it `name`.
+pub fn from_bytes(name: impl AsRef<Path>, bytes: &[u8]) -> Result<Tensor> {
+    let path = name.as_ref();
     let (Header { stored, big_endian, fortran_order, mut shape }, data) =
-        parse(&file).map_err(|reason| Error::file(path, reason))?;
+        parse(bytes).map_err(|reason| Error::file(path, reason))?;
     let data = match big_endian {
         true => Cow::Owned(
             data.chunks(stored.bytes).flat_map(|element| element.iter().rev().copied()).collect(),

@@ -11,7 +11,6 @@ use std::fmt;
 use std::path::{Component, Path, PathBuf};
 
 use ::safetensors::tensor::{Metadata, TensorInfo};
-use memmap2::Mmap;
 use serde_json::json;
 
 use super::stored::{Stored, download};
@@ -29,7 +28,7 @@ const MAX_HEADER_BYTES: usize = 100_000_000;
 /// Files are mapped into memory, and only the tensors that are loaded are read, a chunk at a time.
 /// They must not change while they are open.
 pub struct SafeTensors {
-    path: PathBuf,
+    pub(super) path: PathBuf,
     shards: Vec<Shard>,
     /// The shard of each tensor.
     homes: BTreeMap<String, usize>,
@@ -37,7 +36,7 @@ pub struct SafeTensors {
 
 struct Shard {
     path: PathBuf,
-    map: Mmap,
+    bytes: Box<dyn AsRef<[u8]> + Send + Sync>,
     data_start: usize,
     header: Metadata,
 }
@@ -59,35 +58,36 @@ impl SafeTensors {
                 )
             })?;
         }
-        let index = if path.extension().is_some_and(|extension| extension == "json") {
-            Some(read_index(&path)?)
-        } else {
-            None
-        };
-        let mut files = index
-            .as_ref()
-            .map_or_else(|| vec![path.clone()], |index| index.values().cloned().collect());
+        if path.extension().is_none_or(|extension| extension != "json") {
+            return Self::from_bytes(&path, super::map(&path)?);
+        }
+        let index = read_index(&path)?;
+        let mut files: Vec<PathBuf> = index.values().cloned().collect();
         files.sort_unstable();
         files.dedup();
-        let shards = files.into_iter().map(Shard::open).collect::<Result<Vec<_>>>()?;
+        let open = |file: &PathBuf| Shard::new(file.clone(), super::map(file)?);
+        let shards = files.iter().map(open).collect::<Result<Vec<_>>>()?;
 
-        let homes = match index {
-            None => shards[0].header.offset_keys().into_iter().map(|name| (name, 0)).collect(),
-            Some(index) => {
-                let home = |(name, file): (String, PathBuf)| match shards
-                    .iter()
-                    .position(|shard| shard.path == file && shard.header.info(&name).is_some())
-                {
-                    Some(shard) => Ok((name, shard)),
-                    None => Err(Error::file(
-                        file,
-                        format!("it lacks the tensor {name:?}, which the index puts there"),
-                    )),
-                };
-                index.into_iter().map(home).collect::<Result<_>>()?
-            }
+        let home = |(name, file): (String, PathBuf)| match files.binary_search(&file) {
+            Ok(at) if shards[at].header.info(&name).is_some() => Ok((name, at)),
+            _ => Err(Error::file(
+                file,
+                format!("it lacks the tensor {name:?}, which the index puts there"),
+            )),
         };
+        let homes = index.into_iter().map(home).collect::<Result<_>>()?;
         Ok(Self { path, shards, homes })
+    }
+
+    /// Opens the contents of a `.safetensors` file: an engine's asset, a download or `include_bytes!`.
+    /// Errors call it `name`.
+    pub fn from_bytes(
+        name: impl Into<PathBuf>,
+        bytes: impl AsRef<[u8]> + Send + Sync + 'static,
+    ) -> Result<Self> {
+        let shard = Shard::new(name.into(), bytes)?;
+        let homes = shard.header.offset_keys().into_iter().map(|name| (name, 0)).collect();
+        Ok(Self { path: shard.path.clone(), shards: vec![shard], homes })
     }
 
     /// The names of its tensors, sorted.
@@ -131,13 +131,14 @@ impl SafeTensors {
                 &format_args!("has {} dimensions, and the limit is {MAX_RANK}", shape.len()),
             ));
         }
-        (stored.upload)(&shard.map[shard.data_start + start..shard.data_start + end], shape)
-            .map_err(|error| match error {
+        (stored.upload)(&(*shard.bytes).as_ref()[shard.data_start..][*start..*end], shape).map_err(
+            |error| match error {
                 Error::OutOfRange { .. } => {
                     fail(&shard.path, &format_args!("cannot be loaded: {error}"))
                 }
                 other => other,
-            })
+            },
+        )
     }
 
     fn find(&self, name: &str) -> Option<(&Shard, &TensorInfo)> {
@@ -152,13 +153,13 @@ fn stored(info: &TensorInfo) -> Option<&'static Stored> {
 }
 
 impl Shard {
-    fn open(path: PathBuf) -> Result<Self> {
-        let map = super::map(&path)?;
-        match ::safetensors::SafeTensors::read_metadata(&map) {
+    fn new(path: PathBuf, bytes: impl AsRef<[u8]> + Send + Sync + 'static) -> Result<Self> {
+        match ::safetensors::SafeTensors::read_metadata(bytes.as_ref()) {
             Ok((header_bytes, header)) => {
-                Ok(Self { path, map, data_start: LENGTH_BYTES + header_bytes, header })
+                let data_start = LENGTH_BYTES + header_bytes;
+                Ok(Self { path, bytes: Box::new(bytes), data_start, header })
             }
-            Err(error) => Err(Error::file(path, diagnose(&map, &error))),
+            Err(error) => Err(Error::file(path, diagnose(bytes.as_ref(), &error))),
         }
     }
 }

@@ -10,7 +10,7 @@ pub(crate) fn lines(text: &str) -> Vec<Value> {
     text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
 
-fn dense(encoded: &Value) -> (Dense, DType) {
+pub(crate) fn dense(encoded: &Value) -> (Dense, DType) {
     let data = encoded["data"]
         .as_str()
         .unwrap()

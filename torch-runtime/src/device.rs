@@ -6,13 +6,13 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use crate::error::{Result, or_panic};
+use crate::error::{Error, Result, or_panic};
 use crate::execute::Executor;
-use crate::gpu::{Counters, DeviceOptions, Gpu, raise};
+use crate::gpu::{Counters, DeviceOptions, Gpu, IN_BROWSER, raise};
 use crate::memory::{MemorySnapshot, MemoryStats};
 use crate::profiler::session::Sessions;
 use crate::scope::{ArenaLog, ExpectedReads};
-use crate::util::lock;
+use crate::util::{Instant, lock};
 
 /// A GPU with its own memory pool, plan cache and counters. Clones are the same device.
 ///
@@ -58,7 +58,17 @@ impl Device {
 
     /// Like [`Device::new`], with switches.
     pub fn with_options(options: DeviceOptions) -> Result<Self> {
-        Ok(Self::on(pollster::block_on(Gpu::open(&options))?, &options))
+        if IN_BROWSER {
+            let instead = "start with `Device::open(options).await?.set_default()`";
+            return Err(Error::WouldBlock { instead });
+        }
+        pollster::block_on(Self::open(options))
+    }
+
+    /// Like [`Device::with_options`], as a future. A browser has no other way to open a device, so a
+    /// page awaits this first and [makes it the default](Self::set_default).
+    pub async fn open(options: DeviceOptions) -> Result<Self> {
+        Ok(Self::on(Gpu::open(&options).await?, &options))
     }
 
     /// Works on the host's device, within the limits and features that the host asked for.
@@ -106,7 +116,8 @@ impl Device {
             sessions: Sessions::default(),
             arenas: ArenaLog::default(),
             expected_reads: ExpectedReads::default(),
-            random_state: AtomicU64::new(RandomState::new().hash_one(0)),
+            // In a browser the hasher's keys are not random.
+            random_state: AtomicU64::new(RandomState::new().hash_one(Instant::now())),
         }))
     }
 
@@ -147,7 +158,7 @@ impl Device {
         Override(())
     }
 
-    /// The adapter's name, as its driver gives it.
+    /// The adapter's name, as its driver gives it. Browsers mostly leave it empty.
     pub fn name(&self) -> &str {
         &self.executor().gpu.info.name
     }

@@ -121,6 +121,13 @@ pub enum Error {
         /// The call of [`job`](crate::job).
         started_at: &'static Location<'static>,
     },
+    /// The call would have to wait for the GPU, in a browser.
+    #[error("a browser cannot wait for the GPU; {instead}")]
+    #[non_exhaustive]
+    WouldBlock {
+        /// What to do there.
+        instead: &'static str,
+    },
     /// A buffer of the host's does not suit what it was given for.
     #[error("the buffer cannot be used: {reason}")]
     #[non_exhaustive]

@@ -1,11 +1,14 @@
-//! Small tools with no stage of their own: locking, bounded caches and text tables.
+//! Small tools with no stage of their own: a clock, locking, bounded caches and text tables.
 
 use std::fmt::Write as _;
 use std::hash::Hash;
 use std::sync::{Mutex, MutexGuard, PoisonError};
+#[cfg(not(target_family = "wasm"))]
 pub(crate) use std::time::Instant;
 
 use rustc_hash::FxHashMap;
+#[cfg(target_family = "wasm")]
+pub(crate) use web_time::Instant;
 
 /// Locks even after a panic elsewhere: a user's bug on one thread must not stop the others.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

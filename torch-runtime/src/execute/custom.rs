@@ -29,7 +29,7 @@ pub(super) fn compile(
         cache: None,
     });
     let [internal, validation] = scopes;
-    let errors = [validation, internal].map(|scope| pollster::block_on(scope.pop()));
+    let errors = [validation, internal].map(|scope| gpu.caught(scope));
     match errors.into_iter().flatten().next() {
         Some(error) => {
             Err(Error::Kernel { name: shader.name, position: None, reason: error.to_string() })

@@ -197,7 +197,7 @@ fn compile(
         },
         cache: None,
     });
-    match pollster::block_on(scope.pop()) {
+    match gpu.caught(scope) {
         Some(error) => Err(Error::Device { reason: format!("a kernel did not compile: {error}") }),
         None => gpu.check().map(|()| pipeline),
     }

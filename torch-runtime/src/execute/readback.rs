@@ -2,15 +2,15 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use wgpu::BufferUsages;
 
 use crate::error::{Error, Result};
-use crate::gpu::{Gpu, Submission, mapped};
+use crate::gpu::{Gpu, IN_BROWSER, Submission, announce_arrival, mapped};
 use crate::memory::{Fate, Hold, Memory};
 use crate::plan::size_class;
-use crate::util::lock;
+use crate::util::{Instant, lock};
 
 /// Idle staging buffers are kept up to this total, or this number. The latest is always kept.
 const IDLE_BYTES: u64 = 32 << 20;
@@ -70,6 +70,7 @@ impl Herald {
 impl Drop for Herald {
     fn drop(&mut self) {
         let _ = self.0.set(Err(Loss::Dropped(self.1.take())));
+        announce_arrival();
     }
 }
 
@@ -170,10 +171,15 @@ impl Readback {
         // A software adapter needs the cores that spinning would take.
         let spin_until = Instant::now() + if gpu.is_software() { Duration::ZERO } else { SPIN };
         while !self.is_ready()? {
+            if IN_BROWSER {
+                return Err(Error::WouldBlock { instead: "await the tensor's `read()`" });
+            }
             if Instant::now() >= spin_until {
                 gpu.wait(self.submission.clone())?;
             }
         }
+        // In a browser, the commands may have been refused and the buffer mapped all the same.
+        gpu.check()?;
         let failed = |error: &dyn std::fmt::Display| gpu.fail(format!("a read failed: {error}"));
         match self.outcome() {
             Some(Err(Loss::Failed(error))) => Err(failed(error)),

@@ -3,7 +3,7 @@
 use torch_shaders::THREADS;
 use wgpu::{CooperativeScalarType, Features, Limits};
 
-use super::DeviceOptions;
+use super::{DeviceOptions, IN_BROWSER};
 use crate::error::{Error, Result};
 use crate::plan::{ALIGNMENT, MAX_ARG_BYTES};
 
@@ -15,7 +15,7 @@ const COOPERATIVE_F16: Features =
 /// Those of the features `offered` that we use.
 pub(super) fn features(offered: Features, options: &DeviceOptions) -> Features {
     let mut wanted = Features::TIMESTAMP_QUERY;
-    if !options.portable {
+    if !options.portable && !IN_BROWSER {
         wanted |= TIMESTAMPS
             | COOPERATIVE_F16
             | Features::SUBGROUP

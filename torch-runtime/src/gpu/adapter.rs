@@ -5,10 +5,12 @@ use std::sync::{Once, OnceLock};
 use wgpu::{DeviceType, PowerPreference};
 
 use super::spare::{self, Opened, Request};
-use super::{DeviceOptions, abilities};
+use super::{DeviceOptions, IN_BROWSER, abilities};
 use crate::error::{Error, Result};
 
-const WHAT_TO_INSTALL: &str = if cfg!(target_os = "linux") {
+const WHAT_TO_INSTALL: &str = if IN_BROWSER {
+    "use a browser that has WebGPU, and serve the page over HTTPS or from localhost"
+} else if cfg!(target_os = "linux") {
     "install your GPU's Vulkan driver or, to run on the CPU, Mesa's software one \
      (Debian and Ubuntu: `apt install mesa-vulkan-drivers libvulkan1`)"
 } else {
@@ -66,6 +68,12 @@ async fn choose() -> Result<wgpu::Adapter> {
         };
         wgpu::Instance::new(plain.with_env())
     });
+    if IN_BROWSER {
+        let power_preference = PowerPreference::HighPerformance;
+        let options = wgpu::RequestAdapterOptions { power_preference, ..Default::default() };
+        let adapter = instance.request_adapter(&options).await;
+        return adapter.map_err(|_| Error::NoAdapter { reason: WHAT_TO_INSTALL.to_owned() });
+    }
     let adapters = instance.enumerate_adapters(wgpu::Backends::all()).await;
     let names: Vec<String> = adapters.iter().map(|adapter| adapter.get_info().name).collect();
     let wanted = std::env::var("WGPU_ADAPTER_NAME").unwrap_or_default();

@@ -4,19 +4,21 @@ mod abilities;
 mod adapter;
 mod exit;
 mod options;
+#[cfg_attr(target_family = "wasm", path = "browser.rs")]
+#[cfg_attr(not(target_family = "wasm"), path = "native.rs")]
+mod platform;
 mod spare;
 mod thread;
 mod version;
-mod wake;
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
 pub(crate) use abilities::raise;
 pub use options::DeviceOptions;
+pub(crate) use platform::{announce_arrival, wake_soon};
 pub(crate) use thread::{Restore, callback_depth};
 pub(crate) use version::{Submission, mapped};
-pub(crate) use wake::wake_soon;
 
 use crate::error::{Error, Result};
 use crate::util::lock;
@@ -170,7 +172,7 @@ impl Gpu {
         let descriptor =
             wgpu::BufferDescriptor { label: Some(label), size, usage, mapped_at_creation: false };
         let buffer = self.device.create_buffer(&descriptor);
-        if pollster::block_on(scope.pop()).is_some() {
+        if self.caught(scope).is_some() {
             return Err(Error::OutOfMemory { needed: size, largest: Vec::new() });
         }
         self.check()?;
@@ -207,7 +209,7 @@ impl Gpu {
     ) -> Result<Submission> {
         self.check()?;
         let index = thread::with_callbacks(|| version::submit(&self.queue, commands));
-        if self.is_software() {
+        if self.is_software() && !IN_BROWSER {
             exit::finish_before_exit(self);
         }
         if (self.tally.submits.fetch_add(1, Relaxed) + 1).is_multiple_of(SUBMITS_PER_FENCE) {

@@ -10,8 +10,13 @@ const CPU: u32 = 1;
 const GPU: u32 = 2;
 
 impl Profile {
-    /// Writes a trace with a track for each thread's spans, one for the GPU's kernels, and a memory counter.
+    /// Writes [`to_chrome_trace`](Self::to_chrome_trace) to a file.
     pub fn export_chrome_trace(&self, path: impl AsRef<Path>) -> Result<()> {
+        save(path.as_ref(), self.to_chrome_trace())
+    }
+
+    /// A trace with a track for each thread's spans, one for the GPU's kernels, and a memory counter.
+    pub fn to_chrome_trace(&self) -> String {
         let names = [(CPU, "CPU"), (GPU, "GPU")].map(|(pid, name)| {
             format!(r#"{{"ph":"M","name":"process_name","pid":{pid},"args":{{"name":"{name}"}}}}"#)
         });
@@ -30,9 +35,6 @@ impl Profile {
             format!(r#"{{"ph":"C","name":"memory","pid":{GPU},"ts":{time},"args":{{"active":{active},"pooled":{pooled}}}}}"#)
         });
         let events = list(names.into_iter().chain(spans).chain(kernels).chain(memory));
-        save(
-            path.as_ref(),
-            format!(r#"{{"otherData":{{"torch-scope.version":1}},"traceEvents":{events}}}"#),
-        )
+        format!(r#"{{"otherData":{{"torch-scope.version":1}},"traceEvents":{events}}}"#)
     }
 }

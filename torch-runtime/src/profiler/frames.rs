@@ -131,8 +131,7 @@ impl FrameProfiler {
         });
         // Later runs bring earlier ones' times along, so only a program that has gone quiet needs this.
         if overdue {
-            self.0.device.executor().send_timings();
-            let _ = self.0.device.executor().gpu.tick();
+            self.0.fetch_times();
         }
     }
 

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::task::Poll;
 use std::thread::ThreadId;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
@@ -13,7 +13,8 @@ use super::session::{Listener, Run, Subscription};
 use super::span::SpanNode;
 use super::{KernelEvent, MemorySample, Profile, SpanEvent};
 use crate::device::current;
-use crate::gpu::wake_soon;
+use crate::gpu::{IN_BROWSER, wake_soon};
+use crate::util::Instant;
 
 const DEFAULT_CAPACITY: usize = 1 << 20;
 
@@ -144,18 +145,18 @@ impl Profiler {
     }
 
     /// Stops, and blocks until the profiled work is done and its times have arrived.
-    /// Work in an encoder that the host has not submitted yet has no GPU times.
+    /// Work in an encoder that the host has not submitted yet has no GPU times. Nor has
+    /// unfinished work in a browser, which cannot block: use [`stop_async`](Self::stop_async) there.
     pub fn stop(self) -> Profile {
         self.end();
+        let executor = self.0.device.executor();
         loop {
-            // On a device that has failed, every time counts as having arrived.
-            self.0.device.executor().send_timings();
-            let _ = self.0.device.executor().synchronize();
-            if self.0.device.executor().has_unsubmitted() {
-                self.0.stop_waiting();
-            }
             if let Some(profile) = self.finished() {
                 return profile;
+            }
+            let _ = executor.synchronize();
+            if IN_BROWSER || executor.has_unsubmitted() {
+                self.0.stop_waiting();
             }
         }
     }
@@ -164,8 +165,6 @@ impl Profiler {
     pub fn stop_async(self) -> impl Future<Output = Profile> + Send + 'static {
         self.end();
         std::future::poll_fn(move |cx| {
-            self.0.device.executor().send_timings();
-            let _ = self.0.device.executor().gpu.tick();
             self.finished().map_or_else(
                 || {
                     wake_soon(cx.waker().clone());
@@ -186,7 +185,9 @@ impl Profiler {
         });
     }
 
+    /// The profile, if its times have arrived. On a device that has failed, they all count as arrived.
     fn finished(&self) -> Option<Profile> {
+        self.0.fetch_times();
         self.0.with(|collector: &mut Collector, progress| {
             let mut profile = (progress.delivered >= collector.end)
                 .then(|| std::mem::take(&mut collector.profile))?;

@@ -9,8 +9,13 @@ use crate::error::Result;
 use crate::scope::{Arena, Residence};
 
 impl Profile {
-    /// Writes a page with a sortable table, a zoomable timeline, memory over time, and each arena.
+    /// Writes [`to_html`](Self::to_html) to a file.
     pub fn export_html(&self, path: impl AsRef<Path>) -> Result<()> {
+        save(path.as_ref(), self.to_html())
+    }
+
+    /// A page with a sortable table, a zoomable timeline, memory over time, and each arena.
+    pub fn to_html(&self) -> String {
         let groups =
             [GroupBy::Span, GroupBy::Op, GroupBy::Line].map(|kind| self.key_averages_by(kind));
         let rows = list(groups.iter().flat_map(|group| group.iter().map(row)));
@@ -48,12 +53,9 @@ impl Profile {
         let data = format!(
             r#"{{"version":1,"titles":{titles},"rows":{rows},"spans":{spans},"kernels":{kernels},"memory":{memory},"arenas":{arenas},"dropped":{dropped}}}"#
         );
-        save(
-            path.as_ref(),
-            include_str!("report.html")
-                .replacen("/*SCRIPT*/", include_str!("report.js"), 1)
-                .replacen("/*DATA*/", &data, 1),
-        )
+        include_str!("report.html")
+            .replacen("/*SCRIPT*/", include_str!("report.js"), 1)
+            .replacen("/*DATA*/", &data, 1)
     }
 }
 

@@ -5,14 +5,14 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::kernels::{Detail, Stretch};
 use super::span::{PROFILERS, SpanNode};
 use crate::device::Device;
 use crate::execute::Timings;
 use crate::memory::MemoryStats;
-use crate::util::lock;
+use crate::util::{Instant, lock};
 
 /// A kind of profiler.
 pub(super) trait Listener: Any + Send {
@@ -134,6 +134,12 @@ impl Subscription {
         device.sessions().counts[detail as usize].fetch_add(1, Relaxed);
         PROFILERS.fetch_add(1, Relaxed);
         Self { device, id, detail: detail as usize }
+    }
+
+    /// Sends for the times that were waiting for later runs, and looks for arrivals. It never waits.
+    pub(super) fn fetch_times(&self) {
+        self.device.executor().send_timings();
+        let _ = self.device.executor().gpu.tick();
     }
 
     /// Gives up on the times that have not arrived.

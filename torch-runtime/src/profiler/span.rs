@@ -9,9 +9,10 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::task::{Context, Poll};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crate::device::Device;
+use crate::util::Instant;
 
 /// How many profilers are running, on all devices.
 pub(super) static PROFILERS: AtomicUsize = AtomicUsize::new(0);

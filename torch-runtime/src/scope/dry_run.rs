@@ -3,7 +3,6 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::thread::JoinHandle;
 
 use super::arenas::Run;
 use super::{Arena, with_stack};
@@ -62,12 +61,16 @@ impl DryRun {
         self.0.iter().filter_map(|(_, run)| run.outermost()).collect()
     }
 
-    /// Compiles the scopes' pipelines on a new thread. Once that has finished, their first real call
-    /// compiles nothing. Other scopes go on running meanwhile.
-    pub fn warm_up(self) -> JoinHandle<Result<()>> {
-        std::thread::spawn(move || {
-            self.0.iter().try_for_each(|(device, run)| device.executor().compile(&run.replay))
-        })
+    /// Compiles the scopes' pipelines, so that their first real call compiles nothing. It blocks,
+    /// except in a browser, which compiles in the background.
+    pub fn compile(&self) -> Result<()> {
+        self.0.iter().try_for_each(|(device, run)| device.executor().compile(&run.replay))
+    }
+
+    /// Calls [`compile`](Self::compile) on a new thread. Other scopes go on running meanwhile.
+    #[cfg(not(target_family = "wasm"))]
+    pub fn warm_up(self) -> std::thread::JoinHandle<Result<()>> {
+        std::thread::spawn(move || self.compile())
     }
 }
 

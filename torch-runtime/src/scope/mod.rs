@@ -53,7 +53,7 @@ impl Device {
 }
 
 /// Runs what this thread's open scopes have escaped so far on the default device, then blocks until
-/// that device has finished all its work.
+/// that device has finished all its work. A browser cannot block, so there it only submits.
 #[track_caller]
 pub fn synchronize() {
     current().synchronize();

@@ -1,8 +1,10 @@
-//! Wakes the tasks that wait for the GPU.
+//! How news of the GPU reaches us outside a browser: at once, and only when we ask.
 
 use std::sync::{OnceLock, mpsc};
 use std::task::Waker;
 use std::time::Duration;
+
+use super::Gpu;
 
 /// Native wgpu reports nothing unless it is polled, and polling runs the host's callbacks too. So
 /// no thread of ours polls: this one only wakes tasks, which then poll on their own threads.
@@ -23,5 +25,15 @@ pub(crate) fn wake_soon(task: Waker) {
     });
     if let Err(mpsc::SendError(task)) = tasks.send(task) {
         task.wake();
+    }
+}
+
+/// Whoever waits for a read is about to be woken anyway.
+pub(crate) fn announce_arrival() {}
+
+impl Gpu {
+    /// Ends an error scope, and gives what it caught.
+    pub(crate) fn caught(&self, scope: wgpu::ErrorScopeGuard) -> Option<wgpu::Error> {
+        pollster::block_on(scope.pop())
     }
 }

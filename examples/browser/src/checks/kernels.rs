@@ -1,0 +1,154 @@
+//! Every op against PyTorch, and each kind of kernel at the sizes that choose it against plain loops.
+
+use serde_json::Value;
+use torch::prelude::*;
+
+use super::cases::{CASES, Op};
+use super::fixtures::{dense, lines, tensor};
+use super::reference::Dense;
+use super::support::Rng;
+use super::{Checks, Outcome, compare};
+
+/// WGSL asks less of `sin`, `cos` and their inverses than the suite does of a native driver.
+const TOLERANCE: f64 = 1e-3;
+const HALF_TOLERANCE: f64 = 1e-2;
+
+pub(super) async fn run(checks: &mut Checks) {
+    let fixtures = lines(include_str!("../../../../tests/fixtures/ops.jsonl"));
+    for (&(name, op), fixture) in CASES.iter().zip(&fixtures) {
+        // WGSL lets a built-in function make anything of a NaN, and SwiftShader's `exp` gives infinity.
+        if name == "exp_special" {
+            continue;
+        }
+        checks.run(&format!("op {name}"), with_gradients(op, fixture)).await;
+    }
+    for (dtype, tolerance) in [(DType::F32, TOLERANCE), (DType::F16, HALF_TOLERANCE)] {
+        for (name, shapes, op, reference) in SIZED {
+            let check = async {
+                let mut rng = Rng::new(1);
+                let inputs: Vec<_> =
+                    shapes.iter().map(|shape| Dense::random(shape, &mut rng)).collect();
+                let tensors: Vec<_> =
+                    inputs.iter().map(|input| input.upload().to_dtype(dtype)).collect();
+                let output =
+                    scope!({ escape!(op(&tensors.iter().map(|x| lift!(x)).collect::<Vec<_>>())) });
+                compare(&output, &reference(&inputs), tolerance).await
+            };
+            checks.run(&format!("sized {name} {shapes:?} {dtype}"), check).await;
+        }
+    }
+    let random = async {
+        let moments = scope!({
+            let x = torch::randn([100_000]);
+            escape!(torch::stack(&[x.mean(), x.square().mean(), torch::rand([100_000]).mean()], 0))
+        });
+        compare(&moments, &Dense { shape: vec![3], data: vec![0.0, 1.0, 0.5] }, 0.03).await
+    };
+    checks.run("random numbers", random).await;
+}
+
+async fn with_gradients(op: Op, fixture: &Value) -> Outcome {
+    let param = |input: Tensor| match input.dtype().is_floating_point() {
+        true => Param::new(input),
+        false => Param::buffer(input),
+    };
+    let inputs = fixture["inputs"].as_array().ok_or("no inputs")?;
+    let params: Vec<_> = inputs.iter().map(tensor).map(param).collect();
+    let output = scope!({
+        let output = op(&params.iter().map(|param| lift!(param)).collect::<Vec<_>>());
+        if output.requires_grad() {
+            output.backward_with((torch::arange(output.numel()) % 5 - 1.5).reshape(output.shape()));
+        }
+        escape!(output)
+    });
+    compare(&output, &dense(&fixture["output"]).0, TOLERANCE).await?;
+    for (at, param) in params.iter().enumerate() {
+        let expected = &fixture["grads"][at];
+        if !expected.is_null() && param.shape().numel() > 0 {
+            compare(&param.grad().ok_or("no gradient")?, &dense(expected).0, TOLERANCE).await?;
+        }
+    }
+    Ok(())
+}
+
+/// A name, the shapes of the inputs, the op, and what it should give.
+type Sized = (&'static str, &'static [&'static [usize]], Op, fn(&[Dense]) -> Dense);
+
+const fn product(shapes: &'static [&'static [usize]]) -> Sized {
+    ("matmul", shapes, |x| x[0].matmul(x[1]).relu(), |x| x[0].matmul(&x[1]).map(|y| y.max(0.0)))
+}
+
+const fn linear(shapes: &'static [&'static [usize]]) -> Sized {
+    ("linear", shapes, |x| x[0].linear(x[1]), |x| x[0].matmul(&x[1].transpose(0, 1)))
+}
+
+const fn softmax(shapes: &'static [&'static [usize]]) -> Sized {
+    ("softmax", shapes, |x| x[0].softmax(1) * 500, |x| x[0].softmax(1).map(|p| p * 500.0))
+}
+
+const fn sum(shapes: &'static [&'static [usize]]) -> Sized {
+    ("sum", shapes, |x| x[0].sum_dim(0, true), |x| x[0].sum(0))
+}
+
+const fn conv(shapes: &'static [&'static [usize]]) -> Sized {
+    let op: Op = |x| x[0].conv2d(x[1], Conv::default().groups(x[0].shape()[1] / x[1].shape()[1]));
+    ("conv", shapes, op, |x| plain_conv(&x[0], &x[1]))
+}
+
+const fn attention(shapes: &'static [&'static [usize]]) -> Sized {
+    let op: Op = |x| {
+        let earlier = x[1].shape()[2] - x[0].shape()[2];
+        x[0].scaled_dot_product_attention(x[1], x[2], Attention::causal_from(earlier))
+    };
+    ("attention", shapes, op, |x| plain_attention(&x[0], &x[1], &x[2]))
+}
+
+const SIZED: &[Sized] = &[
+    ("map", &[&[300, 256], &[256]], |x| x[0] * x[1] + 1, |x| x[0].zip(&x[1], |a, b| a * b + 1.0)),
+    ("map", &[&[70_001]], |x| x[0].tanh(), |x| x[0].map(f64::tanh)),
+    ("transpose", &[&[320, 256]], |x| x[0].t() + 1, |x| x[0].transpose(0, 1).map(|a| a + 1.0)),
+    ("transpose", &[&[301, 259]], |x| x[0].t(), |x| x[0].transpose(0, 1)),
+    softmax(&[&[17, 4096]]),
+    softmax(&[&[2, 40_001]]),
+    softmax(&[&[700, 100]]),
+    sum(&[&[70_001]]),
+    sum(&[&[3000, 36]]),
+    product(&[&[1, 768], &[768, 100]]),
+    product(&[&[7, 4101], &[4101, 5]]),
+    product(&[&[36, 20], &[20, 44]]),
+    product(&[&[30, 65, 37], &[30, 37, 67]]),
+    product(&[&[32, 132, 36], &[32, 36, 136]]),
+    product(&[&[64, 2048], &[2048, 64]]),
+    linear(&[&[1, 768], &[256, 768]]),
+    linear(&[&[256, 64], &[256, 64]]),
+    conv(&[&[1, 3, 66, 130], &[16, 3, 3, 3]]),
+    conv(&[&[1, 32, 18, 18], &[64, 32, 3, 3]]),
+    conv(&[&[1, 8, 98, 98], &[8, 1, 3, 3]]),
+    attention(&[&[1, 2, 130, 64], &[1, 2, 130, 64], &[1, 2, 130, 64]]),
+    attention(&[&[1, 4, 1, 64], &[1, 4, 300, 64], &[1, 4, 300, 64]]),
+];
+
+fn plain_conv(x: &Dense, w: &Dense) -> Dense {
+    let (outputs, inputs, side) = (w.shape[0], w.shape[1], w.shape[2]);
+    let shape = [x.shape[0], outputs, x.shape[2] + 1 - side, x.shape[3] + 1 - side];
+    let (height, width, taps) = (x.shape[2], x.shape[3], inputs * side * side);
+    Dense::from_fn(&shape, |at| {
+        let first = at[0] * x.shape[1] + at[1] / (outputs * inputs / x.shape[1]) * inputs;
+        let term = |tap: usize| {
+            let (channel, row, column) = (tap / side / side, tap / side % side, tap % side);
+            let pixel = ((first + channel) * height + at[2] + row) * width + at[3] + column;
+            x.data[pixel] * w.data[at[1] * taps + tap]
+        };
+        (0..taps).map(term).sum()
+    })
+}
+
+/// The queries are the last of the keys' positions.
+fn plain_attention(q: &Dense, k: &Dense, v: &Dense) -> Dense {
+    let (scores, earlier) = (q.matmul(&k.transpose(2, 3)), k.shape[2] - q.shape[2]);
+    let masked = Dense::from_fn(&scores.shape, |at| match at[3] <= at[2] + earlier {
+        true => scores.get(at) / (q.shape[3] as f64).sqrt(),
+        false => f64::NEG_INFINITY,
+    });
+    masked.softmax(3).matmul(v)
+}
