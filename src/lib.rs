@@ -88,6 +88,8 @@ mod manual {
     struct Memory;
     #[doc = include_str!("../docs/profiling.md")]
     struct Profiling;
+    #[doc = include_str!("../docs/embedding.md")]
+    struct Embedding;
     #[doc = include_str!("../docs/kernels.md")]
     struct Kernels;
     #[doc = include_str!("../docs/textures.md")]

@@ -2,7 +2,7 @@
 
 import init, { train } from "./torch_browser.js";
 
-const STEPS = 300;
+const STEPS = 160;
 const [BLUE, ORANGE] = ["#1f6feb", "#d9730d"];
 const element = (id) => document.getElementById(id);
 

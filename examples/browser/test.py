@@ -88,7 +88,7 @@ def test_training(tab, site, screenshot):
     with open(screenshot, "wb") as file:
         file.write(base64.b64decode(tab.call("Page.captureScreenshot")["data"]))
     assert "error" not in run, run
-    first, warm, last = (run["steps"][at] for at in [0, 110, -1])
+    first, warm, last = (run["steps"][at] for at in [0, 60, -1])
     print(f"The loss went from {first['loss']:.3f} to {last['loss']:.3f}, and {run['timedKernels']} kernels were timed")
     assert first["loss"] > 0.6 and last["loss"] < 0.1
     assert len({step["active"] for step in run["steps"][2:]}) == 1, "active memory is not flat"
