@@ -178,7 +178,7 @@ impl Checkpoint {
         let extra = file
             .names()
             .filter(|name| !self.ignores_extra && !known.contains(name) && !unwanted_state(name));
-        extra.for_each(|name| problem(name, &"is not in the model"));
+        extra.for_each(|name| problem(name, &"is not in the model; `ignore_extra` allows that"));
         if problems.is_empty() {
             Ok(sources)
         } else {

@@ -26,6 +26,36 @@ pub trait Module {
         state
     }
 
+    /// Copies the values of a [`state_dict`](Self::state_dict) into this module, on the GPU, converting
+    /// them to its dtypes. Files are loaded by a `Checkpoint`.
+    ///
+    /// # Panics
+    /// If the names or shapes differ, before anything is changed. The message lists them all.
+    #[track_caller]
+    fn load_state_dict(&self, state: &[(String, Param)]) {
+        let own: BTreeMap<String, Param> = self.state_dict().into_iter().collect();
+        let given: BTreeMap<&String, &Param> = state.iter().map(|(name, it)| (name, it)).collect();
+        let misfits = own.iter().filter_map(|(name, param)| match given.get(name) {
+            None => Some(format!("\n  {name:?} is missing")),
+            Some(value) => (value.shape() != param.shape()).then(|| {
+                format!("\n  {name:?} is {}, and {} in the module", value.shape(), param.shape())
+            }),
+        });
+        let extra = given.keys().filter(|name| !own.contains_key(**name));
+        let problems: String =
+            misfits.chain(extra.map(|name| format!("\n  {name:?} is not in the module"))).collect();
+        assert!(problems.is_empty(), "load_state_dict: it does not fit the module:{problems}");
+
+        // All are read before any is written, since the two may share parameters.
+        let values: Vec<_> = own.keys().map(|name| given[name].tensor()).collect();
+        let Some(first) = values.first() else { return };
+        crate::scope!(crate = crate, device = first.device(), {
+            for (param, value) in own.values().zip(&values) {
+                param.assign(value);
+            }
+        });
+    }
+
     /// The parameters, without buffers. A tied one is there once, under its first name.
     fn named_parameters(&self) -> Vec<(String, Param)> {
         // A `Param` is hashed by its identity, which never changes.

@@ -84,7 +84,7 @@ fn a_mismatched_file_gets_one_error_and_changes_nothing() {
         r#""norm.bias" is i32 in the file and f32 in the model"#,
         r#""norm.running_mean" is missing"#,
         r#""norm.num_batches_tracked" is missing"#,
-        r#""spare \"one\"" is not in the model"#,
+        r#""spare \"one\"" is not in the model; `ignore_extra` allows that"#,
     ];
     assert_eq!(error.lines().skip(1).map(str::trim).collect::<Vec<_>>(), expected);
     assert!(

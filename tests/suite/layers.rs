@@ -300,3 +300,26 @@ fn tensors_print_as_in_pytorch() {
     }
     assert_eq!(scope!({ format!("{:.2}", torch::scalar(2.0).sqrt()) }), "tensor(1.41)");
 }
+
+#[test]
+fn a_state_dict_is_copied_whole_or_not_at_all() {
+    let values = |module: &dyn Module| -> Vec<Vec<f32>> {
+        module.state_dict().iter().map(|(_, param)| param.tensor().to_vec()).collect()
+    };
+    let [online, target] = [(); 2].map(|()| [nn::Linear::new(2, 2), nn::Linear::new(2, 2)]);
+    let first = values(&online);
+    target.load_state_dict(&online.state_dict());
+    online[0].weight.assign(0.0);
+    assert_eq!(values(&target), first);
+
+    target.load_state_dict(&[target[1].clone(), target[0].clone()].state_dict());
+    let swapped = [&first[2..], &first[..2]].concat();
+    assert_eq!(values(&target), swapped);
+
+    let other = [nn::Linear::new(2, 2).no_bias(), nn::Linear::new(3, 2), nn::Linear::new(1, 1)];
+    let message = crate::support::panic_of(|| target.load_state_dict(&other.state_dict()));
+    let problems =
+        ["0.bias\" is missing", "1.weight\" is [2, 3], and [2, 2]", "2.bias\" is not in"];
+    crate::support::assert_says(&message, &problems);
+    assert_eq!(values(&target), swapped);
+}

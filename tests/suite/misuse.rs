@@ -57,6 +57,10 @@ fn wrong_shapes() {
     check(|| a.clone().assign_at(0, 1, &a), &["assign_at:", "2 positions from 1"]);
     check(|| a.item::<f32>(), &["item:", "[2, 3]"]);
     check(|| torch::tensor(&[1.0; 5], [2, 3]), &["tensor:", "[2, 3]", "6", "5"]);
+    check(|| a.clone().assign_at(1, 0, a.i(0)), &["assign_at:", "[3]", "[2]"]);
+    check(|| a.grid_sample(&b, torch::GridPadding::Zeros, true), &["grid_sample:", "[4, 5]"]);
+    check(|| torch::randint(3..3, [1]), &["randint:", "3..3 is empty"]);
+    check(|| torch::randint(0..1i64 << 32, [1]), &["randint:", "not within i32"]);
     check(|| torch::arange((0, 5, 0)), &["arange:", "steps of 0"]);
 }
 
@@ -68,6 +72,7 @@ fn wrong_dtypes() {
     check(|| int.softmax(0), &["softmax:", "floats", "i32"]);
     check(|| float.where_cond(1, 0), &["where_cond:", "bool", "f32"]);
     check(|| float.gather(0, &float), &["gather:", "i32", "f32"]);
+    check(|| Attention::default().mask(&int), &["mask:", "not i32", "to_dtype(DType::Bool)"]);
     check(|| float.to_vec::<i32>(), &["to_vec:", "f32", "i32"]);
     check(|| &int + (1i64 << 40), &["add:", "1099511627776", "i32"]);
 }

@@ -142,8 +142,11 @@ pub enum Error {
         /// What it lacks.
         reason: String,
     },
-    /// An integer does not fit the 32 bits that it is stored in.
-    #[error("the integer {value} does not fit in 32 bits")]
+    /// An integer does not fit the 32 bits that it is stored in, or a negative one was read as `usize`.
+    #[error(
+        "the integer {value} does not fit in {}",
+        if i32::try_from(*.value).is_ok() { "a `usize`" } else { "32 bits" }
+    )]
     #[non_exhaustive]
     OutOfRange {
         /// The integer.

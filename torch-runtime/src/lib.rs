@@ -35,12 +35,11 @@ pub use memory::{LiveTensor, MemorySnapshot, MemoryStats};
 pub use scope::{Arena, ArenaSlot, Arenas, DryRun, Residence, arenas, dry_run, synchronize};
 pub use shape::{Int, Ints, MAX_RANK, Shape};
 pub use tensor::{
-    Attention, BufferRange, Conv, Dispatch, Element, Escape, Index, Indices, Job, Joinable, Kernel,
-    Number, Operand, Pair, Param, Quantization, Quantized, Read, Reduction, Scope, Steps, Temp,
-    Tensor, Uniform, Window, arange, autograd, cat, eye, full, job, ones, rand, randn, scalar,
-    stack, tensor, zeros,
+    Attention, BufferRange, ColorSpace, Conv, Dispatch, Element, Escape, GridPadding, ImageLayout,
+    Index, Indices, Job, Joinable, Kernel, Number, Operand, Pair, Param, Quantization, Quantized,
+    Read, Reduction, Scope, Steps, Temp, Tensor, TextureOptions, Uniform, Window, arange, autograd,
+    cat, eye, full, job, linspace, ones, rand, randint, randn, scalar, stack, tensor, zeros,
 };
-pub use tensor::{ColorSpace, ImageLayout, TextureOptions};
 pub use torch_shaders::DType;
 
 /// What the macros expand to. Not for direct use, and not stable.

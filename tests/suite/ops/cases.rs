@@ -1,5 +1,6 @@
 //! The cases of `scripts/fixtures/ops.py`, in our spelling.
 
+use torch::GridPadding;
 use torch::prelude::*;
 
 pub(super) type Op = for<'s> fn(&[Temp<'s>]) -> Temp<'s>;
@@ -239,4 +240,9 @@ cases! {
     "cross_entropy_per_pixel": |x, y| x.cross_entropy(y, Reduction::None),
     "cross_entropy_of_probabilities": |x, y| x.cross_entropy(y, Reduction::Mean),
     "nll_loss": |x, y| x.nll_loss(y, Reduction::Sum),
+    "grid_sample": |x, y| x.grid_sample(y, GridPadding::Zeros, false),
+    "grid_sample_border": |x, y| x.grid_sample(y, GridPadding::Border, true),
+    "grid_sample_reflection": |x, y| x.grid_sample(y, GridPadding::Reflection, false),
+    "grid_sample_of_one_row": |x, y| x.grid_sample(y, GridPadding::Reflection, true),
+    "linspace": |x| x * x.scope().linspace(-1, 0.3, 7) + x.scope().linspace(2, 5, 1),
 }

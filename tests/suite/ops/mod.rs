@@ -1,6 +1,7 @@
 //! Every op's values and gradients against PyTorch's.
 
 mod cases;
+mod indices;
 mod large;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};

@@ -15,8 +15,10 @@ use crate::function::regroup;
 use crate::library::Library;
 
 /// The functions that make a `Temp` when they are spelled through the library.
-const CREATORS: [&str; 9] =
-    ["zeros", "ones", "full", "randn", "rand", "arange", "eye", "scalar", "tensor"];
+const CREATORS: [&str; 11] = [
+    "zeros", "ones", "full", "randn", "rand", "randint", "arange", "linspace", "eye", "scalar",
+    "tensor",
+];
 
 /// What surrounds the code being visited, within the scope.
 #[derive(Clone, Copy, Default)]

@@ -22,17 +22,16 @@ impl Tensor {
     }
 
     /// Like [`assign`](Self::assign), for the positions of `dim` from `start` on.
-    /// `values` has this tensor's number of dimensions, and its size in `dim` says how many.
+    /// If `values` has this tensor's number of dimensions, its size in `dim` says how many. With
+    /// fewer it fills the one position `start`, as `x[start] = values` does in PyTorch for `dim` 0.
     #[track_caller]
     pub fn assign_at<'s>(&mut self, dim: impl Int, start: impl Int, values: impl Operand<'s>) {
         let _call = Call::enter("assign_at");
         let (shape, (given, _)) = (self.shape(), values.arg().describe());
-        if given.len() != shape.len() {
-            misuse!("values of the shape {given} need as many dimensions as the tensor's {shape}");
-        }
-        let axis = axis(dim, shape);
-        let start = start_of(start, given[axis], axis, shape);
-        self.write(Layout::contiguous(shape).narrow(axis, start, given[axis]), values.arg());
+        let (axis, is_range) = (axis(dim, shape), given.len() == shape.len());
+        let len = if is_range { given[axis] } else { 1 };
+        let region = Layout::contiguous(shape).narrow(axis, start_of(start, len, axis, shape), len);
+        self.write(if is_range { region } else { region.remove(axis) }, values.arg());
     }
 
     #[track_caller]

@@ -13,7 +13,7 @@ use crate::error::{Result, or_panic};
 use crate::gpu::UPLOAD_CHUNK;
 use crate::memory::{Block, Purpose};
 use crate::scope::{Call, Prim, Value, with_stack};
-use crate::shape::Shape;
+use crate::shape::{Int, Shape};
 
 /// What [`arange`] takes: `end`, `start..end` or `(start, end, step)`.
 pub trait Steps: sealed::Steps {}
@@ -111,6 +111,26 @@ creators! {
     /// Uniform numbers from 0 up to but not including 1, made on the GPU.
     fn rand(scope, shape: impl Into<Shape>) {
         scope.random(MapOp::Uniform, shape.into())
+    }
+
+    /// Integers drawn evenly from `range`, as `I32`, made on the GPU.
+    fn randint(scope, range: Range<impl Int>, shape: impl Into<Shape>) {
+        let (start, end, shape) = (range.start.get(), range.end.get(), shape.into());
+        if start >= end || start < i32::MIN.into() || end - 1 > i32::MAX.into() {
+            misuse!("{start}..{end} is empty, or not within i32");
+        }
+        // One uniform number has too few bits.
+        let [high, low] = [(); 2].map(|()| (scope.rand(shape) * 65_536.0).to_dtype(DType::U32));
+        let bits = (high << 16) | low;
+        u32::try_from(end - start).map_or(bits, |count| bits % count).to_dtype(DType::I32) + start
+    }
+
+    /// `steps` evenly spaced numbers from `start` to `end`, both included, as `F32`.
+    fn linspace(scope, start: impl Number, end: impl Number, steps: usize) {
+        let (start, end, last) = (start.scalar().as_f64(), end.scalar().as_f64(), steps.saturating_sub(1));
+        let (at, step) = (scope.iota([steps].into()), (end - start) / last.max(1) as f64);
+        // Each half counts from its own end, so that both ends are exact.
+        at.lt(steps.div_ceil(2)).where_cond(at * step + start, (at.to_dtype(DType::F32) - last) * step + end)
     }
 
     /// Evenly spaced numbers before an end: `arange(5)`, `arange(2..7)` or `arange((0.0, 1.0, 0.25))`.

@@ -17,6 +17,7 @@ use crate::error::{Error, Result};
 /// | `i8`, `i16`, `u8`, `u16` | `I32` | `Bool` |
 /// | `u32` | `U32` | `U32`, `Bool` |
 /// | `u64` | `U32`, if it fits | `U32`, `Bool` |
+/// | `usize` | `I32`, if it fits | `I32`, unless it is negative; `U32`, `Bool` |
 /// | `bool` | `Bool` | `Bool` |
 pub trait Element: sealed::Convert + Copy + Send + Sync + 'static {
     /// The dtype of a tensor made from it.
@@ -31,6 +32,8 @@ mod sealed {
         const VERBATIM: bool;
         /// The dtypes that it can hold without loss.
         const READS: &[DType];
+        /// Whether it holds only those values of `READS` that are not negative.
+        const INDEX: bool;
 
         /// The stored word for one element's little-endian bytes.
         fn word(bytes: &[u8]) -> Result<u32>;
@@ -44,13 +47,14 @@ fn narrow<T: TryFrom<i128>>(value: i128) -> Result<T> {
 }
 
 macro_rules! elements {
-    ($($type:ty as $bits:ty: $dtype:ident, $verbatim:literal, [$($reads:ident),*], $word:expr, $from_exact:expr;)*) => {$(
+    ($($type:ty as $bits:ty: $dtype:ident, $verbatim:literal, [$($reads:ident),*], $word:expr, $from_exact:expr $(, index: $index:literal)?;)*) => {$(
         impl Element for $type {
             const DTYPE: DType = DType::$dtype;
         }
         impl sealed::Convert for $type {
             const VERBATIM: bool = $verbatim;
             const READS: &[DType] = &[$(DType::$reads),*];
+            const INDEX: bool = false $(|| $index)?;
 
             fn word(bytes: &[u8]) -> Result<u32> {
                 let word: fn($bits) -> Result<u32> = $word;
@@ -78,19 +82,28 @@ elements! {
     u16 as u16: I32, false, [Bool], |x| Ok(x.into()), |x| x as u16;
     u32 as u32: U32, true, [U32, Bool], Ok, |x| x as u32;
     u64 as u64: U32, false, [U32, Bool], |x| narrow(x.into()), |x| x as u64;
+    usize as usize: I32, false, [I32, U32, Bool], |x| narrow(x as i128).map(i32::cast_unsigned), |x| x as usize, index: true;
     bool as u8: Bool, false, [Bool], |x| Ok((x != 0).into()), |x| x != 0.0;
 }
 
 /// Converts stored elements of `dtype`, which is one of `T::READS`.
-pub(super) fn decode<T: Element>(bytes: &[u8], dtype: DType) -> Vec<T> {
-    fn each<S: bytemuck::Pod + Into<f64>, T: Element>(bytes: &[u8]) -> Vec<T> {
-        let stored = bytes.chunks_exact(size_of::<S>()).map(bytemuck::pod_read_unaligned::<S>);
-        stored.map(|value| T::from_exact(value.into())).collect()
+pub(super) fn decode<T: Element>(bytes: &[u8], dtype: DType) -> Result<Vec<T>> {
+    fn stored<S: bytemuck::Pod>(bytes: &[u8]) -> impl Iterator<Item = S> {
+        bytes.chunks_exact(size_of::<S>()).map(bytemuck::pod_read_unaligned)
     }
-    match dtype {
+    fn each<S: bytemuck::Pod + Into<f64>, T: Element>(bytes: &[u8]) -> Vec<T> {
+        stored::<S>(bytes).map(|value| T::from_exact(value.into())).collect()
+    }
+    if T::INDEX
+        && dtype == DType::I32
+        && let Some(value) = stored::<i32>(bytes).find(|&value| value < 0)
+    {
+        return Err(Error::OutOfRange { value: value.into() });
+    }
+    Ok(match dtype {
         DType::F32 => each::<f32, T>(bytes),
         DType::F16 => each::<f16, T>(bytes),
         DType::I32 => each::<i32, T>(bytes),
         _ => each::<u32, T>(bytes),
-    }
+    })
 }

@@ -21,15 +21,17 @@ mod temp;
 mod texture;
 
 pub use buffer::BufferRange;
-pub use create::{Steps, arange, eye, full, ones, rand, randn, scalar, tensor, zeros};
+pub use create::{
+    Steps, arange, eye, full, linspace, ones, rand, randint, randn, scalar, tensor, zeros,
+};
 pub use element::Element;
 pub use escape::Escape;
 pub use job::{Job, job};
 pub use kernel::{Dispatch, Kernel, Uniform};
 pub use operand::{Number, Operand};
 pub use ops::{
-    Attention, Conv, Index, Indices, Joinable, Pair, Quantization, Quantized, Reduction, Window,
-    cat, stack,
+    Attention, Conv, GridPadding, Index, Indices, Joinable, Pair, Quantization, Quantized,
+    Reduction, Window, cat, stack,
 };
 pub use owned::Tensor;
 pub use param::Param;

@@ -48,7 +48,7 @@ impl Tensor {
     pub fn try_to_pod_vec<T: Pod>(&self) -> Result<Vec<T>> {
         let _call = Call::enter("to_pod_vec");
         self.expect_rows_of::<T>();
-        self.read_now(|bytes, _| bytemuck::pod_collect_to_vec(bytes))
+        self.read_now(|bytes, _| Ok(bytemuck::pod_collect_to_vec(bytes)))
     }
 
     /// As [`read`](Self::read), for structs as in [`try_to_pod_vec`](Self::try_to_pod_vec). It never blocks.
@@ -56,7 +56,7 @@ impl Tensor {
     pub fn read_pod<T: Pod>(&self) -> Read<T> {
         let _call = Call::enter("read_pod");
         self.expect_rows_of::<T>();
-        self.read_later(|bytes, _| bytemuck::pod_collect_to_vec(bytes))
+        self.read_later(|bytes, _| Ok(bytemuck::pod_collect_to_vec(bytes)))
     }
 
     #[track_caller]

@@ -82,7 +82,7 @@ impl Tensor {
             },
             Ok,
         );
-        copy?.wait(|bytes| convert(bytes, self.dtype()))
+        copy?.wait(|bytes| convert(bytes, self.dtype()))?
     }
 
     pub(super) fn read_later<T>(&self, convert: Convert<T>) -> Read<T> {
@@ -103,7 +103,7 @@ impl Tensor {
 }
 
 /// Turns stored elements into what the caller asked for.
-type Convert<T> = fn(&[u8], DType) -> Vec<T>;
+type Convert<T> = fn(&[u8], DType) -> Result<Vec<T>>;
 
 macro_rules! reads_of_temp {
     ($($name:ident -> $result:ty;)*) => {
@@ -148,7 +148,7 @@ impl<T> Read<T> {
         self.start(None);
         match std::mem::replace(&mut self.state, State::Taken) {
             State::Started(Ok(copy)) if copy.is_ready().unwrap_or(true) => {
-                Some(copy.wait(|bytes| (self.convert)(bytes, self.dtype)))
+                Some(copy.wait(|bytes| (self.convert)(bytes, self.dtype)).and_then(|read| read))
             }
             State::Started(Err(error)) => Some(Err(error)),
             state => {

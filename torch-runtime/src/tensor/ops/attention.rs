@@ -40,7 +40,17 @@ impl<'a> Attention<'a> {
 
     /// A mask that broadcasts to `[…, queries, keys]`. A `Bool` one is true where a query may look,
     /// and a float one is added to the scores.
+    ///
+    /// # Panics
+    /// If it is integers. Convert a tokenizer's mask of ones and zeros to `Bool`.
+    #[track_caller]
     pub fn mask(self, mask: impl Operand<'a>) -> Self {
+        let (_, dtype) = mask.arg().describe();
+        assert!(
+            dtype == DType::Bool || dtype.is_floating_point(),
+            "mask: it takes bool, or floats to add to the scores, not {dtype}; convert ones and \
+             zeros with `to_dtype(DType::Bool)`"
+        );
         let mask = match mask.arg() {
             Arg::Temp(temp) => Mask::InScope(Temp::new(temp.handle)),
             Arg::Tensor(tensor) => Mask::Owned(tensor.clone()),

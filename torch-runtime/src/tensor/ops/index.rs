@@ -153,7 +153,11 @@ impl<'s> Temp<'s> {
     pub fn roll(self, shift: impl Int, dim: impl Int) -> Self {
         let size = self.size(dim);
         let back = size - shift.get().rem_euclid(size.max(1) as i64) as usize;
-        self.index_select(dim, self.scope().arange(back..back + size).fmod(size))
+        // Positions in the result's own shape are fused with the gather, and with what follows it.
+        let source = self.positions(dim) + (back as i64 - size as i64);
+        let rolled = self.detach().gather(dim, source.lt(0).where_cond(source + size, source));
+        let dim = dim.get();
+        rolled.with_backward([self], move |grad, _, _| [grad.roll(back, dim)])
     }
 
     /// The positions of `dim` that the vector `index` names, in its order.

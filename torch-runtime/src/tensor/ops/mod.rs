@@ -21,6 +21,7 @@ mod quantized;
 mod ranges;
 mod reduce;
 mod resize;
+mod sample;
 mod statistics;
 mod unary;
 mod view;
@@ -32,6 +33,7 @@ pub use join::{Joinable, cat, stack};
 pub use loss::Reduction;
 pub use quantized::{Quantization, Quantized};
 pub use ranges::{Index, Indices};
+pub use sample::GridPadding;
 pub use window::{Pair, Window};
 
 use super::misuse;
