@@ -7,6 +7,7 @@ use std::path::Path;
 
 use crate::device::Device;
 use crate::error::{Error, Result};
+use crate::gpu::IN_BROWSER;
 
 const MAGIC: &str = "torch-scope tuning";
 const VERSION: u32 = 1;
@@ -35,6 +36,9 @@ impl Device {
     /// # Ok::<(), torch::Error>(())
     /// ```
     pub fn tune<R>(&self, mut work: impl FnMut() -> R) -> Result<()> {
+        if IN_BROWSER {
+            return Err(Error::WouldBlock { instead: "leave out `tune`" });
+        }
         self.run_pending()?;
         self.executor().tune(|| {
             // A result that is dropped before it has run is never computed.

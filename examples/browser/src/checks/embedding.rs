@@ -4,9 +4,12 @@ use std::time::Duration;
 
 use torch::prelude::*;
 use torch::safetensors::SafeTensors;
-use torch::{Device, Error, Kernel};
+use torch::wgpu::{self, TextureFormat, TextureUsages};
+use torch::{ColorSpace, Device, Error, ImageLayout, Kernel, TextureOptions};
 
-use super::{Checks, Outcome};
+use super::reference::Dense;
+use super::support::Rng;
+use super::{Checks, Outcome, compare};
 
 const DOUBLE: &str = "
 @group(0) @binding(0) var<storage, read_write> x: array<f32>;
@@ -22,6 +25,23 @@ fn doubled(kernel: &Kernel) -> Tensor {
         let [x] = kernel.on(x.scope()).update("x", x).run([4]);
         escape!(x)
     })
+}
+
+async fn round_trip(format: TextureFormat, usage: TextureUsages) -> Outcome {
+    let texture = Device::current()?.wgpu_device().create_texture(&wgpu::TextureDescriptor {
+        label: None,
+        size: wgpu::Extent3d { width: 5, height: 3, depth_or_array_layers: 1 },
+        mip_level_count: 1,
+        sample_count: 1,
+        dimension: wgpu::TextureDimension::D2,
+        format,
+        usage,
+        view_formats: &[],
+    });
+    let pixels = Dense::random(&[format.components().into(), 3, 5], &mut Rng::new(4)).map(f64::abs);
+    let options = TextureOptions::new(ImageLayout::Chw, ColorSpace::Linear);
+    pixels.upload().copy_to_texture(&texture, options)?;
+    compare(&Tensor::from_texture(&texture, options)?, &pixels, 5e-3).await
 }
 
 pub(super) async fn run(checks: &mut Checks) {
@@ -56,6 +76,16 @@ pub(super) async fn run(checks: &mut Checks) {
         expect(w.read::<i32>().await?, vec![1, 256])
     };
     checks.run("weights from bytes", weights).await;
+
+    use TextureFormat::{Bgra8UnormSrgb, R32Float, Rgba8Unorm, Rgba16Float};
+    for format in [Rgba8Unorm, Bgra8UnormSrgb, Rgba16Float, R32Float] {
+        for usage in [
+            TextureUsages::COPY_SRC | TextureUsages::COPY_DST,
+            TextureUsages::TEXTURE_BINDING | TextureUsages::RENDER_ATTACHMENT,
+        ] {
+            checks.run(&format!("texture {format:?} {usage:?}"), round_trip(format, usage)).await;
+        }
+    }
 
     let custom = async {
         let kernel = Kernel::new("double", DOUBLE)?;

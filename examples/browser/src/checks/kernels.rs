@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 use torch::prelude::*;
+use torch::{Quantization, Quantized};
 
 use super::cases::{CASES, Op};
 use super::fixtures::{dense, lines, tensor};
@@ -37,6 +38,12 @@ pub(super) async fn run(checks: &mut Checks) {
             checks.run(&format!("sized {name} {shapes:?} {dtype}"), check).await;
         }
     }
+    for quantization in [Quantization::Int8, Quantization::Int4] {
+        for rows in [1, 40] {
+            let name = format!("quantised {quantization:?} with {rows} rows");
+            checks.run(&name, quantised(quantization, rows)).await;
+        }
+    }
     let random = async {
         let moments = scope!({
             let x = torch::randn([100_000]);
@@ -69,6 +76,18 @@ async fn with_gradients(op: Op, fixture: &Value) -> Outcome {
         }
     }
     Ok(())
+}
+
+/// Each group's extreme is -1 and the rest are eighths, so the weights are exact in either size.
+async fn quantised(quantization: Quantization, rows: usize) -> Outcome {
+    let mut rng = Rng::new(2);
+    let weight = Dense::from_fn(&[68, 256], |at| match at[1] % 32 {
+        0 => -1.0,
+        _ => (rng.below(15) as f64 - 7.0) / 8.0,
+    });
+    let x = Dense::random(&[rows, 256], &mut Rng::new(3));
+    let product = x.upload().linear_quantized(&Quantized::new(&weight.upload(), quantization));
+    compare(&product, &x.matmul(&weight.transpose(0, 1)), TOLERANCE).await
 }
 
 /// A name, the shapes of the inputs, the op, and what it should give.
@@ -119,6 +138,7 @@ const SIZED: &[Sized] = &[
     product(&[&[30, 65, 37], &[30, 37, 67]]),
     product(&[&[32, 132, 36], &[32, 36, 136]]),
     product(&[&[64, 2048], &[2048, 64]]),
+    product(&[&[130, 2048], &[2048, 126]]),
     linear(&[&[1, 768], &[256, 768]]),
     linear(&[&[256, 64], &[256, 64]]),
     conv(&[&[1, 3, 66, 130], &[16, 3, 3, 3]]),
