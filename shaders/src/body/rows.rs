@@ -51,7 +51,7 @@ pub(super) fn wgsl(vars: &Vars, program: &Program, passes: Passes) -> String {
     team_entry(vars) + &over_a_row(vars, program, passes, include_str!("../wgsl/rows.wgsl"))
 }
 
-/// Declares `fn prologue(thread)`, in which the whole workgroup runs `program` on one row of `k`.
+/// Declares `fn prologue`, in which the whole workgroup runs `program` on one row of `k`.
 pub(super) fn prologue(vars: &Vars, program: &Program, items: u32) -> String {
     over_a_row(vars, program, Passes::InRegisters(items), include_str!("../wgsl/prologue.wgsl"))
 }
@@ -126,7 +126,10 @@ fn reduce(emitter: &mut Emitter, passes: Passes, reductions: &[Reduction]) {
         }
     });
     for reduction @ Reduction { id, .. } in reductions {
-        emitter.line(format!("let reduced{id} = {}(partial{id}, thread);", reduction.function()));
+        emitter.line(format!(
+            "let reduced{id} = {}(partial{id}, thread, lanes);",
+            reduction.function()
+        ));
     }
 }
 

@@ -37,13 +37,13 @@ impl Team {
     }
 }
 
-/// Declares `fn {name}(value, thread)`, which combines a value over a team.
+/// Declares `fn {name}(value, thread, lanes)`, which combines a value over a team.
 pub(super) fn team_reduction(vars: &Vars, name: &str, register: &str, combine: &str) -> String {
     let vars = vars.clone().set("NAME", name).set("T", register).set("COMBINE", combine);
     vars.render(include_str!("../wgsl/team_reduce.wgsl"))
 }
 
-/// Declares `main`, which calls `work(thread)`.
+/// Declares `main`, which calls `work(thread, lanes)`.
 pub(super) fn team_entry(vars: &Vars) -> String {
     vars.clone().render(include_str!("../wgsl/team.wgsl"))
 }

@@ -15,7 +15,7 @@ fn fetch_round(origin: u32, col: u32, k: u32, step: u32) -> array<$B_FETCHED, 4 
     );
 }
 
-fn work(thread: Thread) {
+fn work(thread: Thread, lanes: Lanes) {
     let col_quads = (args.n + 3u) / 4u;
     let row_blocks = (args.m + $ROWS - 1u) / $ROWS;
     let col = thread.team % col_quads * 4u;
@@ -29,7 +29,7 @@ fn work(thread: Thread) {
     var k = 4u * thread.lane;
     var fetched = fetch_round(origins.y, col, k, step);
 #if PROLOGUE
-    prologue(thread);
+    prologue(thread.index, lanes.subgroup_size);
 #end
     #for r in ROWS
     var sum$r = vec4f();
@@ -59,7 +59,7 @@ fn work(thread: Thread) {
     }
 
     #for r in ROWS
-    sum$r = team_sum(sum$r, thread);
+    sum$r = team_sum(sum$r, thread, lanes);
     #end
 
     // Every lane has every sum, so the lanes share out the epilogue too. It takes scalars.

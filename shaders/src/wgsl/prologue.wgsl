@@ -1,8 +1,9 @@
 // The left operand of a matrix-vector product, which every workgroup computes for itself, in
 // workgroup memory. That takes less time than a dispatch of its own.
 
-fn prologue(own: Thread) {
-    let thread = Thread(own.index, 0u, own.index, firstTrailingBit(${THREADS}u), 0u, own.subgroup_size);
+fn prologue(index: u32, subgroup_size: u32) {
+    let thread = Thread(index, 0u, index);
+    let lanes = Lanes(firstTrailingBit(${THREADS}u), 0u, subgroup_size);
     let row = 0u;
     let live = true;
     #for n in ITEMS

@@ -1,6 +1,6 @@
 // A team for each row, or for each part of a long one. Softmax and the norms are programs in here.
 
-fn work(thread: Thread) {
+fn work(thread: Thread, lanes: Lanes) {
     let team = thread.team;
     // Teams past the end still take part in barriers, with no columns.
     let live = team < args.rows * args.parts;

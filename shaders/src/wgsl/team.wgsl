@@ -7,8 +7,13 @@ struct Thread {
     // The team's position in the dispatch, and the thread's position in the team.
     team: u32,
     lane: u32,
-    lane_bits: u32,
-    lane_shift: u32,
+}
+
+// What decides whether a team meets at barriers. A browser's compiler must see that it is the same
+// for every thread, so it cannot be part of `Thread`.
+struct Lanes {
+    bits: u32,
+    shift: u32,
     subgroup_size: u32,
 }
 
@@ -32,5 +37,5 @@ fn main(
     let below = index & ((1u << args.lane_shift) - 1u);
     let above = index >> (args.lane_shift + args.lane_bits);
     let first_team = (group.y * groups.x + group.x) * (${THREADS}u >> args.lane_bits);
-    work(Thread(index, first_team + below + above, lane, args.lane_bits, args.lane_shift, subgroup_size));
+    work(Thread(index, first_team + below + above, lane), Lanes(args.lane_bits, args.lane_shift, subgroup_size));
 }

@@ -7,13 +7,13 @@ fn ${NAME}_combine(a: $T, b: $T) -> $T {
     return $COMBINE;
 }
 
-fn $NAME(own: $T, thread: Thread) -> $T {
+fn $NAME(own: $T, thread: Thread, lanes: Lanes) -> $T {
     var value = own;
     // The lanes of a team differ in the bits of their index from `low` up to `high`.
-    var low = 1u << thread.lane_shift;
-    let high = low << thread.lane_bits;
+    var low = 1u << lanes.shift;
+    let high = low << lanes.bits;
 #if SUBGROUPS
-    for (; low < min(high, thread.subgroup_size); low <<= 1u) {
+    for (; low < min(high, lanes.subgroup_size); low <<= 1u) {
         value = ${NAME}_combine(value, subgroupShuffleXor(value, low));
     }
 #end
