@@ -134,10 +134,10 @@ fn main() -> Result<(), Box<dyn Error>> {
     let blocks: Vec<Block> = (0..12).map(|_| random_block(768)).collect();
     let prompt = torch::randn([1, tokens, 768]);
     let expected = prefill(&prompt, &blocks).to_pod_vec::<u32>();
-    let (_, whole) =
-        engine.frame(|frame| Ok(device.record(frame, || prefill(&prompt, &blocks))))?;
+    let unsliced = || engine.frame(|frame| Ok(device.record(frame, || prefill(&prompt, &blocks))));
+    let (_, before) = unsliced()?;
 
-    let (mut slices, mut frames_per_job) = (Vec::new(), Vec::new());
+    let (mut slices, mut jobs) = (Vec::new(), Vec::new());
     while slices.len() < frames.max(1) {
         let (mut job, first) = (torch::job(|| prefill(&prompt, &blocks))?, slices.len());
         let result = loop {
@@ -153,18 +153,23 @@ fn main() -> Result<(), Box<dyn Error>> {
         if result.to_pod_vec::<u32>() != expected {
             return Err("a job's result differs from that of one unsliced run".into());
         }
-        frames_per_job.push(slices.len() - first);
+        jobs.push((slices[first..].iter().sum::<f64>(), slices.len() - first));
     }
+
+    // A GPU that is idle for most of each frame lowers its clock.
+    let (_, after) = unsliced()?;
 
     slices.sort_by(f64::total_cmp);
     let percentile = |share: f64| slices[(share * slices.len() as f64).ceil() as usize - 1];
-    let (jobs, p99) = (frames_per_job.len(), percentile(0.99));
-    println!("{}: {tokens} tokens take {whole:.2} ms unsliced", device.name());
-    println!(
-        "{jobs} jobs gave the same bits; the first took {} frames, and the last {}",
-        frames_per_job[0],
-        frames_per_job[jobs - 1]
-    );
+    let p99 = percentile(0.99);
+    println!("{}, {tokens} tokens", device.name());
+    println!("Unsliced: {before:.2} ms before the first frame, and {after:.2} ms after the last");
+    let last = jobs[jobs.len() - 1];
+    let quickest = jobs.iter().fold(last, |best, &job| if job.0 < best.0 { job } else { best });
+    println!("{} jobs gave the same bits", jobs.len());
+    for (which, (time, frames)) in [("first", jobs[0]), ("quickest", quickest), ("last", last)] {
+        println!("The {which} took {time:.2} ms over {frames} frames");
+    }
     println!(
         "{} slices under a budget of {millis} ms: median {:.3} ms, p99 {p99:.3} ms, longest {:.3} ms",
         slices.len(),
