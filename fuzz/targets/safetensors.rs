@@ -17,10 +17,10 @@ fn exercise(file: &SafeTensors) {
             model.insert(name.to_owned(), Param::buffer(tensor));
         }
     }
-    let model = Named(model);
+    let (model, other) = (Named(model), nn::Linear::new(2, 2));
     accepted(Checkpoint::new(&model).load_from(file));
-    accepted(Checkpoint::new(&model).optimizer(&optim::Sgd::new(&model, 0.1)).load_from(file));
-    accepted(Checkpoint::new(&nn::Linear::new(2, 2)).ignore_extra().load_from(file));
+    accepted(Checkpoint::new(&model).optimizer(&optim::Sgd::new(&other, 0.1)).load_from(file));
+    accepted(Checkpoint::new(&other).ignore_extra().load_from(file));
 }
 
 struct Named(std::collections::BTreeMap<String, Param>);

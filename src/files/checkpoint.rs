@@ -15,7 +15,7 @@
 //! # Ok::<(), torch::Error>(())
 //! ```
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fmt::Display;
 use std::path::Path;
 
@@ -141,16 +141,18 @@ impl Checkpoint {
     }
 
     /// The name in `file` of each parameter, or every way in which the file does not fit.
+    #[allow(clippy::mutable_key_type, reason = "a `Param` is hashed by its address")]
     fn sources(&self, file: &SafeTensors, is_ours: bool) -> Result<Vec<(&str, &Param)>, String> {
         let (mut sources, mut problems): (Vec<(&str, &Param)>, _) = (Vec::new(), String::new());
         let mut problem =
             |name: &str, text: &dyn Display| problems += &format!("\n  {name:?} {text}");
+        // Tied parameters are equal, so one name serves for all of theirs.
+        let there = self.state.iter().filter(|(name, _)| file.shape(name).is_some());
+        let there: HashSet<&Param> = there.map(|(_, param)| param).collect();
+        let mut unloaded = there.clone();
         for (name, param) in &self.state {
-            let is_tied_to_one_there = || {
-                self.state.iter().any(|(other, tied)| tied == param && file.shape(other).is_some())
-            };
             match (file.shape(name), file.dtype(name)) {
-                (None, _) if is_tied_to_one_there() => {}
+                (None, _) if there.contains(param) => {}
                 (None, _) => problem(name, &"is missing"),
                 (Some(shape), _) if param.shape() != shape => problem(
                     name,
@@ -165,8 +167,7 @@ impl Checkpoint {
                         &format_args!("is {dtype} in the file and {} in the model", param.dtype()),
                     );
                 }
-                _ if sources.iter().any(|&(_, known)| known == param) => {}
-                _ => sources.push((name, param)),
+                _ => sources.extend(unloaded.take(param).map(|param| (name.as_str(), param))),
             }
         }
         let known: BTreeSet<&str> = self.state.iter().map(|(name, _)| name.as_str()).collect();

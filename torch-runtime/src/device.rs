@@ -9,9 +9,9 @@ use std::sync::{Arc, Mutex};
 use crate::error::{Error, Result, or_panic};
 use crate::execute::Executor;
 use crate::gpu::{Counters, DeviceOptions, Gpu, IN_BROWSER, raise};
+use crate::journal::session::Sessions;
+use crate::journal::{ArenaLog, Arenas, ExpectedReads};
 use crate::memory::{MemorySnapshot, MemoryStats};
-use crate::profiler::session::Sessions;
-use crate::scope::{ArenaLog, ExpectedReads};
 use crate::util::{Instant, lock};
 
 /// A GPU with its own memory pool, plan cache and counters. Clones are the same device.
@@ -184,6 +184,11 @@ impl Device {
         lock(&self.executor().memory.census).snapshot()
     }
 
+    /// See [`arenas`].
+    pub fn arenas(&self) -> Arenas {
+        self.0.arenas.arenas()
+    }
+
     /// Limits the memory that tensors and arenas may take, idle and slack bytes included. Near the
     /// limit the pool gives back what is idle; past it, a scope fails before it dispatches anything.
     /// Tensors that exist are never taken away.
@@ -294,6 +299,13 @@ pub fn memory_summary() -> String {
 #[track_caller]
 pub fn memory_snapshot() -> MemorySnapshot {
     current().memory_snapshot()
+}
+
+/// Describes each scope that has run on the default device: where each of its values lay, and how
+/// large its arena was. A scope that reads midway runs in parts, and its last part is described.
+#[track_caller]
+pub fn arenas() -> Arenas {
+    current().arenas()
 }
 
 /// Runs `f`, and panics if it leaves more tensors on the default device than there were, listing them

@@ -1,8 +1,8 @@
 //! The runtime of torch-scope. Programs use it through that package, as `torch`.
 //!
 //! Each module uses only those after it:
-//! `tensor` → `scope` → `device` → `execute` → `memory` → `plan` → `graph`, with `gpu` under
-//! `memory` and `profiler` beside `device`.
+//! `tensor`, `profiler` and `tuning` → `scope` → `device` → `journal` → `execute` → `memory` → `gpu`
+//! → `plan` → `graph`.
 
 #[cfg(feature = "wgpu-29")]
 pub extern crate wgpu29 as wgpu;
@@ -16,6 +16,7 @@ mod error;
 mod execute;
 mod gpu;
 mod graph;
+mod journal;
 mod memory;
 mod plan;
 pub mod profiler;
@@ -26,13 +27,14 @@ mod tuning;
 mod util;
 
 pub use device::{
-    Device, assert_no_leaks, counters, empty_cache, get_rng_state, manual_seed, memory_snapshot,
-    memory_stats, memory_summary, reset_peak_memory_stats,
+    Device, arenas, assert_no_leaks, counters, empty_cache, get_rng_state, manual_seed,
+    memory_snapshot, memory_stats, memory_summary, reset_peak_memory_stats,
 };
 pub use error::{Culprit, Error, Result};
 pub use gpu::{Counters, DeviceOptions};
+pub use journal::{Arena, ArenaSlot, Arenas, Residence};
 pub use memory::{LiveTensor, MemorySnapshot, MemoryStats};
-pub use scope::{Arena, ArenaSlot, Arenas, DryRun, Residence, arenas, dry_run, synchronize};
+pub use scope::{DryRun, dry_run, synchronize};
 pub use shape::{Int, Ints, MAX_RANK, Shape};
 pub use tensor::{
     Attention, BufferRange, ColorSpace, Conv, Dispatch, Element, Escape, GridPadding, ImageLayout,
@@ -45,8 +47,8 @@ pub use torch_shaders::DType;
 /// What the macros expand to. Not for direct use, and not stable.
 #[doc(hidden)]
 pub mod __private {
+    pub use crate::journal::{ScopeInfo, Variable};
     pub use crate::profiler::span::{Instrumented, Span};
-    pub use crate::scope::{ScopeInfo, Variable};
     pub use crate::tensor::expansion::{FromError, Itself, Leave, Lift, escape, first, never};
     pub use crate::tensor::guard::{Guard, Options};
 }

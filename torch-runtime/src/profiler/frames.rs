@@ -7,10 +7,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::averages::duration;
-use super::kernels::Detail;
-use super::session::{Listener, Run, Subscription};
-use super::span::SpanNode;
+use super::subscription::Subscription;
 use crate::device::current;
+use crate::journal::kernels::Detail;
+use crate::journal::session::{Listener, Run};
+use crate::journal::span::SpanNode;
 use crate::util::table;
 
 /// The frames that the statistics cover.

@@ -8,12 +8,13 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
-use super::kernels::Detail;
-use super::session::{Listener, Run, Subscription};
-use super::span::SpanNode;
+use super::subscription::Subscription;
 use super::{KernelEvent, MemorySample, Profile, SpanEvent};
 use crate::device::current;
 use crate::gpu::{IN_BROWSER, wake_soon};
+use crate::journal::kernels::Detail;
+use crate::journal::session::{Listener, Run};
+use crate::journal::span::SpanNode;
 use crate::util::Instant;
 
 const DEFAULT_CAPACITY: usize = 1 << 20;
@@ -156,7 +157,7 @@ impl Profiler {
             }
             let _ = executor.synchronize();
             if IN_BROWSER || executor.has_unsubmitted() {
-                self.0.stop_waiting();
+                self.0.device.sessions().stop_waiting();
             }
         }
     }

@@ -6,7 +6,7 @@ use super::averages::COLUMNS;
 use super::json::{Text, list, micros, save};
 use super::{Average, GroupBy, Profile};
 use crate::error::Result;
-use crate::scope::{Arena, Residence};
+use crate::journal::{Arena, Residence};
 
 impl Profile {
     /// Writes [`to_html`](Self::to_html) to a file.

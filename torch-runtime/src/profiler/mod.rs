@@ -9,12 +9,13 @@ mod frames;
 mod full;
 mod html;
 mod json;
-pub(crate) mod kernels;
 mod profile;
-pub(crate) mod session;
 pub(crate) mod span;
+mod subscription;
 
 pub use averages::{Average, Column, GroupBy, KeyAverages};
 pub use frames::{FrameProfiler, Rolling, SpanTimes};
 pub use full::{Profiler, profile, profile_async};
-pub use profile::{KernelEvent, MemorySample, Profile, SpanEvent};
+pub use profile::{MemorySample, Profile, SpanEvent};
+
+pub use crate::journal::KernelEvent;

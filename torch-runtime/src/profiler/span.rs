@@ -1,77 +1,22 @@
 //! Spans: the named stretches of the program that `#[profiled]` opens.
 
 use std::borrow::Cow;
-use std::cell::RefCell;
 use std::fmt;
-use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use crate::device::Device;
+use crate::journal::span::{Inside, SpanNode, profiling};
 use crate::util::Instant;
 
-/// How many profilers are running, on all devices.
-pub(super) static PROFILERS: AtomicUsize = AtomicUsize::new(0);
-
-thread_local! {
-    static CURRENT: RefCell<Option<Arc<SpanNode>>> = const { RefCell::new(None) };
-}
-
-/// One opening of a span. Recorded ops hold on to it, since their kernels may run after it ends.
-pub(crate) struct SpanNode {
-    pub(super) name: Cow<'static, str>,
-    pub(super) parent: Option<Arc<SpanNode>>,
-    pub(super) start: Instant,
-    pub(super) thread: std::thread::ThreadId,
-}
-
-#[inline]
-fn profiling() -> bool {
-    PROFILERS.load(Relaxed) != 0
-}
-
-/// The innermost span that is open on this thread, while a profiler runs.
-#[inline]
-pub(crate) fn current() -> Option<Arc<SpanNode>> {
-    if profiling() { CURRENT.with_borrow(Option::clone) } else { None }
-}
-
 impl SpanNode {
-    fn new(name: Cow<'static, str>) -> Arc<Self> {
-        Arc::new(Self {
-            name,
-            parent: current(),
-            start: Instant::now(),
-            thread: std::thread::current().id(),
-        })
-    }
-
     fn report(self: &Arc<Self>, cpu_time: Duration) {
         if let Some(device) = Device::current_if_open() {
             device.sessions().add_span(self, cpu_time);
         }
-    }
-}
-
-/// Makes a span this thread's current one until it is dropped.
-struct Inside {
-    outer: Option<Arc<SpanNode>>,
-    not_send: PhantomData<*const ()>,
-}
-
-impl Inside {
-    fn new(node: &Arc<SpanNode>) -> Self {
-        Self { outer: CURRENT.replace(Some(node.clone())), not_send: PhantomData }
-    }
-}
-
-impl Drop for Inside {
-    fn drop(&mut self) {
-        CURRENT.set(self.outer.take());
     }
 }
 

@@ -9,8 +9,8 @@ use super::with_stack;
 use crate::device::Device;
 use crate::error::Result;
 use crate::execute::Deferred;
+use crate::journal::kernels::Stretch;
 use crate::memory::{Fate, Hold, Holder};
-use crate::profiler::kernels::Stretch;
 use crate::util::{Instant, lock};
 
 pub(crate) struct Agenda {

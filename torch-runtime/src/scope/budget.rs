@@ -2,6 +2,8 @@
 
 use std::sync::{Arc, Weak};
 
+use rustc_hash::FxHashSet;
+
 use crate::error::{Error, Result};
 use crate::memory::Block;
 
@@ -31,8 +33,8 @@ impl Budget {
     /// Counts those of `blocks` that were not there `before`, for as long as they live.
     pub(super) fn charge(&mut self, blocks: &[Arc<Block>], before: &[Arc<Block>]) {
         if self.allowed.is_some() {
-            let new =
-                blocks.iter().filter(|block| !before.iter().any(|old| Arc::ptr_eq(old, block)));
+            let old: FxHashSet<_> = before.iter().map(Arc::as_ptr).collect();
+            let new = blocks.iter().filter(|block| !old.contains(&Arc::as_ptr(block)));
             self.made.extend(new.map(|block| (Arc::downgrade(block), block.bytes())));
         }
     }

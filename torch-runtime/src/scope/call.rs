@@ -2,10 +2,8 @@
 
 use std::cell::Cell;
 use std::panic::Location;
-use std::sync::Arc;
 
-use super::ScopeInfo;
-use crate::profiler::span::{self, SpanNode};
+use crate::journal::{ScopeInfo, Site, span};
 
 #[derive(Clone, Copy)]
 struct Current {
@@ -68,20 +66,6 @@ impl Drop for Call {
             CURRENT.set(None);
         }
     }
-}
-
-/// Where a node was recorded. It is no part of a plan's key.
-#[derive(Clone)]
-pub(crate) struct Site {
-    pub(crate) op: &'static str,
-    pub(crate) location: &'static Location<'static>,
-    /// The same for all the nodes of one call.
-    pub(crate) call: u32,
-    /// The innermost scope that the user wrote.
-    pub(crate) scope: Option<&'static ScopeInfo>,
-    pub(crate) span: Option<Arc<SpanNode>>,
-    /// Whether the node is part of the gradient of the op at this site.
-    pub(crate) backward: bool,
 }
 
 impl Site {

@@ -4,14 +4,14 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::arenas::Run;
-use super::{Arena, with_stack};
+use super::with_stack;
 use crate::device::{Device, current};
 use crate::error::Result;
+use crate::journal::{Arena, RunMap};
 use crate::memory::{Block, Purpose};
 
 /// The runs that a dry run has planned so far.
-pub(super) type Rehearsal = Rc<RefCell<Vec<(Device, Run)>>>;
+pub(super) type Rehearsal = Rc<RefCell<Vec<(Device, RunMap)>>>;
 
 /// Memory that stands for a value in a dry run. No kernel and no owned tensor ever sees it.
 pub(super) fn stand_in(device: &Device) -> Result<Arc<Block>> {
@@ -19,7 +19,7 @@ pub(super) fn stand_in(device: &Device) -> Result<Arc<Block>> {
 }
 
 /// What the scopes in a [`dry_run`] would need.
-pub struct DryRun(Vec<(Device, Run)>);
+pub struct DryRun(Vec<(Device, RunMap)>);
 
 /// Plans every scope and op that `f` begins on this thread, and runs none of them.
 ///

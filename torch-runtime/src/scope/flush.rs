@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use super::ScopeId;
-use super::arenas::Run;
 use super::dry_run::stand_in;
 use super::extract::Recordings;
+use super::reads::take_expected;
 use super::recording::{Lists, Recording};
 use super::value::Value;
 use crate::error::{Error, Result};
 use crate::execute::{Outcome, Timed};
-use crate::profiler::kernels;
+use crate::journal::{RunMap, kernels};
 use crate::util::{Instant, lock};
 
 impl Recording {
@@ -76,7 +76,7 @@ impl Recording {
         let replay = executor.plan(trace)?;
         let recorded = |id: u32| &nodes[extraction.recorded[id as usize] as usize];
         let origin = |id| (&recorded(id).site, views[recorded(id).view as usize].layout.shape);
-        let described = || Run::new(self.root, &replay, trace, origin);
+        let described = || RunMap::new(self.root, &replay, trace, origin);
 
         let needed = replay.plan.arena.bytes() + replay.plan.output_bytes;
         let outputs = if let Some(rehearsal) = &self.rehearsal {
@@ -110,7 +110,7 @@ impl Recording {
                 launched.iter().flatten().map(|stretch| stretch.dispatches).collect();
             let timed =
                 Timed { stretches: &stretches, may_wait: detail == Some(kernels::Detail::Spans) };
-            let expected = self.device.expected_reads().take(executor, live, &extraction.recorded);
+            let expected = take_expected(&self.device, live, &extraction.recorded);
             let to_read = expected.iter().map(|&(_, node)| node);
             let outcome = self
                 .budget

@@ -1,14 +1,12 @@
 //! Scopes at run time: this thread's stack of them, what they record, and how that is run.
 
 mod agenda;
-mod arenas;
 mod budget;
 mod call;
 mod custom;
 mod dry_run;
 mod extract;
 mod flush;
-mod info;
 mod moves;
 mod reads;
 mod record;
@@ -18,13 +16,9 @@ mod tape;
 mod value;
 
 pub(crate) use agenda::Agenda;
-pub(crate) use arenas::ArenaLog;
-pub use arenas::{Arena, ArenaSlot, Arenas, Residence, arenas};
-pub(crate) use call::{Call, Site};
+pub(crate) use call::Call;
 pub(crate) use custom::Bound;
 pub use dry_run::{DryRun, dry_run};
-pub use info::{ScopeInfo, Variable};
-pub(crate) use reads::ExpectedReads;
 pub(crate) use recording::{Prim, View, ViewId};
 pub(crate) use stack::{Entry, Exit, Handle, ScopeId, with_stack};
 pub(crate) use tape::{Flow, Forward, Joint};

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use torch_shaders::{DType, MapOp};
 
-use super::call::{Call, Site};
+use super::call::Call;
 use super::dry_run::stand_in;
 use super::recording::{Before, Escaped, Prim, Source, View, ViewId};
 use super::stack::{Handle, ScopeId, Stack, is_open};
@@ -12,6 +12,7 @@ use super::tape::Flow;
 use super::value::Value;
 use crate::error::{Error, Result};
 use crate::graph::Layout;
+use crate::journal::Site;
 use crate::memory::{Block, Purpose};
 use crate::shape::Shape;
 

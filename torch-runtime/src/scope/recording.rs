@@ -6,16 +6,16 @@ use std::sync::{Arc, Weak};
 use smallvec::SmallVec;
 use torch_shaders::{DType, MapOp, ReduceOp};
 
+use super::ScopeId;
 use super::budget::Budget;
-use super::call::Site;
 use super::dry_run::Rehearsal;
 use super::extract::Extraction;
 use super::tape::{Flow, Joint};
 use super::value::{Ticket, Value};
-use super::{ScopeId, ScopeInfo};
 use crate::device::Device;
 use crate::error::Error;
 use crate::graph::{Axis, Frame, Invocation, Layout, Sliding, Writing};
+use crate::journal::{ScopeInfo, Site};
 use crate::memory::Block;
 use crate::shape::Shape;
 

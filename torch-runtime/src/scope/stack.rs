@@ -4,14 +4,14 @@ use std::cell::{OnceCell, RefCell};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::call::Site;
+use super::Agenda;
 use super::dry_run::Rehearsal;
 use super::recording::{Lists, Recording, View, ViewId};
 use super::value::Value;
-use super::{Agenda, ScopeInfo};
 use crate::device::Device;
 use crate::error::Result;
 use crate::gpu::callback_depth;
+use crate::journal::{ScopeInfo, Site};
 
 /// Once finished inner scopes have recorded this many nodes, they are run as one segment.
 const SEGMENT_NODES: usize = 4096;

@@ -8,9 +8,9 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::call::Site;
 use super::recording::{Prim, View};
 use super::stack::{Handle, ScopeId, Stack};
+use crate::journal::Site;
 
 /// Where the gradient of a view goes.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -7,7 +7,8 @@ use super::expansion::ByteCount;
 use super::{Escape, Scope};
 use crate::device::{Device, Override};
 use crate::error::{Result, or_panic};
-use crate::scope::{Entry, Exit, ScopeId, ScopeInfo, with_stack};
+use crate::journal::ScopeInfo;
+use crate::scope::{Entry, Exit, ScopeId, with_stack};
 
 /// The options of a scope.
 #[derive(Default)]

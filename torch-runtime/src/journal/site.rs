@@ -1,8 +1,25 @@
-//! What is known of a scope at compile time. The macros write one `static` for each.
+//! Where in the program an op was recorded.
 
 use std::panic::Location;
+use std::sync::Arc;
 
-/// A scope's place in the source.
+use super::span::SpanNode;
+
+/// Where a node was recorded. It is no part of a plan's key.
+#[derive(Clone)]
+pub(crate) struct Site {
+    pub(crate) op: &'static str,
+    pub(crate) location: &'static Location<'static>,
+    /// The same for all the nodes of one call.
+    pub(crate) call: u32,
+    /// The innermost scope that the user wrote.
+    pub(crate) scope: Option<&'static ScopeInfo>,
+    pub(crate) span: Option<Arc<SpanNode>>,
+    /// Whether the node is part of the gradient of the op at this site.
+    pub(crate) backward: bool,
+}
+
+/// A scope's place in the source. The macros write one `static` for each.
 #[derive(Debug)]
 pub struct ScopeInfo {
     /// The function's name, or `scope!`.

@@ -1,15 +1,49 @@
 //! Says what each dispatch of a run did, and for whom.
 
+use std::ops::Range;
+use std::panic::Location;
 use std::sync::Arc;
+use std::time::Duration;
 
-use super::KernelEvent;
+use super::Site;
 use super::span::SpanNode;
 use crate::graph::{NodeId, Trace};
 use crate::plan::{Place, Plan};
-use crate::scope::Site;
+
+/// One kernel.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct KernelEvent {
+    /// The ops fused into it, joined with `+`.
+    pub name: String,
+    /// The position in [`Profile::spans`](crate::profiler::Profile::spans) of the innermost span that it is charged to.
+    pub span: Option<usize>,
+    /// Whether it computes gradients. It is then charged to the op that they are the gradients of.
+    pub backward: bool,
+    /// The line that it is charged to.
+    pub location: &'static Location<'static>,
+    /// When it ran, from the start of the profile. The GPU has its own clock, which is set so that
+    /// no kernel starts before it was submitted. `None` if the device has no timestamps or gave
+    /// a bad pair.
+    pub gpu: Option<Range<Duration>>,
+    /// The size of the tensors that it reads and writes.
+    pub bytes: u64,
+    /// Its arithmetic: two for each multiply-add, and one for each element of any other op.
+    pub flops: u64,
+    /// The memory in use while it ran: what was active before its scope ran, and the scope's values
+    /// that were then alive.
+    pub live_bytes: u64,
+}
+
+impl KernelEvent {
+    /// How long it ran.
+    pub fn gpu_time(&self) -> Option<Duration> {
+        self.gpu.as_ref().map(|range| range.end - range.start)
+    }
+}
 
 /// How finely runs are timed.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Detail {
     Spans,
     Kernels,
@@ -18,8 +52,8 @@ pub(crate) enum Detail {
 /// Dispatches that are timed together, with the span that pays for them.
 pub(crate) struct Stretch {
     /// At the detail of kernels, the one that it is. A long reduction is one of two dispatches.
-    pub(super) kernel: Option<KernelEvent>,
-    pub(super) span: Option<Arc<SpanNode>>,
+    pub(crate) kernel: Option<KernelEvent>,
+    pub(crate) span: Option<Arc<SpanNode>>,
     pub(crate) dispatches: usize,
 }
 
