@@ -187,7 +187,7 @@ fn any_layout_flip_and_colour_space_matches_the_cpu() {
                 };
                 let y = if flip { height - 1 - y } else { y };
                 let number = stored[(y * width + x) * channels + c];
-                match (c, color, format.is_srgb()) {
+                match (c, color, format != format.remove_srgb_suffix()) {
                     (0..3, Linear, true) => decode(number),
                     (0..3, Srgb, false) => encode(number),
                     _ => number,

@@ -18,7 +18,7 @@ pub(crate) use abilities::raise;
 pub use options::DeviceOptions;
 pub(crate) use platform::{announce_arrival, wake_soon};
 pub(crate) use thread::{Restore, callback_depth};
-pub(crate) use version::{Submission, mapped};
+pub(crate) use version::{Submission, is_srgb, mapped};
 
 use crate::error::{Error, Result};
 use crate::util::lock;

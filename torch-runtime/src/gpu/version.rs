@@ -23,3 +23,8 @@ pub(crate) fn mapped(buffer: &wgpu::Buffer) -> Result<wgpu::BufferView, String> 
     #[cfg(not(feature = "wgpu-29"))]
     buffer.get_mapped_range(..).map_err(|error| error.to_string())
 }
+
+/// wgpu 31 renames the method that tells this.
+pub(crate) fn is_srgb(format: wgpu::TextureFormat) -> bool {
+    format != format.remove_srgb_suffix()
+}

@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use wgpu::TextureFormat;
 
 use super::{Plane, Texel};
-use crate::gpu::Gpu;
+use crate::gpu::{Gpu, is_srgb};
 use crate::memory::Block;
 use crate::util::lock;
 
@@ -122,7 +122,7 @@ fn shader(gpu: &Gpu, plane: &Plane) -> wgpu::ShaderModule {
         is(Texel::Bgra8),
         is(Texel::Rgba16F),
         is(Texel::R32F),
-        plane.texture.format().is_srgb(),
+        is_srgb(plane.texture.format()),
         include_str!("texels.wgsl")
     );
     gpu.tally.pipelines_compiled.fetch_add(1, Relaxed);

@@ -4,6 +4,7 @@ use torch_shaders::DType;
 
 use super::{ColorSpace, ImageLayout, TextureOptions};
 use crate::execute::{Plane, Texel};
+use crate::gpu::is_srgb;
 use crate::graph::Layout;
 use crate::shape::Shape;
 use crate::tensor::Temp;
@@ -31,7 +32,7 @@ impl Codec<'_> {
 
     /// Whether the texture's colours are sRGB-encoded, if the tensor's differ in that.
     fn differing_srgb(&self) -> Option<bool> {
-        let stored = self.options.srgb_texels.unwrap_or(self.plane.texture.format().is_srgb());
+        let stored = self.options.srgb_texels.unwrap_or(is_srgb(self.plane.texture.format()));
         match self.options.color {
             ColorSpace::Raw => None,
             color => ((color == ColorSpace::Srgb) != stored).then_some(stored),
