@@ -199,6 +199,8 @@ fn a_frame_draws_from_vertex_index_storage_and_indirect_tensors() {
         format,
         usage: wgpu::TextureUsages::RENDER_ATTACHMENT | wgpu::TextureUsages::COPY_SRC,
         view_formats: &[],
+        #[cfg(feature = "wgpu-31")]
+        texture_binding_view_dimension: None,
     });
 
     let mut encoder = host.encoder();

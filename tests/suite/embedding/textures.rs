@@ -38,6 +38,8 @@ fn describe(format: Format, [width, height]: [u32; 2], usage: Usages) -> Descrip
         format,
         usage,
         view_formats: &[],
+        #[cfg(feature = "wgpu-31")]
+        texture_binding_view_dimension: None,
     }
 }
 
