@@ -20,6 +20,7 @@ pub enum DType {
 
 impl DType {
     /// The bytes that one element takes on the GPU.
+    #[inline]
     pub const fn size(self) -> usize {
         match self {
             Self::F16 => 2,
@@ -28,6 +29,7 @@ impl DType {
     }
 
     /// Whether this is `F32` or `F16`.
+    #[inline]
     pub const fn is_floating_point(self) -> bool {
         matches!(self, Self::F32 | Self::F16)
     }

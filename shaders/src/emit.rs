@@ -74,9 +74,9 @@ impl<'a> Emitter<'a> {
             Expr::Arg(_) => unreachable!("arguments are used in place"),
             Expr::Reduce(..) => vec![rounded(value.dtype, format!("reduced{id}"))],
             Expr::Product if wide => {
-                LANES.map(|lane| rounded(value.dtype, format!("product.{lane}"))).into()
+                LANES.map(|lane| rounded(value.dtype, format!("product{item}.{lane}"))).into()
             }
-            Expr::Product => vec![rounded(value.dtype, "product".to_owned())],
+            Expr::Product => vec![rounded(value.dtype, format!("product{item}"))],
             Expr::Address(access) => addresses(*access, &index, wide),
             Expr::Load(binding, access) if wide && access.run() == Run::Contiguous => {
                 return format!("load4_{binding}({})", access.wgsl(&index));

@@ -15,22 +15,26 @@ pub struct Shape {
 
 impl Shape {
     /// The number of elements, or `usize::MAX` if that does not fit.
+    #[inline]
     pub fn numel(&self) -> usize {
         product(self.iter().copied())
     }
 
     #[track_caller]
     pub(crate) fn insert(&mut self, at: usize, size: usize) {
-        let rank = self.len();
-        assert!(rank < MAX_RANK, "a tensor can have at most {MAX_RANK} dimensions");
-        self.sizes.copy_within(at..rank, at + 1);
-        self.sizes[at] = size;
-        self.rank += 1;
+        self.push(size);
+        for axis in (at + 1..self.len()).rev() {
+            self.sizes.swap(axis, axis - 1);
+        }
     }
 
+    #[inline]
     #[track_caller]
     pub(crate) fn push(&mut self, size: usize) {
-        self.insert(self.len(), size);
+        let rank = usize::from(self.rank);
+        assert!(rank < MAX_RANK, "a tensor can have at most {MAX_RANK} dimensions");
+        self.sizes[rank] = size;
+        self.rank += 1;
     }
 
     pub(crate) fn remove(&mut self, at: usize) {
@@ -56,18 +60,21 @@ impl Shape {
 impl Deref for Shape {
     type Target = [usize];
 
+    #[inline]
     fn deref(&self) -> &[usize] {
         &self.sizes[..usize::from(self.rank)]
     }
 }
 
 impl DerefMut for Shape {
+    #[inline]
     fn deref_mut(&mut self) -> &mut [usize] {
         &mut self.sizes[..usize::from(self.rank)]
     }
 }
 
 impl AsRef<[usize]> for Shape {
+    #[inline]
     fn as_ref(&self) -> &[usize] {
         self
     }
@@ -75,7 +82,8 @@ impl AsRef<[usize]> for Shape {
 
 impl<T: AsRef<[usize]> + ?Sized> PartialEq<T> for Shape {
     fn eq(&self, other: &T) -> bool {
-        **self == *other.as_ref()
+        // A call of `memcmp` would take longer than these few comparisons.
+        self.iter().eq(other.as_ref())
     }
 }
 

@@ -2,6 +2,7 @@
 
 use super::team::{team_entry, team_reduction};
 use super::{Tile, Unit, epilogue, params, rows};
+use crate::emit::Emitter;
 use crate::template::Vars;
 use crate::{Access, Program, Width};
 
@@ -110,7 +111,12 @@ pub(super) fn tiled(program: &Program, operands: &[Operand; 2], tile: Tile, whol
         .set_both(["TILE_M", "TILE_N"], tile.size())
         .set_both(["UNITS_M", "UNITS_N"], tile.units)
         .set_both(["BLOCKS_M", "BLOCKS_N"], tile.blocks);
-    let mut source = epilogue(program) + &vars.clone().render(include_str!("../wgsl/tile.wgsl"));
+    let quads = if tile.unit == Unit::Subgroup { 2 * tile.blocks[1] } else { 4 };
+    let mut emitter = Emitter::new(program);
+    emitter.stores_of_items(quads);
+    let finishing = vars.clone().set("QUADS", quads).set("WIDE", program.width == Width::Quad);
+    let mut source = epilogue(program)
+        + &finishing.set("PROGRAM", emitter.finish()).render(include_str!("../wgsl/tile.wgsl"));
     for (side, (operand, lines)) in operands.iter().zip(tile.size()).enumerate() {
         // What a thread fetches at once is a unit: a quad, or a block of four that it transposes.
         let (element, across, unit_quads, template) = match tile.unit {

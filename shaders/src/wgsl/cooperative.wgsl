@@ -52,15 +52,29 @@ fn main(
         workgroupBarrier();
     }
 
+    // A thread takes two quads of each fragment, eight rows apart.
+    let first = own + vec2(lane / 4u, lane % 4u * 4u);
+    let result = 80u * subgroup + lane / 4u * 5u + lane % 4u;
     #for i in BLOCKS_M
-    #for j in BLOCKS_N
-    coopStoreT(sum_${i}_$j, &results[80u * subgroup], 5u);
-    workgroupBarrier();
-    for (var at = lane; at < 64u; at += 32u) {
-        let products = results[80u * subgroup + at / 4u * 5u + at % 4u];
-        finish_at(tile, own.x + 16u * $i + at / 4u, own.y + 16u * $j + at % 4u * 4u, products);
+    {
+        #for j in BLOCKS_N
+        coopStoreT(sum_${i}_$j, &results[80u * subgroup], 5u);
+        workgroupBarrier();
+        let upper$j = results[result];
+        let lower$j = results[result + 40u];
+        workgroupBarrier();
+        #end
+        let places = array(
+            #for j in BLOCKS_N
+            first + 16u * vec2u($i, $j),
+            first + 16u * vec2u($i, $j) + vec2(8u, 0u),
+            #end
+        );
+        finish_in(tile, places, array(
+            #for j in BLOCKS_N
+            upper$j, lower$j,
+            #end
+        ));
     }
-    workgroupBarrier();
-    #end
     #end
 }

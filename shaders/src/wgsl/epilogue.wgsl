@@ -1,9 +1,9 @@
 // Runs the fused program on results of a product.
 
 #if WIDE
-fn finish(i0: u32, product: vec4f) {
+fn finish(i0: u32, product0: vec4f) {
 #else
-fn finish(i0: u32, product: f32) {
+fn finish(i0: u32, product0: f32) {
 #end
 $PROGRAM
 }

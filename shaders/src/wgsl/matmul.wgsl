@@ -80,13 +80,18 @@ fn main(
     workgroupBarrier();
     #end
     if slice == 0u {
-        #for r in 4
         #for j in BLOCKS_N
+        #for r in 4
         #for other in OTHER_SLICES
         sum_${i}_${j}_$r += staged[(4 * $j + $r) * ($THREADS - SLICE_THREADS) + $other * SLICE_THREADS + thread];
         #end
-        finish_at(tile, 4u * (own.x + $i * $UNITS_M) + $r, 4u * (own.y + $j * $UNITS_N), sum_${i}_${j}_$r);
         #end
+        let corner$j = 4u * (own + vec2u($i * $UNITS_M, $j * $UNITS_N));
+        finish_in(
+            tile,
+            array(corner$j, corner$j + vec2(1u, 0u), corner$j + vec2(2u, 0u), corner$j + vec2(3u, 0u)),
+            array(sum_${i}_${j}_0, sum_${i}_${j}_1, sum_${i}_${j}_2, sum_${i}_${j}_3),
+        );
         #end
     }
     #if SLICED

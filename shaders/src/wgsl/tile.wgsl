@@ -31,7 +31,21 @@ fn own_tile(workgroup: u32) -> Tile {
     );
 }
 
-fn finish_at(tile: Tile, row: u32, col: u32, products: vec4f) {
-    let at = tile.corner + vec2(row, col);
-    if at.x < args.m { finish_quad((tile.matrix * args.m + at.x) * args.n, at.y, args.n, products); }
+// Runs the fused program on QUADS quads, each at a row and column of the tile. All its loads come
+// before its stores, so that the thread waits for memory once.
+fn finish_in(tile: Tile, places: array<vec2u, $QUADS>, products: array<vec4f, $QUADS>) {
+    #for q in QUADS
+    let at$q = tile.corner + places[$q];
+    let start$q = (tile.matrix * args.m + at$q.x) * args.n;
+    #if WIDE
+    let inside$q = all(at$q < vec2(args.m, args.n));
+    let i$q = select(0u, start$q + at$q.y, inside$q);
+    let product$q = products[$q];
+    #else
+    if at$q.x < args.m { finish_quad(start$q, at$q.y, args.n, products[$q]); }
+    #end
+    #end
+    #if WIDE
+$PROGRAM
+    #end
 }

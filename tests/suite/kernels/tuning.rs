@@ -45,11 +45,11 @@ fn every_tile() {
     let tiles = [
         "128x128x16-threads8x16x1-parts1",
         "64x128x16-threads8x16x1-parts2",
-        "64x128x32-threads8x16x2-parts1",
-        "64x64x16-threads8x8x1-parts1",
         "64x64x32-threads8x8x2-parts1",
-        "32x64x32-threads4x8x4-parts3",
-        "32x32x32-threads8x8x2-parts1",
+        "64x64x32-threads8x16x2-parts1",
+        "64x64x16-threads8x16x1-parts1",
+        "32x64x32-threads8x8x2-parts3",
+        "32x32x64-threads8x8x4-parts1",
     ];
     check_variants("matmul-f32-1x131x140x76-KL-ops1", &tiles, product(131, 76, 140, DType::F32));
 }

@@ -262,7 +262,7 @@ impl Executor {
 
     /// Blocks until everything submitted so far is done.
     pub(crate) fn synchronize(&self) -> Result<()> {
-        self.gpu.wait(self.gpu.submit(None)?)?;
+        self.gpu.finish()?;
         self.reclaim();
         Ok(())
     }

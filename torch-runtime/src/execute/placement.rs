@@ -106,7 +106,8 @@ impl Placement {
                 let (spot, bytes) = plan.spot(step, place);
                 (&self.arena[spot.buffer as usize], spot.offset, bytes)
             });
-        (0..bytes).step_by(page_bytes as usize).map(move |at| Page {
+        let starts = std::iter::successors(Some(0), move |at| Some(at + page_bytes));
+        starts.take_while(move |&at| at < bytes).map(move |at| Page {
             buffer: block.buffer(),
             id: block.buffer_id(),
             offset: block.offset() + start + at,

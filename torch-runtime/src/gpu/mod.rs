@@ -11,7 +11,7 @@ mod spare;
 mod thread;
 mod version;
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
 pub(crate) use abilities::raise;
@@ -92,6 +92,7 @@ pub(crate) struct Gpu {
     fence: Mutex<Option<Submission>>,
     /// The bytes staged for upload since the last fence.
     staged: AtomicU64,
+    has_unsent_uploads: AtomicBool,
     /// How many more requests for memory may succeed. Tests lower it.
     pub(crate) requests_left: AtomicU64,
 }
@@ -138,6 +139,7 @@ impl Gpu {
             fault: Arc::default(),
             fence: Mutex::default(),
             staged: AtomicU64::new(0),
+            has_unsent_uploads: AtomicBool::new(false),
             requests_left: AtomicU64::new(u64::MAX),
         })
     }
@@ -194,6 +196,7 @@ impl Gpu {
                 self.advance_fence(self.submit(None)?)?;
             }
             self.queue.write_buffer(buffer, at, chunk);
+            self.has_unsent_uploads.store(true, Relaxed);
         }
         self.check()
     }
@@ -208,6 +211,7 @@ impl Gpu {
         commands: Option<wgpu::CommandBuffer>,
     ) -> Result<Submission> {
         self.check()?;
+        self.has_unsent_uploads.store(false, Relaxed);
         let index = thread::with_callbacks(|| version::submit(&self.queue, commands));
         if self.is_software() && !IN_BROWSER {
             exit::finish_before_exit(self);
@@ -227,6 +231,22 @@ impl Gpu {
     /// Blocks until the submission `index` is done and its callbacks have run.
     pub(crate) fn wait(&self, index: Submission) -> Result<()> {
         self.poll(wgpu::PollType::Wait { submission_index: index, timeout: None })
+    }
+
+    /// Blocks until all that was submitted or uploaded is done.
+    pub(crate) fn finish(self: &Arc<Self>) -> Result<()> {
+        /// A sleeping thread can take a tenth of a millisecond to wake, so it polls this long first.
+        const SPIN: std::time::Duration = std::time::Duration::from_millis(8);
+        if self.has_unsent_uploads.load(Relaxed) {
+            self.submit(None)?;
+        }
+        // A software adapter needs the cores that spinning would take.
+        if !self.is_software() && !IN_BROWSER {
+            let start = std::time::Instant::now();
+            let poll = || thread::with_callbacks(|| self.device.poll(wgpu::PollType::Poll));
+            while start.elapsed() < SPIN && poll().is_ok_and(|status| !status.is_queue_empty()) {}
+        }
+        self.wait(None)
     }
 
     /// Runs the callbacks of finished work, without waiting.

@@ -37,7 +37,9 @@ impl Frame {
             return Team::adjacent(lanes);
         }
         // Neighbouring threads take neighbouring rows: a cache sector's worth, or a line's.
-        let side_by_side = if self.rows() < 8 * FULL_GRID { 8 } else { 32 };
+        let is_large = self.rows() >= 8 * FULL_GRID
+            || u64::from(self.rows()) * u64::from(self.cols) >= 1 << 22;
+        let side_by_side = if is_large { 32 } else { 8 };
         Team::interleaved(lanes.min(THREADS / self.inner.min(side_by_side).next_power_of_two()))
     }
 

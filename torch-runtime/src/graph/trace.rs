@@ -4,6 +4,8 @@
 //! kernels' arguments and the memory layout. The *words* hold scalars, seeds and offsets, and
 //! decide nothing.
 
+use std::hash::{Hash, Hasher};
+
 use smallvec::SmallVec;
 use torch_shaders::{DType, MapOp, MatmulParams, ReduceOp};
 
@@ -29,7 +31,7 @@ pub(crate) struct Trace {
 }
 
 /// One primitive op, without its sizes.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Node {
     pub(crate) op: Op,
     pub(crate) dtype: DType,
@@ -38,6 +40,16 @@ pub(crate) struct Node {
     /// Whether its result outlives the run.
     pub(crate) output: bool,
     pub(crate) operands: SmallVec<[Edge; 3]>,
+}
+
+/// A trace is hashed on every run, so this takes only what tells most traces apart.
+impl Hash for Node {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.op.hash(state);
+        let sources =
+            self.operands.iter().fold(0u64, |all, edge| all.rotate_left(19) ^ u64::from(edge.node));
+        state.write_u64(sources << 4 | (self.dtype as u64) << 1 | u64::from(self.output));
+    }
 }
 
 /// The primitives. Every other op is composed of these.

@@ -41,8 +41,11 @@ pub(crate) struct Target {
 
 impl Target {
     /// The storage bindings that a tensor takes.
+    #[inline]
     pub(crate) fn pages(&self, numel: usize, dtype: DType) -> u64 {
-        (numel as u64).saturating_mul(dtype.size() as u64).div_ceil(self.page_bytes.into()).max(1)
+        let (bytes, page) =
+            ((numel as u64).saturating_mul(dtype.size() as u64), self.page_bytes.into());
+        if bytes <= page { 1 } else { bytes.div_ceil(page) }
     }
 
     /// Whether each workgroup of a product can afford to compute the left operand for itself.

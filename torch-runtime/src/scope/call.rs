@@ -23,6 +23,7 @@ pub(crate) struct Call {
 }
 
 impl Call {
+    #[inline]
     #[track_caller]
     pub(crate) fn enter(op: &'static str) -> Self {
         let outermost = CURRENT.get().is_none();
@@ -61,6 +62,7 @@ impl Call {
 }
 
 impl Drop for Call {
+    #[inline]
     fn drop(&mut self) {
         if self.outermost {
             CURRENT.set(None);

@@ -104,7 +104,13 @@ impl Extraction {
                 }
             }
         }
-        self.reached.sort_unstable();
+        // Where most of the recording is reached, reading the marks in order is quicker than a sort.
+        if self.marks.len() > 4 * self.reached.len() {
+            return self.reached.sort_unstable();
+        }
+        self.reached.clear();
+        self.reached
+            .extend((0..).zip(&self.marks).filter(|(_, mark)| mark.reached).map(|(at, _)| at));
     }
 
     fn mark(&mut self, at: u32, output: bool) {
@@ -210,6 +216,7 @@ impl Extraction {
                 Op::Gather | Op::Write(Writing::Scatter | Writing::ScatterAdd) if position == 0 => {
                     Some(layout.walk())
                 }
+                _ if view == source.view => None,
                 _ if matches!(source.prim, Prim::Const(_)) || layout.covers(source.numel) => None,
                 _ => Some(layout.walk()),
             };

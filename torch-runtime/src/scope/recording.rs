@@ -74,7 +74,7 @@ pub(super) struct Recorded {
     pub(super) prim: Prim,
     pub(super) dtype: DType,
     pub(super) numel: u32,
-    pub(super) operands: SmallVec<[ViewId; 3]>,
+    pub(super) operands: SmallVec<[ViewId; 4]>,
     /// The view that it was made with.
     pub(super) view: ViewId,
     pub(super) site: Site,
@@ -230,7 +230,13 @@ impl Recording {
             flow: Flow::None,
             holder,
         });
-        let operands = SmallVec::from_slice(operands);
+        // Filling it in place saves a call of `memcpy`.
+        let operands = match *operands {
+            [] => SmallVec::new(),
+            [a] => SmallVec::from_buf_and_len([a, 0, 0, 0], 1),
+            [a, b] => SmallVec::from_buf_and_len([a, b, 0, 0], 2),
+            _ => SmallVec::from_slice(operands),
+        };
         self.lists.nodes.push(Recorded {
             prim,
             dtype,
@@ -249,7 +255,8 @@ impl Recording {
     /// Whether a view shows exactly the memory of its node.
     pub(super) fn is_whole(&self, view: ViewId) -> bool {
         let View { node, layout, .. } = self.view(view);
-        !self.node(*node).prim.is_virtual() && layout.covers(self.node(*node).numel)
+        let node = self.node(*node);
+        !node.prim.is_virtual() && (view == node.view || layout.covers(node.numel))
     }
 
     pub(super) fn next_ticket(&self) -> Ticket {

@@ -93,13 +93,19 @@ thread_local! {
 }
 
 /// `f` must not run the user's code, or panic over the user's mistakes: it has lost their line.
+#[inline]
 pub(crate) fn with_stack<R>(f: impl FnOnce(&mut Stack) -> R) -> R {
-    STACKS.with(|mut stacks| {
-        for _ in 0..callback_depth() {
-            stacks = stacks.for_callbacks.get_or_init(Box::default);
-        }
-        f(&mut stacks.own.borrow_mut())
+    STACKS.with(|stacks| {
+        let depth = callback_depth();
+        f(&mut if depth == 0 { stacks } else { stacks.for_callback(depth) }.own.borrow_mut())
     })
+}
+
+impl Stacks {
+    #[cold]
+    fn for_callback(&self, depth: usize) -> &Self {
+        (0..depth).fold(self, |stacks, _| stacks.for_callbacks.get_or_init(Box::default))
+    }
 }
 
 pub(super) fn is_open(scopes: &[Open], id: ScopeId) -> bool {
@@ -200,11 +206,13 @@ impl Stack {
         }
     }
 
+    #[inline]
     pub(super) fn position(&self, scope: ScopeId) -> usize {
         assert!(is_open(&self.scopes, scope), "a `Temp` was used after its scope had ended");
         self.scopes[scope.depth as usize].recording
     }
 
+    #[inline]
     pub(super) fn recording(&mut self, scope: ScopeId) -> &mut Recording {
         let at = self.position(scope);
         &mut self.recordings[at]
@@ -214,6 +222,7 @@ impl Stack {
         &self.recordings[self.position(scope)].device
     }
 
+    #[inline]
     pub(crate) fn view(&self, handle: Handle) -> &View {
         self.recordings[self.position(handle.scope)].view(handle.view)
     }

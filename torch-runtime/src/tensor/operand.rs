@@ -159,9 +159,10 @@ impl<'a> From<Temp<'a>> for Arg<'a> {
 }
 
 impl Arg<'_> {
+    #[inline]
     pub(super) fn describe(self) -> (Shape, DType) {
         match self {
-            Self::Temp(temp) => (temp.shape(), temp.dtype()),
+            Self::Temp(temp) => temp.describe(),
             Self::Tensor(tensor) => (tensor.shape(), tensor.dtype()),
             Self::Param(param) => (param.shape(), param.dtype()),
             Self::Number(number) => (Shape::default(), number.dtype()),
@@ -173,20 +174,37 @@ impl Arg<'_> {
 /// dimensions beats one without, which beats a number; between equals the wider wins.
 #[track_caller]
 pub(super) fn promote(args: &[Arg]) -> DType {
-    let rank = |arg: Arg| {
+    let mut promotion = Promotion::default();
+    for &arg in args {
         let (shape, dtype) = arg.describe();
+        promotion.add(arg, &shape, dtype);
+    }
+    promotion.dtype()
+}
+
+/// The operand that leads [`promote`] so far: its kind and standing, and its dtype.
+#[derive(Default)]
+pub(super) struct Promotion(Option<((u8, u8), DType)>);
+
+impl Promotion {
+    #[inline]
+    #[track_caller]
+    pub(super) fn add(&mut self, arg: Arg, shape: &Shape, dtype: DType) {
         let kind = u8::from(dtype != DType::Bool) + u8::from(dtype.is_floating_point());
-        let standing = u8::from(!matches!(arg, Arg::Number(_))) + u8::from(!shape.is_empty());
-        ((kind, standing), dtype)
-    };
-    let (mut best, mut result) = rank(args[0]);
-    for &arg in &args[1..] {
-        match rank(arg) {
-            (own, dtype) if own > best => (best, result) = (own, dtype),
-            (own, dtype) if own < best || dtype == result => {}
-            (_, dtype) if dtype.is_floating_point() => result = DType::F32,
-            (_, dtype) => misuse!("cannot mix {result} and {dtype}; convert one with `to_dtype`"),
+        let own = (kind, u8::from(!matches!(arg, Arg::Number(_))) + u8::from(!shape.is_empty()));
+        match self.0 {
+            Some((best, result)) if own < best || (own == best && dtype == result) => {}
+            Some((best, _)) if own == best && dtype.is_floating_point() => {
+                self.0 = Some((own, DType::F32))
+            }
+            Some((best, result)) if own == best => {
+                misuse!("cannot mix {result} and {dtype}; convert one with `to_dtype`")
+            }
+            _ => self.0 = Some((own, dtype)),
         }
     }
-    result
+
+    pub(super) fn dtype(&self) -> DType {
+        self.0.expect("there is an operand").1
+    }
 }

@@ -53,8 +53,8 @@ macro_rules! size_queries {
             /// The size of one dimension.
             #[track_caller]
             pub fn size(self: $receiver, dim: impl Int) -> usize {
-                let _call = crate::scope::Call::enter("size");
-                self.shape()[super::ops::axis(dim, self.shape())]
+                let (_call, shape) = (crate::scope::Call::enter("size"), self.shape());
+                shape[super::ops::axis(dim, shape)]
             }
         }
     )*};

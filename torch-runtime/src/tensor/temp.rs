@@ -51,7 +51,7 @@ impl<'s> Temp<'s> {
 
     /// The sizes of its dimensions.
     pub fn shape(self) -> Shape {
-        self.layout().shape
+        with_stack(|stack| stack.view(self.handle).layout.shape)
     }
 
     /// The type of its elements.
@@ -64,12 +64,27 @@ impl<'s> Temp<'s> {
         self.scope().device()
     }
 
+    pub(super) fn describe(self) -> (Shape, DType) {
+        with_stack(|stack| {
+            let view = stack.view(self.handle);
+            (view.layout.shape, view.dtype)
+        })
+    }
+
     pub(super) fn layout(self) -> Layout {
         with_stack(|stack| stack.view(self.handle).layout)
     }
 
     pub(super) fn relayout(self, layout: Layout) -> Self {
         Self::new(with_stack(|stack| stack.relayout(self.handle, layout)))
+    }
+
+    /// Broadcasts it to a shape that it is known to fit.
+    pub(super) fn broadcast_to(self, shape: Shape) -> Self {
+        Self::new(with_stack(|stack| {
+            let layout = stack.view(self.handle).layout.expand(shape).expect("it fits");
+            stack.relayout(self.handle, layout)
+        }))
     }
 
     /// Whether it shows all of a node's memory, in order.
@@ -148,7 +163,7 @@ impl<'s> Scope<'s> {
         }
     }
 
-    /// Records a primitive on values of this scope.
+    /// Records a primitive on up to four values of this scope.
     pub(super) fn record(
         self,
         prim: Prim,
@@ -157,9 +172,11 @@ impl<'s> Scope<'s> {
         operands: &[Temp],
     ) -> Temp<'s> {
         debug_assert!(operands.iter().all(|operand| operand.handle.scope == self.id));
-        let views: smallvec::SmallVec<[ViewId; 3]> =
-            operands.iter().map(|operand| operand.handle.view).collect();
-        Temp::new(with_stack(|stack| stack.push(self.id, prim, dtype, shape, &views)))
+        let mut views: [ViewId; 4] = [0; 4];
+        views.iter_mut().zip(operands).for_each(|(view, operand)| *view = operand.handle.view);
+        Temp::new(with_stack(|stack| {
+            stack.push(self.id, prim, dtype, shape, &views[..operands.len()])
+        }))
     }
 }
 

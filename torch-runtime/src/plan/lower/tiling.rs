@@ -9,12 +9,15 @@ use crate::plan::Target;
 /// The cores that the estimate assumes: those of a large GPU. No API gives the real number.
 pub(super) const CORES: u32 = 132;
 
-/// Up to this many multiplications, with short sums, a dispatch is mostly latency. Such work always
-/// gets the last tile that fits, so that a varying batch compiles nothing.
+/// Up to this many multiplications, a dispatch is mostly latency. Such work always gets the last
+/// tile, and is split if its sums are long, so that a varying batch compiles nothing.
 const SMALL_WORK: u64 = 1 << 26;
-const SHORT_SUM: u32 = 2048;
+const LONG_SUM: u32 = 1024;
 
-const MAX_PARTS: u32 = 64;
+/// Each tile in use takes its time to compile, so a rare one must promise to be this much quicker.
+const RARE_HANDICAP: f32 = 1.15;
+
+const PARTS: [u32; 12] = [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64];
 const MAX_SCRATCH_BYTES: u64 = 4 << 20;
 
 const fn threads(units: [u32; 2], blocks: [u32; 2], slices: u32, depth: u32) -> Tile {
@@ -25,24 +28,44 @@ const fn subgroups(units: [u32; 2], blocks: [u32; 2], depth: u32) -> Tile {
     Tile { unit: Unit::Subgroup, units, blocks, depth }
 }
 
-/// Each tile, from large to small, with the nanoseconds that a busy core takes for one step of `k`,
-/// and those that it takes if it has only one workgroup to hide latency with.
-const TILES: &[(Tile, f32, f32)] = &[
-    (threads([8, 16], [4, 2], 1, 16), 93.0, 140.0),
-    (threads([16, 16], [2, 2], 1, 32), 96.0, 102.0),
-    (threads([8, 16], [2, 2], 1, 16), 48.0, 80.0),
-    (threads([8, 16], [2, 2], 2, 32), 49.0, 49.0),
-    (threads([8, 8], [2, 2], 1, 16), 26.0, 60.0),
-    (threads([8, 8], [2, 2], 2, 32), 25.5, 34.0),
-    (threads([8, 8], [2, 2], 4, 64), 26.0, 26.0),
-    (threads([4, 8], [2, 2], 4, 32), 15.0, 18.0),
-    (threads([8, 8], [1, 1], 2, 32), 9.5, 18.0),
-    (threads([8, 8], [1, 1], 4, 64), 9.0, 11.0),
-    (subgroups([4, 2], [4, 4], 32), 29.3, 29.3),
-    (subgroups([2, 4], [4, 2], 64), 15.5, 15.5),
-    (subgroups([2, 4], [2, 2], 64), 12.0, 12.0),
-    (subgroups([2, 2], [2, 2], 64), 7.5, 7.5),
-    (subgroups([2, 2], [1, 1], 64), 3.1, 6.0),
+/// What a tile takes on one core, in nanoseconds. The figures are fitted to timings of many shapes.
+#[derive(Clone, Copy)]
+struct Cost {
+    /// The core's own time for one step of `k`.
+    work: f32,
+    /// The wait in each step, and that in starting and storing a tile.
+    latency: [f32; 2],
+    /// The workgroups that a core holds at once, and whose waits overlap.
+    resident: u32,
+    is_rare: bool,
+}
+
+const fn usual(work: f32, step: f32, ends: f32, resident: u32) -> Cost {
+    Cost { work, latency: [step, ends], resident, is_rare: false }
+}
+
+const fn rare(work: f32, step: f32, ends: f32, resident: u32) -> Cost {
+    Cost { is_rare: true, ..usual(work, step, ends, resident) }
+}
+
+/// Each kind from large to small.
+const TILES: &[(Tile, Cost)] = &[
+    (threads([8, 16], [4, 2], 1, 16), rare(58.9, 145.3, 14000.0, 2)),
+    (threads([8, 16], [2, 2], 1, 16), rare(41.5, 69.6, 7464.0, 3)),
+    (threads([8, 8], [2, 2], 2, 32), rare(13.4, 39.7, 10625.0, 2)),
+    (threads([8, 16], [2, 1], 2, 32), usual(28.2, 25.4, 5000.0, 8)),
+    (threads([8, 16], [2, 1], 1, 16), rare(22.8, 55.9, 4738.0, 4)),
+    (threads([8, 8], [1, 2], 2, 32), rare(9.5, 29.1, 5624.0, 3)),
+    (threads([8, 8], [1, 1], 4, 64), rare(2.4, 16.9, 2861.0, 2)),
+    (threads([8, 8], [1, 1], 2, 32), usual(7.0, 20.8, 2901.0, 5)),
+    (subgroups([2, 4], [4, 4], 32), rare(0.0, 32.0, 8198.0, 1)),
+    (subgroups([2, 2], [4, 4], 32), rare(14.0, 18.0, 9535.0, 2)),
+    (subgroups([2, 4], [4, 2], 64), usual(0.0, 15.8, 6611.0, 1)),
+    (subgroups([2, 4], [2, 2], 64), usual(15.7, 8.5, 6541.0, 8)),
+    (subgroups([4, 2], [1, 2], 128), usual(10.3, 3.3, 7385.0, 2)),
+    (subgroups([2, 2], [2, 2], 64), rare(0.0, 13.2, 6726.0, 2)),
+    (subgroups([2, 2], [2, 2], 32), rare(0.0, 21.9, 4694.0, 3)),
+    (subgroups([2, 2], [1, 1], 64), usual(2.8, 10.2, 3872.0, 6)),
 ];
 
 /// One way to run a product.
@@ -56,32 +79,25 @@ impl Tiling {
     /// The ways to run a product, from the quickest by estimate. `cooperative` says that matrix
     /// units can take it.
     pub(super) fn ranked(sizes: MatmulParams, cooperative: bool, target: &Target) -> Vec<Self> {
-        let usable = |cooperative: bool| {
-            TILES.iter().filter(move |(tile, ..)| {
-                (tile.unit == Unit::Subgroup) == cooperative
-                    && tile.workgroup_bytes() <= target.workgroup_bytes
-            })
-        };
+        let usable = TILES.iter().filter(|(tile, _)| {
+            (tile.unit == Unit::Subgroup) == cooperative
+                && tile.workgroup_bytes() <= target.workgroup_bytes
+        });
+        let steady = usable.clone().next_back().filter(|_| is_small(sizes)).map(|(tile, _)| *tile);
         let room = MAX_SCRATCH_BYTES.min(target.page_bytes.into());
         let mut all = Vec::new();
-        for &(tile, busy, alone) in usable(cooperative) {
-            let splits =
-                [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, MAX_PARTS].map(|parts| Self { tile, parts });
-            let sensible = splits.into_iter().filter(|tiling| {
-                tiling.parts == 1
-                    || (tiling.scratch_bytes(sizes) <= room
-                        && sizes.k.div_ceil(tiling.part_k(sizes)) == tiling.parts)
-            });
-            all.extend(sensible.map(|tiling| (tiling.nanoseconds(sizes, busy, alone), tiling)));
+        for &(tile, cost) in usable {
+            for tiling in PARTS.map(|parts| Self { tile, parts }) {
+                let is_split = tiling.parts > 1;
+                let has_empty_part = sizes.k.div_ceil(tiling.part_k(sizes)) < tiling.parts;
+                if !is_split || (tiling.scratch_bytes(sizes) <= room && !has_empty_part) {
+                    let is_steady = Some(tile) == steady && is_split == (sizes.k >= LONG_SUM);
+                    all.push((!is_steady, tiling.nanoseconds(sizes, cost), tiling));
+                }
+            }
         }
-        if is_small(sizes) {
-            let steady = usable(cooperative).next_back().map(|&(tile, ..)| Self { tile, parts: 1 });
-            all.iter_mut()
-                .filter(|(_, tiling)| Some(*tiling) == steady)
-                .for_each(|(time, _)| *time = 0.0);
-        }
-        all.sort_by(|a, b| a.0.total_cmp(&b.0));
-        all.into_iter().map(|(_, tiling)| tiling).collect()
+        all.sort_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)));
+        all.into_iter().map(|(.., tiling)| tiling).collect()
     }
 
     pub(super) fn part_k(self, sizes: MatmulParams) -> u32 {
@@ -98,16 +114,17 @@ impl Tiling {
         if self.parts == 1 { 0 } else { 4 * u64::from(self.parts) * u64::from(batch * m * n) }
     }
 
-    fn nanoseconds(self, sizes: MatmulParams, busy: f32, alone: f32) -> f32 {
-        // Starting a tile and storing it cost about as much as this many steps.
-        const EDGE_STEPS: f32 = 64.0;
-        const DISPATCH: f32 = 3500.0;
+    fn nanoseconds(self, sizes: MatmulParams, cost: Cost) -> f32 {
+        const DISPATCH: f32 = 2500.0;
         const BYTES_A_NANOSECOND: f32 = 1500.0;
-        let rounds = self.workgroups(sizes).div_ceil(CORES) as f32;
-        let second = if self.parts > 1 { DISPATCH } else { 0.0 };
-        (self.part_k(sizes) as f32 + EDGE_STEPS) * (rounds * busy).max(alone)
-            + second
-            + self.scratch_bytes(sizes) as f32 / BYTES_A_NANOSECOND
+        let (on_a_core, steps) =
+            (self.workgroups(sizes).div_ceil(CORES), self.part_k(sizes) as f32);
+        let waiting =
+            on_a_core.div_ceil(cost.resident) as f32 * (steps * cost.latency[0] + cost.latency[1]);
+        let working = on_a_core as f32 * steps * cost.work;
+        let adding_up = if self.parts > 1 { DISPATCH } else { 0.0 }
+            + self.scratch_bytes(sizes) as f32 / BYTES_A_NANOSECOND;
+        (waiting.hypot(working) + adding_up) * if cost.is_rare { RARE_HANDICAP } else { 1.0 }
     }
 }
 
@@ -118,5 +135,5 @@ impl fmt::Display for Tiling {
 }
 
 pub(super) fn is_small(MatmulParams { batch, m, n, k }: MatmulParams) -> bool {
-    u64::from(batch * m * n) * u64::from(k) <= SMALL_WORK && k < SHORT_SUM
+    u64::from(batch * m * n) * u64::from(k) <= SMALL_WORK
 }

@@ -2,8 +2,10 @@
 
 use torch_macros::tensor_ops;
 
+use crate::graph::Layout;
 use crate::scope::Prim;
 use crate::shape::Shape;
+use crate::tensor::operand::Arg;
 use crate::tensor::{Operand, Temp, misuse};
 
 #[tensor_ops]
@@ -11,35 +13,12 @@ impl<'s> Temp<'s> {
     /// The matrix product of the last two dimensions. The others broadcast, and a vector stands for
     /// one row on the left or one column on the right. Transposed operands are read as they lie.
     pub fn matmul(self, other: impl Operand<'s>) -> Self {
-        let scope = self.scope().innermost(&[other.arg()]);
-        let (a, b) = (scope.bring(self.into()), scope.bring(other.arg()));
-        if a.dtype() != b.dtype() || !a.dtype().is_floating_point() {
-            misuse!("it takes two tensors of one float dtype, not {} and {}", a.dtype(), b.dtype());
-        }
-        let left = if a.dim() == 1 { a.unsqueeze(0) } else { a };
-        let right = if b.dim() == 1 { b.unsqueeze(1) } else { b };
-        let batch = match (&left.shape()[..], &right.shape()[..]) {
-            ([a @ .., _, k], [b @ .., other_k, _]) if k == other_k => {
-                Shape::from(a).broadcast(&b.into())
-            }
-            _ => None,
-        };
-        let Some(batch) = batch else {
-            misuse!("the shapes {} and {} cannot be multiplied", a.shape(), b.shape())
-        };
-
-        let mut shape = batch;
-        for (operand, size) in [(a, left.size(-2)), (b, right.size(-1))] {
-            if operand.dim() > 1 {
-                shape.push(size);
-            }
-        }
-        left.in_memory().batched_product(right.in_memory(), batch).reshape(shape)
+        self.product(other.arg(), false)
     }
 
     /// `self · weightᵀ`, for a `weight` of the shape `[out, in]`. A bias added to it joins its kernel.
     pub fn linear(self, weight: impl Operand<'s>) -> Self {
-        self.matmul(self.scope().lift(weight).t())
+        self.product(weight.arg(), true)
     }
 
     /// The outer product of two vectors.
@@ -51,34 +30,75 @@ impl<'s> Temp<'s> {
         self.unsqueeze(1) * other
     }
 
-    /// The product's elements in order, under whatever shape suits the kernels.
-    fn batched_product(self, other: Self, batch: Shape) -> Self {
-        let (m, k, n) = (self.size(-2), self.size(-1), other.size(-1));
+    /// It works on layouts, and makes only the views that the primitive takes.
+    fn product(self, other: Arg, transposed: bool) -> Self {
+        let scope = self.scope().innermost(&[other]);
+        let (a, b) = (scope.bring(self.into()).in_memory(), scope.bring(other).in_memory());
+        let (dtype, mut left, mut right) = (a.dtype(), a.layout(), b.layout());
+        if dtype != b.dtype() || !dtype.is_floating_point() {
+            misuse!("it takes two tensors of one float dtype, not {dtype} and {}", b.dtype());
+        }
+        match right.shape.len() {
+            2 if transposed => right = right.transpose(0, 1),
+            3.. if transposed => misuse!("the weight {} has more than two dimensions", right.shape),
+            _ => {}
+        }
+        let given = [left.shape, right.shape];
+        if left.shape.len() == 1 {
+            left = left.insert(0, 1);
+        }
+        if right.shape.len() == 1 {
+            right = right.insert(1, 1);
+        }
+        let sizes = match (&left.shape[..], &right.shape[..]) {
+            ([a @ .., m, k], [b @ .., other_k, n]) if k == other_k => {
+                Shape::from(a).broadcast(&b.into()).map(|batch| (batch, *m, *k, *n))
+            }
+            _ => None,
+        };
+        let Some((mut batch, mut m, k, n)) = sizes else {
+            misuse!("the shapes {} and {} cannot be multiplied", given[0], given[1])
+        };
+        let mut shape = batch;
+        for (operand, size) in [(&given[0], m), (&given[1], n)] {
+            if operand.len() > 1 {
+                shape.push(size);
+            }
+        }
+        if k == 0 || shape.numel() == 0 {
+            return scope.record(Prim::Const(0), dtype, shape, &[]);
+        }
+
+        // One right matrix for the whole batch makes it one tall product.
+        let tall = batch.numel().saturating_mul(m);
+        if !batch.is_empty()
+            && right.shape.numel() == k.saturating_mul(n)
+            && let Some(rows) = left.reshape([tall, k].into())
+        {
+            let rank = right.shape.len();
+            (left, batch, m) = (rows, Shape::default(), tall);
+            right = Layout { offset: right.offset, ..right.only(rank - 2..rank) };
+        }
         let matrices = |rows, cols| {
             let mut shape = batch;
             shape.push(rows);
             shape.push(cols);
             shape
         };
-        if k == 0 {
-            return self.scope().record(Prim::Const(0), self.dtype(), matrices(m, n), &[]);
+        if !batch.is_empty() {
+            let fits = "the batches broadcast";
+            (left, right) = (
+                left.expand(matrices(m, k)).expect(fits),
+                right.expand(matrices(k, n)).expect(fits),
+            );
         }
-        // One right matrix for the whole batch makes it one tall product.
-        let tall = Shape::from([batch.numel().saturating_mul(m), k]);
-        let one_right = other.numel() == k.saturating_mul(n) && !batch.is_empty();
-        if let Some(layout) = self.layout().reshape(tall).filter(|_| one_right) {
-            return self.relayout(layout).batched_product(other.reshape([k, n]), Shape::default());
-        }
-        let (a, b) = (self.expand(matrices(m, k)), other.expand(matrices(k, n)));
         // The matrix-vector kernel wants the vector on the left.
-        match n == 1 {
-            true => self.scope().record(
-                Prim::PLAIN_MATMUL,
-                self.dtype(),
-                matrices(n, m),
-                &[b.transpose(-1, -2), a.transpose(-1, -2)],
-            ),
-            false => self.scope().record(Prim::PLAIN_MATMUL, self.dtype(), matrices(m, n), &[a, b]),
-        }
+        let turned = |layout: Layout| layout.transpose(batch.len(), batch.len() + 1);
+        let (stored, operands) = match n == 1 {
+            true => (matrices(n, m), [b.relayout(turned(right)), a.relayout(turned(left))]),
+            false => (matrices(m, n), [a.relayout(left), b.relayout(right)]),
+        };
+        let product = scope.record(Prim::PLAIN_MATMUL, dtype, stored, &operands);
+        if stored == shape { product } else { product.relayout(Layout::contiguous(shape)) }
     }
 }

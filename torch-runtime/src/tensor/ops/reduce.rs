@@ -115,10 +115,11 @@ impl<'s> Temp<'s> {
 
     /// The values as `F32`, in which composed ops do their steps so as to round only once.
     pub(super) fn widened(self) -> Self {
-        if !self.dtype().is_floating_point() {
-            misuse!("it takes floats, not {}; convert with `to_dtype`", self.dtype());
+        match self.dtype() {
+            DType::F32 => self,
+            DType::F16 => self.to_dtype(DType::F32),
+            dtype => misuse!("it takes floats, not {dtype}; convert with `to_dtype`"),
         }
-        self.to_dtype(DType::F32)
     }
 
     pub(super) fn all_dims(self) -> Shape {
@@ -128,9 +129,8 @@ impl<'s> Temp<'s> {
     }
 
     fn reduce(self, op: ReduceOp, dims: impl Ints, keepdim: bool) -> Self {
-        let mut layout = self.layout();
-        let shape = layout.shape;
-        let mut reduced = axes(dims, self.at_least_1d().shape());
+        let (shape, dtype) = self.describe();
+        let mut reduced = axes(dims, if shape.is_empty() { [1].into() } else { shape });
         reduced.sort_unstable();
         let (Some(&first), Some(&last), false) =
             (reduced.first(), reduced.last(), shape.is_empty())
@@ -150,22 +150,22 @@ impl<'s> Temp<'s> {
                     &reduced[..]
                 );
             }
-            return self.scope().constant(Scalar::Bool(op == ReduceOp::Prod), self.dtype(), result);
+            return self.scope().constant(Scalar::Bool(op == ReduceOp::Prod), dtype, result);
         }
 
         // Axes that are not neighbours move to the end.
-        let mut inner = product(shape[last + 1..].iter().copied());
+        let (mut operand, mut inner) = (self, product(shape[last + 1..].iter().copied()));
         if last - first + 1 != reduced.len() {
             let kept = (0..shape.len()).filter(|axis| !reduced.contains(axis));
             let order: smallvec::SmallVec<[usize; 8]> =
                 kept.chain(reduced.iter().copied()).collect();
-            (layout, inner) = (layout.permute(&order), 1);
+            (operand, inner) = (self.relayout(self.layout().permute(&order)), 1);
         }
         let frame = Frame {
             outer: (result.numel() / inner.max(1)) as u32,
             cols: cols as u32,
             inner: inner as u32,
         };
-        self.scope().record(Prim::Reduce(op, frame), self.dtype(), result, &[self.relayout(layout)])
+        self.scope().record(Prim::Reduce(op, frame), dtype, result, &[operand])
     }
 }

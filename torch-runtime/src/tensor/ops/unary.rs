@@ -13,10 +13,10 @@ use crate::tensor::{Number, Temp};
 impl<'s> Temp<'s> {
     /// Converts each element. Floats become integers by dropping their fraction.
     pub fn to_dtype(self, dtype: DType) -> Self {
-        if dtype == self.dtype() {
-            return self;
+        match self.describe() {
+            (_, own) if own == dtype => self,
+            (shape, _) => self.scope().record(Prim::Map(MapOp::Cast), dtype, shape, &[self]),
         }
-        self.scope().record(Prim::Map(MapOp::Cast), dtype, self.shape(), &[self])
     }
 
     /// `-x`.
