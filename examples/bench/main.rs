@@ -22,7 +22,7 @@ Usage: bench [OPTIONS] [NAME…]
 
   --json       print a line of JSON for each workload
   --all        with no NAME, run more than those that the peers have
-  --tune       time kernel variants first, and give the time after that beside the time before
+  --no-tune    leave out `Device::tune`, so that an estimate chooses the kernels
   --profile    show each workload's kernels, and what profiling costs
   --off-sizes  show the throughput at sizes 10% off, as a share of that at the stated ones";
 
@@ -31,7 +31,7 @@ const MIB: f64 = (1 << 20) as f64;
 #[derive(Default)]
 struct Arguments {
     json: bool,
-    tune: bool,
+    no_tune: bool,
     profile: bool,
     off_sizes: bool,
     names: Vec<String>,
@@ -56,7 +56,7 @@ fn parse_arguments() -> Result<Arguments> {
         match argument.as_str() {
             "--json" => arguments.json = true,
             "--all" => by_default = &known,
-            "--tune" => arguments.tune = true,
+            "--no-tune" => arguments.no_tune = true,
             "--profile" => arguments.profile = true,
             "--off-sizes" => arguments.off_sizes = true,
             name if known.contains(&name) => arguments.names.push(argument),
@@ -99,30 +99,27 @@ fn run(arguments: &Arguments, mut start: Instant) -> Result<()> {
 }
 
 fn measure(workload: &Workload, arguments: &Arguments, start: Instant) -> Result<()> {
-    let (mut prepared, First { result_at, error, peak_bytes, dispatches }) =
-        workload.checked(Size::STATED)?;
+    let (mut prepared, First { result_at, error, peak_bytes, dispatches, untuned_micros }) =
+        workload.checked(Size::STATED, !arguments.no_tune)?;
     let (name, micros) = (workload.name, workload.time(&mut prepared)?);
     let (rate, cold) = (prepared.rate(micros), (result_at - start).as_secs_f64());
-    let tuned = if arguments.tune { Some(workload.tuned(&mut prepared)?) } else { None };
+    let untuned = untuned_micros.unwrap_or(micros);
     if arguments.json {
-        println!(
-            "{}",
-            json!({ "name": name, "micros": micros, "tuned_micros": tuned, "cold_seconds": cold })
-        );
+        let figures = json!({ "name": name, "micros": micros, "untuned_micros": untuned, "cold_seconds": cold });
+        println!("{figures}");
     } else {
         println!(
-            "{name:<15} {micros:>9.1} us {rate:>7.2} {:<7} {dispatches:>3} dispatches {:>6.1} MiB, cold {cold:.2} s, error {error:.0e}",
+            "{name:<15} {micros:>9.1} us {rate:>7.2} {:<7} {untuned:>7.1} us untuned {dispatches:>3} dispatches {:>6.1} MiB, cold {cold:.2} s, error {error:.0e}",
             prepared.unit,
             peak_bytes as f64 / MIB,
         );
-        tuned.inspect(|tuned| println!("  {:<13} {tuned:>9.1} us", "tuned"));
     }
     if arguments.profile {
         profile(&mut prepared, workload.calls_per_batch);
     }
     drop(prepared);
     for (label, size) in Size::OFF.into_iter().filter(|_| arguments.off_sizes) {
-        let (mut prepared, _) = workload.checked(size)?;
+        let (mut prepared, _) = workload.checked(size, !arguments.no_tune)?;
         let micros = workload.time(&mut prepared)?;
         eprintln!("  {label:<13} {micros:>9.1} us {:>6.0}%", 100.0 * prepared.rate(micros) / rate);
     }

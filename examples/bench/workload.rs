@@ -47,13 +47,15 @@ pub(crate) struct Prepared {
     pub(crate) unit: &'static str,
 }
 
-/// What the first call showed.
+/// What a workload showed before it was tuned.
 pub(crate) struct First {
     pub(crate) result_at: Instant,
     pub(crate) error: f64,
     /// The memory that it needed beyond its inputs.
     pub(crate) peak_bytes: u64,
     pub(crate) dispatches: u64,
+    /// That of a warm call, if it was tuned afterwards.
+    pub(crate) untuned_micros: Option<f64>,
 }
 
 impl Workload {
@@ -71,10 +73,13 @@ impl Workload {
     }
 
     /// Prepares it, and checks the first result against unfused portable kernels, which the tests
-    /// hold to PyTorch.
-    pub(crate) fn checked(&self, size: Size) -> Result<(Prepared, First)> {
-        torch::manual_seed(0);
-        let mut prepared = (self.prepare)(size);
+    /// hold to PyTorch. With `tune`, it checks the tuned kernels too.
+    pub(crate) fn checked(&self, size: Size, tune: bool) -> Result<(Prepared, First)> {
+        let prepare = || {
+            torch::manual_seed(0);
+            (self.prepare)(size)
+        };
+        let mut prepared = prepare();
         torch::reset_peak_memory_stats();
         let (inputs, dispatched) =
             (torch::memory_stats().active_bytes, torch::counters().dispatches);
@@ -83,22 +88,29 @@ impl Workload {
         let peak_bytes = torch::memory_stats().peak_active_bytes - inputs;
         let dispatches = torch::counters().dispatches - dispatched;
 
-        let plain = Device::with_options(DeviceOptions::default().portable(true).fusion(false))?;
-        let expected = plain.with(|| {
-            torch::manual_seed(0);
-            ((self.prepare)(size).call)().try_to_vec::<f32>()
-        })?;
-        let error = relative_error(&result, &expected);
-        if error.is_nan() || error > self.tolerance {
-            return Err(format!("{} is wrong: its relative error is {error:.1e}", self.name).into());
+        // No portable buffer is over 256 MiB.
+        let portable = torch::memory_snapshot().tensors().all(|tensor| tensor.bytes <= 256 << 20);
+        let plain =
+            Device::with_options(DeviceOptions::default().portable(portable).fusion(false))?;
+        let expected = plain.with(|| (prepare().call)().try_to_vec::<f32>())?;
+        let check = |result: &[f32]| match relative_error(result, &expected) {
+            error if error <= self.tolerance => Ok(error),
+            error => Err(format!("{} is wrong: its relative error is {error:.1e}", self.name)),
+        };
+        let mut first = First {
+            result_at,
+            error: check(&result)?,
+            peak_bytes,
+            dispatches,
+            untuned_micros: None,
+        };
+        if tune {
+            first.untuned_micros = Some(self.time(&mut prepared)?);
+            Device::current()?.tune(&mut prepared.call)?;
+            prepared = prepare();
+            check(&(prepared.call)().try_to_vec::<f32>()?)?;
         }
-        Ok((prepared, First { result_at, error, peak_bytes, dispatches }))
-    }
-
-    /// The microseconds of a warm call, once the quickest kernels have been found by timing.
-    pub(crate) fn tuned(&self, prepared: &mut Prepared) -> Result<f64> {
-        Device::current()?.tune(&mut prepared.call)?;
-        self.time(prepared)
+        Ok((prepared, first))
     }
 
     /// The microseconds of a warm call.

@@ -41,7 +41,8 @@ impl Reduction {
 /// How a thread goes through its share of a row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Passes {
-    /// It keeps this many elements or quads in registers, which are all that it has.
+    /// It keeps this many elements or quads in registers, which are all that it has. The row is
+    /// contiguous, and only the last four items can be past its end.
     InRegisters(u32),
     /// It loops, taking this many each round, and loads them again in each pass.
     Looped(u32),
@@ -89,9 +90,11 @@ fn over_a_row(vars: &Vars, program: &Program, passes: Passes, template: &'static
     }
     emitter.stores(Level::Row, "live && thread.lane == 0u");
 
+    let items = if let Passes::InRegisters(items) = passes { items } else { 0 };
     let vars = vars
         .clone()
-        .set("ITEMS", if let Passes::InRegisters(items) = passes { items } else { 0 })
+        .set("ITEMS", items)
+        .set("SURE", items.saturating_sub(4))
         .set("WIDTH", program.width.elements())
         .set("PROGRAM", emitter.finish());
     functions.into_values().collect::<String>() + &vars.render(template)

@@ -64,19 +64,21 @@ fn main(
         #for j in KEYS_EACH
         var scores$j = vec4f();
         #end
-        for (var quad = 0u; quad < QUADS; quad++) {
+        #for quad in QUADS
+        {
             let four = transpose(mat4x4(
                 #for r in 4
-                queries[(4u * band + $r) * PITCH + quad],
+                queries[(4u * band + $r) * PITCH + $quad],
                 #end
             ));
             #for j in KEYS_EACH
-            let key$j = staged[(lane + 16u * $j) * PITCH + quad];
+            let key$j = staged[(lane + 16u * $j) * PITCH + $quad];
             #for e in 4
             scores$j = fma(four[$e], vec4(key$j[$e]), scores$j);
             #end
             #end
         }
+        #end
         var raised = highest;
         #for j in KEYS_EACH
         scores$j = vec4(

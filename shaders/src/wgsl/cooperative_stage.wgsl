@@ -20,6 +20,12 @@ fn fetch_stage_$SIDE(origin: u32, corner: u32, k: u32, thread: u32) -> array<$FE
 
 fn stage_$SIDE(fetched: array<$FETCHED, $FETCHES>, k: u32, thread: u32) {
     let first = thread / $ACROSS * PITCH_$SIDE + thread % $ACROSS;
+    if $WHOLE || k + $DEPTH <= args.k {
+        #for f in FETCHES
+        staged_$SIDE[first + $f * ($THREADS / $ACROSS) * PITCH_$SIDE] = unchecked_$SIDE(fetched[$f], k + place_$SIDE(thread, $f).y);
+        #end
+        return;
+    }
     #for f in FETCHES
     staged_$SIDE[first + $f * ($THREADS / $ACROSS) * PITCH_$SIDE] = values_$SIDE(fetched[$f], k + place_$SIDE(thread, $f).y);
     #end

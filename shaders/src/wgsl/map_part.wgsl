@@ -10,10 +10,14 @@ fn part_$P(group: u32, thread: u32) {
 #if TILED
     // The result as a matrix, down whose columns an operand is contiguous. A workgroup takes 32 by
     // 32 elements and each 32 threads 4 by 8, so that loads and stores both use whole cache sectors.
+    // Where rows do not start at one, they take 2 by 16.
     let cols = args.a$COLS;
     let across = (cols + 31u) / 32u;
-    let col = group % across * 32u + thread / 32u % 4u * 8u + thread % 8u;
-    let row = group / across * 32u + thread / 128u * 4u + thread / 8u % 4u;
+    let bits = select(4u, 3u, cols % 8u == 0u);
+    let warp = thread / 32u;
+    let down = (32u >> bits) - 1u;
+    let col = group % across * 32u + ((warp & down) << bits) + (thread & ((1u << bits) - 1u));
+    let row = group / across * 32u + (warp & ~down) + ((thread % 32u) >> bits);
     if col >= cols || row >= count / cols { return; }
     let first = row * cols + col;
     let step = 8u * cols;

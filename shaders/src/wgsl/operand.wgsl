@@ -17,13 +17,14 @@ fn step_$SIDE(wanted: u32) -> u32 {
     return $STEP;
 }
 
-// Starts the loads of a quad, and does nothing that would wait for them.
+// Starts the loads of a quad, and does nothing that would wait for them. A last, partial quad
+// takes whatever follows it, which reaches no result.
 fn fetch_$SIDE(origin: u32, line: u32, k: u32) -> $FETCHED {
 #if QUADS
     #if ALONG_K
-    let at = origin + line_$SIDE(line) + min(k, args.k - 4u);
+    let at = origin + line_$SIDE(line) + min(k, (args.k - 1u) & ~3u);
     #else
-    let at = origin + step_$SIDE(k) + min(line, $EXTENT - 4u);
+    let at = origin + step_$SIDE(k) + min(line, ($EXTENT - 1u) & ~3u);
     #end
     #if PACKED
     return vec2(load_$B(at / (32u / $BITS)), bitcast<u32>(load_$SCALES(at / $GROUP)));
@@ -43,19 +44,23 @@ fn fetch_$SIDE(origin: u32, line: u32, k: u32) -> $FETCHED {
 #end
 }
 
-// The values of a quad that was fetched at `k`, with zeros past the last step.
-fn values_$SIDE(fetched: $FETCHED, k: u32) -> vec4<$E> {
+// The values of a quad that was fetched at `k`.
+fn unchecked_$SIDE(fetched: $FETCHED, k: u32) -> vec4<$E> {
 #if PACKED
     // A code under the exponent of 2²³ is a float, which is quicker than converting it.
     let codes = vec4(fetched.x >> (k * $BITS % 32u)) >> (vec4(0u, 1u, 2u, 3u) * $BITS);
     let whole = bitcast<vec4f>((codes & vec4((1u << $BITS) - 1u)) | vec4(0x4b000000u));
-    let values = vec4<$E>((whole - f32(0x800000u + (1u << ($BITS - 1u)))) * bitcast<f32>(fetched.y));
+    return vec4<$E>((whole - f32(0x800000u + (1u << ($BITS - 1u)))) * bitcast<f32>(fetched.y));
 #else
-    let values = vec4<$E>(fetched);
+    return vec4<$E>(fetched);
 #end
+}
+
+// The same, with zeros past the last step.
+fn values_$SIDE(fetched: $FETCHED, k: u32) -> vec4<$E> {
 #if WHOLE
-    return values;
+    return unchecked_$SIDE(fetched, k);
 #else
-    return select(vec4<$E>(), values, k + vec4(0u, 1u, 2u, 3u) * $K_STRIDE < vec4(args.k));
+    return select(vec4<$E>(), unchecked_$SIDE(fetched, k), k + vec4(0u, 1u, 2u, 3u) * $K_STRIDE < vec4(args.k));
 #end
 }

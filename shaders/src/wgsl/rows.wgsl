@@ -9,12 +9,13 @@ fn work(thread: Thread, lanes: Lanes) {
     let part_start = (team / args.rows) * args.part_cols;
     let end = select(0u, min(args.cols, part_start + args.part_cols), live);
     let first = part_start + thread.lane * $WIDTH;
-    let step = ${WIDTH}u << args.lane_bits;
+    // The first SURE items are in every row, which then has the whole workgroup.
+    let step = select(${WIDTH}u << args.lane_bits, ${WIDTH}u * $THREADS, $SURE > 0);
 
     // Items that stay in registers across passes. One outside the row loads column 0, unused.
     #for n in ITEMS
-    let inside$n = first + $n * step < end;
-    let i$n = start + select(0u, first + $n * step, inside$n) * args.inner;
+    let inside$n = select((first + $n * step < end), live, $SURE > $n);
+    let i$n = start + select(0u, first + $n * step, inside$n || $SURE > $n);
     #end
 $PROGRAM
 }

@@ -14,11 +14,13 @@ use crate::support::{Rng, alone, counted, on_both_paths};
 
 #[test]
 fn reductions_over_each_axis() {
-    let shapes: [&[usize]; 9] = [
+    let shapes: [&[usize]; 11] = [
         &[3],
         &[70_001],
         &[3, 1025],
         &[17, 4096],
+        &[19, 3585],
+        &[13, 5124],
         &[2, 40_000],
         &[5000, 3],
         &[40, 7, 50],

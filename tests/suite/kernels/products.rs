@@ -65,6 +65,41 @@ fn larger_tiles() {
 }
 
 #[test]
+fn large_odd_matrices_are_realigned_and_keep_their_gradients() {
+    let mut rng = Rng::new(4);
+    let (a, b) = (Dense::random(&[513, 515], &mut rng), Dense::random(&[514, 515], &mut rng));
+    alone(|| {
+        let (left, right) = (Param::new(a.upload()), b.transpose(0, 1).upload());
+        let product = scope!(<right> {
+            let product = lift!(left).matmul(right);
+            product.sum().backward();
+            escape!(product.detach())
+        });
+        a.matmul(&b.transpose(0, 1)).assert_matches("the product", &product, 1e-4);
+        b.sum(0).expand(&a.shape).assert_matches("the gradient", &left.grad().unwrap(), 1e-4);
+    });
+}
+
+#[test]
+fn what_follows_a_row_of_a_view_reaches_no_result() {
+    for (m, k, n) in [(1, 7, 5), (3, 9, 6), (21, 33, 19)] {
+        let mut rng = Rng::new(6);
+        let (a, b) = (Dense::random(&[m, k], &mut rng), Dense::random(&[k, n], &mut rng));
+        on_both_paths(|| {
+            let wide = |dense: &Dense| dense.upload().pad(&[0, 40 - dense.shape[1]], f32::NAN);
+            let (left, right, turned) = (wide(&a), wide(&b), wide(&b.transpose(0, 1)));
+            let products = scope!(<left, right, turned> {
+                let left = left.narrow(1, 0, k);
+                escape!([left.matmul(right.narrow(1, 0, n)), left.linear(turned.narrow(1, 0, k))])
+            });
+            products
+                .iter()
+                .for_each(|product| a.matmul(&b).assert_matches("a view", product, 1e-5));
+        });
+    }
+}
+
+#[test]
 fn a_long_sum_is_split() {
     check_matmul(&[20, 8192], &[8192, 24], &EVERY_ORDER[..2]);
     check_matmul(&[2, 19, 4099], &[2, 4099, 21], &EVERY_ORDER[3..]);

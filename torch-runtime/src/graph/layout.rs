@@ -43,6 +43,15 @@ impl Layout {
         self.offset == 0 && expected == u64::from(numel)
     }
 
+    /// Whether its last axis is contiguous, and always starts at a multiple of four.
+    pub(crate) fn has_rows_of_quads(&self) -> bool {
+        let last = self.shape.len() - 1;
+        let mut outer = self.shape.iter().zip(self.strides).take(last);
+        self.offset.is_multiple_of(4)
+            && self.strides[last] == 1
+            && outer.all(|(&size, stride)| size == 1 || stride % 4 == 0)
+    }
+
     /// `order` names each axis once.
     pub(crate) fn permute(&self, order: &[usize]) -> Self {
         let mut layout = *self;

@@ -4,7 +4,7 @@ use std::fmt;
 
 use torch_shaders::{
     Binding, Body, DType, Expr, Level, MatmulParams, Matvec, Operand, Packing, PartialsParams,
-    Space, SplitParams, THREADS, Team, Width,
+    Space, SplitParams, THREADS, Team, Unit, Width,
 };
 
 use super::tiling::{CORES, Tiling, is_small};
@@ -25,7 +25,10 @@ pub(super) fn lower(cx: Context, sizes: MatmulParams) -> Result<Step> {
     let width = if sizes.n.is_multiple_of(4) { Width::Quad } else { Width::Scalar };
     let mut builder = Builder::new(cx);
     let operands = [0, 1].map(|side| operand(cx, &mut builder, sizes, side));
-    let whole = !is_small(sizes) && sizes.k.is_multiple_of(tile.depth);
+    // Leaving out the check of `k` pays only in the tiles that are short of registers.
+    let whole = (tile.unit == Unit::Subgroup || tile.size()[1] > 64)
+        && !is_small(sizes)
+        && sizes.k.is_multiple_of(tile.depth);
     let body = Body::Matmul { operands, tile, whole };
     let params = [sizes.words(), SplitParams { part_k: tiling.part_k(sizes) }.words()].concat();
     if parts == 1 {
@@ -84,7 +87,7 @@ fn matvec(cx: Context, sizes: MatmulParams) -> Result<Step> {
         items
     });
     let [mut a, b] = [0, 1].map(|side| operand(cx, &mut builder, sizes, side));
-    // Small work must not make the kernel depend on the alignment of a `k` that grows.
+    // Small work must not make the kernel depend on the alignment of rows that grow.
     let large = u64::from(n) * u64::from(k) >= LARGE_WORK.into();
     a.quads &= a.along_k && (large || producer.is_some() || (b.quads && b.along_k));
     a.along_k = true;
@@ -162,7 +165,7 @@ fn orientation(cx: Context, sizes: MatmulParams, side: usize) -> (bool, bool) {
         if along_k { (sizes.k, step, line) } else { ([sizes.m, sizes.n][side], line, step) };
     let aligned =
         batch.aligned && batch.axes().chain(far.axes()).all(|(_, stride)| stride % 4 == 0);
-    (along_k, aligned && len % 4 == 0 && near.axes().eq([(len, 1)]))
+    (along_k, aligned && near.axes().eq([(len, 1)]))
 }
 
 fn operand(cx: Context, builder: &mut Builder, sizes: MatmulParams, side: usize) -> Operand {

@@ -14,8 +14,9 @@ pub(super) const CORES: u32 = 132;
 const SMALL_WORK: u64 = 1 << 26;
 const LONG_SUM: u32 = 1024;
 
-/// Each tile in use takes its time to compile, so a rare one must promise to be this much quicker.
-const RARE_HANDICAP: f32 = 1.15;
+/// Each tile in use takes its time to compile, so a rare one must promise to save this share of
+/// the time, or this many nanoseconds.
+const RARE_SAVING: (f32, f32) = (0.25, 35_000.0);
 
 const PARTS: [u32; 12] = [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64];
 const MAX_SCRATCH_BYTES: u64 = 4 << 20;
@@ -50,22 +51,21 @@ const fn rare(work: f32, step: f32, ends: f32, resident: u32) -> Cost {
 
 /// Each kind from large to small.
 const TILES: &[(Tile, Cost)] = &[
-    (threads([8, 16], [4, 2], 1, 16), rare(58.9, 145.3, 14000.0, 2)),
-    (threads([8, 16], [2, 2], 1, 16), rare(41.5, 69.6, 7464.0, 3)),
-    (threads([8, 8], [2, 2], 2, 32), rare(13.4, 39.7, 10625.0, 2)),
-    (threads([8, 16], [2, 1], 2, 32), usual(28.2, 25.4, 5000.0, 8)),
-    (threads([8, 16], [2, 1], 1, 16), rare(22.8, 55.9, 4738.0, 4)),
-    (threads([8, 8], [1, 2], 2, 32), rare(9.5, 29.1, 5624.0, 3)),
-    (threads([8, 8], [1, 1], 4, 64), rare(2.4, 16.9, 2861.0, 2)),
-    (threads([8, 8], [1, 1], 2, 32), usual(7.0, 20.8, 2901.0, 5)),
-    (subgroups([2, 4], [4, 4], 32), rare(0.0, 32.0, 8198.0, 1)),
-    (subgroups([2, 2], [4, 4], 32), rare(14.0, 18.0, 9535.0, 2)),
-    (subgroups([2, 4], [4, 2], 64), usual(0.0, 15.8, 6611.0, 1)),
-    (subgroups([2, 4], [2, 2], 64), usual(15.7, 8.5, 6541.0, 8)),
-    (subgroups([4, 2], [1, 2], 128), usual(10.3, 3.3, 7385.0, 2)),
-    (subgroups([2, 2], [2, 2], 64), rare(0.0, 13.2, 6726.0, 2)),
-    (subgroups([2, 2], [2, 2], 32), rare(0.0, 21.9, 4694.0, 3)),
-    (subgroups([2, 2], [1, 1], 64), usual(2.8, 10.2, 3872.0, 6)),
+    (threads([8, 16], [4, 2], 1, 16), rare(58.5, 138.0, 18900.0, 2)),
+    (threads([8, 16], [2, 2], 1, 16), rare(39.4, 72.8, 8600.0, 3)),
+    (threads([8, 8], [2, 2], 2, 32), rare(14.1, 38.7, 10300.0, 2)),
+    (threads([8, 16], [2, 1], 2, 32), usual(28.2, 23.2, 5400.0, 8)),
+    (threads([8, 16], [2, 1], 1, 16), rare(23.1, 53.7, 4800.0, 4)),
+    (threads([8, 8], [1, 2], 2, 32), rare(9.5, 29.3, 5000.0, 3)),
+    (threads([8, 8], [1, 1], 4, 64), rare(4.5, 15.8, 2400.0, 2)),
+    (threads([8, 8], [1, 1], 2, 32), usual(6.7, 21.5, 3400.0, 5)),
+    (subgroups([2, 4], [4, 4], 32), rare(31.0, 15.9, 10200.0, 4)),
+    (subgroups([2, 2], [4, 4], 32), rare(20.7, 26.0, 7900.0, 8)),
+    (subgroups([2, 4], [4, 2], 64), usual(16.3, 9.3, 10400.0, 3)),
+    (subgroups([2, 4], [2, 2], 64), usual(15.0, 10.2, 6500.0, 8)),
+    (subgroups([4, 2], [1, 2], 128), rare(8.8, 7.6, 6200.0, 2)),
+    (subgroups([2, 2], [2, 2], 64), rare(6.8, 14.0, 7100.0, 8)),
+    (subgroups([2, 2], [1, 1], 64), usual(2.8, 10.2, 4500.0, 6)),
 ];
 
 /// One way to run a product.
@@ -124,7 +124,8 @@ impl Tiling {
         let working = on_a_core as f32 * steps * cost.work;
         let adding_up = if self.parts > 1 { DISPATCH } else { 0.0 }
             + self.scratch_bytes(sizes) as f32 / BYTES_A_NANOSECOND;
-        (waiting.hypot(working) + adding_up) * if cost.is_rare { RARE_HANDICAP } else { 1.0 }
+        let time = waiting.hypot(working) + adding_up;
+        time + if cost.is_rare { (RARE_SAVING.0 * time).min(RARE_SAVING.1) } else { 0.0 }
     }
 }
 

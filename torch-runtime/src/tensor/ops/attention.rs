@@ -241,10 +241,5 @@ fn in_one_kernel<'s>(
 #[track_caller]
 fn in_quads(rows: Temp) -> Temp {
     let rows = rows.in_memory();
-    let Layout { shape, strides, offset } = rows.layout();
-    let mut outer = shape.iter().zip(strides).take(shape.len() - 1);
-    let aligned = offset % 4 == 0
-        && strides[shape.len() - 1] == 1
-        && outer.all(|(&size, stride)| size == 1 || stride % 4 == 0);
-    if aligned { rows } else { rows.contiguous() }
+    if rows.layout().has_rows_of_quads() { rows } else { rows.contiguous() }
 }

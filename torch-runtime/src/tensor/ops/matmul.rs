@@ -3,10 +3,13 @@
 use torch_macros::tensor_ops;
 
 use crate::graph::Layout;
-use crate::scope::Prim;
+use crate::scope::{Prim, with_stack};
 use crate::shape::Shape;
 use crate::tensor::operand::Arg;
 use crate::tensor::{Operand, Temp, misuse};
+
+/// From this size on, a product gains more from rows that start at aligned quads than a copy costs.
+const REALIGNED_SIDE: usize = 512;
 
 #[tensor_ops]
 impl<'s> Temp<'s> {
@@ -28,6 +31,27 @@ impl<'s> Temp<'s> {
             misuse!("it takes two vectors, not the shapes {} and {}", self.shape(), other.shape());
         }
         self.unsqueeze(1) * other
+    }
+
+    /// The same matrices, copied if their rows or columns do not start at aligned quads.
+    fn realigned(self) -> Self {
+        let (layout, rank) = (self.layout(), self.dim());
+        let turn = |layout: Layout, turned: bool| {
+            if turned { layout.transpose(rank - 2, rank - 1) } else { layout }
+        };
+        let turned = layout.strides[rank - 2] == 1;
+        let rows = turn(layout, turned);
+        if rows.has_rows_of_quads() || rows.strides[..rank].contains(&0) {
+            return self;
+        }
+        let mut wider = rows.shape;
+        wider[rank - 1] = wider[rank - 1].next_multiple_of(64);
+        let region = Layout::contiguous(wider).narrow(rank - 1, 0, rows.shape[rank - 1]);
+        let (memory, values) =
+            (self.scope().record(Prim::Empty, self.dtype(), wider, &[]), self.relayout(rows));
+        let copy =
+            Self::new(with_stack(|stack| stack.write_into(memory.handle, region, values.handle)));
+        copy.relayout(turn(region, turned))
     }
 
     /// It works on layouts, and makes only the views that the primitive takes.
@@ -96,7 +120,12 @@ impl<'s> Temp<'s> {
         let turned = |layout: Layout| layout.transpose(batch.len(), batch.len() + 1);
         let (stored, operands) = match n == 1 {
             true => (matrices(n, m), [b.relayout(turned(right)), a.relayout(turned(left))]),
-            false => (matrices(m, n), [a.relayout(left), b.relayout(right)]),
+            false if m.min(n).min(k) < REALIGNED_SIDE => {
+                (matrices(m, n), [a.relayout(left), b.relayout(right)])
+            }
+            false => {
+                (matrices(m, n), [a.relayout(left).realigned(), b.relayout(right).realigned()])
+            }
         };
         let product = scope.record(Prim::PLAIN_MATMUL, dtype, stored, &operands);
         if stored == shape { product } else { product.relayout(Layout::contiguous(shape)) }
