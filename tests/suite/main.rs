@@ -3,6 +3,7 @@
 mod accounts;
 mod adapter;
 mod autograd;
+mod backends;
 mod budgets;
 #[cfg(feature = "files")]
 mod checkpoints;

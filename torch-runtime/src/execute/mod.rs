@@ -12,6 +12,8 @@ mod placement;
 mod plans;
 mod readback;
 mod slices;
+#[cfg(test)]
+mod subgroups;
 mod texels;
 mod timestamps;
 mod trials;

@@ -165,7 +165,7 @@ fn compile(
     layout: &wgpu::BindGroupLayout,
 ) -> Result<wgpu::ComputePipeline> {
     let source = kernel.wgsl();
-    log::trace!("compiling a kernel:\n{source}");
+    log::trace!(target: "torch::wgsl", "{source}");
     let scope = gpu.device.push_error_scope(wgpu::ErrorFilter::Validation);
     let descriptor = wgpu::ShaderModuleDescriptor {
         label: None,

@@ -126,6 +126,7 @@ fn shader(gpu: &Gpu, plane: &Plane) -> wgpu::ShaderModule {
         include_str!("texels.wgsl")
     );
     gpu.tally.pipelines_compiled.fetch_add(1, Relaxed);
+    log::trace!(target: "torch::wgsl", "{source}");
     let source = wgpu::ShaderSource::Wgsl(source.into());
     gpu.device.create_shader_module(wgpu::ShaderModuleDescriptor { label: LABEL, source })
 }
