@@ -113,3 +113,68 @@ impl Kernel {
         usages
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use naga::back::spv;
+    use naga::valid::{ValidationFlags, Validator};
+
+    use crate::*;
+
+    /// No adapter without matrix units ever compiles these, so they are translated here.
+    #[test]
+    fn kernels_for_matrix_units_translate_and_fit_the_memory_that_they_claim() {
+        let matrix = |binding, along_k| {
+            let (batch, line, step) = (Access::Flat, Access::Flat, Access::Flat);
+            Operand { binding, batch, line, step, along_k, quads: true, packing: None }
+        };
+        let tile = Tile { unit: Unit::Subgroup, units: [2, 4], blocks: [4, 2], depth: 64 };
+        let product =
+            Body::Matmul { operands: [matrix(0, true), matrix(1, false)], tile, whole: false };
+        let attentions = [4, 12, 16, 32].into_iter().flat_map(|quads| {
+            let operands = [0, 1, 1].map(|binding| Heads { binding, origin: Access::Flat });
+            let forms = Form::ranked(100, quads, 48 << 10, true);
+            forms.map(move |form| {
+                (
+                    Body::Attention(Attention { operands, mask: None, args: 0, quads, form }),
+                    48 << 10,
+                )
+            })
+        });
+        for (body, claimed) in attentions.chain([(product, tile.workgroup_bytes())]) {
+            let (dtype, level) = (DType::F16, Level::Element);
+            let program = Program {
+                values: vec![Value { expr: Expr::Product, dtype, level }],
+                stores: vec![Store {
+                    binding: 2,
+                    to: Destination::Own(Access::Flat),
+                    value: 0,
+                    level,
+                }],
+                width: Width::Quad,
+            };
+            let kernel = Kernel {
+                body,
+                programs: vec![program],
+                bindings: vec![Binding { dtype, space: Space::Pages(1) }; 3],
+                arg_words: 16,
+                arg_space: ArgSpace::Immediate,
+                features: Features { page_bytes: 1 << 20, subgroups: true, f16: true },
+            };
+            let source = kernel.wgsl();
+            let module = naga::front::wgsl::parse_str(&source)
+                .unwrap_or_else(|error| panic!("{}", error.emit_to_string(&source)));
+            let info = Validator::new(ValidationFlags::all(), spv::supported_capabilities())
+                .validate(&module)
+                .unwrap();
+            spv::write_vec(&module, &info, &Default::default(), None).unwrap();
+            let shared = module
+                .global_variables
+                .iter()
+                .filter(|(_, global)| global.space == naga::AddressSpace::WorkGroup);
+            let bytes: u32 =
+                shared.map(|(_, global)| module.types[global.ty].inner.size(module.to_ctx())).sum();
+            assert!(bytes <= claimed, "{:?} takes {bytes} bytes", kernel.body);
+        }
+    }
+}

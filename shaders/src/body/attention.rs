@@ -54,27 +54,52 @@ pub enum Form {
     /// A workgroup for each `4 * bands` queries, which takes `16 * keys_each` keys at a time.
     #[allow(missing_docs)]
     Prefill { bands: u32, keys_each: u32 },
+    /// The same for halves, on matrix units: a subgroup of 32 threads for each 16 queries.
+    #[allow(missing_docs)]
+    Cooperative { subgroups: u32, keys: u32 },
 }
 
 impl Form {
-    /// The forms for heads of `quads` quads that the device can hold, from the likeliest to be quickest.
-    pub fn ranked(queries: u32, quads: u32, workgroup_bytes: u32) -> impl Iterator<Item = Self> {
+    /// The forms for heads of `quads` quads that the device can hold, from the likeliest to be
+    /// quickest. `cooperative` says that matrix units can take the operands.
+    pub fn ranked(
+        queries: u32,
+        quads: u32,
+        workgroup_bytes: u32,
+        cooperative: bool,
+    ) -> impl Iterator<Item = Self> {
         const DECODE_QUERIES: u32 = 8;
-        const SHAPES: [(u32, u32); 7] = [(8, 4), (8, 2), (16, 4), (16, 2), (4, 2), (4, 1), (2, 1)];
-        let fits = move |&(bands, keys_each): &(u32, u32)| {
-            let keys = 16 * keys_each;
-            16 * ((4 * bands + keys) * (quads | 1) + bands * (keys + 17)) <= workgroup_bytes
-        };
-        let (decodes, supported) = (queries <= DECODE_QUERIES, quads <= 64);
-        let prefills = SHAPES.into_iter().filter(move |shape| supported && !decodes && fits(shape));
-        let prefills = prefills.map(|(bands, keys_each)| Self::Prefill { bands, keys_each });
-        prefills.chain((supported && decodes).then_some(Self::Decode))
+        const FORMS: [Form; 9] = [
+            Form::Decode,
+            Form::Cooperative { subgroups: 4, keys: 64 },
+            Form::Cooperative { subgroups: 2, keys: 64 },
+            Form::Cooperative { subgroups: 2, keys: 32 },
+            Form::Prefill { bands: 8, keys_each: 4 },
+            Form::Prefill { bands: 8, keys_each: 2 },
+            Form::Prefill { bands: 4, keys_each: 2 },
+            Form::Prefill { bands: 4, keys_each: 1 },
+            Form::Prefill { bands: 2, keys_each: 1 },
+        ];
+        FORMS.into_iter().filter(move |&form| match form {
+            _ if quads > 64 || (form == Self::Decode) != (queries <= DECODE_QUERIES) => false,
+            Self::Decode => true,
+            Self::Prefill { bands, keys_each } => {
+                let keys = 16 * keys_each;
+                16 * ((4 * bands + keys) * (quads | 1) + bands * (keys + 17)) <= workgroup_bytes
+            }
+            Self::Cooperative { subgroups, keys } => {
+                let bytes =
+                    16 * keys * (quads + 2) + 16 * subgroups * (24 * quads.max(keys / 4) + 32);
+                cooperative && quads.is_multiple_of(4) && bytes <= workgroup_bytes
+            }
+        })
     }
 
     /// The workgroups for one head.
     pub fn workgroups(self, queries: u32) -> u32 {
         match self {
             Self::Decode => queries,
+            Self::Cooperative { subgroups, .. } => queries.div_ceil(16 * subgroups),
             Self::Prefill { bands, .. } => queries.div_ceil(4 * bands),
         }
     }
@@ -84,6 +109,7 @@ impl fmt::Display for Form {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Decode => f.write_str("decode"),
+            Self::Cooperative { subgroups, keys } => write!(f, "subgroups{subgroups}-keys{keys}"),
             Self::Prefill { bands, keys_each } => {
                 write!(f, "queries{}-keys{}", 4 * bands, 16 * keys_each)
             }
@@ -120,6 +146,15 @@ pub(super) fn wgsl(program: &Program, attention: &Attention) -> String {
                     .set("SHARE_QUADS", quads.div_ceil(4))
                     .render(include_str!("../wgsl/attention_decode.wgsl"))
             }
+            Form::Cooperative { subgroups, keys } => vars
+                .set("THREADS", 32 * subgroups)
+                .set("SUBGROUPS", subgroups)
+                .set("KEYS", keys)
+                .set("WIDEST", quads.max(keys / 4))
+                .set_both(["HEAD_BLOCKS", "KEY_BLOCKS"], [quads / 4, keys / 16])
+                .set_both(["QUADS_EACH", "KEY_QUADS_EACH"], [quads / 2, keys / 8])
+                .set("FETCHES", (keys * quads).div_ceil(32 * subgroups))
+                .render(include_str!("../wgsl/attention_cooperative.wgsl")),
             Form::Prefill { bands, keys_each } => vars
                 .set("THREADS", 16 * bands)
                 .set("BANDS", bands)

@@ -87,7 +87,11 @@ impl Body {
     }
 
     pub(crate) fn is_cooperative(&self) -> bool {
-        matches!(self, Self::Matmul { tile: Tile { unit: Unit::Subgroup, .. }, .. })
+        matches!(
+            self,
+            Self::Matmul { tile: Tile { unit: Unit::Subgroup, .. }, .. }
+                | Self::Attention(Attention { form: Form::Cooperative { .. }, .. })
+        )
     }
 
     pub(crate) fn wgsl(&self, programs: &[Program], subgroups: bool) -> String {

@@ -1,4 +1,4 @@
-// What both forms of attention share: their operands, and the score of one query and key.
+// What all forms of attention share: their operands, and the score of one query and key.
 
 // The quads in a head.
 const QUADS = ${QUADS}u;
@@ -10,10 +10,17 @@ fn origins(head: u32) -> vec4u {
     return vec4u($QUERY_ORIGIN, $KEY_ORIGIN, $VALUE_ORIGIN, $MASK_ORIGIN);
 }
 
+fn scale() -> f32 {
+    return bitcast<f32>(args.a$SCALE);
+}
+
 // Past an edge, these repeat the last row.
+fn unscaled_query_quad(origin: vec4u, query: u32, quad: u32) -> vec4f {
+    return load4_$QUERY(origin.x + min(query, args.queries - 1u) * args.query_stride + 4u * quad);
+}
+
 fn query_quad(origin: vec4u, query: u32, quad: u32) -> vec4f {
-    let loaded = load4_$QUERY(origin.x + min(query, args.queries - 1u) * args.query_stride + 4u * quad);
-    return loaded * bitcast<f32>(args.a$SCALE);
+    return unscaled_query_quad(origin, query, quad) * scale();
 }
 
 fn key_quad(origin: vec4u, key: u32, quad: u32) -> vec4f {

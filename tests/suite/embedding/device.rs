@@ -49,7 +49,7 @@ fn the_host_keeps_its_handlers_and_outlives_us() {
 
     let buffer = host.buffer(&[1.0, 2.0], BufferUsages::COPY_SRC);
     assert_eq!(host.download(buffer.slice(..)), [1.0, 2.0]);
-    host.device.destroy();
+    host.lose();
     host.wait();
     assert_eq!(losses.try_recv(), Ok(wgpu::DeviceLostReason::Destroyed));
 }
@@ -59,7 +59,7 @@ fn losing_the_hosts_device_is_an_error() {
     let host = Host::plain();
     host.share().with(|| {
         let x = torch::arange(4);
-        host.device.destroy();
+        host.lose();
         let outcome = try_scope!(<x> { escape!(x + 1) }).and_then(|sum| sum.try_to_vec::<i32>());
         assert!(matches!(outcome, Err(Error::Device { .. })), "{outcome:?}");
         assert!(matches!(try_scope!(<x> { escape!(x + 1) }), Err(Error::Device { .. })));

@@ -26,19 +26,30 @@ pub(crate) struct Host {
     pub(crate) device: wgpu::Device,
     pub(crate) queue: wgpu::Queue,
     errors: Arc<Mutex<Vec<String>>>,
+    /// `None` once the device is lost.
+    asked: Mutex<Option<Request>>,
 }
+
+type Request = (wgpu::Features, wgpu::Limits);
+
+/// Devices are used again. Some drivers hang when one is destroyed while another is at work, and
+/// refuse to open more than a few dozen.
+static IDLE: Mutex<Vec<(Request, wgpu::Device, wgpu::Queue)>> = Mutex::new(Vec::new());
 
 impl Host {
     pub(crate) fn new(descriptor: &wgpu::DeviceDescriptor) -> Self {
-        let (device, queue) = pollster::block_on(adapter().request_device(descriptor)).unwrap();
-        // Some drivers hang when one device is destroyed while another is at work.
-        std::mem::forget((device.clone(), queue.clone()));
+        let asked = (descriptor.required_features, descriptor.required_limits.clone());
+        let idle = IDLE.lock().unwrap().extract_if(.., |(given, ..)| *given == asked).next();
+        let (device, queue) = idle.map_or_else(
+            || pollster::block_on(adapter().request_device(descriptor)).unwrap(),
+            |(_, device, queue)| (device, queue),
+        );
         let errors = Arc::new(Mutex::new(Vec::new()));
         let heard = Arc::clone(&errors);
         device.on_uncaptured_error(Arc::new(move |error| {
             heard.lock().unwrap().push(error.to_string());
         }));
-        Self { device, queue, errors }
+        Self { device, queue, errors, asked: Mutex::new(Some(asked)) }
     }
 
     /// With WebGPU's default limits and no features.
@@ -55,6 +66,11 @@ impl Host {
     pub(crate) fn share(&self) -> Device {
         let options = DeviceOptions::default().poison(true).fusion(true);
         Device::from_wgpu_with(self.device.clone(), self.queue.clone(), None, options).unwrap()
+    }
+
+    pub(crate) fn lose(&self) {
+        self.asked.lock().unwrap().take();
+        self.device.destroy();
     }
 
     pub(crate) fn take_errors(&self) -> Vec<String> {
@@ -96,6 +112,11 @@ impl Drop for Host {
     fn drop(&mut self) {
         self.wait();
         let errors = self.take_errors();
+        let opened = (self.device.clone(), self.queue.clone());
+        match self.asked.get_mut().unwrap().take() {
+            Some(asked) => IDLE.lock().unwrap().push((asked, opened.0, opened.1)),
+            None => std::mem::forget(opened),
+        }
         assert!(errors.is_empty() || std::thread::panicking(), "the host heard {errors:#?}");
     }
 }

@@ -69,7 +69,7 @@ impl Case {
             expected.assert_matches(
                 &format!("{self:?}"),
                 &mixed,
-                if dtype == DType::F16 { 1e-3 } else { 1e-5 },
+                if dtype == DType::F16 { 2e-3 } else { 1e-5 },
             );
         }
     }
@@ -98,6 +98,19 @@ fn many_queries() {
         Case { keys: 5, mask: Some(DType::F32), dtype: DType::F16, ..many },
     ] {
         on_both_paths(case.checker());
+    }
+}
+
+/// Where the device has matrix units, these use them.
+#[test]
+fn many_queries_of_halves() {
+    let many = Case { queries: 150, keys: 150, dtype: DType::F16, ..Case::PLAIN };
+    for case in [
+        Case { position: Some(0), ..many },
+        Case { queries: 9, size: 48, position: Some(100), ..many },
+        Case { heads: [2, 1], queries: 33, size: 128, mask: Some(DType::Bool), ..many },
+    ] {
+        alone(case.checker());
     }
 }
 

@@ -57,7 +57,7 @@ fn every_tile() {
 #[test]
 fn every_form_of_attention_and_patch_of_a_convolution() {
     let case = Case { queries: 70, size: 16, position: Some(0), ..Case::PLAIN };
-    let forms = ["queries32-keys32", "queries64-keys64", "queries16-keys16", "queries8-keys16"];
+    let forms = ["queries32-keys32", "queries16-keys32", "queries16-keys16", "queries8-keys16"];
     check_variants("attention-f32-4x70x16", &forms, case.checker());
     let conv = super::conv::checker([1, 3, 9, 12], [12, 3, 3, 3], [1, 1, 1]);
     check_variants(
@@ -96,9 +96,13 @@ fn every_tile_on_trial_is_right_on_a_real_gpu() {
             product(515, 513, 517, DType::F16),
             product(516, 520, 524, DType::F32),
         ];
+        let attention =
+            Case { queries: 70, position: Some(0), dtype: DType::F16, ..Case::PLAIN }.checker();
         match device.is_software() {
             true => products[0](),
-            false => device.tune(|| products.iter().for_each(|check| check())).unwrap(),
+            false => {
+                device.tune(|| (products.iter().for_each(|check| check()), attention())).unwrap()
+            }
         }
     });
 }

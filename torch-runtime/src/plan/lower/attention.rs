@@ -18,7 +18,9 @@ pub(super) fn lower(cx: Context, heads: u32) -> Result<Step> {
     let params = AttentionParams {
         batch, heads, queries, query_stride, key_stride, value_stride, mask_query_stride, mask_key_stride,
     };
-    let forms: Vec<_> = Form::ranked(queries, size / 4, cx.target.workgroup_bytes).collect();
+    let cooperative = cx.target.cooperative && cx.trace.node(id).dtype == DType::F16;
+    let forms: Vec<_> =
+        Form::ranked(queries, size / 4, cx.target.workgroup_bytes, cooperative).collect();
     let name = || format!("attention-{}-{batch}x{queries}x{size}", cx.trace.node(id).dtype);
     let (form, trial) = cx.choices.pick(name, &forms);
 

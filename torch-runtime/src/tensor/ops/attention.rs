@@ -207,7 +207,7 @@ fn in_one_kernel<'s>(
     if !fits {
         return None;
     }
-    Form::ranked(queries as u32, (size / 4) as u32, target.workgroup_bytes).next()?;
+    Form::ranked(queries as u32, (size / 4) as u32, target.workgroup_bytes, false).next()?;
 
     let mut views = smallvec::SmallVec::<[Temp; 4]>::from_slice(&[in_quads(query)]);
     for rows in [in_quads(key), in_quads(value)] {

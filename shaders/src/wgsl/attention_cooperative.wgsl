@@ -1,0 +1,124 @@
+// Attention of halves for many queries, with both products on matrix units. Each subgroup of 32 has
+// 16 queries. A fragment's elements can be reached only through memory, so the running softmax and
+// the running mix are kept by threads: two for each query, each with half of every row.
+
+const ROWS = 16u * $SUBGROUPS;
+// In quads. What is added keeps the rows in different banks.
+const PITCH = QUADS + 2u;
+const LEFT_PITCH = ${WIDEST}u + 2u;
+const RESULT_PITCH = ${WIDEST}u + 1u;
+
+var<workgroup> keys: array<vec4h, $KEYS * PITCH>;
+var<workgroup> values: array<vec4h, $KEYS * PITCH>;
+// The left operands: first the queries, and then each round's weights.
+var<workgroup> left: array<vec4h, ROWS * LEFT_PITCH>;
+var<workgroup> results: array<vec4f, ROWS * RESULT_PITCH>;
+
+@compute @workgroup_size($THREADS)
+fn main(
+    @builtin(subgroup_id) subgroup: u32,
+    @builtin(subgroup_invocation_id) lane: u32,
+    @builtin(workgroup_id) id: vec3u,
+    @builtin(num_workgroups) groups: vec3u,
+) {
+    // Under a causal mask the last queries take longest, so they start first.
+    let workgroup = id.y * groups.x + id.x;
+    let blocks = (args.queries + ROWS - 1u) / ROWS;
+    if workgroup >= blocks * args.batch { return; }
+    let head = workgroup % args.batch;
+    let first_query = (blocks - 1u - workgroup / args.batch) * ROWS;
+    let origin = origins(head);
+    let thread = 32u * subgroup + lane;
+    let row = 16u * subgroup + lane % 16u;
+    let query = first_query + row;
+    let key_side = lane / 16u * $KEY_QUADS_EACH;
+    let head_side = lane / 16u * $QUADS_EACH;
+
+    #for f in FETCHES
+    let at$f = (thread + $f * $THREADS) % ($KEYS * QUADS);
+    var key$f = vec4h(key_quad(origin, at$f / QUADS, at$f % QUADS));
+    var value$f = vec4h(value_quad(origin, at$f / QUADS, at$f % QUADS));
+    #end
+    #for c in QUADS_EACH
+    left[row * LEFT_PITCH + head_side + $c] = vec4h(unscaled_query_quad(origin, query, head_side + $c));
+    var mixed$c = vec4f();
+    #end
+    workgroupBarrier();
+    #for d in HEAD_BLOCKS
+    let queries$d = coopLoadT<coop_mat16x16<f16, A>>(&left[16u * subgroup * LEFT_PITCH + 4u * $d], LEFT_PITCH);
+    #end
+
+    var highest = LOWEST;
+    var total = 0.0;
+    let end = horizon(first_query + ROWS - 1u);
+    for (var first_key = 0u; first_key < end; first_key += $KEYS) {
+        #for f in FETCHES
+        keys[at$f / QUADS * PITCH + at$f % QUADS] = key$f;
+        values[at$f / QUADS * PITCH + at$f % QUADS] = value$f;
+        #end
+        workgroupBarrier();
+        #for f in FETCHES
+        key$f = vec4h(key_quad(origin, first_key + $KEYS + at$f / QUADS, at$f % QUADS));
+        value$f = vec4h(value_quad(origin, first_key + $KEYS + at$f / QUADS, at$f % QUADS));
+        #end
+
+        #for j in KEY_BLOCKS
+        var products$j = coop_mat16x16<f32, C>();
+        #for d in HEAD_BLOCKS
+        let keys_${j}_$d = coopLoad<coop_mat16x16<f16, B>>(&keys[16u * $j * PITCH + 4u * $d], PITCH);
+        products$j = coopMultiplyAdd(queries$d, keys_${j}_$d, products$j);
+        #end
+        #end
+        #for j in KEY_BLOCKS
+        coopStoreT(products$j, &results[16u * subgroup * RESULT_PITCH + 4u * $j], RESULT_PITCH);
+        #end
+        workgroupBarrier();
+
+        var highests = vec4(highest);
+        #for j in KEY_QUADS_EACH
+        let scaled$j = results[row * RESULT_PITCH + key_side + $j] * scale();
+        let scores$j = vec4(
+            #for e in 4
+            score(origin, query, first_key + 4u * (key_side + $j) + $e, scaled$j[$e]),
+            #end
+        );
+        highests = max(highests, scores$j);
+        #end
+        let own = max(max(highests.x, highests.y), max(highests.z, highests.w));
+        let raised = max(own, subgroupShuffleXor(own, 16u));
+        let fade = exp(highest - raised);
+        highest = raised;
+        var totals = vec4f();
+        #for j in KEY_QUADS_EACH
+        let weights$j = exp(scores$j - highest);
+        totals += weights$j;
+        left[row * LEFT_PITCH + key_side + $j] = vec4h(weights$j);
+        #end
+        total = total * fade + dot(totals, vec4(1.0));
+        workgroupBarrier();
+
+        #for d in HEAD_BLOCKS
+        var mix$d = coop_mat16x16<f32, C>();
+        #end
+        #for j in KEY_BLOCKS
+        let weighted$j = coopLoadT<coop_mat16x16<f16, A>>(&left[16u * subgroup * LEFT_PITCH + 4u * $j], LEFT_PITCH);
+        #for d in HEAD_BLOCKS
+        let values_${j}_$d = coopLoadT<coop_mat16x16<f16, B>>(&values[16u * $j * PITCH + 4u * $d], PITCH);
+        mix$d = coopMultiplyAdd(weighted$j, values_${j}_$d, mix$d);
+        #end
+        #end
+        #for d in HEAD_BLOCKS
+        coopStoreT(mix$d, &results[16u * subgroup * RESULT_PITCH + 4u * $d], RESULT_PITCH);
+        #end
+        workgroupBarrier();
+        #for c in QUADS_EACH
+        mixed$c = mixed$c * fade + results[row * RESULT_PITCH + head_side + $c];
+        #end
+    }
+
+    total += subgroupShuffleXor(total, 16u);
+    if query >= args.queries { return; }
+    #for c in QUADS_EACH
+    put(head, query, head_side + $c, mixed$c, total);
+    #end
+}
