@@ -29,6 +29,7 @@ pub mod optim;
 
 #[cfg(feature = "files")]
 pub use files::{checkpoint, npy, safetensors};
+#[doc(no_inline)]
 pub use half::{bf16, f16};
 pub use macros::{Escape, profiled, scoped};
 pub use torch_runtime::autograd::no_grad;
@@ -48,17 +49,21 @@ pub use torch_runtime::{
 pub mod prelude {
     pub use crate::nn::{self, Forward, Module};
     pub use crate::optim::{self, Optimizer};
+    #[doc(no_inline)]
     pub use crate::{Attention, Conv, DType, Escape, Param, Reduction, Temp, Tensor, Window};
+    #[doc(no_inline)]
     pub use crate::{escape, lift, profile_span, profiled, scope, scoped, try_scope};
 }
 
 /// The memory calls, where torch.js has them.
 pub mod webgpu {
+    #[doc(no_inline)]
     pub use crate::{empty_cache, memory_stats, memory_summary, reset_peak_memory_stats};
 }
 
 /// The memory calls, where PyTorch has them. They act on the default device, whatever its maker.
 pub mod cuda {
+    #[doc(no_inline)]
     pub use crate::{empty_cache, memory_stats, memory_summary, reset_peak_memory_stats};
 }
 

@@ -119,6 +119,14 @@ macro_rules! try_scope {
 /// It goes anywhere in a scope's body, and works through tuples, arrays, `Vec`, `Option`, maps and
 /// [derived](macro@Escape) types. The tensor is computed when the outermost scope ends, or when it
 /// is read. One that is dropped before then costs nothing.
+///
+/// ```
+/// use torch::prelude::*;
+///
+/// let x = torch::arange(4);
+/// let (low, high) = scope!(<x> { escape!((x.min(), x.max())) });
+/// assert_eq!((low.item::<i32>(), high.item::<i32>()), (0, 3));
+/// ```
 #[macro_export]
 macro_rules! escape {
     (@in_scope $value:expr $(,)?) => {

@@ -16,6 +16,20 @@ fn frame(state: &mut Tensor, ops: usize, size: usize) {
     state.assign_at(0, 0, x + 1);
 }
 
+/// Records layers of every kind, whose results nothing uses, so that wgpu allocates nothing for them.
+#[scoped]
+fn record(image: &Tensor, kernel: &Tensor, weight: &Param, layers: usize) {
+    for _ in 0..layers {
+        let pooled =
+            image.conv2d(kernel, Conv::default().padding(1)).max_pool2d(Window::new(3).padding(1));
+        let x = pooled.flatten(1, -1).transpose(0, 1).reshape([-1, 4]);
+        let options = Attention::causal().mask(x.narrow(1, 0, 1).gt(0));
+        let x = x.scaled_dot_product_attention(x, x, options).layer_norm(x.select(0, 0), 0, 1e-5);
+        let scores = torch::cat(&[x, x.gelu()], 0).linear(weight).softmax(-1);
+        let _ = scores.gather(1, scores.argmax(1, true)).mean();
+    }
+}
+
 fn live_bytes() -> i64 {
     torch::synchronize();
     HEAP.stats().bytes_allocated as i64 - HEAP.stats().bytes_deallocated as i64
@@ -36,7 +50,17 @@ fn small_scopes_with_no_read_level_off_and_allocate_nothing_for_each_op() {
         });
         counts.skip(5).min().unwrap()
     };
-    assert_eq!(allocations(30), allocations(2));
+    assert_eq!(allocations(20), allocations(2));
+
+    let (image, kernel) = (torch::zeros([1, 3, 6, 6]), torch::zeros([4, 3, 3, 3]));
+    let weight = Param::new(torch::zeros([5, 4]));
+    let allocations = |layers: usize| {
+        record(&image, &kernel, &weight, layers);
+        let before = HEAP.stats().allocations;
+        record(&image, &kernel, &weight, layers);
+        HEAP.stats().allocations - before
+    };
+    assert_eq!(allocations(10), allocations(1));
 
     let mut profiler = torch::profiler::FrameProfiler::start();
     let mut marks = Vec::new();

@@ -16,6 +16,19 @@ use crate::{Device, Param, Tensor};
 
 /// Updates parameters from their gradients. As a [`Module`], it shows its own state, which is how a
 /// checkpoint saves that.
+///
+/// ```
+/// use torch::prelude::*;
+///
+/// let weight = Param::new(torch::scalar(1.0));
+/// let mut sgd = optim::Sgd::new(&weight, 0.25);
+/// scope!({
+///     lift!(weight).square().backward();
+///     sgd.step();
+///     sgd.zero_grad();
+/// });
+/// assert_eq!(weight.tensor().item::<f32>(), 0.5);
+/// ```
 pub trait Optimizer: Module {
     /// Updates each parameter that has a gradient.
     fn step(&mut self);

@@ -21,6 +21,13 @@ use crate::util::{Instant, lock};
 ///
 /// When the last clone and the last tensor are dropped, its memory is freed. A wgpu device that we
 /// opened is kept for the next one.
+///
+/// ```
+/// let device = torch::Device::new()?;
+/// let x = device.with(|| torch::ones([3, 2]));
+/// assert_eq!((x.device(), device.memory_stats().num_bytes), (device.clone(), 24));
+/// # Ok::<(), torch::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Device(Arc<Shared>);
 

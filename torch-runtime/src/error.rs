@@ -166,6 +166,13 @@ pub enum Error {
         /// What is wrong.
         reason: String,
     },
+    /// The parts of a [`Quantized`](crate::Quantized) weight do not fit each other.
+    #[error("they make no quantised weight: {reason}")]
+    #[non_exhaustive]
+    Quantized {
+        /// What is wrong with them.
+        reason: String,
+    },
     /// A file cannot be read or written, or does not hold what it should.
     #[error("{}: {reason}", path.display())]
     #[non_exhaustive]

@@ -23,7 +23,6 @@ impl Device {
     /// bits of a result.
     ///
     /// ```
-    /// # use torch_runtime as torch;
     /// # let folder = std::env::temp_dir();
     /// let (device, file) = (torch::Device::current()?, folder.join("game.tuning"));
     /// let (x, weight) = (torch::randn([1, 256]), torch::randn([256, 256]));

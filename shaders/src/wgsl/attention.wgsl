@@ -10,6 +10,14 @@ fn origins(head: u32) -> vec4u {
     return vec4u($QUERY_ORIGIN, $KEY_ORIGIN, $VALUE_ORIGIN, $MASK_ORIGIN);
 }
 
+// The head and the first query of a workgroup that takes `rows` queries. Under a causal mask the
+// last queries take longest, so they start first.
+fn own_block(workgroup: u32, rows: u32) -> vec2u {
+    let blocks = (args.queries + rows - 1u) / rows;
+    let turn = workgroup / args.batch;
+    return vec2(workgroup % args.batch, select(blocks, blocks - 1u - turn, turn < blocks) * rows);
+}
+
 fn scale() -> f32 {
     return bitcast<f32>(args.a$SCALE);
 }

@@ -23,12 +23,10 @@ fn main(
     @builtin(workgroup_id) id: vec3u,
     @builtin(num_workgroups) groups: vec3u,
 ) {
-    // Under a causal mask the last queries take longest, so they start first.
-    let workgroup = id.y * groups.x + id.x;
-    let blocks = (args.queries + ROWS - 1u) / ROWS;
-    if workgroup >= blocks * args.batch { return; }
-    let head = workgroup % args.batch;
-    let first_query = (blocks - 1u - workgroup / args.batch) * ROWS;
+    let block = own_block(id.y * groups.x + id.x, ROWS);
+    let head = block.x;
+    let first_query = block.y;
+    if first_query >= args.queries { return; }
     let origin = origins(head);
     let band = thread / 16u;
     let lane = thread % 16u;

@@ -10,7 +10,7 @@ use torch::DType;
 use torch::prelude::*;
 
 use crate::reference::Dense;
-use crate::support::{Rng, alone, counted, on_both_paths};
+use crate::support::{Rng, alone, counted, on_both_paths, open};
 
 #[test]
 fn reductions_over_each_axis() {
@@ -175,5 +175,17 @@ fn work_that_shares_a_dispatch_does_not_overwrite_what_its_neighbour_reads() {
             escape!((square.t().t() + 1).matmul(square.t() * 2))
         });
         a.matmul(&b).assert_matches("a product of two maps", &product, 1e-4);
+    });
+}
+
+#[test]
+fn an_optimiser_updates_several_parameters_in_a_dispatch() {
+    open(torch::DeviceOptions::default().fusion(true).portable(true)).with(|| {
+        let params: Vec<_> = (1..=8).map(|size| Param::new(torch::ones([size]))).collect();
+        params.iter().for_each(|param| param.set_grad(Some(torch::ones(param.shape()))));
+        let mut sgd = optim::Sgd::new(&params, 0.25);
+        // Each takes two of the eight bindings.
+        assert_eq!(counted(|| sgd.step()).dispatches, 2);
+        assert_eq!(params[7].tensor().to_vec::<f32>(), [0.75; 8]);
     });
 }

@@ -90,10 +90,11 @@ fn embeddings_and_parts() {
         on_both_paths(|| {
             let table = Quantized::new(&torch::randn([9, 64]), format);
             let (codes, scales) = (table.codes().clone(), table.scales().clone());
-            assert!(Quantized::from_parts(codes.clone(), scales.t(), format).is_none());
-            assert!(
-                Quantized::from_parts(codes.clone(), scales.to_dtype(DType::F32), format).is_none()
-            );
+            let refusal = |scales| {
+                Quantized::from_parts(codes.clone(), scales, format).unwrap_err().to_string()
+            };
+            assert_says(&refusal(scales.t()), &["do not fit", "[2, 9]"]);
+            assert_says(&refusal(scales.to_dtype(DType::F32)), &["not u32 and f32"]);
             let again = Quantized::from_parts(codes, scales, format).unwrap();
             let rows = torch::tensor(&[8, 0, 8, 3], [2, 2]).embedding_quantized(&again);
             decoded(&table, bits)

@@ -39,7 +39,7 @@ pub(crate) struct Node {
     pub(crate) pages: u8,
     /// Whether its result outlives the run.
     pub(crate) output: bool,
-    pub(crate) operands: SmallVec<[Edge; 3]>,
+    pub(crate) operands: SmallVec<[Edge; 4]>,
 }
 
 /// A trace is hashed on every run, so this takes only what tells most traces apart.

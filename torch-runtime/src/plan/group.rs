@@ -2,7 +2,7 @@
 
 use torch_shaders::Level;
 
-use super::dependencies::{Bond, Dependencies};
+use super::dependencies::{Bond, Claimed, Dependencies};
 use crate::graph::{Link, Node, NodeId, Op};
 
 /// Bounds on one kernel. They keep compile times short and arguments within `MAX_ARG_BYTES`.
@@ -101,8 +101,12 @@ impl Group {
     fn fits(&self, nodes: &[Node], graph: &Dependencies, max_bindings: u32) -> bool {
         let edges = || self.nodes.iter().flat_map(|&id| &nodes[id as usize].operands);
         let in_memory = |&id: &NodeId| !matches!(nodes[id as usize].op, Op::Const | Op::Iota);
-        let loaded =
-            edges().map(|edge| edge.node).filter(|&id| !self.contains(id)).filter(in_memory);
+        let memory = |id: NodeId| match graph.claims[id as usize] {
+            Some(Claimed::InPlace) => nodes[id as usize].operands[0].node,
+            _ => id,
+        };
+        let loaded = edges().map(|edge| edge.node).filter(|&id| !self.contains(id));
+        let loaded = loaded.filter(in_memory).map(memory);
         // A write's memory is counted already, as its first operand.
         let stored =
             self.nodes.iter().copied().filter(|&id| !matches!(nodes[id as usize].op, Op::Write(_)));

@@ -104,6 +104,18 @@ impl Listener for Frames {
 
 /// Rolling times for each span, cheap enough to leave on. A frame counts once its times have arrived,
 /// which is up to about 12 frames late. It prints as a table.
+///
+/// ```
+/// let (x, mut profiler) = (torch::ones([64]), torch::profiler::FrameProfiler::start());
+/// for _ in 0..3 {
+///     {
+///         torch::profile_span!("physics");
+///         drop(x.exp());
+///     }
+///     profiler.end_frame();
+/// }
+/// println!("{profiler}");
+/// ```
 #[derive(Debug)]
 #[must_use = "a profiler stops when it is dropped"]
 pub struct FrameProfiler(Subscription);

@@ -206,6 +206,13 @@ impl Profiler {
 }
 
 /// Runs `f` under a profiler on the default device, and blocks until its GPU work is done.
+///
+/// ```
+/// let x = torch::ones([64, 64]);
+/// let (_, profile) = torch::profiler::profile(|| x.matmul(&x));
+/// assert_eq!(profile.kernels[0].name, "matmul");
+/// println!("{}", profile.key_averages().table());
+/// ```
 #[track_caller]
 pub fn profile<R>(f: impl FnOnce() -> R) -> (R, Profile) {
     let profiler = Profiler::start();

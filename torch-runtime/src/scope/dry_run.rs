@@ -26,6 +26,14 @@ pub struct DryRun(Vec<(Device, RunMap)>);
 /// Their writes are dropped and random numbers are not used up. Their escapes have shapes, and can be
 /// given to later scopes in `f`, but reading one gives [`Error::DryRun`](crate::Error::DryRun).
 /// Uploads are made as usual.
+///
+/// ```
+/// let x = torch::ones([64, 64]);
+/// let plan = torch::dry_run(|| x.matmul(&x));
+/// assert_eq!(plan.escaped_bytes(), 4 * 64 * 64);
+/// plan.compile()?; // so that the first real call compiles nothing
+/// # Ok::<(), torch::Error>(())
+/// ```
 #[track_caller]
 pub fn dry_run<R>(f: impl FnOnce() -> R) -> DryRun {
     struct Restore(Option<Rehearsal>, Device, u64);

@@ -20,6 +20,19 @@ use crate::scope::Agenda;
 ///
 /// This call plans the work on the default device, compiles what is missing and allocates the
 /// results; it fails as a `try` scope would.
+///
+/// ```
+/// let x = torch::eye(8);
+/// let mut job = torch::job(|| x.matmul(&x).sum())?;
+/// let sum = loop {
+///     // Once a frame:
+///     if let Some(sum) = job.advance(std::time::Duration::from_millis(1))? {
+///         break sum;
+///     }
+/// };
+/// assert_eq!(sum.item::<f32>(), 8.0);
+/// # Ok::<(), torch::Error>(())
+/// ```
 #[track_caller]
 pub fn job<R>(f: impl FnOnce() -> R) -> Result<Job<R>> {
     let agenda = Agenda::new(Device::current()?, Location::caller());

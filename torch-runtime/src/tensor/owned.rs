@@ -14,6 +14,14 @@ use crate::shape::{Int, Shape};
 ///
 /// Clones share their data until one of them is [assigned to](Tensor::assign). Every op of
 /// [`Temp`] works here too, as a scope of one op; inside a scope, that joins the recording.
+///
+/// ```
+/// let mut a = torch::tensor(&[1.0f32, 2.0, 3.0, 4.0], [2, 2]);
+/// let before = a.clone();
+/// a.assign(a.matmul(&a) + 1.0);
+/// assert_eq!(a.to_vec::<f32>(), [8.0, 11.0, 16.0, 23.0]);
+/// assert_eq!(before.sum().item::<f32>(), 10.0);
+/// ```
 #[derive(Clone)]
 pub struct Tensor(pub(super) Arc<Value>);
 

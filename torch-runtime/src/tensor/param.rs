@@ -16,6 +16,14 @@ use crate::util::lock;
 /// optimiser can both hold it.
 ///
 /// It has no math of its own: in a scope, use `&param` as an operand, or `lift!(param)`.
+///
+/// ```
+/// use torch::prelude::*;
+///
+/// let weight = Param::new(torch::full([2], 3.0));
+/// scope!({ lift!(weight).square().sum().backward() });
+/// assert_eq!(weight.grad().unwrap().to_vec::<f32>(), [6.0, 6.0]);
+/// ```
 #[derive(Clone)]
 pub struct Param(Arc<Shared>);
 

@@ -128,6 +128,18 @@ reads_of_temp! {
 }
 
 /// A read on its way, from [`Tensor::read`]: a future that works under any executor.
+///
+/// ```
+/// let mut read = torch::arange(3).read::<i32>();
+/// let values = loop {
+///     // Once a frame:
+///     if let Some(values) = read.try_take() {
+///         break values?;
+///     }
+/// };
+/// assert_eq!(values, [0, 1, 2]);
+/// # Ok::<(), torch::Error>(())
+/// ```
 #[must_use = "a read gives its data when it is awaited or asked"]
 pub struct Read<T> {
     state: State,

@@ -26,6 +26,18 @@ enum TempWithoutEscape {}
 /// and keeps nothing but what `escape!` has turned into a [`Tensor`].
 ///
 /// An op on `Temp`s of two nested scopes gives one of the inner scope.
+///
+/// ```
+/// use torch::prelude::*;
+///
+/// fn swish(x: Temp) -> Temp {
+///     x * x.sigmoid() // no clone, and no `?`
+/// }
+///
+/// let x = torch::zeros([3]);
+/// let y: Tensor = scope!(<x> { escape!(swish(x) + 1) });
+/// assert_eq!(y.to_vec::<f32>(), [1.0; 3]);
+/// ```
 #[derive(Clone, Copy)]
 pub struct Temp<'s> {
     pub(super) handle: Handle,

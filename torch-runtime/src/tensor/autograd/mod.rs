@@ -54,6 +54,17 @@ struct Rule {
 /// [`Temp::with_grad`] or are lifted parameters. No parameter's gradient is touched.
 ///
 /// An input that `output` does not depend on gets zeros. The results have no gradients themselves.
+///
+/// ```
+/// use torch::prelude::*;
+///
+/// let slope = scope!({
+///     let x = torch::scalar(3.0).with_grad();
+///     let [slope] = torch::autograd::grad(x * x, [x]);
+///     escape!(slope)
+/// });
+/// assert_eq!(slope.item::<f32>(), 6.0);
+/// ```
 #[track_caller]
 pub fn grad<'s, const N: usize>(output: Temp<'s>, inputs: [Temp<'s>; N]) -> [Temp<'s>; N] {
     let _call = Call::enter("grad");

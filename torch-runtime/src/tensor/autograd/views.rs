@@ -15,14 +15,18 @@ pub(super) struct Share<'s> {
     pub(super) grad: Temp<'s>,
 }
 
+/// Few values have more uses than this holds without the heap.
+pub(super) type Shares<'s> = SmallVec<[Share<'s>; 3]>;
+
 /// The gradient of `whole`, from those of its views.
-pub(super) fn total<'s>(shares: Vec<Share<'s>>, whole: Temp<'s>) -> Temp<'s> {
+pub(super) fn total<'s>(shares: Shares<'s>, whole: Temp<'s>) -> Temp<'s> {
     let (shape, numel) = (whole.shape(), whole.numel() as u32);
     let shares =
         shares.into_iter().filter(|share| share.grad.numel() > 0).map(Share::in_memory_order);
-    let (full, mut partial): (Vec<_>, Vec<_>) =
+    let (full, mut partial): (Shares, Shares) =
         shares.partition(|share| share.layout.covers(numel));
-    let mut terms: Vec<Temp> = full.iter().map(|share| share.grad.reshape(shape)).collect();
+    let mut terms: SmallVec<[Temp; 4]> =
+        full.iter().map(|share| share.grad.reshape(shape)).collect();
 
     partial.sort_by_key(|share| share.layout.offset);
     let pieces = partial.iter().map(|share| (share.layout, share.grad));
@@ -39,11 +43,11 @@ impl Share<'_> {
     fn in_memory_order(self) -> Self {
         let Self { mut layout, mut grad } = self;
         let axes = 0..layout.shape.len();
-        let repeated: Vec<usize> = axes
+        let repeated: SmallVec<[usize; 8]> = axes
             .clone()
             .filter(|&axis| layout.strides[axis] == 0 && layout.shape[axis] > 1)
             .collect();
-        grad = grad.sum_dim(&repeated, true);
+        grad = grad.sum_dim(&repeated[..], true);
         layout.shape = grad.shape();
         for axis in axes.clone() {
             if layout.strides[axis].cast_signed() < 0 {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::views::{Share, total};
+use super::views::{Share, Shares, total};
 use super::{GradMode, Rule, rules};
 use crate::scope::{Call, Flow, Forward, Handle, Joint, Prim, with_stack};
 use crate::tensor::{Scope, Temp, misuse};
@@ -23,7 +23,7 @@ enum Kind {
 
 struct Walk<'s> {
     scope: Scope<'s>,
-    shares: BTreeMap<Target, Vec<Share<'s>>>,
+    shares: BTreeMap<Target, Shares<'s>>,
 }
 
 impl Drop for Walk<'_> {

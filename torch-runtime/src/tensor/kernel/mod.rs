@@ -24,6 +24,21 @@ use crate::util::lock;
 /// is the length of the tensor, even if that is 0.
 ///
 /// Clones are the same kernel. It runs on any device that has what the shader needs.
+///
+/// ```
+/// use torch::prelude::*;
+///
+/// let double = torch::Kernel::new("double", "
+///     @group(0) @binding(0) var<storage, read_write> x: array<i32>;
+///     @compute @workgroup_size(64)
+///     fn main(@builtin(global_invocation_id) id: vec3u) {
+///         if id.x < arrayLength(&x) { x[id.x] *= 2; }
+///     }")?;
+/// let x = torch::arange(3);
+/// let [y] = scope!(<x> { escape!(double.on(x.scope()).update("x", x).run([3])) });
+/// assert_eq!(y.to_vec::<i32>(), [0, 2, 4]);
+/// # Ok::<(), torch::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Kernel(Arc<Mutex<Arc<Checked>>>);
 

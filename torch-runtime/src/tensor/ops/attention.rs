@@ -10,6 +10,12 @@ use crate::tensor::operand::{Arg, Scalar};
 use crate::tensor::{Operand, Param, Temp, Tensor, misuse};
 
 /// The options of [`Temp::scaled_dot_product_attention`]. By default every query sees every key.
+///
+/// ```
+/// let x = torch::tensor(&[1.0f32, 2.0, 3.0, 4.0], [2, 2]);
+/// let mixed = x.scaled_dot_product_attention(&x, &x, torch::Attention::causal());
+/// assert_eq!(mixed.to_vec::<f32>()[..2], [1.0, 2.0]); // the first sees only itself
+/// ```
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Attention<'a> {

@@ -10,6 +10,12 @@ use crate::shape::Shape;
 use crate::tensor::{Operand, Temp, misuse};
 
 /// The options of a convolution. By default the stride and dilation are 1, with no padding and one group.
+///
+/// ```
+/// let (image, weight) = (torch::ones([3, 8, 8]), torch::ones([5, 3, 3, 3]));
+/// let halved = image.conv2d(&weight, torch::Conv::default().stride(2).padding(1));
+/// assert_eq!(halved.shape(), [5, 4, 4]);
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct Conv {
@@ -177,14 +183,14 @@ impl<'s> Temp<'s> {
     }
 
     fn convolved(self, weight: Self, conv: Conv) -> Self {
-        let (patches, batch, outputs) = (self.patches(conv), self.size(0), weight.size(0));
-        let shape = Shape::from([batch, outputs, patches.size(-2), patches.size(-1)]);
+        let (batch, [rows, cols]) = (self.size(0), conv.window.counts(self.shape()));
+        let shape = Shape::from([batch, weight.size(0), rows, cols]);
         let weight = weight.detach().in_memory();
         if let Some(sliding) = self.direct(conv, shape) {
             let operands = [self.detach().in_memory(), weight];
             return self.scope().record(Prim::Conv(sliding), self.dtype(), shape, &operands);
         }
-        let weight = weight.in_groups(0, conv.groups);
+        let (patches, weight) = (self.patches(conv), weight.in_groups(0, conv.groups));
         let left = weight.relayout(weight.layout().insert(0, batch));
         self.scope().record(Prim::matmul([1, 3, 3, 2]), self.dtype(), shape, &[left, patches])
     }

@@ -1,12 +1,13 @@
 //! Ops that build a larger value out of smaller ones.
 
+use smallvec::SmallVec;
 use torch_macros::tensor_ops;
 use torch_shaders::DType;
 
 use super::axis;
 use crate::graph::Layout;
 use crate::scope::{Call, Prim, with_stack};
-use crate::shape::{Int, Ints, Shape};
+use crate::shape::{Int, Ints, MAX_RANK, Shape};
 use crate::tensor::guard::Guard;
 use crate::tensor::operand::{Arg, promote};
 use crate::tensor::{Number, Scope, Temp, Tensor, misuse};
@@ -28,7 +29,7 @@ impl<'s> sealed::Part for Temp<'s> {
     type Joined = Self;
 
     fn join(parts: &[Self], dim: i64, stacked: bool) -> Self {
-        let args: Vec<Arg> = parts.iter().map(|&part| part.into()).collect();
+        let args: SmallVec<[Arg; 8]> = parts.iter().map(|&part| part.into()).collect();
         parts[0].scope().innermost(&args).join(&args, dim, stacked)
     }
 }
@@ -41,7 +42,7 @@ macro_rules! joinable_tensors {
 
             fn join(parts: &[Self], dim: i64, stacked: bool) -> Tensor {
                 let guard = Guard::for_op(parts[0].device());
-                guard.finish_op(guard.scope().join(&parts.iter().map(|part| Arg::Tensor(part)).collect::<Vec<_>>(), dim, stacked))
+                guard.finish_op(guard.scope().join(&parts.iter().map(|part| Arg::Tensor(part)).collect::<SmallVec<[Arg; 8]>>(), dim, stacked))
             }
         }
     )*};
@@ -77,7 +78,7 @@ impl<'s> Scope<'s> {
     #[track_caller]
     fn join(self, args: &[Arg], dim: i64, stacked: bool) -> Temp<'s> {
         let dtype = promote(args);
-        let mut parts = Vec::with_capacity(args.len());
+        let mut parts = SmallVec::<[Temp; 8]>::new();
         for &arg in args {
             let part = self.bring(arg).to_dtype(dtype);
             parts.push(if stacked { part.unsqueeze(dim) } else { part });
@@ -198,7 +199,7 @@ impl<'s> Temp<'s> {
     }
 
     /// Each padded axis, with the counts before and after it.
-    fn sides(self, padding: &[usize]) -> Vec<(usize, usize, usize)> {
+    fn sides(self, padding: &[usize]) -> SmallVec<[(usize, usize, usize); MAX_RANK]> {
         if !padding.len().is_multiple_of(2) || padding.len() / 2 > self.dim() {
             misuse!(
                 "{padding:?} is not a pair of counts for some last dimensions of the shape {}",

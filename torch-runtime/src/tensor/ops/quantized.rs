@@ -3,6 +3,7 @@
 use torch_macros::tensor_ops;
 use torch_shaders::{DType, SCALE_GROUP};
 
+use crate::error::{Error, Result};
 use crate::graph::Layout;
 use crate::scope::{Call, Prim};
 use crate::shape::Shape;
@@ -45,7 +46,6 @@ impl Quantization {
 /// [`Temp::linear_quantized`] and [`Temp::embedding_quantized`] use it as it lies. Clones share memory.
 ///
 /// ```
-/// # use torch_runtime as torch;
 /// use torch::{Quantization, Quantized};
 ///
 /// let weight = Quantized::new(&torch::full([8, 64], 0.5), Quantization::Int4);
@@ -94,17 +94,25 @@ impl Quantized {
     }
 
     /// Puts together what [`codes`](Self::codes) and [`scales`](Self::scales) gave, as from a file.
-    /// `None` if they do not fit each other.
-    pub fn from_parts(codes: Tensor, scales: Tensor, quantization: Quantization) -> Option<Self> {
+    pub fn from_parts(codes: Tensor, scales: Tensor, quantization: Quantization) -> Result<Self> {
         let fits = matches!(
             (&codes.shape()[..], &scales.shape()[..]),
             (&[rows, words], &[scaled, groups])
                 if rows == scaled && codes.numel() > 0 && words * quantization.per_word() == groups * GROUP
         );
-        (fits
-            && (codes.dtype(), scales.dtype()) == (DType::U32, DType::F16)
-            && codes.device() == scales.device())
-        .then_some(Self { codes, scales, quantization })
+        let reason = match (codes.dtype(), scales.dtype()) {
+            _ if codes.device() != scales.device() => "they are on two devices".to_owned(),
+            (DType::U32, DType::F16) if fits => return Ok(Self { codes, scales, quantization }),
+            (DType::U32, DType::F16) => {
+                format!(
+                    "{quantization:?} codes of the shape {} do not fit scales of the shape {}",
+                    codes.shape(),
+                    scales.shape()
+                )
+            }
+            (codes, scales) => format!("codes are u32 and scales f16, not {codes} and {scales}"),
+        };
+        Err(Error::Quantized { reason })
     }
 
     /// The codes as `U32` words, the first in the lowest bits: `[out, in * bits / 32]`.

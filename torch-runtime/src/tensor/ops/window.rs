@@ -56,6 +56,23 @@ impl Window {
         Self { padding: padding.both(), ..self }
     }
 
+    /// How many places it has along the last two dimensions of `shape`.
+    #[track_caller]
+    pub(super) fn counts(&self, shape: Shape) -> [usize; 2] {
+        if shape.len() < 2 || [self.size, self.stride, self.dilation].as_flattened().contains(&0) {
+            misuse!("{self:?} does not fit the shape {shape}");
+        }
+        let counts = [0, 1].map(|axis| {
+            let padded =
+                shape[shape.len() - 2 + axis].saturating_add(self.padding[axis].saturating_mul(2));
+            Some(padded.checked_sub(self.reach(axis))? / self.stride[axis] + 1)
+        });
+        match counts {
+            [Some(rows), Some(cols)] => [rows, cols],
+            _ => misuse!("{self:?} is larger than the shape {shape}"),
+        }
+    }
+
     /// The distance from the first element of a window to just past its last.
     pub(super) fn reach(&self, axis: usize) -> usize {
         self.dilation[axis].saturating_mul(self.size[axis].saturating_sub(1)).saturating_add(1)
@@ -68,17 +85,12 @@ impl<'s> Temp<'s> {
     /// of the padded tensor. It overlaps itself, so it has no gradient: [`Self::fold`] is its adjoint.
     pub(super) fn windows(self, window: Window, fill: f64) -> Self {
         let Window { size, stride, padding: [rows, cols], dilation } = window;
-        if self.dim() < 2 || [size, stride, dilation].as_flattened().contains(&0) {
-            misuse!("{window:?} does not fit the shape {}", self.shape());
-        }
+        let counts = window.counts(self.shape());
         let padded = self.detach().pad(&[cols, cols, rows, rows], fill);
         let (mut layout, first) = (padded.layout(), self.dim() - 2);
         for axis in 0..2 {
-            let Some(room) = layout.shape[first + axis].checked_sub(window.reach(axis)) else {
-                misuse!("{window:?} is larger than the shape {}", self.shape());
-            };
             let step = layout.strides[first + axis];
-            layout = layout.insert(first + 2 + axis, room / stride[axis] + 1);
+            layout = layout.insert(first + 2 + axis, counts[axis]);
             layout.strides[first + 2 + axis] = step.wrapping_mul(stride[axis] as u32);
             (layout.shape[first + axis], layout.strides[first + axis]) =
                 (size[axis], step.wrapping_mul(dilation[axis] as u32));
