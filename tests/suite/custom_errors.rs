@@ -172,3 +172,16 @@ fn a_call_past_the_devices_limits_fails_its_scope() {
         assert_eq!(attempt(1).unwrap().item::<f32>(), 2.0);
     });
 }
+
+#[test]
+fn a_type_that_doubles_at_each_level_is_not_walked_leaf_by_leaf() {
+    let levels = (1..=25).map(|level| format!("struct S{level} {{ a: S{0}, b: S{0} }}", level - 1));
+    let source = format!(
+        "struct S0 {{ x: vec4f }} {}
+        @group(0) @binding(0) var<storage, read_write> tree: S25;
+        @group(0) @binding(1) var<uniform> big: S25;
+        @compute @workgroup_size(1) fn main() {{ _ = &tree; _ = &big; }}",
+        levels.collect::<String>()
+    );
+    assert_says(&Kernel::new("tree", &source).unwrap_err().to_string(), &["big", "3840"]);
+}

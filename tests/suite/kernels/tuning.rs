@@ -146,3 +146,24 @@ fn files_that_are_not_ours_change_nothing() {
         product(2, 384, 200, DType::F32)();
     });
 }
+
+#[test]
+fn a_file_of_version_1_still_chooses() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    alone(|| {
+        let (device, mut calls) = (Device::current().unwrap(), 0);
+        let lines: Vec<_> = include_str!("../../fixtures/files/version1.tuning").lines().collect();
+        // All but the adapter's line is as it was saved.
+        device.save_tuning(file.path()).unwrap();
+        let own = std::fs::read_to_string(file.path()).unwrap();
+        std::fs::write(
+            file.path(),
+            lines.join("\n").replace(lines[1], own.lines().nth(1).unwrap()),
+        )
+        .unwrap();
+        assert_eq!(device.load_tuning(file.path()).unwrap(), 1);
+        let check = product(2, 384, 200, DType::F32);
+        device.tune(|| (check(), calls += 1)).unwrap();
+        assert_eq!(calls, 1, "the work was timed again");
+    });
+}

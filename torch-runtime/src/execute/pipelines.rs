@@ -94,8 +94,13 @@ impl Pipelines {
             // A driver's compiler recurses deeply. Where no thread starts, this one does the work.
             let spawn =
                 || std::thread::Builder::new().stack_size(8 << 20).spawn_scoped(scope, work);
-            (1..threads).for_each(|_| drop(spawn()));
+            let helpers: Vec<_> = (1..threads).filter_map(|_| spawn().ok()).collect();
             work();
+            // Unlike the scope's end, this waits until the driver has cleaned up after each thread.
+            helpers
+                .into_iter()
+                .try_for_each(|helper| helper.join())
+                .unwrap_or_else(|panic| std::panic::resume_unwind(panic));
         });
     }
 

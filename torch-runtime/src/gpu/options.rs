@@ -1,6 +1,7 @@
 //! The switches of a device.
 
-/// How to open a [`Device`](crate::Device). Each switch changes speed or memory, never a result.
+/// How to open a [`Device`](crate::Device). Each switch changes speed or memory, and a result only
+/// in its rounding.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct DeviceOptions {

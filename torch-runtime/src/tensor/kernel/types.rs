@@ -20,7 +20,7 @@ pub(super) struct Storage {
 }
 
 /// What a type is made of.
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Contents {
     dtypes: Vec<DType>,
     bytes: usize,
@@ -42,14 +42,19 @@ impl Storage {
             TypeInner::Array { base, size, stride } => (base, stride, length(size)?),
             _ => (array, inner(array).size(module.to_ctx()), Some(1)),
         };
-        let Contents { dtypes, .. } = contents(module, ty)?;
+        // A type stands after its parts, so each is looked at once, however often it is used.
+        let mut known = Vec::new();
+        for (_, ty) in module.types.iter() {
+            known.push(contents(&ty.inner, &known));
+        }
+        let Contents { dtypes, .. } = known[ty.index()].clone()?;
         let dtype = match dtypes[..] {
             [dtype] => Some(dtype),
             _ if dtypes.contains(&DType::F16) => return Err("it mixes f16 with other types".into()),
             _ => None,
         };
         let stride = stride as usize;
-        let padded = contents(module, element)?.bytes != stride;
+        let padded = known[element.index()].clone()?.bytes != stride;
         Ok(Self { dtype, head, stride, count, padded })
     }
 
@@ -111,23 +116,23 @@ fn dtype(scalar: Scalar) -> Result<DType, String> {
     }
 }
 
-fn contents(module: &Module, ty: Handle<Type>) -> Result<Contents, String> {
+fn contents(ty: &TypeInner, known: &[Result<Contents, String>]) -> Result<Contents, String> {
     let plain = |scalar: Scalar, count: usize| {
         Ok(Contents { dtypes: vec![dtype(scalar)?], bytes: count * usize::from(scalar.width) })
     };
-    match module.types[ty].inner {
+    match *ty {
         TypeInner::Scalar(scalar) | TypeInner::Atomic(scalar) => plain(scalar, 1),
         TypeInner::Vector { size, scalar } => plain(scalar, size as usize),
         TypeInner::Matrix { columns, rows, scalar } => {
             plain(scalar, columns as usize * rows as usize)
         }
         TypeInner::Array { base, size, .. } => {
-            let element = contents(module, base)?;
+            let element = known[base.index()].clone()?;
             Ok(Contents { bytes: element.bytes * length(size)?.unwrap_or(1), ..element })
         }
         TypeInner::Struct { ref members, .. } => {
             members.iter().try_fold(Contents::default(), |mut all, member| {
-                let Contents { mut dtypes, bytes } = contents(module, member.ty)?;
+                let Contents { mut dtypes, bytes } = known[member.ty.index()].clone()?;
                 dtypes.retain(|dtype| !all.dtypes.contains(dtype));
                 all.dtypes.extend(dtypes);
                 Ok(Contents { bytes: all.bytes + bytes, ..all })
