@@ -1,3 +1,5 @@
+// The kernels of the flock, which `flock.rs` runs between its tensor ops.
+
 struct Boid { position: vec2f, velocity: vec2f }
 struct World { side: i32, weights: vec3f }
 

@@ -1,6 +1,6 @@
 //! The kernel library of torch-scope: a [`Kernel`] description in, WGSL out.
 //!
-//! A kernel is a hand-written body from `wgsl/` around a generated, fused [`Program`]. It holds
+//! A kernel is a template body from `wgsl/` around a generated, fused [`Program`]. It holds
 //! no sizes: those arrive as argument words, so one pipeline serves every shape.
 //!
 //! This crate is internal to torch-scope and has no stable interface of its own.

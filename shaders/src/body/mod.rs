@@ -25,7 +25,7 @@ use crate::{Level, Program, Width};
 /// The workgroup size of every body that does not choose its own.
 pub const THREADS: u32 = 256;
 
-/// The hand-written part of a kernel. It has one program, unless it says otherwise.
+/// The part of a kernel that comes from a template. It has one program, unless it says otherwise.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Body {
     /// Independent elementwise programs, one for each part.

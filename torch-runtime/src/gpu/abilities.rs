@@ -16,11 +16,7 @@ const COOPERATIVE_F16: Features =
 pub(super) fn features(offered: Features, options: &DeviceOptions) -> Features {
     let mut wanted = Features::TIMESTAMP_QUERY;
     if !options.portable && !IN_BROWSER {
-        wanted |= TIMESTAMPS
-            | COOPERATIVE_F16
-            | Features::SUBGROUP
-            | Features::IMMEDIATES
-            | Features::PIPELINE_CACHE;
+        wanted |= TIMESTAMPS | COOPERATIVE_F16 | Features::SUBGROUP | Features::IMMEDIATES;
     }
     if !options.timestamps {
         wanted.remove(TIMESTAMPS);

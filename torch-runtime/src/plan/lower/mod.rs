@@ -9,6 +9,8 @@ mod conv;
 mod custom;
 mod elementwise;
 mod matmul;
+mod matvec;
+mod operands;
 mod rows;
 mod tiling;
 
@@ -141,6 +143,7 @@ pub(super) fn lower(
     let cx = Context { group, schedule, trace, target, choices };
     match trace.geometry.extent(group.anchor).sizes {
         Sizes::Custom { grid } => Ok(custom::lower(cx, grid)),
+        Sizes::Matmul(sizes) if sizes.m <= matvec::MAX_ROWS => matvec::lower(cx, sizes),
         Sizes::Matmul(sizes) => matmul::lower(cx, sizes),
         Sizes::Conv(sliding) => conv::lower(cx, sliding),
         Sizes::Attention { heads } => attention::lower(cx, heads),

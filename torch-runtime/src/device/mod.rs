@@ -1,12 +1,19 @@
 //! The public handle of a GPU, and which one is the default.
 
+mod default;
+
 use std::cell::RefCell;
 use std::fmt;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use crate::error::{Error, Result, or_panic};
+pub(crate) use self::default::current;
+pub use self::default::{
+    arenas, assert_no_leaks, counters, empty_cache, get_rng_state, manual_seed, memory_snapshot,
+    memory_stats, memory_summary, reset_peak_memory_stats,
+};
+use crate::error::{Error, Result};
 use crate::execute::Executor;
 use crate::gpu::{Counters, DeviceOptions, Gpu, IN_BROWSER, raise};
 use crate::journal::session::Sessions;
@@ -101,7 +108,7 @@ impl Device {
     }
 
     /// Adds to a host's descriptor whatever `adapter` has that makes us faster: timestamps,
-    /// subgroups, immediates, `f16`, cooperative matrices, pipeline caches, and its own limits on
+    /// subgroups, immediates, `f16`, cooperative matrices, and its own limits on
     /// buffers and compute. Nothing that the host asked for is lowered.
     ///
     /// Where the adapter has cooperative matrices, this accepts wgpu's
@@ -282,78 +289,4 @@ impl fmt::Debug for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "device {} ({})", self.0.number, self.name())
     }
-}
-
-/// The default device, for calls that have no `try` form.
-#[track_caller]
-pub(crate) fn current() -> Device {
-    or_panic(Device::current())
-}
-
-/// The default device's memory accounts. It does not touch the GPU.
-#[track_caller]
-pub fn memory_stats() -> MemoryStats {
-    current().memory_stats()
-}
-
-/// The main figures of [`memory_stats`], as a small table.
-#[track_caller]
-pub fn memory_summary() -> String {
-    current().memory_summary()
-}
-
-/// The default device's live tensors, each with the line that made or escaped it.
-#[track_caller]
-pub fn memory_snapshot() -> MemorySnapshot {
-    current().memory_snapshot()
-}
-
-/// Describes each scope that has run on the default device: where each of its values lay, and how
-/// large its arena was. A scope that reads midway runs in parts, and its last part is described.
-#[track_caller]
-pub fn arenas() -> Arenas {
-    current().arenas()
-}
-
-/// Runs `f`, and panics if it leaves more tensors on the default device than there were, listing them
-/// by line. Replacing a tensor with one like it is no leak.
-///
-/// It sees every thread's tensors, so a test that runs beside others needs a [`Device`] of its own.
-#[track_caller]
-pub fn assert_no_leaks(f: impl FnOnce()) {
-    let device = current();
-    let before = device.memory_snapshot();
-    f();
-    let leaked = &device.memory_snapshot() - &before;
-    assert!(leaked.tensors().len() == 0, "tensors were leaked:\n{leaked}");
-}
-
-/// Gives the default device's idle memory back to the driver. Nothing active is touched.
-#[track_caller]
-pub fn empty_cache() {
-    current().empty_cache();
-}
-
-/// Sets both of the default device's peaks to their current values.
-#[track_caller]
-pub fn reset_peak_memory_stats() {
-    current().reset_peak_memory_stats();
-}
-
-/// Seeds the default device's random numbers. The same seed and calls give the same tensors.
-#[track_caller]
-pub fn manual_seed(seed: u64) {
-    current().manual_seed(seed);
-}
-
-/// The seed that makes the default device's random numbers go on from where they are now.
-#[track_caller]
-pub fn get_rng_state() -> u64 {
-    current().get_rng_state()
-}
-
-/// The default device's running totals.
-#[track_caller]
-pub fn counters() -> Counters {
-    current().counters()
 }
