@@ -30,6 +30,38 @@ fn record(image: &Tensor, kernel: &Tensor, weight: &Param, layers: usize) {
     }
 }
 
+const SCALE: &str = "
+@group(0) @binding(0) var<uniform> factor: f32;
+@group(0) @binding(1) var<storage, read_write> x: array<f32>;
+@compute @workgroup_size(1)
+fn main() { x[0] *= factor; }";
+
+/// The same for the ready-made layers, and for a kernel of one's own.
+fn layer_recorder() -> impl Fn(usize) {
+    let (gru, lstm) = (nn::GruCell::new(4, 4), nn::LstmCell::new(4, 4));
+    let (attention, norm) = (nn::MultiheadAttention::new(4, 1), nn::LayerNorm::new([4]));
+    let scale = torch::Kernel::new("scale", SCALE).unwrap();
+    move |layers| {
+        scope!({
+            let mut x = torch::zeros([3, 4]);
+            for _ in 0..layers {
+                x = lstm.forward(gru.forward(x, x), (x, x)).0;
+                x = attention.attend(attention.forward(x), x, x, Attention::default());
+                let call = scale.on(x.scope()).uniform("factor", 2.0);
+                [x] = call.update("x", norm.forward(x)).run([1]);
+            }
+        })
+    }
+}
+
+/// How many allocations `work` makes when it runs a second time.
+fn warm_allocations(work: impl Fn()) -> usize {
+    work();
+    let before = HEAP.stats().allocations;
+    work();
+    HEAP.stats().allocations - before
+}
+
 fn live_bytes() -> i64 {
     torch::synchronize();
     HEAP.stats().bytes_allocated as i64 - HEAP.stats().bytes_deallocated as i64
@@ -54,12 +86,10 @@ fn small_scopes_with_no_read_level_off_and_allocate_nothing_for_each_op() {
 
     let (image, kernel) = (torch::zeros([1, 3, 6, 6]), torch::zeros([4, 3, 3, 3]));
     let weight = Param::new(torch::zeros([5, 4]));
-    let allocations = |layers: usize| {
-        record(&image, &kernel, &weight, layers);
-        let before = HEAP.stats().allocations;
-        record(&image, &kernel, &weight, layers);
-        HEAP.stats().allocations - before
-    };
+    let allocations = |layers| warm_allocations(|| record(&image, &kernel, &weight, layers));
+    assert_eq!(allocations(10), allocations(1));
+    let record_layers = layer_recorder();
+    let allocations = |layers| warm_allocations(|| record_layers(layers));
     assert_eq!(allocations(10), allocations(1));
 
     let mut profiler = torch::profiler::FrameProfiler::start();

@@ -1,6 +1,6 @@
 //! Multi-head attention.
 
-use super::{Forward, LayerName, Linear, Mode, Module, affine, uniform};
+use super::{Forward, LayerName, Linear, Mode, Module, affine, pieces, uniform};
 use crate::{Attention, Param, Temp, Tensor, profile_span};
 
 /// PyTorch's `MultiheadAttention` with `batch_first`: its inputs are `[…, positions, width]`.
@@ -48,8 +48,8 @@ impl MultiheadAttention {
     #[track_caller]
     pub fn self_attention<'s>(&self, x: Temp<'s>, options: Attention<'s>) -> Temp<'s> {
         profile_span!("{}", self.name);
-        let parts = affine(x, &self.in_proj_weight, Some(&self.in_proj_bias)).chunk(3, -1);
-        self.mix([parts[0], parts[1], parts[2]], options)
+        let stacked = affine(x, &self.in_proj_weight, Some(&self.in_proj_bias));
+        self.mix(pieces(stacked, -1), options)
     }
 
     /// Each position of `query` attends to those of `key` and `value`.
@@ -63,7 +63,7 @@ impl MultiheadAttention {
     ) -> Temp<'s> {
         profile_span!("{}", self.name);
         let [weights, biases] = [&self.in_proj_weight, &self.in_proj_bias]
-            .map(|stacked| query.scope().lift(stacked).chunk(3, 0));
+            .map(|stacked| pieces::<3>(query.scope().lift(stacked), 0));
         let mut parts = [query, key, value];
         for (at, part) in parts.iter_mut().enumerate() {
             *part = affine(*part, weights[at], Some(biases[at]));

@@ -58,6 +58,16 @@ fn scaled_for(shape: impl Into<Shape>, fan_in: usize) -> Param {
     uniform(shape, (fan_in.max(1) as f64).powf(-0.5))
 }
 
+/// Cuts `dim` into `N` equal pieces: [`Temp::chunk`], without its `Vec`.
+#[track_caller]
+fn pieces<const N: usize>(x: Temp<'_>, dim: i32) -> [Temp<'_>; N] {
+    let (size, mut pieces) = (x.size(dim) / N, [x; N]);
+    for (at, piece) in pieces.iter_mut().enumerate() {
+        *piece = x.narrow(dim, at * size, size);
+    }
+    pieces
+}
+
 /// `x · weightᵀ + bias`.
 #[track_caller]
 fn affine<'s>(

@@ -4,6 +4,7 @@ use super::{Forward, LayerName, Mode, Module};
 use crate::{Param, Shape, Temp, Tensor, no_grad, profile_span};
 
 const EPS: f64 = 1e-5;
+const ALL_BUT_CHANNELS: [usize; crate::MAX_RANK - 1] = [0, 2, 3, 4, 5, 6, 7];
 
 #[track_caller]
 fn filled(shape: impl Into<Shape>, value: f32) -> Param {
@@ -170,13 +171,10 @@ impl Forward for BatchNorm {
             "BatchNorm: training needs more than one value for each channel, and the shape is {}",
             x.shape()
         );
-        let (wide, others) = (
-            x.to_dtype(crate::DType::F32),
-            (0..x.dim()).filter(|&dim| dim != 1).collect::<Vec<_>>(),
-        );
-        let mean = wide.mean_dim(&others, true);
+        let (wide, others) = (x.to_dtype(crate::DType::F32), &ALL_BUT_CHANNELS[..x.dim() - 1]);
+        let mean = wide.mean_dim(others, true);
         let (variance, mean) =
-            ((wide - mean).square().mean_dim(&others, false), mean.flatten(0, -1));
+            ((wide - mean).square().mean_dim(others, false), mean.flatten(0, -1));
         let y = x.batch_norm(mean, variance, &self.weight, &self.bias, self.eps);
         no_grad(|| {
             let unbiased = variance * (count as f64 / (count - 1) as f64);

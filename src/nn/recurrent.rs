@@ -1,6 +1,6 @@
 //! One step of a recurrent network.
 
-use super::{LayerName, Module, affine, scaled_for};
+use super::{LayerName, Module, affine, pieces, scaled_for};
 use crate::{Param, Temp, profile_span};
 
 macro_rules! cells {
@@ -55,7 +55,7 @@ impl GruCell {
     pub fn forward<'s>(&self, x: Temp<'s>, hidden: Temp<'s>) -> Temp<'s> {
         profile_span!("{}", self.name);
         let (new, old) = self.gates(x, hidden);
-        let (new, old) = (new.chunk(3, -1), old.chunk(3, -1));
+        let (new, old) = (pieces::<3>(new, -1), pieces::<3>(old, -1));
         let (reset, update) = ((new[0] + old[0]).sigmoid(), (new[1] + old[1]).sigmoid());
         (new[2] + reset * old[2]).tanh().lerp(hidden, update)
     }
@@ -71,8 +71,8 @@ impl LstmCell {
     ) -> (Temp<'s>, Temp<'s>) {
         profile_span!("{}", self.name);
         let (new, old) = self.gates(x, hidden);
-        let gates = (new + old).chunk(4, -1);
-        let cell = gates[1].sigmoid() * cell + gates[0].sigmoid() * gates[2].tanh();
-        (gates[3].sigmoid() * cell.tanh(), cell)
+        let [input, forget, candidate, output] = pieces(new + old, -1);
+        let cell = forget.sigmoid() * cell + input.sigmoid() * candidate.tanh();
+        (output.sigmoid() * cell.tanh(), cell)
     }
 }

@@ -136,6 +136,28 @@ fn random_programs_match_the_cpu() {
     });
 }
 
+/// Each read sweeps away the inner scope's calls, and must leave those of the outer one.
+#[test]
+fn calls_keep_their_uniforms_while_inner_scopes_come_and_go() {
+    on_both_paths(|| {
+        let kernel = Kernel::new("axpy", AXPY).unwrap();
+        let sum = scope!({
+            let one = torch::ones([3]);
+            let mut sum = one;
+            for round in 1..5 {
+                sum = axpy(&kernel, round as f32, one, sum);
+                let inner = scope!({
+                    let x = torch::ones([5]);
+                    escape!(axpy(&kernel, 100.0, x, axpy(&kernel, -round as f32, x, x)))
+                });
+                assert_eq!(inner.to_vec::<f32>(), [101.0 - round as f32; 5]);
+            }
+            escape!(sum)
+        });
+        assert_eq!(sum.to_vec::<f32>(), [11.0; 3]);
+    });
+}
+
 #[test]
 fn atomics_count_from_zero_and_run_once() {
     const FILTER: &str = "

@@ -1,5 +1,6 @@
 //! A user's kernel, as far as planning and running it go.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 /// A checked shader whose bindings are numbered our way: its tensors from 0, all read-write, then
@@ -23,10 +24,49 @@ impl Shader {
 }
 
 /// One call of a shader.
-#[derive(Clone)]
-pub(crate) struct Invocation {
-    pub(crate) shader: Arc<Shader>,
+#[derive(Clone, Copy)]
+pub(crate) struct Invocation<'a> {
+    pub(crate) shader: &'a Arc<Shader>,
     /// In workgroups.
     pub(crate) grid: [u32; 3],
-    pub(crate) args: Arc<[u32]>,
+    pub(crate) args: &'a [u32],
+}
+
+/// A list of calls. Their arguments lie in one vector, so that a reused list allocates nothing.
+#[derive(Clone, Default)]
+pub(crate) struct Invocations {
+    calls: Vec<Call>,
+    args: Vec<u32>,
+}
+
+#[derive(Clone)]
+struct Call {
+    shader: Arc<Shader>,
+    grid: [u32; 3],
+    args: Range<usize>,
+}
+
+impl Invocations {
+    /// Appends a call, and gives its position.
+    pub(crate) fn push(&mut self, Invocation { shader, grid, args }: Invocation) -> u32 {
+        let start = self.args.len();
+        self.args.extend_from_slice(args);
+        self.calls.push(Call { shader: shader.clone(), grid, args: start..self.args.len() });
+        self.calls.len() as u32 - 1
+    }
+
+    pub(crate) fn get(&self, at: u32) -> Invocation<'_> {
+        let Call { shader, grid, args } = &self.calls[at as usize];
+        Invocation { shader, grid: *grid, args: &self.args[args.clone()] }
+    }
+
+    /// Keeps the first `count` calls.
+    pub(crate) fn truncate(&mut self, count: u32) {
+        self.calls.truncate(count as usize);
+        self.args.truncate(self.calls.last().map_or(0, |call| call.args.end));
+    }
+
+    pub(crate) fn clear(&mut self) {
+        self.truncate(0);
+    }
 }

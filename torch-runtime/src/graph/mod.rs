@@ -5,7 +5,7 @@ mod frame;
 mod layout;
 mod trace;
 
-pub(crate) use custom::{Invocation, Shader};
+pub(crate) use custom::{Invocation, Invocations, Shader};
 pub(crate) use frame::Frame;
 pub(crate) use layout::{Layout, Walk};
 pub(crate) use trace::{

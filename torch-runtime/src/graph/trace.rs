@@ -9,7 +9,7 @@ use std::hash::{Hash, Hasher};
 use smallvec::SmallVec;
 use torch_shaders::{DType, MapOp, MatmulParams, ReduceOp};
 
-use super::{Frame, Invocation, Walk};
+use super::{Frame, Invocation, Invocations, Walk};
 
 /// A position in [`Trace::nodes`].
 pub(crate) type NodeId = u32;
@@ -27,7 +27,7 @@ pub(crate) struct Trace {
     /// One set for each node.
     pub(crate) words: Vec<Words>,
     /// One for each [`Op::Custom`], whose first word is its position here.
-    pub(crate) invocations: Vec<Invocation>,
+    pub(crate) invocations: Invocations,
 }
 
 /// One primitive op, without its sizes.
@@ -230,8 +230,8 @@ impl Trace {
         }
     }
 
-    pub(crate) fn invocation(&self, custom: NodeId) -> &Invocation {
-        &self.invocations[self.words[custom as usize][0] as usize]
+    pub(crate) fn invocation(&self, custom: NodeId) -> Invocation<'_> {
+        self.invocations.get(self.words[custom as usize][0])
     }
 
     pub(crate) fn clear(&mut self) {

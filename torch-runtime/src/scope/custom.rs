@@ -46,10 +46,9 @@ impl Stack {
             };
             operands.push(memory.view);
         }
+        let prim = Prim::Custom(self.recording(scope).lists.invocations.push(invocation));
         // It has no value, but gradients flow only through floats.
-        let dispatch = self.push(scope, Prim::Custom, DType::F32, Shape::default(), &operands);
-        let node = self.view(dispatch).node as usize;
-        self.recording(scope).lists.nodes[node].invocation = Some(Box::new(invocation));
+        let dispatch = self.push(scope, prim, DType::F32, Shape::default(), &operands);
 
         let result = |(bound, &view): (&Bound, &ViewId)| {
             let View { dtype, layout, .. } = *self.view(Handle { scope, view });

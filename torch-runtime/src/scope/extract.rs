@@ -10,7 +10,8 @@ use torch_shaders::MatmulParams;
 use super::ScopeId;
 use super::recording::{Prim, Recorded, View};
 use crate::graph::{
-    Edge, Extent, Frame, Layout, Link, Node, NodeId, Op, Sizes, Trace, Walk, Words, Writing,
+    Edge, Extent, Frame, Invocations, Layout, Link, Node, NodeId, Op, Sizes, Trace, Walk, Words,
+    Writing,
 };
 use crate::memory::Block;
 use crate::plan::Target;
@@ -44,6 +45,7 @@ struct Mark {
 pub(super) struct Recordings<'a> {
     pub(super) nodes: &'a [Recorded],
     pub(super) views: &'a [View],
+    pub(super) invocations: &'a Invocations,
     /// Below this node, finished scopes hold no memory.
     pub(super) swept: usize,
     pub(super) target: &'a Target,
@@ -96,11 +98,12 @@ impl Extraction {
             }
             // A user's kernel gives all its results at once. If running it again could give others,
             // they are kept.
-            if let Some(invocation) = &user.invocation {
+            if let Prim::Custom(call) = user.prim {
+                let racy = from.invocations.get(call).shader.racy;
                 let after = (at + 1..).zip(&from.nodes[at as usize + 1..]);
                 let results = after.take_while(|(_, node)| node.prim == Prim::Written);
                 for (id, result) in results.filter(|(_, node)| node.stored.is_none()) {
-                    self.mark(id, invocation.shader.racy && (from.is_open)(result.holder));
+                    self.mark(id, racy && (from.is_open)(result.holder));
                 }
             }
         }
@@ -186,10 +189,9 @@ impl Extraction {
             Prim::Write(writing, _, axis) => {
                 (Op::Write(writing), Sizes::Write { count: operand(0).shape.numel() as u32, axis })
             }
-            Prim::Custom => {
-                let invocation = node.invocation.as_deref().expect("it is recorded with one");
-                words[0] = self.trace.invocations.len() as u32;
-                self.trace.invocations.push(invocation.clone());
+            Prim::Custom(call) => {
+                let invocation = from.invocations.get(call);
+                words[0] = self.trace.invocations.push(invocation);
                 (
                     Op::Custom { shader: invocation.shader.id },
                     Sizes::Custom { grid: invocation.grid },

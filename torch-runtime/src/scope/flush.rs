@@ -6,7 +6,7 @@ use super::ScopeId;
 use super::dry_run::stand_in;
 use super::extract::Recordings;
 use super::reads::take_expected;
-use super::recording::{Lists, Recording};
+use super::recording::{Lists, Prim, Recording};
 use super::value::Value;
 use crate::error::{Error, Result};
 use crate::execute::{Outcome, Timed};
@@ -54,7 +54,7 @@ impl Recording {
         live: &[(Arc<Value>, u32)],
         wanted: Option<u32>,
     ) -> Result<()> {
-        let Lists { nodes, views, borrowed, extraction, .. } = &mut self.lists;
+        let Lists { nodes, views, invocations, borrowed, extraction, .. } = &mut self.lists;
         let executor = self.device.executor();
         // What computed a borrowed node is about to be swept, so its result must be kept.
         let borrowed = borrowed.drain(..).filter(|&at| is_open(nodes[at as usize].holder));
@@ -62,8 +62,14 @@ impl Recording {
         let roots = roots.filter(|&at| {
             nodes[at as usize].stored.is_none() && !nodes[at as usize].prim.is_virtual()
         });
-        let from =
-            Recordings { nodes, views, swept: self.swept, target: &executor.target, is_open };
+        let from = Recordings {
+            nodes,
+            views,
+            invocations,
+            swept: self.swept,
+            target: &executor.target,
+            is_open,
+        };
         executor.settle();
         extraction.extract(from, roots);
         let trace = &extraction.trace;
@@ -150,7 +156,7 @@ impl Recording {
 
     /// Lets go of what finished scopes recorded. Nothing can reach it once their escapes have run.
     fn sweep(&mut self, is_open: &dyn Fn(ScopeId) -> bool) {
-        let Lists { nodes, views, joints, borrowed, .. } = &mut self.lists;
+        let Lists { nodes, views, joints, invocations, borrowed, .. } = &mut self.lists;
         borrowed.clear();
         joints.truncate(
             joints.iter().rposition(|joint| is_open(joint.holder)).map_or(0, |at| at + 1),
@@ -159,7 +165,13 @@ impl Recording {
             .iter_mut()
             .filter(|node| !is_open(node.holder))
             .for_each(|node| node.stored = None);
-        nodes.truncate(nodes.iter().rposition(|node| is_open(node.holder)).map_or(0, |at| at + 1));
+        let kept = nodes.iter().rposition(|node| is_open(node.holder)).map_or(0, |at| at + 1);
+        for node in &nodes[kept..] {
+            if let Prim::Custom(call) = node.prim {
+                invocations.truncate(call);
+            }
+        }
+        nodes.truncate(kept);
         views.truncate(views.iter().rposition(|view| is_open(view.holder)).map_or(0, |at| at + 1));
         (self.swept, self.backlog, self.finished) = (nodes.len(), 0, 0);
     }

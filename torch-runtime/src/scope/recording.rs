@@ -14,7 +14,7 @@ use super::tape::{Flow, Joint};
 use super::value::{Ticket, Value};
 use crate::device::Device;
 use crate::error::Error;
-use crate::graph::{Axis, Frame, Invocation, Layout, Sliding, Writing};
+use crate::graph::{Axis, Frame, Invocations, Layout, Sliding, Writing};
 use crate::journal::{ScopeInfo, Site};
 use crate::memory::Block;
 use crate::shape::Shape;
@@ -51,7 +51,8 @@ pub(crate) enum Prim {
     },
     /// For a scatter, with its axis as a `Gather` has it.
     Write(Writing, u8, Axis),
-    Custom,
+    /// With its position in [`Lists::invocations`].
+    Custom(u32),
     Written,
 }
 
@@ -84,8 +85,6 @@ pub(super) struct Recorded {
     pub(super) stored: Option<Arc<Block>>,
     /// Whether an earlier run computed it.
     pub(super) ran: bool,
-    /// Set for a [`Prim::Custom`].
-    pub(super) invocation: Option<Box<Invocation>>,
 }
 
 /// What a `Temp` stands for.
@@ -151,6 +150,8 @@ pub(super) struct Lists {
     pub(super) nodes: Vec<Recorded>,
     pub(super) views: Vec<View>,
     pub(super) joints: Vec<Joint>,
+    /// In the order of their nodes.
+    pub(super) invocations: Invocations,
     pub(super) escapes: Vec<Escaped>,
     /// Nodes that an outer scope has reached by lifting a pending value.
     pub(super) borrowed: Vec<u32>,
@@ -247,7 +248,6 @@ impl Recording {
             holder,
             stored: None,
             ran: false,
-            invocation: None,
         });
         view
     }
@@ -308,6 +308,7 @@ impl Recording {
         lists.nodes.clear();
         lists.views.clear();
         lists.joints.clear();
+        lists.invocations.clear();
         lists.escapes.clear();
         lists.borrowed.clear();
         lists

@@ -93,7 +93,7 @@ impl Launch {
     /// Appends this run's argument words to `out`.
     pub(crate) fn write_args(&self, trace: &Trace, out: &mut Vec<u32>) {
         if let Code::Custom { node, .. } = self.kernel {
-            return out.extend_from_slice(&trace.invocation(node).args);
+            return out.extend_from_slice(trace.invocation(node).args);
         }
         let start = out.len();
         out.extend_from_slice(&self.args);

@@ -40,7 +40,7 @@ pub(super) fn share<'s>(
             }
         }
         Prim::Conv(_) | Prim::Attention { .. } => unreachable!("{prim:?} takes detached operands"),
-        Prim::Custom | Prim::Written => unreachable!("the walk stops at a user's kernel"),
+        Prim::Custom(_) | Prim::Written => unreachable!("the walk stops at a user's kernel"),
         Prim::Input | Prim::Const(_) | Prim::Iota | Prim::Empty => {
             unreachable!("{prim:?} has no operands")
         }

@@ -243,8 +243,8 @@ impl<'s> Dispatch<'s> {
             for (given, binding) in given.iter().zip(&kernel.bindings) {
                 bound.push(given.bind(scope, binding));
             }
-            let (shader, grid) = (kernel.shader.clone(), grid.map(|size| size as u32));
-            let invocation = Invocation { shader, grid, args: args[..].into() };
+            let grid = grid.map(|size| size as u32);
+            let invocation = Invocation { shader: &kernel.shader, grid, args: &args };
             written = with_stack(|stack| stack.dispatch(scope.id, invocation, &bound));
         }
         std::array::from_fn(|position| {
