@@ -25,8 +25,9 @@ pub(super) fn lower(cx: Context, frame: Frame) -> Result<Step> {
     let parts = frame.parts();
     let dtype = cx.trace.node(anchor).dtype;
     let exact = if dtype == DType::F16 { DType::F32 } else { dtype };
-    let scratch_bytes = u64::from(parts * frame.rows()) * 4;
-    let space = Space::Pages(scratch_bytes.div_ceil(cx.target.page_bytes.into()) as u8);
+    let count = parts * frame.rows();
+    let scratch_bytes = u64::from(count) * 4;
+    let space = Space::Pages(cx.target.pages(count as usize, exact) as u8);
     let binding = Binding { dtype: exact, space };
     let members = |wanted: Level| {
         cx.group.members().filter(move |&(id, level)| level == wanted && id != anchor)

@@ -205,7 +205,6 @@ fn in_one_kernel<'s>(
     let fits = target.fusion
         && dtype.is_floating_point()
         && (key.dtype(), value.dtype(), value.size(-1)) == (dtype, dtype, size)
-        && mask.is_none_or(|mask| mask.dtype() == DType::Bool || mask.dtype().is_floating_point())
         && size % 4 == 0
         && all().all(|operand| operand.numel() > 0 && operand.dim() < crate::MAX_RANK)
         && !(is_grad_enabled() && all().any(Temp::requires_grad))

@@ -105,7 +105,7 @@ impl<'s> Scope<'s> {
         self.assemble(dtype, shape, pieces)
     }
 
-    /// A value whose regions, which cover it exactly, hold these pieces of this scope.
+    /// A value whose regions hold these pieces of this scope. What they do not cover is unwritten.
     pub(in crate::tensor) fn assemble(
         self,
         dtype: DType,

@@ -3,7 +3,7 @@
 use torch_macros::tensor_ops;
 
 use crate::graph::Layout;
-use crate::scope::{Prim, with_stack};
+use crate::scope::Prim;
 use crate::shape::Shape;
 use crate::tensor::operand::Arg;
 use crate::tensor::{Operand, Temp, misuse};
@@ -47,10 +47,8 @@ impl<'s> Temp<'s> {
         let mut wider = rows.shape;
         wider[rank - 1] = wider[rank - 1].next_multiple_of(64);
         let region = Layout::contiguous(wider).narrow(rank - 1, 0, rows.shape[rank - 1]);
-        let (memory, values) =
-            (self.scope().record(Prim::Empty, self.dtype(), wider, &[]), self.relayout(rows));
-        let copy =
-            Self::new(with_stack(|stack| stack.write_into(memory.handle, region, values.handle)));
+        let piece = std::iter::once((region, self.relayout(rows)));
+        let copy = self.scope().assemble(self.dtype(), wider, piece);
         copy.relayout(turn(region, turned))
     }
 
