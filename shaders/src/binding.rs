@@ -25,6 +25,8 @@ pub enum Space {
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Usage {
     pub(crate) quads: bool,
+    /// Halves that a product reads in eights. Nothing stores to a product's operand.
+    pub(crate) octets: bool,
     pub(crate) scalar_stores: bool,
     pub(crate) adds: bool,
 }
@@ -53,10 +55,17 @@ impl Binding {
         let packed = half && !features.f16;
         let scalar = if half { "f16" } else { register };
         let (cell, elements) = match (packed, quads) {
+            _ if usage.octets => ("vec4u".to_owned(), 8),
             (false, true) => (format!("vec4<{scalar}>"), 4),
             (false, false) => (scalar.to_owned(), 1),
             (true, true) => ("vec2u".to_owned(), 4),
             (true, false) => ("u32".to_owned(), 2),
+        };
+        let in_words = usage.octets || (packed && quads);
+        let quad = match quads {
+            _ if in_words => "vec2u".to_owned(),
+            true => cell.clone(),
+            false => format!("vec4<{register}>"),
         };
         let cell_bytes = elements * self.dtype.size() as u32;
         let atomic = usage.adds || (packed && usage.scalar_stores);
@@ -72,6 +81,9 @@ impl Binding {
             .set("STORED", if atomic { "atomic<u32>" } else { &cell })
             .set("CELL", &cell)
             .set("QUADS", quads)
+            .set("QUAD", quad)
+            .set("OCTETS", usage.octets)
+            .set("IN_WORDS", in_words)
             .set("HALF", packed)
             .set("ATOMIC", atomic)
             .render(include_str!("wgsl/binding.wgsl"))

@@ -25,6 +25,26 @@ impl<'a> Emitter<'a> {
         self.text
     }
 
+    /// Gives the statements so far. Those that follow still use their values.
+    pub(crate) fn take(&mut self) -> String {
+        std::mem::take(&mut self.text)
+    }
+
+    /// Starts every load of these items now, if they fit in registers, so that the thread waits
+    /// for memory once.
+    pub(crate) fn loads_ahead(&mut self, items: u32) {
+        const REGISTERS: u32 = 64;
+        let program = self.program;
+        let loads = (0..).zip(&program.values).filter(|(_, value)| {
+            value.level == Level::Element && matches!(value.expr, Expr::Load(..))
+        });
+        if loads.clone().count() as u32 * items * program.width.elements() <= REGISTERS {
+            for (id, _) in loads {
+                (0..items).for_each(|item| drop(self.lanes(id, item, Level::Element)));
+            }
+        }
+    }
+
     pub(crate) fn line(&mut self, statement: impl AsRef<str>) {
         self.text += "    ";
         self.text += statement.as_ref();
@@ -144,6 +164,14 @@ impl<'a> Emitter<'a> {
                 )];
             }
             Destination::Own(access) => ("store", addresses(access, &index, wide)),
+            Destination::Range { access, args } => {
+                let guarded = |(at, lane): (usize, &String)| {
+                    let within = format!("{index} + {at}u - args.a{args}");
+                    let store = format!("store_{binding}({}, {lane});", access.wgsl(&within));
+                    format!("if {within} < args.a{} {{ {store} }}", args + 1)
+                };
+                return lanes.iter().enumerate().map(guarded).collect();
+            }
             Destination::Scatter(at) => ("scatter", self.indexed(at, &index, item, level)),
             Destination::ScatterAdd(at) => ("scatter_add", self.indexed(at, &index, item, level)),
         };

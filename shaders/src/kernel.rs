@@ -29,6 +29,9 @@ pub struct Features {
     pub subgroups: bool,
     /// Whether it has the type `f16`. Without it, halves are packed in words.
     pub f16: bool,
+    /// Whether it has matrix units. Such devices convert to `f16` by rounding to the nearest,
+    /// which WGSL does not promise.
+    pub cooperative: bool,
 }
 
 /// Where a kernel finds its argument words.
@@ -58,12 +61,20 @@ impl Kernel {
             page += binding.pages();
         }
         source += &self.body.wgsl(&self.programs, self.features.subgroups);
+        if self.features.cooperative && self.has_native_halves() {
+            // The portable rounding takes 14 instructions.
+            source += "fn round_to_f16(x: f32) -> f32 { return f32(f16(x)); }\n";
+        }
         self.directives() + &math::functions_called_by(&source) + &source
+    }
+
+    fn has_native_halves(&self) -> bool {
+        self.features.f16 && self.bindings.iter().any(|binding| binding.dtype == DType::F16)
     }
 
     fn directives(&self) -> String {
         let mut directives = String::new();
-        if self.features.f16 && self.bindings.iter().any(|binding| binding.dtype == DType::F16) {
+        if self.has_native_halves() {
             directives += "enable f16;\n";
         }
         if self.body.is_cooperative() {
@@ -110,6 +121,11 @@ impl Kernel {
         for binding in self.body.quad_bindings(self.programs[0].width) {
             usages[usize::from(binding)].quads = true;
         }
+        if let Body::Matmul { operands, .. } = &self.body {
+            for operand in operands {
+                usages[usize::from(operand.binding)].octets |= operand.run == 8;
+            }
+        }
         usages
     }
 }
@@ -124,24 +140,26 @@ mod tests {
     /// No adapter without matrix units ever compiles these, so they are translated here.
     #[test]
     fn kernels_for_matrix_units_translate_and_fit_the_memory_that_they_claim() {
-        let matrix = |binding, along_k| {
+        let matrix = |binding, along_k, run| {
             let (batch, line, step) = (Access::Flat, Access::Flat, Access::Flat);
-            Operand { binding, batch, line, step, along_k, quads: true, packing: None }
+            Operand { binding, batch, line, step, along_k, run, packing: None }
         };
-        let tile = Tile { unit: Unit::Subgroup, units: [2, 4], blocks: [4, 2], depth: 64 };
-        let product =
-            Body::Matmul { operands: [matrix(0, true), matrix(1, false)], tile, whole: false };
+        let tile =
+            Tile { unit: Unit::Subgroup, units: [4, 2], blocks: [2, 3], depth: 64, dense: false };
+        let products = [(1, 4, Width::Scalar), (4, 8, Width::Quad), (8, 1, Width::Quad)];
+        let products = products.map(|(left, right, width)| {
+            let operands = [matrix(0, true, left), matrix(1, false, right)];
+            (Body::Matmul { operands, tile, whole: left == 4 }, width, tile.workgroup_bytes())
+        });
         let attentions = [4, 12, 16, 32].into_iter().flat_map(|quads| {
             let operands = [0, 1, 1].map(|binding| Heads { binding, origin: Access::Flat });
             let forms = Form::ranked(100, quads, 48 << 10, true);
             forms.map(move |form| {
-                (
-                    Body::Attention(Attention { operands, mask: None, args: 0, quads, form }),
-                    48 << 10,
-                )
+                let attention = Attention { operands, mask: None, args: 0, quads, form };
+                (Body::Attention(attention), Width::Quad, 48 << 10)
             })
         });
-        for (body, claimed) in attentions.chain([(product, tile.workgroup_bytes())]) {
+        for (body, width, claimed) in attentions.chain(products) {
             let (dtype, level) = (DType::F16, Level::Element);
             let program = Program {
                 values: vec![Value { expr: Expr::Product, dtype, level }],
@@ -151,7 +169,7 @@ mod tests {
                     value: 0,
                     level,
                 }],
-                width: Width::Quad,
+                width,
             };
             let kernel = Kernel {
                 body,
@@ -159,7 +177,12 @@ mod tests {
                 bindings: vec![Binding { dtype, space: Space::Pages(1) }; 3],
                 arg_words: 16,
                 arg_space: ArgSpace::Immediate,
-                features: Features { page_bytes: 1 << 20, subgroups: true, f16: true },
+                features: Features {
+                    page_bytes: 1 << 20,
+                    subgroups: true,
+                    f16: true,
+                    cooperative: true,
+                },
             };
             let source = kernel.wgsl();
             let module = naga::front::wgsl::parse_str(&source)

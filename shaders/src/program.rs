@@ -162,6 +162,13 @@ pub struct Store {
 pub enum Destination {
     /// An address of the element's own.
     Own(Access),
+    /// The same for a range of the elements alone.
+    Range {
+        /// From a position in the range to its address.
+        access: Access,
+        /// The position of two argument words: the first index, and how many there are.
+        args: u16,
+    },
     /// An indexed address, which other elements may store to as well.
     Scatter(Indexed),
     /// The same, adding to what is there. The dtype is a number of 32 bits.

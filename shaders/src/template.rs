@@ -2,7 +2,8 @@
 //!
 //! `$NAME` and `${NAME}` are replaced by a value. Whole lines `#if NAME` … `#else` … `#end`
 //! choose text, and `#for i in COUNT` … `#end` repeats it, which keeps accumulators in registers
-//! whatever a driver decides about unrolling.
+//! whatever a driver decides about unrolling. `#for i in COUNT turning NAME` counts down where
+//! `NAME` is odd.
 
 /// The values that a template may name.
 #[derive(Clone, Default)]
@@ -39,11 +40,15 @@ impl Vars {
                     let (then, otherwise) = take_block(&mut lines);
                     self.expand(if self.get(name) == "true" { then } else { otherwise }, out);
                 }
-                ["#for", name, "in", count] => {
+                ["#for", name, "in", count, ref order @ ..] => {
                     let (body, _) = take_block(&mut lines);
                     let count = count.parse().or_else(|_| self.get(count).parse());
-                    for round in 0..count.expect("`#for` takes a number") {
-                        self.0.push((name, u32::to_string(&round)));
+                    let count: u32 = count.expect("`#for` takes a number");
+                    let is_odd = |name| self.get(name).ends_with(['1', '3', '5', '7', '9']);
+                    let down = matches!(order, ["turning", outer] if is_odd(outer));
+                    for round in 0..count {
+                        let round = if down { count - 1 - round } else { round };
+                        self.0.push((name, round.to_string()));
                         self.expand(body, out);
                         self.0.pop();
                     }
@@ -104,5 +109,11 @@ mod tests {
         let template = "#for i in N\n#if ON\n${X}_$i;\n#else\nnever\n#end\n#end\n// note\ndone";
         let text = Vars::default().set("N", 2).set("ON", true).set("X", "x").render(template);
         assert_eq!(text, "x_0;\nx_1;\ndone\n");
+    }
+
+    #[test]
+    fn a_turning_loop_goes_back_and_forth() {
+        let text = Vars::default().render("#for i in 3\n#for j in 2 turning i\n$i$j\n#end\n#end");
+        assert_eq!(text, "00\n01\n11\n10\n20\n21\n");
     }
 }

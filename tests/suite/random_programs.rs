@@ -141,6 +141,19 @@ impl Program {
         };
         let (start, region) = (self.choices.below(shape[axis] - len + 1), with(&shape, axis, len));
         let mut new = self.find(scope, values, |shape| shape == region, &region);
+        if self.choices.below(4) == 0 {
+            // A range of a product, which its kernel can write.
+            let (count, before) = (new.model.data.len(), self.choices.below(6));
+            let rows = *self.choices.pick(&[1, 3, 20]);
+            let cols = (before + count + self.choices.below(6)).div_ceil(rows);
+            let (a, b) = (self.input(scope, &[rows, 4]), self.input(scope, &[4, cols]));
+            let (real, model) = (a.real.matmul(b.real), a.model.matmul(&b.model));
+            new = Pair {
+                real: real.reshape([rows * cols]).narrow(0, before, count).reshape(&region),
+                model: model.reshape(&[rows * cols]).narrow(0, before, count).reshape(&region),
+                bound: 4.0,
+            };
+        }
         let target = &mut self.tensors[at];
         if self.choices.below(2) == 0 {
             let from = self.choices.below(shape[axis] - len + 1);
@@ -162,7 +175,23 @@ impl Program {
         let (axis, other_axis) = (self.choices.below(shape.len()), self.choices.below(shape.len()));
         let (size, new_size) = (shape[axis], *self.choices.pick(self.sizes));
         let small = |shape: &[usize]| shape.iter().product::<usize>() <= MAX_ELEMENTS;
-        let (real, model, bound) = match self.choices.below(20) {
+        let (real, model, bound) = match self.choices.below(22) {
+            choice @ 20..=21 => {
+                let last = shape.len() - 1;
+                let gain = self.input(scope, &shape[last..]);
+                let mean = |of: &Dense| of.sum(last).map(|sum| sum / shape[last] as f64);
+                let (real, centred, bias) = match choice {
+                    20 => (real.rms_norm(gain.real, 0.5), model, 0.0),
+                    _ => (
+                        real.layer_norm(gain.real, gain.real, 0.5),
+                        model.zip(&mean(&model), |x, mean| x - mean),
+                        1.0,
+                    ),
+                };
+                let normal =
+                    centred.zip(&mean(&centred.map(|x| x * x)), |x, v| x / (v + 0.5).sqrt());
+                (real, normal.zip(&gain.model, |x, gain| (x + bias) * gain), 3.0 * bound + 1.0)
+            }
             0 => (real.tanh(), model.map(f64::tanh), 1.0),
             1 => (real.relu(), model.map(|x| x.max(0.0)), bound),
             2 => {

@@ -43,6 +43,7 @@ impl Shape {
     }
 
     /// The shape that both broadcast to, if there is one.
+    #[inline]
     pub(crate) fn broadcast(&self, other: &Self) -> Option<Self> {
         let (mut long, short) =
             if self.len() < other.len() { (*other, self) } else { (*self, other) };
@@ -156,12 +157,14 @@ macro_rules! ints {
     ($($int:ty),*) => {$(
         impl Int for $int {}
         impl sealed::Int for $int {
+            #[inline]
             fn get(self) -> i64 {
                 i64::try_from(self).unwrap_or(i64::MAX)
             }
         }
         impl Ints for $int {}
         impl sealed::Ints for $int {
+            #[inline]
             fn list(&self) -> smallvec::SmallVec<[i64; MAX_RANK]> {
                 smallvec::smallvec![sealed::Int::get(*self)]
             }
@@ -176,7 +179,10 @@ macro_rules! int_lists {
         impl<$($generics)*> Ints for $list {}
         impl<$($generics)*> sealed::Ints for $list {
             fn list(&self) -> smallvec::SmallVec<[i64; MAX_RANK]> {
-                self.iter().map(|int| sealed::Int::get(*int)).collect()
+                let mut list = smallvec::SmallVec::new();
+                // This is inlined, and `collect` is not.
+                self.iter().for_each(|int| list.push(sealed::Int::get(*int)));
+                list
             }
         }
     )*};

@@ -54,9 +54,9 @@ pub enum Form {
     /// A workgroup for each `4 * bands` queries, which takes `16 * keys_each` keys at a time.
     #[allow(missing_docs)]
     Prefill { bands: u32, keys_each: u32 },
-    /// The same for halves, on matrix units: a subgroup of 32 threads for each 16 queries.
+    /// The same for halves, on matrix units: `shares` subgroups of 32 for each band of 16 queries.
     #[allow(missing_docs)]
-    Cooperative { subgroups: u32, keys: u32 },
+    Cooperative { bands: u32, shares: u32, keys: u32 },
 }
 
 impl Form {
@@ -69,11 +69,15 @@ impl Form {
         cooperative: bool,
     ) -> impl Iterator<Item = Self> {
         const DECODE_QUERIES: u32 = 8;
-        const FORMS: [Form; 9] = [
+        const FORMS: [Form; 13] = [
             Form::Decode,
-            Form::Cooperative { subgroups: 4, keys: 64 },
-            Form::Cooperative { subgroups: 2, keys: 64 },
-            Form::Cooperative { subgroups: 2, keys: 32 },
+            Form::Cooperative { bands: 4, shares: 2, keys: 64 },
+            Form::Cooperative { bands: 2, shares: 4, keys: 64 },
+            Form::Cooperative { bands: 2, shares: 2, keys: 64 },
+            Form::Cooperative { bands: 2, shares: 2, keys: 32 },
+            Form::Cooperative { bands: 4, shares: 1, keys: 64 },
+            Form::Cooperative { bands: 2, shares: 1, keys: 64 },
+            Form::Cooperative { bands: 2, shares: 1, keys: 32 },
             Form::Prefill { bands: 8, keys_each: 4 },
             Form::Prefill { bands: 8, keys_each: 2 },
             Form::Prefill { bands: 4, keys_each: 2 },
@@ -87,10 +91,9 @@ impl Form {
                 let keys = 16 * keys_each;
                 16 * ((4 * bands + keys) * (quads | 1) + bands * (keys + 17)) <= workgroup_bytes
             }
-            Self::Cooperative { subgroups, keys } => {
-                let bytes =
-                    16 * keys * (quads + 2) + 16 * subgroups * (24 * quads.max(keys / 4) + 32);
-                cooperative && quads.is_multiple_of(4) && bytes <= workgroup_bytes
+            Self::Cooperative { bands, shares, keys } => {
+                let bytes = 16 * keys * (quads + 2) + 16 * bands * (24 * quads.max(keys / 4) + 32);
+                cooperative && quads.is_multiple_of(4 * shares) && bytes <= workgroup_bytes
             }
         })
     }
@@ -99,7 +102,7 @@ impl Form {
     pub fn workgroups(self, queries: u32) -> u32 {
         match self {
             Self::Decode => queries,
-            Self::Cooperative { subgroups, .. } => queries.div_ceil(16 * subgroups),
+            Self::Cooperative { bands, .. } => queries.div_ceil(16 * bands),
             Self::Prefill { bands, .. } => queries.div_ceil(4 * bands),
         }
     }
@@ -109,7 +112,13 @@ impl fmt::Display for Form {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Decode => f.write_str("decode"),
-            Self::Cooperative { subgroups, keys } => write!(f, "subgroups{subgroups}-keys{keys}"),
+            // Saved tuning files know these forms by this name.
+            Self::Cooperative { bands, shares: 1, keys } => {
+                write!(f, "subgroups{bands}-keys{keys}")
+            }
+            Self::Cooperative { bands, shares, keys } => {
+                write!(f, "subgroups{bands}x{shares}-keys{keys}")
+            }
             Self::Prefill { bands, keys_each } => {
                 write!(f, "queries{}-keys{}", 4 * bands, 16 * keys_each)
             }
@@ -146,14 +155,17 @@ pub(super) fn wgsl(program: &Program, attention: &Attention) -> String {
                     .set("SHARE_QUADS", quads.div_ceil(4))
                     .render(include_str!("../wgsl/attention_decode.wgsl"))
             }
-            Form::Cooperative { subgroups, keys } => vars
-                .set("THREADS", 32 * subgroups)
-                .set("SUBGROUPS", subgroups)
+            Form::Cooperative { bands, shares, keys } => vars
+                .set("THREADS", 32 * bands * shares)
+                .set_both(["BANDS", "SHARES"], [bands, shares])
+                .set("SIDE_BITS", (2 * shares).ilog2())
                 .set("KEYS", keys)
                 .set("WIDEST", quads.max(keys / 4))
                 .set_both(["HEAD_BLOCKS", "KEY_BLOCKS"], [quads / 4, keys / 16])
-                .set_both(["QUADS_EACH", "KEY_QUADS_EACH"], [quads / 2, keys / 8])
-                .set("FETCHES", (keys * quads).div_ceil(32 * subgroups))
+                .set("HEAD_BLOCKS_EACH", quads / 4 / shares)
+                .set("KEY_BLOCKS_EACH", keys / 16 / shares)
+                .set_both(["QUADS_EACH", "KEY_QUADS_EACH"], [quads / 2 / shares, keys / 8 / shares])
+                .set("FETCHES", (keys * quads).div_ceil(32 * bands * shares))
                 .render(include_str!("../wgsl/attention_cooperative.wgsl")),
             Form::Prefill { bands, keys_each } => vars
                 .set("THREADS", 16 * bands)

@@ -55,8 +55,8 @@ pub struct Operand {
     pub step: Access,
     /// Whether it is read in runs along `k`, or else across lines.
     pub along_k: bool,
-    /// Whether those can be loaded as aligned quads.
-    pub quads: bool,
+    /// How many aligned neighbours one load takes: 1, 4, or 8 halves for matrix units.
+    pub run: u32,
     /// Set if the binding holds codes, not values. It is then read in quads along `k`.
     pub packing: Option<Packing>,
 }
@@ -83,20 +83,25 @@ impl Operand {
             .set("STEP", self.step.wgsl("k"))
             .set("ALONG_K", self.along_k)
             .set("K_STRIDE", u32::from(self.along_k))
-            .set("QUADS", self.quads)
+            .set("IN_RUNS", self.run > 1)
+            .set("RUN", self.run.max(4))
+            .set("OCTETS", self.run == 8)
+            .set("FETCH", if self.run == 8 { "cell" } else { "fetch4" })
             .set("PACKED", self.packing.is_some())
             .set_both(["BITS", "SCALES"], self.packing.map_or([0; 2], |it| [it.bits, it.scales]))
             .set("GROUP", SCALE_GROUP)
             .set("E", element)
-            .set("FETCHED", self.fetched(element))
+            .set("QUAD", self.quad(element))
+            .set("FETCHED", if self.run == 8 { "vec4u".to_owned() } else { self.quad(element) })
     }
 
-    fn fetched(&self, element: &str) -> String {
-        format!(
-            "{}<{}>",
-            if self.packing.is_some() { "vec2" } else { "vec4" },
-            self.packing.map_or(element, |_| "u32")
-        )
+    /// The type of four values as they were fetched.
+    fn quad(&self, element: &str) -> String {
+        match (self.packing, self.run) {
+            (Some(_), _) => "vec2u".to_owned(),
+            (None, 1) => format!("vec4<{element}>"),
+            (None, _) => format!("Quad_{}", self.binding),
+        }
     }
 }
 
@@ -110,15 +115,16 @@ pub(super) fn tiled(program: &Program, operands: &[Operand; 2], tile: Tile, whol
         .set("WHOLE", whole)
         .set_both(["TILE_M", "TILE_N"], tile.size())
         .set_both(["UNITS_M", "UNITS_N"], tile.units)
-        .set_both(["BLOCKS_M", "BLOCKS_N"], tile.blocks);
+        .set_both(["BLOCKS_M", "BLOCKS_N"], tile.blocks)
+        .set("WIDE", program.width == Width::Quad);
     let quads = if tile.unit == Unit::Subgroup { 2 * tile.blocks[1] } else { 4 };
     let mut emitter = Emitter::new(program);
     emitter.stores_of_items(quads);
-    let finishing = vars.clone().set("QUADS", quads).set("WIDE", program.width == Width::Quad);
+    let finishing = vars.clone().set("QUADS", quads);
     let mut source = epilogue(program)
         + &finishing.set("PROGRAM", emitter.finish()).render(include_str!("../wgsl/tile.wgsl"));
     for (side, (operand, lines)) in operands.iter().zip(tile.size()).enumerate() {
-        // What a thread fetches at once is a unit: a quad, or a block of four that it transposes.
+        // What a thread fetches at once is a unit: a run, or a block of four that it transposes.
         let (element, across, unit_quads, template) = match tile.unit {
             Unit::Thread(_) => (
                 "f32",
@@ -127,8 +133,9 @@ pub(super) fn tiled(program: &Program, operands: &[Operand; 2], tile: Tile, whol
                 include_str!("../wgsl/matmul_stage.wgsl"),
             ),
             Unit::Subgroup => {
-                let across = if operand.along_k { depth } else { lines } / 4;
-                ("f16", across, 1, include_str!("../wgsl/cooperative_stage.wgsl"))
+                let run = operand.run.max(4);
+                let across = if operand.along_k { depth } else { lines } / run;
+                ("f16", across, run / 4, include_str!("../wgsl/cooperative_stage.wgsl"))
             }
         };
         let units = lines * depth / 4 / unit_quads;
@@ -146,6 +153,7 @@ pub(super) fn tiled(program: &Program, operands: &[Operand; 2], tile: Tile, whol
         + &match tile.unit {
             Unit::Thread(slices) => vars
                 .set("WORKGROUP_BYTES", tile.workgroup_bytes())
+                .set("DENSE", tile.dense)
                 .set("SLICES", slices)
                 .set("SLICED", slices > 1)
                 .set("OTHER_SLICES", slices - 1)
@@ -180,18 +188,27 @@ pub struct Matvec {
     pub rows: u32,
     /// The blocks of four steps that a lane has in flight at once.
     pub blocks: u32,
+    /// Whether `k` is a whole number of rounds.
+    pub whole: bool,
     /// If a second program computes the left matrix, the items of it that each thread takes.
     pub prologue: Option<u32>,
 }
 
 pub(super) fn matvec(vars: Vars, programs: &[Program], matvec: &Matvec) -> String {
-    let Matvec { operands: [a, b], rows, blocks, prologue } = matvec;
+    let Matvec { operands: [a, b], rows, blocks, whole, prologue } = matvec;
+    let mut emitter = Emitter::new(&programs[0]);
+    emitter.loads_ahead(1);
+    let loads = emitter.take();
+    emitter.stores_of_items(1);
     let vars = vars
-        .set("WHOLE", false)
+        .set("WHOLE", whole)
         .set("ROWS", rows)
         .set("BLOCKS", blocks)
         .set("B_ALONG_K", b.along_k)
-        .set("B_FETCHED", b.fetched("f32"))
+        .set_both(["A_FETCHED", "B_FETCHED"], [a, b].map(|operand| operand.quad("f32")))
+        // With more rows, it would take too many registers.
+        .set("LEFT_AHEAD", *rows == 1 && prologue.is_none())
+        .set_both(["LOADS", "PROGRAM"], [loads, emitter.finish()])
         .set("PROLOGUE", prologue.is_some());
     [
         a.vars(&vars, 0, "f32").render(OPERAND),

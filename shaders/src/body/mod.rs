@@ -77,7 +77,7 @@ impl Body {
         match self {
             Self::Matmul { operands, .. } | Self::Matvec(Matvec { operands, .. }) => {
                 let plain =
-                    operands.iter().filter(|operand| operand.quads && operand.packing.is_none());
+                    operands.iter().filter(|operand| operand.run > 1 && operand.packing.is_none());
                 plain.map(|operand| operand.binding).collect()
             }
             Self::Partials(binding) if width == Width::Quad => vec![*binding],

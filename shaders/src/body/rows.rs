@@ -62,6 +62,9 @@ fn over_a_row(vars: &Vars, program: &Program, passes: Passes, template: &'static
     let last = depths.iter().copied().max().unwrap_or(0);
     let mut functions = BTreeMap::new();
     let mut emitter = Emitter::new(program);
+    if let Passes::InRegisters(items) = passes {
+        emitter.loads_ahead(items);
+    }
 
     for depth in 0..=last {
         let mut reductions = Vec::new();

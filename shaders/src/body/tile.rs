@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-/// The shape of a workgroup's part of a product. Every number is a power of two.
+/// The shape of a workgroup's part of a product. Its threads share each stage evenly.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Tile {
     /// What does the arithmetic.
@@ -13,6 +13,9 @@ pub struct Tile {
     pub blocks: [u32; 2],
     /// The part of `k` staged in workgroup memory at once.
     pub depth: u32,
+    /// Whether the stage avoids bank conflicts by its order, and has no padding. That takes more
+    /// arithmetic, and pays where a core then holds another workgroup. It needs threads in eights.
+    pub dense: bool,
 }
 
 /// What holds a block of results.
@@ -44,12 +47,13 @@ impl Tile {
         let units = self.units[0] * self.units[1];
         match self.unit {
             Unit::Thread(slices) => {
-                let stage = (rows + cols) * depth * 4 + 2 * (depth / 4) * 16;
+                let padding = if self.dense { 0 } else { 2 * (depth / 4) * 16 };
+                let stage = (rows + cols) * depth * 4 + padding;
                 stage.max((slices - 1) * units * self.blocks[1] * 64)
             }
             Unit::Subgroup => {
                 let stage = |lines: u32| 2 * (lines * depth + 8 * lines.max(depth));
-                stage(rows) + stage(cols) + units * 80 * 16
+                stage(rows) + stage(cols) + units * 64 * 16
             }
         }
     }

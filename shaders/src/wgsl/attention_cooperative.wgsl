@@ -1,8 +1,9 @@
-// Attention of halves for many queries, with both products on matrix units. Each subgroup of 32 has
-// 16 queries. A fragment's elements can be reached only through memory, so the running softmax and
-// the running mix are kept by threads: two for each query, each with half of every row.
+// Attention of halves for many queries, with both products on matrix units. Each band of 16 queries
+// has SHARES subgroups of 32. A fragment's elements can be reached only through memory, so the running
+// softmax and the running mix are kept by threads: 2 * SHARES for each query, each with part of every row.
 
-const ROWS = 16u * $SUBGROUPS;
+const ROWS = 16u * $BANDS;
+const SUBGROUP_ROWS = 16u / $SHARES;
 // In quads. What is added keeps the rows in different banks.
 const PITCH = QUADS + 2u;
 const LEFT_PITCH = ${WIDEST}u + 2u;
@@ -27,10 +28,13 @@ fn main(
     if first_query >= args.queries { return; }
     let origin = origins(head);
     let thread = 32u * subgroup + lane;
-    let row = 16u * subgroup + lane % 16u;
+    let band = subgroup / $SHARES * 16u;
+    let key_block = subgroup % $SHARES * $KEY_BLOCKS_EACH;
+    let head_block = subgroup % $SHARES * $HEAD_BLOCKS_EACH;
+    let row = SUBGROUP_ROWS * subgroup + lane % SUBGROUP_ROWS;
     let query = first_query + row;
-    let key_side = lane / 16u * $KEY_QUADS_EACH;
-    let head_side = lane / 16u * $QUADS_EACH;
+    let key_side = lane / SUBGROUP_ROWS * $KEY_QUADS_EACH;
+    let head_side = lane / SUBGROUP_ROWS * $QUADS_EACH;
 
     #for f in FETCHES
     let at$f = (thread + $f * $THREADS) % ($KEYS * QUADS);
@@ -43,13 +47,14 @@ fn main(
     #end
     workgroupBarrier();
     #for d in HEAD_BLOCKS
-    let queries$d = coopLoadT<coop_mat16x16<f16, A>>(&left[16u * subgroup * LEFT_PITCH + 4u * $d], LEFT_PITCH);
+    let queries$d = coopLoadT<coop_mat16x16<f16, A>>(&left[band * LEFT_PITCH + 4u * $d], LEFT_PITCH);
     #end
 
     var highest = LOWEST;
     var total = 0.0;
     let end = horizon(first_query + ROWS - 1u);
-    for (var first_key = 0u; first_key < end; first_key += $KEYS) {
+    var first_key = 0u;
+    loop {
         #for f in FETCHES
         keys[at$f / QUADS * PITCH + at$f % QUADS] = key$f;
         values[at$f / QUADS * PITCH + at$f % QUADS] = value$f;
@@ -60,15 +65,15 @@ fn main(
         value$f = vec4h(value_quad(origin, first_key + $KEYS + at$f / QUADS, at$f % QUADS));
         #end
 
-        #for j in KEY_BLOCKS
+        #for j in KEY_BLOCKS_EACH
         var products$j = coop_mat16x16<f32, C>();
         #for d in HEAD_BLOCKS
-        let keys_${j}_$d = coopLoad<coop_mat16x16<f16, B>>(&keys[16u * $j * PITCH + 4u * $d], PITCH);
+        let keys_${j}_$d = coopLoad<coop_mat16x16<f16, B>>(&keys[16u * (key_block + $j) * PITCH + 4u * $d], PITCH);
         products$j = coopMultiplyAdd(queries$d, keys_${j}_$d, products$j);
         #end
         #end
-        #for j in KEY_BLOCKS
-        coopStoreT(products$j, &results[16u * subgroup * RESULT_PITCH + 4u * $j], RESULT_PITCH);
+        #for j in KEY_BLOCKS_EACH
+        coopStoreT(products$j, &results[band * RESULT_PITCH + 4u * (key_block + $j)], RESULT_PITCH);
         #end
         workgroupBarrier();
 
@@ -82,8 +87,10 @@ fn main(
         );
         highests = max(highests, scores$j);
         #end
-        let own = max(max(highests.x, highests.y), max(highests.z, highests.w));
-        let raised = max(own, subgroupShuffleXor(own, 16u));
+        var raised = max(max(highests.x, highests.y), max(highests.z, highests.w));
+        #for bit in SIDE_BITS
+        raised = max(raised, subgroupShuffleXor(raised, 16u >> $bit));
+        #end
         let fade = exp(highest - raised);
         highest = raised;
         var totals = vec4f();
@@ -95,26 +102,30 @@ fn main(
         total = total * fade + dot(totals, vec4(1.0));
         workgroupBarrier();
 
-        #for d in HEAD_BLOCKS
+        #for d in HEAD_BLOCKS_EACH
         var mix$d = coop_mat16x16<f32, C>();
         #end
         #for j in KEY_BLOCKS
-        let weighted$j = coopLoadT<coop_mat16x16<f16, A>>(&left[16u * subgroup * LEFT_PITCH + 4u * $j], LEFT_PITCH);
-        #for d in HEAD_BLOCKS
-        let values_${j}_$d = coopLoadT<coop_mat16x16<f16, B>>(&values[16u * $j * PITCH + 4u * $d], PITCH);
+        let weighted$j = coopLoadT<coop_mat16x16<f16, A>>(&left[band * LEFT_PITCH + 4u * $j], LEFT_PITCH);
+        #for d in HEAD_BLOCKS_EACH
+        let values_${j}_$d = coopLoadT<coop_mat16x16<f16, B>>(&values[16u * $j * PITCH + 4u * (head_block + $d)], PITCH);
         mix$d = coopMultiplyAdd(weighted$j, values_${j}_$d, mix$d);
         #end
         #end
-        #for d in HEAD_BLOCKS
-        coopStoreT(mix$d, &results[16u * subgroup * RESULT_PITCH + 4u * $d], RESULT_PITCH);
+        #for d in HEAD_BLOCKS_EACH
+        coopStoreT(mix$d, &results[band * RESULT_PITCH + 4u * (head_block + $d)], RESULT_PITCH);
         #end
         workgroupBarrier();
         #for c in QUADS_EACH
         mixed$c = mixed$c * fade + results[row * RESULT_PITCH + head_side + $c];
         #end
+        first_key += $KEYS;
+        if first_key >= end { break; }
     }
 
-    total += subgroupShuffleXor(total, 16u);
+    #for bit in SIDE_BITS
+    total += subgroupShuffleXor(total, 16u >> $bit);
+    #end
     if query >= args.queries { return; }
     #for c in QUADS_EACH
     put(head, query, head_side + $c, mixed$c, total);

@@ -28,7 +28,6 @@ fn main(
 
     #for s in SHARE_QUADS
     let quad$s = min(thread % 4u + 4u * $s, QUADS - 1u);
-    let query$s = query_quad(origin, query, quad$s);
     #end
 
     var highest = LOWEST;
@@ -36,24 +35,27 @@ fn main(
     var mixed = vec4f();
     let end = horizon(query);
     for (var first_key = 0u; first_key < end; first_key += KEYS) {
-        #for k in KEYS_EACH
-        var share$k = 0.0;
         #for s in SHARE_QUADS
+        let query$s = unscaled_query_quad(origin, query, quad$s);
+        #for k in KEYS_EACH
         let key_${k}_$s = key_quad(origin, first_key + (thread + $k * $THREADS) / 4u, quad$s);
-        share$k += select(0.0, dot(query$s, key_${k}_$s), thread % 4u + 4u * $s < QUADS);
         #end
         #end
         #for v in 16
         let value$v = value_quad(origin, first_key + 16u * band + $v, min(lane, QUADS - 1u));
         #end
         #for k in KEYS_EACH
+        var share$k = 0.0;
+        #for s in SHARE_QUADS
+        share$k += select(0.0, dot(query$s, key_${k}_$s), thread % 4u + 4u * $s < QUADS);
+        #end
         shares[thread + $k * $THREADS] = share$k;
         #end
         workgroupBarrier();
         if thread < KEYS {
             let at = 4u * thread;
             let product = (shares[at] + shares[at + 1u]) + (shares[at + 2u] + shares[at + 3u]);
-            scores[thread] = score(origin, query, first_key + thread, product);
+            scores[thread] = score(origin, query, first_key + thread, product * scale());
         }
         workgroupBarrier();
 

@@ -1,5 +1,8 @@
 // One tensor: `load`, `load4`, `store`, `store4`, `gather` and `scatter`, all addressed in elements.
+// `load4` is `fetch4`, which takes a quad's number and waits for nothing, and then `widen`.
 // A tensor past the binding limit is bound as several pages, and only `cell` and `set_cell` know.
+
+alias Quad_$B = $QUAD;
 
 #for p in PAGES
 @group(0) @binding($FIRST_PAGE + $p) var<storage, read_write> page${B}_$p: array<$STORED>;
@@ -56,14 +59,26 @@ fn set_cell_$B(at: u32, value: $CELL) {
 }
 #end
 
-#if QUADS
-fn load4_$B(at: u32) -> vec4<$T> {
-    let cell = cell_$B(at / 4u);
-    #if HALF
-    return vec4(unpack2x16float(cell.x), unpack2x16float(cell.y));
+fn widen_$B(quad: Quad_$B) -> vec4<$T> {
+    #if IN_WORDS
+    return vec4(unpack2x16float(quad.x), unpack2x16float(quad.y));
     #else
-    return vec4<$T>(cell);
+    return vec4<$T>(quad);
     #end
+}
+
+#if QUADS
+fn fetch4_$B(quad: u32) -> Quad_$B {
+    #if OCTETS
+    let cell = cell_$B(quad / 2u);
+    return select(cell.xy, cell.zw, (quad & 1u) != 0u);
+    #else
+    return cell_$B(quad);
+    #end
+}
+
+fn load4_$B(at: u32) -> vec4<$T> {
+    return widen_$B(fetch4_$B(at / 4u));
 }
 
 fn load_$B(at: u32) -> $T {
@@ -72,6 +87,8 @@ fn load_$B(at: u32) -> $T {
     return select(pair.x, pair.y, (at & 1u) != 0u);
 }
 
+#if OCTETS
+#else
 fn store4_$B(at: u32, value: vec4<$T>) {
     #if HALF
     set_cell_$B(at / 4u, vec2(pack2x16float(value.xy), pack2x16float(value.zw)));
@@ -79,6 +96,7 @@ fn store4_$B(at: u32, value: vec4<$T>) {
     set_cell_$B(at / 4u, $CELL(value));
     #end
 }
+#end
 #else
 fn load_$B(at: u32) -> $T {
     #if HALF
@@ -94,6 +112,10 @@ fn load_$B(at: u32) -> $T {
 
 fn load4_$B(at: u32) -> vec4<$T> {
     return vec4(load_$B(at), load_$B(at + 1u), load_$B(at + 2u), load_$B(at + 3u));
+}
+
+fn fetch4_$B(quad: u32) -> Quad_$B {
+    return load4_$B(4u * quad);
 }
 
 fn store_$B(at: u32, value: $T) {

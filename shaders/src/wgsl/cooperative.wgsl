@@ -1,13 +1,9 @@
 // The product of halves on matrix units, with sums in f32. It is staged like the register-tiled
 // one, and each subgroup of 32 holds BLOCKS_M by BLOCKS_N fragments of 16 by 16 results.
 
-// A fragment's elements can be reached only through memory. Each subgroup has 16 rows of 5 quads.
-var<workgroup> results: array<vec4f, $UNITS_M * $UNITS_N * 80>;
-
-// The portable rounding would take as long as the product itself.
-fn round_to_f16(x: f32) -> f32 {
-    return f32(f16(x));
-}
+// A fragment's elements can be reached only through memory. Each subgroup has 16 rows of 4 quads.
+// With padding, a core would hold one workgroup of 128 by 128 where it holds two.
+var<workgroup> results: array<vec4f, $UNITS_M * $UNITS_N * 64>;
 
 @compute @workgroup_size($THREADS)
 fn main(
@@ -29,12 +25,14 @@ fn main(
 
     var a_next = fetch_stage_a(tile.origins.x, tile.corner.x, tile.first, thread);
     var b_next = fetch_stage_b(tile.origins.y, tile.corner.y, tile.first, thread);
-    for (var k = tile.first; k < tile.end; k += $DEPTH) {
+    // With its test at the top, NVIDIA's compiler unrolls this loop and takes five times as long.
+    var k = tile.first;
+    loop {
         stage_a(a_next, k, thread);
         stage_b(b_next, k, thread);
+        a_next = fetch_stage_a(tile.origins.x, tile.corner.x, stage_after(k), thread);
+        b_next = fetch_stage_b(tile.origins.y, tile.corner.y, stage_after(k), thread);
         workgroupBarrier();
-        a_next = fetch_stage_a(tile.origins.x, tile.corner.x, k + $DEPTH, thread);
-        b_next = fetch_stage_b(tile.origins.y, tile.corner.y, k + $DEPTH, thread);
 
         #for s in STEPS
         {
@@ -49,19 +47,22 @@ fn main(
             #end
         }
         #end
+        k += $DEPTH;
+        if k >= tile.end { break; }
         workgroupBarrier();
     }
 
+#if WIDE
     // A thread takes two quads of each fragment, eight rows apart.
     let first = own + vec2(lane / 4u, lane % 4u * 4u);
-    let result = 80u * subgroup + lane / 4u * 5u + lane % 4u;
+    let result = 64u * subgroup + lane;
     #for i in BLOCKS_M
     {
         #for j in BLOCKS_N
-        coopStoreT(sum_${i}_$j, &results[80u * subgroup], 5u);
+        coopStoreT(sum_${i}_$j, &results[64u * subgroup], 4u);
         workgroupBarrier();
         let upper$j = results[result];
-        let lower$j = results[result + 40u];
+        let lower$j = results[result + 32u];
         workgroupBarrier();
         #end
         let places = array(
@@ -77,4 +78,28 @@ fn main(
         ));
     }
     #end
+#else
+    #for i in BLOCKS_M
+    #for j in BLOCKS_N
+    coopStoreT(sum_${i}_$j, &results[64u * subgroup], 4u);
+    finish_fragment(tile, own + 16u * vec2u($i, $j), 64u * subgroup, lane);
+    #end
+    #end
+#end
 }
+
+// Where rows do not start at quads, neighbouring threads take neighbouring results.
+#if WIDE
+#else
+fn finish_fragment(tile: Tile, corner: vec2u, start: u32, lane: u32) {
+    workgroupBarrier();
+    let first = tile.corner + corner;
+    let col = first.y + lane % 16u;
+    let rows = select(0u, min(16u, args.m - first.x), first.x < args.m && col < args.n);
+    for (var row = lane / 16u; row < rows; row += 2u) {
+        let product = results[start + 4u * row + lane % 16u / 4u][lane % 4u];
+        finish((tile.matrix * args.m + first.x + row) * args.n + col, product);
+    }
+    workgroupBarrier();
+}
+#end

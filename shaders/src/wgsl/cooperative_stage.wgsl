@@ -1,13 +1,19 @@
 // Moves DEPTH steps of one matrix from storage to the cooperative product's stage, which holds it
-// as it lies in memory, in rows of ACROSS quads. Two more keep the rows in different banks.
+// as it lies in memory, in rows of ACROSS runs. Two more quads keep the rows in different banks.
 
-const PITCH_$SIDE = ${ACROSS}u + 2u;
+const PITCH_$SIDE = ${ACROSS}u * $RUN / 4u + 2u;
 var<workgroup> staged_$SIDE: array<vec4h, $UNITS / $ACROSS * PITCH_$SIDE>;
 
-// The line and step of a thread's quad.
+// The row and column of one of a thread's runs.
+fn spot_$SIDE(thread: u32, fetch: u32) -> vec2u {
+    let unit = thread + fetch * $THREADS % $ACROSS;
+    return vec2(unit / $ACROSS + fetch * $THREADS / $ACROSS, unit % $ACROSS * $RUN);
+}
+
+// Its line and step.
 fn place_$SIDE(thread: u32, fetch: u32) -> vec2u {
-    let at = vec2(thread / $ACROSS + fetch * ($THREADS / $ACROSS), thread % $ACROSS * 4u);
-    return select(at.yx, at, $ALONG_K);
+    let spot = spot_$SIDE(thread, fetch);
+    return select(spot.yx, spot, $ALONG_K);
 }
 
 fn fetch_stage_$SIDE(origin: u32, corner: u32, k: u32, thread: u32) -> array<$FETCHED, $FETCHES> {
@@ -19,15 +25,28 @@ fn fetch_stage_$SIDE(origin: u32, corner: u32, k: u32, thread: u32) -> array<$FE
 }
 
 fn stage_$SIDE(fetched: array<$FETCHED, $FETCHES>, k: u32, thread: u32) {
-    let first = thread / $ACROSS * PITCH_$SIDE + thread % $ACROSS;
+    #for f in FETCHES
+    let at$f = spot_$SIDE(thread, $f).x * PITCH_$SIDE + spot_$SIDE(thread, $f).y / 4u;
+    let k$f = k + place_$SIDE(thread, $f).y;
+    #end
     if $WHOLE || k + $DEPTH <= args.k {
         #for f in FETCHES
-        staged_$SIDE[first + $f * ($THREADS / $ACROSS) * PITCH_$SIDE] = unchecked_$SIDE(fetched[$f], k + place_$SIDE(thread, $f).y);
+        #if OCTETS
+        staged_$SIDE[at$f] = unchecked_$SIDE(fetched[$f].xy, k$f);
+        staged_$SIDE[at$f + 1u] = unchecked_$SIDE(fetched[$f].zw, k$f);
+        #else
+        staged_$SIDE[at$f] = unchecked_$SIDE(fetched[$f], k$f);
+        #end
         #end
         return;
     }
     #for f in FETCHES
-    staged_$SIDE[first + $f * ($THREADS / $ACROSS) * PITCH_$SIDE] = values_$SIDE(fetched[$f], k + place_$SIDE(thread, $f).y);
+    #if OCTETS
+    staged_$SIDE[at$f] = values_$SIDE(fetched[$f].xy, k$f);
+    staged_$SIDE[at$f + 1u] = values_$SIDE(fetched[$f].zw, k$f + 4u * $K_STRIDE);
+    #else
+    staged_$SIDE[at$f] = values_$SIDE(fetched[$f], k$f);
+    #end
     #end
 }
 

@@ -175,18 +175,23 @@ fn tanh_f32(x: f32) -> f32 {
     return select(far, near, (abs(x) < 0.25) | is_nan(x));
 }
 
-// Abramowitz and Stegun 7.1.26, and the Taylor series near 0.
+// 1 - erf(|x|), by Abramowitz and Stegun 7.1.26.
+fn erf_tail(x: f32) -> f32 {
+    let t = 1.0 / (1.0 + 0.3275911 * abs(x));
+    let series = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))));
+    return series * exp(-x * x);
+}
+
+// Near 0, only the Taylor series keeps the relative error small.
 fn erf_f32(x: f32) -> f32 {
     let s = x * x;
-    let t = 1.0 / (1.0 + 0.3275911 * abs(x));
-    let tail = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))));
-    let far = sign(x) * (1.0 - tail * exp(-s));
     let near = 1.1283791671 * x * (1.0 + s * (-1.0 / 3.0 + s * (0.1 + s * (-1.0 / 42.0))));
-    return select(far, near, (abs(x) < 0.25) | is_nan(x));
+    return select(sign(x) * (1.0 - erf_tail(x)), near, (abs(x) < 0.25) | is_nan(x));
 }
 
 fn gelu_f32(x: f32) -> f32 {
-    return 0.5 * x * (1.0 + erf_f32(x * 0.7071067812));
+    let tail = 0.5 * erf_tail(x * 0.7071067812);
+    return x * select(1.0 - tail, tail, x < 0.0);
 }
 
 fn gelu_tanh_f32(x: f32) -> f32 {

@@ -9,7 +9,8 @@
 const A_QUADS = ${TILE_M}u / 4u;
 const B_QUADS = ${TILE_N}u / 4u;
 const K_QUADS = ${DEPTH}u / 4u;
-const B_START = A_QUADS * $DEPTH + K_QUADS;
+const PADDING = select(1u, 0u, $DENSE);
+const B_START = A_QUADS * $DEPTH + K_QUADS * PADDING;
 const SLICE_THREADS = ${THREADS}u / $SLICES;
 
 var<workgroup> staged: array<vec4f, $WORKGROUP_BYTES / 16>;
@@ -31,7 +32,9 @@ fn main(
         place / 32u / patches_n * 4u + ((place / 8u) & 2u) + (place & 1u),
         place / 32u % patches_n * 8u + ((place / 2u) & 7u),
     );
-    let starts = vec2(0u, B_START) + own + slice * (K_QUADS / $SLICES) * (4u * vec2(A_QUADS, B_QUADS) + 1u);
+    let skipped = slice * (K_QUADS / $SLICES);
+    let starts = (vec2(0u, B_START) + own + skipped * (4u * vec2(A_QUADS, B_QUADS) + PADDING))
+        ^ (vec2(skipped) & vec2(TWIST_a, TWIST_b));
 
     #for i in BLOCKS_M
     #for j in BLOCKS_N
@@ -43,34 +46,48 @@ fn main(
 
     var a_next = fetch_stage_a(tile.origins.x, tile.corner.x, tile.first, thread);
     var b_next = fetch_stage_b(tile.origins.y, tile.corner.y, tile.first, thread);
-    for (var k = tile.first; k < tile.end; k += $DEPTH) {
+    var k = tile.first;
+    loop {
         stage_a(0u, a_next, k, thread);
         stage_b(B_START, b_next, k, thread);
         workgroupBarrier();
-        a_next = fetch_stage_a(tile.origins.x, tile.corner.x, k + $DEPTH, thread);
-        b_next = fetch_stage_b(tile.origins.y, tile.corner.y, k + $DEPTH, thread);
+        a_next = fetch_stage_a(tile.origins.x, tile.corner.x, stage_after(k), thread);
+        b_next = fetch_stage_b(tile.origins.y, tile.corner.y, stage_after(k), thread);
 
         #for s in SLICE_DEPTH
         {
             #for i in BLOCKS_M
-            let a$i = staged[starts.x + ($s * A_QUADS + $s / 4 + $i * $UNITS_M)];
+            let a$i = staged[(starts.x ^ (($s / 4) & TWIST_a)) + ($s * A_QUADS + $s / 4 * PADDING + $i * $UNITS_M)];
             #end
             #for j in BLOCKS_N
-            let b$j = staged[starts.y + ($s * B_QUADS + $s / 4 + $j * $UNITS_N)];
+            let b${j}_0 = staged[(starts.y ^ (($s / 4) & TWIST_b)) + ($s * B_QUADS + $s / 4 * PADDING + $j * $UNITS_N)];
+            let b${j}_1 = b${j}_0.wzyx;
+            let b${j}_2 = b${j}_0;
+            let b${j}_3 = b${j}_1;
             #end
+            // Odd rows run backwards, so each multiplication shares an operand with the one before.
             #for i in BLOCKS_M
             #for r in 4
-            #for j in BLOCKS_N
-            sum_${i}_${j}_$r = fma(vec4(a$i[$r]), b$j, sum_${i}_${j}_$r);
+            #for j in BLOCKS_N turning r
+            sum_${i}_${j}_$r = fma(vec4(a$i[$r]), b${j}_$r, sum_${i}_${j}_$r);
             #end
             #end
             #end
         }
         #end
+        k += $DEPTH;
+        if k >= tile.end { break; }
         workgroupBarrier();
     }
+    #if SLICED
+    workgroupBarrier();
+    #end
 
     #for i in BLOCKS_M
+    #for j in BLOCKS_N
+    sum_${i}_${j}_1 = sum_${i}_${j}_1.wzyx;
+    sum_${i}_${j}_3 = sum_${i}_${j}_3.wzyx;
+    #end
     #if SLICED
     #for j in BLOCKS_N
     #for r in 4

@@ -1,6 +1,7 @@
 // Moves DEPTH steps of one matrix from storage to the register-tiled product's stage, which has a
-// line of ACROSS quads for each step. Every four lines are shifted by one more quad, so that
-// threads which store along k meet different banks.
+// line of ACROSS quads for each step. So that threads which store along k meet different banks,
+// every four lines are shifted by PADDING more quads, or else have their own order in each eight.
+const TWIST_$SIDE = select(0u, 7u, $ALONG_K && PADDING == 0u);
 
 // A matrix that lies along k is fetched in blocks of 4 by 4, which are transposed in registers.
 fn fetch_stage_$SIDE(origin: u32, corner: u32, k: u32, thread: u32) -> array<$FETCHED, $FETCHED_QUADS> {
@@ -30,11 +31,12 @@ fn stage_$SIDE(start: u32, fetched: array<$FETCHED, $FETCHED_QUADS>, k: u32, thr
             values_$SIDE(fetched[4 * $f + $e], k + thread % K_QUADS * 4u),
             #end
         ));
+        let across = (unit / K_QUADS) ^ ((thread % K_QUADS) & TWIST_$SIDE);
         #for e in 4
-        staged[start + thread % K_QUADS * (4u * $ACROSS + 1u) + unit / K_QUADS + $e * $ACROSS] = block[$e];
+        staged[start + thread % K_QUADS * (4u * $ACROSS + PADDING) + across + $e * $ACROSS] = block[$e];
         #end
         #else
-        staged[start + unit + unit / (4u * $ACROSS)] = values_$SIDE(fetched[$f], k + unit / $ACROSS);
+        staged[start + unit + unit / (4u * $ACROSS) * PADDING] = values_$SIDE(fetched[$f], k + unit / $ACROSS);
         #end
     }
     #end

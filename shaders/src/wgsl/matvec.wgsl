@@ -1,7 +1,16 @@
 // The product for few rows, which is bound by reading the right matrix once.
 // A team computes ROWS rows of four columns. Its lanes share out k, in BLOCKS blocks of 4 a round.
+// Most such products are one round, and mostly latency, so all that can be is loaded at the start.
 
-fn fetch_round(origin: u32, col: u32, k: u32, step: u32) -> array<$B_FETCHED, 4 * $BLOCKS> {
+fn fetch_left(origin: u32, k: u32, step: u32) -> array<$A_FETCHED, $BLOCKS> {
+    return array(
+        #for u in BLOCKS
+        fetch_a(origin, 0u, k + $u * step),
+        #end
+    );
+}
+
+fn fetch_right(origin: u32, col: u32, k: u32, step: u32) -> array<$B_FETCHED, 4 * $BLOCKS> {
     return array(
         #for u in BLOCKS
         #for e in 4
@@ -17,61 +26,93 @@ fn fetch_round(origin: u32, col: u32, k: u32, step: u32) -> array<$B_FETCHED, 4 
 
 fn work(thread: Thread, lanes: Lanes) {
     let col_quads = (args.n + 3u) / 4u;
-    let row_blocks = (args.m + $ROWS - 1u) / $ROWS;
-    let col = thread.team % col_quads * 4u;
-    let row = thread.team / col_quads % row_blocks * $ROWS;
-    // Teams past the end still take part in barriers, and repeat the last matrix.
-    let live = thread.team / col_quads / row_blocks < args.batch;
-    let batch = min(thread.team / col_quads / row_blocks, args.batch - 1u);
+    var place = vec3(0u, 0u, thread.team);
+    // One vector needs no division. Teams past the end take part in barriers, on the last matrix.
+    if thread.team >= col_quads {
+        let row_blocks = (args.m + $ROWS - 1u) / $ROWS;
+        let outer = thread.team / col_quads;
+        place = vec3(outer / row_blocks, outer % row_blocks, thread.team % col_quads);
+    }
+    let live = place.x < args.batch;
+    let batch = min(place.x, args.batch - 1u);
+    let row = place.y * $ROWS;
+    let col = place.z * 4u;
     let origins = vec2(origin_a(batch), origin_b(batch));
 
     let step = 4u << args.lane_bits;
-    var k = 4u * thread.lane;
-    var fetched = fetch_round(origins.y, col, k, step);
+    let own_k = 4u * thread.lane;
+    var right = fetch_right(origins.y, col, own_k, step);
+#if LEFT_AHEAD
+    var left = fetch_left(origins.x, own_k, step);
+#end
+    // Every lane will have every sum, so the lanes share out the epilogue too. It takes scalars.
+    let start = (batch * args.m + row) * args.n + col;
+    let size = select(vec2u(), min(vec2u($ROWS, 4u), vec2(args.m - row, args.n - col)), live);
+    let inside0 = all(vec2(thread.lane / 4u, thread.lane % 4u) < size);
+    let i0 = start + select(0u, thread.lane / 4u * args.n + thread.lane % 4u, inside0);
+$LOADS
 #if PROLOGUE
     prologue(thread.index, lanes.subgroup_size);
 #end
     #for r in ROWS
     var sum$r = vec4f();
     #end
+    var k = 0u;
     loop {
+        #if LEFT_AHEAD
+        // Without this, a compiler that saves registers waits for a few loads at a time.
+        workgroupBarrier();
+        #end
         #for u in BLOCKS
         {
-            let at = k + $u * step;
-            let block = mat4x4(
+            let at = k + own_k + $u * step;
+            // One for each step of k.
+            var block = mat4x4(
                 #for e in 4
-                values_b(fetched[4 * $u + $e], at + select(${e}u, 0u, $B_ALONG_K)),
+                values_b(right[4 * $u + $e], at + select(${e}u, 0u, $B_ALONG_K)),
                 #end
             );
-            #for r in ROWS
-            let a$r = values_a(fetch_a(origins.x, row + $r, at), at);
             #if B_ALONG_K
-            sum$r += a$r * block;
+            block = transpose(block);
+            #end
+            #for r in ROWS
+            #if LEFT_AHEAD
+            let a$r = values_a(left[$u], at);
             #else
-            sum$r += block * a$r;
+            let a$r = values_a(fetch_a(origins.x, row + $r, at), at);
+            #end
+            #for e in 4
+            sum$r = fma(vec4(a$r[$e]), block[$e], sum$r);
             #end
             #end
         }
         #end
         k += $BLOCKS * step;
         if k >= args.k { break; }
-        fetched = fetch_round(origins.y, col, k, step);
-    }
-
-    #for r in ROWS
-    sum$r = team_sum(sum$r, thread, lanes);
-    #end
-
-    // Every lane has every sum, so the lanes share out the epilogue too. It takes scalars.
-    for (var e = thread.lane; live && e < 4u * $ROWS; e += 1u << args.lane_bits) {
-        var sums = vec4f();
-        #for r in ROWS
-        sums = select(sums, sum$r, e / 4u == $r);
+        right = fetch_right(origins.y, col, k + own_k, step);
+        #if LEFT_AHEAD
+        left = fetch_left(origins.x, k + own_k, step);
         #end
-        let at = vec2(row + e / 4u, col + e % 4u);
-        if at.x < args.m && at.y < args.n {
-            let pair = select(sums.xy, sums.zw, (e & 2u) != 0u);
-            finish((batch * args.m + at.x) * args.n + at.y, select(pair.x, pair.y, (e & 1u) != 0u));
-        }
     }
+
+    let sums = array(
+        #for r in ROWS
+        team_sum(sum$r, thread, lanes),
+        #end
+    );
+    let product0 = pick(sums, thread.lane);
+$PROGRAM
+    for (var e = thread.lane + step / 4u; e < 4u * size.x; e += step / 4u) {
+        if e % 4u < size.y { finish(start + e / 4u * args.n + e % 4u, pick(sums, e)); }
+    }
+}
+
+// An index that is not constant would put the sums in memory.
+fn pick(sums: array<vec4f, $ROWS>, e: u32) -> f32 {
+    var quad = vec4f();
+    #for r in ROWS
+    quad = select(quad, sums[$r], e / 4u == $r);
+    #end
+    let pair = select(quad.xy, quad.zw, (e & 2u) != 0u);
+    return select(pair.x, pair.y, (e & 1u) != 0u);
 }

@@ -13,9 +13,12 @@ fn $NAME(own: $T, thread: Thread, lanes: Lanes) -> $T {
     var low = 1u << lanes.shift;
     let high = low << lanes.bits;
 #if SUBGROUPS
-    for (; low < min(high, lanes.subgroup_size); low <<= 1u) {
-        value = ${NAME}_combine(value, subgroupShuffleXor(value, low));
+    #for bit in 7
+    if low == (1u << $bit) && low < min(high, lanes.subgroup_size) {
+        value = ${NAME}_combine(value, subgroupShuffleXor(value, 1u << $bit));
+        low <<= 1u;
     }
+    #end
 #end
     if low < high {
         let first = thread.index & ~(high - low);
@@ -32,9 +35,10 @@ fn $NAME(own: $T, thread: Thread, lanes: Lanes) -> $T {
             workgroupBarrier();
         }
         value = ${NAME}_exchange[first];
-        for (var other = low; other < left; other += low) {
-            value = ${NAME}_combine(value, ${NAME}_exchange[first + other]);
-        }
+        #for n in 7
+        let other$n = ${NAME}_exchange[first + min(($n + 1u) * low, left - low)];
+        value = select(value, ${NAME}_combine(value, other$n), ($n + 1u) * low < left);
+        #end
         workgroupBarrier();
     }
     return value;

@@ -31,6 +31,12 @@ fn own_tile(workgroup: u32) -> Tile {
     );
 }
 
+// The stage to fetch while that at `k` is worked on. A WHOLE product clamps no single step, so it
+// fetches its last stage twice.
+fn stage_after(k: u32) -> u32 {
+    return select(k + $DEPTH, min(k + $DEPTH, args.k - $DEPTH), $WHOLE);
+}
+
 // Runs the fused program on QUADS quads, each at a row and column of the tile. All its loads come
 // before its stores, so that the thread waits for memory once.
 fn finish_in(tile: Tile, places: array<vec2u, $QUADS>, products: array<vec4f, $QUADS>) {

@@ -161,3 +161,33 @@ fn a_product_computes_its_own_vector() {
         assert_eq!(alone(run), 1);
     }
 }
+
+#[test]
+fn a_product_writes_ranges_of_its_result_into_caches() {
+    let mut rng = Rng::new(12);
+    let [x, weight, old] =
+        [&[1, 24][..], &[24, 30], &[2, 4, 5]].map(|shape| Dense::random(shape, &mut rng));
+    let parts = x.matmul(&weight).reshape(&[3, 2, 1, 5]);
+    let part = |at: usize| parts.narrow(0, at, 1).reshape(&[2, 1, 5]);
+    let run = |dtype| {
+        let [x, weight, mut keys, mut values] =
+            [&x, &weight, &old, &old].map(|dense| dense.upload().to_dtype(dtype));
+        let work = counted(|| {
+            for position in [1, 3] {
+                scope!(<x> {
+                    let parts = x.matmul(&weight).reshape([3, 2, 1, 5]);
+                    keys.assign_at(1, position, parts.select(0, 1));
+                    values.assign_at(1, position, parts.select(0, 2));
+                });
+            }
+        });
+        for (cache, new) in [(&keys, part(1)), (&values, part(2))] {
+            old.put(1, 1, &new).put(1, 3, &new).assert_matches("a cache", cache, 1e-3);
+        }
+        work.dispatches
+    };
+    for dtype in [DType::F32, DType::F16] {
+        on_both_paths(|| _ = run(dtype));
+        assert_eq!(alone(|| run(dtype)), 2);
+    }
+}

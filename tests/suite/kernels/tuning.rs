@@ -9,10 +9,16 @@ use super::attention::Case;
 use crate::reference::Dense;
 use crate::support::{Rng, alone, assert_says, counted, open, panic_of};
 
-fn product(m: usize, k: usize, n: usize, dtype: DType) -> impl Fn() {
+/// Two matrices and their product.
+fn matrices(m: usize, k: usize, n: usize) -> [Dense; 3] {
     let mut rng = Rng::new(3);
     let (a, b) = (Dense::random(&[m, k], &mut rng), Dense::random(&[k, n], &mut rng));
     let expected = a.matmul(&b);
+    [a, b, expected]
+}
+
+fn product(m: usize, k: usize, n: usize, dtype: DType) -> impl Fn() {
+    let [a, b, expected] = matrices(m, k, n);
     move || {
         let [a, b] = [&a, &b].map(|dense| dense.upload().to_dtype(dtype));
         expected.assert_matches("a product", &a.matmul(&b), 1e-3);
@@ -50,8 +56,27 @@ fn every_tile() {
         "64x64x16-threads8x16x1-parts1",
         "32x64x32-threads8x8x2-parts3",
         "32x32x64-threads8x8x4-parts1",
+        "16x32x128-threads4x8x8-parts1",
     ];
     check_variants("matmul-f32-1x131x140x76-KL-ops1", &tiles, product(131, 76, 140, DType::F32));
+}
+
+/// Its stage has an order of its own for each matrix that lies along `k`.
+#[test]
+fn the_dense_tile_in_every_order() {
+    let [a, b, expected] = matrices(76, 140, 132);
+    for (order, turn_a, turn_b) in [("KK", false, true), ("LK", true, true), ("LL", true, false)] {
+        let work = format!("matmul-f32-1x76x132x140-{order}-ops1");
+        check_variants(&work, &["64x64x32-threads8x8x2-parts2"], || {
+            let (a, b) = (a.upload(), b.upload());
+            let (a, b) = (if turn_a { a.t() } else { a }, if turn_b { b.t() } else { b });
+            let product = scope!(<a, b> {
+                let a = if turn_a { a.t() } else { a };
+                escape!(a.matmul(if turn_b { b.t() } else { b }))
+            });
+            expected.assert_matches(order, &product, 1e-3);
+        });
+    }
 }
 
 #[test]
@@ -86,6 +111,41 @@ fn every_variant_on_trial_is_right_and_the_choice_is_kept() {
     });
 }
 
+/// An adapter with no matrix units passes these over, and runs its own tile once for each size.
+#[test]
+fn every_tile_for_matrix_units_in_every_order() {
+    let tiles = [
+        "128x256x32-subgroups2x4",
+        "128x128x32-subgroups2x2",
+        "128x128x64-subgroups2x4",
+        "128x96x64-subgroups4x2",
+        "64x128x64-subgroups2x4",
+        "64x64x128-subgroups4x2",
+        "64x64x64-subgroups2x2",
+        "64x48x128-subgroups4x1",
+        "32x32x64-subgroups2x2",
+    ];
+    let file = tempfile::NamedTempFile::new().unwrap();
+    // Whole stages of octets, a partial stage of them, and quads.
+    for [m, k, n] in [[520, 512, 264], [264, 1000, 264], [260, 1004, 268]] {
+        let [a, b, expected] = matrices(m, k, n);
+        alone(|| {
+            let device = Device::current().unwrap();
+            let [a, b] = [&a, &b].map(|dense| dense.upload().to_dtype(DType::F16));
+            let (a_turned, b_turned) = (a.t(), b.t());
+            for tile in &tiles[..if device.is_software() { 1 } else { tiles.len() }] {
+                let choice = |order| format!("matmul-f16-1x{m}x{n}x{k}-{order}-ops1 {tile}-parts1");
+                write(file.path(), &["KK", "LL"].map(choice).join("\n"));
+                device.load_tuning(file.path()).unwrap();
+                let products = scope!(<a, b, a_turned, b_turned> {
+                    escape!([a.linear(b_turned), a_turned.t().matmul(b)])
+                });
+                products.iter().for_each(|product| expected.assert_matches(tile, product, 1e-3));
+            }
+        });
+    }
+}
+
 /// Only a real GPU has matrix units, or compiles this many tiles in good time.
 #[test]
 fn every_tile_on_trial_is_right_on_a_real_gpu() {
@@ -94,6 +154,7 @@ fn every_tile_on_trial_is_right_on_a_real_gpu() {
         let products = [
             product(516, 520, 524, DType::F16),
             product(515, 513, 517, DType::F16),
+            product(520, 640, 536, DType::F16),
             product(516, 520, 524, DType::F32),
         ];
         let attention =

@@ -60,7 +60,7 @@ impl Commands {
                 }
                 let mut pages = SmallVec::<[Page; 8]>::new();
                 for &place in &launch.places {
-                    pages.extend(placement.pages(plan, at, place, page_bytes));
+                    placement.pages(plan, at, place, page_bytes).for_each(|page| pages.push(page));
                 }
                 match launch.kernel.arg_space() {
                     ArgSpace::Immediate => {

@@ -115,6 +115,7 @@ impl Executor {
     }
 
     /// Refuses a tensor that no kernel could index.
+    #[inline]
     pub(crate) fn check_size(&self, numel: usize, element_bytes: usize) -> Result<()> {
         let needed = (numel as u64).saturating_mul(element_bytes as u64);
         let indexable = MAX_ELEMENTS * element_bytes as u64;

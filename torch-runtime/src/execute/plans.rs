@@ -20,6 +20,8 @@ pub(super) type StepPipelines = Arc<OnceLock<Vec<Arc<Pipeline>>>>;
 pub(crate) struct Replay {
     pub(crate) plan: Plan,
     pipelines: Vec<StepPipelines>,
+    /// Set once every step has its own.
+    compiled: OnceLock<()>,
     /// Whether a step tries a variant that is to be timed.
     pub(super) is_trial: bool,
 }
@@ -92,6 +94,7 @@ impl Plans {
                     is_trial: plan.steps.iter().any(|step| step.trial.is_some()),
                     plan,
                     pipelines,
+                    compiled: OnceLock::new(),
                 }),
             );
         }
@@ -102,6 +105,9 @@ impl Plans {
 impl Replay {
     /// Compiles what is missing, and gives the pipelines of every step.
     pub(super) fn pipelines(&self, cache: &Pipelines, gpu: &Gpu) -> Result<&[StepPipelines]> {
+        if self.compiled.get().is_some() {
+            return Ok(&self.pipelines);
+        }
         let steps = self.plan.steps.iter().zip(&self.pipelines);
         let missing = steps.filter(|(_, pipelines)| pipelines.get().is_none());
         cache.compile_ahead(
@@ -112,6 +118,7 @@ impl Replay {
             let compiled = step.launches.iter().map(|launch| cache.get(gpu, &launch.kernel));
             let _ = pipelines.set(compiled.collect::<Result<_>>()?);
         }
+        let _ = self.compiled.set(());
         Ok(&self.pipelines)
     }
 }

@@ -45,7 +45,7 @@ fn row_sums(subgroup_size: u32) -> String {
         bindings: vec![Binding { dtype: DType::U32, space: Space::Pages(1) }; 2],
         arg_words: 7,
         arg_space: ArgSpace::Uniform,
-        features: Features { page_bytes: 1 << 20, subgroups: true, f16: false },
+        features: Features { page_bytes: 1 << 20, subgroups: true, f16: false, cooperative: false },
     };
     // Subgroups need not be made of neighbouring threads.
     let numbering = "place = (thread * 77u + 5u) % 256u;

@@ -37,9 +37,13 @@ impl Frame {
             return Team::adjacent(lanes);
         }
         // Neighbouring threads take neighbouring rows: a cache sector's worth, or a line's.
-        let is_large = self.rows() >= 8 * FULL_GRID
-            || u64::from(self.rows()) * u64::from(self.cols) >= 1 << 22;
-        let side_by_side = if is_large { 32 } else { 8 };
+        // Small work is mostly latency, and does better with long teams.
+        let side_by_side = match u64::from(self.rows()) * u64::from(self.cols) {
+            _ if self.rows() >= 8 * FULL_GRID => 32,
+            0..=0x1_0000 => 1,
+            0x40_0000.. => 32,
+            _ => 8,
+        };
         Team::interleaved(lanes.min(THREADS / self.inner.min(side_by_side).next_power_of_two()))
     }
 

@@ -16,6 +16,7 @@ pub(crate) struct Layout {
 }
 
 impl Layout {
+    #[inline]
     pub(crate) fn contiguous(shape: Shape) -> Self {
         let mut strides = [0; MAX_RANK];
         let mut stride = 1u32;
@@ -27,11 +28,13 @@ impl Layout {
     }
 
     /// One element, seen at every position.
+    #[inline]
     pub(crate) fn repeated(shape: Shape) -> Self {
         Self { shape, strides: [0; MAX_RANK], offset: 0 }
     }
 
     /// Whether this shows all of a result of `numel` elements, in order.
+    #[inline]
     pub(crate) fn covers(&self, numel: u32) -> bool {
         let mut expected = 1u64;
         for (&size, &stride) in self.shape.iter().zip(&self.strides).rev() {
@@ -62,6 +65,7 @@ impl Layout {
         layout
     }
 
+    #[inline]
     pub(crate) fn transpose(mut self, a: usize, b: usize) -> Self {
         self.shape.swap(a, b);
         self.strides.swap(a, b);
@@ -102,6 +106,7 @@ impl Layout {
     }
 
     /// Only these axes, from address 0.
+    #[inline]
     pub(crate) fn only(&self, axes: std::ops::Range<usize>) -> Self {
         let mut layout = Self::repeated(self.shape[axes.clone()].into());
         layout.strides[..axes.len()].copy_from_slice(&self.strides[axes]);
@@ -125,6 +130,7 @@ impl Layout {
     }
 
     /// Broadcasts to `shape`, if PyTorch's rules allow it.
+    #[inline]
     pub(crate) fn expand(&self, shape: Shape) -> Option<Self> {
         let added = shape.len().checked_sub(self.shape.len())?;
         let mut layout = Self { offset: self.offset, ..Self::repeated(shape) };
@@ -159,8 +165,9 @@ impl Layout {
     }
 
     /// The layout with as few axes as give the same addresses.
+    #[inline]
     pub(crate) fn walk(&self) -> Walk {
-        let mut walk = Walk { aligned: self.offset.is_multiple_of(4), ..Walk::default() };
+        let mut walk = Walk::default().aligned_to(self.offset, 4);
         for (&size, &stride) in self.shape.iter().zip(&self.strides).filter(|&(&size, _)| size != 1)
         {
             let (size, rank) = (size as u32, usize::from(walk.rank));
@@ -192,13 +199,29 @@ impl Layout {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Walk {
     rank: u8,
-    /// Whether the offset is a multiple of four.
-    pub(crate) aligned: bool,
+    /// The longest run that its kernel could load at once, given the offset.
+    alignment: u8,
     sizes: [u32; MAX_RANK],
     strides: [u32; MAX_RANK],
 }
 
 impl Walk {
+    /// Notes whether `offset` is a multiple of `run`, which is 4 or 8, or failing that of 4.
+    #[inline]
+    pub(crate) fn aligned_to(self, offset: u32, run: u8) -> Self {
+        let fits = [run, 4].into_iter().find(|&run| offset.is_multiple_of(run.into()));
+        Self { alignment: fits.unwrap_or(1), ..self }
+    }
+
+    pub(crate) fn alignment(&self) -> u32 {
+        self.alignment.into()
+    }
+
+    /// Whether it goes through neighbouring addresses in order.
+    pub(crate) fn is_range(&self) -> bool {
+        self.rank == 1 && self.strides[0] == 1
+    }
+
     /// The size and stride of each axis, outermost first. There is at least one.
     pub(crate) fn axes(&self) -> impl DoubleEndedIterator<Item = (u32, u32)> + ExactSizeIterator {
         (0..usize::from(self.rank)).map(|axis| (self.sizes[axis], self.strides[axis]))
@@ -216,7 +239,9 @@ impl Walk {
             _ if self.is_uniform() => Run::Repeated,
             Some((size, 0)) if size % 4 == 0 => Run::Repeated,
             Some((size, 1))
-                if size % 4 == 0 && self.aligned && axes.all(|(_, stride)| stride % 4 == 0) =>
+                if size % 4 == 0
+                    && self.alignment >= 4
+                    && axes.all(|(_, stride)| stride % 4 == 0) =>
             {
                 Run::Contiguous
             }

@@ -15,7 +15,7 @@ use super::{Frame, Invocation, Invocations, Walk};
 pub(crate) type NodeId = u32;
 
 /// A node's operands' offsets, or a constant's bits. After four offsets, attention has its scale,
-/// the position of its first query, and its number of keys.
+/// the position of its first query, and its number of keys, and a standardisation its epsilon.
 pub(crate) type Words = [u32; 7];
 
 /// What a scope asks the device to run.
@@ -67,6 +67,9 @@ pub(crate) enum Op {
     Gather,
     /// Nodes with the same `frame` number reduce the same shape. A `split` one takes two dispatches.
     Reduce { op: ReduceOp, frame: u32, split: bool, one_row: bool },
+    /// Divides each row of a whole frame by its root mean square, after taking off its mean if it is
+    /// `centred`. As a composition, that would be most of a transformer's nodes.
+    Standardise { frame: u32, centred: bool, one_row: bool },
     /// A batched matrix product. With `bits`, the right matrix is codes of that size, and a third
     /// operand has their scales. With `vector`, the left one is a whole, short vector.
     Matmul { bits: Option<u8>, vector: bool },
@@ -90,6 +93,21 @@ pub(crate) enum Op {
 }
 
 impl Op {
+    /// Whether it reduces the rows of a frame, whatever it then gives.
+    pub(crate) fn reduces_rows(self) -> bool {
+        matches!(self, Self::Reduce { .. } | Self::Standardise { .. })
+    }
+
+    /// The number of the frame whose rows it reduces within one dispatch.
+    pub(crate) fn whole_frame(self) -> Option<u32> {
+        match self {
+            Self::Reduce { frame, split: false, .. } | Self::Standardise { frame, .. } => {
+                Some(frame)
+            }
+            _ => None,
+        }
+    }
+
     /// Whether its kernel takes its operands from memory, and runs elementwise work on its results.
     pub(crate) fn has_epilogue(self) -> bool {
         matches!(self, Self::Matmul { .. } | Self::Conv | Self::Attention)
@@ -133,6 +151,8 @@ pub(crate) enum Link {
     Same,
     /// The operand has a value for each row of the frame with this number.
     Spread(u32),
+    /// The user writes a range of the operand's elements, in order.
+    Range,
     /// Any other view.
     Strided,
 }

@@ -70,6 +70,10 @@ impl Combiner<'_> {
                 reductions += 1;
                 reductions <= PROLOGUE_REDUCTIONS
             }
+            Op::Standardise { one_row: true, centred, .. } => {
+                reductions += 1 + usize::from(centred);
+                reductions <= PROLOGUE_REDUCTIONS
+            }
             _ => false,
         });
         fits_a_workgroup

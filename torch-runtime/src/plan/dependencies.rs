@@ -13,6 +13,8 @@ pub(super) enum Bond {
     Same,
     /// The later one uses the earlier one's value for its row of this frame.
     Spread(u32),
+    /// The later one writes a range of the earlier one's values.
+    Range,
     /// The later one overwrites the element that the earlier one has just read.
     Overwrite,
     /// They cannot.
@@ -71,7 +73,8 @@ impl Dependencies {
         match nodes[id as usize].op {
             Op::Input { .. } | Op::Const | Op::Iota | Op::Empty | Op::Written => false,
             Op::Claim { .. } => self.claims[id as usize] == Some(Claimed::Copy),
-            Op::Map(_) | Op::Gather | Op::Reduce { .. } | Op::Write(_) => true,
+            Op::Map(_) | Op::Gather | Op::Reduce { .. } | Op::Standardise { .. } => true,
+            Op::Write(_) => true,
             Op::Matmul { .. } | Op::Conv | Op::Attention | Op::Custom { .. } => true,
         }
     }
@@ -139,16 +142,18 @@ impl Dependencies {
 }
 
 fn bond(producer: Op, user: Op, position: usize, link: Link) -> Bond {
-    let in_register =
-        matches!(producer, Op::Map(_) | Op::Gather | Op::Reduce { .. }) || producer.has_epilogue();
+    let in_register = matches!(producer, Op::Map(_) | Op::Gather)
+        || producer.reduces_rows()
+        || producer.has_epilogue();
     let takes_register = match user {
-        Op::Map(_) | Op::Reduce { .. } => true,
+        Op::Map(_) => true,
         Op::Gather | Op::Write(_) => position > 0,
-        _ => false,
+        _ => user.reduces_rows(),
     };
     match link {
         Link::Same if in_register && takes_register => Bond::Same,
         Link::Spread(frame) if in_register && takes_register => Bond::Spread(frame),
+        Link::Range if in_register => Bond::Range,
         _ => Bond::None,
     }
 }

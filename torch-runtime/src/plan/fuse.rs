@@ -89,7 +89,7 @@ impl Partition<'_> {
     fn merge_along(&mut self, id: NodeId, allowed: impl Fn(&Self, NodeId) -> bool) {
         for &(next, bond) in &self.graph.later[id as usize] {
             let (own, other) = (self.owner(id), self.owner(next));
-            if own == other || !matches!(bond, Bond::Same | Bond::Spread(_)) {
+            if own == other || !matches!(bond, Bond::Same | Bond::Spread(_) | Bond::Range) {
                 continue;
             }
             let (Some(a), Some(b)) = (&self.groups[own as usize], &self.groups[other as usize])

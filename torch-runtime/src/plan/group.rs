@@ -124,15 +124,10 @@ impl Group {
 /// One product, one split reduction, or any number of whole reductions of one frame.
 fn anchor(members: &[NodeId], nodes: &[Node]) -> Option<NodeId> {
     let op = |id: NodeId| nodes[id as usize].op;
-    let mut heavy = members
-        .iter()
-        .copied()
-        .filter(|&id| op(id).has_epilogue() || matches!(op(id), Op::Reduce { .. }));
+    let mut heavy =
+        members.iter().copied().filter(|&id| op(id).has_epilogue() || op(id).reduces_rows());
     let Some(first) = heavy.next() else { return members.last().copied() };
-    let agrees = |other| match (op(first), op(other)) {
-        (Op::Reduce { frame: a, split: false, .. }, Op::Reduce { frame: b, .. }) => a == b,
-        _ => false,
-    };
+    let agrees = |id| op(id).whole_frame().is_some_and(|own| op(first).whole_frame() == Some(own));
     heavy.all(agrees).then_some(first)
 }
 
@@ -145,7 +140,7 @@ fn levels(
 ) -> Option<Vec<Level>> {
     let reduces = |at: usize| matches!(nodes[members[at] as usize].op, Op::Reduce { .. });
     let mut frame = match nodes[anchor as usize].op {
-        Op::Reduce { frame, .. } => Some(frame),
+        Op::Reduce { frame, .. } | Op::Standardise { frame, .. } => Some(frame),
         _ => None,
     };
     let op = nodes[anchor as usize].op;
@@ -154,6 +149,9 @@ fn levels(
         (0..members.len()).filter(|&at| reduces(at)).map(|at| (at, Level::Row)).collect();
     let mut equal = Vec::new();
     for (from, &id) in members.iter().enumerate() {
+        if let Op::Standardise { .. } = nodes[id as usize].op {
+            known.push((from, Level::Element));
+        }
         for &(next, bond) in &graph.later[id as usize] {
             let Ok(to) = members.binary_search(&next) else { continue };
             match bond {
@@ -166,7 +164,9 @@ fn levels(
                 }
                 // All lanes of a team read a row value, so none of them may overwrite it.
                 Bond::Overwrite => known.extend([(from, Level::Element), (to, Level::Element)]),
-                Bond::Spread(_) | Bond::None => return None,
+                // Only in an epilogue is the number of elements sure to be the operand's.
+                Bond::Range if op.has_epilogue() => {}
+                Bond::Spread(_) | Bond::Range | Bond::None => return None,
             }
         }
     }

@@ -117,7 +117,7 @@ impl Schedule {
                 let node = &nodes[id as usize];
                 let elementwise = match node.op {
                     Op::Map(_) => level == Level::Element,
-                    op => matches!(op, Op::Reduce { .. }),
+                    op => op.reduces_rows(),
                 };
                 let loaded = node.operands.iter().filter(|edge| !group.contains(edge.node));
                 reads.extend(loaded.filter_map(|edge| {

@@ -46,6 +46,7 @@ impl Call {
         f()
     }
 
+    #[inline]
     fn current() -> Current {
         CURRENT.get().expect("nodes are recorded inside an op")
     }
@@ -71,6 +72,7 @@ impl Drop for Call {
 }
 
 impl Site {
+    #[inline]
     pub(super) fn here(scope: Option<&'static ScopeInfo>) -> Self {
         let Current { op, location, number } = Call::current();
         Self { op, location, call: number, scope, span: span::current(), backward: false }

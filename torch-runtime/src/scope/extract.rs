@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
-use torch_shaders::MatmulParams;
+use torch_shaders::{DType, MatmulParams};
 
 use super::ScopeId;
 use super::recording::{Prim, Recorded, View};
@@ -159,9 +159,20 @@ impl Extraction {
                 },
                 Sizes::Reduce(frame),
             ),
+            Prim::Standardise { frame, centred, eps } => {
+                words[4] = eps;
+                let one_row = frame.rows() == 1;
+                (
+                    Op::Standardise { frame: self.number(frame), centred, one_row },
+                    Sizes::Reduce(frame),
+                )
+            }
             Prim::Matmul { ranks, bits } => {
                 let axes = matrix_axes(operand(0), operand(1), ranks);
-                (0..6).for_each(|at| walked |= self.add(at, axes[at].walk()));
+                let run = if node.dtype == DType::F16 && from.target.cooperative { 8 } else { 4 };
+                for (at, axes) in axes.iter().enumerate() {
+                    walked |= self.add(at, axes.walk().aligned_to(axes.offset, run));
+                }
                 let [batch, _, m, n, k, _] = axes.each_ref().map(|axes| axes.shape.numel() as u32);
                 let sizes = MatmulParams { batch, m, n, k };
                 let left = &from.nodes[from.views[node.operands[0] as usize].node as usize];
@@ -232,6 +243,11 @@ impl Extraction {
                     if layout.offset == 0 && self.frames[rows as usize].is_spread_by(walk) =>
                 {
                     Link::Spread(rows)
+                }
+                (Some(walk), _)
+                    if op == Op::Write(Writing::Region) && position == 1 && walk.is_range() =>
+                {
+                    Link::Range
                 }
                 (Some(_), _) => Link::Strided,
             };

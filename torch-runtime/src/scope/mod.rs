@@ -20,7 +20,7 @@ pub(crate) use call::Call;
 pub(crate) use custom::Bound;
 pub use dry_run::{DryRun, dry_run};
 pub(crate) use recording::{Prim, View, ViewId};
-pub(crate) use stack::{Entry, Exit, Handle, ScopeId, with_stack};
+pub(crate) use stack::{Entry, Exit, Handle, ScopeId, Stack, with_stack};
 pub(crate) use tape::{Flow, Forward, Joint};
 pub(crate) use value::Value;
 

@@ -34,7 +34,7 @@ impl Stack {
         let recording = self.recording(scope);
         let flows = differentiable
             && operands.iter().any(|&operand| recording.view(operand).flow != Flow::None);
-        let view = recording.push(scope, site, prim, dtype, shape, operands);
+        let view = recording.push(scope, site, prim, dtype, &shape, operands);
         if flows {
             recording.lists.views[view as usize].flow = Flow::Node;
         }
@@ -42,6 +42,7 @@ impl Stack {
     }
 
     /// Another view of the same node.
+    #[inline]
     pub(crate) fn relayout(&mut self, of: Handle, layout: Layout) -> Handle {
         let recording = self.recording(of.scope);
         let view = View { layout, holder: of.scope, ..*recording.view(of.view) };

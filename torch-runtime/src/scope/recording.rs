@@ -32,6 +32,12 @@ pub(crate) enum Prim {
     /// With the axis's position in the table.
     Gather(u8, Axis),
     Reduce(ReduceOp, Frame),
+    /// With the bits of what is added to the variance.
+    Standardise {
+        frame: Frame,
+        centred: bool,
+        eps: u32,
+    },
     Matmul {
         /// How many trailing axes are the rows and `k` of the left operand, and `k` and the columns
         /// of the right. Those before them are the batch.
@@ -196,19 +202,21 @@ impl Recording {
         &self.lists.views[id as usize]
     }
 
+    #[inline]
     pub(super) fn push_view(&mut self, view: View) -> ViewId {
         self.lists.views.push(view);
         self.lists.views.len() as ViewId - 1
     }
 
     /// Appends a node with a result of `shape`, and gives a view of all of it.
+    #[inline]
     pub(super) fn push(
         &mut self,
         holder: ScopeId,
         site: Site,
         mut prim: Prim,
         dtype: DType,
-        shape: Shape,
+        shape: &Shape,
         mut operands: &[ViewId],
     ) -> ViewId {
         let mut numel = shape.numel();
@@ -221,8 +229,8 @@ impl Recording {
             (prim, operands) = (Prim::Const(0), &[]);
         }
         let (numel, layout) = match prim {
-            Prim::Const(_) => (1, Layout::repeated(shape)),
-            _ => (numel as u32, Layout::contiguous(shape)),
+            Prim::Const(_) => (1, Layout::repeated(*shape)),
+            _ => (numel as u32, Layout::contiguous(*shape)),
         };
         let view = self.push_view(View {
             node: self.lists.nodes.len() as u32,

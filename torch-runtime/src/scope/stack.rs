@@ -65,7 +65,6 @@ pub(super) struct Open {
     backlog_before: usize,
 }
 
-#[derive(Default)]
 pub(crate) struct Stack {
     pub(super) scopes: Vec<Open>,
     pub(super) recordings: Vec<Recording>,
@@ -82,29 +81,45 @@ pub(crate) struct Stack {
 }
 
 /// A host's callback may run in the middle of our submit, so it has a stack of its own.
-#[derive(Default)]
 struct Stacks {
     own: RefCell<Stack>,
     for_callbacks: OnceCell<Box<Stacks>>,
 }
 
 thread_local! {
-    static STACKS: Stacks = Stacks::default();
+    static STACKS: Stacks = const { Stacks::new() };
 }
 
 /// `f` must not run the user's code, or panic over the user's mistakes: it has lost their line.
-#[inline]
+#[inline(always)]
 pub(crate) fn with_stack<R>(f: impl FnOnce(&mut Stack) -> R) -> R {
-    STACKS.with(|stacks| {
+    // Unlike `with`, this is inlined.
+    let outcome = STACKS.try_with(|stacks| {
         let depth = callback_depth();
         f(&mut if depth == 0 { stacks } else { stacks.for_callback(depth) }.own.borrow_mut())
-    })
+    });
+    outcome.expect("tensors cannot be used while their thread is ending")
 }
 
 impl Stacks {
+    const fn new() -> Self {
+        let own = RefCell::new(Stack {
+            scopes: Vec::new(),
+            recordings: Vec::new(),
+            no_grad: false,
+            differentiating: None,
+            rehearsal: None,
+            agenda: None,
+            spare: Vec::new(),
+            generation: 0,
+        });
+        Self { own, for_callbacks: OnceCell::new() }
+    }
+
     #[cold]
     fn for_callback(&self, depth: usize) -> &Self {
-        (0..depth).fold(self, |stacks, _| stacks.for_callbacks.get_or_init(Box::default))
+        (0..depth)
+            .fold(self, |stacks, _| stacks.for_callbacks.get_or_init(|| Box::new(Self::new())))
     }
 }
 

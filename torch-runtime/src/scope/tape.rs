@@ -49,12 +49,11 @@ pub(crate) struct Forward {
 impl Stack {
     /// The same view with another flow.
     pub(crate) fn with_flow(&mut self, of: Handle, flow: Flow) -> Handle {
-        let view = View { flow, holder: of.scope, ..*self.view(of) };
         if flow == self.view(of).flow {
-            of
-        } else {
-            Handle { scope: of.scope, view: self.recording(of.scope).push_view(view) }
+            return of;
         }
+        let view = View { flow, holder: of.scope, ..*self.view(of) };
+        Handle { scope: of.scope, view: self.recording(of.scope).push_view(view) }
     }
 
     /// The same values, with their gradient going to a new joint.

@@ -27,7 +27,7 @@ pub trait Element: sealed::Convert + Copy + Send + Sync + 'static {
 mod sealed {
     use super::{DType, Result};
 
-    pub trait Convert: bytemuck::NoUninit {
+    pub trait Convert: bytemuck::NoUninit + bytemuck::CheckedBitPattern {
         /// Whether its bytes are already those of its dtype.
         const VERBATIM: bool;
         /// The dtypes that it can hold without loss.
@@ -61,6 +61,7 @@ macro_rules! elements {
                 word(bytemuck::pod_read_unaligned(bytes))
             }
 
+            #[inline]
             fn from_exact(value: f64) -> Self {
                 let from_exact: fn(f64) -> Self = $from_exact;
                 from_exact(value)
@@ -93,6 +94,10 @@ pub(super) fn decode<T: Element>(bytes: &[u8], dtype: DType) -> Result<Vec<T>> {
     }
     fn each<S: bytemuck::Pod + Into<f64>, T: Element>(bytes: &[u8]) -> Vec<T> {
         stored::<S>(bytes).map(|value| T::from_exact(value.into())).collect()
+    }
+    if T::VERBATIM && dtype == T::DTYPE {
+        let elements = bytes.chunks_exact(size_of::<T>());
+        return Ok(elements.map(bytemuck::checked::pod_read_unaligned).collect());
     }
     if T::INDEX
         && dtype == DType::I32

@@ -131,7 +131,10 @@ impl Scalar {
 
     /// Its bits in a register for `dtype`.
     #[track_caller]
-    fn bits(self, dtype: DType) -> u32 {
+    pub(super) fn bits(self, dtype: DType) -> u32 {
+        if dtype.is_floating_point() {
+            return (self.as_f64() as f32).to_bits();
+        }
         let whole = self.as_f64().trunc();
         match dtype {
             DType::Bool => (self.as_f64() != 0.0).into(),
@@ -139,8 +142,7 @@ impl Scalar {
                 whole as i32 as u32
             }
             DType::U32 if (0.0..=f64::from(u32::MAX)).contains(&whole) => whole as u32,
-            DType::I32 | DType::U32 => misuse!("{} does not fit in {dtype}", self.as_f64()),
-            _ => (self.as_f64() as f32).to_bits(),
+            _ => misuse!("{} does not fit in {dtype}", self.as_f64()),
         }
     }
 }

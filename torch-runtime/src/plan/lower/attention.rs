@@ -2,6 +2,7 @@
 
 use torch_shaders::{Attention, AttentionParams, Body, DType, Form, Heads, Width};
 
+use super::tiling::CORES;
 use super::{Builder, Context, Step};
 use crate::error::Result;
 
@@ -19,8 +20,14 @@ pub(super) fn lower(cx: Context, heads: u32) -> Result<Step> {
         batch, heads, queries, query_stride, key_stride, value_stride, mask_query_stride, mask_key_stride,
     };
     let cooperative = cx.target.cooperative && cx.trace.node(id).dtype == DType::F16;
-    let forms: Vec<_> =
+    let mut forms: Vec<_> =
         Form::ranked(queries, size / 4, cx.target.workgroup_bytes, cooperative).collect();
+    // Where the first form would leave cores idle, the second has twice the workgroups.
+    if let [first, Form::Cooperative { shares: 4, .. }, ..] = forms[..]
+        && batch * first.workgroups(queries) < CORES
+    {
+        forms.swap(0, 1);
+    }
     let name = || format!("attention-{}-{batch}x{queries}x{size}", cx.trace.node(id).dtype);
     let (form, trial) = cx.choices.pick(name, &forms);
 

@@ -79,6 +79,9 @@ impl<'a> Builder<'a> {
                 (0..node.operands.len()).map(|at| self.operand(id, at, level)).collect(),
             ),
             (Op::Reduce { op, .. }, _) => Expr::Reduce(op, self.operand(id, 0, Level::Element)),
+            (Op::Standardise { centred, .. }, Sizes::Reduce(frame)) => {
+                super::rows::standardise(self, id, frame, centred)
+            }
             (op, _) if op.has_epilogue() => Expr::Product,
             (Op::Gather, Sizes::Gather(axis)) => {
                 Expr::Gather(self.bind_node(node.operands[0].node), self.indexed(id, axis, level))
@@ -86,6 +89,17 @@ impl<'a> Builder<'a> {
             (Op::Claim { .. }, _) => {
                 let old = self.operand(id, 0, level);
                 return self.define(id, old, level);
+            }
+            (Op::Write(_), Sizes::Write { count, .. })
+                if node.operands[1].link == Link::Range
+                    && self.part.contains(node.operands[1].node) =>
+            {
+                let (access, args) = (self.addresses(id, 0), self.patched_arg(id, 1));
+                self.push_args(&[count]);
+                let (value, binding) =
+                    (self.values[&(node.operands[1].node, level)], self.bind_node(id));
+                let to = Destination::Range { access, args };
+                return self.program().stores.push(Store { binding, to, value, level });
             }
             (Op::Write(writing), Sizes::Write { axis, .. }) => {
                 let to = match writing {
@@ -231,6 +245,7 @@ impl<'a> Builder<'a> {
                 page_bytes: target.page_bytes,
                 subgroups: target.subgroups,
                 f16: target.f16,
+                cooperative: target.cooperative,
             },
         };
         if kernel.pages() > target.max_bindings {

@@ -16,7 +16,8 @@ pub(super) fn lower(cx: Context, sizes: MatmulParams) -> Result<Step> {
     let Tiling { tile, parts } = tiling;
     let width = if sizes.n.is_multiple_of(4) { Width::Quad } else { Width::Scalar };
     let mut builder = Builder::new(cx);
-    let operands = [0, 1].map(|side| operand(cx, &mut builder, sizes, side));
+    let longest_run = if tile.unit == Unit::Subgroup && !is_small(sizes) { 8 } else { 4 };
+    let operands = [0, 1].map(|side| operand(cx, &mut builder, sizes, side, longest_run));
     // Leaving out the check of `k` pays only in the tiles that are short of registers.
     let whole = (tile.unit == Unit::Subgroup || tile.size()[1] > 64)
         && !is_small(sizes)

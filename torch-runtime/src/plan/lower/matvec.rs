@@ -26,10 +26,12 @@ pub(super) fn lower(cx: Context, sizes: MatmulParams) -> Result<Step> {
         builder.add_program(producer, Width::Quad);
         items
     });
-    let [mut a, b] = [0, 1].map(|side| operand(cx, &mut builder, sizes, side));
+    let [mut a, b] = [0, 1].map(|side| operand(cx, &mut builder, sizes, side, 4));
     // Small work must not make the kernel depend on the alignment of rows that grow.
     let large = u64::from(n) * u64::from(k) >= LARGE_WORK.into();
-    a.quads &= a.along_k && (large || producer.is_some() || (b.quads && b.along_k));
+    if !(a.along_k && (large || producer.is_some() || (b.run > 1 && b.along_k))) {
+        a.run = 1;
+    }
     a.along_k = true;
 
     let rows = if m == 1 { 1 } else { 4 };
@@ -52,7 +54,8 @@ pub(super) fn lower(cx: Context, sizes: MatmulParams) -> Result<Step> {
     let ranked = variants.map(|(blocks, fewer)| sharing(blocks, fewer));
     let (Sharing { blocks, team }, trial) =
         cx.choices.pick(|| name(cx, sizes), &ranked[..if large { 5 } else { 1 }]);
-    let body = Body::Matvec(Matvec { operands: [a, b], rows, blocks, prologue });
+    let whole = large && k.is_multiple_of(4 * blocks * team.lanes());
+    let body = Body::Matvec(Matvec { operands: [a, b], rows, blocks, whole, prologue });
     let launch =
         builder.finish(body, [sizes.words(), team.words()].concat(), team.workgroups(teams))?;
     Ok(Step { trial, ..launch.into() })

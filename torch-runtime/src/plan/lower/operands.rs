@@ -9,10 +9,10 @@ use crate::graph::{Op, Walk};
 pub(super) fn name(cx: Context, sizes: MatmulParams) -> String {
     let MatmulParams { batch, m, n, k } = sizes;
     let [a, b] = [0, 1].map(|side| match orientation(cx, sizes, side) {
-        (true, true) => "K",
-        (true, false) => "k",
-        (false, true) => "L",
-        (false, false) => "l",
+        (true, 1) => "k",
+        (true, _) => "K",
+        (false, 1) => "l",
+        (false, _) => "L",
     });
     let bits = bits(cx).map(|bits| format!("q{bits}")).unwrap_or_default();
     let (dtype, ops) = (cx.trace.node(cx.group.anchor).dtype, cx.group.nodes.len());
@@ -30,16 +30,19 @@ fn walks<'a>(cx: Context<'a>, side: usize) -> [&'a Walk; 3] {
     [0, 2, 4].map(|at| walk(at).expect("a product has every walk"))
 }
 
-/// Whether a matrix lies along `k`, and whether it can be read in quads.
-fn orientation(cx: Context, sizes: MatmulParams, side: usize) -> (bool, bool) {
+/// Whether a matrix lies along `k`, and the longest aligned runs that it is made of.
+fn orientation(cx: Context, sizes: MatmulParams, side: usize) -> (bool, u32) {
     let [batch, line, step] = walks(cx, side);
     let (line_stride, k_stride) = (line.innermost_stride(), step.innermost_stride());
     let along_k = line_stride == 0 || (k_stride != 0 && k_stride < line_stride);
     let (len, near, far) =
         if along_k { (sizes.k, step, line) } else { ([sizes.m, sizes.n][side], line, step) };
-    let aligned =
-        batch.aligned && batch.axes().chain(far.axes()).all(|(_, stride)| stride % 4 == 0);
-    (along_k, aligned && near.axes().eq([(len, 1)]))
+    let fits = |&run: &u32| {
+        run <= batch.alignment()
+            && near.axes().eq([(len, 1)])
+            && batch.axes().chain(far.axes()).all(|(_, stride)| stride % run == 0)
+    };
+    (along_k, [8, 4].into_iter().find(fits).unwrap_or(1))
 }
 
 pub(super) fn operand(
@@ -47,10 +50,11 @@ pub(super) fn operand(
     builder: &mut Builder,
     sizes: MatmulParams,
     side: usize,
+    longest_run: u32,
 ) -> Operand {
     let id = cx.group.anchor;
     let sources = &cx.trace.node(id).operands;
-    let (along_k, quads) = orientation(cx, sizes, side);
+    let (along_k, run) = orientation(cx, sizes, side);
     let [batch, line, step] = [0, 2, 4].map(|at| builder.addresses(id, side + at));
     let packing = bits(cx)
         .filter(|_| side == 1)
@@ -61,7 +65,7 @@ pub(super) fn operand(
         line,
         step,
         along_k,
-        quads,
+        run: run.min(if packing.is_some() { 4 } else { longest_run }),
         packing,
     }
 }

@@ -1,12 +1,13 @@
 //! Lowers a group that works row by row: reductions, with what comes before and after them.
 
 use torch_shaders::{
-    Access, Binding, Body, DType, Expr, Level, Passes, RowsParams, Space, THREADS, Width,
+    Access, Binding, Body, DType, Expr, Level, MapOp, Passes, ReduceOp, RowsParams, Space, THREADS,
+    Width,
 };
 
 use super::{Builder, Context, LARGE_WORK, Launch, Place, Step};
 use crate::error::Result;
-use crate::graph::{Frame, Link, Op};
+use crate::graph::{Frame, Link, NodeId, Op};
 
 /// The elements or quads of a row that a thread keeps in registers, unless the work is large.
 const ITEMS: u32 = 4;
@@ -55,6 +56,26 @@ pub(super) fn lower(cx: Context, frame: Frame) -> Result<Step> {
         launch(second, of_parts, Width::Scalar, 1)?,
     ];
     Ok(Step { launches, scratch_bytes, trial: None })
+}
+
+/// Adds the steps of an [`Op::Standardise`], and gives the last.
+pub(super) fn standardise(builder: &mut Builder, id: NodeId, frame: Frame, centred: bool) -> Expr {
+    use Level::{Element, Row};
+    let mut x = builder.operand(id, 0, Element);
+    let args = [builder.push_args(&[(frame.cols as f32).to_bits()]), builder.patched_arg(id, 4)];
+    let mut push = |expr, level| builder.push(expr, DType::F32, level);
+    let [cols, eps] = args.map(|arg| push(Expr::Arg(arg), Row));
+    if centred {
+        let sum = push(Expr::Reduce(ReduceOp::Sum, x), Row);
+        let mean = push(Expr::Apply(MapOp::Div, vec![sum, cols]), Row);
+        x = push(Expr::Apply(MapOp::Sub, vec![x, mean]), Element);
+    }
+    let squares = push(Expr::Apply(MapOp::Mul, vec![x, x]), Element);
+    let sum = push(Expr::Reduce(ReduceOp::Sum, squares), Row);
+    let variance = push(Expr::Apply(MapOp::Div, vec![sum, cols]), Row);
+    let raised = push(Expr::Apply(MapOp::Add, vec![variance, eps]), Row);
+    let factor = push(Expr::Apply(MapOp::Rsqrt, vec![raised]), Row);
+    Expr::Apply(MapOp::Mul, vec![x, factor])
 }
 
 /// The frame of a group whose reduction stayed in another kernel, read from a walk that spreads it.

@@ -9,63 +9,68 @@ use crate::plan::Target;
 /// The cores that the estimate assumes: those of a large GPU. No API gives the real number.
 pub(super) const CORES: u32 = 132;
 
-/// Up to this many multiplications, a dispatch is mostly latency. Such work always gets the last
-/// tile, and is split if its sums are long, so that a varying batch compiles nothing.
+/// Up to this many multiplications, a dispatch is mostly latency. Such work gets the smallest tile
+/// whose depth its sums fill, and is split if they are long, so that a varying batch compiles nothing.
 const SMALL_WORK: u64 = 1 << 26;
 const LONG_SUM: u32 = 1024;
 
 /// Each tile in use takes its time to compile, so a rare one must promise to save this share of
-/// the time, or this many nanoseconds.
-const RARE_SAVING: (f32, f32) = (0.25, 35_000.0);
+/// the time, or its toll in nanoseconds.
+const RARE_SAVING: f32 = 0.25;
+const TOLL: f32 = 35_000.0;
 
 const PARTS: [u32; 12] = [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64];
 const MAX_SCRATCH_BYTES: u64 = 4 << 20;
 
 const fn threads(units: [u32; 2], blocks: [u32; 2], slices: u32, depth: u32) -> Tile {
-    Tile { unit: Unit::Thread(slices), units, blocks, depth }
+    Tile { unit: Unit::Thread(slices), units, blocks, depth, dense: false }
 }
 
 const fn subgroups(units: [u32; 2], blocks: [u32; 2], depth: u32) -> Tile {
-    Tile { unit: Unit::Subgroup, units, blocks, depth }
+    Tile { unit: Unit::Subgroup, units, blocks, depth, dense: false }
 }
 
 /// What a tile takes on one core, in nanoseconds. The figures are fitted to timings of many shapes.
 #[derive(Clone, Copy)]
 struct Cost {
-    /// The core's own time for one step of `k`.
+    /// The core's own time for one step of `k`. Where it holds one workgroup, that is part of the wait.
     work: f32,
     /// The wait in each step, and that in starting and storing a tile.
     latency: [f32; 2],
     /// The workgroups that a core holds at once, and whose waits overlap.
     resident: u32,
-    is_rare: bool,
+    /// Larger for a tile that takes longer to compile.
+    toll: f32,
 }
 
 const fn usual(work: f32, step: f32, ends: f32, resident: u32) -> Cost {
-    Cost { work, latency: [step, ends], resident, is_rare: false }
+    Cost { work, latency: [step, ends], resident, toll: 0.0 }
 }
 
 const fn rare(work: f32, step: f32, ends: f32, resident: u32) -> Cost {
-    Cost { is_rare: true, ..usual(work, step, ends, resident) }
+    Cost { toll: TOLL, ..usual(work, step, ends, resident) }
 }
 
 /// Each kind from large to small.
 const TILES: &[(Tile, Cost)] = &[
-    (threads([8, 16], [4, 2], 1, 16), rare(58.5, 138.0, 18900.0, 2)),
-    (threads([8, 16], [2, 2], 1, 16), rare(39.4, 72.8, 8600.0, 3)),
-    (threads([8, 8], [2, 2], 2, 32), rare(14.1, 38.7, 10300.0, 2)),
-    (threads([8, 16], [2, 1], 2, 32), usual(28.2, 23.2, 5400.0, 8)),
-    (threads([8, 16], [2, 1], 1, 16), rare(23.1, 53.7, 4800.0, 4)),
-    (threads([8, 8], [1, 2], 2, 32), rare(9.5, 29.3, 5000.0, 3)),
-    (threads([8, 8], [1, 1], 4, 64), rare(4.5, 15.8, 2400.0, 2)),
-    (threads([8, 8], [1, 1], 2, 32), usual(6.7, 21.5, 3400.0, 5)),
-    (subgroups([2, 4], [4, 4], 32), rare(31.0, 15.9, 10200.0, 4)),
-    (subgroups([2, 2], [4, 4], 32), rare(20.7, 26.0, 7900.0, 8)),
-    (subgroups([2, 4], [4, 2], 64), usual(16.3, 9.3, 10400.0, 3)),
-    (subgroups([2, 4], [2, 2], 64), usual(15.0, 10.2, 6500.0, 8)),
-    (subgroups([4, 2], [1, 2], 128), rare(8.8, 7.6, 6200.0, 2)),
-    (subgroups([2, 2], [2, 2], 64), rare(6.8, 14.0, 7100.0, 8)),
-    (subgroups([2, 2], [1, 1], 64), usual(2.8, 10.2, 4500.0, 6)),
+    (threads([8, 16], [4, 2], 1, 16), Cost { toll: 3.0 * TOLL, ..usual(50.7, 157.7, 10500.0, 2) }),
+    (threads([8, 16], [2, 2], 1, 16), rare(43.2, 66.1, 6300.0, 3)),
+    (Tile { dense: true, ..threads([8, 8], [2, 2], 2, 32) }, usual(23.0, 34.0, 4900.0, 3)),
+    (threads([8, 16], [2, 1], 2, 32), rare(27.6, 26.2, 3400.0, 2)),
+    (threads([8, 16], [2, 1], 1, 16), rare(27.4, 56.9, 1900.0, 5)),
+    (threads([8, 8], [1, 2], 2, 32), usual(14.0, 29.4, 1700.0, 3)),
+    (threads([8, 8], [1, 1], 4, 64), rare(8.8, 10.4, 2200.0, 2)),
+    (threads([8, 8], [1, 1], 2, 32), usual(8.6, 22.7, 1100.0, 6)),
+    (threads([4, 8], [1, 1], 8, 128), rare(7.7, 1.3, 3400.0, 2)),
+    (subgroups([2, 4], [4, 4], 32), rare(14.6, 26.9, 9000.0, 1)),
+    (subgroups([2, 2], [4, 4], 32), rare(10.1, 18.9, 8300.0, 2)),
+    (subgroups([2, 4], [4, 2], 64), usual(0.0, 17.1, 4000.0, 1)),
+    (subgroups([4, 2], [2, 3], 64), usual(0.0, 15.1, 3100.0, 1)),
+    (subgroups([2, 4], [2, 2], 64), rare(0.5, 11.8, 2700.0, 1)),
+    (subgroups([4, 2], [1, 2], 128), rare(0.0, 7.9, 2000.0, 1)),
+    (subgroups([2, 2], [2, 2], 64), usual(4.2, 9.1, 2900.0, 2)),
+    (subgroups([4, 1], [1, 3], 128), usual(7.8, 0.3, 4700.0, 2)),
+    (subgroups([2, 2], [1, 1], 64), usual(2.7, 7.2, 1000.0, 3)),
 ];
 
 /// One way to run a product.
@@ -83,7 +88,9 @@ impl Tiling {
             (tile.unit == Unit::Subgroup) == cooperative
                 && tile.workgroup_bytes() <= target.workgroup_bytes
         });
-        let steady = usable.clone().next_back().filter(|_| is_small(sizes)).map(|(tile, _)| *tile);
+        let filled = |tile: &Tile| tile.depth <= sizes.k.max(64);
+        let steady =
+            usable.clone().map(|&(tile, _)| tile).rfind(filled).filter(|_| is_small(sizes));
         let room = MAX_SCRATCH_BYTES.min(target.page_bytes.into());
         let mut all = Vec::new();
         for &(tile, cost) in usable {
@@ -125,7 +132,7 @@ impl Tiling {
         let adding_up = if self.parts > 1 { DISPATCH } else { 0.0 }
             + self.scratch_bytes(sizes) as f32 / BYTES_A_NANOSECOND;
         let time = waiting.hypot(working) + adding_up;
-        time + if cost.is_rare { (RARE_SAVING.0 * time).min(RARE_SAVING.1) } else { 0.0 }
+        time + (RARE_SAVING * time).min(cost.toll)
     }
 }
 

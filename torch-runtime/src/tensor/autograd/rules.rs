@@ -39,7 +39,9 @@ pub(super) fn share<'s>(
                 (Writing::Scatter | Writing::ScatterAdd, _) => (own, under().gather(axis, x[2])),
             }
         }
-        Prim::Conv(_) | Prim::Attention { .. } => unreachable!("{prim:?} takes detached operands"),
+        Prim::Conv(_) | Prim::Attention { .. } | Prim::Standardise { .. } => {
+            unreachable!("{prim:?} takes detached operands")
+        }
         Prim::Custom(_) | Prim::Written => unreachable!("the walk stops at a user's kernel"),
         Prim::Input | Prim::Const(_) | Prim::Iota | Prim::Empty => {
             unreachable!("{prim:?} has no operands")

@@ -2,7 +2,7 @@
 
 use torch_shaders::{DType, MapOp};
 
-use crate::scope::Prim;
+use crate::scope::{Prim, Stack, with_stack};
 use crate::shape::Shape;
 use crate::tensor::operand::{Arg, Promotion};
 use crate::tensor::{Scope, Temp, misuse};
@@ -49,9 +49,45 @@ impl<'s> Temp<'s> {
 }
 
 impl<'s> Scope<'s> {
+    /// The usual case, which has nothing to promote, broadcast or refuse: floats of this scope with
+    /// one shape and dtype, and perhaps numbers after the first.
+    #[inline]
+    fn map_alike(self, stack: &mut Stack, op: MapOp, args: &[Arg]) -> Option<Temp<'s>> {
+        let own = |arg: &Arg| match arg {
+            Arg::Temp(temp) if temp.handle.scope == self.id => Some(stack.view(temp.handle)),
+            _ => None,
+        };
+        let first = own(&args[0]).filter(|first| first.dtype.is_floating_point())?;
+        let (dtype, shape) = (first.dtype, first.layout.shape);
+        let fits = |arg| {
+            matches!(arg, &Arg::Number(_))
+                || own(arg).is_some_and(|view| view.dtype == dtype && view.layout.shape == shape)
+        };
+        if !args[1..].iter().all(fits) {
+            return None;
+        }
+        let mut views = [0; 3];
+        for (view, arg) in views.iter_mut().zip(args) {
+            *view = match arg {
+                Arg::Temp(temp) => temp.handle.view,
+                Arg::Number(number) => {
+                    stack.push(self.id, Prim::Const(number.bits(dtype)), dtype, shape, &[]).view
+                }
+                Arg::Tensor(_) | Arg::Param(_) => return None,
+            };
+        }
+        Some(Temp::new(stack.push(self.id, Prim::Map(op), dtype, shape, &views[..args.len()])))
+    }
+
     /// Applies `op`. The condition of a `Where` takes no part in promotion.
     #[track_caller]
     pub(super) fn map(self, op: MapOp, typing: Typing, args: &[Arg]) -> Temp<'s> {
+        if matches!(typing, Typing::Any | Typing::Numbers | Typing::Floats)
+            && op != MapOp::Where
+            && let Some(result) = with_stack(|stack| self.map_alike(stack, op, args))
+        {
+            return result;
+        }
         let conditions = usize::from(op == MapOp::Where);
         let (mut shape, mut promotion) = (Shape::default(), Promotion::default());
         // Each operand's dtype, and whether it has the shape so far.

@@ -1,8 +1,12 @@
-//! Ops that normalise rows. Each is a composition that the planner fuses into one kernel.
+//! Ops that normalise rows. The planner fuses each into one kernel.
 
 use torch_macros::tensor_ops;
+use torch_shaders::DType;
 
-use crate::shape::{Int, Shape};
+use crate::graph::Frame;
+use crate::scope::Prim;
+use crate::shape::{Int, Shape, product};
+use crate::tensor::autograd::is_grad_enabled;
 use crate::tensor::{Operand, Temp, misuse};
 
 #[tensor_ops]
@@ -22,15 +26,15 @@ impl<'s> Temp<'s> {
     /// Brings the last dimensions, those that `weight` has, to mean 0 and variance 1, then scales
     /// them by `weight` and adds `bias`.
     pub fn layer_norm(self, weight: impl Operand<'s>, bias: impl Operand<'s>, eps: f64) -> Self {
-        let (x, dims) = (self.widened(), self.trailing_dims(weight.arg().describe().0));
-        (x.standardised(dims, eps) * weight + bias).to_dtype(self.dtype())
+        let dims = self.trailing_dims(weight.arg().describe().0);
+        (self.standardised(dims, true, eps) * weight + bias).to_dtype(self.dtype())
     }
 
     /// Divides the last dimensions, those that `weight` has, by their root mean square, then scales
     /// them by `weight`.
     pub fn rms_norm(self, weight: impl Operand<'s>, eps: f64) -> Self {
-        let (x, dims) = (self.widened(), self.trailing_dims(weight.arg().describe().0));
-        (x * (x.square().mean_dim(dims, true) + eps).rsqrt() * weight).to_dtype(self.dtype())
+        let dims = self.trailing_dims(weight.arg().describe().0);
+        (self.standardised(dims, false, eps) * weight).to_dtype(self.dtype())
     }
 
     /// Brings each channel, dimension 1, to mean 0 and variance 1 with the statistics given, then
@@ -66,7 +70,7 @@ impl<'s> Temp<'s> {
         }
         let x = self.widened().flatten(1, -1);
         let normal =
-            x.reshape([x.size(0), groups, x.size(1) / groups]).standardised([2].into(), eps);
+            x.reshape([x.size(0), groups, x.size(1) / groups]).standardised([2].into(), true, eps);
         (normal.reshape(self.shape()) * weight + bias).to_dtype(self.dtype())
     }
 
@@ -76,9 +80,25 @@ impl<'s> Temp<'s> {
         (x / x.norm_dim(2.0, dim.get(), true).clamp_min(eps)).to_dtype(self.dtype())
     }
 
-    fn standardised(self, dims: Shape, eps: f64) -> Self {
-        let centred = self - self.mean_dim(dims, true);
-        centred * (centred.square().mean_dim(dims, true) + eps).rsqrt()
+    /// Divides the last dimensions, `dims`, by their root mean square, as `F32`. With `centred`, their
+    /// mean is taken off first.
+    fn standardised(self, dims: Shape, centred: bool, eps: f64) -> Self {
+        let (shape, dtype) = self.describe();
+        let (outer, cols) = shape.split_at(dims[0]);
+        let [outer, cols] = [outer, cols].map(|sizes| product(sizes.iter().copied()));
+        let frame = Frame { outer: outer as u32, cols: cols as u32, inner: 1 };
+        if dtype.is_floating_point()
+            && (1..=i32::MAX as usize).contains(&shape.numel())
+            && frame.parts() == 1
+            && self.scope().target().fusion
+            && !(self.requires_grad() && is_grad_enabled())
+        {
+            let prim = Prim::Standardise { frame, centred, eps: (eps as f32).to_bits() };
+            return self.scope().record(prim, DType::F32, shape, &[self]);
+        }
+        let x = self.widened();
+        let x = if centred { x - x.mean_dim(dims, true) } else { x };
+        x * (x.square().mean_dim(dims, true) + eps).rsqrt()
     }
 
     /// A vector with a value for each channel, shaped to broadcast against this.
