@@ -9,7 +9,8 @@ const LANES: [&str; 4] = ["x", "y", "z", "w"];
 
 /// Writes statements, computing each value once and only when something needs it.
 ///
-/// The body provides the index of item `n` as `i{n}`; for row values, `row` and `team`.
+/// The body provides the index of item `n` as `i{n}` and its column as `col{n}`; for row values,
+/// `row` and `team`.
 pub(crate) struct Emitter<'a> {
     program: &'a Program,
     done: HashSet<(ValueId, u32)>,
@@ -36,7 +37,8 @@ impl<'a> Emitter<'a> {
         const REGISTERS: u32 = 64;
         let program = self.program;
         let loads = (0..).zip(&program.values).filter(|(_, value)| {
-            value.level == Level::Element && matches!(value.expr, Expr::Load(..))
+            value.level == Level::Element
+                && matches!(value.expr, Expr::Load(..) | Expr::LoadByColumn(..))
         });
         if loads.clone().count() as u32 * items * program.width.elements() <= REGISTERS {
             for (id, _) in loads {
@@ -87,6 +89,7 @@ impl<'a> Emitter<'a> {
         let value = &values[usize::from(id)];
         let wide = self.is_wide(value.level);
         let index = match value.level {
+            _ if matches!(value.expr, Expr::LoadByColumn(..)) => format!("col{item}"),
             Level::Element => format!("i{item}"),
             Level::Row => "row".to_owned(),
         };
@@ -98,10 +101,10 @@ impl<'a> Emitter<'a> {
             }
             Expr::Product => vec![rounded(value.dtype, format!("product{item}"))],
             Expr::Address(access) => addresses(*access, &index, wide),
-            Expr::Load(binding, access) if wide && access.run() == Run::Contiguous => {
-                return format!("load4_{binding}({})", access.wgsl(&index));
-            }
-            Expr::Load(binding, access) => {
+            Expr::Load(binding, access) | Expr::LoadByColumn(binding, access) => {
+                if wide && access.run() == Run::Contiguous {
+                    return format!("load4_{binding}({})", access.wgsl(&index));
+                }
                 let load = |address| format!("load_{binding}({address})");
                 addresses(*access, &index, wide).into_iter().map(load).collect()
             }

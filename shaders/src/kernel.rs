@@ -106,7 +106,9 @@ impl Kernel {
                     && access.run() == Run::Contiguous
             };
             for value in &program.values {
-                if let Expr::Load(binding, access) = value.expr {
+                if let Expr::Load(binding, access) | Expr::LoadByColumn(binding, access) =
+                    value.expr
+                {
                     usages[usize::from(binding)].quads |= whole_quads(access, value.level);
                 }
             }

@@ -152,6 +152,8 @@ pub enum ReduceOp {
     Prod,
     Max,
     Min,
+    /// The maximum of floats, in a fifth of the instructions. With a NaN among them, it is any value.
+    Peak,
 }
 
 impl ReduceOp {
@@ -162,6 +164,7 @@ impl ReduceOp {
             Self::Prod => MapOp::Mul,
             Self::Max => MapOp::Maximum,
             Self::Min => MapOp::Minimum,
+            Self::Peak => return format!("max({a}, {b})"),
         };
         let exact = if dtype == DType::F16 { DType::F32 } else { dtype };
         op.wgsl(exact, exact, &[a.to_owned(), b.to_owned()])
@@ -171,7 +174,7 @@ impl ReduceOp {
     pub(crate) fn identity(self, dtype: DType) -> &'static str {
         match (self, dtype) {
             (Self::Sum, DType::F32 | DType::F16) => "0.0f",
-            (Self::Max, DType::F32 | DType::F16) => "-infinity()",
+            (Self::Max, DType::F32 | DType::F16) | (Self::Peak, _) => "-infinity()",
             (Self::Min, DType::F32 | DType::F16) => "infinity()",
             (Self::Prod, DType::F32 | DType::F16) => "1.0f",
             (Self::Prod, DType::I32) => "1i",

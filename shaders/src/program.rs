@@ -62,6 +62,9 @@ pub enum Expr {
     Address(Access),
     /// An element of the binding at this position.
     Load(u8, Access),
+    /// The same from a vector that every row shares, such as a bias. The access takes the element's
+    /// column, which saves a division. Tiled products of quads and reducing kernels know it.
+    LoadByColumn(u8, Access),
     /// An element of the binding at this position, or zero when the index is out of range.
     Gather(u8, Indexed),
     /// A scalar operation.
@@ -75,7 +78,8 @@ pub enum Expr {
 impl Expr {
     pub(crate) fn operands(&self) -> Vec<ValueId> {
         match self {
-            Self::Arg(_) | Self::Address(_) | Self::Load(..) | Self::Product => Vec::new(),
+            Self::Arg(_) | Self::Address(_) | Self::Product => Vec::new(),
+            Self::Load(..) | Self::LoadByColumn(..) => Vec::new(),
             Self::Gather(_, at) => vec![at.index],
             Self::Apply(_, operands) => operands.clone(),
             Self::Reduce(_, operand) => vec![*operand],

@@ -117,12 +117,17 @@ pub(super) fn tiled(program: &Program, operands: &[Operand; 2], tile: Tile, whol
         .set_both(["UNITS_M", "UNITS_N"], tile.units)
         .set_both(["BLOCKS_M", "BLOCKS_N"], tile.blocks)
         .set("WIDE", program.width == Width::Quad);
-    let quads = if tile.unit == Unit::Subgroup { 2 * tile.blocks[1] } else { 4 };
-    let mut emitter = Emitter::new(program);
-    emitter.stores_of_items(quads);
-    let finishing = vars.clone().set("QUADS", quads);
-    let mut source = epilogue(program)
-        + &finishing.set("PROGRAM", emitter.finish()).render(include_str!("../wgsl/tile.wgsl"));
+    let mut source = match program.width {
+        Width::Quad => {
+            let quads = if tile.unit == Unit::Subgroup { 2 * tile.blocks[1] } else { 4 };
+            let mut emitter = Emitter::new(program);
+            emitter.stores_of_items(quads);
+            let finishing = vars.clone().set("QUADS", quads).set("PROGRAM", emitter.finish());
+            finishing.render(include_str!("../wgsl/tile_epilogue.wgsl"))
+        }
+        Width::Scalar => epilogue(program),
+    };
+    source += &vars.clone().render(include_str!("../wgsl/tile.wgsl"));
     for (side, (operand, lines)) in operands.iter().zip(tile.size()).enumerate() {
         // What a thread fetches at once is a unit: a run, or a block of four that it transposes.
         let (element, across, unit_quads, template) = match tile.unit {
@@ -154,6 +159,7 @@ pub(super) fn tiled(program: &Program, operands: &[Operand; 2], tile: Tile, whol
             Unit::Thread(slices) => vars
                 .set("WORKGROUP_BYTES", tile.workgroup_bytes())
                 .set("DENSE", tile.dense)
+                .set("CROWDED", tile.blocks[0] * tile.blocks[1] >= 8)
                 .set("SLICES", slices)
                 .set("SLICED", slices > 1)
                 .set("OTHER_SLICES", slices - 1)

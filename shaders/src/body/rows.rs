@@ -97,6 +97,7 @@ fn over_a_row(vars: &Vars, program: &Program, passes: Passes, template: &'static
     let vars = vars
         .clone()
         .set("ITEMS", items)
+        .set("IN_REGISTERS", items > 0)
         .set("SURE", items.saturating_sub(4))
         .set("WIDTH", program.width.elements())
         .set("PROGRAM", emitter.finish());
@@ -147,8 +148,8 @@ fn pass<'a>(emitter: &mut Emitter<'a>, passes: Passes, visit: impl Fn(&mut Emitt
             emitter.line(format!("for (var col = first; col < end; col += {items}u * step) {{"));
             for n in 0..items {
                 emitter.line(format!("let inside{n} = {n}u * step < end - col;"));
-                let col = format!("col + select(0u, {n}u * step, inside{n})");
-                emitter.line(format!("let i{n} = start + ({col}) * args.inner;"));
+                emitter.line(format!("let col{n} = col + select(0u, {n}u * step, inside{n});"));
+                emitter.line(format!("let i{n} = start + col{n} * args.inner;"));
             }
             visit(emitter, items);
             emitter.line("}");

@@ -60,10 +60,10 @@ fn main(
     {
         #for j in BLOCKS_N
         coopStoreT(sum_${i}_$j, &results[64u * subgroup], 4u);
-        workgroupBarrier();
+        subgroupBarrier();
         let upper$j = results[result];
         let lower$j = results[result + 32u];
-        workgroupBarrier();
+        subgroupBarrier();
         #end
         let places = array(
             #for j in BLOCKS_N
@@ -92,7 +92,7 @@ fn main(
 #if WIDE
 #else
 fn finish_fragment(tile: Tile, corner: vec2u, start: u32, lane: u32) {
-    workgroupBarrier();
+    subgroupBarrier();
     let first = tile.corner + corner;
     let col = first.y + lane % 16u;
     let rows = select(0u, min(16u, args.m - first.x), first.x < args.m && col < args.n);
@@ -100,6 +100,6 @@ fn finish_fragment(tile: Tile, corner: vec2u, start: u32, lane: u32) {
         let product = results[start + 4u * row + lane % 16u / 4u][lane % 4u];
         finish((tile.matrix * args.m + first.x + row) * args.n + col, product);
     }
-    workgroupBarrier();
+    subgroupBarrier();
 }
 #end

@@ -7,7 +7,12 @@ var<workgroup> staged_$SIDE: array<vec4h, $UNITS / $ACROSS * PITCH_$SIDE>;
 // The row and column of one of a thread's runs.
 fn spot_$SIDE(thread: u32, fetch: u32) -> vec2u {
     let unit = thread + fetch * $THREADS % $ACROSS;
-    return vec2(unit / $ACROSS + fetch * $THREADS / $ACROSS, unit % $ACROSS * $RUN);
+    var row = unit / $ACROSS;
+    // Two rows of 32 halves are written at once. Those that are four apart share no bank.
+    if $ACROSS * $RUN == 32 && $THREADS % (8 * $ACROSS) == 0 {
+        row = row / 8u * 8u + row % 2u * 4u + row % 8u / 2u;
+    }
+    return vec2(row + fetch * $THREADS / $ACROSS, unit % $ACROSS * $RUN);
 }
 
 // Its line and step.

@@ -50,9 +50,10 @@ fn main(
     loop {
         stage_a(0u, a_next, k, thread);
         stage_b(B_START, b_next, k, thread);
-        workgroupBarrier();
         a_next = fetch_stage_a(tile.origins.x, tile.corner.x, stage_after(k), thread);
         b_next = fetch_stage_b(tile.origins.y, tile.corner.y, stage_after(k), thread);
+        // The loads stay above this. Otherwise a compiler puts them off, to save registers.
+        workgroupBarrier();
 
         #for s in SLICE_DEPTH
         {
@@ -76,8 +77,15 @@ fn main(
         }
         #end
         k += $DEPTH;
+        // With the test last, NVIDIA's compiler moves fewer sums between registers in each round,
+        // but writes the first round out again. That pays only with the most sums.
+        #if CROWDED
+        workgroupBarrier();
+        if k >= tile.end { break; }
+        #else
         if k >= tile.end { break; }
         workgroupBarrier();
+        #end
     }
     #if SLICED
     workgroupBarrier();
@@ -85,6 +93,12 @@ fn main(
 
     #for i in BLOCKS_M
     #for j in BLOCKS_N
+    #if CROWDED
+    // Times one. Sums that are stored as they are must lie in aligned registers all through the loop.
+    #for r in 4
+    sum_${i}_${j}_$r *= f32(min(args.batch, 1u));
+    #end
+    #end
     sum_${i}_${j}_1 = sum_${i}_${j}_1.wzyx;
     sum_${i}_${j}_3 = sum_${i}_${j}_3.wzyx;
     #end
@@ -104,11 +118,20 @@ fn main(
         #end
         #end
         let corner$j = 4u * (own + vec2u($i * $UNITS_M, $j * $UNITS_N));
+        #if WIDE
         finish_in(
             tile,
             array(corner$j, corner$j + vec2(1u, 0u), corner$j + vec2(2u, 0u), corner$j + vec2(3u, 0u)),
             array(sum_${i}_${j}_0, sum_${i}_${j}_1, sum_${i}_${j}_2, sum_${i}_${j}_3),
         );
+        #else
+        #for r in 4
+        let at_${j}_$r = tile.corner + corner$j + vec2(${r}u, 0u);
+        if at_${j}_$r.x < args.m {
+            finish_quad((tile.matrix * args.m + at_${j}_$r.x) * args.n, at_${j}_$r.y, args.n, sum_${i}_${j}_$r);
+        }
+        #end
+        #end
         #end
     }
     #if SLICED

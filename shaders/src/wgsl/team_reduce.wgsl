@@ -13,12 +13,14 @@ fn $NAME(own: $T, thread: Thread, lanes: Lanes) -> $T {
     var low = 1u << lanes.shift;
     let high = low << lanes.bits;
 #if SUBGROUPS
+    // A driver knows the subgroup's size, so these leave no branch.
     #for bit in 7
-    if low == (1u << $bit) && low < min(high, lanes.subgroup_size) {
-        value = ${NAME}_combine(value, subgroupShuffleXor(value, 1u << $bit));
-        low <<= 1u;
+    if (1u << $bit) < lanes.subgroup_size {
+        let both = ${NAME}_combine(value, subgroupShuffleXor(value, 1u << $bit));
+        value = select(value, both, ((high - low) & (1u << $bit)) != 0u);
     }
     #end
+    low = max(low, lanes.subgroup_size);
 #end
     if low < high {
         let first = thread.index & ~(high - low);
@@ -36,7 +38,7 @@ fn $NAME(own: $T, thread: Thread, lanes: Lanes) -> $T {
         }
         value = ${NAME}_exchange[first];
         #for n in 7
-        let other$n = ${NAME}_exchange[first + min(($n + 1u) * low, left - low)];
+        let other$n = ${NAME}_exchange[(first + ($n + 1u) * low) % $THREADS];
         value = select(value, ${NAME}_combine(value, other$n), ($n + 1u) * low < left);
         #end
         workgroupBarrier();

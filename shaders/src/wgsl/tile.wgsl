@@ -15,13 +15,21 @@ fn own_tile(workgroup: u32) -> Tile {
     const BAND = 8u;
     let size = vec2u($TILE_M, $TILE_N);
     let tiles = (vec2(args.m, args.n) + size - 1u) / size;
-    let matrix = workgroup / (tiles.x * tiles.y);
-    let tile = workgroup % (tiles.x * tiles.y);
-    let top = tile / (BAND * tiles.y) * BAND;
+    // A division takes a hundred cycles, and most small products need only the last.
+    var tile = workgroup;
+    var matrix = 0u;
+    var batch = 0u;
+    var first = 0u;
+    var top = 0u;
+    if tile >= tiles.x * tiles.y {
+        matrix = tile / (tiles.x * tiles.y);
+        tile %= tiles.x * tiles.y;
+        batch = matrix % args.batch;
+        first = matrix / args.batch * args.part_k;
+    }
+    if tile >= BAND * tiles.y { top = tile / (BAND * tiles.y) * BAND; }
     let height = min(BAND, tiles.x - top);
     let within = tile - top * tiles.y;
-    let batch = matrix % args.batch;
-    let first = matrix / args.batch * args.part_k;
     return Tile(
         vec2(top + within % height, within / height) * size,
         vec2(origin_a(batch), origin_b(batch)),
@@ -35,23 +43,4 @@ fn own_tile(workgroup: u32) -> Tile {
 // fetches its last stage twice.
 fn stage_after(k: u32) -> u32 {
     return select(k + $DEPTH, min(k + $DEPTH, args.k - $DEPTH), $WHOLE);
-}
-
-// Runs the fused program on QUADS quads, each at a row and column of the tile. All its loads come
-// before its stores, so that the thread waits for memory once.
-fn finish_in(tile: Tile, places: array<vec2u, $QUADS>, products: array<vec4f, $QUADS>) {
-    #for q in QUADS
-    let at$q = tile.corner + places[$q];
-    let start$q = (tile.matrix * args.m + at$q.x) * args.n;
-    #if WIDE
-    let inside$q = all(at$q < vec2(args.m, args.n));
-    let i$q = select(0u, start$q + at$q.y, inside$q);
-    let product$q = products[$q];
-    #else
-    if at$q.x < args.m { finish_quad(start$q, at$q.y, args.n, products[$q]); }
-    #end
-    #end
-    #if WIDE
-$PROGRAM
-    #end
 }

@@ -50,6 +50,55 @@ fn reductions_over_each_axis() {
 }
 
 #[test]
+fn a_nan_spoils_its_own_row_of_a_softmax() {
+    for cols in [3, 64, 1025, 40_000] {
+        let mut x = Dense::random(&[4, cols], &mut Rng::new(3));
+        x.data[0] = f64::NAN;
+        x.data[3 * cols - 1] = f64::NAN;
+        let expected = x.softmax(1);
+        assert_eq!(expected.data.iter().filter(|p| p.is_nan()).count(), 2 * cols);
+        on_both_paths(|| {
+            let (x, what) = (x.upload(), format!("{cols} columns"));
+            expected.assert_matches(&what, &x.softmax(1), 1e-5);
+            expected.map(f64::ln).assert_matches(&what, &x.log_softmax(1), 1e-4);
+        });
+    }
+}
+
+#[test]
+fn a_vector_that_rows_share_may_be_any_view() {
+    for cols in [36, 37, 5124] {
+        let mut rng = Rng::new(14);
+        let [x, weight, line] =
+            [&[20, 8][..], &[8, cols], &[2 * cols]].map(|shape| Dense::random(shape, &mut rng));
+        let product = x.matmul(&weight);
+        let views = [
+            line.narrow(0, 4, cols),
+            line.narrow(0, 1, cols),
+            line.reshape(&[cols, 2]).narrow(1, 1, 1).reshape(&[cols]),
+        ];
+        on_both_paths(|| {
+            let [x, weight, line] = [&x, &weight, &line].map(Dense::upload);
+            for (at, view) in views.iter().enumerate() {
+                let (shifted, normal) = scope!(<x, line> {
+                    let view = [
+                        line.narrow(0, 4, cols),
+                        line.narrow(0, 1, cols),
+                        line.reshape([cols, 2]).select(1, 1),
+                    ][at];
+                    let shifted = x.matmul(&weight) + view;
+                    escape!((shifted, shifted.softmax(1) * cols + view))
+                });
+                let (expected, what) = (product.zip(view, |x, y| x + y), format!("{at} of {cols}"));
+                expected.assert_matches(&what, &shifted, 1e-4);
+                let expected = expected.softmax(1).zip(view, |p, y| p * cols as f64 + y);
+                expected.assert_matches(&what, &normal, 1e-4);
+            }
+        });
+    }
+}
+
+#[test]
 fn half_precision_neighbours_do_not_overwrite_each_other() {
     let x = Dense::random(&[33, 7], &mut Rng::new(5));
     let patch = Dense::random(&[33, 3], &mut Rng::new(6));

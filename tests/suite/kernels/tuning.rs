@@ -49,6 +49,7 @@ fn check_variants(work: &str, variants: &[&str], check: impl Fn()) {
 #[test]
 fn every_tile() {
     let tiles = [
+        "128x256x16-threads8x32x1-parts1",
         "128x128x16-threads8x16x1-parts1",
         "64x128x16-threads8x16x1-parts2",
         "64x64x32-threads8x8x2-parts1",

@@ -9,8 +9,9 @@ use crate::plan::{ALIGNMENT, MAX_ARG_BYTES};
 
 const TIMESTAMPS: Features =
     Features::TIMESTAMP_QUERY.union(Features::TIMESTAMP_QUERY_INSIDE_PASSES);
-const COOPERATIVE_F16: Features =
-    Features::SHADER_F16.union(Features::EXPERIMENTAL_COOPERATIVE_MATRIX);
+const COOPERATIVE_F16: Features = Features::SHADER_F16
+    .union(Features::EXPERIMENTAL_COOPERATIVE_MATRIX)
+    .union(Features::SUBGROUP_BARRIER);
 
 /// Those of the features `offered` that we use.
 pub(super) fn features(offered: Features, options: &DeviceOptions) -> Features {

@@ -1,5 +1,7 @@
 //! Strided views. Every node's result is contiguous, and a view is a [`Layout`] over one.
 
+use std::ops::Range;
+
 use torch_shaders::Run;
 
 use super::Axis;
@@ -105,10 +107,11 @@ impl Layout {
         self
     }
 
-    /// Only these axes, from address 0.
+    /// Only these axes, at position 0 of the others.
     #[inline]
-    pub(crate) fn only(&self, axes: std::ops::Range<usize>) -> Self {
-        let mut layout = Self::repeated(self.shape[axes.clone()].into());
+    pub(crate) fn only(&self, axes: Range<usize>) -> Self {
+        let mut layout =
+            Self { offset: self.offset, ..Self::repeated(self.shape[axes.clone()].into()) };
         layout.strides[..axes.len()].copy_from_slice(&self.strides[axes]);
         layout
     }
@@ -167,9 +170,15 @@ impl Layout {
     /// The layout with as few axes as give the same addresses.
     #[inline]
     pub(crate) fn walk(&self) -> Walk {
-        let mut walk = Walk::default().aligned_to(self.offset, 4);
-        for (&size, &stride) in self.shape.iter().zip(&self.strides).filter(|&(&size, _)| size != 1)
-        {
+        self.walk_of(0..self.shape.len()).aligned_to(self.offset, 4)
+    }
+
+    /// The same for some of its axes, from address 0.
+    #[inline]
+    pub(crate) fn walk_of(&self, axes: Range<usize>) -> Walk {
+        let mut walk = Walk { alignment: 4, ..Walk::default() };
+        let axes = self.shape[axes.clone()].iter().zip(&self.strides[axes]);
+        for (&size, &stride) in axes.filter(|&(&size, _)| size != 1) {
             let (size, rank) = (size as u32, usize::from(walk.rank));
             if rank > 0 && walk.strides[rank - 1] == stride.wrapping_mul(size) {
                 walk.sizes[rank - 1] = walk.sizes[rank - 1].wrapping_mul(size);
@@ -185,11 +194,12 @@ impl Layout {
         walk
     }
 
-    /// A walk with each of the axes as it is.
-    pub(crate) fn unmerged(&self) -> Walk {
-        let mut walk = Walk { rank: self.shape.len() as u8, ..Walk::default() };
-        for (axis, &size) in self.shape.iter().enumerate() {
-            (walk.sizes[axis], walk.strides[axis]) = (size as u32, self.strides[axis]);
+    /// A walk with each of its last `rank` axes as it is.
+    #[inline]
+    pub(crate) fn unmerged(&self, rank: usize) -> Walk {
+        let mut walk = Walk { rank: rank as u8, ..Walk::default() };
+        for (at, axis) in (self.shape.len() - rank..self.shape.len()).enumerate() {
+            (walk.sizes[at], walk.strides[at]) = (self.shape[axis] as u32, self.strides[axis]);
         }
         walk
     }
@@ -213,6 +223,11 @@ impl Walk {
         Self { alignment: fits.unwrap_or(1), ..self }
     }
 
+    /// The same strides, for axes whose sizes are run-time arguments.
+    pub(crate) fn without_sizes(self) -> Self {
+        Self { sizes: [0; MAX_RANK], ..self }
+    }
+
     pub(crate) fn alignment(&self) -> u32 {
         self.alignment.into()
     }
@@ -220,6 +235,11 @@ impl Walk {
     /// Whether it goes through neighbouring addresses in order.
     pub(crate) fn is_range(&self) -> bool {
         self.rank == 1 && self.strides[0] == 1
+    }
+
+    /// Whether it goes through one row of `cols` elements again and again.
+    pub(crate) fn repeats_row(&self, cols: u32) -> bool {
+        self.rank == 2 && self.strides[0] == 0 && self.sizes[1] == cols
     }
 
     /// The size and stride of each axis, outermost first. There is at least one.

@@ -1,6 +1,8 @@
 //! Takes from a recording the nodes that a run needs, as a [`Trace`].
 //! The cost follows the number of those nodes, not the length of the recording.
 
+use std::collections::hash_map::Entry;
+use std::ops::Range;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
@@ -15,6 +17,7 @@ use crate::graph::{
 };
 use crate::memory::Block;
 use crate::plan::Target;
+use crate::shape::product;
 
 /// A trace, with what ties it to its recording.
 #[derive(Default)]
@@ -38,6 +41,17 @@ struct Mark {
     reached: bool,
     output: bool,
     id: NodeId,
+}
+
+/// What a node has from its operands.
+#[derive(Default)]
+struct Uses {
+    operands: SmallVec<[Edge; 4]>,
+    words: Words,
+    /// The bits of its walks, which are the last that were added.
+    walked: u8,
+    /// The whole reduction whose rows it follows.
+    frame: Option<u32>,
 }
 
 /// The recording, as an extraction sees it.
@@ -68,10 +82,13 @@ impl Extraction {
 
         self.reach(from, roots);
         let reached = std::mem::take(&mut self.reached);
-        reached.iter().for_each(|&at| self.emit(from, at));
+        for &at in &reached {
+            match &from.nodes[at as usize].stored {
+                Some(block) => self.emit_input(&from, at, block),
+                None => self.emit(&from, at),
+            }
+        }
         self.find_donations(from);
-        let blocks = self.recorded.iter().filter_map(|&at| from.nodes[at as usize].stored.clone());
-        self.inputs.extend(blocks);
 
         self.reached = reached;
         self.reached.drain(..).for_each(|at| self.marks[at as usize] = Mark::default());
@@ -124,24 +141,38 @@ impl Extraction {
         }
     }
 
-    fn emit(&mut self, from: Recordings, at: u32) {
-        let node = &from.nodes[at as usize];
-        let id = self.trace.nodes.len() as NodeId;
-        // A tensor that was lifted twice is one input.
-        let first = node
-            .stored
-            .as_ref()
-            .map_or(id, |block| *self.inputs_by_block.entry(address(block)).or_insert(id));
-        self.marks[at as usize].id = first;
-        if first != id {
-            return;
+    /// A tensor that was lifted twice is one input.
+    fn emit_input(&mut self, from: &Recordings, at: u32, block: &Arc<Block>) {
+        match self.inputs_by_block.entry(address(block)) {
+            Entry::Occupied(first) => self.marks[at as usize].id = *first.get(),
+            Entry::Vacant(first) => {
+                first.insert(self.trace.nodes.len() as NodeId);
+                self.inputs.push(block.clone());
+                self.append(from, at, Op::Input { donated: false }, Sizes::None, Uses::default());
+            }
         }
+    }
 
+    #[inline(always)]
+    fn append(&mut self, from: &Recordings, at: u32, op: Op, sizes: Sizes, uses: Uses) {
+        let Uses { operands, words, walked, frame } = uses;
+        let Recorded { dtype, numel, .. } = from.nodes[at as usize];
+        let (mark, geometry) = (&mut self.marks[at as usize], &mut self.trace.geometry);
+        mark.id = self.trace.nodes.len() as NodeId;
+        let pages = from.target.pages(numel as usize, dtype).min(u8::MAX.into()) as u8;
+        let first_walk = geometry.walks.len() as u32 - walked.count_ones();
+        self.trace.nodes.push(Node { op, dtype, pages, output: mark.output, operands });
+        geometry.extents.push(Extent { numel, sizes, first_walk, walked });
+        self.trace.words.push(words);
+        self.recorded.push(at);
+        self.frame_of.push(frame);
+    }
+
+    fn emit(&mut self, from: &Recordings, at: u32) {
+        let node = &from.nodes[at as usize];
         let operand = |position: usize| &from.views[node.operands[position] as usize].layout;
-        let mut words = Words::default();
-        let (first_walk, mut walked) = (self.trace.geometry.walks.len() as u32, 0);
+        let (mut words, mut walked) = (Words::default(), 0);
         let (op, sizes) = match node.prim {
-            _ if node.stored.is_some() => (Op::Input { donated: false }, Sizes::None),
             Prim::Input => unreachable!("an input is stored for as long as it can be reached"),
             Prim::Const(bits) => {
                 words[0] = bits;
@@ -168,12 +199,15 @@ impl Extraction {
                 )
             }
             Prim::Matmul { ranks, bits } => {
-                let axes = matrix_axes(operand(0), operand(1), ranks);
                 let run = if node.dtype == DType::F16 && from.target.cooperative { 8 } else { 4 };
-                for (at, axes) in axes.iter().enumerate() {
-                    walked |= self.add(at, axes.walk().aligned_to(axes.offset, run));
+                let mut counts = [0; 6];
+                for (at, axes) in matrix_axes(operand(0), ranks).into_iter().enumerate() {
+                    let layout = operand(at % 2);
+                    counts[at] = product(layout.shape[axes.clone()].iter().copied()) as u32;
+                    let offset = if at < 2 { layout.offset } else { 0 };
+                    walked |= self.add(at, layout.walk_of(axes).aligned_to(offset, run));
                 }
-                let [batch, _, m, n, k, _] = axes.each_ref().map(|axes| axes.shape.numel() as u32);
+                let [batch, _, m, n, k, _] = counts;
                 let sizes = MatmulParams { batch, m, n, k };
                 let left = &from.nodes[from.views[node.operands[0] as usize].node as usize];
                 let vector =
@@ -181,15 +215,18 @@ impl Extraction {
                 (Op::Matmul { bits, vector }, Sizes::Matmul(sizes))
             }
             Prim::Conv(sliding) => {
-                (0..2).for_each(|at| walked |= self.add(at, operand(at).unmerged()));
+                (0..2).for_each(|at| walked |= self.add(at, operand(at).unmerged(4)));
                 (Op::Conv, Sizes::Conv(sliding))
             }
             Prim::Attention { scale, position } => {
-                let count = node.operands.len();
-                (0..count).for_each(|at| walked |= self.add(at, head_axes(operand(at)).walk()));
-                (0..count).for_each(|at| {
-                    walked |= self.add(4 + at, row_axes(operand(at), at).unmerged())
-                });
+                for at in 0..node.operands.len() {
+                    walked |= self.add(at, operand(at).walk_of(0..operand(at).shape.len() - 2));
+                }
+                // Only the queries keep their sizes, so that a growing cache changes no geometry.
+                walked |= self.add(4, operand(0).unmerged(2));
+                for at in 1..node.operands.len() {
+                    walked |= self.add(4 + at, operand(at).unmerged(2).without_sizes());
+                }
                 let heads = operand(0).shape.iter().rev().nth(2).map_or(1, |&heads| heads as u32);
                 let keys = operand(1).shape[operand(1).shape.len() - 2] as u32;
                 words[4..].copy_from_slice(&[scale, position, keys]);
@@ -216,8 +253,7 @@ impl Extraction {
             _ => None,
         };
         let mut operands = SmallVec::new();
-        for (position, &view) in node.operands.iter().enumerate().filter(|_| node.stored.is_none())
-        {
+        for (position, &view) in node.operands.iter().enumerate() {
             let View { node: source, layout, .. } = &from.views[view as usize];
             let (id, source) = (self.marks[*source as usize].id, &from.nodes[*source as usize]);
             if let Op::Custom { .. } = op {
@@ -257,17 +293,11 @@ impl Extraction {
             words[position] = layout.offset;
             operands.push(Edge { node: id, link });
         }
-
-        let pages = from.target.pages(node.numel as usize, node.dtype).min(u8::MAX.into()) as u8;
-        let output = self.marks[at as usize].output;
-        self.trace.nodes.push(Node { op, dtype: node.dtype, pages, output, operands });
-        self.trace.geometry.extents.push(Extent { numel: node.numel, sizes, first_walk, walked });
-        self.trace.words.push(words);
-        self.recorded.push(at);
-        self.frame_of.push(frame);
+        self.append(from, at, op, sizes, Uses { operands, words, walked, frame });
     }
 
     /// Adds the next walk of a node, and gives the bit of its position.
+    #[inline(always)]
     fn add(&mut self, position: usize, walk: Walk) -> u8 {
         self.trace.geometry.walks.push(walk);
         1 << position
@@ -287,8 +317,10 @@ impl Extraction {
         let blocks = claimed.filter_map(|id| {
             Some((from.nodes[self.recorded[id as usize] as usize].stored.as_ref()?, id))
         });
-        let mut others: FxHashMap<_, _> =
-            blocks.map(|(block, id)| (address(block), (Arc::strong_count(block), id))).collect();
+        // One reference is in our own list of inputs.
+        let mut others: FxHashMap<_, _> = blocks
+            .map(|(block, id)| (address(block), (Arc::strong_count(block) - 1, id)))
+            .collect();
         if others.is_empty() {
             return;
         }
@@ -305,29 +337,15 @@ impl Extraction {
 }
 
 /// The batch axes of both operands of a product, then their rows and columns, then their `k` axes.
-fn matrix_axes(a: &Layout, b: &Layout, ranks: [u8; 4]) -> [Layout; 6] {
+fn matrix_axes(left: &Layout, ranks: [u8; 4]) -> [Range<usize>; 6] {
     let [rows, a_k, b_k, cols] = ranks.map(usize::from);
-    let batch = a.shape.len() - rows - a_k;
+    let batch = left.shape.len() - rows - a_k;
     [
-        Layout { offset: a.offset, ..a.only(0..batch) },
-        Layout { offset: b.offset, ..b.only(0..batch) },
-        a.only(batch..batch + rows),
-        b.only(batch + b_k..batch + b_k + cols),
-        a.only(batch + rows..batch + rows + a_k),
-        b.only(batch..batch + b_k),
+        0..batch,
+        0..batch,
+        batch..batch + rows,
+        batch + b_k..batch + b_k + cols,
+        batch + rows..batch + rows + a_k,
+        batch..batch + b_k,
     ]
-}
-
-/// All but the last two axes of one of attention's operands.
-fn head_axes(layout: &Layout) -> Layout {
-    layout.only(0..layout.shape.len() - 2)
-}
-
-/// The last two. Only the queries keep their sizes, so that a growing cache changes no geometry.
-fn row_axes(layout: &Layout, position: usize) -> Layout {
-    let mut rows = layout.only(layout.shape.len() - 2..layout.shape.len());
-    if position > 0 {
-        rows.shape.fill(0);
-    }
-    rows
 }

@@ -21,6 +21,8 @@ pub(super) struct Builder<'a> {
     bindings: Vec<(Binding, Option<Place>)>,
     /// The node that lies in workgroup memory, and its binding.
     in_workgroup: Option<(NodeId, u8)>,
+    /// The length of a row, if the body knows each element's column.
+    pub(super) cols: Option<u32>,
     args: Vec<u32>,
     patches: Vec<Patch>,
     /// The program's members so far, and the operands that it has loaded at their own index.
@@ -35,6 +37,7 @@ impl<'a> Builder<'a> {
             programs: Vec::new(),
             bindings: Vec::new(),
             in_workgroup: None,
+            cols: None,
             args: Vec::new(),
             patches: Vec::new(),
             values: FxHashMap::default(),
@@ -157,13 +160,25 @@ impl<'a> Builder<'a> {
         let expr = match source.op {
             Op::Const => Expr::Arg(self.patched_arg(edge.node, 0)),
             Op::Iota => Expr::Address(self.access(user, position, level)),
-            _ => Expr::Load(self.bind_node(edge.node), self.access(user, position, level)),
+            _ => self.load(user, position, level),
         };
         let value = self.push(expr, source.dtype, level);
         if edge.link == Link::Same {
             self.values.insert((edge.node, level), value);
         }
         value
+    }
+
+    fn load(&mut self, user: NodeId, position: usize, level: Level) -> Expr {
+        let binding = self.bind_node(self.cx.trace.node(user).operands[position].node);
+        let walk = self.cx.trace.geometry.walk(user, position);
+        let cols = self.cols.filter(|_| level == Level::Element);
+        let Some(walk) = walk.filter(|walk| cols.is_some_and(|cols| walk.repeats_row(cols))) else {
+            return Expr::Load(binding, self.access(user, position, level));
+        };
+        let args = self.patched_arg(user, position);
+        self.push_args(&[walk.innermost_stride()]);
+        Expr::LoadByColumn(binding, Access::Strided { args, rank: 1, run: walk.run() })
     }
 
     /// The addresses in the first operand of `user` that its last operand picks.

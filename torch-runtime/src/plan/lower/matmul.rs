@@ -25,6 +25,7 @@ pub(super) fn lower(cx: Context, sizes: MatmulParams) -> Result<Step> {
     let body = Body::Matmul { operands, tile, whole };
     let params = [sizes.words(), SplitParams { part_k: tiling.part_k(sizes) }.words()].concat();
     if parts == 1 {
+        builder.cols = (width == Width::Quad).then_some(sizes.n);
         builder.add_program(cx.group, width);
         return Ok(Step {
             trial,

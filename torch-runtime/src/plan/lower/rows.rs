@@ -18,6 +18,7 @@ pub(super) fn lower(cx: Context, frame: Frame) -> Result<Step> {
     let anchor = cx.group.anchor;
     let Op::Reduce { op, split: true, .. } = cx.trace.node(anchor).op else {
         let mut builder = Builder::new(cx);
+        builder.cols = (frame.inner == 1).then_some(frame.cols);
         builder.add_program(cx.group, width(frame));
         return Ok(launch(builder, frame, width(frame), 1)?.into());
     };

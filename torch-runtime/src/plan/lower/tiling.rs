@@ -53,7 +53,8 @@ const fn rare(work: f32, step: f32, ends: f32, resident: u32) -> Cost {
 
 /// Each kind from large to small.
 const TILES: &[(Tile, Cost)] = &[
-    (threads([8, 16], [4, 2], 1, 16), Cost { toll: 3.0 * TOLL, ..usual(50.7, 157.7, 10500.0, 2) }),
+    (threads([8, 32], [4, 2], 1, 16), Cost { toll: 3.0 * TOLL, ..usual(0.0, 169.0, 10500.0, 1) }),
+    (threads([8, 16], [4, 2], 1, 16), Cost { toll: 3.0 * TOLL, ..usual(50.7, 143.0, 10500.0, 2) }),
     (threads([8, 16], [2, 2], 1, 16), rare(43.2, 66.1, 6300.0, 3)),
     (Tile { dense: true, ..threads([8, 8], [2, 2], 2, 32) }, usual(23.0, 34.0, 4900.0, 3)),
     (threads([8, 16], [2, 1], 2, 32), rare(27.6, 26.2, 3400.0, 2)),

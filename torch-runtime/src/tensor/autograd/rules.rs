@@ -134,7 +134,7 @@ fn reduction<'s>(
     match op {
         ReduceOp::Sum => spread(grad),
         // Equals share the gradient.
-        ReduceOp::Max | ReduceOp::Min => {
+        ReduceOp::Max | ReduceOp::Min | ReduceOp::Peak => {
             let best = x.eq(spread(result)).to_dtype(x.dtype());
             spread(grad) / spread(along_rows(best).sum_dim(1, true)) * best
         }

@@ -99,7 +99,7 @@ impl<'s> Temp<'s> {
         {
             let rank = right.shape.len();
             (left, batch, m) = (rows, Shape::default(), tall);
-            right = Layout { offset: right.offset, ..right.only(rank - 2..rank) };
+            right = right.only(rank - 2..rank);
         }
         let matrices = |rows, cols| {
             let mut shape = batch;

@@ -1,7 +1,7 @@
 //! Ops that normalise rows. The planner fuses each into one kernel.
 
 use torch_macros::tensor_ops;
-use torch_shaders::DType;
+use torch_shaders::{DType, ReduceOp};
 
 use crate::graph::Frame;
 use crate::scope::Prim;
@@ -115,9 +115,10 @@ impl<'s> Temp<'s> {
         values.widened().reshape(shape)
     }
 
+    /// A NaN stays one whatever is taken from it, and reaches its whole row through the sum.
     fn below_max(self, dim: impl Int) -> Self {
         let x = self.widened();
-        if x.numel() == 0 { x } else { x - x.detach().max_dim(dim.get(), true) }
+        if x.numel() == 0 { x } else { x - x.detach().reduce(ReduceOp::Peak, dim.get(), true) }
     }
 
     fn trailing_dims(self, mut trailing: Shape) -> Shape {

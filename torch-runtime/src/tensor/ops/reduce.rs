@@ -128,7 +128,7 @@ impl<'s> Temp<'s> {
         dims
     }
 
-    fn reduce(self, op: ReduceOp, dims: impl Ints, keepdim: bool) -> Self {
+    pub(super) fn reduce(self, op: ReduceOp, dims: impl Ints, keepdim: bool) -> Self {
         let (shape, dtype) = self.describe();
         let mut reduced = axes(dims, if shape.is_empty() { [1].into() } else { shape });
         reduced.sort_unstable();
