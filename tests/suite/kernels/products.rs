@@ -6,7 +6,7 @@ use crate::reference::Dense;
 use crate::support::{Rng, alone, counted, on_both_paths};
 
 /// A view with the values of `dense`, whose last two axes are stored the other way round if asked.
-fn stored<'s>(scope: torch::Scope<'s>, dense: &Dense, transposed: bool) -> Temp<'s> {
+pub(super) fn stored<'s>(scope: torch::Scope<'s>, dense: &Dense, transposed: bool) -> Temp<'s> {
     let rank = dense.shape.len();
     match transposed {
         true => scope.lift(dense.transpose(rank - 2, rank - 1).upload()).transpose(-2, -1),

@@ -6,6 +6,7 @@ use torch::prelude::*;
 use torch::{Device, DeviceOptions};
 
 use super::attention::Case;
+use super::products::stored;
 use crate::reference::Dense;
 use crate::support::{Rng, alone, assert_says, counted, open, panic_of};
 
@@ -69,11 +70,9 @@ fn the_dense_tile_in_every_order() {
     for (order, turn_a, turn_b) in [("KK", false, true), ("LK", true, true), ("LL", true, false)] {
         let work = format!("matmul-f32-1x76x132x140-{order}-ops1");
         check_variants(&work, &["64x64x32-threads8x8x2-parts2"], || {
-            let (a, b) = (a.upload(), b.upload());
-            let (a, b) = (if turn_a { a.t() } else { a }, if turn_b { b.t() } else { b });
-            let product = scope!(<a, b> {
-                let a = if turn_a { a.t() } else { a };
-                escape!(a.matmul(if turn_b { b.t() } else { b }))
+            let one = torch::scalar(1.0);
+            let product = scope!(<one> {
+                escape!(stored(one.scope(), &a, turn_a).matmul(stored(one.scope(), &b, turn_b)))
             });
             expected.assert_matches(order, &product, 1e-3);
         });

@@ -178,7 +178,10 @@ impl<'a> Builder<'a> {
         };
         let args = self.patched_arg(user, position);
         self.push_args(&[walk.innermost_stride()]);
-        Expr::LoadByColumn(binding, Access::Strided { args, rank: 1, run: walk.run() })
+        Expr::LoadByColumn(
+            binding,
+            Access::Strided { args, rank: 1, run: self.run(user, position, level) },
+        )
     }
 
     /// The addresses in the first operand of `user` that its last operand picks.
@@ -190,14 +193,20 @@ impl<'a> Builder<'a> {
 
     /// The addresses of the operand at `position` of `user`, for the program's own loads and stores.
     fn access(&mut self, user: NodeId, position: usize, level: Level) -> Access {
-        let wide = self.program().width == Width::Quad && level == Level::Element;
         let mut access = self.addresses(user, position);
-        if let (true, Access::Strided { run, .. }, Some(walk)) =
-            (wide, &mut access, self.cx.trace.geometry.walk(user, position))
-        {
-            *run = walk.run();
+        if let Access::Strided { run, .. } = &mut access {
+            *run = self.run(user, position, level);
         }
         access
+    }
+
+    /// Where that operand's quads lie. A kernel that takes no quads must not vary with it.
+    fn run(&mut self, user: NodeId, position: usize, level: Level) -> Run {
+        let wide = self.program().width == Width::Quad && level == Level::Element;
+        match self.cx.trace.geometry.walk(user, position) {
+            Some(walk) if wide => walk.run(),
+            _ => Run::Scattered,
+        }
     }
 
     /// The addresses of the walk at `position` of `user`, one at a time.
