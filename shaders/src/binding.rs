@@ -40,14 +40,16 @@ impl Binding {
         }
     }
 
-    /// Declares the binding at `position`, whose first page has the number `first_page`.
+    /// Declares the binding at `position`, whose first page has the number `first_page`. Also
+    /// gives the type of its quads, which has to be spelt out: with an alias, naga writes HLSL that
+    /// declares one function twice.
     pub(crate) fn wgsl(
         self,
         position: usize,
         first_page: u32,
         usage: Usage,
         features: Features,
-    ) -> String {
+    ) -> (String, String) {
         // Writing one component of a vector may rewrite the others, which belong to other threads.
         let quads = usage.quads && !usage.scalar_stores;
         let register = self.dtype.register();
@@ -69,7 +71,7 @@ impl Binding {
         };
         let cell_bytes = elements * self.dtype.size() as u32;
         let atomic = usage.adds || (packed && usage.scalar_stores);
-        Vars::default()
+        let functions = Vars::default()
             .set("B", position)
             .set("FIRST_PAGE", first_page)
             .set("PAGES", self.pages())
@@ -81,11 +83,12 @@ impl Binding {
             .set("STORED", if atomic { "atomic<u32>" } else { &cell })
             .set("CELL", &cell)
             .set("QUADS", quads)
-            .set("QUAD", quad)
+            .set("QUAD", &quad)
             .set("OCTETS", usage.octets)
             .set("IN_WORDS", in_words)
             .set("HALF", packed)
             .set("ATOMIC", atomic)
-            .render(include_str!("wgsl/binding.wgsl"))
+            .render(include_str!("wgsl/binding.wgsl"));
+        (functions, quad)
     }
 }

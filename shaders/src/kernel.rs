@@ -55,12 +55,14 @@ impl Kernel {
     /// argument words describe the tensors that are bound.
     pub fn wgsl(&self) -> String {
         let mut source = self.args();
-        let mut page = 0;
+        let (mut page, mut quads) = (0, Vec::new());
         for (position, (binding, usage)) in self.bindings.iter().zip(self.usages()).enumerate() {
-            source += &binding.wgsl(position, page, usage, self.features);
+            let (functions, quad) = binding.wgsl(position, page, usage, self.features);
+            source += &functions;
+            quads.push(quad);
             page += binding.pages();
         }
-        source += &self.body.wgsl(&self.programs, self.features.subgroups);
+        source += &self.body.wgsl(&self.programs, &quads, self.features.subgroups);
         if self.features.cooperative && self.has_native_halves() {
             // The portable rounding takes 14 instructions.
             source += "fn round_to_f16(x: f32) -> f32 { return f32(f16(x)); }\n";

@@ -1,33 +1,68 @@
-//! Sends every kernel that the suite compiles through naga's writers for Metal, DX12 and Vulkan.
+//! Sends every kernel that the suite compiles through naga's writers for Metal, DX12 and Vulkan, and
+//! checks it for what is known to go wrong there.
 //!
-//! The runtime logs each kernel's source as it compiles it, so a kernel that a writer refuses fails
-//! the test that made it.
+//! The runtime logs each kernel's source as it compiles it, so a kernel that is refused fails the
+//! test that made it. With `TORCH_SCOPE_KERNELS=DIR` the sources are also saved, for real compilers.
 
+use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::error::Error;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::path::Path;
 use std::sync::Mutex;
 
+use naga::ShaderStage;
 use naga::back::{hlsl, msl, spv};
 use naga::valid::{Capabilities, ValidationFlags, Validator};
 use torch::prelude::*;
 
+use crate::support::assert_says;
+
 static TRANSLATED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+/// The library's own warnings, and its other notes to the user.
+pub(crate) static NOTICES: Mutex<Vec<String>> = Mutex::new(Vec::new());
+
+thread_local! {
+    /// Names the files of the kernel that this thread is compiling.
+    static KERNEL: Cell<u64> = const { Cell::new(0) };
+}
+
+const WGSL: &str = "torch::wgsl";
+/// Where wgpu logs the HLSL that it gives to its compiler.
+const HLSL: &str = "wgpu_hal::dx12::device";
 
 struct Translator;
 
 impl log::Log for Translator {
     fn enabled(&self, metadata: &log::Metadata) -> bool {
-        metadata.target() == "torch::wgsl"
+        [WGSL, HLSL, "torch"].contains(&metadata.target())
     }
 
     fn log(&self, record: &log::Record) {
         if !self.enabled(record.metadata()) {
             return;
         }
-        let source = record.args().to_string();
-        if !TRANSLATED.lock().unwrap().contains(&source) {
-            translate(&source).unwrap_or_else(|error| panic!("{error:?} in:\n{source}"));
-            TRANSLATED.lock().unwrap().insert(source);
+        let text = record.args().to_string();
+        match record.target() {
+            WGSL => {
+                KERNEL.set(BuildHasherDefault::<DefaultHasher>::new().hash_one(&text));
+                if !TRANSLATED.lock().unwrap().contains(&text) {
+                    save("wgsl", &text);
+                    translate(&text).unwrap_or_else(|error| panic!("{error:?} in:\n{text}"));
+                    TRANSLATED.lock().unwrap().insert(text);
+                }
+            }
+            HLSL => {
+                let heading = text.split_once("\" at Compute:\n");
+                if let Some(((_, entry), source)) =
+                    heading.and_then(|(start, source)| Some((start.split_once('"')?, source)))
+                    && KERNEL.get() != 0
+                {
+                    save(&format!("{entry}.fxc"), source);
+                    KERNEL.set(0);
+                }
+            }
+            _ => NOTICES.lock().unwrap().push(text),
         }
     }
 
@@ -38,6 +73,13 @@ impl log::Log for Translator {
 fn listen() {
     log::set_logger(&Translator).expect("it is the suite's only logger");
     log::set_max_level(log::LevelFilter::Trace);
+}
+
+fn save(extension: &str, text: &str) {
+    if let Some(folder) = std::env::var_os("TORCH_SCOPE_KERNELS") {
+        let name = format!("{:016x}.{extension}", KERNEL.get());
+        std::fs::write(Path::new(&folder).join(name), text).unwrap();
+    }
 }
 
 fn translate(source: &str) -> Result<(), Box<dyn Error>> {
@@ -59,14 +101,35 @@ fn translate(source: &str) -> Result<(), Box<dyn Error>> {
 
     let options = hlsl::Options {
         shader_model: hlsl::ShaderModel::V6_2,
-        immediates_target: Some(hlsl::BindTarget { space: 1, ..Default::default() }),
-        special_constants_binding: Some(hlsl::BindTarget { space: 2, ..Default::default() }),
+        immediates_target: Some(hlsl::BindTarget { space: 2, ..Default::default() }),
+        special_constants_binding: Some(hlsl::BindTarget { space: 3, ..Default::default() }),
         ..Default::default()
     };
-    let info = checked(hlsl::supported_capabilities())?;
-    let written = hlsl::Writer::new(String::new(), &options, &Default::default())
-        .write(&module, &info, None)?;
-    Ok(written.entry_point_names.into_iter().try_for_each(|name| name.map(drop))?)
+    let (info, mut text) = (checked(hlsl::supported_capabilities())?, String::new());
+    let written =
+        hlsl::Writer::new(&mut text, &options, &Default::default()).write(&module, &info, None)?;
+    for (entry, name) in module.entry_points.iter().zip(written.entry_point_names) {
+        let name = name?;
+        if entry.stage == ShaderStage::Compute {
+            save(&format!("{name}.dxc"), &text);
+        }
+    }
+    // naga names an array's constructor after its type, and takes an alias for another type.
+    let mut constructors = BTreeSet::new();
+    let mut declared = text.lines().filter(|line| line.contains(" ret_Construct"));
+    match declared.find(|line| line.starts_with("typedef") && !constructors.insert(*line)) {
+        Some(line) => Err(format!("the HLSL has `{line}` twice").into()),
+        None => Ok(()),
+    }
+}
+
+#[test]
+fn an_alias_that_would_break_the_hlsl_is_noticed() {
+    let aliased = "alias Quad = vec4f;
+        @group(0) @binding(0) var<storage, read_write> x: vec4f;
+        fn twice() -> array<Quad, 2> { return array<Quad, 2>(x, x); }
+        @compute @workgroup_size(1) fn main() { x = twice()[0] + array(x, x + 1)[1]; }";
+    assert_says(&translate(aliased).unwrap_err().to_string(), &["ret_Construct", "twice"]);
 }
 
 #[test]

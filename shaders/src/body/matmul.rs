@@ -73,7 +73,8 @@ pub struct Packing {
 
 impl Operand {
     /// What its templates name. Kernels compute with the type `element`.
-    fn vars(&self, vars: &Vars, side: usize, element: &'static str) -> Vars {
+    fn vars(&self, vars: &Vars, side: usize, element: &'static str, quads: &[String]) -> Vars {
+        let quad = self.quad(element, quads);
         vars.clone()
             .set("SIDE", ["a", "b"][side])
             .set("EXTENT", ["args.m", "args.n"][side])
@@ -91,23 +92,29 @@ impl Operand {
             .set_both(["BITS", "SCALES"], self.packing.map_or([0; 2], |it| [it.bits, it.scales]))
             .set("GROUP", SCALE_GROUP)
             .set("E", element)
-            .set("QUAD", self.quad(element))
-            .set("FETCHED", if self.run == 8 { "vec4u".to_owned() } else { self.quad(element) })
+            .set("QUAD", &quad)
+            .set("FETCHED", if self.run == 8 { "vec4u" } else { &quad })
     }
 
     /// The type of four values as they were fetched.
-    fn quad(&self, element: &str) -> String {
+    fn quad(&self, element: &str, quads: &[String]) -> String {
         match (self.packing, self.run) {
             (Some(_), _) => "vec2u".to_owned(),
             (None, 1) => format!("vec4<{element}>"),
-            (None, _) => format!("Quad_{}", self.binding),
+            (None, _) => quads[usize::from(self.binding)].clone(),
         }
     }
 }
 
 const OPERAND: &str = include_str!("../wgsl/operand.wgsl");
 
-pub(super) fn tiled(program: &Program, operands: &[Operand; 2], tile: Tile, whole: bool) -> String {
+pub(super) fn tiled(
+    program: &Program,
+    operands: &[Operand; 2],
+    tile: Tile,
+    whole: bool,
+    quads: &[String],
+) -> String {
     let (threads, depth) = (tile.threads(), tile.depth);
     let vars = Vars::default()
         .set("THREADS", threads)
@@ -145,7 +152,7 @@ pub(super) fn tiled(program: &Program, operands: &[Operand; 2], tile: Tile, whol
         };
         let units = lines * depth / 4 / unit_quads;
         let vars = operand
-            .vars(&vars, side, element)
+            .vars(&vars, side, element, quads)
             .set("ACROSS", across)
             .set("UNITS", units)
             .set("SPARE_THREADS", units < threads)
@@ -200,7 +207,12 @@ pub struct Matvec {
     pub prologue: Option<u32>,
 }
 
-pub(super) fn matvec(vars: Vars, programs: &[Program], matvec: &Matvec) -> String {
+pub(super) fn matvec(
+    vars: Vars,
+    programs: &[Program],
+    matvec: &Matvec,
+    quads: &[String],
+) -> String {
     let Matvec { operands: [a, b], rows, blocks, whole, prologue } = matvec;
     let mut emitter = Emitter::new(&programs[0]);
     emitter.loads_ahead(1);
@@ -211,14 +223,14 @@ pub(super) fn matvec(vars: Vars, programs: &[Program], matvec: &Matvec) -> Strin
         .set("ROWS", rows)
         .set("BLOCKS", blocks)
         .set("B_ALONG_K", b.along_k)
-        .set_both(["A_FETCHED", "B_FETCHED"], [a, b].map(|operand| operand.quad("f32")))
+        .set_both(["A_FETCHED", "B_FETCHED"], [a, b].map(|operand| operand.quad("f32", quads)))
         // With more rows, it would take too many registers.
         .set("LEFT_AHEAD", *rows == 1 && prologue.is_none())
         .set_both(["LOADS", "PROGRAM"], [loads, emitter.finish()])
         .set("PROLOGUE", prologue.is_some());
     [
-        a.vars(&vars, 0, "f32").render(OPERAND),
-        b.vars(&vars, 1, "f32").render(OPERAND),
+        a.vars(&vars, 0, "f32", quads).render(OPERAND),
+        b.vars(&vars, 1, "f32", quads).render(OPERAND),
         epilogue(&programs[0]),
         prologue.map(|items| rows::prologue(&vars, &programs[1], items)).unwrap_or_default(),
         team_entry(&vars),

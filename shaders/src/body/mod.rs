@@ -94,17 +94,18 @@ impl Body {
         )
     }
 
-    pub(crate) fn wgsl(&self, programs: &[Program], subgroups: bool) -> String {
+    /// `quads` has the type that each binding's `fetch4` gives.
+    pub(crate) fn wgsl(&self, programs: &[Program], quads: &[String], subgroups: bool) -> String {
         let vars = Vars::default().set("THREADS", THREADS).set("SUBGROUPS", subgroups);
         let program = &programs[0];
         match self {
             Self::Map(parts) => map::wgsl(&vars, parts, programs),
             Self::Rows(passes) => rows::wgsl(&vars, program, *passes),
             Self::Matmul { operands, tile, whole } => {
-                matmul::tiled(program, operands, *tile, *whole)
+                matmul::tiled(program, operands, *tile, *whole, quads)
             }
             Self::Partials(binding) => matmul::partials(vars, program, *binding),
-            Self::Matvec(matvec) => matmul::matvec(vars, programs, matvec),
+            Self::Matvec(matvec) => matmul::matvec(vars, programs, matvec, quads),
             Self::Conv { bindings, offsets, patch } => {
                 conv::wgsl(&vars, program, *patch, *bindings, *offsets)
             }

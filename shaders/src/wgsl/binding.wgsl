@@ -2,8 +2,6 @@
 // `load4` is `fetch4`, which takes a quad's number and waits for nothing, and then `widen`.
 // A tensor past the binding limit is bound as several pages, and only `cell` and `set_cell` know.
 
-alias Quad_$B = $QUAD;
-
 #for p in PAGES
 @group(0) @binding($FIRST_PAGE + $p) var<storage, read_write> page${B}_$p: array<$STORED>;
 #end
@@ -59,7 +57,7 @@ fn set_cell_$B(at: u32, value: $CELL) {
 }
 #end
 
-fn widen_$B(quad: Quad_$B) -> vec4<$T> {
+fn widen_$B(quad: $QUAD) -> vec4<$T> {
     #if IN_WORDS
     return vec4(unpack2x16float(quad.x), unpack2x16float(quad.y));
     #else
@@ -68,7 +66,7 @@ fn widen_$B(quad: Quad_$B) -> vec4<$T> {
 }
 
 #if QUADS
-fn fetch4_$B(quad: u32) -> Quad_$B {
+fn fetch4_$B(quad: u32) -> $QUAD {
     #if OCTETS
     let cell = cell_$B(quad / 2u);
     return select(cell.xy, cell.zw, (quad & 1u) != 0u);
@@ -114,7 +112,7 @@ fn load4_$B(at: u32) -> vec4<$T> {
     return vec4(load_$B(at), load_$B(at + 1u), load_$B(at + 2u), load_$B(at + 3u));
 }
 
-fn fetch4_$B(quad: u32) -> Quad_$B {
+fn fetch4_$B(quad: u32) -> $QUAD {
     return load4_$B(4u * quad);
 }
 

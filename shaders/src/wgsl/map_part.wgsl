@@ -16,7 +16,8 @@ fn part_$P(group: u32, thread: u32) {
     let bits = select(4u, 3u, cols % 8u == 0u);
     let warp = thread / 32u;
     let down = (32u >> bits) - 1u;
-    let col = group % across * 32u + ((warp & down) << bits) + (thread & ((1u << bits) - 1u));
+    // FXC computes the equal `(warp & down) << bits` wrongly.
+    let col = group % across * 32u + ((warp << bits) & 31u) + (thread & ((1u << bits) - 1u));
     let row = group / across * 32u + (warp & ~down) + ((thread % 32u) >> bits);
     if col >= cols || row >= count / cols { return; }
     let first = row * cols + col;
