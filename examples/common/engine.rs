@@ -20,7 +20,7 @@ pub(crate) struct Engine {
 
 pub(crate) fn instance() -> wgpu::Instance {
     let descriptor = wgpu::InstanceDescriptor::new_without_display_handle();
-    let flags = wgpu::InstanceFlags::empty();
+    let flags = wgpu::InstanceFlags::VALIDATION_INDIRECT_CALL;
     wgpu::Instance::new(wgpu::InstanceDescriptor { flags, ..descriptor }.with_env())
 }
 

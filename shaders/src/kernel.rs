@@ -12,7 +12,7 @@ pub struct Kernel {
     pub programs: Vec<Program>,
     /// The tensors, in binding order.
     pub bindings: Vec<Binding>,
-    /// The number of argument words, the body's parameters included.
+    /// The number of argument words: the body's parameters, the programs' words, and then a 0.
     pub arg_words: u16,
     /// Where the argument words are.
     pub arg_space: ArgSpace,
@@ -32,6 +32,8 @@ pub struct Features {
     /// Whether it has matrix units. Such devices convert to `f16` by rounding to the nearest,
     /// which WGSL does not promise.
     pub cooperative: bool,
+    /// Whether long loops stay loops. FXC takes many seconds over the unrolled ones.
+    pub rolled_loops: bool,
 }
 
 /// Where a kernel finds its argument words.
@@ -70,7 +72,8 @@ impl Kernel {
         self.directives() + &math::functions_called_by(&source) + &source
     }
 
-    fn has_native_halves(&self) -> bool {
+    /// Whether it uses the type `f16`.
+    pub fn has_native_halves(&self) -> bool {
         self.features.f16 && self.bindings.iter().any(|binding| binding.dtype == DType::F16)
     }
 
@@ -89,8 +92,10 @@ impl Kernel {
 
     fn args(&self) -> String {
         let named = self.body.param_names();
-        let numbered = (0..usize::from(self.arg_words) - named.len()).map(|at| format!("a{at}"));
+        let numbered = usize::from(self.arg_words) - named.len() - 1;
+        let numbered = (0..numbered).map(|at| format!("a{at}"));
         let names = named.iter().map(|&name| name.to_owned()).chain(numbered);
+        let names = names.chain(["zero".to_owned()]);
         let fields: String = names.map(|name| format!("    {name}: u32,\n")).collect();
         let space = match self.arg_space {
             ArgSpace::Immediate => "var<immediate>".to_owned(),
@@ -186,6 +191,7 @@ mod tests {
                     subgroups: true,
                     f16: true,
                     cooperative: true,
+                    rolled_loops: false,
                 },
             };
             let source = kernel.wgsl();

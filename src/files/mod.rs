@@ -44,5 +44,8 @@ fn write_atomically(
     let mut writer = BufWriter::new(partial.as_file());
     contents(&mut |bytes| writer.write_all(bytes).map_err(fail))?;
     writer.into_inner().map_err(|error| fail(error.into_error()))?.sync_all().map_err(fail)?;
-    partial.persist(&target).map(drop).map_err(|error| fail(error.error))
+    let mut partial = partial.into_temp_path();
+    crate::__private::replace_file(&partial, &target).map_err(fail)?;
+    partial.disable_cleanup(true);
+    Ok(())
 }

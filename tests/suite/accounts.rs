@@ -55,9 +55,11 @@ fn our_counts_are_those_of_wgpus_allocator() {
                 (blocks().map(|block| block.size).sum::<u64>(), torch::memory_stats());
             let ours =
                 ours.active_bytes + ours.pooled_bytes + ours.slack_bytes + ours.transfer_bytes;
-            // A driver may pad each buffer, by less than our smallest.
+            // A driver may pad each buffer. DX12 rounds it up to 64 KB.
+            let is_dx12 = device.wgpu_device().adapter_info().backend == torch::wgpu::Backend::Dx12;
+            let padding = if is_dx12 { 64 << 10 } else { 256 };
             assert!(
-                (ours..=ours + 256 * blocks().count() as u64).contains(&theirs),
+                (ours..=ours + padding * blocks().count() as u64).contains(&theirs),
                 "{ours} against {theirs}"
             );
             theirs

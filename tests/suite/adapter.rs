@@ -37,6 +37,12 @@ fn with_no_adapter_the_error_says_what_to_install() {
     );
 }
 
+#[cfg(not(feature = "gles"))]
+#[test]
+fn asking_for_opengl_says_that_it_is_left_out() {
+    assert_says(&output_with("WGPU_BACKEND", "gl"), &["leaves out", "`gles`"]);
+}
+
 #[test]
 fn an_adapter_is_chosen_by_name_and_a_software_one_is_named_once() {
     let device = torch::Device::current().unwrap();

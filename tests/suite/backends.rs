@@ -75,6 +75,11 @@ fn listen() {
     log::set_max_level(log::LevelFilter::Trace);
 }
 
+/// The WGSL of every kernel that has been compiled so far.
+pub(crate) fn sources() -> BTreeSet<String> {
+    TRANSLATED.lock().unwrap().clone()
+}
+
 fn save(extension: &str, text: &str) {
     if let Some(folder) = std::env::var_os("TORCH_SCOPE_KERNELS") {
         let name = format!("{:016x}.{extension}", KERNEL.get());
@@ -84,6 +89,13 @@ fn save(extension: &str, text: &str) {
 
 fn translate(source: &str) -> Result<(), Box<dyn Error>> {
     let module = naga::front::wgsl::parse_str(source)?;
+    // Metal's fast maths deletes the code around an infinity or a NaN that it can see.
+    for bits in ["0x7f800000u", "0x7fc00000u"] {
+        let mut uses = source.match_indices(bits).map(|(at, _)| source[..at].trim_end());
+        if uses.any(|before| !before.ends_with("opaque(") && !before.ends_with(" >")) {
+            return Err(format!("{bits} is a constant, and not `opaque`").into());
+        }
+    }
     let checked = |offered: Capabilities| {
         Validator::new(ValidationFlags::all(), offered).validate(&module).map_err(Box::new)
     };

@@ -10,6 +10,8 @@ mod checkpoints;
 mod contract;
 mod custom;
 mod custom_errors;
+#[cfg(target_os = "linux")]
+mod drivers;
 mod embedding;
 mod exits;
 mod fixtures;
@@ -24,6 +26,7 @@ mod memory;
 mod misuse;
 mod nesting;
 mod ops;
+mod platforms;
 mod profiler;
 mod random_programs;
 mod reference;

@@ -107,6 +107,16 @@ pub enum Error {
         /// The call of [`Device::record`](crate::Device::record).
         recorded_at: &'static Location<'static>,
     },
+    /// On Metal, the encoders that the host has not submitted cannot take any more of our work.
+    #[error(
+        "unsubmitted encoders hold {limit} command buffers of tensor work, and Metal loses the \
+         device at 4,096; submit, or put fewer reads and texture copies between the ops"
+    )]
+    #[non_exhaustive]
+    EncoderFull {
+        /// The command buffers that our work may take.
+        limit: u32,
+    },
     /// The tensor is made or written by a job that has not finished.
     #[error("the tensor belongs to the job started at {started_at}, which has not finished")]
     #[non_exhaustive]

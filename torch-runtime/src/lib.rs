@@ -1,7 +1,7 @@
 //! The runtime of torch-scope. Programs use it through that package, as `torch`.
 //!
 //! Each module uses only those after it:
-//! `tensor`, `profiler` and `tuning` → `scope` → `device` → `journal` → `execute` → `memory` → `gpu`
+//! `self_test` → `tensor`, `profiler` and `tuning` → `scope` → `device` → `journal` → `execute` → `memory` → `gpu`
 //! → `plan` → `graph`.
 
 #[cfg(feature = "wgpu-29")]
@@ -20,7 +20,9 @@ mod journal;
 mod memory;
 mod plan;
 pub mod profiler;
+mod replace;
 mod scope;
+mod self_test;
 mod shape;
 mod tensor;
 mod tuning;
@@ -31,10 +33,12 @@ pub use device::{
     memory_snapshot, memory_stats, memory_summary, reset_peak_memory_stats,
 };
 pub use error::{Culprit, Error, Result};
-pub use gpu::{Counters, DeviceOptions};
+pub use gpu::{Counters, DeviceOptions, ShaderCompiler, SubmitPause};
 pub use journal::{Arena, ArenaSlot, Arenas, Residence};
 pub use memory::{LiveTensor, MemorySnapshot, MemoryStats};
+pub use plan::FastPath;
 pub use scope::{DryRun, dry_run, synchronize};
+pub use self_test::{Check, CheckOutcome, SelfTest};
 pub use shape::{Int, Ints, MAX_RANK, Shape};
 pub use tensor::{
     Attention, BufferRange, ColorSpace, Conv, Dispatch, Element, Escape, GridPadding, ImageLayout,
@@ -49,6 +53,7 @@ pub use torch_shaders::DType;
 pub mod __private {
     pub use crate::journal::{ScopeInfo, Variable};
     pub use crate::profiler::span::{Instrumented, Span};
+    pub use crate::replace::replace_file;
     pub use crate::tensor::expansion::{FromError, Itself, Leave, Lift, escape, first, never};
     pub use crate::tensor::guard::{Guard, Options};
 }

@@ -8,6 +8,7 @@ use std::path::Path;
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::gpu::IN_BROWSER;
+use crate::replace::replace_file;
 
 const MAGIC: &str = "torch-scope tuning";
 const VERSION: u32 = 1;
@@ -43,6 +44,7 @@ impl Device {
             // A result that is dropped before it has run is never computed.
             let _result = self.with(&mut work);
             self.run_pending()?;
+            self.executor().send_timings();
             self.executor().synchronize()
         })
     }
@@ -63,7 +65,7 @@ impl Device {
         // The old file stays whole until the new one is.
         let mut draft = path.as_os_str().to_owned();
         draft.push(".part");
-        let saved = std::fs::write(&draft, text).and_then(|()| std::fs::rename(&draft, path));
+        let saved = std::fs::write(&draft, text).and_then(|()| replace_file(draft.as_ref(), path));
         saved.map_err(|error| {
             let _ = std::fs::remove_file(&draft);
             Error::file(path, error)

@@ -86,16 +86,24 @@ impl Form {
         ];
         FORMS.into_iter().filter(move |&form| match form {
             _ if quads > 64 || (form == Self::Decode) != (queries <= DECODE_QUERIES) => false,
-            Self::Decode => true,
+            _ if form.tile_bytes(quads) > workgroup_bytes => false,
+            Self::Decode | Self::Prefill { .. } => true,
+            Self::Cooperative { shares, .. } => cooperative && quads.is_multiple_of(4 * shares),
+        })
+    }
+
+    /// The workgroup memory for its tiles of queries, keys and scores.
+    pub(super) fn tile_bytes(self, quads: u32) -> u32 {
+        match self {
+            Self::Decode => 0,
             Self::Prefill { bands, keys_each } => {
                 let keys = 16 * keys_each;
-                16 * ((4 * bands + keys) * (quads | 1) + bands * (keys + 17)) <= workgroup_bytes
+                16 * ((4 * bands + keys) * (quads | 1) + bands * (keys + 17))
             }
-            Self::Cooperative { bands, shares, keys } => {
-                let bytes = 16 * keys * (quads + 2) + 16 * bands * (24 * quads.max(keys / 4) + 32);
-                cooperative && quads.is_multiple_of(4 * shares) && bytes <= workgroup_bytes
+            Self::Cooperative { bands, keys, .. } => {
+                16 * keys * (quads + 2) + 16 * bands * (24 * quads.max(keys / 4) + 32)
             }
-        })
+        }
     }
 
     /// The workgroups for one head.

@@ -86,7 +86,17 @@ impl Body {
         }
     }
 
-    pub(crate) fn is_cooperative(&self) -> bool {
+    /// The workgroup memory of its tiles, if it has a choice of them.
+    pub fn tile_bytes(&self) -> u32 {
+        match self {
+            Self::Matmul { tile, .. } => tile.workgroup_bytes(),
+            Self::Attention(Attention { form, quads, .. }) => form.tile_bytes(*quads),
+            _ => 0,
+        }
+    }
+
+    /// Whether it runs on matrix units.
+    pub fn is_cooperative(&self) -> bool {
         matches!(
             self,
             Self::Matmul { tile: Tile { unit: Unit::Subgroup, .. }, .. }

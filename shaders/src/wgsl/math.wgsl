@@ -1,22 +1,23 @@
 // Scalar functions with PyTorch's results where WGSL's are undefined, or differ between drivers.
 // Each stands after those that it calls, and ends with a brace in the first column.
 
-// A constant expression may not be infinite or NaN; a function's result may.
-fn from_bits(bits: u32) -> f32 {
-    return bitcast<f32>(bits);
+// The same bits, which a compiler cannot see. Metal's assumes that no float is infinite or NaN, and
+// deletes the code in which it sees one.
+fn opaque(bits: u32) -> u32 {
+    return bits | args.zero;
 }
 
 fn infinity() -> f32 {
-    return from_bits(0x7f800000u);
+    return bitcast<f32>(opaque(0x7f800000u));
 }
 
 fn not_a_number() -> f32 {
-    return from_bits(0x7fc00000u);
+    return bitcast<f32>(opaque(0x7fc00000u));
 }
 
 // Compilers may assume that `x != x` is false, so these look at bits.
 fn is_nan(x: f32) -> bool {
-    return (bitcast<u32>(x) & 0x7fffffffu) > 0x7f800000u;
+    return (bitcast<u32>(x) & opaque(0x7fffffffu)) > 0x7f800000u;
 }
 
 fn is_nonzero(x: f32) -> bool {
@@ -33,7 +34,7 @@ fn round_to_f16(x: f32) -> f32 {
     let bits = bitcast<u32>(x);
     let size = bits & 0x7fffffffu;
     var rounded = (size + 0xfffu + ((size >> 13u) & 1u)) & 0xffffe000u;
-    rounded = select(rounded, 0x7f800000u, rounded >= 0x47800000u);
+    rounded = select(rounded, opaque(0x7f800000u), rounded >= 0x47800000u);
     let subnormal = round(abs(x) * 16777216.0) * (1.0 / 16777216.0);
     rounded = select(rounded, bitcast<u32>(subnormal), size < 0x38800000u);
     return select(bitcast<f32>(rounded | (bits & 0x80000000u)), x, is_nan(x));

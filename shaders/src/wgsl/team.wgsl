@@ -21,16 +21,21 @@ struct Lanes {
 fn main(
     @builtin(workgroup_id) group: vec3u,
     @builtin(num_workgroups) groups: vec3u,
+    @builtin(local_invocation_index) thread: u32,
 #if SUBGROUPS
+    @builtin(num_subgroups) subgroups: u32,
     @builtin(subgroup_id) subgroup: u32,
-    @builtin(subgroup_size) subgroup_size: u32,
+    @builtin(subgroup_size) width: u32,
     @builtin(subgroup_invocation_id) invocation: u32,
 ) {
-    // Nothing ties `local_invocation_index` to subgroups, so threads are numbered by subgroup.
-    let index = subgroup * subgroup_size + invocation;
+    // Nothing ties `local_invocation_index` to subgroups, so threads are numbered by subgroup. That
+    // needs full subgroups. Where a driver does not fill them, teams meet in workgroup memory alone.
+    let full = subgroups * width == $THREADS;
+    let index = select(thread, subgroup * width + invocation, full);
+    let subgroup_size = select(1u, width, full);
 #else
-    @builtin(local_invocation_index) index: u32,
 ) {
+    let index = thread;
     let subgroup_size = 1u;
 #end
     let lane = (index >> args.lane_shift) & ((1u << args.lane_bits) - 1u);

@@ -14,7 +14,8 @@ pub(crate) fn adapter() -> wgpu::Adapter {
     static INSTANCE: OnceLock<wgpu::Instance> = OnceLock::new();
     let instance = INSTANCE.get_or_init(|| {
         wgpu::Instance::new(wgpu::InstanceDescriptor {
-            flags: wgpu::InstanceFlags::empty(),
+            // Without this, an indirect draw on DX12 ignores its first vertex.
+            flags: wgpu::InstanceFlags::VALIDATION_INDIRECT_CALL,
             ..wgpu::InstanceDescriptor::new_without_display_handle_from_env()
         })
     });

@@ -6,18 +6,18 @@ use crate::reference::Dense;
 use crate::support::{Rng, alone, counted, on_both_paths};
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Case {
-    pub(super) heads: [usize; 2],
-    pub(super) queries: usize,
-    pub(super) keys: usize,
-    pub(super) size: usize,
-    pub(super) position: Option<usize>,
-    pub(super) mask: Option<DType>,
-    pub(super) dtype: DType,
+pub(crate) struct Case {
+    pub(crate) heads: [usize; 2],
+    pub(crate) queries: usize,
+    pub(crate) keys: usize,
+    pub(crate) size: usize,
+    pub(crate) position: Option<usize>,
+    pub(crate) mask: Option<DType>,
+    pub(crate) dtype: DType,
 }
 
 impl Case {
-    pub(super) const PLAIN: Self = Self {
+    pub(crate) const PLAIN: Self = Self {
         heads: [2, 2],
         queries: 1,
         keys: 70,
@@ -28,7 +28,7 @@ impl Case {
     };
 
     /// Gives what checks it on the default device.
-    pub(super) fn checker(self) -> impl Fn() {
+    pub(crate) fn checker(self) -> impl Fn() {
         let Self { heads: [heads, shared], queries, keys, size, position, mask, dtype } = self;
         let mut rng = Rng::new(13);
         let query = Dense::random(&[2, heads, queries, size], &mut rng);

@@ -1,6 +1,6 @@
 //! Each kernel variant against the interpreter, at the sizes where its edges are.
 
-mod attention;
+pub(crate) mod attention;
 mod conv;
 mod products;
 mod quantized;

@@ -1,6 +1,7 @@
 //! The public handle of a GPU, and which one is the default.
 
 mod default;
+mod health;
 
 use std::cell::RefCell;
 use std::fmt;
@@ -82,7 +83,7 @@ impl Device {
     /// Like [`Device::with_options`], as a future. A browser has no other way to open a device, so a
     /// page awaits this first and [makes it the default](Self::set_default).
     pub async fn open(options: DeviceOptions) -> Result<Self> {
-        Ok(Self::on(Gpu::open(&options).await?, &options))
+        Ok(Self::on(Arc::new(Gpu::open(&options).await?), &options))
     }
 
     /// Works on the host's device, within the limits and features that the host asked for.
@@ -104,7 +105,7 @@ impl Device {
         adapter: Option<&wgpu::Adapter>,
         options: DeviceOptions,
     ) -> Result<Self> {
-        Ok(Self::on(Gpu::shared(device, queue, adapter, &options)?, &options))
+        Ok(Self::on(Arc::new(Gpu::shared(device, queue, adapter, &options)?), &options))
     }
 
     /// Adds to a host's descriptor whatever `adapter` has that makes us faster: timestamps,
@@ -122,7 +123,7 @@ impl Device {
         descriptor
     }
 
-    fn on(gpu: Gpu, options: &DeviceOptions) -> Self {
+    pub(crate) fn on(gpu: Arc<Gpu>, options: &DeviceOptions) -> Self {
         static OPENED: AtomicU64 = AtomicU64::new(0);
         Self(Arc::new(Shared {
             number: OPENED.fetch_add(1, Relaxed),

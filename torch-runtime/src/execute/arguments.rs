@@ -39,7 +39,7 @@ impl Arguments {
 
         // What is encoded already keeps the old buffer. The new one will hold it all next time.
         let own = self.words.split_off(start);
-        let larger = needed.next_power_of_two().clamp(64 << 10, executor.target.buffer_bytes);
+        let larger = needed.next_power_of_two().clamp(64 << 10, executor.target().buffer_bytes);
         let larger = larger.max(4 * own.len() as u64 + MAX_ARG_BYTES);
         let usage = BufferUsages::UNIFORM | BufferUsages::COPY_DST;
         let buffer = executor.gpu.create_buffer("torch-scope arguments", larger, usage)?;

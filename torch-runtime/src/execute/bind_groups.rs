@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::pipelines::{Pipeline, Signature};
 use crate::gpu::Gpu;
-use crate::memory::BufferId;
+use crate::memory::{Block, BufferId};
 use crate::util::Cache;
 
 const BIND_GROUPS: usize = 8192;
@@ -18,6 +18,13 @@ pub(super) struct Page<'a> {
     pub(super) id: BufferId,
     pub(super) offset: u64,
     pub(super) bytes: u64,
+}
+
+impl<'a> Page<'a> {
+    /// The range that starts `at` bytes into a block.
+    pub(super) fn of(block: &'a Block, at: u64, bytes: u64) -> Self {
+        Self { buffer: block.buffer(), id: block.buffer_id(), offset: block.offset() + at, bytes }
+    }
 }
 
 #[derive(PartialEq, Eq, Hash)]

@@ -2,6 +2,7 @@
 
 use super::Executor;
 use super::arguments::Arguments;
+use super::encoder::Encoder;
 use super::timestamps::Stopwatch;
 use crate::error::Result;
 use crate::gpu::Submission;
@@ -10,7 +11,7 @@ use crate::util::lock;
 
 /// An encoder, with what its commands share.
 pub(super) struct Commands {
-    pub(super) encoder: wgpu::CommandEncoder,
+    pub(super) encoder: Encoder,
     pub(super) kit: Kit,
 }
 
@@ -74,17 +75,25 @@ impl Executor {
         kit: Kit,
         encode: impl FnOnce(&mut Commands) -> Result<R>,
     ) -> Result<(R, Submission)> {
-        let mut commands = Commands { encoder: self.gpu.encoder(), kit };
+        let mut commands = Commands { encoder: Encoder::new(self.gpu.encoder()), kit };
+        commands.send_earlier_timings(self);
         let result = encode(&mut commands);
         let Commands { encoder, mut kit } = commands;
-        let outcome = kit.arguments.upload(self).and(result).and_then(|result| {
-            self.gpu.submit(Some(encoder.finish())).map(|submission| (result, submission))
-        });
+        let outcome =
+            kit.arguments.upload(self).and(result).and_then(|result| {
+                self.submit_encoder(encoder).map(|submission| (result, submission))
+            });
         if let (Err(_), Some(stopwatch)) = (&outcome, &mut kit.stopwatch) {
             stopwatch.give_up();
         }
         lock(&self.kits).give_back(kit);
         outcome
+    }
+
+    fn submit_encoder(&self, mut encoder: Encoder) -> Result<Submission> {
+        encoder.sign(&self.gpu);
+        let receipts = encoder.receipts;
+        self.gpu.submit(encoder.into_raw(), receipts)
     }
 
     /// Adds commands of the caller's own, which use these blocks, in order with this thread's work:
@@ -99,7 +108,7 @@ impl Executor {
         let uses = reads.chain(writes.iter().map(|&block| (block, Access::Write)));
         self.check_order(uses.clone(), None)?;
         self.encode(|commands| {
-            encode(&mut commands.encoder);
+            encode(commands.encoder.commands());
             Ok(())
         })?;
         self.keep(uses);
@@ -120,9 +129,25 @@ impl Executor {
 }
 
 impl Commands {
+    /// Submits what our own encoder has so far, and goes on in a new one.
+    pub(super) fn submit_so_far(&mut self, executor: &Executor) -> Result<()> {
+        self.kit.arguments.upload(executor)?;
+        let next = Encoder::new(executor.gpu.encoder());
+        executor.submit_encoder(std::mem::replace(&mut self.encoder, next)).map(drop)
+    }
+
+    /// Copies out the timestamps that have been written. On Apple's GPUs those of the same submit
+    /// may be stale, so there they wait for the next.
     pub(super) fn send_timings(&mut self, executor: &Executor) {
-        if let Some(stopwatch) = &mut self.kit.stopwatch {
-            stopwatch.close(executor, &mut self.encoder);
+        if !executor.gpu.metal_rules {
+            self.kit.stopwatch.iter_mut().for_each(|it| it.close(executor, &mut self.encoder));
+        }
+    }
+
+    /// Copies out the timestamps that were left for this submit. It comes before all its commands.
+    pub(super) fn send_earlier_timings(&mut self, executor: &Executor) {
+        if executor.gpu.metal_rules {
+            self.kit.stopwatch.iter_mut().for_each(|it| it.close(executor, &mut self.encoder));
         }
     }
 }

@@ -2,6 +2,10 @@
 
 use std::ops::Range;
 
+use wgpu::DeviceType;
+
+use crate::graph::Trace;
+use crate::plan::Plan;
 use crate::util::Cache;
 
 const REMEMBERED: usize = 4096;
@@ -12,6 +16,13 @@ const FLOPS_PER_NANO: f64 = 500.0;
 const BYTES_PER_NANO: f64 = 25.0;
 /// How much slower a software adapter is.
 const SOFTWARE_FACTOR: f64 = 100.0;
+
+/// A run that is expected to take longer is split over several submits. Drivers reset a GPU that
+/// spends about two seconds on one, so the guess may be twenty times too low.
+const NANOS_PER_SUBMIT: f64 = 100e6;
+
+/// The tick of the coarsest clock. Chrome rounds timestamps to it.
+const COARSE_TICK_NANOS: f64 = 100_000.0;
 
 /// The weight of a new sample. Clocks change with load, so old ones fade quickly.
 const GAIN: f64 = 0.25;
@@ -28,8 +39,30 @@ pub(crate) struct Work {
 
 impl Work {
     fn guess(self) -> f64 {
-        LAUNCH_NANOS + self.flops as f64 / FLOPS_PER_NANO + self.bytes as f64 / BYTES_PER_NANO
+        LAUNCH_NANOS + working_nanos(self.flops, self.bytes)
     }
+}
+
+/// The steps of `plan` that start a new submit, on this kind of device.
+pub(super) fn submit_starts(plan: &Plan, trace: &Trace, device: DeviceType) -> Vec<usize> {
+    let factor = match device {
+        DeviceType::DiscreteGpu => 0.25,
+        DeviceType::Cpu => SOFTWARE_FACTOR,
+        _ => 1.0,
+    };
+    let mut so_far = 0.0;
+    let starts = (0..plan.steps.len()).filter(|&at| {
+        let (flops, bytes) = plan.flops_and_bytes(at, trace);
+        let nanos = LAUNCH_NANOS + factor * working_nanos(flops, bytes);
+        let starts = at > 0 && so_far + nanos > NANOS_PER_SUBMIT;
+        so_far = if starts { nanos } else { so_far + nanos };
+        starts
+    });
+    starts.collect()
+}
+
+fn working_nanos(flops: u64, bytes: u64) -> f64 {
+    flops as f64 / FLOPS_PER_NANO + bytes as f64 / BYTES_PER_NANO
 }
 
 /// A running mean, and the mean distance of samples from it.
@@ -52,12 +85,30 @@ impl Costs {
     }
 
     /// Learns from the times of steps that ran one after another.
+    ///
+    /// A coarse clock stands still over short steps. Those share the time of the step in which it
+    /// next moves, or one tick if it never does, so that no step is taken to be free.
     pub(super) fn learn(&mut self, steps: &[Work], times: &[Option<Range<u64>>]) {
+        let mut unmoved = Vec::new();
         for (at, (&work, time)) in steps.iter().zip(times).enumerate() {
             let Some(time) = time else { continue };
             // The gap before the next one is GPU time too.
             let next = times.get(at + 1).and_then(Option::as_ref);
-            let nanos = (next.map_or(0, |next| next.start).max(time.end) - time.start) as f64;
+            let nanos = next.map_or(0, |next| next.start).max(time.end) - time.start;
+            unmoved.push(work);
+            if nanos > 0 {
+                self.share(&unmoved, nanos as f64);
+                unmoved.clear();
+            }
+        }
+        self.share(&unmoved, COARSE_TICK_NANOS);
+    }
+
+    /// Learns that `steps` took `total` nanoseconds together.
+    fn share(&mut self, steps: &[Work], total: f64) {
+        let guessed: f64 = steps.iter().map(|work| work.guess()).sum();
+        for &work in steps {
+            let nanos = total * (work.guess() / guessed);
             let Spread { mean, deviation } =
                 self.timed.get_or_insert_with(work, || Spread { mean: nanos, deviation: 0.0 });
             *deviation += GAIN * ((nanos - *mean).abs() - *deviation);
@@ -118,6 +169,26 @@ mod tests {
         let (mut costs, steps) = (Costs::new(false), [work(1, 0), work(2, 0)]);
         costs.learn(&steps, &[Some(100..110), Some(150..160)]);
         assert_eq!(steps.map(|step| costs.nanos(step)), [50.0, 10.0]);
+    }
+
+    #[test]
+    fn a_clock_that_is_rounded_to_100_us_makes_no_step_free() {
+        for micros in [3, 30, 90, 250] {
+            let (mut costs, steps, mut clock) = (Costs::new(false), [work(1, 1 << 28); 4000], 1);
+            let (mut rest, mut slices) = (&steps[..], Vec::new());
+            while !rest.is_empty() {
+                let slice = rest.split_off(..costs.fit(rest, &mut 1e6).max(1)).unwrap();
+                let rounded = |micros: u64| micros / 100 * 100_000;
+                let time = |_| {
+                    clock += micros;
+                    Some(rounded(clock - micros)..rounded(clock))
+                };
+                costs.learn(slice, &slice.iter().map(time).collect::<Vec<_>>());
+                slices.push(slice.len() as u64 * micros);
+            }
+            assert!(slices.iter().all(|&micros| micros <= 1500), "{micros} us: {slices:?}");
+            assert!(slices[slices.len() - 2] >= 400, "{micros} us: {slices:?}");
+        }
     }
 
     proptest! {

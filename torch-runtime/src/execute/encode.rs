@@ -1,4 +1,4 @@
-//! Encodes a plan's launches as one compute pass.
+//! Encodes a plan's launches: in one compute pass, unless timestamps or a watchdog need more.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -12,11 +12,18 @@ use super::bind_groups::Page;
 use super::commands::{Commands, Kit};
 use super::placement::Placement;
 use super::plans::Replay;
-use super::timestamps::{Stopwatch, Timed, Timings};
+use super::timestamps::{Stamp, Stopwatch, Timed, Timings};
 use crate::error::Result;
+use crate::gpu::IN_BROWSER;
 use crate::graph::Trace;
 use crate::plan::{ALIGNMENT, Code};
 use crate::util::lock;
+
+/// Metal loses the device at 4,096 unsubmitted command buffers, and a kernel that is timed in a
+/// pass of its own takes two. So our own encoder is submitted when it has this many.
+const COMMAND_BUFFERS_PER_SUBMIT: u32 = 512;
+/// The engine's encoders cannot be submitted by us. When they have this many, timing stops.
+const TIMED_COMMAND_BUFFERS: u32 = 2048;
 
 /// Some of a run's steps: all of them, unless it is part of a job.
 pub(super) struct Slice<'a> {
@@ -27,77 +34,134 @@ pub(super) struct Slice<'a> {
 }
 
 impl Commands {
+    /// Only a failed device makes this fail after it has added a command.
     pub(super) fn dispatch(
         &mut self,
         executor: &Executor,
         slice: &Slice,
         timed: Timed,
     ) -> Result<Option<Timings>> {
-        let Self { encoder, kit: Kit { number, arguments, stopwatch, immediates, .. } } = self;
-        let (gpu, plan, placement) = (&executor.gpu, &slice.replay.plan, slice.placement);
-        let pipelines = slice.replay.pipelines(&executor.pipelines, gpu)?;
-        let is_timed = !timed.stretches.is_empty();
-        if is_timed && stopwatch.is_none() {
-            *stopwatch = Stopwatch::new(executor, *number)?;
+        let is_own = !executor.gpu.is_recording();
+        if !timed.stretches.is_empty() && self.kit.stopwatch.is_none() {
+            self.kit.stopwatch = Stopwatch::new(executor, self.kit.number)?;
         }
-        let mut uniform_offset = arguments.add(executor, slice)?;
+        let mut uniform_offset = self.kit.arguments.add(executor, slice)?;
         if slice.steps.start == 0 {
-            placement.copy_inputs(encoder);
+            slice.placement.copy_inputs(&mut self.encoder);
         }
 
-        let mut launches = slice.steps.clone().flat_map(|at| {
-            let pipelines = pipelines[at].get().into_iter().flatten();
-            plan.steps[at].launches.iter().zip(pipelines).map(move |launch| (at, launch))
-        });
+        let is_timed = !timed.stretches.is_empty() && self.kit.stopwatch.is_some();
+        let (whole, mut stamps) = ([slice.steps.len()], Vec::new());
+        let cuts = slice.replay.submit_starts.iter().copied();
+        let mut cuts = cuts.filter(|&cut| is_own && cut > slice.steps.start).peekable();
+        let mut next = slice.steps.start;
+        for &len in if is_timed { timed.stretches } else { &whole } {
+            let (first, end) = (next, next + len);
+            let is_full = is_own && self.encoder.command_buffers >= COMMAND_BUFFERS_PER_SUBMIT;
+            let is_cut = cuts.next_if_eq(&first).is_some() || is_full;
+            if is_cut {
+                self.submit_so_far(executor)?;
+            }
+            let follows = !is_cut && matches!(stamps.last(), Some(Some(_)));
+            let stamp = if is_timed { self.stamp(executor, follows)? } else { None };
+            // A stretch may go on across submits.
+            while next < end {
+                let steps = next..cuts.next_if(|&cut| cut < end).unwrap_or(end);
+                if next > first {
+                    self.submit_so_far(executor)?;
+                }
+                let ends = [next == first, steps.end == end];
+                let timer = stamp.as_ref().zip(self.kit.stopwatch.as_ref());
+                timer.inspect(|(stamp, watch)| watch.before(&mut self.encoder, stamp, ends));
+                next = steps.end;
+                self.launch(executor, slice, steps, &mut uniform_offset);
+                let timer = stamp.as_ref().zip(self.kit.stopwatch.as_ref());
+                timer.inspect(|(stamp, watch)| watch.after(&mut self.encoder, stamp, ends));
+            }
+            stamps.extend(is_timed.then_some(stamp));
+        }
+
+        let Some(stopwatch) = self.kit.stopwatch.as_mut().filter(|_| is_timed) else {
+            return Ok(None);
+        };
+        // A host's encoder is closed once, when it is given back.
+        if stopwatch.end_run(timed.may_wait) && is_own {
+            self.send_timings(executor);
+        }
+        Ok(Some(Timings::new(stamps, &executor.gpu)))
+    }
+
+    /// The queries for the next stretch, if it can be timed. It `follows` one that has just ended.
+    fn stamp(&mut self, executor: &Executor, follows: bool) -> Result<Option<Stamp>> {
+        let gpu = &executor.gpu;
+        if self.kit.stopwatch.as_ref().is_some_and(Stopwatch::is_full) {
+            if gpu.metal_rules && !gpu.is_recording() {
+                self.submit_so_far(executor)?;
+                self.send_earlier_timings(executor);
+            }
+            self.send_timings(executor);
+        }
+        let held = executor.held_command_buffers.load(Relaxed) + self.encoder.command_buffers;
+        let has_passes_left = IN_BROWSER || !gpu.is_recording() || held < TIMED_COMMAND_BUFFERS;
+        let stopwatch = self.kit.stopwatch.as_mut();
+        let stopwatch =
+            stopwatch.filter(|it| !it.is_full() && (it.inside_passes || has_passes_left));
+        Ok(stopwatch.map(|stopwatch| stopwatch.stamp(follows)))
+    }
+
+    fn launch(
+        &mut self,
+        executor: &Executor,
+        slice: &Slice,
+        steps: Range<usize>,
+        uniform_offset: &mut u32,
+    ) {
+        let Self { encoder, kit: Kit { arguments, immediates, .. } } = self;
+        let Slice { replay, trace, placement, .. } = slice;
+        let (gpu, plan, pass) = (&executor.gpu, &replay.plan, encoder.pass());
+        let most_groups = gpu.limits.max_compute_workgroups_per_dimension;
         let (mut bind_groups, mut dispatches) = (lock(&executor.bind_groups), 0);
-        let page_bytes = executor.target.page_bytes.into();
-        let mut encode_next = |count: usize, pass: &mut wgpu::ComputePass| {
-            let mut current = std::ptr::null();
-            for (at, (launch, pipeline)) in launches.by_ref().take(count) {
+        let mut current = std::ptr::null();
+        for at in steps {
+            for (launch, pipeline) in replay.launches(at) {
+                let mut pages = SmallVec::<[Page; 8]>::new();
+                placement.pages(plan, at, launch, &mut pages);
+                placement.set_apart(launch, &mut pages, |copier, both| {
+                    current = Arc::as_ptr(copier);
+                    pass.set_pipeline(&copier.pipeline);
+                    pass.set_bind_group(0, bind_groups.get(gpu, copier, &both, None), &[]);
+                    let [x, y, z] = fold(both[1].bytes.div_ceil(16 * 256) as u32, most_groups);
+                    pass.dispatch_workgroups(x, y, z);
+                });
                 if current != Arc::as_ptr(pipeline) {
                     current = Arc::as_ptr(pipeline);
                     pass.set_pipeline(&pipeline.pipeline);
-                }
-                let mut pages = SmallVec::<[Page; 8]>::new();
-                for &place in &launch.places {
-                    placement.pages(plan, at, place, page_bytes).for_each(|page| pages.push(page));
                 }
                 match launch.kernel.arg_space() {
                     ArgSpace::Immediate => {
                         pass.set_bind_group(0, bind_groups.get(gpu, pipeline, &pages, None), &[]);
                         immediates.clear();
-                        launch.write_args(slice.trace, immediates);
+                        launch.write_args(trace, immediates);
                         pass.set_immediates(0, bytemuck::cast_slice(immediates));
                     }
                     ArgSpace::Uniform => {
                         let group =
                             bind_groups.get(gpu, pipeline, &pages, arguments.buffer.as_ref());
                         let bindings = pipeline.signature.uniforms().len();
-                        pass.set_bind_group(0, group, &[uniform_offset; 2][..bindings]);
+                        pass.set_bind_group(0, group, &[*uniform_offset; 2][..bindings]);
                         let bytes = 4 * launch.kernel.arg_words() as u32;
-                        uniform_offset += bytes.next_multiple_of(ALIGNMENT as u32);
+                        *uniform_offset += bytes.next_multiple_of(ALIGNMENT as u32);
                     }
                 }
                 let [x, y, z] = match launch.kernel {
                     Code::Custom { grid, .. } => grid,
-                    Code::Generated(_) => {
-                        fold(launch.workgroups, gpu.limits.max_compute_workgroups_per_dimension)
-                    }
+                    Code::Generated(_) => fold(launch.workgroups, most_groups),
                 };
                 pass.dispatch_workgroups(x, y, z);
                 dispatches += 1;
             }
-        };
-
-        let timings = match stopwatch.as_mut().filter(|_| is_timed) {
-            Some(stopwatch) => Some(stopwatch.encode(executor, encoder, timed, encode_next)),
-            None => {
-                encode_next(usize::MAX, &mut encoder.begin_compute_pass(&Default::default()));
-                None
-            }
-        };
+        }
         gpu.tally.dispatches.fetch_add(dispatches, Relaxed);
-        Ok(timings)
     }
 }
 

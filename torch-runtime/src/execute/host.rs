@@ -14,6 +14,7 @@ use wgpu::BufferUsages;
 
 use super::Executor;
 use super::commands::{Commands, Kit};
+use super::encoder::Encoder;
 use crate::error::{Error, Result};
 use crate::gpu::{IN_BROWSER, Restore};
 use crate::memory::{Access, Block, Fate, Hold, Holder, Route};
@@ -22,6 +23,17 @@ use crate::util::lock;
 /// Another thread's poll may have taken the news of a submit and not yet passed it on. So work that
 /// seems too early is refused only after this many pauses of a millisecond.
 const GRACE: u32 = 200;
+
+/// Metal loses the device at 4,096 unsubmitted command buffers. The rest are left for the engine.
+const METAL_COMMAND_BUFFERS: u32 = 3584;
+
+/// An encoder of the host's that has our work, and was not yet seen to be submitted.
+pub(super) struct Unsubmitted {
+    hold: Arc<Hold>,
+    kit: Kit,
+    receipts: u32,
+    command_buffers: u32,
+}
 
 struct Lent {
     hold: Arc<Hold>,
@@ -56,14 +68,17 @@ impl Drop for Borrowed<'_> {
             return;
         };
         if watched {
+            commands.encoder.sign(&executor.gpu);
             commands.send_timings(executor);
         }
         let Commands { encoder, mut kit } = commands;
-        kit.stand_in = Some(std::mem::replace(self.home, encoder));
+        let Encoder { receipts, command_buffers, .. } = encoder;
+        kit.stand_in = Some(std::mem::replace(self.home, encoder.into_raw()));
         // Only a failed device refuses this, and it says so at the next call.
         let _ = kit.arguments.upload(executor);
         if watched {
-            lock(&executor.unsubmitted).push((hold, kit));
+            executor.held_command_buffers.fetch_add(command_buffers, Relaxed);
+            lock(&executor.unsubmitted).push(Unsubmitted { hold, kit, receipts, command_buffers });
             executor.has_unsubmitted.store(true, Relaxed);
         } else {
             lock(&executor.kits).give_back(kit);
@@ -97,7 +112,8 @@ impl Executor {
         self.settle();
         let mut kit = lock(&self.kits).take();
         let stand_in = kit.stand_in.take().unwrap_or_else(|| self.gpu.encoder());
-        let commands = Some(Commands { encoder: std::mem::replace(home, stand_in), kit });
+        let encoder = Encoder::new(std::mem::replace(home, stand_in));
+        let commands = Some(Commands { encoder, kit });
         let hold = Hold::new(Holder::Encoder, location);
         LENT.with_borrow_mut(|lent| lent.push(Lent { hold, commands, watched: false }));
         Borrowed { executor: self, home, _recording: self.gpu.set_recording(true) }
@@ -121,16 +137,19 @@ impl Executor {
         }
         self.watch()?;
         let mut in_use = InUse(innermost(|lent| lent.commands.take()));
-        encode(in_use.0.as_mut().expect("commands are added by one caller at a time"))
+        let commands = in_use.0.as_mut().expect("commands are added by one caller at a time");
+        let held = self.held_command_buffers.load(Relaxed) + commands.encoder.command_buffers;
+        if self.gpu.metal_rules && held >= METAL_COMMAND_BUFFERS {
+            return Err(Error::EncoderFull { limit: METAL_COMMAND_BUFFERS });
+        }
+        encode(commands)
     }
 
     /// Asks to hear what becomes of the host's encoder.
     fn watch(&self) -> Result<()> {
         innermost(|Lent { hold, commands, watched }| {
-            let Some(Commands { encoder, kit }) = commands.as_mut().filter(|_| !*watched) else {
-                return Ok(());
-            };
-            let marker = match &mut kit.marker {
+            let Some(commands) = commands.as_mut().filter(|_| !*watched) else { return Ok(()) };
+            let marker = match &mut commands.kit.marker {
                 Some(marker) => marker,
                 none => none.insert(self.gpu.create_buffer(
                     "torch-scope marker",
@@ -139,10 +158,16 @@ impl Executor {
                 )?),
             };
             let witness = Witness(hold.clone());
-            encoder.map_buffer_on_submit(marker, wgpu::MapMode::Read, .., |mapped| {
-                witness.report(mapped);
-            });
+            commands.encoder.raw().map_buffer_on_submit(
+                marker,
+                wgpu::MapMode::Read,
+                ..,
+                |mapped| {
+                    witness.report(mapped);
+                },
+            );
             *watched = true;
+            commands.send_earlier_timings(self);
             Ok(())
         })
     }
@@ -161,16 +186,25 @@ impl Executor {
     /// Takes back what the encoders that are known to be gone held.
     pub(crate) fn reclaim(&self) {
         let mut unsubmitted = lock(&self.unsubmitted);
-        let gone: Vec<(Arc<Hold>, Kit)> =
-            unsubmitted.extract_if(.., |(hold, _)| hold.fate().is_some()).collect();
+        // A failed device reports nothing more.
+        let has_failed = self.gpu.check().is_err();
+        let is_gone = |it: &mut Unsubmitted| it.hold.fate().is_some() || has_failed;
+        let gone: Vec<_> = unsubmitted.extract_if(.., is_gone).collect();
+        gone.iter().for_each(|it| it.hold.settle(Fate::Discarded));
         self.has_unsubmitted.store(!unsubmitted.is_empty(), Relaxed);
         drop(unsubmitted);
         if !gone.is_empty() {
             self.memory.unpark();
         }
-        for (hold, mut kit) in gone {
-            kit.marker = kit.marker.filter(|_| hold.fate() == Some(Fate::Submitted));
-            kit.marker.iter().for_each(wgpu::Buffer::unmap);
+        for Unsubmitted { hold, mut kit, receipts, command_buffers } in gone {
+            self.held_command_buffers.fetch_sub(command_buffers, Relaxed);
+            if hold.fate() == Some(Fate::Submitted) {
+                self.gpu.receipts.add_submitted(receipts);
+                kit.marker.take_if(|marker| self.gpu.guard(|| marker.unmap()).is_err());
+            } else {
+                kit.marker = None;
+                kit.stopwatch.iter_mut().for_each(|stopwatch| stopwatch.give_up());
+            }
             lock(&self.kits).give_back(kit);
         }
     }
@@ -186,6 +220,7 @@ impl Executor {
         uses: impl Iterator<Item = (&'a Block, Access)>,
         job: Option<&Arc<Hold>>,
     ) -> Result<()> {
+        self.gpu.check()?;
         let route = Route { recording: self.gpu.is_recording(), job };
         let mut pauses = 0;
         for (block, access) in uses {
@@ -199,6 +234,10 @@ impl Executor {
                         std::thread::sleep(Duration::from_millis(pauses.min(1).into()));
                         pauses += 1;
                         self.gpu.tick()?;
+                    }
+                    // On a lost device, an encoder that was submitted looks as if it was dropped.
+                    error @ Error::Discarded { .. } => {
+                        return self.gpu.check_for_loss().and(Err(error));
                     }
                     error => return Err(error),
                 }

@@ -6,6 +6,8 @@ mod commands;
 mod costs;
 mod custom;
 mod encode;
+mod encoder;
+mod fallback;
 mod host;
 mod pipelines;
 mod placement;
@@ -18,14 +20,15 @@ mod texels;
 mod timestamps;
 mod trials;
 
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32};
 use std::sync::{Arc, Mutex};
 
 use smallvec::SmallVec;
 
 use self::bind_groups::BindGroups;
-use self::commands::{Kit, Kits};
+use self::commands::Kits;
 use self::encode::Slice;
+use self::host::Unsubmitted;
 use self::pipelines::Pipelines;
 use self::placement::Placement;
 use self::plans::Plans;
@@ -41,7 +44,7 @@ use crate::error::{Error, Result};
 use crate::gpu::{DeviceOptions, Gpu};
 use crate::graph::{NodeId, Shader, Trace};
 use crate::memory::{Access, Block, Hold, Memory, MemoryStats, Purpose, Route};
-use crate::plan::{ALIGNMENT, Target};
+use crate::plan::{ALIGNMENT, FastPath, FastPaths, PORTABLE_WORKGROUP_BYTES, Target};
 use crate::util::lock;
 
 /// Kernels index with 32 bits, and need room past the end for partial workgroups.
@@ -49,7 +52,9 @@ const MAX_ELEMENTS: u64 = 1 << 31;
 
 pub(crate) struct Executor {
     pub(crate) memory: Arc<Memory>,
-    pub(crate) target: Target,
+    /// What the device offers, and the [`FastPaths`] among that which have been turned off.
+    offered: Target,
+    turned_off: AtomicU8,
     plans: Plans,
     trials: Trials,
     pipelines: Pipelines,
@@ -58,8 +63,9 @@ pub(crate) struct Executor {
     bind_groups: Mutex<BindGroups>,
     kits: Mutex<Kits>,
     pace: Mutex<Pace>,
-    /// The host's encoders that have our work and were not yet seen to be submitted.
-    unsubmitted: Mutex<Vec<(Arc<Hold>, Kit)>>,
+    unsubmitted: Mutex<Vec<Unsubmitted>>,
+    /// The command buffers of our work in those.
+    held_command_buffers: AtomicU32,
     has_unsubmitted: AtomicBool,
     pub(crate) gpu: Arc<Gpu>,
 }
@@ -77,23 +83,27 @@ pub(crate) struct Outcome {
 }
 
 impl Executor {
-    pub(crate) fn new(gpu: Gpu, options: &DeviceOptions) -> Self {
-        let gpu = Arc::new(gpu);
+    pub(crate) fn new(gpu: Arc<Gpu>, options: &DeviceOptions) -> Self {
         let (limits, features) = (&gpu.limits, gpu.features);
         let aligned = |bytes: u64| bytes - bytes % ALIGNMENT;
+        let workgroup_bytes = limits.max_compute_workgroup_storage_size;
         let target = Target {
             max_bindings: limits.max_storage_buffers_per_shader_stage.min(16),
             page_bytes: aligned(limits.max_storage_buffer_binding_size.min(i32::MAX as u64)) as u32,
             buffer_bytes: aligned(limits.max_buffer_size),
-            workgroup_bytes: limits.max_compute_workgroup_storage_size,
-            immediate_bytes: if features.contains(wgpu::Features::IMMEDIATES) {
-                limits.max_immediate_size.min(256)
-            } else {
-                0
-            },
-            subgroups: features.contains(wgpu::Features::SUBGROUP),
-            f16: features.contains(wgpu::Features::SHADER_F16),
-            cooperative: gpu.cooperative_f16 && gpu.subgroup_sizes == Some([32, 32]),
+            max_workgroup_bytes: workgroup_bytes,
+            max_immediate_bytes: limits.max_immediate_size.min(256),
+            fast_paths: FastPaths::of([
+                (FastPath::MatrixUnits, gpu.cooperative_f16),
+                (FastPath::FusedAttention, options.fusion),
+                (FastPath::DirectConvolution, options.fusion),
+                (FastPath::TiledTransposes, true),
+                (FastPath::LargeTiles, workgroup_bytes > PORTABLE_WORKGROUP_BYTES),
+                (FastPath::Subgroups, features.contains(wgpu::Features::SUBGROUP)),
+                (FastPath::NativeHalves, features.contains(wgpu::Features::SHADER_F16)),
+                (FastPath::Immediates, features.contains(wgpu::Features::IMMEDIATES)),
+            ]),
+            rolled_loops: gpu.compiler.may_be_fxc(),
             fusion: options.fusion,
         };
         let memory = Arc::new(Memory::new(gpu.clone(), target.buffer_bytes, options.poison));
@@ -108,9 +118,11 @@ impl Executor {
             pace: Mutex::new(Pace::new(gpu.is_software())),
             unsubmitted: Mutex::default(),
             has_unsubmitted: AtomicBool::new(false),
+            held_command_buffers: AtomicU32::new(0),
+            offered: target,
+            turned_off: AtomicU8::new(options.without.with(fallback::fatal_paths(&gpu.info)).0),
             gpu,
             memory,
-            target,
         }
     }
 
@@ -119,7 +131,7 @@ impl Executor {
     pub(crate) fn check_size(&self, numel: usize, element_bytes: usize) -> Result<()> {
         let needed = (numel as u64).saturating_mul(element_bytes as u64);
         let indexable = MAX_ELEMENTS * element_bytes as u64;
-        let limit = indexable.min(self.target.buffer_bytes);
+        let limit = indexable.min(self.offered.buffer_bytes);
         match needed > indexable {
             true => Err(Error::TooLarge { needed, limit }),
             false => Ok(()),
@@ -129,12 +141,7 @@ impl Executor {
     /// The plan of `trace`, from the cache if it is there.
     pub(crate) fn plan(&self, trace: &Trace) -> Result<Arc<Replay>> {
         self.gpu.check()?;
-        self.plans.find(trace, &self.target, &self.gpu.tally)
-    }
-
-    /// Compiles the pipelines that a plan lacks.
-    pub(crate) fn compile(&self, replay: &Replay) -> Result<()> {
-        replay.pipelines(&self.pipelines, &self.gpu).map(drop)
+        self.plans.find(trace, &self.target(), &self.gpu)
     }
 
     /// Compiles a user's kernel ahead of its first run, to see whether the device takes it.
@@ -143,7 +150,7 @@ impl Executor {
         self.pipelines.custom(&self.gpu, shader).map(drop)
     }
 
-    /// Runs a trace's plan, and copies out the outputs `to_read` in the same submission.
+    /// Runs a trace's compiled plan, and copies out the outputs `to_read` in the same submission.
     /// On an error nothing was dispatched and no input was touched.
     pub(crate) fn run(
         &self,
@@ -153,10 +160,9 @@ impl Executor {
         to_read: impl Iterator<Item = NodeId>,
         timed: Timed,
     ) -> Result<Outcome> {
-        self.compile(replay)?;
         let (plan, hold) = (&replay.plan, self.hold());
         let mut placement = Placement::new(self, plan, trace, inputs, hold.as_ref())?;
-        placement.add_arena(plan, |bytes| self.reuse(bytes, Purpose::Arena, None))?;
+        placement.add_arena(self, plan, |bytes| self.reuse(bytes, Purpose::Arena, None))?;
 
         self.check_order(placement.uses(), None)?;
         let ((timings, mut copies), submission) = self.encode(|commands| {
@@ -167,16 +173,14 @@ impl Executor {
             };
             let copy = |node| {
                 let block = placement.output(plan, node)?;
-                let copy = self.staging.take(trace.bytes(node)).ok()?;
+                let mut copy = self.staging.take(trace.bytes(node)).ok()?;
                 copy.copy(&mut commands.encoder, block.buffer(), block.offset());
                 Some(copy)
             };
             Ok((timings, to_read.map(copy).collect::<SmallVec<_>>()))
         })?;
         // Nothing in an arena outlives the run, so it does not matter whether it was written.
-        self.keep(
-            placement.uses().chain(placement.arena.iter().map(|block| (block, Access::Read))),
-        );
+        self.keep(placement.uses().chain(placement.scratch().map(|block| (block, Access::Read))));
         copies
             .iter_mut()
             .flatten()
@@ -203,7 +207,7 @@ impl Executor {
 
     /// Like [`Self::allocate`], for memory that only kernels will fill.
     fn reuse(&self, bytes: u64, purpose: Purpose, encoder: Option<&Arc<Hold>>) -> Result<Block> {
-        let may_be_parked = encoder.is_some() || purpose == Purpose::Arena;
+        let may_be_parked = encoder.is_some() || purpose != Purpose::Tensor;
         let parked = may_be_parked.then(|| self.memory.reuse(bytes, purpose, encoder)).flatten();
         parked.map_or_else(|| self.allocate(bytes, purpose), Ok)
     }
@@ -232,10 +236,10 @@ impl Executor {
     pub(crate) fn read(&self, block: &Block, bytes: u64) -> Result<Readback> {
         let uses = std::iter::once((block, Access::Read));
         self.check_order(uses.clone(), None)?;
-        let (copy, hold) = (self.staging.take(bytes)?, self.hold());
+        let (mut copy, hold) = (self.staging.take(bytes)?, self.hold());
         let (mut copy, submission) = self.encode(|commands| {
             copy.copy(&mut commands.encoder, block.buffer(), block.offset());
-            Ok(copy.fetch_after(&commands.encoder, hold))
+            Ok(copy.fetch_after(commands.encoder.raw(), hold))
         })?;
         self.keep(uses);
         copy.submission = submission;
@@ -246,10 +250,11 @@ impl Executor {
     pub(crate) fn is_awaited(&self, block: &Block) -> bool {
         self.settle();
         let route = Route { recording: self.gpu.is_recording(), job: None };
-        matches!(
-            block.admit(Access::Read, route),
-            Err(Error::NotSubmitted { .. } | Error::Unfinished { .. })
-        )
+        self.gpu.check().is_ok()
+            && matches!(
+                block.admit(Access::Read, route),
+                Err(Error::NotSubmitted { .. } | Error::Unfinished { .. })
+            )
     }
 
     /// Checks that a block is fit for the host's next commands, and keeps it for them if they are

@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 use torch_shaders::{ArgSpace, Kernel};
 
 use crate::error::{Error, Result};
-use crate::gpu::Gpu;
+use crate::gpu::{Gpu, fixed_pipeline};
 use crate::graph::Shader;
 use crate::plan::{Code, MAX_ARG_BYTES};
 use crate::util::{Cache, lock};
@@ -24,6 +24,8 @@ pub(super) struct Signature {
     args: ArgSpace,
     /// Whether it is a user's, whose bindings have sizes of their own.
     custom: bool,
+    /// A bit for each storage binding that is read-only.
+    read_only: u16,
 }
 
 impl Signature {
@@ -63,10 +65,20 @@ impl Pipelines {
     pub(super) fn get(&self, gpu: &Gpu, code: &Code) -> Result<Arc<Pipeline>> {
         match code {
             Code::Generated(kernel) => {
-                let signature =
-                    Signature { pages: kernel.pages(), args: kernel.arg_space, custom: false };
+                let signature = Signature {
+                    pages: kernel.pages(),
+                    args: kernel.arg_space,
+                    custom: false,
+                    read_only: 0,
+                };
                 self.find(gpu, &self.compiled, kernel, signature, |layout| {
-                    compile(gpu, kernel, layout)
+                    gpu.check()?;
+                    gpu.compile(|| compile(gpu, kernel, layout)).map_err(|why| {
+                        if gpu.check().is_err() {
+                            super::fallback::note_fatal(&gpu.info, code.fast_paths());
+                        }
+                        Error::Device { reason: format!("a kernel did not compile: {why}") }
+                    })
                 })
             }
             Code::Custom { shader, .. } => self.custom(gpu, shader),
@@ -109,9 +121,25 @@ impl Pipelines {
     pub(super) fn compile_ahead<'a>(&self, _: &Gpu, _: impl Iterator<Item = &'a Code>) {}
 
     pub(super) fn custom(&self, gpu: &Gpu, shader: &Shader) -> Result<Arc<Pipeline>> {
-        let signature = Signature { pages: shader.tensors, args: ArgSpace::Uniform, custom: true };
+        let (pages, read_only) = (shader.tensors, shader.read_only);
+        let signature = Signature { pages, args: ArgSpace::Uniform, custom: true, read_only };
         self.find(gpu, &self.custom, &shader.id, signature, |layout| {
             super::custom::compile(gpu, shader, layout)
+        })
+    }
+
+    /// The kernel that copies its first binding to its second.
+    pub(super) fn copier(&self, gpu: &Gpu) -> Result<Arc<Pipeline>> {
+        /// No user's shader has this number.
+        const ID: u64 = u64::MAX;
+        let signature =
+            Signature { pages: 2, args: ArgSpace::Immediate, custom: false, read_only: 0 };
+        self.find(gpu, &self.custom, &ID, signature, |layout| {
+            let make = || {
+                let layout = pipeline_layout(gpu, layout, 0);
+                fixed_pipeline(&gpu.device, None, include_str!("copy.wgsl"), Some(&layout))
+            };
+            gpu.compile(make).map_err(|reason| Error::Device { reason })
         })
     }
 
@@ -138,7 +166,7 @@ impl Pipelines {
     }
 }
 
-/// Every tensor is bound read-write. wgpu tracks usage by whole buffers and refuses one that is
+/// Our own kernels bind every tensor read-write. wgpu tracks usage by whole buffers and refuses one that is
 /// both read-only and writable in a dispatch; this way an arena or a slab can hold a kernel's
 /// inputs and its outputs.
 fn bind_group_layout(gpu: &Gpu, signature: Signature) -> wgpu::BindGroupLayout {
@@ -152,9 +180,12 @@ fn bind_group_layout(gpu: &Gpu, signature: Signature) -> wgpu::BindGroupLayout {
         },
         count: None,
     };
-    let storage = wgpu::BufferBindingType::Storage { read_only: false };
+    let storage = |page: u32| wgpu::BufferBindingType::Storage {
+        read_only: signature.read_only >> page & 1 != 0,
+    };
     let (pages, least) = (signature.pages, if signature.custom { 0 } else { 16 });
-    let mut entries: Vec<_> = (0..pages).map(|page| entry(page, storage, false, least)).collect();
+    let mut entries: Vec<_> =
+        (0..pages).map(|page| entry(page, storage(page), false, least)).collect();
     for (binding, &(_, bytes)) in (pages..).zip(signature.uniforms()) {
         entries.push(entry(binding, wgpu::BufferBindingType::Uniform, true, bytes));
     }
@@ -164,14 +195,21 @@ fn bind_group_layout(gpu: &Gpu, signature: Signature) -> wgpu::BindGroupLayout {
     })
 }
 
-fn compile(
+pub(super) fn pipeline_layout(
     gpu: &Gpu,
-    kernel: &Kernel,
     layout: &wgpu::BindGroupLayout,
-) -> Result<wgpu::ComputePipeline> {
+    immediate_size: u32,
+) -> wgpu::PipelineLayout {
+    gpu.device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
+        label: None,
+        bind_group_layouts: &[Some(layout)],
+        immediate_size,
+    })
+}
+
+fn compile(gpu: &Gpu, kernel: &Kernel, layout: &wgpu::BindGroupLayout) -> wgpu::ComputePipeline {
     let source = kernel.wgsl();
     log::trace!(target: "torch::wgsl", "{source}");
-    let scope = gpu.device.push_error_scope(wgpu::ErrorFilter::Validation);
     let descriptor = wgpu::ShaderModuleDescriptor {
         label: None,
         source: wgpu::ShaderSource::Wgsl(source.into()),
@@ -183,17 +221,13 @@ fn compile(
     let module = unsafe {
         gpu.device.create_shader_module_trusted(descriptor, wgpu::ShaderRuntimeChecks::unchecked())
     };
-    let layout = gpu.device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
-        label: None,
-        bind_group_layouts: &[Some(layout)],
-        immediate_size: match kernel.arg_space {
-            ArgSpace::Immediate => 4 * u32::from(kernel.arg_words),
-            ArgSpace::Uniform => 0,
-        },
-    });
-    let pipeline = gpu.device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+    let immediate_size = match kernel.arg_space {
+        ArgSpace::Immediate => 4 * u32::from(kernel.arg_words),
+        ArgSpace::Uniform => 0,
+    };
+    gpu.device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
         label: Some("torch-scope"),
-        layout: Some(&layout),
+        layout: Some(&pipeline_layout(gpu, layout, immediate_size)),
         module: &module,
         entry_point: Some("main"),
         compilation_options: wgpu::PipelineCompilationOptions {
@@ -201,9 +235,5 @@ fn compile(
             ..Default::default()
         },
         cache: None,
-    });
-    match gpu.caught(scope) {
-        Some(error) => Err(Error::Device { reason: format!("a kernel did not compile: {error}") }),
-        None => gpu.check().map(|()| pipeline),
-    }
+    })
 }

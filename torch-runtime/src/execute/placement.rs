@@ -6,18 +6,24 @@ use smallvec::SmallVec;
 
 use super::Executor;
 use super::bind_groups::Page;
+use super::encoder::Encoder;
+use super::pipelines::Pipeline;
 use crate::error::{Error, Result};
 use crate::graph::{NodeId, Op, Trace};
 use crate::memory::{Access, Block, Hold, Purpose};
-use crate::plan::{Home, Place, Plan};
+use crate::plan::{ALIGNMENT, Code, Home, Launch, Place, Plan};
 
 /// The memory of one run.
 pub(super) struct Placement {
     /// For each slot, its block and what the run does to it, unless it lies in the arena.
     blocks: Vec<Option<(Arc<Block>, Access)>>,
-    pub(super) arena: SmallVec<[Block; 1]>,
+    arena: SmallVec<[Block; 1]>,
     /// The host's ranges that kernels cannot bind, each with the block that it is copied to first.
     copies: Vec<[Arc<Block>; 2]>,
+    /// A buffer for the read-only inputs of users' kernels that would share one with what those
+    /// write, and the kernel that copies them there.
+    apart: Option<(Block, Arc<Pipeline>)>,
+    page_bytes: u64,
 }
 
 impl Placement {
@@ -36,7 +42,12 @@ impl Placement {
                 Home::Input(at) => {
                     let mut block = inputs[at as usize].clone();
                     if let Some(bytes) = must_be_copied(&block, inputs)? {
-                        let copy = new(bytes)?;
+                        let mut copy = new(bytes)?;
+                        // The host's range may be an export of ours, and wgpu copies only between
+                        // two buffers.
+                        if copy.buffer() == block.buffer() {
+                            copy = Arc::new(executor.allocate(bytes, Purpose::Apart)?);
+                        }
                         copies.push([std::mem::replace(&mut block, copy.clone()), copy]);
                     }
                     let donated = trace.node(slot.node).op == Op::Input { donated: true };
@@ -46,18 +57,36 @@ impl Placement {
                 Home::Arena => None,
             });
         }
-        Ok(Self { blocks, arena: SmallVec::new(), copies })
+        let page_bytes = executor.target().page_bytes.into();
+        Ok(Self { blocks, arena: SmallVec::new(), copies, apart: None, page_bytes })
     }
 
     /// This comes after the tensors: an arena would take any buffer, and leave them none that fits.
     pub(super) fn add_arena(
         &mut self,
+        executor: &Executor,
         plan: &Plan,
         allocate: impl Fn(u64) -> Result<Block>,
     ) -> Result<()> {
         self.arena =
             plan.arena.buffer_bytes.iter().map(|&bytes| allocate(bytes)).collect::<Result<_>>()?;
+        let mut most = 0;
+        for &at in &plan.read_only_steps {
+            let (launch, mut pages) = (&plan.steps[at].launches[0], SmallVec::new());
+            self.pages(plan, at, launch, &mut pages);
+            let clashing = clashing(launch, &pages).into_iter();
+            most = most.max(clashing.map(|at| pages[at].bytes.next_multiple_of(ALIGNMENT)).sum());
+        }
+        if most > 0 {
+            let copier = executor.pipelines.copier(&executor.gpu)?;
+            self.apart = Some((executor.reuse(most, Purpose::Apart, None)?, copier));
+        }
         Ok(())
+    }
+
+    /// The blocks whose contents mean nothing outside the run.
+    pub(super) fn scratch(&self) -> impl Iterator<Item = &Block> + Clone {
+        self.arena.iter().chain(self.apart.iter().map(|(block, _)| block))
     }
 
     /// The blocks outside the arena.
@@ -77,10 +106,10 @@ impl Placement {
         outputs.filter_map(|(id, _)| self.output(plan, id).cloned()).collect()
     }
 
-    pub(super) fn copy_inputs(&self, encoder: &mut wgpu::CommandEncoder) {
+    pub(super) fn copy_inputs(&self, encoder: &mut Encoder) {
         for [from, to] in &self.copies {
             let bytes = from.imported_bytes();
-            encoder.copy_buffer_to_buffer(
+            encoder.copies().copy_buffer_to_buffer(
                 from.buffer(),
                 from.offset(),
                 to.buffer(),
@@ -90,30 +119,57 @@ impl Placement {
         }
     }
 
-    pub(super) fn pages(
-        &self,
+    /// Appends the ranges that a launch of the step `step` binds.
+    pub(super) fn pages<'a>(
+        &'a self,
         plan: &Plan,
         step: usize,
-        place: Place,
-        page_bytes: u64,
-    ) -> impl Iterator<Item = Page<'_>> {
-        let own = match place {
-            Place::Slot(slot) => self.blocks[slot as usize].as_ref(),
-            Place::Scratch => None,
-        };
-        let (block, start, bytes) =
-            own.map(|(block, _)| (&**block, 0, block.bytes())).unwrap_or_else(|| {
-                let (spot, bytes) = plan.spot(step, place);
-                (&self.arena[spot.buffer as usize], spot.offset, bytes)
-            });
-        let starts = std::iter::successors(Some(0), move |at| Some(at + page_bytes));
-        starts.take_while(move |&at| at < bytes).map(move |at| Page {
-            buffer: block.buffer(),
-            id: block.buffer_id(),
-            offset: block.offset() + start + at,
-            bytes: page_bytes.min(bytes - at),
-        })
+        launch: &Launch,
+        pages: &mut SmallVec<[Page<'a>; 8]>,
+    ) {
+        for &place in &launch.places {
+            let own = match place {
+                Place::Slot(slot) => self.blocks[slot as usize].as_ref(),
+                Place::Scratch => None,
+            };
+            let (block, start, bytes) =
+                own.map(|(block, _)| (&**block, 0, block.bytes())).unwrap_or_else(|| {
+                    let (spot, bytes) = plan.spot(step, place);
+                    (&self.arena[spot.buffer as usize], spot.offset, bytes)
+                });
+            let mut at = 0;
+            while at < bytes {
+                pages.push(Page::of(block, start + at, self.page_bytes.min(bytes - at)));
+                at += self.page_bytes;
+            }
+        }
     }
+
+    /// Replaces each read-only page that shares a buffer with a writable one by a copy. `copy` gets
+    /// the kernel that makes it, and the old and new pages.
+    pub(super) fn set_apart<'a>(
+        &'a self,
+        launch: &Launch,
+        pages: &mut [Page<'a>],
+        mut copy: impl FnMut(&Arc<Pipeline>, [Page; 2]),
+    ) {
+        let Some((block, copier)) = &self.apart else { return };
+        let mut start = 0;
+        for at in clashing(launch, pages) {
+            let new = Page::of(block, start, pages[at].bytes);
+            copy(copier, [std::mem::replace(&mut pages[at], new), new]);
+            start += new.bytes.next_multiple_of(ALIGNMENT);
+        }
+    }
+}
+
+/// The read-only pages that lie in the buffer of a writable one, which wgpu refuses.
+fn clashing(launch: &Launch, pages: &[Page]) -> SmallVec<[usize; 8]> {
+    let Code::Custom { shader, .. } = &launch.kernel else { return SmallVec::new() };
+    let is_read_only = |at: &usize| shader.read_only >> at & 1 != 0;
+    let written = || (0..pages.len()).filter(|at| !is_read_only(at)).map(|at| pages[at].buffer);
+    let clashes = |&at: &usize| written().any(|buffer| buffer == pages[at].buffer);
+    (0..pages.len()).filter(is_read_only).filter(clashes).collect()
 }
 
 /// The size of an input that is the host's and cannot be bound where it lies. Every binding is

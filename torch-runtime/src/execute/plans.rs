@@ -3,18 +3,19 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock};
 
+use super::costs::submit_starts;
 use super::pipelines::{Pipeline, Pipelines};
-use crate::error::Result;
-use crate::gpu::{Gpu, Tally};
+use crate::error::{Error, Result};
+use crate::gpu::Gpu;
 use crate::graph::{Node, Trace};
-use crate::plan::{Choices, Plan, Schedule, Target};
+use crate::plan::{Choices, FastPaths, Launch, Plan, Schedule, Target};
 use crate::util::{Cache, lock};
 
 const SCHEDULES: usize = 512;
 const SIZES_PER_SCHEDULE: usize = 16;
 
 /// The pipelines of one step's launches.
-pub(super) type StepPipelines = Arc<OnceLock<Vec<Arc<Pipeline>>>>;
+type StepPipelines = Arc<OnceLock<Vec<Arc<Pipeline>>>>;
 
 /// A plan, with the pipelines of its steps once they are compiled.
 pub(crate) struct Replay {
@@ -24,6 +25,16 @@ pub(crate) struct Replay {
     compiled: OnceLock<()>,
     /// Whether a step tries a variant that is to be timed.
     pub(super) is_trial: bool,
+    /// The steps that start a new submit, so that none outlasts a driver's watchdog.
+    pub(super) submit_starts: Vec<usize>,
+    /// Those that it could choose from.
+    fast_paths: FastPaths,
+}
+
+/// A step whose kernel did not compile.
+pub(super) struct Refusal {
+    pub(super) step: usize,
+    pub(super) error: Error,
 }
 
 struct Family {
@@ -52,12 +63,8 @@ impl Plans {
         lock(&self.families).values().for_each(|family| lock(&family.sizes).clear());
     }
 
-    pub(super) fn find(
-        &self,
-        trace: &Trace,
-        target: &Target,
-        tally: &Tally,
-    ) -> Result<Arc<Replay>> {
+    pub(super) fn find(&self, trace: &Trace, target: &Target, gpu: &Gpu) -> Result<Arc<Replay>> {
+        let tally = &gpu.tally;
         let known = lock(&self.families).get(&trace.nodes);
         let family = known.unwrap_or_else(|| {
             tally.plans_built.fetch_add(1, Relaxed);
@@ -68,6 +75,9 @@ impl Plans {
         });
 
         let mut sizes = lock(&family.sizes);
+        if sizes.first().is_some_and(|latest| latest.fast_paths != target.fast_paths) {
+            sizes.clear();
+        }
         if let Some(at) = sizes.iter().position(|replay| replay.plan.geometry == trace.geometry) {
             sizes[..=at].rotate_right(1);
         } else {
@@ -92,6 +102,8 @@ impl Plans {
                 0,
                 Arc::new(Replay {
                     is_trial: plan.steps.iter().any(|step| step.trial.is_some()),
+                    submit_starts: submit_starts(&plan, trace, gpu.info.device_type),
+                    fast_paths: target.fast_paths,
                     plan,
                     pipelines,
                     compiled: OnceLock::new(),
@@ -103,22 +115,27 @@ impl Plans {
 }
 
 impl Replay {
-    /// Compiles what is missing, and gives the pipelines of every step.
-    pub(super) fn pipelines(&self, cache: &Pipelines, gpu: &Gpu) -> Result<&[StepPipelines]> {
+    /// The launches of the step `at`, each with its pipeline. The plan must have been compiled.
+    pub(super) fn launches(&self, at: usize) -> impl Iterator<Item = (&Launch, &Arc<Pipeline>)> {
+        let pipelines = self.pipelines[at].get().expect("a plan is compiled before it runs");
+        self.plan.steps[at].launches.iter().zip(pipelines)
+    }
+
+    /// Compiles the pipelines that are missing.
+    pub(super) fn compile(&self, cache: &Pipelines, gpu: &Gpu) -> Result<(), Refusal> {
         if self.compiled.get().is_some() {
-            return Ok(&self.pipelines);
+            return Ok(());
         }
-        let steps = self.plan.steps.iter().zip(&self.pipelines);
-        let missing = steps.filter(|(_, pipelines)| pipelines.get().is_none());
-        cache.compile_ahead(
-            gpu,
-            missing.clone().flat_map(|(step, _)| &step.launches).map(|launch| &launch.kernel),
-        );
-        for (step, pipelines) in missing {
+        let steps = self.plan.steps.iter().zip(&self.pipelines).enumerate();
+        let missing = steps.filter(|(_, (_, pipelines))| pipelines.get().is_none());
+        let launches = missing.clone().flat_map(|(_, (step, _))| &step.launches);
+        cache.compile_ahead(gpu, launches.map(|launch| &launch.kernel));
+        for (at, (step, pipelines)) in missing {
             let compiled = step.launches.iter().map(|launch| cache.get(gpu, &launch.kernel));
-            let _ = pipelines.set(compiled.collect::<Result<_>>()?);
+            let compiled = compiled.collect::<Result<_>>();
+            let _ = pipelines.set(compiled.map_err(|error| Refusal { step: at, error })?);
         }
         let _ = self.compiled.set(());
-        Ok(&self.pipelines)
+        Ok(())
     }
 }

@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use wgpu::BufferUsages;
 
+use super::encoder::Encoder;
 use crate::error::{Error, Result};
-use crate::gpu::{Gpu, IN_BROWSER, Submission, announce_arrival, mapped};
+use crate::gpu::{Gpu, IN_BROWSER, Receipts, Submission, announce_arrival, mapped};
 use crate::memory::{Fate, Hold, Memory};
 use crate::plan::size_class;
 use crate::util::{Instant, lock};
@@ -18,6 +19,9 @@ const IDLE_BUFFERS: usize = 128;
 
 /// A sleeping thread takes tens of microseconds to wake, so a blocking read polls this long first.
 const SPIN: Duration = Duration::from_millis(2);
+
+const NEVER_RAN: &str = "work that was submitted never ran; the driver's watchdog ended it, or \
+                         the engine's encoder that held it was not valid";
 
 pub(super) struct Staging {
     memory: Arc<Memory>,
@@ -46,6 +50,8 @@ pub(crate) struct Readback {
     bytes: u64,
     /// What makes the copy, if we submitted it.
     pub(super) submission: Submission,
+    /// What the count of receipts in the buffer's last word has to have reached.
+    receipts: Option<u32>,
     /// `None` until the data is asked for.
     arrival: Option<Arrival>,
 }
@@ -81,7 +87,8 @@ impl Staging {
 
     /// Room for a copy of `bytes`.
     pub(super) fn take(self: &Arc<Self>, bytes: u64) -> Result<Readback> {
-        let size = size_class(whole_words(bytes).max(4096), 1).min(self.gpu.limits.max_buffer_size);
+        let size = size_class(whole_words(bytes).max(4096), 1) + Receipts::BYTES;
+        let size = size.min(self.gpu.limits.max_buffer_size);
         let mut idle = lock(&self.idle);
         let counted =
             match idle.iter().rposition(|idle| (size..=4 * size).contains(&idle.buffer.size())) {
@@ -97,7 +104,7 @@ impl Staging {
                 }
             };
         let (staging, counted) = (self.clone(), Some(counted));
-        Ok(Readback { staging, counted, bytes, submission: None, arrival: None })
+        Ok(Readback { staging, counted, bytes, submission: None, receipts: None, arrival: None })
     }
 
     fn give_back(&self, counted: Counted) {
@@ -119,19 +126,33 @@ impl Readback {
         &self.counted.as_ref().expect("the buffer is held until the drop").buffer
     }
 
-    pub(super) fn copy(
-        &self,
-        encoder: &mut wgpu::CommandEncoder,
-        from: &wgpu::Buffer,
-        offset: u64,
-    ) {
-        encoder.copy_buffer_to_buffer(from, offset, self.buffer(), 0, whole_words(self.bytes));
+    /// Encodes the copy, along with the proof that it and all our work before it ran. Only a tensor
+    /// as large as a buffer can be leaves no room for that.
+    pub(super) fn copy(&mut self, encoder: &mut Encoder, from: &wgpu::Buffer, offset: u64) {
+        let (gpu, count_at) = (&self.staging.gpu, self.count_at());
+        encoder.sign(gpu);
+        self.copy_unchecked(encoder, from, offset);
+        if whole_words(self.bytes) <= count_at {
+            gpu.receipts.copy_count(encoder.copies(), self.buffer(), count_at);
+            self.receipts = Some(gpu.receipts.submitted().wrapping_add(encoder.receipts));
+        }
+    }
+
+    pub(super) fn copy_unchecked(&self, encoder: &mut Encoder, from: &wgpu::Buffer, offset: u64) {
+        let bytes = whole_words(self.bytes);
+        encoder.copies().copy_buffer_to_buffer(from, offset, self.buffer(), 0, bytes);
+    }
+
+    fn count_at(&self) -> u64 {
+        (self.buffer().size() / Receipts::BYTES - 1) * Receipts::BYTES
     }
 
     /// Asks for the data of a copy that has been submitted.
     pub(crate) fn fetch(mut self) -> Self {
         let herald = Herald(self.arrival.insert(Arrival::default()).clone(), None);
-        self.buffer().map_async(wgpu::MapMode::Read, .., |result| herald.announce(result));
+        let map = || self.buffer().map_async(wgpu::MapMode::Read, .., |it| herald.announce(it));
+        // The callback gets the error too.
+        let _ = self.staging.gpu.guard(map);
         self
     }
 
@@ -168,8 +189,7 @@ impl Readback {
     /// Blocks until the data has arrived, and hands it to `convert`.
     pub(crate) fn wait<T>(&self, convert: impl FnOnce(&[u8]) -> T) -> Result<T> {
         let gpu = &self.staging.gpu;
-        // A software adapter needs the cores that spinning would take.
-        let spin_until = Instant::now() + if gpu.is_software() { Duration::ZERO } else { SPIN };
+        let spin_until = Instant::now() + if gpu.spins() { SPIN } else { Duration::ZERO };
         while !self.is_ready()? {
             if IN_BROWSER {
                 return Err(Error::WouldBlock { instead: "await the tensor's `read()`" });
@@ -180,9 +200,11 @@ impl Readback {
         }
         // In a browser, the commands may have been refused and the buffer mapped all the same.
         gpu.check()?;
-        let failed = |error: &dyn std::fmt::Display| gpu.fail(format!("a read failed: {error}"));
         match self.outcome() {
-            Some(Err(Loss::Failed(error))) => Err(failed(error)),
+            Some(Err(Loss::Failed(error))) => {
+                gpu.check_for_loss()?;
+                Err(gpu.fail(format!("a read failed: {error}")))
+            }
             Some(Err(Loss::Dropped(Some(hold)))) => {
                 hold.settle(Fate::Discarded);
                 Err(hold.error())
@@ -190,9 +212,15 @@ impl Readback {
             Some(Err(Loss::Dropped(None))) => {
                 Err(Error::Device { reason: "a read was never submitted".to_owned() })
             }
-            _ => Ok(convert(
-                &mapped(self.buffer()).map_err(|error| failed(&error))?[..self.bytes as usize],
-            )),
+            _ => {
+                let contents = mapped(gpu, self.buffer())?;
+                let count = &contents[self.count_at() as usize..][..Receipts::BYTES as usize];
+                let count = bytemuck::pod_read_unaligned(count);
+                match self.receipts.is_some_and(|least| Receipts::is_behind(count, least)) {
+                    true => Err(gpu.fail(NEVER_RAN.to_owned())),
+                    false => Ok(convert(&contents[..self.bytes as usize])),
+                }
+            }
         }
     }
 }
@@ -205,7 +233,8 @@ impl Drop for Readback {
     fn drop(&mut self) {
         match (&self.arrival, self.outcome()) {
             (None, _) => {}
-            (_, Some(Ok(()))) => self.buffer().unmap(),
+            // A buffer that went with its device cannot be unmapped.
+            (_, Some(Ok(()))) if self.staging.gpu.guard(|| self.buffer().unmap()).is_ok() => {}
             // A buffer whose mapping is still on its way is not reused: wgpu frees it when that is done.
             _ => return,
         }

@@ -53,29 +53,25 @@ impl Deferred {
 }
 
 impl Executor {
-    /// Makes a run part of `job`. `amounts` has each step's arithmetic and bytes.
+    /// Makes a run, which has been compiled, part of `job`.
     pub(crate) fn defer(
         &self,
         replay: &Arc<Replay>,
         trace: &Trace,
         inputs: &[Arc<Block>],
-        amounts: impl Iterator<Item = (u64, u64)>,
         job: &Arc<Hold>,
     ) -> Result<Deferred> {
-        let pipelines = replay.pipelines(&self.pipelines, &self.gpu)?;
         let placement = Placement::new(self, &replay.plan, trace, inputs, None)?;
         let written = placement.uses().filter(|&(_, access)| access == Access::Write);
         written.for_each(|(block, access)| block.hold(job, access));
 
-        let steps = replay.plan.steps.iter().zip(pipelines).zip(amounts);
-        let work = steps.map(|((step, pipelines), (flops, bytes))| {
-            let mut kernel = FxHasher::default();
-            pipelines
-                .get()
-                .into_iter()
-                .flatten()
-                .for_each(|one| Arc::as_ptr(one).hash(&mut kernel));
-            let workgroups = step.launches.iter().map(|launch| u64::from(launch.workgroups)).sum();
+        let work = (0..replay.plan.steps.len()).map(|at| {
+            let (mut kernel, mut workgroups) = (FxHasher::default(), 0);
+            for (launch, pipeline) in replay.launches(at) {
+                Arc::as_ptr(pipeline).hash(&mut kernel);
+                workgroups += u64::from(launch.workgroups);
+            }
+            let (flops, bytes) = replay.plan.flops_and_bytes(at, trace);
             Work { kernel: kernel.finish(), workgroups, flops, bytes }
         });
         Ok(Deferred {
@@ -113,13 +109,12 @@ impl Executor {
         let Deferred { replay, trace, placement, work, next } = run;
         if *next == 0 {
             // It holds values from frame to frame, as a tensor does.
-            placement.add_arena(&replay.plan, |bytes| self.allocate(bytes, Purpose::Tensor))?;
+            placement
+                .add_arena(self, &replay.plan, |bytes| self.allocate(bytes, Purpose::Tensor))?;
         }
         let steps = *next..*next + count;
-        let stretches: Vec<usize> =
-            replay.plan.steps[steps.clone()].iter().map(|step| step.launches.len()).collect();
-        let uses =
-            placement.uses().chain(placement.arena.iter().map(|block| (block, Access::Write)));
+        let stretches = vec![1; count];
+        let uses = placement.uses().chain(placement.scratch().map(|block| (block, Access::Write)));
         self.check_order(uses.clone(), Some(job))?;
         let slice = Slice { replay, trace, placement, steps: steps.clone() };
         let timed = Timed { stretches: &stretches, may_wait: false };

@@ -19,12 +19,13 @@ var<workgroup> offered: array<u32, 256>;
 fn shuffle_xor(value: u32, mask: u32) -> u32 {
     offered[place] = value;
     workgroupBarrier();
-    let other = select(1000000u, offered[place ^ mask], mask < SIZE);
+    let other = select(1000000u, offered[place ^ mask], mask < FILLED);
     workgroupBarrier();
     return other;
 }";
 
-fn row_sums(subgroup_size: u32) -> String {
+/// A kernel for subgroups of `size`, in each of which `filled` threads run.
+fn row_sums(size: u32, filled: u32) -> String {
     let value = |expr, level| Value { expr, dtype: DType::U32, level };
     let program = Program {
         values: vec![
@@ -43,25 +44,33 @@ fn row_sums(subgroup_size: u32) -> String {
         body: Body::Rows(Passes::Looped(2)),
         programs: vec![program],
         bindings: vec![Binding { dtype: DType::U32, space: Space::Pages(1) }; 2],
-        arg_words: 7,
+        arg_words: 8,
         arg_space: ArgSpace::Uniform,
-        features: Features { page_bytes: 1 << 20, subgroups: true, f16: false, cooperative: false },
+        features: Features {
+            page_bytes: 1 << 20,
+            subgroups: true,
+            f16: false,
+            cooperative: false,
+            rolled_loops: false,
+        },
     };
     // Subgroups need not be made of neighbouring threads.
     let numbering = "place = (thread * 77u + 5u) % 256u;
-        let subgroup_size = SIZE; let subgroup = place / SIZE; let invocation = place % SIZE; let index =";
+        let width = SIZE; let subgroups = 256u / FILLED;
+        let subgroup = place / FILLED; let invocation = place % FILLED; let full =";
     let replacements = [
-        ("@builtin(subgroup_id) subgroup: u32,", "@builtin(local_invocation_index) thread: u32,"),
-        ("@builtin(subgroup_size) subgroup_size: u32,", ""),
+        ("@builtin(num_subgroups) subgroups: u32,", ""),
+        ("@builtin(subgroup_id) subgroup: u32,", ""),
+        ("@builtin(subgroup_size) width: u32,", ""),
         ("@builtin(subgroup_invocation_id) invocation: u32,", ""),
-        ("let index =", numbering),
+        ("let full =", numbering),
         ("subgroupShuffleXor", "shuffle_xor"),
     ];
     let source = replacements.into_iter().fold(kernel.wgsl(), |source, (real, imitated)| {
         assert!(source.contains(real), "the kernel has no `{real}`");
         source.replace(real, imitated)
     });
-    format!("const SIZE = {subgroup_size}u;{IMITATION}\n{source}")
+    format!("const SIZE = {size}u; const FILLED = {filled}u;{IMITATION}\n{source}")
 }
 
 fn run(gpu: &Gpu, pipeline: &wgpu::ComputePipeline, elements: &[u32], team: Team) -> Vec<u32> {
@@ -100,17 +109,17 @@ fn run(gpu: &Gpu, pipeline: &wgpu::ComputePipeline, elements: &[u32], team: Team
     encoder.copy_buffer_to_buffer(&bound[1], 0, &sums, 0, None);
     encoder.map_buffer_on_submit(&sums, wgpu::MapMode::Read, .., Result::unwrap);
     gpu.queue.submit([encoder.finish()]);
-    gpu.wait(None).unwrap();
-    bytemuck::pod_collect_to_vec(&mapped(&sums).unwrap())
+    gpu.wait_for_all().unwrap();
+    bytemuck::pod_collect_to_vec(&mapped(gpu, &sums).unwrap())
 }
 
 #[test]
-fn every_team_sums_rightly_under_subgroups_of_4_to_128() {
+fn every_team_sums_rightly_under_subgroups_of_4_to_128_full_or_not() {
     let gpu = pollster::block_on(Gpu::open(&DeviceOptions::default())).unwrap();
     let elements: Vec<u32> = (0..ROWS * COLS).map(|at| at * at % 1009).collect();
     let expected: Vec<u32> = elements.chunks(COLS as usize).map(|row| row.iter().sum()).collect();
-    for size in [4, 8, 16, 32, 64, 128] {
-        let source = wgpu::ShaderSource::Wgsl(row_sums(size).into());
+    for (size, filled) in [(4, 4), (8, 8), (16, 16), (32, 32), (64, 64), (128, 128), (32, 8)] {
+        let source = wgpu::ShaderSource::Wgsl(row_sums(size, filled).into());
         let module =
             gpu.device.create_shader_module(wgpu::ShaderModuleDescriptor { label: None, source });
         let pipeline = gpu.device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
@@ -127,7 +136,7 @@ fn every_team_sums_rightly_under_subgroups_of_4_to_128() {
                 assert_eq!(
                     run(&gpu, &pipeline, &elements, team),
                     expected,
-                    "{team:?} in subgroups of {size}"
+                    "{team:?} in subgroups of {size} with {filled} threads"
                 );
             }
         }

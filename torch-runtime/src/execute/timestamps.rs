@@ -5,26 +5,31 @@
 //! microseconds, so runs that are in no hurry share one copy.
 
 use std::ops::Range;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use wgpu::BufferUsages;
 
 use super::Executor;
+use super::encoder::Encoder;
 use super::readback::Readback;
 use crate::error::Result;
+use crate::gpu::Gpu;
 use crate::util::lock;
 
 const QUERIES: u32 = wgpu::QUERY_SET_MAX_QUERIES;
 /// The most runs that share a copy.
 const RUNS_PER_COPY: u32 = 8;
-/// Metal allows 32 query sets in all, so the runs of any more encoders at once are not timed.
+/// The most query sets of a device. The runs of any more encoders at once are not timed.
 const STOPWATCHES: usize = 16;
+
+/// Metal allows a process 32 query sets, so all our devices there share [`STOPWATCHES`] of them.
+static ON_METAL: AtomicUsize = AtomicUsize::new(0);
 
 /// What to time in a run.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Timed<'a> {
-    /// The number of dispatches in each stretch. Empty if the run is not timed.
+    /// The number of steps in each stretch. Empty if the run is not timed.
     pub(crate) stretches: &'a [usize],
     /// Whether the results may wait for later runs, or for [`Executor::send_timings`].
     pub(crate) may_wait: bool,
@@ -35,98 +40,134 @@ pub(crate) struct Timed<'a> {
 enum Batch {
     #[default]
     Open,
-    OnItsWay(Readback),
-    /// Empty if they were lost.
-    Arrived(Vec<u64>),
+    /// With its number among its stopwatch's batches.
+    OnItsWay(Readback, u64, SharedLatest),
+    /// `ticks` is empty if they were lost. Any that is before `earliest` is left from an older batch.
+    Arrived { ticks: Vec<u64>, earliest: u64 },
 }
 
 type SharedBatch = Arc<Mutex<Batch>>;
+/// The number of the latest batch that has arrived from a stopwatch, and its last tick.
+type SharedLatest = Arc<Mutex<(u64, u64)>>;
 
 pub(super) struct Stopwatch {
     queries: wgpu::QuerySet,
     resolved: wgpu::Buffer,
+    /// Whether timestamps can be written within a pass. If not, each stretch needs a pass.
+    pub(super) inside_passes: bool,
     open: SharedBatch,
     /// The queries and runs of the open batch.
     used: u32,
     runs: u32,
+    closed_batches: u64,
+    latest: SharedLatest,
+    _share: Option<MetalShare>,
 }
 
-/// The timestamps of one run: for each stretch, its batch and the position of its start there.
-/// Its end comes next.
+/// One of the query sets that [`ON_METAL`] counts.
+struct MetalShare(());
+
+impl MetalShare {
+    fn take() -> Option<Self> {
+        let one_more = |taken| (taken < STOPWATCHES).then_some(taken + 1);
+        ON_METAL.fetch_update(Relaxed, Relaxed, one_more).ok().map(|_| Self(()))
+    }
+}
+
+impl Drop for MetalShare {
+    fn drop(&mut self) {
+        ON_METAL.fetch_sub(1, Relaxed);
+    }
+}
+
+/// The two queries of one stretch.
+#[derive(Clone)]
+pub(super) struct Stamp {
+    batch: SharedBatch,
+    /// The position of its start in the batch. Its end comes next.
+    start: u32,
+    /// Whether its start is the end of the stretch before.
+    follows: bool,
+}
+
+/// The timestamps of one run, for each stretch that could be timed.
 #[derive(Clone)]
 pub(crate) struct Timings {
-    starts: Vec<(SharedBatch, u32)>,
+    stamps: Vec<Option<Stamp>>,
     period: f64,
 }
 
 impl Stopwatch {
     /// One for the kit with this number, if it can have one.
     pub(super) fn new(executor: &Executor, kit: usize) -> Result<Option<Self>> {
-        if kit >= STOPWATCHES || !executor.gpu.features.contains(wgpu::Features::TIMESTAMP_QUERY) {
+        let gpu = &executor.gpu;
+        if kit >= STOPWATCHES || !gpu.features.contains(wgpu::Features::TIMESTAMP_QUERY) {
+            return Ok(None);
+        }
+        let share = gpu.metal_rules.then(MetalShare::take);
+        if let Some(None) = share {
             return Ok(None);
         }
         let size = u64::from(QUERIES * wgpu::QUERY_SIZE);
         let usage = BufferUsages::QUERY_RESOLVE | BufferUsages::COPY_SRC;
-        let resolved = executor.gpu.create_buffer("torch-scope timestamps", size, usage)?;
+        let resolved = gpu.create_buffer("torch-scope timestamps", size, usage)?;
         executor.memory.transfer_bytes.fetch_add(size, Relaxed);
         let descriptor = wgpu::QuerySetDescriptor {
             label: Some("torch-scope"),
             ty: wgpu::QueryType::Timestamp,
             count: QUERIES,
         };
-        let queries = executor.gpu.device.create_query_set(&descriptor);
-        Ok(Some(Self { queries, resolved, open: SharedBatch::default(), used: 0, runs: 0 }))
+        Ok(Some(Self {
+            queries: gpu.device.create_query_set(&descriptor),
+            resolved,
+            inside_passes: gpu.features.contains(wgpu::Features::TIMESTAMP_QUERY_INSIDE_PASSES),
+            open: SharedBatch::default(),
+            used: 0,
+            runs: 0,
+            closed_batches: 0,
+            latest: SharedLatest::default(),
+            _share: share.flatten(),
+        }))
     }
 
-    /// Puts timestamps around each stretch, whose number of launches `encode_next` encodes.
-    pub(super) fn encode(
-        &mut self,
-        executor: &Executor,
-        encoder: &mut wgpu::CommandEncoder,
-        timed: Timed,
-        mut encode_next: impl FnMut(usize, &mut wgpu::ComputePass),
-    ) -> Timings {
-        let inside_passes =
-            executor.gpu.features.contains(wgpu::Features::TIMESTAMP_QUERY_INSIDE_PASSES);
-        let mut starts = Vec::with_capacity(timed.stretches.len());
-        for chunk in timed.stretches.chunks(QUERIES as usize / 2) {
-            if self.used + 2 * chunk.len() as u32 > QUERIES {
-                self.close(executor, encoder);
-            }
-            // Inside a pass, one stretch's end is the next one's start.
-            let numbered = (self.used..).step_by(if inside_passes { 1 } else { 2 }).zip(chunk);
-            let mut shared = inside_passes.then(|| {
-                encoder
-                    .begin_compute_pass(&wgpu::ComputePassDescriptor::default())
-                    .forget_lifetime()
-            });
-            shared.iter_mut().for_each(|pass| pass.write_timestamp(&self.queries, self.used));
-            for (query, &len) in numbered {
-                if let Some(pass) = &mut shared {
-                    encode_next(len, pass);
-                    pass.write_timestamp(&self.queries, query + 1);
-                } else {
-                    let timestamp_writes = Some(wgpu::ComputePassTimestampWrites {
-                        query_set: &self.queries,
-                        beginning_of_pass_write_index: Some(query),
-                        end_of_pass_write_index: Some(query + 1),
-                    });
-                    let mut pass = encoder.begin_compute_pass(&wgpu::ComputePassDescriptor {
-                        label: None,
-                        timestamp_writes,
-                    });
-                    encode_next(len, &mut pass);
-                }
-                starts.push((self.open.clone(), query));
-                self.used = query + 2;
-            }
+    pub(super) fn is_full(&self) -> bool {
+        self.used + 2 > QUERIES
+    }
+
+    /// Takes the queries for a stretch. Inside a pass, one that `follows` another shares its end.
+    pub(super) fn stamp(&mut self, follows: bool) -> Stamp {
+        let follows = follows && self.inside_passes && self.used > 0;
+        let start = self.used - u32::from(follows);
+        self.used = start + 2;
+        Stamp { batch: self.open.clone(), start, follows }
+    }
+
+    /// Goes before some of a stretch's steps. `ends` says whether they have its first and its last.
+    pub(super) fn before(&self, encoder: &mut Encoder, stamp: &Stamp, [first, last]: [bool; 2]) {
+        if !self.inside_passes {
+            encoder.begin_pass((first || last).then(|| wgpu::ComputePassTimestampWrites {
+                query_set: &self.queries,
+                beginning_of_pass_write_index: first.then_some(stamp.start),
+                end_of_pass_write_index: last.then_some(stamp.start + 1),
+            }));
+        } else if first && !stamp.follows {
+            encoder.pass().write_timestamp(&self.queries, stamp.start);
         }
+    }
+
+    /// Goes after those steps.
+    pub(super) fn after(&self, encoder: &mut Encoder, stamp: &Stamp, [_, last]: [bool; 2]) {
+        if !self.inside_passes {
+            encoder.end_pass();
+        } else if last {
+            encoder.pass().write_timestamp(&self.queries, stamp.start + 1);
+        }
+    }
+
+    /// Counts a run, and tells whether the batch should now be closed.
+    pub(super) fn end_run(&mut self, may_wait: bool) -> bool {
         self.runs += 1;
-        // A host's encoder is closed once, when it is given back.
-        if !executor.gpu.is_recording() && (!timed.may_wait || self.runs >= RUNS_PER_COPY) {
-            self.close(executor, encoder);
-        }
-        Timings { starts, period: executor.gpu.timestamp_period() }
+        !may_wait || self.runs >= RUNS_PER_COPY
     }
 
     pub(super) fn has_waiting_results(&self) -> bool {
@@ -134,21 +175,25 @@ impl Stopwatch {
     }
 
     /// Encodes the copy of the open batch, and opens another. With no memory for it, its times are missing.
-    pub(super) fn close(&mut self, executor: &Executor, encoder: &mut wgpu::CommandEncoder) {
+    pub(super) fn close(&mut self, executor: &Executor, encoder: &mut Encoder) {
         if !self.has_waiting_results() {
             return;
         }
         let Ok(copy) = executor.staging.take(u64::from(self.used * wgpu::QUERY_SIZE)) else {
             return self.give_up();
         };
-        encoder.resolve_query_set(&self.queries, 0..self.used, &self.resolved, 0);
-        copy.copy(encoder, &self.resolved, 0);
-        self.end_batch(Batch::OnItsWay(copy.fetch_after(encoder, None)));
+        // While the pass is still open, this needs no other.
+        encoder.sign(&executor.gpu);
+        encoder.copies().resolve_query_set(&self.queries, 0..self.used, &self.resolved, 0);
+        copy.copy_unchecked(encoder, &self.resolved, 0);
+        self.closed_batches += 1;
+        let copy = copy.fetch_after(encoder.raw(), None);
+        self.end_batch(Batch::OnItsWay(copy, self.closed_batches, self.latest.clone()));
     }
 
     /// The commands will never run, and resolving a query that was never written may hang.
     pub(super) fn give_up(&mut self) {
-        self.end_batch(Batch::Arrived(Vec::new()));
+        self.end_batch(Batch::Arrived { ticks: Vec::new(), earliest: 0 });
     }
 
     fn end_batch(&mut self, state: Batch) {
@@ -157,26 +202,46 @@ impl Stopwatch {
     }
 }
 
+impl Batch {
+    fn arrived(ticks: Vec<u64>, number: u64, latest: &mut (u64, u64)) -> Self {
+        let is_newest = number > latest.0;
+        let earliest = if is_newest { latest.1 } else { 0 };
+        if is_newest {
+            // Not the greatest so far, since a GPU's clock may start again.
+            *latest = (number, ticks.iter().copied().max().unwrap_or(earliest));
+        }
+        Self::Arrived { ticks, earliest }
+    }
+
+    /// The time of the stretch that starts at `start`, once that is known.
+    fn time(&self, start: usize, period: f64) -> Option<Option<Range<u64>>> {
+        let Self::Arrived { ticks, earliest } = self else { return None };
+        let pair = ticks.get(start..start + 2).filter(|pair| pair[0] >= *earliest);
+        Some(pair.and_then(|pair| interval(pair[0], pair[1], period)))
+    }
+}
+
 impl Timings {
+    pub(super) fn new(stamps: Vec<Option<Stamp>>, gpu: &Gpu) -> Self {
+        Self { stamps, period: gpu.timestamp_period() }
+    }
+
     /// Each stretch's time on the GPU's clock in nanoseconds, once all have arrived or been lost.
     /// It neither waits nor polls the device.
     pub(crate) fn times(&self) -> Option<Vec<Option<Range<u64>>>> {
-        let time = |(batch, start): &(SharedBatch, u32)| {
+        let time = |stamp: &Option<Stamp>| {
+            let Some(Stamp { batch, start, .. }) = stamp else { return Some(None) };
             let mut batch = lock(batch);
-            if let Batch::OnItsWay(copy) = &*batch
+            if let Batch::OnItsWay(copy, number, latest) = &*batch
                 && copy.has_arrived()
             {
-                *batch =
-                    Batch::Arrived(copy.wait(bytemuck::pod_collect_to_vec).unwrap_or_default());
+                let ticks = copy.wait(bytemuck::pod_collect_to_vec).unwrap_or_default();
+                let arrived = Batch::arrived(ticks, *number, &mut lock(latest));
+                *batch = arrived;
             }
-            let Batch::Arrived(ticks) = &*batch else { return None };
-            Some(
-                ticks
-                    .get(*start as usize..*start as usize + 2)
-                    .and_then(|pair| interval(pair[0], pair[1], self.period)),
-            )
+            batch.time(*start as usize, self.period)
         };
-        self.starts.iter().map(time).collect()
+        self.stamps.iter().map(time).collect()
     }
 }
 
@@ -189,7 +254,22 @@ fn interval(start: u64, end: u64, period: f64) -> Option<Range<u64>> {
 
 #[cfg(test)]
 mod tests {
-    use super::interval;
+    use super::{Batch, interval};
+
+    #[test]
+    fn a_pair_left_from_an_earlier_batch_is_missing_and_a_restarted_clock_is_followed() {
+        let mut latest = (0, 0);
+        let mut times = |number, ticks: [u64; 4]| {
+            let batch = Batch::arrived(ticks.into(), number, &mut latest);
+            [0, 2].map(|start| batch.time(start, 1.0).unwrap())
+        };
+        assert_eq!(times(1, [100, 110, 120, 130]), [Some(100..110), Some(120..130)]);
+        assert_eq!(times(3, [200, 210, 120, 130]), [Some(200..210), None]);
+        // One that is read late is not judged by those that came after it.
+        assert_eq!(times(2, [150, 160, 170, 180]), [Some(150..160), Some(170..180)]);
+        assert_eq!(times(4, [1, 2, 3, 4]), [None, None]);
+        assert_eq!(times(5, [5, 6, 7, 8]), [Some(5..6), Some(7..8)]);
+    }
 
     #[test]
     fn a_zero_or_reversed_pair_is_missing() {

@@ -30,7 +30,7 @@ impl Trials {
         slice: &Slice,
     ) -> Result<()> {
         let steps = &slice.replay.plan.steps;
-        let stretches: Vec<_> = steps.iter().map(|step| step.launches.len()).collect();
+        let stretches = vec![1; steps.len()];
         let timings =
             commands.dispatch(executor, slice, Timed { stretches: &stretches, may_wait: false })?;
         let tried = steps.iter().map(|step| step.trial.clone()).collect();

@@ -11,18 +11,29 @@ const TIMESTAMPS: Features =
     Features::TIMESTAMP_QUERY.union(Features::TIMESTAMP_QUERY_INSIDE_PASSES);
 const COOPERATIVE_F16: Features = Features::SHADER_F16
     .union(Features::EXPERIMENTAL_COOPERATIVE_MATRIX)
+    .union(Features::SUBGROUP)
     .union(Features::SUBGROUP_BARRIER);
 
 /// Those of the features `offered` that we use.
 pub(super) fn features(offered: Features, options: &DeviceOptions) -> Features {
     let mut wanted = Features::TIMESTAMP_QUERY;
     if !options.portable && !IN_BROWSER {
-        wanted |= TIMESTAMPS | COOPERATIVE_F16 | Features::SUBGROUP | Features::IMMEDIATES;
+        wanted |= TIMESTAMPS | COOPERATIVE_F16 | Features::IMMEDIATES;
     }
     if !options.timestamps {
         wanted.remove(TIMESTAMPS);
     }
     offered & wanted
+}
+
+/// The features to ask of `adapter`. Some drivers offer cooperative matrices and then cannot open a
+/// device that has them, so they are left out unless we would use them.
+pub(super) fn wanted(adapter: &wgpu::Adapter, options: &DeviceOptions) -> Features {
+    let features = features(adapter.features(), options);
+    match cooperative_f16(features, adapter) {
+        true => features,
+        false => features - Features::EXPERIMENTAL_COOPERATIVE_MATRIX,
+    }
 }
 
 /// As much of the limits `offered` as we use.
@@ -50,8 +61,7 @@ pub(super) fn require(descriptor: &mut wgpu::DeviceDescriptor, features: Feature
 /// Raises a host's descriptor to all that we can use of `adapter`, and lowers nothing.
 pub(crate) fn raise(descriptor: &mut wgpu::DeviceDescriptor, adapter: &wgpu::Adapter) {
     let options = DeviceOptions::default();
-    let (features, offered) =
-        (features(adapter.features(), &options), limits(adapter.limits(), &options));
+    let (features, offered) = (wanted(adapter, &options), limits(adapter.limits(), &options));
     require(descriptor, features);
     let asked = &mut descriptor.required_limits;
     macro_rules! raise {
@@ -73,9 +83,12 @@ pub(crate) fn raise(descriptor: &mut wgpu::DeviceDescriptor, adapter: &wgpu::Ada
     }
 }
 
-/// Whether products of 16×16 tiles of `f16`, summed in `f32`, can use the matrix units.
+/// Whether products of 16×16 tiles of `f16`, summed in `f32`, can use the matrix units, in
+/// subgroups of 32.
 pub(super) fn cooperative_f16(features: Features, adapter: &wgpu::Adapter) -> bool {
+    let info = adapter.get_info();
     features.contains(COOPERATIVE_F16)
+        && [info.subgroup_min_size, info.subgroup_max_size] == [32; 2]
         && adapter.cooperative_matrix_properties().iter().any(|tile| {
             [tile.m_size, tile.n_size, tile.k_size] == [16; 3]
                 && tile.ab_type == CooperativeScalarType::F16

@@ -26,7 +26,7 @@ pub(super) async fn open(options: &DeviceOptions) -> Result<(Opened, wgpu::Adapt
             let notice =
                 format!("torch-scope: running on the CPU, with the software adapter {}", info.name);
             match log::log_enabled!(log::Level::Warn) {
-                true => log::warn!("{notice}"),
+                true => log::warn!(target: "torch", "{notice}"),
                 false => eprintln!("{notice}"),
             }
         });
@@ -34,7 +34,7 @@ pub(super) async fn open(options: &DeviceOptions) -> Result<(Opened, wgpu::Adapt
 
     let request = Request {
         adapter: info.clone(),
-        features: abilities::features(adapter.features(), options),
+        features: abilities::wanted(&adapter, options),
         limits: abilities::limits(adapter.limits(), options),
     };
     if let Some(opened) = spare::take(&request) {
@@ -62,8 +62,9 @@ async fn choose() -> Result<wgpu::Adapter> {
     static INSTANCE: OnceLock<wgpu::Instance> = OnceLock::new();
     let instance = INSTANCE.get_or_init(|| {
         // No debug layers or shader debug info unless `WGPU_VALIDATION` or `WGPU_DEBUG` ask for them.
+        // Without this one flag, an indirect draw on DX12 ignores its first vertex and instance.
         let plain = wgpu::InstanceDescriptor {
-            flags: wgpu::InstanceFlags::empty(),
+            flags: wgpu::InstanceFlags::VALIDATION_INDIRECT_CALL,
             ..wgpu::InstanceDescriptor::new_without_display_handle()
         };
         wgpu::Instance::new(plain.with_env())
@@ -82,21 +83,33 @@ async fn choose() -> Result<wgpu::Adapter> {
     let named = |adapter: &wgpu::Adapter| {
         adapter.get_info().name.to_lowercase().contains(&wanted.to_lowercase())
     };
-    let best = adapters
-        .into_iter()
-        .filter(named)
-        .min_by_key(|adapter| rank(adapter.get_info().device_type, low_power));
+    // One GPU may be there under several backends, and OpenGL is the last resort among them.
+    let best = adapters.into_iter().filter(named).min_by_key(|adapter| {
+        let info = adapter.get_info();
+        let is_gl = info.backend == wgpu::Backend::Gl;
+        (info.device_type == DeviceType::Cpu, is_gl, rank(info.device_type, low_power))
+    });
     best.ok_or_else(|| Error::NoAdapter {
         reason: match std::env::var("WGPU_BACKEND") {
             _ if !names.is_empty() => {
                 format!("WGPU_ADAPTER_NAME={wanted} matches none of {names:?}")
             }
+            Ok(backend) if gl_is_left_out(&backend) => format!(
+                "WGPU_BACKEND={backend} asks for OpenGL, which this build leaves out; unset it, or \
+                 turn on torch-scope's feature `gles`"
+            ),
             Ok(backend) => {
                 format!("WGPU_BACKEND={backend} has none; unset it, or {WHAT_TO_INSTALL}")
             }
             Err(_) => WHAT_TO_INSTALL.to_owned(),
         },
     })
+}
+
+fn gl_is_left_out(backends: &str) -> bool {
+    let missing =
+        wgpu::Backends::from_comma_list(backends) - wgpu::Instance::enabled_backend_features();
+    missing.contains(wgpu::Backends::GL)
 }
 
 /// Lower is better.

@@ -2,36 +2,39 @@
 
 mod abilities;
 mod adapter;
+mod compiler;
 mod exit;
+mod failure;
+mod gate;
 mod options;
 #[cfg_attr(target_family = "wasm", path = "browser.rs")]
 #[cfg_attr(not(target_family = "wasm"), path = "native.rs")]
 mod platform;
+mod queue;
+mod receipts;
 mod spare;
 mod thread;
 mod version;
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 pub(crate) use abilities::raise;
+pub use compiler::ShaderCompiler;
+pub use gate::SubmitPause;
 pub use options::DeviceOptions;
 pub(crate) use platform::{announce_arrival, wake_soon};
+pub(crate) use queue::UPLOAD_CHUNK;
+pub(crate) use receipts::Receipts;
 pub(crate) use thread::{Restore, callback_depth};
 pub(crate) use version::{Submission, is_srgb, mapped};
 
+use wgpu::ErrorFilter;
+
 use crate::error::{Error, Result};
-use crate::util::lock;
 
 /// In a browser nothing can wait, and wgpu reports nothing until the present task has ended.
 pub(crate) const IN_BROWSER: bool = cfg!(target_family = "wasm");
-
-/// Submitting waits for the GPU so that at most twice this many submissions are in flight.
-const SUBMITS_PER_FENCE: u64 = 32;
-
-/// Uploads are staged in chunks of this size, at most a few at once: running out of staging memory
-/// loses the device.
-pub(crate) const UPLOAD_CHUNK: usize = 8 << 20;
 
 /// Running totals for one device, from [`counters`](crate::counters).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -81,18 +84,19 @@ pub(crate) struct Gpu {
     /// Those of the device's features, and as much of its limits, as the options let us use.
     pub(crate) features: wgpu::Features,
     pub(crate) limits: wgpu::Limits,
-    /// The least and the most threads in a subgroup, if kernels may use subgroups.
-    pub(crate) subgroup_sizes: Option<[u32; 2]>,
     /// Whether 16×16×16 cooperative products of `f16` into `f32` work. Only the adapter can tell.
     pub(crate) cooperative_f16: bool,
+    pub(crate) compiler: ShaderCompiler,
+    /// Whether Metal's limits on timestamps and command buffers hold.
+    pub(crate) metal_rules: bool,
+    /// Whether wgpu may be polled freely: a panic over a lost device can be caught, or never comes.
+    catches_panics: bool,
     pub(crate) tally: Tally,
+    pub(crate) receipts: Receipts,
+    pub(crate) gate: gate::Gate,
     /// The first failure that wgpu reported. The device does no more work after one.
     fault: Arc<OnceLock<String>>,
-    /// The submission to wait for before the queue gets much longer.
-    fence: Mutex<Option<Submission>>,
-    /// The bytes staged for upload since the last fence.
-    staged: AtomicU64,
-    has_unsent_uploads: AtomicBool,
+    state: queue::QueueState,
     /// How many more requests for memory may succeed. Tests lower it.
     pub(crate) requests_left: AtomicU64,
 }
@@ -123,12 +127,17 @@ impl Gpu {
         let features = abilities::features(device.features(), options);
         let limits = abilities::limits(device.limits(), options);
         abilities::check(&limits)?;
-        Ok(Self {
-            subgroup_sizes: features
-                .contains(wgpu::Features::SUBGROUP)
-                .then_some([info.subgroup_min_size, info.subgroup_max_size]),
+        // An error here would go to the host's handler. It shows again in the first submit.
+        let scopes = [ErrorFilter::OutOfMemory, ErrorFilter::Internal, ErrorFilter::Validation]
+            .map(|kind| device.push_error_scope(kind));
+        let receipts = Receipts::new(&device);
+        scopes.into_iter().rev().for_each(drop);
+        let gpu = Self {
             cooperative_f16: adapter
                 .is_some_and(|adapter| abilities::cooperative_f16(features, adapter)),
+            compiler: ShaderCompiler::of(&device, adapter),
+            metal_rules: options.metal_rules || info.backend == wgpu::Backend::Metal,
+            catches_panics: options.catch_panics || IN_BROWSER,
             features,
             limits,
             device,
@@ -136,25 +145,17 @@ impl Gpu {
             info,
             request: None,
             tally: Tally::default(),
+            receipts,
+            gate: gate::Gate::default(),
             fault: Arc::default(),
-            fence: Mutex::default(),
-            staged: AtomicU64::new(0),
-            has_unsent_uploads: AtomicBool::new(false),
+            state: queue::QueueState::default(),
             requests_left: AtomicU64::new(u64::MAX),
-        })
+        };
+        gpu.check_for_loss().map(|()| gpu)
     }
 
     pub(crate) fn is_software(&self) -> bool {
         self.info.device_type == wgpu::DeviceType::Cpu
-    }
-
-    pub(crate) fn check(&self) -> Result<()> {
-        self.fault.get().map_or(Ok(()), |reason| Err(Error::Device { reason: reason.clone() }))
-    }
-
-    /// Stops all further work. On a shared device, a failed read is how we hear of a loss.
-    pub(crate) fn fail(&self, reason: String) -> Error {
-        Error::Device { reason: self.fault.get_or_init(|| reason).clone() }
     }
 
     /// Fails as the driver would, once a test's count of requests has run out.
@@ -170,95 +171,14 @@ impl Gpu {
         usage: wgpu::BufferUsages,
     ) -> Result<wgpu::Buffer> {
         self.admit(size)?;
-        let scope = self.device.push_error_scope(wgpu::ErrorFilter::OutOfMemory);
         let descriptor =
             wgpu::BufferDescriptor { label: Some(label), size, usage, mapped_at_creation: false };
-        let buffer = self.device.create_buffer(&descriptor);
-        if self.caught(scope).is_some() {
-            return Err(Error::OutOfMemory { needed: size, largest: Vec::new() });
-        }
-        self.check()?;
+        let buffer = self
+            .catch_kind(ErrorFilter::OutOfMemory, || self.device.create_buffer(&descriptor))
+            .map_err(|_| Error::OutOfMemory { needed: size, largest: Vec::new() })?;
+        self.check_for_loss()?;
         self.tally.buffers_created.fetch_add(1, Relaxed);
         Ok(buffer)
-    }
-
-    /// Writes `bytes` before all work that is submitted from now on.
-    pub(crate) fn write(
-        self: &Arc<Self>,
-        buffer: &wgpu::Buffer,
-        offset: u64,
-        bytes: &[u8],
-    ) -> Result<()> {
-        for (at, chunk) in (offset..).step_by(UPLOAD_CHUNK).zip(bytes.chunks(UPLOAD_CHUNK)) {
-            if !self.is_recording()
-                && self.staged.fetch_add(chunk.len() as u64, Relaxed) >= 2 * UPLOAD_CHUNK as u64
-            {
-                self.advance_fence(self.submit(None)?)?;
-            }
-            self.queue.write_buffer(buffer, at, chunk);
-            self.has_unsent_uploads.store(true, Relaxed);
-        }
-        self.check()
-    }
-
-    pub(crate) fn encoder(&self) -> wgpu::CommandEncoder {
-        self.device
-            .create_command_encoder(&wgpu::CommandEncoderDescriptor { label: Some("torch-scope") })
-    }
-
-    pub(crate) fn submit(
-        self: &Arc<Self>,
-        commands: Option<wgpu::CommandBuffer>,
-    ) -> Result<Submission> {
-        self.check()?;
-        self.has_unsent_uploads.store(false, Relaxed);
-        let index = thread::with_callbacks(|| version::submit(&self.queue, commands));
-        if self.is_software() && !IN_BROWSER {
-            exit::finish_before_exit(self);
-        }
-        if (self.tally.submits.fetch_add(1, Relaxed) + 1).is_multiple_of(SUBMITS_PER_FENCE) {
-            self.advance_fence(index.clone())?;
-        }
-        self.check().map(|()| index)
-    }
-
-    fn advance_fence(&self, index: Submission) -> Result<()> {
-        self.staged.store(0, Relaxed);
-        let previous = lock(&self.fence).replace(index);
-        previous.map_or(Ok(()), |previous| self.wait(previous))
-    }
-
-    /// Blocks until the submission `index` is done and its callbacks have run.
-    pub(crate) fn wait(&self, index: Submission) -> Result<()> {
-        self.poll(wgpu::PollType::Wait { submission_index: index, timeout: None })
-    }
-
-    /// Blocks until all that was submitted or uploaded is done.
-    pub(crate) fn finish(self: &Arc<Self>) -> Result<()> {
-        /// A sleeping thread can take a tenth of a millisecond to wake, so it polls this long first.
-        const SPIN: std::time::Duration = std::time::Duration::from_millis(8);
-        if self.has_unsent_uploads.load(Relaxed) {
-            self.submit(None)?;
-        }
-        // A software adapter needs the cores that spinning would take.
-        if !self.is_software() && !IN_BROWSER {
-            let start = std::time::Instant::now();
-            let poll = || thread::with_callbacks(|| self.device.poll(wgpu::PollType::Poll));
-            while start.elapsed() < SPIN && poll().is_ok_and(|status| !status.is_queue_empty()) {}
-        }
-        self.wait(None)
-    }
-
-    /// Runs the callbacks of finished work, without waiting.
-    pub(crate) fn tick(&self) -> Result<()> {
-        self.poll(wgpu::PollType::Poll)
-    }
-
-    fn poll(&self, how: wgpu::PollType) -> Result<()> {
-        self.check()?;
-        thread::with_callbacks(|| self.device.poll(how))
-            .map_err(|error| Error::Device { reason: error.to_string() })?;
-        self.check()
     }
 
     /// Nanoseconds for each tick of a timestamp.
@@ -272,9 +192,30 @@ impl Drop for Gpu {
     fn drop(&mut self) {
         let Some(request) = self.request.take() else { return };
         // wgpu frees them once their work is done.
-        let done = || self.wait(version::submit(&self.queue, None));
-        let works = self.check().and_then(|()| done()).is_ok();
+        let works = self.check().is_ok() && {
+            self.submit_through_gate(None);
+            self.wait_for_all().is_ok()
+        };
         let (device, queue) = (self.device.clone(), self.queue.clone());
         spare::keep(spare::Opened { request, device, queue }, works);
     }
+}
+
+/// The pipeline of a shader of our own that has one entry point and is not generated.
+pub(crate) fn fixed_pipeline(
+    device: &wgpu::Device,
+    label: Option<&str>,
+    source: &str,
+    layout: Option<&wgpu::PipelineLayout>,
+) -> wgpu::ComputePipeline {
+    log::trace!(target: "torch::wgsl", "{source}");
+    let source = wgpu::ShaderSource::Wgsl(source.into());
+    device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+        label,
+        layout,
+        module: &device.create_shader_module(wgpu::ShaderModuleDescriptor { label, source }),
+        entry_point: None,
+        compilation_options: Default::default(),
+        cache: None,
+    })
 }

@@ -1,5 +1,7 @@
 //! The switches of a device.
 
+use crate::plan::{FastPath, FastPaths};
+
 /// How to open a [`Device`](crate::Device). Each switch changes speed or memory, and a result only
 /// in its rounding.
 #[derive(Clone, Debug)]
@@ -10,11 +12,15 @@ pub struct DeviceOptions {
     pub(crate) poison: bool,
     pub(crate) timestamps: bool,
     pub(crate) binding_limit: Option<u64>,
+    pub(crate) without: FastPaths,
+    pub(crate) metal_rules: bool,
+    pub(crate) catch_panics: bool,
 }
 
 impl Default for DeviceOptions {
     /// Every fast path on, unless the environment says otherwise: `TORCH_SCOPE_PORTABLE=1`,
-    /// `TORCH_SCOPE_FUSION=0` and `TORCH_SCOPE_POISON=1` set the switches of those names.
+    /// `TORCH_SCOPE_FUSION=0`, `TORCH_SCOPE_POISON=1` and `TORCH_SCOPE_METAL_RULES=1` set the
+    /// switches of those names.
     fn default() -> Self {
         let switch = |name: &str, default: bool| match std::env::var(name).as_deref() {
             Ok("1" | "true") => true,
@@ -27,6 +33,9 @@ impl Default for DeviceOptions {
             poison: switch("TORCH_SCOPE_POISON", false),
             timestamps: true,
             binding_limit: None,
+            without: FastPaths::NONE,
+            metal_rules: switch("TORCH_SCOPE_METAL_RULES", false),
+            catch_panics: cfg!(panic = "unwind"),
         }
     }
 }
@@ -57,5 +66,24 @@ impl DeviceOptions {
     /// It is raised to 256 bytes if it is less.
     pub fn binding_limit(self, bytes: u64) -> Self {
         Self { binding_limit: Some(bytes.max(256)), ..self }
+    }
+
+    /// Leaves one fast path off, such as one that an earlier [self-test](crate::Device::self_test)
+    /// found to be faulty on this machine.
+    pub fn without(self, path: FastPath) -> Self {
+        Self { without: self.without.with(path.into()), ..self }
+    }
+
+    /// Keeps to Metal's limits on timestamps and command buffers on any backend, to try a program
+    /// without a Mac. On Metal they always hold.
+    pub fn metal_rules(self, metal_rules: bool) -> Self {
+        Self { metal_rules, ..self }
+    }
+
+    /// wgpu panics if a device is lost while it is polled, and by default that panic is caught.
+    /// With `false`, which is the default under `panic = "abort"`, it is avoided instead: work that
+    /// was submitted over 2 ms ago is looked for with empty submits, one a millisecond.
+    pub fn catch_panics(self, catch_panics: bool) -> Self {
+        Self { catch_panics, ..self }
     }
 }

@@ -1,5 +1,8 @@
 //! All that differs between the versions of wgpu.
 
+use super::Gpu;
+use crate::error::Result;
+
 #[cfg(all(feature = "wgpu-29", feature = "wgpu-31"))]
 compile_error!(
     "the features `wgpu-29` and `wgpu-31` each replace wgpu 30, so only one can be on; \
@@ -17,11 +20,12 @@ pub(super) fn submit(queue: &wgpu::Queue, commands: Option<wgpu::CommandBuffer>)
 }
 
 /// The contents of a buffer that is mapped for reading, or why there are none.
-pub(crate) fn mapped(buffer: &wgpu::Buffer) -> Result<wgpu::BufferView, String> {
+pub(crate) fn mapped(gpu: &Gpu, buffer: &wgpu::Buffer) -> Result<wgpu::BufferView> {
+    // Version 29 panics if the buffer went with its device.
     #[cfg(feature = "wgpu-29")]
-    return Ok(buffer.get_mapped_range(..));
+    return gpu.check_for_loss().map(|()| buffer.get_mapped_range(..));
     #[cfg(not(feature = "wgpu-29"))]
-    buffer.get_mapped_range(..).map_err(|error| error.to_string())
+    buffer.get_mapped_range(..).map_err(|error| gpu.fail(format!("a read failed: {error}")))
 }
 
 /// wgpu 31 renames the method that tells this.

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-/// A checked shader whose bindings are numbered our way: its tensors from 0, all read-write, then
+/// A checked shader whose bindings are numbered our way: its tensors from 0, then
 /// one uniform for their lengths and one for its scalars.
 pub(crate) struct Shader {
     /// Equal for equal shaders, which then share plans and pipelines.
@@ -12,6 +12,8 @@ pub(crate) struct Shader {
     pub(crate) source: String,
     pub(crate) entry_point: String,
     pub(crate) tensors: u32,
+    /// A bit for each tensor that is bound read-only. The others are read-write.
+    pub(crate) read_only: u16,
     /// The number of argument words: [`Self::LENGTH_WORDS`], and then its scalars.
     pub(crate) arg_words: u32,
     /// Whether two runs on the same inputs may differ, as they do in the order of atomics.

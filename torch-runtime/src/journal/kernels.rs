@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::Site;
 use super::span::SpanNode;
 use crate::graph::{NodeId, Trace};
-use crate::plan::{Place, Plan};
+use crate::plan::Plan;
 
 /// One kernel.
 #[derive(Clone, Debug)]
@@ -54,14 +54,8 @@ pub(crate) struct Stretch {
     /// At the detail of kernels, the one that it is. A long reduction is one of two dispatches.
     pub(crate) kernel: Option<KernelEvent>,
     pub(crate) span: Option<Arc<SpanNode>>,
-    pub(crate) dispatches: usize,
-}
-
-impl Stretch {
-    /// The arithmetic and bytes of the one kernel that it is.
-    pub(crate) fn amounts(&self) -> (u64, u64) {
-        self.kernel.as_ref().map_or((0, 0), |kernel| (kernel.flops, kernel.bytes))
-    }
+    /// How many of the plan's steps it has.
+    pub(crate) steps: usize,
 }
 
 /// The stretches of `plan`. A fused kernel is charged to the site of its matrix product or first
@@ -72,47 +66,43 @@ pub(crate) fn describe<'a>(
     detail: Detail,
     site: impl Fn(NodeId) -> &'a Site,
 ) -> Vec<Stretch> {
-    let steps = plan.schedule.groups.iter().zip(&plan.steps);
+    let groups = &plan.schedule.groups;
     if detail == Detail::Spans {
         let mut stretches: Vec<Stretch> = Vec::new();
-        for (group, step) in steps {
-            let (span, dispatches) = (&site(group.anchor).span, step.launches.len());
+        for group in groups {
+            let span = &site(group.anchor).span;
             match stretches.last_mut() {
                 Some(last)
                     if last.span.as_ref().map(Arc::as_ptr) == span.as_ref().map(Arc::as_ptr) =>
                 {
-                    last.dispatches += dispatches
+                    last.steps += 1
                 }
-                _ => stretches.push(Stretch { kernel: None, span: span.clone(), dispatches }),
+                _ => stretches.push(Stretch { kernel: None, span: span.clone(), steps: 1 }),
             }
         }
         return stretches;
     }
-    let launched = steps.zip(plan.live_bytes(trace)).map(|((group, step), live_bytes)| {
-        let mut ops: Vec<&str> = Vec::new();
-        for op in group.nodes.iter().map(|&id| site(id).op) {
-            if !ops.contains(&op) {
-                ops.push(op);
+    let launched =
+        groups.iter().enumerate().zip(plan.live_bytes(trace)).map(|((at, group), live_bytes)| {
+            let mut ops: Vec<&str> = Vec::new();
+            for op in group.nodes.iter().map(|&id| site(id).op) {
+                if !ops.contains(&op) {
+                    ops.push(op);
+                }
             }
-        }
-        let bytes =
-            step.launches.iter().flat_map(|launch| &launch.places).map(|place| match place {
-                Place::Slot(slot) => trace.bytes(plan.schedule.slots[*slot as usize].node),
-                Place::Scratch => step.scratch_bytes,
-            });
-        let flops = group.nodes.iter().map(|&id| trace.flops(id));
-        let anchor = site(group.anchor);
-        let event = KernelEvent {
-            name: ops.join("+") + if anchor.backward { " (backward)" } else { "" },
-            backward: anchor.backward,
-            span: None,
-            location: anchor.location,
-            gpu: None,
-            bytes: bytes.sum(),
-            flops: flops.sum(),
-            live_bytes,
-        };
-        Stretch { kernel: Some(event), span: anchor.span.clone(), dispatches: step.launches.len() }
-    });
+            let (flops, bytes) = plan.flops_and_bytes(at, trace);
+            let anchor = site(group.anchor);
+            let event = KernelEvent {
+                name: ops.join("+") + if anchor.backward { " (backward)" } else { "" },
+                backward: anchor.backward,
+                span: None,
+                location: anchor.location,
+                gpu: None,
+                bytes,
+                flops,
+                live_bytes,
+            };
+            Stretch { kernel: Some(event), span: anchor.span.clone(), steps: 1 }
+        });
     launched.collect()
 }

@@ -60,9 +60,11 @@ pub(crate) fn id_outside_pool() -> BufferId {
 
 impl Memory {
     pub(crate) fn new(gpu: Arc<Gpu>, buffer_limit: u64, poison: bool) -> Self {
+        // DX12 copies textures at multiples of 512 bytes. For any other offset wgpu makes a buffer.
+        let alignment = if gpu.info.backend == wgpu::Backend::Dx12 { 512 } else { ALIGNMENT };
         Self {
             gpu,
-            pool: Mutex::new(Pool::new(buffer_limit)),
+            pool: Mutex::new(Pool::new(buffer_limit, alignment)),
             parked: Mutex::default(),
             poison,
             census: Mutex::default(),
@@ -97,7 +99,9 @@ impl Memory {
     ) -> Option<Block> {
         let bytes = bytes.max(1).next_multiple_of(ALIGNMENT);
         let fits = |parked: &Parked| match (purpose, parked.purpose) {
-            (Purpose::Arena, Purpose::Arena) => parked.loan.bytes >= bytes,
+            (Purpose::Arena, Purpose::Arena) | (Purpose::Apart, Purpose::Apart) => {
+                parked.loan.bytes >= bytes
+            }
             (Purpose::Tensor, Purpose::Tensor) => {
                 parked.loan.bytes == bytes && encoder.is_some_and(|own| parked.holds.is_only(own))
             }

@@ -32,6 +32,8 @@ pub(crate) enum Purpose {
     Tensor,
     /// For one run, so it takes any idle buffer that is large enough.
     Arena,
+    /// For one run, in a buffer that nothing else shares.
+    Apart,
 }
 
 #[derive(Clone)]
@@ -64,6 +66,8 @@ struct Idle<B> {
 
 pub(super) struct Pool<B> {
     buffer_limit: u64,
+    /// Every loan starts at a multiple of this.
+    alignment: u64,
     /// Those in use. An empty slab is an idle buffer like any other.
     slabs: BTreeMap<BufferId, Slab<B>>,
     /// The longest idle first.
@@ -82,9 +86,10 @@ pub(super) struct Pool<B> {
 }
 
 impl<B: Clone> Pool<B> {
-    pub(super) fn new(buffer_limit: u64) -> Self {
+    pub(super) fn new(buffer_limit: u64, alignment: u64) -> Self {
         Self {
             buffer_limit,
+            alignment,
             slabs: BTreeMap::new(),
             idle: VecDeque::new(),
             released: Vec::new(),
@@ -107,7 +112,7 @@ impl<B: Clone> Pool<B> {
             return Err(Error::TooLarge { needed: bytes, limit: self.buffer_limit });
         }
         let bytes = bytes.max(1).next_multiple_of(ALIGNMENT);
-        let loan = match bytes > SMALL_BYTES {
+        let loan = match bytes > SMALL_BYTES || purpose == Purpose::Apart {
             true => self.lend_large(bytes, purpose, create)?,
             false => self.lend_small(bytes, create)?,
         };
@@ -154,11 +159,11 @@ impl<B: Clone> Pool<B> {
         let whole = |Idle { buffer, id, size }| Loan { buffer, id, offset: 0, bytes, size };
         let class = size_class(bytes, CLASS_BITS).min(self.buffer_limit);
         let largest =
-            if purpose == Purpose::Arena { u64::MAX } else { class.max(bytes + bytes / 8) };
+            if purpose == Purpose::Tensor { class.max(bytes + bytes / 8) } else { u64::MAX };
         if let Some(idle) = self.take_idle(bytes..=largest) {
             return Ok(whole(idle));
         }
-        if self.held() + class > self.limit(bytes) {
+        if self.held() + class > self.limit(bytes) && purpose != Purpose::Apart {
             let freely = self.shares_freely
                 || purpose == Purpose::Arena
                 || self.held() + bytes > self.budget;
@@ -193,8 +198,11 @@ impl<B: Clone> Pool<B> {
     }
 
     fn share(&mut self, Idle { buffer, id, size }: Idle<B>, bytes: u64) -> Loan<B> {
-        let slab =
-            self.slabs.entry(id).or_insert(Slab { buffer, size, free: FreeRanges::new(size) });
+        let slab = self.slabs.entry(id).or_insert(Slab {
+            buffer,
+            size,
+            free: FreeRanges::new(size, self.alignment),
+        });
         slab.lend(id, bytes).expect("an empty slab has room")
     }
 
@@ -312,6 +320,7 @@ mod tests {
         #[test]
         fn loans_are_disjoint_and_every_byte_is_accounted_for(
             steps in prop::collection::vec((0u32..21, 1.0f64..2.0, any::<bool>(), any::<prop::sample::Index>()), 1..200),
+            alignment in prop::sample::select(&[ALIGNMENT, 512]),
         ) {
             let made = std::cell::RefCell::new(Vec::new());
             let create = |size| {
@@ -319,13 +328,14 @@ mod tests {
                 made.borrow_mut().push(Rc::downgrade(&buffer));
                 Ok(buffer)
             };
-            let mut pool = Pool::new(1 << 30);
+            let mut pool = Pool::new(1 << 30, alignment);
             let mut loans: Vec<Loan<Rc<u64>>> = Vec::new();
             for (octave, scale, lend, pick) in steps {
                 if lend || loans.is_empty() {
                     let bytes = (f64::from(1 << octave) * scale) as u64;
                     let new = pool.lend(bytes, Purpose::Tensor, create).unwrap();
                     prop_assert!(new.bytes >= bytes && new.offset + new.bytes <= *new.buffer);
+                    prop_assert_eq!(new.offset % alignment, 0);
                     for old in loans.iter().filter(|old| old.id == new.id) {
                         prop_assert!(old.offset + old.bytes <= new.offset || new.offset + new.bytes <= old.offset);
                     }
@@ -348,7 +358,7 @@ mod tests {
     fn a_frame_whose_phases_need_different_sizes_settles() {
         let made = std::cell::Cell::new(0);
         let create = |_| Ok(made.replace(made.get() + 1));
-        let mut pool = Pool::new(1 << 30);
+        let mut pool = Pool::new(1 << 30, ALIGNMENT);
         let mut frame = || {
             for phase in [&[8u64 << 20][..], &[4 << 20, 4 << 20], &[3 << 20, 5 << 20]] {
                 let loans: Vec<_> = phase
@@ -373,7 +383,7 @@ mod tests {
             frames in prop::collection::vec(prop::collection::vec(100_000u64..20_000_000, 1..5), 1..100),
             budget in 60_000_000u64..200_000_000,
         ) {
-            let mut pool = Pool::new(1 << 30);
+            let mut pool = Pool::new(1 << 30, ALIGNMENT);
             pool.set_budget(budget);
             for frame in frames {
                 let purposes = [Purpose::Tensor, Purpose::Tensor, Purpose::Tensor, Purpose::Arena].into_iter().rev().take(frame.len()).rev();

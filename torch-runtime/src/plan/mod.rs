@@ -7,6 +7,7 @@ mod arena;
 mod choices;
 mod combine;
 mod dependencies;
+mod fast_paths;
 mod fuse;
 mod group;
 mod lower;
@@ -16,7 +17,9 @@ mod sized;
 use torch_shaders::{DType, MatmulParams, THREADS};
 
 pub(crate) use choices::{Choices, Trial};
-pub(crate) use lower::{Code, Place};
+pub use fast_paths::FastPath;
+pub(crate) use fast_paths::FastPaths;
+pub(crate) use lower::{Code, Launch, Place, Step};
 pub(crate) use schedule::{Home, Schedule};
 pub(crate) use sized::Plan;
 
@@ -29,17 +32,35 @@ pub(crate) struct Target {
     pub(crate) page_bytes: u32,
     /// The largest buffer: a multiple of [`ALIGNMENT`].
     pub(crate) buffer_bytes: u64,
-    pub(crate) workgroup_bytes: u32,
-    pub(crate) immediate_bytes: u32,
-    pub(crate) subgroups: bool,
-    pub(crate) f16: bool,
-    /// Whether subgroups have 32 threads, and can multiply matrices of halves.
-    pub(crate) cooperative: bool,
+    pub(crate) max_workgroup_bytes: u32,
+    pub(crate) max_immediate_bytes: u32,
+    pub(crate) fast_paths: FastPaths,
+    /// Whether kernels keep their long loops rolled, for a compiler that is slow over unrolled ones.
+    pub(crate) rolled_loops: bool,
     /// Off, every op is a kernel of its own. Tests compare the two.
     pub(crate) fusion: bool,
 }
 
+/// The workgroup memory that every WebGPU device has.
+pub(crate) const PORTABLE_WORKGROUP_BYTES: u32 = 16 << 10;
+
 impl Target {
+    pub(crate) fn has(&self, path: FastPath) -> bool {
+        self.fast_paths.has(path)
+    }
+
+    pub(crate) fn without(self, paths: FastPaths) -> Self {
+        Self { fast_paths: self.fast_paths.without(paths), ..self }
+    }
+
+    /// The workgroup memory that a kernel may take.
+    pub(crate) fn workgroup_bytes(&self) -> u32 {
+        match self.has(FastPath::LargeTiles) {
+            true => self.max_workgroup_bytes,
+            false => self.max_workgroup_bytes.min(PORTABLE_WORKGROUP_BYTES),
+        }
+    }
+
     /// The storage bindings that a tensor takes.
     #[inline]
     pub(crate) fn pages(&self, numel: usize, dtype: DType) -> u64 {
@@ -58,7 +79,7 @@ impl Target {
         (batch, m, k % 4) == (1, 1, 0)
             && n <= 8192
             && k <= 4096
-            && 4 * k.next_multiple_of(4 * THREADS) + EXCHANGE_BYTES <= self.workgroup_bytes
+            && 4 * k.next_multiple_of(4 * THREADS) + EXCHANGE_BYTES <= self.workgroup_bytes()
     }
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::arena::{ArenaLayout, Lease, Spot};
-use super::lower::{Place, Step, lower};
+use super::lower::{Code, Place, Step, lower};
 use super::{ALIGNMENT, Choices, Home, Schedule, Target, size_class};
 use crate::error::{Error, Result};
 use crate::graph::{Geometry, Trace};
@@ -22,6 +22,8 @@ pub(crate) struct Plan {
     pub(crate) arena: Arc<ArenaLayout>,
     /// The memory of the results that outlive the run.
     pub(crate) output_bytes: u64,
+    /// The steps of users' kernels that have read-only bindings.
+    pub(crate) read_only_steps: Vec<usize>,
 }
 
 impl Plan {
@@ -76,7 +78,37 @@ impl Plan {
         let outputs = schedule.slots.iter().filter(|slot| slot.home == Home::Output);
         let output_bytes =
             outputs.map(|slot| trace.bytes(slot.node).next_multiple_of(ALIGNMENT)).sum();
-        Ok(Self { schedule, geometry: trace.geometry.clone(), steps, arena, output_bytes })
+        let reads_only = |&at: &usize| matches!(&steps[at].launches[0].kernel, Code::Custom { shader, .. } if shader.read_only != 0);
+        let read_only_steps = (0..steps.len()).filter(reads_only).collect();
+        Ok(Self {
+            schedule,
+            geometry: trace.geometry.clone(),
+            steps,
+            arena,
+            output_bytes,
+            read_only_steps,
+        })
+    }
+
+    /// The memory that a run takes from the pool.
+    pub(crate) fn needed_bytes(&self) -> u64 {
+        self.arena.bytes() + self.output_bytes
+    }
+
+    /// The step `at` as it would be on another target.
+    pub(crate) fn step_for(&self, at: usize, trace: &Trace, target: &Target) -> Result<Step> {
+        lower(&self.schedule.groups[at], &self.schedule, trace, target, &Choices::default())
+    }
+
+    /// The arithmetic of the step `at`, and the size of what it reads and writes.
+    pub(crate) fn flops_and_bytes(&self, at: usize, trace: &Trace) -> (u64, u64) {
+        let step = &self.steps[at];
+        let bytes =
+            step.launches.iter().flat_map(|launch| &launch.places).map(|place| match place {
+                Place::Slot(slot) => trace.bytes(self.schedule.slots[*slot as usize].node),
+                Place::Scratch => step.scratch_bytes,
+            });
+        (self.schedule.groups[at].nodes.iter().map(|&id| trace.flops(id)).sum(), bytes.sum())
     }
 
     /// For each step, the memory that the run needs then: its live intermediates and its results so far.

@@ -7,11 +7,12 @@ use std::sync::Arc;
 use super::with_stack;
 use crate::device::{Device, current};
 use crate::error::Result;
+use crate::graph::Trace;
 use crate::journal::{Arena, RunMap};
 use crate::memory::{Block, Purpose};
 
 /// The runs that a dry run has planned so far.
-pub(super) type Rehearsal = Rc<RefCell<Vec<(Device, RunMap)>>>;
+pub(super) type Rehearsal = Rc<RefCell<Vec<(Device, RunMap, Trace)>>>;
 
 /// Memory that stands for a value in a dry run. No kernel and no owned tensor ever sees it.
 pub(super) fn stand_in(device: &Device) -> Result<Arc<Block>> {
@@ -19,7 +20,7 @@ pub(super) fn stand_in(device: &Device) -> Result<Arc<Block>> {
 }
 
 /// What the scopes in a [`dry_run`] would need.
-pub struct DryRun(Vec<(Device, RunMap)>);
+pub struct DryRun(Vec<(Device, RunMap, Trace)>);
 
 /// Plans every scope and op that `f` begins on this thread, and runs none of them.
 ///
@@ -56,23 +57,25 @@ pub fn dry_run<R>(f: impl FnOnce() -> R) -> DryRun {
 impl DryRun {
     /// The size of the largest arena.
     pub fn arena_bytes(&self) -> u64 {
-        self.0.iter().map(|(_, run)| run.replay.plan.arena.bytes()).max().unwrap_or(0)
+        self.0.iter().map(|(_, run, _)| run.replay.plan.arena.bytes()).max().unwrap_or(0)
     }
 
     /// The size of all the new tensors that would be escaped.
     pub fn escaped_bytes(&self) -> u64 {
-        self.0.iter().map(|(_, run)| run.replay.plan.output_bytes).sum()
+        self.0.iter().map(|(_, run, _)| run.replay.plan.output_bytes).sum()
     }
 
     /// The arena of each outermost scope, in order.
     pub fn arenas(&self) -> Vec<Arena> {
-        self.0.iter().filter_map(|(_, run)| run.outermost()).collect()
+        self.0.iter().filter_map(|(_, run, _)| run.outermost()).collect()
     }
 
     /// Compiles the scopes' pipelines, so that their first real call compiles nothing. It blocks,
     /// except in a browser, which compiles in the background.
     pub fn compile(&self) -> Result<()> {
-        self.0.iter().try_for_each(|(device, run)| device.executor().compile(&run.replay))
+        self.0.iter().try_for_each(|(device, run, trace)| {
+            device.executor().compile(run.replay.clone(), trace).map(drop)
+        })
     }
 
     /// Calls [`compile`](Self::compile) on a new thread. Other scopes go on running meanwhile.

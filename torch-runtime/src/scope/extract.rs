@@ -16,7 +16,7 @@ use crate::graph::{
     Writing,
 };
 use crate::memory::Block;
-use crate::plan::Target;
+use crate::plan::{FastPath, Target};
 use crate::shape::product;
 
 /// A trace, with what ties it to its recording.
@@ -199,7 +199,11 @@ impl Extraction {
                 )
             }
             Prim::Matmul { ranks, bits } => {
-                let run = if node.dtype == DType::F16 && from.target.cooperative { 8 } else { 4 };
+                let run = if node.dtype == DType::F16 && from.target.has(FastPath::MatrixUnits) {
+                    8
+                } else {
+                    4
+                };
                 let mut counts = [0; 6];
                 for (at, axes) in matrix_axes(operand(0), ranks).into_iter().enumerate() {
                     let layout = operand(at % 2);

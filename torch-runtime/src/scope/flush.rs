@@ -56,20 +56,15 @@ impl Recording {
     ) -> Result<()> {
         let Lists { nodes, views, invocations, borrowed, extraction, .. } = &mut self.lists;
         let executor = self.device.executor();
+        let target = executor.target();
         // What computed a borrowed node is about to be swept, so its result must be kept.
         let borrowed = borrowed.drain(..).filter(|&at| is_open(nodes[at as usize].holder));
         let roots = live.iter().map(|&(_, node)| node).chain(wanted).chain(borrowed);
         let roots = roots.filter(|&at| {
             nodes[at as usize].stored.is_none() && !nodes[at as usize].prim.is_virtual()
         });
-        let from = Recordings {
-            nodes,
-            views,
-            invocations,
-            swept: self.swept,
-            target: &executor.target,
-            is_open,
-        };
+        let from =
+            Recordings { nodes, views, invocations, swept: self.swept, target: &target, is_open };
         executor.settle();
         extraction.extract(from, roots);
         let trace = &extraction.trace;
@@ -79,14 +74,22 @@ impl Recording {
 
         live.iter().for_each(|(value, _)| value.mark_running());
         let inputs = std::mem::take(&mut extraction.inputs);
-        let replay = executor.plan(trace)?;
+        let mut replay = executor.plan(trace)?;
         let recorded = |id: u32| &nodes[extraction.recorded[id as usize] as usize];
         let origin = |id| (&recorded(id).site, views[recorded(id).view as usize].layout.shape);
+        if self.rehearsal.is_none() {
+            let largest = || RunMap::new(self.root, &replay, trace, origin).largest();
+            self.budget
+                .admit(replay.plan.needed_bytes())
+                .map_err(|error| error.blaming(largest))?;
+            replay = executor.compile(replay, trace)?;
+        }
         let described = || RunMap::new(self.root, &replay, trace, origin);
 
-        let needed = replay.plan.arena.bytes() + replay.plan.output_bytes;
+        // A portable twin may need more than the kernel that it replaced.
+        let needed = replay.plan.needed_bytes();
         let outputs = if let Some(rehearsal) = &self.rehearsal {
-            rehearsal.borrow_mut().push((self.device.clone(), described()));
+            rehearsal.borrow_mut().push((self.device.clone(), described(), trace.clone()));
             trace
                 .nodes
                 .iter()
@@ -96,11 +99,10 @@ impl Recording {
         } else if let Some(agenda) = &self.agenda {
             let site = |id| &recorded(id).site;
             let stretches = kernels::describe(&replay.plan, trace, kernels::Detail::Kernels, site);
-            let amounts = stretches.iter().map(kernels::Stretch::amounts);
             let run = self
                 .budget
                 .admit(needed)
-                .and_then(|()| executor.defer(&replay, trace, &inputs, amounts, &agenda.hold))
+                .and_then(|()| executor.defer(&replay, trace, &inputs, &agenda.hold))
                 .map_err(|error| error.blaming(|| described().largest()))?;
             let outputs = run.outputs();
             agenda.add(run, stretches);
@@ -113,7 +115,7 @@ impl Recording {
             });
             let planned = detail.map(|_| Instant::now());
             let stretches: Vec<usize> =
-                launched.iter().flatten().map(|stretch| stretch.dispatches).collect();
+                launched.iter().flatten().map(|stretch| stretch.steps).collect();
             let timed =
                 Timed { stretches: &stretches, may_wait: detail == Some(kernels::Detail::Spans) };
             let expected = take_expected(&self.device, live, &extraction.recorded);

@@ -70,7 +70,7 @@ impl Stack {
     pub(crate) fn pages(&self, handle: Handle) -> u64 {
         let recording = &self.recordings[self.position(handle.scope)];
         let node = recording.node(recording.view(handle.view).node);
-        recording.device.executor().target.pages(node.numel as usize, node.dtype)
+        recording.device.executor().target().pages(node.numel as usize, node.dtype)
     }
 
     pub(crate) fn is_whole(&self, handle: Handle) -> bool {

@@ -72,7 +72,7 @@ impl Guard {
     }
 
     /// Opens the scope of one op on owned tensors.
-    pub(super) fn for_op(device: Device) -> Self {
+    pub(crate) fn for_op(device: Device) -> Self {
         Self::new(Entry { device, info: None, budget: None, alone: false }, None)
     }
 

@@ -127,7 +127,7 @@ impl<'s> Scope<'s> {
 
     /// What its device can do.
     pub(super) fn target(self) -> Target {
-        with_stack(|stack| stack.device(self.id).executor().target)
+        with_stack(|stack| stack.device(self.id).executor().target())
     }
 
     /// Brings a tensor into the scope, as `lift!` does. A number becomes a 0-dimensional value.
@@ -152,27 +152,35 @@ impl<'s> Scope<'s> {
     pub(super) fn bring(self, arg: Arg) -> Temp<'s> {
         match arg {
             Arg::Temp(temp) if temp.handle.scope == self.id => Temp::new(temp.handle),
-            Arg::Temp(temp) => {
-                self.expect_device(&temp.device());
+            Arg::Temp(temp) if self.is_on(&temp.device()) => {
                 Temp::new(with_stack(|stack| stack.adopt(self.id, temp.handle)))
             }
-            Arg::Tensor(Tensor(value)) => {
-                self.expect_device(&value.device);
+            Arg::Temp(temp) => self.bring_from(&temp.device(), temp.describe()),
+            Arg::Tensor(Tensor(value)) if self.is_on(&value.device) => {
                 Temp::new(with_stack(|stack| stack.lift(self.id, value)))
+            }
+            Arg::Tensor(Tensor(value)) => {
+                self.bring_from(&value.device, (value.shape, value.dtype))
             }
             Arg::Param(param) => param.leaf_in(self),
             Arg::Number(number) => self.constant(number, number.dtype(), Shape::default()),
         }
     }
 
+    fn is_on(self, device: &Device) -> bool {
+        with_stack(|stack| stack.device(self.id) == device)
+    }
+
+    /// Meets a value of another device. That is a bug, unless one of the two has failed: a program
+    /// that has recovered from a loss may well still hold old tensors. Then the scope fails.
     #[track_caller]
-    fn expect_device(self, device: &Device) {
-        if with_stack(|stack| stack.device(self.id) != device) {
-            misuse!(
-                "a tensor on {device:?} cannot be used in a scope or op on {:?}",
-                self.device()
-            );
-        }
+    fn bring_from(self, other: &Device, (shape, dtype): (Shape, DType)) -> Temp<'s> {
+        let own = self.device();
+        let Err(error) = other.check().and_then(|()| own.check()) else {
+            misuse!("a tensor on {other:?} cannot be used in a scope or op on {own:?}");
+        };
+        with_stack(|stack| stack.fail(self.id, error));
+        self.record(Prim::Const(0), dtype, shape, &[])
     }
 
     /// Records a primitive on up to four values of this scope.

@@ -113,14 +113,15 @@ impl Executor {
     /// A new block with the plane's texels, in order with this thread's other work.
     pub(crate) fn take_texels(&self, plane: &Plane) -> Result<Arc<Block>> {
         let copies = self.choose(plane, TextureUsages::COPY_SRC, TextureUsages::TEXTURE_BINDING)?;
+        let pass = (!copies).then(|| self.passes.loader(&self.gpu, plane)).transpose()?;
         let block = self.reuse(plane.bytes(), Purpose::Tensor, self.hold().as_ref())?;
-        self.record(&[], &[&block], |encoder| match copies {
-            true => encoder.copy_texture_to_buffer(
+        self.record(&[], &[&block], |encoder| match pass {
+            None => encoder.copy_texture_to_buffer(
                 plane.in_texture(),
                 plane.in_block(&block),
                 plane.extent(),
             ),
-            false => self.passes.load(&self.gpu, encoder, plane, &block),
+            Some(pipeline) => passes::load(&self.gpu, encoder, &pipeline, plane, &block),
         })?;
         Ok(Arc::new(block))
     }
@@ -134,21 +135,23 @@ impl Executor {
     ) -> Result<()> {
         let copies =
             self.choose(plane, TextureUsages::COPY_DST, TextureUsages::RENDER_ATTACHMENT)?;
+        let pass = (!copies).then(|| self.passes.drawer(&self.gpu, plane)).transpose()?;
         let block = compute()?;
-        self.record(&[&block], &[], |encoder| match copies {
-            true => encoder.copy_buffer_to_texture(
+        self.record(&[&block], &[], |encoder| match pass {
+            None => encoder.copy_buffer_to_texture(
                 plane.in_block(&block),
                 plane.in_texture(),
                 plane.extent(),
             ),
-            false => self.passes.draw(&self.gpu, encoder, plane, &block),
+            Some(pipeline) => passes::draw(&self.gpu, encoder, &pipeline, plane, &block),
         })
     }
 
     /// Whether the texels move by a copy. If not, they can by a pass.
     fn choose(&self, plane: &Plane, copy: TextureUsages, pass: TextureUsages) -> Result<bool> {
         self.gpu.check()?;
-        let (usage, bytes, limit) = (plane.texture.usage(), plane.bytes(), self.target.page_bytes);
+        let (usage, bytes, limit) =
+            (plane.texture.usage(), plane.bytes(), self.target().page_bytes);
         let name = |usage: TextureUsages| usage.iter_names().next().map_or("", |(name, _)| name);
         if usage.contains(copy) {
             Ok(true)

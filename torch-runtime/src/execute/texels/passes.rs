@@ -1,5 +1,6 @@
 //! Passes that do what a copy would, for render targets and surfaces that allow none.
 
+use std::collections::hash_map::Entry;
 use std::num::NonZeroU64;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
@@ -8,6 +9,7 @@ use rustc_hash::FxHashMap;
 use wgpu::TextureFormat;
 
 use super::{Plane, Texel};
+use crate::error::{Error, Result};
 use crate::gpu::{Gpu, is_srgb};
 use crate::memory::Block;
 use crate::util::lock;
@@ -24,52 +26,21 @@ pub(crate) struct Passes {
 }
 
 impl Passes {
-    pub(super) fn load(
-        &self,
-        gpu: &Gpu,
-        encoder: &mut wgpu::CommandEncoder,
-        plane: &Plane,
-        block: &Block,
-    ) {
-        let compile = || {
+    pub(super) fn loader(&self, gpu: &Gpu, plane: &Plane) -> Result<wgpu::ComputePipeline> {
+        compiled(gpu, &self.loads, plane, |module| {
             gpu.device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
                 label: LABEL,
                 layout: None,
-                module: &shader(gpu, plane),
+                module,
                 entry_point: Some("load"),
                 compilation_options: Default::default(),
                 cache: None,
             })
-        };
-        let pipeline =
-            lock(&self.loads).entry(plane.texture.format()).or_insert_with(compile).clone();
-        let view = view(plane);
-        let texture = wgpu::BindGroupEntry {
-            binding: 0,
-            resource: wgpu::BindingResource::TextureView(&view),
-        };
-        let group = gpu.device.create_bind_group(&wgpu::BindGroupDescriptor {
-            label: LABEL,
-            layout: &pipeline.get_bind_group_layout(0),
-            entries: &[texture, words(1, plane, block)],
-        });
-        let mut pass = encoder.begin_compute_pass(&Default::default());
-        pass.set_pipeline(&pipeline);
-        pass.set_bind_group(0, &group, &[]);
-        pass.dispatch_workgroups(plane.width.div_ceil(WORKGROUP_SIZE), plane.height, 1);
-        gpu.tally.dispatches.fetch_add(1, Relaxed);
+        })
     }
 
-    pub(super) fn draw(
-        &self,
-        gpu: &Gpu,
-        encoder: &mut wgpu::CommandEncoder,
-        plane: &Plane,
-        block: &Block,
-    ) {
-        let format = plane.texture.format();
-        let compile = || {
-            let module = &shader(gpu, plane);
+    pub(super) fn drawer(&self, gpu: &Gpu, plane: &Plane) -> Result<wgpu::RenderPipeline> {
+        compiled(gpu, &self.draws, plane, |module| {
             gpu.device.create_render_pipeline(&wgpu::RenderPipelineDescriptor {
                 label: LABEL,
                 layout: None,
@@ -83,7 +54,7 @@ impl Passes {
                     module,
                     entry_point: Some("draw"),
                     compilation_options: Default::default(),
-                    targets: &[Some(format.into())],
+                    targets: &[Some(plane.texture.format().into())],
                 }),
                 primitive: Default::default(),
                 depth_stencil: None,
@@ -91,28 +62,78 @@ impl Passes {
                 multiview_mask: None,
                 cache: None,
             })
-        };
-        let pipeline = lock(&self.draws).entry(format).or_insert_with(compile).clone();
-        let group = gpu.device.create_bind_group(&wgpu::BindGroupDescriptor {
-            label: LABEL,
-            layout: &pipeline.get_bind_group_layout(0),
-            entries: &[words(2, plane, block)],
-        });
-        let mut pass = encoder.begin_render_pass(&wgpu::RenderPassDescriptor {
-            label: LABEL,
-            color_attachments: &[Some(wgpu::RenderPassColorAttachment {
-                view: &view(plane),
-                depth_slice: None,
-                resolve_target: None,
-                ops: wgpu::Operations::default(),
-            })],
-            ..Default::default()
-        });
-        pass.set_pipeline(&pipeline);
-        pass.set_bind_group(0, &group, &[]);
-        // The instance's number carries the pitch, which saves a uniform buffer.
-        pass.draw(0..3, plane.pitch()..plane.pitch() + 1);
+        })
     }
+}
+
+/// The pipeline for the plane's format, which `make` makes from its shader if there is none yet.
+fn compiled<P: Clone>(
+    gpu: &Gpu,
+    known: &Mutex<FxHashMap<TextureFormat, P>>,
+    plane: &Plane,
+    make: impl FnOnce(&wgpu::ShaderModule) -> P,
+) -> Result<P> {
+    match lock(known).entry(plane.texture.format()) {
+        Entry::Occupied(entry) => Ok(entry.get().clone()),
+        Entry::Vacant(entry) => match gpu.compile(|| make(&shader(gpu, plane))) {
+            Ok(pipeline) => Ok(entry.insert(pipeline).clone()),
+            Err(why) => gpu.check().and(Err(Error::Texture {
+                reason: format!(
+                    "with no usage for a copy it needs a shader, which did not compile: {why}"
+                ),
+            })),
+        },
+    }
+}
+
+pub(super) fn load(
+    gpu: &Gpu,
+    encoder: &mut wgpu::CommandEncoder,
+    pipeline: &wgpu::ComputePipeline,
+    plane: &Plane,
+    block: &Block,
+) {
+    let view = view(plane);
+    let texture =
+        wgpu::BindGroupEntry { binding: 0, resource: wgpu::BindingResource::TextureView(&view) };
+    let group = gpu.device.create_bind_group(&wgpu::BindGroupDescriptor {
+        label: LABEL,
+        layout: &pipeline.get_bind_group_layout(0),
+        entries: &[texture, words(1, plane, block)],
+    });
+    let mut pass = encoder.begin_compute_pass(&Default::default());
+    pass.set_pipeline(pipeline);
+    pass.set_bind_group(0, &group, &[]);
+    pass.dispatch_workgroups(plane.width.div_ceil(WORKGROUP_SIZE), plane.height, 1);
+    gpu.tally.dispatches.fetch_add(1, Relaxed);
+}
+
+pub(super) fn draw(
+    gpu: &Gpu,
+    encoder: &mut wgpu::CommandEncoder,
+    pipeline: &wgpu::RenderPipeline,
+    plane: &Plane,
+    block: &Block,
+) {
+    let group = gpu.device.create_bind_group(&wgpu::BindGroupDescriptor {
+        label: LABEL,
+        layout: &pipeline.get_bind_group_layout(0),
+        entries: &[words(2, plane, block)],
+    });
+    let mut pass = encoder.begin_render_pass(&wgpu::RenderPassDescriptor {
+        label: LABEL,
+        color_attachments: &[Some(wgpu::RenderPassColorAttachment {
+            view: &view(plane),
+            depth_slice: None,
+            resolve_target: None,
+            ops: wgpu::Operations::default(),
+        })],
+        ..Default::default()
+    });
+    pass.set_pipeline(pipeline);
+    pass.set_bind_group(0, &group, &[]);
+    // The instance's number carries the pitch, which saves a uniform buffer.
+    pass.draw(0..3, plane.pitch()..plane.pitch() + 1);
 }
 
 fn shader(gpu: &Gpu, plane: &Plane) -> wgpu::ShaderModule {

@@ -5,6 +5,7 @@ use torch_shaders::{Attention, AttentionParams, Body, DType, Form, Heads, Width}
 use super::tiling::CORES;
 use super::{Builder, Context, Step};
 use crate::error::Result;
+use crate::plan::FastPath;
 
 pub(super) fn lower(cx: Context, heads: u32) -> Result<Step> {
     let (id, geometry) = (cx.group.anchor, &cx.trace.geometry);
@@ -19,9 +20,9 @@ pub(super) fn lower(cx: Context, heads: u32) -> Result<Step> {
     let params = AttentionParams {
         batch, heads, queries, query_stride, key_stride, value_stride, mask_query_stride, mask_key_stride,
     };
-    let cooperative = cx.target.cooperative && cx.trace.node(id).dtype == DType::F16;
+    let cooperative = cx.target.has(FastPath::MatrixUnits) && cx.trace.node(id).dtype == DType::F16;
     let mut forms: Vec<_> =
-        Form::ranked(queries, size / 4, cx.target.workgroup_bytes, cooperative).collect();
+        Form::ranked(queries, size / 4, cx.target.workgroup_bytes(), cooperative).collect();
     // Where the first form would leave cores idle, the second has twice the workgroups.
     if let [first, Form::Cooperative { shares: 4, .. }, ..] = forms[..]
         && batch * first.workgroups(queries) < CORES

@@ -10,6 +10,7 @@ use torch_shaders::{
 use super::{Context, Launch, Patch, Place};
 use crate::error::{Error, Result};
 use crate::graph::{Axis, Link, NodeId, Op, Sizes, Writing};
+use crate::plan::FastPath;
 use crate::plan::group::Group;
 
 pub(super) struct Builder<'a> {
@@ -256,8 +257,9 @@ impl<'a> Builder<'a> {
     pub(super) fn finish(self, body: Body, params: Vec<u32>, workgroups: u32) -> Result<Launch> {
         let Self { cx: Context { target, .. }, programs, bindings, args, mut patches, .. } = self;
         patches.iter_mut().for_each(|patch| patch.arg += params.len() as u16);
-        let args = [params, args].concat();
-        let immediate = args.len() * 4 <= target.immediate_bytes as usize;
+        let args = [params, args, vec![0]].concat();
+        let immediate = target.has(FastPath::Immediates)
+            && args.len() * 4 <= target.max_immediate_bytes as usize;
         let places: SmallVec<_> = bindings.iter().filter_map(|&(_, place)| place).collect();
         let kernel = Kernel {
             body,
@@ -267,9 +269,10 @@ impl<'a> Builder<'a> {
             arg_space: if immediate { ArgSpace::Immediate } else { ArgSpace::Uniform },
             features: Features {
                 page_bytes: target.page_bytes,
-                subgroups: target.subgroups,
-                f16: target.f16,
-                cooperative: target.cooperative,
+                subgroups: target.has(FastPath::Subgroups),
+                f16: target.has(FastPath::NativeHalves),
+                cooperative: target.has(FastPath::MatrixUnits),
+                rolled_loops: target.rolled_loops,
             },
         };
         if kernel.pages() > target.max_bindings {

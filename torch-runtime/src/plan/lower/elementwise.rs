@@ -5,6 +5,7 @@ use torch_shaders::{Body, MapPart, Order, Run, Width};
 use super::{Builder, Context, LARGE_WORK, Step};
 use crate::error::Result;
 use crate::graph::{Op, Walk};
+use crate::plan::FastPath;
 use crate::plan::group::Group;
 
 /// From this many elements on, a GPU is full even if each thread takes several items.
@@ -29,7 +30,9 @@ fn arrange(cx: Context, group: &Group, count: u32) -> (Width, Order, u32) {
     let geometry = &cx.trace.geometry;
     let walks = |id| geometry.walks_of(id).iter();
     let transposed = group.nodes.iter().flat_map(|&id| walks(id)).find_map(transposed_cols);
-    if let Some(cols) = transposed.filter(|_| count >= LARGE_WORK) {
+    if let Some(cols) =
+        transposed.filter(|_| count >= LARGE_WORK && cx.target.has(FastPath::TiledTransposes))
+    {
         return (Width::Scalar, Order::Tiles, cols);
     }
 

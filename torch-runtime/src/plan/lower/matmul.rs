@@ -9,7 +9,7 @@ use super::operands::{name, operand};
 use super::tiling::{Tiling, is_small};
 use super::{Builder, Context, Place, Step};
 use crate::error::Result;
-use crate::plan::Trial;
+use crate::plan::{FastPath, Trial};
 
 pub(super) fn lower(cx: Context, sizes: MatmulParams) -> Result<Step> {
     let (tiling, trial) = choose(cx, sizes);
@@ -58,7 +58,7 @@ pub(super) fn lower(cx: Context, sizes: MatmulParams) -> Result<Step> {
 /// The tiling that was timed as the quickest, or is on trial, or else the best by estimate.
 fn choose(cx: Context, sizes: MatmulParams) -> (Tiling, Option<Trial>) {
     let node = cx.trace.node(cx.group.anchor);
-    let cooperative = cx.target.cooperative && node.dtype == DType::F16;
+    let cooperative = cx.target.has(FastPath::MatrixUnits) && node.dtype == DType::F16;
     let mut ranked = Tiling::ranked(sizes, cooperative, cx.target);
     // Scratch takes a binding, which either kernel of a split product may lack.
     let has_room = cx.pages() < cx.target.max_bindings;

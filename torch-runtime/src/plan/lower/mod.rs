@@ -17,12 +17,12 @@ mod tiling;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
-use torch_shaders::{ArgSpace, Kernel, Level};
+use torch_shaders::{ArgSpace, Body, Kernel, Level, MapPart, Order};
 
 use self::builder::Builder;
 use super::group::Group;
 use super::schedule::SlotId;
-use super::{Choices, Schedule, Target, Trial};
+use super::{Choices, FastPath, FastPaths, PORTABLE_WORKGROUP_BYTES, Schedule, Target, Trial};
 use crate::error::Result;
 use crate::graph::{NodeId, Shader, Sizes, Trace};
 
@@ -74,6 +74,23 @@ struct Patch {
 }
 
 impl Code {
+    /// The fast paths that it takes.
+    pub(crate) fn fast_paths(&self) -> FastPaths {
+        let Self::Generated(kernel @ Kernel { body, .. }) = self else { return FastPaths::NONE };
+        let is_tiled = |part: &MapPart| part.order == Order::Tiles;
+        let has_teams = matches!(body, Body::Rows(_) | Body::Matvec(_));
+        FastPaths::of([
+            (FastPath::MatrixUnits, body.is_cooperative()),
+            (FastPath::FusedAttention, matches!(body, Body::Attention(_))),
+            (FastPath::DirectConvolution, matches!(body, Body::Conv { .. })),
+            (FastPath::TiledTransposes, matches!(body, Body::Map(it) if it.iter().any(is_tiled))),
+            (FastPath::LargeTiles, body.tile_bytes() > PORTABLE_WORKGROUP_BYTES),
+            (FastPath::Subgroups, kernel.features.subgroups && has_teams),
+            (FastPath::NativeHalves, kernel.has_native_halves()),
+            (FastPath::Immediates, kernel.arg_space == ArgSpace::Immediate),
+        ])
+    }
+
     pub(crate) fn arg_space(&self) -> ArgSpace {
         match self {
             Self::Generated(kernel) => kernel.arg_space,
@@ -86,6 +103,13 @@ impl Code {
             Self::Generated(kernel) => kernel.arg_words.into(),
             Self::Custom { shader, .. } => shader.arg_words as usize,
         }
+    }
+}
+
+impl Step {
+    /// The fast paths that its kernels take.
+    pub(crate) fn fast_paths(&self) -> FastPaths {
+        self.launches.iter().fold(FastPaths::NONE, |all, it| all.with(it.kernel.fast_paths()))
     }
 }
 

@@ -87,7 +87,7 @@ impl Tiling {
     pub(super) fn ranked(sizes: MatmulParams, cooperative: bool, target: &Target) -> Vec<Self> {
         let usable = TILES.iter().filter(|(tile, _)| {
             (tile.unit == Unit::Subgroup) == cooperative
-                && tile.workgroup_bytes() <= target.workgroup_bytes
+                && tile.workgroup_bytes() <= target.workgroup_bytes()
         });
         let filled = |tile: &Tile| tile.depth <= sizes.k.max(64);
         let steady =

@@ -292,7 +292,7 @@ fn refusal(name: &'static str, scope: Scope, grid: [usize; 3], given: &[Given]) 
     let device = scope.device();
     let executor = device.executor();
     let most = executor.gpu.limits.max_compute_workgroups_per_dimension;
-    let limit = u64::from(executor.target.page_bytes);
+    let limit = u64::from(executor.target().page_bytes);
     let sizes = given.iter().map(|given| given.describe());
     let bytes =
         sizes.map(|(dtype, shape)| (shape.numel() as u64).saturating_mul(dtype.size() as u64));

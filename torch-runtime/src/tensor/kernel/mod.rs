@@ -105,7 +105,7 @@ fn compile(
         replaces,
         features: executor.gpu.features,
         limits: &executor.gpu.limits,
-        max_tensors: executor.target.max_bindings,
+        max_tensors: executor.target().max_bindings,
     };
     let checked = request.check()?;
     executor.compile_shader(&checked.shader)?;

@@ -63,6 +63,14 @@ fn start(span: Span) -> Option<usize> {
     span.to_range().map(|range| range.start)
 }
 
+/// Whether a function of this name may be called only where all threads take the same branches.
+fn needs_uniformity(name: &str) -> bool {
+    ["workgroupBarrier", "storageBarrier", "textureBarrier", "workgroupUniformLoad"].contains(&name)
+        || name.starts_with("subgroup")
+        || name.starts_with("quad")
+            && ["Broadcast", "Swap"].iter().any(|kind| name[4..].starts_with(kind))
+}
+
 fn name_of(global: &GlobalVariable) -> &str {
     global.name.as_deref().unwrap_or_default()
 }
@@ -121,7 +129,12 @@ impl Request<'_> {
         // What only other entry points use goes in a group that is never bound.
         let apart = others.iter().filter(|(_, global)| global.binding.is_some());
         let apart = (0..).zip(apart).map(|(at, (_, global))| (name_of(global), (1, at)));
+        let words = tokens(self.source);
+        let keeps_access = words.iter().any(|word| needs_uniformity(word.text));
+        let read_only = (0..).zip(&bindings).filter(|(_, it)| keeps_access && !it.writable);
+        let read_only = read_only.map(|(at, _)| 1 << at).sum();
         let numbering = Numbering {
+            keeps_access,
             bindings: own.chain(apart).collect(),
             lengths: self.lengths(&module, slot)?,
             lengths_at: tensors,
@@ -133,8 +146,9 @@ impl Request<'_> {
             source,
             entry_point: entry.name.clone(),
             tensors,
+            read_only,
             arg_words: (Shader::LENGTH_WORDS + uniform_bytes.div_ceil(4)) as u32,
-            racy: tokens(self.source).iter().any(|token| token.text == "atomic"),
+            racy: words.iter().any(|token| token.text == "atomic"),
         });
         let checked = Checked { shader, bindings, uniforms, workgroup_size: entry.workgroup_size };
         self.replaces.map_or(Ok(()), |old| self.check_same_calls(old, &checked))?;

@@ -1,8 +1,8 @@
 //! Fits a valid shader's text to our bindings.
 //!
 //! Tensors share buffers, and wgpu refuses a buffer that is both read-only and writable in one
-//! dispatch, so all storage becomes read-write. A binding cannot be empty, and ours are padded, so
-//! `arrayLength` becomes a uniform.
+//! dispatch, so storage becomes read-write where that changes nothing else. A binding cannot be empty,
+//! and ours are padded, so `arrayLength` becomes a uniform.
 
 use std::fmt::Write as _;
 
@@ -12,6 +12,9 @@ use crate::graph::Shader;
 
 /// Where things go.
 pub(super) struct Numbering<'a> {
+    /// Whether read-only storage stays so. Compilers take what is loaded from writable storage to
+    /// differ between threads, and refuse a barrier that depends on it.
+    pub(super) keeps_access: bool,
     /// The group and binding of every resource, by name.
     pub(super) bindings: FxHashMap<&'a str, (u32, u32)>,
     /// For the offset of each `arrayLength` that is replaced, the binding that it asks about.
@@ -73,7 +76,7 @@ pub(super) fn rewrite(source: &str, numbering: &Numbering) -> String {
                         format!("@group({group}) @binding({binding}) "),
                     ));
                 }
-                if next == "<" && text(at + 2) == "storage" {
+                if next == "<" && text(at + 2) == "storage" && !numbering.keeps_access {
                     let last = close - 1 - usize::from(text(close - 1) == ",");
                     match text(last) {
                         "read_write" => {}

@@ -4,6 +4,7 @@ use torch_macros::tensor_ops;
 use torch_shaders::{DType, Form};
 
 use crate::graph::Layout;
+use crate::plan::FastPath;
 use crate::scope::Prim;
 use crate::tensor::autograd::is_grad_enabled;
 use crate::tensor::operand::{Arg, Scalar};
@@ -202,7 +203,7 @@ fn in_one_kernel<'s>(
     let (queries, size) = (shape[rank - 2], shape[rank - 1]);
     let all = || operands.into_iter().chain(mask);
     let pages = all().map(Temp::pages).sum::<u64>() + target.pages(shape.numel(), dtype);
-    let fits = target.fusion
+    let fits = target.has(FastPath::FusedAttention)
         && dtype.is_floating_point()
         && (key.dtype(), value.dtype(), value.size(-1)) == (dtype, dtype, size)
         && size % 4 == 0
@@ -212,7 +213,7 @@ fn in_one_kernel<'s>(
     if !fits {
         return None;
     }
-    Form::ranked(queries as u32, (size / 4) as u32, target.workgroup_bytes, false).next()?;
+    Form::ranked(queries as u32, (size / 4) as u32, target.workgroup_bytes(), false).next()?;
 
     let mut views = smallvec::SmallVec::<[Temp; 4]>::from_slice(&[in_quads(query)]);
     for rows in [in_quads(key), in_quads(value)] {

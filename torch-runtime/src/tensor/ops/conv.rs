@@ -5,6 +5,7 @@ use torch_shaders::{Patch, Stencil};
 
 use super::{Pair, Window};
 use crate::graph::Sliding;
+use crate::plan::FastPath;
 use crate::scope::Prim;
 use crate::shape::Shape;
 use crate::tensor::{Operand, Temp, misuse};
@@ -206,7 +207,7 @@ impl<'s> Temp<'s> {
             narrow(window.padding)?,
             narrow(window.dilation)?,
         ];
-        if !self.scope().target().fusion
+        if !self.scope().target().has(FastPath::DirectConvolution)
             || self.numel() == 0
             || u32::try_from(result.numel()).is_err()
         {

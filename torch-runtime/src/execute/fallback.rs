@@ -1,0 +1,110 @@
+//! Turns a device's fast paths off, when its driver refuses them or gets them wrong.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+
+use super::plans::Refusal;
+use super::{Executor, Replay};
+use crate::error::{Error, Result};
+use crate::graph::Trace;
+use crate::plan::{FastPath, FastPaths, Step, Target};
+use crate::util::lock;
+
+/// The paths that have cost an adapter a device. Its later devices start without them, so that a
+/// game which recovers from the loss does not meet it again.
+static FATAL: Mutex<Vec<(wgpu::AdapterInfo, FastPath)>> = Mutex::new(Vec::new());
+
+/// Blames the rarest of the paths that a kernel took, whose compilation lost the device.
+pub(super) fn note_fatal(adapter: &wgpu::AdapterInfo, taken: FastPaths) {
+    lock(&FATAL).extend(taken.iter().next().map(|path| (adapter.clone(), path)));
+}
+
+pub(super) fn fatal_paths(adapter: &wgpu::AdapterInfo) -> FastPaths {
+    FastPaths::of(lock(&FATAL).iter().map(|(known, path)| (*path, known == adapter)))
+}
+
+impl Executor {
+    /// What the planner may use now.
+    #[inline]
+    pub(crate) fn target(&self) -> Target {
+        self.offered.without(FastPaths(self.turned_off.load(Relaxed)))
+    }
+
+    /// Later plans do without `paths`. `why` goes into the log.
+    pub(crate) fn turn_off(&self, paths: FastPaths, why: &str) {
+        if self.turned_off.fetch_or(paths.0, Relaxed) & paths.0 != paths.0 {
+            log::warn!(target: "torch", "torch-scope: {} goes without {paths}: {why}", self.gpu.info.name);
+        }
+    }
+
+    /// Compiles the pipelines that the plan of `trace` lacks. If the driver refuses one that has a
+    /// portable twin, this gives a new plan with the twin.
+    pub(crate) fn compile(&self, mut replay: Arc<Replay>, trace: &Trace) -> Result<Arc<Replay>> {
+        while let Err(Refusal { step, error }) = replay.compile(&self.pipelines, &self.gpu) {
+            self.avoid(&replay, step, trace, error)?;
+            replay = self.plan(trace)?;
+        }
+        Ok(replay)
+    }
+
+    /// Turns off the fewest paths that let the step `at` compile, or else gives `error`.
+    fn avoid(&self, replay: &Replay, at: usize, trace: &Trace, error: Error) -> Result<()> {
+        let (taken, why) = (replay.plan.steps[at].fast_paths(), error.to_string());
+        if self.gpu.check().is_err() {
+            return Err(error);
+        }
+        let compiles = |step: Step| {
+            step.launches.iter().all(|launch| self.pipelines.get(&self.gpu, &launch.kernel).is_ok())
+        };
+        // The twins of these are other ops, which only the next call of the scope can record.
+        let recorded = FastPaths::of(
+            [FastPath::FusedAttention, FastPath::DirectConvolution].map(|it| (it, taken.has(it))),
+        );
+        let works = |&paths: &FastPaths| {
+            replay.plan.step_for(at, trace, &self.target().without(paths)).is_ok_and(compiles)
+        };
+        let remedy = taken.without(recorded).remedies().find(works);
+        self.turn_off(remedy.unwrap_or(recorded), &why);
+        remedy.map(drop).ok_or(error)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::gpu::Gpu;
+    use crate::{Device, DeviceOptions};
+
+    /// A portable device that is said to have `features`, so that wgpu refuses what uses them.
+    fn boasting(features: wgpu::Features) -> Device {
+        let options = DeviceOptions::default().portable(true).fusion(true);
+        let mut gpu = pollster::block_on(Gpu::open(&options)).unwrap();
+        gpu.features |= features;
+        gpu.limits.max_immediate_size = 256;
+        Device::on(Arc::new(gpu), &options)
+    }
+
+    #[test]
+    fn a_refused_kernel_gives_way_to_its_twin_within_the_same_call() {
+        use wgpu::Features;
+        let halves = |x: &crate::Tensor| x.to_dtype(crate::DType::F16);
+        for (features, refused) in [
+            (Features::SUBGROUP, &[FastPath::Subgroups][..]),
+            (Features::SHADER_F16, &[FastPath::NativeHalves]),
+            (
+                Features::IMMEDIATES | Features::SUBGROUP,
+                &[FastPath::Subgroups, FastPath::Immediates],
+            ),
+        ] {
+            let device = boasting(features);
+            let before = device.fast_paths();
+            device.with(|| {
+                let x = crate::tensor(&[1.0f32, 2.0, 3.0], [3]);
+                crate::dry_run(|| x.max()).compile().unwrap();
+                assert_eq!(halves(&x).sum().item::<f32>(), 6.0);
+            });
+            let gone = before.into_iter().filter(|path| !device.fast_paths().contains(path));
+            assert_eq!(gone.collect::<Vec<_>>(), refused);
+        }
+    }
+}

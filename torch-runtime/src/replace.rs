@@ -1,0 +1,41 @@
+//! Puts a finished file in the place of another.
+
+use std::io;
+use std::path::Path;
+
+/// Renames `new` to `target`, so that a crash leaves the old file or the new one.
+#[cfg(not(windows))]
+pub fn replace_file(new: &Path, target: &Path) -> io::Result<()> {
+    std::fs::rename(new, target)
+}
+
+/// Renames `new` to `target`. Windows cannot replace a file that is open or mapped, but it can move
+/// one aside, and delete it when its last user lets go.
+#[cfg(windows)]
+pub fn replace_file(new: &Path, target: &Path) -> io::Result<()> {
+    use std::fs::{File, rename};
+    use std::os::windows::fs::OpenOptionsExt;
+
+    const ACCESS_DELETE: u32 = 0x0001_0000;
+    const FILE_FLAG_DELETE_ON_CLOSE: u32 = 0x0400_0000;
+
+    let Err(refusal) = rename(new, target) else { return Ok(()) };
+    let is_writable_file =
+        target.metadata().is_ok_and(|it| it.is_file() && !it.permissions().readonly());
+    // A file that is waiting to be deleted keeps its name, so each needs another.
+    let names = (0..).map(|count| {
+        let mut name = target.as_os_str().to_owned();
+        name.push(format!(".old{count}"));
+        std::path::PathBuf::from(name)
+    });
+    let is_free = |name: &std::path::PathBuf| matches!(name.try_exists(), Ok(false));
+    let aside = names.take(1000).find(is_free);
+    let Some(aside) = aside.filter(|aside| is_writable_file && rename(target, aside).is_ok())
+    else {
+        return Err(refusal);
+    };
+    rename(new, target).inspect_err(|_| drop(rename(&aside, target)))?;
+    let mut doomed = File::options();
+    drop(doomed.access_mode(ACCESS_DELETE).custom_flags(FILE_FLAG_DELETE_ON_CLOSE).open(aside));
+    Ok(())
+}

@@ -1,0 +1,244 @@
+//! One small job for each family of kernel, with its result from the definition in `f64`.
+
+use torch_shaders::DType::{self, F16, F32, I32};
+
+use crate::shape::Shape;
+use crate::tensor::{Attention, Conv, Escape, Quantization, Quantized, Scope, Temp};
+
+pub(super) struct Family {
+    pub(super) name: &'static str,
+    pub(super) record: for<'s> fn(Scope<'s>) -> Job<'s>,
+}
+
+type Job<'s> = (Temp<'s>, Expected);
+
+const fn family(name: &'static str, record: for<'s> fn(Scope<'s>) -> Job<'s>) -> Family {
+    Family { name, record }
+}
+
+pub(super) const FAMILIES: &[Family] = &[
+    family("elementwise", |scope| elementwise(scope, F32)),
+    family("elementwise, f16", |scope| elementwise(scope, F16)),
+    family("functions", functions),
+    family("infinity and NaN", non_finite),
+    family("integers", integers),
+    family("random numbers", random),
+    family("transpose", |scope| transpose(scope, [256, 256], F32)),
+    family("transpose, odd f16", |scope| transpose(scope, [263, 257], F16)),
+    family("gather and scatter", indexed),
+    family("softmax", softmax),
+    family("long sum", |scope| sums(scope, [3, 40_001], 1)),
+    family("sums of columns", |scope| sums(scope, [700, 40], 0)),
+    family("vector product", |scope| product(scope, [1, 768, 200], F32)),
+    family("small product", |scope| product(scope, [37, 50, 43], F32)),
+    family("split product", |scope| product(scope, [20, 4096, 24], F32)),
+    family("large product", |scope| product(scope, large(scope), F32)),
+    family("large product, f16", |scope| product(scope, large(scope), F16)),
+    family("quantised product", quantized),
+    family("convolution", |scope| convolution(scope, [3, 8])),
+    family("convolution, many channels", |scope| convolution(scope, [40, 48])),
+    family("attention, one query", |scope| attention(scope, 1, F32)),
+    family("attention", |scope| attention(scope, 70, F32)),
+    family("attention, f16", |scope| attention(scope, 70, F16)),
+];
+
+/// Sizes that get large tiles, unless that would take a software adapter seconds.
+fn large(scope: Scope) -> [usize; 3] {
+    if scope.device().is_software() { [420, 400, 408] } else { [2048, 1024, 2048] }
+}
+
+/// What a result should be: some of its elements, by position.
+pub(super) struct Expected {
+    elements: Vec<(usize, f64)>,
+    /// Relative to an element, or to 1 if that is larger.
+    tolerance: f64,
+}
+
+impl Expected {
+    /// The elements of a result like `like`, each of which takes `cost` steps. Where all of them would
+    /// take long, an even spread is worked out.
+    fn new(like: Temp, cost: usize, element: impl Fn(usize) -> f64) -> Self {
+        const STEPS: usize = 1 << 21;
+        let spacing = (like.numel() * cost / STEPS) | 1;
+        Self {
+            elements: (0..like.numel()).step_by(spacing).map(|at| (at, element(at))).collect(),
+            tolerance: if like.dtype() == F16 { 4e-3 } else { 2e-4 },
+        }
+    }
+
+    /// What is wrong with `values`, if anything. Memory that no kernel wrote holds NaN.
+    pub(super) fn fault_in(&self, values: &[f32]) -> Option<String> {
+        let is_wrong = |&&(at, right): &&(usize, f64)| {
+            let value = f64::from(values[at]);
+            match right.is_finite() {
+                true if value.is_nan() => true,
+                true => (value - right).abs() > self.tolerance * right.abs().max(1.0),
+                false => value != right && !(value.is_nan() && right.is_nan()),
+            }
+        };
+        let mut wrong = self.elements.iter().filter(is_wrong);
+        if let Some(&(at, right)) = wrong.next() {
+            let (count, checked) = (1 + wrong.count(), self.elements.len());
+            return Some(format!(
+                "{count} of {checked} values were wrong; element {at} was {} and not {}",
+                values[at], right as f32
+            ));
+        }
+        let unwritten = values.iter().filter(|value| value.is_nan()).count();
+        let is_sampled = self.elements.len() < values.len();
+        (is_sampled && unwritten > 0).then(|| format!("{unwritten} values were NaN"))
+    }
+}
+
+/// The element `at` of the input numbered `input`: from -1 to 1, and exact in half precision.
+fn value(input: u32, at: usize) -> f64 {
+    let mixed = (at as u32 ^ (input << 28)).wrapping_mul(0x9e37_79b9);
+    f64::from((mixed ^ (mixed >> 15)).wrapping_mul(0x85eb_ca6b) >> 21) / 1024.0 - 1.0
+}
+
+fn input<'s>(scope: Scope<'s>, number: u32, shape: impl Into<Shape>, dtype: DType) -> Temp<'s> {
+    let shape = shape.into();
+    let values = (0..shape.numel()).map(|at| value(number, at));
+    match dtype {
+        F16 => scope.tensor(&values.map(half::f16::from_f64).collect::<Vec<_>>(), shape),
+        _ => scope.tensor(&values.map(|value| value as f32).collect::<Vec<_>>(), shape),
+    }
+}
+
+fn job<'s>(result: Temp<'s>, cost: usize, element: impl Fn(usize) -> f64) -> Job<'s> {
+    (result, Expected::new(result, cost, element))
+}
+
+fn elementwise(scope: Scope, dtype: DType) -> Job {
+    let (x, row) = (input(scope, 0, [300, 260], dtype), input(scope, 1, [260], dtype));
+    job((x * row + 0.25).relu(), 1, |at| (value(0, at) * value(1, at % 260) + 0.25).max(0.0))
+}
+
+fn functions(scope: Scope) -> Job {
+    let x = input(scope, 0, [1001], F32) * 8;
+    let sum = x.tanh() + x.sin() + x.sigmoid() + x.abs().log1p() + x.abs().pow(0.3) + x.atan2(2);
+    job(sum, 1, |at| {
+        let x = 8.0 * value(0, at);
+        let powers = x.abs().ln_1p() + x.abs().powf(0.3);
+        x.tanh() + x.sin() + 1.0 / (1.0 + (-x).exp()) + powers + x.atan2(2.0)
+    })
+}
+
+/// Compilers with fast maths assume that these never occur.
+fn non_finite(scope: Scope) -> Job {
+    let x = scope.tensor(&[0.0, -1.0, f32::INFINITY, f32::NAN], [4]);
+    let masked = scope.tensor(&[f32::NEG_INFINITY, 3.0, f32::NEG_INFINITY], [3]);
+    let parts = [x.log(), x.isnan().to_dtype(F32), x.relu(), masked.softmax(0), x.max_dim(0, true)];
+    let (inf, nan) = (f64::INFINITY, f64::NAN);
+    let right = [-inf, nan, inf, nan, 0.0, 0.0, 0.0, 1.0, 0.0, 0.0, inf, nan, 0.0, 1.0, 0.0, nan];
+    job(crate::cat(&parts, 0), 1, |at| right[at])
+}
+
+fn integers(scope: Scope) -> Job {
+    let x = (input(scope, 0, [1001], F32) * 1024).to_dtype(I32);
+    let mixed = x.floor_divide(7) + x.remainder(-5) + x.bitwise_left_shift(x & 7);
+    job(mixed, 1, |at| {
+        let x = (value(0, at) * 1024.0) as i32;
+        f64::from(x.div_euclid(7) - (-x).rem_euclid(5) + (x << (x & 7)))
+    })
+}
+
+/// The first two moments of each distribution, which lie within five standard errors.
+fn random(scope: Scope) -> Job {
+    scope.device().manual_seed(1);
+    let (uniform, normal) = (scope.rand([1 << 16]), scope.randn([1 << 16]));
+    let moments = [uniform, uniform.square(), normal, normal.square()].map(Temp::mean);
+    let (result, expected) = job(crate::stack(&moments, 0), 1, |at| [0.5, 1.0 / 3.0, 0.0, 1.0][at]);
+    (result, Expected { tolerance: 0.03, ..expected })
+}
+
+fn transpose(scope: Scope, [rows, cols]: [usize; 2], dtype: DType) -> Job {
+    let turned = input(scope, 0, [rows, cols], dtype).t() + 1;
+    job(turned, 1, |at| value(0, at % rows * cols + at / rows) + 1.0)
+}
+
+fn indexed(scope: Scope) -> Job {
+    const COUNT: usize = 20_000;
+    let positions = scope.arange(COUNT);
+    let picked = input(scope, 0, [COUNT], F32).gather(0, positions.flip(0));
+    let sums = scope.zeros([COUNT / 2]).scatter_add(0, positions.floor_divide(2), picked);
+    job(sums, 2, |at| value(0, COUNT - 1 - 2 * at) + value(0, COUNT - 2 - 2 * at))
+}
+
+fn softmax(scope: Scope) -> Job {
+    const COLS: usize = 1000;
+    let totals: Vec<f64> =
+        (0..70).map(|row| (0..COLS).map(|col| value(0, row * COLS + col).exp()).sum()).collect();
+    let scaled = input(scope, 0, [70, COLS], F32).softmax(1) * COLS;
+    job(scaled, 1, |at| value(0, at).exp() / totals[at / COLS] * COLS as f64)
+}
+
+fn sums(scope: Scope, shape: [usize; 2], axis: usize) -> Job {
+    let [along, across] = if axis == 0 { [shape[1], 1] } else { [1, shape[1]] };
+    job(input(scope, 0, shape, F32).sum_dim(axis, false), shape[axis], |at| {
+        (0..shape[axis]).map(|step| value(0, at * across + step * along)).sum()
+    })
+}
+
+fn product(scope: Scope, [m, k, n]: [usize; 3], dtype: DType) -> Job {
+    let [a, b, bias] = [(0, [m, k]), (1, [k, n]), (2, [1, n])];
+    let [a, b, bias] = [a, b, bias].map(|(number, shape)| input(scope, number, shape, dtype));
+    job(a.matmul(b) + bias, k, |at| {
+        let terms = (0..k).map(|step| value(0, at / n * k + step) * value(1, step * n + at % n));
+        terms.sum::<f64>() + value(2, at % n)
+    })
+}
+
+fn quantized(scope: Scope) -> Job {
+    const K: usize = 256;
+    const N: usize = 40;
+    let code = |at: usize| ((value(1, at) + 1.0) * 8.0) as u32;
+    let word = |at: usize| (0..8).map(|nibble| code(8 * at + nibble) << (4 * nibble)).sum::<u32>();
+    let codes = scope.tensor(&(0..N * K / 8).map(word).collect::<Vec<_>>(), [N, K / 8]);
+    let scales = input(scope, 2, [N, K / 32], F16);
+    let weight = Quantized::from_parts(codes.escape(), scales.escape(), Quantization::Int4);
+    let weight = weight.expect("the parts have the shapes of one weight");
+    job(input(scope, 0, [3, K], F32).linear_quantized(&weight), K, |at| {
+        let weight = |at: usize| (f64::from(code(at)) - 8.0) * value(2, at / 32);
+        (0..K).map(|step| value(0, at / N * K + step) * weight(at % N * K + step)).sum()
+    })
+}
+
+fn convolution(scope: Scope, [inputs, outputs]: [usize; 2]) -> Job {
+    const SIDE: usize = 20;
+    let image = input(scope, 0, [inputs, SIDE, SIDE], F32);
+    let weight = input(scope, 1, [outputs, inputs, 3, 3], F32);
+    job(image.conv2d(weight, Conv::default().padding(1)), 9 * inputs, |at| {
+        let term = |tap: usize| {
+            let y = (at / SIDE % SIDE + tap / 3 % 3).checked_sub(1).filter(|&y| y < SIDE)?;
+            let x = (at % SIDE + tap % 3).checked_sub(1).filter(|&x| x < SIDE)?;
+            let pixel = value(0, (tap / 9 * SIDE + y) * SIDE + x);
+            Some(pixel * value(1, at / (SIDE * SIDE) * inputs * 9 + tap))
+        };
+        (0..9 * inputs).filter_map(term).sum()
+    })
+}
+
+/// Two heads, in which the last query sees all but three of the keys.
+fn attention(scope: Scope, queries: usize, dtype: DType) -> Job {
+    const KEYS: usize = 90;
+    const SIZE: usize = 64;
+    let query = input(scope, 0, [2, queries, SIZE], dtype);
+    let [key, values] = [1, 2].map(|number| input(scope, number, [2, KEYS, SIZE], dtype));
+    let before = KEYS - 3 - queries;
+    let weights_of = |row: usize| -> Vec<f64> {
+        let weight = |key: usize| {
+            let key = row / queries * KEYS + key;
+            let terms = (0..SIZE).map(|at| value(0, row * SIZE + at) * value(1, key * SIZE + at));
+            (terms.sum::<f64>() / (SIZE as f64).sqrt()).exp()
+        };
+        (0..=before + row % queries).map(weight).collect()
+    };
+    let weights: Vec<_> = (0..2 * queries).map(weights_of).collect();
+    let mixed = query.scaled_dot_product_attention(key, values, Attention::causal_from(before));
+    job(mixed, KEYS, |at| {
+        let (weights, first) = (&weights[at / SIZE], at / SIZE / queries * KEYS);
+        let terms = (first..).zip(weights).map(|(key, it)| it * value(2, key * SIZE + at % SIZE));
+        terms.sum::<f64>() / weights.iter().sum::<f64>()
+    })
+}
