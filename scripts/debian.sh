@@ -1,9 +1,10 @@
-# Sourced after setup.sh, by scripts that need programs from another release of Debian. Each release
-# is unpacked into a folder under target/, and the machine's own packages stay as they are.
+# Sourced after setup.sh, by scripts that run the library on other drivers. Those from another release
+# of Debian are unpacked into a folder under target/, and the machine's own packages stay as they are.
 
 roots="${CARGO_TARGET_DIR:-$PWD/target}/debian"
 
 # debian RELEASE PACKAGE…: makes that release's folder, unless it has these packages already.
+# RELEASE-backports is that release with the newest versions that were built for it.
 debian() {
     local root="$roots/$1" packages="${*:2}"
     apt_install mmdebstrap bubblewrap uidmap
@@ -11,7 +12,10 @@ debian() {
     echo "Unpacking Debian $1 with $packages" >&2
     rm -rf "$root"
     mkdir -p "$root$PWD" "$root$(dirname "$roots")"
-    mmdebstrap --quiet --variant=essential --include="$packages" "$1" - | tar -x --exclude='./dev/*' -C "$root"
+    local release=${1%-backports} backports=()
+    [ "$release" = "$1" ] || backports=(--aptopt="APT::Default-Release \"$1\""
+        --setup-hook='sed -n "1s/ '"$release / $1"' /p" "$1/etc/apt/sources.list" >"$1/etc/apt/sources.list.d/backports.list"')
+    mmdebstrap --quiet --variant=essential --include="$packages" "${backports[@]}" "$release" - | tar -x --exclude='./dev/*' -C "$root"
     echo "$packages" >"$root/packages"
 }
 
@@ -27,4 +31,15 @@ inside() {
 # executable CARGO_ARGUMENT…: builds one program or test, and prints its path.
 executable() {
     cargo "$@" --locked --message-format json-render-diagnostics | sed -n 's/.*"executable":"\([^"]*\)".*/\1/p' | tail -n 1
+}
+
+# The newest Mesa, with the shims that stand in for GPUs.
+newest_mesa() { debian trixie-backports mesa-vulkan-drivers mesa-drm-shim libvulkan1; }
+
+# layer SOURCE FOLDER: builds one of the Vulkan layers in tests/suite/drivers, for all later commands.
+layer() {
+    mkdir -p "$2"
+    cc -shared -fPIC -Wall -Werror -o "$2/layer.so" "tests/suite/drivers/$1"
+    cp tests/suite/drivers/layer.json "$2"
+    export VK_LAYER_PATH="$2" VK_INSTANCE_LAYERS=VK_LAYER_TORCH_scope
 }

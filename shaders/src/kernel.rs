@@ -34,6 +34,8 @@ pub struct Features {
     pub cooperative: bool,
     /// Whether long loops stay loops. FXC takes many seconds over the unrolled ones.
     pub rolled_loops: bool,
+    /// Whether a thread has only about 128 registers, and so loads nothing ahead of its use.
+    pub lean: bool,
 }
 
 /// Where a kernel finds its argument words.
@@ -64,7 +66,7 @@ impl Kernel {
             quads.push(quad);
             page += binding.pages();
         }
-        source += &self.body.wgsl(&self.programs, &quads, self.features.subgroups);
+        source += &self.body.wgsl(&self.programs, &quads, self.features);
         if self.features.cooperative && self.has_native_halves() {
             // The portable rounding takes 14 instructions.
             source += "fn round_to_f16(x: f32) -> f32 { return f32(f16(x)); }\n";
@@ -192,6 +194,7 @@ mod tests {
                     f16: true,
                     cooperative: true,
                     rolled_loops: false,
+                    lean: false,
                 },
             };
             let source = kernel.wgsl();

@@ -3,7 +3,8 @@
 //! `$NAME` and `${NAME}` are replaced by a value. Whole lines `#if NAME` … `#else` … `#end`
 //! choose text, and `#for i in COUNT` … `#end` repeats it, which keeps accumulators in registers
 //! whatever a driver decides about unrolling. `#for i in COUNT turning NAME` counts down where
-//! `NAME` is odd.
+//! `NAME` is odd. `#loop i in COUNT` … `#end` does the same with each round in a block, or if `ROLLED`
+//! is set, writes a loop whose bound no compiler knows.
 
 /// The values that a template may name.
 #[derive(Clone, Default)]
@@ -53,6 +54,23 @@ impl Vars {
                         self.0.pop();
                     }
                 }
+                ["#loop", name, "in", count] => {
+                    let (body, _) = take_block(&mut lines);
+                    let count: u32 = self.get(count).parse().expect("`#loop` takes a number");
+                    let header =
+                        format!("for (var {name} = 0u; {name} < {count}u + args.zero; {name}++) ");
+                    let rounds = match self.get("ROLLED") == "true" && count > 1 {
+                        true => vec![(header.as_str(), name.to_owned())],
+                        false => (0..count).map(|round| ("", round.to_string())).collect(),
+                    };
+                    for (header, round) in rounds {
+                        *out += &format!("{header}{{\n");
+                        self.0.push((name, round));
+                        self.expand(body, out);
+                        self.0.pop();
+                        *out += "}\n";
+                    }
+                }
                 [first, ..] if first.starts_with("//") => {}
                 _ => self.substitute(line, out),
             }
@@ -84,7 +102,7 @@ fn take_block<'a, T: AsRef<str>>(lines: &mut &'a [T]) -> (&'a [T], &'a [T]) {
     let (mut depth, mut middle) = (0, None);
     for (at, line) in all.iter().enumerate() {
         match line.as_ref().split_whitespace().next() {
-            Some("#if" | "#for") => depth += 1,
+            Some("#if" | "#for" | "#loop") => depth += 1,
             Some("#else") if depth == 0 => middle = Some(at),
             Some("#end") if depth > 0 => depth -= 1,
             Some("#end") => {
@@ -109,6 +127,14 @@ mod tests {
         let template = "#for i in N\n#if ON\n${X}_$i;\n#else\nnever\n#end\n#end\n// note\ndone";
         let text = Vars::default().set("N", 2).set("ON", true).set("X", "x").render(template);
         assert_eq!(text, "x_0;\nx_1;\ndone\n");
+    }
+
+    #[test]
+    fn a_loop_is_rolled_only_on_request() {
+        let vars = Vars::default().set("N", 2);
+        let text = |rolled| vars.clone().set("ROLLED", rolled).render("#loop i in N\nf($i);\n#end");
+        assert_eq!(text(false), "{\nf(0);\n}\n{\nf(1);\n}\n");
+        assert_eq!(text(true), "for (var i = 0u; i < 2u + args.zero; i++) {\nf(i);\n}\n");
     }
 
     #[test]

@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::{THREADS, epilogue, params};
 use crate::template::Vars;
-use crate::{Access, Program};
+use crate::{Access, Features, Program};
 
 params! {
     /// The sizes of a [`Body::Attention`](super::Body::Attention).
@@ -134,9 +134,14 @@ impl fmt::Display for Form {
     }
 }
 
-pub(super) fn wgsl(program: &Program, attention: &Attention) -> String {
+pub(super) fn wgsl(
+    vars: Vars,
+    program: &Program,
+    attention: &Attention,
+    features: Features,
+) -> String {
     let Attention { operands: [query, key, value], mask, args, quads, form } = *attention;
-    let vars = Vars::default()
+    let vars = vars
         .set("QUADS", quads)
         .set_both(["SCALE", "POSITION"], [args, args + 1])
         .set("KEY_COUNT", args + 2)
@@ -179,6 +184,8 @@ pub(super) fn wgsl(program: &Program, attention: &Attention) -> String {
                 .set("THREADS", 16 * bands)
                 .set("BANDS", bands)
                 .set("KEYS_EACH", keys_each)
+                // Whether the next keys or values are on their way into registers meanwhile.
+                .set("AHEAD", !features.lean && !features.rolled_loops)
                 .set("QUADS_EACH", quads.div_ceil(16))
                 .set("FETCHES", (keys_each * quads).div_ceil(bands))
                 .render(include_str!("../wgsl/attention_prefill.wgsl")),

@@ -3,8 +3,8 @@
 use std::fmt;
 
 use super::{epilogue, params};
-use crate::Program;
 use crate::template::Vars;
+use crate::{Features, Program};
 
 const THREADS: u32 = 128;
 
@@ -60,6 +60,11 @@ impl Patch {
         })
     }
 
+    /// Whether its sums and a row of pixels for each of its rows leave too few of 128 registers.
+    pub fn is_crowded(self) -> bool {
+        u64::from(self.rows) * (u64::from(4 * self.channels) + self.span()[1]) > 88
+    }
+
     /// The threads that have work in one plane of the result.
     pub fn per_plane(self, height: u32, width: u32) -> u32 {
         height.div_ceil(self.rows) * width.div_ceil(4)
@@ -94,9 +99,13 @@ pub(super) fn wgsl(
     patch: Patch,
     bindings: [u8; 2],
     offsets: u16,
+    features: Features,
 ) -> String {
     let Patch { stencil: Stencil { size, stride, dilation }, channels, rows } = patch;
     let chunk = STAGED_WEIGHTS / (size[0] * size[1] * channels.next_multiple_of(4));
+    let by_rows = (features.lean || features.rolled_loops) && size[0] > 1;
+    let taps_y = if by_rows { 1 } else { size[0] };
+    let held = Patch { stencil: Stencil { size: [taps_y, size[1]], stride, dilation }, ..patch };
     let vars = vars
         .clone()
         .set("THREADS", THREADS)
@@ -111,6 +120,8 @@ pub(super) fn wgsl(
         .set_both(["KERNEL_Y", "KERNEL_X"], size)
         .set_both(["STRIDE_Y", "STRIDE_X"], stride)
         .set_both(["DILATION_Y", "DILATION_X"], dilation)
-        .set_both(["SPAN_Y", "SPAN_X"], patch.span());
+        .set("BY_ROWS", by_rows)
+        .set("TAPS_Y", taps_y)
+        .set_both(["WINDOW_Y", "SPAN_X"], held.span());
     epilogue(program) + &vars.render(include_str!("../wgsl/conv.wgsl"))
 }

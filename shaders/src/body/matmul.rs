@@ -109,6 +109,7 @@ impl Operand {
 const OPERAND: &str = include_str!("../wgsl/operand.wgsl");
 
 pub(super) fn tiled(
+    vars: Vars,
     program: &Program,
     operands: &[Operand; 2],
     tile: Tile,
@@ -116,7 +117,7 @@ pub(super) fn tiled(
     quads: &[String],
 ) -> String {
     let (threads, depth) = (tile.threads(), tile.depth);
-    let vars = Vars::default()
+    let vars = vars
         .set("THREADS", threads)
         .set("DEPTH", depth)
         .set("WHOLE", whole)
@@ -166,7 +167,7 @@ pub(super) fn tiled(
             Unit::Thread(slices) => vars
                 .set("WORKGROUP_BYTES", tile.workgroup_bytes())
                 .set("DENSE", tile.dense)
-                .set("CROWDED", tile.blocks[0] * tile.blocks[1] >= 8)
+                .set("CROWDED", tile.is_crowded())
                 .set("SLICES", slices)
                 .set("SLICED", slices > 1)
                 .set("OTHER_SLICES", slices - 1)

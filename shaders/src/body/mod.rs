@@ -20,7 +20,7 @@ pub use tile::{Tile, Unit};
 
 use crate::emit::Emitter;
 use crate::template::Vars;
-use crate::{Level, Program, Width};
+use crate::{Features, Level, Program, Width};
 
 /// The workgroup size of every body that does not choose its own.
 pub const THREADS: u32 = 256;
@@ -105,21 +105,30 @@ impl Body {
     }
 
     /// `quads` has the type that each binding's `fetch4` gives.
-    pub(crate) fn wgsl(&self, programs: &[Program], quads: &[String], subgroups: bool) -> String {
-        let vars = Vars::default().set("THREADS", THREADS).set("SUBGROUPS", subgroups);
+    pub(crate) fn wgsl(
+        &self,
+        programs: &[Program],
+        quads: &[String],
+        features: Features,
+    ) -> String {
+        let vars = Vars::default()
+            .set("THREADS", THREADS)
+            .set("SUBGROUPS", features.subgroups)
+            .set("ROLLED", features.rolled_loops)
+            .set("LEAN", features.lean);
         let program = &programs[0];
         match self {
             Self::Map(parts) => map::wgsl(&vars, parts, programs),
             Self::Rows(passes) => rows::wgsl(&vars, program, *passes),
             Self::Matmul { operands, tile, whole } => {
-                matmul::tiled(program, operands, *tile, *whole, quads)
+                matmul::tiled(vars, program, operands, *tile, *whole, quads)
             }
             Self::Partials(binding) => matmul::partials(vars, program, *binding),
             Self::Matvec(matvec) => matmul::matvec(vars, programs, matvec, quads),
             Self::Conv { bindings, offsets, patch } => {
-                conv::wgsl(&vars, program, *patch, *bindings, *offsets)
+                conv::wgsl(&vars, program, *patch, *bindings, *offsets, features)
             }
-            Self::Attention(attention) => attention::wgsl(program, attention),
+            Self::Attention(attention) => attention::wgsl(vars, program, attention, features),
         }
     }
 }

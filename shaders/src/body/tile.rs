@@ -41,6 +41,11 @@ impl Tile {
             * if let Unit::Thread(slices) = self.unit { slices } else { 32 }
     }
 
+    /// Whether each thread holds 128 sums or more.
+    pub const fn is_crowded(self) -> bool {
+        matches!(self.unit, Unit::Thread(_)) && self.blocks[0] * self.blocks[1] >= 8
+    }
+
     /// The most workgroup memory that it needs, in bytes.
     pub fn workgroup_bytes(self) -> u32 {
         let ([rows, cols], depth) = (self.size(), self.depth);

@@ -1,6 +1,6 @@
 // Attention for one query at a time, which is bound by the latency of reading its keys and values.
-// A workgroup takes KEYS keys a round, with all their loads in flight at once. Four threads share
-// each key's product; then each band of LANES threads mixes 16 values under a softmax of its own.
+// A workgroup takes KEYS keys a round, with all their loads in flight at once unless it is LEAN. Four
+// threads share each key's product; then each band of LANES threads mixes 16 values under a softmax of its own.
 
 const BANDS = ${THREADS}u / $LANES;
 const KEYS = 16u * BANDS;
@@ -35,6 +35,16 @@ fn main(
     var mixed = vec4f();
     let end = horizon(query);
     for (var first_key = 0u; first_key < end; first_key += KEYS) {
+        #if LEAN
+        for (var at = thread; at < 4u * KEYS + args.zero; at += $THREADS) {
+            var share = 0.0;
+            #for s in SHARE_QUADS
+            let product$s = dot(unscaled_query_quad(origin, query, quad$s), key_quad(origin, first_key + at / 4u, quad$s));
+            share += select(0.0, product$s, thread % 4u + 4u * $s < QUADS);
+            #end
+            shares[at] = share;
+        }
+        #else
         #for s in SHARE_QUADS
         let query$s = unscaled_query_quad(origin, query, quad$s);
         #for k in KEYS_EACH
@@ -50,6 +60,7 @@ fn main(
         share$k += select(0.0, dot(query$s, key_${k}_$s), thread % 4u + 4u * $s < QUADS);
         #end
         shares[thread + $k * $THREADS] = share$k;
+        #end
         #end
         workgroupBarrier();
         if thread < KEYS {
@@ -71,6 +82,9 @@ fn main(
         #for v in 16
         let weight$v = exp(score$v - highest);
         total += weight$v;
+        #if LEAN
+        let value$v = value_quad(origin, first_key + 16u * band + $v, min(lane, QUADS - 1u));
+        #end
         mixed = fma(vec4(weight$v), value$v, mixed);
         #end
     }

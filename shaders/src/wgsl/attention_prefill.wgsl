@@ -17,6 +17,31 @@ fn stage(at: u32, quad: vec4f) {
     if at < KEYS * QUADS { staged[at / QUADS * PITCH + at % QUADS] = quad; }
 }
 
+// These have four loads in flight at once. The bound is opaque, so that a compiler adds no more.
+fn stage_keys(origin: vec4u, first_key: u32, thread: u32) {
+    for (var first = thread; first < KEYS * QUADS + args.zero; first += 4u * $THREADS) {
+        #for f in 4
+        let at$f = first + $f * $THREADS;
+        let quad$f = key_quad(origin, first_key + at$f / QUADS, at$f % QUADS);
+        #end
+        #for f in 4
+        stage(at$f, quad$f);
+        #end
+    }
+}
+
+fn stage_values(origin: vec4u, first_key: u32, thread: u32) {
+    for (var first = thread; first < KEYS * QUADS + args.zero; first += 4u * $THREADS) {
+        #for f in 4
+        let at$f = first + $f * $THREADS;
+        let quad$f = value_quad(origin, first_key + at$f / QUADS, at$f % QUADS);
+        #end
+        #for f in 4
+        stage(at$f, quad$f);
+        #end
+    }
+}
+
 @compute @workgroup_size($THREADS)
 fn main(
     @builtin(local_invocation_index) thread: u32,
@@ -32,9 +57,11 @@ fn main(
     let lane = thread % 16u;
     let query = first_query + 4u * band;
 
+    #if AHEAD
     #for f in FETCHES
     let at$f = thread + $f * $THREADS;
     var next$f = key_quad(origin, at$f / QUADS, at$f % QUADS);
+    #end
     #end
     for (var at = thread; at < ROWS * QUADS; at += $THREADS) {
         queries[at / QUADS * PITCH + at % QUADS] = query_quad(origin, first_query + at / QUADS, at % QUADS);
@@ -51,6 +78,7 @@ fn main(
 
     let end = horizon(first_query + ROWS - 1u);
     for (var first_key = 0u; first_key < end; first_key += KEYS) {
+        #if AHEAD
         #for f in FETCHES
         stage(at$f, next$f);
         #end
@@ -58,12 +86,15 @@ fn main(
         #for f in FETCHES
         next$f = value_quad(origin, first_key + at$f / QUADS, at$f % QUADS);
         #end
+        #else
+        stage_keys(origin, first_key, thread);
+        workgroupBarrier();
+        #end
 
         #for j in KEYS_EACH
         var scores$j = vec4f();
         #end
-        #for quad in QUADS
-        {
+        #loop quad in QUADS
             let four = transpose(mat4x4(
                 #for r in 4
                 queries[(4u * band + $r) * PITCH + $quad],
@@ -75,7 +106,6 @@ fn main(
             scores$j = fma(four[$e], vec4(key$j[$e]), scores$j);
             #end
             #end
-        }
         #end
         var raised = highest;
         #for j in KEYS_EACH
@@ -89,9 +119,13 @@ fn main(
         exchange[thread] = raised;
         workgroupBarrier();
 
+        #if AHEAD
         #for f in FETCHES
         stage(at$f, next$f);
         next$f = key_quad(origin, first_key + KEYS + at$f / QUADS, at$f % QUADS);
+        #end
+        #else
+        stage_values(origin, first_key, thread);
         #end
         #for l in 16
         raised = max(raised, exchange[16u * band + $l]);

@@ -29,9 +29,8 @@ fn main(
     let col = own % col_quads * 4u;
 
     // A position in the padding wraps around to a large number. It loads a real pixel, unused.
-    #for y in SPAN_Y
+    #for y in WINDOW_Y
     let y$y = row * $STRIDE_Y + $y - args.padding_y;
-    let row_at$y = min(y$y, args.height - 1u) * args.image_y;
     #end
     #for x in SPAN_X
     let x$x = col * $STRIDE_X + $x - args.padding_x;
@@ -63,37 +62,49 @@ fn main(
         workgroupBarrier();
 
         for (var input = 0u; input < inputs; input++) {
-            let window = array(
-                #for y in SPAN_Y
-                array(
-                    #for x in SPAN_X
-                    select(0.0, load_$IMAGE(origin + row_at$y + col_at$x), (y$y < args.height) & (x$x < args.width)),
-                    #end
-                ),
-                #end
-            );
-            origin += args.image_c;
-            #for y in KERNEL_Y
-            #for x in KERNEL_X
+            // A thread holds its whole window of pixels, or else that of one row of taps at a time.
+            #if BY_ROWS
+            for (var top = 0u; top < $KERNEL_Y + args.zero; top++) {
+            #else
             {
-                let tap = array(
-                    #for q in CHANNEL_QUADS
-                    weights[(input * TAPS + $y * $KERNEL_X + $x) * CHANNEL_QUADS + $q],
+                const top = 0u;
+            #end
+                #for y in WINDOW_Y
+                let row_at$y = min(y$y + top * $DILATION_Y, args.height - 1u) * args.image_y;
+                let inside$y = y$y + top * $DILATION_Y < args.height;
+                #end
+                let window = array(
+                    #for y in WINDOW_Y
+                    array(
+                        #for x in SPAN_X
+                        select(0.0, load_$IMAGE(origin + row_at$y + col_at$x), inside$y & (x$x < args.width)),
+                        #end
+                    ),
                     #end
                 );
-                #for r in ROWS
-                let pixels$r = vec4(
-                    #for p in 4
-                    window[$r * $STRIDE_Y + $y * $DILATION_Y][$p * $STRIDE_X + $x * $DILATION_X],
+                #for y in TAPS_Y
+                #for x in KERNEL_X
+                {
+                    let tap = array(
+                        #for q in CHANNEL_QUADS
+                        weights[(input * TAPS + (top + $y) * $KERNEL_X + $x) * CHANNEL_QUADS + $q],
+                        #end
+                    );
+                    #for r in ROWS
+                    let pixels$r = vec4(
+                        #for p in 4
+                        window[$r * $STRIDE_Y + $y * $DILATION_Y][$p * $STRIDE_X + $x * $DILATION_X],
+                        #end
+                    );
+                    #for c in CHANNELS
+                    sum_${c}_$r = fma(vec4(tap[$c / 4][$c % 4]), pixels$r, sum_${c}_$r);
                     #end
-                );
-                #for c in CHANNELS
-                sum_${c}_$r = fma(vec4(tap[$c / 4][$c % 4]), pixels$r, sum_${c}_$r);
+                    #end
+                }
                 #end
                 #end
             }
-            #end
-            #end
+            origin += args.image_c;
         }
         workgroupBarrier();
     }

@@ -1,6 +1,6 @@
 // The register-tiled product. A workgroup stages DEPTH steps of both matrices in workgroup
 // memory, each thread adds outer products to its own blocks of results, and meanwhile the next
-// stage is on its way from storage into registers.
+// stage is on its way from storage into registers, unless those are too few.
 //
 // With several SLICES, as many sets of threads share out each stage's steps and add up at the end.
 // That keeps a core busy on a small tile.
@@ -44,19 +44,24 @@ fn main(
     #end
     #end
 
-    var a_next = fetch_stage_a(tile.origins.x, tile.corner.x, tile.first, thread);
-    var b_next = fetch_stage_b(tile.origins.y, tile.corner.y, tile.first, thread);
     var k = tile.first;
+    #if LEAN
+    loop {
+        stage_a(0u, fetch_stage_a(tile.origins.x, tile.corner.x, k, thread), k, thread);
+        stage_b(B_START, fetch_stage_b(tile.origins.y, tile.corner.y, k, thread), k, thread);
+    #else
+    var a_next = fetch_stage_a(tile.origins.x, tile.corner.x, k, thread);
+    var b_next = fetch_stage_b(tile.origins.y, tile.corner.y, k, thread);
     loop {
         stage_a(0u, a_next, k, thread);
         stage_b(B_START, b_next, k, thread);
         a_next = fetch_stage_a(tile.origins.x, tile.corner.x, stage_after(k), thread);
         b_next = fetch_stage_b(tile.origins.y, tile.corner.y, stage_after(k), thread);
+    #end
         // The loads stay above this. Otherwise a compiler puts them off, to save registers.
         workgroupBarrier();
 
-        #for s in SLICE_DEPTH
-        {
+        #loop s in SLICE_DEPTH
             #for i in BLOCKS_M
             let a$i = staged[(starts.x ^ (($s / 4) & TWIST_a)) + ($s * A_QUADS + $s / 4 * PADDING + $i * $UNITS_M)];
             #end
@@ -74,7 +79,6 @@ fn main(
             #end
             #end
             #end
-        }
         #end
         k += $DEPTH;
         // With the test last, NVIDIA's compiler moves fewer sums between registers in each round,

@@ -141,8 +141,9 @@ fn work_that_was_dropped_is_never_read_as_a_result() {
         },
     ];
     on_faulty_driver(|| {
-        for case in cases {
+        for (at, case) in cases.into_iter().enumerate() {
             on_own_and_shared(DeviceOptions::default(), |device| {
+                println!("case {at}");
                 for _ in 0..2 {
                     assert_eq!(read_doubled(&torch::tensor(&[1.0f32], [1])).unwrap(), [2.0]);
                 }

@@ -5,6 +5,7 @@
 mod command_buffers;
 mod losses;
 mod miscompiles;
+mod registers;
 
 use std::path::PathBuf;
 use std::process::Command;

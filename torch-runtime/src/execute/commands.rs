@@ -66,6 +66,10 @@ impl Executor {
         if self.gpu.is_recording() {
             return Ok((self.encode_for_host(encode)?, None));
         }
+        // A read has to count the receipts of an encoder that has only just been seen submitted.
+        if self.has_unsubmitted() {
+            self.reclaim();
+        }
         let kit = lock(&self.kits).take();
         self.submit(kit, encode)
     }

@@ -190,16 +190,20 @@ impl Executor {
         let has_failed = self.gpu.check().is_err();
         let is_gone = |it: &mut Unsubmitted| it.hold.fate().is_some() || has_failed;
         let gone: Vec<_> = unsubmitted.extract_if(.., is_gone).collect();
-        gone.iter().for_each(|it| it.hold.settle(Fate::Discarded));
+        for Unsubmitted { hold, receipts, .. } in &gone {
+            hold.settle(Fate::Discarded);
+            if hold.fate() == Some(Fate::Submitted) {
+                self.gpu.receipts.add_submitted(*receipts);
+            }
+        }
         self.has_unsubmitted.store(!unsubmitted.is_empty(), Relaxed);
         drop(unsubmitted);
         if !gone.is_empty() {
             self.memory.unpark();
         }
-        for Unsubmitted { hold, mut kit, receipts, command_buffers } in gone {
+        for Unsubmitted { hold, mut kit, command_buffers, .. } in gone {
             self.held_command_buffers.fetch_sub(command_buffers, Relaxed);
             if hold.fate() == Some(Fate::Submitted) {
-                self.gpu.receipts.add_submitted(receipts);
                 kit.marker.take_if(|marker| self.gpu.guard(|| marker.unmap()).is_err());
             } else {
                 kit.marker = None;

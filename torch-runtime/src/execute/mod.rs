@@ -20,7 +20,7 @@ mod texels;
 mod timestamps;
 mod trials;
 
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32};
+use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU32};
 use std::sync::{Arc, Mutex};
 
 use smallvec::SmallVec;
@@ -54,7 +54,7 @@ pub(crate) struct Executor {
     pub(crate) memory: Arc<Memory>,
     /// What the device offers, and the [`FastPaths`] among that which have been turned off.
     offered: Target,
-    turned_off: AtomicU8,
+    turned_off: AtomicU16,
     plans: Plans,
     trials: Trials,
     pipelines: Pipelines,
@@ -99,11 +99,12 @@ impl Executor {
                 (FastPath::DirectConvolution, options.fusion),
                 (FastPath::TiledTransposes, true),
                 (FastPath::LargeTiles, workgroup_bytes > PORTABLE_WORKGROUP_BYTES),
+                (FastPath::ManyRegisters, gpu.has_many_registers() && !options.portable),
+                (FastPath::UnrolledLoops, !gpu.compiler.may_be_fxc()),
                 (FastPath::Subgroups, features.contains(wgpu::Features::SUBGROUP)),
                 (FastPath::NativeHalves, features.contains(wgpu::Features::SHADER_F16)),
                 (FastPath::Immediates, features.contains(wgpu::Features::IMMEDIATES)),
             ]),
-            rolled_loops: gpu.compiler.may_be_fxc(),
             fusion: options.fusion,
         };
         let memory = Arc::new(Memory::new(gpu.clone(), target.buffer_bytes, options.poison));
@@ -120,7 +121,7 @@ impl Executor {
             has_unsubmitted: AtomicBool::new(false),
             held_command_buffers: AtomicU32::new(0),
             offered: target,
-            turned_off: AtomicU8::new(options.without.with(fallback::fatal_paths(&gpu.info)).0),
+            turned_off: AtomicU16::new(options.without.with(fallback::fatal_paths(&gpu.info)).0),
             gpu,
             memory,
         }

@@ -52,6 +52,7 @@ fn row_sums(size: u32, filled: u32) -> String {
             f16: false,
             cooperative: false,
             rolled_loops: false,
+            lean: false,
         },
     };
     // Subgroups need not be made of neighbouring threads.

@@ -17,7 +17,8 @@ const WHAT_TO_INSTALL: &str = if IN_BROWSER {
     "install or update your GPU's driver, which must support Vulkan, Metal or DirectX 12"
 };
 
-pub(super) async fn open(options: &DeviceOptions) -> Result<(Opened, wgpu::Adapter)> {
+/// A device, its adapter, and whether it is a spare one.
+pub(super) async fn open(options: &DeviceOptions) -> Result<(Opened, wgpu::Adapter, bool)> {
     let adapter = choose().await?;
     let info = adapter.get_info();
     if info.device_type == DeviceType::Cpu {
@@ -38,7 +39,7 @@ pub(super) async fn open(options: &DeviceOptions) -> Result<(Opened, wgpu::Adapt
         limits: abilities::limits(adapter.limits(), options),
     };
     if let Some(opened) = spare::take(&request) {
-        return Ok((opened, adapter));
+        return Ok((opened, adapter, true));
     }
     let mut descriptor = wgpu::DeviceDescriptor {
         label: Some("torch-scope"),
@@ -49,7 +50,7 @@ pub(super) async fn open(options: &DeviceOptions) -> Result<(Opened, wgpu::Adapt
     };
     abilities::require(&mut descriptor, request.features);
     match adapter.request_device(&descriptor).await {
-        Ok((device, queue)) => Ok((Opened { request, device, queue }, adapter)),
+        Ok((device, queue)) => Ok((Opened { request, device, queue }, adapter, false)),
         Err(error) => {
             Err(Error::Device { reason: format!("{} cannot be opened: {error}", info.name) })
         }

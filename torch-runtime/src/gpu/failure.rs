@@ -15,19 +15,21 @@ impl Gpu {
         Error::Device { reason: self.fault.get_or_init(|| reason).clone() }
     }
 
-    /// Like [`Self::check`], and also asks wgpu whether the device is lost.
-    ///
-    /// Only a device's owner gets a callback for that. But a lost device reports no errors, so it
-    /// shows by accepting a sampler that is not valid.
+    /// Like [`Self::check`], and also asks wgpu whether the device is lost. Only its owner gets a
+    /// callback for that.
     pub(crate) fn check_for_loss(&self) -> Result<()> {
         self.check()?;
-        let invalid = wgpu::SamplerDescriptor { lod_min_clamp: -1.0, ..Default::default() };
         let is_ours = self.request.is_some();
-        match IN_BROWSER || is_ours || self.catch(|| self.device.create_sampler(&invalid)).is_err()
-        {
+        match IN_BROWSER || is_ours || self.is_alive() {
             true => Ok(()),
             false => Err(self.fail("it was lost".to_owned())),
         }
+    }
+
+    /// A lost device reports no errors, so it shows by accepting a sampler that is not valid.
+    fn is_alive(&self) -> bool {
+        let invalid = wgpu::SamplerDescriptor { lod_min_clamp: -1.0, ..Default::default() };
+        self.catch(|| self.device.create_sampler(&invalid)).is_err()
     }
 
     /// Makes wgpu calls, and gives the first validation error among them in place of reporting it.

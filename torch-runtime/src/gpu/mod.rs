@@ -103,8 +103,18 @@ pub(crate) struct Gpu {
 
 impl Gpu {
     pub(crate) async fn open(options: &DeviceOptions) -> Result<Self> {
-        let (spare::Opened { request, device, queue }, adapter) = adapter::open(options).await?;
-        let mut gpu = Self::shared(device, queue, Some(&adapter), options)?;
+        let (mut gpu, request) = loop {
+            let (spare::Opened { request, device, queue }, adapter, is_spare) =
+                adapter::open(options).await?;
+            // A reset of the GPU takes spare devices too, and only a submit finds that out.
+            if is_spare {
+                version::submit(&queue, None);
+            }
+            match Self::shared(device.clone(), queue.clone(), Some(&adapter), options) {
+                Err(_) if is_spare => spare::keep(spare::Opened { request, device, queue }, false),
+                gpu => break (gpu?, request),
+            }
+        };
         // The device is ours alone, so its handlers are too.
         let (on_error, on_loss) = (gpu.fault.clone(), gpu.fault.clone());
         gpu.device
@@ -156,6 +166,13 @@ impl Gpu {
 
     pub(crate) fn is_software(&self) -> bool {
         self.info.device_type == wgpu::DeviceType::Cpu
+    }
+
+    /// Whether a thread can hold 256 values. No API tells, and a browser does not name the vendor.
+    pub(crate) fn has_many_registers(&self) -> bool {
+        const NVIDIA: u32 = 0x10de;
+        const AMD: u32 = 0x1002;
+        [NVIDIA, AMD].contains(&self.info.vendor) || self.is_software()
     }
 
     /// Fails as the driver would, once a test's count of requests has run out.

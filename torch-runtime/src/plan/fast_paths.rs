@@ -17,6 +17,11 @@ pub enum FastPath {
     TiledTransposes,
     /// Tiles that take more than WebGPU's default 16 KiB of workgroup memory.
     LargeTiles,
+    /// Kernels that keep up to 256 values in each thread, and fetch the next tile while they work on
+    /// this one. NVIDIA's and AMD's GPUs have it. Its twins fit in the 128 registers of Apple's.
+    ManyRegisters,
+    /// Inner loops that are written out. It is off under FXC, which takes many seconds over them.
+    UnrolledLoops,
     /// Reductions that exchange values within a subgroup.
     Subgroups,
     /// Loading and storing `F16` as such. Its twin packs pairs into words.
@@ -27,12 +32,14 @@ pub enum FastPath {
 
 impl FastPath {
     /// From those that few kernels use to those that many do.
-    const ALL: [Self; 8] = [
+    const ALL: [Self; 10] = [
         Self::MatrixUnits,
         Self::FusedAttention,
         Self::DirectConvolution,
         Self::TiledTransposes,
         Self::LargeTiles,
+        Self::ManyRegisters,
+        Self::UnrolledLoops,
         Self::Subgroups,
         Self::NativeHalves,
         Self::Immediates,
@@ -47,6 +54,8 @@ impl fmt::Display for FastPath {
             Self::DirectConvolution => "direct convolution",
             Self::TiledTransposes => "tiled transposes",
             Self::LargeTiles => "large tiles",
+            Self::ManyRegisters => "many registers",
+            Self::UnrolledLoops => "unrolled loops",
             Self::Subgroups => "subgroups",
             Self::NativeHalves => "native halves",
             Self::Immediates => "immediates",
@@ -56,7 +65,7 @@ impl fmt::Display for FastPath {
 
 /// A set of fast paths.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct FastPaths(pub(crate) u8);
+pub(crate) struct FastPaths(pub(crate) u16);
 
 impl FastPaths {
     pub(crate) const NONE: Self = Self(0);

@@ -35,8 +35,6 @@ pub(crate) struct Target {
     pub(crate) max_workgroup_bytes: u32,
     pub(crate) max_immediate_bytes: u32,
     pub(crate) fast_paths: FastPaths,
-    /// Whether kernels keep their long loops rolled, for a compiler that is slow over unrolled ones.
-    pub(crate) rolled_loops: bool,
     /// Off, every op is a kernel of its own. Tests compare the two.
     pub(crate) fusion: bool,
 }

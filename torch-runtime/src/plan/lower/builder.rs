@@ -272,7 +272,8 @@ impl<'a> Builder<'a> {
                 subgroups: target.has(FastPath::Subgroups),
                 f16: target.has(FastPath::NativeHalves),
                 cooperative: target.has(FastPath::MatrixUnits),
-                rolled_loops: target.rolled_loops,
+                rolled_loops: !target.has(FastPath::UnrolledLoops),
+                lean: !target.has(FastPath::ManyRegisters),
             },
         };
         if kernel.pages() > target.max_bindings {

@@ -5,6 +5,7 @@ use torch_shaders::{Body, ConvParams, Patch, Stencil, Width};
 use super::{Builder, Context, Step};
 use crate::error::Result;
 use crate::graph::Sliding;
+use crate::plan::FastPath;
 
 pub(super) fn lower(cx: Context, Sliding { stride, padding, dilation }: Sliding) -> Result<Step> {
     let id = cx.group.anchor;
@@ -24,7 +25,10 @@ pub(super) fn lower(cx: Context, Sliding { stride, padding, dilation }: Sliding)
         images, groups, inputs, outputs, height, width, out_height, out_width, padding_y, padding_x,
         image_n, image_c, image_y, image_x, weight_n, weight_c, weight_y, weight_x,
     };
-    let patches: Vec<_> = Patch::ranked(Stencil { size, stride, dilation }, outputs).collect();
+    let mut patches: Vec<_> = Patch::ranked(Stencil { size, stride, dilation }, outputs).collect();
+    if !cx.target.has(FastPath::ManyRegisters) {
+        patches.sort_by_key(|patch| patch.is_crowded());
+    }
     let name = || {
         let (dtype, ops) = (cx.trace.node(id).dtype, cx.group.nodes.len());
         let window = format!("{rows}x{cols}-stride{}x{}", stride[0], stride[1]);

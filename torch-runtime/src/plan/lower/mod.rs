@@ -79,12 +79,16 @@ impl Code {
         let Self::Generated(kernel @ Kernel { body, .. }) = self else { return FastPaths::NONE };
         let is_tiled = |part: &MapPart| part.order == Order::Tiles;
         let has_teams = matches!(body, Body::Rows(_) | Body::Matvec(_));
+        let has_tiles = !body.is_cooperative()
+            && matches!(body, Body::Matmul { .. } | Body::Conv { .. } | Body::Attention(_));
         FastPaths::of([
             (FastPath::MatrixUnits, body.is_cooperative()),
             (FastPath::FusedAttention, matches!(body, Body::Attention(_))),
             (FastPath::DirectConvolution, matches!(body, Body::Conv { .. })),
             (FastPath::TiledTransposes, matches!(body, Body::Map(it) if it.iter().any(is_tiled))),
             (FastPath::LargeTiles, body.tile_bytes() > PORTABLE_WORKGROUP_BYTES),
+            (FastPath::ManyRegisters, has_tiles && !kernel.features.lean),
+            (FastPath::UnrolledLoops, has_tiles && !kernel.features.rolled_loops),
             (FastPath::Subgroups, kernel.features.subgroups && has_teams),
             (FastPath::NativeHalves, kernel.has_native_halves()),
             (FastPath::Immediates, kernel.arg_space == ArgSpace::Immediate),

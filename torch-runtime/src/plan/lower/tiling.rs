@@ -4,7 +4,7 @@ use std::fmt;
 
 use torch_shaders::{MatmulParams, Tile, Unit};
 
-use crate::plan::Target;
+use crate::plan::{FastPath, Target};
 
 /// The cores that the estimate assumes: those of a large GPU. No API gives the real number.
 pub(super) const CORES: u32 = 132;
@@ -93,6 +93,7 @@ impl Tiling {
         let steady =
             usable.clone().map(|&(tile, _)| tile).rfind(filled).filter(|_| is_small(sizes));
         let room = MAX_SCRATCH_BYTES.min(target.page_bytes.into());
+        let spills = |tile: Tile| tile.is_crowded() && !target.has(FastPath::ManyRegisters);
         let mut all = Vec::new();
         for &(tile, cost) in usable {
             for tiling in PARTS.map(|parts| Self { tile, parts }) {
@@ -100,7 +101,7 @@ impl Tiling {
                 let has_empty_part = sizes.k.div_ceil(tiling.part_k(sizes)) < tiling.parts;
                 if !is_split || (tiling.scratch_bytes(sizes) <= room && !has_empty_part) {
                     let is_steady = Some(tile) == steady && is_split == (sizes.k >= LONG_SUM);
-                    all.push((!is_steady, tiling.nanoseconds(sizes, cost), tiling));
+                    all.push(((spills(tile), !is_steady), tiling.nanoseconds(sizes, cost), tiling));
                 }
             }
         }
