@@ -89,6 +89,10 @@ fn save(extension: &str, text: &str) {
 
 fn translate(source: &str) -> Result<(), Box<dyn Error>> {
     let module = naga::front::wgsl::parse_str(source)?;
+    // The writers need their values, and only a user's kernel has any.
+    if !module.overrides.is_empty() {
+        return Ok(());
+    }
     // Metal's fast maths deletes the code around an infinity or a NaN that it can see.
     for bits in ["0x7f800000u", "0x7fc00000u"] {
         let mut uses = source.match_indices(bits).map(|(at, _)| source[..at].trim_end());

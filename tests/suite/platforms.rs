@@ -62,6 +62,16 @@ fn attention_with_heads_of_128() {
     }
 }
 
+/// FXC gets these forms, whatever the GPU.
+#[test]
+fn kernels_with_rolled_loops() {
+    let options = DeviceOptions::default().fusion(true).without(FastPath::UnrolledLoops);
+    for options in [options.clone(), options.without(FastPath::ManyRegisters)] {
+        let report = open(options).self_test().unwrap();
+        assert!(report.checks.iter().all(|it| it.outcome == CheckOutcome::Passed), "{report}");
+    }
+}
+
 /// `Surface::configure` waits for the queue, and fails unless that is then empty.
 #[test]
 fn while_submits_are_paused_the_queue_can_be_emptied() {
@@ -98,7 +108,8 @@ fn while_submits_are_paused_the_queue_can_be_emptied() {
 
 #[test]
 fn a_run_that_could_outlast_a_watchdog_is_split_and_in_a_frame_is_not() {
-    alone(|| {
+    // Poisoning large memory takes submits of its own.
+    Device::with_options(DeviceOptions::default().fusion(true).poison(false)).unwrap().with(|| {
         let device = Device::current().unwrap();
         // About half a second on the slowest device of its kind.
         let (side, layers) = if device.is_software() { (400, 16) } else { (2048, 60) };
@@ -159,28 +170,10 @@ fn under_metals_rules_times_arrive_by_a_later_submit() {
     });
 }
 
-/// Its loop has a barrier, and ends at a value from a read-only binding.
-const SEGMENT_SUMS: &str = "
-@group(0) @binding(0) var<storage, read> ends: array<u32>;
-@group(0) @binding(1) var<storage> values: array<f32>;
-@group(0) @binding(2) var<storage, read_write> sums: array<f32>;
-var<workgroup> pair: array<f32, 2>;
-@compute @workgroup_size(2)
-fn main(@builtin(workgroup_id) segment: vec3u, @builtin(local_invocation_index) lane: u32) {
-    var sum = 0.0;
-    for (var at = ends[segment.x]; at < ends[segment.x + 1u]; at += 2u) {
-        pair[lane] = values[at + lane];
-        workgroupBarrier();
-        sum += pair[0] + pair[1];
-        workgroupBarrier();
-    }
-    sums[segment.x] = sum;
-}";
-
 #[test]
 fn a_kernel_with_barriers_keeps_its_inputs_read_only_wherever_they_lie() {
     alone(|| {
-        let kernel = Kernel::new("segment_sums", SEGMENT_SUMS).unwrap();
+        let kernel = Kernel::new("segment_sums", include_str!("segment_sums.wgsl")).unwrap();
         let compiled = sources().into_iter().find(|it| it.contains("ends[segment.x]")).unwrap();
         assert_eq!(compiled.matches("read_write").count(), 1, "{compiled}");
 

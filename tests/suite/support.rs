@@ -1,9 +1,9 @@
 //! Devices, comparisons and random numbers for the tests.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::OnceLock;
+use std::sync::Mutex;
 
-use torch::{Counters, Device, DeviceOptions};
+use torch::{Counters, Device, DeviceOptions, FastPath};
 
 pub(crate) const MIB: u64 = 1 << 20;
 
@@ -19,11 +19,31 @@ pub(crate) fn alone<R>(test: impl FnOnce() -> R) -> R {
 
 /// Runs a test with the fast kernels, and again with their portable twins.
 pub(crate) fn on_both_paths(test: impl Fn()) {
-    static DEVICES: OnceLock<[Device; 2]> = OnceLock::new();
-    for device in DEVICES.get_or_init(|| {
-        [false, true].map(|portable| open(DeviceOptions::default().portable(portable)))
-    }) {
-        device.with(&test);
+    static DEVICES: Mutex<Option<[Device; 2]>> = Mutex::new(None);
+    extern "C" fn release() {
+        std::thread::spawn(|| drop(DEVICES.lock().unwrap().take())).join().unwrap();
+    }
+    let open_both = || {
+        let [fast, portable] = [false, true].map(|on| DeviceOptions::default().portable(on));
+        let devices = [fast, portable.without(FastPath::ManyRegisters)].map(open);
+        at_exit(release);
+        devices
+    };
+    let devices = DEVICES.lock().unwrap().get_or_insert_with(open_both).clone();
+    devices.iter().for_each(|device| device.with(&test));
+}
+
+/// NVIDIA's driver on Linux can crash as the process ends, the likelier the more devices are left.
+/// `release` runs when its thread has no thread-locals any more.
+pub(crate) fn at_exit(_release: extern "C" fn()) {
+    #[cfg(target_os = "linux")]
+    {
+        // SAFETY: this is the C library's signature.
+        #[allow(unsafe_code)]
+        unsafe extern "C" {
+            safe fn atexit(handler: extern "C" fn()) -> std::ffi::c_int;
+        }
+        atexit(_release);
     }
 }
 

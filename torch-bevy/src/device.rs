@@ -9,12 +9,13 @@ use torch::{Device, DeviceOptions, wgpu};
 
 /// Bevy's GPU, which is also the default device.
 ///
-/// It changes when Bevy recovers from the loss of its device. Make your tensors again then.
+/// It changes when Bevy recovers from the loss of its device. The old one's tensors give
+/// [`Error::Device`](torch::Error::Device), so make yours again then.
 #[derive(Resource, Clone, Debug, Deref)]
 pub struct TorchDevice(Device);
 
-/// The same, for a `RenderContext`, which reaches no resource of ours.
-fn shared() -> MutexGuard<'static, Option<Device>> {
+/// The same, for code that reaches no resource of ours.
+pub(crate) fn shared() -> MutexGuard<'static, Option<Device>> {
     static SHARED: Mutex<Option<Device>> = Mutex::new(None);
     SHARED.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -64,6 +65,7 @@ pub(crate) fn finish(app: &mut App) {
 /// devices would not tell: wgpu takes those of two instances for equal.
 fn follow_recovery(mut main: ResMut<MainWorld>, device: Res<RenderDevice>, mut ran: Local<bool>) {
     if std::mem::replace(&mut *ran, true) && device.is_changed() {
+        main.resource::<TorchDevice>().report_lost("Bevy has replaced it");
         share(&mut main);
     }
 }

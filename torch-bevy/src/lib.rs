@@ -4,6 +4,7 @@ mod assets;
 mod device;
 mod diagnostics;
 mod exchange;
+mod surfaces;
 
 use bevy::app::{App, Plugin};
 
@@ -27,5 +28,9 @@ impl Plugin for TorchPlugin {
 
     fn finish(&self, app: &mut App) {
         device::finish(app);
+    }
+
+    fn cleanup(&self, app: &mut App) {
+        surfaces::cleanup(app);
     }
 }

@@ -155,11 +155,13 @@ fn memory_and_spans_are_diagnostics(app: &mut App) {
 fn a_recovered_device_is_followed(app: &mut App) {
     app.insert_resource(RenderErrorHandler(|_, _, _| RenderErrorPolicy::Recover(default())));
     let lost = torch::Device::current().unwrap();
+    let old = torch::ones([2]);
     lost.wgpu_device().destroy();
     until(app, |app| {
         let _ = lost.wgpu_device().poll(torch::wgpu::PollType::Poll);
         (**app.world().resource::<TorchDevice>() != lost).then_some(())
     });
+    assert!(matches!(old.try_to_vec::<f32>(), Err(torch::Error::Device { .. })));
     the_default_device_is_bevys(app);
     a_buffer_is_read_and_written(app);
 }

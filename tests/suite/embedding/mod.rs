@@ -35,11 +35,15 @@ type Request = (wgpu::Features, wgpu::Limits);
 
 /// Devices are used again. Some drivers hang when one is destroyed while another is at work, and
 /// refuse to open more than a few dozen.
-static IDLE: Mutex<Vec<(Request, wgpu::Device, wgpu::Queue)>> = Mutex::new(Vec::new());
+static IDLE: Mutex<Vec<(Option<Request>, wgpu::Device, wgpu::Queue)>> = Mutex::new(Vec::new());
+
+extern "C" fn destroy_idle() {
+    std::thread::spawn(|| IDLE.lock().unwrap().clear()).join().unwrap();
+}
 
 impl Host {
     pub(crate) fn new(descriptor: &wgpu::DeviceDescriptor) -> Self {
-        let asked = (descriptor.required_features, descriptor.required_limits.clone());
+        let asked = Some((descriptor.required_features, descriptor.required_limits.clone()));
         let idle = IDLE.lock().unwrap().extract_if(.., |(given, ..)| *given == asked).next();
         let (device, queue) = idle.map_or_else(
             || pollster::block_on(adapter().request_device(descriptor)).unwrap(),
@@ -50,7 +54,7 @@ impl Host {
         device.on_uncaptured_error(Arc::new(move |error| {
             heard.lock().unwrap().push(error.to_string());
         }));
-        Self { device, queue, errors, asked: Mutex::new(Some(asked)) }
+        Self { device, queue, errors, asked: Mutex::new(asked) }
     }
 
     /// With WebGPU's default limits and no features.
@@ -113,11 +117,9 @@ impl Drop for Host {
     fn drop(&mut self) {
         self.wait();
         let errors = self.take_errors();
-        let opened = (self.device.clone(), self.queue.clone());
-        match self.asked.get_mut().unwrap().take() {
-            Some(asked) => IDLE.lock().unwrap().push((asked, opened.0, opened.1)),
-            None => std::mem::forget(opened),
-        }
+        let asked = self.asked.get_mut().unwrap().take();
+        IDLE.lock().unwrap().push((asked, self.device.clone(), self.queue.clone()));
+        crate::support::at_exit(destroy_idle);
         assert!(errors.is_empty() || std::thread::panicking(), "the host heard {errors:#?}");
     }
 }

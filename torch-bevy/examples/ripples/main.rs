@@ -1,9 +1,11 @@
 //! Water that tensor ops move. A second camera's picture stirs it, a sprite shows it, and a scope in
 //! the render graph darkens the corners of the view.
 //!
-//! With `--check FILE` it stops after a while, saves a screenshot there as PPM, and checks that.
+//! It goes on when the GPU is lost. With `--check FILE` it stops after a while, saves a screenshot there
+//! as PPM, and checks that. With `--endure` it resizes its window many times, and loses its GPU.
 
 mod check;
+mod endure;
 
 use bevy::camera::RenderTarget;
 use bevy::camera::visibility::RenderLayers;
@@ -11,6 +13,7 @@ use bevy::core_pipeline::{Core2d, Core2dSystems};
 use bevy::diagnostic::LogDiagnosticsPlugin;
 use bevy::prelude::*;
 use bevy::render::RenderApp;
+use bevy::render::error_handler::{ErrorType, RenderErrorHandler, RenderErrorPolicy};
 use bevy::render::extract_component::{ExtractComponent, ExtractComponentPlugin};
 use bevy::render::render_resource::TextureFormat;
 use bevy::render::renderer::{RenderContext, ViewQuery};
@@ -18,7 +21,7 @@ use bevy::render::view::ViewTarget;
 use bevy::window::{Window, WindowResolution};
 use torch::prelude::*;
 use torch::{ColorSpace, ImageLayout, TextureOptions};
-use torch_bevy::{GpuAssets, RecordTensors, TorchDiagnosticsPlugin, TorchPlugin};
+use torch_bevy::{GpuAssets, RecordTensors, TorchDevice, TorchDiagnosticsPlugin, TorchPlugin};
 
 /// The pond's side in cells, and a cell's in pixels.
 const SIDE: u32 = 128;
@@ -59,22 +62,45 @@ fn main() -> AppExit {
         LogDiagnosticsPlugin::default(),
         ExtractComponentPlugin::<Vignette>::default(),
     ))
-    .add_systems(Startup, set_up)
-    .add_systems(Update, (row, ripple).in_set(Simulation));
-    app.sub_app_mut(RenderApp).add_systems(Core2d, vignette.in_set(Core2dSystems::PostProcess));
+    .insert_resource(RenderErrorHandler(|error, world, _| match error.ty {
+        ErrorType::DeviceLost => RenderErrorPolicy::Recover(default()),
+        _ => {
+            world.write_message(AppExit::error());
+            RenderErrorPolicy::StopRendering
+        }
+    }))
+    .add_systems(PreUpdate, set_up.run_if(resource_changed::<TorchDevice>))
+    .add_systems(Update, (row, ripple.map(unless_lost)).in_set(Simulation));
+    app.sub_app_mut(RenderApp)
+        .add_systems(Core2d, vignette.map(unless_lost).in_set(Core2dSystems::PostProcess));
 
     match &std::env::args().skip(1).collect::<Vec<_>>()[..] {
         [] => {}
         [option, file] if option == "--check" => check::add(&mut app, file.into()),
+        [option] if option == "--endure" => endure::add(&mut app),
         _ => {
-            eprintln!("Usage: ripples [--check FILE]");
+            eprintln!("Usage: ripples [--check FILE | --endure]");
             return AppExit::error();
         }
     }
     app.run()
 }
 
-fn set_up(mut commands: Commands, mut images: ResMut<Assets<Image>>) {
+/// Work fails from the loss of a device until Bevy has opened another. Other errors are bugs.
+fn unless_lost(outcome: torch::Result<()>) -> Result {
+    match outcome {
+        Err(torch::Error::Device { .. }) => Ok(()),
+        outcome => Ok(outcome?),
+    }
+}
+
+/// Runs at the start, and again on each new device.
+fn set_up(
+    mut commands: Commands,
+    mut images: ResMut<Assets<Image>>,
+    scene: Query<Entity, Or<(With<Camera>, With<Sprite>)>>,
+) {
+    scene.iter().for_each(|entity| commands.entity(entity).despawn());
     let [stirring, water] = [(); 2].map(|()| {
         images.add(Image::new_target_texture(SIDE, SIDE, TextureFormat::Rgba8UnormSrgb, None))
     });
@@ -102,7 +128,7 @@ fn row(pond: Res<Pond>, mut paddle: Single<&mut Transform, With<Paddle>>) {
 
 #[scoped(try)]
 #[profiled]
-fn ripple(mut pond: ResMut<Pond>, mut assets: GpuAssets) -> Result {
+fn ripple(mut pond: ResMut<Pond>, mut assets: GpuAssets) -> torch::Result<()> {
     let Some(seen) = assets.read_image(&pond.stirring, PIXELS)? else { return Ok(()) };
     let push = lift!(seen).narrow(0, 0, 1) * (pond.steps as f32 / 2.5).sin();
 
@@ -121,15 +147,18 @@ fn ripple(mut pond: ResMut<Pond>, mut assets: GpuAssets) -> Result {
 }
 
 /// Runs in the render world, on the texture that the camera has just drawn.
-fn vignette(view: ViewQuery<&ViewTarget, With<Vignette>>, mut context: RenderContext) -> Result {
+fn vignette(
+    view: ViewQuery<&ViewTarget, With<Vignette>>,
+    mut context: RenderContext,
+) -> torch::Result<()> {
     let texture = view.into_inner().main_texture();
     context.record_tensors(|| {
         profile_span!("vignette");
-        scope!({
+        try_scope!({
             let colors = lift!(Tensor::from_texture(texture, PIXELS)?).narrow(0, 0, 3);
             let [y, x] = [colors.size(1), colors.size(2)]
                 .map(|size| ((torch::arange(size) + 0.5) / size - 0.5).square());
-            Ok((colors * (1.0 - 1.8 * (y.unsqueeze(1) + x))).copy_to_texture(texture, PIXELS)?)
-        })
+            (colors * (1.0 - 1.8 * (y.unsqueeze(1) + x))).copy_to_texture(texture, PIXELS)
+        })?
     })
 }

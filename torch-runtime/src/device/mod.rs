@@ -125,6 +125,10 @@ impl Device {
 
     pub(crate) fn on(gpu: Arc<Gpu>, options: &DeviceOptions) -> Self {
         static OPENED: AtomicU64 = AtomicU64::new(0);
+        crate::gpu::destroy_at_exit(&gpu, || {
+            let unused = lock(&DEFAULT).take_if(|device| Arc::strong_count(&device.0) == 1);
+            drop(unused);
+        });
         Self(Arc::new(Shared {
             number: OPENED.fetch_add(1, Relaxed),
             executor: Executor::new(gpu, options),

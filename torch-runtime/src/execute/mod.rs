@@ -99,7 +99,7 @@ impl Executor {
                 (FastPath::DirectConvolution, options.fusion),
                 (FastPath::TiledTransposes, true),
                 (FastPath::LargeTiles, workgroup_bytes > PORTABLE_WORKGROUP_BYTES),
-                (FastPath::ManyRegisters, gpu.has_many_registers() && !options.portable),
+                (FastPath::ManyRegisters, gpu.has_many_registers()),
                 (FastPath::UnrolledLoops, !gpu.compiler.may_be_fxc()),
                 (FastPath::Subgroups, features.contains(wgpu::Features::SUBGROUP)),
                 (FastPath::NativeHalves, features.contains(wgpu::Features::SHADER_F16)),

@@ -1,13 +1,13 @@
-//! Lets a software adapter finish before the process ends.
+//! Stops a driver's threads before the process ends, since they crash if it is torn down under them.
 //!
-//! Such an adapter compiles and runs kernels on threads of this process, and crashes if its
-//! libraries are torn down under them. The default device is never dropped, so nothing else waits.
+//! A software adapter compiles and runs kernels on such threads, so we wait for its work. NVIDIA's
+//! driver on Linux has three for each device, which end only when that is destroyed.
 
 use std::cell::RefCell;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
-use super::{Gpu, IN_BROWSER};
+use super::{Gpu, IN_BROWSER, NVIDIA, spare};
 
 /// A thread that ends waits no longer than this, so that a kernel that hangs cannot hang the exit.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -41,3 +41,34 @@ impl Drop for Unfinished {
         }
     }
 }
+
+/// On NVIDIA's driver, has `release` let go of devices as the process ends, and then destroys them.
+/// The driver has registered its own teardown by now, so that comes later.
+pub(crate) fn destroy_at_exit(gpu: &Gpu, release: fn()) {
+    static RELEASE: OnceLock<fn()> = OnceLock::new();
+    extern "C" fn destroy() {
+        // This thread's thread-locals are gone by now.
+        let destroyer = std::thread::Builder::new().spawn(|| {
+            RELEASE.get().inspect(|release| release());
+            spare::destroy_all();
+        });
+        let _ = destroyer.map(std::thread::JoinHandle::join);
+    }
+    if gpu.info.vendor == NVIDIA && RELEASE.set(release).is_ok() {
+        at_exit(destroy);
+    }
+}
+
+#[cfg(target_os = "linux")]
+fn at_exit(handler: extern "C" fn()) {
+    // SAFETY: this is the C library's signature. wgpu cannot stop a device's threads in any other
+    // way than by being dropped, and Rust drops no static.
+    #[allow(unsafe_code)]
+    unsafe extern "C" {
+        safe fn atexit(handler: extern "C" fn()) -> std::ffi::c_int;
+    }
+    atexit(handler);
+}
+
+#[cfg(not(target_os = "linux"))]
+fn at_exit(_: extern "C" fn()) {}

@@ -21,6 +21,7 @@ use std::sync::{Arc, OnceLock};
 
 pub(crate) use abilities::raise;
 pub use compiler::ShaderCompiler;
+pub(crate) use exit::destroy_at_exit;
 pub use gate::SubmitPause;
 pub use options::DeviceOptions;
 pub(crate) use platform::{announce_arrival, wake_soon};
@@ -35,6 +36,10 @@ use crate::error::{Error, Result};
 
 /// In a browser nothing can wait, and wgpu reports nothing until the present task has ended.
 pub(crate) const IN_BROWSER: bool = cfg!(target_family = "wasm");
+
+/// PCI's numbers for these vendors.
+const NVIDIA: u32 = 0x10de;
+const AMD: u32 = 0x1002;
 
 /// Running totals for one device, from [`counters`](crate::counters).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -99,6 +104,7 @@ pub(crate) struct Gpu {
     state: queue::QueueState,
     /// How many more requests for memory may succeed. Tests lower it.
     pub(crate) requests_left: AtomicU64,
+    _in_use: spare::InUse,
 }
 
 impl Gpu {
@@ -160,6 +166,7 @@ impl Gpu {
             fault: Arc::default(),
             state: queue::QueueState::default(),
             requests_left: AtomicU64::new(u64::MAX),
+            _in_use: spare::InUse::new(),
         };
         gpu.check_for_loss().map(|()| gpu)
     }
@@ -170,8 +177,6 @@ impl Gpu {
 
     /// Whether a thread can hold 256 values. No API tells, and a browser does not name the vendor.
     pub(crate) fn has_many_registers(&self) -> bool {
-        const NVIDIA: u32 = 0x10de;
-        const AMD: u32 = 0x1002;
         [NVIDIA, AMD].contains(&self.info.vendor) || self.is_software()
     }
 

@@ -42,7 +42,7 @@ impl Default for DeviceOptions {
 
 impl DeviceOptions {
     /// Asks only for WebGPU's default limits and for no feature that a browser lacks, so that
-    /// every kernel is its portable twin.
+    /// no kernel uses one.
     pub fn portable(self, portable: bool) -> Self {
         Self { portable, ..self }
     }

@@ -1,9 +1,10 @@
 //! wgpu devices that are no longer in use.
 //!
-//! They are kept and used again, never destroyed: NVIDIA's Vulkan driver (seen with 580) deadlocks or
-//! crashes when one device is destroyed while another thread works with another.
+//! They are kept and used again, and destroyed only as the process ends: NVIDIA's Vulkan driver (seen
+//! with 580) deadlocks or crashes when one device is destroyed while another thread works with another.
 
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use crate::util::lock;
 
@@ -32,4 +33,30 @@ pub(super) fn take(request: &Request) -> Option<Opened> {
 
 pub(super) fn keep(opened: Opened, works: bool) {
     lock(&SPARE).push((opened, works));
+}
+
+static IN_USE: AtomicUsize = AtomicUsize::new(0);
+
+/// Stands for a device that is in use, whoever opened it.
+pub(super) struct InUse(());
+
+impl InUse {
+    pub(super) fn new() -> Self {
+        IN_USE.fetch_add(1, Relaxed);
+        Self(())
+    }
+}
+
+impl Drop for InUse {
+    fn drop(&mut self) {
+        IN_USE.fetch_sub(1, Relaxed);
+    }
+}
+
+/// Destroys those that work, unless another thread could be at work on a device.
+pub(super) fn destroy_all() {
+    if IN_USE.load(Relaxed) == 0 {
+        // wgpu can panic as it drops one that is lost.
+        lock(&SPARE).retain(|(_, works)| !works);
+    }
 }

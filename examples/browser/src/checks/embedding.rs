@@ -94,6 +94,27 @@ pub(super) async fn run(checks: &mut Checks) {
     };
     checks.run("a custom kernel", custom).await;
 
+    let with_barriers = async {
+        let source = include_str!("../../../../tests/suite/segment_sums.wgsl");
+        let (kernel, ends) = (Kernel::new("sums", source)?, torch::tensor(&[0u32, 2, 2, 8], [4]));
+        let sums = scope!({
+            let values = torch::arange(8.0);
+            let call = kernel.on(values.scope()).input("ends", &ends).input("values", values);
+            let [sums] = call.output_uninit("sums", [3]).run_workgroups([3]);
+            escape!(sums * 1)
+        });
+        expect(sums.read::<f32>().await?, vec![1.0, 0.0, 27.0])
+    };
+    checks.run("a custom kernel whose barriers depend on an input", with_barriers).await;
+
+    let self_test = async {
+        let device = Device::current()?;
+        expect(matches!(device.self_test(), Err(Error::WouldBlock { .. })), true)?;
+        let report = device.self_test_async().await?;
+        (report.passed() && report.turned_off().is_empty()).then_some(()).ok_or(report.to_string().into())
+    };
+    checks.run("the self-test", self_test).await;
+
     let refused = async {
         let divergent =
             DOUBLE.replace("x[at] *=", "if at > 1 { return; } workgroupBarrier(); x[at] *=");
