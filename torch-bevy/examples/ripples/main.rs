@@ -87,10 +87,10 @@ fn main() -> AppExit {
 }
 
 /// Work fails from the loss of a device until Bevy has opened another. Other errors are bugs.
-fn unless_lost(outcome: torch::Result<()>) -> Result {
+fn unless_lost(outcome: torch::Result<()>) {
     match outcome {
-        Err(torch::Error::Device { .. }) => Ok(()),
-        outcome => Ok(outcome?),
+        Ok(()) | Err(torch::Error::Device { .. }) => {}
+        Err(error) => panic!("{error}"),
     }
 }
 
