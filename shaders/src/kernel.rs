@@ -1,7 +1,12 @@
 //! A whole kernel, and the assembly of its source.
 
 use crate::binding::Usage;
+use crate::template::Vars;
 use crate::{Access, Binding, Body, DType, Destination, Expr, Level, Program, Run, Width, math};
+
+/// The argument words that end every kernel's: a 0 that no compiler can see, and the first of the
+/// workgroups that are dispatched.
+pub const LAST_ARGS: [&str; 2] = ["zero", "first_workgroup"];
 
 /// Everything that decides a kernel's source. Equal kernels share a pipeline.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -12,7 +17,7 @@ pub struct Kernel {
     pub programs: Vec<Program>,
     /// The tensors, in binding order.
     pub bindings: Vec<Binding>,
-    /// The number of argument words: the body's parameters, the programs' words, and then a 0.
+    /// The number of argument words: the body's parameters, the programs' words, and [`LAST_ARGS`].
     pub arg_words: u16,
     /// Where the argument words are.
     pub arg_space: ArgSpace,
@@ -58,7 +63,7 @@ impl Kernel {
     /// It reads and writes only inside its bindings, and every loop ends, provided that the
     /// argument words describe the tensors that are bound.
     pub fn wgsl(&self) -> String {
-        let mut source = self.args();
+        let mut source = self.args() + &Vars::default().render(include_str!("wgsl/grid.wgsl"));
         let (mut page, mut quads) = (0, Vec::new());
         for (position, (binding, usage)) in self.bindings.iter().zip(self.usages()).enumerate() {
             let (functions, quad) = binding.wgsl(position, page, usage, self.features);
@@ -94,10 +99,10 @@ impl Kernel {
 
     fn args(&self) -> String {
         let named = self.body.param_names();
-        let numbered = usize::from(self.arg_words) - named.len() - 1;
+        let numbered = usize::from(self.arg_words) - named.len() - LAST_ARGS.len();
         let numbered = (0..numbered).map(|at| format!("a{at}"));
         let names = named.iter().map(|&name| name.to_owned()).chain(numbered);
-        let names = names.chain(["zero".to_owned()]);
+        let names = names.chain(LAST_ARGS.map(str::to_owned));
         let fields: String = names.map(|name| format!("    {name}: u32,\n")).collect();
         let space = match self.arg_space {
             ArgSpace::Immediate => "var<immediate>".to_owned(),

@@ -22,7 +22,7 @@ pub use body::{
     Stencil, THREADS, Team, Tile, Unit,
 };
 pub use dtype::DType;
-pub use kernel::{ArgSpace, Features, Kernel};
+pub use kernel::{ArgSpace, Features, Kernel, LAST_ARGS};
 pub use op::{MapOp, ReduceOp};
 pub use program::{
     Access, Destination, Expr, Indexed, Level, Program, Run, Store, Value, ValueId, Width,

@@ -24,13 +24,10 @@ impl Plugin for TorchPlugin {
     fn build(&self, app: &mut App) {
         device::build(app);
         assets::build(app);
+        surfaces::build(app);
     }
 
     fn finish(&self, app: &mut App) {
         device::finish(app);
-    }
-
-    fn cleanup(&self, app: &mut App) {
-        surfaces::cleanup(app);
     }
 }

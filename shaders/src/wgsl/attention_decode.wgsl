@@ -18,7 +18,7 @@ fn main(
     @builtin(workgroup_id) id: vec3u,
     @builtin(num_workgroups) groups: vec3u,
 ) {
-    let workgroup = id.y * groups.x + id.x;
+    let workgroup = workgroup_index(id, groups);
     let head = workgroup / args.queries;
     let query = workgroup % args.queries;
     if head >= args.batch { return; }

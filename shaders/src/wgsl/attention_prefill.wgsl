@@ -48,7 +48,7 @@ fn main(
     @builtin(workgroup_id) id: vec3u,
     @builtin(num_workgroups) groups: vec3u,
 ) {
-    let block = own_block(id.y * groups.x + id.x, ROWS);
+    let block = own_block(workgroup_index(id, groups), ROWS);
     let head = block.x;
     let first_query = block.y;
     if first_query >= args.queries { return; }

@@ -18,7 +18,7 @@ fn main(
     let patches = col_quads * ((args.out_height + $ROWS - 1u) / $ROWS);
     let per_plane = (patches + $THREADS - 1u) / $THREADS;
     let blocks = (args.outputs + $CHANNELS - 1u) / $CHANNELS;
-    let workgroup = id.y * groups.x + id.x;
+    let workgroup = workgroup_index(id, groups);
     let first_output = workgroup % blocks * $CHANNELS;
     let own = workgroup / blocks % per_plane * $THREADS + thread;
     let plane = workgroup / blocks / per_plane;

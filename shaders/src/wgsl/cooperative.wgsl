@@ -12,7 +12,7 @@ fn main(
     @builtin(workgroup_id) group: vec3u,
     @builtin(num_workgroups) groups: vec3u,
 ) {
-    let tile = own_tile(group.y * groups.x + group.x);
+    let tile = own_tile(workgroup_index(group, groups));
     if tile.first >= args.k { return; }
     let thread = 32u * subgroup + lane;
     let own = 16u * vec2(subgroup / $UNITS_N * $BLOCKS_M, subgroup % $UNITS_N * $BLOCKS_N);

@@ -6,7 +6,7 @@ fn main(
     @builtin(workgroup_id) id: vec3u,
     @builtin(num_workgroups) groups: vec3u,
 ) {
-    var group = id.y * groups.x + id.x;
+    var group = workgroup_index(id, groups);
     #for p in PARTS
     if group < workgroups_$p() {
         part_$p(group, thread);

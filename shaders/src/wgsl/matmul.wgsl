@@ -21,7 +21,7 @@ fn main(
     @builtin(workgroup_id) group: vec3u,
     @builtin(num_workgroups) groups: vec3u,
 ) {
-    let tile = own_tile(group.y * groups.x + group.x);
+    let tile = own_tile(workgroup_index(group, groups));
     if tile.first >= args.k { return; }
 
     // Each 32 neighbouring threads form a patch of 4 by 8, which reads the fewest distinct quads.

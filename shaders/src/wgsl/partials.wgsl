@@ -6,7 +6,7 @@ fn main(
     @builtin(workgroup_id) group: vec3u,
     @builtin(num_workgroups) groups: vec3u,
 ) {
-    let index = ((group.y * groups.x + group.x) * $THREADS + thread) * $WIDTH;
+    let index = (workgroup_index(group, groups) * $THREADS + thread) * $WIDTH;
     if index >= args.count { return; }
     var sum = $SUM();
     for (var part = 0u; part < args.parts; part += 4u) {

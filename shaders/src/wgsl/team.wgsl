@@ -41,6 +41,6 @@ fn main(
     let lane = (index >> args.lane_shift) & ((1u << args.lane_bits) - 1u);
     let below = index & ((1u << args.lane_shift) - 1u);
     let above = index >> (args.lane_shift + args.lane_bits);
-    let first_team = (group.y * groups.x + group.x) * (${THREADS}u >> args.lane_bits);
+    let first_team = workgroup_index(group, groups) * (${THREADS}u >> args.lane_bits);
     work(Thread(index, first_team + below + above, lane), Lanes(args.lane_bits, args.lane_shift, subgroup_size));
 }

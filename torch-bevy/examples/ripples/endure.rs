@@ -30,7 +30,7 @@ pub(crate) fn add(app: &mut App) {
 /// Submits for as long as a game's `Update` might, so that some fall in the time of a resize.
 fn keep_submitting() -> torch::Result<()> {
     let start = Instant::now();
-    while start.elapsed() < Duration::from_millis(20) {
+    while start.elapsed() < Duration::from_millis(100) {
         try_scope!({ escape!(torch::ones([64]).exp()) })?;
     }
     Ok(())

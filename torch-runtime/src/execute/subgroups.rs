@@ -44,7 +44,7 @@ fn row_sums(size: u32, filled: u32) -> String {
         body: Body::Rows(Passes::Looped(2)),
         programs: vec![program],
         bindings: vec![Binding { dtype: DType::U32, space: Space::Pages(1) }; 2],
-        arg_words: 8,
+        arg_words: 9,
         arg_space: ArgSpace::Uniform,
         features: Features {
             page_bytes: 1 << 20,
@@ -88,7 +88,7 @@ fn run(gpu: &Gpu, pipeline: &wgpu::ComputePipeline, elements: &[u32], team: Team
     let bound = [
         buffer(elements, Usage::STORAGE),
         buffer(&zeros, Usage::STORAGE | Usage::COPY_SRC),
-        buffer(&[params.words(), team.words(), vec![0]].concat(), Usage::UNIFORM),
+        buffer(&[params.words(), team.words(), vec![0; 2]].concat(), Usage::UNIFORM),
     ];
     let entries = [0, 1, 2].map(|binding| wgpu::BindGroupEntry {
         binding,

@@ -47,12 +47,15 @@ impl Drop for Unfinished {
 pub(crate) fn destroy_at_exit(gpu: &Gpu, release: fn()) {
     static RELEASE: OnceLock<fn()> = OnceLock::new();
     extern "C" fn destroy() {
-        // This thread's thread-locals are gone by now.
-        let destroyer = std::thread::Builder::new().spawn(|| {
+        // This thread's thread-locals are gone by now. And the driver may deadlock, if another
+        // thread is still at work.
+        let (finished, end) = std::sync::mpsc::channel::<()>();
+        let _ = std::thread::Builder::new().spawn(move || {
             RELEASE.get().inspect(|release| release());
             spare::destroy_all();
+            drop(finished);
         });
-        let _ = destroyer.map(std::thread::JoinHandle::join);
+        let _ = end.recv_timeout(PATIENCE);
     }
     if gpu.info.vendor == NVIDIA && RELEASE.set(release).is_ok() {
         at_exit(destroy);

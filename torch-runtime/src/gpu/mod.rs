@@ -104,7 +104,6 @@ pub(crate) struct Gpu {
     state: queue::QueueState,
     /// How many more requests for memory may succeed. Tests lower it.
     pub(crate) requests_left: AtomicU64,
-    _in_use: spare::InUse,
 }
 
 impl Gpu {
@@ -166,7 +165,6 @@ impl Gpu {
             fault: Arc::default(),
             state: queue::QueueState::default(),
             requests_left: AtomicU64::new(u64::MAX),
-            _in_use: spare::InUse::new(),
         };
         gpu.check_for_loss().map(|()| gpu)
     }

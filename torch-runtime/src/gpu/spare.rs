@@ -4,7 +4,6 @@
 //! with 580) deadlocks or crashes when one device is destroyed while another thread works with another.
 
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use crate::util::lock;
 
@@ -35,28 +34,11 @@ pub(super) fn keep(opened: Opened, works: bool) {
     lock(&SPARE).push((opened, works));
 }
 
-static IN_USE: AtomicUsize = AtomicUsize::new(0);
-
-/// Stands for a device that is in use, whoever opened it.
-pub(super) struct InUse(());
-
-impl InUse {
-    pub(super) fn new() -> Self {
-        IN_USE.fetch_add(1, Relaxed);
-        Self(())
-    }
-}
-
-impl Drop for InUse {
-    fn drop(&mut self) {
-        IN_USE.fetch_sub(1, Relaxed);
-    }
-}
-
-/// Destroys those that work, unless another thread could be at work on a device.
 pub(super) fn destroy_all() {
-    if IN_USE.load(Relaxed) == 0 {
-        // wgpu can panic as it drops one that is lost.
-        lock(&SPARE).retain(|(_, works)| !works);
+    let (working, lost): (Vec<_>, Vec<_>) = lock(&SPARE).drain(..).partition(|(_, works)| *works);
+    drop(working);
+    // wgpu can panic as it drops one of these.
+    if cfg!(panic = "abort") {
+        std::mem::forget(lost);
     }
 }

@@ -111,7 +111,9 @@ pub(super) async fn run(checks: &mut Checks) {
         let device = Device::current()?;
         expect(matches!(device.self_test(), Err(Error::WouldBlock { .. })), true)?;
         let report = device.self_test_async().await?;
-        (report.passed() && report.turned_off().is_empty()).then_some(()).ok_or(report.to_string().into())
+        (report.passed() && report.turned_off().is_empty())
+            .then_some(())
+            .ok_or(report.to_string().into())
     };
     checks.run("the self-test", self_test).await;
 

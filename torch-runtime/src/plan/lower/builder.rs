@@ -3,8 +3,8 @@
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 use torch_shaders::{
-    Access, ArgSpace, Binding, Body, DType, Destination, Expr, Features, Indexed, Kernel, Level,
-    Program, Run, Space, Store, Value, ValueId, Width,
+    Access, ArgSpace, Binding, Body, DType, Destination, Expr, Features, Indexed, Kernel,
+    LAST_ARGS, Level, Program, Run, Space, Store, Value, ValueId, Width,
 };
 
 use super::{Context, Launch, Patch, Place};
@@ -257,7 +257,7 @@ impl<'a> Builder<'a> {
     pub(super) fn finish(self, body: Body, params: Vec<u32>, workgroups: u32) -> Result<Launch> {
         let Self { cx: Context { target, .. }, programs, bindings, args, mut patches, .. } = self;
         patches.iter_mut().for_each(|patch| patch.arg += params.len() as u16);
-        let args = [params, args, vec![0]].concat();
+        let args = [params, args, vec![0; LAST_ARGS.len()]].concat();
         let immediate = target.has(FastPath::Immediates)
             && args.len() * 4 <= target.max_immediate_bytes as usize;
         let places: SmallVec<_> = bindings.iter().filter_map(|&(_, place)| place).collect();
