@@ -1,12 +1,12 @@
 //! Passes that do what a copy would, for render targets and surfaces that allow none.
 
-use std::collections::hash_map::Entry;
 use std::num::NonZeroU64;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustc_hash::FxHashMap;
 use wgpu::TextureFormat;
+use wgpu::TextureViewDimension::{D2, D2Array};
 
 use super::{Plane, Texel};
 use crate::error::{Error, Result};
@@ -18,11 +18,14 @@ const LABEL: Option<&str> = Some("torch-scope texels");
 /// As in the shader.
 const WORKGROUP_SIZE: u32 = 64;
 
-/// The pipelines of each format that has needed one.
+/// A texture's format, and whether it has several layers.
+type Kind = (TextureFormat, bool);
+
+/// The pipelines of each kind of texture that has needed one.
 #[derive(Default)]
 pub(crate) struct Passes {
-    loads: Mutex<FxHashMap<TextureFormat, wgpu::ComputePipeline>>,
-    draws: Mutex<FxHashMap<TextureFormat, wgpu::RenderPipeline>>,
+    loads: Mutex<FxHashMap<Kind, wgpu::ComputePipeline>>,
+    draws: Mutex<FxHashMap<Kind, wgpu::RenderPipeline>>,
 }
 
 impl Passes {
@@ -69,21 +72,27 @@ impl Passes {
 /// The pipeline for the plane's format, which `make` makes from its shader if there is none yet.
 fn compiled<P: Clone>(
     gpu: &Gpu,
-    known: &Mutex<FxHashMap<TextureFormat, P>>,
+    known: &Mutex<FxHashMap<Kind, P>>,
     plane: &Plane,
     make: impl FnOnce(&wgpu::ShaderModule) -> P,
 ) -> Result<P> {
-    match lock(known).entry(plane.texture.format()) {
-        Entry::Occupied(entry) => Ok(entry.get().clone()),
-        Entry::Vacant(entry) => match gpu.compile(|| make(&shader(gpu, plane))) {
-            Ok(pipeline) => Ok(entry.insert(pipeline).clone()),
-            Err(why) => gpu.check().and(Err(Error::Texture {
-                reason: format!(
-                    "with no usage for a copy it needs a shader, which did not compile: {why}"
-                ),
-            })),
-        },
+    let kind = (plane.texture.format(), is_layered(plane));
+    if let Some(pipeline) = lock(known).get(&kind) {
+        return Ok(pipeline.clone());
     }
+    match gpu.compile(|| make(&shader(gpu, plane))) {
+        Ok(pipeline) => Ok(lock(known).entry(kind).or_insert(pipeline).clone()),
+        Err(why) => gpu.check().and(Err(Error::Texture {
+            reason: format!(
+                "with no usage for a copy it needs a shader, which did not compile: {why}"
+            ),
+        })),
+    }
+}
+
+/// DX12 and OpenGL can show a shader one layer of such a texture only as an array.
+fn is_layered(plane: &Plane) -> bool {
+    plane.texture.depth_or_array_layers() > 1
 }
 
 pub(super) fn load(
@@ -93,7 +102,7 @@ pub(super) fn load(
     plane: &Plane,
     block: &Block,
 ) {
-    let view = view(plane);
+    let view = view(plane, if is_layered(plane) { D2Array } else { D2 });
     let texture =
         wgpu::BindGroupEntry { binding: 0, resource: wgpu::BindingResource::TextureView(&view) };
     let group = gpu.device.create_bind_group(&wgpu::BindGroupDescriptor {
@@ -123,7 +132,7 @@ pub(super) fn draw(
     let mut pass = encoder.begin_render_pass(&wgpu::RenderPassDescriptor {
         label: LABEL,
         color_attachments: &[Some(wgpu::RenderPassColorAttachment {
-            view: &view(plane),
+            view: &view(plane, D2),
             depth_slice: None,
             resolve_target: None,
             ops: wgpu::Operations::default(),
@@ -138,8 +147,13 @@ pub(super) fn draw(
 
 fn shader(gpu: &Gpu, plane: &Plane) -> wgpu::ShaderModule {
     let is = |texel| plane.texel == texel;
+    let (picture, layer) =
+        if is_layered(plane) { ("texture_2d_array", "0, ") } else { ("texture_2d", "") };
     let source = format!(
-        "const BGRA = {}; const HALVES = {}; const FLOAT = {}; const SRGB = {};\n{}",
+        "const BGRA = {}; const HALVES = {}; const FLOAT = {}; const SRGB = {};
+@group(0) @binding(0) var picture: {picture}<f32>;
+fn texel(at: vec2u) -> vec4f {{ return textureLoad(picture, at, {layer}0); }}
+{}",
         is(Texel::Bgra8),
         is(Texel::Rgba16F),
         is(Texel::R32F),
@@ -152,10 +166,10 @@ fn shader(gpu: &Gpu, plane: &Plane) -> wgpu::ShaderModule {
     gpu.device.create_shader_module(wgpu::ShaderModuleDescriptor { label: LABEL, source })
 }
 
-fn view(plane: &Plane) -> wgpu::TextureView {
+fn view(plane: &Plane, dimension: wgpu::TextureViewDimension) -> wgpu::TextureView {
     plane.texture.create_view(&wgpu::TextureViewDescriptor {
         label: LABEL,
-        dimension: Some(wgpu::TextureViewDimension::D2),
+        dimension: Some(dimension),
         base_mip_level: plane.mip_level,
         mip_level_count: Some(1),
         base_array_layer: plane.layer,

@@ -1,7 +1,7 @@
 // Texels to and from the words that a copy would move. The format comes before this text, as the
-// constants BGRA, HALVES, FLOAT and SRGB. The GPU decodes and encodes sRGB formats, which we undo.
+// constants BGRA, HALVES, FLOAT and SRGB, and so do `picture` and `texel`, which loads from it.
+// The GPU decodes and encodes sRGB formats, which we undo.
 
-@group(0) @binding(0) var picture: texture_2d<f32>;
 @group(0) @binding(1) var<storage, read_write> loaded: array<u32>;
 @group(0) @binding(2) var<storage, read> drawn: array<u32>;
 
@@ -10,7 +10,7 @@ fn load(@builtin(global_invocation_id) id: vec3u) {
     let size = textureDimensions(picture);
     if id.x >= size.x { return; }
     let at = id.y * (arrayLength(&loaded) / size.y) + id.x * select(1u, 2u, HALVES);
-    var color = textureLoad(picture, id.xy, 0);
+    var color = texel(id.xy);
     if FLOAT {
         loaded[at] = bitcast<u32>(color.r);
     } else if HALVES {
