@@ -4,7 +4,7 @@
 use bevy::platform::collections::HashMap;
 use bevy::prelude::*;
 use bevy::render::render_asset::{RenderAsset, RenderAssets};
-use bevy::render::renderer::{RenderContext, RenderGraph, RenderGraphSystems};
+use bevy::render::renderer::{RenderContext, RenderDevice, RenderGraph, RenderGraphSystems};
 use bevy::render::{MainWorld, RenderApp};
 
 use crate::RecordTensors;
@@ -70,6 +70,7 @@ fn swap<A: Shared>(
     mut main: ResMut<MainWorld>,
     mut waiting: ResMut<Waiting<A>>,
     assets: Res<RenderAssets<A>>,
+    device: Res<RenderDevice>,
 ) {
     let Exchange { watched, writes, unused } = main.resource_mut::<Exchange<A>>().into_inner();
     waiting.0.extend(writes.drain());
@@ -78,7 +79,8 @@ fn swap<A: Shared>(
         watched.remove(&id);
     }
     for (&id, handle) in watched {
-        *handle = assets.get(id).map(A::handle);
+        // In the frame that Bevy recovers in, its assets are still those of the lost device.
+        *handle = assets.get(id).filter(|_| !device.is_changed()).map(A::handle);
     }
 }
 

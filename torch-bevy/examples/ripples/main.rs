@@ -13,7 +13,7 @@ use bevy::core_pipeline::{Core2d, Core2dSystems};
 use bevy::diagnostic::LogDiagnosticsPlugin;
 use bevy::prelude::*;
 use bevy::render::RenderApp;
-use bevy::render::error_handler::{ErrorType, RenderErrorHandler, RenderErrorPolicy};
+use bevy::render::error_handler::{RenderErrorHandler, RenderErrorPolicy};
 use bevy::render::extract_component::{ExtractComponent, ExtractComponentPlugin};
 use bevy::render::render_resource::TextureFormat;
 use bevy::render::renderer::{RenderContext, ViewQuery};
@@ -55,6 +55,8 @@ fn main() -> AppExit {
     let mut app = App::new();
     app.add_plugins((
         DefaultPlugins
+            // Even on two cores, `Update` then runs beside rendering as it does on a player's machine.
+            .set(TaskPoolPlugin { task_pool_options: TaskPoolOptions::with_num_threads(8) })
             .set(WindowPlugin { primary_window, ..default() })
             .set(ImagePlugin::default_nearest()),
         TorchPlugin,
@@ -62,14 +64,16 @@ fn main() -> AppExit {
         LogDiagnosticsPlugin::default(),
         ExtractComponentPlugin::<Vignette>::default(),
     ))
-    .insert_resource(RenderErrorHandler(|error, world, _| match error.ty {
-        ErrorType::DeviceLost => RenderErrorPolicy::Recover(default()),
-        _ => {
-            world.write_message(AppExit::error());
-            RenderErrorPolicy::StopRendering
+    // Other errors follow a loss, so it is the device that is asked.
+    .insert_resource(RenderErrorHandler(|_, world, _| {
+        if world.resource::<TorchDevice>().check().is_err() {
+            return RenderErrorPolicy::Recover(default());
         }
+        world.write_message(AppExit::error());
+        RenderErrorPolicy::StopRendering
     }))
-    .add_systems(PreUpdate, set_up.run_if(resource_changed::<TorchDevice>))
+    .add_systems(Startup, set_up)
+    .add_systems(PreUpdate, start_again.run_if(resource_changed::<TorchDevice>))
     .add_systems(Update, (row, ripple.map(unless_lost)).in_set(Simulation));
     app.sub_app_mut(RenderApp)
         .add_systems(Core2d, vignette.map(unless_lost).in_set(Core2dSystems::PostProcess));
@@ -94,13 +98,7 @@ fn unless_lost(outcome: torch::Result<()>) {
     }
 }
 
-/// Runs at the start, and again on each new device.
-fn set_up(
-    mut commands: Commands,
-    mut images: ResMut<Assets<Image>>,
-    scene: Query<Entity, Or<(With<Camera>, With<Sprite>)>>,
-) {
-    scene.iter().for_each(|entity| commands.entity(entity).despawn());
+fn set_up(mut commands: Commands, mut images: ResMut<Assets<Image>>) {
     let [stirring, water] = [(); 2].map(|()| {
         images.add(Image::new_target_texture(SIDE, SIDE, TextureFormat::Rgba8UnormSrgb, None))
     });
@@ -118,8 +116,17 @@ fn set_up(
         Sprite::from_image(water.clone()),
         Transform::from_scale(Vec3::splat(ZOOM as f32)),
     ));
-    let [height, speed] = [(); 2].map(|()| torch::zeros([1, SIDE as usize, SIDE as usize]));
+    let [height, speed] = still_water();
     commands.insert_resource(Pond { height, speed, stirring, water, steps: 0 });
+}
+
+fn still_water() -> [Tensor; 2] {
+    [(); 2].map(|()| torch::zeros([1, SIDE as usize, SIDE as usize]))
+}
+
+/// The tensors went with the old device.
+fn start_again(mut pond: ResMut<Pond>) {
+    ([pond.height, pond.speed], pond.steps) = (still_water(), 0);
 }
 
 fn row(pond: Res<Pond>, mut paddle: Single<&mut Transform, With<Paddle>>) {
