@@ -88,6 +88,7 @@ impl Binding {
             .set("IN_WORDS", in_words)
             .set("HALF", packed)
             .set("ATOMIC", atomic)
+            .set("CHECKED", features.bounds_checks)
             .render(include_str!("wgsl/binding.wgsl"));
         (functions, quad)
     }

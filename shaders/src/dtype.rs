@@ -18,40 +18,55 @@ pub enum DType {
     Bool,
 }
 
+/// What the library knows of one dtype.
+struct Facts {
+    name: &'static str,
+    bytes: usize,
+    is_float: bool,
+    /// The WGSL type that holds one element in a register.
+    register: &'static str,
+    /// The dtype that sums and composed ops work in.
+    accumulator: DType,
+}
+
 impl DType {
+    #[inline]
+    const fn facts(self) -> Facts {
+        let (name, bytes, is_float, register, accumulator) = match self {
+            Self::F32 => ("f32", 4, true, "f32", self),
+            Self::F16 => ("f16", 2, true, "f32", Self::F32),
+            Self::I32 => ("i32", 4, false, "i32", self),
+            Self::U32 => ("u32", 4, false, "u32", self),
+            Self::Bool => ("bool", 4, false, "u32", self),
+        };
+        Facts { name, bytes, is_float, register, accumulator }
+    }
+
     /// The bytes that one element takes on the GPU.
     #[inline]
     pub const fn size(self) -> usize {
-        match self {
-            Self::F16 => 2,
-            Self::F32 | Self::I32 | Self::U32 | Self::Bool => 4,
-        }
+        self.facts().bytes
     }
 
     /// Whether this is `F32` or `F16`.
     #[inline]
     pub const fn is_floating_point(self) -> bool {
-        matches!(self, Self::F32 | Self::F16)
+        self.facts().is_float
     }
 
-    /// The WGSL type that holds one element in a register.
+    /// The dtype that its sums are made in, before they are rounded once: `F32` for `F16`.
+    #[inline]
+    pub const fn accumulator(self) -> Self {
+        self.facts().accumulator
+    }
+
     pub(crate) const fn register(self) -> &'static str {
-        match self {
-            Self::F32 | Self::F16 => "f32",
-            Self::I32 => "i32",
-            Self::U32 | Self::Bool => "u32",
-        }
+        self.facts().register
     }
 }
 
 impl fmt::Display for DType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::F32 => "f32",
-            Self::F16 => "f16",
-            Self::I32 => "i32",
-            Self::U32 => "u32",
-            Self::Bool => "bool",
-        })
+        f.pad(self.facts().name)
     }
 }

@@ -3,7 +3,9 @@
 use std::collections::HashSet;
 
 use crate::op::rounded;
-use crate::{Access, Destination, Expr, Indexed, Level, Program, Run, Store, ValueId, Width};
+use crate::{
+    Addressing, Destination, Expr, Indexed, Level, Program, QuadLayout, Store, ValueId, Width,
+};
 
 const LANES: [&str; 4] = ["x", "y", "z", "w"];
 
@@ -102,7 +104,7 @@ impl<'a> Emitter<'a> {
             Expr::Product => vec![rounded(value.dtype, format!("product{item}"))],
             Expr::Address(access) => addresses(*access, &index, wide),
             Expr::Load(binding, access) | Expr::LoadByColumn(binding, access) => {
-                if wide && access.run() == Run::Contiguous {
+                if wide && access.run() == QuadLayout::Contiguous {
                     return format!("load4_{binding}({})", access.wgsl(&index));
                 }
                 let load = |address| format!("load_{binding}({address})");
@@ -159,7 +161,7 @@ impl<'a> Emitter<'a> {
             Level::Row => "team".to_owned(),
         };
         let (function, places) = match to {
-            Destination::Own(access) if wide && access.run() == Run::Contiguous => {
+            Destination::Own(access) if wide && access.run() == QuadLayout::Contiguous => {
                 return vec![format!(
                     "store4_{binding}({}, {});",
                     access.wgsl(&index),
@@ -202,12 +204,12 @@ fn quad(lanes: &[String]) -> String {
 }
 
 /// The address of each lane.
-fn addresses(access: Access, index: &str, wide: bool) -> Vec<String> {
+fn addresses(access: Addressing, index: &str, wide: bool) -> Vec<String> {
     let lane = |lane: u32| match access.run() {
         _ if lane == 0 => access.wgsl(index),
-        Run::Repeated => access.wgsl(index),
-        Run::Contiguous => format!("{} + {lane}u", access.wgsl(index)),
-        Run::Scattered => access.wgsl(&format!("{index} + {lane}u")),
+        QuadLayout::Repeated => access.wgsl(index),
+        QuadLayout::Contiguous => format!("{} + {lane}u", access.wgsl(index)),
+        QuadLayout::Scattered => access.wgsl(&format!("{index} + {lane}u")),
     };
     (0..if wide { 4 } else { 1 }).map(lane).collect()
 }

@@ -2,7 +2,9 @@
 
 use crate::binding::Usage;
 use crate::template::Vars;
-use crate::{Access, Binding, Body, DType, Destination, Expr, Level, Program, Run, Width, math};
+use crate::{
+    Addressing, Binding, Body, DType, Destination, Expr, Level, Program, QuadLayout, Width, math,
+};
 
 /// The argument words that end every kernel's: a 0 that no compiler can see, and the first of the
 /// workgroups that are dispatched.
@@ -10,7 +12,7 @@ pub const LAST_ARGS: [&str; 2] = ["zero", "first_workgroup"];
 
 /// Everything that decides a kernel's source. Equal kernels share a pipeline.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Kernel {
+pub struct KernelSpec {
     /// How threads are laid over the work.
     pub body: Body,
     /// What each element computes.
@@ -41,6 +43,8 @@ pub struct Features {
     pub rolled_loops: bool,
     /// Whether a thread has only about 128 registers, and so loads nothing ahead of its use.
     pub lean: bool,
+    /// Whether an access outside a binding is reported, in one more binding after the last page.
+    pub bounds_checks: bool,
 }
 
 /// Where a kernel finds its argument words.
@@ -52,10 +56,15 @@ pub enum ArgSpace {
     Uniform,
 }
 
-impl Kernel {
-    /// The number of storage bindings.
+impl KernelSpec {
+    /// The number of storage bindings that its tensors take.
     pub fn pages(&self) -> u32 {
         self.bindings.iter().map(|binding| binding.pages()).sum()
+    }
+
+    /// The number of storage bindings, with the one for reports.
+    pub fn storage_bindings(&self) -> u32 {
+        self.pages() + u32::from(self.features.bounds_checks)
     }
 
     /// The kernel's source, with the entry point `main`.
@@ -63,7 +72,9 @@ impl Kernel {
     /// It reads and writes only inside its bindings, and every loop ends, provided that the
     /// argument words describe the tensors that are bound.
     pub fn wgsl(&self) -> String {
-        let mut source = self.args() + &Vars::default().render(include_str!("wgsl/grid.wgsl"));
+        let vars =
+            Vars::default().set("CHECKED", self.features.bounds_checks).set("PAGES", self.pages());
+        let mut source = self.args() + &vars.render(include_str!("wgsl/entry.wgsl"));
         let (mut page, mut quads) = (0, Vec::new());
         for (position, (binding, usage)) in self.bindings.iter().zip(self.usages()).enumerate() {
             let (functions, quad) = binding.wgsl(position, page, usage, self.features);
@@ -106,7 +117,9 @@ impl Kernel {
         let fields: String = names.map(|name| format!("    {name}: u32,\n")).collect();
         let space = match self.arg_space {
             ArgSpace::Immediate => "var<immediate>".to_owned(),
-            ArgSpace::Uniform => format!("@group(0) @binding({}) var<uniform>", self.pages()),
+            ArgSpace::Uniform => {
+                format!("@group(0) @binding({}) var<uniform>", self.storage_bindings())
+            }
         };
         format!("struct Args {{\n{fields}}}\n{space} args: Args;\n")
     }
@@ -114,10 +127,10 @@ impl Kernel {
     fn usages(&self) -> Vec<Usage> {
         let mut usages = vec![Usage::default(); self.bindings.len()];
         for program in &self.programs {
-            let whole_quads = |access: Access, level| {
+            let whole_quads = |access: Addressing, level| {
                 program.width == Width::Quad
                     && level == Level::Element
-                    && access.run() == Run::Contiguous
+                    && access.run() == QuadLayout::Contiguous
             };
             for value in &program.values {
                 if let Expr::Load(binding, access) | Expr::LoadByColumn(binding, access) =
@@ -157,8 +170,8 @@ mod tests {
     #[test]
     fn kernels_for_matrix_units_translate_and_fit_the_memory_that_they_claim() {
         let matrix = |binding, along_k, run| {
-            let (batch, line, step) = (Access::Flat, Access::Flat, Access::Flat);
-            Operand { binding, batch, line, step, along_k, run, packing: None }
+            let (batch, line, step) = (Addressing::Flat, Addressing::Flat, Addressing::Flat);
+            MatrixOperand { binding, batch, line, step, along_k, run, packing: None, padded: None }
         };
         let tile =
             Tile { unit: Unit::Subgroup, units: [4, 2], blocks: [2, 3], depth: 64, dense: false };
@@ -168,7 +181,7 @@ mod tests {
             (Body::Matmul { operands, tile, whole: left == 4 }, width, tile.workgroup_bytes())
         });
         let attentions = [4, 12, 16, 32].into_iter().flat_map(|quads| {
-            let operands = [0, 1, 1].map(|binding| Heads { binding, origin: Access::Flat });
+            let operands = [0, 1, 1].map(|binding| Heads { binding, origin: Addressing::Flat });
             let forms = Form::ranked(100, quads, 48 << 10, true);
             forms.map(move |form| {
                 let attention = Attention { operands, mask: None, args: 0, quads, form };
@@ -178,16 +191,16 @@ mod tests {
         for (body, width, claimed) in attentions.chain(products) {
             let (dtype, level) = (DType::F16, Level::Element);
             let program = Program {
-                values: vec![Value { expr: Expr::Product, dtype, level }],
+                values: vec![Instruction { expr: Expr::Product, dtype, level }],
                 stores: vec![Store {
                     binding: 2,
-                    to: Destination::Own(Access::Flat),
+                    to: Destination::Own(Addressing::Flat),
                     value: 0,
                     level,
                 }],
                 width,
             };
-            let kernel = Kernel {
+            let kernel = KernelSpec {
                 body,
                 programs: vec![program],
                 bindings: vec![Binding { dtype, space: Space::Pages(1) }; 3],
@@ -200,6 +213,7 @@ mod tests {
                     cooperative: true,
                     rolled_loops: false,
                     lean: false,
+                    bounds_checks: false,
                 },
             };
             let source = kernel.wgsl();

@@ -1,4 +1,4 @@
-//! The kernel library of torch-scope: a [`Kernel`] description in, WGSL out.
+//! The kernel library of torch-scope: a [`KernelSpec`] in, WGSL out.
 //!
 //! A kernel is a template body from `wgsl/` around a generated, fused [`Program`]. It holds
 //! no sizes: those arrive as argument words, so one pipeline serves every shape.
@@ -17,13 +17,15 @@ mod template;
 
 pub use binding::{Binding, Space};
 pub use body::{
-    Attention, AttentionParams, Body, ConvParams, Form, Heads, MapPart, MatmulParams, Matvec,
-    Operand, Order, Packing, PartialsParams, Passes, Patch, RowsParams, SCALE_GROUP, SplitParams,
-    Stencil, THREADS, Team, Tile, Unit,
+    Attention, AttentionParams, Body, Form, Heads, MapPart, MatmulParams, MatrixOperand, Matvec,
+    Order, Packing, PaddedWindows, PartialsParams, RowTraversal, RowsParams, SCALE_GROUP,
+    SplitParams, THREADS, Team, Tile, Unit,
 };
 pub use dtype::DType;
-pub use kernel::{ArgSpace, Features, Kernel, LAST_ARGS};
+pub use kernel::{ArgSpace, Features, KernelSpec, LAST_ARGS};
 pub use op::{MapOp, ReduceOp};
 pub use program::{
-    Access, Destination, Expr, Indexed, Level, Program, Run, Store, Value, ValueId, Width,
+    Addressing, Destination, Expr, Indexed, Instruction, Level, Program, QuadLayout, Store,
+    ValueId, Width,
 };
+pub use template::Template;

@@ -166,7 +166,7 @@ impl ReduceOp {
             Self::Min => MapOp::Minimum,
             Self::Peak => return format!("max({a}, {b})"),
         };
-        let exact = if dtype == DType::F16 { DType::F32 } else { dtype };
+        let exact = dtype.accumulator();
         op.wgsl(exact, exact, &[a.to_owned(), b.to_owned()])
     }
 

@@ -9,7 +9,7 @@ pub type ValueId = u16;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Program {
     /// Every value, each after those that it uses.
-    pub values: Vec<Value>,
+    pub values: Vec<Instruction>,
     /// The values that reach memory.
     pub stores: Vec<Store>,
     /// How many neighbouring elements a thread takes at once.
@@ -47,7 +47,7 @@ pub enum Level {
 /// One value of a program.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[allow(missing_docs)]
-pub struct Value {
+pub struct Instruction {
     pub expr: Expr,
     pub dtype: DType,
     pub level: Level,
@@ -59,12 +59,12 @@ pub enum Expr {
     /// The argument word at this position, read as the value's dtype.
     Arg(u16),
     /// The address that an access gives, as a `u32`.
-    Address(Access),
+    Address(Addressing),
     /// An element of the binding at this position.
-    Load(u8, Access),
+    Load(u8, Addressing),
     /// The same from a vector that every row shares, such as a bias. The access takes the element's
     /// column, which saves a division. Tiled products of quads and reducing kernels know it.
-    LoadByColumn(u8, Access),
+    LoadByColumn(u8, Addressing),
     /// An element of the binding at this position, or zero when the index is out of range.
     Gather(u8, Indexed),
     /// A scalar operation.
@@ -91,7 +91,7 @@ impl Expr {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Indexed {
     /// The address for index 0.
-    pub base: Access,
+    pub base: Addressing,
     /// The index.
     pub index: ValueId,
     /// The position of two argument words: the size and the stride of the indexed axis.
@@ -100,7 +100,7 @@ pub struct Indexed {
 
 /// A map from the flat index to an address, in elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Access {
+pub enum Addressing {
     /// The address is the index.
     Flat,
     /// The index is split into `rank` coordinates, each with a stride.
@@ -111,15 +111,15 @@ pub enum Access {
         /// The number of axes: at least 1.
         rank: u8,
         /// Where the four elements of a quad lie.
-        run: Run,
+        run: QuadLayout,
     },
 }
 
-impl Access {
+impl Addressing {
     /// Where the four elements of a quad lie.
-    pub const fn run(self) -> Run {
+    pub const fn run(self) -> QuadLayout {
         match self {
-            Self::Flat => Run::Contiguous,
+            Self::Flat => QuadLayout::Contiguous,
             Self::Strided { run, .. } => run,
         }
     }
@@ -142,7 +142,7 @@ impl Access {
 
 /// Where the four elements of a quad lie.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Run {
+pub enum QuadLayout {
     /// Side by side, from a multiple of four.
     Contiguous,
     /// At one address.
@@ -165,11 +165,11 @@ pub struct Store {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Destination {
     /// An address of the element's own.
-    Own(Access),
+    Own(Addressing),
     /// The same for a range of the elements alone.
     Range {
         /// From a position in the range to its address.
-        access: Access,
+        access: Addressing,
         /// The position of two argument words: the first index, and how many there are.
         args: u16,
     },

@@ -6,6 +6,44 @@
 //! `NAME` is odd. `#loop i in COUNT` … `#end` does the same with each round in a block, or if `ROLLED`
 //! is set, writes a loop whose bound no compiler knows.
 
+/// WGSL with an entry point `main`, and the values that it names.
+///
+/// It may call `workgroup_index`, each binding's `load_N` and `store_N`, and `finish` or
+/// `finish_quad`, which run the kernel's program on its results.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Template {
+    wgsl: &'static str,
+    values: Vec<(&'static str, String)>,
+    pub(crate) params: Vec<&'static str>,
+}
+
+impl Template {
+    /// One with no values yet.
+    pub fn new(wgsl: &'static str) -> Self {
+        Self { wgsl, values: Vec::new(), params: Vec::new() }
+    }
+
+    /// Gives each `$NAME` a value. Other values make another pipeline.
+    pub fn set_each<const N: usize>(
+        mut self,
+        names: [&'static str; N],
+        values: [impl ToString; N],
+    ) -> Self {
+        self.values.extend(names.into_iter().zip(values.map(|value| value.to_string())));
+        self
+    }
+
+    /// Names the first argument words, which it reads as `args.NAME`.
+    pub fn with_params(self, params: Vec<&'static str>) -> Self {
+        Self { params, ..self }
+    }
+
+    pub(crate) fn render(&self, mut vars: Vars) -> String {
+        vars.0.extend(self.values.iter().cloned());
+        vars.render(self.wgsl)
+    }
+}
+
 /// The values that a template may name.
 #[derive(Clone, Default)]
 pub(crate) struct Vars(Vec<(&'static str, String)>);

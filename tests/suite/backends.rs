@@ -45,6 +45,7 @@ impl log::Log for Translator {
         let text = record.args().to_string();
         match record.target() {
             WGSL => {
+                crate::reentry::ON_LOG.take().into_iter().for_each(|hook| hook());
                 KERNEL.set(BuildHasherDefault::<DefaultHasher>::new().hash_one(&text));
                 if !TRANSLATED.lock().unwrap().contains(&text) {
                     save("wgsl", &text);

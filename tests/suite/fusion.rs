@@ -164,3 +164,19 @@ fn the_arena_descriptor_names_variables_and_lines() {
         );
     });
 }
+
+#[test]
+fn equal_work_is_done_once_and_work_that_differs_in_a_number_never_is() {
+    alone(|| {
+        let (x, w) = (torch::ones([32, 32]), torch::eye(32));
+        let twice = || scope!(<x> { escape!(x.exp().matmul(&w) + x.exp().matmul(&w)) });
+        assert_eq!(counted(|| drop(twice())).dispatches, 2);
+        assert!((twice().mean().item::<f32>() - 2.0 * 1f32.exp()).abs() < 1e-4);
+
+        let scaled = |a: f32, b: f32| scope!(<x> { escape!(((x * a).matmul(&w) - (x * b).matmul(&w)).mean()) });
+        assert_eq!(scaled(2.0, 2.0).item::<f32>(), 0.0);
+        assert_eq!(counted(|| assert_eq!(scaled(5.0, 2.0).item::<f32>(), 3.0)).plans_built, 0);
+        let noise = scope!({ escape!(torch::rand([32, 32]).sum() - torch::rand([32, 32]).sum()) });
+        assert_ne!(noise.item::<f32>(), 0.0);
+    });
+}

@@ -84,3 +84,22 @@ fn two_tensors_swap() {
     });
     assert_eq!((a.to_vec::<i32>(), b.to_vec::<i32>()), (vec![2; 3], vec![1; 3]));
 }
+
+#[test]
+fn the_arena_says_why_a_write_was_not_in_place() {
+    alone(|| {
+        let mut x = torch::ones([4]);
+        let mut bump = |is_shared: bool| {
+            let _clone = is_shared.then(|| x.clone());
+            let before = torch::counters().writes_not_in_place;
+            scope!({ x.assign(lift!(x) + 1) });
+            let reasons = torch::arenas()[0].slots.iter().find_map(|slot| slot.not_in_place);
+            (torch::counters().writes_not_in_place - before, reasons)
+        };
+        assert_eq!(bump(false), (0, None));
+        assert_eq!(bump(true), (1, Some(torch::NotInPlace::Shared)));
+        assert!(
+            torch::arenas().to_string().contains("was not in place: something else still holds")
+        );
+    });
+}

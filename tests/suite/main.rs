@@ -5,6 +5,7 @@ mod adapter;
 mod autograd;
 mod backends;
 mod budgets;
+mod capture;
 #[cfg(feature = "files")]
 mod checkpoints;
 mod contract;
@@ -29,6 +30,7 @@ mod ops;
 mod platforms;
 mod profiler;
 mod random_programs;
+mod reentry;
 mod reference;
 mod reports;
 mod support;

@@ -155,7 +155,10 @@ fn a_read_survives_the_reuse_of_its_memory() {
 fn tiny_tensors_share_buffers() {
     alone(|| {
         let tensors: Vec<_> = (0..1000).map(|at| torch::tensor(&[at, 1], [2])).collect();
-        assert_eq!(torch::memory_stats().device_allocs, 1);
+        // DX12 aligns each to 512 bytes, not 256.
+        let backend = torch::Device::current().unwrap().wgpu_device().adapter_info().backend;
+        let slabs = if backend == torch::wgpu::Backend::Dx12 { 2 } else { 1 };
+        assert_eq!(torch::memory_stats().device_allocs, slabs);
         assert_eq!((&tensors[999] + &tensors[1]).to_vec::<i32>(), [1000, 2]);
     });
 }

@@ -26,7 +26,7 @@ pub enum Error {
         reason: String,
     },
     /// The driver had no memory left, even after the pool gave back what was idle.
-    #[error("out of GPU memory: a buffer of {} was refused{}", Bytes(*.needed), Listed(.largest))]
+    #[error("out of GPU memory: a buffer of {} was refused{}", Bytes(*.needed), CulpritList(.largest))]
     #[non_exhaustive]
     OutOfMemory {
         /// The size of the buffer.
@@ -55,7 +55,7 @@ pub enum Error {
         limit: u32,
     },
     /// A scope needs more memory than its own budget, or the device's, allows. Nothing was dispatched.
-    #[error("over budget: {needed} bytes are needed and {allowed} are allowed{}", Listed(.largest))]
+    #[error("over budget: {needed} bytes are needed and {allowed} are allowed{}", CulpritList(.largest))]
     #[non_exhaustive]
     OverBudget {
         /// The bytes needed.
@@ -75,6 +75,13 @@ pub enum Error {
     /// The tensor was escaped in a [`dry_run`](crate::dry_run).
     #[error("a tensor made in a dry run has no value")]
     DryRun,
+    /// A [`capture`](crate::capture) cannot be made, or replayed with these inputs.
+    #[error("capture: {reason}")]
+    #[non_exhaustive]
+    Capture {
+        /// What is wrong.
+        reason: String,
+    },
     /// The tensor's scope is still open on another thread.
     #[error(
         "the tensor escaped at {escaped_at} is still pending after {waited:?}, because its scope is \
@@ -87,7 +94,7 @@ pub enum Error {
         /// How long this thread waited.
         waited: Duration,
     },
-    /// The tensor's work is in a host's encoder, which has not been submitted.
+    /// The tensor's work is in an engine's encoder, which has not been submitted.
     #[error(
         "the encoder given to `record` at {recorded_at} has not been submitted, so its tensors \
          can be used only inside `record`, and read only with `read`"
@@ -97,7 +104,7 @@ pub enum Error {
         /// The call of [`Device::record`](crate::Device::record).
         recorded_at: &'static Location<'static>,
     },
-    /// The tensor's work was in a host's encoder, which was dropped.
+    /// The tensor's work was in an engine's encoder, which was dropped.
     #[error(
         "the tensor has no value, because the encoder given to `record` at {recorded_at} was \
          dropped without being submitted"
@@ -107,7 +114,7 @@ pub enum Error {
         /// The call of [`Device::record`](crate::Device::record).
         recorded_at: &'static Location<'static>,
     },
-    /// On Metal, the encoders that the host has not submitted cannot take any more of our work.
+    /// On Metal, the encoders that the engine has not submitted cannot take any more of our work.
     #[error(
         "unsubmitted encoders hold {limit} command buffers of tensor work, and Metal loses the \
          device at 4,096; submit, or put fewer reads and texture copies between the ops"
@@ -138,14 +145,14 @@ pub enum Error {
         /// What to do there.
         instead: &'static str,
     },
-    /// A buffer of the host's does not suit what it was given for.
+    /// A buffer of the engine's does not suit what it was given for.
     #[error("the buffer cannot be used: {reason}")]
     #[non_exhaustive]
     Buffer {
         /// What it lacks.
         reason: String,
     },
-    /// A texture of the host's does not suit what it was given for.
+    /// A texture of the engine's does not suit what it was given for.
     #[error("the texture cannot be used: {reason}")]
     #[non_exhaustive]
     Texture {
@@ -208,9 +215,9 @@ pub struct Culprit {
     pub bytes: u64,
 }
 
-struct Listed<'a>(&'a [Culprit]);
+struct CulpritList<'a>(&'a [Culprit]);
 
-impl fmt::Display for Listed<'_> {
+impl fmt::Display for CulpritList<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if !self.0.is_empty() {
             f.write_str("; the largest values are:")?;
@@ -265,5 +272,22 @@ impl fmt::Display for Bytes {
             bytes @ 1024..1_048_576 => format!("{:.2} KB", bytes as f64 / 1024.0),
             bytes => format!("{:.2} MB", bytes as f64 / 1_048_576.0),
         })
+    }
+}
+
+impl Error {
+    pub(crate) fn capture(reason: impl Into<String>) -> Self {
+        Self::Capture { reason: reason.into() }
+    }
+}
+
+#[doc(hidden)]
+impl From<torch_plan::PlanError> for Error {
+    fn from(error: torch_plan::PlanError) -> Self {
+        use torch_plan::PlanError::{TooLarge, TooManyBindings};
+        match error {
+            TooLarge { needed, limit } => Self::TooLarge { needed, limit },
+            TooManyBindings { needed, limit } => Self::TooManyBindings { needed, limit },
+        }
     }
 }

@@ -1,8 +1,6 @@
 //! The runtime of torch-scope. Programs use it through that package, as `torch`.
 //!
-//! Each module uses only those after it:
-//! `self_test` → `tensor`, `profiler` and `tuning` → `scope` → `device` → `journal` → `execute` → `memory` → `gpu`
-//! → `plan` → `graph`.
+//! `docs/architecture.md` has the order of its modules, and a glossary.
 
 #[cfg(feature = "wgpu-29")]
 pub extern crate wgpu29 as wgpu;
@@ -11,16 +9,19 @@ pub extern crate wgpu30 as wgpu;
 #[cfg(all(feature = "wgpu-31", not(feature = "wgpu-29")))]
 pub extern crate wgpu31 as wgpu;
 
+pub mod autograd;
+mod custom;
 mod device;
+mod diagnostics;
 mod error;
 mod execute;
 mod gpu;
-mod graph;
-mod journal;
+mod interop;
 mod memory;
-mod plan;
+mod ops;
 pub mod profiler;
 mod replace;
+mod replay;
 mod scope;
 mod self_test;
 mod shape;
@@ -28,30 +29,34 @@ mod tensor;
 mod tuning;
 mod util;
 
+pub use custom::{Dispatch, Kernel, Uniform};
 pub use device::{
     Device, arenas, assert_no_leaks, counters, empty_cache, get_rng_state, manual_seed,
     memory_snapshot, memory_stats, memory_summary, reset_peak_memory_stats,
 };
+pub use diagnostics::{Arena, ArenaSlot, Arenas, Residence};
 pub use error::{Culprit, Error, Result};
 pub use gpu::{Counters, DeviceOptions, ShaderCompiler, SubmitPause};
-pub use journal::{Arena, ArenaSlot, Arenas, Residence};
+pub use interop::{BufferRange, ColorSpace, ImageLayout, TextureOptions};
 pub use memory::{LiveTensor, MemorySnapshot, MemoryStats};
-pub use plan::FastPath;
+pub use ops::{
+    Attention, Conv, GridPadding, Index, Indices, Joinable, Pair, Quantization, Quantized,
+    Reduction, Window, cat, stack,
+};
 pub use scope::{DryRun, dry_run, synchronize};
 pub use self_test::{Check, CheckOutcome, SelfTest};
 pub use shape::{Int, Ints, MAX_RANK, Shape};
 pub use tensor::{
-    Attention, BufferRange, ColorSpace, Conv, Dispatch, Element, Escape, GridPadding, ImageLayout,
-    Index, Indices, Job, Joinable, Kernel, Number, Operand, Pair, Param, Quantization, Quantized,
-    Read, Reduction, Scope, Steps, Temp, Tensor, TextureOptions, Uniform, Window, arange, autograd,
-    cat, eye, full, job, linspace, ones, rand, randint, randn, scalar, stack, tensor, zeros,
+    Capture, Element, Escape, Job, Number, Operand, Param, Read, Scope, Steps, Temp, Tensor,
+    arange, capture, eye, full, job, linspace, ones, rand, randint, randn, scalar, tensor, zeros,
 };
+pub use torch_plan::{FastPath, NotInPlace};
 pub use torch_shaders::DType;
 
 /// What the macros expand to. Not for direct use, and not stable.
 #[doc(hidden)]
 pub mod __private {
-    pub use crate::journal::{ScopeInfo, Variable};
+    pub use crate::diagnostics::{ScopeInfo, Variable};
     pub use crate::profiler::span::{Instrumented, Span};
     pub use crate::replace::replace_file;
     pub use crate::tensor::expansion::{FromError, Itself, Leave, Lift, escape, first, never};

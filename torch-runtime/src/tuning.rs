@@ -5,6 +5,8 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
+use torch_plan::without_op_count;
+
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::gpu::IN_BROWSER;
@@ -85,7 +87,9 @@ impl Device {
             return Ok(0);
         }
         let (count, mut chosen) = (loaded.len(), self.executor().chosen());
-        chosen.extend(loaded);
+        chosen.extend(
+            loaded.into_iter().map(|(work, variant)| (without_op_count(&work).to_owned(), variant)),
+        );
         self.executor().set_chosen(chosen);
         Ok(count)
     }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::{THREADS, epilogue, params};
 use crate::template::Vars;
-use crate::{Access, Features, Program};
+use crate::{Addressing, Features, Program};
 
 params! {
     /// The sizes of a [`Body::Attention`](super::Body::Attention).
@@ -27,7 +27,7 @@ pub struct Heads {
     /// Its binding.
     pub binding: u8,
     /// From a head's number to its first element.
-    pub origin: Access,
+    pub origin: Addressing,
 }
 
 /// An attention kernel's operands and form.

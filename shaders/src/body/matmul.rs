@@ -4,7 +4,7 @@ use super::team::{team_entry, team_reduction};
 use super::{Tile, Unit, epilogue, params, rows};
 use crate::emit::Emitter;
 use crate::template::Vars;
-use crate::{Access, Program, Width};
+use crate::{Addressing, Program, Width};
 
 params! {
     /// The sizes of a batch of `[m, k] × [k, n]` products.
@@ -43,22 +43,34 @@ pub const SCALE_GROUP: u32 = 32;
 
 /// How one matrix of a product is read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Operand {
+pub struct MatrixOperand {
     /// Its binding.
     pub binding: u8,
     /// From the batch index to its first element.
-    pub batch: Access,
+    pub batch: Addressing,
     /// From a row of the left matrix, or a column of the right, to its distance from the first.
-    pub line: Access,
+    pub line: Addressing,
     /// From a step of `k` to its distance from the first. With several axes here and in `line`, the
     /// matrix can be the windows of an image, which makes the product a convolution.
-    pub step: Access,
+    pub step: Addressing,
     /// Whether it is read in runs along `k`, or else across lines.
     pub along_k: bool,
     /// How many aligned neighbours one load takes: 1, 4, or 8 halves for matrix units.
     pub run: u32,
     /// Set if the binding holds codes, not values. It is then read in quads along `k`.
     pub packing: Option<Packing>,
+    /// Set for windows that reach past their image. It then stands for `line` and `step`.
+    pub padded: Option<PaddedWindows>,
+}
+
+/// The windows of an image with zeros around it, as the right matrix of an implicit GEMM.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct PaddedWindows {
+    /// The height and width of a window.
+    pub size: [u32; 2],
+    /// The first argument. They are the windows in a row and the distance between channels, and then
+    /// pairs for y and x: the stride, padding and dilation, the image's size, and its own strides.
+    pub args: u16,
 }
 
 /// Values as small integers in 32-bit words, the first in the lowest bits.
@@ -71,11 +83,23 @@ pub struct Packing {
     pub scales: u8,
 }
 
-impl Operand {
+impl MatrixOperand {
     /// What its templates name. Kernels compute with the type `element`.
     fn vars(&self, vars: &Vars, side: usize, element: &'static str, quads: &[String]) -> Vars {
         let quad = self.quad(element, quads);
+        let PaddedWindows { size, args } =
+            self.padded.unwrap_or(PaddedWindows { size: [1; 2], args: 0 });
+        let pair = |at| format!("vec2(args.a{}, args.a{})", args + at, args + at + 1);
         vars.clone()
+            .set("PADDED", self.padded.is_some())
+            .set_both(["WINDOW_Y", "WINDOW_X"], size)
+            .set_both(
+                ["WINDOWS_IN_ROW", "CHANNEL"],
+                [0, 1].map(|at| format!("args.a{}", args + at)),
+            )
+            .set_both(["STRIDE", "PADDING"], [2, 4].map(pair))
+            .set_both(["DILATION", "IMAGE_SIZE"], [6, 8].map(pair))
+            .set("IMAGE_STRIDES", pair(10))
             .set("SIDE", ["a", "b"][side])
             .set("EXTENT", ["args.m", "args.n"][side])
             .set("B", self.binding)
@@ -100,6 +124,7 @@ impl Operand {
     fn quad(&self, element: &str, quads: &[String]) -> String {
         match (self.packing, self.run) {
             (Some(_), _) => "vec2u".to_owned(),
+            (None, 1) if self.padded.is_some() => "Pixels".to_owned(),
             (None, 1) => format!("vec4<{element}>"),
             (None, _) => quads[usize::from(self.binding)].clone(),
         }
@@ -111,7 +136,7 @@ const OPERAND: &str = include_str!("../wgsl/operand.wgsl");
 pub(super) fn tiled(
     vars: Vars,
     program: &Program,
-    operands: &[Operand; 2],
+    operands: &[MatrixOperand; 2],
     tile: Tile,
     whole: bool,
     quads: &[String],
@@ -197,7 +222,7 @@ pub(super) fn partials(vars: Vars, program: &Program, binding: u8) -> String {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Matvec {
     /// The left and right matrices. The left one is read along `k`.
-    pub operands: [Operand; 2],
+    pub operands: [MatrixOperand; 2],
     /// The rows that a team computes: 1 to 4.
     pub rows: u32,
     /// The blocks of four steps that a lane has in flight at once.

@@ -1,7 +1,6 @@
 //! The ways to lay threads over work, and the size parameters that each takes.
 
 mod attention;
-mod conv;
 mod map;
 mod matmul;
 mod rows;
@@ -9,17 +8,17 @@ mod team;
 mod tile;
 
 pub use attention::{Attention, AttentionParams, Form, Heads};
-pub use conv::{ConvParams, Patch, Stencil};
 pub use map::{MapPart, Order};
 pub use matmul::{
-    MatmulParams, Matvec, Operand, Packing, PartialsParams, SCALE_GROUP, SplitParams,
+    MatmulParams, MatrixOperand, Matvec, Packing, PaddedWindows, PartialsParams, SCALE_GROUP,
+    SplitParams,
 };
-pub use rows::{Passes, RowsParams};
+pub use rows::{RowTraversal, RowsParams};
 pub use team::Team;
 pub use tile::{Tile, Unit};
 
 use crate::emit::Emitter;
-use crate::template::Vars;
+use crate::template::{Template, Vars};
 use crate::{Features, Level, Program, Width};
 
 /// The workgroup size of every body that does not choose its own.
@@ -31,11 +30,11 @@ pub enum Body {
     /// Independent elementwise programs, one for each part.
     Map(Vec<MapPart>),
     /// A team of threads for each row, with any number of reductions. Takes [`RowsParams`] and a [`Team`].
-    Rows(Passes),
+    Rows(RowTraversal),
     /// A tiled matrix product, with the program as its epilogue. Takes [`MatmulParams`] and [`SplitParams`].
     Matmul {
         /// The left and right matrices.
-        operands: [Operand; 2],
+        operands: [MatrixOperand; 2],
         /// The division of work.
         tile: Tile,
         /// Whether `k` is a multiple of the tile's depth.
@@ -46,15 +45,8 @@ pub enum Body {
     /// A product with few rows, in which a team shares each sum. Its epilogue is one scalar wide.
     /// Takes [`MatmulParams`] and a [`Team`].
     Matvec(Matvec),
-    /// A direct convolution, with the program as its epilogue. Takes [`ConvParams`].
-    Conv {
-        /// The images and the weight.
-        bindings: [u8; 2],
-        /// The position of two argument words, with their offsets.
-        offsets: u16,
-        /// What a thread computes.
-        patch: Patch,
-    },
+    /// A body that a primitive brings along, with the program as its epilogue.
+    Template(Template),
     /// Attention, with a program of quads as its epilogue. Takes [`AttentionParams`].
     Attention(Attention),
 }
@@ -67,7 +59,7 @@ impl Body {
             Self::Matmul { .. } => [MatmulParams::NAMES, SplitParams::NAMES].concat(),
             Self::Partials(_) => PartialsParams::NAMES.to_vec(),
             Self::Matvec(_) => [MatmulParams::NAMES, Team::NAMES].concat(),
-            Self::Conv { .. } => ConvParams::NAMES.to_vec(),
+            Self::Template(template) => template.params.clone(),
             Self::Attention(_) => AttentionParams::NAMES.to_vec(),
         }
     }
@@ -82,7 +74,7 @@ impl Body {
             }
             Self::Partials(binding) if width == Width::Quad => vec![*binding],
             Self::Attention(attention) => attention.operands.map(|heads| heads.binding).into(),
-            Self::Map(_) | Self::Rows(_) | Self::Partials(_) | Self::Conv { .. } => Vec::new(),
+            Self::Map(_) | Self::Rows(_) | Self::Partials(_) | Self::Template(_) => Vec::new(),
         }
     }
 
@@ -125,9 +117,7 @@ impl Body {
             }
             Self::Partials(binding) => matmul::partials(vars, program, *binding),
             Self::Matvec(matvec) => matmul::matvec(vars, programs, matvec, quads),
-            Self::Conv { bindings, offsets, patch } => {
-                conv::wgsl(&vars, program, *patch, *bindings, *offsets, features)
-            }
+            Self::Template(template) => epilogue(program) + &template.render(vars),
             Self::Attention(attention) => attention::wgsl(vars, program, attention, features),
         }
     }

@@ -40,7 +40,7 @@ impl Reduction {
 
 /// How a thread goes through its share of a row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Passes {
+pub enum RowTraversal {
     /// It keeps this many elements or quads in registers, which are all that it has. The row is
     /// contiguous, and only the last four items can be past its end.
     InRegisters(u32),
@@ -48,21 +48,31 @@ pub enum Passes {
     Looped(u32),
 }
 
-pub(super) fn wgsl(vars: &Vars, program: &Program, passes: Passes) -> String {
+pub(super) fn wgsl(vars: &Vars, program: &Program, passes: RowTraversal) -> String {
     team_entry(vars) + &over_a_row(vars, program, passes, include_str!("../wgsl/rows.wgsl"))
 }
 
 /// Declares `fn prologue`, in which the whole workgroup runs `program` on one row of `k`.
 pub(super) fn prologue(vars: &Vars, program: &Program, items: u32) -> String {
-    over_a_row(vars, program, Passes::InRegisters(items), include_str!("../wgsl/prologue.wgsl"))
+    over_a_row(
+        vars,
+        program,
+        RowTraversal::InRegisters(items),
+        include_str!("../wgsl/prologue.wgsl"),
+    )
 }
 
-fn over_a_row(vars: &Vars, program: &Program, passes: Passes, template: &'static str) -> String {
+fn over_a_row(
+    vars: &Vars,
+    program: &Program,
+    passes: RowTraversal,
+    template: &'static str,
+) -> String {
     let depths = depths(program);
     let last = depths.iter().copied().max().unwrap_or(0);
     let mut functions = BTreeMap::new();
     let mut emitter = Emitter::new(program);
-    if let Passes::InRegisters(items) = passes {
+    if let RowTraversal::InRegisters(items) = passes {
         emitter.loads_ahead(items);
     }
 
@@ -93,7 +103,7 @@ fn over_a_row(vars: &Vars, program: &Program, passes: Passes, template: &'static
     }
     emitter.stores(Level::Row, "live && thread.lane == 0u");
 
-    let items = if let Passes::InRegisters(items) = passes { items } else { 0 };
+    let items = if let RowTraversal::InRegisters(items) = passes { items } else { 0 };
     let vars = vars
         .clone()
         .set("ITEMS", items)
@@ -115,7 +125,7 @@ fn depths(program: &Program) -> Vec<u32> {
 }
 
 /// One pass that makes every one of `reductions`.
-fn reduce(emitter: &mut Emitter, passes: Passes, reductions: &[Reduction]) {
+fn reduce(emitter: &mut Emitter, passes: RowTraversal, reductions: &[Reduction]) {
     for Reduction { id, op, dtype, .. } in reductions {
         emitter.line(format!("var partial{id} = {};", op.identity(*dtype)));
     }
@@ -141,10 +151,14 @@ fn reduce(emitter: &mut Emitter, passes: Passes, reductions: &[Reduction]) {
 }
 
 /// Calls `visit` with the number of items in reach. Item `n` is in the row if `inside{n}` holds.
-fn pass<'a>(emitter: &mut Emitter<'a>, passes: Passes, visit: impl Fn(&mut Emitter<'a>, u32)) {
+fn pass<'a>(
+    emitter: &mut Emitter<'a>,
+    passes: RowTraversal,
+    visit: impl Fn(&mut Emitter<'a>, u32),
+) {
     match passes {
-        Passes::InRegisters(items) => visit(emitter, items),
-        Passes::Looped(items) => {
+        RowTraversal::InRegisters(items) => visit(emitter, items),
+        RowTraversal::Looped(items) => {
             emitter.line(format!("for (var col = first; col < end; col += {items}u * step) {{"));
             for n in 0..items {
                 emitter.line(format!("let inside{n} = {n}u * step < end - col;"));

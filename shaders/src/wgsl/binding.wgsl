@@ -9,8 +9,21 @@
 var<workgroup> page${B}_0: array<$STORED, $SHARED_QUADS>;
 #end
 
+#if CHECKED
+fn length_$B() -> u32 {
+    #if SHARED
+    return $SHARED_QUADS;
+    #else
+    return $LAST * $PAGE_CELLS + arrayLength(&page${B}_$LAST);
+    #end
+}
+#end
+
 #if ATOMIC
 fn cell_$B(at: u32) -> u32 {
+    #if CHECKED
+    check_bounds(at, length_$B());
+    #end
     #for p in LAST
     if at < ($p + 1u) * $PAGE_CELLS { return atomicLoad(&page${B}_$p[at - $p * $PAGE_CELLS]); }
     #end
@@ -19,6 +32,9 @@ fn cell_$B(at: u32) -> u32 {
 
 // Changes only the bits in `mask`: the other half of the word is another thread's.
 fn set_bits_$B(at: u32, mask: u32, bits: u32) {
+    #if CHECKED
+    check_bounds(at, length_$B());
+    #end
     #for p in PAGES
     if at / $PAGE_CELLS == $p {
         atomicAnd(&page${B}_$p[at % $PAGE_CELLS], ~mask);
@@ -43,6 +59,9 @@ fn scatter_add_$B(base: u32, index: u32, size: u32, stride: u32, value: $T) {
 }
 #else
 fn cell_$B(at: u32) -> $CELL {
+    #if CHECKED
+    check_bounds(at, length_$B());
+    #end
     #for p in LAST
     if at < ($p + 1u) * $PAGE_CELLS { return page${B}_$p[at - $p * $PAGE_CELLS]; }
     #end
@@ -50,6 +69,9 @@ fn cell_$B(at: u32) -> $CELL {
 }
 
 fn set_cell_$B(at: u32, value: $CELL) {
+    #if CHECKED
+    check_bounds(at, length_$B());
+    #end
     #for p in LAST
     if at < ($p + 1u) * $PAGE_CELLS { page${B}_$p[at - $p * $PAGE_CELLS] = value; return; }
     #end

@@ -25,6 +25,26 @@ fn step_$SIDE(wanted: u32) -> u32 {
     return $STEP;
 }
 
+#if PADDED
+// Four pixels, and a bit for each that is in the image. What was loaded for the others is not used.
+struct Pixels {
+    values: vec4<$E>,
+    inside: u32,
+}
+
+// The address of one pixel of a window, and 1. In the padding, they are `origin` and 0.
+fn pixel(origin: u32, line: u32, step: u32) -> vec2u {
+    let window = min(line, $EXTENT - 1u);
+    let corner = vec2(window / $WINDOWS_IN_ROW, window % $WINDOWS_IN_ROW) * $STRIDE - $PADDING;
+    let k = within_$SIDE(step);
+    let tap = vec2(k / $WINDOW_X % $WINDOW_Y, k % $WINDOW_X) * $DILATION;
+    // Before the image's start, a place wraps around to a large number.
+    let inside = all(corner + tap < $IMAGE_SIZE);
+    let in_window = k / ($WINDOW_Y * $WINDOW_X) * $CHANNEL + dot(tap, $IMAGE_STRIDES);
+    return vec2(origin + select(0u, dot(corner, $IMAGE_STRIDES) + in_window, inside), u32(inside));
+}
+#end
+
 // Starts the loads of a run, and does nothing that would wait for them, not even a conversion.
 // A last, partial run takes whatever follows it, which reaches no result.
 fn fetch_$SIDE(origin: u32, line: u32, k: u32) -> $FETCHED {
@@ -40,6 +60,15 @@ fn fetch_$SIDE(origin: u32, line: u32, k: u32) -> $FETCHED {
     return ${FETCH}_$B(run);
     #end
 #else
+    #if PADDED
+    #for e in 4
+    let at$e = pixel(origin, line + $e * (1u - $K_STRIDE), k + $e * $K_STRIDE);
+    #end
+    return Pixels(
+        vec4<$E>(vec4(load_$B(at0.x), load_$B(at1.x), load_$B(at2.x), load_$B(at3.x))),
+        at0.y + 2u * at1.y + 4u * at2.y + 8u * at3.y,
+    );
+    #else
     return $FETCHED(vec4(
         #for e in 4
         #if ALONG_K
@@ -49,6 +78,7 @@ fn fetch_$SIDE(origin: u32, line: u32, k: u32) -> $FETCHED {
         #end
         #end
     ));
+    #end
 #end
 }
 
@@ -63,7 +93,11 @@ fn unchecked_$SIDE(fetched: $QUAD, k: u32) -> vec4<$E> {
     #if IN_RUNS
     return vec4<$E>(widen_$B(fetched));
     #else
+    #if PADDED
+    return select(vec4<$E>(), fetched.values, (vec4(fetched.inside) & vec4(1u, 2u, 4u, 8u)) != vec4u());
+    #else
     return fetched;
+    #end
     #end
 #end
 }

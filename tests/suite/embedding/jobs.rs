@@ -141,3 +141,40 @@ fn a_profile_has_each_kernel_of_a_job_once() {
         assert!(profile.kernels.iter().map(|kernel| &kernel.name).eq(["matmul"; 3]));
     });
 }
+
+#[test]
+fn a_job_stops_inside_a_kernel_and_gives_the_same_bits() {
+    let (image, weight) = (dense(&[1, 4, 190, 400]), dense(&[6, 4, 3, 3]));
+    let (left, right, rows) = (dense(&[900, 24]), dense(&[24, 700]), dense(&[3, 200_000]));
+    crate::support::on_both_paths(|| {
+        let [image, weight, left, right, rows] =
+            [&image, &weight, &left, &right, &rows].map(|it| it.upload());
+        let work = || {
+            // A workgroup that ran twice would add twice.
+            let mut state = rows.exp();
+            torch::synchronize();
+            scope!(<image, left, rows> {
+                state.assign(lift!(state) + 1);
+                let sums = [image.conv2d(&weight, Conv::default()), left.matmul(&right).softmax(1), rows.sum_dim(1, false)];
+                escape!((sums, state.clone()))
+            })
+        };
+        let bits = |(sums, state): ([Tensor; 3], Tensor)| {
+            let values = sums.iter().chain([&state]).flat_map(|it| it.to_vec::<f32>());
+            values.map(f32::to_bits).collect::<Vec<_>>()
+        };
+        let (mut job, mut slices) = (torch::job(work).unwrap(), 1);
+        let sliced = loop {
+            match job.advance(Duration::ZERO).unwrap() {
+                Some(result) => break result,
+                None => slices += 1,
+            }
+        };
+        assert!(slices > 16, "{slices} slices of 7 kernels");
+        assert!(bits(sliced) == bits(work()));
+    });
+}
+
+fn dense(shape: &[usize]) -> crate::reference::Dense {
+    crate::reference::Dense::random(shape, &mut crate::support::Rng::new(shape[0] as u64))
+}

@@ -1,9 +1,9 @@
 //! The functions that act on the default device.
 
 use super::Device;
+use crate::diagnostics::Arenas;
 use crate::error::or_panic;
 use crate::gpu::Counters;
-use crate::journal::Arenas;
 use crate::memory::{MemorySnapshot, MemoryStats};
 
 /// The default device, for calls that have no `try` form.

@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use super::Device;
 use crate::gpu::{DeviceOptions, ShaderCompiler, SubmitPause};
-use crate::plan::{FastPath, FastPaths};
+use torch_plan::{FastPath, FastPaths};
 
 impl Device {
     /// Keeps other threads from submitting tensor work until the result is dropped. It waits for the
@@ -54,7 +54,10 @@ impl Device {
         let target = self.executor().target().without(without);
         let options = DeviceOptions {
             without: FastPaths(!target.fast_paths.0),
-            ..DeviceOptions::default().fusion(target.fusion).poison(true)
+            ..DeviceOptions::default()
+                .fusion(target.passes.fuse)
+                .bounds_checks(target.bounds_checks)
+                .poison(true)
         };
         Self::on(self.executor().gpu.clone(), &options)
     }

@@ -1,6 +1,7 @@
 //! The public handle of a GPU, and which one is the default.
 
 mod default;
+mod expected_reads;
 mod health;
 
 use std::cell::RefCell;
@@ -14,11 +15,12 @@ pub use self::default::{
     arenas, assert_no_leaks, counters, empty_cache, get_rng_state, manual_seed, memory_snapshot,
     memory_stats, memory_summary, reset_peak_memory_stats,
 };
+pub(crate) use self::expected_reads::{EscapeSite, ExpectedReads};
+use crate::diagnostics::session::Sessions;
+use crate::diagnostics::{ArenaLog, Arenas};
 use crate::error::{Error, Result};
 use crate::execute::Executor;
 use crate::gpu::{Counters, DeviceOptions, Gpu, IN_BROWSER, raise};
-use crate::journal::session::Sessions;
-use crate::journal::{ArenaLog, Arenas, ExpectedReads};
 use crate::memory::{MemorySnapshot, MemoryStats};
 use crate::util::{Instant, lock};
 
@@ -86,7 +88,7 @@ impl Device {
         Ok(Self::on(Arc::new(Gpu::open(&options).await?), &options))
     }
 
-    /// Works on the host's device, within the limits and features that the host asked for.
+    /// Works on the engine's device, within the limits and features that the engine asked for.
     ///
     /// The device's error handlers stay as they are, and it may outlive this handle. Tensors go on it
     /// once it is [the default](Self::set_default). [`raise_descriptor`](Self::raise_descriptor) asks
@@ -108,12 +110,12 @@ impl Device {
         Ok(Self::on(Arc::new(Gpu::shared(device, queue, adapter, &options)?), &options))
     }
 
-    /// Adds to a host's descriptor whatever `adapter` has that makes us faster: timestamps,
+    /// Adds to an engine's descriptor whatever `adapter` has that makes us faster: timestamps,
     /// subgroups, immediates, `f16`, cooperative matrices, and its own limits on
-    /// buffers and compute. Nothing that the host asked for is lowered.
+    /// buffers and compute. Nothing that the engine asked for is lowered.
     ///
     /// Where the adapter has cooperative matrices, this accepts wgpu's
-    /// [experimental features](wgpu::ExperimentalFeatures) for the host.
+    /// [experimental features](wgpu::ExperimentalFeatures) for the engine.
     #[must_use]
     pub fn raise_descriptor<'a>(
         adapter: &wgpu::Adapter,
@@ -256,13 +258,17 @@ impl Device {
         self.executor().gpu.tally.counters()
     }
 
-    /// The key of the next random op: the next number of a SplitMix64 sequence.
-    pub(crate) fn next_key(&self) -> u64 {
-        const STEP: u64 = 0x9e37_79b9_7f4a_7c15;
-        let mut key = self.0.random_state.fetch_add(STEP, Relaxed).wrapping_add(STEP);
-        key = (key ^ (key >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        key = (key ^ (key >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-        key ^ (key >> 31)
+    /// Takes the keys of the next `count` random ops, and gives the one at each position among them.
+    /// They are the numbers of a SplitMix64 sequence.
+    pub(crate) fn next_keys(&self, count: u32) -> impl Fn(u32) -> u64 + use<> {
+        let steps = |count: u32| 0x9e37_79b9_7f4a_7c15_u64.wrapping_mul(count.into());
+        let start = self.0.random_state.fetch_add(steps(count), Relaxed);
+        move |at| {
+            let mut key = start.wrapping_add(steps(at + 1));
+            key = (key ^ (key >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+            key = (key ^ (key >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+            key ^ (key >> 31)
+        }
     }
 
     pub(crate) fn executor(&self) -> &Executor {

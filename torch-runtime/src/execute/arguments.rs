@@ -9,8 +9,8 @@ use super::Executor;
 use super::encode::Slice;
 use crate::error::Result;
 use crate::memory::{BufferId, id_outside_pool};
-use crate::plan::{ALIGNMENT, MAX_ARG_BYTES};
 use crate::util::lock;
+use torch_plan::{ALIGNMENT, MAX_ARG_BYTES};
 
 /// The arguments of one submission. An upload lands before all of its commands, so each launch has
 /// a range of its own, even where a plan is replayed twice.
@@ -24,10 +24,9 @@ impl Arguments {
     /// Adds those of a slice's launches, each at a multiple of [`ALIGNMENT`]. Gives the first offset.
     pub(super) fn add(&mut self, executor: &Executor, slice: &Slice) -> Result<u32> {
         let start = self.words.len();
-        let steps = &slice.replay.plan.steps[slice.steps.clone()];
-        for launch in steps.iter().flat_map(|step| &step.launches) {
+        for (launch, _, workgroups) in slice.steps.clone().flat_map(|at| slice.dispatches(at)) {
             if launch.kernel.arg_space() == ArgSpace::Uniform {
-                launch.write_args(slice.trace, &mut self.words);
+                launch.write_args(slice.trace, workgroups.start, &mut self.words);
                 self.words.resize(self.words.len().next_multiple_of(ALIGNMENT as usize / 4), 0);
             }
         }

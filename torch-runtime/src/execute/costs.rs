@@ -1,12 +1,13 @@
 //! How long steps take on the GPU: guessed from their work at first, then learned from timestamps.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 
 use wgpu::DeviceType;
 
-use crate::graph::Trace;
-use crate::plan::Plan;
 use crate::util::Cache;
+use torch_plan::Plan;
+use torch_plan::Trace;
 
 const REMEMBERED: usize = 4096;
 
@@ -27,19 +28,27 @@ const COARSE_TICK_NANOS: f64 = 100_000.0;
 /// The weight of a new sample. Clocks change with load, so old ones fade quickly.
 const GAIN: f64 = 0.25;
 
+/// How many of the latest parts of a step are remembered.
+const PARTS: usize = 6;
+/// A part is sized to take this share of the time that is left, since a GPU works in whole waves.
+const PART_MARGIN: f64 = 0.94;
+
 /// What decides the time of a step.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Work {
     /// A hash of its pipelines.
     pub(super) kernel: u64,
     pub(super) workgroups: u64,
+    /// How many of those are dispatched together.
+    pub(super) part: u64,
     pub(super) flops: u64,
     pub(super) bytes: u64,
 }
 
 impl Work {
     fn guess(self) -> f64 {
-        LAUNCH_NANOS + working_nanos(self.flops, self.bytes)
+        let share = self.part as f64 / self.workgroups.max(1) as f64;
+        LAUNCH_NANOS + share * working_nanos(self.flops, self.bytes)
     }
 }
 
@@ -77,11 +86,18 @@ pub(super) struct Costs {
     timed: Cache<Work, Spread>,
     /// For each kernel, the work that it was last timed with.
     latest: Cache<u64, Work>,
+    /// For each step, the workgroups and the nanoseconds of its latest parts, or of all of it.
+    parts: Cache<Work, VecDeque<(f64, f64)>>,
 }
 
 impl Costs {
     pub(super) fn new(software: bool) -> Self {
-        Self { software, timed: Cache::new(REMEMBERED), latest: Cache::new(REMEMBERED) }
+        Self {
+            software,
+            timed: Cache::new(REMEMBERED),
+            latest: Cache::new(REMEMBERED),
+            parts: Cache::new(REMEMBERED),
+        }
     }
 
     /// Learns from the times of steps that ran one after another.
@@ -109,6 +125,14 @@ impl Costs {
         let guessed: f64 = steps.iter().map(|work| work.guess()).sum();
         for &work in steps {
             let nanos = total * (work.guess() / guessed);
+            let parts = self
+                .parts
+                .get_or_insert_with(Work { part: work.workgroups, ..work }, VecDeque::new);
+            parts.truncate(PARTS - 1);
+            parts.push_front((work.part as f64, nanos));
+            if work.part < work.workgroups {
+                continue;
+            }
             let Spread { mean, deviation } =
                 self.timed.get_or_insert_with(work, || Spread { mean: nanos, deviation: 0.0 });
             *deviation += GAIN * ((nanos - *mean).abs() - *deviation);
@@ -132,6 +156,19 @@ impl Costs {
         }
     }
 
+    /// How many workgroups of a step fit in `nanos`.
+    ///
+    /// A GPU runs workgroups in waves, so time is not proportional to them. A part that was quick
+    /// enough is scaled up, but never past what a part that was too slow scales down to.
+    pub(super) fn workgroups_in(&mut self, work: Work, nanos: f64) -> f64 {
+        let whole = (work.workgroups as f64, self.nanos(work));
+        let parts = self.parts.get_or_insert_with(work, VecDeque::new);
+        let known = parts.iter().copied().chain(parts.is_empty().then_some(whole));
+        let scaled = |(workgroups, time): (f64, f64)| workgroups * PART_MARGIN * nanos / time;
+        let quick = known.clone().filter(|&(_, time)| time <= nanos).map(scaled).reduce(f64::max);
+        known.filter(|&(_, time)| time > nanos).map(scaled).chain(quick).fold(f64::MAX, f64::min)
+    }
+
     /// How many of `steps` fit in `nanos`, which is lowered by their time.
     pub(super) fn fit(&mut self, steps: &[Work], nanos: &mut f64) -> usize {
         let mut fits = |work: &&Work| {
@@ -149,7 +186,7 @@ mod tests {
     use super::*;
 
     fn work(kernel: u64, flops: u64) -> Work {
-        Work { kernel, workgroups: 1, flops, bytes: 0 }
+        Work { kernel, workgroups: 1, part: 1, flops, bytes: 0 }
     }
 
     #[test]
@@ -188,6 +225,23 @@ mod tests {
             }
             assert!(slices.iter().all(|&micros| micros <= 1500), "{micros} us: {slices:?}");
             assert!(slices[slices.len() - 2] >= 400, "{micros} us: {slices:?}");
+        }
+    }
+
+    #[test]
+    fn parts_of_a_long_step_settle_near_the_budget_on_a_gpu_that_works_in_waves() {
+        for wave_nanos in [5e3, 30e3, 100e3] {
+            let whole = Work { workgroups: 1 << 20, part: 1 << 20, ..work(1, 1 << 40) };
+            let mut costs = Costs::new(false);
+            let mut slice = |_| {
+                let part = (costs.workgroups_in(whole, 250e3) as u64).max(132);
+                let nanos = (3e3 + part.div_ceil(528) as f64 * wave_nanos) as u64;
+                costs.learn(&[Work { part, ..whole }], &[Some(0..nanos)]);
+                nanos
+            };
+            let times: Vec<_> = (0..60).map(&mut slice).collect();
+            assert!(times.iter().all(|&nanos| nanos <= 312_500), "{times:?}");
+            assert!(times[10..].iter().all(|&nanos| nanos >= 200_000), "{times:?}");
         }
     }
 

@@ -3,7 +3,7 @@
 use super::pipelines::pipeline_layout;
 use crate::error::{Error, Result};
 use crate::gpu::Gpu;
-use crate::graph::Shader;
+use torch_plan::Shader;
 
 pub(super) fn compile(
     gpu: &Gpu,

@@ -9,15 +9,17 @@ use torch_shaders::ArgSpace;
 
 use super::Executor;
 use super::bind_groups::Page;
-use super::commands::{Commands, Kit};
+use super::commands::{Commands, EncoderResources};
+use super::pipelines::Pipeline;
 use super::placement::Placement;
-use super::plans::Replay;
+use super::plans::CompiledPlan;
 use super::timestamps::{Stamp, Stopwatch, Timed, Timings};
 use crate::error::Result;
 use crate::gpu::IN_BROWSER;
-use crate::graph::Trace;
-use crate::plan::{ALIGNMENT, Code};
+use crate::memory::BufferId;
 use crate::util::lock;
+use torch_plan::Trace;
+use torch_plan::{ALIGNMENT, Code, Launch};
 
 /// Metal loses the device at 4,096 unsubmitted command buffers, and a kernel that is timed in a
 /// pass of its own takes two. So our own encoder is submitted when it has this many.
@@ -27,10 +29,45 @@ const TIMED_COMMAND_BUFFERS: u32 = 2048;
 
 /// Some of a run's steps: all of them, unless it is part of a job.
 pub(super) struct Slice<'a> {
-    pub(super) replay: &'a Replay,
+    pub(super) compiled: &'a CompiledPlan,
     pub(super) trace: &'a Trace,
     pub(super) placement: &'a Placement,
     pub(super) steps: Range<usize>,
+    /// The workgroups of its first step that ran before it, and the one of its last that it stops
+    /// at. They count through all of a step's launches.
+    pub(super) workgroups: [u64; 2],
+}
+
+impl<'a> Slice<'a> {
+    pub(super) fn whole(
+        compiled: &'a CompiledPlan,
+        trace: &'a Trace,
+        placement: &'a Placement,
+    ) -> Self {
+        Self {
+            compiled,
+            trace,
+            placement,
+            steps: 0..compiled.plan.steps.len(),
+            workgroups: [0, u64::MAX],
+        }
+    }
+
+    /// Its launches in the step `at`, each with the workgroups that are its own.
+    pub(super) fn dispatches(
+        &self,
+        at: usize,
+    ) -> impl Iterator<Item = (&'a Launch, &'a Arc<Pipeline>, Range<u32>)> {
+        let first = if at == self.steps.start { self.workgroups[0] } else { 0 };
+        let mut window =
+            [first, if at + 1 == self.steps.end { self.workgroups[1] } else { u64::MAX }];
+        self.compiled.launches(at).filter_map(move |(launch, pipeline)| {
+            let all = u64::from(launch.workgroups);
+            let [start, end] = window.map(|edge| edge.min(all) as u32);
+            window = window.map(|edge| edge.saturating_sub(all));
+            (start < end || all == 0).then_some((launch, pipeline, start..end))
+        })
+    }
 }
 
 impl Commands {
@@ -42,20 +79,20 @@ impl Commands {
         timed: Timed,
     ) -> Result<Option<Timings>> {
         let is_own = !executor.gpu.is_recording();
-        if !timed.stretches.is_empty() && self.kit.stopwatch.is_none() {
-            self.kit.stopwatch = Stopwatch::new(executor, self.kit.number)?;
+        if !timed.timed_ranges.is_empty() && self.resources.stopwatch.is_none() {
+            self.resources.stopwatch = Stopwatch::new(executor, self.resources.number)?;
         }
-        let mut uniform_offset = self.kit.arguments.add(executor, slice)?;
-        if slice.steps.start == 0 {
+        let mut uniform_offset = self.resources.arguments.add(executor, slice)?;
+        if (slice.steps.start, slice.workgroups[0]) == (0, 0) {
             slice.placement.copy_inputs(&mut self.encoder);
         }
 
-        let is_timed = !timed.stretches.is_empty() && self.kit.stopwatch.is_some();
+        let is_timed = !timed.timed_ranges.is_empty() && self.resources.stopwatch.is_some();
         let (whole, mut stamps) = ([slice.steps.len()], Vec::new());
-        let cuts = slice.replay.submit_starts.iter().copied();
+        let cuts = slice.compiled.submit_starts.iter().copied();
         let mut cuts = cuts.filter(|&cut| is_own && cut > slice.steps.start).peekable();
         let mut next = slice.steps.start;
-        for &len in if is_timed { timed.stretches } else { &whole } {
+        for &len in if is_timed { timed.timed_ranges } else { &whole } {
             let (first, end) = (next, next + len);
             let is_full = is_own && self.encoder.command_buffers >= COMMAND_BUFFERS_PER_SUBMIT;
             let is_cut = cuts.next_if_eq(&first).is_some() || is_full;
@@ -64,37 +101,37 @@ impl Commands {
             }
             let follows = !is_cut && matches!(stamps.last(), Some(Some(_)));
             let stamp = if is_timed { self.stamp(executor, follows)? } else { None };
-            // A stretch may go on across submits.
+            // A timed range may go on across submits.
             while next < end {
                 let steps = next..cuts.next_if(|&cut| cut < end).unwrap_or(end);
                 if next > first {
                     self.submit_so_far(executor)?;
                 }
                 let ends = [next == first, steps.end == end];
-                let timer = stamp.as_ref().zip(self.kit.stopwatch.as_ref());
+                let timer = stamp.as_ref().zip(self.resources.stopwatch.as_ref());
                 timer.inspect(|(stamp, watch)| watch.before(&mut self.encoder, stamp, ends));
                 next = steps.end;
                 self.launch(executor, slice, steps, &mut uniform_offset);
-                let timer = stamp.as_ref().zip(self.kit.stopwatch.as_ref());
+                let timer = stamp.as_ref().zip(self.resources.stopwatch.as_ref());
                 timer.inspect(|(stamp, watch)| watch.after(&mut self.encoder, stamp, ends));
             }
             stamps.extend(is_timed.then_some(stamp));
         }
 
-        let Some(stopwatch) = self.kit.stopwatch.as_mut().filter(|_| is_timed) else {
+        let Some(stopwatch) = self.resources.stopwatch.as_mut().filter(|_| is_timed) else {
             return Ok(None);
         };
-        // A host's encoder is closed once, when it is given back.
+        // An engine's encoder is closed once, when it is given back.
         if stopwatch.end_run(timed.may_wait) && is_own {
             self.send_timings(executor);
         }
         Ok(Some(Timings::new(stamps, &executor.gpu)))
     }
 
-    /// The queries for the next stretch, if it can be timed. It `follows` one that has just ended.
+    /// The queries for the next timed range, if it can be timed. It `follows` one that has just ended.
     fn stamp(&mut self, executor: &Executor, follows: bool) -> Result<Option<Stamp>> {
         let gpu = &executor.gpu;
-        if self.kit.stopwatch.as_ref().is_some_and(Stopwatch::is_full) {
+        if self.resources.stopwatch.as_ref().is_some_and(Stopwatch::is_full) {
             if gpu.metal_rules && !gpu.is_recording() {
                 self.submit_so_far(executor)?;
                 self.send_earlier_timings(executor);
@@ -103,7 +140,7 @@ impl Commands {
         }
         let held = executor.held_command_buffers.load(Relaxed) + self.encoder.command_buffers;
         let has_passes_left = IN_BROWSER || !gpu.is_recording() || held < TIMED_COMMAND_BUFFERS;
-        let stopwatch = self.kit.stopwatch.as_mut();
+        let stopwatch = self.resources.stopwatch.as_mut();
         let stopwatch =
             stopwatch.filter(|it| !it.is_full() && (it.inside_passes || has_passes_left));
         Ok(stopwatch.map(|stopwatch| stopwatch.stamp(follows)))
@@ -116,16 +153,20 @@ impl Commands {
         steps: Range<usize>,
         uniform_offset: &mut u32,
     ) {
-        let Self { encoder, kit: Kit { arguments, immediates, .. } } = self;
-        let Slice { replay, trace, placement, .. } = slice;
-        let (gpu, plan, pass) = (&executor.gpu, &replay.plan, encoder.pass());
+        let Self { encoder, resources: EncoderResources { arguments, immediates, .. } } = self;
+        let Slice { compiled, trace, placement, .. } = slice;
+        let (gpu, plan, pass) = (&executor.gpu, &compiled.plan, encoder.pass());
         let most_groups = gpu.limits.max_compute_workgroups_per_dimension;
         let (mut bind_groups, mut dispatches) = (lock(&executor.bind_groups), 0);
         let mut current = std::ptr::null();
         for at in steps {
-            for (launch, pipeline) in replay.launches(at) {
+            for (launch, pipeline, workgroups) in slice.dispatches(at) {
                 let mut pages = SmallVec::<[Page; 8]>::new();
                 placement.pages(plan, at, launch, &mut pages);
+                if matches!(&launch.kernel, Code::Generated(it) if it.features.bounds_checks) {
+                    let buffer = gpu.receipts.buffer();
+                    pages.push(Page { buffer, id: BufferId::MAX, offset: 0, bytes: buffer.size() });
+                }
                 placement.set_apart(launch, &mut pages, |copier, both| {
                     current = Arc::as_ptr(copier);
                     pass.set_pipeline(&copier.pipeline);
@@ -141,7 +182,7 @@ impl Commands {
                     ArgSpace::Immediate => {
                         pass.set_bind_group(0, bind_groups.get(gpu, pipeline, &pages, None), &[]);
                         immediates.clear();
-                        launch.write_args(trace, immediates);
+                        launch.write_args(trace, workgroups.start, immediates);
                         pass.set_immediates(0, bytemuck::cast_slice(immediates));
                     }
                     ArgSpace::Uniform => {
@@ -155,7 +196,7 @@ impl Commands {
                 }
                 let [x, y, z] = match launch.kernel {
                     Code::Custom { grid, .. } => grid,
-                    Code::Generated(_) => fold(launch.workgroups, most_groups),
+                    Code::Generated(_) => fold(workgroups.end - workgroups.start, most_groups),
                 };
                 pass.dispatch_workgroups(x, y, z);
                 dispatches += 1;
@@ -165,7 +206,8 @@ impl Commands {
     }
 }
 
-/// A grid of at least `workgroups`, within the limit on each axis.
+/// A grid of at least `workgroups`, within the limit on each axis. It is exact up to that limit, and
+/// for its multiples.
 fn fold(workgroups: u32, limit: u32) -> [u32; 3] {
     let rows = workgroups.div_ceil(limit);
     [workgroups.div_ceil(rows), rows, 1]

@@ -4,11 +4,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use super::plans::Refusal;
-use super::{Executor, Replay};
+use super::{CompiledPlan, Executor};
 use crate::error::{Error, Result};
-use crate::graph::Trace;
-use crate::plan::{FastPath, FastPaths, Step, Target};
 use crate::util::lock;
+use torch_plan::Trace;
+use torch_plan::{FastPath, FastPaths, Step, Target};
 
 /// The paths that have cost an adapter a device. Its later devices start without them, so that a
 /// game which recovers from the loss does not meet it again.
@@ -39,29 +39,32 @@ impl Executor {
 
     /// Compiles the pipelines that the plan of `trace` lacks. If the driver refuses one that has a
     /// portable twin, this gives a new plan with the twin.
-    pub(crate) fn compile(&self, mut replay: Arc<Replay>, trace: &Trace) -> Result<Arc<Replay>> {
-        while let Err(Refusal { step, error }) = replay.compile(&self.pipelines, &self.gpu) {
-            self.avoid(&replay, step, trace, error)?;
-            replay = self.plan(trace)?;
+    pub(crate) fn compile(
+        &self,
+        mut compiled: Arc<CompiledPlan>,
+        trace: &Trace,
+    ) -> Result<Arc<CompiledPlan>> {
+        while let Err(Refusal { step, error }) = compiled.compile(&self.pipelines, &self.gpu) {
+            self.avoid(&compiled, step, trace, error)?;
+            compiled = self.plan(trace)?;
         }
-        Ok(replay)
+        Ok(compiled)
     }
 
     /// Turns off the fewest paths that let the step `at` compile, or else gives `error`.
-    fn avoid(&self, replay: &Replay, at: usize, trace: &Trace, error: Error) -> Result<()> {
-        let (taken, why) = (replay.plan.steps[at].fast_paths(), error.to_string());
+    fn avoid(&self, compiled: &CompiledPlan, at: usize, trace: &Trace, error: Error) -> Result<()> {
+        let (taken, why) = (compiled.plan.steps[at].fast_paths(), error.to_string());
         if self.gpu.check().is_err() {
             return Err(error);
         }
         let compiles = |step: Step| {
-            step.launches.iter().all(|launch| self.pipelines.get(&self.gpu, &launch.kernel).is_ok())
+            step.launches.iter().all(|launch| self.pipelines.get(&self.gpu, launch).is_ok())
         };
-        // The twins of these are other ops, which only the next call of the scope can record.
-        let recorded = FastPaths::of(
-            [FastPath::FusedAttention, FastPath::DirectConvolution].map(|it| (it, taken.has(it))),
-        );
+        // Its twin is other ops, which only the next call of the scope can record.
+        let recorded =
+            FastPaths::of([(FastPath::FusedAttention, taken.has(FastPath::FusedAttention))]);
         let works = |&paths: &FastPaths| {
-            replay.plan.step_for(at, trace, &self.target().without(paths)).is_ok_and(compiles)
+            compiled.plan.step_for(at, trace, &self.target().without(paths)).is_ok_and(compiles)
         };
         let remedy = taken.without(recorded).remedies().find(works);
         self.turn_off(remedy.unwrap_or(recorded), &why);

@@ -7,8 +7,8 @@ mod costs;
 mod custom;
 mod encode;
 mod encoder;
+mod engine;
 mod fallback;
-mod host;
 mod pipelines;
 mod placement;
 mod plans;
@@ -26,26 +26,27 @@ use std::sync::{Arc, Mutex};
 use smallvec::SmallVec;
 
 use self::bind_groups::BindGroups;
-use self::commands::Kits;
+use self::commands::EncoderResourcePool;
 use self::encode::Slice;
-use self::host::Unsubmitted;
+use self::engine::Unsubmitted;
 use self::pipelines::Pipelines;
 use self::placement::Placement;
+pub(crate) use self::placement::RunMemory;
+pub(crate) use self::plans::CompiledPlan;
 use self::plans::Plans;
-pub(crate) use self::plans::Replay;
 pub(crate) use self::readback::Readback;
 use self::readback::Staging;
-pub(crate) use self::slices::Deferred;
-use self::slices::Pace;
+pub(crate) use self::slices::JobRun;
+use self::slices::JobTimings;
 pub(crate) use self::texels::{Plane, Texel};
 pub(crate) use self::timestamps::{Timed, Timings};
 use self::trials::Trials;
 use crate::error::{Error, Result};
 use crate::gpu::{DeviceOptions, Gpu};
-use crate::graph::{NodeId, Shader, Trace};
-use crate::memory::{Access, Block, Hold, Memory, MemoryStats, Purpose, Route};
-use crate::plan::{ALIGNMENT, FastPath, FastPaths, PORTABLE_WORKGROUP_BYTES, Target};
+use crate::memory::{Block, Hold, Memory, MemoryStats, Purpose, Route, Use};
 use crate::util::lock;
+use torch_plan::{ALIGNMENT, FastPath, FastPaths, PORTABLE_WORKGROUP_BYTES, Passes, Target};
+use torch_plan::{NodeId, Shader, Trace};
 
 /// Kernels index with 32 bits, and need room past the end for partial workgroups.
 const MAX_ELEMENTS: u64 = 1 << 31;
@@ -58,11 +59,11 @@ pub(crate) struct Executor {
     plans: Plans,
     trials: Trials,
     pipelines: Pipelines,
-    passes: texels::Passes,
+    passes: texels::TexelPipelines,
     staging: Arc<Staging>,
     bind_groups: Mutex<BindGroups>,
-    kits: Mutex<Kits>,
-    pace: Mutex<Pace>,
+    encoder_resources: Mutex<EncoderResourcePool>,
+    job_timings: Mutex<JobTimings>,
     unsubmitted: Mutex<Vec<Unsubmitted>>,
     /// The command buffers of our work in those.
     held_command_buffers: AtomicU32,
@@ -74,8 +75,6 @@ pub(crate) struct Executor {
 pub(crate) struct Outcome {
     /// The accounts while the run held its memory, if it was timed.
     pub(crate) memory: MemoryStats,
-    /// The memory of each output node, in trace order.
-    pub(crate) outputs: Vec<Arc<Block>>,
     /// The times of its launches, if they were asked for and the device can take them.
     pub(crate) timings: Option<Timings>,
     /// A copy of each output that was to be copied out, if there was room for it.
@@ -88,7 +87,9 @@ impl Executor {
         let aligned = |bytes: u64| bytes - bytes % ALIGNMENT;
         let workgroup_bytes = limits.max_compute_workgroup_storage_size;
         let target = Target {
-            max_bindings: limits.max_storage_buffers_per_shader_stage.min(16),
+            max_bindings: (limits.max_storage_buffers_per_shader_stage
+                - u32::from(options.bounds_checks))
+            .min(16),
             page_bytes: aligned(limits.max_storage_buffer_binding_size.min(i32::MAX as u64)) as u32,
             buffer_bytes: aligned(limits.max_buffer_size),
             max_workgroup_bytes: workgroup_bytes,
@@ -105,18 +106,20 @@ impl Executor {
                 (FastPath::NativeHalves, features.contains(wgpu::Features::SHADER_F16)),
                 (FastPath::Immediates, features.contains(wgpu::Features::IMMEDIATES)),
             ]),
-            fusion: options.fusion,
+            profile: gpu.profile(),
+            passes: Passes::all(options.fusion),
+            bounds_checks: options.bounds_checks,
         };
         let memory = Arc::new(Memory::new(gpu.clone(), target.buffer_bytes, options.poison));
         Self {
             plans: Plans::new(),
             trials: Trials::default(),
             pipelines: Pipelines::new(),
-            passes: texels::Passes::default(),
+            passes: texels::TexelPipelines::default(),
             staging: Arc::new(Staging::new(gpu.clone(), memory.clone())),
             bind_groups: Mutex::new(BindGroups::new()),
-            kits: Mutex::default(),
-            pace: Mutex::new(Pace::new(gpu.is_software())),
+            encoder_resources: Mutex::default(),
+            job_timings: Mutex::new(JobTimings::new(gpu.is_software())),
             unsubmitted: Mutex::default(),
             has_unsubmitted: AtomicBool::new(false),
             held_command_buffers: AtomicU32::new(0),
@@ -140,9 +143,14 @@ impl Executor {
     }
 
     /// The plan of `trace`, from the cache if it is there.
-    pub(crate) fn plan(&self, trace: &Trace) -> Result<Arc<Replay>> {
+    pub(crate) fn plan(&self, trace: &Trace) -> Result<Arc<CompiledPlan>> {
         self.gpu.check()?;
         self.plans.find(trace, &self.target(), &self.gpu)
+    }
+
+    /// Whether [`Self::plan`] would still choose the same kernels.
+    pub(crate) fn is_current(&self, plan: &CompiledPlan) -> bool {
+        self.plans.is_current(plan, &self.target())
     }
 
     /// Compiles a user's kernel ahead of its first run, to see whether the device takes it.
@@ -155,20 +163,20 @@ impl Executor {
     /// On an error nothing was dispatched and no input was touched.
     pub(crate) fn run(
         &self,
-        replay: &Replay,
+        compiled: &CompiledPlan,
         trace: &Trace,
-        inputs: &[Arc<Block>],
+        memory: &mut RunMemory,
         to_read: impl Iterator<Item = NodeId>,
         timed: Timed,
     ) -> Result<Outcome> {
-        let (plan, hold) = (&replay.plan, self.hold());
-        let mut placement = Placement::new(self, plan, trace, inputs, hold.as_ref())?;
+        let (plan, hold) = (&compiled.plan, self.hold());
+        let mut placement = Placement::new(self, plan, trace, memory, hold.as_ref())?;
         placement.add_arena(self, plan, |bytes| self.reuse(bytes, Purpose::Arena, None))?;
 
         self.check_order(placement.uses(), None)?;
         let ((timings, mut copies), submission) = self.encode(|commands| {
-            let slice = Slice { replay, trace, placement: &placement, steps: 0..plan.steps.len() };
-            let timings = match replay.is_trial {
+            let slice = Slice::whole(compiled, trace, &placement);
+            let timings = match compiled.is_trial {
                 true => self.trials.dispatch(self, commands, &slice).map(|()| None)?,
                 false => commands.dispatch(self, &slice, timed)?,
             };
@@ -181,15 +189,20 @@ impl Executor {
             Ok((timings, to_read.map(copy).collect::<SmallVec<_>>()))
         })?;
         // Nothing in an arena outlives the run, so it does not matter whether it was written.
-        self.keep(placement.uses().chain(placement.scratch().map(|block| (block, Access::Read))));
+        self.keep(placement.uses().chain(placement.scratch().map(|block| (block, Use::Read))));
         copies
             .iter_mut()
             .flatten()
             .for_each(|copy: &mut Readback| copy.submission = submission.clone());
 
-        let memory =
-            if timed.stretches.is_empty() { MemoryStats::default() } else { self.memory.stats() };
-        Ok(Outcome { outputs: placement.outputs(plan, trace), memory, timings, copies })
+        let stats = if timed.timed_ranges.is_empty() {
+            MemoryStats::default()
+        } else {
+            self.memory.stats()
+        };
+        placement.give_outputs(self, plan, memory);
+        placement.recycle(memory);
+        Ok(Outcome { memory: stats, timings, copies })
     }
 
     /// Takes memory from the pool. If the driver has none, gives back all that is idle and tries again.
@@ -235,7 +248,8 @@ impl Executor {
 
     /// Starts to copy the first `bytes` of a block to the host.
     pub(crate) fn read(&self, block: &Block, bytes: u64) -> Result<Readback> {
-        let uses = std::iter::once((block, Access::Read));
+        commands::refuse_in_a_capture()?;
+        let uses = std::iter::once((block, Use::Read));
         self.check_order(uses.clone(), None)?;
         let (mut copy, hold) = (self.staging.take(bytes)?, self.hold());
         let (mut copy, submission) = self.encode(|commands| {
@@ -247,24 +261,25 @@ impl Executor {
         Ok(copy)
     }
 
-    /// Whether a block's contents have yet to come from a host's encoder or a job.
+    /// Whether a block's contents have yet to come from an engine's encoder or a job.
     pub(crate) fn is_awaited(&self, block: &Block) -> bool {
         self.settle();
         let route = Route { recording: self.gpu.is_recording(), job: None };
         self.gpu.check().is_ok()
             && matches!(
-                block.admit(Access::Read, route),
+                block.admit(Use::Read, route),
                 Err(Error::NotSubmitted { .. } | Error::Unfinished { .. })
             )
     }
 
-    /// Checks that a block is fit for the host's next commands, and keeps it for them if they are
+    /// Checks that a block is fit for the engine's next commands, and keeps it for them if they are
     /// going into the encoder that we have.
     pub(crate) fn admit_export(&self, block: &Block) -> Result<()> {
-        block.admit(Access::Read, Route { recording: true, job: None })?;
+        commands::refuse_in_a_capture()?;
+        block.admit(Use::Read, Route { recording: true, job: None })?;
         if self.gpu.is_recording() {
             self.encode(|_| Ok(()))?;
-            self.keep(std::iter::once((block, Access::Read)));
+            self.keep(std::iter::once((block, Use::Read)));
         }
         Ok(())
     }

@@ -6,13 +6,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use rustc_hash::FxHashMap;
-use torch_shaders::{ArgSpace, Kernel};
+use torch_shaders::{ArgSpace, KernelSpec};
 
 use crate::error::{Error, Result};
 use crate::gpu::{Gpu, fixed_pipeline};
-use crate::graph::Shader;
-use crate::plan::{Code, MAX_ARG_BYTES};
 use crate::util::{Cache, lock};
+use torch_plan::Shader;
+use torch_plan::{Code, Launch, MAX_ARG_BYTES};
 
 const PIPELINES: usize = 2048;
 const CUSTOM_PIPELINES: usize = 512;
@@ -48,7 +48,7 @@ pub(super) struct Pipeline {
 }
 
 pub(super) struct Pipelines {
-    compiled: Mutex<Cache<Kernel, Arc<Pipeline>>>,
+    compiled: Mutex<Cache<KernelSpec, Arc<Pipeline>>>,
     custom: Mutex<Cache<u64, Arc<Pipeline>>>,
     layouts: Mutex<FxHashMap<Signature, wgpu::BindGroupLayout>>,
 }
@@ -62,11 +62,11 @@ impl Pipelines {
         }
     }
 
-    pub(super) fn get(&self, gpu: &Gpu, code: &Code) -> Result<Arc<Pipeline>> {
-        match code {
+    pub(super) fn get(&self, gpu: &Gpu, launch: &Launch) -> Result<Arc<Pipeline>> {
+        match &launch.kernel {
             Code::Generated(kernel) => {
                 let signature = Signature {
-                    pages: kernel.pages(),
+                    pages: kernel.storage_bindings(),
                     args: kernel.arg_space,
                     custom: false,
                     read_only: 0,
@@ -75,7 +75,7 @@ impl Pipelines {
                     gpu.check()?;
                     gpu.compile(|| compile(gpu, kernel, layout)).map_err(|why| {
                         if gpu.check().is_err() {
-                            super::fallback::note_fatal(&gpu.info, code.fast_paths());
+                            super::fallback::note_fatal(&gpu.info, launch.fast_paths);
                         }
                         Error::Device { reason: format!("a kernel did not compile: {why}") }
                     })
@@ -85,14 +85,14 @@ impl Pipelines {
         }
     }
 
-    /// Compiles those of `codes` that are new on several threads, since a driver takes up to a second
+    /// Compiles those of `launches` that are new on several threads, since a driver takes up to a second
     /// over one. A failure is left for [`Self::get`] to meet again.
     #[cfg(not(target_family = "wasm"))]
-    pub(super) fn compile_ahead<'a>(&self, gpu: &Gpu, codes: impl Iterator<Item = &'a Code>) {
+    pub(super) fn compile_ahead<'a>(&self, gpu: &Gpu, launches: impl Iterator<Item = &'a Launch>) {
         let mut seen = rustc_hash::FxHashSet::default();
-        let new: Vec<&Code> = codes
-            .filter(|code| {
-                matches!(code, Code::Generated(kernel) if lock(&self.compiled).get(kernel).is_none() && seen.insert(kernel))
+        let new: Vec<&Launch> = launches
+            .filter(|launch| {
+                matches!(&launch.kernel, Code::Generated(kernel) if lock(&self.compiled).get(kernel).is_none() && seen.insert(kernel))
             })
             .collect();
         if new.len() < 2 {
@@ -101,7 +101,7 @@ impl Pipelines {
         let threads = std::thread::available_parallelism().map_or(1, usize::from).min(new.len());
         let queue = Mutex::new(new.into_iter());
         let next = || lock(&queue).next();
-        let work = || std::iter::from_fn(next).for_each(|code| drop(self.get(gpu, code)));
+        let work = || std::iter::from_fn(next).for_each(|launch| drop(self.get(gpu, launch)));
         std::thread::scope(|scope| {
             // A driver's compiler recurses deeply. Where no thread starts, this one does the work.
             let spawn =
@@ -118,7 +118,7 @@ impl Pipelines {
 
     /// A browser compiles in the background by itself.
     #[cfg(target_family = "wasm")]
-    pub(super) fn compile_ahead<'a>(&self, _: &Gpu, _: impl Iterator<Item = &'a Code>) {}
+    pub(super) fn compile_ahead<'a>(&self, _: &Gpu, _: impl Iterator<Item = &'a Launch>) {}
 
     pub(super) fn custom(&self, gpu: &Gpu, shader: &Shader) -> Result<Arc<Pipeline>> {
         let (pages, read_only) = (shader.tensors, shader.read_only);
@@ -207,20 +207,26 @@ pub(super) fn pipeline_layout(
     })
 }
 
-fn compile(gpu: &Gpu, kernel: &Kernel, layout: &wgpu::BindGroupLayout) -> wgpu::ComputePipeline {
+fn compile(
+    gpu: &Gpu,
+    kernel: &KernelSpec,
+    layout: &wgpu::BindGroupLayout,
+) -> wgpu::ComputePipeline {
     let source = kernel.wgsl();
     log::trace!(target: "torch::wgsl", "{source}");
     let descriptor = wgpu::ShaderModuleDescriptor {
         label: None,
         source: wgpu::ShaderSource::Wgsl(source.into()),
     };
+    let checks = match kernel.features.bounds_checks {
+        true => wgpu::ShaderRuntimeChecks::checked(),
+        false => wgpu::ShaderRuntimeChecks::unchecked(),
+    };
     #[allow(unsafe_code)]
     // SAFETY: wgpu's checks cost up to 12% of a matmul. Our kernels stay inside their bindings
     // without them: addresses come from layouts that ops have checked, edges are clamped, and
     // gathers check their indices. Every loop is bounded by a size, and no divisor is zero.
-    let module = unsafe {
-        gpu.device.create_shader_module_trusted(descriptor, wgpu::ShaderRuntimeChecks::unchecked())
-    };
+    let module = unsafe { gpu.device.create_shader_module_trusted(descriptor, checks) };
     let immediate_size = match kernel.arg_space {
         ArgSpace::Immediate => 4 * u32::from(kernel.arg_words),
         ArgSpace::Uniform => 0,

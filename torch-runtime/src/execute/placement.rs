@@ -1,6 +1,7 @@
 //! Gives a plan's slots memory.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use smallvec::SmallVec;
 
@@ -9,16 +10,27 @@ use super::bind_groups::Page;
 use super::encoder::Encoder;
 use super::pipelines::Pipeline;
 use crate::error::{Error, Result};
-use crate::graph::{NodeId, Op, Trace};
-use crate::memory::{Access, Block, Hold, Purpose};
-use crate::plan::{ALIGNMENT, Code, Home, Launch, Place, Plan};
+use crate::memory::{Block, Hold, Purpose, Use};
+use torch_plan::{ALIGNMENT, Code, Home, Launch, Place, Plan};
+use torch_plan::{Class, NodeId, Trace};
+
+/// What goes into a run and comes out of it. It is reused, so that a warm run allocates nothing.
+#[derive(Default)]
+pub(crate) struct RunMemory {
+    /// The memory of the trace's inputs, in order.
+    pub(crate) inputs: Vec<Arc<Block>>,
+    /// That of its outputs, in order. Before the run, any that is here is used in place of new memory.
+    pub(crate) outputs: Vec<Option<Arc<Block>>>,
+    /// Empty between runs.
+    slots: Vec<Option<(Arc<Block>, Use)>>,
+}
 
 /// The memory of one run.
 pub(super) struct Placement {
     /// For each slot, its block and what the run does to it, unless it lies in the arena.
-    blocks: Vec<Option<(Arc<Block>, Access)>>,
+    blocks: Vec<Option<(Arc<Block>, Use)>>,
     arena: SmallVec<[Block; 1]>,
-    /// The host's ranges that kernels cannot bind, each with the block that it is copied to first.
+    /// The engine's ranges that kernels cannot bind, each with the block that it is copied to first.
     copies: Vec<[Arc<Block>; 2]>,
     /// A buffer for the read-only inputs of users' kernels that would share one with what those
     /// write, and the kernel that copies them there.
@@ -27,35 +39,40 @@ pub(super) struct Placement {
 }
 
 impl Placement {
-    /// Everything but the arena. `encoder` is the hold of the host's encoder that the run goes into.
+    /// Everything but the arena. `encoder` is the hold of the engine's encoder that the run goes into.
     pub(super) fn new(
         executor: &Executor,
         plan: &Plan,
         trace: &Trace,
-        inputs: &[Arc<Block>],
+        RunMemory { inputs, outputs, slots }: &mut RunMemory,
         encoder: Option<&Arc<Hold>>,
     ) -> Result<Self> {
         let new = |bytes| executor.reuse(bytes, Purpose::Tensor, encoder).map(Arc::new);
-        let (mut blocks, mut copies) = (Vec::with_capacity(plan.schedule.slots.len()), Vec::new());
-        for slot in &plan.schedule.slots {
-            blocks.push(match slot.home {
+        let (mut blocks, mut copies) = (std::mem::take(slots), Vec::new());
+        blocks.resize(plan.schedule.slots.len(), None);
+        for (&slot, given) in plan.schedule.outputs.iter().zip(outputs.drain(..)) {
+            blocks[slot as usize] = given.map(|block| (block, Use::Write));
+        }
+        for (slot, place) in plan.schedule.slots.iter().zip(&mut blocks) {
+            *place = match slot.home {
                 Home::Input(at) => {
                     let mut block = inputs[at as usize].clone();
                     if let Some(bytes) = must_be_copied(&block, inputs)? {
                         let mut copy = new(bytes)?;
-                        // The host's range may be an export of ours, and wgpu copies only between
+                        // The engine's range may be an export of ours, and wgpu copies only between
                         // two buffers.
                         if copy.buffer() == block.buffer() {
                             copy = Arc::new(executor.allocate(bytes, Purpose::Apart)?);
                         }
                         copies.push([std::mem::replace(&mut block, copy.clone()), copy]);
                     }
-                    let donated = trace.node(slot.node).op == Op::Input { donated: true };
-                    Some((block, if donated { Access::Write } else { Access::Read }))
+                    let donated = trace.node(slot.node).class() == Class::Input { donated: true };
+                    Some((block, if donated { Use::Write } else { Use::Read }))
                 }
-                Home::Output => Some((new(trace.bytes(slot.node))?, Access::Write)),
-                Home::Arena => None,
-            });
+                Home::Output if place.is_some() => continue,
+                Home::Output => Some((new(trace.bytes(slot.node))?, Use::Write)),
+                Home::Arena => continue,
+            };
         }
         let page_bytes = executor.target().page_bytes.into();
         Ok(Self { blocks, arena: SmallVec::new(), copies, apart: None, page_bytes })
@@ -90,7 +107,7 @@ impl Placement {
     }
 
     /// The blocks outside the arena.
-    pub(super) fn uses(&self) -> impl Iterator<Item = (&Block, Access)> + Clone {
+    pub(super) fn uses(&self) -> impl Iterator<Item = (&Block, Use)> + Clone {
         self.blocks.iter().flatten().map(|(block, access)| (&**block, *access))
     }
 
@@ -100,10 +117,20 @@ impl Placement {
         self.blocks[slot as usize].as_ref().map(|(block, _)| block)
     }
 
-    /// The memory of each output node, in trace order.
-    pub(super) fn outputs(&self, plan: &Plan, trace: &Trace) -> Vec<Arc<Block>> {
-        let outputs = (0..).zip(&trace.nodes).filter(|(_, node)| node.output);
-        outputs.filter_map(|(id, _)| self.output(plan, id).cloned()).collect()
+    /// Puts the memory of each output in `memory`, once the run is sure to be made.
+    pub(super) fn give_outputs(&self, executor: &Executor, plan: &Plan, memory: &mut RunMemory) {
+        let block =
+            |&slot: &u32| self.blocks[slot as usize].as_ref().map(|(block, _)| block.clone());
+        memory.outputs.extend(plan.schedule.outputs.iter().map(block));
+        if let refused @ 1.. = plan.schedule.not_in_place.len() {
+            executor.gpu.tally.writes_not_in_place.fetch_add(refused as u64, Relaxed);
+        }
+    }
+
+    /// Lets go of the blocks, and keeps their list for the next run.
+    pub(super) fn recycle(mut self, memory: &mut RunMemory) {
+        self.blocks.clear();
+        memory.slots = self.blocks;
     }
 
     pub(super) fn copy_inputs(&self, encoder: &mut Encoder) {
@@ -172,7 +199,7 @@ fn clashing(launch: &Launch, pages: &[Page]) -> SmallVec<[usize; 8]> {
     (0..pages.len()).filter(is_read_only).filter(clashes).collect()
 }
 
-/// The size of an input that is the host's and cannot be bound where it lies. Every binding is
+/// The size of an input that is the engine's and cannot be bound where it lies. Every binding is
 /// writable, and browsers refuse those that overlap.
 fn must_be_copied(block: &Arc<Block>, inputs: &[Arc<Block>]) -> Result<Option<u64>> {
     let Some(bytes) = block.imported_bytes() else { return Ok(None) };

@@ -10,8 +10,8 @@ use super::encoder::Encoder;
 use crate::error::{Error, Result};
 use crate::gpu::{Gpu, IN_BROWSER, Receipts, Submission, announce_arrival, mapped};
 use crate::memory::{Fate, Hold, Memory};
-use crate::plan::size_class;
 use crate::util::{Instant, lock};
+use torch_plan::size_class;
 
 /// Idle staging buffers are kept up to this total, or this number. The latest is always kept.
 const IDLE_BYTES: u64 = 32 << 20;
@@ -50,7 +50,7 @@ pub(crate) struct Readback {
     bytes: u64,
     /// What makes the copy, if we submitted it.
     pub(super) submission: Submission,
-    /// What the count of receipts in the buffer's last word has to have reached.
+    /// What the count of receipts in the buffer's last words has to have reached.
     receipts: Option<u32>,
     /// `None` until the data is asked for.
     arrival: Option<Arrival>,
@@ -60,20 +60,20 @@ type Arrival = Arc<OnceLock<Result<(), Loss>>>;
 
 enum Loss {
     Failed(wgpu::BufferAsyncError),
-    /// With the hold of the host's encoder that the copy was in.
+    /// With the hold of the engine's encoder that the copy was in.
     Dropped(Option<Arc<Hold>>),
 }
 
 /// The callback of a mapping. Anyone's submit may run it, so it only sets a flag.
-struct Herald(Arrival, Option<Arc<Hold>>);
+struct MapCallback(Arrival, Option<Arc<Hold>>);
 
-impl Herald {
+impl MapCallback {
     fn announce(self, result: Result<(), wgpu::BufferAsyncError>) {
         let _ = self.0.set(result.map_err(Loss::Failed));
     }
 }
 
-impl Drop for Herald {
+impl Drop for MapCallback {
     fn drop(&mut self) {
         let _ = self.0.set(Err(Loss::Dropped(self.1.take())));
         announce_arrival();
@@ -149,8 +149,8 @@ impl Readback {
 
     /// Asks for the data of a copy that has been submitted.
     pub(crate) fn fetch(mut self) -> Self {
-        let herald = Herald(self.arrival.insert(Arrival::default()).clone(), None);
-        let map = || self.buffer().map_async(wgpu::MapMode::Read, .., |it| herald.announce(it));
+        let callback = MapCallback(self.arrival.insert(Arrival::default()).clone(), None);
+        let map = || self.buffer().map_async(wgpu::MapMode::Read, .., |it| callback.announce(it));
         // The callback gets the error too.
         let _ = self.staging.gpu.guard(map);
         self
@@ -162,9 +162,9 @@ impl Readback {
         encoder: &wgpu::CommandEncoder,
         hold: Option<Arc<Hold>>,
     ) -> Self {
-        let herald = Herald(self.arrival.insert(Arrival::default()).clone(), hold);
+        let callback = MapCallback(self.arrival.insert(Arrival::default()).clone(), hold);
         encoder.map_buffer_on_submit(self.buffer(), wgpu::MapMode::Read, .., |result| {
-            herald.announce(result);
+            callback.announce(result);
         });
         self
     }
@@ -215,10 +215,15 @@ impl Readback {
             _ => {
                 let contents = mapped(gpu, self.buffer())?;
                 let count = &contents[self.count_at() as usize..][..Receipts::BYTES as usize];
-                let count = bytemuck::pod_read_unaligned(count);
-                match self.receipts.is_some_and(|least| Receipts::is_behind(count, least)) {
-                    true => Err(gpu.fail(NEVER_RAN.to_owned())),
-                    false => Ok(convert(&contents[..self.bytes as usize])),
+                let [count, strayed]: [u32; 2] = bytemuck::pod_read_unaligned(count);
+                match self.receipts {
+                    Some(least) if Receipts::is_behind(count, least) => {
+                        Err(gpu.fail(NEVER_RAN.to_owned()))
+                    }
+                    Some(_) if strayed != 0 => {
+                        Err(gpu.fail("a kernel reached outside a binding".to_owned()))
+                    }
+                    _ => Ok(convert(&contents[..self.bytes as usize])),
                 }
             }
         }

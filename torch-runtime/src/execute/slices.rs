@@ -1,4 +1,4 @@
-//! Runs that are given memory now, and dispatched later, a few steps at a time.
+//! Runs that are given memory now, and dispatched later, a slice at a time.
 
 use std::collections::VecDeque;
 use std::hash::{Hash, Hasher};
@@ -8,47 +8,78 @@ use rustc_hash::FxHasher;
 
 use super::costs::{Costs, Work};
 use super::encode::Slice;
-use super::placement::Placement;
-use super::{Executor, Replay, Timed, Timings};
+use super::placement::{Placement, RunMemory};
+use super::{CompiledPlan, Executor, Timed, Timings};
 use crate::error::Result;
-use crate::graph::Trace;
-use crate::memory::{Access, Block, Hold, Purpose};
+use crate::memory::{Hold, Purpose, Use};
 use crate::util::lock;
+use torch_plan::{Code, Trace};
 
 /// The most slices whose times are awaited.
 const BACKLOG: usize = 64;
 
 /// What a device's jobs have learned, and are about to.
-pub(super) struct Pace {
+pub(super) struct JobTimings {
     costs: Costs,
     awaited: VecDeque<(Vec<Work>, Timings)>,
 }
 
-impl Pace {
+impl JobTimings {
     pub(super) fn new(software: bool) -> Self {
         Self { costs: Costs::new(software), awaited: VecDeque::new() }
     }
 }
 
 /// One run of a job.
-pub(crate) struct Deferred {
-    replay: Arc<Replay>,
+pub(crate) struct JobRun {
+    compiled: Arc<CompiledPlan>,
     trace: Trace,
     /// It gets its arena with its first slice.
     placement: Placement,
     /// One for each step.
     work: Vec<Work>,
-    /// The first step that has not been dispatched.
-    next: usize,
+    /// How far it has been dispatched.
+    next: Cursor,
 }
 
-impl Deferred {
-    pub(crate) fn outputs(&self) -> Vec<Arc<Block>> {
-        self.placement.outputs(&self.replay.plan, &self.trace)
+/// A place in a run: a step, and a workgroup of that step's launches.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Cursor {
+    step: usize,
+    workgroup: u64,
+}
+
+impl JobRun {
+    /// The steps that are left, of which one may have been begun.
+    pub(crate) fn steps_left(&self) -> usize {
+        self.work.len() - self.next.step
     }
 
-    pub(crate) fn steps_left(&self) -> usize {
-        self.work.len() - self.next
+    /// The steps from the next one up to `end`, each with the share of it that lies between.
+    pub(crate) fn shares(&self, end: Cursor) -> impl Iterator<Item = (usize, f64)> {
+        self.parts(end).map(|(at, work)| (at, work.part as f64 / work.workgroups.max(1) as f64))
+    }
+
+    fn parts(&self, end: Cursor) -> impl Iterator<Item = (usize, Work)> {
+        (self.next.step..end.step + usize::from(end.workgroup > 0)).map(move |at| {
+            let from = if at == self.next.step { self.next.workgroup } else { 0 };
+            let to = if at == end.step { end.workgroup } else { self.work[at].workgroups };
+            (at, Work { part: to - from, ..self.work[at] })
+        })
+    }
+
+    /// The last place up to `end` at which a grid that begins at `start` can stop exactly.
+    fn exact_end(&self, start: Cursor, mut end: Cursor, most_on_an_axis: u64) -> Cursor {
+        let mut first = 0;
+        for (launch, _) in self.compiled.launches(start.step) {
+            let last = first + u64::from(launch.workgroups);
+            let count = end.workgroup.saturating_sub(first.max(start.workgroup));
+            if end.workgroup < last && count > most_on_an_axis {
+                end.workgroup -= count % most_on_an_axis;
+            }
+            first = last;
+        }
+        end
     }
 }
 
@@ -56,30 +87,31 @@ impl Executor {
     /// Makes a run, which has been compiled, part of `job`.
     pub(crate) fn defer(
         &self,
-        replay: &Arc<Replay>,
+        compiled: &Arc<CompiledPlan>,
         trace: &Trace,
-        inputs: &[Arc<Block>],
+        memory: &mut RunMemory,
         job: &Arc<Hold>,
-    ) -> Result<Deferred> {
-        let placement = Placement::new(self, &replay.plan, trace, inputs, None)?;
-        let written = placement.uses().filter(|&(_, access)| access == Access::Write);
+    ) -> Result<JobRun> {
+        let placement = Placement::new(self, &compiled.plan, trace, memory, None)?;
+        placement.give_outputs(self, &compiled.plan, memory);
+        let written = placement.uses().filter(|&(_, access)| access == Use::Write);
         written.for_each(|(block, access)| block.hold(job, access));
 
-        let work = (0..replay.plan.steps.len()).map(|at| {
+        let work = (0..compiled.plan.steps.len()).map(|at| {
             let (mut kernel, mut workgroups) = (FxHasher::default(), 0);
-            for (launch, pipeline) in replay.launches(at) {
+            for (launch, pipeline) in compiled.launches(at) {
                 Arc::as_ptr(pipeline).hash(&mut kernel);
                 workgroups += u64::from(launch.workgroups);
             }
-            let (flops, bytes) = replay.plan.flops_and_bytes(at, trace);
-            Work { kernel: kernel.finish(), workgroups, flops, bytes }
+            let (flops, bytes) = compiled.plan.flops_and_bytes(at, trace);
+            Work { kernel: kernel.finish(), workgroups, part: workgroups, flops, bytes }
         });
-        Ok(Deferred {
+        Ok(JobRun {
             work: work.collect(),
-            replay: replay.clone(),
+            compiled: compiled.clone(),
             trace: trace.clone(),
             placement,
-            next: 0,
+            next: Cursor::default(),
         })
     }
 
@@ -87,45 +119,75 @@ impl Executor {
     pub(crate) fn learn(&self) -> Result<()> {
         self.gpu.tick()?;
         self.reclaim();
-        let Pace { costs, awaited } = &mut *lock(&self.pace);
+        let JobTimings { costs, awaited } = &mut *lock(&self.job_timings);
         awaited.retain(|(work, timings)| {
             timings.times().map(|times| costs.learn(work, &times)).is_none()
         });
         Ok(())
     }
 
-    /// How many of a run's next steps fit in `nanos`, which is lowered by their time.
-    pub(crate) fn fit(&self, run: &Deferred, nanos: &mut f64) -> usize {
-        lock(&self.pace).costs.fit(&run.work[run.next..], nanos)
+    /// How far a run gets in `nanos`, which is lowered by that time. `None` if it gets nowhere, which
+    /// it does not if it `must` advance.
+    pub(crate) fn fit(&self, run: &JobRun, nanos: &mut f64, must: bool) -> Option<Cursor> {
+        // With fewer workgroups than this, a part takes no less time.
+        let least = u64::from(self.target().profile.cores);
+        let (costs, mut end) = (&mut lock(&self.job_timings).costs, run.next);
+        while let Some(&work) = run.work.get(end.step) {
+            let (mut rest, next_step) = (*nanos, Cursor { step: end.step + 1, workgroup: 0 });
+            if end.workgroup == 0 && costs.fit(&[work], &mut rest) == 1 {
+                (*nanos, end) = (rest, next_step);
+                continue;
+            }
+            let (left, must) = (work.workgroups - end.workgroup, must && end == run.next);
+            let kernel = &run.compiled.plan.steps[end.step].launches[0].kernel;
+            let divides = matches!(kernel, Code::Generated(_)) && work.workgroups > least;
+            let room = if divides { costs.workgroups_in(work, nanos.max(0.0)) } else { 0.0 };
+            if divides && room >= left as f64 {
+                // Its last wave may be nearly empty.
+                *nanos *= 1.0 - ((left + least) as f64 / room).min(1.0);
+                end = next_step;
+                continue;
+            }
+            *nanos = 0.0;
+            let count = if divides { (room as u64).max(least) } else { left };
+            if must || room >= 2.0 * least as f64 {
+                let stop = Cursor { workgroup: end.workgroup + count, ..end };
+                let most = self.gpu.limits.max_compute_workgroups_per_dimension.into();
+                end = if count < left { run.exact_end(end, stop, most) } else { next_step };
+            }
+            break;
+        }
+        Some(end).filter(|&end| end != run.next)
     }
 
-    /// Dispatches a run's next `count` steps, each timed.
+    /// Dispatches a run up to `end`, with each step timed.
     pub(crate) fn run_slice(
         &self,
-        run: &mut Deferred,
-        count: usize,
+        run: &mut JobRun,
+        end: Cursor,
         job: &Arc<Hold>,
     ) -> Result<Option<Timings>> {
-        let Deferred { replay, trace, placement, work, next } = run;
-        if *next == 0 {
+        let parts: Vec<_> = run.parts(end).map(|(_, work)| work).collect();
+        let JobRun { compiled, trace, placement, next, .. } = run;
+        if *next == Cursor::default() {
             // It holds values from frame to frame, as a tensor does.
             placement
-                .add_arena(self, &replay.plan, |bytes| self.allocate(bytes, Purpose::Tensor))?;
+                .add_arena(self, &compiled.plan, |bytes| self.allocate(bytes, Purpose::Tensor))?;
         }
-        let steps = *next..*next + count;
-        let stretches = vec![1; count];
-        let uses = placement.uses().chain(placement.scratch().map(|block| (block, Access::Write)));
+        let (steps, timed_ranges) = (next.step..next.step + parts.len(), vec![1; parts.len()]);
+        let workgroups = [next.workgroup, if end.workgroup > 0 { end.workgroup } else { u64::MAX }];
+        let uses = placement.uses().chain(placement.scratch().map(|block| (block, Use::Write)));
         self.check_order(uses.clone(), Some(job))?;
-        let slice = Slice { replay, trace, placement, steps: steps.clone() };
-        let timed = Timed { stretches: &stretches, may_wait: false };
+        let slice = Slice { compiled, trace, placement, steps, workgroups };
+        let timed = Timed { timed_ranges: &timed_ranges, may_wait: false };
         let (timings, _) = self.encode(|commands| commands.dispatch(self, &slice, timed))?;
         self.keep(uses);
-        *next = steps.end;
+        *next = end;
 
         if let Some(timings) = &timings {
-            let awaited = &mut lock(&self.pace).awaited;
+            let awaited = &mut lock(&self.job_timings).awaited;
             awaited.truncate(BACKLOG - 1);
-            awaited.push_back((work[steps].to_vec(), timings.clone()));
+            awaited.push_back((parts, timings.clone()));
         }
         Ok(timings)
     }

@@ -2,8 +2,9 @@
 //! subgroup's built-ins are replaced with an imitation in workgroup memory.
 
 use torch_shaders::{
-    Access, ArgSpace, Binding, Body, DType, Destination, Expr, Features, Kernel, Level, Passes,
-    Program, ReduceOp, RowsParams, Space, Store, THREADS, Team, Value, Width,
+    Addressing, ArgSpace, Binding, Body, DType, Destination, Expr, Features, Instruction,
+    KernelSpec, Level, Program, ReduceOp, RowTraversal, RowsParams, Space, Store, THREADS, Team,
+    Width,
 };
 use wgpu::util::{BufferInitDescriptor, DeviceExt};
 
@@ -26,22 +27,22 @@ fn shuffle_xor(value: u32, mask: u32) -> u32 {
 
 /// A kernel for subgroups of `size`, in each of which `filled` threads run.
 fn row_sums(size: u32, filled: u32) -> String {
-    let value = |expr, level| Value { expr, dtype: DType::U32, level };
+    let value = |expr, level| Instruction { expr, dtype: DType::U32, level };
     let program = Program {
         values: vec![
-            value(Expr::Load(0, Access::Flat), Level::Element),
+            value(Expr::Load(0, Addressing::Flat), Level::Element),
             value(Expr::Reduce(ReduceOp::Sum, 0), Level::Row),
         ],
         stores: vec![Store {
             binding: 1,
-            to: Destination::Own(Access::Flat),
+            to: Destination::Own(Addressing::Flat),
             value: 1,
             level: Level::Row,
         }],
         width: Width::Scalar,
     };
-    let kernel = Kernel {
-        body: Body::Rows(Passes::Looped(2)),
+    let kernel = KernelSpec {
+        body: Body::Rows(RowTraversal::Looped(2)),
         programs: vec![program],
         bindings: vec![Binding { dtype: DType::U32, space: Space::Pages(1) }; 2],
         arg_words: 9,
@@ -53,6 +54,7 @@ fn row_sums(size: u32, filled: u32) -> String {
             cooperative: false,
             rolled_loops: false,
             lean: false,
+            bounds_checks: false,
         },
     };
     // Subgroups need not be made of neighbouring threads.

@@ -1,6 +1,6 @@
-//! GPU timestamps around stretches of dispatches.
+//! GPU timestamps around timed_ranges of dispatches.
 //!
-//! One query set serves a kit, however many results are on their way: the queue runs in order, so
+//! One query set serves a resources, however many results are on their way: the queue runs in order, so
 //! it can be written again as soon as it has been resolved and copied out. That costs tens of
 //! microseconds, so runs that are in no hurry share one copy.
 
@@ -29,8 +29,8 @@ static ON_METAL: AtomicUsize = AtomicUsize::new(0);
 /// What to time in a run.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Timed<'a> {
-    /// The number of steps in each stretch. Empty if the run is not timed.
-    pub(crate) stretches: &'a [usize],
+    /// The number of steps in each timed range. Empty if the run is not timed.
+    pub(crate) timed_ranges: &'a [usize],
     /// Whether the results may wait for later runs, or for [`Executor::send_timings`].
     pub(crate) may_wait: bool,
 }
@@ -53,7 +53,7 @@ type SharedLatest = Arc<Mutex<(u64, u64)>>;
 pub(super) struct Stopwatch {
     queries: wgpu::QuerySet,
     resolved: wgpu::Buffer,
-    /// Whether timestamps can be written within a pass. If not, each stretch needs a pass.
+    /// Whether timestamps can be written within a pass. If not, each timed range needs a pass.
     pub(super) inside_passes: bool,
     open: SharedBatch,
     /// The queries and runs of the open batch.
@@ -80,17 +80,17 @@ impl Drop for MetalShare {
     }
 }
 
-/// The two queries of one stretch.
+/// The two queries of one timed range.
 #[derive(Clone)]
 pub(super) struct Stamp {
     batch: SharedBatch,
     /// The position of its start in the batch. Its end comes next.
     start: u32,
-    /// Whether its start is the end of the stretch before.
+    /// Whether its start is the end of the timed range before.
     follows: bool,
 }
 
-/// The timestamps of one run, for each stretch that could be timed.
+/// The timestamps of one run, for each timed range that could be timed.
 #[derive(Clone)]
 pub(crate) struct Timings {
     stamps: Vec<Option<Stamp>>,
@@ -98,10 +98,10 @@ pub(crate) struct Timings {
 }
 
 impl Stopwatch {
-    /// One for the kit with this number, if it can have one.
-    pub(super) fn new(executor: &Executor, kit: usize) -> Result<Option<Self>> {
+    /// One for the resources with this number, if it can have one.
+    pub(super) fn new(executor: &Executor, resources: usize) -> Result<Option<Self>> {
         let gpu = &executor.gpu;
-        if kit >= STOPWATCHES || !gpu.features.contains(wgpu::Features::TIMESTAMP_QUERY) {
+        if resources >= STOPWATCHES || !gpu.features.contains(wgpu::Features::TIMESTAMP_QUERY) {
             return Ok(None);
         }
         let share = gpu.metal_rules.then(MetalShare::take);
@@ -134,7 +134,7 @@ impl Stopwatch {
         self.used + 2 > QUERIES
     }
 
-    /// Takes the queries for a stretch. Inside a pass, one that `follows` another shares its end.
+    /// Takes the queries for a timed range. Inside a pass, one that `follows` another shares its end.
     pub(super) fn stamp(&mut self, follows: bool) -> Stamp {
         let follows = follows && self.inside_passes && self.used > 0;
         let start = self.used - u32::from(follows);
@@ -142,7 +142,7 @@ impl Stopwatch {
         Stamp { batch: self.open.clone(), start, follows }
     }
 
-    /// Goes before some of a stretch's steps. `ends` says whether they have its first and its last.
+    /// Goes before some of a timed range's steps. `ends` says whether they have its first and its last.
     pub(super) fn before(&self, encoder: &mut Encoder, stamp: &Stamp, [first, last]: [bool; 2]) {
         if !self.inside_passes {
             encoder.begin_pass((first || last).then(|| wgpu::ComputePassTimestampWrites {
@@ -213,7 +213,7 @@ impl Batch {
         Self::Arrived { ticks, earliest }
     }
 
-    /// The time of the stretch that starts at `start`, once that is known.
+    /// The time of the timed range that starts at `start`, once that is known.
     fn time(&self, start: usize, period: f64) -> Option<Option<Range<u64>>> {
         let Self::Arrived { ticks, earliest } = self else { return None };
         let pair = ticks.get(start..start + 2).filter(|pair| pair[0] >= *earliest);
@@ -226,7 +226,7 @@ impl Timings {
         Self { stamps, period: gpu.timestamp_period() }
     }
 
-    /// Each stretch's time on the GPU's clock in nanoseconds, once all have arrived or been lost.
+    /// Each timed range's time on the GPU's clock in nanoseconds, once all have arrived or been lost.
     /// It neither waits nor polls the device.
     pub(crate) fn times(&self) -> Option<Vec<Option<Range<u64>>>> {
         let time = |stamp: &Option<Stamp>| {

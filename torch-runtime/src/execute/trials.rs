@@ -7,8 +7,8 @@ use super::commands::Commands;
 use super::encode::Slice;
 use super::{Executor, Timed, Timings};
 use crate::error::Result;
-use crate::plan::{Choices, Trial};
 use crate::util::lock;
+use torch_plan::{Choices, Trial};
 
 /// How many of the best variants by estimate are timed.
 const RANKS: usize = 12;
@@ -29,10 +29,13 @@ impl Trials {
         commands: &mut Commands,
         slice: &Slice,
     ) -> Result<()> {
-        let steps = &slice.replay.plan.steps;
-        let stretches = vec![1; steps.len()];
-        let timings =
-            commands.dispatch(executor, slice, Timed { stretches: &stretches, may_wait: false })?;
+        let steps = &slice.compiled.plan.steps;
+        let timed_ranges = vec![1; steps.len()];
+        let timings = commands.dispatch(
+            executor,
+            slice,
+            Timed { timed_ranges: &timed_ranges, may_wait: false },
+        )?;
         let tried = steps.iter().map(|step| step.trial.clone()).collect();
         lock(&self.0).extend(timings.map(|timings| (tried, timings)));
         Ok(())

@@ -5,7 +5,7 @@ use wgpu::{CooperativeScalarType, Features, Limits};
 
 use super::{DeviceOptions, IN_BROWSER};
 use crate::error::{Error, Result};
-use crate::plan::{ALIGNMENT, MAX_ARG_BYTES};
+use torch_plan::{ALIGNMENT, MAX_ARG_BYTES};
 
 const TIMESTAMPS: Features =
     Features::TIMESTAMP_QUERY.union(Features::TIMESTAMP_QUERY_INSIDE_PASSES);
@@ -58,7 +58,7 @@ pub(super) fn require(descriptor: &mut wgpu::DeviceDescriptor, features: Feature
     }
 }
 
-/// Raises a host's descriptor to all that we can use of `adapter`, and lowers nothing.
+/// Raises an engine's descriptor to all that we can use of `adapter`, and lowers nothing.
 pub(crate) fn raise(descriptor: &mut wgpu::DeviceDescriptor, adapter: &wgpu::Adapter) {
     let options = DeviceOptions::default();
     let (features, offered) = (wanted(adapter, &options), limits(adapter.limits(), &options));

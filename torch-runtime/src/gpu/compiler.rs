@@ -17,7 +17,7 @@ pub enum ShaderCompiler {
     Dxc,
     /// The old compiler that Windows comes with. It is slow, and has no subgroups or halves.
     Fxc,
-    /// One of those two. A host's device that has no subgroups does not tell which, unless its
+    /// One of those two. An engine's device that has no subgroups does not tell which, unless its
     /// adapter is given too. Kernels are chosen as for FXC.
     FxcOrDxc,
 }

@@ -22,7 +22,7 @@ struct Threads {
 }
 
 /// A thread's place in one of the gate's lists, which it leaves when this is dropped.
-pub(super) struct Listed<'a> {
+pub(super) struct Membership<'a> {
     gate: &'a Gate,
     list: fn(&mut Threads) -> &mut Vec<ThreadId>,
     thread: ThreadId,
@@ -32,12 +32,12 @@ pub(super) struct Listed<'a> {
 /// Holds back other threads' submits until it is dropped. See
 /// [`Device::pause_submits`](crate::Device::pause_submits).
 #[must_use = "submits go on as soon as this is dropped"]
-pub struct SubmitPause<'a>(#[expect(dead_code, reason = "it is kept for its drop")] Listed<'a>);
+pub struct SubmitPause<'a>(#[expect(dead_code, reason = "it is kept for its drop")] Membership<'a>);
 
 impl Gate {
     /// Waits until no other thread pauses submits. A callback that runs inside a submit goes
     /// straight through, since a pause is waiting for that very submit.
-    pub(super) fn enter(&self) -> Listed<'_> {
+    pub(super) fn enter(&self) -> Membership<'_> {
         self.join(
             |threads| &mut threads.submitting,
             |threads, own| {
@@ -59,10 +59,10 @@ impl Gate {
         &self,
         list: fn(&mut Threads) -> &mut Vec<ThreadId>,
         must_wait: impl Fn(&Threads, ThreadId) -> bool,
-    ) -> Listed<'_> {
+    ) -> Membership<'_> {
         let thread = thread::current().id();
         list(&mut self.wait_while(|threads| must_wait(threads, thread))).push(thread);
-        Listed { gate: self, list, thread, not_send: PhantomData }
+        Membership { gate: self, list, thread, not_send: PhantomData }
     }
 
     fn wait_while(&self, blocked: impl Fn(&Threads) -> bool) -> std::sync::MutexGuard<'_, Threads> {
@@ -76,7 +76,7 @@ impl Gate {
     }
 }
 
-impl Drop for Listed<'_> {
+impl Drop for Membership<'_> {
     fn drop(&mut self) {
         let mut threads = lock(&self.gate.threads);
         let list = (self.list)(&mut threads);

@@ -27,9 +27,10 @@ pub use options::DeviceOptions;
 pub(crate) use platform::{announce_arrival, wake_soon};
 pub(crate) use queue::UPLOAD_CHUNK;
 pub(crate) use receipts::Receipts;
-pub(crate) use thread::{Restore, callback_depth};
+pub(crate) use thread::{Restore, callback_depth, expect_callbacks, is_capturing, start_capturing};
 pub(crate) use version::{Submission, is_srgb, mapped};
 
+use torch_plan::Profile;
 use wgpu::ErrorFilter;
 
 use crate::error::{Error, Result};
@@ -55,6 +56,8 @@ pub struct Counters {
     pub plans_built: u64,
     /// Times that a plan was fitted to new sizes, its first included.
     pub layouts_built: u64,
+    /// Writes that took new memory, and not the old value's. [`arenas`](crate::arenas) says why.
+    pub writes_not_in_place: u64,
 }
 
 /// The live form of [`Counters`].
@@ -65,6 +68,7 @@ pub(crate) struct Tally {
     pub(crate) pipelines_compiled: AtomicU64,
     pub(crate) plans_built: AtomicU64,
     pub(crate) layouts_built: AtomicU64,
+    pub(crate) writes_not_in_place: AtomicU64,
     pub(crate) buffers_created: AtomicU64,
 }
 
@@ -76,6 +80,7 @@ impl Tally {
             pipelines_compiled: self.pipelines_compiled.load(Relaxed),
             plans_built: self.plans_built.load(Relaxed),
             layouts_built: self.layouts_built.load(Relaxed),
+            writes_not_in_place: self.writes_not_in_place.load(Relaxed),
         }
     }
 }
@@ -83,7 +88,7 @@ impl Tally {
 pub(crate) struct Gpu {
     pub(crate) device: wgpu::Device,
     pub(crate) queue: wgpu::Queue,
-    /// What we opened the device with. `None` if it is the host's.
+    /// What we opened the device with. `None` if it is the engine's.
     request: Option<spare::Request>,
     pub(crate) info: wgpu::AdapterInfo,
     /// Those of the device's features, and as much of its limits, as the options let us use.
@@ -142,7 +147,7 @@ impl Gpu {
         let features = abilities::features(device.features(), options);
         let limits = abilities::limits(device.limits(), options);
         abilities::check(&limits)?;
-        // An error here would go to the host's handler. It shows again in the first submit.
+        // An error here would go to the engine's handler. It shows again in the first submit.
         let scopes = [ErrorFilter::OutOfMemory, ErrorFilter::Internal, ErrorFilter::Validation]
             .map(|kind| device.push_error_scope(kind));
         let receipts = Receipts::new(&device);
@@ -171,6 +176,14 @@ impl Gpu {
 
     pub(crate) fn is_software(&self) -> bool {
         self.info.device_type == wgpu::DeviceType::Cpu
+    }
+
+    /// A software adapter counts as a large GPU, so that tests meet the same kernels.
+    pub(crate) fn profile(&self) -> Profile {
+        match self.info.device_type {
+            wgpu::DeviceType::DiscreteGpu | wgpu::DeviceType::Cpu => Profile::DISCRETE,
+            _ => Profile::INTEGRATED,
+        }
     }
 
     /// Whether a thread can hold 256 values. No API tells, and a browser does not name the vendor.

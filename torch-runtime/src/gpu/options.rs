@@ -1,6 +1,6 @@
 //! The switches of a device.
 
-use crate::plan::{FastPath, FastPaths};
+use torch_plan::{FastPath, FastPaths};
 
 /// How to open a [`Device`](crate::Device). Each switch changes speed or memory, and a result only
 /// in its rounding.
@@ -13,14 +13,15 @@ pub struct DeviceOptions {
     pub(crate) timestamps: bool,
     pub(crate) binding_limit: Option<u64>,
     pub(crate) without: FastPaths,
+    pub(crate) bounds_checks: bool,
     pub(crate) metal_rules: bool,
     pub(crate) catch_panics: bool,
 }
 
 impl Default for DeviceOptions {
     /// Every fast path on, unless the environment says otherwise: `TORCH_SCOPE_PORTABLE=1`,
-    /// `TORCH_SCOPE_FUSION=0`, `TORCH_SCOPE_POISON=1` and `TORCH_SCOPE_METAL_RULES=1` set the
-    /// switches of those names.
+    /// `TORCH_SCOPE_FUSION=0`, `TORCH_SCOPE_POISON=1`, `TORCH_SCOPE_BOUNDS_CHECKS=1` and
+    /// `TORCH_SCOPE_METAL_RULES=1` set the switches of those names.
     fn default() -> Self {
         let switch = |name: &str, default: bool| match std::env::var(name).as_deref() {
             Ok("1" | "true") => true,
@@ -31,6 +32,7 @@ impl Default for DeviceOptions {
             portable: switch("TORCH_SCOPE_PORTABLE", false),
             fusion: switch("TORCH_SCOPE_FUSION", true),
             poison: switch("TORCH_SCOPE_POISON", false),
+            bounds_checks: switch("TORCH_SCOPE_BOUNDS_CHECKS", false),
             timestamps: true,
             binding_limit: None,
             without: FastPaths::NONE,
@@ -55,6 +57,12 @@ impl DeviceOptions {
     /// Fills memory with NaN as it leaves the pool, so that a read of stale data shows.
     pub fn poison(self, poison: bool) -> Self {
         Self { poison, ..self }
+    }
+
+    /// Keeps wgpu's bounds checks in our own kernels, which are otherwise left out for speed. An
+    /// access outside a binding then fails the device, at the next read. It takes one storage binding.
+    pub fn bounds_checks(self, bounds_checks: bool) -> Self {
+        Self { bounds_checks, ..self }
     }
 
     /// With `false`, the device has no timestamp queries, and profiles have no GPU times.

@@ -22,13 +22,15 @@ pub(crate) struct Receipts {
 }
 
 impl Receipts {
-    /// The size of the count.
-    pub(crate) const BYTES: u64 = 4;
+    /// The size of the count, and of the word after it, which a kernel with bounds checks sets if it
+    /// reaches outside a binding.
+    pub(crate) const BYTES: u64 = 8;
 
     pub(super) fn new(device: &wgpu::Device) -> Self {
         let count = device.create_buffer(&wgpu::BufferDescriptor {
             label: LABEL,
-            size: Self::BYTES,
+            // The least that a kernel binds.
+            size: 16,
             usage: BufferUsages::STORAGE | BufferUsages::COPY_SRC,
             mapped_at_creation: false,
         });
@@ -39,6 +41,10 @@ impl Receipts {
             entries: &[wgpu::BindGroupEntry { binding: 0, resource: count.as_entire_binding() }],
         });
         Self { count, pipeline, bind_group, submitted: AtomicU32::new(0) }
+    }
+
+    pub(crate) fn buffer(&self) -> &wgpu::Buffer {
+        &self.count
     }
 
     /// Adds one to the GPU's count, after what the pass has so far.

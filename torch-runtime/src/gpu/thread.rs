@@ -1,4 +1,4 @@
-//! What this thread is in the middle of: wgpu's callbacks, or recording into a host's encoder.
+//! What this thread is in the middle of: wgpu's callbacks, recording into an engine's encoder, or a capture.
 
 use std::cell::Cell;
 
@@ -7,13 +7,14 @@ use super::Gpu;
 #[derive(Clone, Copy)]
 struct State {
     callback_depth: usize,
-    /// The device whose work goes into a host's encoder. It is only compared.
+    /// The device whose work goes into an engine's encoder. It is only compared.
     recording: *const Gpu,
+    is_capturing: bool,
 }
 
 thread_local! {
     static STATE: Cell<State> =
-        const { Cell::new(State { callback_depth: 0, recording: std::ptr::null() }) };
+        const { Cell::new(State { callback_depth: 0, recording: std::ptr::null(), is_capturing: false }) };
 }
 
 /// Puts the thread's state back when it is dropped.
@@ -25,21 +26,37 @@ impl Drop for Restore {
     }
 }
 
-/// How many of our submits and polls this thread is inside. Each runs the host's callbacks, which
-/// may open scopes of their own; so no lock is held over one, and a callback starts afresh.
+/// How many of our runs, submits and polls this thread is inside. Those call loggers and the engine's
+/// callbacks, which may open scopes of their own; so no lock is held over one, and a callback starts afresh.
 #[inline]
 pub(crate) fn callback_depth() -> usize {
     STATE.get().callback_depth
 }
 
 pub(super) fn with_callbacks<R>(f: impl FnOnce() -> R) -> R {
-    let inside = State { callback_depth: callback_depth() + 1, recording: std::ptr::null() };
-    let _outside = Restore(STATE.replace(inside));
+    let _outside = expect_callbacks();
+    STATE.set(State { recording: std::ptr::null(), ..STATE.get() });
     f()
 }
 
+/// Until the result is dropped, code of the user's that is called, such as a logger, starts afresh.
+pub(crate) fn expect_callbacks() -> Restore {
+    let inside = State { callback_depth: callback_depth() + 1, is_capturing: false, ..STATE.get() };
+    Restore(STATE.replace(inside))
+}
+
+/// Whether this thread is in a [`capture`](crate::capture), where nothing reaches the GPU.
+#[inline]
+pub(crate) fn is_capturing() -> bool {
+    STATE.get().is_capturing
+}
+
+pub(crate) fn start_capturing() -> Restore {
+    Restore(STATE.replace(State { is_capturing: true, ..STATE.get() }))
+}
+
 impl Gpu {
-    /// Whether this thread's work goes into a host's encoder. Then nothing waits for the GPU.
+    /// Whether this thread's work goes into an engine's encoder. Then nothing waits for the GPU.
     pub(crate) fn is_recording(&self) -> bool {
         std::ptr::eq(STATE.get().recording, self)
     }

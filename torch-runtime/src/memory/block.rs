@@ -6,10 +6,10 @@ use std::sync::{Arc, Mutex};
 
 use wgpu::BufferUsages;
 
-use super::hold::{Access, Hold, Holds, Route};
+use super::hold::{Hold, Holds, Route, Use};
 use super::pool::Loan;
 use super::{BufferId, Memory, Parked, Purpose};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::util::lock;
 
 /// Kernels load whole quads, so a binding covers a multiple of this.
@@ -18,7 +18,7 @@ const QUAD_BYTES: u64 = 16;
 /// A range of a buffer. If it is the pool's, it goes back when dropped.
 ///
 /// The queue runs in order, so a block may be dropped as soon as its last use is submitted. One
-/// that a host's encoder uses is parked until that is submitted too.
+/// that an engine's encoder uses is parked until that is submitted too.
 pub(crate) struct Block {
     loan: Loan<wgpu::Buffer>,
     owner: Owner,
@@ -31,7 +31,9 @@ pub(crate) struct Block {
 enum Owner {
     Pool(Purpose),
     /// With the size of the data, in whole words.
-    Host(u64),
+    Engine(u64),
+    /// Nobody: it has no contents, and stands for a value that is only planned.
+    StandIn,
 }
 
 impl Block {
@@ -45,17 +47,34 @@ impl Block {
         }
     }
 
-    /// A range of the host's buffer, which we only read.
+    /// A range of the engine's buffer, which we only read.
     pub(crate) fn imported(memory: &Arc<Memory>, buffer: &wgpu::Buffer, range: Range<u64>) -> Self {
         let bytes = range.end - range.start;
         let (id, padded) = (super::id_outside_pool(), bytes.next_multiple_of(QUAD_BYTES));
         Self {
             loan: Loan::outside(buffer.clone(), id, range.start, padded),
-            owner: Owner::Host(bytes),
+            owner: Owner::Engine(bytes),
             is_held: AtomicBool::new(false),
             holds: Mutex::default(),
             memory: memory.clone(),
         }
+    }
+
+    /// What a dry run or a capture has in place of a value's memory. No work may use it.
+    pub(crate) fn stand_in(memory: &Arc<Memory>) -> Arc<Self> {
+        let nowhere = Loan::outside(memory.gpu.receipts.buffer().clone(), BufferId::MAX, 0, 0);
+        let (is_held, holds) = Default::default();
+        Arc::new(Self {
+            loan: nowhere,
+            owner: Owner::StandIn,
+            is_held,
+            holds,
+            memory: memory.clone(),
+        })
+    }
+
+    pub(crate) fn is_stand_in(&self) -> bool {
+        matches!(self.owner, Owner::StandIn)
     }
 
     pub(crate) fn buffer(&self) -> &wgpu::Buffer {
@@ -75,11 +94,11 @@ impl Block {
         self.loan.bytes
     }
 
-    /// The size of the data, if it lies in the host's buffer.
+    /// The size of the data, if it lies in the engine's buffer.
     pub(crate) fn imported_bytes(&self) -> Option<u64> {
         match self.owner {
-            Owner::Host(bytes) => Some(bytes),
-            Owner::Pool(_) => None,
+            Owner::Engine(bytes) => Some(bytes),
+            Owner::Pool(_) | Owner::StandIn => None,
         }
     }
 
@@ -106,14 +125,19 @@ impl Block {
         self.memory.gpu.write(self.buffer(), self.offset() + at, bytes)
     }
 
-    pub(crate) fn hold(&self, hold: &Arc<Hold>, access: Access) {
+    pub(crate) fn hold(&self, hold: &Arc<Hold>, access: Use) {
         let mut holds = lock(&self.holds);
         holds.add(hold, access);
         self.is_held.store(true, Relaxed);
     }
 
     /// Refuses work that would reach the queue before other work on this block that it must follow.
-    pub(crate) fn admit(&self, access: Access, route: Route) -> Result<()> {
+    pub(crate) fn admit(&self, access: Use, route: Route) -> Result<()> {
+        if self.is_stand_in() {
+            return Err(Error::capture(
+                "a tensor that was made inside one has no value; return it, and use the result of `replay`",
+            ));
+        }
         if !self.is_held.load(Relaxed) {
             return Ok(());
         }
@@ -126,14 +150,16 @@ impl Block {
     /// Whether this thread's next run may write to it in place, if no tensor needs the old contents.
     pub(crate) fn may_be_overwritten(&self) -> bool {
         let route = Route { recording: self.memory.gpu.is_recording(), job: None };
-        self.imported_bytes().is_none() && self.admit(Access::Write, route).is_ok()
+        self.imported_bytes().is_none() && self.admit(Use::Write, route).is_ok()
     }
 }
 
 impl Drop for Block {
     fn drop(&mut self) {
-        let Owner::Pool(purpose) = self.owner else {
-            return lock(&self.memory.pool).note_released(self.loan.id);
+        let purpose = match self.owner {
+            Owner::Pool(purpose) => purpose,
+            Owner::Engine(_) => return lock(&self.memory.pool).note_released(self.loan.id),
+            Owner::StandIn => return,
         };
         if *self.is_held.get_mut() {
             let mut holds = std::mem::take(&mut *lock(&self.holds));

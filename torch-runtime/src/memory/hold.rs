@@ -1,4 +1,4 @@
-//! Work that has been given memory and has not reached the queue: in a host's encoder, or in a job.
+//! Work that has been given memory and has not reached the queue: in an engine's encoder, or in a job.
 //!
 //! Whatever is submitted meanwhile runs before it. So that must not take its memory, overwrite what
 //! it reads, or read what it writes.
@@ -29,7 +29,7 @@ pub(crate) enum Fate {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Access {
+pub(crate) enum Use {
     Read,
     Write,
 }
@@ -37,7 +37,7 @@ pub(crate) enum Access {
 /// Where new work is going.
 #[derive(Clone, Copy)]
 pub(crate) struct Route<'a> {
-    /// Into a host's encoder, which the host submits after those that it recorded before.
+    /// Into an engine's encoder, which the engine submits after those that it recorded before.
     pub(crate) recording: bool,
     /// The job that it is part of.
     pub(crate) job: Option<&'a Arc<Hold>>,
@@ -70,10 +70,10 @@ impl Hold {
 
 /// The holds on one block.
 #[derive(Default)]
-pub(super) struct Holds(SmallVec<[(Arc<Hold>, Access); 1]>);
+pub(super) struct Holds(SmallVec<[(Arc<Hold>, Use); 1]>);
 
 impl Holds {
-    pub(super) fn add(&mut self, hold: &Arc<Hold>, access: Access) {
+    pub(super) fn add(&mut self, hold: &Arc<Hold>, access: Use) {
         self.prune();
         match self.0.iter_mut().find(|(known, _)| Arc::ptr_eq(known, hold)) {
             Some((_, known)) => *known = access.max(*known),
@@ -85,7 +85,7 @@ impl Holds {
     fn prune(&mut self) {
         self.0.retain(|(hold, access)| match hold.fate() {
             Some(Fate::Submitted) => false,
-            Some(Fate::Discarded) => *access == Access::Write,
+            Some(Fate::Discarded) => *access == Use::Write,
             None => true,
         });
     }
@@ -95,17 +95,17 @@ impl Holds {
     }
 
     /// Whether work on `route` would come after all that it must.
-    pub(super) fn admit(&mut self, access: Access, route: Route) -> Result<()> {
+    pub(super) fn admit(&mut self, access: Use, route: Route) -> Result<()> {
         self.prune();
-        let in_the_way = |(hold, held): &&(Arc<Hold>, Access)| {
+        let in_the_way = |(hold, held): &&(Arc<Hold>, Use)| {
             let earlier = match hold.holder {
                 Holder::Encoder => route.recording,
                 Holder::Job => route.job.is_some_and(|job| Arc::ptr_eq(job, hold)),
             };
             match hold.fate() {
                 Some(Fate::Submitted) => false,
-                Some(Fate::Discarded) => *held == Access::Write,
-                None => !earlier && access.max(*held) == Access::Write,
+                Some(Fate::Discarded) => *held == Use::Write,
+                None => !earlier && access.max(*held) == Use::Write,
             }
         };
         self.0.iter().find(in_the_way).map_or(Ok(()), |(hold, _)| Err(hold.error()))
@@ -115,7 +115,7 @@ impl Holds {
     /// A job owns its blocks, so it is done with one that is dropped.
     pub(super) fn vacate(&mut self) {
         self.0.retain(|(hold, access)| {
-            *access = Access::Read;
+            *access = Use::Read;
             hold.holder == Holder::Encoder && hold.fate().is_none()
         });
     }

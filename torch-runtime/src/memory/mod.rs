@@ -14,7 +14,7 @@ use wgpu::BufferUsages;
 
 pub(crate) use self::block::Block;
 use self::hold::Holds;
-pub(crate) use self::hold::{Access, Fate, Hold, Holder, Route};
+pub(crate) use self::hold::{Fate, Hold, Holder, Route, Use};
 pub(crate) use self::pool::{BufferId, Purpose};
 use self::pool::{Loan, Pool};
 use self::snapshot::Census;
@@ -22,10 +22,10 @@ pub use self::snapshot::{LiveTensor, MemorySnapshot};
 pub use self::stats::MemoryStats;
 use crate::error::Result;
 use crate::gpu::{Gpu, UPLOAD_CHUNK};
-use crate::plan::ALIGNMENT;
 use crate::util::lock;
+use torch_plan::ALIGNMENT;
 
-/// Any tensor may be handed out to the host, to draw from.
+/// Any tensor may be handed out to the engine, to draw from.
 const USAGE: BufferUsages = BufferUsages::STORAGE
     .union(BufferUsages::COPY_SRC)
     .union(BufferUsages::COPY_DST)
@@ -45,7 +45,7 @@ pub(crate) struct Memory {
     gpu: Arc<Gpu>,
 }
 
-/// Memory that nothing owns, but that an encoder which the host has not submitted still uses.
+/// Memory that nothing owns, but that an encoder which the engine has not submitted still uses.
 struct Parked {
     loan: Loan<wgpu::Buffer>,
     purpose: Purpose,

@@ -10,7 +10,7 @@ use std::ops::RangeInclusive;
 use super::MemoryStats;
 use super::ranges::FreeRanges;
 use crate::error::{Error, Result};
-use crate::plan::{ALIGNMENT, size_class};
+use torch_plan::{ALIGNMENT, size_class};
 
 const SLAB_BYTES: u64 = 256 << 10;
 /// The largest request that goes into a slab.

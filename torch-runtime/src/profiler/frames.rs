@@ -9,9 +9,9 @@ use std::time::Duration;
 use super::averages::duration;
 use super::subscription::Subscription;
 use crate::device::current;
-use crate::journal::kernels::Detail;
-use crate::journal::session::{Listener, Run};
-use crate::journal::span::SpanNode;
+use crate::diagnostics::kernels::Detail;
+use crate::diagnostics::session::{Listener, Run};
+use crate::diagnostics::span::SpanNode;
 use crate::util::table;
 
 /// The frames that the statistics cover.
@@ -91,9 +91,9 @@ impl Listener for Frames {
 
     fn run_timed(&mut self, run: &Run, times: &[Option<Range<u64>>]) {
         let frame = self.complete + self.ends.partition_point(|&end| end <= run.number) as u64;
-        for (stretch, time) in run.stretches.iter().zip(times) {
+        for (range, time) in run.timed_ranges.iter().zip(times) {
             let time = time.as_ref().map(|time| Duration::from_nanos(time.end - time.start));
-            for span in ancestry(stretch.span.as_deref()) {
+            for span in ancestry(range.span.as_deref()) {
                 self.update(span, frame, |sample| {
                     sample.gpu = sample.gpu.zip(time).map(|(sum, time)| sum + time)
                 });

@@ -11,10 +11,10 @@ use rustc_hash::FxHashMap;
 use super::subscription::Subscription;
 use super::{KernelEvent, MemorySample, Profile, SpanEvent};
 use crate::device::current;
+use crate::diagnostics::kernels::Detail;
+use crate::diagnostics::session::{Listener, Run};
+use crate::diagnostics::span::SpanNode;
 use crate::gpu::{IN_BROWSER, wake_soon};
-use crate::journal::kernels::Detail;
-use crate::journal::session::{Listener, Run};
-use crate::journal::span::SpanNode;
 use crate::util::Instant;
 
 const DEFAULT_CAPACITY: usize = 1 << 20;
@@ -91,9 +91,9 @@ impl Listener for Collector {
             self.gpu_start = Some(self.gpu_start.map_or(start, |known| known.min(start)));
         }
         let before = run.memory.0.active_bytes.saturating_sub(run.own_bytes);
-        for (stretch, time) in run.stretches.iter().zip(times) {
+        for (range, time) in run.timed_ranges.iter().zip(times) {
             let Some(kernel) =
-                stretch.kernel.as_ref().filter(|_| self.profile.kernels.len() < self.capacity)
+                range.kernel.as_ref().filter(|_| self.profile.kernels.len() < self.capacity)
             else {
                 self.profile.dropped_kernels += 1;
                 continue;
@@ -101,7 +101,7 @@ impl Listener for Collector {
             let gpu = time
                 .as_ref()
                 .map(|time| Duration::from_nanos(time.start)..Duration::from_nanos(time.end));
-            let span = stretch.span.as_ref().and_then(|span| self.position(span));
+            let span = range.span.as_ref().and_then(|span| self.position(span));
             self.profile.kernels.push(KernelEvent {
                 span,
                 gpu,

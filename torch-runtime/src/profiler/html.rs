@@ -5,8 +5,8 @@ use std::path::Path;
 use super::averages::COLUMNS;
 use super::json::{Text, list, micros, save};
 use super::{Average, GroupBy, Profile};
+use crate::diagnostics::{Arena, Residence};
 use crate::error::Result;
-use crate::journal::{Arena, Residence};
 
 impl Profile {
     /// Writes [`to_html`](Self::to_html) to a file.

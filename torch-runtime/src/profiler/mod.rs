@@ -18,4 +18,4 @@ pub use frames::{FrameProfiler, Rolling, SpanTimes};
 pub use full::{Profiler, profile, profile_async};
 pub use profile::{MemorySample, Profile, SpanEvent};
 
-pub use crate::journal::KernelEvent;
+pub use crate::diagnostics::KernelEvent;

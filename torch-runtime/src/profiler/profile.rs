@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::journal::{Arena, KernelEvent};
+use crate::diagnostics::{Arena, KernelEvent};
 use crate::memory::MemoryStats;
 
 /// What a profiler saw.

@@ -1,4 +1,4 @@
-//! Spans: the named stretches of the program that `#[profiled]` opens.
+//! Spans: the named timed_ranges of the program that `#[profiled]` opens.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -9,7 +9,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use crate::device::Device;
-use crate::journal::span::{Inside, SpanNode, profiling};
+use crate::diagnostics::span::{Inside, SpanNode, profiling};
 use crate::util::Instant;
 
 impl SpanNode {

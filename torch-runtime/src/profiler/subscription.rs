@@ -1,8 +1,8 @@
 //! A profiler's tie to its device.
 
 use crate::device::Device;
-use crate::journal::kernels::Detail;
-use crate::journal::session::{Listener, Progress};
+use crate::diagnostics::kernels::Detail;
+use crate::diagnostics::session::{Listener, Progress};
 
 /// Keeps a listener on its device until it is dropped.
 #[derive(Debug)]

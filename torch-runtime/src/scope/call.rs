@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::panic::Location;
 
-use crate::journal::{ScopeInfo, Site, span};
+use crate::diagnostics::{ScopeInfo, Site, span};
 
 #[derive(Clone, Copy)]
 struct Current {

@@ -1,16 +1,17 @@
-//! Records a user's kernel: one node for the dispatch, and right after it one for each tensor that
-//! it writes.
+//! Records a node with several results: one node for its kernel, and right after it one for each
+//! tensor that it writes.
 
 use std::sync::Arc;
 
 use smallvec::SmallVec;
 use torch_shaders::DType;
 
-use super::recording::{Prim, Recording, View, ViewId};
+use super::recording::{Recording, View, ViewId};
 use super::stack::{Handle, ScopeId, Stack};
 use crate::error::Error;
-use crate::graph::Invocation;
 use crate::shape::Shape;
+use torch_plan::prims::{Claim, Custom, Empty, ResultOf};
+use torch_plan::{Invocation, Prim};
 
 /// What is behind one binding of a user's kernel. None of them is empty.
 #[derive(Clone, Copy)]
@@ -23,11 +24,22 @@ pub(crate) enum Bound {
 }
 
 impl Stack {
-    /// Records a dispatch on values of `scope`, and gives the result of each binding that has one.
+    /// Records a user's kernel on values of `scope`, and gives the result of each binding that has one.
     pub(crate) fn dispatch(
         &mut self,
         scope: ScopeId,
         invocation: Invocation,
+        bindings: &[Bound],
+    ) -> SmallVec<[Option<Handle>; 8]> {
+        let call = self.recording(scope).lists.invocations.push(invocation);
+        self.push_with_results(scope, Custom { call }.into(), bindings)
+    }
+
+    /// Records a primitive of the class `Opaque`, and gives the result of each binding that has one.
+    pub(crate) fn push_with_results(
+        &mut self,
+        scope: ScopeId,
+        prim: Prim,
         bindings: &[Bound],
     ) -> SmallVec<[Option<Handle>; 8]> {
         let mut operands = SmallVec::<[ViewId; 8]>::new();
@@ -42,18 +54,17 @@ impl Stack {
                     }
                 }
                 Bound::Update(value) => self.claim(value, true),
-                Bound::New(dtype, shape) => self.push(scope, Prim::Empty, dtype, shape, &[]),
+                Bound::New(dtype, shape) => self.push(scope, Empty.into(), dtype, shape, &[]),
             };
             operands.push(memory.view);
         }
-        let prim = Prim::Custom(self.recording(scope).lists.invocations.push(invocation));
         // It has no value, but gradients flow only through floats.
         let dispatch = self.push(scope, prim, DType::F32, Shape::default(), &operands);
 
         let result = |(bound, &view): (&Bound, &ViewId)| {
             let View { dtype, layout, .. } = *self.view(Handle { scope, view });
             (!matches!(bound, Bound::Read(_))).then(|| {
-                self.push(scope, Prim::Written, dtype, layout.shape, &[view, dispatch.view])
+                self.push(scope, ResultOf.into(), dtype, layout.shape, &[view, dispatch.view])
             })
         };
         bindings.iter().zip(&operands).map(result).collect()
@@ -79,8 +90,8 @@ impl Recording {
             (node.prim == prim && node.stored.is_none() && self.is_whole(view))
                 .then(|| node.operands[0])
         };
-        while let Some(before) = operand_of(new, Prim::Written)
-            .and_then(|memory| operand_of(memory, Prim::Claim { keep: true }))
+        while let Some(before) = operand_of(new, ResultOf.into())
+            .and_then(|memory| operand_of(memory, Claim { keep: true }.into()))
         {
             if self.same_memory(before, old) {
                 return true;

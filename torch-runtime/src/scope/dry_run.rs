@@ -1,23 +1,12 @@
 //! Plans scopes without running them, to learn their sizes and to compile their kernels early.
 
-use std::cell::RefCell;
-use std::rc::Rc;
-use std::sync::Arc;
+use torch_plan::Trace;
 
-use super::with_stack;
+use super::with_sink;
 use crate::device::{Device, current};
+use crate::diagnostics::{Arena, RunMap};
 use crate::error::Result;
-use crate::graph::Trace;
-use crate::journal::{Arena, RunMap};
-use crate::memory::{Block, Purpose};
-
-/// The runs that a dry run has planned so far.
-pub(super) type Rehearsal = Rc<RefCell<Vec<(Device, RunMap, Trace)>>>;
-
-/// Memory that stands for a value in a dry run. No kernel and no owned tensor ever sees it.
-pub(super) fn stand_in(device: &Device) -> Result<Arc<Block>> {
-    device.executor().allocate(0, Purpose::Tensor).map(Arc::new)
-}
+use crate::replay::{DryRunLog, Sink};
 
 /// What the scopes in a [`dry_run`] would need.
 pub struct DryRun(Vec<(Device, RunMap, Trace)>);
@@ -37,32 +26,27 @@ pub struct DryRun(Vec<(Device, RunMap, Trace)>);
 /// ```
 #[track_caller]
 pub fn dry_run<R>(f: impl FnOnce() -> R) -> DryRun {
-    struct Restore(Option<Rehearsal>, Device, u64);
-    impl Drop for Restore {
+    struct Reseed(Device, u64);
+    impl Drop for Reseed {
         fn drop(&mut self) {
-            with_stack(|stack| stack.rehearsal = self.0.take());
-            self.1.manual_seed(self.2);
+            self.0.manual_seed(self.1);
         }
     }
-    let (rehearsal, device) = (Rehearsal::default(), current());
-    let _restore = Restore(
-        with_stack(|stack| stack.rehearsal.replace(rehearsal.clone())),
-        device.clone(),
-        device.get_rng_state(),
-    );
-    drop(f());
-    DryRun(rehearsal.take())
+    let (log, device) = (DryRunLog::default(), current());
+    let _reseed = Reseed(device.clone(), device.get_rng_state());
+    with_sink(Sink::DryRun(log.clone()), || drop(f()));
+    DryRun(log.take())
 }
 
 impl DryRun {
     /// The size of the largest arena.
     pub fn arena_bytes(&self) -> u64 {
-        self.0.iter().map(|(_, run, _)| run.replay.plan.arena.bytes()).max().unwrap_or(0)
+        self.0.iter().map(|(_, run, _)| run.compiled.plan.arena.bytes()).max().unwrap_or(0)
     }
 
     /// The size of all the new tensors that would be escaped.
     pub fn escaped_bytes(&self) -> u64 {
-        self.0.iter().map(|(_, run, _)| run.replay.plan.output_bytes).sum()
+        self.0.iter().map(|(_, run, _)| run.compiled.plan.output_bytes).sum()
     }
 
     /// The arena of each outermost scope, in order.
@@ -70,11 +54,17 @@ impl DryRun {
         self.0.iter().filter_map(|(_, run, _)| run.outermost()).collect()
     }
 
+    /// The plans as text: each kernel, with its primitives and where their results lie. It is for
+    /// people to read, and may change in any release.
+    pub fn describe(&self) -> String {
+        self.0.iter().map(|(_, run, trace)| run.compiled.plan.display(trace)).collect()
+    }
+
     /// Compiles the scopes' pipelines, so that their first real call compiles nothing. It blocks,
     /// except in a browser, which compiles in the background.
     pub fn compile(&self) -> Result<()> {
         self.0.iter().try_for_each(|(device, run, trace)| {
-            device.executor().compile(run.replay.clone(), trace).map(drop)
+            device.executor().compile(run.compiled.clone(), trace).map(drop)
         })
     }
 

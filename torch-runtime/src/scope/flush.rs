@@ -2,16 +2,18 @@
 
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+use torch_plan::Prim;
+
 use super::ScopeId;
-use super::dry_run::stand_in;
 use super::extract::Recordings;
 use super::reads::take_expected;
-use super::recording::{Lists, Prim, Recording};
+use super::recording::{Lists, Recording};
 use super::value::Value;
 use crate::error::{Error, Result};
-use crate::execute::{Outcome, Timed};
-use crate::journal::{RunMap, kernels};
-use crate::util::{Instant, lock};
+use crate::gpu::{expect_callbacks, is_capturing};
+use crate::replay::{Origin, Run, Sink};
+use crate::util::lock;
 
 impl Recording {
     /// Computes every live escape, and the node `wanted`. A failure fails the whole recording.
@@ -29,7 +31,7 @@ impl Recording {
             None => self.run(is_open, &live, wanted),
         };
         match &result {
-            Ok(()) if self.rehearsal.is_some() => {
+            Ok(()) if self.sink.is_dry_run() => {
                 self.abort_from(self.first_ticket, Some(&Error::DryRun))
             }
             Ok(()) => {
@@ -63,94 +65,54 @@ impl Recording {
         let roots = roots.filter(|&at| {
             nodes[at as usize].stored.is_none() && !nodes[at as usize].prim.is_virtual()
         });
-        let from =
-            Recordings { nodes, views, invocations, swept: self.swept, target: &target, is_open };
+        let is_captured = matches!(self.sink, Sink::Capture(_));
+        let is_beside_a_capture = is_capturing() && matches!(self.sink, Sink::Queue | Sink::Job(_));
+        let _callbacks = expect_callbacks();
+        let (swept, target) = (self.swept, &target);
         executor.settle();
-        extraction.extract(from, roots);
-        let trace = &extraction.trace;
+        extraction.extract(
+            Recordings { nodes, views, invocations, swept, target, is_captured, is_open },
+            roots,
+        );
+        let (trace, memory) = (extraction.builder.trace(), &mut extraction.memory);
         if trace.nodes.is_empty() {
             return Ok(());
         }
 
         live.iter().for_each(|(value, _)| value.mark_running());
-        let inputs = std::mem::take(&mut extraction.inputs);
-        let mut replay = executor.plan(trace)?;
-        let recorded = |id: u32| &nodes[extraction.recorded[id as usize] as usize];
-        let origin = |id| (&recorded(id).site, views[recorded(id).view as usize].layout.shape);
-        if self.rehearsal.is_none() {
-            let largest = || RunMap::new(self.root, &replay, trace, origin).largest();
-            self.budget
-                .admit(replay.plan.needed_bytes())
-                .map_err(|error| error.blaming(largest))?;
-            replay = executor.compile(replay, trace)?;
-        }
-        let described = || RunMap::new(self.root, &replay, trace, origin);
-
-        // A portable twin may need more than the kernel that it replaced.
-        let needed = replay.plan.needed_bytes();
-        let outputs = if let Some(rehearsal) = &self.rehearsal {
-            rehearsal.borrow_mut().push((self.device.clone(), described(), trace.clone()));
-            trace
-                .nodes
-                .iter()
-                .filter(|node| node.output)
-                .map(|_| stand_in(&self.device))
-                .collect::<Result<_>>()?
-        } else if let Some(agenda) = &self.agenda {
-            let site = |id| &recorded(id).site;
-            let stretches = kernels::describe(&replay.plan, trace, kernels::Detail::Kernels, site);
-            let run = self
-                .budget
-                .admit(needed)
-                .and_then(|()| executor.defer(&replay, trace, &inputs, &agenda.hold))
-                .map_err(|error| error.blaming(|| described().largest()))?;
-            let outputs = run.outputs();
-            agenda.add(run, stretches);
-            self.budget.charge(&outputs, &inputs);
-            outputs
-        } else {
-            let detail = self.device.sessions().detail();
-            let launched = detail.map(|detail| {
-                kernels::describe(&replay.plan, trace, detail, |id| &recorded(id).site)
-            });
-            let planned = detail.map(|_| Instant::now());
-            let stretches: Vec<usize> =
-                launched.iter().flatten().map(|stretch| stretch.steps).collect();
-            let timed =
-                Timed { stretches: &stretches, may_wait: detail == Some(kernels::Detail::Spans) };
-            let expected = take_expected(&self.device, live, &extraction.recorded);
-            let to_read = expected.iter().map(|&(_, node)| node);
-            let outcome = self
-                .budget
-                .admit(needed)
-                .and_then(|()| executor.run(&replay, trace, &inputs, to_read, timed));
-            let Outcome { outputs, memory, timings, copies } =
-                outcome.map_err(|error| error.blaming(|| described().largest()))?;
-            for ((value, _), copy) in expected.iter().zip(copies) {
-                *lock(&value.copy) = copy;
-            }
-            if let Some((launched, planned)) = launched.zip(planned) {
-                self.device.sessions().add_run(
-                    launched,
-                    timings,
-                    planned,
-                    (memory, executor.memory.stats()),
-                    needed,
-                );
-            }
-            self.device.arena_log().record(self.root, &replay, described);
-            self.budget.charge(&outputs, &inputs);
-            outputs
+        let origin = |id: u32| {
+            let node = &nodes[extraction.recorded[id as usize] as usize];
+            let is_seed = matches!(node.prim, Prim::Constant(it) if it.is_seed);
+            Origin { site: &node.site, shape: &views[node.view as usize].layout.shape, is_seed }
         };
-        extraction.inputs = inputs;
-        extraction.inputs.clear();
+        let run = Run { device: &self.device, root: self.root, trace, origin: &origin };
+        let mut send = || {
+            if is_beside_a_capture {
+                return Err(Error::capture(
+                    "it takes only scopes on its own device that begin inside it",
+                ));
+            }
+            let prepared = run.prepare(None, &self.sink, &mut self.budget)?;
+            let expected = match self.sink {
+                Sink::Queue => take_expected(&self.device, live, &extraction.recorded),
+                _ => SmallVec::new(),
+            };
+            let to_read: SmallVec<[_; 1]> = expected.iter().map(|&(_, node)| node).collect();
+            let copies = prepared.send(&self.sink, memory, &mut self.budget, &to_read)?;
+            expected.iter().zip(copies).for_each(|((value, _), copy)| *lock(&value.copy) = copy);
+            Ok(())
+        };
+        let outcome = send();
+        memory.inputs.clear();
+        let mut outputs = memory.outputs.drain(..);
+        outcome?;
 
-        let mut outputs = outputs.into_iter();
+        extraction.merged.iter().for_each(|&at| nodes[at as usize].ran = true);
         for (node, &at) in trace.nodes.iter().zip(&extraction.recorded) {
             let recorded = &mut nodes[at as usize];
             recorded.ran = true;
             if node.output {
-                recorded.stored = outputs.next();
+                recorded.stored = outputs.next().flatten();
             }
         }
         Ok(())
@@ -158,19 +120,18 @@ impl Recording {
 
     /// Lets go of what finished scopes recorded. Nothing can reach it once their escapes have run.
     fn sweep(&mut self, is_open: &dyn Fn(ScopeId) -> bool) {
-        let Lists { nodes, views, joints, invocations, borrowed, .. } = &mut self.lists;
+        let kept = self.lists.junctions.iter().rposition(|junction| is_open(junction.holder));
+        self.lists.drop_junctions_from(kept.map_or(0, |at| at + 1));
+        let Lists { nodes, views, invocations, borrowed, .. } = &mut self.lists;
         borrowed.clear();
-        joints.truncate(
-            joints.iter().rposition(|joint| is_open(joint.holder)).map_or(0, |at| at + 1),
-        );
         nodes[self.swept..]
             .iter_mut()
             .filter(|node| !is_open(node.holder))
             .for_each(|node| node.stored = None);
         let kept = nodes.iter().rposition(|node| is_open(node.holder)).map_or(0, |at| at + 1);
         for node in &nodes[kept..] {
-            if let Prim::Custom(call) = node.prim {
-                invocations.truncate(call);
+            if let Prim::Custom(custom) = node.prim {
+                invocations.truncate(custom.call);
             }
         }
         nodes.truncate(kept);

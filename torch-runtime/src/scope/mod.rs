@@ -1,7 +1,5 @@
 //! Scopes at run time: this thread's stack of them, what they record, and how that is run.
 
-mod agenda;
-mod budget;
 mod call;
 mod custom;
 mod dry_run;
@@ -9,19 +7,17 @@ mod extract;
 mod flush;
 mod moves;
 mod reads;
-mod record;
 mod recording;
 mod stack;
 mod tape;
 mod value;
 
-pub(crate) use agenda::Agenda;
 pub(crate) use call::Call;
 pub(crate) use custom::Bound;
 pub use dry_run::{DryRun, dry_run};
-pub(crate) use recording::{Prim, View, ViewId};
-pub(crate) use stack::{Entry, Exit, Handle, ScopeId, Stack, with_stack};
-pub(crate) use tape::{Flow, Forward, Joint};
+pub(crate) use recording::{View, ViewId};
+pub(crate) use stack::{Entry, Exit, Handle, ScopeId, Stack, with_sink, with_stack};
+pub(crate) use tape::{Flow, Forward, Junction};
 pub(crate) use value::Value;
 
 use crate::device::{Device, current};

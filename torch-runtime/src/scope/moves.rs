@@ -5,16 +5,17 @@ use std::sync::Arc;
 use torch_shaders::{DType, MapOp};
 
 use super::call::Call;
-use super::dry_run::stand_in;
-use super::recording::{Before, Escaped, Prim, Source, View, ViewId};
+use super::recording::{Before, Escaped, Source, View, ViewId};
 use super::stack::{Handle, ScopeId, Stack, is_open};
 use super::tape::Flow;
 use super::value::Value;
+use crate::diagnostics::Site;
 use crate::error::{Error, Result};
-use crate::graph::Layout;
-use crate::journal::Site;
 use crate::memory::{Block, Purpose};
+use crate::replay::Sink;
 use crate::shape::Shape;
+use torch_plan::prims::{Claim, Constant, Empty, Input, Map, Write};
+use torch_plan::{Layout, Prim};
 
 impl Stack {
     /// Records a primitive whose operands are already in `scope`'s recording.
@@ -56,7 +57,7 @@ impl Stack {
 
     pub(super) fn copy(&mut self, of: Handle) -> Handle {
         let View { dtype, layout, .. } = *self.view(of);
-        self.push(of.scope, Prim::Map(MapOp::Cast), dtype, layout.shape, &[of.view])
+        self.push(of.scope, Map(MapOp::Cast).into(), dtype, layout.shape, &[of.view])
     }
 
     /// The same values, as a view of a node that has memory.
@@ -90,7 +91,7 @@ impl Stack {
         dtype: DType,
         shape: Shape,
     ) -> Handle {
-        let prim = if block.is_ok() { Prim::Input } else { Prim::Const(0) };
+        let prim = if block.is_ok() { Input.into() } else { Constant::ZERO.into() };
         let handle = self.push(scope, prim, dtype, shape, &[]);
         let recording = self.recording(scope);
         match (block, recording.lists.nodes.last_mut()) {
@@ -110,7 +111,7 @@ impl Stack {
     ) -> Handle {
         let budget = &mut self.recording(scope).budget;
         let block = budget.admit((shape.numel() * dtype.size()) as u64).and_then(|()| upload());
-        budget.charge(block.as_ref().map_or(&[], std::slice::from_ref), &[]);
+        budget.charge(block.iter(), &[]);
         self.input(scope, block, dtype, shape)
     }
 
@@ -131,8 +132,8 @@ impl Stack {
             }
             let block = value.outcome().cloned().unwrap_or_else(|| value.wait());
             let block = match block {
-                Err(Error::DryRun) if self.recordings[at].rehearsal.is_some() => {
-                    stand_in(&value.device)
+                Err(Error::DryRun) if self.recordings[at].sink.is_dry_run() => {
+                    Ok(Block::stand_in(&value.device.executor().memory))
                 }
                 block => block,
             };
@@ -195,7 +196,7 @@ impl Stack {
         let cut_in = (flow != Flow::None).then_some(recording.id);
         if let Some(block) = &recording.node(node).stored {
             let value = Value::new(device, shape, dtype, None, cut_in);
-            value.resolve(if recording.rehearsal.is_some() {
+            value.resolve(if recording.sink.is_dry_run() {
                 Err(Error::DryRun)
             } else {
                 Ok(block.clone())
@@ -216,7 +217,7 @@ impl Stack {
         let memory = if keep || self.has_memory_of_its_own(whole) {
             self.claim(whole, keep)
         } else {
-            self.push(whole.scope, Prim::Empty, dtype, shape, &[])
+            self.push(whole.scope, Empty.into(), dtype, shape, &[])
         };
         self.write_into(memory, region, values)
     }
@@ -224,21 +225,21 @@ impl Stack {
     fn has_memory_of_its_own(&mut self, of: Handle) -> bool {
         let recording = self.recording(of.scope);
         let node = recording.node(recording.view(of.view).node);
-        (node.stored.is_some() || matches!(node.prim, Prim::Write(..) | Prim::Written))
+        (node.stored.is_some() || matches!(node.prim, Prim::Write(_) | Prim::ResultOf(_)))
             && recording.is_whole(of.view)
     }
 
     /// A copy of `of` that one write may change, which the planner makes only if it must.
     pub(crate) fn claim(&mut self, of: Handle, keep: bool) -> Handle {
         let (View { dtype, layout, .. }, old) = (*self.view(of), self.whole(of));
-        self.push(of.scope, Prim::Claim { keep }, dtype, layout.shape, &[old.view])
+        self.push(of.scope, Claim { keep }.into(), dtype, layout.shape, &[old.view])
     }
 
     /// Like [`Self::write`], into an `Empty` or a `Claim` that nothing else uses.
     pub(crate) fn write_into(&mut self, memory: Handle, region: Layout, values: Handle) -> Handle {
         let View { dtype, layout: Layout { shape, .. }, .. } = *self.view(memory);
         let region = self.relayout(memory, region);
-        self.push(memory.scope, Prim::WRITE_REGION, dtype, shape, &[region.view, values.view])
+        self.push(memory.scope, Write::REGION.into(), dtype, shape, &[region.view, values.view])
     }
 
     /// The value that replaces `old` after a write in place.
@@ -248,6 +249,16 @@ impl Stack {
         region: Layout,
         values: Handle,
     ) -> Arc<Value> {
+        let recording = self.recording(values.scope);
+        if let (Sink::Capture(_), Some(Ok(block))) = (&recording.sink, old.outcome())
+            && !block.is_stand_in()
+        {
+            recording.fail(Error::capture(format!(
+                "a replay could not reach the tensor that is written at {}; keep state in a `Param::buffer`",
+                Call::location()
+            )));
+            return old.clone();
+        }
         let whole = self.lift(values.scope, old);
         let before = match (old.outcome(), old.pending) {
             (Some(Ok(_)), _) => Before::Stored(self.view(whole).node),

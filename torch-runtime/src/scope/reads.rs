@@ -9,10 +9,10 @@ use smallvec::SmallVec;
 
 use super::Value;
 use crate::device::Device;
+use crate::device::EscapeSite;
 use crate::execute::Readback;
-use crate::graph::NodeId;
-use crate::journal::EscapeSite;
 use crate::util::lock;
+use torch_plan::NodeId;
 
 /// Past this size, a copy in vain would cost more than a submit.
 const MAX_BYTES: u64 = 1 << 20;
@@ -25,7 +25,7 @@ pub(super) fn take_expected<'a>(
     recorded: &[u32],
 ) -> SmallVec<[(&'a Value, NodeId); 1]> {
     let expected = device.expected_reads();
-    // In a host's encoder a read costs no submit.
+    // In an engine's encoder a read costs no submit.
     if expected.is_empty() || device.executor().gpu.is_recording() {
         return SmallVec::new();
     }

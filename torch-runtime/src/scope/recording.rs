@@ -4,78 +4,24 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use smallvec::SmallVec;
-use torch_shaders::{DType, MapOp, ReduceOp};
+use torch_plan::prims::{Constant, Input};
+use torch_plan::{Invocations, Layout, Prim};
+use torch_shaders::DType;
 
 use super::ScopeId;
-use super::budget::Budget;
-use super::dry_run::Rehearsal;
 use super::extract::Extraction;
-use super::tape::{Flow, Joint};
+use super::stack::{Later, later};
+use super::tape::{Flow, Junction};
 use super::value::{Ticket, Value};
 use crate::device::Device;
+use crate::diagnostics::{ScopeInfo, Site};
 use crate::error::Error;
-use crate::graph::{Axis, Frame, Invocations, Layout, Sliding, Writing};
-use crate::journal::{ScopeInfo, Site};
 use crate::memory::Block;
+use crate::replay::{Budget, Sink};
 use crate::shape::Shape;
 
 /// A position in [`Recording::views`].
 pub(crate) type ViewId = u32;
-
-/// A primitive as an op records it. [`Op`](crate::graph::Op) says what each means.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Prim {
-    Input,
-    Const(u32),
-    Iota,
-    Map(MapOp),
-    /// With the axis's position in the table.
-    Gather(u8, Axis),
-    Reduce(ReduceOp, Frame),
-    /// With the bits of what is added to the variance.
-    Standardise {
-        frame: Frame,
-        centred: bool,
-        eps: u32,
-    },
-    Matmul {
-        /// How many trailing axes are the rows and `k` of the left operand, and `k` and the columns
-        /// of the right. Those before them are the batch.
-        ranks: [u8; 4],
-        /// If the right operand is codes, their size. Its view then counts in codes.
-        bits: Option<u8>,
-    },
-    Conv(Sliding),
-    /// With the bits of the scale, and the position of the first query.
-    Attention {
-        scale: u32,
-        position: u32,
-    },
-    Empty,
-    Claim {
-        keep: bool,
-    },
-    /// For a scatter, with its axis as a `Gather` has it.
-    Write(Writing, u8, Axis),
-    /// With its position in [`Lists::invocations`].
-    Custom(u32),
-    Written,
-}
-
-impl Prim {
-    pub(crate) const PLAIN_MATMUL: Self = Self::matmul([1; 4]);
-    pub(crate) const WRITE_REGION: Self =
-        Self::Write(Writing::Region, 0, Axis { size: 0, stride: 0 });
-
-    pub(crate) const fn matmul(ranks: [u8; 4]) -> Self {
-        Self::Matmul { ranks, bits: None }
-    }
-
-    /// Whether kernels compute it where it is used, so that it never has memory.
-    pub(super) fn is_virtual(self) -> bool {
-        matches!(self, Self::Const(_) | Self::Iota)
-    }
-}
 
 pub(super) struct Recorded {
     pub(super) prim: Prim,
@@ -133,10 +79,7 @@ pub(super) struct Recording {
     pub(super) device: Device,
     pub(super) root: Option<&'static ScopeInfo>,
     pub(super) budget: Budget,
-    /// Set if it is part of a dry run.
-    pub(super) rehearsal: Option<Rehearsal>,
-    /// Set if it is part of a job.
-    pub(super) agenda: Option<Arc<super::Agenda>>,
+    pub(super) sink: Sink,
     /// After a failure nothing more runs, though ops go on checking shapes.
     pub(super) failure: Option<Error>,
     /// The ticket number of the first of `escapes`.
@@ -155,7 +98,7 @@ pub(super) struct Recording {
 pub(super) struct Lists {
     pub(super) nodes: Vec<Recorded>,
     pub(super) views: Vec<View>,
-    pub(super) joints: Vec<Joint>,
+    pub(super) junctions: Vec<Junction>,
     /// In the order of their nodes.
     pub(super) invocations: Invocations,
     pub(super) escapes: Vec<Escaped>,
@@ -164,12 +107,21 @@ pub(super) struct Lists {
     pub(super) extraction: Extraction,
 }
 
+impl Lists {
+    /// A gradient rule is the user's closure, and may own anything.
+    pub(super) fn drop_junctions_from(&mut self, first: usize) {
+        let last_owned =
+            self.junctions.drain(first..).filter(|it| Arc::strong_count(&it.purpose) == 1);
+        last_owned.for_each(|junction| later(Later::Drop(junction.purpose)));
+    }
+}
+
 impl Recording {
     pub(super) fn new(
         device: Device,
         root: Option<&'static ScopeInfo>,
         budget: Option<u64>,
-        rehearsal: Option<Rehearsal>,
+        sink: Sink,
         lists: Lists,
     ) -> Self {
         static STARTED: AtomicU64 = AtomicU64::new(0);
@@ -179,8 +131,7 @@ impl Recording {
             device,
             root,
             budget: Budget::new(budget),
-            rehearsal,
-            agenda: None,
+            sink,
             failure: None,
             first_ticket: 0,
             swept: 0,
@@ -225,11 +176,11 @@ impl Recording {
             numel = 0;
         }
         // No kernel ever sees a size of zero.
-        if numel == 0 && prim != Prim::Input {
-            (prim, operands) = (Prim::Const(0), &[]);
+        if numel == 0 && prim != Prim::Input(Input) {
+            (prim, operands) = (Constant::ZERO.into(), &[]);
         }
         let (numel, layout) = match prim {
-            Prim::Const(_) => (1, Layout::repeated(*shape)),
+            Prim::Constant(_) => (1, Layout::repeated(*shape)),
             _ => (numel as u32, Layout::contiguous(*shape)),
         };
         let view = self.push_view(View {
@@ -310,12 +261,12 @@ impl Recording {
         /// Lists that one huge scope has grown are not worth keeping.
         const KEPT_NODES: usize = 1 << 16;
         let mut lists = self.lists;
+        lists.drop_junctions_from(0);
         if lists.nodes.capacity() > KEPT_NODES {
             return Lists::default();
         }
         lists.nodes.clear();
         lists.views.clear();
-        lists.joints.clear();
         lists.invocations.clear();
         lists.escapes.clear();
         lists.borrowed.clear();

@@ -1,17 +1,17 @@
 //! This thread's open scopes: how they begin, join each other and end.
 
-use std::cell::{OnceCell, RefCell};
-use std::rc::Rc;
+use std::any::Any;
+use std::cell::{Cell, OnceCell, RefCell};
 use std::sync::Arc;
+use std::task::Waker;
 
-use super::Agenda;
-use super::dry_run::Rehearsal;
 use super::recording::{Lists, Recording, View, ViewId};
 use super::value::Value;
 use crate::device::Device;
+use crate::diagnostics::{ScopeInfo, Site};
 use crate::error::Result;
 use crate::gpu::callback_depth;
-use crate::journal::{ScopeInfo, Site};
+use crate::replay::{Budget, Sink};
 
 /// Once finished inner scopes have recorded this many nodes, they are run as one segment.
 const SEGMENT_NODES: usize = 4096;
@@ -72,18 +72,24 @@ pub(crate) struct Stack {
     pub(super) no_grad: bool,
     /// While a gradient is being recorded, the site of the op that it belongs to.
     pub(super) differentiating: Option<Site>,
-    /// Set during a dry run.
-    pub(super) rehearsal: Option<Rehearsal>,
-    /// Set while a job's function runs.
-    pub(super) agenda: Option<Arc<Agenda>>,
+    /// Where the scopes that are opened from now on go.
+    pub(crate) sink: Sink,
     spare: Vec<Lists>,
     generation: u32,
 }
 
-/// A host's callback may run in the middle of our submit, so it has a stack of its own.
+/// An engine's callback or a logger may run in the middle of our run, so it has a stack of its own.
 struct Stacks {
     own: RefCell<Stack>,
+    later: RefCell<Vec<Later>>,
+    has_later: Cell<bool>,
     for_callbacks: OnceCell<Box<Stacks>>,
+}
+
+/// Something that runs the user's code, and so waits until the stack is no longer borrowed.
+pub(super) enum Later {
+    Wake(Waker),
+    Drop(Arc<dyn Any>),
 }
 
 thread_local! {
@@ -95,10 +101,34 @@ thread_local! {
 pub(crate) fn with_stack<R>(f: impl FnOnce(&mut Stack) -> R) -> R {
     // Unlike `with`, this is inlined.
     let outcome = STACKS.try_with(|stacks| {
-        let depth = callback_depth();
-        f(&mut if depth == 0 { stacks } else { stacks.for_callback(depth) }.own.borrow_mut())
+        let stacks = stacks.current();
+        let result = f(&mut stacks.own.borrow_mut());
+        if stacks.has_later.get() {
+            stacks.catch_up();
+        }
+        result
     });
     outcome.expect("tensors cannot be used while their thread is ending")
+}
+
+/// Leaves `task` for the end of the call of [`with_stack`] that this is in.
+pub(super) fn later(task: Later) {
+    let _ = STACKS.try_with(|stacks| {
+        stacks.current().later.borrow_mut().push(task);
+        stacks.current().has_later.set(true);
+    });
+}
+
+/// Sends the runs of the scopes that `f` begins on this thread to `sink`.
+pub(crate) fn with_sink<R>(sink: Sink, f: impl FnOnce() -> R) -> R {
+    struct Restore(Sink);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            with_stack(|stack| std::mem::swap(&mut stack.sink, &mut self.0));
+        }
+    }
+    let _restore = Restore(with_stack(|stack| std::mem::replace(&mut stack.sink, sink)));
+    f()
 }
 
 impl Stacks {
@@ -108,12 +138,33 @@ impl Stacks {
             recordings: Vec::new(),
             no_grad: false,
             differentiating: None,
-            rehearsal: None,
-            agenda: None,
+            sink: Sink::Queue,
             spare: Vec::new(),
             generation: 0,
         });
-        Self { own, for_callbacks: OnceCell::new() }
+        Self {
+            own,
+            later: RefCell::new(Vec::new()),
+            has_later: Cell::new(false),
+            for_callbacks: OnceCell::new(),
+        }
+    }
+
+    #[inline(always)]
+    fn current(&self) -> &Self {
+        let depth = callback_depth();
+        if depth == 0 { self } else { self.for_callback(depth) }
+    }
+
+    #[cold]
+    fn catch_up(&self) {
+        self.has_later.set(false);
+        for task in self.later.take() {
+            match task {
+                Later::Wake(waker) => waker.wake(),
+                Later::Drop(owned) => drop(owned),
+            }
+        }
     }
 
     #[cold]
@@ -131,21 +182,13 @@ impl Stack {
     pub(crate) fn enter(&mut self, Entry { device, info, budget, alone }: Entry) -> ScopeId {
         let joins = !alone
             && budget.is_none()
-            && self.recordings.last().is_some_and(|outer| {
-                outer.device == device
-                    && outer.rehearsal.as_ref().map(Rc::as_ptr)
-                        == self.rehearsal.as_ref().map(Rc::as_ptr)
-            });
+            && self
+                .recordings
+                .last()
+                .is_some_and(|outer| outer.device == device && self.sink.can_join(&outer.sink));
         if !joins {
-            let agenda = self.agenda.clone().filter(|agenda| agenda.device == device);
-            let recording = Recording::new(
-                device,
-                info,
-                budget,
-                self.rehearsal.clone(),
-                self.spare.pop().unwrap_or_default(),
-            );
-            self.recordings.push(Recording { agenda, ..recording });
+            let (sink, lists) = (self.sink.on(&device), self.spare.pop().unwrap_or_default());
+            self.recordings.push(Recording::new(device, info, budget, sink, lists));
         }
         let recording = &self.recordings[self.recordings.len() - 1];
         self.generation = self.generation.wrapping_add(1);
@@ -231,6 +274,11 @@ impl Stack {
     pub(super) fn recording(&mut self, scope: ScopeId) -> &mut Recording {
         let at = self.position(scope);
         &mut self.recordings[at]
+    }
+
+    /// The budget of the innermost scope, if that is on `device`.
+    pub(crate) fn budget(&mut self, device: &Device) -> Option<&mut Budget> {
+        self.recordings.last_mut().filter(|it| it.device == *device).map(|it| &mut it.budget)
     }
 
     pub(crate) fn device(&self, scope: ScopeId) -> &Device {

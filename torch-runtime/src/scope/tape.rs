@@ -8,9 +8,11 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::recording::{Prim, View};
+use torch_plan::Prim;
+
+use super::recording::View;
 use super::stack::{Handle, ScopeId, Stack};
-use crate::journal::Site;
+use crate::diagnostics::Site;
 
 /// Where the gradient of a view goes.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -19,15 +21,15 @@ pub(crate) enum Flow {
     None,
     /// To the op of its node.
     Node,
-    /// To the joint at this position.
-    Joint(u32),
+    /// To the junction at this position.
+    Junction(u32),
     /// It would have gone on, but the value left its recording here.
     Cut(&'static Location<'static>),
 }
 
 /// A place where gradients stop following nodes: a parameter, an input, or a rule of its own.
 #[derive(Clone)]
-pub(crate) struct Joint {
+pub(crate) struct Junction {
     /// The value, as all of a node.
     pub(crate) view: u32,
     /// How many nodes came before it.
@@ -56,12 +58,12 @@ impl Stack {
         Handle { scope: of.scope, view: self.recording(of.scope).push_view(view) }
     }
 
-    /// The same values, with their gradient going to a new joint.
+    /// The same values, with their gradient going to a new junction.
     pub(crate) fn join(&mut self, of: Handle, purpose: Arc<dyn Any>) -> Handle {
         let (whole, site) = (self.whole(of), Site::here(None));
         let lists = &mut self.recording(of.scope).lists;
-        let flow = Flow::Joint(lists.joints.len() as u32);
-        lists.joints.push(Joint {
+        let flow = Flow::Junction(lists.junctions.len() as u32);
+        lists.junctions.push(Junction {
             view: whole.view,
             position: lists.nodes.len() as u32,
             purpose,
@@ -71,8 +73,8 @@ impl Stack {
         self.with_flow(whole, flow)
     }
 
-    pub(crate) fn joint(&mut self, scope: ScopeId, at: u32) -> &Joint {
-        &self.recording(scope).lists.joints[at as usize]
+    pub(crate) fn junction(&mut self, scope: ScopeId, at: u32) -> &Junction {
+        &self.recording(scope).lists.junctions[at as usize]
     }
 
     /// A node, with its views as values of `scope`, which must be able to reach it.

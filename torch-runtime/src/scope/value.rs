@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use torch_shaders::DType;
 
+use super::stack::{Later, later};
 use super::{Call, with_stack};
 use crate::device::Device;
 use crate::error::{Error, Result};
@@ -102,6 +103,23 @@ impl Value {
         self.outcome.get()
     }
 
+    /// Its memory, if it is ready and nothing else could see a write to that.
+    pub(crate) fn own_block(self: &mut Arc<Self>) -> Option<&Arc<Block>> {
+        let block = Arc::get_mut(self)?.outcome.get()?.as_ref().ok()?;
+        (Arc::strong_count(block) == 1 && block.may_be_overwritten()).then_some(block)
+    }
+
+    /// Makes it stand for the contents of `block`, and gives its old memory. It allocates only if it
+    /// has a clone, which keeps the old contents.
+    pub(crate) fn repoint(self: &mut Arc<Self>, block: Arc<Block>) -> Option<Arc<Block>> {
+        let Some(own) = Arc::get_mut(self) else {
+            *self = Self::ready(self.device.clone(), self.shape, self.dtype, Ok(block));
+            return None;
+        };
+        (own.pending, own.cut_in, own.copy) = Default::default();
+        std::mem::replace(&mut own.outcome, Ok(block).into()).into_inner()?.ok()
+    }
+
     /// Tells waiting threads that the outcome is on its way, however long its kernels take to compile.
     pub(super) fn mark_running(&self) {
         lock(&self.waiting).running = true;
@@ -113,7 +131,7 @@ impl Value {
         if threads {
             self.resolved.notify_all();
         }
-        tasks.into_iter().for_each(Waker::wake);
+        tasks.into_iter().map(Later::Wake).for_each(later);
     }
 
     /// The outcome, running this thread's recording for it if need be. It never waits: while the

@@ -2,8 +2,9 @@
 
 use torch_shaders::DType::{self, F16, F32, I32};
 
+use crate::ops::{Attention, Conv, Quantization, Quantized};
 use crate::shape::Shape;
-use crate::tensor::{Attention, Conv, Escape, Quantization, Quantized, Scope, Temp};
+use crate::tensor::{Escape, Scope, Temp};
 
 pub(super) struct Family {
     pub(super) name: &'static str,

@@ -8,9 +8,9 @@ pub use self::report::{Check, CheckOutcome, SelfTest};
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::gpu::IN_BROWSER;
-use crate::plan::FastPaths;
 use crate::tensor::Escape;
 use crate::tensor::guard::Guard;
+use torch_plan::FastPaths;
 
 impl Device {
     /// Runs each family of kernel, and compares its results with values that the CPU works out.

@@ -2,8 +2,8 @@
 
 use std::fmt;
 
-use crate::plan::{FastPath, FastPaths};
 use crate::util::table;
+use torch_plan::{FastPath, FastPaths};
 
 /// The report of [`Device::self_test`](crate::Device::self_test). It prints as a table.
 #[derive(Clone, Debug)]

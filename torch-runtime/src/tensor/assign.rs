@@ -2,12 +2,12 @@
 
 use super::guard::Guard;
 use super::operand::Arg;
-use super::ops::{axis, start_of};
 use super::{Operand, Tensor, misuse};
 use crate::error::or_panic;
-use crate::graph::Layout;
+use crate::ops::{axis, start_of};
 use crate::scope::{Call, with_stack};
 use crate::shape::Int;
+use torch_plan::Layout;
 
 impl Tensor {
     /// Replaces the contents with `values`, broadcast to this shape and converted to this dtype.

@@ -12,8 +12,10 @@ use crate::device::{Device, current};
 use crate::error::{Result, or_panic};
 use crate::gpu::UPLOAD_CHUNK;
 use crate::memory::{Block, Purpose};
-use crate::scope::{Call, Prim, Value, with_stack};
+use crate::replay::Sink;
+use crate::scope::{Call, Value, with_stack};
 use crate::shape::{Int, Shape};
+use torch_plan::prims::{self, Constant};
 
 /// What [`arange`] takes: `end`, `start..end` or `(start, end, step)`.
 pub trait Steps: sealed::Steps {}
@@ -166,7 +168,7 @@ impl<'s> Scope<'s> {
             && T::DTYPE != DType::F16
             && let Ok(word) = T::word(bytes)
         {
-            return self.record(Prim::Const(word), T::DTYPE, shape, &[]);
+            return self.record(prims::Constant::of(word), T::DTYPE, shape, &[]);
         }
         let device = self.device();
         Temp::new(with_stack(|stack| {
@@ -175,15 +177,22 @@ impl<'s> Scope<'s> {
     }
 
     /// Each element's position in row-major order, as `U32`.
-    pub(super) fn iota(self, shape: Shape) -> Temp<'s> {
-        self.record(Prim::Iota, DType::U32, shape, &[])
+    pub(crate) fn iota(self, shape: Shape) -> Temp<'s> {
+        self.record(prims::Iota, DType::U32, shape, &[])
     }
 
     fn random(self, op: MapOp, shape: Shape) -> Temp<'s> {
-        let key = self.device().next_key();
-        let [low, high] = [key as u32, (key >> 32) as u32]
-            .map(|word| self.record(Prim::Const(word), DType::U32, shape, &[]));
-        self.record(Prim::Map(op), DType::F32, shape, &[self.iota(shape), low, high])
+        let key = match with_stack(|stack| stack.sink.clone()) {
+            Sink::Capture(runs) => {
+                runs.borrow_mut().next_key().map(|bits| Constant { bits, is_seed: true })
+            }
+            _ => {
+                let key = self.device().next_keys(1)(0);
+                [key as u32, (key >> 32) as u32].map(Constant::of)
+            }
+        };
+        let [low, high] = key.map(|word| self.record(word, DType::U32, shape, &[]));
+        self.record(prims::Map(op), DType::F32, shape, &[self.iota(shape), low, high])
     }
 }
 

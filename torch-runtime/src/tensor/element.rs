@@ -88,7 +88,7 @@ elements! {
 }
 
 /// Converts stored elements of `dtype`, which is one of `T::READS`.
-pub(super) fn decode<T: Element>(bytes: &[u8], dtype: DType) -> Result<Vec<T>> {
+pub(crate) fn decode<T: Element>(bytes: &[u8], dtype: DType) -> Result<Vec<T>> {
     fn stored<S: bytemuck::Pod>(bytes: &[u8]) -> impl Iterator<Item = S> {
         bytes.chunks_exact(size_of::<S>()).map(bytemuck::pod_read_unaligned)
     }

@@ -6,8 +6,8 @@ use std::marker::PhantomData;
 use super::expansion::ByteCount;
 use super::{Escape, Scope};
 use crate::device::{Device, Override};
+use crate::diagnostics::ScopeInfo;
 use crate::error::{Result, or_panic};
-use crate::journal::ScopeInfo;
 use crate::scope::{Entry, Exit, ScopeId, with_stack};
 
 /// The options of a scope.
@@ -76,8 +76,8 @@ impl Guard {
         Self::new(Entry { device, info: None, budget: None, alone: false }, None)
     }
 
-    /// Opens the scope around a job's function, which the scopes in that join.
-    pub(super) fn for_job(device: Device) -> Self {
+    /// Opens the scope around the function of a job or a capture, which the scopes in that join.
+    pub(crate) fn for_job(device: Device) -> Self {
         Self::new(Entry { device, info: None, budget: None, alone: true }, None)
     }
 
@@ -99,7 +99,7 @@ impl Guard {
     }
 
     /// The scope with any lifetime, so that one op can take operands that outlive it.
-    pub(super) fn any_scope<'s>(&self) -> Scope<'s> {
+    pub(crate) fn any_scope<'s>(&self) -> Scope<'s> {
         Scope::new(self.id)
     }
 
@@ -125,7 +125,7 @@ impl Guard {
 
     /// Ends the scope of one op.
     #[track_caller]
-    pub(super) fn finish_op<T: Escape>(&self, result: T) -> T::Owned {
+    pub(crate) fn finish_op<T: Escape>(&self, result: T) -> T::Owned {
         or_panic(self.finish(result.escape()))
     }
 

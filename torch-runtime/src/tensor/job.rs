@@ -8,12 +8,13 @@ use std::time::Duration;
 use super::guard::Guard;
 use crate::device::Device;
 use crate::error::Result;
-use crate::scope::Agenda;
+use crate::replay::{JobQueue, Sink};
+use crate::scope::{with_sink, with_stack};
 
 /// Calls `f` now, but leaves the GPU work of its scopes and ops for [`Job::advance`] to dispatch, a
 /// slice at a time. The results are those that `f` alone would give, bit for bit.
 ///
-/// The job sees tensors as they are now, whatever is assigned to them later; only the host can change
+/// The job sees tensors as they are now, whatever is assigned to them later; only the engine can change
 /// a [buffer of its own](crate::Tensor::from_buffer) under it. The tensors that `f` makes or writes
 /// give [`Error::Unfinished`](crate::Error::Unfinished) until it ends, though a
 /// [`read`](crate::Tensor::read) of one just takes longer. So `f` cannot block on its own results.
@@ -35,12 +36,16 @@ use crate::scope::Agenda;
 /// ```
 #[track_caller]
 pub fn job<R>(f: impl FnOnce() -> R) -> Result<Job<R>> {
-    let agenda = Agenda::new(Device::current()?, Location::caller());
-    let result = agenda.collect(|| {
-        let guard = Guard::for_job(agenda.device.clone());
+    let queue = JobQueue::new(Device::current()?, Location::caller());
+    let sink = match with_stack(|stack| stack.sink.clone()) {
+        dry_run @ Sink::DryRun(_) => dry_run,
+        _ => Sink::Job(queue.clone()),
+    };
+    let result = with_sink(sink, || {
+        let guard = Guard::for_job(queue.device.clone());
         guard.finish(f())
     })?;
-    Ok(Job { steps: agenda.steps_left(), agenda, result: Some(result) })
+    Ok(Job { steps: queue.steps_left(), queue, result: Some(result) })
 }
 
 /// Work that runs over several frames, from [`job`].
@@ -49,7 +54,7 @@ pub fn job<R>(f: impl FnOnce() -> R) -> Result<Job<R>> {
 /// then give [`Error::Cancelled`](crate::Error::Cancelled); a clone from before keeps the old contents.
 #[must_use = "a job runs only when it is advanced, and is cancelled when it is dropped"]
 pub struct Job<R> {
-    agenda: Arc<Agenda>,
+    queue: Arc<JobQueue>,
     steps: usize,
     result: Option<R>,
 }
@@ -59,17 +64,18 @@ impl<R> Job<R> {
     /// slice it gives what the job's function returned, once. It does not wait for the GPU.
     ///
     /// The device learns each kernel's time from timestamps, for this job and later ones. Until then,
-    /// or if it has none, it assumes a slow GPU. A slice is whole kernels, and at least one.
+    /// or if it has none, it assumes a slow GPU. A slice may stop between the workgroups of a kernel,
+    /// unless that is a [`Kernel`](crate::Kernel) of yours, and always dispatches something.
     ///
     /// After an error, such as a lack of memory for the arena, it can be tried again.
     pub fn advance(&mut self, budget: Duration) -> Result<Option<R>> {
-        let finished = self.agenda.advance(budget)?;
+        let finished = self.queue.advance(budget)?;
         Ok(self.result.take_if(|_| finished))
     }
 
     /// The share of its kernels that have been dispatched, from 0 to 1.
     pub fn progress(&self) -> f32 {
-        1.0 - self.agenda.steps_left() as f32 / self.steps.max(1) as f32
+        1.0 - self.queue.steps_left() as f32 / self.steps.max(1) as f32
     }
 
     /// Drops the job.

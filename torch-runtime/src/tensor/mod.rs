@@ -1,43 +1,33 @@
-//! What users hold: the owned [`Tensor`], the scoped [`Temp`], and the ops on both.
+//! What users hold: the owned [`Tensor`], the scoped [`Temp`] and the shared [`Param`].
 
 mod assign;
-pub mod autograd;
-mod buffer;
-mod create;
+mod capture;
+pub(crate) mod create;
 mod display;
-mod element;
+pub(crate) mod element;
 mod escape;
 pub(crate) mod expansion;
 pub(crate) mod guard;
 mod job;
-mod kernel;
-mod operand;
-mod ops;
+pub(crate) mod operand;
 mod owned;
-mod param;
+pub(crate) mod param;
 mod pod;
 mod read;
 mod temp;
-mod texture;
 
-pub use buffer::BufferRange;
+pub use capture::{Capture, capture};
 pub use create::{
     Steps, arange, eye, full, linspace, ones, rand, randint, randn, scalar, tensor, zeros,
 };
 pub use element::Element;
 pub use escape::Escape;
 pub use job::{Job, job};
-pub use kernel::{Dispatch, Kernel, Uniform};
 pub use operand::{Number, Operand};
-pub use ops::{
-    Attention, Conv, GridPadding, Index, Indices, Joinable, Pair, Quantization, Quantized,
-    Reduction, Window, cat, stack,
-};
 pub use owned::Tensor;
 pub use param::Param;
 pub use read::Read;
 pub use temp::{Scope, Temp};
-pub use texture::{ColorSpace, ImageLayout, TextureOptions};
 
 /// Panics at the user's line over a bug in their program, naming the op that they called.
 macro_rules! misuse {
@@ -45,4 +35,4 @@ macro_rules! misuse {
         panic!("{}: {}", $crate::scope::Call::op(), format_args!($($message)*))
     };
 }
-use misuse;
+pub(crate) use misuse;

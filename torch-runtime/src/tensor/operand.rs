@@ -3,8 +3,8 @@
 use torch_shaders::DType;
 
 use super::{Param, Scope, Temp, Tensor, misuse};
-use crate::scope::Prim;
 use crate::shape::Shape;
+use torch_plan::prims;
 
 /// What an op in the scope `'s` can take: a `Temp`, `Tensor` or `Param`, a reference to one, or a [`Number`].
 #[diagnostic::on_unimplemented(
@@ -17,7 +17,7 @@ pub trait Operand<'s>: sealed::AsArg {}
 /// number that changes each frame compiles nothing.
 pub trait Number: Copy + sealed::AsScalar {}
 
-pub(super) use sealed::{Arg, Scalar};
+pub(crate) use sealed::{Arg, Scalar};
 
 mod sealed {
     use super::{Param, Temp, Tensor};
@@ -113,7 +113,7 @@ numbers! {
 
 impl Scalar {
     /// The dtype that it has alone.
-    pub(super) fn dtype(self) -> DType {
+    pub(crate) fn dtype(self) -> DType {
         match self {
             Self::Bool(_) => DType::Bool,
             Self::Int(_) => DType::I32,
@@ -121,7 +121,7 @@ impl Scalar {
         }
     }
 
-    pub(super) fn as_f64(self) -> f64 {
+    pub(crate) fn as_f64(self) -> f64 {
         match self {
             Self::Bool(value) => value.into(),
             Self::Int(value) => value as f64,
@@ -131,7 +131,7 @@ impl Scalar {
 
     /// Its bits in a register for `dtype`.
     #[track_caller]
-    pub(super) fn bits(self, dtype: DType) -> u32 {
+    pub(crate) fn bits(self, dtype: DType) -> u32 {
         if dtype.is_floating_point() {
             return (self.as_f64() as f32).to_bits();
         }
@@ -149,8 +149,8 @@ impl Scalar {
 
 impl<'s> Scope<'s> {
     #[track_caller]
-    pub(super) fn constant(self, number: Scalar, dtype: DType, shape: Shape) -> Temp<'s> {
-        self.record(Prim::Const(number.bits(dtype)), dtype, shape, &[])
+    pub(crate) fn constant(self, number: Scalar, dtype: DType, shape: Shape) -> Temp<'s> {
+        self.record(prims::Constant::of(number.bits(dtype)), dtype, shape, &[])
     }
 }
 
@@ -162,7 +162,7 @@ impl<'a> From<Temp<'a>> for Arg<'a> {
 
 impl Arg<'_> {
     #[inline]
-    pub(super) fn describe(self) -> (Shape, DType) {
+    pub(crate) fn describe(self) -> (Shape, DType) {
         match self {
             Self::Temp(temp) => temp.describe(),
             Self::Tensor(tensor) => (tensor.shape(), tensor.dtype()),
@@ -175,7 +175,7 @@ impl Arg<'_> {
 /// PyTorch's promotion: floats beat integers, which beat bools. Within a kind, a tensor with
 /// dimensions beats one without, which beats a number; between equals the wider wins.
 #[track_caller]
-pub(super) fn promote(args: &[Arg]) -> DType {
+pub(crate) fn promote(args: &[Arg]) -> DType {
     let mut promotion = Promotion::default();
     for &arg in args {
         let (shape, dtype) = arg.describe();
@@ -186,12 +186,12 @@ pub(super) fn promote(args: &[Arg]) -> DType {
 
 /// The operand that leads [`promote`] so far: its kind and standing, and its dtype.
 #[derive(Default)]
-pub(super) struct Promotion(Option<((u8, u8), DType)>);
+pub(crate) struct Promotion(Option<((u8, u8), DType)>);
 
 impl Promotion {
     #[inline]
     #[track_caller]
-    pub(super) fn add(&mut self, arg: Arg, shape: &Shape, dtype: DType) {
+    pub(crate) fn add(&mut self, arg: Arg, shape: &Shape, dtype: DType) {
         let kind = u8::from(dtype != DType::Bool) + u8::from(dtype.is_floating_point());
         let own = (kind, u8::from(!matches!(arg, Arg::Number(_))) + u8::from(!shape.is_empty()));
         match self.0 {
@@ -206,7 +206,7 @@ impl Promotion {
         }
     }
 
-    pub(super) fn dtype(&self) -> DType {
+    pub(crate) fn dtype(&self) -> DType {
         self.0.expect("there is an operand").1
     }
 }

@@ -23,7 +23,7 @@ use crate::shape::{Int, Shape};
 /// assert_eq!(before.sum().item::<f32>(), 10.0);
 /// ```
 #[derive(Clone)]
-pub struct Tensor(pub(super) Arc<Value>);
+pub struct Tensor(pub(crate) Arc<Value>);
 
 impl Tensor {
     /// The sizes of its dimensions.
@@ -62,7 +62,7 @@ macro_rules! size_queries {
             #[track_caller]
             pub fn size(self: $receiver, dim: impl Int) -> usize {
                 let (_call, shape) = (crate::scope::Call::enter("size"), self.shape());
-                shape[super::ops::axis(dim, shape)]
+                shape[crate::ops::axis(dim, shape)]
             }
         }
     )*};

@@ -39,7 +39,7 @@ impl Tensor {
     /// Starts to read the elements, and never blocks. Await the result, or ask it once a frame with
     /// [`Read::try_take`]. It gives the contents as they are now, whatever happens to the tensor.
     ///
-    /// Inside [`Device::record`](crate::Device::record), the copy rides in the host's encoder.
+    /// Inside [`Device::record`](crate::Device::record), the copy rides in the engine's encoder.
     #[track_caller]
     pub fn read<T: Element>(&self) -> Read<T> {
         let _call = Call::enter("read");
@@ -70,7 +70,7 @@ impl Tensor {
         }
     }
 
-    pub(super) fn read_now<T>(&self, convert: Convert<T>) -> Result<Vec<T>> {
+    pub(crate) fn read_now<T>(&self, convert: Convert<T>) -> Result<Vec<T>> {
         let value = self.copyable()?.0;
         value.expect_read();
         let block = value.block()?;
@@ -85,7 +85,7 @@ impl Tensor {
         copy?.wait(|bytes| convert(bytes, self.dtype()))?
     }
 
-    pub(super) fn read_later<T>(&self, convert: Convert<T>) -> Read<T> {
+    pub(crate) fn read_later<T>(&self, convert: Convert<T>) -> Read<T> {
         let state = self.copyable().inspect(|tensor| tensor.0.expect_read());
         let state = state.map_or_else(|error| State::Started(Err(error)), State::Pending);
         let mut read = Read { state, dtype: self.dtype(), convert };

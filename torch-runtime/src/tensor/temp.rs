@@ -8,10 +8,12 @@ use torch_shaders::DType;
 use super::operand::{Arg, Operand};
 use super::{Tensor, misuse};
 use crate::device::Device;
-use crate::graph::Layout;
-use crate::plan::Target;
-use crate::scope::{Call, Handle, Prim, ScopeId, View, ViewId, with_stack};
+use crate::scope::{Call, Handle, ScopeId, View, ViewId, with_stack};
 use crate::shape::Shape;
+use torch_plan::Layout;
+use torch_plan::Prim;
+use torch_plan::Target;
+use torch_plan::prims;
 
 /// Ties a handle to a scope and to its thread: covariant in `'s`, and neither `Send` nor `Sync`.
 type Within<'s> = (PhantomData<&'s ()>, [*const TempWithoutEscape; 0]);
@@ -40,19 +42,19 @@ enum TempWithoutEscape {}
 /// ```
 #[derive(Clone, Copy)]
 pub struct Temp<'s> {
-    pub(super) handle: Handle,
+    pub(crate) handle: Handle,
     _within: Within<'s>,
 }
 
 /// An open scope. A helper gets one from [`Temp::scope`], to lift tensors and create values.
 #[derive(Clone, Copy)]
 pub struct Scope<'s> {
-    pub(super) id: ScopeId,
+    pub(crate) id: ScopeId,
     _within: Within<'s>,
 }
 
 impl<'s> Temp<'s> {
-    pub(super) fn new(handle: Handle) -> Self {
+    pub(crate) fn new(handle: Handle) -> Self {
         Self { handle, _within: (PhantomData, []) }
     }
 
@@ -76,23 +78,23 @@ impl<'s> Temp<'s> {
         self.scope().device()
     }
 
-    pub(super) fn describe(self) -> (Shape, DType) {
+    pub(crate) fn describe(self) -> (Shape, DType) {
         with_stack(|stack| {
             let view = stack.view(self.handle);
             (view.layout.shape, view.dtype)
         })
     }
 
-    pub(super) fn layout(self) -> Layout {
+    pub(crate) fn layout(self) -> Layout {
         with_stack(|stack| stack.view(self.handle).layout)
     }
 
-    pub(super) fn relayout(self, layout: Layout) -> Self {
+    pub(crate) fn relayout(self, layout: Layout) -> Self {
         Self::new(with_stack(|stack| stack.relayout(self.handle, layout)))
     }
 
     /// Broadcasts it to a shape that it is known to fit.
-    pub(super) fn broadcast_to(self, shape: Shape) -> Self {
+    pub(crate) fn broadcast_to(self, shape: Shape) -> Self {
         Self::new(with_stack(|stack| {
             let layout = stack.view(self.handle).layout.expand(shape).expect("it fits");
             stack.relayout(self.handle, layout)
@@ -100,23 +102,23 @@ impl<'s> Temp<'s> {
     }
 
     /// Whether it shows all of a node's memory, in order.
-    pub(super) fn is_whole(self) -> bool {
+    pub(crate) fn is_whole(self) -> bool {
         with_stack(|stack| stack.is_whole(self.handle))
     }
 
     /// The storage bindings that a kernel needs to read it.
-    pub(super) fn pages(self) -> u64 {
+    pub(crate) fn pages(self) -> u64 {
         with_stack(|stack| stack.pages(self.handle))
     }
 
     /// The same values in a node that has memory, for ops that read their operands from there.
-    pub(super) fn in_memory(self) -> Self {
+    pub(crate) fn in_memory(self) -> Self {
         Self::new(with_stack(|stack| stack.in_memory(self.handle)))
     }
 }
 
 impl<'s> Scope<'s> {
-    pub(super) fn new(id: ScopeId) -> Self {
+    pub(crate) fn new(id: ScopeId) -> Self {
         Self { id, _within: (PhantomData, []) }
     }
 
@@ -126,7 +128,7 @@ impl<'s> Scope<'s> {
     }
 
     /// What its device can do.
-    pub(super) fn target(self) -> Target {
+    pub(crate) fn target(self) -> Target {
         with_stack(|stack| stack.device(self.id).executor().target())
     }
 
@@ -139,7 +141,7 @@ impl<'s> Scope<'s> {
     }
 
     /// The innermost among this scope and those of `args`.
-    pub(super) fn innermost(self, args: &[Arg]) -> Self {
+    pub(crate) fn innermost(self, args: &[Arg]) -> Self {
         let scopes = args.iter().filter_map(|arg| match arg {
             Arg::Temp(temp) => Some(temp.handle.scope),
             _ => None,
@@ -149,7 +151,7 @@ impl<'s> Scope<'s> {
 
     /// Makes `arg`, which belongs to no scope further in, a value of this scope.
     #[track_caller]
-    pub(super) fn bring(self, arg: Arg) -> Temp<'s> {
+    pub(crate) fn bring(self, arg: Arg) -> Temp<'s> {
         match arg {
             Arg::Temp(temp) if temp.handle.scope == self.id => Temp::new(temp.handle),
             Arg::Temp(temp) if self.is_on(&temp.device()) => {
@@ -180,18 +182,19 @@ impl<'s> Scope<'s> {
             misuse!("a tensor on {other:?} cannot be used in a scope or op on {own:?}");
         };
         with_stack(|stack| stack.fail(self.id, error));
-        self.record(Prim::Const(0), dtype, shape, &[])
+        self.record(prims::Constant::ZERO, dtype, shape, &[])
     }
 
     /// Records a primitive on up to four values of this scope.
-    pub(super) fn record(
+    pub(crate) fn record(
         self,
-        prim: Prim,
+        prim: impl Into<Prim>,
         dtype: DType,
         shape: Shape,
         operands: &[Temp],
     ) -> Temp<'s> {
         debug_assert!(operands.iter().all(|operand| operand.handle.scope == self.id));
+        let prim = prim.into();
         let mut views: [ViewId; 4] = [0; 4];
         views.iter_mut().zip(operands).for_each(|(view, operand)| *view = operand.handle.view);
         Temp::new(with_stack(|stack| {

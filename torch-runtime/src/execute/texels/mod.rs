@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use wgpu::{TextureFormat, TextureUsages};
 
-pub(super) use self::passes::Passes;
+pub(super) use self::passes::TexelPipelines;
 use super::Executor;
 use crate::error::{Error, Result};
 use crate::memory::{Block, Purpose};

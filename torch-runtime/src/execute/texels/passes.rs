@@ -1,4 +1,4 @@
-//! Passes that do what a copy would, for render targets and surfaces that allow none.
+//! TexelPipelines that do what a copy would, for render targets and surfaces that allow none.
 
 use std::num::NonZeroU64;
 use std::sync::Mutex;
@@ -23,12 +23,12 @@ type Kind = (TextureFormat, bool);
 
 /// The pipelines of each kind of texture that has needed one.
 #[derive(Default)]
-pub(crate) struct Passes {
+pub(crate) struct TexelPipelines {
     loads: Mutex<FxHashMap<Kind, wgpu::ComputePipeline>>,
     draws: Mutex<FxHashMap<Kind, wgpu::RenderPipeline>>,
 }
 
-impl Passes {
+impl TexelPipelines {
     pub(super) fn loader(&self, gpu: &Gpu, plane: &Plane) -> Result<wgpu::ComputePipeline> {
         compiled(gpu, &self.loads, plane, |module| {
             gpu.device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {

@@ -1,0 +1,16 @@
+// What every kernel has.
+
+// A workgroup's position among all of a kernel's. A grid has several rows where one would pass the
+// device's limit, and a job may dispatch only some of the workgroups at a time.
+fn workgroup_index(id: vec3u, groups: vec3u) -> u32 {
+    return args.first_workgroup + id.y * groups.x + id.x;
+}
+#if CHECKED
+
+// The second word is set if any kernel has reached outside a binding.
+@group(0) @binding($PAGES) var<storage, read_write> report: array<atomic<u32>>;
+
+fn check_bounds(at: u32, length: u32) {
+    if at >= length { atomicStore(&report[1], 1u); }
+}
+#end

@@ -1,0 +1,53 @@
+//! The kernel variants that timing has chosen, which take the place of the estimate's.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+
+/// Variants by name, for pieces of work by name. Names hold no white space.
+#[derive(Clone, Debug, Default)]
+pub struct Choices {
+    pub chosen: BTreeMap<String, String>,
+    /// While variants are being timed, the rank of the one that all other work is to try.
+    pub on_trial: Option<usize>,
+}
+
+/// A step's work, and the variant that it tries.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Trial {
+    pub work: String,
+    pub variant: String,
+}
+
+impl Choices {
+    /// One of `ranked`, whose first is the best by estimate. A chosen variant that is not among
+    /// them, as one from another release may not be, is passed over.
+    pub(crate) fn pick<T: Copy + Display>(
+        &self,
+        work: impl FnOnce() -> String,
+        ranked: &[T],
+    ) -> (T, Option<Trial>) {
+        if ranked.len() == 1 || (self.chosen.is_empty() && self.on_trial.is_none()) {
+            return (ranked[0], None);
+        }
+        let work = work();
+        let chosen = self.chosen.get(&work);
+        match (
+            chosen.and_then(|name| ranked.iter().find(|variant| variant.to_string() == *name)),
+            self.on_trial,
+        ) {
+            (Some(&variant), _) => (variant, None),
+            (None, None) => (ranked[0], None),
+            (None, Some(rank)) => {
+                let variant = ranked[rank % ranked.len()];
+                (variant, Some(Trial { work, variant: variant.to_string() }))
+            }
+        }
+    }
+}
+
+/// The name of a piece of work, without the number of fused ops that the first release ended it with.
+/// That number changes whenever an op is composed in another way.
+pub fn without_op_count(work: &str) -> &str {
+    let split = work.rsplit_once("-ops").filter(|(_, count)| count.parse::<u32>().is_ok());
+    split.map_or(work, |(name, _)| name)
+}

@@ -1,0 +1,11 @@
+//! Why a trace cannot be planned for a device.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PlanError {
+    /// One value takes more bytes than a buffer can have.
+    TooLarge { needed: u64, limit: u64 },
+    /// One primitive's tensors take more storage bindings than a kernel can have.
+    TooManyBindings { needed: u32, limit: u32 },
+}
+
+pub(crate) type Result<T> = std::result::Result<T, PlanError>;

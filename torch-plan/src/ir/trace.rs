@@ -1,0 +1,164 @@
+//! One run's live nodes, in three parts that change at different rates.
+//!
+//! The *structure* decides fusion and keys the plan cache. The *geometry* holds sizes, which decide
+//! kernels' arguments and the memory layout. The *run-time values* are numbers, seeds and offsets,
+//! which are copied into arguments and decide nothing.
+
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+use torch_shaders::DType;
+
+use super::{Class, Shader, Strides};
+use crate::prims::{Op, Sizes};
+
+/// A position in [`Trace::nodes`].
+pub type NodeId = u32;
+
+/// What a scope asks the device to run.
+#[derive(Clone, Default)]
+pub struct Trace {
+    /// The structure: every node after its operands.
+    pub nodes: Vec<Node>,
+    pub geometry: Geometry,
+    /// For each node, the offset of each operand that has strides, and then its own values.
+    pub values: Vec<u32>,
+    /// The users' shaders that its nodes run.
+    pub(crate) shaders: Vec<Arc<Shader>>,
+}
+
+/// One primitive, without its sizes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Node {
+    pub(crate) op: Op,
+    pub dtype: DType,
+    /// The storage bindings that its result takes.
+    pub(crate) pages: u8,
+    /// Whether its result outlives the run.
+    pub output: bool,
+    pub(crate) operands: SmallVec<[Edge; 4]>,
+}
+
+impl Node {
+    #[inline]
+    pub fn class(&self) -> Class {
+        self.op.class()
+    }
+
+    /// The node whose result is its operand at `position`.
+    #[inline]
+    pub fn operand(&self, position: usize) -> NodeId {
+        self.operands[position].node
+    }
+}
+
+/// A trace is hashed on every run, so this takes only what tells most traces apart.
+impl Hash for Node {
+    #[inline]
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.op.hash(state);
+        let sources =
+            self.operands.iter().fold(0u64, |all, edge| all.rotate_left(19) ^ u64::from(edge.node));
+        state.write_u64(sources << 4 | (self.dtype as u64) << 1 | u64::from(self.output));
+    }
+}
+
+/// A use of one node by another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Edge {
+    pub(crate) node: NodeId,
+    pub(crate) link: Link,
+    /// How many [`Strides`] the view has. A matrix has three: its batch, its lines and its steps.
+    pub(crate) parts: u8,
+}
+
+/// How a user's index relates to its operand's, as far as fusion cares.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Link {
+    /// They are equal, or the operand is a constant.
+    Same,
+    /// The operand has a value for each row of the reduction whose shape has this number.
+    Spread(u32),
+    /// The user writes a range of the operand's elements, in order.
+    Range,
+    /// Any other view.
+    Strided,
+}
+
+/// The sizes of a trace.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub struct Geometry {
+    /// One for each node.
+    pub(crate) extents: Vec<Extent>,
+    /// Those of each edge in turn.
+    pub(crate) strides: Vec<Strides>,
+}
+
+/// The sizes of one node.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Extent {
+    /// The elements of its result.
+    pub(crate) numel: u32,
+    pub(crate) sizes: Sizes,
+    /// Where its part of [`Geometry::strides`] starts, and its part of [`Trace::values`].
+    pub(crate) first_strides: u32,
+    pub(crate) first_value: u32,
+}
+
+impl Geometry {
+    pub(crate) fn extent(&self, node: NodeId) -> &Extent {
+        &self.extents[node as usize]
+    }
+
+    /// The strides of all of a node's operands.
+    pub(crate) fn strides_of(&self, node: NodeId) -> &[Strides] {
+        let next = self.extents.get(node as usize + 1);
+        let end = next.map_or(self.strides.len(), |next| next.first_strides as usize);
+        &self.strides[self.extent(node).first_strides as usize..end]
+    }
+
+    /// Whether a node has the same sizes in `other`, which has the same structure.
+    pub(crate) fn agrees_on(&self, other: &Self, node: NodeId) -> bool {
+        self.extent(node) == other.extent(node) && self.strides_of(node) == other.strides_of(node)
+    }
+}
+
+impl Trace {
+    #[inline]
+    pub fn node(&self, id: NodeId) -> &Node {
+        &self.nodes[id as usize]
+    }
+
+    /// The exact size of a node's result.
+    #[inline]
+    pub fn bytes(&self, id: NodeId) -> u64 {
+        u64::from(self.geometry.extent(id).numel) * self.node(id).dtype.size() as u64
+    }
+
+    /// The parts of the view that is a node's operand. There is none if its link is [`Link::Same`].
+    pub(crate) fn strides(&self, id: NodeId, position: usize) -> &[Strides] {
+        let edges = &self.node(id).operands;
+        let before: usize = edges[..position].iter().map(|edge| usize::from(edge.parts)).sum();
+        &self.geometry.strides_of(id)[before..][..edges[position].parts.into()]
+    }
+
+    /// Where in [`Self::values`] the offset of a node's operand is.
+    pub(crate) fn offset_at(&self, id: NodeId, position: usize) -> usize {
+        let before = self.node(id).operands[..position].iter().filter(|edge| edge.parts > 0);
+        self.geometry.extent(id).first_value as usize + before.count()
+    }
+
+    /// Where in [`Self::values`] a node's own values start.
+    pub fn values_at(&self, id: NodeId) -> usize {
+        self.offset_at(id, self.node(id).operands.len())
+    }
+
+    pub(crate) fn clear(&mut self) {
+        self.nodes.clear();
+        self.geometry.extents.clear();
+        self.geometry.strides.clear();
+        self.values.clear();
+        self.shaders.clear();
+    }
+}

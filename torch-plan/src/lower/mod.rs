@@ -1,0 +1,173 @@
+//! Lowering: from a group and its sizes to kernels with their arguments.
+//!
+//! Sizes are arguments, so they reach a kernel's source only through a few coarse choices, such as
+//! a tile or the use of quads. Small work gets the variant that suits any size.
+
+mod builder;
+mod elementwise;
+pub(crate) mod rows;
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+use torch_shaders::{ArgSpace, KernelSpec, Level};
+
+pub(crate) use self::builder::Builder;
+use crate::error::Result;
+use crate::ir::{NodeId, Shader, Trace};
+use crate::passes::{Group, SlotId};
+use crate::{Choices, FastPaths, Schedule, Target, Trial};
+
+/// From this many elements on, a variant that needs aligned sizes is worth its compile time.
+pub(crate) const LARGE_WORK: u32 = 1 << 16;
+
+/// The dispatches of one group.
+pub struct Step {
+    pub launches: Vec<Launch>,
+    /// Memory that they pass between them.
+    pub scratch_bytes: u64,
+    /// Set while kernel variants are being timed, if it has several.
+    pub trial: Option<Trial>,
+}
+
+/// One dispatch.
+pub struct Launch {
+    pub kernel: Code,
+    /// The memory behind each of the kernel's bindings.
+    pub places: SmallVec<[Place; 8]>,
+    pub workgroups: u32,
+    /// The fast paths that its kernel takes.
+    pub fast_paths: FastPaths,
+    args: Vec<u32>,
+    run_time_args: Vec<RunTimeArgs>,
+}
+
+/// What a dispatch runs.
+pub enum Code {
+    Generated(KernelSpec),
+    /// A user's shader.
+    Custom {
+        shader: Arc<Shader>,
+        grid: [u32; 3],
+    },
+}
+
+/// Memory that a kernel binds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Place {
+    Slot(SlotId),
+    Scratch,
+}
+
+/// Arguments that each run copies from the trace's values.
+#[derive(Clone, Copy)]
+struct RunTimeArgs {
+    arg: u16,
+    len: u16,
+    value: u32,
+}
+
+impl Code {
+    #[inline]
+    pub fn arg_space(&self) -> ArgSpace {
+        match self {
+            Self::Generated(kernel) => kernel.arg_space,
+            Self::Custom { .. } => ArgSpace::Uniform,
+        }
+    }
+
+    #[inline]
+    pub fn arg_words(&self) -> usize {
+        match self {
+            Self::Generated(kernel) => kernel.arg_words.into(),
+            Self::Custom { shader, .. } => shader.arg_words as usize,
+        }
+    }
+}
+
+impl Step {
+    /// The fast paths that its kernels take.
+    pub fn fast_paths(&self) -> FastPaths {
+        self.launches.iter().fold(FastPaths::NONE, |all, it| all.with(it.fast_paths))
+    }
+}
+
+impl Launch {
+    /// The anchor as a user's shader. Its operands are its bindings, and its values its arguments.
+    pub(crate) fn custom(cx: Context, shader: Arc<Shader>, grid: [u32; 3]) -> Self {
+        let (id, len) = (cx.group.anchor, shader.arg_words as u16);
+        Self {
+            kernel: Code::Custom { shader, grid },
+            places: cx.trace.node(id).operands.iter().map(|edge| cx.place_of(edge.node)).collect(),
+            workgroups: grid.into_iter().fold(1, u32::saturating_mul),
+            fast_paths: FastPaths::NONE,
+            args: vec![0; len.into()],
+            run_time_args: vec![RunTimeArgs { arg: 0, len, value: cx.trace.values_at(id) as u32 }],
+        }
+    }
+
+    /// Appends this run's argument words to `out`, for a dispatch from `first_workgroup` on.
+    #[inline]
+    pub fn write_args(&self, trace: &Trace, first_workgroup: u32, out: &mut Vec<u32>) {
+        let start = out.len();
+        out.extend_from_slice(&self.args);
+        for &RunTimeArgs { arg, len, value } in &self.run_time_args {
+            let (arg, value) = (start + usize::from(arg), value as usize);
+            match usize::from(len) {
+                1 => out[arg] = trace.values[value],
+                len => out[arg..][..len].copy_from_slice(&trace.values[value..][..len]),
+            }
+        }
+        if let (Code::Generated(_), Some(last)) = (&self.kernel, out.last_mut()) {
+            *last = first_workgroup;
+        }
+    }
+}
+
+impl From<Launch> for Step {
+    fn from(launch: Launch) -> Self {
+        Self { launches: vec![launch], scratch_bytes: 0, trial: None }
+    }
+}
+
+/// What every lowering works from.
+#[derive(Clone, Copy)]
+pub(crate) struct Context<'a> {
+    pub(crate) group: &'a Group,
+    pub(crate) schedule: &'a Schedule,
+    pub(crate) trace: &'a Trace,
+    pub(crate) target: &'a Target,
+    pub(crate) choices: &'a Choices,
+}
+
+impl Context<'_> {
+    fn place_of(self, id: NodeId) -> Place {
+        Place::Slot(self.schedule.slot_of[id as usize].expect("what is bound has a slot"))
+    }
+
+    /// The storage bindings that the group's own values take.
+    pub(crate) fn pages(self) -> u32 {
+        let operands = self.group.nodes.iter().flat_map(|&id| &self.trace.node(id).operands);
+        let values = operands.map(|edge| edge.node).chain(self.group.nodes.iter().copied());
+        let mut bound: Vec<_> = values
+            .filter_map(|id| Some((self.schedule.slot_of[id as usize]?, self.trace.node(id).pages)))
+            .collect();
+        bound.sort_unstable();
+        bound.dedup();
+        bound.iter().map(|&(_, pages)| u32::from(pages)).sum()
+    }
+}
+
+/// Lowers a group that has no reduction and no kernel of its own.
+pub(crate) fn pointwise(cx: Context) -> Result<Step> {
+    match cx.group.levels.contains(&Level::Row) {
+        true => rows::lower(cx, rows::spread_shape(cx)),
+        false => elementwise::lower(cx),
+    }
+}
+
+/// Pairs each variable with its name, for [`Builder::finish_template`].
+macro_rules! params {
+    ($($name:ident),* $(,)?) => { [$((stringify!($name), $name)),*] };
+}
+pub(crate) use params;

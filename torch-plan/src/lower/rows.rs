@@ -1,0 +1,74 @@
+//! Lowers a group that works row by row: reductions, with what comes before and after them.
+
+use torch_shaders::{Body, RowTraversal, RowsParams, THREADS, Width};
+
+use super::{Builder, Context, LARGE_WORK, Launch, Step};
+use crate::error::Result;
+use crate::ir::{Edge, Link, ReduceShape};
+
+/// The elements or quads of a row that a thread keeps in registers, unless the work is large.
+const ITEMS: u32 = 4;
+/// The most elements that it keeps there.
+const REGISTERS: u32 = 32;
+
+/// Lowers a group whose rows each fit in one workgroup.
+pub(crate) fn lower(cx: Context, shape: ReduceShape) -> Result<Step> {
+    let mut builder = Builder::new(cx);
+    builder.cols = (shape.inner == 1).then_some(shape.cols);
+    builder.add_program(cx.group, width(shape));
+    Ok(launch(builder, shape, width(shape), 1)?.into())
+}
+
+/// The shape of a reduction that stayed in another kernel, read from a view that spreads its result.
+pub(super) fn spread_shape(cx: Context) -> ReduceShape {
+    let inside = |id| {
+        let spreads =
+            |edge: &Edge| matches!(edge.link, Link::Spread(_)) && cx.group.contains(edge.node);
+        cx.trace.strides(id, cx.trace.node(id).operands.iter().position(spreads)?).first()
+    };
+    let spread =
+        cx.group.nodes.iter().find_map(|&id| inside(id)).expect("row values are reduced or spread");
+    let mut shape = ReduceShape { outer: 1, cols: 1, inner: 1 };
+    for (size, stride) in spread.axes() {
+        match stride {
+            0 => shape.cols = size,
+            _ if shape.cols == 1 => shape.outer = size,
+            _ => shape.inner = size,
+        }
+    }
+    shape
+}
+
+pub(crate) fn width(shape: ReduceShape) -> Width {
+    let quads =
+        shape.inner == 1 && shape.cols.is_multiple_of(4) && shape.rows() * shape.cols >= LARGE_WORK;
+    if quads { Width::Quad } else { Width::Scalar }
+}
+
+pub(crate) fn launch(
+    builder: Builder,
+    shape: ReduceShape,
+    width: Width,
+    parts: u32,
+) -> Result<Launch> {
+    let ReduceShape { cols, inner, .. } = shape;
+    let team = shape.team(width.elements(), builder.cx.target.profile);
+    let rounds = cols.div_ceil(THREADS * width.elements());
+    let passes = match parts == 1 && inner == 1 {
+        true if rounds <= ITEMS => RowTraversal::InRegisters(ITEMS),
+        true if rounds * width.elements() <= REGISTERS && shape.rows() * cols >= LARGE_WORK => {
+            RowTraversal::InRegisters(rounds.next_multiple_of(4 / width.elements()))
+        }
+        // Each round waits for memory once, so it takes as many items as keep the code short.
+        _ => RowTraversal::Looped(
+            (64 / builder.len().next_power_of_two()).clamp(2, 16 / width.elements()),
+        ),
+    };
+    let part_cols = cols.div_ceil(parts).next_multiple_of(4);
+    let params = RowsParams { rows: shape.rows(), cols, inner, parts, part_cols };
+    builder.finish(
+        Body::Rows(passes),
+        [params.words(), team.words()].concat(),
+        team.workgroups(shape.rows() * parts),
+    )
+}

@@ -1,0 +1,106 @@
+//! Saves dispatches that fusion cannot: it puts whole groups side by side in one kernel.
+
+use torch_shaders::Level;
+
+use super::dependencies::Dependencies;
+use super::group::Group;
+use crate::ir::{Class, Node, NodeId, Rows};
+
+/// Each reduction in a prologue takes workgroup memory, and a product leaves room for this many.
+const PROLOGUE_REDUCTIONS: usize = 4;
+const BUNDLE_PARTS: usize = 16;
+
+/// Takes groups in order, and gives fewer in order.
+pub(super) fn combine(
+    groups: Vec<Group>,
+    nodes: &[Node],
+    graph: &Dependencies,
+    max_bindings: u32,
+) -> Vec<Group> {
+    let combiner = Combiner { nodes, graph, max_bindings };
+    combiner.bundle(combiner.add_prologues(groups))
+}
+
+struct Combiner<'a> {
+    nodes: &'a [Node],
+    graph: &'a Dependencies,
+    max_bindings: u32,
+}
+
+impl Combiner<'_> {
+    fn class(&self, id: NodeId) -> Class {
+        self.nodes[id as usize].class()
+    }
+
+    /// The nodes outside `group` that wait for it, once for each edge.
+    fn waiting(&self, group: &Group) -> impl Iterator<Item = NodeId> {
+        let edges = group.nodes.iter().flat_map(|&id| &self.graph.later[id as usize]);
+        edges.map(|&(next, _)| next).filter(|&next| !group.contains(next))
+    }
+
+    fn joined(&self, first: &Group, second: &Group) -> Option<Group> {
+        first.beside(second, self.nodes, self.graph, self.max_bindings)
+    }
+
+    /// Lets each matrix-vector product compute its own vector, where nothing else needs that.
+    fn add_prologues(&self, groups: Vec<Group>) -> Vec<Group> {
+        let mut position = vec![None; self.nodes.len()];
+        let mut combined: Vec<Option<Group>> = Vec::with_capacity(groups.len());
+        for mut group in groups {
+            if let Class::Epilogue { prologue: true } = self.class(group.anchor)
+                && let Some(at) =
+                    position[self.nodes[group.anchor as usize].operands[0].node as usize]
+                && let Some(Some(producer)) = combined.get::<usize>(at)
+                && self.is_prologue(producer, group.anchor)
+                && let Some(both) = self.joined(&group, producer)
+            {
+                (combined[at], group) = (None, both);
+            }
+            group.nodes.iter().for_each(|&id| position[id as usize] = Some(combined.len()));
+            combined.push(Some(group));
+        }
+        combined.into_iter().flatten().collect()
+    }
+
+    fn is_prologue(&self, producer: &Group, product: NodeId) -> bool {
+        let mut reductions = 0;
+        let fits_a_workgroup = producer.nodes.iter().all(|&id| match self.class(id) {
+            Class::Pointwise { .. } => true,
+            Class::Rows(Rows { one_row: true, split: false, reductions: own, .. }) => {
+                reductions += usize::from(own);
+                reductions <= PROLOGUE_REDUCTIONS
+            }
+            _ => false,
+        });
+        fits_a_workgroup
+            && (reductions > 0 || !producer.levels.contains(&Level::Row))
+            && producer.nodes.iter().all(|&id| !self.nodes[id as usize].output)
+            && self.waiting(producer).eq([product])
+    }
+
+    /// Makes one kernel of neighbouring elementwise groups that do not wait for each other, such as
+    /// an optimiser's updates.
+    fn bundle(&self, groups: Vec<Group>) -> Vec<Group> {
+        let is_elementwise = |group: &Group| {
+            matches!(
+                self.class(group.anchor),
+                Class::Pointwise { .. } | Class::Write | Class::Claim { .. }
+            ) && !group.levels.contains(&Level::Row)
+        };
+        let mut bundles: Vec<Group> = Vec::with_capacity(groups.len());
+        for group in groups {
+            if let Some(last) = bundles.last_mut()
+                && is_elementwise(last)
+                && is_elementwise(&group)
+                && last.parts().len() < BUNDLE_PARTS
+                && last.nodes.iter().all(|&id| self.graph.edges_into(id, &group.nodes).is_empty())
+                && let Some(both) = self.joined(last, &group)
+            {
+                *last = both;
+            } else {
+                bundles.push(group);
+            }
+        }
+        bundles
+    }
+}

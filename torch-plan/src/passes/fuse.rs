@@ -1,0 +1,131 @@
+//! Fusion: gathers nodes into kernels, and puts the kernels in order.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
+use super::dependencies::{Bond, Dependencies};
+use super::group::Group;
+use super::ranks::Ranks;
+use crate::Target;
+use crate::ir::{Class, Node, NodeId};
+
+/// The kernels of a trace, each after those that it waits for.
+pub(super) fn fuse(nodes: &[Node], graph: &Dependencies, target: &Target) -> Vec<Group> {
+    let ids = 0..nodes.len() as NodeId;
+    let mut partition = Partition {
+        nodes,
+        graph,
+        max_bindings: target.max_bindings,
+        owner: ids.clone().collect(),
+        groups: ids
+            .clone()
+            .map(|id| graph.computes(nodes, id).then(|| Group::single(nodes, id)))
+            .collect(),
+    };
+    // What an opaque kernel writes is part of that kernel.
+    for (id, node) in (0..).zip(nodes).filter(|(_, node)| node.class() == Class::ResultOf) {
+        let producer = node.operand(1);
+        partition.owner[id as usize] = producer;
+        partition.groups[producer as usize].iter_mut().for_each(|group| group.push(id));
+    }
+    if target.passes.fuse {
+        // First the merges that leave a value out of memory altogether…
+        for id in ids.clone().rev() {
+            if let Some(sole) = partition.sole_successor(partition.owner(id)) {
+                partition.merge_along(id, |_, other| other == sole);
+            }
+        }
+        // …then those that store it for others, but save a load and a dispatch.
+        let mut ranks = vec![0; nodes.len()];
+        (0..).zip(partition.order()).for_each(|(rank, group)| ranks[group as usize] = rank);
+        let mut ranks = Ranks::new(ranks);
+        for id in ids {
+            partition.merge_along(id, |partition, other| {
+                partition.clear_the_way(partition.owner(id), other, &mut ranks)
+            });
+        }
+    }
+    let order = partition.order();
+    let groups = order.iter().filter_map(|&id| partition.groups[id as usize].take()).collect();
+    assert!(partition.groups.iter().all(Option::is_none), "fusion made a cycle");
+    groups
+}
+
+/// Groups, each under the id of one of its nodes.
+struct Partition<'a> {
+    nodes: &'a [Node],
+    graph: &'a Dependencies,
+    max_bindings: u32,
+    owner: Vec<NodeId>,
+    groups: Vec<Option<Group>>,
+}
+
+impl Partition<'_> {
+    fn owner(&self, id: NodeId) -> NodeId {
+        self.owner[id as usize]
+    }
+
+    /// The other groups that wait for `group`, once for each edge.
+    fn successors(&self, group: NodeId) -> impl Iterator<Item = NodeId> {
+        let members = self.groups[group as usize].iter().flat_map(|group| &group.nodes);
+        let edges = members.flat_map(|&id| &self.graph.later[id as usize]);
+        edges.map(|&(next, _)| self.owner(next)).filter(move |&other| other != group)
+    }
+
+    fn sole_successor(&self, group: NodeId) -> Option<NodeId> {
+        let mut all = self.successors(group);
+        all.next().filter(|&first| all.all(|other| other == first))
+    }
+
+    /// Puts the other groups that wait for `from` after `to`. That fails if one lies on a path between
+    /// the two, which then cannot be one kernel.
+    fn clear_the_way(&self, from: NodeId, to: NodeId, ranks: &mut Ranks) -> bool {
+        let others = self.successors(from).filter(|&next| next != to);
+        ranks.try_raise(others, ranks.of(to), |group| self.successors(group), |group| group == to)
+    }
+
+    /// Merges a node's group with each of its users' groups that is `allowed` and fits.
+    fn merge_along(&mut self, id: NodeId, mut allowed: impl FnMut(&Self, NodeId) -> bool) {
+        for &(next, bond) in &self.graph.later[id as usize] {
+            let (own, other) = (self.owner(id), self.owner(next));
+            if own == other || !matches!(bond, Bond::Same | Bond::Spread(_) | Bond::Range) {
+                continue;
+            }
+            let (Some(a), Some(b)) = (&self.groups[own as usize], &self.groups[other as usize])
+            else {
+                continue;
+            };
+            let union = a.union(b, self.nodes, self.graph, self.max_bindings);
+            if let Some(union) = union.filter(|_| allowed(self, other)) {
+                union.nodes.iter().for_each(|&member| self.owner[member as usize] = other);
+                self.groups[own as usize] = None;
+                self.groups[other as usize] = Some(union);
+            }
+        }
+    }
+
+    /// A topological order that stays as near to the program's own as it can.
+    fn order(&self) -> Vec<NodeId> {
+        let ids = 0..self.nodes.len() as NodeId;
+        let mut waiting = vec![0u32; self.nodes.len()];
+        ids.clone().flat_map(|id| self.successors(id)).for_each(|next| waiting[next as usize] += 1);
+        let entry = |groups: &[Option<Group>], id: NodeId| {
+            Some(Reverse((groups[id as usize].as_ref()?.anchor, id)))
+        };
+        let mut ready: BinaryHeap<_> = ids
+            .filter(|&id| waiting[id as usize] == 0)
+            .filter_map(|id| entry(&self.groups, id))
+            .collect();
+        let mut order = Vec::new();
+        while let Some(Reverse((_, id))) = ready.pop() {
+            for next in self.successors(id) {
+                waiting[next as usize] -= 1;
+                if waiting[next as usize] == 0 {
+                    ready.extend(entry(&self.groups, next));
+                }
+            }
+            order.push(id);
+        }
+        order
+    }
+}

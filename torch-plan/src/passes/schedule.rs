@@ -1,0 +1,183 @@
+//! The part of a plan that holds for any sizes: the kernels, and which values share memory.
+
+use torch_shaders::Level;
+
+use super::combine::combine;
+use super::dependencies::{Dependencies, NotInPlace};
+use super::fuse::fuse;
+use super::group::Group;
+use crate::Target;
+use crate::ir::{Class, Link, Node, NodeId};
+
+/// A position in [`Schedule::slots`].
+pub type SlotId = u32;
+
+/// A trace's kernels in order, and the memory between them.
+pub struct Schedule {
+    /// One for each step.
+    pub groups: Vec<Group>,
+    pub slots: Vec<Slot>,
+    /// Where each node's value lies, unless it is fused away.
+    pub slot_of: Vec<Option<SlotId>>,
+    /// The slot of each output, in trace order.
+    pub outputs: Vec<SlotId>,
+    /// The writes that take new memory, in order, each with the reason.
+    pub not_in_place: Vec<(NodeId, NotInPlace)>,
+}
+
+/// Memory that holds one value, or several in turn that each overwrite the last.
+#[derive(Clone, Copy, Debug)]
+pub struct Slot {
+    pub home: Home,
+    /// A node with the slot's size.
+    pub node: NodeId,
+    /// The first and last step that use it.
+    pub first: u32,
+    pub last: u32,
+}
+
+/// Who provides a slot's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Home {
+    /// The caller: the input with this position among the trace's inputs.
+    Input(u32),
+    /// The pool, apart from the arena, since the value outlives the run.
+    Output,
+    /// The arena.
+    Arena,
+}
+
+impl Schedule {
+    pub fn new(nodes: &[Node], target: &Target) -> Self {
+        let graph = Dependencies::of(nodes);
+        let mut groups = fuse(nodes, &graph, target);
+        if target.passes.combine {
+            groups = combine(groups, nodes, &graph, target.max_bindings);
+        }
+        let refused = |(id, node): (NodeId, &Node)| {
+            let writes = matches!(node.class(), Class::Write | Class::ResultOf);
+            Some((id, graph.claims[writes.then(|| node.operand(0))? as usize]?.err()?))
+        };
+        let not_in_place = (0..).zip(nodes).filter_map(refused).collect();
+        let mut schedule = Self {
+            groups,
+            slots: Vec::new(),
+            slot_of: vec![None; nodes.len()],
+            outputs: Vec::new(),
+            not_in_place,
+        };
+        schedule.assign_slots(nodes, &graph);
+        schedule.find_live_ranges(nodes);
+        if target.passes.reuse_slots {
+            schedule.overwrite_dying_values(nodes);
+        }
+        let outputs = nodes.iter().zip(&schedule.slot_of).filter(|(node, _)| node.output);
+        schedule.outputs = outputs.map(|(_, slot)| slot.expect("an output is stored")).collect();
+        schedule
+    }
+
+    /// If the node is a write that takes new memory, the reason.
+    pub fn why_not_in_place(&self, id: NodeId) -> Option<NotInPlace> {
+        let at = self.not_in_place.binary_search_by_key(&id, |&(write, _)| write).ok()?;
+        Some(self.not_in_place[at].1)
+    }
+
+    fn assign_slots(&mut self, nodes: &[Node], graph: &Dependencies) {
+        let mut stored = vec![false; nodes.len()];
+        for group in &self.groups {
+            group.nodes.iter().for_each(|&id| stored[id as usize] = group.stores(id, nodes, graph));
+        }
+        let mut inputs = 0..;
+        for (id, node) in nodes.iter().enumerate() {
+            let in_place = matches!(node.class(), Class::Write | Class::ResultOf)
+                || graph.is_in_place(id as NodeId);
+            let slot = if in_place {
+                self.slot_of[node.operands[0].node as usize].expect("what is overwritten is stored")
+            } else {
+                let home = match node.class() {
+                    Class::Input { .. } => Home::Input(inputs.next().unwrap_or_default()),
+                    Class::Empty | Class::Claim { .. } => Home::Arena,
+                    _ if stored[id] => Home::Arena,
+                    _ => continue,
+                };
+                self.slots.push(Slot { home, node: id as NodeId, first: u32::MAX, last: 0 });
+                self.slots.len() as SlotId - 1
+            };
+            self.slot_of[id] = Some(slot);
+            let home = &mut self.slots[slot as usize].home;
+            if node.output && *home == Home::Arena {
+                *home = Home::Output;
+            }
+        }
+    }
+
+    fn find_live_ranges(&mut self, nodes: &[Node]) {
+        for (step, group) in (0..).zip(&self.groups) {
+            let operands = group.nodes.iter().flat_map(|&id| &nodes[id as usize].operands);
+            for id in operands.map(|edge| edge.node).chain(group.nodes.iter().copied()) {
+                if let Some(slot) = self.slot_of[id as usize] {
+                    let slot = &mut self.slots[slot as usize];
+                    (slot.first, slot.last) = (slot.first.min(step), step);
+                }
+            }
+        }
+    }
+
+    /// Puts a kernel's result where one of its operands dies, when each thread overwrites only
+    /// what it has read itself.
+    fn overwrite_dying_values(&mut self, nodes: &[Node]) {
+        let mut moved: Vec<SlotId> = (0..self.slots.len() as SlotId).collect();
+        for (step, group) in (0..).zip(&self.groups) {
+            let slot_of =
+                |moved: &[SlotId], id: NodeId| Some(moved[self.slot_of[id as usize]? as usize]);
+            let members = || {
+                let parts = group.parts().iter().enumerate();
+                parts.flat_map(|(at, part)| part.members().map(move |(id, level)| (at, id, level)))
+            };
+            // Each slot that is read, with the part that reads it if that does so in step with its stores.
+            let mut reads = Vec::new();
+            for (at, id, level) in members() {
+                let node = &nodes[id as usize];
+                let elementwise = match node.class() {
+                    Class::Pointwise { indexes: false } => level == Level::Element,
+                    class => matches!(class, Class::Rows(_)),
+                };
+                let loaded = node.operands.iter().filter(|edge| !group.contains(edge.node));
+                reads.extend(loaded.filter_map(|edge| {
+                    let in_step = elementwise && edge.link == Link::Same;
+                    Some((slot_of(&moved, edge.node)?, in_step.then_some(at)))
+                }));
+            }
+            let mut taken = Vec::new();
+            for (at, id, level) in members() {
+                let Some(new) = slot_of(&moved, id) else { continue };
+                let slot = self.slots[new as usize];
+                if level == Level::Row || slot.home != Home::Arena || slot.node != id {
+                    continue;
+                }
+                let dying = reads.iter().map(|&(old, _)| old).find(|old| {
+                    let Slot { home, node, last, .. } = self.slots[*old as usize];
+                    home == Home::Arena
+                        && last == step
+                        && nodes[node as usize].dtype == nodes[id as usize].dtype
+                        && !taken.contains(old)
+                        && reads.iter().all(|&(read, part)| read != *old || part == Some(at))
+                });
+                if let Some(old) = dying {
+                    taken.push(old);
+                    moved[new as usize] = old;
+                    self.slots[old as usize].last = slot.last;
+                    self.slots[new as usize].first = u32::MAX;
+                }
+            }
+        }
+        self.slot_of.iter_mut().flatten().for_each(|slot| *slot = moved[*slot as usize]);
+    }
+}
+
+impl Slot {
+    /// Whether the slot needs room in the arena.
+    pub fn is_in_arena(&self) -> bool {
+        self.home == Home::Arena && self.first <= self.last
+    }
+}

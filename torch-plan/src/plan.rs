@@ -1,0 +1,150 @@
+//! A schedule with sizes: its launches and its arena.
+
+use std::sync::Arc;
+
+use crate::error::{PlanError, Result};
+use crate::ir::{Geometry, Trace};
+use crate::lower::{Code, Context, Place, Step};
+use crate::passes::{ArenaLayout, Lease, Spot};
+use crate::{ALIGNMENT, Choices, Home, Schedule, Target, size_class};
+
+/// Slots below this are rounded up coarsely, so that a size which creeps upward (a decoder's
+/// scores) seldom changes the layout or the bind groups.
+const COARSE_BYTES: u64 = 256 << 10;
+
+/// Everything needed to replay a trace with one geometry.
+pub struct Plan {
+    pub schedule: Arc<Schedule>,
+    pub geometry: Geometry,
+    /// One for each group.
+    pub steps: Vec<Arc<Step>>,
+    /// Has a lease for each slot, and then one for each step's scratch.
+    pub arena: Arc<ArenaLayout>,
+    /// The memory of the results that outlive the run.
+    pub output_bytes: u64,
+    /// The steps of users' kernels that have read-only bindings.
+    pub read_only_steps: Vec<usize>,
+}
+
+impl Plan {
+    /// Sizes `schedule` for `trace`, keeping every part of `previous` whose sizes are unchanged.
+    pub fn new(
+        schedule: Arc<Schedule>,
+        trace: &Trace,
+        target: &Target,
+        choices: &Choices,
+        previous: Option<&Self>,
+    ) -> Result<Self> {
+        let largest = schedule.slots.iter().map(|slot| trace.bytes(slot.node)).max().unwrap_or(0);
+        if largest > target.buffer_bytes {
+            return Err(PlanError::TooLarge { needed: largest, limit: target.buffer_bytes });
+        }
+
+        let mut steps = Vec::with_capacity(schedule.groups.len());
+        for (at, group) in schedule.groups.iter().enumerate() {
+            let unchanged = |old: &&Self| {
+                group.nodes.iter().all(|&id| old.geometry.agrees_on(&trace.geometry, id))
+            };
+            steps.push(match previous.filter(unchanged) {
+                Some(old) => old.steps[at].clone(),
+                None => Arc::new(trace.lower(
+                    group.anchor,
+                    Context { group, schedule: &schedule, trace, target, choices },
+                )?),
+            });
+        }
+
+        let rounded = |bytes: u64| match bytes {
+            0 => 0,
+            1..COARSE_BYTES => {
+                size_class(bytes, 2).min(bytes.next_multiple_of(target.page_bytes.into()))
+            }
+            _ => bytes.next_multiple_of(ALIGNMENT),
+        };
+        let slots = schedule.slots.iter().map(|slot| match slot.is_in_arena() {
+            true => {
+                Lease { bytes: rounded(trace.bytes(slot.node)), first: slot.first, last: slot.last }
+            }
+            false => Lease::default(),
+        });
+        let scratch = (0..).zip(&steps).map(|(at, step)| Lease {
+            bytes: rounded(step.scratch_bytes),
+            first: at,
+            last: at,
+        });
+        let leases: Vec<Lease> = slots.chain(scratch).collect();
+        let arena = match previous.filter(|old| old.arena.leases == leases) {
+            Some(old) => old.arena.clone(),
+            None => Arc::new(ArenaLayout::new(leases, target.buffer_bytes)),
+        };
+
+        let outputs = schedule.slots.iter().filter(|slot| slot.home == Home::Output);
+        let output_bytes =
+            outputs.map(|slot| trace.bytes(slot.node).next_multiple_of(ALIGNMENT)).sum();
+        let reads_only = |&at: &usize| matches!(&steps[at].launches[0].kernel, Code::Custom { shader, .. } if shader.read_only != 0);
+        let read_only_steps = (0..steps.len()).filter(reads_only).collect();
+        let geometry = trace.geometry.clone();
+        let plan = Self { schedule, geometry, steps, arena, output_bytes, read_only_steps };
+        if cfg!(debug_assertions) {
+            plan.validate(trace, target)
+                .unwrap_or_else(|why| panic!("{why} in:\n{}", plan.display(trace)));
+        }
+        Ok(plan)
+    }
+
+    /// The memory that a run takes from the pool.
+    pub fn needed_bytes(&self) -> u64 {
+        self.arena.bytes() + self.output_bytes
+    }
+
+    /// The step `at` as it would be on another target.
+    pub fn step_for(&self, at: usize, trace: &Trace, target: &Target) -> Result<Step> {
+        let (schedule, choices) = (&*self.schedule, &Choices::default());
+        let group = &schedule.groups[at];
+        trace.lower(group.anchor, Context { group, schedule, trace, target, choices })
+    }
+
+    /// The arithmetic of the step `at`, and the size of what it reads and writes.
+    pub fn flops_and_bytes(&self, at: usize, trace: &Trace) -> (u64, u64) {
+        let step = &self.steps[at];
+        let bytes =
+            step.launches.iter().flat_map(|launch| &launch.places).map(|place| match place {
+                Place::Slot(slot) => trace.bytes(self.schedule.slots[*slot as usize].node),
+                Place::Scratch => step.scratch_bytes,
+            });
+        (self.schedule.groups[at].nodes.iter().map(|&id| trace.flops(id)).sum(), bytes.sum())
+    }
+
+    /// For each step, the memory that the run needs then: its live intermediates and its results so far.
+    pub fn live_bytes(&self, trace: &Trace) -> Vec<u64> {
+        let mut changes = vec![0i64; self.steps.len() + 1];
+        let outputs = self.schedule.slots.iter().filter(|slot| slot.home == Home::Output);
+        let last = self.steps.len() as u32 - 1;
+        let outputs = outputs.map(|slot| Lease {
+            bytes: trace.bytes(slot.node).next_multiple_of(ALIGNMENT),
+            first: slot.first,
+            last,
+        });
+        for Lease { bytes, first, last } in self.arena.leases.iter().copied().chain(outputs) {
+            changes[first as usize] += bytes as i64;
+            changes[last as usize + 1] -= bytes as i64;
+        }
+        changes
+            .iter()
+            .scan(0, |live, change| {
+                *live += change;
+                Some(*live as u64)
+            })
+            .collect()
+    }
+
+    /// Where in the arena a place of the step `step` lies, and its size.
+    #[inline]
+    pub fn spot(&self, step: usize, place: Place) -> (Spot, u64) {
+        let lease = match place {
+            Place::Slot(slot) => slot as usize,
+            Place::Scratch => self.schedule.slots.len() + step,
+        };
+        (self.arena.spots[lease], self.arena.leases[lease].bytes)
+    }
+}

@@ -1,0 +1,123 @@
+//! Direct convolution: each thread keeps some pixels of some output channels in registers.
+
+use std::fmt;
+
+use torch_shaders::{Template, Width};
+
+use super::{Conv, Instance, Problem};
+use crate::error::Result;
+use crate::lower::{Builder, Context, Step};
+use crate::{FastPath, Target};
+
+const THREADS: u32 = 128;
+/// The most weights in workgroup memory at once.
+const STAGED_WEIGHTS: u32 = 2560;
+
+/// A product is better with many channels, unless there are pixels enough to fill the GPU.
+pub(super) fn suits(problem: &Problem, target: &Target) -> bool {
+    let &Problem { conv, images, groups, inputs, outputs, window, out_size, .. } = problem;
+    let pixels = images * out_size[0] * out_size[1];
+    let few_channels = (outputs <= 32 || inputs <= 4) && (inputs <= 64 || pixels >= 1 << 14);
+    let fills_the_gpu = window != [1, 1] && pixels * outputs / 2048 >= target.profile.full_grid();
+    target.has(FastPath::DirectConvolution)
+        && ThreadTile::ranked(conv, window, outputs).next().is_some()
+        && (groups > 1 || few_channels || fills_the_gpu)
+}
+
+pub(super) fn lower(node: Instance<Conv>, problem: &Problem, cx: Context) -> Result<Step> {
+    let &Problem { conv, images, groups, inputs, outputs, .. } = problem;
+    let Conv { stride, padding: [padding_y, padding_x], dilation } = conv;
+    let ([height, width], [rows, cols], [out_height, out_width]) =
+        (problem.size, problem.window, problem.out_size);
+    let [image_n, image_c, image_y, image_x] = problem.image_strides;
+    let [weight_n, weight_c, weight_y, weight_x] = problem.weight_strides;
+
+    let is_lean = !cx.target.has(FastPath::ManyRegisters);
+    let mut tiles: Vec<_> = ThreadTile::ranked(conv, [rows, cols], outputs).collect();
+    tiles.sort_by_key(|tile| is_lean && tile.is_crowded());
+    let name = || {
+        let window = format!("{rows}x{cols}-stride{}x{}", stride[0], stride[1]);
+        let (dtype, channels, all_outputs) = (node.dtype(), groups * inputs, groups * outputs);
+        format!("conv-{dtype}-{images}x{channels}x{height}x{width}-{all_outputs}x{inputs}x{window}")
+    };
+    let (tile, trial) = cx.choices.pick(name, &tiles);
+
+    let mut builder = Builder::new(cx);
+    let by_rows = (is_lean || !cx.target.has(FastPath::UnrolledLoops)) && rows > 1;
+    let held = ThreadTile { size: [if by_rows { 1 } else { rows }, cols], ..tile };
+    let chunk = STAGED_WEIGHTS / (rows * cols * tile.channels.next_multiple_of(4));
+    let template = Template::new(include_str!("direct.wgsl"))
+        .set_each(["IMAGE", "WEIGHT"], [0, 1].map(|at| builder.bind_node(node.operand(at))))
+        .set_each(
+            ["IMAGE_OFFSET", "WEIGHT_OFFSET"],
+            [0, 1].map(|at| builder.offset_arg(node.id, at)),
+        )
+        .set_each(["THREADS", "ROWS", "CHUNK"], [THREADS, tile.rows, chunk.clamp(1, 32)])
+        .set_each(["CHANNELS", "CHANNEL_QUADS"], [tile.channels, tile.channels.div_ceil(4)])
+        .set_each(["KERNEL_Y", "KERNEL_X", "TAPS_Y"], [rows, cols, held.size[0]])
+        .set_each(["STRIDE_Y", "STRIDE_X"], stride)
+        .set_each(["DILATION_Y", "DILATION_X"], dilation)
+        .set_each(["WINDOW_Y", "SPAN_X"], held.span())
+        .set_each(["BY_ROWS"], [by_rows]);
+    #[rustfmt::skip]
+    let params = crate::lower::params![
+        images, groups, inputs, outputs, height, width, out_height, out_width, padding_y, padding_x,
+        image_n, image_c, image_y, image_x, weight_n, weight_c, weight_y, weight_x,
+    ];
+    builder.add_program(
+        cx.group,
+        if out_width.is_multiple_of(4) { Width::Quad } else { Width::Scalar },
+    );
+    builder.takes_tiles(FastPath::DirectConvolution.into());
+    let per_plane = (out_height.div_ceil(tile.rows) * out_width.div_ceil(4)).div_ceil(THREADS);
+    let workgroups = images * groups * per_plane * outputs.div_ceil(tile.channels);
+    Ok(Step { trial, ..builder.finish_template(template, &params, workgroups)?.into() })
+}
+
+/// What one thread computes: some output channels, for some rows of four pixels.
+#[derive(Clone, Copy)]
+struct ThreadTile {
+    conv: Conv,
+    /// The height and width of the weight.
+    size: [u32; 2],
+    channels: u32,
+    rows: u32,
+}
+
+impl ThreadTile {
+    /// The tiles for `outputs` channels that fit in registers, and whose unrolled code is of a size
+    /// that compiles quickly, from the largest. There is none if the weight is too large.
+    fn ranked(conv: Conv, size: [u32; 2], outputs: u32) -> impl Iterator<Item = Self> {
+        const PIXELS: u64 = 100;
+        const PRODUCTS: u64 = 1600;
+        let most = (PRODUCTS / 4 / (u64::from(size[0]) * u64::from(size[1]))).min(16) as u32;
+        let channels = [most, most / 2].map(|most| outputs.div_ceil(outputs.div_ceil(most.max(1))));
+        let distinct = channels.into_iter().take(if channels[0] == channels[1] { 1 } else { 2 });
+        let all = distinct
+            .flat_map(move |channels| [4, 2, 1].map(|rows| Self { conv, size, channels, rows }));
+        all.filter(move |tile| {
+            let [rows, cols] = tile.span();
+            rows.saturating_mul(cols) <= PIXELS && tile.channels * tile.rows <= most
+        })
+    }
+
+    /// Whether its sums and a row of pixels for each of its rows leave too few of 128 registers.
+    fn is_crowded(self) -> bool {
+        u64::from(self.rows) * (u64::from(4 * self.channels) + self.span()[1]) > 88
+    }
+
+    /// The height and width of the input that it reads.
+    fn span(self) -> [u64; 2] {
+        [(0, self.rows), (1, 4)].map(|(axis, count)| {
+            u64::from(count - 1) * u64::from(self.conv.stride[axis])
+                + u64::from(self.size[axis] - 1) * u64::from(self.conv.dilation[axis])
+                + 1
+        })
+    }
+}
+
+impl fmt::Display for ThreadTile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "channels{}-rows{}", self.channels, self.rows)
+    }
+}

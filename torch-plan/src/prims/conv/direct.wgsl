@@ -1,0 +1,120 @@
+// Direct convolution, for few channels or large images. A thread computes CHANNELS outputs for ROWS
+// rows of four pixels. Weights come from workgroup memory, and pixels through the cache.
+
+const TAPS = ${KERNEL_Y}u * $KERNEL_X;
+const CHANNEL_QUADS = (${CHANNELS}u + 3u) / 4u;
+
+// For each of CHUNK input channels and each tap, the weights of this workgroup's outputs.
+var<workgroup> weights: array<vec4f, $CHUNK * TAPS * CHANNEL_QUADS>;
+
+@compute @workgroup_size($THREADS)
+fn main(
+    @builtin(local_invocation_index) thread: u32,
+    @builtin(workgroup_id) id: vec3u,
+    @builtin(num_workgroups) groups: vec3u,
+) {
+    // Workgroups that read the same pixels are neighbours.
+    let col_quads = (args.out_width + 3u) / 4u;
+    let patches = col_quads * ((args.out_height + $ROWS - 1u) / $ROWS);
+    let per_plane = (patches + $THREADS - 1u) / $THREADS;
+    let blocks = (args.outputs + $CHANNELS - 1u) / $CHANNELS;
+    let workgroup = workgroup_index(id, groups);
+    let first_output = workgroup % blocks * $CHANNELS;
+    let own = workgroup / blocks % per_plane * $THREADS + thread;
+    let plane = workgroup / blocks / per_plane;
+    let image = plane / args.groups;
+    let group = plane % args.groups;
+    if image >= args.images { return; }
+    let row = own / col_quads * $ROWS;
+    let col = own % col_quads * 4u;
+
+    // A position in the padding wraps around to a large number. It loads a real pixel, unused.
+    #for y in WINDOW_Y
+    let y$y = row * $STRIDE_Y + $y - args.padding_y;
+    #end
+    #for x in SPAN_X
+    let x$x = col * $STRIDE_X + $x - args.padding_x;
+    let col_at$x = min(x$x, args.width - 1u) * args.image_x;
+    #end
+
+    #for c in CHANNELS
+    #for r in ROWS
+    var sum_${c}_$r = vec4f();
+    #end
+    #end
+
+    var origin = args.a$IMAGE_OFFSET + image * args.image_n + group * args.inputs * args.image_c;
+    for (var first_input = 0u; first_input < args.inputs; first_input += $CHUNK) {
+        let inputs = min(${CHUNK}u, args.inputs - first_input);
+        for (var at = thread; at < inputs * TAPS * CHANNEL_QUADS; at += $THREADS) {
+            let tap = at / CHANNEL_QUADS % TAPS;
+            let input = first_input + at / CHANNEL_QUADS / TAPS;
+            let start = args.a$WEIGHT_OFFSET + input * args.weight_c
+                + tap / $KERNEL_X * args.weight_y + tap % $KERNEL_X * args.weight_x;
+            let outputs = first_output + at % CHANNEL_QUADS * 4u + vec4(0u, 1u, 2u, 3u);
+            let places = start + (group * args.outputs + min(outputs, vec4(args.outputs - 1u))) * args.weight_n;
+            weights[at] = vec4(
+                #for e in 4
+                load_$WEIGHT(places[$e]),
+                #end
+            );
+        }
+        workgroupBarrier();
+
+        for (var input = 0u; input < inputs; input++) {
+            // A thread holds its whole window of pixels, or else that of one row of taps at a time.
+            #if BY_ROWS
+            for (var top = 0u; top < $KERNEL_Y + args.zero; top++) {
+            #else
+            {
+                const top = 0u;
+            #end
+                #for y in WINDOW_Y
+                let row_at$y = min(y$y + top * $DILATION_Y, args.height - 1u) * args.image_y;
+                let inside$y = y$y + top * $DILATION_Y < args.height;
+                #end
+                let window = array(
+                    #for y in WINDOW_Y
+                    array(
+                        #for x in SPAN_X
+                        select(0.0, load_$IMAGE(origin + row_at$y + col_at$x), inside$y & (x$x < args.width)),
+                        #end
+                    ),
+                    #end
+                );
+                #for y in TAPS_Y
+                #for x in KERNEL_X
+                {
+                    let tap = array(
+                        #for q in CHANNEL_QUADS
+                        weights[(input * TAPS + (top + $y) * $KERNEL_X + $x) * CHANNEL_QUADS + $q],
+                        #end
+                    );
+                    #for r in ROWS
+                    let pixels$r = vec4(
+                        #for p in 4
+                        window[$r * $STRIDE_Y + $y * $DILATION_Y][$p * $STRIDE_X + $x * $DILATION_X],
+                        #end
+                    );
+                    #for c in CHANNELS
+                    sum_${c}_$r = fma(vec4(tap[$c / 4][$c % 4]), pixels$r, sum_${c}_$r);
+                    #end
+                    #end
+                }
+                #end
+                #end
+            }
+            origin += args.image_c;
+        }
+        workgroupBarrier();
+    }
+
+    #for c in CHANNELS
+    #for r in ROWS
+    if first_output + $c < args.outputs && row + $r < args.out_height {
+        let line = (plane * args.outputs + first_output + $c) * args.out_height + row + $r;
+        finish_quad(line * args.out_width, col, args.out_width, sum_${c}_$r);
+    }
+    #end
+    #end
+}

@@ -1,0 +1,42 @@
+//! Reading by index.
+
+use std::ops::RangeInclusive;
+
+use torch_shaders::{Expr, Level};
+
+use super::{Instance, Primitive};
+use crate::ir::{Axis, Class, Describer, Layout};
+use crate::lower::Builder;
+
+/// Operands: a table as [`Layout::indexed`] gives it, and indices of the same shape.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Gather {
+    /// The position of the picked axis in the table.
+    pub dim: u8,
+    pub axis: Axis,
+}
+
+impl Primitive for Gather {
+    type Structure = ();
+    type Sizes = Axis;
+
+    fn describe(&self, node: &mut Describer) -> ((), Axis) {
+        node.in_memory(&[node.layout(0).merged()]);
+        node.pointwise();
+        ((), self.axis)
+    }
+
+    fn class((): ()) -> Class {
+        Class::Pointwise { indexes: true }
+    }
+
+    fn reach(&self, position: usize, view: &Layout) -> Option<RangeInclusive<i64>> {
+        if position == 0 { view.restore(self.dim.into(), self.axis) } else { *view }.addresses()
+    }
+
+    fn emit(node: Instance<Self>, builder: &mut Builder, level: Level) {
+        let table = builder.bind_node(node.operand(0));
+        let element = Expr::Gather(table, builder.indexed(node.id, node.sizes, level));
+        builder.compute(node.id, element, level);
+    }
+}

@@ -1,0 +1,112 @@
+//! A batch of products, and how its matrices lie in memory. Convolutions are lowered to one too.
+
+use torch_shaders::{Addressing, DType, MatmulParams, MatrixOperand, Packing, PaddedWindows};
+
+use super::{matvec, tiled};
+use crate::error::Result;
+use crate::ir::{NodeId, Strides};
+use crate::lower::{Builder, Context, Step};
+
+pub(crate) struct Gemm {
+    pub(crate) id: NodeId,
+    pub(crate) dtype: DType,
+    pub(crate) sizes: MatmulParams,
+    /// The left and the right one.
+    pub(crate) matrices: [Matrix; 2],
+}
+
+pub(crate) struct Matrix {
+    /// Which of the node's operands holds it.
+    pub(crate) position: usize,
+    /// Those of its batch, of its lines (rows on the left, columns on the right), and of its steps of `k`.
+    pub(crate) strides: [Strides; 3],
+    pub(crate) elements: Elements,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Elements {
+    Plain,
+    /// Codes of this many bits, whose scales are the next operand.
+    Codes(u8),
+    /// The size and the arguments of a [`PaddedWindows`].
+    Padded([u32; 2], [u32; 12]),
+}
+
+impl Gemm {
+    pub(crate) fn lower(&self, cx: Context) -> Result<Step> {
+        if self.sizes.m <= matvec::MAX_ROWS {
+            matvec::lower(self, cx)
+        } else {
+            tiled::lower(self, cx)
+        }
+    }
+
+    /// What tells apart products whose quickest variants may differ.
+    pub(super) fn name(&self) -> String {
+        let MatmulParams { batch, m, n, k } = self.sizes;
+        let [a, b] = [0, 1].map(|side| match self.orientation(side) {
+            (true, 1) => "k",
+            (true, _) => "K",
+            (false, 1) => "l",
+            (false, _) => "L",
+        });
+        let bits = match self.matrices[1].elements {
+            Elements::Codes(bits) => format!("q{bits}"),
+            _ => String::new(),
+        };
+        format!("matmul-{}{bits}-{batch}x{m}x{n}x{k}-{a}{b}", self.dtype)
+    }
+
+    /// Whether a matrix lies along `k`, and the longest aligned runs that it is made of.
+    fn orientation(&self, side: usize) -> (bool, u32) {
+        let (Matrix { strides: [batch, line, step], elements, .. }, sizes) =
+            (&self.matrices[side], self.sizes);
+        let (line_stride, k_stride) = (line.innermost_stride(), step.innermost_stride());
+        let along_k = line_stride == 0 || (k_stride != 0 && k_stride < line_stride);
+        let (len, near, far) =
+            if along_k { (sizes.k, step, line) } else { ([sizes.m, sizes.n][side], line, step) };
+        let fits = |&run: &u32| {
+            !matches!(elements, Elements::Padded(..))
+                && run <= batch.alignment()
+                && near.axes().eq([(len, 1)])
+                && batch.axes().chain(far.axes()).all(|(_, stride)| stride % run == 0)
+        };
+        (along_k, [8, 4].into_iter().find(fits).unwrap_or(1))
+    }
+
+    pub(super) fn operand(
+        &self,
+        builder: &mut Builder,
+        side: usize,
+        longest_run: u32,
+    ) -> MatrixOperand {
+        let Matrix { position, strides: [batch, line, step], elements } = self.matrices[side];
+        let (node, (along_k, run)) = (builder.cx.trace.node(self.id), self.orientation(side));
+        let batch = builder.strided(&batch, Some((self.id, position)));
+        let (mut packing, mut padded) = (None, None);
+        match elements {
+            Elements::Plain => {}
+            Elements::Codes(bits) => {
+                packing =
+                    Some(Packing { bits, scales: builder.bind_node(node.operand(position + 1)) });
+            }
+            Elements::Padded(size, args) => {
+                padded = Some(PaddedWindows { size, args: builder.push_args(&args) });
+            }
+        }
+        let [line, step] = [line, step].map(|strides| match padded {
+            Some(_) => Addressing::Flat,
+            None => builder.strided(&strides, None),
+        });
+        MatrixOperand {
+            binding: builder.bind_node(node.operand(position)),
+            batch,
+            line,
+            step,
+            along_k,
+            run: run.min(if packing.is_some() { 4 } else { longest_run }),
+            packing,
+            padded,
+        }
+    }
+}

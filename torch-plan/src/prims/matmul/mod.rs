@@ -1,0 +1,110 @@
+//! The batched matrix product.
+
+mod gemm;
+mod matvec;
+mod tiled;
+mod tiling;
+
+use std::ops::RangeInclusive;
+
+use torch_shaders::{MatmulParams, THREADS};
+
+pub(super) use self::gemm::{Elements, Gemm, Matrix};
+use super::{Instance, Primitive};
+use crate::error::Result;
+use crate::ir::{Class, Describer, Layout};
+use crate::lower::{Context, Step};
+use crate::{Target, product};
+
+/// Operands: the left and right matrices, and for a packed right one its scales.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Matmul {
+    /// How many trailing axes are the rows and `k` of the left operand, and `k` and the columns of
+    /// the right. Those before them are the batch.
+    pub ranks: [u8; 4],
+    /// If the right operand is codes, their size. Its view then counts in codes.
+    pub bits: Option<u8>,
+}
+
+impl Matmul {
+    pub const PLAIN: Self = Self::over([1; 4]);
+
+    pub const fn over(ranks: [u8; 4]) -> Self {
+        Self { ranks, bits: None }
+    }
+
+    /// Whether a product of these sizes gains more from rows that start at aligned quads than a copy costs.
+    pub fn repays_aligned_rows(m: usize, n: usize, k: usize) -> bool {
+        m.min(n).min(k) >= 512
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Kind {
+    bits: Option<u8>,
+    /// Whether the left operand is a whole, short vector.
+    vector: bool,
+}
+
+impl Primitive for Matmul {
+    type Structure = Kind;
+    type Sizes = MatmulParams;
+
+    fn describe(&self, node: &mut Describer) -> (Kind, MatmulParams) {
+        let [rows, left_k, right_k, cols] = self.ranks.map(usize::from);
+        let (left, right) = (node.layout(0), node.layout(1));
+        let start = left.shape.len() - rows - left_k;
+        // Each has its batch, then its rows or columns, and then its steps of `k`.
+        let left_axes = [0..start, start..start + rows, start + rows..start + rows + left_k];
+        let right_axes =
+            [0..start, start + right_k..start + right_k + cols, start..start + right_k];
+        let [batch, m, k] =
+            left_axes.clone().map(|axes| product(left.shape[axes].iter().copied()) as u32);
+        let n = product(right.shape[right_axes[1].clone()].iter().copied()) as u32;
+
+        let run = if node.target.has_matrix_units_for(node.dtype) { 8 } else { 4 };
+        for (view, [batch, lines, steps]) in [(left, left_axes), (right, right_axes)] {
+            let part = |axes, offset| view.strides_of(axes).aligned_to(offset, run);
+            node.in_memory(&[part(batch, view.offset), part(lines, 0), part(steps, 0)]);
+        }
+        if self.bits.is_some() {
+            node.in_memory(&[]);
+        }
+        let sizes = MatmulParams { batch, m, n, k };
+        let vector = has_room_for_vector(sizes, node.target) && node.is_whole(0);
+        (Kind { bits: self.bits, vector }, sizes)
+    }
+
+    fn class(kind: Kind) -> Class {
+        Class::Epilogue { prologue: kind.vector }
+    }
+
+    fn flops(node: Instance<Self>) -> u64 {
+        2 * u64::from(node.numel()) * u64::from(node.sizes.k)
+    }
+
+    fn reach(&self, position: usize, view: &Layout) -> Option<RangeInclusive<i64>> {
+        let per_word = self.bits.filter(|_| position == 1).map_or(1, |bits| 32 / i64::from(bits));
+        view.addresses().map(|codes| codes.start().div_euclid(per_word)..=codes.end() / per_word)
+    }
+
+    fn lower(node: Instance<Self>, cx: Context) -> Result<Step> {
+        let Instance { trace, id, structure, sizes } = node;
+        let right = structure.bits.map_or(Elements::Plain, Elements::Codes);
+        let matrices = [(0, Elements::Plain), (1, right)].map(|(position, elements)| {
+            let strides = [0, 1, 2].map(|part| trace.strides(id, position)[part]);
+            Matrix { position, strides, elements }
+        });
+        Gemm { id, dtype: node.dtype(), sizes, matrices }.lower(cx)
+    }
+}
+
+/// Whether each workgroup of a product can afford to compute the left operand for itself.
+fn has_room_for_vector(MatmulParams { batch, m, n, k }: MatmulParams, target: &Target) -> bool {
+    /// The workgroup memory for combining sums, the product's own and the vector's.
+    const EXCHANGE_BYTES: u32 = 8192;
+    (batch, m, k % 4) == (1, 1, 0)
+        && n <= 8192
+        && k <= 4096
+        && 4 * k.next_multiple_of(4 * THREADS) + EXCHANGE_BYTES <= target.workgroup_bytes()
+}

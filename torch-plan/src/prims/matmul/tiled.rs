@@ -1,0 +1,67 @@
+//! Lowers a tiled matrix product and its epilogue.
+
+use torch_shaders::{
+    Binding, Body, DType, Expr, Level, PartialsParams, Space, SplitParams, THREADS, Unit, Width,
+};
+
+use super::Gemm;
+use super::tiling::{Tiling, is_small};
+use crate::error::Result;
+use crate::lower::{Builder, Context, Place, Step};
+use crate::{FastPaths, Trial};
+
+pub(super) fn lower(gemm: &Gemm, cx: Context) -> Result<Step> {
+    let sizes = gemm.sizes;
+    let (tiling, trial) = choose(gemm, cx);
+    let Tiling { tile, parts } = tiling;
+    let width = if sizes.n.is_multiple_of(4) { Width::Quad } else { Width::Scalar };
+    let mut builder = Builder::new(cx);
+    builder.takes_tiles(FastPaths::NONE);
+    let longest_run = if tile.unit == Unit::Subgroup && !is_small(sizes) { 8 } else { 4 };
+    let operands = [0, 1].map(|side| gemm.operand(&mut builder, side, longest_run));
+    // Leaving out the check of `k` pays only in the tiles that are short of registers.
+    let whole = (tile.unit == Unit::Subgroup || tile.size()[1] > 64)
+        && !is_small(sizes)
+        && sizes.k.is_multiple_of(tile.depth);
+    let body = Body::Matmul { operands, tile, whole };
+    let params = [sizes.words(), SplitParams { part_k: tiling.part_k(sizes) }.words()].concat();
+    if parts == 1 {
+        builder.cols = (width == Width::Quad).then_some(sizes.n);
+        builder.add_program(cx.group, width);
+        return Ok(Step {
+            trial,
+            ..builder.finish(body, params, tiling.workgroups(sizes))?.into()
+        });
+    }
+
+    // Each part's sums go to scratch, and a second kernel adds them up and runs the epilogue.
+    let binding = Binding { dtype: DType::F32, space: Space::Pages(1) };
+    builder.start_program(cx.group, width);
+    let sums = builder.push(Expr::Product, DType::F32, Level::Element);
+    let scratch = builder.bind(Place::Scratch, binding);
+    builder.store(scratch, sums, Level::Element);
+
+    let mut second = Builder::new(cx);
+    let scratch = second.bind(Place::Scratch, binding);
+    second.add_program(cx.group, width);
+    let count = sizes.batch * sizes.m * sizes.n;
+    let launches = vec![
+        builder.finish(body, params, tiling.workgroups(sizes))?,
+        second.finish(
+            Body::Partials(scratch),
+            PartialsParams { count, parts }.words(),
+            count.div_ceil(THREADS * width.elements()),
+        )?,
+    ];
+    Ok(Step { launches, scratch_bytes: tiling.scratch_bytes(sizes), trial })
+}
+
+/// The tiling that was timed as the quickest, or is on trial, or else the best by estimate.
+fn choose(gemm: &Gemm, cx: Context) -> (Tiling, Option<Trial>) {
+    let cooperative = cx.target.has_matrix_units_for(gemm.dtype);
+    let mut ranked = Tiling::ranked(gemm.sizes, cooperative, cx.target);
+    // Scratch takes a binding, which either kernel of a split product may lack.
+    let has_room = cx.pages() < cx.target.max_bindings;
+    ranked.retain(|tiling| tiling.parts == 1 || has_room);
+    cx.choices.pick(|| gemm.name(), &ranked)
+}

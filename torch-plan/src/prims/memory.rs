@@ -1,0 +1,92 @@
+//! The primitives that stand for memory.
+
+use torch_shaders::Level;
+
+use super::{Instance, Primitive};
+use crate::ir::{Class, Describer};
+use crate::lower::Builder;
+
+/// Memory that exists already.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Input;
+
+impl Primitive for Input {
+    /// Whether the run may overwrite it.
+    type Structure = bool;
+    type Sizes = ();
+
+    fn describe(&self, _: &mut Describer) -> (bool, ()) {
+        (false, ())
+    }
+
+    fn class(donated: bool) -> Class {
+        Class::Input { donated }
+    }
+}
+
+/// Memory with no contents yet, for one write.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Empty;
+
+impl Primitive for Empty {
+    type Structure = ();
+    type Sizes = ();
+
+    fn describe(&self, _: &mut Describer) -> ((), ()) {
+        ((), ())
+    }
+
+    fn class((): ()) -> Class {
+        Class::Empty
+    }
+}
+
+/// Its operand's memory, or failing that new memory, for one write.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Claim {
+    /// Whether the old contents are needed.
+    pub keep: bool,
+}
+
+impl Primitive for Claim {
+    type Structure = bool;
+    type Sizes = ();
+
+    fn describe(&self, node: &mut Describer) -> (bool, ()) {
+        node.whole();
+        (self.keep, ())
+    }
+
+    fn class(keep: bool) -> Class {
+        Class::Claim { keep }
+    }
+
+    fn flops(node: Instance<Self>) -> u64 {
+        node.numel().into()
+    }
+
+    /// It is in a kernel only if it has to be a copy.
+    fn emit(node: Instance<Self>, builder: &mut Builder, level: Level) {
+        let old = builder.operand(node.id, 0, level);
+        builder.define(node.id, old, level);
+    }
+}
+
+/// One of several results. Operands: an [`Empty`] or a [`Claim`], and the node that writes it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ResultOf;
+
+impl Primitive for ResultOf {
+    type Structure = ();
+    type Sizes = ();
+
+    fn describe(&self, node: &mut Describer) -> ((), ()) {
+        node.whole();
+        node.whole();
+        ((), ())
+    }
+
+    fn class((): ()) -> Class {
+        Class::ResultOf
+    }
+}

@@ -1,0 +1,190 @@
+//! The primitives, a file for each. Every op is composed of these.
+//!
+//! A primitive is a struct of its arguments that implements `Primitive`. To add one, write its file
+//! and name it twice here.
+
+mod attention;
+mod conv;
+mod custom;
+mod gather;
+mod map;
+mod matmul;
+mod memory;
+mod numbers;
+mod reduce;
+mod standardise;
+mod write;
+
+use std::fmt::Debug;
+use std::hash::Hash;
+use std::ops::RangeInclusive;
+
+use torch_shaders::{Expr, Level};
+
+pub use self::write::Writing;
+use crate::error::Result;
+use crate::ir::{Class, Describer, Layout, NodeId, Trace};
+use crate::lower::{self, Builder, Context, Step};
+
+/// One kind of node. `Self` holds its arguments as an op records them.
+pub(crate) trait Primitive: Copy {
+    /// What of it can change fusion. It is part of the plan cache's key.
+    type Structure: Copy + Debug + Eq + Hash;
+    /// What of it can change its kernel or that kernel's arguments.
+    type Sizes: Copy + Debug + Eq;
+
+    /// Splits its arguments into structure, sizes and run-time values, and says how it uses each
+    /// operand. This runs in every call of a scope, and the rest only when a plan is made.
+    fn describe(&self, node: &mut Describer) -> (Self::Structure, Self::Sizes);
+
+    fn class(structure: Self::Structure) -> Class;
+
+    /// Its arithmetic: two for each multiply-add, and one for each element of any other op.
+    fn flops(_node: Instance<Self>) -> u64 {
+        0
+    }
+
+    /// The elements that its kernel computes.
+    fn count(node: Instance<Self>) -> u32 {
+        node.numel()
+    }
+
+    /// The addresses that it may touch through the view at `position`.
+    fn reach(&self, _position: usize, view: &Layout) -> Option<RangeInclusive<i64>> {
+        view.addresses()
+    }
+
+    /// The dispatches of a group that it is the anchor of.
+    fn lower(_node: Instance<Self>, cx: Context) -> Result<Step> {
+        lower::pointwise(cx)
+    }
+
+    /// Adds it to the program of its group. By default it is what the kernel's body has computed.
+    fn emit(node: Instance<Self>, builder: &mut Builder, level: Level) {
+        builder.compute(node.id, Expr::Product, level);
+    }
+}
+
+/// One node of a trace, with the types of its primitive.
+#[derive(Clone, Copy)]
+pub(crate) struct Instance<'a, P: Primitive> {
+    trace: &'a Trace,
+    id: NodeId,
+    structure: P::Structure,
+    sizes: P::Sizes,
+}
+
+impl<P: Primitive> Instance<'_, P> {
+    fn numel(&self) -> u32 {
+        self.trace.geometry.extent(self.id).numel
+    }
+
+    fn dtype(&self) -> torch_shaders::DType {
+        self.trace.node(self.id).dtype
+    }
+
+    fn operand(&self, position: usize) -> NodeId {
+        self.trace.node(self.id).operand(position)
+    }
+}
+
+/// Declares an enum for each of a primitive's three forms, and passes calls on to its own code.
+macro_rules! primitives {
+    ($($module:ident::$name:ident,)*) => {
+        $(pub use self::$module::$name;)*
+
+        /// Any primitive, with its arguments.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Prim { $($name($name),)* }
+
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        pub(crate) enum Op { $($name(<$name as Primitive>::Structure),)* }
+
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub(crate) enum Sizes { $($name(<$name as Primitive>::Sizes),)* }
+
+        $(impl From<$name> for Prim {
+            #[inline]
+            fn from(prim: $name) -> Self {
+                Self::$name(prim)
+            }
+        })*
+
+        impl Prim {
+            #[inline]
+            pub(crate) fn describe(&self, node: &mut Describer) -> (Op, Sizes) {
+                match self {
+                    $(Self::$name(prim) => {
+                        let (structure, sizes) = prim.describe(node);
+                        (Op::$name(structure), Sizes::$name(sizes))
+                    })*
+                }
+            }
+
+            pub(crate) fn reach(&self, position: usize, view: &Layout) -> Option<RangeInclusive<i64>> {
+                match self { $(Self::$name(prim) => prim.reach(position, view),)* }
+            }
+        }
+
+        impl Op {
+            #[inline]
+            pub(crate) fn class(self) -> Class {
+                match self { $(Self::$name(structure) => $name::class(structure),)* }
+            }
+
+            pub(crate) fn name(self) -> &'static str {
+                match self { $(Self::$name(_) => stringify!($name),)* }
+            }
+        }
+
+        primitives!(@forward [$($name)*] flops() -> u64);
+        primitives!(@forward [$($name)*] count() -> u32);
+        primitives!(@forward [$($name)*] lower(cx: Context) -> Result<Step>);
+        primitives!(@forward [$($name)*] emit(builder: &mut Builder, level: Level) -> ());
+    };
+    (@forward $names:tt $method:ident($($argument:ident: $type:ty),*) -> $result:ty) => {
+        impl Trace {
+            pub(crate) fn $method(&self, id: NodeId, $($argument: $type),*) -> $result {
+                primitives!(@each $names self id $method ($($argument),*))
+            }
+        }
+    };
+    (@each [$($name:ident)*] $trace:ident $id:ident $method:ident $arguments:tt) => {
+        match ($trace.node($id).op, $trace.geometry.extent($id).sizes) {
+            $((Op::$name(structure), Sizes::$name(sizes)) => {
+                let node = Instance::<$name> { trace: $trace, id: $id, structure, sizes };
+                primitives!(@call $name $method node $arguments)
+            })*
+            _ => unreachable!("a node's structure and sizes come from one primitive"),
+        }
+    };
+    (@call $name:ident $method:ident $node:ident ($($argument:ident),*)) => {
+        $name::$method($node, $($argument),*)
+    };
+}
+
+primitives! {
+    attention::Attention,
+    conv::Conv,
+    custom::Custom,
+    gather::Gather,
+    map::Map,
+    matmul::Matmul,
+    memory::Claim,
+    memory::Empty,
+    memory::Input,
+    memory::ResultOf,
+    numbers::Constant,
+    numbers::Iota,
+    reduce::Reduce,
+    standardise::Standardise,
+    write::Write,
+}
+
+impl Prim {
+    /// Whether kernels compute it where it is used, so that it never has memory.
+    #[inline]
+    pub fn is_virtual(&self) -> bool {
+        matches!(self, Self::Constant(_) | Self::Iota(_))
+    }
+}

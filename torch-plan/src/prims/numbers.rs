@@ -1,0 +1,52 @@
+//! The primitives that kernels work out where they are used.
+
+use super::Primitive;
+use crate::ir::{Class, Describer};
+
+/// One number, which is a run-time value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Constant {
+    pub bits: u32,
+    /// Set if a capture puts part of a random key here on each replay. `bits` then says which part.
+    pub is_seed: bool,
+}
+
+impl Constant {
+    pub const ZERO: Self = Self::of(0);
+
+    #[inline]
+    pub const fn of(bits: u32) -> Self {
+        Self { bits, is_seed: false }
+    }
+}
+
+impl Primitive for Constant {
+    type Structure = ();
+    type Sizes = ();
+
+    fn describe(&self, node: &mut Describer) -> ((), ()) {
+        node.values(&[self.bits]);
+        ((), ())
+    }
+
+    fn class((): ()) -> Class {
+        Class::Virtual
+    }
+}
+
+/// `0, 1, 2, …`
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Iota;
+
+impl Primitive for Iota {
+    type Structure = ();
+    type Sizes = ();
+
+    fn describe(&self, _: &mut Describer) -> ((), ()) {
+        ((), ())
+    }
+
+    fn class((): ()) -> Class {
+        Class::Virtual
+    }
+}

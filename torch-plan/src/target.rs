@@ -1,0 +1,125 @@
+//! What the planner knows of a device, and which of its own passes it may use.
+
+use torch_shaders::DType;
+
+use crate::{FastPath, FastPaths};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Target {
+    /// The storage bindings that one kernel may have.
+    pub max_bindings: u32,
+    /// The most that one storage binding covers: a multiple of [`ALIGNMENT`].
+    pub page_bytes: u32,
+    /// The largest buffer: a multiple of [`ALIGNMENT`].
+    pub buffer_bytes: u64,
+    pub max_workgroup_bytes: u32,
+    pub max_immediate_bytes: u32,
+    pub fast_paths: FastPaths,
+    pub profile: Profile,
+    pub passes: Passes,
+    /// Whether kernels report any access outside a binding. That takes a binding of its own.
+    pub bounds_checks: bool,
+}
+
+/// The size of a GPU, which estimates of time need. No API gives it, so it goes by the kind of device.
+#[derive(Clone, Copy, Debug)]
+pub struct Profile {
+    /// NVIDIA's streaming multiprocessors, AMD's compute units or Apple's cores.
+    pub cores: u32,
+}
+
+impl Profile {
+    pub const DISCRETE: Self = Self { cores: 132 };
+    pub const INTEGRATED: Self = Self { cores: 32 };
+
+    /// Enough workgroups to keep every core busy while some wait for memory.
+    #[inline]
+    pub fn full_grid(self) -> u32 {
+        1 << (8 * self.cores).ilog2()
+    }
+}
+
+/// A switch for each optimisation, so that a test can compare a plan with and without it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Passes {
+    /// Equal nodes are computed once.
+    pub merge: bool,
+    /// Nodes share a kernel. Without it, every primitive has its own.
+    pub fuse: bool,
+    /// Independent kernels share a dispatch.
+    pub combine: bool,
+    /// A result takes the memory of an operand that dies.
+    pub reuse_slots: bool,
+}
+
+impl Passes {
+    pub const fn all(on: bool) -> Self {
+        Self { merge: on, fuse: on, combine: on, reuse_slots: on }
+    }
+}
+
+/// The workgroup memory that every WebGPU device has.
+pub const PORTABLE_WORKGROUP_BYTES: u32 = 16 << 10;
+
+impl Target {
+    /// A discrete GPU with WebGPU's default limits, and the fast paths that need no feature.
+    pub fn portable() -> Self {
+        use FastPath::{DirectConvolution, FusedAttention, TiledTransposes, UnrolledLoops};
+        let paths = [DirectConvolution, FusedAttention, TiledTransposes, UnrolledLoops];
+        Self {
+            max_bindings: 8,
+            page_bytes: 128 << 20,
+            buffer_bytes: 256 << 20,
+            max_workgroup_bytes: PORTABLE_WORKGROUP_BYTES,
+            max_immediate_bytes: 0,
+            fast_paths: FastPaths::of(paths.map(|path| (path, true))),
+            profile: Profile::DISCRETE,
+            passes: Passes::all(true),
+            bounds_checks: false,
+        }
+    }
+
+    /// Whether products of this dtype run on tensor cores.
+    #[inline]
+    pub(crate) fn has_matrix_units_for(&self, dtype: DType) -> bool {
+        dtype == DType::F16 && self.has(FastPath::MatrixUnits)
+    }
+
+    #[inline]
+    pub fn has(&self, path: FastPath) -> bool {
+        self.fast_paths.has(path)
+    }
+
+    #[inline]
+    pub fn without(self, paths: FastPaths) -> Self {
+        Self { fast_paths: self.fast_paths.without(paths), ..self }
+    }
+
+    /// The workgroup memory that a kernel may take.
+    pub fn workgroup_bytes(&self) -> u32 {
+        match self.has(FastPath::LargeTiles) {
+            true => self.max_workgroup_bytes,
+            false => self.max_workgroup_bytes.min(PORTABLE_WORKGROUP_BYTES),
+        }
+    }
+
+    /// The storage bindings that a tensor takes.
+    #[inline]
+    pub fn pages(&self, numel: usize, dtype: DType) -> u64 {
+        let (bytes, page) =
+            ((numel as u64).saturating_mul(dtype.size() as u64), self.page_bytes.into());
+        if bytes <= page { 1 } else { bytes.div_ceil(page) }
+    }
+}
+
+/// Every tensor starts at a multiple of this: the largest binding alignment that WebGPU allows.
+pub const ALIGNMENT: u64 = 256;
+
+/// The most bytes of arguments that a kernel can have, given the limits on a group.
+pub const MAX_ARG_BYTES: u64 = 4096;
+
+/// Rounds up to one of `1 << bits` sizes in each octave.
+pub fn size_class(bytes: u64, bits: u32) -> u64 {
+    let step = (1u64 << bytes.max(1).ilog2()) >> bits;
+    bytes.max(1).next_multiple_of(step.max(ALIGNMENT))
+}

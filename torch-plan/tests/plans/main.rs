@@ -1,0 +1,7 @@
+//! The planner, with no GPU. `UPDATE_EXPECT=1` rewrites the snapshots.
+
+mod graph;
+mod merging;
+mod random;
+mod snapshots;
+mod validators;

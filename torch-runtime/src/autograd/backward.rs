@@ -1,0 +1,122 @@
+//! Walks a recording backwards, from a result to the junctions where its gradient ends.
+
+use std::collections::BTreeMap;
+
+use super::views::{Share, Shares, total};
+use super::{GradMode, Rule, rules};
+use crate::scope::{Call, Flow, Forward, Handle, Junction, with_stack};
+use crate::tensor::{Scope, Temp, misuse};
+use torch_plan::Prim;
+
+/// Something that gradients flow to. The order is that of the program: a junction stands after the
+/// nodes that came before it.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Receiver {
+    nodes_before: u32,
+    kind: Kind,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Kind {
+    Junction(u32),
+    Node,
+}
+
+struct BackwardPass<'s> {
+    scope: Scope<'s>,
+    shares: BTreeMap<Receiver, Shares<'s>>,
+}
+
+impl Drop for BackwardPass<'_> {
+    fn drop(&mut self) {
+        with_stack(|stack| stack.charge_to(None));
+    }
+}
+
+/// The gradient of each junction that has no rule of its own, in the junction's shape.
+#[track_caller]
+pub(super) fn backpropagate<'s>(output: Temp<'s>, gradient: Temp<'s>) -> Vec<(u32, Temp<'s>)> {
+    let _off = GradMode::set(false);
+    let scope = output.scope();
+    let mut pass = BackwardPass { scope, shares: BTreeMap::new() };
+    let mut reached = Vec::new();
+    pass.send(output, gradient);
+
+    while let Some((target, shares)) = pass.shares.pop_last() {
+        match target.kind {
+            Kind::Node => {
+                let Forward { prim, result, operands, site } =
+                    with_stack(|stack| stack.forward(scope.id, target.nodes_before));
+                if matches!(prim, Prim::ResultOf(_)) {
+                    misuse!(
+                        "the kernel {:?} at {} has no backward rule; give its result one with `with_backward`, or `detach()` it",
+                        site.op,
+                        site.location
+                    );
+                }
+                with_stack(|stack| stack.charge_to(Some(site)));
+                let operands: smallvec::SmallVec<[Temp; 3]> =
+                    operands.into_iter().map(Temp::new).collect();
+                let (result, grad) = (Temp::new(result), total(shares, Temp::new(result)));
+                for (position, _) in
+                    operands.iter().enumerate().filter(|(_, operand)| operand.requires_grad())
+                {
+                    let (to, share) = rules::share(prim, position, &operands, result, grad);
+                    pass.send(to, share);
+                }
+            }
+            Kind::Junction(at) => {
+                let Junction { view, purpose, site, .. } =
+                    with_stack(|stack| stack.junction(scope.id, at).clone());
+                with_stack(|stack| stack.charge_to(Some(site)));
+                let result = pass.temp(view);
+                match (purpose.downcast_ref::<Rule>(), total(shares, result)) {
+                    (Some(rule), grad) => pass.apply(rule, result, grad),
+                    (None, grad) => reached.push((at, grad)),
+                }
+            }
+        }
+    }
+    reached
+}
+
+impl<'s> BackwardPass<'s> {
+    fn temp(&self, view: u32) -> Temp<'s> {
+        Temp::new(Handle { scope: self.scope.id, view })
+    }
+
+    /// Adds `grad` to the gradient of what the view `to` shows.
+    #[track_caller]
+    fn send(&mut self, to: Temp<'s>, grad: Temp<'s>) {
+        let view = with_stack(|stack| *stack.view(to.handle));
+        let target = match view.flow {
+            Flow::None => return,
+            Flow::Node => Receiver { nodes_before: view.node, kind: Kind::Node },
+            Flow::Junction(at) => Receiver {
+                nodes_before: with_stack(|stack| stack.junction(self.scope.id, at).position),
+                kind: Kind::Junction(at),
+            },
+            Flow::Cut(location) => misuse!(
+                "the gradient cannot pass {location}, where a value that needed one was escaped, assigned or used in a \
+                 scope that runs apart; pass it as a `Temp`, or `detach()` it there if the cut is meant"
+            ),
+        };
+        self.shares.entry(target).or_default().push(Share { layout: view.layout, grad });
+    }
+
+    #[track_caller]
+    fn apply(&mut self, rule: &Rule, result: Temp<'s>, grad: Temp<'s>) {
+        let inputs: Vec<_> = rule.inputs.iter().map(|&view| self.temp(view)).collect();
+        let grads = Call::suspended(|| (rule.backward)(grad, &inputs, result));
+        for (position, (input, grad)) in inputs.into_iter().zip(grads).enumerate() {
+            if grad.shape() != input.shape() {
+                misuse!(
+                    "a backward rule gave the shape {} for input {position}, which is {}",
+                    grad.shape(),
+                    input.shape()
+                );
+            }
+            self.send(input, self.scope.bring(grad.into()).to_dtype(input.dtype()));
+        }
+    }
+}

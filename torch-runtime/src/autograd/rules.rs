@@ -1,0 +1,159 @@
+//! The gradient of each primitive. Composed ops get theirs from these.
+
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
+
+use torch_shaders::{MapOp, ReduceOp};
+
+use crate::tensor::Temp;
+use torch_plan::prims::{Gather, Map, Reduce, Write, Writing};
+use torch_plan::{Layout, Prim, ReduceShape};
+
+/// What the operand at `position` gets of `grad`, the gradient of `result`: the view that it goes to,
+/// and the share.
+pub(super) fn share<'s>(
+    prim: Prim,
+    position: usize,
+    x: &[Temp<'s>],
+    result: Temp<'s>,
+    grad: Temp<'s>,
+) -> (Temp<'s>, Temp<'s>) {
+    let own = x[position];
+    match prim {
+        Prim::Map(Map(op)) => (own, elementwise(op, position, x, result, grad)),
+        Prim::Reduce(Reduce { op, shape }) => (own, reduction(op, shape, own, result, grad)),
+        Prim::Matmul(_) => (own, product(position, x[0], x[1], grad)),
+        Prim::Claim(_) => (own, grad),
+        Prim::Gather(Gather { dim: axis, axis: picked }) => {
+            let table = own.relayout(own.layout().restore(axis.into(), picked));
+            (table, table.zeros_like().scatter_add(usize::from(axis), x[1], grad))
+        }
+        Prim::Write(Write { writing, picks: Gather { dim: axis, axis: picked } }) => {
+            let (axis, region, grad) = (usize::from(axis), x[0].layout(), grad.contiguous());
+            let under = || grad.relayout(region.restore(axis, picked));
+            let whole = || own.relayout(Layout::contiguous(result.shape()));
+            match (writing, position) {
+                // Ops write regions only over what has no gradient, so nothing need be masked.
+                (Writing::Region | Writing::ScatterAdd, 0) => (whole(), grad),
+                (Writing::Scatter, 0) => (whole(), grad.scatter(axis, x[2], 0)),
+                (Writing::Region, _) => (own, grad.relayout(region)),
+                (Writing::Scatter | Writing::ScatterAdd, _) => (own, under().gather(axis, x[2])),
+            }
+        }
+        _ => unreachable!(
+            "the op that records {prim:?} detaches its operands, and brings its own rule"
+        ),
+    }
+}
+
+fn elementwise<'s>(
+    op: MapOp,
+    position: usize,
+    operands: &[Temp<'s>],
+    y: Temp<'s>,
+    grad: Temp<'s>,
+) -> Temp<'s> {
+    let (x, first) = (operands[position], position == 0);
+    let (a, b) = (operands[0], operands[operands.len() - 1]);
+    let other = if first { b } else { a };
+    match op {
+        MapOp::Cast => grad.to_dtype(x.dtype()),
+        MapOp::Add => grad,
+        MapOp::Sub | MapOp::Fmod if first => grad,
+        MapOp::Neg | MapOp::Sub => -grad,
+        MapOp::Mul => grad * other,
+        MapOp::Div if first => grad / b,
+        MapOp::Div => -grad * (y / b),
+        MapOp::Fmod => -grad * ((a - y) / b).round(),
+        MapOp::Abs => grad * x.sign(),
+        MapOp::Sign | MapOp::Floor | MapOp::Round | MapOp::Trunc => grad.zeros_like(),
+        MapOp::Exp => grad * y,
+        MapOp::Expm1 => grad * (y + 1),
+        MapOp::Log => grad / x,
+        MapOp::Log1p => grad / (x + 1),
+        MapOp::Sqrt => grad / (y * 2),
+        MapOp::Rsqrt => grad * (y * y * y * -0.5),
+        MapOp::Sin => grad * x.cos(),
+        MapOp::Cos => -grad * x.sin(),
+        MapOp::Tanh => grad * (1 - y * y),
+        MapOp::Sigmoid => grad * (y * (1 - y)),
+        MapOp::Erf => grad * ((-x * x).exp() * FRAC_2_SQRT_PI),
+        MapOp::Relu => y.le(0).where_cond(0, grad),
+        MapOp::Gelu => {
+            let density = (x * x * -0.5).exp() * (0.5 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2);
+            grad * (((x * FRAC_1_SQRT_2).erf() + 1) * 0.5 + x * density)
+        }
+        MapOp::GeluTanh => {
+            let scale = FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
+            let tanh = ((x * x * 0.044_715 + 1) * x * scale).tanh();
+            grad * ((tanh + 1 + x * (1 - tanh * tanh) * (x * x * (3.0 * 0.044_715) + 1) * scale)
+                * 0.5)
+        }
+        MapOp::Pow if first => b.eq(0).where_cond(0, grad * b * a.pow(b - 1)),
+        MapOp::Pow => (a.eq(0) & b.ge(0)).where_cond(0, grad * y * a.log()),
+        MapOp::Atan2 => {
+            let size = a * a + b * b;
+            size.eq(0).where_cond(0, grad * if first { b } else { -a } / size)
+        }
+        // Equals share the gradient.
+        MapOp::Maximum => x.lt(other).where_cond(0, x.eq(other).where_cond(grad * 0.5, grad)),
+        MapOp::Minimum => x.gt(other).where_cond(0, x.eq(other).where_cond(grad * 0.5, grad)),
+        MapOp::Where if position == 1 => a.where_cond(grad, 0),
+        MapOp::Where => a.where_cond(0, grad),
+        MapOp::IsNan | MapOp::SortKey | MapOp::Eq | MapOp::Ne | MapOp::Lt | MapOp::Le => {
+            unreachable!("{op:?} gives no floats")
+        }
+        MapOp::Not
+        | MapOp::And
+        | MapOp::Or
+        | MapOp::Xor
+        | MapOp::ShiftLeft
+        | MapOp::ShiftRight
+        | MapOp::Quotient
+        | MapOp::Uniform
+        | MapOp::Normal => {
+            unreachable!("{op:?} takes no floats")
+        }
+    }
+}
+
+fn reduction<'s>(
+    op: ReduceOp,
+    ReduceShape { outer, cols, inner }: ReduceShape,
+    x: Temp<'s>,
+    result: Temp<'s>,
+    grad: Temp<'s>,
+) -> Temp<'s> {
+    let spread = |rows: Temp<'s>| {
+        rows.reshape([outer, 1, inner]).expand([outer, cols, inner]).reshape(x.shape())
+    };
+    let along_rows = |values: Temp<'s>| values.reshape([outer, cols, inner]);
+    match op {
+        ReduceOp::Sum => spread(grad),
+        // Equals share the gradient.
+        ReduceOp::Max | ReduceOp::Min | ReduceOp::Peak => {
+            let best = x.eq(spread(result)).to_dtype(x.dtype());
+            spread(grad) / spread(along_rows(best).sum_dim(1, true)) * best
+        }
+        // The product of the others, without dividing by zero.
+        ReduceOp::Prod => {
+            let (is_zero, nonzero) = (x.eq(0), x.eq(0).where_cond(1, x));
+            let other_zeros = spread(along_rows(is_zero).sum_dim(1, true)) - is_zero;
+            other_zeros.gt(0).where_cond(
+                0,
+                spread(grad) * spread(along_rows(nonzero).prod_dim(1, true)) / nonzero,
+            )
+        }
+    }
+}
+
+fn product<'s>(position: usize, a: Temp<'s>, b: Temp<'s>, grad: Temp<'s>) -> Temp<'s> {
+    let turned = |matrices: Temp<'s>| matrices.transpose(-1, -2);
+    let (left, right) = if position == 0 { (grad, turned(b)) } else { (turned(a), grad) };
+    // The gradient is made in the order that the operand is stored in, so that what follows fuses.
+    let layout = if position == 0 { a.layout() } else { b.layout() };
+    let rank = layout.shape.len();
+    match layout.strides[rank - 1] > layout.strides[rank - 2] {
+        true => turned(turned(right).matmul(turned(left))),
+        false => left.matmul(right),
+    }
+}

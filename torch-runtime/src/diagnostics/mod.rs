@@ -1,0 +1,15 @@
+//! What a device remembers of its runs: where their ops were recorded, where their values lay, and
+//! how long their kernels took. Scopes write it, and profilers read it.
+
+mod arena_log;
+mod arenas;
+pub(crate) mod kernels;
+pub(crate) mod session;
+mod site;
+pub(crate) mod span;
+
+pub(crate) use arena_log::{ArenaLog, RunMap};
+pub use arenas::{Arena, ArenaSlot, Arenas, Residence};
+pub use kernels::KernelEvent;
+pub(crate) use site::Site;
+pub use site::{ScopeInfo, Variable};

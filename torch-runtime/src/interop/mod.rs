@@ -1,0 +1,8 @@
+//! The engine's buffers, textures and command encoder.
+
+mod buffer;
+mod record;
+mod texture;
+
+pub use buffer::BufferRange;
+pub use texture::{ColorSpace, ImageLayout, TextureOptions};

@@ -1,0 +1,248 @@
+//! Scaled dot-product attention, and rotary position embedding.
+
+use torch_macros::tensor_ops;
+use torch_shaders::DType;
+
+use crate::autograd::is_grad_enabled;
+use crate::shape::ShapeEdits;
+use crate::tensor::operand::{Arg, Scalar};
+use crate::tensor::{Operand, Param, Temp, Tensor, misuse};
+use torch_plan::Layout;
+use torch_plan::prims;
+
+/// The options of [`Temp::scaled_dot_product_attention`]. By default every query sees every key.
+///
+/// ```
+/// let x = torch::tensor(&[1.0f32, 2.0, 3.0, 4.0], [2, 2]);
+/// let mixed = x.scaled_dot_product_attention(&x, &x, torch::Attention::causal());
+/// assert_eq!(mixed.to_vec::<f32>()[..2], [1.0, 2.0]); // the first sees only itself
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Attention<'a> {
+    causal_from: Option<usize>,
+    mask: Option<Mask<'a>>,
+    scale: Option<f64>,
+    dropout: f64,
+}
+
+#[derive(Clone, Debug)]
+enum Mask<'a> {
+    InScope(Temp<'a>),
+    Owned(Tensor),
+    Learnt(Param),
+    Number(Scalar),
+}
+
+impl<'a> Attention<'a> {
+    /// Query `i` sees the keys up to `i`: PyTorch's `is_causal`.
+    pub fn causal() -> Self {
+        Self::causal_from(0)
+    }
+
+    /// Query `i` sees the keys up to `position + i`, as when `position` keys were cached before it.
+    pub fn causal_from(position: usize) -> Self {
+        Self { causal_from: Some(position), ..Self::default() }
+    }
+
+    /// A mask that broadcasts to `[…, queries, keys]`. A `Bool` one is true where a query may look,
+    /// and a float one is added to the scores.
+    ///
+    /// # Panics
+    /// If it is integers. Convert a tokenizer's mask of ones and zeros to `Bool`.
+    #[track_caller]
+    pub fn mask(self, mask: impl Operand<'a>) -> Self {
+        let (_, dtype) = mask.arg().describe();
+        assert!(
+            dtype == DType::Bool || dtype.is_floating_point(),
+            "mask: it takes bool, or floats to add to the scores, not {dtype}; convert ones and \
+             zeros with `to_dtype(DType::Bool)`"
+        );
+        let mask = match mask.arg() {
+            Arg::Temp(temp) => Mask::InScope(Temp::new(temp.handle)),
+            Arg::Tensor(tensor) => Mask::Owned(tensor.clone()),
+            Arg::Param(param) => Mask::Learnt(param.clone()),
+            Arg::Number(number) => Mask::Number(number),
+        };
+        Self { mask: Some(mask), ..self }
+    }
+
+    /// The probability that each weight is dropped. Leave it at 0 outside training.
+    pub fn dropout(self, dropout: f64) -> Self {
+        Self { dropout, ..self }
+    }
+
+    /// What the scores are multiplied by, in place of one over the root of the head size.
+    pub fn scale(self, scale: f64) -> Self {
+        Self { scale: Some(scale), ..self }
+    }
+}
+
+#[tensor_ops]
+impl<'s> Temp<'s> {
+    /// Attention of these queries, `[…, heads, queries, size]`, over `key` and `value`,
+    /// `[…, heads, keys, size]`. Those may have fewer heads, each shared by a group of the queries'.
+    /// A query that may see no key gives zeros.
+    ///
+    /// It is one kernel that stores no score, where nothing needs a gradient or dropout and the heads
+    /// of all three have one size, a multiple of 4 up to 256.
+    pub fn scaled_dot_product_attention(
+        self,
+        key: impl Operand<'s>,
+        value: impl Operand<'s>,
+        options: Attention<'s>,
+    ) -> Self {
+        let (key, value) = (self.scope().lift(key), self.scope().lift(value));
+        let shapes = [self.shape(), key.shape(), value.shape()];
+        let (queries, keys, size) = match shapes.each_ref().map(|shape| &shape[..]) {
+            [[.., queries, size], [.., keys, key_size], [.., values, _]]
+                if size == key_size && keys == values =>
+            {
+                (*queries, *keys, *size)
+            }
+            _ => misuse!(
+                "queries {}, keys {} and values {} do not fit each other",
+                shapes[0],
+                shapes[1],
+                shapes[2]
+            ),
+        };
+
+        let mask = options.mask.as_ref().map(|mask| match mask {
+            Mask::InScope(temp) => Arg::Temp(*temp),
+            Mask::Owned(tensor) => Arg::Tensor(tensor),
+            Mask::Learnt(param) => Arg::Param(param),
+            Mask::Number(number) => Arg::Number(*number),
+        });
+        let mut scope = self.scope().innermost(&[key.into(), value.into()]);
+        scope = scope.innermost(mask.as_slice());
+        #[allow(clippy::manual_map, reason = "a closure loses the caller's line")]
+        let mask = match mask {
+            Some(mask) => Some(scope.bring(mask)),
+            None => None,
+        };
+        let scale = options.scale.unwrap_or((size as f64).powf(-0.5));
+        let operands =
+            [scope.bring(self.into()), scope.bring(key.into()), scope.bring(value.into())];
+        let position = options.causal_from.unwrap_or(keys).min(keys);
+        if options.dropout == 0.0
+            && let Some(mixed) = as_primitive(operands, mask, scale, position)
+        {
+            return mixed;
+        }
+
+        let [query, key, value] = operands;
+        let mut scores = query.grouped_matmul(key.transpose(-1, -2)).widened() * scale;
+        if let Some(mask) = mask {
+            let mask = mask.expand(scores.shape());
+            scores = if mask.dtype() == DType::Bool {
+                mask.where_cond(scores, f32::NEG_INFINITY)
+            } else {
+                scores + mask
+            };
+        }
+        if let Some(position) = options.causal_from {
+            let hidden = scores.positions(-1).gt(scores.positions(-2) + position.min(keys));
+            scores = scores.masked_fill(hidden, f32::NEG_INFINITY);
+        }
+        if keys > 0 && queries > 0 {
+            // A sum is at least 1, unless its whole row is hidden.
+            let weights = (scores - scores.detach().max_dim(-1, true).maximum(f32::MIN)).exp();
+            scores = weights * weights.sum_dim(-1, true).clamp_min(0.5).reciprocal();
+        }
+        scores.dropout(options.dropout, true).to_dtype(self.dtype()).grouped_matmul(value)
+    }
+
+    /// Rotary position embedding of `[…, positions, size]`, whose first position is `start`. Element
+    /// `i` turns with element `i + size / 2`, as in Llama, by `position * base^(-2i / size)`.
+    pub fn rotary_embedding(self, start: usize, base: f64) -> Self {
+        let half = match self.shape()[..] {
+            [.., _, size] if size % 2 == 0 => size / 2,
+            _ => misuse!("the shape {} does not end with positions and an even size", self.shape()),
+        };
+        let mut shape = self.shape();
+        shape[self.dim() - 1] = half;
+        shape.insert(self.dim() - 1, 2);
+        let pairs = self.widened().reshape(shape);
+        let frequency = (pairs.positions(-1) * (-base.ln() / half as f64)).exp();
+        let angle = (pairs.positions(-3) + start) * frequency;
+        let turned =
+            pairs * angle.cos() + pairs.flip(-2) * (pairs.positions(-2) * 2 - 1) * angle.sin();
+        turned.reshape(self.shape()).to_dtype(self.dtype())
+    }
+
+    /// A product in which each of `other`'s heads serves a group of ours, with no copy of it.
+    fn grouped_matmul(self, other: Self) -> Self {
+        let (&[.., heads, _, _], &[.., shared, _, _]) = (&self.shape()[..], &other.shape()[..])
+        else {
+            return self.matmul(other);
+        };
+        if shared <= 1 || heads <= shared || heads % shared != 0 {
+            return self.matmul(other);
+        }
+        let mut grouped = self.shape();
+        let head_axis = grouped.len() - 3;
+        grouped[head_axis] = heads / shared;
+        grouped.insert(head_axis, shared);
+        self.reshape(grouped).matmul(other.unsqueeze(-3)).flatten(-4, -3)
+    }
+}
+
+/// Attention as a primitive, if its kernel can take these operands. Those that do not fit each other
+/// are left for the composition to report.
+#[track_caller]
+fn as_primitive<'s>(
+    operands: [Temp<'s>; 3],
+    mask: Option<Temp<'s>>,
+    scale: f64,
+    position: usize,
+) -> Option<Temp<'s>> {
+    let [query, key, value] = operands;
+    let (target, shape, dtype) = (query.scope().target(), query.shape(), query.dtype());
+    let (rank, keys) = (shape.len(), key.size(-2));
+    let (queries, size) = (shape[rank - 2], shape[rank - 1]);
+    let all = || operands.into_iter().chain(mask);
+    let pages = all().map(Temp::pages).sum::<u64>() + target.pages(shape.numel(), dtype);
+    let fits = dtype.is_floating_point()
+        && (key.dtype(), value.dtype(), value.size(-1)) == (dtype, dtype, size)
+        && all().all(|operand| operand.numel() > 0 && operand.dim() < crate::MAX_RANK)
+        && !(is_grad_enabled() && all().any(Temp::requires_grad));
+    if !fits {
+        return None;
+    }
+    let prim =
+        prims::Attention::choose([queries, size], pages, scale as f32, position as u32, &target)?;
+
+    let mut views = smallvec::SmallVec::<[Temp; 4]>::from_slice(&[in_quads(query)]);
+    for rows in [in_quads(key), in_quads(value)] {
+        let (mut layout, mut wanted) = (rows.layout(), shape);
+        wanted[rank - 2] = keys;
+        // Each head serves a group of the queries' heads.
+        if let (&[.., heads, _, _], &[.., shared, _, _]) = (&shape[..], &layout.shape[..])
+            && heads % shared == 0
+        {
+            layout = layout.insert(layout.shape.len() - 2, heads / shared);
+            wanted[rank - 3] = shared;
+            wanted.insert(rank - 2, heads / shared);
+        }
+        views.push(rows.relayout(layout.expand(wanted)?));
+    }
+    if let Some(mask) = mask {
+        let (mask, mut scores) = (mask.in_memory(), shape);
+        scores[rank - 1] = keys;
+        views.push(mask.relayout(mask.layout().expand(scores)?));
+    }
+
+    // The heads of a query lie side by side, as the projection that follows wants them.
+    let heads = rank.saturating_sub(3);
+    let stored = Layout::contiguous(shape).transpose(heads, rank - 2).shape;
+    let mixed = query.scope().record(prim, dtype, stored, &views);
+    Some(mixed.relayout(mixed.layout().transpose(heads, rank - 2)))
+}
+
+/// The same values, in rows that are made of aligned quads.
+#[track_caller]
+fn in_quads(rows: Temp) -> Temp {
+    let rows = rows.in_memory();
+    if rows.layout().has_rows_of_quads() { rows } else { rows.contiguous() }
+}

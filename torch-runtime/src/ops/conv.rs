@@ -1,0 +1,242 @@
+//! Convolutions, their transposes and their gradients.
+
+use torch_macros::tensor_ops;
+
+use super::{Pair, Window};
+use crate::shape::Shape;
+use crate::shape::ShapeEdits;
+use crate::tensor::{Operand, Temp, misuse};
+use torch_plan::prims;
+
+/// The options of a convolution. By default the stride and dilation are 1, with no padding and one group.
+///
+/// ```
+/// let (image, weight) = (torch::ones([3, 8, 8]), torch::ones([5, 3, 3, 3]));
+/// let halved = image.conv2d(&weight, torch::Conv::default().stride(2).padding(1));
+/// assert_eq!(halved.shape(), [5, 4, 4]);
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Conv {
+    /// Its size comes from the weight.
+    window: Window,
+    groups: usize,
+    output_padding: [usize; 2],
+}
+
+impl Default for Conv {
+    fn default() -> Self {
+        Self { window: Window::new(1), groups: 1, output_padding: [0; 2] }
+    }
+}
+
+impl Conv {
+    /// How far the kernel moves each time.
+    pub fn stride(self, stride: impl Pair) -> Self {
+        Self { window: self.window.stride(stride), ..self }
+    }
+
+    /// The zeros added at each edge.
+    pub fn padding(self, padding: impl Pair) -> Self {
+        Self { window: self.window.padding(padding), ..self }
+    }
+
+    /// The distance between the kernel's elements.
+    pub fn dilation(self, dilation: impl Pair) -> Self {
+        Self { window: Window { dilation: dilation.both(), ..self.window }, ..self }
+    }
+
+    /// How many groups the channels are split into. Each output sees only its own group's inputs.
+    pub fn groups(self, groups: usize) -> Self {
+        Self { groups, ..self }
+    }
+
+    /// For a transposed convolution, what is added to the far edges of the result.
+    pub fn output_padding(self, output_padding: impl Pair) -> Self {
+        Self { output_padding: output_padding.both(), ..self }
+    }
+
+    /// The number of groups.
+    pub fn group_count(&self) -> usize {
+        self.groups
+    }
+
+    fn widths_only(self) -> Self {
+        Self {
+            window: self.window.widths_only(),
+            output_padding: [0, self.output_padding[1]],
+            ..self
+        }
+    }
+}
+
+#[tensor_ops]
+impl<'s> Temp<'s> {
+    /// Convolves `[batch, in, height, width]`, or one such image, with a `weight` of
+    /// `[out, in / groups, kernel height, kernel width]`. A bias added to the result joins its kernel.
+    pub fn conv2d(self, weight: impl Operand<'s>, conv: Conv) -> Self {
+        if self.dim() == 3 {
+            return self.unsqueeze(0).conv2d(weight, conv).squeeze(0);
+        }
+        let (x, weight, conv) = self.convolution_operands(weight, conv, false);
+        x.convolved(weight, conv).with_backward([x, weight], move |grad, [x, weight], _| {
+            let size = [x.size(2), x.size(3)];
+            [
+                grad.convolved_back(weight, conv, size),
+                x.weight_gradient(grad, conv).reshape(weight.shape()),
+            ]
+        })
+    }
+
+    /// The transpose of [`conv2d`](Self::conv2d), with a `weight` of
+    /// `[in, out / groups, kernel height, kernel width]`.
+    pub fn conv_transpose2d(self, weight: impl Operand<'s>, conv: Conv) -> Self {
+        if self.dim() == 3 {
+            return self.unsqueeze(0).conv_transpose2d(weight, conv).squeeze(0);
+        }
+        let (x, weight, conv) = self.convolution_operands(weight, conv, true);
+        let Conv { window, output_padding, .. } = conv;
+        let size = [0, 1].map(|axis| {
+            let full = x
+                .size(2 + axis)
+                .checked_sub(1)?
+                .checked_mul(window.stride[axis])?
+                .checked_add(window.reach(axis) + output_padding[axis])?;
+            full.checked_sub(2 * window.padding[axis])
+                .filter(|&size| size > 0 && output_padding[axis] < window.stride[axis])
+        });
+        let [Some(height), Some(width)] = size else {
+            misuse!("{conv:?} does not fit the shape {}", x.shape())
+        };
+        x.convolved_back(weight, conv, [height, width]).with_backward(
+            [x, weight],
+            move |grad, [x, weight], _| {
+                [
+                    grad.convolved(weight, conv),
+                    grad.weight_gradient(x, conv).reshape(weight.shape()),
+                ]
+            },
+        )
+    }
+
+    /// Convolves `[batch, in, length]` with a `weight` of `[out, in / groups, kernel]`.
+    pub fn conv1d(self, weight: impl Operand<'s>, conv: Conv) -> Self {
+        self.unsqueeze(-2)
+            .conv2d(self.scope().lift(weight).unsqueeze(-2), conv.widths_only())
+            .squeeze(-2)
+    }
+
+    /// The transpose of [`conv1d`](Self::conv1d), with a `weight` of `[in, out / groups, kernel]`.
+    pub fn conv_transpose1d(self, weight: impl Operand<'s>, conv: Conv) -> Self {
+        self.unsqueeze(-2)
+            .conv_transpose2d(self.scope().lift(weight).unsqueeze(-2), conv.widths_only())
+            .squeeze(-2)
+    }
+
+    /// Both in one scope, checked against each other, and `conv` with the kernel's size.
+    fn convolution_operands(
+        self,
+        weight: impl Operand<'s>,
+        mut conv: Conv,
+        transposed: bool,
+    ) -> (Self, Self, Conv) {
+        let scope = self.scope().innermost(&[weight.arg()]);
+        let (x, weight, groups) =
+            (scope.bring(self.into()), scope.bring(weight.arg()), conv.groups);
+        if x.dtype() != weight.dtype() || !x.dtype().is_floating_point() {
+            misuse!(
+                "it takes two tensors of one float dtype, not {} and {}",
+                x.dtype(),
+                weight.dtype()
+            );
+        }
+        match (&x.shape()[..], &weight.shape()[..]) {
+            (&[_, channels, _, _], &[first, second, height, width])
+                if groups > 0
+                    && first % groups == 0
+                    && weight.numel() > 0
+                    && channels
+                        == if transposed { first } else { second.saturating_mul(groups) } =>
+            {
+                conv.window.size = [height, width];
+            }
+            _ => misuse!(
+                "an input of the shape {} does not fit a weight of the shape {} in {groups} groups",
+                x.shape(),
+                weight.shape()
+            ),
+        }
+        (x, weight, conv)
+    }
+
+    /// `[batch, groups, in / groups, kernel rows, kernel columns, rows, columns]`.
+    fn patches(self, conv: Conv) -> Self {
+        self.in_groups(1, conv.groups).in_memory().windows(conv.window, 0.0)
+    }
+
+    fn in_groups(self, axis: usize, groups: usize) -> Self {
+        let mut shape = self.shape();
+        shape[axis] /= groups;
+        shape.insert(axis, groups);
+        self.reshape(shape)
+    }
+
+    fn convolved(self, weight: Self, conv: Conv) -> Self {
+        let (batch, [rows, cols]) = (self.size(0), conv.window.counts(self.shape()));
+        let shape = Shape::from([batch, weight.size(0), rows, cols]);
+        if self.numel() == 0 {
+            return self.scope().record(prims::Constant::ZERO, self.dtype(), shape, &[]);
+        }
+        let Window { stride, padding, dilation, .. } = conv.window;
+        // Kernels find places in 32 bits, with a sign.
+        if [0, 1].iter().any(|&axis| {
+            padding[axis].saturating_mul(2).saturating_add(self.size(2 + axis)) >> 31 != 0
+        }) {
+            misuse!("with its padding, each side of {} must be under 2^31", self.shape());
+        }
+        // One that is larger still is never taken: there is one window, or one pixel in it.
+        let [stride, padding, dilation] = [stride, padding, dilation]
+            .map(|pair| pair.map(|size| size.min(i32::MAX as usize) as u32));
+        let operands = [self, weight].map(|operand| operand.detach().in_memory());
+        self.scope().record(
+            prims::Conv { stride, padding, dilation },
+            self.dtype(),
+            shape,
+            &operands,
+        )
+    }
+
+    /// The adjoint of [`Self::convolved`] in its input, which had this `size`: a plain convolution of
+    /// the spread-out result with the kernel turned around.
+    fn convolved_back(self, weight: Self, conv: Conv, size: [usize; 2]) -> Self {
+        let window = conv.window;
+        let before = [0, 1].map(|axis| window.reach(axis) - 1);
+        let mut spread = self.detach().spread(
+            window.stride,
+            before,
+            [0, 1].map(|axis| size[axis] + 2 * window.padding[axis] + before[axis]),
+        );
+        for axis in 0..2 {
+            spread = spread.narrow(2 + axis, window.padding[axis], size[axis] + before[axis]);
+        }
+        let turned = weight.in_groups(0, conv.groups).transpose(1, 2).flip([3, 4]).flatten(0, 1);
+        spread.convolved(turned, conv.stride(1).padding(0))
+    }
+
+    /// One product for each sample, so that even a small kernel's gradient fills the GPU.
+    fn weight_gradient(self, grad: Self, conv: Conv) -> Self {
+        let (patches, grad) = (
+            self.patches(conv).permute([0, 1, 5, 6, 2, 3, 4]),
+            grad.in_memory().in_groups(1, conv.groups),
+        );
+        let shape = Shape::from([
+            self.size(0),
+            conv.groups,
+            grad.size(2),
+            patches.shape()[4..].iter().product(),
+        ]);
+        self.scope()
+            .record(prims::Matmul::over([1, 2, 2, 3]), self.dtype(), shape, &[grad, patches])
+            .sum_dim(0, false)
+    }
+}

@@ -1,0 +1,188 @@
+//! Ops that go by position. The GPU cannot raise an error, so an index out of range reads
+//! as 0 and writes nothing.
+
+use torch_macros::tensor_ops;
+use torch_shaders::DType;
+
+use super::axis;
+use crate::scope::with_stack;
+use crate::shape::Int;
+use crate::shape::ShapeEdits;
+use crate::tensor::operand::Arg;
+use crate::tensor::{Operand, Temp, misuse};
+use torch_plan::prims;
+use torch_plan::prims::Writing;
+
+/// Up to this many pairs of a position and an index, `scatter_add` sums in a fixed order. Past it, it
+/// uses atomics, whose order varies.
+const ORDERED_SUM_WORK: usize = 1 << 27;
+
+#[tensor_ops]
+impl<'s> Temp<'s> {
+    /// For each element of `index`, the element of `self` at that position of `dim` and at the same
+    /// position of every other dimension.
+    pub fn gather(self, dim: impl Int, index: impl Operand<'s>) -> Self {
+        let scope = self.scope().innermost(&[index.arg()]);
+        let (table, index) = (scope.bring(self.into()).in_memory(), scope.bring(index.arg()));
+        let axis = table.indexed_axis(dim, index);
+        let (region, picked) = table.layout().indexed(axis, index.shape());
+        scope.record(
+            prims::Gather { dim: axis as u8, axis: picked },
+            table.dtype(),
+            index.shape(),
+            &[table.relayout(region), index],
+        )
+    }
+
+    /// A copy with each element of `source` put where [`gather`](Self::gather) would take it from.
+    /// `source` may be a number. Where an index repeats, any one of its values may win.
+    pub fn scatter(self, dim: impl Int, index: impl Operand<'s>, source: impl Operand<'s>) -> Self {
+        self.scattered(Writing::Scatter, dim, index.arg(), source.arg())
+    }
+
+    /// Like [`scatter`](Self::scatter), adding to what is there.
+    pub fn scatter_add(
+        self,
+        dim: impl Int,
+        index: impl Operand<'s>,
+        source: impl Operand<'s>,
+    ) -> Self {
+        self.scattered(Writing::ScatterAdd, dim, index.arg(), source.arg())
+    }
+
+    fn scattered(self, writing: Writing, dim: impl Int, index: Arg, source: Arg) -> Self {
+        let scope = self.scope().innermost(&[index, source]);
+        let (target, index, mut source) =
+            (scope.bring(self.into()), scope.bring(index), scope.bring(source));
+        // Threads cannot share a half-precision cell.
+        let target =
+            if self.dtype().is_floating_point() { target.widened() } else { target.counted() };
+        let (axis, shape) = (target.indexed_axis(dim, index), index.shape());
+        if source.dim() > 0
+            && (source.dim() != shape.len()
+                || shape.iter().zip(source.shape().iter()).any(|(needed, given)| needed > given))
+        {
+            misuse!(
+                "a source of the shape {} does not cover indices of the shape {shape}",
+                source.shape()
+            );
+        }
+        for axis in 0..source.dim() {
+            source = source.narrow(axis, 0, shape[axis]);
+        }
+        let source = source.to_dtype(self.dtype()).to_dtype(target.dtype()).expand(shape);
+
+        let covers_others =
+            (0..shape.len()).all(|other| other == axis || shape[other] == target.size(other));
+        let small =
+            shape[axis] == 1 || target.numel().saturating_mul(shape[axis]) <= ORDERED_SUM_WORK;
+        let result = if index.numel() == 0 {
+            target
+        } else if writing == Writing::ScatterAdd
+            && covers_others
+            && small
+            && shape.len() < crate::MAX_RANK
+        {
+            // Each position looks through all the indices for its own.
+            let mut all = target.shape();
+            all.insert(axis + 1, shape[axis]);
+            let (index, source) = (index.unsqueeze(axis).expand(all), source.unsqueeze(axis));
+            let own =
+                index.to_dtype(DType::I32).eq(index.positions(axis)).where_cond(source, false);
+            target
+                + if shape[axis] == 1 {
+                    own.squeeze(axis + 1)
+                } else {
+                    own.sum_dim(axis + 1, false)
+                }
+        } else {
+            let memory = Self::new(with_stack(|stack| stack.claim(target.handle, true)));
+            let (region, picked) = memory.layout().indexed(axis, shape);
+            scope.record(
+                prims::Write { writing, picks: prims::Gather { dim: axis as u8, axis: picked } },
+                target.dtype(),
+                target.shape(),
+                &[memory.relayout(region), source, index],
+            )
+        };
+        result.to_dtype(self.dtype())
+    }
+
+    /// `dim` as an axis, once `index` is known to fit.
+    fn indexed_axis(self, dim: impl Int, index: Self) -> usize {
+        let (own, shape) = (self.shape(), index.shape());
+        let axis = axis(dim, own);
+        index.expect_indices();
+        if shape.len() != own.len()
+            || (0..shape.len()).any(|other| other != axis && shape[other] > own[other])
+        {
+            misuse!(
+                "indices of the shape {shape} do not fit the shape {own} outside dimension {axis}"
+            );
+        }
+        if own[axis] == 0 && shape.numel() > 0 {
+            misuse!("dimension {axis} of the shape {own} has nothing to pick");
+        }
+        axis
+    }
+
+    pub(super) fn expect_indices(self) {
+        if !matches!(self.dtype(), DType::I32 | DType::U32) {
+            misuse!("indices must be i32 or u32, not {}", self.dtype());
+        }
+    }
+
+    /// For each index, `classes` values of `I32`: 1 at that position, and 0 elsewhere.
+    pub fn one_hot(self, classes: usize) -> Self {
+        self.expect_indices();
+        let mut shape = self.shape();
+        shape.push(classes);
+        let index = self.unsqueeze(-1).expand(shape).to_dtype(DType::I32);
+        index.eq(index.positions(-1)).to_dtype(DType::I32)
+    }
+
+    /// Zeroes what lies above a diagonal of the last two dimensions. 0 is the main one.
+    pub fn tril(self, diagonal: i32) -> Self {
+        self.masked_fill((self.positions(-1) - self.positions(-2)).gt(diagonal), 0)
+    }
+
+    /// Zeroes what lies below a diagonal of the last two dimensions. 0 is the main one.
+    pub fn triu(self, diagonal: i32) -> Self {
+        self.masked_fill((self.positions(-1) - self.positions(-2)).lt(diagonal), 0)
+    }
+
+    /// Moves each position of `dim` on by `shift`, and those past the end to the start.
+    pub fn roll(self, shift: impl Int, dim: impl Int) -> Self {
+        let size = self.size(dim);
+        let back = size - shift.get().rem_euclid(size.max(1) as i64) as usize;
+        // Positions in the result's own shape are fused with the gather, and with what follows it.
+        let source = self.positions(dim) + (back as i64 - size as i64);
+        let rolled = self.detach().gather(dim, source.lt(0).where_cond(source + size, source));
+        let dim = dim.get();
+        rolled.with_backward([self], move |grad, _, _| [grad.roll(back, dim)])
+    }
+
+    /// The positions of `dim` that the vector `index` names, in its order.
+    pub fn index_select(self, dim: impl Int, index: impl Operand<'s>) -> Self {
+        let index = self.scope().lift(index);
+        if index.dim() > 1 {
+            misuse!("the indices must be a vector, not of the shape {}", index.shape());
+        }
+        let (mut shape, mut line) = (self.shape(), self.shape());
+        let axis = axis(dim, shape);
+        line.fill(1);
+        (shape[axis], line[axis]) = (index.numel(), index.numel());
+        self.in_memory().gather(axis, index.reshape(line).expand(shape))
+    }
+
+    /// For each index in `self`, that row of the matrix `weight`.
+    pub fn embedding(self, weight: impl Operand<'s>) -> Self {
+        let weight = self.scope().lift(weight);
+        let [_, width] = weight.shape()[..] else {
+            misuse!("the weight must be a matrix, not of the shape {}", weight.shape())
+        };
+        let mut shape = self.shape();
+        shape.push(width);
+        weight.index_select(0, self.reshape([self.numel()])).reshape(shape)
+    }
+}

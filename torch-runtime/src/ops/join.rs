@@ -1,0 +1,244 @@
+//! Ops that build a larger value out of smaller ones.
+
+use smallvec::SmallVec;
+use torch_macros::tensor_ops;
+use torch_shaders::DType;
+
+use super::axis;
+use crate::scope::{Call, with_stack};
+use crate::shape::{Int, Ints, MAX_RANK, Shape};
+use crate::tensor::guard::Guard;
+use crate::tensor::operand::{Arg, promote};
+use crate::tensor::{Number, Scope, Temp, Tensor, misuse};
+use torch_plan::Layout;
+use torch_plan::prims;
+
+/// What [`cat`] and [`stack`] take: `Temp`s, which give a `Temp`, or `Tensor`s, which give a `Tensor`.
+pub trait Joinable: sealed::Part {}
+
+mod sealed {
+    pub trait Part: Sized {
+        type Joined;
+
+        #[track_caller]
+        fn join(parts: &[Self], dim: i64, stacked: bool) -> Self::Joined;
+    }
+}
+
+impl Joinable for Temp<'_> {}
+impl<'s> sealed::Part for Temp<'s> {
+    type Joined = Self;
+
+    fn join(parts: &[Self], dim: i64, stacked: bool) -> Self {
+        let args: SmallVec<[Arg; 8]> = parts.iter().map(|&part| part.into()).collect();
+        parts[0].scope().innermost(&args).join(&args, dim, stacked)
+    }
+}
+
+macro_rules! joinable_tensors {
+    ($($part:ty),*) => {$(
+        impl Joinable for $part {}
+        impl sealed::Part for $part {
+            type Joined = Tensor;
+
+            fn join(parts: &[Self], dim: i64, stacked: bool) -> Tensor {
+                let guard = Guard::for_op(parts[0].device());
+                guard.finish_op(guard.scope().join(&parts.iter().map(|part| Arg::Tensor(part)).collect::<SmallVec<[Arg; 8]>>(), dim, stacked))
+            }
+        }
+    )*};
+}
+
+joinable_tensors!(Tensor, &Tensor);
+
+#[track_caller]
+fn join<T: Joinable>(parts: &[T], dim: i64, stacked: bool) -> T::Joined {
+    if parts.is_empty() {
+        misuse!("it needs at least one tensor");
+    }
+    T::join(parts, dim, stacked)
+}
+
+/// Joins tensors end to end along `dim`. Their other sizes must be equal.
+#[track_caller]
+#[must_use]
+pub fn cat<T: Joinable>(parts: &[T], dim: impl Int) -> T::Joined {
+    let _call = Call::enter("cat");
+    join(parts, dim.get(), false)
+}
+
+/// Joins tensors of one shape along a new dimension `dim`.
+#[track_caller]
+#[must_use]
+pub fn stack<T: Joinable>(parts: &[T], dim: impl Int) -> T::Joined {
+    let _call = Call::enter("stack");
+    join(parts, dim.get(), true)
+}
+
+impl<'s> Scope<'s> {
+    #[track_caller]
+    fn join(self, args: &[Arg], dim: i64, stacked: bool) -> Temp<'s> {
+        let dtype = promote(args);
+        let mut parts = SmallVec::<[Temp; 8]>::new();
+        for &arg in args {
+            let part = self.bring(arg).to_dtype(dtype);
+            parts.push(if stacked { part.unsqueeze(dim) } else { part });
+        }
+        // As in PyTorch, an empty vector joins with anything.
+        let first =
+            parts.iter().map(|part| part.shape()).find(|shape| *shape != [0]).unwrap_or([0].into());
+        parts.retain(|part| part.shape() != [0]);
+        let (axis, mut shape) = (axis(dim, first), first);
+        shape[axis] = 0;
+        for part in &parts {
+            let own = part.shape();
+            if own.len() != first.len()
+                || (0..own.len()).any(|other| other != axis && own[other] != first[other])
+            {
+                misuse!("the shapes {first} and {own} differ outside dimension {axis}");
+            }
+            shape[axis] = shape[axis].saturating_add(own[axis]);
+        }
+        let pieces = parts.into_iter().scan(0usize, |end, part| {
+            let start = std::mem::replace(end, end.saturating_add(part.size(axis)));
+            Some((Layout::contiguous(shape).narrow(axis, start, part.size(axis)), part))
+        });
+        self.assemble(dtype, shape, pieces)
+    }
+
+    /// A value whose regions hold these pieces of this scope. What they do not cover is unwritten.
+    pub(crate) fn assemble(
+        self,
+        dtype: DType,
+        shape: Shape,
+        pieces: impl Iterator<Item = (Layout, Temp<'s>)>,
+    ) -> Temp<'s> {
+        let mut whole = None;
+        for (region, piece) in pieces.filter(|(_, piece)| piece.numel() > 0) {
+            whole = Some(whole.map_or_else(
+                || {
+                    let memory = self.record(prims::Empty, dtype, shape, &[]);
+                    Temp::new(with_stack(|stack| {
+                        stack.write_into(memory.handle, region, piece.handle)
+                    }))
+                },
+                |whole: Temp| whole.written(region, piece),
+            ));
+        }
+        whole.unwrap_or_else(|| self.record(prims::Constant::ZERO, dtype, shape, &[]))
+    }
+}
+
+#[tensor_ops]
+impl<'s> Temp<'s> {
+    /// Adds `value` around the last dimensions. `padding` has the counts before and after the last,
+    /// then those of the one before it, and so on.
+    pub fn pad(self, padding: &[usize], value: impl Number) -> Self {
+        let mut shape = self.shape();
+        let sides = self.sides(padding);
+        for &(axis, before, after) in &sides {
+            shape[axis] = shape[axis].saturating_add(before).saturating_add(after);
+        }
+        if shape == self.shape() {
+            return self;
+        }
+        let region = sides.iter().fold(Layout::contiguous(shape), |region, &(axis, before, _)| {
+            region.narrow(axis, before, self.size(axis))
+        });
+        self.scope().constant(value.scalar(), self.dtype(), shape).written(region, self)
+    }
+
+    /// Like [`pad`](Self::pad), repeating the edge.
+    pub fn pad_replicate(self, padding: &[usize]) -> Self {
+        self.pad_by(padding, |_, _| true, |at, last| at.clamp(0, last))
+    }
+
+    /// Like [`pad`](Self::pad), mirroring what lies inside the edge.
+    pub fn pad_reflect(self, padding: &[usize]) -> Self {
+        self.pad_by(
+            padding,
+            |count, size| count < size,
+            |at, last| -((at.abs() - last).abs() - last),
+        )
+    }
+
+    /// Like [`pad`](Self::pad), wrapping around.
+    pub fn pad_circular(self, padding: &[usize]) -> Self {
+        self.pad_by(padding, |count, size| count <= size, |at, last| at % (last + 1))
+    }
+
+    /// Tiles the tensor `counts` times along each dimension. Extra counts add leading dimensions.
+    pub fn repeat(self, counts: impl Ints) -> Self {
+        let counts = counts.list();
+        if counts.len() < self.dim() || counts.iter().any(|&count| count < 0) {
+            misuse!(
+                "{:?} is not a count for each dimension of the shape {}",
+                &counts[..],
+                self.shape()
+            );
+        }
+        let mut tiled = (self.dim()..counts.len()).fold(self, |tiled, _| tiled.unsqueeze(0));
+        for (axis, &count) in counts.iter().enumerate().filter(|&(_, &count)| count != 1) {
+            tiled =
+                tiled.relayout(tiled.layout().insert(axis, count as usize)).flatten(axis, axis + 1);
+        }
+        tiled
+    }
+
+    /// Repeats each position of `dim` `count` times in a row.
+    pub fn repeat_interleave(self, count: usize, dim: impl Int) -> Self {
+        let axis = axis(dim, self.shape());
+        self.relayout(self.layout().insert(axis + 1, count)).flatten(axis, axis + 1)
+    }
+
+    /// A copy with `values`, of this scope, in `region`. What they replace must have no gradient.
+    pub(crate) fn written(self, region: Layout, values: Self) -> Self {
+        match values.numel() {
+            0 => self,
+            _ => Self::new(with_stack(|stack| stack.write(self.handle, region, values.handle))),
+        }
+    }
+
+    /// Each padded axis, with the counts before and after it.
+    fn sides(self, padding: &[usize]) -> SmallVec<[(usize, usize, usize); MAX_RANK]> {
+        if !padding.len().is_multiple_of(2) || padding.len() / 2 > self.dim() {
+            misuse!(
+                "{padding:?} is not a pair of counts for some last dimensions of the shape {}",
+                self.shape()
+            );
+        }
+        (0..self.dim())
+            .rev()
+            .zip(padding.chunks(2))
+            .map(|(axis, pair)| (axis, pair[0], pair[1]))
+            .collect()
+    }
+
+    /// Pads with what `source` picks for each position, given the last position that exists.
+    fn pad_by(
+        self,
+        padding: &[usize],
+        allowed: fn(usize, usize) -> bool,
+        source: fn(Self, usize) -> Self,
+    ) -> Self {
+        let mut padded = self;
+        for (axis, before, after) in self.sides(padding) {
+            let size = self.size(axis);
+            if size == 0 || !allowed(before.max(after), size) {
+                misuse!(
+                    "dimension {axis} of the shape {} is too short to pad by {}",
+                    self.shape(),
+                    before.max(after)
+                );
+            }
+            padded = padded.index_select(
+                axis,
+                source(
+                    self.scope().arange(size.saturating_add(before).saturating_add(after)) - before,
+                    size - 1,
+                ),
+            );
+        }
+        padded
+    }
+}

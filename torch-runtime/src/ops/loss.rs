@@ -1,0 +1,126 @@
+//! Loss functions.
+
+use torch_macros::tensor_ops;
+use torch_shaders::DType;
+
+use crate::shape::ShapeEdits;
+use crate::tensor::{Operand, Temp, misuse};
+
+/// A class that [`Temp::cross_entropy`] and [`Temp::nll_loss`] leave out: PyTorch's `ignore_index`.
+const IGNORED: i32 = -100;
+
+/// What a loss function does with the losses of its elements.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Reduction {
+    /// Their mean.
+    #[default]
+    Mean,
+    /// Their sum.
+    Sum,
+    /// Nothing: it gives them all.
+    None,
+}
+
+#[tensor_ops]
+impl<'s> Temp<'s> {
+    /// The squared difference from `target`.
+    pub fn mse_loss(self, target: impl Operand<'s>, reduction: Reduction) -> Self {
+        self.reduced((self.widened() - self.target(target)).square(), reduction)
+    }
+
+    /// The absolute difference from `target`.
+    pub fn l1_loss(self, target: impl Operand<'s>, reduction: Reduction) -> Self {
+        self.reduced((self.widened() - self.target(target)).abs(), reduction)
+    }
+
+    /// Half the squared difference from `target` up to `delta`, and a straight line beyond.
+    pub fn huber_loss(self, target: impl Operand<'s>, delta: f64, reduction: Reduction) -> Self {
+        let distance = (self.widened() - self.target(target)).abs();
+        self.reduced(
+            distance
+                .lt(delta)
+                .where_cond(distance.square() * 0.5, (distance - 0.5 * delta) * delta),
+            reduction,
+        )
+    }
+
+    /// The binary cross-entropy of these probabilities. Each logarithm is kept above -100.
+    pub fn binary_cross_entropy(self, target: impl Operand<'s>, reduction: Reduction) -> Self {
+        let (p, target) = (self.widened(), self.target(target));
+        let losses = (target - 1) * (-p).log1p().clamp_min(-100) - target * p.log().clamp_min(-100);
+        let losses = losses.with_backward([p, target], |grad, [p, target], _| {
+            [grad * (p - target) / (p * (1 - p)).clamp_min(1e-12), grad * ((-p).log1p() - p.log())]
+        });
+        self.reduced(losses, reduction)
+    }
+
+    /// The binary cross-entropy of the sigmoids of these scores.
+    pub fn binary_cross_entropy_with_logits(
+        self,
+        target: impl Operand<'s>,
+        reduction: Reduction,
+    ) -> Self {
+        let x = self.widened();
+        self.reduced((1 - self.target(target)) * x - x.logsigmoid(), reduction)
+    }
+
+    /// The cross-entropy of these scores: `[classes]`, or `[batch, classes, …]`. `target` has either
+    /// a class for each sample, where -100 leaves the sample out, or a probability for each score.
+    pub fn cross_entropy(self, target: impl Operand<'s>, reduction: Reduction) -> Self {
+        let (classes, target) = (usize::from(self.dim() > 1), self.scope().lift(target));
+        let logs = self.widened().log_softmax(classes);
+        match target.dtype().is_floating_point() {
+            true => self.reduced(-(logs * self.target(target)).sum_dim(classes, false), reduction),
+            false => logs.nll_loss(target, reduction).to_dtype(self.dtype()),
+        }
+    }
+
+    /// Like [`cross_entropy`](Self::cross_entropy) with classes, for the logarithms of probabilities.
+    pub fn nll_loss(self, target: impl Operand<'s>, reduction: Reduction) -> Self {
+        let (classes, target) = (usize::from(self.dim() > 1), self.scope().lift(target));
+        target.expect_indices();
+        let mut samples = self.at_least_1d().shape();
+        samples.remove(classes);
+        if target.shape() != samples {
+            misuse!(
+                "scores of the shape {} need classes of the shape {samples}, not {}",
+                self.shape(),
+                target.shape()
+            );
+        }
+        // Picking by comparison, not by a gather, keeps this in the softmax's kernel.
+        let target = target.to_dtype(DType::I32);
+        let losses = -self
+            .positions(classes)
+            .eq(target.unsqueeze(classes))
+            .where_cond(self.widened(), 0)
+            .sum_dim(classes, false);
+        // A class that does not exist cannot raise an error, so it spoils the loss.
+        let counted = target.ne(IGNORED);
+        let losses =
+            losses.masked_fill(counted & (target.lt(0) | target.ge(self.size(classes))), f32::NAN);
+        match reduction {
+            Reduction::Mean => (losses.sum() / counted.sum()).to_dtype(self.dtype()),
+            _ => self.reduced(losses, reduction),
+        }
+    }
+
+    /// Broadcasting a target is almost always a bug, so it is refused.
+    fn target(self, target: impl Operand<'s>) -> Self {
+        let target = self.scope().lift(target);
+        if target.shape() != self.shape() && target.dim() > 0 {
+            misuse!("the target's shape {} is not the input's, {}", target.shape(), self.shape());
+        }
+        target.to_dtype(DType::F32).expand(self.shape())
+    }
+
+    fn reduced(self, losses: Self, reduction: Reduction) -> Self {
+        let loss = match reduction {
+            Reduction::Mean => losses.mean(),
+            Reduction::Sum => losses.sum(),
+            Reduction::None => losses,
+        };
+        loss.to_dtype(self.dtype())
+    }
+}

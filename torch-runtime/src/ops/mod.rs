@@ -1,0 +1,81 @@
+//! The ops, by family. Each is written once, on [`Temp`](crate::tensor::Temp); `#[tensor_ops]` names it for
+//! errors and profiles, and gives [`Tensor`](crate::tensor::Tensor) its twin.
+//!
+//! A closure loses the caller's line, so checks that may panic stay outside closures.
+
+mod activation;
+mod attention;
+mod binary;
+mod bits;
+mod conv;
+mod elementwise;
+mod index;
+mod join;
+mod loss;
+mod matmul;
+mod norm;
+mod operators;
+mod order;
+mod pool;
+mod quantized;
+mod ranges;
+mod reduce;
+mod resize;
+mod sample;
+mod statistics;
+mod unary;
+mod view;
+mod window;
+
+pub use attention::Attention;
+pub use conv::Conv;
+pub use join::{Joinable, cat, stack};
+pub use loss::Reduction;
+pub use quantized::{Quantization, Quantized};
+pub use ranges::{Index, Indices};
+pub use sample::GridPadding;
+pub use window::{Pair, Window};
+
+use crate::shape::{Int, Ints, MAX_RANK, Shape, position};
+use crate::tensor::misuse;
+
+/// `dim` as an axis of `shape`.
+#[track_caller]
+pub(crate) fn axis(dim: impl Int, shape: Shape) -> usize {
+    match position(dim, shape.len()) {
+        Some(axis) => axis,
+        None => misuse!("the shape {shape} has no dimension {}", dim.get()),
+    }
+}
+
+/// `dims` as axes of `shape`, each at most once.
+#[track_caller]
+fn axes(dims: impl Ints, shape: Shape) -> smallvec::SmallVec<[usize; MAX_RANK]> {
+    let mut axes = smallvec::SmallVec::new();
+    for dim in dims.list() {
+        let axis = axis(dim, shape);
+        if axes.contains(&axis) {
+            misuse!("dimension {axis} of the shape {shape} is named twice");
+        }
+        axes.push(axis);
+    }
+    axes
+}
+
+/// `start` as the first of `len` positions along an axis.
+#[track_caller]
+pub(crate) fn start_of(start: impl Int, len: usize, axis: usize, shape: Shape) -> usize {
+    let size = shape[axis];
+    let at = if start.get() < 0 {
+        position(start, size)
+    } else {
+        position(start, size.saturating_add(1))
+    };
+    match at.filter(|at| len <= size - at) {
+        Some(at) => at,
+        None => misuse!(
+            "{len} positions from {} do not fit in dimension {axis} of the shape {shape}",
+            start.get()
+        ),
+    }
+}

@@ -1,0 +1,212 @@
+//! Weights as small integers, which kernels unpack as they multiply.
+
+use torch_macros::tensor_ops;
+use torch_shaders::{DType, SCALE_GROUP};
+
+use crate::error::{Error, Result};
+use crate::scope::Call;
+use crate::shape::Shape;
+use crate::shape::ShapeEdits;
+use crate::tensor::guard::Guard;
+use crate::tensor::{Scope, Temp, Tensor, misuse};
+use torch_plan::Layout;
+use torch_plan::prims;
+
+const GROUP: usize = SCALE_GROUP as usize;
+
+/// The size of a [`Quantized`] weight's codes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Quantization {
+    /// 8.5 bits a weight, with its share of a scale.
+    Int8,
+    /// 4.5 bits a weight, with its share of a scale.
+    Int4,
+}
+
+impl Quantization {
+    fn bits(self) -> usize {
+        match self {
+            Self::Int8 => 8,
+            Self::Int4 => 4,
+        }
+    }
+
+    fn per_word(self) -> usize {
+        32 / self.bits()
+    }
+
+    /// The code of 0.
+    fn middle(self) -> usize {
+        1 << (self.bits() - 1)
+    }
+}
+
+/// A weight of the shape `[out, in]` in a quarter or a seventh of the memory that `F32` takes.
+///
+/// Each 32 neighbours in a row share an `F16` scale, and a value is `(code - 2^(bits - 1)) * scale`.
+/// [`Temp::linear_quantized`] and [`Temp::embedding_quantized`] use it as it lies. Clones share memory.
+///
+/// ```
+/// use torch::{Quantization, Quantized};
+///
+/// let weight = Quantized::new(&torch::full([8, 64], 0.5), Quantization::Int4);
+/// assert_eq!(torch::ones([64]).linear_quantized(&weight).to_vec::<f32>(), [32.0; 8]);
+/// ```
+#[derive(Clone, Debug)]
+pub struct Quantized {
+    codes: Tensor,
+    scales: Tensor,
+    quantization: Quantization,
+}
+
+impl Quantized {
+    /// Rounds a float matrix, whose rows are a multiple of 32 long, to the nearest codes.
+    #[track_caller]
+    pub fn new(weight: &Tensor, quantization: Quantization) -> Self {
+        let _call = Call::enter("Quantized::new");
+        let (rows, cols) = match weight.shape()[..] {
+            [rows, cols]
+                if weight.numel() > 0
+                    && cols % GROUP == 0
+                    && weight.dtype().is_floating_point() =>
+            {
+                (rows, cols)
+            }
+            _ => misuse!(
+                "it takes a float matrix whose rows are a multiple of {GROUP} long, not {} of the shape {}",
+                weight.dtype(),
+                weight.shape()
+            ),
+        };
+        let (middle, per_word) = (quantization.middle(), quantization.per_word());
+        let guard = Guard::for_op(weight.device());
+        let groups =
+            guard.scope().lift(weight).to_dtype(DType::F32).reshape([rows, cols / GROUP, GROUP]);
+        // There is one more code below the middle than above, so the largest value gets that one.
+        let (most, least) = (groups.max_dim(-1, true), groups.min_dim(-1, true));
+        let scales =
+            (most.gt(-least).where_cond(most, least) / -(middle as f32)).to_dtype(DType::F16);
+        let steps = scales.eq(0).where_cond(0, groups / scales).round();
+        let codes = (steps + middle).clamp(0, 2 * middle - 1).to_dtype(DType::U32);
+        let codes = codes.reshape([rows, cols / per_word, per_word]);
+        let words = codes.bitwise_left_shift(shifts(codes, quantization)).sum_dim(-1, false);
+        let (codes, scales) = guard.finish_op((words, scales.squeeze(-1)));
+        Self { codes, scales, quantization }
+    }
+
+    /// Puts together what [`codes`](Self::codes) and [`scales`](Self::scales) gave, as from a file.
+    pub fn from_parts(codes: Tensor, scales: Tensor, quantization: Quantization) -> Result<Self> {
+        let fits = matches!(
+            (&codes.shape()[..], &scales.shape()[..]),
+            (&[rows, words], &[scaled, groups])
+                if rows == scaled && codes.numel() > 0 && words * quantization.per_word() == groups * GROUP
+        );
+        let reason = match (codes.dtype(), scales.dtype()) {
+            _ if codes.device() != scales.device() => "they are on two devices".to_owned(),
+            (DType::U32, DType::F16) if fits => return Ok(Self { codes, scales, quantization }),
+            (DType::U32, DType::F16) => {
+                format!(
+                    "{quantization:?} codes of the shape {} do not fit scales of the shape {}",
+                    codes.shape(),
+                    scales.shape()
+                )
+            }
+            (codes, scales) => format!("codes are u32 and scales f16, not {codes} and {scales}"),
+        };
+        Err(Error::Quantized { reason })
+    }
+
+    /// The codes as `U32` words, the first in the lowest bits: `[out, in * bits / 32]`.
+    pub fn codes(&self) -> &Tensor {
+        &self.codes
+    }
+
+    /// The `F16` scales: `[out, in / 32]`.
+    pub fn scales(&self) -> &Tensor {
+        &self.scales
+    }
+
+    /// The size of its codes.
+    pub fn quantization(&self) -> Quantization {
+        self.quantization
+    }
+
+    /// `[out, in]`.
+    pub fn shape(&self) -> Shape {
+        [self.scales.size(0), self.scales.size(1) * GROUP].into()
+    }
+
+    /// The values that it stands for, as `F32`.
+    #[track_caller]
+    pub fn dequantize(&self) -> Tensor {
+        let _call = Call::enter("dequantize");
+        let guard = Guard::for_op(self.codes.device());
+        guard.finish_op(self.values(guard.scope()))
+    }
+
+    #[track_caller]
+    fn values<'s>(&self, scope: Scope<'s>) -> Temp<'s> {
+        self.unpacked(scope.lift(&self.codes), scope.lift(&self.scales)).reshape(self.shape())
+    }
+
+    /// The values of some rows, in groups.
+    #[track_caller]
+    fn unpacked<'s>(&self, words: Temp<'s>, scales: Temp<'s>) -> Temp<'s> {
+        let (per_word, middle) = (self.quantization.per_word(), self.quantization.middle());
+        let words = words.reshape([scales.numel(), GROUP / per_word, 1]).expand([
+            scales.numel(),
+            GROUP / per_word,
+            per_word,
+        ]);
+        let codes = words.bitwise_right_shift(shifts(words, self.quantization)) & (2 * middle - 1);
+        (codes.to_dtype(DType::F32) - middle) * scales.reshape([scales.numel(), 1, 1])
+    }
+}
+
+/// Where in its word each code along the last dimension starts.
+#[track_caller]
+fn shifts(codes: Temp, quantization: Quantization) -> Temp {
+    (codes.positions(-1) * quantization.bits()).to_dtype(DType::U32)
+}
+
+#[tensor_ops]
+impl<'s> Temp<'s> {
+    /// [`linear`](Self::linear) with a quantised weight, in this value's own dtype. The weight is never
+    /// unpacked in memory, except for a gradient.
+    pub fn linear_quantized(self, weight: &Quantized) -> Self {
+        let (mut shape, [outputs, inputs]) =
+            (self.shape(), [0, 1].map(|axis| weight.shape()[axis]));
+        if shape.last() != Some(&inputs) || !self.dtype().is_floating_point() {
+            misuse!(
+                "{} of the shape {shape} cannot be multiplied by a weight of the shape {}",
+                self.dtype(),
+                weight.shape()
+            );
+        }
+        let (scope, rows) = (self.scope(), self.numel() / inputs);
+        let codes = scope
+            .lift(&weight.codes)
+            .contiguous()
+            .relayout(Layout::contiguous(weight.shape()).transpose(0, 1));
+        let scales = scope.lift(&weight.scales).contiguous();
+        let operands = [self.detach().reshape([rows, inputs]).in_memory(), codes, scales];
+        let prim = prims::Matmul { ranks: [1; 4], bits: Some(weight.quantization.bits() as u8) };
+        shape[self.dim() - 1] = outputs;
+        let weight = weight.clone();
+        scope
+            .record(prim, self.dtype(), shape, &operands)
+            .with_backward([self], move |grad, _, _| {
+                [grad.matmul(weight.values(grad.scope()).to_dtype(grad.dtype()))]
+            })
+    }
+
+    /// [`embedding`](Self::embedding) from a quantised table, as `F32`.
+    pub fn embedding_quantized(self, weight: &Quantized) -> Self {
+        let mut shape = self.shape();
+        shape.push(weight.shape()[1]);
+        weight
+            .unpacked(self.embedding(&weight.codes), self.embedding(&weight.scales))
+            .reshape(shape)
+    }
+}

@@ -1,0 +1,172 @@
+//! Ops that combine many elements into one.
+
+use torch_macros::tensor_ops;
+use torch_shaders::{DType, ReduceOp};
+
+use super::{axes, axis};
+use crate::shape::ShapeEdits;
+use crate::shape::{Int, Ints, Shape, product};
+use crate::tensor::operand::Scalar;
+use crate::tensor::{Temp, misuse};
+use torch_plan::ReduceShape;
+use torch_plan::prims;
+
+#[tensor_ops]
+impl<'s> Temp<'s> {
+    /// The sum of all elements. Truth values are counted, as `I32`.
+    pub fn sum(self) -> Self {
+        self.sum_dim(self.all_dims(), false)
+    }
+
+    /// The sum over one dimension or several. With `keepdim` they stay, with size 1.
+    pub fn sum_dim(self, dims: impl Ints, keepdim: bool) -> Self {
+        self.counted().reduce(ReduceOp::Sum, dims, keepdim)
+    }
+
+    /// The product of all elements.
+    pub fn prod(self) -> Self {
+        self.prod_dim(self.all_dims(), false)
+    }
+
+    /// The product over one dimension or several.
+    pub fn prod_dim(self, dims: impl Ints, keepdim: bool) -> Self {
+        self.counted().reduce(ReduceOp::Prod, dims, keepdim)
+    }
+
+    /// Whether any element is nonzero.
+    pub fn any(self) -> Self {
+        self.any_dim(self.all_dims(), false)
+    }
+
+    /// Whether any is nonzero over one dimension or several.
+    pub fn any_dim(self, dims: impl Ints, keepdim: bool) -> Self {
+        self.ne(false).sum_dim(dims, keepdim).gt(0)
+    }
+
+    /// Whether every element is nonzero.
+    pub fn all(self) -> Self {
+        self.all_dim(self.all_dims(), false)
+    }
+
+    /// Whether all are nonzero over one dimension or several.
+    pub fn all_dim(self, dims: impl Ints, keepdim: bool) -> Self {
+        self.logical_not().sum_dim(dims, keepdim).eq(0)
+    }
+
+    /// The mean of all elements.
+    pub fn mean(self) -> Self {
+        self.mean_dim(self.all_dims(), false)
+    }
+
+    /// The mean over one dimension or several. With `keepdim` they stay, with size 1.
+    pub fn mean_dim(self, dims: impl Ints, keepdim: bool) -> Self {
+        let sum = self.widened().sum_dim(dims, keepdim);
+        (sum / (self.numel() / sum.numel().max(1))).to_dtype(self.dtype())
+    }
+
+    /// The largest element, or NaN if there is one.
+    pub fn max(self) -> Self {
+        self.max_dim(self.all_dims(), false)
+    }
+
+    /// The largest over one dimension or several: PyTorch's `amax`.
+    pub fn max_dim(self, dims: impl Ints, keepdim: bool) -> Self {
+        self.reduce(ReduceOp::Max, dims, keepdim)
+    }
+
+    /// The smallest element, or NaN if there is one.
+    pub fn min(self) -> Self {
+        self.min_dim(self.all_dims(), false)
+    }
+
+    /// The smallest over one dimension or several: PyTorch's `amin`.
+    pub fn min_dim(self, dims: impl Ints, keepdim: bool) -> Self {
+        self.reduce(ReduceOp::Min, dims, keepdim)
+    }
+
+    /// The position of the largest along `dim`, as `I32`: the first of equals, or the first NaN.
+    pub fn argmax(self, dim: impl Int, keepdim: bool) -> Self {
+        self.position_of(ReduceOp::Max, dim, keepdim)
+    }
+
+    /// The position of the smallest along `dim`, as `I32`: the first of equals, or the first NaN.
+    pub fn argmin(self, dim: impl Int, keepdim: bool) -> Self {
+        self.position_of(ReduceOp::Min, dim, keepdim)
+    }
+
+    /// Truth values as `I32`, and anything else as it is.
+    pub(super) fn counted(self) -> Self {
+        if self.dtype() == DType::Bool { self.to_dtype(DType::I32) } else { self }
+    }
+
+    fn position_of(self, op: ReduceOp, dim: impl Int, keepdim: bool) -> Self {
+        let is_best = self.eq(self.detach().reduce(op, dim.get(), true)) | self.isnan();
+        is_best.where_cond(self.positions(dim), i32::MAX).reduce(ReduceOp::Min, dim.get(), keepdim)
+    }
+
+    /// Each element's position along `dim`, as `I32`.
+    pub(super) fn positions(self, dim: impl Int) -> Self {
+        let shape = self.at_least_1d().shape();
+        let axis = axis(dim, shape);
+        let mut line = shape;
+        line.fill(1);
+        line[axis] = shape[axis];
+        self.scope().iota(line).expand(shape).reshape(self.shape()).to_dtype(DType::I32)
+    }
+
+    /// The values as `F32`, in which composed ops do their steps so as to round only once.
+    pub(super) fn widened(self) -> Self {
+        match self.dtype() {
+            DType::F32 => self,
+            DType::F16 => self.to_dtype(DType::F32),
+            dtype => misuse!("it takes floats, not {dtype}; convert with `to_dtype`"),
+        }
+    }
+
+    pub(super) fn all_dims(self) -> Shape {
+        let mut dims = self.shape();
+        dims.iter_mut().enumerate().for_each(|(dim, size)| *size = dim);
+        dims
+    }
+
+    pub(super) fn reduce(self, op: ReduceOp, dims: impl Ints, keepdim: bool) -> Self {
+        let (shape, dtype) = self.describe();
+        let mut reduced = axes(dims, if shape.is_empty() { [1].into() } else { shape });
+        reduced.sort_unstable();
+        let (Some(&first), Some(&last), false) =
+            (reduced.first(), reduced.last(), shape.is_empty())
+        else {
+            return self;
+        };
+
+        let mut result = shape;
+        for &axis in reduced.iter().rev() {
+            if keepdim { result[axis] = 1 } else { result.remove(axis) }
+        }
+        let cols = product(reduced.iter().map(|&axis| shape[axis]));
+        if cols == 0 {
+            if matches!(op, ReduceOp::Max | ReduceOp::Min) {
+                misuse!(
+                    "the shape {shape} has no elements to choose from in dimensions {:?}",
+                    &reduced[..]
+                );
+            }
+            return self.scope().constant(Scalar::Bool(op == ReduceOp::Prod), dtype, result);
+        }
+
+        // Axes that are not neighbours move to the end.
+        let (mut operand, mut inner) = (self, product(shape[last + 1..].iter().copied()));
+        if last - first + 1 != reduced.len() {
+            let kept = (0..shape.len()).filter(|axis| !reduced.contains(axis));
+            let order: smallvec::SmallVec<[usize; 8]> =
+                kept.chain(reduced.iter().copied()).collect();
+            (operand, inner) = (self.relayout(self.layout().permute(&order)), 1);
+        }
+        let rows = ReduceShape {
+            outer: (result.numel() / inner.max(1)) as u32,
+            cols: cols as u32,
+            inner: inner as u32,
+        };
+        self.scope().record(prims::Reduce { op, shape: rows }, dtype, result, &[operand])
+    }
+}

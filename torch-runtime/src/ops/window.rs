@@ -1,0 +1,135 @@
+//! Sliding windows over the last two dimensions, which convolution and pooling share.
+
+use torch_macros::tensor_ops;
+
+use crate::shape::Shape;
+use crate::tensor::{Temp, misuse};
+use torch_plan::Layout;
+
+/// One size for both the height and the width, or `[height, width]`.
+pub trait Pair: sealed::Pair {}
+
+mod sealed {
+    pub trait Pair {
+        fn both(self) -> [usize; 2];
+    }
+}
+
+impl Pair for usize {}
+impl sealed::Pair for usize {
+    fn both(self) -> [usize; 2] {
+        [self; 2]
+    }
+}
+
+impl Pair for [usize; 2] {}
+impl sealed::Pair for [usize; 2] {
+    fn both(self) -> [usize; 2] {
+        self
+    }
+}
+
+/// The window of a pooling op. By default windows touch without overlapping, and there is no padding.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Window {
+    pub(super) size: [usize; 2],
+    pub(super) stride: [usize; 2],
+    pub(super) padding: [usize; 2],
+    pub(super) dilation: [usize; 2],
+}
+
+impl Window {
+    /// A window of this size.
+    pub fn new(size: impl Pair) -> Self {
+        let size = size.both();
+        Self { size, stride: size, padding: [0; 2], dilation: [1; 2] }
+    }
+
+    /// How far it moves each time.
+    pub fn stride(self, stride: impl Pair) -> Self {
+        Self { stride: stride.both(), ..self }
+    }
+
+    /// How far past each edge it starts and ends.
+    pub fn padding(self, padding: impl Pair) -> Self {
+        Self { padding: padding.both(), ..self }
+    }
+
+    /// How many places it has along the last two dimensions of `shape`.
+    #[track_caller]
+    pub(super) fn counts(&self, shape: Shape) -> [usize; 2] {
+        if shape.len() < 2 || [self.size, self.stride, self.dilation].as_flattened().contains(&0) {
+            misuse!("{self:?} does not fit the shape {shape}");
+        }
+        let counts = [0, 1].map(|axis| {
+            let padded =
+                shape[shape.len() - 2 + axis].saturating_add(self.padding[axis].saturating_mul(2));
+            Some(padded.checked_sub(self.reach(axis))? / self.stride[axis] + 1)
+        });
+        match counts {
+            [Some(rows), Some(cols)] => [rows, cols],
+            _ => misuse!("{self:?} is larger than the shape {shape}"),
+        }
+    }
+
+    /// The distance from the first element of a window to just past its last.
+    pub(super) fn reach(&self, axis: usize) -> usize {
+        self.dilation[axis].saturating_mul(self.size[axis].saturating_sub(1)).saturating_add(1)
+    }
+}
+
+#[tensor_ops]
+impl<'s> Temp<'s> {
+    /// Turns `[…, height, width]` into `[…, window rows, window columns, rows, columns]`, as a view
+    /// of the padded tensor. It overlaps itself, so it has no gradient: [`Self::fold`] is its adjoint.
+    pub(super) fn windows(self, window: Window, fill: f64) -> Self {
+        let Window { size, stride, padding: [rows, cols], dilation } = window;
+        let counts = window.counts(self.shape());
+        let padded = self.detach().pad(&[cols, cols, rows, rows], fill);
+        let (mut layout, first) = (padded.layout(), self.dim() - 2);
+        for axis in 0..2 {
+            let step = layout.strides[first + axis];
+            layout = layout.insert(first + 2 + axis, counts[axis]);
+            layout.strides[first + 2 + axis] = step.wrapping_mul(stride[axis] as u32);
+            (layout.shape[first + axis], layout.strides[first + axis]) =
+                (size[axis], step.wrapping_mul(dilation[axis] as u32));
+        }
+        padded.relayout(layout)
+    }
+
+    /// Adds each element of [`Self::windows`] back into the place of `shape` that it came from.
+    pub(super) fn fold(self, window: Window, shape: Shape) -> Self {
+        let first = shape.len() - 2;
+        // `[…, window rows, rows, window columns, columns]`, of which each round merges a pair.
+        let mut folded = self.transpose(first + 1, first + 2);
+        for axis in [1, 0] {
+            let (tap, len) = (first + 2 * axis, shape[first + axis]);
+            let mut all = folded.shape();
+            all[tap + 1] = len;
+            let grid = self.scope().zeros(all);
+            let offset = grid.positions(tap + 1) + window.padding[axis]
+                - grid.positions(tap) * window.dilation[axis];
+            let hits = offset.ge(0) & offset.fmod(window.stride[axis]).eq(0);
+            folded = folded
+                .gather(tap + 1, hits.where_cond(offset.floor_divide(window.stride[axis]), -1))
+                .sum_dim(tap, false);
+        }
+        folded
+    }
+
+    /// Spreads the last two dimensions `stride` apart, with zeros between and around.
+    pub(super) fn spread(self, stride: [usize; 2], before: [usize; 2], size: [usize; 2]) -> Self {
+        let (mut shape, first) = (self.shape(), self.dim() - 2);
+        shape[first..].copy_from_slice(&size);
+        let region = (0..2).fold(Layout::contiguous(shape), |region, axis| {
+            let reach = (self.size(first + axis) - 1) * stride[axis] + 1;
+            region.narrow(first + axis, before[axis], reach).step(first + axis, stride[axis])
+        });
+        if shape == self.shape() {
+            self
+        } else {
+            self.scope().zeros(shape).to_dtype(self.dtype()).written(region, self)
+        }
+    }
+}

@@ -1,0 +1,175 @@
+//! The runs of a capture, and how memory passes from one to the next.
+//!
+//! While it is made, each value is a stand-in block, which gets a register. A replay loads the
+//! registers of its inputs and parameters, and each run fills those of its outputs.
+
+use std::sync::{Arc, Weak};
+
+use rustc_hash::FxHashMap;
+use torch_plan::{Class, Shape, Trace};
+
+use super::{Budget, Origin, Prepared, Run, Sink};
+use crate::device::Device;
+use crate::diagnostics::{ScopeInfo, Site, span};
+use crate::error::Result;
+use crate::execute::{CompiledPlan, RunMemory};
+use crate::memory::Block;
+
+pub(crate) struct CapturedRuns {
+    pub(crate) device: Device,
+    runs: Vec<CapturedRun>,
+    pub(crate) registers: Vec<Register>,
+    /// The register of each block that has been seen. The weak reference keeps its address its own.
+    numbers: FxHashMap<usize, (usize, Weak<Block>)>,
+    /// How many random keys the runs draw.
+    keys: u32,
+    memory: RunMemory,
+}
+
+#[derive(Default)]
+pub(crate) struct Register {
+    /// Set during a replay, and always for a tensor from outside that is only read.
+    pub(crate) block: Option<Arc<Block>>,
+    is_constant: bool,
+    /// Whether a run reads it, and whether one writes into its memory.
+    pub(crate) is_read: bool,
+    pub(crate) is_overwritten: bool,
+    /// Whether its memory is wanted after the replay.
+    pub(crate) is_result: bool,
+    /// For a run's output: memory of its size from the last replay, to use again if nothing else does.
+    pub(crate) spare: Option<Arc<Block>>,
+    /// For a run's output: whether it takes new memory.
+    pub(crate) is_new: bool,
+}
+
+struct CapturedRun {
+    root: Option<&'static ScopeInfo>,
+    trace: Trace,
+    plan: Arc<CompiledPlan>,
+    origins: Vec<(Site, Shape)>,
+    /// Places among the trace's values, each with twice its key's number, plus one for the high word.
+    seeds: Vec<(usize, u32)>,
+    inputs: Vec<usize>,
+    outputs: Vec<usize>,
+}
+
+impl CapturedRuns {
+    pub(crate) fn new(device: Device) -> Self {
+        let (runs, registers, numbers, memory) = Default::default();
+        Self { device, runs, registers, numbers, keys: 0, memory }
+    }
+
+    /// What a random op records for the low and the high word of its key.
+    pub(crate) fn next_key(&mut self) -> [u32; 2] {
+        self.keys += 1;
+        [2 * self.keys - 2, 2 * self.keys - 1]
+    }
+
+    pub(crate) fn register(&mut self, block: &Arc<Block>) -> usize {
+        let number = self.numbers.entry(Arc::as_ptr(block) as usize).or_insert_with(|| {
+            let block_to_keep = Some(block.clone()).filter(|block| !block.is_stand_in());
+            let is_constant = block_to_keep.is_some();
+            self.registers.push(Register {
+                block: block_to_keep,
+                is_constant,
+                ..Register::default()
+            });
+            (self.registers.len() - 1, Arc::downgrade(block))
+        });
+        number.0
+    }
+
+    pub(super) fn add(&mut self, Prepared { run, plan }: &Prepared, memory: &RunMemory) {
+        let (trace, schedule) = (run.trace, &plan.plan.schedule);
+        let inputs: Vec<_> = memory.inputs.iter().map(|block| self.register(block)).collect();
+        let donations = trace.nodes.iter().filter_map(|node| match node.class() {
+            Class::Input { donated } => Some(donated),
+            _ => None,
+        });
+        for (&register, donated) in inputs.iter().zip(donations) {
+            self.registers[register].is_read = true;
+            self.registers[register].is_overwritten |= donated;
+        }
+        let outputs: Vec<_> =
+            memory.outputs.iter().flatten().map(|block| self.register(block)).collect();
+        for (&register, &slot) in outputs.iter().zip(&schedule.outputs) {
+            self.registers[register].is_new =
+                schedule.slots[slot as usize].home == torch_plan::Home::Output;
+        }
+        let origins = (0..trace.nodes.len() as u32).map(|id| (id, (run.origin)(id)));
+        let seeds =
+            origins.clone().filter(|(_, origin)| origin.is_seed).map(|(id, _)| trace.values_at(id));
+        self.runs.push(CapturedRun {
+            root: run.root,
+            trace: trace.clone(),
+            plan: plan.clone(),
+            seeds: seeds.map(|at| (at, trace.values[at])).collect(),
+            origins: origins
+                .map(|(_, it)| (Site { span: None, ..it.site.clone() }, *it.shape))
+                .collect(),
+            inputs,
+            outputs,
+        });
+    }
+
+    /// The memory that the largest run takes from the pool.
+    pub(crate) fn arena_bytes(&self) -> u64 {
+        self.runs.iter().map(|run| run.plan.plan.arena.bytes()).max().unwrap_or(0)
+    }
+
+    /// Sends every run to `sink`. The registers that no run fills must have been loaded; one that a
+    /// run fills may have been given memory for that.
+    pub(crate) fn replay(&mut self, sink: &Sink, budget: &mut Budget) -> Result<()> {
+        let Self { device, runs, registers, memory, .. } = self;
+        let key = device.next_keys(self.keys);
+        for CapturedRun { root, trace, plan, origins, seeds, inputs, outputs } in runs {
+            for &(at, word) in &*seeds {
+                trace.values[at] = (key(word / 2) >> (32 * (word % 2))) as u32;
+            }
+            // Its kernels are charged to the span around the replay.
+            if device.sessions().detail().is_some() {
+                let span = span::current();
+                origins.iter_mut().for_each(|(site, _)| site.span = span.clone());
+            }
+            let origin = |id: u32| {
+                let (site, shape) = &origins[id as usize];
+                Origin { site, shape, is_seed: false }
+            };
+            let prepared = Run { device, root: *root, trace, origin: &origin }.prepare(
+                Some(plan),
+                sink,
+                budget,
+            )?;
+
+            let stand_in = || Block::stand_in(&device.executor().memory);
+            memory.inputs.extend(
+                inputs.iter().map(|&at| registers[at].block.clone().unwrap_or_else(stand_in)),
+            );
+            memory.outputs.extend(outputs.iter().map(|&at| {
+                let Register { block, spare, .. } = &mut registers[at];
+                let is_free =
+                    |it: &Arc<Block>| Arc::strong_count(it) == 1 && it.may_be_overwritten();
+                block.take().or(spare.take().filter(is_free))
+            }));
+            let outcome = prepared.send(sink, memory, budget, &[]);
+            memory.inputs.clear();
+            outputs
+                .iter()
+                .zip(memory.outputs.drain(..))
+                .for_each(|(&at, block)| registers[at].block = block);
+            *plan = prepared.plan;
+            outcome?;
+        }
+        Ok(())
+    }
+
+    /// Lets go of a replay's memory, but for what only passes between its runs.
+    pub(crate) fn unload(&mut self) {
+        for register in self.registers.iter_mut().filter(|it| !it.is_constant) {
+            let block = register.block.take();
+            if register.is_new && !register.is_result && !register.is_overwritten {
+                register.spare = block;
+            }
+        }
+    }
+}

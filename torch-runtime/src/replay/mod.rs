@@ -1,0 +1,180 @@
+//! A prepared run, and the places that it can go: the queue or the engine's encoder, a job, a dry run,
+//! or a capture.
+
+mod budget;
+mod captured;
+mod job_queue;
+
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+use torch_plan::{NodeId, Shape, Trace};
+
+pub(crate) use self::budget::Budget;
+pub(crate) use self::captured::{CapturedRuns, Register};
+pub(crate) use self::job_queue::JobQueue;
+use crate::device::Device;
+use crate::diagnostics::kernels::{self, Detail};
+use crate::diagnostics::{RunMap, ScopeInfo, Site};
+use crate::error::Result;
+use crate::execute::{CompiledPlan, Outcome, Readback, RunMemory, Timed};
+use crate::memory::Block;
+use crate::util::Instant;
+
+/// The runs that a dry run has planned so far.
+pub(crate) type DryRunLog = Rc<RefCell<Vec<(Device, RunMap, Trace)>>>;
+
+/// Where runs go.
+#[derive(Clone, Default)]
+pub(crate) enum Sink {
+    /// To the GPU at once, or into the engine's encoder inside [`Device::record`].
+    #[default]
+    Queue,
+    Job(Arc<JobQueue>),
+    DryRun(DryRunLog),
+    Capture(Rc<RefCell<CapturedRuns>>),
+}
+
+impl Sink {
+    /// Where the runs of `device` go. A job or a capture takes only those of its own.
+    pub(crate) fn on(&self, device: &Device) -> Self {
+        match self {
+            Self::Job(job) if job.device != *device => Self::Queue,
+            Self::Capture(capture) if capture.borrow().device != *device => Self::Queue,
+            _ => self.clone(),
+        }
+    }
+
+    pub(crate) fn is_dry_run(&self) -> bool {
+        matches!(self, Self::DryRun(_))
+    }
+
+    /// Whether a scope that is opened for `self` may join one that was opened for `outer`.
+    pub(crate) fn can_join(&self, outer: &Self) -> bool {
+        match (self, outer) {
+            (Self::DryRun(own), Self::DryRun(other)) => Rc::ptr_eq(own, other),
+            _ => !self.is_dry_run() && !outer.is_dry_run(),
+        }
+    }
+}
+
+/// What a run is, before it has a plan.
+#[derive(Clone, Copy)]
+pub(crate) struct Run<'a> {
+    pub(crate) device: &'a Device,
+    /// The outermost scope, if the user wrote it.
+    pub(crate) root: Option<&'static ScopeInfo>,
+    pub(crate) trace: &'a Trace,
+    pub(crate) origin: &'a dyn Fn(NodeId) -> Origin<'a>,
+}
+
+/// How a node was recorded.
+#[derive(Clone, Copy)]
+pub(crate) struct Origin<'a> {
+    pub(crate) site: &'a Site,
+    pub(crate) shape: &'a Shape,
+    /// Whether it is part of a random key that a capture has yet to draw.
+    pub(crate) is_seed: bool,
+}
+
+/// A run whose plan fits its budget, and has been compiled if it is ever to be dispatched.
+pub(crate) struct Prepared<'a> {
+    run: Run<'a>,
+    pub(crate) plan: Arc<CompiledPlan>,
+}
+
+/// A copy of each output that was to be read, if there was room for it.
+type Copies = SmallVec<[Option<Readback>; 1]>;
+
+impl<'a> Run<'a> {
+    /// `known` is its plan from an earlier time, which saves looking that up.
+    pub(crate) fn prepare(
+        self,
+        known: Option<&Arc<CompiledPlan>>,
+        sink: &Sink,
+        budget: &mut Budget,
+    ) -> Result<Prepared<'a>> {
+        let executor = self.device.executor();
+        let known = known.filter(|plan| executor.is_current(plan)).cloned();
+        let mut prepared =
+            Prepared { run: self, plan: known.map_or_else(|| executor.plan(self.trace), Ok)? };
+        if !sink.is_dry_run() {
+            prepared.blame(budget.admit(prepared.plan.plan.needed_bytes()))?;
+            prepared.plan = executor.compile(prepared.plan, self.trace)?;
+            // A portable twin may need more than the kernel that it replaced.
+            prepared.blame(budget.admit(prepared.plan.plan.needed_bytes()))?;
+        }
+        Ok(prepared)
+    }
+}
+
+impl Prepared<'_> {
+    /// Hands it to `sink`, and puts the memory of its outputs in `memory`. On the queue, the outputs
+    /// `to_read` are copied out in the same submit.
+    pub(crate) fn send(
+        &self,
+        sink: &Sink,
+        memory: &mut RunMemory,
+        budget: &mut Budget,
+        to_read: &[NodeId],
+    ) -> Result<Copies> {
+        let Run { device, trace, .. } = self.run;
+        let mut copies = Copies::new();
+        match sink {
+            Sink::Queue => copies = self.blame(self.dispatch(memory, to_read))?,
+            Sink::Job(job) => {
+                let deferred = device.executor().defer(&self.plan, trace, memory, &job.hold);
+                job.add(self.blame(deferred)?, self.describe(Detail::Kernels));
+            }
+            Sink::DryRun(log) => {
+                log.borrow_mut().push((device.clone(), self.map(), trace.clone()));
+                self.give_stand_ins(memory);
+            }
+            Sink::Capture(capture) => {
+                self.give_stand_ins(memory);
+                capture.borrow_mut().add(self, memory);
+            }
+        }
+        budget.charge(memory.outputs.iter().flatten(), &memory.inputs);
+        Ok(copies)
+    }
+
+    fn dispatch(&self, memory: &mut RunMemory, to_read: &[NodeId]) -> Result<Copies> {
+        let Run { device, root, trace, .. } = self.run;
+        let (executor, detail) = (device.executor(), device.sessions().detail());
+        let launched = detail.map(|detail| (self.describe(detail), Instant::now()));
+        let timed_ranges: Vec<usize> =
+            launched.iter().flat_map(|(all, _)| all).map(|it| it.steps).collect();
+        let timed = Timed { timed_ranges: &timed_ranges, may_wait: detail == Some(Detail::Spans) };
+        let Outcome { memory: during, timings, copies } =
+            executor.run(&self.plan, trace, memory, to_read.iter().copied(), timed)?;
+        if let Some((launched, planned)) = launched {
+            let (stats, needed) =
+                ((during, executor.memory.stats()), self.plan.plan.needed_bytes());
+            device.sessions().add_run(launched, timings, planned, stats, needed);
+        }
+        device.arena_log().record(root, &self.plan, || self.map());
+        Ok(copies)
+    }
+
+    fn give_stand_ins(&self, memory: &mut RunMemory) {
+        let stand_in = |_| Some(Block::stand_in(&self.run.device.executor().memory));
+        memory.outputs.extend(self.plan.plan.schedule.outputs.iter().map(stand_in));
+    }
+
+    fn describe(&self, detail: Detail) -> Vec<kernels::TimedRange> {
+        kernels::describe(&self.plan.plan, self.run.trace, detail, |id| (self.run.origin)(id).site)
+    }
+
+    fn map(&self) -> RunMap {
+        let Run { root, trace, origin, .. } = self.run;
+        RunMap::new(root, &self.plan, trace, |id| (origin(id).site, *origin(id).shape))
+    }
+
+    /// Names the run's largest values in an error about memory.
+    fn blame<T>(&self, outcome: Result<T>) -> Result<T> {
+        outcome.map_err(|error| error.blaming(|| self.map().largest()))
+    }
+}

@@ -1,0 +1,200 @@
+//! Binds a capture to its inputs and to its parameters as they are now, and stores what it gives.
+
+use std::sync::Arc;
+
+use super::{Capture, Input, ParamUse, TensorUse};
+use crate::error::{Error, Result};
+use crate::gpu::is_capturing;
+use crate::memory::Block;
+use crate::replay::{Budget, CapturedRuns, Register};
+use crate::scope::{Call, Value, with_stack};
+use crate::tensor::Tensor;
+
+impl Capture {
+    /// Does the captured work on new inputs, given in the order that [`capture`](crate::capture) had
+    /// them, and gives its results. It does not wait for the GPU.
+    ///
+    /// As a scope does, it goes to the queue, into the engine's encoder inside
+    /// [`Device::record`](crate::Device::record), or into a [`job`](crate::job). Its kernels are charged to
+    /// the span around it, and its memory to the budget of the scope around it.
+    ///
+    /// The next replay writes its results into the same memory, unless a clone has kept them.
+    ///
+    /// # Errors
+    /// Those of a `try` scope. [`Error::Capture`] if an input has another shape, dtype or device, or
+    /// if a gradient that the capture read has come or gone since; then nothing was done.
+    #[track_caller]
+    pub fn replay(&mut self, inputs: &[&Tensor]) -> Result<&[Tensor]> {
+        let sink = with_stack(|stack| stack.sink.on(&self.runs.device));
+        if is_capturing() || sink.is_dry_run() {
+            return Err(Error::capture("one cannot be replayed inside another, or in a dry run"));
+        }
+        self.check(inputs)?;
+        let _call = Call::enter("replay");
+        let Self { runs, inputs: expected, params, outputs, output_registers } = self;
+        let replay = InFlight { runs, params };
+        replay.runs.device.executor().settle();
+
+        for (&input, expected) in inputs.iter().zip(&*expected) {
+            replay.runs.registers[expected.register].block =
+                Some(bindable(input, &replay.runs.registers)?);
+        }
+        replay.params.iter().try_for_each(|used| used.load(&mut replay.runs.registers))?;
+        for (output, &at) in outputs.iter_mut().zip(&*output_registers) {
+            offer(output, &mut replay.runs.registers[at]);
+        }
+
+        let swap = |budget: &mut Budget, runs: &CapturedRuns| {
+            with_stack(|stack| {
+                stack.budget(&runs.device).map(|outer| std::mem::swap(outer, budget))
+            });
+        };
+        let mut budget = Budget::default();
+        swap(&mut budget, replay.runs);
+        let outcome = replay.runs.replay(&sink, &mut budget);
+        swap(&mut budget, replay.runs);
+        outcome?;
+
+        replay.params.iter().for_each(|used| used.store(replay.runs));
+        for (output, &at) in outputs.iter_mut().zip(&*output_registers) {
+            output.0.repoint(filled(replay.runs, at));
+        }
+        drop(replay);
+        Ok(outputs)
+    }
+
+    fn check(&self, inputs: &[&Tensor]) -> Result<()> {
+        if inputs.len() != self.inputs.len() {
+            let names: Vec<_> = self.inputs.iter().map(|input| &input.name).collect();
+            return Err(Error::capture(format!(
+                "it takes the inputs {names:?}, and was given {}",
+                inputs.len()
+            )));
+        }
+        for (given, Input { name, shape, dtype, .. }) in inputs.iter().zip(&self.inputs) {
+            let Value { shape: given_shape, dtype: given_dtype, device, .. } = &*given.0;
+            if (given_shape, given_dtype) != (shape, dtype) {
+                return Err(Error::capture(format!(
+                    "the input {name:?} must be {dtype}{shape}, not {given_dtype}{given_shape}"
+                )));
+            }
+            if *device != self.runs.device {
+                device.check()?;
+                return Err(Error::capture(format!(
+                    "the input {name:?} is on {device:?}, not {:?}",
+                    self.runs.device
+                )));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Ends a replay, however it is left.
+struct InFlight<'a> {
+    runs: &'a mut CapturedRuns,
+    params: &'a [ParamUse],
+}
+
+impl Drop for InFlight<'_> {
+    fn drop(&mut self) {
+        self.runs.unload();
+        self.params.iter().filter(|used| used.writes()).for_each(|used| used.param.0.end_replay());
+    }
+}
+
+impl ParamUse {
+    fn writes(&self) -> bool {
+        self.value.store.is_some() || self.grad.store.is_some() || self.clears_grad
+    }
+
+    fn load(&self, registers: &mut [Register]) -> Result<()> {
+        let mut state = self.param.0.lock();
+        if let Some(needed) = self.needs_grad.filter(|&needed| needed != state.grad().is_some()) {
+            let [then, now] = if needed { ["a", "none"] } else { ["no", "one"] };
+            return Err(Error::capture(format!(
+                "{:?} had {then} gradient when it was captured, and now has {now}",
+                self.param
+            )));
+        }
+        if self.writes() {
+            state.replayer = Some(std::thread::current().id());
+        }
+        let value = self.value.load_own(&mut state.value, registers);
+        let grad = state.grad().and_then(|grad| self.grad.load_own(grad, registers));
+        drop(state);
+        // These are shared or still pending, and may take work of their own.
+        for (tensor, at) in [value, grad].into_iter().flatten() {
+            registers[at].block = Some(match registers[at].is_overwritten {
+                true => tensor.duplicate()?.0.block()?,
+                false => bindable(&tensor, registers)?,
+            });
+        }
+        Ok(())
+    }
+
+    fn store(&self, runs: &mut CapturedRuns) {
+        if !self.writes() {
+            return;
+        }
+        let mut state = self.param.0.lock();
+        self.value.store(&mut state.value, runs);
+        match (&mut state.grad, self.grad.store) {
+            (Some(grad), Some(_)) => self.grad.store(grad, runs),
+            (grad, Some(at)) => {
+                let (shape, dtype) = (self.param.shape(), self.param.dtype());
+                *grad = Some(Tensor(Value::ready(
+                    runs.device.clone(),
+                    shape,
+                    dtype,
+                    Ok(filled(runs, at)),
+                )));
+            }
+            (grad, None) => drop(grad.take_if(|_| self.clears_grad)),
+        }
+    }
+}
+
+impl TensorUse {
+    /// Loads a tensor that nothing else holds. Any other is given back, with its register.
+    fn load_own(self, tensor: &mut Tensor, registers: &mut [Register]) -> Option<(Tensor, usize)> {
+        let Some(at) = self.load else {
+            self.store.into_iter().for_each(|at| offer(tensor, &mut registers[at]));
+            return None;
+        };
+        registers[at].block = tensor.0.own_block().cloned();
+        registers[at].block.is_none().then(|| (tensor.clone(), at))
+    }
+
+    fn store(self, tensor: &mut Tensor, runs: &mut CapturedRuns) {
+        let Some(at) = self.store else { return };
+        let old = tensor.0.repoint(filled(runs, at));
+        // The old value was needed beside the new, so the two take turns.
+        if self.load.is_some() && runs.registers[at].is_new {
+            runs.registers[at].spare = old;
+        }
+    }
+}
+
+/// Lets a result go into the memory of the tensor that it replaces, if nothing else holds that.
+fn offer(tensor: &mut Tensor, register: &mut Register) {
+    if register.is_new && register.block.is_none() {
+        register.block = tensor.0.own_block().cloned();
+    }
+}
+
+/// A register is empty only if it stands for a tensor of another capture, which has no value.
+fn filled(runs: &CapturedRuns, at: usize) -> Arc<Block> {
+    runs.registers[at]
+        .block
+        .clone()
+        .unwrap_or_else(|| Block::stand_in(&runs.device.executor().memory))
+}
+
+/// A tensor's memory, or a copy if a register has that already: no kernel may bind a range twice.
+fn bindable(tensor: &Tensor, registers: &[Register]) -> Result<Arc<Block>> {
+    let block = tensor.0.block()?;
+    let is_loaded =
+        registers.iter().filter_map(|it| it.block.as_ref()).any(|it| Arc::ptr_eq(it, &block));
+    if is_loaded { tensor.duplicate()?.0.block() } else { Ok(block) }
+}
