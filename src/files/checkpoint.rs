@@ -167,7 +167,18 @@ impl Checkpoint {
                         &format_args!("is {dtype} in the file and {} in the model", param.dtype()),
                     );
                 }
-                _ => sources.extend(unloaded.take(param).map(|param| (name.as_str(), param))),
+                _ => match file.first_misfit(name, param.dtype()) {
+                    Some(value) => problem(
+                        name,
+                        &format_args!(
+                            "holds {value:?}, which the model's {} cannot",
+                            param.dtype()
+                        ),
+                    ),
+                    None => {
+                        sources.extend(unloaded.take(param).map(|param| (name.as_str(), param)))
+                    }
+                },
             }
         }
         let known: BTreeSet<&str> = self.state.iter().map(|(name, _)| name.as_str()).collect();

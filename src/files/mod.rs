@@ -1,6 +1,7 @@
 //! Files of tensors, and what their formats share.
 
 pub mod checkpoint;
+mod kind;
 pub mod npy;
 pub mod safetensors;
 mod stored;
@@ -41,6 +42,7 @@ fn write_atomically(
         .prefix(".partial-")
         .make_in(directory, |path| File::create_new(path))
         .map_err(fail)?;
+    crate::__private::copy_permissions(&target, partial.as_file()).map_err(fail)?;
     let mut writer = BufWriter::new(partial.as_file());
     contents(&mut |bytes| writer.write_all(bytes).map_err(fail))?;
     writer.into_inner().map_err(|error| fail(error.into_error()))?.sync_all().map_err(fail)?;

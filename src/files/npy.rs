@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::path::Path;
 
+use super::kind::Kind;
 use super::stored::{Stored, download};
 use crate::{Error, MAX_RANK, Result, Shape, Tensor, escape, try_scope};
 
@@ -79,10 +80,9 @@ fn parse(file: &[u8]) -> Result<(Header, &[u8]), String> {
             return Err(format!("version {version} of the .npy format is not supported"));
         }
         Some(_) => return Err("it is truncated inside its header".to_owned()),
-        None if file.starts_with(b"PK") => {
-            return Err("it is a .npz archive; unzip it, and load the .npy files in it".to_owned());
+        None => {
+            return Err(Kind::of(file).map_or("it is not a .npy file", Kind::advice).to_owned());
         }
-        None => return Err("it is not a .npy file".to_owned()),
     };
     if length > MAX_HEADER_BYTES {
         return Err(format!(

@@ -13,6 +13,7 @@ use std::path::{Component, Path, PathBuf};
 use ::safetensors::tensor::{Metadata, TensorInfo};
 use serde_json::json;
 
+use super::kind::Kind;
 use super::stored::{Stored, download};
 use crate::{DType, Error, MAX_RANK, Result, Tensor};
 
@@ -141,6 +142,13 @@ impl SafeTensors {
         )
     }
 
+    /// The first finite value of a tensor that `dtype` cannot hold.
+    pub(super) fn first_misfit(&self, name: &str, dtype: DType) -> Option<f64> {
+        let (shard, info) = self.find(name)?;
+        let (start, end) = info.data_offsets;
+        stored(info)?.first_misfit(&(*shard.bytes).as_ref()[shard.data_start..][start..end], dtype)
+    }
+
     fn find(&self, name: &str) -> Option<(&Shard, &TensorInfo)> {
         let shard = &self.shards[*self.homes.get(name)?];
         Some((shard, shard.header.info(name)?))
@@ -176,8 +184,10 @@ fn read_index(path: &Path) -> Result<BTreeMap<String, PathBuf>> {
     let json = serde_json::from_slice::<serde_json::Value>(
         text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text),
     );
-    let json = json
-        .map_err(|error| Error::file(path, format!("it is not a JSON index of shards: {error}")))?;
+    let json = json.map_err(|error| match Kind::of(&text) {
+        Some(kind) => Error::file(path, kind.advice()),
+        None => Error::file(path, format!("it is not a JSON index of shards: {error}")),
+    })?;
     let files = json["weight_map"]
         .as_object()
         .ok_or_else(|| Error::file(path, "an index of shards needs a `weight_map`"))?;
@@ -259,20 +269,13 @@ pub(super) fn write(
     })
 }
 
-/// Names the things that people most often have in place of a safetensors file.
+/// Why a file's header could not be read.
 fn diagnose(bytes: &[u8], error: &::safetensors::SafeTensorError) -> String {
     use ::safetensors::SafeTensorError::{
         HeaderTooSmall, InvalidHeaderLength, MetadataIncompleteBuffer,
     };
-    match (bytes, error) {
-        ([], _) => "the file is empty".to_owned(),
-        _ if bytes.starts_with(b"version https://git-lfs") => {
-            "it is a Git LFS pointer, not the weights; run `git lfs pull`".to_owned()
-        }
-        ([b'P', b'K', 3, 4, ..] | [0x80, 2, 0x8a, ..], _) => {
-            "it is a pickled PyTorch checkpoint; save it with `safetensors.torch.save_file`"
-                .to_owned()
-        }
+    match (Kind::of(bytes), error) {
+        (Some(kind), _) if kind != Kind::SafeTensors => kind.advice().to_owned(),
         (_, HeaderTooSmall | InvalidHeaderLength | MetadataIncompleteBuffer) => {
             format!(
                 "its {} bytes are not the length that its header gives; it may be truncated",

@@ -1,5 +1,7 @@
 //! The element types of files, under each format's name for them.
 
+use std::ops::RangeInclusive;
+
 use crate::{DType, Result, Tensor, bf16, f16};
 
 /// An element type as a file has it.
@@ -11,10 +13,12 @@ pub(super) struct Stored {
     /// What it becomes on the GPU.
     pub(super) dtype: DType,
     pub(super) upload: fn(&[u8], &[usize]) -> Result<Tensor>,
+    /// The first finite value outside a range.
+    first_outside: fn(&[u8], RangeInclusive<f64>) -> Option<f64>,
 }
 
 macro_rules! stored {
-    ($($type:ty: $safetensors:literal, $numpy:expr;)*) => {
+    ($($type:ty: $safetensors:literal, $numpy:expr, $number:expr;)*) => {
         /// For each dtype, the first is the one that it is saved as.
         const ALL: &[Stored] = &[$(Stored {
             safetensors: $safetensors,
@@ -22,29 +26,49 @@ macro_rules! stored {
             bytes: size_of::<$type>(),
             dtype: <$type as crate::Element>::DTYPE,
             upload: |bytes, shape| Tensor::from_le_bytes::<$type>(bytes, shape),
+            first_outside: |bytes, range| {
+                let numbers = bytes.as_chunks().0.iter().copied().map($number);
+                numbers.filter(|number: &f64| number.is_finite()).find(|it| !range.contains(it))
+            },
         }),*];
     };
 }
 
 stored! {
-    f32: "F32", Some("f4");
-    f16: "F16", Some("f2");
-    i32: "I32", Some("i4");
-    u32: "U32", Some("u4");
-    bool: "BOOL", Some("b1");
-    bf16: "BF16", None;
-    f64: "F64", Some("f8");
-    i8: "I8", Some("i1");
-    i16: "I16", Some("i2");
-    i64: "I64", Some("i8");
-    u8: "U8", Some("u1");
-    u16: "U16", Some("u2");
-    u64: "U64", Some("u8");
+    f32: "F32", Some("f4"), |bytes| f32::from_le_bytes(bytes).into();
+    f16: "F16", Some("f2"), |bytes| f16::from_le_bytes(bytes).into();
+    i32: "I32", Some("i4"), |bytes| i32::from_le_bytes(bytes).into();
+    u32: "U32", Some("u4"), |bytes| u32::from_le_bytes(bytes).into();
+    bool: "BOOL", Some("b1"), |[byte]: [u8; 1]| f64::from(byte != 0);
+    bf16: "BF16", None, |bytes| bf16::from_le_bytes(bytes).into();
+    f64: "F64", Some("f8"), f64::from_le_bytes;
+    i8: "I8", Some("i1"), |bytes| i8::from_le_bytes(bytes).into();
+    i16: "I16", Some("i2"), |bytes| i16::from_le_bytes(bytes).into();
+    i64: "I64", Some("i8"), |bytes| i64::from_le_bytes(bytes) as f64;
+    u8: "U8", Some("u1"), |bytes| u8::from_le_bytes(bytes).into();
+    u16: "U16", Some("u2"), |bytes| u16::from_le_bytes(bytes).into();
+    u64: "U64", Some("u8"), |bytes| u64::from_le_bytes(bytes) as f64;
 }
 
 impl Stored {
     pub(super) fn find(matches: impl Fn(&Self) -> bool) -> Option<&'static Self> {
         ALL.iter().find(|stored| matches(stored))
+    }
+
+    /// The first finite value among `bytes` that would become infinite, or another integer, as `dtype`.
+    pub(super) fn first_misfit(&self, bytes: &[u8], dtype: DType) -> Option<f64> {
+        // A float is rounded to the largest finite one from up to half a step above it.
+        let floats = |past: f64| -past.next_down()..=past.next_down();
+        let range = match dtype {
+            _ if dtype == self.dtype && self.bytes <= dtype.size() => return None,
+            DType::F16 => floats(65_520.0),
+            DType::F32 if self.bytes <= dtype.size() => return None,
+            DType::F32 => floats(f64::from(f32::MAX) + 2f64.powi(103)),
+            DType::I32 => i32::MIN.into()..=i32::MAX.into(),
+            DType::U32 => 0.0..=u32::MAX.into(),
+            _ => 0.0..=1.0,
+        };
+        (self.first_outside)(bytes, range)
     }
 
     pub(super) fn of(tensor: &Tensor) -> &'static Self {

@@ -91,8 +91,9 @@ pub trait Module {
 /// A module with one input and one output.
 pub trait Forward: Module {
     /// Records the layer's ops.
+    // The compiler shows this signature, with its comment, to whoever passes a `Tensor`.
     #[track_caller]
-    fn forward<'s>(&self, x: Temp<'s>) -> Temp<'s>;
+    fn forward<'s>(&self, x: Temp<'s>) -> Temp<'s>; // With a `Tensor`: scope!(<x> { escape!(layer.forward(x)) })
 }
 
 /// What [`Module::configure`] hands down.

@@ -31,7 +31,7 @@ pub fn clip_grad_norm(model: &(impl Module + ?Sized), max_norm: f64) -> Tensor {
         let norm = squares.fold(crate::scalar(0.0), |sum, square| sum + square).sqrt();
         let scale = ((norm + 1e-6).reciprocal() * max_norm).clamp_max(1);
         for (param, grad) in gradients {
-            let scaled = lift!(grad) * scale;
+            let scaled = lift!(grad).to_dtype(DType::F32) * scale;
             replace(&param, grad, scaled);
         }
         escape!(norm)

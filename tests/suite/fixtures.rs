@@ -1,7 +1,7 @@
 //! Reads what the scripts in `scripts/fixtures` got from PyTorch.
 
 use serde_json::Value;
-use torch::{DType, Tensor};
+use torch::{DType, Tensor, f16};
 
 use crate::reference::Dense;
 use crate::support::assert_close;
@@ -10,14 +10,13 @@ pub(crate) fn lines(text: &str) -> Vec<Value> {
     text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
 
+pub(crate) fn numbers(text: &Value) -> Vec<f64> {
+    text.as_str().unwrap().split_whitespace().map(|number| number.parse().unwrap()).collect()
+}
+
 pub(crate) fn dense(encoded: &Value) -> (Dense, DType) {
-    let data = encoded["data"]
-        .as_str()
-        .unwrap()
-        .split_whitespace()
-        .map(|number| number.parse().unwrap())
-        .collect();
-    let dtype = [DType::F32, DType::I32, DType::Bool]
+    let data = numbers(&encoded["data"]);
+    let dtype = [DType::F32, DType::F16, DType::I32, DType::U32, DType::Bool]
         .into_iter()
         .find(|dtype| encoded["dtype"] == dtype.to_string());
     (
@@ -30,6 +29,10 @@ pub(crate) fn tensor(encoded: &Value) -> Tensor {
     let (Dense { shape, data }, dtype) = dense(encoded);
     match dtype {
         DType::I32 => torch::tensor(&data.iter().map(|&x| x as i32).collect::<Vec<_>>(), shape),
+        DType::U32 => torch::tensor(&data.iter().map(|&x| x as u32).collect::<Vec<_>>(), shape),
+        DType::F16 => {
+            torch::tensor(&data.into_iter().map(f16::from_f64).collect::<Vec<_>>(), shape)
+        }
         DType::Bool => torch::tensor(&data.iter().map(|&x| x != 0.0).collect::<Vec<_>>(), shape),
         _ => torch::tensor(&data, shape),
     }

@@ -27,12 +27,16 @@ mod memory;
 mod misuse;
 mod nesting;
 mod ops;
+mod page;
 mod platforms;
 mod profiler;
 mod random_programs;
+mod random_training;
 mod reentry;
 mod reference;
 mod reports;
+#[cfg(feature = "files")]
+mod state;
 mod support;
 mod time;
 #[cfg(feature = "files")]

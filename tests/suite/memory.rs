@@ -63,6 +63,11 @@ fn the_summary_has_its_rows_and_touches_no_gpu() {
                 &rule,
                 "Active Memory: 1.50 MB",
                 "Pooled Memory: 0.50 MB",
+                "Slack Memory: 0.00 MB",
+                &format!(
+                    "Transfers: {:.2} MB",
+                    torch::memory_stats().transfer_bytes as f64 / MIB as f64
+                ),
                 "Peak Memory: 2.00 MB",
                 "Total Allocs: 2",
                 &rule

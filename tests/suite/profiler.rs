@@ -109,3 +109,67 @@ fn a_label_cannot_break_the_table() {
         assert_says(&profile.key_averages().table(), &["two lines  [31m7"]);
     });
 }
+
+#[test]
+fn a_long_name_is_cut_and_led_by_the_op_that_costs() {
+    alone(|| {
+        let x = torch::ones([8, 8]);
+        let (_, profile) =
+            profile(|| scope!(<x> { escape!((x.exp() + 1).abs().sqrt().softmax(1)) }));
+        let kernel = &profile.kernels[0];
+        assert_eq!(kernel.name, "softmax+exp+add+2 more");
+        assert_eq!(kernel.ops, ["exp", "add", "abs", "sqrt", "softmax"]);
+        assert_eq!(profile.key_averages().get(&kernel.name).unwrap().ops, kernel.ops);
+    });
+}
+
+#[test]
+fn causal_attention_counts_only_the_keys_that_it_sees() {
+    alone(|| {
+        let (query, key) = (torch::ones([2, 6, 4]), torch::ones([2, 8, 4]));
+        let options = [Attention::default(), Attention::causal(), Attention::causal_from(4)];
+        let flops = options.map(|options| {
+            let (_, profile) = profile(|| query.scaled_dot_product_attention(&key, &key, options));
+            profile.kernels[0].flops
+        });
+        assert_eq!(
+            flops,
+            [48, 1 + 2 + 3 + 4 + 5 + 6, 5 + 6 + 7 + 8 + 8 + 8].map(|pairs| 2 * 4 * 4 * pairs)
+        );
+    });
+}
+
+#[test]
+fn the_callers_of_a_helper_can_be_told_apart() {
+    fn project(x: Temp) -> Temp {
+        x.linear(x)
+    }
+    #[track_caller]
+    fn project_for_caller(x: Temp) -> Temp {
+        x.linear(x)
+    }
+    alone(|| {
+        let x = torch::eye(8);
+        let (_, profile) = profile(|| {
+            scope!(<x> {
+                profile_span!("model");
+                let y = ["first", "second"].into_iter().fold(x, |x, name| {
+                    profile_span!("{name}");
+                    project(x)
+                });
+                let y = project_for_caller(y);
+                escape!(project_for_caller(y))
+            })
+        });
+        let rows = |kind| profile.key_averages_by(kind).sort_by(torch::profiler::Column::Name);
+        let lines = rows(GroupBy::Line);
+        assert_eq!(lines.iter().map(|row| row.calls).collect::<Vec<_>>(), [2, 1, 1]);
+        let stacks = rows(GroupBy::Stack);
+        for caller in ["first", "second"] {
+            assert_eq!(
+                stacks.get(&format!("model > {caller} > {}", lines[0].name)).unwrap().calls,
+                1
+            );
+        }
+    });
+}

@@ -1,14 +1,18 @@
 //! Random programs, run fused and replayed on poisoned memory, against the plain interpreter.
 //!
-//! `TORCH_SCOPE_PROGRAMS=FIRST..END` chooses the seeds.
+//! `TORCH_SCOPE_PROGRAMS=FIRST..END` chooses the seeds. A program that fails is cut to its shortest
+//! beginning that does.
+
+use std::panic::catch_unwind;
 
 use torch::prelude::*;
 use torch::{DeviceOptions, Scope};
 
 use crate::reference::{Dense, broadcast, with};
-use crate::support::{Rng, assert_close, counted, open};
+use crate::support::{Rng, assert_within, counted, open};
 
 const TOLERANCE: f64 = 2e-3;
+const STEPS: usize = 30;
 const MAX_ELEMENTS: usize = 150_000;
 
 /// A value in both worlds, and a bound on its size that does not depend on the data.
@@ -26,10 +30,19 @@ struct Program {
     sizes: &'static [usize],
     tensors: Vec<Pair<Tensor>>,
     name: String,
+    steps: usize,
 }
 
 impl Program {
     fn run(seed: u64, data_seed: u64) {
+        let passes = |steps| catch_unwind(|| Self::run_steps(seed, data_seed, steps)).is_ok();
+        if !passes(STEPS) {
+            let shortest = (0..STEPS).find(|&steps| !passes(steps)).unwrap_or(STEPS);
+            panic!("program {seed} fails in its first {shortest} steps");
+        }
+    }
+
+    fn run_steps(seed: u64, data_seed: u64, steps: usize) {
         // One program in eight is large enough for the kernels that take quads.
         let sizes: &[usize] =
             if seed % 8 == 7 { &[1, 4, 20, 33, 256, 260] } else { &[1, 2, 3, 4, 4, 5, 8, 19] };
@@ -40,6 +53,7 @@ impl Program {
             sizes,
             tensors: Vec::new(),
             name,
+            steps,
         };
         for _ in 0..2 {
             let shape = program.shape();
@@ -48,7 +62,8 @@ impl Program {
         }
         scope!({ program.body(torch::scalar(0).scope(), Vec::new(), 0) });
         for Pair { real, model, .. } in &program.tensors {
-            model.assert_matches(&program.name, real, TOLERANCE);
+            assert_eq!(real.shape(), model.shape, "{}", program.name);
+            assert_within(&program.name, &real.to_vec(), &model.data, TOLERANCE);
         }
     }
 
@@ -81,7 +96,7 @@ impl Program {
     }
 
     fn body<'s>(&mut self, scope: Scope<'s>, mut values: Vec<Pair<Temp<'s>>>, depth: u32) {
-        for _ in 0..if depth == 0 { 30 } else { 8 } {
+        for _ in 0..if depth == 0 { self.steps } else { 8 } {
             let shape = self.shape();
             let x = self.find(scope, &values, |_| true, &shape);
             let at = self.choices.below(self.tensors.len());
@@ -102,7 +117,7 @@ impl Program {
                 4 if self.tensors.len() > 2 => drop(self.tensors.remove(at)),
                 4 => self.tensors.push(self.tensors[at].clone()),
                 5..=7 => self.assign(scope, &values, at),
-                8 => assert_close(&self.name, &x.real.to_vec(), &x.model.data, TOLERANCE),
+                8 => assert_within(&self.name, &x.real.to_vec(), &x.model.data, TOLERANCE),
                 9 if depth < 2 && self.choices.below(3) == 0 => {
                     try_scope!({ self.body(torch::scalar(0).scope(), values.clone(), depth + 1) })
                         .unwrap()

@@ -1,6 +1,4 @@
-//! What a profile gives besides its table: sorting, frames, futures, traces and the page.
-
-use std::process::Command;
+//! What a profile gives besides its table: sorting, frames, futures and traces.
 
 use serde_json::Value;
 use torch::prelude::*;
@@ -8,12 +6,12 @@ use torch::profiler::{Column, FrameProfiler, GroupBy, Profile, Profiler, profile
 
 use crate::support::{MIB, alone, assert_says, counted};
 
-const HOSTILE: &str =
+pub(crate) const HOSTILE: &str =
     "</script><img src=x onerror=\"document.title='broken'\"> \\ ' \u{2028} /*DATA*/";
 
 #[scoped]
 #[profiled]
-fn model(x: &Tensor) -> Tensor {
+pub(crate) fn model(x: &Tensor) -> Tensor {
     let wide = {
         profile_span!("layer 10");
         x.repeat([4, 1]).exp().t().sum_dim(1, false)
@@ -186,78 +184,5 @@ fn the_chrome_trace_has_cpu_gpu_and_memory_tracks() {
     assert_says(
         &profile.export_chrome_trace("no/such/trace.json").unwrap_err().to_string(),
         &["no/such/trace.json"],
-    );
-}
-
-/// Sorts, filters and zooms as a user would, and leaves what it saw in the page.
-const DRIVER: &str = r##"<pre id="seen"></pre><script>
-const names = () => [...document.querySelectorAll("td:first-child")].map((cell) => cell.textContent);
-const colours = (canvas) => new Set(new Uint32Array(canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height).data.buffer)).size;
-const seen = { summary: $("#summary").textContent, painted: [...document.querySelectorAll("canvas")].map(colours), whole: $("#range").textContent };
-$("th").click();
-seen.byName = names();
-$("#timeline").dispatchEvent(new WheelEvent("wheel", { deltaY: -3000, clientX: 400 }));
-Object.assign($("#filter"), { value: "layer" }).oninput();
-Object.assign(seen, { filtered: names(), zoomed: $("#range").textContent, title: document.title, images: document.images.length });
-$("#seen").textContent = "SEEN" + [...new TextEncoder().encode(JSON.stringify(seen))].join() + "SEEN";
-</script>"##;
-
-#[test]
-#[ignore = "needs Chromium; .ci/run runs it"]
-fn the_page_works_in_a_browser_with_100_000_events_and_hostile_labels() {
-    let x = alone(|| torch::ones([16, 16]));
-    let (_, mut profile) = x.device().with(|| profile(|| model(&x)));
-    let once = profile.kernels.clone();
-    profile.kernels = once.iter().cycle().take(100_000).cloned().collect();
-    for (at, kernel) in (0..).zip(&mut profile.kernels) {
-        kernel.gpu = Some(
-            std::time::Duration::from_micros(10 * at)
-                ..std::time::Duration::from_micros(10 * at + 8),
-        );
-    }
-    let directory = tempfile::tempdir().unwrap();
-    let page = directory.path().join("profile.html");
-    profile.export_html(&page).unwrap();
-    std::fs::write(&page, std::fs::read_to_string(&page).unwrap() + DRIVER).unwrap();
-
-    let mut browser =
-        Command::new(std::env::var("CHROMIUM").unwrap_or_else(|_| "chromium".to_owned()));
-    browser.args([
-        "--headless",
-        "--disable-gpu",
-        "--disable-quic",
-        "--no-first-run",
-        "--disable-background-networking",
-        "--disable-component-update",
-        "--disable-sync",
-        "--dump-dom",
-    ]);
-    // Chromium refuses to start as root with its sandbox on.
-    if Command::new("id").arg("-u").output().is_ok_and(|id| id.stdout == b"0\n") {
-        browser.arg("--no-sandbox");
-    }
-    let output = browser
-        .arg(format!("--user-data-dir={}", directory.path().join("browser").display()))
-        .arg(&page)
-        .output()
-        .unwrap();
-    let dom = String::from_utf8(output.stdout).unwrap();
-    let bytes: Vec<u8> =
-        dom.split("SEEN").nth(1).unwrap().split(',').map(|byte| byte.parse().unwrap()).collect();
-    let seen: Value = serde_json::from_slice(&bytes).unwrap();
-    assert_says(seen["summary"].as_str().unwrap(), &["4 spans and 100000 timed kernels"]);
-    assert_eq!((&seen["title"], &seen["images"]), (&"torch-scope profile".into(), &0.into()));
-    assert_eq!(
-        (&seen["byName"], &seen["filtered"]),
-        (
-            &serde_json::json!([HOSTILE, "layer 2", "layer 10", "model"]),
-            &serde_json::json!(["layer 2", "layer 10"])
-        )
-    );
-    assert_ne!(seen["zoomed"], seen["whole"]);
-    let painted = seen["painted"].as_array().unwrap();
-    assert!(
-        painted.len() == 3 && painted.iter().all(|colours| colours.as_u64() > Some(3)),
-        "{painted:?}"
     );
 }

@@ -83,17 +83,59 @@ pub(crate) fn assert_says(message: &str, parts: &[&str]) {
     assert!(parts.iter().all(|part| message.contains(part)), "{message:?} lacks one of {parts:?}");
 }
 
-/// Each value is within `tolerance`, absolute or relative. NaN and infinities must match exactly.
+/// Each value is within `tolerance` of its own size or, up to 1, of the largest. Even a small one must be
+/// within a tenth of itself, unless it is no more than the rounding of the largest could leave.
 #[track_caller]
 pub(crate) fn assert_close(what: &str, actual: &[f64], expected: &[f64], tolerance: f64) {
+    let sizes = expected.iter().map(|it| it.abs()).filter(|it| it.is_normal());
+    let largest = sizes.reduce(f64::max).unwrap_or(1.0);
+    assert_each(what, actual, expected, |size| {
+        let small =
+            if size == 0.0 { f64::INFINITY } else { 0.1 * size + 0.01 * tolerance * largest };
+        small.min(tolerance * size.max(largest.min(1.0)))
+    });
+}
+
+/// For sums whose terms are near 1 and may cancel: each is within `error`, absolute or relative.
+#[track_caller]
+pub(crate) fn assert_within(what: &str, actual: &[f64], expected: &[f64], error: f64) {
+    assert_each(what, actual, expected, |size| error * size.max(1.0));
+}
+
+/// NaN and infinities must match exactly.
+#[track_caller]
+fn assert_each(what: &str, actual: &[f64], expected: &[f64], allowed: impl Fn(f64) -> f64) {
     assert_eq!(actual.len(), expected.len(), "{what}: the lengths differ");
     for (at, (&actual, &expected)) in actual.iter().zip(expected).enumerate() {
-        let close = expected.is_finite()
-            && (actual - expected).abs() <= tolerance * expected.abs().max(1.0);
+        let close = expected.is_finite() && (actual - expected).abs() <= allowed(expected.abs());
         assert!(
             close || actual == expected || (actual.is_nan() && expected.is_nan()),
             "{what}: element {at} is {actual}, not {expected}"
         );
+    }
+}
+
+/// Whether the default device has matrix units. If not, it says so past the test harness's capture.
+pub(crate) fn has_matrix_units(test: &str) -> bool {
+    let device = Device::current().unwrap();
+    let has = device.fast_paths().contains(&FastPath::MatrixUnits);
+    if !has {
+        let note = format!("NOT TESTED: {test} on matrix units, which {} lacks\n", device.name());
+        std::io::Write::write_all(&mut std::io::stderr(), note.as_bytes()).unwrap();
+    }
+    has
+}
+
+/// A property test draws the same cases on every run.
+#[cfg(not(target_family = "wasm"))]
+pub(crate) fn seeded(cases: u32) -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
+    let cases = std::env::var("PROPTEST_CASES").map_or(cases, |cases| cases.parse().unwrap());
+    proptest::test_runner::Config {
+        cases,
+        rng_seed,
+        failure_persistence: None,
+        ..Default::default()
     }
 }
 

@@ -93,7 +93,7 @@ fn a_bad_file_gets_an_error_that_names_it_and_the_cause() {
         (good[..20].to_vec(), "truncated"),
         ([&u64::MAX.to_le_bytes()[..], b"{}"].concat(), "not a safetensors file"),
         (b"version https://git-lfs.github.com/spec/v1\n".to_vec(), "git lfs pull"),
-        (b"PK\x03\x04 and a pickle".to_vec(), "PyTorch checkpoint"),
+        (b"PK\x03\x04 model/data.pkl".to_vec(), "PyTorch checkpoint"),
         (encode(&[("x", "F32", &[1 << 40, 1 << 40], vec![0; 8])]), "not a safetensors file"),
         (
             encode(&[("a", "F32", &[1], vec![0; 4]), ("x", "F8_E5M2", &[2], vec![0; 2])]),
@@ -121,4 +121,72 @@ fn a_bad_file_gets_an_error_that_names_it_and_the_cause() {
             &["no/such.safetensors"],
         );
     });
+}
+
+#[test]
+fn each_loader_names_a_file_of_another_kind() {
+    let read = |name: &str| std::fs::read(format!("tests/fixtures/files/{name}")).unwrap();
+    let files = [
+        (read("arrays.npz"), ".npz archive; unzip"),
+        (read("pickled.pt"), "pickled PyTorch checkpoint"),
+        (read("legacy.pt"), "pickled PyTorch checkpoint"),
+        (b"\x08\x09\x12\x07pytorch\x1a\x052.1.0".to_vec(), "ONNX model"),
+        (b"GGUF\x03\0\0\0\x23\x01\0\0\0\0\0\0".to_vec(), "GGUF model"),
+        ("\u{feff}\n<!DOCTYPE html><title>Sign in</title>".into(), "web page"),
+        (b"version https://git-lfs.github.com/spec/v1\n".to_vec(), "git lfs pull"),
+    ];
+    let as_weights = |bytes: &[u8]| load(file_of(bytes).path()).unwrap_err().to_string();
+    let as_array = |bytes: &[u8]| torch::npy::from_bytes("x", bytes).unwrap_err().to_string();
+    for (bytes, kind) in files {
+        assert_says(&as_weights(&bytes), &[kind]);
+        assert_says(&as_array(&bytes), &[kind]);
+    }
+    assert_says(&as_weights(&read("scalar.npy")), &["torch::npy"]);
+    assert_says(&as_array(&read("version1.safetensors")), &["torch::safetensors"]);
+}
+
+#[test]
+fn a_value_that_the_model_cannot_hold_is_refused_and_changes_nothing() {
+    use torch::checkpoint::Checkpoint;
+    use torch::{DType, Param};
+    let cases = [
+        ("F32", 1e5f32.to_le_bytes().to_vec(), DType::F16, Some("100000")),
+        ("F32", 65_519f32.to_le_bytes().to_vec(), DType::F16, None),
+        ("F32", f32::NEG_INFINITY.to_le_bytes().to_vec(), DType::F16, None),
+        (
+            "BF16",
+            torch::bf16::from_f32(-65_536.0).to_le_bytes().to_vec(),
+            DType::F16,
+            Some("-65536"),
+        ),
+        ("F64", 1e300f64.to_le_bytes().to_vec(), DType::F32, Some("1e300")),
+        ("I8", vec![0xff], DType::U32, Some("-1")),
+        ("U32", vec![0xff; 4], DType::I32, Some("4294967295")),
+    ];
+    for (stored, bytes, dtype, misfit) in cases {
+        let model = vec![Param::buffer(torch::zeros([1]).to_dtype(dtype))];
+        let outcome =
+            Checkpoint::new(&model).load(file_of(&encode(&[("0", stored, &[1], bytes)])).path());
+        assert_eq!(model[0].tensor().any().item::<bool>(), misfit.is_none());
+        misfit.into_iter().for_each(|value| {
+            assert_says(&outcome.clone().unwrap_err().to_string(), &["\"0\"", value])
+        });
+    }
+}
+
+#[cfg(unix)]
+#[test]
+fn saving_over_a_private_file_keeps_it_private() {
+    use std::os::unix::fs::PermissionsExt;
+    let (file, x) = (file_of(&[]), torch::ones([1]));
+    std::fs::set_permissions(file.path(), PermissionsExt::from_mode(0o600)).unwrap();
+    let saves: [&dyn Fn() -> torch::Result<()>; 3] = [
+        &|| torch::safetensors::save(file.path(), [("x", &x)]),
+        &|| torch::npy::save(file.path(), &x),
+        &|| x.device().save_tuning(file.path()),
+    ];
+    for save in saves {
+        save().unwrap();
+        assert_eq!(file.path().metadata().unwrap().permissions().mode() & 0o777, 0o600);
+    }
 }

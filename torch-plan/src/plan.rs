@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use crate::NodeId;
 use crate::error::{PlanError, Result};
 use crate::ir::{Geometry, Trace};
 use crate::lower::{Code, Context, Place, Step};
@@ -113,6 +114,18 @@ impl Plan {
                 Place::Scratch => step.scratch_bytes,
             });
         (self.schedule.groups[at].nodes.iter().map(|&id| trace.flops(id)).sum(), bytes.sum())
+    }
+
+    /// The node that a step's time is likeliest to go to: its product or reduction, or else one of
+    /// the call with the most arithmetic. `call` tells which call a node is part of.
+    pub fn costliest(&self, at: usize, trace: &Trace, call: impl Fn(NodeId) -> u32) -> NodeId {
+        let group = &self.schedule.groups[at];
+        if trace.node(group.anchor).class().is_anchor() {
+            return group.anchor;
+        }
+        let calls = group.nodes.chunk_by(|&a, &b| call(a) == call(b));
+        let flops = |nodes: &&[NodeId]| nodes.iter().map(|&id| trace.flops(id)).sum::<u64>();
+        calls.rev().max_by_key(flops).map_or(group.anchor, |nodes| nodes[0])
     }
 
     /// For each step, the memory that the run needs then: its live intermediates and its results so far.

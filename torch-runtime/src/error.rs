@@ -159,15 +159,14 @@ pub enum Error {
         /// What it lacks.
         reason: String,
     },
-    /// An integer does not fit the 32 bits that it is stored in, or a negative one was read as `usize`.
-    #[error(
-        "the integer {value} does not fit in {}",
-        if i32::try_from(*.value).is_ok() { "a `usize`" } else { "32 bits" }
-    )]
+    /// An integer does not fit the 32 bits that it is stored in, or the type that it is read as.
+    #[error("the integer {value} does not fit in {target}")]
     #[non_exhaustive]
     OutOfRange {
         /// The integer.
         value: i128,
+        /// What it does not fit in.
+        target: &'static str,
     },
     /// A [`Kernel`](crate::Kernel)'s shader is not valid, or asks for more than the device has.
     #[error(

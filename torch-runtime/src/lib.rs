@@ -58,7 +58,7 @@ pub use torch_shaders::DType;
 pub mod __private {
     pub use crate::diagnostics::{ScopeInfo, Variable};
     pub use crate::profiler::span::{Instrumented, Span};
-    pub use crate::replace::replace_file;
+    pub use crate::replace::{copy_permissions, replace_file};
     pub use crate::tensor::expansion::{FromError, Itself, Leave, Lift, escape, first, never};
     pub use crate::tensor::guard::{Guard, Options};
 }

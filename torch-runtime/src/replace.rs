@@ -1,7 +1,17 @@
 //! Puts a finished file in the place of another.
 
+use std::fs::File;
 use std::io;
 use std::path::Path;
+
+/// Gives `new`, before anything is written to it, the mode of the `target` that it is to replace.
+pub fn copy_permissions(target: &Path, new: &File) -> io::Result<()> {
+    match target.metadata() {
+        // On Windows, a read-only draft could not be removed.
+        Ok(old) if cfg!(unix) => new.set_permissions(old.permissions()),
+        _ => Ok(()),
+    }
+}
 
 /// Renames `new` to `target`, so that a crash leaves the old file or the new one.
 #[cfg(not(windows))]
@@ -13,7 +23,7 @@ pub fn replace_file(new: &Path, target: &Path) -> io::Result<()> {
 /// one aside, and delete it when its last user lets go.
 #[cfg(windows)]
 pub fn replace_file(new: &Path, target: &Path) -> io::Result<()> {
-    use std::fs::{File, rename};
+    use std::fs::rename;
     use std::os::windows::fs::OpenOptionsExt;
 
     const ACCESS_DELETE: u32 = 0x0001_0000;

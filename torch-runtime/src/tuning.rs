@@ -10,7 +10,7 @@ use torch_plan::without_op_count;
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::gpu::IN_BROWSER;
-use crate::replace::replace_file;
+use crate::replace::{copy_permissions, replace_file};
 
 const MAGIC: &str = "torch-scope tuning";
 const VERSION: u32 = 1;
@@ -67,7 +67,11 @@ impl Device {
         // The old file stays whole until the new one is.
         let mut draft = path.as_os_str().to_owned();
         draft.push(".part");
-        let saved = std::fs::write(&draft, text).and_then(|()| replace_file(draft.as_ref(), path));
+        let written = std::fs::File::create(&draft).and_then(|mut file| {
+            copy_permissions(path, &file)?;
+            std::io::Write::write_all(&mut file, text.as_bytes())
+        });
+        let saved = written.and_then(|()| replace_file(draft.as_ref(), path));
         saved.map_err(|error| {
             let _ = std::fs::remove_file(&draft);
             Error::file(path, error)

@@ -52,21 +52,76 @@ fn relu_f32(x: f32) -> f32 {
     return select(max(x, 0.0), x, is_nan(x));
 }
 
-fn log_f32(x: f32) -> f32 {
-    let outside = select(not_a_number(), -infinity(), x == 0.0);
-    return select(outside, log(x), x > 0.0);
-}
-
 fn sign_f32(x: f32) -> f32 {
     return select(f32(x > 0.0) - f32(x < 0.0), 0.0, is_nan(x));
 }
 
-// Near 0, the series of 2·atanh(x / (2 + x)).
-fn log1p_f32(x: f32) -> f32 {
+fn is_finite(x: f32) -> bool {
+    return (bitcast<u32>(x) & 0x7fffffffu) < opaque(0x7f800000u);
+}
+
+// A GPU's quotient or root may be off in its last place, which `floor` would make a whole step.
+fn div_f32(a: f32, b: f32) -> f32 {
+    let whole = round(a / b);
+    return select(a / b, whole, whole * b == a);
+}
+
+fn sqrt_f32(x: f32) -> f32 {
+    let whole = round(sqrt(x));
+    return select(sqrt(x), whole, whole * whole == x);
+}
+
+// From the nearer end, so that both ends are exact.
+fn lerp_f32(start: f32, end: f32, weight: f32) -> f32 {
+    let near = abs(weight) < 0.5;
+    return select(end, start, near) + select(weight - 1.0, weight, near) * (end - start);
+}
+
+// log(1 + x) for x from -0.3 to 0.42, as the series of 2·atanh(x / (2 + x)). WGSL's own has an error
+// there that does not shrink with the result.
+fn log_near_one(x: f32) -> f32 {
     let z = x / (2.0 + x);
     let s = z * z;
-    let near = 2.0 * z * (1.0 + s * (1.0 / 3.0 + s * (0.2 + s * (1.0 / 7.0 + s / 9.0))));
-    return select(log_f32(1.0 + x), near, abs(x) < 0.3);
+    return 2.0 * z * (1.0 + s * (1.0 / 3.0 + s * (0.2 + s * (1.0 / 7.0 + s / 9.0))));
+}
+
+// `inside` where x is positive and finite, and elsewhere what every logarithm gives.
+fn log_or_edge(x: f32, inside: f32) -> f32 {
+    let edge = select(select(not_a_number(), x, x > 0.0), -infinity(), x == 0.0);
+    return select(edge, inside, (x > 0.0) & is_finite(x));
+}
+
+fn log_f32(x: f32) -> f32 {
+    return log_or_edge(x, select(log(x), log_near_one(x - 1.0), abs(x - 1.0) < 0.3));
+}
+
+fn log1p_f32(x: f32) -> f32 {
+    return select(log_or_edge(1.0 + x, log(1.0 + x)), log_near_one(x), abs(x) < 0.3);
+}
+
+// Exact at powers of two. The mantissa is taken from √½ to √2.
+fn log2_f32(x: f32) -> f32 {
+    let exponent = (bitcast<i32>(x) - 0x3f3504f3) >> 23u;
+    let mantissa = bitcast<f32>(bitcast<i32>(x) - (exponent << 23u));
+    return log_or_edge(x, f32(exponent) + log_near_one(mantissa - 1.0) * 1.4426950409);
+}
+
+// By squaring, so that small powers are exact.
+fn whole_power(base: f32, power: f32) -> f32 {
+    var result = 1.0;
+    var factor = base;
+    for (var left = u32(abs(power)); left != 0u; left >>= 1u) {
+        result *= select(1.0, factor, (left & 1u) != 0u);
+        factor *= factor;
+    }
+    return select(result, 1.0 / result, power < 0.0);
+}
+
+// Exact at powers of ten, from the nearest of which it counts.
+fn log10_f32(x: f32) -> f32 {
+    let exponent = clamp(round(log2(select(1.0, x, x > 0.0)) * 0.3010299957), -37.0, 37.0);
+    let power = whole_power(10.0, exponent);
+    return log_or_edge(x, exponent + log_f32(div_f32(x, power)) * 0.4342944819);
 }
 
 fn expm1_f32(x: f32) -> f32 {
@@ -106,31 +161,61 @@ fn atan2_f32(y: f32, x: f32) -> f32 {
     return select(angle, not_a_number(), is_nan(x) | is_nan(y));
 }
 
-// The quotient may be rounded across a whole number, which leaves the rest one step out.
+// Exact, by long division of the mantissas, eight bits at a time.
 fn fmod_f32(a: f32, b: f32) -> f32 {
-    let size = abs(b);
-    var rest = fma(-floor(abs(a) / size), size, abs(a));
-    rest = select(rest, rest + size, rest < 0.0);
-    rest = select(rest, rest - size, rest >= size);
-    rest = select(rest, abs(a), abs(a) < size);
-    return select(select(rest, -rest, a < 0.0), not_a_number(), size == 0.0);
+    let sizes = bitcast<vec2u>(vec2(a, b)) & vec2(0x7fffffffu);
+    let exponents = max(sizes >> vec2(23u), vec2(1u));
+    let mantissas = max(sizes - ((exponents - 1u) << vec2(23u)), vec2(1u));
+    var rest = mantissas.x % mantissas.y;
+    for (var left = i32(exponents.x) - i32(exponents.y); left > 0; left -= 8) {
+        rest = (rest << u32(min(left, 8))) % mantissas.y;
+    }
+    let scaled = bitcast<i32>(f32(rest)) + (i32(exponents.y) - 150) * 0x800000;
+    let size = select(u32(scaled), 0u, (rest == 0u) | (scaled < 0x800000));
+    let result = select(bitcast<f32>(size | (bitcast<u32>(a) & 0x80000000u)), a, sizes.x < sizes.y);
+    return select(result, not_a_number(), !is_finite(a) | is_nan(b) | (sizes.y == 0u));
+}
+
+// Whether rounding down differs from rounding toward zero, given the `fmod`.
+fn opposes(rest: f32, divisor: f32) -> bool {
+    return is_nonzero(rest) & ((rest < 0.0) != (divisor < 0.0));
+}
+
+fn remainder_f32(a: f32, b: f32) -> f32 {
+    let rest = fmod_f32(a, b);
+    return select(rest, rest + b, opposes(rest, b));
+}
+
+fn floor_divide_f32(a: f32, b: f32) -> f32 {
+    let rest = fmod_f32(a, b);
+    return select(round(div_f32(a - rest, b)) - f32(opposes(rest, b)), a / b, b == 0.0);
 }
 
 // Division by zero gives 0: a kernel cannot raise an error.
-fn quotient_u32(a: u32, b: u32) -> u32 {
+fn floor_divide_u32(a: u32, b: u32) -> u32 {
     return select(a / max(b, 1u), 0u, b == 0u);
-}
-
-fn quotient_i32(a: i32, b: i32) -> i32 {
-    return i32(quotient_u32(u32(abs(a)), u32(abs(b)))) * select(1, -1, (a ^ b) < 0);
 }
 
 fn fmod_u32(a: u32, b: u32) -> u32 {
     return a % max(b, 1u);
 }
 
+fn remainder_u32(a: u32, b: u32) -> u32 {
+    return fmod_u32(a, b);
+}
+
 fn fmod_i32(a: i32, b: i32) -> i32 {
     return i32(fmod_u32(u32(abs(a)), u32(abs(b)))) * sign(a);
+}
+
+fn remainder_i32(a: i32, b: i32) -> i32 {
+    let rest = fmod_i32(a, b);
+    return rest + select(0, b, (rest != 0) & ((a ^ b) < 0));
+}
+
+fn floor_divide_i32(a: i32, b: i32) -> i32 {
+    let size = i32(floor_divide_u32(u32(abs(a)), u32(abs(b))));
+    return select(size, -size - i32(fmod_i32(a, b) != 0), (a ^ b) < 0);
 }
 
 fn shift_left_u32(a: u32, bits: u32) -> u32 {
@@ -205,19 +290,13 @@ fn pow_f32(base: f32, power: f32) -> f32 {
     let whole = power == floor(power);
     var size = 1.0;
     if whole && abs(power) <= 64.0 {
-        // By squaring, so that small whole powers are exact.
-        var factor = abs(base);
-        for (var left = u32(abs(power)); left != 0u; left >>= 1u) {
-            size *= select(1.0, factor, (left & 1u) != 0u);
-            factor *= factor;
-        }
-        size = select(size, 1.0 / size, power < 0.0);
+        size = whole_power(abs(base), power);
     } else if base == 0.0 || abs(base) == infinity() {
         size = select(infinity(), 0.0, (base == 0.0) == (power > 0.0));
     } else if base < 0.0 && !whole {
         return not_a_number();
     } else if base != -1.0 {
-        size = exp2(power * log2(abs(base)));
+        size = exp2(power * log2_f32(abs(base)));
     }
     let odd = whole && 0.5 * power != floor(0.5 * power);
     return select(size, -size, odd && bitcast<i32>(base) < 0);
@@ -257,6 +336,19 @@ fn threefry(counter: u32, k0: u32, k1: u32) -> vec2u {
     x = threefry_rounds(x, odd) + vec2(k0, k1 + 3u);
     x = threefry_rounds(x, even) + vec2(k1, k2 + 4u);
     return threefry_rounds(x, odd) + vec2(k2, k0 + 5u);
+}
+
+// The high word of a product.
+fn high_product(a: u32, b: u32) -> u32 {
+    let cross = (a >> 16u) * (b & 0xffffu) + (((a & 0xffffu) * (b & 0xffffu)) >> 16u);
+    let middle = (a & 0xffffu) * (b >> 16u) + (cross & 0xffffu);
+    return (a >> 16u) * (b >> 16u) + (cross >> 16u) + (middle >> 16u);
+}
+
+fn fraction_of(high: u32, low: u32, count: u32) -> u32 {
+    let below = high * count;
+    let carry = u32(below + high_product(low, count) < below);
+    return select(high_product(high, count) + carry, high, count == 0u);
 }
 
 fn random_uniform(counter: u32, k0: u32, k1: u32) -> f32 {

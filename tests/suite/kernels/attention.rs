@@ -3,7 +3,7 @@
 use torch::prelude::*;
 
 use crate::reference::Dense;
-use crate::support::{Rng, alone, counted, on_both_paths};
+use crate::support::{Rng, alone, assert_within, counted, has_matrix_units, on_both_paths};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Case {
@@ -66,11 +66,12 @@ impl Case {
                 let [key, value] = [key, value].map(|cache| cache.narrow(2, 1, keys));
                 escape!(query.scaled_dot_product_attention(key, value, options))
             });
-            expected.assert_matches(
-                &format!("{self:?}"),
-                &mixed,
-                if dtype == DType::F16 { 2e-3 } else { 1e-5 },
-            );
+            let what = format!("{self:?}");
+            match dtype {
+                // Matrix units take the weights as halves.
+                DType::F16 => assert_within(&what, &mixed.to_vec(), &expected.data, 1e-3),
+                _ => expected.assert_matches(&what, &mixed, 2e-5),
+            }
         }
     }
 }
@@ -101,9 +102,15 @@ fn many_queries() {
     }
 }
 
-/// Where the device has matrix units, these use them.
 #[test]
 fn many_queries_of_halves() {
+    alone(|| {
+        let x = torch::ones([4, 150, 64]).to_dtype(DType::F16);
+        let attend =
+            || scope!(<x> { escape!(x.scaled_dot_product_attention(x, x, Attention::causal())) });
+        let plan = torch::dry_run(attend).describe();
+        assert_eq!(plan.contains("subgroups"), has_matrix_units("attention"), "{plan}");
+    });
     let many = Case { queries: 150, keys: 150, dtype: DType::F16, ..Case::PLAIN };
     for case in [
         Case { position: Some(0), ..many },

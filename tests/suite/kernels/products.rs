@@ -3,7 +3,7 @@
 use torch::prelude::*;
 
 use crate::reference::Dense;
-use crate::support::{Rng, alone, counted, on_both_paths};
+use crate::support::{Rng, alone, counted, has_matrix_units, on_both_paths};
 
 /// A view with the values of `dense`, whose last two axes are stored the other way round if asked.
 pub(super) fn stored<'s>(scope: torch::Scope<'s>, dense: &Dense, transposed: bool) -> Temp<'s> {
@@ -109,9 +109,13 @@ fn a_long_sum_is_split() {
     });
 }
 
-/// Where the device has matrix units, these use them.
 #[test]
 fn products_of_halves_sum_in_f32() {
+    alone(|| {
+        let x = torch::ones([260, 1024]).to_dtype(DType::F16);
+        let plan = torch::dry_run(|| scope!(<x> { escape!(x.linear(x)) })).describe();
+        assert_eq!(plan.contains("subgroups"), has_matrix_units("products of halves"), "{plan}");
+    });
     let mut rng = Rng::new(11);
     for [m, k, n] in
         [[33, 50, 47], [260, 1024, 264], [515, 259, 517], [24, 8192, 20], [3, 768, 100]]

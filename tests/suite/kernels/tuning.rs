@@ -8,7 +8,7 @@ use torch::{Device, DeviceOptions};
 use super::attention::Case;
 use super::products::stored;
 use crate::reference::Dense;
-use crate::support::{Rng, alone, assert_says, counted, open, panic_of};
+use crate::support::{Rng, alone, assert_says, counted, has_matrix_units, open, panic_of};
 
 /// Two matrices and their product.
 fn matrices(m: usize, k: usize, n: usize) -> [Dense; 3] {
@@ -111,7 +111,6 @@ fn every_variant_on_trial_is_right_and_the_choice_is_kept() {
     });
 }
 
-/// An adapter with no matrix units passes these over, and runs its own tile once for each size.
 #[test]
 fn every_tile_for_matrix_units_in_every_order() {
     let tiles = [
@@ -126,6 +125,9 @@ fn every_tile_for_matrix_units_in_every_order() {
         "32x32x64-subgroups2x2",
     ];
     let file = tempfile::NamedTempFile::new().unwrap();
+    if !alone(|| has_matrix_units("every tile")) {
+        return;
+    }
     // Whole stages of octets, a partial stage of them, and quads.
     for [m, k, n] in [[520, 512, 264], [264, 1000, 264], [260, 1004, 268]] {
         let [a, b, expected] = matrices(m, k, n);
@@ -133,14 +135,18 @@ fn every_tile_for_matrix_units_in_every_order() {
             let device = Device::current().unwrap();
             let [a, b] = [&a, &b].map(|dense| dense.upload().to_dtype(DType::F16));
             let (a_turned, b_turned) = (a.t(), b.t());
-            for tile in &tiles[..if device.is_software() { 1 } else { tiles.len() }] {
+            for tile in tiles {
                 let choice = |order| format!("matmul-f16-1x{m}x{n}x{k}-{order}-ops1 {tile}-parts1");
                 write(file.path(), &["KK", "LL"].map(choice).join("\n"));
                 device.load_tuning(file.path()).unwrap();
-                let products = scope!(<a, b, a_turned, b_turned> {
-                    escape!([a.linear(b_turned), a_turned.t().matmul(b)])
-                });
-                products.iter().for_each(|product| expected.assert_matches(tile, product, 1e-3));
+                let products = || {
+                    scope!(<a, b, a_turned, b_turned> {
+                        escape!([a.linear(b_turned), a_turned.t().matmul(b)])
+                    })
+                };
+                let plan = torch::dry_run(products).describe();
+                assert_eq!(plan.matches(&format!("matmul {tile} ")).count(), 2, "{tile} in {plan}");
+                products().iter().for_each(|product| expected.assert_matches(tile, product, 1e-3));
             }
         });
     }
@@ -159,6 +165,7 @@ fn every_tile_on_trial_is_right_on_a_real_gpu() {
         ];
         let attention =
             Case { queries: 70, position: Some(0), dtype: DType::F16, ..Case::PLAIN }.checker();
+        has_matrix_units("the tiles on trial");
         match device.is_software() {
             true => products[0](),
             false => {

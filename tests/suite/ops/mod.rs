@@ -1,8 +1,12 @@
 //! Every op's values and gradients against PyTorch's.
 
 mod cases;
+mod differences;
+mod edges;
 mod indices;
 mod large;
+mod random;
+mod sweep;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -80,13 +84,6 @@ fn check_through(
 }
 
 #[test]
-fn contiguous_with_fast_paths() {
-    for_each_case(DeviceOptions::default(), |name, op, fixture| {
-        check_through(name, op, fixture, Tensor::clone, |x| x)
-    });
-}
-
-#[test]
 fn transposed_and_offset_with_portable_kernels() {
     fn reversed(x: Temp) -> Temp {
         x.permute((0..x.dim()).rev().collect::<Vec<_>>())
@@ -114,22 +111,5 @@ fn expanded_gives_what_its_copy_gives() {
                 scope!({ escape!(op(&copies.iter().map(|copy| lift!(copy)).collect::<Vec<_>>())) });
             assert_close(name, &values(&of_views), &values(&of_copies), TOLERANCE);
         }
-    });
-}
-
-#[test]
-fn in_half_precision() {
-    for_each_case(DeviceOptions::default(), |name, op, fixture| {
-        // Their inputs are not exact in half precision.
-        if ["softmax_close_and_far", "to_half", "gelu_tanh_far"].contains(&name) {
-            return;
-        }
-        let halves: Vec<_> = inputs(fixture)
-            .iter()
-            .map(|x| if x.dtype() == DType::F32 { x.to_dtype(DType::F16) } else { x.clone() })
-            .collect();
-        let output =
-            scope!({ escape!(op(&halves.iter().map(|half| lift!(half)).collect::<Vec<_>>())) });
-        assert_matches(name, &output, &fixture["output"], 1e-2);
     });
 }

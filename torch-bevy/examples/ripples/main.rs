@@ -12,12 +12,13 @@ use bevy::camera::visibility::RenderLayers;
 use bevy::core_pipeline::{Core2d, Core2dSystems};
 use bevy::diagnostic::LogDiagnosticsPlugin;
 use bevy::prelude::*;
-use bevy::render::RenderApp;
 use bevy::render::error_handler::{RenderErrorHandler, RenderErrorPolicy};
 use bevy::render::extract_component::{ExtractComponent, ExtractComponentPlugin};
 use bevy::render::render_resource::TextureFormat;
 use bevy::render::renderer::{RenderContext, ViewQuery};
 use bevy::render::view::ViewTarget;
+use bevy::render::{GpuResourceAppExt, RenderApp};
+use bevy::sprite_render::{ImageBindGroups, SpriteMeta};
 use bevy::window::{Window, WindowResolution};
 use torch::prelude::*;
 use torch::{ColorSpace, ImageLayout, TextureOptions};
@@ -76,6 +77,9 @@ fn main() -> AppExit {
     .add_systems(PreUpdate, start_again.run_if(resource_changed::<TorchDevice>))
     .add_systems(Update, (row, ripple.map(unless_lost)).in_set(Simulation));
     app.sub_app_mut(RenderApp)
+        // Bevy 0.19's sprites would go on using these from the lost device.
+        .init_gpu_resource::<SpriteMeta>()
+        .init_gpu_resource::<ImageBindGroups>()
         .add_systems(Core2d, vignette.map(unless_lost).in_set(Core2dSystems::PostProcess));
 
     match &std::env::args().skip(1).collect::<Vec<_>>()[..] {

@@ -41,6 +41,11 @@ pub struct Node {
 }
 
 impl Node {
+    /// The nodes that its operands are views of.
+    pub fn sources(&self) -> impl Iterator<Item = NodeId> {
+        self.operands.iter().map(|edge| edge.node)
+    }
+
     #[inline]
     pub fn class(&self) -> Class {
         self.op.class()

@@ -63,8 +63,13 @@ impl Primitive for Attention {
     }
 
     fn flops(node: Instance<Self>) -> u64 {
-        let keys = node.trace.values[node.trace.values_at(node.id) + VALUES - 1];
-        4 * u64::from(node.numel()) * u64::from(keys)
+        let values = &node.trace.values[node.trace.values_at(node.id)..];
+        let [(queries, _), _] = node.trace.strides(node.id, 0)[1].each();
+        let [queries, position, keys] = [queries, values[1], values[2]].map(u64::from);
+        // Query `i` sees the keys up to `position + i`. The kernel skips the rest.
+        let partly = keys.saturating_sub(position).min(queries);
+        let pairs = partly * position + partly * (partly + 1) / 2 + (queries - partly) * keys;
+        4 * (u64::from(node.numel()) / queries) * pairs
     }
 
     fn lower(node: Instance<Self>, cx: Context) -> Result<Step> {

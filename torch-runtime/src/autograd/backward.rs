@@ -1,8 +1,12 @@
 //! Walks a recording backwards, from a result to the junctions where its gradient ends.
 
+use std::any::Any;
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use super::views::{Share, Shares, total};
+use rustc_hash::FxHashMap;
+
+use super::views::Shares;
 use super::{GradMode, Rule, rules};
 use crate::scope::{Call, Flow, Forward, Handle, Junction, with_stack};
 use crate::tensor::{Scope, Temp, misuse};
@@ -33,13 +37,16 @@ impl Drop for BackwardPass<'_> {
     }
 }
 
-/// The gradient of each junction that has no rule of its own, in the junction's shape.
+/// The gradient of each parameter, and of each input from `with_grad`, that `output` depends on.
 #[track_caller]
-pub(super) fn backpropagate<'s>(output: Temp<'s>, gradient: Temp<'s>) -> Vec<(u32, Temp<'s>)> {
+pub(super) fn backpropagate<'s>(
+    output: Temp<'s>,
+    gradient: Temp<'s>,
+) -> Vec<(Arc<dyn Any>, Temp<'s>)> {
     let _off = GradMode::set(false);
     let scope = output.scope();
     let mut pass = BackwardPass { scope, shares: BTreeMap::new() };
-    let mut reached = Vec::new();
+    let (mut reached, mut positions) = (Vec::new(), FxHashMap::default());
     pass.send(output, gradient);
 
     while let Some((target, shares)) = pass.shares.pop_last() {
@@ -57,7 +64,7 @@ pub(super) fn backpropagate<'s>(output: Temp<'s>, gradient: Temp<'s>) -> Vec<(u3
                 with_stack(|stack| stack.charge_to(Some(site)));
                 let operands: smallvec::SmallVec<[Temp; 3]> =
                     operands.into_iter().map(Temp::new).collect();
-                let (result, grad) = (Temp::new(result), total(shares, Temp::new(result)));
+                let (result, grad) = (Temp::new(result), shares.total(Temp::new(result)));
                 for (position, _) in
                     operands.iter().enumerate().filter(|(_, operand)| operand.requires_grad())
                 {
@@ -70,9 +77,15 @@ pub(super) fn backpropagate<'s>(output: Temp<'s>, gradient: Temp<'s>) -> Vec<(u3
                     with_stack(|stack| stack.junction(scope.id, at).clone());
                 with_stack(|stack| stack.charge_to(Some(site)));
                 let result = pass.temp(view);
-                match (purpose.downcast_ref::<Rule>(), total(shares, result)) {
-                    (Some(rule), grad) => pass.apply(rule, result, grad),
-                    (None, grad) => reached.push((at, grad)),
+                let grad = shares.total(result);
+                if let Some(rule) = purpose.downcast_ref::<Rule>() {
+                    pass.apply(rule, result, grad);
+                    continue;
+                }
+                // A parameter that was lifted several times has a junction for each.
+                match *positions.entry(Arc::as_ptr(&purpose).addr()).or_insert(reached.len()) {
+                    new if new == reached.len() => reached.push((purpose, grad)),
+                    known => reached[known].1 += grad,
                 }
             }
         }
@@ -101,7 +114,11 @@ impl<'s> BackwardPass<'s> {
                  scope that runs apart; pass it as a `Temp`, or `detach()` it there if the cut is meant"
             ),
         };
-        self.shares.entry(target).or_default().push(Share { layout: view.layout, grad });
+        let whole = self.temp(with_stack(|stack| match target.kind {
+            Kind::Node => stack.own_view(self.scope.id, view.node),
+            Kind::Junction(at) => stack.junction(self.scope.id, at).view,
+        }));
+        self.shares.entry(target).or_default().add(view.layout, grad, whole);
     }
 
     #[track_caller]

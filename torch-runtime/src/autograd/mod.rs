@@ -77,7 +77,8 @@ pub fn grad<'s, const N: usize>(output: Temp<'s>, inputs: [Temp<'s>; N]) -> [Tem
         let Flow::Junction(junction) = input.flow() else {
             misuse!("input {position} is not from `with_grad()`, nor a lifted `Param`");
         };
-        *grad = match reached.iter().find(|&&(at, _)| at == junction) {
+        let leaf = with_stack(|stack| stack.junction(scope.id, junction).purpose.clone());
+        *grad = match reached.iter().find(|(known, _)| Arc::ptr_eq(known, &leaf)) {
             Some((_, whole)) => whole.contiguous().relayout(input.layout()),
             None => input.zeros_like(),
         };
@@ -111,18 +112,8 @@ impl<'s> Temp<'s> {
             gradient.detach().to_dtype(self.dtype()).expand(self.shape()),
         );
 
-        // A parameter that was lifted several times has a junction for each.
         let _off = GradMode::set(false);
-        let mut totals: Vec<(Arc<dyn std::any::Any>, Temp)> = Vec::new();
-        let mut positions = rustc_hash::FxHashMap::default();
-        for (junction, grad) in reached {
-            let purpose = with_stack(|stack| stack.junction(scope.id, junction).purpose.clone());
-            match *positions.entry(Arc::as_ptr(&purpose).addr()).or_insert(totals.len()) {
-                new if new == totals.len() => totals.push((purpose, grad)),
-                known => totals[known].1 += grad,
-            }
-        }
-        for (purpose, grad) in totals {
+        for (purpose, grad) in reached {
             if let Some(param) = purpose.downcast_ref::<Shared>() {
                 param.accumulate(grad);
             }
@@ -176,6 +167,15 @@ impl<'s> Temp<'s> {
         #[allow(clippy::arc_with_non_send_sync)]
         let rule = Arc::new(Rule { inputs: views, backward });
         Self::new(with_stack(|stack| stack.join(result.handle, rule)))
+    }
+
+    /// The same values, through which an `empty` operand that had no part in them gets its gradient.
+    #[track_caller]
+    pub(crate) fn beside_empty(self, empty: Self) -> Self {
+        match empty.requires_grad() {
+            true => self.with_backward([self, empty], |grad, [_, it], _| [grad, it.zeros_like()]),
+            false => self,
+        }
     }
 
     fn flow(self) -> Flow {

@@ -1,8 +1,9 @@
 //! The gradient of each primitive. Composed ops get theirs from these.
 
-use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LN_2, LN_10};
 
-use torch_shaders::{MapOp, ReduceOp};
+use smallvec::SmallVec;
+use torch_shaders::{DType, MapOp, ReduceOp};
 
 use crate::tensor::Temp;
 use torch_plan::prims::{Gather, Map, Reduce, Write, Writing};
@@ -19,6 +20,13 @@ pub(super) fn share<'s>(
 ) -> (Temp<'s>, Temp<'s>) {
     let own = x[position];
     match prim {
+        // What stands for an op that had no elements to work on.
+        Prim::Constant(_) => (own, own.zeros_like()),
+        Prim::Map(Map(op)) if result.dtype() == DType::F16 && !rounds_once(op) => {
+            let wide: SmallVec<[Temp; 3]> = x.iter().map(|x| x.to_dtype(DType::F32)).collect();
+            let [result, grad] = [result, grad].map(|it| it.to_dtype(DType::F32));
+            (own, elementwise(op, position, &wide, result, grad).to_dtype(own.dtype()))
+        }
         Prim::Map(Map(op)) => (own, elementwise(op, position, x, result, grad)),
         Prim::Reduce(Reduce { op, shape }) => (own, reduction(op, shape, own, result, grad)),
         Prim::Matmul(_) => (own, product(position, x[0], x[1], grad)),
@@ -45,6 +53,12 @@ pub(super) fn share<'s>(
     }
 }
 
+/// Whether the op's rule has at most one step that rounds, so that halves need not be widened for it.
+fn rounds_once(op: MapOp) -> bool {
+    use MapOp::{Add, Cast, Mul, Neg, Relu, Sub, Where};
+    matches!(op, Cast | Add | Sub | Neg | Mul | Relu | Where)
+}
+
 fn elementwise<'s>(
     op: MapOp,
     position: usize,
@@ -58,16 +72,22 @@ fn elementwise<'s>(
     match op {
         MapOp::Cast => grad.to_dtype(x.dtype()),
         MapOp::Add => grad,
-        MapOp::Sub | MapOp::Fmod if first => grad,
+        MapOp::Sub | MapOp::Fmod | MapOp::Remainder if first => grad,
         MapOp::Neg | MapOp::Sub => -grad,
         MapOp::Mul => grad * other,
         MapOp::Div if first => grad / b,
-        MapOp::Div => -grad * (y / b),
-        MapOp::Fmod => -grad * ((a - y) / b).round(),
+        MapOp::Div => -grad * (a / b / b),
+        MapOp::Fmod => -grad * (a / b).trunc(),
+        MapOp::Remainder => -grad * a.floor_divide(b),
         MapOp::Abs => grad * x.sign(),
-        MapOp::Sign | MapOp::Floor | MapOp::Round | MapOp::Trunc => grad.zeros_like(),
+        MapOp::Sign | MapOp::Floor | MapOp::Round | MapOp::Trunc | MapOp::FloorDivide => {
+            grad.zeros_like()
+        }
         MapOp::Exp => grad * y,
-        MapOp::Expm1 => grad * (y + 1),
+        MapOp::Exp2 => grad * (y * LN_2),
+        MapOp::Log2 => grad / (x * LN_2),
+        MapOp::Log10 => grad / (x * LN_10),
+        MapOp::Expm1 => grad * x.exp(),
         MapOp::Log => grad / x,
         MapOp::Log1p => grad / (x + 1),
         MapOp::Sqrt => grad / (y * 2),
@@ -83,12 +103,13 @@ fn elementwise<'s>(
             grad * (((x * FRAC_1_SQRT_2).erf() + 1) * 0.5 + x * density)
         }
         MapOp::GeluTanh => {
-            let scale = FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
-            let tanh = ((x * x * 0.044_715 + 1) * x * scale).tanh();
-            grad * ((tanh + 1 + x * (1 - tanh * tanh) * (x * x * (3.0 * 0.044_715) + 1) * scale)
-                * 0.5)
+            // Past 10 the slope is 0 or 1, and the square could overflow.
+            let (x, scale) = (x.clamp(-10, 10), FRAC_2_SQRT_PI * FRAC_1_SQRT_2);
+            let share = ((x * x * 0.044_715 + 1) * x * (2.0 * scale)).sigmoid();
+            let steepness = (x * x * (3.0 * 0.044_715) + 1) * (2.0 * scale);
+            grad * (share + x * share * (1 - share) * steepness)
         }
-        MapOp::Pow if first => b.eq(0).where_cond(0, grad * b * a.pow(b - 1)),
+        MapOp::Pow if first => b.eq(0).where_cond(0, grad * (b * a.pow(b - 1))),
         MapOp::Pow => (a.eq(0) & b.ge(0)).where_cond(0, grad * y * a.log()),
         MapOp::Atan2 => {
             let size = a * a + b * b;
@@ -97,6 +118,11 @@ fn elementwise<'s>(
         // Equals share the gradient.
         MapOp::Maximum => x.lt(other).where_cond(0, x.eq(other).where_cond(grad * 0.5, grad)),
         MapOp::Minimum => x.gt(other).where_cond(0, x.eq(other).where_cond(grad * 0.5, grad)),
+        MapOp::ClampMin => if first { a.ge(b) } else { a.lt(b) }.where_cond(grad, 0),
+        MapOp::ClampMax => if first { a.le(b) } else { a.gt(b) }.where_cond(grad, 0),
+        MapOp::Lerp if first => grad * (1 - b),
+        MapOp::Lerp if position == 1 => grad * b,
+        MapOp::Lerp => grad * (operands[1] - a),
         MapOp::Where if position == 1 => a.where_cond(grad, 0),
         MapOp::Where => a.where_cond(0, grad),
         MapOp::IsNan | MapOp::SortKey | MapOp::Eq | MapOp::Ne | MapOp::Lt | MapOp::Le => {
@@ -108,7 +134,8 @@ fn elementwise<'s>(
         | MapOp::Xor
         | MapOp::ShiftLeft
         | MapOp::ShiftRight
-        | MapOp::Quotient
+        | MapOp::RandomBits
+        | MapOp::FractionOf
         | MapOp::Uniform
         | MapOp::Normal => {
             unreachable!("{op:?} takes no floats")
@@ -131,17 +158,15 @@ fn reduction<'s>(
         ReduceOp::Sum => spread(grad),
         // Equals share the gradient.
         ReduceOp::Max | ReduceOp::Min | ReduceOp::Peak => {
-            let best = x.eq(spread(result)).to_dtype(x.dtype());
-            spread(grad) / spread(along_rows(best).sum_dim(1, true)) * best
+            let best = x.eq(spread(result)).to_dtype(DType::F32);
+            (spread(grad) / spread(along_rows(best).sum_dim(1, true)) * best).to_dtype(x.dtype())
         }
         // The product of the others, without dividing by zero.
         ReduceOp::Prod => {
-            let (is_zero, nonzero) = (x.eq(0), x.eq(0).where_cond(1, x));
+            let (is_zero, nonzero) = (x.eq(0), x.eq(0).where_cond(1, x.to_dtype(DType::F32)));
             let other_zeros = spread(along_rows(is_zero).sum_dim(1, true)) - is_zero;
-            other_zeros.gt(0).where_cond(
-                0,
-                spread(grad) * spread(along_rows(nonzero).prod_dim(1, true)) / nonzero,
-            )
+            let others = spread(along_rows(nonzero).prod_dim(1, true)) / nonzero;
+            other_zeros.gt(0).where_cond(0, spread(grad) * others).to_dtype(x.dtype())
         }
     }
 }

@@ -10,32 +10,64 @@ use crate::tensor::Temp;
 use torch_plan::Layout;
 
 /// The gradient of one view.
-pub(super) struct Share<'s> {
-    pub(super) layout: Layout,
-    pub(super) grad: Temp<'s>,
+struct Share<'s> {
+    layout: Layout,
+    grad: Temp<'s>,
 }
 
-/// Few values have more uses than this holds without the heap.
-pub(super) type Shares<'s> = SmallVec<[Share<'s>; 3]>;
+/// The gradients of one value's views, which have yet to be added up.
+#[derive(Default)]
+pub(super) struct Shares<'s> {
+    /// Few values have more uses than this holds without the heap.
+    shares: SmallVec<[Share<'s>; 3]>,
+    elements: usize,
+}
 
-/// The gradient of `whole`, from those of its views.
-pub(super) fn total<'s>(shares: Shares<'s>, whole: Temp<'s>) -> Temp<'s> {
-    let (shape, numel) = (whole.shape(), whole.numel() as u32);
-    let shares =
-        shares.into_iter().filter(|share| share.grad.numel() > 0).map(Share::in_memory_order);
-    let (full, mut partial): (Shares, Shares) =
-        shares.partition(|share| share.layout.covers(numel));
-    let mut terms: SmallVec<[Temp; 4]> =
-        full.iter().map(|share| share.grad.reshape(shape)).collect();
-
-    partial.sort_by_key(|share| share.layout.offset);
-    let pieces = partial.iter().map(|share| (share.layout, share.grad));
-    if are_a_split(&partial, numel) {
-        terms.push(whole.scope().assemble(whole.dtype(), shape, pieces));
-    } else {
-        terms.extend(pieces.map(|(region, grad)| whole.zeros_like().written(region, grad)));
+impl<'s> Shares<'s> {
+    /// Adds the gradient of the view `layout` of `whole`. Shares hold memory until they are added up,
+    /// so that is done whenever they have grown to several times the size of `whole`.
+    pub(super) fn add(&mut self, layout: Layout, grad: Temp<'s>, whole: Temp<'s>) {
+        if grad.numel() == 0 {
+            return;
+        }
+        if self.elements > 2 * whole.numel() {
+            let sum = std::mem::take(self).total(whole);
+            self.add(Layout::contiguous(whole.shape()), sum, whole);
+        }
+        let share = Share { layout, grad }.in_memory_order();
+        self.elements += share.grad.numel();
+        self.shares.push(share);
     }
-    terms.into_iter().reduce(|sum, term| sum + term).unwrap_or_else(|| whole.zeros_like())
+
+    /// The gradient of `whole`.
+    pub(super) fn total(self, whole: Temp<'s>) -> Temp<'s> {
+        let (shape, numel) = (whole.shape(), whole.numel() as u32);
+        let (full, mut partial): (SmallVec<[_; 3]>, SmallVec<[_; 3]>) =
+            self.shares.into_iter().partition(|share| share.layout.covers(numel));
+        let sum = full.iter().map(|share| share.grad.reshape(shape)).reduce(|sum, term| sum + term);
+
+        partial.sort_by_key(|share| share.layout.offset);
+        partial.dedup_by(|next, kept| {
+            let is_same_view = next.layout == kept.layout;
+            if is_same_view {
+                kept.grad += next.grad;
+            }
+            is_same_view
+        });
+        let pieces = partial.iter().map(|share| (share.layout, share.grad));
+        if are_a_split(&partial, numel) {
+            let joined = whole.scope().assemble(whole.dtype(), shape, pieces);
+            return sum.map_or(joined, |sum| sum + joined);
+        }
+        // Each piece is added in place, so it costs its own size and not that of the whole.
+        let sum = pieces.fold(sum, |sum, (region, grad)| {
+            Some(match sum.map(Temp::contiguous) {
+                Some(sum) => sum.written(region, sum.relayout(region) + grad),
+                None => whole.zeros_like().written(region, grad),
+            })
+        });
+        sum.unwrap_or_else(|| whole.zeros_like())
+    }
 }
 
 impl Share<'_> {

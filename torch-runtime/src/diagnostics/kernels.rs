@@ -14,8 +14,10 @@ use torch_plan::{NodeId, Trace};
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct KernelEvent {
-    /// The ops fused into it, joined with `+`.
+    /// The op that costs most and up to two more, joined with `+`, and how many others there are.
     pub name: String,
+    /// Every op that is fused into it, in the program's order.
+    pub ops: Vec<&'static str>,
     /// The position in [`Profile::spans`](crate::profiler::Profile::spans) of the innermost span that it is charged to.
     pub span: Option<usize>,
     /// Whether it computes gradients. It is then charged to the op that they are the gradients of.
@@ -70,7 +72,18 @@ impl TimedRange {
     }
 }
 
-/// The timed_ranges of `plan`. A fused kernel is charged to the site of its matrix product or first
+/// As in `linear+add+gelu`, or `linear+mul+add+4 more`.
+fn name(lead: &str, ops: &[&str]) -> String {
+    const SHOWN: usize = 3;
+    let others = ops.iter().copied().filter(|&op| op != lead);
+    let shown = std::iter::once(lead).chain(others).take(SHOWN).collect::<Vec<_>>().join("+");
+    match ops.len().saturating_sub(SHOWN) {
+        0 => shown,
+        more => format!("{shown}+{more} more"),
+    }
+}
+
+/// The timed ranges of `plan`. A fused kernel is charged to the site of its matrix product or first
 /// reduction, or else to that of its last op.
 pub(crate) fn describe<'a>(
     plan: &Plan,
@@ -105,7 +118,9 @@ pub(crate) fn describe<'a>(
             let (flops, bytes) = plan.flops_and_bytes(at, trace);
             let anchor = site(group.anchor);
             let event = KernelEvent {
-                name: ops.join("+") + if anchor.backward { " (backward)" } else { "" },
+                name: name(site(plan.costliest(at, trace, |id| site(id).call)).op, &ops)
+                    + if anchor.backward { " (backward)" } else { "" },
+                ops,
                 backward: anchor.backward,
                 span: None,
                 location: anchor.location,

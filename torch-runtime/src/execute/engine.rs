@@ -17,7 +17,7 @@ use super::commands::{Commands, EncoderResources};
 use super::encoder::Encoder;
 use crate::error::{Error, Result};
 use crate::gpu::{IN_BROWSER, Restore};
-use crate::memory::{Block, Fate, Hold, Holder, Route, Use};
+use crate::memory::{Block, Fate, Hold, Holder, Route, Sources, Use};
 use crate::util::lock;
 
 /// Another thread's poll may have taken the news of a submit and not yet passed it on. So work that
@@ -256,9 +256,17 @@ impl Executor {
     }
 
     /// Keeps the blocks of commands that have just been added, if they are in an engine's encoder.
-    pub(super) fn keep<'a>(&self, uses: impl Iterator<Item = (&'a Block, Use)>) {
-        if let Some(hold) = self.hold() {
-            uses.for_each(|(block, access)| block.hold(&hold, access));
+    /// It gives the earlier encoders that those commands rely on.
+    pub(super) fn keep<'a>(&self, uses: impl Iterator<Item = (&'a Block, Use)> + Clone) -> Sources {
+        let mut sources = Sources::default();
+        let Some(hold) = self.hold() else { return sources };
+        uses.clone().for_each(|(block, _)| block.find_sources(&hold, &mut sources));
+        for (block, access) in uses {
+            block.hold(&hold, access);
+            if access == Use::Write {
+                block.derive_from(&sources);
+            }
         }
+        sources
     }
 }

@@ -186,14 +186,14 @@ impl Executor {
                 copy.copy(&mut commands.encoder, block.buffer(), block.offset());
                 Some(copy)
             };
-            Ok((timings, to_read.map(copy).collect::<SmallVec<_>>()))
+            Ok((timings, to_read.map(copy).collect::<SmallVec<[Option<Readback>; 1]>>()))
         })?;
         // Nothing in an arena outlives the run, so it does not matter whether it was written.
-        self.keep(placement.uses().chain(placement.scratch().map(|block| (block, Use::Read))));
-        copies
-            .iter_mut()
-            .flatten()
-            .for_each(|copy: &mut Readback| copy.submission = submission.clone());
+        let sources =
+            self.keep(placement.uses().chain(placement.scratch().map(|block| (block, Use::Read))));
+        for copy in copies.iter_mut().flatten() {
+            (copy.submission, copy.sources) = (submission.clone(), sources.clone());
+        }
 
         let stats = if timed.timed_ranges.is_empty() {
             MemoryStats::default()
@@ -256,8 +256,7 @@ impl Executor {
             copy.copy(&mut commands.encoder, block.buffer(), block.offset());
             Ok(copy.fetch_after(commands.encoder.raw(), hold))
         })?;
-        self.keep(uses);
-        copy.submission = submission;
+        (copy.submission, copy.sources) = (submission, self.keep(uses));
         Ok(copy)
     }
 

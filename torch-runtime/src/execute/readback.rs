@@ -9,7 +9,7 @@ use wgpu::BufferUsages;
 use super::encoder::Encoder;
 use crate::error::{Error, Result};
 use crate::gpu::{Gpu, IN_BROWSER, Receipts, Submission, announce_arrival, mapped};
-use crate::memory::{Fate, Hold, Memory};
+use crate::memory::{Fate, Hold, Memory, Sources};
 use crate::util::{Instant, lock};
 use torch_plan::size_class;
 
@@ -54,6 +54,8 @@ pub(crate) struct Readback {
     receipts: Option<u32>,
     /// `None` until the data is asked for.
     arrival: Option<Arrival>,
+    /// The earlier encoders that its data comes from.
+    pub(super) sources: Sources,
 }
 
 type Arrival = Arc<OnceLock<Result<(), Loss>>>;
@@ -104,7 +106,8 @@ impl Staging {
                 }
             };
         let (staging, counted) = (self.clone(), Some(counted));
-        Ok(Readback { staging, counted, bytes, submission: None, receipts: None, arrival: None })
+        let (submission, receipts, arrival, sources) = Default::default();
+        Ok(Readback { staging, counted, bytes, submission, receipts, arrival, sources })
     }
 
     fn give_back(&self, counted: Counted) {
@@ -200,6 +203,7 @@ impl Readback {
         }
         // In a browser, the commands may have been refused and the buffer mapped all the same.
         gpu.check()?;
+        self.sources.check(true)?;
         match self.outcome() {
             Some(Err(Loss::Failed(error))) => {
                 gpu.check_for_loss()?;

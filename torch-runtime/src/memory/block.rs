@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use wgpu::BufferUsages;
 
-use super::hold::{Hold, Holds, Route, Use};
+use super::hold::{Hold, Holds, Route, Sources, Use};
 use super::pool::Loan;
 use super::{BufferId, Memory, Parked, Purpose};
 use crate::error::{Error, Result};
@@ -145,6 +145,28 @@ impl Block {
         let outcome = holds.admit(access, route);
         self.is_held.store(!holds.is_empty(), Relaxed);
         outcome
+    }
+
+    /// Whether the work that was to write it was dropped, or is in a job that has not finished.
+    pub(crate) fn is_unwritten(&self) -> bool {
+        let route = Route { recording: self.memory.gpu.is_recording(), job: None };
+        // An encoder that seems not to be submitted may well have been.
+        self.is_held.load(Relaxed)
+            && !matches!(self.admit(Use::Read, route), Ok(()) | Err(Error::NotSubmitted { .. }))
+    }
+
+    /// Adds the unsubmitted encoders, other than `own`, that its contents depend on to `sources`.
+    pub(crate) fn find_sources(&self, own: &Arc<Hold>, sources: &mut Sources) {
+        if self.is_held.load(Relaxed) {
+            lock(&self.holds).find_sources(own, sources);
+        }
+    }
+
+    /// Notes that its contents are computed from what these encoders write.
+    pub(crate) fn derive_from(&self, sources: &Sources) {
+        let mut holds = lock(&self.holds);
+        holds.sources.clone_from(sources);
+        self.is_held.store(!holds.is_empty(), Relaxed);
     }
 
     /// Whether this thread's next run may write to it in place, if no tensor needs the old contents.

@@ -68,35 +68,64 @@ impl Hold {
     }
 }
 
+/// The encoders whose results some work in a later encoder has used. If one is dropped, that work
+/// runs on memory that was never written.
+#[derive(Clone, Default)]
+pub(crate) struct Sources(SmallVec<[Arc<Hold>; 1]>);
+
+impl Sources {
+    /// The error of the first that was dropped or, unless they are `trusted` to come, is not submitted.
+    pub(crate) fn check(&self, trusted: bool) -> Result<()> {
+        let is_missing =
+            |hold: &&Arc<Hold>| hold.fate().map_or(!trusted, |it| it == Fate::Discarded);
+        self.0.iter().find(is_missing).map_or(Ok(()), |hold| Err(hold.error()))
+    }
+}
+
 /// The holds on one block.
 #[derive(Default)]
-pub(super) struct Holds(SmallVec<[(Arc<Hold>, Use); 1]>);
+pub(super) struct Holds {
+    users: SmallVec<[(Arc<Hold>, Use); 1]>,
+    pub(super) sources: Sources,
+}
 
 impl Holds {
     pub(super) fn add(&mut self, hold: &Arc<Hold>, access: Use) {
         self.prune();
-        match self.0.iter_mut().find(|(known, _)| Arc::ptr_eq(known, hold)) {
+        match self.users.iter_mut().find(|(known, _)| Arc::ptr_eq(known, hold)) {
             Some((_, known)) => *known = access.max(*known),
-            None => self.0.push((hold.clone(), access)),
+            None => self.users.push((hold.clone(), access)),
         }
     }
 
     /// Forgets what no longer matters. A write that never happened always does.
     fn prune(&mut self) {
-        self.0.retain(|(hold, access)| match hold.fate() {
+        self.users.retain(|(hold, access)| match hold.fate() {
             Some(Fate::Submitted) => false,
             Some(Fate::Discarded) => *access == Use::Write,
             None => true,
         });
+        self.sources.0.retain(|hold| hold.fate() != Some(Fate::Submitted));
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.users.is_empty() && self.sources.0.is_empty()
+    }
+
+    pub(super) fn find_sources(&self, own: &Arc<Hold>, found: &mut Sources) {
+        let writers = self.users.iter().filter(|(_, access)| *access == Use::Write);
+        for hold in writers.map(|(hold, _)| hold).chain(&self.sources.0) {
+            let is_known = found.0.iter().chain([own]).any(|known| Arc::ptr_eq(known, hold));
+            if hold.holder == Holder::Encoder && hold.fate() != Some(Fate::Submitted) && !is_known {
+                found.0.push(hold.clone());
+            }
+        }
     }
 
     /// Whether work on `route` would come after all that it must.
     pub(super) fn admit(&mut self, access: Use, route: Route) -> Result<()> {
         self.prune();
+        self.sources.check(route.recording)?;
         let in_the_way = |(hold, held): &&(Arc<Hold>, Use)| {
             let earlier = match hold.holder {
                 Holder::Encoder => route.recording,
@@ -108,19 +137,20 @@ impl Holds {
                 None => !earlier && access.max(*held) == Use::Write,
             }
         };
-        self.0.iter().find(in_the_way).map_or(Ok(()), |(hold, _)| Err(hold.error()))
+        self.users.iter().find(in_the_way).map_or(Ok(()), |(hold, _)| Err(hold.error()))
     }
 
     /// For memory whose contents nobody wants any more: keeps only the encoders that still use it.
     /// A job owns its blocks, so it is done with one that is dropped.
     pub(super) fn vacate(&mut self) {
-        self.0.retain(|(hold, access)| {
+        self.sources.0.clear();
+        self.users.retain(|(hold, access)| {
             *access = Use::Read;
             hold.holder == Holder::Encoder && hold.fate().is_none()
         });
     }
 
     pub(super) fn is_only(&self, hold: &Arc<Hold>) -> bool {
-        self.0.iter().all(|(known, _)| Arc::ptr_eq(known, hold))
+        self.users.iter().all(|(known, _)| Arc::ptr_eq(known, hold))
     }
 }

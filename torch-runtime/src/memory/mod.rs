@@ -14,7 +14,7 @@ use wgpu::BufferUsages;
 
 pub(crate) use self::block::Block;
 use self::hold::Holds;
-pub(crate) use self::hold::{Fate, Hold, Holder, Route, Use};
+pub(crate) use self::hold::{Fate, Hold, Holder, Route, Sources, Use};
 pub(crate) use self::pool::{BufferId, Purpose};
 use self::pool::{Loan, Pool};
 use self::snapshot::Census;

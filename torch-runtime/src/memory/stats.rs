@@ -38,6 +38,8 @@ impl fmt::Display for MemoryStats {
         let rows = [
             ("Active Memory:", self.active_bytes),
             ("Pooled Memory:", self.pooled_bytes),
+            ("Slack Memory:", self.slack_bytes),
+            ("Transfers:", self.transfer_bytes),
             ("Peak Memory:", self.peak_bytes),
         ];
         for (label, bytes) in rows {

@@ -20,7 +20,7 @@ impl<'s> Temp<'s> {
 
     /// `x * sigmoid(x)`.
     pub fn silu(self) -> Self {
-        self * self.sigmoid()
+        self.with_slope(|x| x * x.sigmoid(), |x| x.sigmoid() * (1 + x * (-x).sigmoid()))
     }
 
     /// The exact GELU, `x * Φ(x)`.
@@ -50,22 +50,28 @@ impl<'s> Temp<'s> {
 
     /// `x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere.
     pub fn elu(self, alpha: f64) -> Self {
-        self.in_f32(|x| x.gt(0).where_cond(x, x.clamp_max(0).expm1() * alpha))
+        self.in_f32(|x| x.gt(0).where_cond(x, x.masked_fill(x.gt(0), 0).expm1() * alpha))
     }
 
     /// `log(1 + exp(x))`, without overflow.
     pub fn softplus(self) -> Self {
-        self.in_f32(|x| x.maximum(0) + (-x.abs()).exp().log1p())
+        self.with_slope(|x| x.relu() + (-x.abs()).exp().log1p(), |x| x.sigmoid())
     }
 
     /// `log(sigmoid(x))`, without underflow.
     pub fn logsigmoid(self) -> Self {
-        -(-self).softplus()
+        self.in_f32(|x| -(-x).softplus())
     }
 
     /// `x * tanh(softplus(x))`.
     pub fn mish(self) -> Self {
-        self.in_f32(|x| x * x.softplus().tanh())
+        self.with_slope(
+            |x| x * x.softplus().tanh(),
+            |x| {
+                let gate = x.softplus().tanh();
+                gate + x * (x.sigmoid() * (1 - gate * gate))
+            },
+        )
     }
 
     /// `relu6(x + 3) / 6`.

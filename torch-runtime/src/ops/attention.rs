@@ -132,7 +132,15 @@ impl<'s> Temp<'s> {
         }
 
         let [query, key, value] = operands;
-        let mut scores = query.grouped_matmul(key.transpose(-1, -2)).widened() * scale;
+        if [key, value].iter().any(|other| other.dtype() != query.dtype()) {
+            misuse!(
+                "it takes three tensors of one float dtype, not {}, {} and {}",
+                query.dtype(),
+                key.dtype(),
+                value.dtype()
+            );
+        }
+        let mut scores = query.widened().grouped_matmul(key.widened().transpose(-1, -2)) * scale;
         if let Some(mask) = mask {
             let mask = mask.expand(scores.shape());
             scores = if mask.dtype() == DType::Bool {
@@ -150,7 +158,7 @@ impl<'s> Temp<'s> {
             let weights = (scores - scores.detach().max_dim(-1, true).maximum(f32::MIN)).exp();
             scores = weights * weights.sum_dim(-1, true).clamp_min(0.5).reciprocal();
         }
-        scores.dropout(options.dropout, true).to_dtype(self.dtype()).grouped_matmul(value)
+        scores.dropout(options.dropout, true).grouped_matmul(value.widened()).to_dtype(self.dtype())
     }
 
     /// Rotary position embedding of `[…, positions, size]`, whose first position is `start`. Element

@@ -3,7 +3,7 @@
 use torch_macros::tensor_ops;
 use torch_shaders::{DType, MapOp};
 
-use super::elementwise::Typing::{Any, Floats, Integers, Numbers, Predicate};
+use super::elementwise::Typing::{Any, Floats, Numbers, Predicate};
 use crate::tensor::operand::Arg;
 use crate::tensor::{Operand, Temp, misuse};
 
@@ -44,7 +44,7 @@ impl<'s> Temp<'s> {
         self.binary(MapOp::Minimum, Any, other.arg())
     }
 
-    /// Each element, limited to the range from `min` to `max`.
+    /// Each element, limited to the range from `min` to `max`, or NaN if any of the three is.
     pub fn clamp(self, min: impl Operand<'s>, max: impl Operand<'s>) -> Self {
         self.clamp_min(min).clamp_max(max)
     }
@@ -98,12 +98,12 @@ impl<'s> Temp<'s> {
 
     /// Each element, raised to `min` if it is less.
     pub fn clamp_min(self, min: impl Operand<'s>) -> Self {
-        self.lt(&min).where_cond(min, self)
+        self.binary(MapOp::ClampMin, Any, min.arg())
     }
 
     /// Each element, lowered to `max` if it is more.
     pub fn clamp_max(self, max: impl Operand<'s>) -> Self {
-        self.gt(&max).where_cond(max, self)
+        self.binary(MapOp::ClampMax, Any, max.arg())
     }
 
     /// The remainder with the sign of `self`, as Rust's `%` on numbers gives it.
@@ -113,24 +113,12 @@ impl<'s> Temp<'s> {
 
     /// `self % other`: the remainder with the sign of `other`, as in Python.
     pub fn remainder(self, other: impl Operand<'s>) -> Self {
-        let rest = self.fmod(&other);
-        rest.opposes(&other).where_cond(rest + other, rest)
+        self.binary(MapOp::Remainder, Numbers, other.arg())
     }
 
     /// `self / other`, rounded down. Integers stay integers.
     pub fn floor_divide(self, other: impl Operand<'s>) -> Self {
-        let rest = self.fmod(&other);
-        let toward_zero = match rest.dtype().is_floating_point() {
-            true => ((self - rest) / &other).round(),
-            false => self.binary(MapOp::Quotient, Integers, other.arg()),
-        };
-        toward_zero - rest.opposes(other)
-    }
-
-    /// Whether this result of [`Self::fmod`] is nonzero with the other sign than its `divisor`,
-    /// which is where rounding down differs from rounding toward zero.
-    fn opposes(self, divisor: impl Operand<'s>) -> Self {
-        self.ne(0) & self.lt(0).ne(self.scope().lift(divisor).lt(0))
+        self.binary(MapOp::FloorDivide, Numbers, other.arg())
     }
 
     /// The angle of the point with `self` as its y and `x` as its x.
@@ -138,8 +126,8 @@ impl<'s> Temp<'s> {
         self.binary(MapOp::Atan2, Floats, x.arg())
     }
 
-    /// `self + weight * (end - self)`.
+    /// `self + weight * (end - self)`, which is exact at both ends.
     pub fn lerp(self, end: impl Operand<'s>, weight: impl Operand<'s>) -> Self {
-        self - (self - end) * weight
+        self.scope().map(MapOp::Lerp, Numbers, &[Arg::Temp(self), end.arg(), weight.arg()])
     }
 }

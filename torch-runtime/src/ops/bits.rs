@@ -15,17 +15,21 @@ impl<'s> Temp<'s> {
 
     /// Whether both are nonzero.
     pub fn logical_and(self, other: impl Operand<'s>) -> Self {
-        self.to_dtype(DType::Bool).bitwise_and(self.scope().lift(other).to_dtype(DType::Bool))
+        self.to_dtype(DType::Bool).bitwise_and(self.truth_of(other))
     }
 
     /// Whether either is nonzero.
     pub fn logical_or(self, other: impl Operand<'s>) -> Self {
-        self.to_dtype(DType::Bool).bitwise_or(self.scope().lift(other).to_dtype(DType::Bool))
+        self.to_dtype(DType::Bool).bitwise_or(self.truth_of(other))
     }
 
     /// Whether exactly one is nonzero.
     pub fn logical_xor(self, other: impl Operand<'s>) -> Self {
-        self.to_dtype(DType::Bool).bitwise_xor(self.scope().lift(other).to_dtype(DType::Bool))
+        self.to_dtype(DType::Bool).bitwise_xor(self.truth_of(other))
+    }
+
+    fn truth_of(self, other: impl Operand<'s>) -> Self {
+        self.scope().innermost(&[other.arg()]).bring_as(other.arg(), DType::Bool)
     }
 
     /// `!self`: flips each bit, or each truth value.

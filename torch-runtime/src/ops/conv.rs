@@ -225,9 +225,10 @@ impl<'s> Temp<'s> {
 
     /// One product for each sample, so that even a small kernel's gradient fills the GPU.
     fn weight_gradient(self, grad: Self, conv: Conv) -> Self {
+        // Halves are widened, so that the sum over the samples is rounded once.
         let (patches, grad) = (
-            self.patches(conv).permute([0, 1, 5, 6, 2, 3, 4]),
-            grad.in_memory().in_groups(1, conv.groups),
+            self.widened().patches(conv).permute([0, 1, 5, 6, 2, 3, 4]),
+            grad.widened().in_memory().in_groups(1, conv.groups),
         );
         let shape = Shape::from([
             self.size(0),
@@ -236,7 +237,7 @@ impl<'s> Temp<'s> {
             patches.shape()[4..].iter().product(),
         ]);
         self.scope()
-            .record(prims::Matmul::over([1, 2, 2, 3]), self.dtype(), shape, &[grad, patches])
+            .record(prims::Matmul::over([1, 2, 2, 3]), grad.dtype(), shape, &[grad, patches])
             .sum_dim(0, false)
     }
 }

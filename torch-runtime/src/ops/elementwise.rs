@@ -143,7 +143,10 @@ impl<'s> Scope<'s> {
         for (position, (&arg, (from, fits))) in args.iter().zip(own).enumerate() {
             let dtype = if position < conditions { DType::Bool } else { dtype };
             operands.push(match arg {
-                Arg::Number(number) => scope.constant(number, dtype, shape),
+                Arg::Number(number) if typing == Typing::Predicate => {
+                    scope.constant(number, dtype, shape)
+                }
+                Arg::Number(number) => scope.operand(number, dtype, shape),
                 _ if from != dtype => scope.bring(arg).converted(from, dtype, shape),
                 _ if fits => scope.bring(arg),
                 _ => scope.bring(arg).broadcast_to(shape),

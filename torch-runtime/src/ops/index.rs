@@ -53,7 +53,7 @@ impl<'s> Temp<'s> {
     fn scattered(self, writing: Writing, dim: impl Int, index: Arg, source: Arg) -> Self {
         let scope = self.scope().innermost(&[index, source]);
         let (target, index, mut source) =
-            (scope.bring(self.into()), scope.bring(index), scope.bring(source));
+            (scope.bring(self.into()), scope.bring(index), scope.bring_as(source, self.dtype()));
         // Threads cannot share a half-precision cell.
         let target =
             if self.dtype().is_floating_point() { target.widened() } else { target.counted() };
@@ -70,14 +70,14 @@ impl<'s> Temp<'s> {
         for axis in 0..source.dim() {
             source = source.narrow(axis, 0, shape[axis]);
         }
-        let source = source.to_dtype(self.dtype()).to_dtype(target.dtype()).expand(shape);
+        let source = source.to_dtype(target.dtype()).expand(shape);
 
         let covers_others =
             (0..shape.len()).all(|other| other == axis || shape[other] == target.size(other));
         let small =
             shape[axis] == 1 || target.numel().saturating_mul(shape[axis]) <= ORDERED_SUM_WORK;
         let result = if index.numel() == 0 {
-            target
+            target.beside_empty(source)
         } else if writing == Writing::ScatterAdd
             && covers_others
             && small

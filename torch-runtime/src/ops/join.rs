@@ -87,6 +87,8 @@ impl<'s> Scope<'s> {
         // As in PyTorch, an empty vector joins with anything.
         let first =
             parts.iter().map(|part| part.shape()).find(|shape| *shape != [0]).unwrap_or([0].into());
+        let empty: SmallVec<[Temp; 2]> =
+            parts.iter().copied().filter(|it| it.numel() == 0).collect();
         parts.retain(|part| part.shape() != [0]);
         let (axis, mut shape) = (axis(dim, first), first);
         shape[axis] = 0;
@@ -103,7 +105,7 @@ impl<'s> Scope<'s> {
             let start = std::mem::replace(end, end.saturating_add(part.size(axis)));
             Some((Layout::contiguous(shape).narrow(axis, start, part.size(axis)), part))
         });
-        self.assemble(dtype, shape, pieces)
+        empty.into_iter().fold(self.assemble(dtype, shape, pieces), Temp::beside_empty)
     }
 
     /// A value whose regions hold these pieces of this scope. What they do not cover is unwritten.
@@ -194,7 +196,7 @@ impl<'s> Temp<'s> {
     /// A copy with `values`, of this scope, in `region`. What they replace must have no gradient.
     pub(crate) fn written(self, region: Layout, values: Self) -> Self {
         match values.numel() {
-            0 => self,
+            0 => self.beside_empty(values),
             _ => Self::new(with_stack(|stack| stack.write(self.handle, region, values.handle))),
         }
     }

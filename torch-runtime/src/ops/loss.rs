@@ -37,12 +37,8 @@ impl<'s> Temp<'s> {
     /// Half the squared difference from `target` up to `delta`, and a straight line beyond.
     pub fn huber_loss(self, target: impl Operand<'s>, delta: f64, reduction: Reduction) -> Self {
         let distance = (self.widened() - self.target(target)).abs();
-        self.reduced(
-            distance
-                .lt(delta)
-                .where_cond(distance.square() * 0.5, (distance - 0.5 * delta) * delta),
-            reduction,
-        )
+        let curved = distance.clamp_max(delta);
+        self.reduced(curved * (distance - curved * 0.5), reduction)
     }
 
     /// The binary cross-entropy of these probabilities. Each logarithm is kept above -100.

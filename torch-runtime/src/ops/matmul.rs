@@ -86,7 +86,7 @@ impl<'s> Temp<'s> {
             }
         }
         if k == 0 || shape.numel() == 0 {
-            return scope.record(prims::Constant::ZERO, dtype, shape, &[]);
+            return scope.record(prims::Constant::ZERO, dtype, shape, &[a, b]);
         }
 
         // One right matrix for the whole batch makes it one tall product.

@@ -23,12 +23,19 @@ impl<'s> Temp<'s> {
     fn after(self, left: impl Operand<'s>) -> Self {
         match left.arg() {
             Arg::Number(number) => {
-                self.scope().constant(number, promote(&[left.arg(), self.into()]), [].into())
+                self.scope().operand(number, promote(&[left.arg(), self.into()]), [].into())
             }
             other => self.scope().bring(other),
         }
     }
 }
+
+/// Nothing implements this. It lets the compiler say what to do about another number on the left.
+#[diagnostic::on_unimplemented(
+    message = "only an `f32` or an `i32` can stand on the left of a tensor",
+    label = "convert the number with `as f32`, or put the tensor on the left"
+)]
+pub trait TakesAnyNumberOnItsLeft {}
 
 /// Only `f32` and `i32` may stand on the left: with `f64` too, `(2.0 * x).relu()` cannot be inferred.
 macro_rules! operators {
@@ -37,6 +44,7 @@ macro_rules! operators {
         operators!(@on_tensor $Trait $method $op: Tensor, &Tensor);
         operators!(@before_temp $Trait $method $op: Tensor, &Tensor, &Param, f32, i32);
         operators!(@before_tensor $Trait $method: f32, i32);
+        operators!(@refused $Trait $method: f64 => Temp<'s>, f64 => &'s Tensor, usize => Temp<'s>);
 
         impl<'s, R: Operand<'s>> $Assign<R> for Temp<'s> {
             #[track_caller]
@@ -82,6 +90,16 @@ macro_rules! operators {
             #[track_caller]
             fn $method(self, other: &Temp<'s>) -> Temp<'s> {
                 $Trait::$method(self, *other)
+            }
+        }
+    )*};
+    (@refused $Trait:ident $method:ident: $($left:ty => $right:ty),*) => {$(
+        #[doc(hidden)]
+        impl<'s> $Trait<$right> for $left where $right: TakesAnyNumberOnItsLeft {
+            type Output = $right;
+
+            fn $method(self, other: $right) -> $right {
+                other
             }
         }
     )*};

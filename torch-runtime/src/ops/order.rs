@@ -64,13 +64,22 @@ impl<'s> Temp<'s> {
         }
         if !replacement || samples == 1 {
             // Each choice waits an exponential time at its own rate, and the first to come win.
-            let wait = -(-self.scope().rand(shape)).log1p();
-            return (weights / wait.clamp_min(1e-12)).topk(samples, -1, true).1;
+            // Logarithms keep the least weight ahead of one that is zero.
+            let uniform = (self.scope().random_bits(shape) + 0.5) / 2f64.powi(32);
+            let wait = -(-uniform.clamp_max(1f32.next_down())).log1p();
+            return (weights.log() - wait.log()).topk(samples, -1, true).1;
         }
-        // A binary search of the running sum, for the number of totals that a draw has passed.
-        let totals = weights.cumsum(-1);
+        // The weights become integers that add up to about 2³¹. A running sum of floats is rounded
+        // unevenly, and so could rise across a weight of zero.
+        let weights = weights / weights.max_dim(-1, true);
+        let shares = weights / weights.sum_dim(-1, true) * 2f64.powi(31);
+        let totals = shares.round().to_dtype(DType::U32).cumsum(-1);
         shape[self.dim() - 1] = samples;
-        let draws = self.scope().rand(shape) * totals.narrow(-1, -1, 1);
+        let bits = self.scope().random_bits(shape);
+        let operands = [bits, bits, totals.narrow(-1, -1, 1).expand(shape)];
+        let draws =
+            self.scope().record(prims::Map(MapOp::FractionOf), DType::U32, shape, &operands);
+        // A binary search, for the number of totals that a draw has passed.
         let mut passed = self.scope().full(shape, 0);
         for bit in (0..=choices.ilog2()).rev() {
             let further = passed + (1usize << bit);

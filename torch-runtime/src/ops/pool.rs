@@ -14,8 +14,10 @@ impl<'s> Temp<'s> {
             // The first of equals gets it all.
             let windows = x.pooling_windows(window, f64::NEG_INFINITY);
             let taps = windows.flatten(-4, -3);
-            let shares =
-                taps.positions(-3).eq(taps.argmax(-3, true)).where_cond(grad.unsqueeze(-3), 0);
+            let shares = taps
+                .positions(-3)
+                .eq(taps.argmax(-3, true))
+                .where_cond(grad.widened().unsqueeze(-3), 0);
             [shares.reshape(windows.shape()).fold(window, x.shape())]
         })
     }
@@ -27,7 +29,7 @@ impl<'s> Temp<'s> {
         windows.mean_dim([-4, -3], false).to_dtype(self.dtype()).with_backward(
             [self],
             move |grad, [x], _| {
-                let share = grad / (window.size[0] * window.size[1]);
+                let share = grad.widened() / (window.size[0] * window.size[1]);
                 [share.unsqueeze(-3).unsqueeze(-3).expand(shape).fold(window, x.shape())]
             },
         )
@@ -52,19 +54,26 @@ impl<'s> Temp<'s> {
         if [rows, cols] == [1, 1] {
             return self.mean_dim([-2, -1], true);
         }
-        // For each output, the share that each input has in it.
-        let shares = |outputs: usize, inputs: usize| {
-            let grid = self.scope().zeros([outputs, inputs]);
-            let (output, input) = (grid.positions(0), grid.positions(1));
-            let (start, end) = (
-                (output * inputs).floor_divide(outputs),
-                ((output + 1) * inputs + (outputs - 1)).floor_divide(outputs),
-            );
-            (input.ge(start) & input.lt(end)) / (end - start)
-        };
-        shares(rows, height)
-            .matmul(self.widened().linear(shares(cols, width)))
-            .to_dtype(self.dtype())
+        let across = self.widened().adaptive_means(self.dim() - 1, cols);
+        across.adaptive_means(self.dim() - 2, rows).to_dtype(self.dtype())
+    }
+
+    /// The means of `count` windows along `axis`, which overlap unless that divides its size.
+    fn adaptive_means(self, axis: usize, count: usize) -> Self {
+        let size = self.size(axis);
+        if size.is_multiple_of(count) {
+            return self.unflatten(axis, [count, size / count]).mean_dim(axis + 1, false);
+        }
+        let longest = size.div_ceil(count) + 1;
+        let grid = self.scope().zeros([count, longest]);
+        let first = (grid.positions(0) * size).floor_divide(count);
+        let end = ((grid.positions(0) + 1) * size + (count - 1)).floor_divide(count);
+        let at = first + grid.positions(1);
+        // An index of -1 reads as 0.
+        let taps = self.index_select(axis, at.lt(end).where_cond(at, -1).flatten(0, 1));
+        let lengths = (end - first).select(1, 0);
+        let lengths = if axis + 1 < self.dim() { lengths.unsqueeze(1) } else { lengths };
+        taps.unflatten(axis, [count, longest]).sum_dim(axis + 1, false) / lengths
     }
 
     fn pooling_windows(self, window: Window, fill: f64) -> Self {

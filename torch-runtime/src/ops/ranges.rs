@@ -9,9 +9,19 @@ use crate::shape::Int;
 use crate::tensor::{Temp, misuse};
 
 /// What one dimension is indexed with: an [`Int`], which drops it, or any range of them.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot be used in `i`",
+    label = "expected integers and ranges",
+    note = "to index with a tensor, use `index_select(dim, indices)` or `gather(dim, indices)`; for a mask, use `masked_fill` or `where_cond`"
+)]
 pub trait Index: sealed::One {}
 
 /// One [`Index`], or a tuple of up to six.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot be used in `i`",
+    label = "expected integers and ranges",
+    note = "to index with a tensor, use `index_select(dim, indices)` or `gather(dim, indices)`; for a mask, use `masked_fill` or `where_cond`"
+)]
 pub trait Indices: sealed::Many {}
 
 mod sealed {
@@ -37,6 +47,7 @@ fn after(last: i64) -> i64 {
 
 macro_rules! indices {
     ($([$($generics:tt)*] $type:ty, |$index:pat_param| $pick:expr;)*) => {$(
+        #[diagnostic::do_not_recommend]
         impl<$($generics)*> Index for $type {}
         impl<$($generics)*> sealed::One for $type {
             fn pick(self) -> Pick {
@@ -57,6 +68,7 @@ indices! {
     [] RangeFull, |_| Pick::Range(0, i64::MAX);
 }
 
+#[diagnostic::do_not_recommend]
 impl<T: Index> Indices for T {}
 impl<T: Index> sealed::Many for T {
     fn picks(self) -> impl IntoIterator<Item = Pick> {
@@ -67,6 +79,7 @@ impl<T: Index> sealed::Many for T {
 macro_rules! tuples {
     () => {};
     ($first:ident $(, $rest:ident)*) => {
+        #[diagnostic::do_not_recommend]
         impl<$first: Index, $($rest: Index),*> Indices for ($first, $($rest),*) {}
         impl<$first: Index, $($rest: Index),*> sealed::Many for ($first, $($rest),*) {
             #[allow(non_snake_case)]

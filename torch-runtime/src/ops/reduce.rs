@@ -115,7 +115,7 @@ impl<'s> Temp<'s> {
     }
 
     /// The values as `F32`, in which composed ops do their steps so as to round only once.
-    pub(super) fn widened(self) -> Self {
+    pub(crate) fn widened(self) -> Self {
         match self.dtype() {
             DType::F32 => self,
             DType::F16 => self.to_dtype(DType::F32),
@@ -151,7 +151,8 @@ impl<'s> Temp<'s> {
                     &reduced[..]
                 );
             }
-            return self.scope().constant(Scalar::Bool(op == ReduceOp::Prod), dtype, result);
+            let identity = prims::Constant::of(Scalar::Bool(op == ReduceOp::Prod).bits(dtype));
+            return self.scope().record(identity, dtype, result, &[self]);
         }
 
         // Axes that are not neighbours move to the end.

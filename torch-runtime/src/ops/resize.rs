@@ -33,9 +33,8 @@ impl<'s> Temp<'s> {
             };
             let low = source.to_dtype(DType::I32).clamp_max(last);
             let weight = if dim == -2 { (source - low).unsqueeze(1) } else { source - low };
-            image = image
-                .index_select(dim, low)
-                .lerp(image.index_select(dim, (low + 1).clamp_max(last)), weight);
+            let next = image.index_select(dim, (low + 1).clamp_max(last));
+            image = image.index_select(dim, low).blend(next, weight);
         }
         image.to_dtype(self.dtype())
     }
@@ -73,6 +72,11 @@ impl<'s> Temp<'s> {
             height / factor,
             width / factor,
         ]))
+    }
+
+    /// [`lerp`](Self::lerp) as a weighted sum, in which an infinite pixel stays infinite.
+    pub(super) fn blend(self, other: Self, weight: Self) -> Self {
+        self * (1 - weight.expand(self.shape())) + other * weight
     }
 
     /// The shape with all its leading dimensions as one.

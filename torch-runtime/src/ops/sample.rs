@@ -65,9 +65,9 @@ impl<'s> Temp<'s> {
         });
         let [top, bottom] = rows.map(|row| {
             let [left, right] = columns.map(|column| pixels.gather(2, row + column));
-            left + (right - left) * across
+            left.blend(right, across)
         });
-        (top + (bottom - top) * down).to_dtype(self.dtype()).reshape(shape)
+        top.blend(bottom, down).to_dtype(self.dtype()).reshape(shape)
     }
 
     /// A grid's coordinates along an axis of `size` pixels, where 0 is the centre of the first.

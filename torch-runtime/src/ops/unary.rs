@@ -1,6 +1,6 @@
 //! Elementwise ops of one operand.
 
-use std::f64::consts::{LN_2, LOG2_E, LOG10_E};
+use std::f64::consts::E;
 
 use torch_macros::tensor_ops;
 use torch_shaders::{DType, MapOp};
@@ -98,7 +98,7 @@ impl<'s> Temp<'s> {
     pub fn nan_to_num(self, nan: f64) -> Self {
         let largest = if self.dtype() == DType::F16 { half::f16::MAX.into() } else { f32::MAX };
         if self.dtype().is_floating_point() {
-            self.masked_fill(self.isnan(), nan).clamp(-largest, largest)
+            self.clamp(-largest, largest).masked_fill(self.isnan(), nan)
         } else {
             self
         }
@@ -136,7 +136,7 @@ impl<'s> Temp<'s> {
 
     /// 2 to the power `x`.
     pub fn exp2(self) -> Self {
-        self.in_f32(|x| (x * LN_2).exp())
+        self.unary(MapOp::Exp2, Floats)
     }
 
     /// `exp(x) - 1`, accurate near 0.
@@ -146,12 +146,12 @@ impl<'s> Temp<'s> {
 
     /// The logarithm to base 2.
     pub fn log2(self) -> Self {
-        self.in_f32(|x| x.log() * LOG2_E)
+        self.unary(MapOp::Log2, Floats)
     }
 
     /// The logarithm to base 10.
     pub fn log10(self) -> Self {
-        self.in_f32(|x| x.log() * LOG10_E)
+        self.unary(MapOp::Log10, Floats)
     }
 
     /// `log(1 + x)`, accurate near 0.
@@ -161,17 +161,28 @@ impl<'s> Temp<'s> {
 
     /// The tangent.
     pub fn tan(self) -> Self {
-        self.in_f32(|x| x.sin() / x.cos())
+        self.with_slope(|x| x.sin() / x.cos(), |x| x.cos().square().reciprocal())
     }
 
     /// The inverse sine.
     pub fn asin(self) -> Self {
-        self.in_f32(|x| x.atan2(((1 - x) * (1 + x)).sqrt()))
+        self.with_slope(
+            |x| x.atan2(x.cos_squared_of_asin().sqrt()),
+            |x| x.cos_squared_of_asin().rsqrt(),
+        )
     }
 
     /// The inverse cosine.
     pub fn acos(self) -> Self {
-        self.in_f32(|x| ((1 - x) * (1 + x)).sqrt().atan2(x))
+        self.with_slope(
+            |x| x.cos_squared_of_asin().sqrt().atan2(x),
+            |x| -x.cos_squared_of_asin().rsqrt(),
+        )
+    }
+
+    /// `1 - x²`, without the cancellation near either end.
+    fn cos_squared_of_asin(self) -> Self {
+        (1 - self) * (1 + self)
     }
 
     /// The inverse tangent.
@@ -181,12 +192,22 @@ impl<'s> Temp<'s> {
 
     /// The hyperbolic sine.
     pub fn sinh(self) -> Self {
-        self.in_f32(|x| (x.expm1() - (-x).expm1()) * 0.5)
+        let sinh = |x: Self| {
+            x.abs()
+                .lt(1)
+                .where_cond((x.expm1() - (-x).expm1()) * 0.5, x.half_exp() - (-x).half_exp())
+        };
+        self.with_slope(sinh, |x| x.cosh())
     }
 
     /// The hyperbolic cosine.
     pub fn cosh(self) -> Self {
-        self.in_f32(|x| (x.exp() + (-x).exp()) * 0.5)
+        self.with_slope(|x| x.half_exp() + (-x).half_exp(), |x| x.sinh())
+    }
+
+    /// `exp(x) / 2`, which overflows only if its result does.
+    fn half_exp(self) -> Self {
+        self.gt(80).where_cond((self - 1).exp() * (0.5 * E), self.exp() * 0.5)
     }
 
     /// Zeros of the same shape and dtype.
@@ -204,14 +225,28 @@ impl<'s> Temp<'s> {
         self.scope().constant(value.scalar(), self.dtype(), self.shape())
     }
 
-    /// Uniform numbers from 0 to 1, in the same shape and dtype.
+    /// Uniform numbers from 0 up to but not including 1, in the same shape and dtype.
     pub fn rand_like(self) -> Self {
-        self.scope().rand(self.shape()).to_dtype(self.dtype())
+        let uniform = self.scope().rand(self.shape());
+        // Halves take 11 of its bits. Rounding to the nearest would reach 1.
+        let is_half = self.dtype() == DType::F16;
+        if is_half { (uniform * 2048).floor() / 2048 } else { uniform }.to_dtype(self.dtype())
     }
 
     /// Standard normal numbers, in the same shape and dtype.
     pub fn randn_like(self) -> Self {
         self.scope().randn(self.shape()).to_dtype(self.dtype())
+    }
+
+    /// Like [`Self::in_f32`], with the derivative given. That of the function's own steps would meet
+    /// zero times infinity at the ends of its domain.
+    pub(super) fn with_slope(
+        self,
+        function: impl FnOnce(Self) -> Self,
+        slope: for<'t> fn(Temp<'t>) -> Temp<'t>,
+    ) -> Self {
+        let result = self.detach().in_f32(function);
+        result.with_backward([self], move |grad, [x], _| [grad.widened() * slope(x.widened())])
     }
 
     /// Composes a function of floats in `F32`, so that an `F16` result is rounded only once.

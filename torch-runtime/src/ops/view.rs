@@ -57,8 +57,16 @@ impl<'s> Temp<'s> {
     /// Splits `dim` into dimensions of these sizes. One may be -1, for the rest.
     pub fn unflatten(self, dim: impl Int, sizes: impl Ints) -> Self {
         let (axis, mut all) = (axis(dim, self.shape()), crate::shape::list(self.shape()));
-        all.remove(axis);
-        all.insert_many(axis, sizes.list());
+        let (size, mut sizes) = (all.remove(axis), sizes.list());
+        // The rest is that of this dimension alone, which can be told even if another is 0.
+        let others = sizes
+            .iter()
+            .filter(|&&size| size != -1)
+            .fold(1, |all: i64, &it| all.saturating_mul(it));
+        if let Some(rest) = sizes.iter_mut().find(|size| **size == -1).filter(|_| others > 0) {
+            *rest = size / others;
+        }
+        all.insert_many(axis, sizes);
         self.reshape(&all[..])
     }
 

@@ -16,10 +16,12 @@ use crate::util::table;
 pub enum GroupBy {
     /// The spans of one name, with the kernels charged to them and to the spans inside them.
     Span,
-    /// The kernels made of the same ops.
+    /// The kernels of one name.
     Op,
     /// The kernels charged to one source line.
     Line,
+    /// The same, apart for each chain of spans that led to the line, as in `model > mlp > src/net.rs:12`.
+    Stack,
 }
 
 /// The sums for one name.
@@ -30,6 +32,8 @@ pub struct Average {
     pub name: String,
     /// Which of those it is.
     pub kind: GroupBy,
+    /// Every op in its kernels.
+    pub ops: Vec<&'static str>,
     /// Openings of the span, or runs of the kernel.
     pub calls: u64,
     /// Host time in the span. Kernels have none.
@@ -90,6 +94,7 @@ impl Average {
         Self {
             name,
             kind,
+            ops: Vec::new(),
             calls: 0,
             cpu_time: None,
             kernels: 0,
@@ -105,6 +110,11 @@ impl Average {
 
     fn add(&mut self, kernel: &KernelEvent, own: bool) {
         self.kernels += 1;
+        for op in &kernel.ops {
+            if !self.ops.contains(op) {
+                self.ops.push(op);
+            }
+        }
         self.peak_bytes = self.peak_bytes.max(kernel.live_bytes);
         let Some(time) = kernel.gpu_time() else { return self.missing += 1 };
         self.gpu_time = self.gpu_time.map(|sum| sum + time);
@@ -197,13 +207,17 @@ impl Profile {
         averages
     }
 
-    /// A row for each span name, kind of kernel, or source line.
+    /// A row for each span name, kind of kernel, source line, or line with its callers.
     pub fn key_averages_by(&self, kind: GroupBy) -> KeyAverages {
+        let line =
+            |kernel: &KernelEvent| format!("{}:{}", kernel.location.file(), kernel.location.line());
         let mut rows = match kind {
             GroupBy::Span => self.by_span(),
             GroupBy::Op => self.by_kernel(kind, |kernel| kernel.name.clone()),
-            GroupBy::Line => self.by_kernel(kind, |kernel| {
-                format!("{}:{}", kernel.location.file(), kernel.location.line())
+            GroupBy::Line => self.by_kernel(kind, line),
+            GroupBy::Stack => self.by_kernel(kind, |kernel| {
+                let spans = std::iter::successors(kernel.span, |&at| self.spans[at].parent);
+                spans.fold(line(kernel), |inner, at| format!("{} > {inner}", self.spans[at].name))
             }),
         };
         let gpu_time = self.gpu_time();

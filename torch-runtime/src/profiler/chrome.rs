@@ -41,7 +41,7 @@ impl Profile {
         let kernels = timed.zip(tracks).map(|((kernel, time), track)| {
             let (name, start, length) = (Text(&kernel.name), micros(time.start), micros(time.end - time.start));
             let (span, line) = (Text(kernel.span.map_or("", |at| &self.spans[at].name)), Text(kernel.location.to_string()));
-            let args = format!(r#"{{"span":{span},"line":{line},"bytes":{},"flops":{}}}"#, kernel.bytes, kernel.flops);
+            let args = format!(r#"{{"span":{span},"line":{line},"ops":{},"bytes":{},"flops":{}}}"#, Text(kernel.ops.join(" ")), kernel.bytes, kernel.flops);
             format!(r#"{{"ph":"X","cat":"kernel","name":{name},"pid":{GPU},"tid":{track},"ts":{start},"dur":{length},"args":{args}}}"#)
         });
         let memory = self.memory.iter().map(|sample| {

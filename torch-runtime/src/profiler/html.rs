@@ -16,8 +16,8 @@ impl Profile {
 
     /// A page with a sortable table, a zoomable timeline, memory over time, and each arena.
     pub fn to_html(&self) -> String {
-        let groups =
-            [GroupBy::Span, GroupBy::Op, GroupBy::Line].map(|kind| self.key_averages_by(kind));
+        let groups = [GroupBy::Span, GroupBy::Op, GroupBy::Line, GroupBy::Stack]
+            .map(|kind| self.key_averages_by(kind));
         let rows = list(groups.iter().flat_map(|group| group.iter().map(row)));
         let titles = list(COLUMNS.iter().map(|(_, title)| Text(title).to_string()));
         let spans = list(self.spans.iter().map(|span| {
@@ -36,7 +36,9 @@ impl Profile {
                 micros(kernel.gpu_time()?),
                 kernel.span.map_or(-1, |at| at as i64),
             );
-            Some(format!("[{},{start},{length},{span}]", Text(&kernel.name)))
+            // A short name lists its ops already.
+            let ops = if kernel.ops.len() > 3 { kernel.ops.join(", ") } else { String::new() };
+            Some(format!("[{},{start},{length},{span},{}]", Text(&kernel.name), Text(ops)))
         }));
         let memory = list(self.memory.iter().map(|sample| {
             format!(
@@ -50,8 +52,9 @@ impl Profile {
         let arenas =
             list(self.arenas.iter().filter(|arena| !arena.joined && arena.bytes > 0).map(arena));
         let dropped = self.dropped_spans + self.dropped_kernels;
+        let untimed = self.kernels.iter().filter(|kernel| kernel.gpu.is_none()).count();
         let data = format!(
-            r#"{{"version":1,"titles":{titles},"rows":{rows},"spans":{spans},"kernels":{kernels},"memory":{memory},"arenas":{arenas},"dropped":{dropped}}}"#
+            r#"{{"version":1,"titles":{titles},"rows":{rows},"spans":{spans},"kernels":{kernels},"memory":{memory},"arenas":{arenas},"dropped":{dropped},"untimed":{untimed}}}"#
         );
         include_str!("report.html")
             .replacen("/*SCRIPT*/", include_str!("report.js"), 1)
@@ -59,12 +62,12 @@ impl Profile {
     }
 }
 
-/// The kind, the name, and each cell as its text and its number.
+/// The kind, the name, each cell as its text and its number, and the ops.
 fn row(row: &Average) -> String {
     let cells = list(COLUMNS.iter().map(|&(column, _)| {
         format!("[{},{}]", Text(row.cell(column)), row.number(column).unwrap_or(-1.0))
     }));
-    format!("[{},{},{cells}]", Text(row.kind_name()), Text(&row.name))
+    format!("[{},{},{cells},{}]", Text(row.kind_name()), Text(&row.name), Text(row.ops.join(", ")))
 }
 
 fn arena(arena: &Arena) -> String {
@@ -72,12 +75,13 @@ fn arena(arena: &Arena) -> String {
         let Residence::Arena { offset, live } = &slot.residence else { return None };
         let detail = format!("{} {}{} at {}", slot.op, slot.dtype, slot.shape, slot.location);
         Some(format!(
-            "[{},{},{offset},{},{},{}]",
+            "[{},{},{offset},{},{},{},{}]",
             Text(slot.variable.unwrap_or(slot.op)),
             Text(detail),
             slot.bytes,
             live.start(),
-            live.end()
+            live.end(),
+            slot.variable.is_some()
         ))
     }));
     format!(

@@ -34,6 +34,8 @@ pub(crate) struct Register {
     /// Whether a run reads it, and whether one writes into its memory.
     pub(crate) is_read: bool,
     pub(crate) is_overwritten: bool,
+    /// Whether a run does more with it than write over all of it.
+    pub(crate) needs_contents: bool,
     /// Whether its memory is wanted after the replay.
     pub(crate) is_result: bool,
     /// For a run's output: memory of its size from the last replay, to use again if nothing else does.
@@ -82,13 +84,20 @@ impl CapturedRuns {
     pub(super) fn add(&mut self, Prepared { run, plan }: &Prepared, memory: &RunMemory) {
         let (trace, schedule) = (run.trace, &plan.plan.schedule);
         let inputs: Vec<_> = memory.inputs.iter().map(|block| self.register(block)).collect();
-        let donations = trace.nodes.iter().filter_map(|node| match node.class() {
-            Class::Input { donated } => Some(donated),
-            _ => None,
-        });
-        for (&register, donated) in inputs.iter().zip(donations) {
-            self.registers[register].is_read = true;
-            self.registers[register].is_overwritten |= donated;
+        let mut is_needed = vec![false; trace.nodes.len()];
+        for node in trace.nodes.iter().filter(|node| node.class() != Class::Claim { keep: false }) {
+            node.sources().for_each(|source| is_needed[source as usize] = true);
+        }
+        let uses =
+            trace.nodes.iter().zip(is_needed).filter_map(|(node, is_needed)| match node.class() {
+                Class::Input { donated } => Some((donated, is_needed)),
+                _ => None,
+            });
+        for (&register, (donated, is_needed)) in inputs.iter().zip(uses) {
+            let register = &mut self.registers[register];
+            register.is_read = true;
+            register.is_overwritten |= donated;
+            register.needs_contents |= is_needed;
         }
         let outputs: Vec<_> =
             memory.outputs.iter().flatten().map(|block| self.register(block)).collect();

@@ -89,7 +89,7 @@ impl Extraction {
         while let Some(&at) = self.reached.get(next) {
             next += 1;
             let user = &from.nodes[at as usize];
-            for &view in user.operands.iter().filter(|_| user.stored.is_none()) {
+            for &view in user.reads().iter().filter(|_| user.stored.is_none()) {
                 let id = from.views[view as usize].node;
                 let operand = &from.nodes[id as usize];
                 // New work has come back for a value that an earlier run let go. Keeping it this
@@ -147,7 +147,7 @@ impl Extraction {
             "an input is stored while it can be reached"
         );
         let mut operands = SmallVec::<[_; 4]>::new();
-        for &view in &node.operands {
+        for &view in node.reads() {
             let View { node: source, layout, .. } = &from.views[view as usize];
             let is_whole = view == from.nodes[*source as usize].view;
             operands.push(torch_plan::View {

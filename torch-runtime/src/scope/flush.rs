@@ -22,6 +22,7 @@ impl Recording {
         is_open: &dyn Fn(ScopeId) -> bool,
         wanted: Option<u32>,
     ) -> Result<()> {
+        self.want_undone_values(0, false);
         let escapes = self.lists.escapes.iter();
         let live: Vec<_> = escapes
             .filter_map(|escape| Some((escape.value.upgrade()?, escape.source.node)))
@@ -30,6 +31,10 @@ impl Recording {
             Some(error) => Err(error),
             None => self.run(is_open, &live, wanted),
         };
+        if result.is_err() || self.sink.is_dry_run() {
+            self.undo_from(0);
+        }
+        self.lists.undos.clear();
         match &result {
             Ok(()) if self.sink.is_dry_run() => {
                 self.abort_from(self.first_ticket, Some(&Error::DryRun))

@@ -10,6 +10,7 @@ mod reads;
 mod recording;
 mod stack;
 mod tape;
+mod undo;
 mod value;
 
 pub(crate) use call::Call;
@@ -18,6 +19,7 @@ pub use dry_run::{DryRun, dry_run};
 pub(crate) use recording::{View, ViewId};
 pub(crate) use stack::{Entry, Exit, Handle, ScopeId, Stack, with_sink, with_stack};
 pub(crate) use tape::{Flow, Forward, Junction};
+pub(crate) use undo::{Learner, Parts};
 pub(crate) use value::Value;
 
 use crate::device::{Device, current};

@@ -242,6 +242,32 @@ impl Stack {
         self.push(memory.scope, Write::REGION.into(), dtype, shape, &[region.view, values.view])
     }
 
+    /// Gives `value` its outcome, unless it is pending in the recording of `scope`.
+    pub(crate) fn await_outside(&mut self, scope: ScopeId, value: &Value) {
+        if value.outcome().is_none() && !self.is_pending_in(scope, value) {
+            self.flush_value(value);
+            drop(value.outcome().cloned().unwrap_or_else(|| value.wait()));
+        }
+    }
+
+    pub(crate) fn is_pending_in(&self, scope: ScopeId, value: &Value) -> bool {
+        let own = self.recordings[self.position(scope)].id;
+        value.outcome().is_none() && value.pending.is_some_and(|ticket| ticket.recording == own)
+    }
+
+    /// If `old` has no contents to keep, what a write over all of it goes back to should its scope fail.
+    fn loss(&mut self, scope: ScopeId, old: &Value) -> Option<Option<Before>> {
+        self.await_outside(scope, old);
+        match old.outcome()? {
+            Err(_) => Some(None),
+            Ok(block) if block.is_unwritten() => {
+                let input = self.lift(scope, old);
+                Some(Some(Before::Stored(self.view(input).node)))
+            }
+            Ok(_) => None,
+        }
+    }
+
     /// The value that replaces `old` after a write in place.
     pub(crate) fn assign(
         &mut self,
@@ -258,6 +284,13 @@ impl Stack {
                 Call::location()
             )));
             return old.clone();
+        }
+        let lost =
+            (region.shape.numel() == old.shape.numel()).then(|| self.loss(values.scope, old));
+        if let Some(before) = lost.flatten() {
+            let memory = self.push(values.scope, Empty.into(), old.dtype, old.shape, &[]);
+            let written = self.write_into(memory, region, values);
+            return self.escape_over(written, before);
         }
         let whole = self.lift(values.scope, old);
         let before = match (old.outcome(), old.pending) {

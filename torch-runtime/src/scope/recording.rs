@@ -12,6 +12,7 @@ use super::ScopeId;
 use super::extract::Extraction;
 use super::stack::{Later, later};
 use super::tape::{Flow, Junction};
+use super::undo::Undo;
 use super::value::{Ticket, Value};
 use crate::device::Device;
 use crate::diagnostics::{ScopeInfo, Site};
@@ -37,6 +38,14 @@ pub(super) struct Recorded {
     pub(super) stored: Option<Arc<Block>>,
     /// Whether an earlier run computed it.
     pub(super) ran: bool,
+}
+
+impl Recorded {
+    /// The views that its kernel would read.
+    #[inline]
+    pub(super) fn reads(&self) -> &[ViewId] {
+        if self.prim.is_virtual() { &[] } else { &self.operands }
+    }
 }
 
 /// What a `Temp` stands for.
@@ -102,6 +111,7 @@ pub(super) struct Lists {
     /// In the order of their nodes.
     pub(super) invocations: Invocations,
     pub(super) escapes: Vec<Escaped>,
+    pub(super) undos: Vec<Undo>,
     /// Nodes that an outer scope has reached by lifting a pending value.
     pub(super) borrowed: Vec<u32>,
     pub(super) extraction: Extraction,
@@ -168,16 +178,16 @@ impl Recording {
         mut prim: Prim,
         dtype: DType,
         shape: &Shape,
-        mut operands: &[ViewId],
+        operands: &[ViewId],
     ) -> ViewId {
         let mut numel = shape.numel();
         if let Err(error) = self.device.executor().check_size(numel, dtype.size()) {
             self.fail(error);
             numel = 0;
         }
-        // No kernel ever sees a size of zero.
+        // No kernel ever sees a size of zero. The operands stay, to be given their gradients.
         if numel == 0 && prim != Prim::Input(Input) {
-            (prim, operands) = (Constant::ZERO.into(), &[]);
+            prim = Constant::ZERO.into();
         }
         let (numel, layout) = match prim {
             Prim::Constant(_) => (1, Layout::repeated(*shape)),
@@ -269,6 +279,7 @@ impl Recording {
         lists.views.clear();
         lists.invocations.clear();
         lists.escapes.clear();
+        lists.undos.clear();
         lists.borrowed.clear();
         lists
     }

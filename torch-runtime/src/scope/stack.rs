@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use super::recording::{Lists, Recording, View, ViewId};
+use super::undo::Undo;
 use super::value::Value;
 use crate::device::Device;
 use crate::diagnostics::{ScopeInfo, Site};
@@ -62,6 +63,7 @@ pub(super) struct Open {
     /// The first node that it holds, which may be one that it borrowed.
     pub(super) first_held: usize,
     first_ticket: u64,
+    first_undo: usize,
     backlog_before: usize,
 }
 
@@ -86,10 +88,11 @@ struct Stacks {
     for_callbacks: OnceCell<Box<Stacks>>,
 }
 
-/// Something that runs the user's code, and so waits until the stack is no longer borrowed.
+/// Something that runs the user's code or takes a parameter's lock, and so waits until the stack is no longer borrowed.
 pub(super) enum Later {
     Wake(Waker),
     Drop(Arc<dyn Any>),
+    Restore(Undo),
 }
 
 thread_local! {
@@ -163,6 +166,7 @@ impl Stacks {
             match task {
                 Later::Wake(waker) => waker.wake(),
                 Later::Drop(owned) => drop(owned),
+                Later::Restore(Undo { learner, parts }) => learner.restore_grad(parts),
             }
         }
     }
@@ -201,6 +205,7 @@ impl Stack {
             first_node: recording.lists.nodes.len(),
             first_held: recording.lists.nodes.len(),
             first_ticket: recording.next_ticket().number,
+            first_undo: recording.lists.undos.len(),
             backlog_before: recording.backlog,
         });
         ScopeId { depth: self.scopes.len() as u32 - 1, generation: self.generation }
@@ -214,6 +219,7 @@ impl Stack {
         recording.swept = recording.swept.min(open.first_held);
         if how == Exit::Unwinding {
             let cause = recording.failure.clone();
+            recording.undo_from(open.first_undo);
             recording.abort_from(open.first_ticket, cause.as_ref());
         }
         if open.is_root {
@@ -238,8 +244,8 @@ impl Stack {
         let result = self.recordings[at].flush(&|id| is_open(&self.scopes, id), wanted);
         let len = self.recordings[at].lists.nodes.len();
         for open in self.scopes.iter_mut().filter(|open| open.recording == at) {
-            (open.first_node, open.first_held, open.backlog_before) =
-                (len, open.first_held.min(len), 0);
+            (open.first_node, open.first_held, open.backlog_before, open.first_undo) =
+                (len, open.first_held.min(len), 0, 0);
         }
         result
     }

@@ -77,6 +77,11 @@ impl Stack {
         &self.recording(scope).lists.junctions[at as usize]
     }
 
+    /// The view that a node was made with.
+    pub(crate) fn own_view(&mut self, scope: ScopeId, node: u32) -> u32 {
+        self.recording(scope).node(node).view
+    }
+
     /// A node, with its views as values of `scope`, which must be able to reach it.
     pub(crate) fn forward(&mut self, scope: ScopeId, node: u32) -> Forward {
         let node = self.recording(scope).node(node);

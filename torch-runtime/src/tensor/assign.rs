@@ -37,7 +37,7 @@ impl Tensor {
     #[track_caller]
     fn write(&mut self, region: Layout, values: Arg) {
         let guard = Guard::for_op(self.device());
-        let values = guard.scope().bring(values).to_dtype(self.dtype());
+        let values = guard.scope().bring_as(values, self.dtype());
         let Some(layout) = values.layout().expand(region.shape) else {
             misuse!(
                 "values of the shape {} do not fit a region of the shape {}",

@@ -74,7 +74,8 @@ macro_rules! creators {
         $(
             $(#[$doc])*
             ///
-            /// Inside a scope, a call spelled with `torch::` makes a [`Temp`] instead.
+            /// Inside a scope, a call spelled with `torch::` makes a [`Temp`] instead. A helper, which has
+            /// no scope of its own, makes one with `x.scope()` in place of `torch::`.
             #[track_caller]
             #[must_use]
             pub fn $name($($arg: $type),*) -> Tensor {
@@ -107,12 +108,12 @@ creators! {
 
     /// Standard normal numbers, made on the GPU.
     fn randn(scope, shape: impl Into<Shape>) {
-        scope.random(MapOp::Normal, shape.into())
+        scope.random(MapOp::Normal, DType::F32, shape.into())
     }
 
     /// Uniform numbers from 0 up to but not including 1, made on the GPU.
     fn rand(scope, shape: impl Into<Shape>) {
-        scope.random(MapOp::Uniform, shape.into())
+        scope.random(MapOp::Uniform, DType::F32, shape.into())
     }
 
     /// Integers drawn evenly from `range`, as `I32`, made on the GPU.
@@ -121,10 +122,10 @@ creators! {
         if start >= end || start < i32::MIN.into() || end - 1 > i32::MAX.into() {
             misuse!("{start}..{end} is empty, or not within i32");
         }
-        // One uniform number has too few bits.
-        let [high, low] = [(); 2].map(|()| (scope.rand(shape) * 65_536.0).to_dtype(DType::U32));
-        let bits = (high << 16) | low;
-        u32::try_from(end - start).map_or(bits, |count| bits % count).to_dtype(DType::I32) + start
+        // With 64 bits, no integer is likelier than another by more than a part in 2³².
+        let count = scope.constant(Scalar::Int((end - start) % (1 << 32)), DType::U32, shape);
+        let operands = [scope.random_bits(shape), scope.random_bits(shape), count];
+        scope.record(prims::Map(MapOp::FractionOf), DType::U32, shape, &operands).to_dtype(DType::I32) + start
     }
 
     /// `steps` evenly spaced numbers from `start` to `end`, both included, as `F32`.
@@ -181,7 +182,12 @@ impl<'s> Scope<'s> {
         self.record(prims::Iota, DType::U32, shape, &[])
     }
 
-    fn random(self, op: MapOp, shape: Shape) -> Temp<'s> {
+    /// Integers drawn evenly from all of `U32`.
+    pub(crate) fn random_bits(self, shape: Shape) -> Temp<'s> {
+        self.random(MapOp::RandomBits, DType::U32, shape)
+    }
+
+    fn random(self, op: MapOp, dtype: DType, shape: Shape) -> Temp<'s> {
         let key = match with_stack(|stack| stack.sink.clone()) {
             Sink::Capture(runs) => {
                 runs.borrow_mut().next_key().map(|bits| Constant { bits, is_seed: true })
@@ -192,7 +198,7 @@ impl<'s> Scope<'s> {
             }
         };
         let [low, high] = key.map(|word| self.record(word, DType::U32, shape, &[]));
-        self.record(prims::Map(op), DType::F32, shape, &[self.iota(shape), low, high])
+        self.record(prims::Map(op), dtype, shape, &[self.iota(shape), low, high])
     }
 }
 

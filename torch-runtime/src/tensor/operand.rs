@@ -148,9 +148,32 @@ impl Scalar {
 }
 
 impl<'s> Scope<'s> {
+    /// A number as a tensor of `dtype` would hold it.
     #[track_caller]
     pub(crate) fn constant(self, number: Scalar, dtype: DType, shape: Shape) -> Temp<'s> {
+        let held = match dtype {
+            DType::F16 => Scalar::Float(half::f16::from_f32(number.as_f64() as f32).into()),
+            _ => number,
+        };
+        self.operand(held, dtype, shape)
+    }
+
+    /// A number for one arithmetic op in `dtype`. Beside halves it keeps the range and the digits of
+    /// an `f32`, as in PyTorch, and only the op's result is rounded.
+    #[track_caller]
+    pub(crate) fn operand(self, number: Scalar, dtype: DType, shape: Shape) -> Temp<'s> {
         self.record(prims::Constant::of(number.bits(dtype)), dtype, shape, &[])
+    }
+
+    /// Brings `arg` into this scope as `dtype`. A whole number need fit only that, and not `I32` too.
+    #[track_caller]
+    pub(crate) fn bring_as(self, arg: Arg, dtype: DType) -> Temp<'s> {
+        match arg {
+            Arg::Number(number @ Scalar::Int(int)) if i32::try_from(int).is_err() => {
+                self.constant(number, dtype, Shape::default())
+            }
+            _ => self.bring(arg).to_dtype(dtype),
+        }
     }
 }
 

@@ -9,7 +9,7 @@ use torch_shaders::DType;
 
 use super::operand::Arg;
 use super::{Operand, Scope, Temp, Tensor};
-use crate::scope::with_stack;
+use crate::scope::{Learner, Parts, with_stack};
 use crate::shape::{Int, Shape};
 use crate::util::lock;
 
@@ -43,6 +43,8 @@ pub(crate) struct Shared {
 pub(crate) struct State {
     pub(crate) value: Tensor,
     pub(crate) grad: Option<Tensor>,
+    /// More of the gradient, from scopes that could not add to `grad` while another had yet to run.
+    pub(crate) more_grads: Vec<Tensor>,
     /// Whether the first use of the gradient was to read it. A capture needs to know.
     pub(crate) grad_was_read: Option<bool>,
     /// The thread whose replay is writing to it. Others wait, or their clones would change.
@@ -53,13 +55,41 @@ pub(crate) struct State {
 
 impl State {
     pub(crate) fn new(value: Tensor, grad: Option<Tensor>) -> Self {
-        Self { value, grad, grad_was_read: None, replayer: None, is_awaited: false }
+        Self {
+            value,
+            grad,
+            more_grads: Vec::new(),
+            grad_was_read: None,
+            replayer: None,
+            is_awaited: false,
+        }
     }
 
     /// A gradient whose scope failed was never made.
     pub(crate) fn grad(&mut self) -> Option<&mut Tensor> {
         self.grad_was_read.get_or_insert(true);
-        self.grad.as_mut().filter(|grad| !matches!(grad.0.outcome(), Some(Err(_))))
+        let has_failed = |grad: &Tensor| matches!(grad.0.outcome(), Some(Err(_)));
+        self.more_grads.retain(|grad| !has_failed(grad));
+        self.grad =
+            self.grad.take().filter(|grad| !has_failed(grad)).or_else(|| self.more_grads.pop());
+        self.grad.as_mut()
+    }
+
+    /// The tensors that add up to the gradient.
+    fn grad_parts(&mut self) -> impl Iterator<Item = &mut Tensor> {
+        self.grad();
+        self.grad.iter_mut().chain(&mut self.more_grads)
+    }
+
+    /// Gives the parts that it had.
+    fn replace_grad(&mut self, parts: impl IntoIterator<Item = Tensor>) -> Parts {
+        self.grad_was_read.get_or_insert(false);
+        let old =
+            self.grad.take().into_iter().chain(self.more_grads.drain(..)).map(|it| it.0).collect();
+        let mut parts = parts.into_iter();
+        self.grad = parts.next();
+        self.more_grads.extend(parts);
+        old
     }
 }
 
@@ -143,19 +173,29 @@ impl Param {
 
     #[track_caller]
     fn write(&self, values: Arg, write: impl FnOnce(&mut Tensor, Temp)) {
-        let guard = super::guard::Guard::for_op(self.tensor().device());
-        // `values` may be this parameter, so it is brought in before the lock is taken.
-        let values = guard.scope().bring(values);
+        let old = self.tensor();
+        let guard = super::guard::Guard::for_op(old.device());
+        // Either of these may need this parameter's lock, so they come before it is taken.
+        let values = guard.scope().bring_as(values, self.dtype());
+        with_stack(|stack| stack.await_outside(guard.scope().id, &old.0));
+        drop(old);
         self.0.with(|state| write(&mut state.value, values));
         crate::error::or_panic(guard.finish(()));
     }
 
-    /// The sum of its gradients since they were last cleared.
+    /// The sum of its gradients since they were last cleared, from every thread.
+    #[track_caller]
     pub fn grad(&self) -> Option<Tensor> {
-        self.0.grad()
+        let mut all: Parts =
+            self.0.with(|state| state.grad_parts().map(|part| part.0.clone()).collect());
+        if all.len() > 1 {
+            // Those whose scopes fail drop out.
+            all.retain(|part| part.block().is_ok() || !matches!(part.outcome(), Some(Err(_))));
+        }
+        all.into_iter().map(Tensor).reduce(|sum, part| sum + part)
     }
 
-    /// Replaces its gradient. `None` clears it.
+    /// Replaces its gradient. `None` clears it. If the scope around this fails, the old one is back.
     ///
     /// # Panics
     /// If the gradient's shape or dtype is not the parameter's.
@@ -167,7 +207,13 @@ impl Param {
         {
             panic!("set_grad: {grad:?} is no gradient for {self:?}");
         }
-        self.0.set_grad(grad);
+        let (old, device) =
+            self.0.with(|state| (state.replace_grad(grad.clone()), state.value.device()));
+        // What a capture changes is not the parameter's own state.
+        if !crate::gpu::is_capturing() && (grad.is_some() || !old.is_empty()) {
+            let new = grad.as_ref().map(|grad| &*grad.0);
+            with_stack(|stack| stack.replace_grad(&device, self.0.clone(), old, new));
+        }
     }
 
     /// Its value in `scope`, with gradients flowing back here.
@@ -210,27 +256,29 @@ impl Shared {
         }
     }
 
-    fn grad(&self) -> Option<Tensor> {
-        self.with(|state| state.grad().cloned())
-    }
-
-    fn set_grad(&self, grad: Option<Tensor>) {
-        self.with(|state| {
-            state.grad_was_read.get_or_insert(false);
-            state.grad = grad;
-        });
-    }
-
+    /// Adds to a part of the gradient that can be had without waiting, or else makes a new one.
     #[track_caller]
     pub(crate) fn accumulate(&self, grad: Temp) {
-        let total = match self.grad() {
-            Some(mut total) => {
-                total.assign(grad + &total);
-                total
-            }
-            None => super::Escape::escape(grad),
+        let is_at_hand = |part: &&mut Tensor| {
+            part.0.outcome().is_some()
+                || with_stack(|stack| stack.is_pending_in(grad.scope().id, &part.0))
         };
-        self.set_grad(Some(total));
+        self.with(|state| {
+            if let Some(part) = state.grad_parts().find(is_at_hand) {
+                return part.assign(grad + &*part);
+            }
+            let part = super::Escape::escape(grad);
+            match state.grad {
+                Some(_) => state.more_grads.push(part),
+                None => state.grad = Some(part),
+            }
+        });
+    }
+}
+
+impl Learner for Shared {
+    fn restore_grad(&self, parts: Parts) {
+        self.lock().replace_grad(parts.into_iter().map(Tensor));
     }
 }
 

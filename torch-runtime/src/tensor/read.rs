@@ -18,7 +18,7 @@ impl Tensor {
     /// The elements in row-major order, or the reason that there are none. Blocks.
     ///
     /// # Panics
-    /// If `T` cannot hold this dtype without loss; [`Element`] has the table.
+    /// If `T` is not read from this dtype; [`Element`] has the table.
     #[track_caller]
     pub fn try_to_vec<T: Element>(&self) -> Result<Vec<T>> {
         let _call = Call::enter("to_vec");
@@ -62,8 +62,12 @@ impl Tensor {
     #[track_caller]
     fn expect_readable<T: Element>(&self) {
         if !T::READS.contains(&self.dtype()) {
+            let advice = match T::READS.first() {
+                Some(dtype) => format!("convert it with `to_dtype(DType::{dtype:?})`"),
+                None => "read it as f32, and convert that".to_owned(),
+            };
             misuse!(
-                "a tensor of {} cannot be read as {}; convert it with `to_dtype`",
+                "a tensor of {} cannot be read as {}; {advice}",
                 self.dtype(),
                 type_name::<T>()
             );

@@ -135,6 +135,7 @@ pub fn capture<R: IntoIterator<Item = Tensor>>(
         let (_capturing, guard) = (start_capturing(), Guard::for_job(device.clone()));
         guard.finish(f(&stand_ins).into_iter().collect())
     })?;
+    #[allow(clippy::mutable_key_type, reason = "a `Param` is hashed by its address")]
     let shadows = IN_PROGRESS.take().map(|it| it.shadows).unwrap_or_default();
     let mut runs = runs.replace(CapturedRuns::new(device));
 

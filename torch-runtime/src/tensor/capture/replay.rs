@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Capture, Input, ParamUse, TensorUse};
 use crate::error::{Error, Result};
 use crate::gpu::is_capturing;
-use crate::memory::Block;
+use crate::memory::{Block, Purpose};
 use crate::replay::{Budget, CapturedRuns, Register};
 use crate::scope::{Call, Value, with_stack};
 use crate::tensor::Tensor;
@@ -110,6 +110,11 @@ impl ParamUse {
 
     fn load(&self, registers: &mut [Register]) -> Result<()> {
         let mut state = self.param.0.lock();
+        if !state.more_grads.is_empty() {
+            drop(state);
+            self.param.set_grad(self.param.grad());
+            state = self.param.0.lock();
+        }
         if let Some(needed) = self.needs_grad.filter(|&needed| needed != state.grad().is_some()) {
             let [then, now] = if needed { ["a", "none"] } else { ["no", "one"] };
             return Err(Error::capture(format!(
@@ -125,7 +130,11 @@ impl ParamUse {
         drop(state);
         // These are shared or still pending, and may take work of their own.
         for (tensor, at) in [value, grad].into_iter().flatten() {
+            let has_value = tensor.0.block().is_ok_and(|block| !block.is_unwritten());
             registers[at].block = Some(match registers[at].is_overwritten {
+                _ if !has_value && !registers[at].needs_contents && registers[at].is_read => {
+                    Arc::new(tensor.device().executor().allocate(tensor.0.bytes, Purpose::Tensor)?)
+                }
                 true => tensor.duplicate()?.0.block()?,
                 false => bindable(&tensor, registers)?,
             });
