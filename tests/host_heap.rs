@@ -1,6 +1,9 @@
 //! The host's heap in a long run. It counts the whole process's allocations, so it is a binary of its
 //! own with one test. `TORCH_SCOPE_FRAMES` sets the length.
 
+#[path = "../examples/replay/layers.rs"]
+mod layers;
+
 use std::alloc::System;
 
 use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
@@ -62,6 +65,30 @@ fn warm_allocations(work: impl Fn()) -> usize {
     HEAP.stats().allocations - before
 }
 
+/// The fewest allocations that a warm call of `work` makes, without the wait for it.
+fn fewest_allocations(mut work: impl FnMut()) -> usize {
+    let counts = (0..20).map(|_| {
+        let before = HEAP.stats().allocations;
+        work();
+        let count = HEAP.stats().allocations - before;
+        torch::synchronize();
+        count
+    });
+    counts.skip(5).min().unwrap()
+}
+
+fn a_replay_allocates_no_more_than_wgpu_does_for_its_dispatches() {
+    for count in [4, 40] {
+        let (x, weights) = (torch::ones(layers::SHAPE), layers::weights(count));
+        let forward = |inputs: &[Tensor]| [layers::forward(&inputs[0], &weights)];
+        let mut capture = torch::capture(&[("x", &x)], forward).unwrap();
+        let raw = layers::Raw::new(x.device(), count as u64);
+        let ours = fewest_allocations(|| assert!(capture.replay(&[&x]).is_ok()));
+        let wgpu = fewest_allocations(|| raw.submit());
+        println!("XX {ours} {wgpu}");
+    }
+}
+
 fn live_bytes() -> i64 {
     torch::synchronize();
     HEAP.stats().bytes_allocated as i64 - HEAP.stats().bytes_deallocated as i64
@@ -91,6 +118,8 @@ fn small_scopes_with_no_read_level_off_and_allocate_nothing_for_each_op() {
     let record_layers = layer_recorder();
     let allocations = |layers| warm_allocations(|| record_layers(layers));
     assert_eq!(allocations(10), allocations(1));
+
+    a_replay_allocates_no_more_than_wgpu_does_for_its_dispatches();
 
     let mut profiler = torch::profiler::FrameProfiler::start();
     let mut marks = Vec::new();

@@ -7,7 +7,7 @@ use torch_shaders::{MatmulParams, Tile, Unit};
 use crate::{FastPath, Target};
 
 /// Up to this many multiplications, a dispatch is mostly latency. Such work gets the smallest tile
-/// whose depth its sums fill, and is split if they are long, so that a varying batch compiles nothing.
+/// whose depth its sums fill, and is split if they are long, so that a varying batch needs few kernels.
 const SMALL_WORK: u64 = 1 << 26;
 const LONG_SUM: u32 = 1024;
 
