@@ -108,7 +108,7 @@ fn a_failed_scope_runs_nothing_and_drops_its_writes() {
             error
         );
         assert_eq!(panic_of(|| escaped.exp()), error);
-        assert_eq!(panic_of(|| escaped.clone().assign(1)), error);
+        assert_eq!(panic_of(|| escaped.clone().assign_at(0, 0, 1)), error);
         assert_says(&escaped.to_string(), &[&error]);
     });
 }
