@@ -85,7 +85,8 @@ fn a_replay_allocates_no_more_than_wgpu_does_for_its_dispatches() {
         let raw = layers::Raw::new(x.device(), count as u64);
         let ours = fewest_allocations(|| assert!(capture.replay(&[&x]).is_ok()));
         let wgpu = fewest_allocations(|| raw.submit());
-        println!("XX {ours} {wgpu}");
+        // wgpu copies our encoder's label twice, and boxes the answer of an error scope.
+        assert!(ours <= wgpu + 3, "{ours} allocations, where wgpu alone makes {wgpu}");
     }
 }
 

@@ -1,7 +1,10 @@
 //! Spreads GPT-2's twelve blocks on a prompt of 512 tokens, or a U-Net on a frame, over frames at
 //! 60 Hz. The engine's own timestamps say how much GPU time each frame's slice took.
 //!
-//! `cargo run --release --example frame_budget -- [--frames N] [--millis BUDGET] [--tokens N | --unet HEIGHT]`
+//! Each frame first runs the whole model, in place of the rendering that keeps a game's GPU at its
+//! clock. `--idle` leaves that out.
+//!
+//! `cargo run --release --example frame_budget -- [--frames N] [--millis BUDGET] [--tokens N | --unet HEIGHT] [--idle]`
 
 mod models;
 
@@ -79,13 +82,14 @@ impl Engine {
 
 fn main() -> Result<(), Box<dyn Error>> {
     let (mut frames, mut millis, mut tokens, mut unet) = (600usize, 1.0f64, 512usize, None);
-    let mut parser = lexopt::Parser::from_env();
+    let (mut idle, mut parser) = (false, lexopt::Parser::from_env());
     while let Some(argument) = parser.next()? {
         match argument {
             Long("frames") => frames = parser.value()?.parse()?,
             Long("millis") => millis = parser.value()?.parse()?,
             Long("tokens") => tokens = parser.value()?.parse()?,
             Long("unet") => unet = Some(parser.value()?.parse()?),
+            Long("idle") => idle = true,
             _ => return Err(argument.unexpected().into()),
         }
     }
@@ -115,6 +119,9 @@ fn main() -> Result<(), Box<dyn Error>> {
         let (mut job, first) = (torch::job(&model)?, slices.len());
         let result = loop {
             let start = Instant::now();
+            if !idle {
+                unsliced()?;
+            }
             let (result, time) =
                 engine.frame(|frame| device.record(frame, || job.advance(budget)))?;
             slices.push(time);
@@ -129,7 +136,6 @@ fn main() -> Result<(), Box<dyn Error>> {
         jobs.push((slices[first..].iter().sum::<f64>(), slices.len() - first));
     }
 
-    // A GPU that is idle for most of each frame lowers its clock.
     let (_, after) = unsliced()?;
 
     slices.sort_by(f64::total_cmp);

@@ -84,8 +84,7 @@ impl KernelSpec {
         }
         source += &self.body.wgsl(&self.programs, &quads, self.features);
         if self.features.cooperative && self.has_native_halves() {
-            // The portable rounding takes 14 instructions.
-            source += "fn round_to_f16(x: f32) -> f32 { return f32(f16(x)); }\n";
+            source += include_str!("wgsl/native_rounding.wgsl");
         }
         self.directives() + &math::functions_called_by(&source) + &source
     }

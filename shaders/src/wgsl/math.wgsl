@@ -60,10 +60,13 @@ fn is_finite(x: f32) -> bool {
     return (bitcast<u32>(x) & 0x7fffffffu) < opaque(0x7f800000u);
 }
 
-// A GPU's quotient or root may be off in its last place, which `floor` would make a whole step.
+// A GPU's quotient or root may be off in its last place, which `floor` would make a whole step. It
+// divides through the reciprocal, which past 2¹²⁶ is too small to keep.
 fn div_f32(a: f32, b: f32) -> f32 {
-    let whole = round(a / b);
-    return select(a / b, whole, whole * b == a);
+    let scale = select(1.0, 0.25, abs(b) > 8e37);
+    let quotient = (a * scale) / (b * scale);
+    let whole = round(quotient);
+    return select(quotient, whole, whole * b == a);
 }
 
 fn sqrt_f32(x: f32) -> f32 {

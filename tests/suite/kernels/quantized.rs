@@ -4,7 +4,7 @@ use torch::prelude::*;
 use torch::{Quantization, Quantized};
 
 use crate::reference::Dense;
-use crate::support::{Rng, alone, assert_says, on_both_paths, panic_of};
+use crate::support::{Rng, alone, assert_says, assert_within, on_both_paths, panic_of};
 
 const FORMATS: [(Quantization, usize); 2] = [(Quantization::Int8, 8), (Quantization::Int4, 4)];
 
@@ -57,12 +57,10 @@ fn products_unpack_the_codes() {
                 let expected = rows.matmul(&decoded(&quantized, bits).transpose(0, 1));
                 let y = x.upload().to_dtype(dtype).linear_quantized(&quantized);
                 assert_eq!(y.dtype(), dtype);
-                let tolerance = if dtype == DType::F16 { 1e-2 } else { 1e-5 };
-                expected.reshape(&[&shape[..shape.len() - 1], &[37]].concat()).assert_matches(
-                    &format!("{format:?}"),
-                    &y,
-                    tolerance,
-                );
+                assert_eq!(y.shape(), [&shape[..shape.len() - 1], &[37]].concat());
+                // Matrix units round each weight to a half, which shows where terms cancel.
+                let error = if dtype == DType::F16 { 1e-2 } else { 1e-5 };
+                assert_within(&format!("{format:?}"), &y.to_vec(), &expected.data, error);
             });
         }
     }

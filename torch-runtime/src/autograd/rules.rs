@@ -85,8 +85,8 @@ fn elementwise<'s>(
         }
         MapOp::Exp => grad * y,
         MapOp::Exp2 => grad * (y * LN_2),
-        MapOp::Log2 => grad / (x * LN_2),
-        MapOp::Log10 => grad / (x * LN_10),
+        MapOp::Log2 => grad / x / LN_2,
+        MapOp::Log10 => grad / LN_10 / x,
         MapOp::Expm1 => grad * x.exp(),
         MapOp::Log => grad / x,
         MapOp::Log1p => grad / (x + 1),

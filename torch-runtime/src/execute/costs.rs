@@ -18,6 +18,9 @@ const BYTES_PER_NANO: f64 = 25.0;
 /// How much slower a software adapter is.
 const SOFTWARE_FACTOR: f64 = 100.0;
 
+/// A kernel that has not been timed is taken to be this much further from the GPU's best than any that has.
+const UNTIMED_MARGIN: f64 = 3.0;
+
 /// A run that is expected to take longer is split over several submits. Drivers reset a GPU that
 /// spends about two seconds on one, so the guess may be twenty times too low.
 const NANOS_PER_SUBMIT: f64 = 100e6;
@@ -88,6 +91,8 @@ pub(super) struct Costs {
     latest: Cache<u64, Work>,
     /// For each step, the workgroups and the nanoseconds of its latest parts, or of all of it.
     parts: Cache<Work, VecDeque<(f64, f64)>>,
+    /// For each kernel that has had much work, the share of its guess that it last took.
+    shares_of_guess: Cache<u64, f64>,
 }
 
 impl Costs {
@@ -97,6 +102,7 @@ impl Costs {
             timed: Cache::new(REMEMBERED),
             latest: Cache::new(REMEMBERED),
             parts: Cache::new(REMEMBERED),
+            shares_of_guess: Cache::new(REMEMBERED),
         }
     }
 
@@ -125,6 +131,9 @@ impl Costs {
         let guessed: f64 = steps.iter().map(|work| work.guess()).sum();
         for &work in steps {
             let nanos = total * (work.guess() / guessed);
+            if work.guess() > 100.0 * LAUNCH_NANOS {
+                self.shares_of_guess.insert(work.kernel, nanos / work.guess());
+            }
             let parts = self
                 .parts
                 .get_or_insert_with(Work { part: work.workgroups, ..work }, VecDeque::new);
@@ -152,7 +161,12 @@ impl Costs {
             Some((like, time)) => {
                 (time.mean + time.deviation) * (work.guess() / like.guess()).max(1.0)
             }
-            None => work.guess() * if self.software { SOFTWARE_FACTOR } else { 1.0 },
+            None if self.software => work.guess() * SOFTWARE_FACTOR,
+            None => {
+                let slowest = self.shares_of_guess.values().copied().reduce(f64::max);
+                let share = slowest.map_or(1.0, |share| (UNTIMED_MARGIN * share).min(1.0));
+                LAUNCH_NANOS + share * (work.guess() - LAUNCH_NANOS)
+            }
         }
     }
 
@@ -199,6 +213,14 @@ mod tests {
         assert_eq!(costs.fit(&[large; 100], &mut 3e6), 18);
         assert_eq!(costs.fit(&[work(1, 1); 100], &mut 3e6), 37);
         assert_eq!(costs.fit(&[work(2, 495_000_000); 100], &mut 3e6), 3);
+    }
+
+    #[test]
+    fn a_gpu_that_has_proved_quick_is_trusted_with_more_of_a_new_kernel() {
+        let (mut costs, long) = (Costs::new(false), |kernel| work(kernel, 4_995_000_000));
+        assert_eq!(costs.fit(&[long(3); 100], &mut 30e6), 3);
+        costs.learn(&[long(1), long(2)], &[Some(0..100_000), Some(100_000..300_000)]);
+        assert_eq!(costs.fit(&[long(3); 100], &mut 30e6), 49);
     }
 
     #[test]

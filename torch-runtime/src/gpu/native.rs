@@ -1,7 +1,7 @@
 //! How news of the GPU reaches us outside a browser: at once, and only when we ask.
 
 use std::sync::{OnceLock, mpsc};
-use std::task::Waker;
+use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use super::Gpu;
@@ -34,6 +34,11 @@ pub(crate) fn announce_arrival() {}
 impl Gpu {
     /// Ends an error scope, and gives what it caught.
     pub(crate) fn caught(&self, scope: wgpu::ErrorScopeGuard) -> Option<wgpu::Error> {
-        pollster::block_on(scope.pop())
+        // Native wgpu has the answer at once, and `block_on` would allocate.
+        let mut answer = std::pin::pin!(scope.pop());
+        match answer.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+            Poll::Ready(error) => error,
+            Poll::Pending => pollster::block_on(answer),
+        }
     }
 }
