@@ -7,6 +7,8 @@
 
 #define COBJMACROS
 #include <d3dcompiler.h>
+#include <float.h>
+#include <math.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <string.h>
@@ -93,9 +95,14 @@ int main(int count, char **arguments) {
         fclose(file);
 
         ID3DBlob *errors = NULL;
-        double start = cpu_seconds();
-        HRESULT status = (is_fxc ? with_fxc : with_dxc)(function, source, entry, &errors);
-        double seconds = cpu_seconds() - start;
+        HRESULT status = S_OK;
+        double seconds = DBL_MAX;
+        // Other work on the machine slows even the CPU's time, so a slow kernel gets more tries.
+        for (int tries = 0; tries < 3 && seconds > MOST_SECONDS_FOR_FXC; tries++) {
+            double start = cpu_seconds();
+            status = (is_fxc ? with_fxc : with_dxc)(function, source, entry, &errors);
+            seconds = fmin(seconds, cpu_seconds() - start);
+        }
         fprintf(times, "%.2f %s\n", seconds, path);
         longest = max(longest, seconds);
         if (FAILED(status)) {

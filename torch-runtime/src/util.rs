@@ -59,8 +59,8 @@ impl<K: Hash + Eq, V: Clone> Cache<K, V> {
         self.entries.values().map(|(value, _)| value)
     }
 
-    pub(crate) fn retain(&mut self, keep: impl Fn(&K) -> bool) {
-        self.entries.retain(|key, _| keep(key));
+    pub(crate) fn retain(&mut self, keep: impl Fn(&K, &V) -> bool) {
+        self.entries.retain(|key, (value, _)| keep(key, value));
     }
 }
 

@@ -15,6 +15,19 @@ const SLICE_THREADS = ${THREADS}u / $SLICES;
 
 var<workgroup> staged: array<vec4f, $WORKGROUP_BYTES / 16>;
 
+// Runs the fused program on a block of four rows and four columns.
+fn finish_block(tile: Tile, block: vec2u, sums: array<vec4f, 4>) {
+    let corner = 4u * block;
+    #if WIDE
+    finish_in(tile, array(corner, corner + vec2(1u, 0u), corner + vec2(2u, 0u), corner + vec2(3u, 0u)), sums);
+    #else
+    #for r in 4
+    let at$r = tile.corner + corner + vec2(${r}u, 0u);
+    if at$r.x < args.m { finish_quad((tile.matrix * args.m + at$r.x) * args.n, at$r.y, args.n, sums[$r]); }
+    #end
+    #end
+}
+
 @compute @workgroup_size($THREADS)
 fn main(
     @builtin(local_invocation_index) thread: u32,
@@ -121,25 +134,28 @@ fn main(
         sum_${i}_${j}_$r += staged[(4 * $j + $r) * ($THREADS - SLICE_THREADS) + $other * SLICE_THREADS + thread];
         #end
         #end
-        let corner$j = 4u * (own + vec2u($i * $UNITS_M, $j * $UNITS_N));
-        #if WIDE
-        finish_in(
-            tile,
-            array(corner$j, corner$j + vec2(1u, 0u), corner$j + vec2(2u, 0u), corner$j + vec2(3u, 0u)),
-            array(sum_${i}_${j}_0, sum_${i}_${j}_1, sum_${i}_${j}_2, sum_${i}_${j}_3),
-        );
+        #if ROLLED
         #else
-        #for r in 4
-        let at_${j}_$r = tile.corner + corner$j + vec2(${r}u, 0u);
-        if at_${j}_$r.x < args.m {
-            finish_quad((tile.matrix * args.m + at_${j}_$r.x) * args.n, at_${j}_$r.y, args.n, sum_${i}_${j}_$r);
-        }
-        #end
+        finish_block(tile, own + vec2u($i * $UNITS_M, $j * $UNITS_N), array(sum_${i}_${j}_0, sum_${i}_${j}_1, sum_${i}_${j}_2, sum_${i}_${j}_3));
         #end
         #end
     }
     #if SLICED
     workgroupBarrier();
     #end
+    #end
+
+    // FXC takes seconds over a copy of the fused program for each block.
+    #if ROLLED
+    var blocks = array(
+        #for i in BLOCKS_M
+        #for j in BLOCKS_N
+        array(sum_${i}_${j}_0, sum_${i}_${j}_1, sum_${i}_${j}_2, sum_${i}_${j}_3),
+        #end
+        #end
+    );
+    for (var at = 0u; at < select(0u, ${BLOCKS_M}u * $BLOCKS_N, slice == args.zero); at++) {
+        finish_block(tile, own + vec2(at / $BLOCKS_N * $UNITS_M, at % $BLOCKS_N * $UNITS_N), blocks[at]);
+    }
     #end
 }

@@ -24,6 +24,9 @@ impl Arguments {
     /// Adds those of a slice's launches, each at a multiple of [`ALIGNMENT`]. Gives the first offset.
     pub(super) fn add(&mut self, executor: &Executor, slice: &Slice) -> Result<u32> {
         let start = self.words.len();
+        if !slice.compiled.has_uniforms {
+            return Ok(4 * start as u32);
+        }
         for (launch, _, workgroups) in slice.steps.clone().flat_map(|at| slice.dispatches(at)) {
             if launch.kernel.arg_space() == ArgSpace::Uniform {
                 launch.write_args(slice.trace, workgroups.start, &mut self.words);

@@ -1,7 +1,9 @@
 //! Bind groups, cached by the ranges that they bind.
 
+use std::hash::{Hash, Hasher};
 use std::num::NonZeroU64;
 
+use rustc_hash::FxHasher;
 use smallvec::SmallVec;
 
 use super::pipelines::{Pipeline, Signature};
@@ -27,14 +29,17 @@ impl<'a> Page<'a> {
     }
 }
 
-#[derive(PartialEq, Eq, Hash)]
-struct Key {
-    pages: SmallVec<[(BufferId, u64, u64); 8]>,
+/// A bind group, with what it binds.
+#[derive(Clone)]
+struct Entry {
+    group: wgpu::BindGroup,
     signature: Signature,
     args: Option<BufferId>,
+    pages: SmallVec<[(BufferId, u64, u64); 6]>,
 }
 
-pub(super) struct BindGroups(Cache<Key, wgpu::BindGroup>);
+/// By a hash of what they bind, so that a warm dispatch builds no key.
+pub(super) struct BindGroups(Cache<u64, Entry>);
 
 impl BindGroups {
     pub(super) fn new() -> Self {
@@ -48,12 +53,11 @@ impl BindGroups {
         pages: &[Page],
         args: Option<&(wgpu::Buffer, BufferId)>,
     ) -> &wgpu::BindGroup {
-        let key = Key {
-            pages: pages.iter().map(|page| (page.id, page.offset, page.bytes)).collect(),
-            signature: *signature,
-            args: args.map(|(_, id)| *id),
-        };
-        self.0.get_or_insert_with(key, || {
+        let bound = pages.iter().map(|page| (page.id, page.offset, page.bytes));
+        let (args_id, mut hash) = (args.map(|(_, id)| *id), FxHasher::default());
+        (signature, args_id).hash(&mut hash);
+        bound.clone().for_each(|page| page.hash(&mut hash));
+        let make = || {
             let ranges = pages.iter().map(|page| (page.buffer, page.offset, page.bytes));
             let uniforms = signature.uniforms().iter();
             let ranges =
@@ -68,17 +72,22 @@ impl BindGroups {
             };
             debug_assert!(disjoint(pages), "browsers refuse overlapping writable bindings");
             let entries: Vec<_> = (0..).zip(ranges).map(entry).collect();
-            gpu.device.create_bind_group(&wgpu::BindGroupDescriptor {
-                label: None,
-                layout,
-                entries: &entries,
-            })
-        })
+            let descriptor = wgpu::BindGroupDescriptor { label: None, layout, entries: &entries };
+            let group = gpu.device.create_bind_group(&descriptor);
+            Entry { group, signature: *signature, args: args_id, pages: bound.clone().collect() }
+        };
+        let entry = self.0.get_or_insert_with(hash.finish(), make);
+        if (entry.signature, entry.args) != (*signature, args_id)
+            || !bound.clone().eq(entry.pages.iter().copied())
+        {
+            *entry = make();
+        }
+        &entry.group
     }
 
     pub(super) fn forget(&mut self, buffers: &[BufferId]) {
-        self.0.retain(|key| {
-            key.pages.iter().map(|(id, ..)| id).chain(&key.args).all(|id| !buffers.contains(id))
+        self.0.retain(|_, Entry { pages, args, .. }| {
+            pages.iter().map(|(id, ..)| id).chain(args).all(|id| !buffers.contains(id))
         });
     }
 }

@@ -18,8 +18,9 @@ const BYTES_PER_NANO: f64 = 25.0;
 /// How much slower a software adapter is.
 const SOFTWARE_FACTOR: f64 = 100.0;
 
-/// A kernel that has not been timed is taken to be this much further from the GPU's best than any that has.
-const UNTIMED_MARGIN: f64 = 3.0;
+/// How much slower, for its work, a step that has not been timed is taken to be than the other steps
+/// of its kernel.
+const UNTIMED_MARGIN: f64 = 2.0;
 
 /// A run that is expected to take longer is split over several submits. Drivers reset a GPU that
 /// spends about two seconds on one, so the guess may be twenty times too low.
@@ -31,8 +32,10 @@ const COARSE_TICK_NANOS: f64 = 100_000.0;
 /// The weight of a new sample. Clocks change with load, so old ones fade quickly.
 const GAIN: f64 = 0.25;
 
-/// How many of the latest parts of a step are remembered.
-const PARTS: usize = 6;
+/// How many of the latest parts of a step are remembered. A size that overshot is avoided for this long.
+const PARTS: usize = 128;
+/// How many of those tell how quick the GPU is now.
+const RECENT_PARTS: usize = 6;
 /// A part is sized to take this share of the time that is left, since a GPU works in whole waves.
 const PART_MARGIN: f64 = 0.94;
 
@@ -91,7 +94,7 @@ pub(super) struct Costs {
     latest: Cache<u64, Work>,
     /// For each step, the workgroups and the nanoseconds of its latest parts, or of all of it.
     parts: Cache<Work, VecDeque<(f64, f64)>>,
-    /// For each kernel that has had much work, the share of its guess that it last took.
+    /// For each kernel, about the least share of its guess that it has lately taken.
     shares_of_guess: Cache<u64, f64>,
 }
 
@@ -131,8 +134,9 @@ impl Costs {
         let guessed: f64 = steps.iter().map(|work| work.guess()).sum();
         for &work in steps {
             let nanos = total * (work.guess() / guessed);
-            if work.guess() > 100.0 * LAUNCH_NANOS {
-                self.shares_of_guess.insert(work.kernel, nanos / work.guess());
+            if work.guess() > 10.0 * LAUNCH_NANOS {
+                let least = self.shares_of_guess.get_or_insert_with(work.kernel, || f64::MAX);
+                *least = (nanos / work.guess()).min(*least * (1.0 + GAIN));
             }
             let parts = self
                 .parts
@@ -161,26 +165,31 @@ impl Costs {
             Some((like, time)) => {
                 (time.mean + time.deviation) * (work.guess() / like.guess()).max(1.0)
             }
-            None if self.software => work.guess() * SOFTWARE_FACTOR,
-            None => {
-                let slowest = self.shares_of_guess.values().copied().reduce(f64::max);
-                let share = slowest.map_or(1.0, |share| (UNTIMED_MARGIN * share).min(1.0));
-                LAUNCH_NANOS + share * (work.guess() - LAUNCH_NANOS)
-            }
+            None => match self.shares_of_guess.get(&work.kernel) {
+                Some(share) => LAUNCH_NANOS + UNTIMED_MARGIN * share * work.guess(),
+                None => work.guess() * if self.software { SOFTWARE_FACTOR } else { 1.0 },
+            },
         }
     }
 
     /// How many workgroups of a step fit in `nanos`.
     ///
     /// A GPU runs workgroups in waves, so time is not proportional to them. A part that was quick
-    /// enough is scaled up, but never past what a part that was too slow scales down to.
+    /// enough is scaled up, but never past what a part that was too slow scales down to, unless the
+    /// GPU has been twice as quick since.
     pub(super) fn workgroups_in(&mut self, work: Work, nanos: f64) -> f64 {
         let whole = (work.workgroups as f64, self.nanos(work));
         let parts = self.parts.get_or_insert_with(work, VecDeque::new);
         let known = parts.iter().copied().chain(parts.is_empty().then_some(whole));
         let scaled = |(workgroups, time): (f64, f64)| workgroups * PART_MARGIN * nanos / time;
-        let quick = known.clone().filter(|&(_, time)| time <= nanos).map(scaled).reduce(f64::max);
-        known.filter(|&(_, time)| time > nanos).map(scaled).chain(quick).fold(f64::MAX, f64::min)
+        let recent = known.clone().take(RECENT_PARTS);
+        let quick = recent.filter(|&(_, time)| time <= nanos).map(scaled).reduce(f64::max);
+        let mut best_since = 0.0;
+        let too_slow = known.filter(|&(workgroups, time)| {
+            best_since = (workgroups / time).max(best_since);
+            time > nanos && 2.0 * workgroups / time > best_since
+        });
+        too_slow.map(scaled).chain(quick).reduce(f64::min).unwrap_or(0.0)
     }
 
     /// How many of `steps` fit in `nanos`, which is lowered by their time.
@@ -216,11 +225,11 @@ mod tests {
     }
 
     #[test]
-    fn a_gpu_that_has_proved_quick_is_trusted_with_more_of_a_new_kernel() {
+    fn the_time_of_a_part_carries_over_to_other_steps_of_its_kernel_alone() {
         let (mut costs, long) = (Costs::new(false), |kernel| work(kernel, 4_995_000_000));
-        assert_eq!(costs.fit(&[long(3); 100], &mut 30e6), 3);
-        costs.learn(&[long(1), long(2)], &[Some(0..100_000), Some(100_000..300_000)]);
-        assert_eq!(costs.fit(&[long(3); 100], &mut 30e6), 49);
+        let half = Work { workgroups: 2, ..work(1, 9_990_000_000) };
+        costs.learn(&[half], &[Some(0..200_000)]);
+        assert_eq!([1, 2].map(|kernel| costs.fit(&[long(kernel); 100], &mut 30e6)), [73, 3]);
     }
 
     #[test]
@@ -261,7 +270,8 @@ mod tests {
                 costs.learn(&[Work { part, ..whole }], &[Some(0..nanos)]);
                 nanos
             };
-            let times: Vec<_> = (0..60).map(&mut slice).collect();
+            let times: Vec<_> = (0..120).map(&mut slice).collect();
+            assert!(times.iter().filter(|&&nanos| nanos > 275_000).count() <= 1, "{times:?}");
             assert!(times.iter().all(|&nanos| nanos <= 312_500), "{times:?}");
             assert!(times[10..].iter().all(|&nanos| nanos >= 200_000), "{times:?}");
         }

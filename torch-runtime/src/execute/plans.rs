@@ -10,6 +10,7 @@ use crate::gpu::Gpu;
 use crate::util::{Cache, lock};
 use torch_plan::{Choices, FastPaths, Launch, Plan, Schedule, Target};
 use torch_plan::{Node, Trace};
+use torch_shaders::ArgSpace;
 
 const SCHEDULES: usize = 512;
 const SIZES_PER_SCHEDULE: usize = 16;
@@ -25,6 +26,8 @@ pub(crate) struct CompiledPlan {
     compiled: OnceLock<()>,
     /// Whether a step tries a variant that is to be timed.
     pub(super) is_trial: bool,
+    /// Whether any launch takes its arguments from a uniform buffer.
+    pub(super) has_uniforms: bool,
     /// The steps that start a new submit, so that none outlasts a driver's watchdog.
     pub(super) submit_starts: Vec<usize>,
     /// Those that it could choose from.
@@ -119,6 +122,8 @@ impl Plans {
                 0,
                 Arc::new(CompiledPlan {
                     is_trial: plan.steps.iter().any(|step| step.trial.is_some()),
+                    has_uniforms: (plan.steps.iter().flat_map(|step| &step.launches))
+                        .any(|launch| launch.kernel.arg_space() == ArgSpace::Uniform),
                     submit_starts: submit_starts(&plan, trace, gpu.info.device_type),
                     fast_paths: target.fast_paths,
                     generation: self.generation.load(Relaxed),
