@@ -41,9 +41,9 @@ pub use torch_runtime::{
     Quantization, Quantized, Read, Reduction, Residence, Result, Scope, SelfTest, ShaderCompiler,
     Shape, Steps, SubmitPause, Temp, Tensor, TextureOptions, Uniform, Window, arange, arenas,
     assert_no_leaks, autograd, capture, cat, counters, dry_run, empty_cache, eye, full,
-    get_rng_state, job, linspace, manual_seed, memory_snapshot, memory_stats, memory_summary, ones,
-    profiler, rand, randint, randn, reset_peak_memory_stats, scalar, stack, synchronize, tensor,
-    wgpu, zeros,
+    get_rng_state, job, labelled, linspace, manual_seed, memory_snapshot, memory_stats,
+    memory_summary, ones, profiler, rand, randint, randn, reset_peak_memory_stats, scalar, stack,
+    synchronize, tensor, wgpu, zeros,
 };
 
 /// What most programs need. It leaves out `Device`, `Error` and `Result`, which engines' preludes

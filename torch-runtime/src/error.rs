@@ -3,6 +3,7 @@
 use std::fmt;
 use std::panic::Location;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 /// A failure that is no bug in the program.
@@ -206,6 +207,8 @@ pub enum Error {
 pub struct Culprit {
     /// The `let` that it was computed for, if that is in a scope's own body.
     pub variable: Option<&'static str>,
+    /// The [label](crate::labelled) that it was recorded under.
+    pub label: Option<Arc<str>>,
     /// The op that made it.
     pub op: &'static str,
     /// Where that was called.
@@ -221,8 +224,12 @@ impl fmt::Display for CulpritList<'_> {
         if !self.0.is_empty() {
             f.write_str("; the largest values are:")?;
         }
-        self.0.iter().try_for_each(|Culprit { variable, op, location, bytes }| {
-            let name = variable.map(|name| format!("`{name}`, ")).unwrap_or_default();
+        self.0.iter().try_for_each(|Culprit { variable, label, op, location, bytes }| {
+            let name = label
+                .as_deref()
+                .or(*variable)
+                .map(|name| format!("`{name}`, "))
+                .unwrap_or_default();
             write!(
                 f,
                 "\n  {:>10}  {name}{op} at {}:{}",

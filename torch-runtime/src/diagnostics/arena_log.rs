@@ -16,13 +16,17 @@ use torch_plan::{NodeId, Trace};
 /// Where the values of a run lay, kept as cheaply as possible until somebody asks about it.
 pub(crate) struct RunMap {
     root: Option<&'static ScopeInfo>,
+    label: Option<Arc<str>>,
     pub(crate) compiled: Arc<CompiledPlan>,
     values: Vec<(NodeId, Site, Shape, DType)>,
 }
 
+/// A scope's address, and the label that it ran under.
+type Key = (usize, Option<Arc<str>>);
+
 /// The latest run of each scope.
 #[derive(Default)]
-pub(crate) struct ArenaLog(Mutex<BTreeMap<usize, (&'static ScopeInfo, Arc<RunMap>)>>);
+pub(crate) struct ArenaLog(Mutex<BTreeMap<Key, (&'static ScopeInfo, Arc<RunMap>)>>);
 
 fn address(info: &'static ScopeInfo) -> usize {
     std::ptr::from_ref(info) as usize
@@ -32,19 +36,21 @@ impl ArenaLog {
     pub(crate) fn record(
         &self,
         root: Option<&'static ScopeInfo>,
+        label: &Option<Arc<str>>,
         compiled: &Arc<CompiledPlan>,
         run: impl FnOnce() -> RunMap,
     ) {
         let Some(info) = root else { return };
         let mut log = lock(&self.0);
-        if log.get(&address(info)).is_some_and(|(_, run)| Arc::ptr_eq(&run.compiled, compiled)) {
+        let key = |info| (address(info), label.clone());
+        if log.get(&key(info)).is_some_and(|(_, run)| Arc::ptr_eq(&run.compiled, compiled)) {
             return;
         }
         let run = Arc::new(run());
         let mut scopes: Vec<_> =
             run.values.iter().filter_map(|(_, site, ..)| site.scope).chain(root).collect();
         scopes.dedup_by_key(|info| address(info));
-        log.extend(scopes.into_iter().map(|info| (address(info), (info, run.clone()))));
+        log.extend(scopes.into_iter().map(|info| (key(info), (info, run.clone()))));
     }
 
     pub(crate) fn arenas(&self) -> Arenas {
@@ -58,6 +64,7 @@ impl ArenaLog {
 impl RunMap {
     pub(crate) fn new<'a>(
         root: Option<&'static ScopeInfo>,
+        label: &Option<Arc<str>>,
         compiled: &Arc<CompiledPlan>,
         trace: &Trace,
         origin: impl Fn(NodeId) -> (&'a Site, Shape),
@@ -67,7 +74,7 @@ impl RunMap {
             let (site, shape) = origin(id);
             (id, Site { span: None, ..site.clone() }, shape, node.dtype)
         });
-        Self { root, compiled: compiled.clone(), values: values.collect() }
+        Self { root, label: label.clone(), compiled: compiled.clone(), values: values.collect() }
     }
 
     pub(crate) fn outermost(&self) -> Option<Arena> {
@@ -86,6 +93,7 @@ impl RunMap {
         });
         let culprit = |(_, site, shape, dtype): &(NodeId, Site, Shape, DType)| Culprit {
             variable: site.scope.and_then(|scope| scope.variable_at(site.location)),
+            label: site.label.clone(),
             op: site.op,
             location: site.location,
             bytes: (shape.numel() * dtype.size()) as u64,
@@ -121,6 +129,7 @@ impl RunMap {
             };
             slots.push(ArenaSlot {
                 variable: site.scope.and_then(|scope| scope.variable_at(site.location)),
+                label: site.label.clone(),
                 op: site.op,
                 location: site.location,
                 shape: *shape,
@@ -134,6 +143,7 @@ impl RunMap {
         let intermediate_bytes = intermediates.map(|slot| slot.bytes).sum();
         Arena {
             name: info.name,
+            label: self.label.clone(),
             file: info.file,
             line: info.line,
             joined,

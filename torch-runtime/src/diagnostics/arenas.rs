@@ -3,6 +3,7 @@
 use std::fmt;
 use std::ops::{Deref, RangeInclusive};
 use std::panic::Location;
+use std::sync::Arc;
 
 use torch_plan::NotInPlace;
 use torch_shaders::DType;
@@ -21,6 +22,8 @@ pub struct Arenas(pub(super) Vec<Arena>);
 pub struct Arena {
     /// The function's name, or `scope!` for a block.
     pub name: &'static str,
+    /// The [label](crate::labelled) that the outermost scope was opened under.
+    pub label: Option<Arc<str>>,
     /// The file that the scope is in.
     pub file: &'static str,
     /// The line that it starts on.
@@ -41,6 +44,8 @@ pub struct Arena {
 pub struct ArenaSlot {
     /// The `let` that it was computed for, if the op is written in a scope's own body.
     pub variable: Option<&'static str>,
+    /// The [label](crate::labelled) that it was recorded under.
+    pub label: Option<Arc<str>>,
     /// The op that made it.
     pub op: &'static str,
     /// Where that was called.
@@ -100,7 +105,8 @@ impl fmt::Display for Arenas {
 
 impl fmt::Display for Arena {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { name, file, line, .. } = self;
+        let Self { file, line, .. } = self;
+        let name = self.label.as_deref().unwrap_or(self.name).replace(char::is_control, " ");
         let arena = if self.joined { "an outer scope's arena" } else { "an arena" };
         writeln!(
             f,
@@ -120,7 +126,7 @@ impl fmt::Display for Arena {
             };
             let shape = format!("{}{}", slot.dtype, slot.shape);
             vec![
-                slot.variable.unwrap_or("").to_owned(),
+                slot.label.as_deref().or(slot.variable).unwrap_or("").to_owned(),
                 slot.op.to_owned(),
                 place,
                 shape,

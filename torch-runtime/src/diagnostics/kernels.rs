@@ -24,6 +24,8 @@ pub struct KernelEvent {
     pub backward: bool,
     /// The line that it is charged to.
     pub location: &'static Location<'static>,
+    /// The [label](crate::labelled) of the op that it is charged to.
+    pub label: Option<Arc<str>>,
     /// When it ran, from the start of the profile. The GPU has its own clock, which is set so that
     /// no kernel starts before it was submitted. `None` if the device has no timestamps or gave
     /// a bad pair.
@@ -124,6 +126,7 @@ pub(crate) fn describe<'a>(
                 backward: anchor.backward,
                 span: None,
                 location: anchor.location,
+                label: anchor.label.clone(),
                 gpu: None,
                 bytes,
                 flops,

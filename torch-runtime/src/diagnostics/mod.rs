@@ -4,6 +4,7 @@
 mod arena_log;
 mod arenas;
 pub(crate) mod kernels;
+pub(crate) mod label;
 pub(crate) mod session;
 mod site;
 pub(crate) mod span;
@@ -11,5 +12,6 @@ pub(crate) mod span;
 pub(crate) use arena_log::{ArenaLog, RunMap};
 pub use arenas::{Arena, ArenaSlot, Arenas, Residence};
 pub use kernels::KernelEvent;
+pub use label::labelled;
 pub(crate) use site::Site;
 pub use site::{ScopeInfo, Variable};

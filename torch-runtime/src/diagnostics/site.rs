@@ -14,6 +14,7 @@ pub(crate) struct Site {
     pub(crate) call: u32,
     /// The innermost scope that the user wrote.
     pub(crate) scope: Option<&'static ScopeInfo>,
+    pub(crate) label: Option<Arc<str>>,
     pub(crate) span: Option<Arc<SpanNode>>,
     /// Whether the node is part of the gradient of the op at this site.
     pub(crate) backward: bool,

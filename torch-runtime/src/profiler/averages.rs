@@ -22,6 +22,8 @@ pub enum GroupBy {
     Line,
     /// The same, apart for each chain of spans that led to the line, as in `model > mlp > src/net.rs:12`.
     Stack,
+    /// The kernels of one [label](crate::labelled). Those with none go by their names.
+    Label,
 }
 
 /// The sums for one name.
@@ -214,6 +216,9 @@ impl Profile {
         let mut rows = match kind {
             GroupBy::Span => self.by_span(),
             GroupBy::Op => self.by_kernel(kind, |kernel| kernel.name.clone()),
+            GroupBy::Label => self.by_kernel(kind, |kernel| {
+                kernel.label.as_deref().unwrap_or(&kernel.name).to_owned()
+            }),
             GroupBy::Line => self.by_kernel(kind, line),
             GroupBy::Stack => self.by_kernel(kind, |kernel| {
                 let spans = std::iter::successors(kernel.span, |&at| self.spans[at].parent);

@@ -16,7 +16,7 @@ impl Profile {
 
     /// A page with a sortable table, a zoomable timeline, memory over time, and each arena.
     pub fn to_html(&self) -> String {
-        let groups = [GroupBy::Span, GroupBy::Op, GroupBy::Line, GroupBy::Stack]
+        let groups = [GroupBy::Span, GroupBy::Op, GroupBy::Line, GroupBy::Stack, GroupBy::Label]
             .map(|kind| self.key_averages_by(kind));
         let rows = list(groups.iter().flat_map(|group| group.iter().map(row)));
         let titles = list(COLUMNS.iter().map(|(_, title)| Text(title).to_string()));
@@ -73,20 +73,26 @@ fn row(row: &Average) -> String {
 fn arena(arena: &Arena) -> String {
     let slots = list(arena.slots.iter().filter_map(|slot| {
         let Residence::Arena { offset, live } = &slot.residence else { return None };
+        let name = slot.label.as_deref().or(slot.variable);
         let detail = format!("{} {}{} at {}", slot.op, slot.dtype, slot.shape, slot.location);
         Some(format!(
             "[{},{},{offset},{},{},{},{}]",
-            Text(slot.variable.unwrap_or(slot.op)),
+            Text(name.unwrap_or(slot.op)),
             Text(detail),
             slot.bytes,
             live.start(),
             live.end(),
-            slot.variable.is_some()
+            name.is_some()
         ))
     }));
     format!(
         "[{},{},{},{slots}]",
-        Text(format!("{} ({}:{})", arena.name, arena.file, arena.line)),
+        Text(format!(
+            "{} ({}:{})",
+            arena.label.as_deref().unwrap_or(arena.name),
+            arena.file,
+            arena.line
+        )),
         arena.bytes,
         arena.intermediate_bytes
     )

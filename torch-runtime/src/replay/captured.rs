@@ -46,6 +46,7 @@ pub(crate) struct Register {
 
 struct CapturedRun {
     root: Option<&'static ScopeInfo>,
+    label: Option<Arc<str>>,
     trace: Trace,
     plan: Arc<CompiledPlan>,
     origins: Vec<(Site, Shape)>,
@@ -110,6 +111,7 @@ impl CapturedRuns {
             origins.clone().filter(|(_, origin)| origin.is_seed).map(|(id, _)| trace.values_at(id));
         self.runs.push(CapturedRun {
             root: run.root,
+            label: run.label.clone(),
             trace: trace.clone(),
             plan: plan.clone(),
             seeds: seeds.map(|at| (at, trace.values[at])).collect(),
@@ -131,7 +133,7 @@ impl CapturedRuns {
     pub(crate) fn replay(&mut self, sink: &Sink, budget: &mut Budget) -> Result<()> {
         let Self { device, runs, registers, memory, .. } = self;
         let key = device.next_keys(self.keys);
-        for CapturedRun { root, trace, plan, origins, seeds, inputs, outputs } in runs {
+        for CapturedRun { root, label, trace, plan, origins, seeds, inputs, outputs } in runs {
             for &(at, word) in &*seeds {
                 trace.values[at] = (key(word / 2) >> (32 * (word % 2))) as u32;
             }
@@ -144,7 +146,7 @@ impl CapturedRuns {
                 let (site, shape) = &origins[id as usize];
                 Origin { site, shape, is_seed: false }
             };
-            let prepared = Run { device, root: *root, trace, origin: &origin }.prepare(
+            let prepared = Run { device, root: *root, label, trace, origin: &origin }.prepare(
                 Some(plan),
                 sink,
                 budget,

@@ -66,6 +66,7 @@ pub(crate) struct Run<'a> {
     pub(crate) device: &'a Device,
     /// The outermost scope, if the user wrote it.
     pub(crate) root: Option<&'static ScopeInfo>,
+    pub(crate) label: &'a Option<Arc<str>>,
     pub(crate) trace: &'a Trace,
     pub(crate) origin: &'a dyn Fn(NodeId) -> Origin<'a>,
 }
@@ -142,7 +143,7 @@ impl Prepared<'_> {
     }
 
     fn dispatch(&self, memory: &mut RunMemory, to_read: &[NodeId]) -> Result<Copies> {
-        let Run { device, root, trace, .. } = self.run;
+        let Run { device, root, label, trace, .. } = self.run;
         let (executor, detail) = (device.executor(), device.sessions().detail());
         let launched = detail.map(|detail| (self.describe(detail), Instant::now()));
         let timed_ranges: Vec<usize> =
@@ -155,7 +156,7 @@ impl Prepared<'_> {
                 ((during, executor.memory.stats()), self.plan.plan.needed_bytes());
             device.sessions().add_run(launched, timings, planned, stats, needed);
         }
-        device.arena_log().record(root, &self.plan, || self.map());
+        device.arena_log().record(root, label, &self.plan, || self.map());
         Ok(copies)
     }
 
@@ -169,8 +170,8 @@ impl Prepared<'_> {
     }
 
     fn map(&self) -> RunMap {
-        let Run { root, trace, origin, .. } = self.run;
-        RunMap::new(root, &self.plan, trace, |id| (origin(id).site, *origin(id).shape))
+        let Run { root, label, trace, origin, .. } = self.run;
+        RunMap::new(root, label, &self.plan, trace, |id| (origin(id).site, *origin(id).shape))
     }
 
     /// Names the run's largest values in an error about memory.

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::panic::Location;
 
-use crate::diagnostics::{ScopeInfo, Site, span};
+use crate::diagnostics::{ScopeInfo, Site, label, span};
 
 #[derive(Clone, Copy)]
 struct Current {
@@ -75,6 +75,7 @@ impl Site {
     #[inline]
     pub(super) fn here(scope: Option<&'static ScopeInfo>) -> Self {
         let Current { op, location, number } = Call::current();
-        Self { op, location, call: number, scope, span: span::current(), backward: false }
+        let (label, span) = (label::current(), span::current());
+        Self { op, location, call: number, scope, label, span, backward: false }
     }
 }

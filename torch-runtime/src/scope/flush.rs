@@ -90,7 +90,13 @@ impl Recording {
             let is_seed = matches!(node.prim, Prim::Constant(it) if it.is_seed);
             Origin { site: &node.site, shape: &views[node.view as usize].layout.shape, is_seed }
         };
-        let run = Run { device: &self.device, root: self.root, trace, origin: &origin };
+        let run = Run {
+            device: &self.device,
+            root: self.root,
+            label: &self.label,
+            trace,
+            origin: &origin,
+        };
         let mut send = || {
             if is_beside_a_capture {
                 return Err(Error::capture(

@@ -24,6 +24,8 @@ pub(crate) use value::Value;
 
 use crate::device::{Device, current};
 use crate::error::{Result, or_panic};
+use crate::gpu::is_capturing;
+use crate::replay::Sink;
 
 impl Device {
     /// See [`synchronize`].
@@ -36,6 +38,18 @@ impl Device {
     pub fn try_synchronize(&self) -> Result<()> {
         self.run_pending()?;
         self.executor().synchronize()
+    }
+
+    /// Whether a scope that this thread opened on it now would be inside another.
+    pub fn is_in_scope(&self) -> bool {
+        with_stack(|stack| stack.recordings.last().is_some_and(|open| open.device == *self))
+    }
+
+    /// Whether what this thread computes on it now could be read before going on. It could not in a
+    /// [`capture`](crate::capture), a [`job`](crate::job), a [`dry_run`] or [`record`](Self::record).
+    pub fn can_read(&self) -> bool {
+        let on_the_queue = with_stack(|stack| matches!(stack.sink.on(self), Sink::Queue));
+        on_the_queue && !is_capturing() && !self.executor().gpu.is_recording()
     }
 
     /// Submits what this thread's open scopes have escaped so far.

@@ -15,7 +15,7 @@ use super::tape::{Flow, Junction};
 use super::undo::Undo;
 use super::value::{Ticket, Value};
 use crate::device::Device;
-use crate::diagnostics::{ScopeInfo, Site};
+use crate::diagnostics::{ScopeInfo, Site, label};
 use crate::error::Error;
 use crate::memory::Block;
 use crate::replay::{Budget, Sink};
@@ -87,6 +87,8 @@ pub(super) struct Recording {
     pub(super) id: u64,
     pub(super) device: Device,
     pub(super) root: Option<&'static ScopeInfo>,
+    /// The label that its outermost scope was opened under.
+    pub(super) label: Option<Arc<str>>,
     pub(super) budget: Budget,
     pub(super) sink: Sink,
     /// After a failure nothing more runs, though ops go on checking shapes.
@@ -140,6 +142,7 @@ impl Recording {
             id,
             device,
             root,
+            label: label::current(),
             budget: Budget::new(budget),
             sink,
             failure: None,

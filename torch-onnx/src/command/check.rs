@@ -1,0 +1,100 @@
+//! Runs folders in the layout of ONNX's tests: `model.onnx`, and `test_data_set_N/{input,output}_K.pb`.
+
+use std::ffi::OsString;
+use std::path::Path;
+
+use torch::Tensor;
+
+use crate::{Arguments, Result};
+
+/// An element passes if it is within `absolute + relative * |expected|`. Integers must be equal.
+pub(crate) struct Tolerance {
+    pub(crate) relative: f64,
+    pub(crate) absolute: f64,
+}
+
+impl Default for Tolerance {
+    /// That of ONNX's own tests.
+    fn default() -> Self {
+        Self { relative: 1e-3, absolute: 1e-7 }
+    }
+}
+
+pub(crate) fn check_all(arguments: &Arguments, folders: &[OsString]) -> bool {
+    let passes = |folder: &&OsString| {
+        let outcome = check(arguments, Path::new(folder));
+        match &outcome {
+            Ok(()) => println!("PASS {}", folder.display()),
+            Err(why) => {
+                println!("FAIL {}: {}", folder.display(), why.to_string().replace("\n ", ""))
+            }
+        }
+        outcome.is_ok()
+    };
+    folders.iter().filter(passes).count() == folders.len()
+}
+
+/// The tensors `KIND_0.pb`, `KIND_1.pb` and so on.
+fn tensors(set: &Path, kind: &str) -> Result<Vec<Tensor>> {
+    let paths =
+        (0..).map(|at| set.join(format!("{kind}_{at}.pb"))).take_while(|path| path.exists());
+    paths
+        .map(|path| {
+            Ok(torch_onnx::tensor_from_bytes(&path.display().to_string(), std::fs::read(&path)?)?)
+        })
+        .collect()
+}
+
+fn check(arguments: &Arguments, folder: &Path) -> Result<()> {
+    let model = arguments.options.open(folder.join("model.onnx"))?;
+    let sets: Vec<_> = (0..)
+        .map(|at| folder.join(format!("test_data_set_{at}")))
+        .take_while(|set| set.is_dir())
+        .collect();
+    if sets.is_empty() {
+        return Err("it has no folder test_data_set_0".into());
+    }
+    for set in sets {
+        let (inputs, expected) = (tensors(&set, "input")?, tensors(&set, "output")?);
+        let counts = [model.inputs().len(), model.outputs().len()];
+        if [inputs.len(), expected.len()] != counts {
+            return Err(format!(
+                "{} must have {} inputs and {} outputs",
+                set.display(),
+                counts[0],
+                counts[1]
+            )
+            .into());
+        }
+        let outputs = model.run(model.inputs().iter().map(|port| &port.name).zip(inputs))?;
+        for ((name, actual), expected) in outputs.iter().zip(&expected) {
+            compare(actual, expected, &arguments.tolerance)
+                .map_err(|why| format!("wrong output {name:?}: {why}"))?;
+        }
+    }
+    Ok(())
+}
+
+fn compare(actual: &Tensor, expected: &Tensor, tolerance: &Tolerance) -> Result<()> {
+    let describe = |tensor: &Tensor| format!("{}{}", tensor.dtype(), tensor.shape());
+    if describe(actual) != describe(expected) {
+        return Err(format!("it is {}, not {}", describe(actual), describe(expected)).into());
+    }
+    let is_float = actual.dtype().is_floating_point();
+    let numbers = |tensor: &Tensor| match is_float {
+        true => tensor.try_to_vec::<f64>(),
+        false => Ok(tensor.try_to_vec::<i64>()?.into_iter().map(|int| int as f64).collect()),
+    };
+    let differs = |&(_, (actual, expected)): &(usize, (f64, f64))| {
+        let allowed = tolerance.absolute + tolerance.relative * expected.abs();
+        let is_near = is_float && expected.is_finite() && (actual - expected).abs() <= allowed;
+        !(is_near || actual == expected || (actual.is_nan() && expected.is_nan()))
+    };
+    let faults = numbers(actual)?.into_iter().zip(numbers(expected)?).enumerate().filter(differs);
+    match faults.max_by(|(_, a), (_, b)| (a.0 - a.1).abs().total_cmp(&(b.0 - b.1).abs())) {
+        Some((at, (actual, expected))) => {
+            Err(format!("element {at} is {actual:?}, not {expected:?}").into())
+        }
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,44 @@
+//! Runs ONNX models on the GPU, in [torch-scope](torch)'s scopes.
+//!
+//! ```no_run
+//! let model = torch_onnx::Model::open("policy.onnx")?;
+//! let outputs = model.run([("obs", &torch::zeros([1, 26]))])?;
+//! println!("{}", outputs["output"]);
+//! # Ok::<(), torch_onnx::Error>(())
+//! ```
+//!
+//! A file goes through three steps, so that a warm call only records:
+//!
+//! | When | What | Where |
+//! |---|---|---|
+//! | At load | Names are resolved, functions inlined, batch norms folded and weights uploaded | `file`, `load` |
+//! | For new input shapes | Each node is checked and lowered to the library's ops. Arithmetic on shapes is done on the host, and patterns are matched | `lowering`, `ops`, `values` |
+//! | At each call | Those ops are recorded into a scope | `stage`, `run` |
+
+mod custom;
+mod element;
+mod error;
+mod file;
+mod load;
+mod lowering;
+mod model;
+mod ops;
+mod run;
+mod stage;
+mod summary;
+mod values;
+
+pub use custom::CustomCall;
+pub use element::ElementType;
+pub use error::{Error, Result, Unsupported};
+pub use file::{Axis, Port};
+pub use load::{Options, tensor_from_bytes};
+pub use model::Model;
+pub use ops::supported_ops;
+pub use run::{Input, Outputs, Run};
+pub use summary::Summary;
+
+/// Compiles the code in the manual.
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/onnx.md")]
+struct Manual;

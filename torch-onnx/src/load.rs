@@ -1,0 +1,224 @@
+//! From a file to a model whose weights are on the GPU.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
+use std::sync::Arc;
+use std::{fmt, io};
+
+use torch::{DType, Device, Param, Quantization, Quantized, Temp, Tensor, escape, try_scope};
+
+use crate::custom::CustomOp;
+use crate::file::{DataSource, File, Name, Raw, beside, read_model};
+use crate::model::Loaded;
+use crate::values::{Array, Constant, HOST_ELEMENTS, Operand, UploadError, upload};
+use crate::{CustomCall, ElementType, Error, Model, Result, Unsupported, ops};
+
+type Choice = Arc<dyn Fn(&str) -> bool + Send + Sync>;
+
+/// How a model is loaded. The default runs it as its file says.
+#[derive(Clone, Default)]
+#[must_use]
+pub struct Options {
+    half: bool,
+    quantization: Option<Quantization>,
+    learnt: Option<Choice>,
+    outputs: Option<Vec<String>>,
+    custom_ops: HashMap<String, CustomOp>,
+}
+
+impl Options {
+    /// Stores and computes the model's `float32` values as `F16`. Its outputs stay `F32`.
+    pub fn half(self, half: bool) -> Self {
+        Self { half, ..self }
+    }
+
+    /// Keeps the weights of `MatMul` and `Gemm`, and tables for `Gather`, in 8 or 4 bits. That takes those
+    /// of over 4,096 floats whose rows are a multiple of 32 long.
+    pub fn quantize(self, quantization: Quantization) -> Self {
+        Self { quantization: Some(quantization), ..self }
+    }
+
+    /// Makes each float weight whose name is chosen a [`Param`]. [`Model::params`] gives them.
+    pub fn learn(self, is_chosen: impl Fn(&str) -> bool + Send + Sync + 'static) -> Self {
+        Self { learnt: Some(Arc::new(is_chosen)), ..self }
+    }
+
+    /// Gives these values of the main graph in place of the declared outputs. Nodes that they do not
+    /// need are dropped, supported or not.
+    pub fn outputs(self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { outputs: Some(names.into_iter().map(Into::into).collect()), ..self }
+    }
+
+    /// Supplies the op `name`, or replaces ours. An op outside ONNX's own domain is named as in
+    /// `com.example.Blur`.
+    ///
+    /// `record` is called at each run, once for each output, and once before that to learn their shapes.
+    /// It must not read values.
+    pub fn op(
+        mut self,
+        name: impl Into<String>,
+        record: impl for<'s> Fn(&CustomCall<'_, 's>) -> Result<Vec<Temp<'s>>, String>
+        + Send
+        + Sync
+        + 'static,
+    ) -> Self {
+        self.custom_ops.insert(name.into(), Arc::new(record));
+        self
+    }
+
+    /// Loads a file onto the default device. External data must lie in its folder.
+    pub fn open(&self, path: impl AsRef<Path>) -> Result<Model> {
+        let (path, name) = (path.as_ref(), path.as_ref().display().to_string());
+        self.load(&name, self.parse(&name, read_model(path), &mut beside(path))?)
+    }
+
+    /// Loads the contents of a file, which errors and arenas call `name`. `external_data` gives the
+    /// contents of each other file that it names, such as `model.onnx.data`.
+    pub fn from_bytes(
+        &self,
+        name: &str,
+        bytes: impl Into<Vec<u8>>,
+        mut external_data: impl FnMut(&str) -> io::Result<Vec<u8>>,
+    ) -> Result<Model> {
+        self.load(name, self.parse(name, Ok(bytes.into()), &mut external_data)?)
+    }
+
+    pub(crate) fn parse(
+        &self,
+        name: &str,
+        bytes: io::Result<Vec<u8>>,
+        source: DataSource,
+    ) -> Result<File> {
+        let file = bytes
+            .map_err(|error| error.to_string())
+            .and_then(|bytes| File::parse(bytes.into(), source, self.outputs.as_deref()));
+        file.map_err(|reason| Error::File { name: name.to_owned(), reason })
+    }
+
+    pub(crate) fn unsupported(&self, file: &File) -> Vec<Unsupported> {
+        let mut found = BTreeMap::<_, Vec<_>>::new();
+        file.graph.for_each_node(&mut |node| {
+            if let (false, Err(op)) = (self.custom_ops.contains_key(&node.op), ops::find(node)) {
+                found.entry(op).or_default().push(node.label.to_string());
+            }
+        });
+        found.into_iter().map(|(op, nodes)| Unsupported { op, nodes }).collect()
+    }
+
+    fn load(&self, name: &str, mut file: File) -> Result<Model> {
+        let ops = self.unsupported(&file);
+        if !ops.is_empty() {
+            return Err(Error::Unsupported { ops });
+        }
+        let is_learnt = |name: &str| self.learnt.as_ref().is_some_and(|is_chosen| is_chosen(name));
+        if !["Conv", "BatchNormalization"].iter().any(|&op| self.custom_ops.contains_key(op)) {
+            file.fold_batch_norms(&is_learnt);
+        }
+
+        let (device, matrices) = (Device::current()?, matrices(&file));
+        let (mut constants, mut params) = (vec![None; file.names.len()], Vec::new());
+        for (at, text) in file.names.iter().enumerate() {
+            let Some(raw) = file.weights.get(&at) else { continue };
+            let learns = raw.ty.is_float() && is_learnt(text);
+            let constant = self
+                .constant(raw, learns, matrices.get(&at).copied())
+                .map_err(|error| error.about(name, &format!("the weight {text:?}")))?;
+            if let Constant::Weight { operand: Operand::Param(param), .. } = &constant {
+                params.push((text.clone(), param.clone()));
+            }
+            constants[at] = Some(Arc::new(constant));
+        }
+        let File { graph, metadata, .. } = file;
+        Ok(Model::new(Loaded {
+            name: name.into(),
+            device,
+            inputs: graph.inputs.iter().map(|(_, port)| port.clone()).collect(),
+            outputs: graph.outputs.iter().map(|(_, port)| port.clone()).collect(),
+            graph: Arc::new(graph),
+            constants,
+            params,
+            metadata,
+            half: self.half,
+            custom_ops: self.custom_ops.clone(),
+            first_stages: Default::default(),
+        }))
+    }
+
+    /// `transposed` is there if it is a matrix that could be quantised, as [`matrices`] gives it.
+    fn constant(
+        &self,
+        raw: &Raw,
+        learns: bool,
+        transposed: Option<bool>,
+    ) -> Result<Constant, UploadError> {
+        let Raw { ty, shape, .. } = *raw;
+        let operand = match self.quantization.zip(transposed) {
+            _ if learns => Operand::Param(Param::new(uploaded(raw, ty.dtype())?)),
+            _ if shape.numel() <= HOST_ELEMENTS => return Ok(Constant::host(Array::of(raw))),
+            _ if ty.is_integer() && ty.bits() <= 8 => {
+                let mut bytes = raw.bytes.to_vec();
+                bytes.resize(bytes.len().next_multiple_of(4), 0);
+                let words = Tensor::from_le_bytes::<u32>(&bytes, [bytes.len() / 4])
+                    .map_err(UploadError::Torch)?;
+                return Ok(Constant::Packed { ty, shape, words });
+            }
+            Some((quantization, transposed)) => {
+                let matrix = uploaded(raw, ty.dtype())?;
+                let weight = try_scope!(<matrix> {
+                    Quantized::new(&escape!(if transposed { matrix.t() } else { matrix }), quantization)
+                });
+                Operand::Quantized { weight: weight.map_err(UploadError::Torch)?, transposed }
+            }
+            None => Operand::Tensor(uploaded(raw, ty.computed_as(self.half))?),
+        };
+        Ok(Constant::Weight { ty, shape, operand })
+    }
+}
+
+/// The weights that could be quantised, each with whether its columns are the rows to quantise.
+fn matrices(file: &File) -> HashMap<Name, bool> {
+    let mut found = HashMap::new();
+    file.graph.for_each_node(&mut |node| {
+        let (name, transposed) = match &*node.op {
+            "MatMul" => (node.input(1), true),
+            "Gemm" => (node.input(1), node.int("transB").unwrap_or(0) == 0),
+            "Gather" if node.int("axis").unwrap_or(0) == 0 => (node.input(0), false),
+            _ => return,
+        };
+        let fits = |raw: &Raw| {
+            raw.ty.is_float()
+                && raw.shape.len() == 2
+                && raw.shape[usize::from(!transposed)].is_multiple_of(32)
+        };
+        found.extend(
+            name.filter(|name| file.weights.get(name).is_some_and(fits))
+                .map(|name| (name, transposed)),
+        );
+    });
+    found
+}
+
+fn uploaded(raw: &Raw, dtype: DType) -> Result<Tensor, UploadError> {
+    let verbatim = match (raw.ty, dtype) {
+        (ElementType::F32, DType::F32) => Tensor::from_le_bytes::<f32>(&raw.bytes, raw.shape),
+        (ElementType::F16, _) => Tensor::from_le_bytes::<torch::f16>(&raw.bytes, raw.shape),
+        _ => return upload(raw.ty, dtype, raw.shape, raw.numbers()),
+    };
+    verbatim.map_err(UploadError::Torch)
+}
+
+/// Uploads the tensor in a `.pb` file, such as ONNX's tests keep their data in. Errors call it `name`.
+pub fn tensor_from_bytes(name: &str, bytes: impl Into<Vec<u8>>) -> Result<Tensor> {
+    let raw = Raw::parse(bytes.into().into())
+        .map_err(|reason| Error::File { name: name.to_owned(), reason })?;
+    uploaded(&raw, raw.ty.dtype()).map_err(|error| error.about(name, "its data"))
+}
+
+impl fmt::Debug for Options {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { half, quantization, outputs, .. } = self;
+        let mut fields = f.debug_struct("Options");
+        fields.field("half", half).field("quantization", quantization).field("outputs", outputs);
+        fields.finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,225 @@
+//! Walks a model's graphs for one set of input shapes, and cuts what it finds into stages.
+//!
+//! Branches are taken and loops unrolled here. Where a node needs values that only the GPU has, the walk
+//! ends a stage and pauses. It goes on from that node once they have been read.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use torch::Shape;
+
+use crate::file::{Graph, Name, Node};
+use crate::model::Loaded;
+use crate::ops::control::{self, Next, Rounds};
+use crate::ops::{Call, Stop};
+use crate::stage::Stage;
+use crate::values::{Array, Builder, Constant, Id, Slot, Source};
+use crate::{ElementType, Error, Result};
+
+/// The most times that one run may enter a graph inside another.
+pub(crate) const MAX_ROUNDS: usize = 100_000;
+
+#[derive(Clone)]
+pub(crate) struct Lowering {
+    slots: Vec<Slot>,
+    /// The value that each name has now.
+    values: Vec<Option<Id>>,
+    /// The graphs that have been entered, the innermost last.
+    frames: Vec<Frame>,
+    /// What has been read for the current node of values that it makes itself, in order.
+    answers: Vec<Array>,
+    /// The first of those values.
+    first_of_node: Id,
+    rounds: usize,
+}
+
+#[derive(Clone)]
+struct Frame {
+    graph: Arc<Graph>,
+    next: usize,
+    /// What the graph inside the next node has given so far.
+    rounds: Rounds,
+}
+
+/// A stage, and what follows it. If nothing does, it gives the model's outputs.
+pub(crate) struct Lowered {
+    pub(crate) stage: Stage,
+    pub(crate) pause: Option<Pause>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Pause {
+    /// The node that waits, and the values that it waits for.
+    pub(crate) node: Arc<Node>,
+    pub(crate) wanted: Vec<(Id, ElementType)>,
+    /// The values that later stages may take.
+    pub(crate) live: HashSet<Id>,
+    rest: Lowering,
+}
+
+impl Pause {
+    /// Goes on, with an array for each value that was wanted.
+    pub(crate) fn resume(mut self, model: &Loaded, arrays: Vec<Array>) -> Result<Lowered> {
+        for (&(id, _), array) in self.wanted.iter().zip(arrays) {
+            match id >= self.rest.first_of_node {
+                true => self.rest.answers.push(array),
+                false => {
+                    self.rest.slots[id].source = Source::Constant(Constant::host(array).into())
+                }
+            }
+        }
+        self.rest.next_stage(model)
+    }
+}
+
+impl Lowering {
+    /// The first stage. The model's input `n` is the value `n + 1`.
+    pub(crate) fn start(model: &Loaded, inputs: &[(ElementType, Shape)]) -> Result<Lowered> {
+        let mut lowering = Self {
+            slots: vec![Slot::stand_in()],
+            values: vec![None; model.constants.len()],
+            frames: vec![Frame { graph: model.graph.clone(), next: 0, rounds: Rounds::default() }],
+            answers: Vec::new(),
+            first_of_node: 0,
+            rounds: 0,
+        };
+        for (&(name, _), &(ty, shape)) in model.graph.inputs.iter().zip(inputs) {
+            lowering.values[name] = Some(lowering.slots.len());
+            let empty = || {
+                Source::Constant(Constant::host(Array { ty, shape, numbers: Vec::new() }).into())
+            };
+            let source = if shape.numel() == 0 { empty() } else { Source::Given };
+            lowering.slots.push(Slot { ty, shape, source });
+        }
+        lowering.next_stage(model)
+    }
+
+    fn next_stage(mut self, model: &Loaded) -> Result<Lowered> {
+        loop {
+            let Frame { graph, next, .. } = &self.frames[self.frames.len() - 1];
+            let (graph, node) = (graph.clone(), graph.nodes.get(*next).cloned());
+            let label = node.as_ref().map_or(&model.name, |node| &node.label);
+            self.first_of_node = self.slots.len();
+            let builder = Builder::new(std::mem::take(&mut self.slots), label.clone(), model.half);
+            let outcome = match &node {
+                Some(node) => self.lower(model, node, &builder).map(|()| None),
+                None => self.leave(model, &graph, &builder),
+            };
+            let outcome = builder.check().map_err(Stop::Fault).and(outcome);
+            self.slots = builder.into_slots();
+            match (outcome, node) {
+                (Ok(None), _) => self.answers.clear(),
+                (Ok(Some(outputs)), _) => {
+                    let stage = Stage::new(&mut self.slots, outputs, &model.name, model.half)?;
+                    return Ok(Lowered { stage, pause: None });
+                }
+                (Err(Stop::Read(wanted)), Some(node)) => return self.pause(model, node, &wanted),
+                (Err(Stop::Fault(reason)), Some(node)) => {
+                    return Err(Error::Node {
+                        node: node.label.to_string(),
+                        op: node.op.clone(),
+                        reason,
+                    });
+                }
+                (Err(Stop::Fault(reason)), None) => {
+                    return Err(Error::File { name: model.name.to_string(), reason });
+                }
+                (Err(Stop::Read(_)), None) => unreachable!("only nodes read"),
+            }
+        }
+    }
+
+    fn find(&mut self, model: &Loaded, name: Name, builder: &Builder) -> Result<Id, Stop> {
+        if let (None, Some(constant)) = (self.values[name], &model.constants[name]) {
+            self.values[name] = Some(builder.constant(constant.clone()).id);
+        }
+        Ok(self.values[name].ok_or("one of its inputs has no value")?)
+    }
+
+    fn lower(&mut self, model: &Loaded, node: &Arc<Node>, builder: &Builder) -> Result<(), Stop> {
+        let mut inputs = Vec::new();
+        for name in &node.inputs {
+            let id = name.map(|name| self.find(model, name, builder)).transpose()?;
+            inputs.push(id.map(|id| builder.value(id)));
+        }
+        let call = Call::new(node, builder, inputs, std::mem::take(&mut self.answers));
+        let depth = self.frames.len() - 1;
+        let next = match model.custom_ops.get(&node.op) {
+            Some(op) => crate::custom::lower(op, &call).map(Next::Done),
+            None => control::lower(&call, &self.frames[depth].rounds),
+        };
+        self.answers = call.into_answers();
+
+        match next? {
+            Next::Done(outputs) => {
+                for (at, name) in node.outputs.iter().enumerate() {
+                    let Some(name) = *name else { continue };
+                    let output = outputs
+                        .get(at)
+                        .ok_or_else(|| format!("its output {at} is not supported"))?;
+                    self.values[name] = Some(output.id);
+                }
+                self.frames[depth].next += 1;
+                self.frames[depth].rounds = Rounds::default();
+            }
+            Next::Enter { graph, inputs, carried } => {
+                self.rounds += 1;
+                crate::error::ensure!(
+                    self.rounds <= MAX_ROUNDS,
+                    "the model is past the limit of {MAX_ROUNDS} rounds of loops"
+                );
+                crate::error::ensure!(
+                    graph.inputs.len() == inputs.len() && graph.outputs.len() >= carried,
+                    "its graph must take {} inputs and give at least {carried} outputs",
+                    inputs.len()
+                );
+                graph
+                    .inputs
+                    .iter()
+                    .zip(inputs)
+                    .for_each(|(&(name, _), input)| self.values[name] = Some(input.id));
+                self.frames[depth].rounds.carried = carried;
+                self.frames.push(Frame { graph, next: 0, rounds: Rounds::default() });
+            }
+        }
+        Ok(())
+    }
+
+    /// Ends the innermost graph. If that is the model's own, it gives the outputs.
+    fn leave(
+        &mut self,
+        model: &Loaded,
+        graph: &Graph,
+        builder: &Builder,
+    ) -> Result<Option<Vec<Id>>, Stop> {
+        let outputs = graph.outputs.iter().map(|&(name, _)| self.find(model, name, builder));
+        let outputs: Vec<_> = outputs.collect::<Result<_, _>>()?;
+        self.frames.pop();
+        let Some(outer) = self.frames.last_mut() else {
+            let as_declared = |id| match builder.value(id) {
+                output if model.half && output.ty() == ElementType::F32 => output.wide().id,
+                _ => id,
+            };
+            return Ok(Some(outputs.into_iter().map(as_declared).collect()));
+        };
+        outer.rounds.add(outputs);
+        Ok(None)
+    }
+
+    fn pause(mut self, model: &Loaded, node: Arc<Node>, wanted: &[Id]) -> Result<Lowered> {
+        let mut live: HashSet<Id> = wanted.iter().copied().collect();
+        for frame in &self.frames {
+            frame.graph.for_each_read(frame.next, &mut |name| live.extend(self.values[name]));
+            live.extend(frame.rounds.values());
+        }
+        // A packed weight is unpacked again by the stage that uses it.
+        let is_kept = |id: &Id| self.slots[*id].is_computed() || wanted.contains(id);
+        let mut gives: Vec<Id> = live.iter().copied().filter(is_kept).collect();
+        gives.sort_unstable();
+
+        let stage = Stage::new(&mut self.slots, gives, &model.name, model.half)?;
+        stage.gives.iter().for_each(|&id| self.slots[id].source = Source::Given);
+        let wanted = wanted.iter().map(|&id| (id, self.slots[id].ty)).collect();
+        Ok(Lowered { stage, pause: Some(Pause { node, wanted, live, rest: self }) })
+    }
+}

@@ -1,0 +1,125 @@
+//! A loaded model, and its cache of lowered graphs.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::{fmt, io};
+
+use torch::{DType, Device, Param, Shape};
+
+use crate::custom::CustomOp;
+use crate::file::{Graph, checked_shape};
+use crate::lowering::{Lowered, Lowering};
+use crate::values::Constant;
+use crate::{Axis, ElementType, Error, Options, Port, Result};
+
+/// How many sets of input shapes a model remembers.
+const REMEMBERED_SHAPES: usize = 64;
+
+/// A model whose weights are on the GPU. Clones share them, and any thread may run one.
+#[derive(Clone)]
+pub struct Model(pub(crate) Arc<Loaded>);
+
+/// The type and shape of each input.
+type Signature = Vec<(ElementType, Shape)>;
+
+pub(crate) struct Loaded {
+    pub(crate) name: Arc<str>,
+    pub(crate) device: Device,
+    pub(crate) graph: Arc<Graph>,
+    pub(crate) inputs: Vec<Port>,
+    pub(crate) outputs: Arc<[Port]>,
+    /// For each name, its value if it is a weight.
+    pub(crate) constants: Vec<Option<Arc<Constant>>>,
+    pub(crate) params: Vec<(String, Param)>,
+    pub(crate) metadata: Vec<(String, String)>,
+    pub(crate) half: bool,
+    pub(crate) custom_ops: HashMap<String, CustomOp>,
+    /// The latest first. Later stages depend on values, so they are lowered at each run.
+    pub(crate) first_stages: Mutex<Vec<(Signature, Arc<Lowered>)>>,
+}
+
+impl Model {
+    pub(crate) fn new(loaded: Loaded) -> Self {
+        Self(Arc::new(loaded))
+    }
+
+    /// Loads a file onto the default device. [`Options`] has the other ways.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        Options::default().open(path)
+    }
+
+    /// Loads the contents of a file that has no external data. Errors and arenas call it `name`.
+    pub fn from_bytes(name: &str, bytes: impl Into<Vec<u8>>) -> Result<Self> {
+        let advice = "give its contents to `Options::from_bytes`";
+        Options::default().from_bytes(name, bytes, |_| Err(io::Error::other(advice)))
+    }
+
+    /// What it takes.
+    pub fn inputs(&self) -> &[Port] {
+        &self.0.inputs
+    }
+
+    /// What it gives.
+    pub fn outputs(&self) -> &[Port] {
+        &self.0.outputs
+    }
+
+    /// The weights that [`Options::learn`] chose, with their names, in the file's order.
+    pub fn params(&self) -> &[(String, Param)] {
+        &self.0.params
+    }
+
+    /// The value of one of the file's `metadata_props`.
+    pub fn metadata(&self, key: &str) -> Option<&str> {
+        self.0.metadata.iter().find(|(known, _)| known == key).map(|(_, value)| value.as_str())
+    }
+}
+
+impl Loaded {
+    /// The first stage for inputs of these dtypes and shapes, in the file's order.
+    pub(crate) fn first_stage(
+        &self,
+        inputs: impl Iterator<Item = (DType, Shape)>,
+    ) -> Result<Arc<Lowered>> {
+        let checked = self.inputs.iter().zip(inputs).map(|(port, given)| check_input(port, given));
+        let signature: Signature = checked.collect::<Result<_>>()?;
+        let known = || self.first_stages.lock().unwrap_or_else(PoisonError::into_inner);
+
+        let mut stages = known();
+        if let Some(at) = stages.iter().position(|(shapes, _)| *shapes == signature) {
+            stages[..=at].rotate_right(1);
+            return Ok(stages[0].1.clone());
+        }
+        drop(stages);
+        let lowered = Arc::new(self.device.with(|| Lowering::start(self, &signature))?);
+        let mut stages = known();
+        stages.truncate(REMEMBERED_SHAPES - 1);
+        stages.insert(0, (signature, lowered.clone()));
+        Ok(lowered)
+    }
+}
+
+/// Floats of either width are taken for floats, and integers of either sign for integers.
+fn check_input(port: &Port, (dtype, shape): (DType, Shape)) -> Result<(ElementType, Shape)> {
+    let kind = |dtype: DType| (dtype.is_floating_point(), dtype == DType::Bool);
+    let fits = |(axis, &size): (&Axis, &usize)| !matches!(*axis, Axis::Fixed(own) if own != size);
+    let has_shape =
+        |axes: &Vec<Axis>| axes.len() == shape.len() && axes.iter().zip(shape.iter()).all(fits);
+    let reason = match (port.element, checked_shape(&shape)) {
+        (_, Err(reason)) => format!("is too large: {reason}"),
+        (Some(ty), _)
+            if kind(ty.dtype()) == kind(dtype) && port.axes.as_ref().is_none_or(has_shape) =>
+        {
+            return Ok((ty, shape));
+        }
+        _ => format!("must be {}, not {dtype}{shape}", port.signature()),
+    };
+    Err(Error::Input { name: port.name.clone(), reason })
+}
+
+impl fmt::Debug for Model {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Model").field("name", &self.0.name).finish_non_exhaustive()
+    }
+}

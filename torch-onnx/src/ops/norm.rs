@@ -1,0 +1,98 @@
+//! Ops that normalise.
+
+use super::call::axes;
+use super::window::Slide;
+use super::{Call, Lowered, Op, one, op};
+use crate::error::ensure;
+use crate::values::Value;
+
+pub(super) const OPS: &[Op] = &[
+    op("BatchNormalization", 5..=5, "epsilon momentum spatial training_mode", batch_norm),
+    op("GroupNormalization", 3..=3, "epsilon num_groups stash_type", |call| {
+        group_norm(call, call.count("num_groups")?)
+    }),
+    op("InstanceNormalization", 3..=3, "epsilon", |call| {
+        group_norm(call, call.input(0).size(1).max(1))
+    }),
+    op("LRN", 1..=1, "alpha beta bias size", local_response_norm),
+    op("LayerNormalization", 2..=3, "axis epsilon stash_type", |call| layer_norm(call, true)),
+    op("LpNormalization", 1..=1, "axis p", |call| {
+        let (x, power) = (call.input(0), call.int("p", 2));
+        let axis = [x.axis(call.int("axis", -1))?];
+        ensure!(matches!(power, 1 | 2), "its p is {power}, not 1 or 2");
+        one(x.widely(|x| {
+            let length = if power == 1 { x.abs().sum(&axis) } else { (x * x).sum(&axis).sqrt() };
+            length.eq(0).choose(x, x / length)
+        }))
+    }),
+    op("MeanVarianceNormalization", 1..=1, "axes epsilon", |call| {
+        let axes = axes(call.node.ints("axes").unwrap_or(&[0, 2, 3]), call.input(0).rank())?;
+        one(call.input(0).widely(|x| {
+            let centred = x - x.mean(&axes);
+            centred / ((centred * centred).mean(&axes).sqrt() + call.float("epsilon", 1e-9))
+        }))
+    }),
+    op("RMSNormalization", 2..=2, "axis epsilon stash_type", |call| layer_norm(call, false)),
+];
+
+fn batch_norm<'b>(call: &Call<'b>) -> Lowered<'b> {
+    ensure!(
+        !call.flag("training_mode") && call.int("spatial", 1) == 1,
+        "only its spatial form for inference is supported"
+    );
+    let x = call.input(0);
+    let [scale, shift, mean, variance] =
+        [1, 2, 3, 4].map(|at| call.input(at).wide().reshape(&[x.size(1)]).along(1, x.rank()));
+    one(x
+        .widely(|x| (x - mean) * (scale / (variance + call.float("epsilon", 1e-5)).sqrt()) + shift))
+}
+
+fn group_norm<'b>(call: &Call<'b>, groups: usize) -> Lowered<'b> {
+    let (x, channels) = (call.input(0), call.input(0).size(1));
+    ensure!(channels % groups == 0, "{channels} channels do not make {groups} groups");
+    // Before opset 21 there is one for each group.
+    let [scale, shift] = [1, 2].map(|at| {
+        let each = call.input(at).wide();
+        each.repeat(0, channels / each.numel().max(1), true).reshape(&[channels]).along(1, x.rank())
+    });
+    let rows = x.wide().reshape(&[x.size(0), groups, x.numel() / x.size(0).max(1) / groups]);
+    one((rows.standardise(2, true, call.float("epsilon", 1e-5)).reshape(&x.shape()) * scale
+        + shift)
+        .cast(x.ty()))
+}
+
+fn layer_norm<'b>(call: &Call<'b>, centred: bool) -> Lowered<'b> {
+    let (x, epsilon) = (call.input(0).floats(), call.float("epsilon", 1e-5));
+    let axis = x.axis(call.int("axis", -1))?;
+    let scaled = x.wide().standardise(axis, centred, epsilon) * call.input(1).wide();
+    let mut outputs =
+        vec![call.optional(2).map_or(scaled, |shift| scaled + shift.wide()).cast(x.ty())];
+    if call.node.outputs.len() > 1 {
+        let axes: Vec<_> = (axis..x.rank()).collect();
+        let (mean, ty) =
+            (x.wide().mean(&axes), call.element_type("stash_type", crate::ElementType::F32)?);
+        let centred: Value = x.wide() - mean;
+        outputs.extend(
+            [mean, mean.like(1) / ((centred * centred).mean(&axes) + epsilon).sqrt()]
+                .map(|it| it.cast(ty)),
+        );
+    }
+    Ok(outputs)
+}
+
+fn local_response_norm<'b>(call: &Call<'b>) -> Lowered<'b> {
+    let (x, kernel) = (call.input(0), call.count("size")?);
+    let slide = Slide {
+        kernel,
+        stride: 1,
+        dilation: 1,
+        pads: [(kernel - 1) / 2, kernel / 2],
+        count: x.size(1),
+    };
+    one(x.widely(|x| {
+        let near = x.take(1, slide.positions(x));
+        let mean_square = (near * near).mean(&[2]).squeeze(&[2]);
+        x / (mean_square * call.float("alpha", 1e-4) + call.float("bias", 1.0))
+            .power(call.float("beta", 0.75))
+    }))
+}

@@ -1,0 +1,276 @@
+//! Ops that read an image between its pixels.
+
+use torch::GridPadding;
+
+use super::call::{axes, size};
+use super::{Call, Lowered, Op, Stop, one, op};
+use crate::ElementType::{Bool, F64, I64};
+use crate::error::ensure;
+use crate::values::{Kind, Value};
+
+const RESIZE: &str = "antialias axes coordinate_transformation_mode cubic_coeff_a exclude_outside \
+                      extrapolation_value keep_aspect_ratio_policy mode nearest_mode";
+
+pub(super) const OPS: &[Op] = &[
+    op("AffineGrid", 2..=2, "align_corners", affine_grid).reading(&[1]),
+    op("GridSample", 2..=2, "align_corners mode padding_mode", grid_sample),
+    op("Resize", 1..=4, RESIZE, resize).reading(&[1, 2, 3]),
+    op("Upsample", 1..=2, "mode scales", resize).reading(&[1]),
+];
+
+/// The most weights that one axis may have: its new length times the width of the filter.
+const MAX_WEIGHTS: usize = 1 << 22;
+
+/// How one axis changes.
+struct Stretch {
+    axis: usize,
+    from: usize,
+    to: usize,
+    scale: f64,
+    /// The part of the input that `tf_crop_and_resize` takes, from 0 to 1.
+    region: [f64; 2],
+}
+
+/// Before opset 11 there is one way to place pixels, and the scales are the second input.
+fn is_old(call: &Call) -> bool {
+    call.node.opset < 11 || call.node.op == "Upsample"
+}
+
+fn stretches(call: &Call) -> Result<Vec<Stretch>, Stop> {
+    let floats =
+        |at| Ok::<_, Stop>(call.array(at)?.map(|array| array.floats()).unwrap_or_default());
+    let (x, sizes) = (call.input(0), call.shape_input(3)?);
+    let (region, mut scales) =
+        if is_old(call) { (Vec::new(), floats(1)?) } else { (floats(1)?, floats(2)?) };
+    scales.extend(call.node.floats("scales").unwrap_or_default());
+    let axes = call
+        .node
+        .ints("axes")
+        .map_or(Ok((0..x.rank()).collect()), |given| axes(given, x.rank()))?;
+
+    let policy =
+        call.choice("keep_aspect_ratio_policy", &["stretch", "not_larger", "not_smaller"])?;
+    if !sizes.is_empty() {
+        scales =
+            sizes.iter().zip(&axes).map(|(&to, &axis)| to as f64 / x.size(axis) as f64).collect();
+        let common =
+            scales.iter().copied().reduce(if policy == "not_larger" { f64::min } else { f64::max });
+        common.filter(|_| policy != "stretch").inspect(|&scale| scales.fill(scale));
+    }
+    ensure!(
+        scales.len() == axes.len(),
+        "it needs a scale or a size for each of {} axes",
+        axes.len()
+    );
+    let stretch = |(at, (axis, scale)): (usize, (usize, f64))| {
+        let from = x.size(axis);
+        let to = match sizes.get(at) {
+            Some(&to) if policy == "stretch" => to,
+            Some(_) => size((scale * from as f64).round() as i64)?,
+            // Scales are `float32`, so a whole product may fall just short in more digits.
+            None => size((scale as f32 * from as f32) as i64)?,
+        };
+        ensure!(
+            to == 0 || scale.is_normal(),
+            "axis {axis} of the shape {} cannot be scaled by {scale}",
+            x.shape()
+        );
+        let region = region.get(at).zip(region.get(region.len() / 2 + at));
+        Ok(Stretch {
+            axis,
+            from,
+            to,
+            scale,
+            region: region.map_or([0.0, 1.0], |(&start, &end)| [start, end]),
+        })
+    };
+    axes.iter().copied().zip(scales).enumerate().map(stretch).collect()
+}
+
+impl Stretch {
+    /// Where in the input the output's position `at` lies.
+    fn source(&self, mode: &str, at: usize) -> f64 {
+        let (at, last, length) = (at as f64, self.from as f64 - 1.0, self.scale * self.from as f64);
+        let ([start, end], centred) = (self.region, (at + 0.5) / self.scale - 0.5);
+        match mode {
+            "asymmetric" => at / self.scale,
+            "align_corners" | "pytorch_half_pixel" if self.to == 1 => 0.0,
+            "align_corners" => at * last / (length - 1.0),
+            "half_pixel_symmetric" => {
+                centred + self.from as f64 / 2.0 * (1.0 - self.to as f64 / length)
+            }
+            "tf_half_pixel_for_nn" => centred + 0.5,
+            "tf_crop_and_resize" if self.to == 1 => (start + end) / 2.0 * last,
+            "tf_crop_and_resize" => (start + at * (end - start) / (length - 1.0)) * last,
+            _ => centred,
+        }
+    }
+
+    fn nearest<'b>(&self, call: &Call, x: Value<'b>, sources: &[f64]) -> Result<Value<'b>, Stop> {
+        let rounding = call.choice(
+            "nearest_mode",
+            &["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"],
+        )?;
+        let rounded = sources.iter().map(|&at| match rounding {
+            _ if is_old(call) && self.scale < 1.0 => at.ceil(),
+            _ if is_old(call) => at.floor(),
+            "floor" => at.floor(),
+            "ceil" => at.ceil(),
+            "round_prefer_ceil" => (at + 0.5).floor(),
+            _ => (at - 0.5).ceil(),
+        });
+        Ok(x.take(self.axis, self.indices(x, rounded)))
+    }
+
+    fn indices<'b>(&self, x: Value<'b>, positions: impl Iterator<Item = f64>) -> Value<'b> {
+        x.builder.array(
+            I64,
+            &[self.to],
+            positions.map(|at| (at as i64).clamp(0, self.from as i64 - 1)),
+        )
+    }
+
+    /// Blends the pixels around each source, with a triangle or with Keys's cubic.
+    fn filtered<'b>(
+        &self,
+        call: &Call,
+        x: Value<'b>,
+        sources: &[f64],
+        is_cubic: bool,
+    ) -> Result<Value<'b>, Stop> {
+        let (a, narrowing) = (
+            call.float("cubic_coeff_a", -0.75),
+            if call.flag("antialias") { self.scale.min(1.0) } else { 1.0 },
+        );
+        let radius = (if is_cubic { 2.0 } else { 1.0 } / narrowing).ceil();
+        ensure!(
+            2.0 * radius * self.to as f64 <= MAX_WEIGHTS as f64,
+            "its filter is past the limit of {MAX_WEIGHTS} weights"
+        );
+        let filter = |distance: f64| match distance.abs() * narrowing {
+            d if !is_cubic => (1.0 - d).max(0.0),
+            d @ ..=1.0 => ((a + 2.0) * d - (a + 3.0)) * d * d + 1.0,
+            d @ ..2.0 => a * (((d - 5.0) * d + 8.0) * d - 4.0),
+            _ => 0.0,
+        };
+        let weight = |source: f64, offset: f64| match source.floor() + offset {
+            pixel if call.flag("exclude_outside") && !(0.0..self.from as f64).contains(&pixel) => {
+                0.0
+            }
+            pixel => filter(pixel - source),
+        };
+        let offsets = (1 - radius as i64..=radius as i64).map(|offset| offset as f64);
+        let totals: Vec<f64> = sources
+            .iter()
+            .map(|&at| offsets.clone().map(|offset| weight(at, offset)).sum())
+            .collect();
+        let terms = offsets.map(|offset| {
+            let weights = sources
+                .iter()
+                .zip(&totals)
+                .map(|(&at, &total)| if total == 0.0 { 0.0 } else { weight(at, offset) / total });
+            let pixels =
+                x.take(self.axis, self.indices(x, sources.iter().map(|at| at.floor() + offset)));
+            pixels.wide() * x.builder.array(F64, &[self.to], weights).along(self.axis, x.rank())
+        });
+        Ok(terms.reduce(|sum, term| sum + term).unwrap_or(x))
+    }
+}
+
+fn resize<'b>(call: &Call<'b>) -> Lowered<'b> {
+    const PLACINGS: &[&str] = &[
+        "half_pixel",
+        "half_pixel_symmetric",
+        "pytorch_half_pixel",
+        "align_corners",
+        "asymmetric",
+        "tf_half_pixel_for_nn",
+        "tf_crop_and_resize",
+    ];
+    let placing = if is_old(call) {
+        "asymmetric"
+    } else {
+        call.choice("coordinate_transformation_mode", PLACINGS)?
+    };
+    let (mut x, mode) =
+        (call.input(0), call.choice("mode", &["nearest", "linear", "bilinear", "cubic"])?);
+    let mut inside = Vec::new();
+    for stretch in stretches(call)? {
+        if (stretch.from, stretch.scale) == (stretch.to, 1.0)
+            && (placing != "tf_crop_and_resize" || stretch.region == [0.0, 1.0])
+        {
+            continue;
+        }
+        ensure!(
+            stretch.to <= MAX_WEIGHTS,
+            "a size of {} is past the limit of {MAX_WEIGHTS}",
+            stretch.to
+        );
+        let sources: Vec<_> = (0..stretch.to).map(|at| stretch.source(placing, at)).collect();
+        x = match mode {
+            _ if stretch.to == 0 => x.narrow(stretch.axis, 0, 0),
+            _ if stretch.from == 0 => return Err(format!("axis {} is empty", stretch.axis).into()),
+            "nearest" => stretch.nearest(call, x, &sources)?,
+            _ => stretch.filtered(call, x, &sources, mode == "cubic")?,
+        };
+        if placing == "tf_crop_and_resize" {
+            let truths =
+                sources.iter().map(|at| i64::from((0.0..=stretch.from as f64 - 1.0).contains(at)));
+            inside.push(x.builder.array(Bool, &[stretch.to], truths).along(stretch.axis, x.rank()));
+        }
+    }
+    let x = inside
+        .into_iter()
+        .fold(x, |x, inside| inside.choose(x, call.float("extrapolation_value", 0.0)));
+    one(x.cast(call.input(0).ty()))
+}
+
+fn grid_sample<'b>(call: &Call<'b>) -> Lowered<'b> {
+    let (x, grid, aligned) =
+        (call.input(0).floats(), call.input(1).floats(), call.flag("align_corners"));
+    call.choice("mode", &["linear", "bilinear"])?;
+    let padding = match call.choice("padding_mode", &["zeros", "border", "reflection"])? {
+        "zeros" => GridPadding::Zeros,
+        "border" => GridPadding::Border,
+        _ => GridPadding::Reflection,
+    };
+    let ([batch, channels, height, width], [grids, rows, columns, pair]) =
+        (x.sizes()?, grid.sizes()?);
+    ensure!(
+        (grids, pair) == (batch, 2) && height * width > 0,
+        "a grid of the shape {} does not fit the shape {}",
+        grid.shape(),
+        x.shape()
+    );
+    let result = (x.ty(), &[batch, channels, rows, columns][..]);
+    one(call.builder.step(Kind::Other, result, &[x, grid], move |_, x| {
+        x[0].grid_sample(x[1], padding, aligned)
+    }))
+}
+
+fn affine_grid<'b>(call: &Call<'b>) -> Lowered<'b> {
+    let (matrices, shape) = (call.input(0), call.shape_input(1)?);
+    ensure!(
+        matches!(shape.len(), 4 | 5),
+        "{shape:?} is not the shape of a batch of images or volumes"
+    );
+    let sizes = &shape[2..];
+    let coordinate = |(axis, &size): (usize, &usize)| {
+        let at = call.builder.iota(size).wide() * 2;
+        let centres = if call.flag("align_corners") {
+            at / (size.max(2) - 1) - 1
+        } else {
+            (at + 1) / size - 1
+        };
+        centres.along(axis, sizes.len()).expand(sizes)
+    };
+    let points: Vec<_> = sizes
+        .iter()
+        .enumerate()
+        .rev()
+        .map(coordinate)
+        .chain([call.builder.full(F64, sizes, 1)])
+        .collect();
+    let points = Value::stack(&points.iter().map(|it| it.flatten()).collect::<Vec<_>>(), 1);
+    one(points.matmul(matrices.wide().transposed()).unflatten(1, sizes).cast(matrices.ty()))
+}

@@ -1,0 +1,331 @@
+//! The values of a graph while it is lowered, with the library's ops as their methods.
+//!
+//! Each method checks what the library would panic over, and works out its result's shape. If its
+//! operands are small and known, it computes the result on the host. Otherwise it adds a [`Step`], which
+//! a later run records. The first fault is kept by the [`Builder`], and the methods after it do nothing,
+//! so that an op reads as its formula does.
+
+mod array;
+mod constant;
+mod elementwise;
+mod indexing;
+pub(crate) mod patterns;
+mod products;
+mod reductions;
+mod views;
+
+use std::cell::{OnceCell, RefCell};
+use std::sync::Arc;
+
+pub(crate) use array::Array;
+pub(crate) use constant::{Constant, Operand, UploadError, filled, upload};
+pub(crate) use reductions::Reduction;
+use torch::{DType, Scope, Shape, Temp};
+pub(crate) use views::broadcast;
+
+use crate::ElementType;
+use crate::element::Number;
+use crate::file::checked_shape;
+
+/// Constants up to this many elements are kept on the host, and ops on them are done there.
+pub(crate) const HOST_ELEMENTS: usize = 4096;
+/// The most values that one run may have, with its loops unrolled.
+const MAX_VALUES: usize = 1 << 20;
+
+/// A position among the slots.
+pub(crate) type Id = usize;
+
+#[derive(Clone)]
+pub(crate) struct Slot {
+    pub(crate) ty: ElementType,
+    pub(crate) shape: Shape,
+    pub(crate) source: Source,
+}
+
+#[derive(Clone)]
+pub(crate) enum Source {
+    /// An input, or a result of an earlier stage.
+    Given,
+    Constant(Arc<Constant>),
+    Step(Step),
+}
+
+/// Records one of the library's ops.
+pub(crate) type Record = Arc<dyn for<'s> Fn(Scope<'s>, &[Temp<'s>]) -> Temp<'s> + Send + Sync>;
+
+#[derive(Clone)]
+pub(crate) struct Step {
+    pub(crate) kind: Kind,
+    pub(crate) operands: Vec<Id>,
+    pub(crate) record: Record,
+    /// The node that it is part of.
+    pub(crate) label: Arc<str>,
+}
+
+/// What a step does, as far as a pattern needs to know.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Add,
+    Sub,
+    Mul,
+    Div,
+    Sqrt,
+    Erf,
+    Tanh,
+    Sigmoid,
+    IsNan,
+    Where,
+    Cast,
+    Transpose,
+    Matmul,
+    /// These two are over the last dimension, which stays.
+    RowMean,
+    RowSoftmax,
+    /// Of a [`Constant::Packed`].
+    Unpack,
+    Other,
+}
+
+/// Adds the values of one node.
+pub(crate) struct Builder {
+    slots: RefCell<Vec<Slot>>,
+    fault: OnceCell<String>,
+    label: Arc<str>,
+    /// Whether `float32` is computed in halves.
+    half: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Value<'b> {
+    pub(crate) builder: &'b Builder,
+    pub(crate) id: Id,
+}
+
+impl Slot {
+    /// What the first slot holds. It stands for the result of any method that has failed.
+    pub(crate) fn stand_in() -> Self {
+        Self { ty: ElementType::F32, shape: Shape::default(), source: Source::Given }
+    }
+
+    /// Whether it is a step's result, and no mere form of a weight.
+    pub(crate) fn is_computed(&self) -> bool {
+        matches!(&self.source, Source::Step(step) if step.kind != Kind::Unpack)
+    }
+
+    pub(crate) fn host(&self) -> Option<&Array> {
+        match &self.source {
+            Source::Constant(constant) => match &**constant {
+                Constant::Host(array, _) => Some(array),
+                _ => None,
+            },
+            _ => None,
+        }
+    }
+}
+
+impl Builder {
+    pub(crate) fn new(slots: Vec<Slot>, label: Arc<str>, half: bool) -> Self {
+        Self { slots: slots.into(), fault: OnceCell::new(), label, half }
+    }
+
+    pub(crate) fn into_slots(self) -> Vec<Slot> {
+        self.slots.into_inner()
+    }
+
+    /// The first fault so far.
+    pub(crate) fn check(&self) -> Result<(), String> {
+        self.fault.get().map_or(Ok(()), |fault| Err(fault.clone()))
+    }
+
+    pub(crate) fn fail(&self, reason: String) -> Value<'_> {
+        self.fault.get_or_init(|| reason);
+        self.value(0)
+    }
+
+    pub(crate) fn value(&self, id: Id) -> Value<'_> {
+        Value { builder: self, id }
+    }
+
+    pub(crate) fn dtype(&self, ty: ElementType) -> DType {
+        ty.computed_as(self.half)
+    }
+
+    fn add(
+        &self,
+        ty: ElementType,
+        sizes: &[usize],
+        source: impl FnOnce(Shape) -> Source,
+    ) -> Value<'_> {
+        let id = self.slots.borrow().len();
+        let shape = match checked_shape(sizes) {
+            _ if self.fault.get().is_some() => return self.value(0),
+            _ if id > MAX_VALUES => {
+                return self.fail(format!("the model is past the limit of {MAX_VALUES} values"));
+            }
+            Err(reason) => return self.fail(reason),
+            Ok(shape) => shape,
+        };
+        // So no op of the library has to give an empty result.
+        let empty = || Constant::host(Array { ty, shape, numbers: Vec::new() });
+        let source =
+            if shape.numel() == 0 { Source::Constant(empty().into()) } else { source(shape) };
+        self.slots.borrow_mut().push(Slot { ty, shape, source });
+        self.value(id)
+    }
+
+    /// Adds a step, whose result is known to have this type and shape.
+    pub(crate) fn step(
+        &self,
+        kind: Kind,
+        (ty, sizes): (ElementType, &[usize]),
+        operands: &[Value],
+        record: impl for<'s> Fn(Scope<'s>, &[Temp<'s>]) -> Temp<'s> + Send + Sync + 'static,
+    ) -> Value<'_> {
+        let (operands, label) = (operands.iter().map(|it| it.id).collect(), self.label.clone());
+        self.add(ty, sizes, |_| {
+            Source::Step(Step { kind, operands, record: Arc::new(record), label })
+        })
+    }
+
+    /// Computes a result on the host, if it is small and its operands are all there.
+    fn fold(
+        &self,
+        (ty, sizes): (ElementType, &[usize]),
+        operands: &[Value],
+        element: impl Fn(&[&Array], Shape) -> Number,
+    ) -> Option<Value<'_>> {
+        let shape = checked_shape(sizes).ok().filter(|it| it.numel() <= HOST_ELEMENTS)?;
+        self.check().ok()?;
+        let slots = self.slots.borrow();
+        let arrays: Vec<_> =
+            operands.iter().map(|it| slots[it.id].host()).collect::<Option<_>>()?;
+        let array = Array::from_fn(ty, shape, |at| element(&arrays, at));
+        drop(slots);
+        Some(self.constant(Constant::host(array).into()))
+    }
+
+    pub(crate) fn constant(&self, constant: Arc<Constant>) -> Value<'_> {
+        let (ty, shape) = constant.describe();
+        if let Constant::Packed { words, .. } = &*constant {
+            let words =
+                self.add(ElementType::U32, &words.shape(), |_| Source::Constant(constant.clone()));
+            return words.unpack(Kind::Unpack, ty, &shape);
+        }
+        self.add(ty, &shape, |_| Source::Constant(constant))
+    }
+
+    /// A constant with these elements, in row-major order.
+    pub(crate) fn array<N: Into<Number>>(
+        &self,
+        ty: ElementType,
+        sizes: &[usize],
+        numbers: impl IntoIterator<Item = N>,
+    ) -> Value<'_> {
+        self.add(ty, sizes, |shape| {
+            let numbers: Vec<_> = numbers.into_iter().map(|it| it.into().to(ty)).collect();
+            debug_assert_eq!(numbers.len(), shape.numel());
+            Source::Constant(Constant::host(Array { ty, shape, numbers }).into())
+        })
+    }
+
+    pub(crate) fn full(
+        &self,
+        ty: ElementType,
+        sizes: &[usize],
+        number: impl Into<Number>,
+    ) -> Value<'_> {
+        self.array(ty, &[], [number]).expand(sizes)
+    }
+
+    /// The integers from 0 up to but not including `count`.
+    pub(crate) fn iota(&self, count: usize) -> Value<'_> {
+        let result = (ElementType::I64, &[count][..]);
+        self.fold(result, &[], |_, at| at[0].into()).unwrap_or_else(|| {
+            self.step(Kind::Other, result, &[], move |scope, _| scope.arange(count))
+        })
+    }
+}
+
+impl<'b> Value<'b> {
+    fn slot<R>(self, look: impl FnOnce(&Slot) -> R) -> R {
+        look(&self.builder.slots.borrow()[self.id])
+    }
+
+    pub(crate) fn ty(self) -> ElementType {
+        self.slot(|slot| slot.ty)
+    }
+
+    pub(crate) fn shape(self) -> Shape {
+        self.slot(|slot| slot.shape)
+    }
+
+    pub(crate) fn rank(self) -> usize {
+        self.shape().len()
+    }
+
+    pub(crate) fn numel(self) -> usize {
+        self.shape().numel()
+    }
+
+    pub(crate) fn size(self, axis: usize) -> usize {
+        self.shape().get(axis).copied().unwrap_or_else(|| {
+            self.fail(format!("the shape {} has no axis {axis}", self.shape()));
+            1
+        })
+    }
+
+    /// Its sizes, if it has just that many.
+    pub(crate) fn sizes<const N: usize>(self) -> Result<[usize; N], String> {
+        let shape = self.shape();
+        shape[..].try_into().map_err(|_| format!("it takes {N} dimensions, not the shape {shape}"))
+    }
+
+    /// `axis` as a position among its dimensions, where -1 is the last.
+    pub(crate) fn axis(self, axis: i64) -> Result<usize, String> {
+        position(axis, self.rank())
+            .ok_or_else(|| format!("the shape {} has no axis {axis}", self.shape()))
+    }
+
+    /// Its elements, if they are known on the host.
+    pub(crate) fn host(self) -> Option<Array> {
+        self.slot(|slot| slot.host().cloned())
+    }
+
+    pub(crate) fn is_on_host(self) -> bool {
+        self.slot(|slot| slot.host().is_some())
+    }
+
+    fn fail(self, reason: String) -> Self {
+        self.builder.fail(reason)
+    }
+
+    /// The first operand of the step that gives it, if that is of this kind.
+    fn operand_of(self, kind: Kind) -> Option<Self> {
+        self.slot(|slot| match &slot.source {
+            Source::Step(step) if step.kind == kind => Some(self.builder.value(step.operands[0])),
+            _ => None,
+        })
+    }
+
+    /// A step on this value alone, which keeps its type.
+    pub(crate) fn then(
+        self,
+        kind: Kind,
+        sizes: &[usize],
+        record: impl for<'s> Fn(Temp<'s>) -> Temp<'s> + Send + Sync + 'static,
+    ) -> Self {
+        self.builder.step(kind, (self.ty(), sizes), &[self], move |_, x| record(x[0]))
+    }
+
+    /// A number of its own type.
+    pub(crate) fn like(self, number: impl Into<Number>) -> Self {
+        self.builder.array(self.ty(), &[], [number])
+    }
+}
+
+/// `index` as a position among `count`, where -1 is the last.
+pub(crate) fn position(index: i64, count: usize) -> Option<usize> {
+    usize::try_from(if index < 0 { index + count as i64 } else { index })
+        .ok()
+        .filter(|&at| at < count)
+}

@@ -1,0 +1,235 @@
+//! Finds functions that an exporter has spelt out, and puts the library's own op in their last step.
+//!
+//! It works on lowered steps, so it sees a scale as a number even where the file computes it from shapes.
+//! `div(x, 1.414)`, `erf`, `add 1`, `mul x` and `mul 0.5` become `gelu(x)`. The steps before the last are
+//! left in place, and are dropped if nothing else uses them.
+
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
+use std::sync::Arc;
+
+use torch::{Attention, Scope, Temp};
+
+use super::reductions::standardised;
+use super::{Id, Kind, Record, Slot, Source};
+
+/// The operands and the op that take a step's place.
+type Replacement = (Vec<Id>, Record);
+
+/// How deep a chain of casts or factors is followed.
+const MAX_CHAIN: usize = 6;
+
+struct Matcher<'a> {
+    slots: &'a [Slot],
+    /// How many steps and results use a value.
+    uses: &'a dyn Fn(Id) -> usize,
+}
+
+/// What the step `id` should be instead, if it ends a pattern.
+pub(crate) fn replacement(
+    slots: &[Slot],
+    uses: &dyn Fn(Id) -> usize,
+    id: Id,
+) -> Option<Replacement> {
+    let matcher = Matcher { slots, uses };
+    let patterns = [Matcher::attention, Matcher::activation, Matcher::norm];
+    patterns.iter().filter(|_| slots[id].ty.is_float()).find_map(|pattern| pattern(&matcher, id))
+}
+
+fn replaced(
+    operands: Vec<Id>,
+    record: impl for<'s> Fn(Scope<'s>, &[Temp<'s>]) -> Temp<'s> + Send + Sync + 'static,
+) -> Option<Replacement> {
+    Some((operands, Arc::new(record)))
+}
+
+/// A file of halves has its constants to three digits.
+fn is_near(number: f64, exact: f64) -> bool {
+    (number - exact).abs() <= 2e-7 * exact.abs() || number == f64::from(torch::f16::from_f64(exact))
+}
+
+impl Matcher<'_> {
+    fn operands<const N: usize>(&self, id: Id, kind: Kind) -> Option<[Id; N]> {
+        match &self.slots[id].source {
+            Source::Step(step) if step.kind == kind => step.operands[..].try_into().ok(),
+            _ => None,
+        }
+    }
+
+    /// Like [`Self::operands`], if only one step uses the result.
+    fn private<const N: usize>(&self, id: Id, kind: Kind) -> Option<[Id; N]> {
+        self.operands(id, kind).filter(|_| (self.uses)(id) == 1)
+    }
+
+    fn number(&self, id: Id) -> Option<f64> {
+        Some(self.slots[id].host()?.only_number()?.float())
+    }
+
+    fn is_alike(&self, a: Id, b: Id) -> bool {
+        (self.slots[a].shape, self.slots[a].ty) == (self.slots[b].shape, self.slots[b].ty)
+    }
+
+    /// `x` and the number, if it is their sum.
+    fn plus_number(&self, id: Id) -> Option<(Id, f64)> {
+        let [a, b] = self.operands(id, Kind::Add)?;
+        self.number(b).map(|it| (a, it)).or(self.number(a).map(|it| (b, it)))
+    }
+
+    /// `x` and the number, if it is their product. Otherwise itself and 1.
+    fn times_number(&self, id: Id) -> (Id, f64) {
+        let times = self.private(id, Kind::Mul).and_then(|[a, b]| {
+            self.number(b).map(|it| (a, it)).or(self.number(a).map(|it| (b, it)))
+        });
+        let over =
+            self.private(id, Kind::Div).and_then(|[a, b]| Some((a, self.number(b)?.recip())));
+        times.or(over).filter(|&(x, _)| self.is_alike(x, id)).unwrap_or((id, 1.0))
+    }
+
+    /// The values that are multiplied to give it, and the product of the numbers among them.
+    fn factors(&self, id: Id) -> (Vec<Id>, f64) {
+        let (mut factors, mut number, mut left) = (Vec::new(), 1.0, vec![id]);
+        while let Some(at) = left.pop() {
+            let is_inner =
+                (at == id || (self.uses)(at) == 1) && left.len() + factors.len() < MAX_CHAIN;
+            let divisor =
+                self.operands(at, Kind::Div).and_then(|[a, b]| Some((a, self.number(b)?)));
+            match (self.number(at), self.operands::<2>(at, Kind::Mul), divisor) {
+                (Some(factor), ..) => number *= factor,
+                (_, Some(both), _) if is_inner => left.extend(both),
+                (.., Some((dividend, divisor))) if is_inner => {
+                    number /= divisor;
+                    left.push(dividend);
+                }
+                _ => factors.push(at),
+            }
+        }
+        (factors, number)
+    }
+
+    /// Whether it is `number` times the product of `factors`.
+    fn is_product(&self, id: Id, factors: &[Id], number: f64) -> bool {
+        let (own, own_number) = self.factors(id);
+        own == factors
+            && (is_near(own_number, number) || is_near(own_number.recip(), number.recip()))
+    }
+
+    /// GELU in both forms, and SiLU.
+    fn activation(&self, id: Id) -> Option<Replacement> {
+        let (factors, number) = self.factors(id);
+        let [a, b] = factors[..] else { return None };
+        let (x, gate) = (a.min(b), a.max(b));
+        if !self.is_alike(x, id) {
+            return None;
+        }
+        if self.operands(gate, Kind::Sigmoid) == Some([x]) && number == 1.0 {
+            return replaced(vec![x], |_, x| x[0].silu());
+        }
+        let (curve, _) = self.plus_number(gate).filter(|&(_, one)| (one, number) == (1.0, 0.5))?;
+        if let Some([argument]) = self.operands(curve, Kind::Erf) {
+            self.is_product(argument, &[x], FRAC_1_SQRT_2).then_some(())?;
+            return replaced(vec![x], |_, x| x[0].gelu());
+        }
+        let [argument] = self.operands(curve, Kind::Tanh)?;
+        let (sum, gain) = self.times_number(argument);
+        let [a, b] = self.operands(sum, Kind::Add)?;
+        let is_cubic = a.min(b) == x && self.is_product(a.max(b), &[x; 3], 0.044715);
+        (is_cubic && is_near(gain, FRAC_2_PI.sqrt())).then_some(())?;
+        replaced(vec![x], |_, x| x[0].gelu_tanh())
+    }
+
+    /// Layer norm and RMS norm, up to their weights.
+    fn norm(&self, id: Id) -> Option<Replacement> {
+        let by_reciprocal = |(x, reciprocal)| {
+            let [one, root] = self.operands(reciprocal, Kind::Div)?;
+            (self.number(one) == Some(1.0)).then_some([x, root])
+        };
+        let [x, root] = self.operands(id, Kind::Div).or_else(|| {
+            let [a, b] = self.operands(id, Kind::Mul)?;
+            [(a, b), (b, a)].into_iter().find_map(by_reciprocal)
+        })?;
+        let [shifted] = self.operands(root, Kind::Sqrt)?;
+        let (mean_square, epsilon) = self.plus_number(shifted)?;
+        let [square] = self.operands(mean_square, Kind::RowMean)?;
+        (self.operands(square, Kind::Mul)? == [x, x] && self.is_alike(x, id)).then_some(())?;
+
+        let centred = self
+            .operands(x, Kind::Sub)
+            .filter(|&[x, mean]| self.operands(mean, Kind::RowMean) == Some([x]));
+        let axis = self.slots[x].shape.len() - 1;
+        replaced(vec![centred.map_or(x, |[x, _]| x)], move |_, x| {
+            standardised(x[0], axis, centred.is_some(), epsilon)
+        })
+    }
+
+    fn before_casts(&self, mut id: Id) -> Id {
+        for _ in 0..MAX_CHAIN {
+            match self.private(id, Kind::Cast) {
+                Some([source]) if self.slots[source].ty.is_float() => id = source,
+                _ => break,
+            }
+        }
+        id
+    }
+
+    /// The softmax that gives these weights, if nothing else uses it. A guard may turn its NaN into 0.
+    fn softmax(&self, weights: Id) -> Option<[Id; 1]> {
+        let weights = self.before_casts(weights);
+        let Some([is_nan, zero, softmax]) = self.private(weights, Kind::Where) else {
+            return self.private(weights, Kind::RowSoftmax);
+        };
+        let is_guard =
+            self.private(is_nan, Kind::IsNan) == Some([softmax]) && self.number(zero) == Some(0.0);
+        let is_own = (self.uses)(softmax) == 2 && self.is_alike(softmax, weights);
+        self.operands(softmax, Kind::RowSoftmax).filter(|_| is_guard && is_own)
+    }
+
+    /// The queries, the transposed keys and the scale that give these scores.
+    fn scaled_product(&self, scores: Id) -> Option<(Id, Id, f64)> {
+        let (product, scale) = self.times_number(self.before_casts(scores));
+        let [(queries, first), (keys, second)] =
+            self.private(product, Kind::Matmul)?.map(|it| self.times_number(it));
+        Some((queries, keys, scale * first * second))
+    }
+
+    fn attention(&self, id: Id) -> Option<Replacement> {
+        /// Below this, adding a score changes nothing.
+        const HIDING: f64 = -1e30;
+        let [weights, values] = self.operands(id, Kind::Matmul)?;
+        let masked = self.before_casts(self.softmax(weights)?[0]);
+
+        // Each reading has the scores, the mask, and what a mask of truth values adds where it is true and false.
+        let mut readings = vec![(masked, None, None)];
+        if let Some([a, b]) = self.private(masked, Kind::Add) {
+            readings.extend([(a, Some(b), None), (b, Some(a), None)]);
+        }
+        if let Some([mask, a, b]) = self.private(masked, Kind::Where) {
+            let hiding = |fill| self.number(fill).filter(|&fill| fill <= HIDING);
+            readings.extend(hiding(b).map(|fill| (a, Some(mask), Some([0.0, fill]))));
+            readings.extend(hiding(a).map(|fill| (b, Some(mask), Some([fill, 0.0]))));
+        }
+        let ((queries, keys, scale), mask, fills) =
+            readings.into_iter().find_map(|(scores, mask, fills)| {
+                Some((
+                    self.scaled_product(scores).filter(|_| self.is_alike(scores, masked))?,
+                    mask,
+                    fills,
+                ))
+            })?;
+
+        let batch =
+            |id: Id| (&self.slots[id].shape[..self.slots[id].shape.len() - 2], self.slots[id].ty);
+        let is_whole = [queries, keys, values]
+            .iter()
+            .all(|&it| batch(it) == batch(id) && self.slots[it].shape.numel() > 0);
+        is_whole.then_some(())?;
+        replaced([queries, keys, values].into_iter().chain(mask).collect(), move |_, x| {
+            let options = match (x.get(3), fills) {
+                (Some(mask), Some([on, off])) => {
+                    Attention::default().mask(mask.where_cond(on, off))
+                }
+                (Some(&mask), None) => Attention::default().mask(mask),
+                (None, _) => Attention::default(),
+            };
+            x[0].scaled_dot_product_attention(x[1].transpose(-1, -2), x[2], options.scale(scale))
+        })
+    }
+}
