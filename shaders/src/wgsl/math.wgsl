@@ -127,9 +127,18 @@ fn log10_f32(x: f32) -> f32 {
     return log_or_edge(x, exponent + log_f32(div_f32(x, power)) * 0.4342944819);
 }
 
+// SwiftShader's turn a NaN into a number.
+fn exp_f32(x: f32) -> f32 {
+    return select(exp(x), x, is_nan(x));
+}
+
+fn exp2_f32(x: f32) -> f32 {
+    return select(exp2(x), x, is_nan(x));
+}
+
 fn expm1_f32(x: f32) -> f32 {
     let near = x * (1.0 + x * (0.5 + x * (1.0 / 6.0 + x * (1.0 / 24.0 + x * (1.0 / 120.0 + x / 720.0)))));
-    return select(exp(x) - 1.0, near, abs(x) < 0.25);
+    return select(exp_f32(x) - 1.0, near, abs(x) < 0.25);
 }
 
 // WGSL promises its accuracy only within one turn of 0. A turn is taken away in three parts, of

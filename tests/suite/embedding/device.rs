@@ -80,11 +80,11 @@ fn raising_a_descriptor_adds_what_the_adapter_has_and_lowers_nothing() {
     let asked = DeviceDescriptor {
         label: Some("game"),
         required_features: Features::DEPTH_CLIP_CONTROL,
-        required_limits: Limits { max_bind_groups: 5, ..Limits::downlevel_webgl2_defaults() },
+        required_limits: Limits { max_vertex_buffers: 9, ..Limits::downlevel_webgl2_defaults() },
         ..Default::default()
     };
     let raised = Device::raise_descriptor(&adapter, asked);
-    assert_eq!((raised.label, raised.required_limits.max_bind_groups), (Some("game"), 5));
+    assert_eq!((raised.label, raised.required_limits.max_vertex_buffers), (Some("game"), 9));
     assert!(raised.required_features.contains(Features::DEPTH_CLIP_CONTROL));
     assert!(raised.required_features.contains(adapter.features() & Features::TIMESTAMP_QUERY));
     let host = Host::new(&raised);
