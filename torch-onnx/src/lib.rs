@@ -26,6 +26,8 @@ mod ops;
 mod run;
 mod stage;
 mod summary;
+#[cfg(test)]
+mod tests;
 mod values;
 
 pub use custom::CustomCall;

@@ -111,7 +111,7 @@ fn load_$B(at: u32) -> $T {
 #else
 fn store4_$B(at: u32, value: vec4<$T>) {
     #if HALF
-    set_cell_$B(at / 4u, vec2(pack2x16float(value.xy), pack2x16float(value.zw)));
+    set_cell_$B(at / 4u, vec2(pack_halves(value.xy), pack_halves(value.zw)));
     #else
     set_cell_$B(at / 4u, $CELL(value));
     #end
@@ -142,7 +142,7 @@ fn store_$B(at: u32, value: $T) {
     // Wherever this is called, a tensor is atomic exactly when it holds halves in pairs.
     #if ATOMIC
     #if HALF
-    set_bits_$B(at / 2u, 0xffffu << (16u * (at & 1u)), pack2x16float(vec2(value)));
+    set_bits_$B(at / 2u, 0xffffu << (16u * (at & 1u)), pack_halves(vec2(value)));
     #end
     #else
     set_cell_$B(at, $CELL(value));

@@ -40,6 +40,11 @@ fn round_to_f16(x: f32) -> f32 {
     return select(bitcast<f32>(rounded | (bits & 0x80000000u)), x, is_nan(x));
 }
 
+// Each is packed alone. SwiftShader lets an infinity or a NaN in the low half spill into the high one.
+fn pack_halves(pair: vec2f) -> u32 {
+    return (pack2x16float(vec2(pair.x, 0.0)) & 0xffffu) | (pack2x16float(vec2(pair.y, 0.0)) << 16u);
+}
+
 fn max_f32(a: f32, b: f32) -> f32 {
     return select(max(a, b), not_a_number(), is_nan(a) | is_nan(b));
 }
@@ -141,20 +146,27 @@ fn expm1_f32(x: f32) -> f32 {
     return select(exp_f32(x) - 1.0, near, abs(x) < 0.25);
 }
 
-// WGSL promises its accuracy only within one turn of 0. A turn is taken away in three parts, of
-// which the first two are short enough to multiply exactly.
-fn within_one_turn(x: f32) -> f32 {
-    let turns = round(x * 0.1591549431);
-    return fma(turns, -3.019915981e-7, fma(turns, -1.935005188e-3, fma(turns, -6.28125, x)));
+// The sine of x and some quarter turns. WGSL's own may be off by 2⁻¹¹, and by any amount past one turn.
+// Quarter turns are taken away in three parts, of which the first two are short enough to multiply
+// exactly, and the rest is a Taylor series.
+fn shifted_sine(x: f32, shift: i32) -> f32 {
+    let quarters = round(x * 0.6366197724);
+    let left = fma(quarters, -7.549789955e-8, fma(quarters, -4.837512970e-4, fma(quarters, -1.5703125, x)));
+    let r = clamp(left, -1.0, 1.0);
+    let s = r * r;
+    let sine = r + r * s * (-1.0 / 6.0 + s * (1.0 / 120.0 + s * (-1.0 / 5040.0 + s * (1.0 / 362880.0))));
+    let cosine = 1.0 + s * (-0.5 + s * (1.0 / 24.0 + s * (-1.0 / 720.0 + s * (1.0 / 40320.0))));
+    let quadrant = i32(quarters - 4.0 * floor(0.25 * quarters)) + shift;
+    let size = select(sine, cosine, (quadrant & 1) != 0);
+    return select(not_a_number(), select(size, -size, (quadrant & 2) != 0), is_finite(x));
 }
 
 fn sin_f32(x: f32) -> f32 {
-    let s = x * x;
-    return select(sin(within_one_turn(x)), x * (1.0 + s * (-1.0 / 6.0 + s / 120.0)), abs(x) < 0.25);
+    return shifted_sine(x, 0);
 }
 
 fn cos_f32(x: f32) -> f32 {
-    return cos(within_one_turn(x));
+    return shifted_sine(x, 1);
 }
 
 // WGSL's own may be off by 4096 units in the last place. This is the Taylor series within π/8.

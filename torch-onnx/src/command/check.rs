@@ -7,7 +7,7 @@ use torch::Tensor;
 
 use crate::{Arguments, Result};
 
-/// An element passes if it is within `absolute + relative * |expected|`. Integers must be equal.
+/// An element passes if it is within `absolute + relative * |expected|`, or for an integer, `absolute`.
 pub(crate) struct Tolerance {
     pub(crate) relative: f64,
     pub(crate) absolute: f64,
@@ -86,8 +86,8 @@ fn compare(actual: &Tensor, expected: &Tensor, tolerance: &Tolerance) -> Result<
         false => Ok(tensor.try_to_vec::<i64>()?.into_iter().map(|int| int as f64).collect()),
     };
     let differs = |&(_, (actual, expected)): &(usize, (f64, f64))| {
-        let allowed = tolerance.absolute + tolerance.relative * expected.abs();
-        let is_near = is_float && expected.is_finite() && (actual - expected).abs() <= allowed;
+        let allowed = tolerance.absolute + f64::from(is_float) * tolerance.relative * expected.abs();
+        let is_near = expected.is_finite() && (actual - expected).abs() <= allowed;
         !(is_near || actual == expected || (actual.is_nan() && expected.is_nan()))
     };
     let faults = numbers(actual)?.into_iter().zip(numbers(expected)?).enumerate().filter(differs);

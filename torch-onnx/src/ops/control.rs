@@ -15,7 +15,7 @@ const SCAN: &str = "body num_scan_inputs scan_input_axes scan_input_directions s
 pub(super) const OPS: &[Op] = &[
     op("If", 1..=1, "then_branch else_branch", never).reading(&[0]),
     op("Loop", 0..=MANY, "body", never).reading(&[0, 1]),
-    op("Scan", 1..=MANY, SCAN, never),
+    op("Scan", 0..=MANY, SCAN, never),
 ];
 
 fn never<'b>(_: &Call<'b>) -> Lowered<'b> {

@@ -13,16 +13,17 @@ pub(super) const OPS: &[Op] = &[
 ];
 
 fn gemm<'b>(call: &Call<'b>) -> Lowered<'b> {
-    let matrix = |at, flag| {
-        let [_, _] = call.input(at).sizes()?;
-        Ok::<_, Stop>(if call.flag(flag) { call.input(at).transposed() } else { call.input(at) })
+    let [_, _] = call.input(1).sizes()?;
+    let matrix = |at, flag| match call.input(at) {
+        x if call.flag(flag) && x.rank() > 1 => x.transposed(),
+        x => x,
     };
     let scaled = |x: Value<'b>, name| match call.float(name, 1.0) {
         1.0 => x,
         scale if x.ty().is_float() => x * scale,
         scale => (x.wide() * scale).cast(x.ty()),
     };
-    let product = scaled(matrix(0, "transA")?.matmul(matrix(1, "transB")?), "alpha");
+    let product = scaled(matrix(0, "transA").matmul(matrix(1, "transB")), "alpha");
     let bias = call.optional(2).filter(|_| call.float("beta", 1.0) != 0.0);
     one(bias.map_or(product, |bias| (product + scaled(bias, "beta")).reshape(&product.shape())))
 }

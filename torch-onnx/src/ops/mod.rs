@@ -38,11 +38,11 @@ const MANY: usize = usize::MAX;
 pub(crate) type Lowered<'b> = Result<Vec<Value<'b>>, Stop>;
 
 pub(crate) struct Op {
-    name: &'static str,
+    pub(crate) name: &'static str,
     /// How many inputs it needs, and how many it may have.
-    inputs: RangeInclusive<usize>,
+    pub(crate) inputs: RangeInclusive<usize>,
     /// The attributes that it knows, with spaces between. A node with any other is refused.
-    attributes: &'static str,
+    pub(crate) attributes: &'static str,
     pub(crate) reads: Reads,
     lower: for<'b> fn(&Call<'b>) -> Lowered<'b>,
 }
@@ -79,7 +79,7 @@ fn one(output: Value<'_>) -> Lowered<'_> {
     Ok(vec![output])
 }
 
-const FAMILIES: &[(&str, &[Op])] = &[
+pub(crate) const FAMILIES: &[(&str, &[Op])] = &[
     ("Arithmetic and logic", math::ARITHMETIC),
     ("Activations", math::ACTIVATIONS),
     ("Shapes", shape::OPS),

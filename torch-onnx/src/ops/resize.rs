@@ -95,13 +95,13 @@ impl Stretch {
         match mode {
             "asymmetric" => at / self.scale,
             "align_corners" | "pytorch_half_pixel" if self.to == 1 => 0.0,
-            "align_corners" => at * last / (length - 1.0),
+            "align_corners" => at * last / (self.to - 1) as f64,
             "half_pixel_symmetric" => {
                 centred + self.from as f64 / 2.0 * (1.0 - self.to as f64 / length)
             }
             "tf_half_pixel_for_nn" => centred + 0.5,
             "tf_crop_and_resize" if self.to == 1 => (start + end) / 2.0 * last,
-            "tf_crop_and_resize" => (start + at * (end - start) / (length - 1.0)) * last,
+            "tf_crop_and_resize" => (start + at * (end - start) / (self.to - 1) as f64) * last,
             _ => centred,
         }
     }

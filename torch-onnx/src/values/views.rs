@@ -214,12 +214,15 @@ impl<'b> Value<'b> {
         };
         let (mut kept, mut sizes, mut padding) = (self, self.shape().to_vec(), Vec::new());
         for (axis, &sides) in (first..).zip(counts) {
-            let [front, back] =
-                sides.map(|count| count.min(0).unsigned_abs().min(1 << 31) as usize);
-            let [before, after] = sides.map(|count| count.clamp(0, 1 << 31) as usize);
-            let left = sizes[axis].saturating_sub(front).saturating_sub(back);
-            kept = kept.narrow(axis, front, left);
-            sizes[axis] = left.saturating_add(before).saturating_add(after);
+            let ([before, after], size) = (sides.map(|it| it.clamp(-1 << 31, 1 << 31)), sizes[axis] as i64);
+            let total = size + before + after;
+            if total < 0 {
+                return self.fail(format!("{sides:?} cuts more than axis {axis} of the shape {} has", self.shape()));
+            }
+            let left = (size + before.min(0) + after.min(0)).max(0);
+            kept = kept.narrow(axis, before.min(0).unsigned_abs() as usize, left as usize);
+            sizes[axis] = total as usize;
+            let [before, after] = [before, after].map(|count| count.max(0) as usize);
             padding.splice(0..0, [before, after]);
         }
         let (ty, fill) = (self.ty(), fill.into().to(self.ty()));

@@ -1,0 +1,32 @@
+"""Writes folders in the layout that `torch-onnx check` takes."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import numpy_helper
+
+Feed = dict[str, Any]
+
+
+def write_set(folder: Path, number: int, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+    """Each value is an array or a TensorProto."""
+    data = folder / f"test_data_set_{number}"
+    data.mkdir(parents=True, exist_ok=True)
+    for kind, values in {"input": inputs, "output": outputs}.items():
+        for at, value in enumerate(values):
+            tensor = value if isinstance(value, onnx.TensorProto) else numpy_helper.from_array(np.asarray(value))
+            (data / f"{kind}_{at}.pb").write_bytes(tensor.SerializeToString())
+
+
+def write_expected(folder: Path, feeds: Sequence[Feed]) -> None:
+    """Adds what ONNX Runtime gives for each feed to a folder that has a model.onnx."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level = 3
+    session = onnxruntime.InferenceSession(folder / "model.onnx", options, providers=["CPUExecutionProvider"])
+    for number, feed in enumerate(feeds):
+        write_set(folder, number, [feed[port.name] for port in session.get_inputs()], session.run(None, feed))

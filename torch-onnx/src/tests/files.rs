@@ -1,0 +1,119 @@
+//! Files as they come, and as they should not.
+
+use std::fs;
+
+use super::*;
+
+fn with_external_weight(location: &str) -> proto::Model {
+    let entry = |(key, value): (&str, &str)| proto::Entry { key: key.into(), value: value.into() };
+    let external_data = [("location", location), ("offset", "4")].map(entry).into();
+    let weight = proto::Tensor { is_external: true, external_data, ..floats("w", &[2], []) };
+    file(graph("x -> y", [node("y = Mul x w")], [weight]))
+}
+
+#[test]
+fn external_data_is_read_from_the_models_folder_alone() {
+    alone(|| {
+        let root = tempfile::tempdir().unwrap();
+        let (folder, data) = (root.path().join("model"), bytemuck::cast_slice(&[9.0f32, 2.0, 3.0]));
+        fs::create_dir(&folder).unwrap();
+        let outside = root.path().join("outside");
+        for (path, data) in [(&folder.join("data"), data), (&folder.join("short"), &data[..8]), (&outside, data)] {
+            fs::write(path, data).unwrap();
+        }
+        let open = |location: &str| {
+            fs::write(folder.join("model.onnx"), with_external_weight(location).encode_to_vec()).unwrap();
+            Model::open(folder.join("model.onnx"))
+        };
+        assert_eq!(open("data").unwrap().run([("x", torch::ones([2]))]).unwrap()[0].to_vec::<f32>(), [2.0, 3.0]);
+        assert_fails(open("short"), &["\"w\"", "has 8 bytes and needs 12"]);
+        assert_fails(open("absent"), &["\"absent\" cannot be read"]);
+        for location in ["../outside", "..\\outside", outside.to_str().unwrap()] {
+            assert_fails(open(location), &["outside the model's folder"]);
+        }
+        #[cfg(unix)]
+        {
+            std::os::unix::fs::symlink(&outside, folder.join("link")).unwrap();
+            assert_fails(open("link"), &["no file inside the model's folder"]);
+        }
+    });
+}
+
+#[test]
+fn one_error_lists_every_unsupported_op_and_inspecting_still_works() {
+    let nodes = [node("a = Det x"), node("b = com.example.Blur a"), node("c = Det b"), node("y = Relu c").int("leak", 1), node("unused = Other x")];
+    let model = file(graph("x -> y", nodes, []));
+    let lines = ["Det in [\"a\", \"c\"]", "com.example.Blur in [\"b\"]", "Relu with the attribute leak in [\"y\"]"];
+    assert_fails(load_with(&Options::default(), &model), &lines);
+
+    let path = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&path, model.encode_to_vec()).unwrap();
+    let summary = Options::default().inspect(&path).unwrap();
+    assert_eq!((summary.unsupported.len(), summary.ops["Det"], summary.opset), (3, 2, 17));
+}
+
+#[test]
+fn inspecting_tells_shapes_from_data() {
+    let nodes = ["shape = Shape x", "a = Reshape x shape", "b = NonZero a", "y = Reshape x b"].map(node);
+    let path = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&path, file(graph("x -> y", nodes, [])).encode_to_vec()).unwrap();
+    let reads = Options::default().inspect(&path).unwrap().reads;
+    assert_eq!(reads.iter().map(|(node, _)| node).collect::<Vec<_>>(), ["b", "y"]);
+}
+
+#[test]
+fn a_file_that_is_no_model_says_what_it_is() {
+    let whole = file(layer()).encode_to_vec();
+    for (bytes, cause) in [
+        (&b""[..], "empty"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
+        (b"PK\x03\x04\0\0", "torch.onnx.export"),
+        (&whole[..whole.len() / 2], "truncated"),
+    ] {
+        assert_fails(Model::from_bytes("net.onnx", bytes), &["net.onnx: ", cause]);
+    }
+}
+
+/// Functions `F0` to `F{depth}`, each of which calls the next `calls` times. The last flattens at its `axis`.
+fn with_functions(depth: usize, calls: usize) -> proto::Model {
+    let forwarded = |node: Node| node.with("axis", Attribute { ref_attr_name: "axis".into(), ..Attribute::default() });
+    let function = |level: usize| proto::Function {
+        name: format!("F{level}"),
+        domain: "own".into(),
+        input: vec!["a".into()],
+        output: vec!["b".into()],
+        node: match level == depth {
+            true => vec![forwarded(node("b = Flatten a"))],
+            false => vec![forwarded(node(&format!("b = own.F{} a", level + 1))); calls],
+        },
+        ..Default::default()
+    };
+    let main = graph("x -> y", [node("y = own.F0 x").int("axis", 2)], []);
+    proto::Model { functions: (0..=depth).map(function).collect(), ..file(main) }
+}
+
+#[test]
+fn local_functions_are_inlined_up_to_the_limits() {
+    alone(|| {
+        let load = |depth, calls| load_with(&Options::default(), &with_functions(depth, calls));
+        assert_eq!(load(3, 1).unwrap().run([("x", torch::ones([2, 3, 4]))]).unwrap()[0].shape(), [6, 4]);
+        assert_fails(load(30, 1), &["nest past the limit of 24"]);
+        assert_fails(load(8, 100), &["past the limit of 200000 nodes"]);
+    });
+}
+
+#[test]
+fn sizes_and_loops_past_the_limits_are_refused() {
+    alone(|| {
+        let huge = load(graph("x -> y", [node("y = Expand x shape")], [ints("shape", &[2], &[1 << 20, 1 << 20])]));
+        assert_fails(huge.run([("x", torch::ones([1]))]), &["\"y\" (Expand)", "2³¹ elements"]);
+        let body = graph("round go state -> go next", [node("next = Neg state")], []);
+        let endless = load(graph("x -> y", [node("y = Loop count - x").graph("body", body)], [ints("count", &[], &[1 << 40])]));
+        assert_fails(endless.run([("x", torch::ones([1]))]), &["(Loop)", "100000 rounds"]);
+    });
+}
+
+#[test]
+fn an_output_that_nothing_produces_is_dropped() {
+    alone(|| assert_eq!(load(graph("x -> lost y", [node("y = Neg x")], [])).outputs()[0].name, "y"));
+}

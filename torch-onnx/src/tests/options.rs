@@ -1,0 +1,90 @@
+//! What can be chosen at load.
+
+use torch::Quantization;
+use torch::prelude::*;
+
+use super::*;
+
+fn active_bytes() -> u64 {
+    torch::memory_stats().active_bytes
+}
+
+#[test]
+fn halves_and_quantised_weights_take_less_memory() {
+    let plain = Options::default;
+    for (options, bits, error) in [
+        (plain(), 32.0, 1e-4),
+        (plain().half(true), 16.0, 0.03),
+        (plain().quantize(Quantization::Int8), 8.5, 0.15),
+        (plain().quantize(Quantization::Int4), 4.5, 2.5),
+    ] {
+        alone(|| {
+            let model = load_with(&options, &file(layer())).unwrap();
+            assert_eq!(active_bytes() as f64, 128.0 * 64.0 * bits / 8.0);
+            let x = noisy(3, &[4, 128]);
+            let y = &model.run([("x", &x)]).unwrap()["y"];
+            assert_eq!(y.dtype(), DType::F32);
+            assert_near(y, &layer_of(&x.to_vec()), error);
+        });
+    }
+}
+
+#[test]
+fn a_files_own_bytes_stay_bytes_and_a_lookup_unpacks_only_its_rows() {
+    alone(|| {
+        let raw_data = (0..512 * 64).map(|at| (at % 251) as u8).collect();
+        let table = proto::Tensor { data_type: 3, raw_data, ..floats("table", &[512, 64], []) };
+        let nodes = ["rows = Gather table ids", "y = DequantizeLinear rows scale"].map(node);
+        let lookup = graph("-> y", nodes, [table, floats("scale", &[], [0.5])]);
+        let model = load(Graph { input: vec![port("ids", 7)], ..lookup });
+        assert_eq!(active_bytes(), 512 * 64);
+
+        let ids = torch::tensor(&[2, -1], [2]);
+        let expected: Vec<_> = (128..192).chain(511 * 64..512 * 64).map(|at| f64::from((at % 251) as i8) / 2.0).collect();
+        assert_near(&model.run([("ids", &ids)]).unwrap()[0], &expected, 0.0);
+        assert!(torch::dry_run(|| model.run([("ids", &ids)])).arena_bytes() < 4096);
+    });
+}
+
+#[test]
+fn any_value_can_be_an_output() {
+    alone(|| {
+        let model = load_with(&Options::default().outputs(["sum", "b"]), &file(layer())).unwrap();
+        let outputs = model.run([("x", torch::zeros([1, 128]))]).unwrap();
+        let bias: Vec<_> = noise(2).take(64).map(f64::from).collect();
+        outputs.iter().for_each(|(_, output)| assert_near(output, &bias, 0.0));
+        assert_fails(load_with(&Options::default().outputs(["z"]), &file(layer())), &["no value \"z\""]);
+    });
+}
+
+#[test]
+fn a_user_can_supply_an_op() {
+    alone(|| {
+        let options = Options::default().op("com.example.Powers", |call| {
+            let (x, most) = (call.input(1)?, call.int("most").ok_or("it has no most")?);
+            Ok((2..=most).map(|power| x.pow(power)).collect())
+        });
+        let model = |powers: Node| load_with(&options, &file(graph("x -> y", [powers, node("y = Add a b")], []))).unwrap();
+        let (powers, x) = (node("a b = com.example.Powers - x"), torch::tensor(&[2.0f32, 3.0], [2]));
+        assert_eq!(model(powers.clone().int("most", 3)).run([("x", &x)]).unwrap()[0].to_vec::<f32>(), [12.0, 36.0]);
+        assert_fails(model(powers).run([("x", &x)]), &["\"a\" (com.example.Powers): it has no most"]);
+    });
+}
+
+#[test]
+fn chosen_weights_learn() {
+    alone(|| {
+        let model = load_with(&Options::default().learn(|name| name == "b"), &file(layer())).unwrap();
+        let [(name, bias)] = model.params() else { panic!("one weight was chosen") };
+        assert_eq!(name, "b");
+        let (x, mut optimizer) = (torch::zeros([3, 128]), optim::Sgd::new(bias, 0.5));
+        scope!(<x> {
+            model.run([("x", x)]).unwrap()["y"].sum().backward();
+            optimizer.step();
+        });
+        // Each of three rows gives a positive bias a gradient of 1.
+        let stepped: Vec<_> = noise(2).take(64).map(|b| f64::from(if b > 0.0 { b - 1.5 } else { b })).collect();
+        assert_near(&bias.tensor(), &stepped, 1e-6);
+        assert_near(&model.run([("x", &x)]).unwrap()["y"], &[0.0; 3 * 64], 0.0);
+    });
+}
