@@ -84,8 +84,6 @@ pub mod __private {
 /// Compiles and runs the code in the manual.
 #[cfg(doctest)]
 mod manual {
-    #[doc = include_str!("../README.md")]
-    struct Readme;
     #[doc = include_str!("../docs/scopes.md")]
     struct Scopes;
     #[doc = include_str!("../docs/training.md")]

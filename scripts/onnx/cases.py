@@ -2,17 +2,18 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 import onnx
 import onnxruntime
 from onnx import numpy_helper
 
-Feed = dict[str, Any]
+Array: TypeAlias = np.ndarray
+Feed: TypeAlias = dict[str, Array]
 
 
-def write_set(folder: Path, number: int, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+def write_set(folder: Path, number: int, inputs: Sequence[object], outputs: Sequence[object]) -> None:
     """Each value is an array or a TensorProto."""
     data = folder / f"test_data_set_{number}"
     data.mkdir(parents=True, exist_ok=True)

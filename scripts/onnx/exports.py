@@ -8,8 +8,8 @@ and the others with --atol 1e-4.
 
 import sys
 import warnings
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
@@ -19,9 +19,11 @@ import transformers
 from cases import Feed, write_expected
 from onnxruntime import quantization
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+from torch import Tensor, nn
 
 FOLDER = Path(sys.argv[1])
 LAYERS, HEADS, SIZE = 2, 2, 16
+Axes = dict[str, dict[int, str]]
 
 
 def path(name: str) -> Path:
@@ -29,9 +31,9 @@ def path(name: str) -> Path:
     return FOLDER / name / "model.onnx"
 
 
-def export(name: str, module: Any, forward: Any, feeds: list[Feed], axes: dict[str, dict[int, str]]) -> None:
+def export(name: str, module: nn.Module, forward: Callable[..., object], feeds: list[Feed], axes: Axes) -> None:
     """It is traced on the first feed, and checked on the others."""
-    outer = torch.nn.ModuleList([module]).eval()
+    outer = nn.ModuleList([module]).eval()
     outer.forward = forward
     traced = tuple(torch.from_numpy(it) for it in feeds[0].values())
     torch.onnx.export(outer, traced, path(name), input_names=list(feeds[0]), dynamic_axes=axes, dynamo=False)
@@ -44,7 +46,7 @@ def decoder() -> None:
     config = transformers.LlamaConfig(vocab_size=200, num_hidden_layers=LAYERS, attn_implementation="eager", **sizes)
     llama = transformers.LlamaForCausalLM(config)
 
-    def forward(ids: Any, positions: Any, mask: Any, past: Any) -> tuple[Any, Any]:
+    def forward(ids: Tensor, positions: Tensor, mask: Tensor, past: Tensor) -> tuple[Tensor, Tensor]:
         cache = transformers.DynamicCache()
         for layer in range(LAYERS):
             cache.update(past[layer, 0], past[layer, 1], layer)
@@ -66,13 +68,12 @@ def decoder() -> None:
     write_expected(FOLDER / "decoder_4_bits", feeds[1:])
 
 
-def backbone() -> Any:
-    nn = torch.nn
+def backbone() -> nn.Module:
     first = [nn.Conv2d(3, 32, 3, 2, 1), nn.BatchNorm2d(32), nn.SiLU(), nn.MaxPool2d(3, 2, ceil_mode=True)]
     return nn.Sequential(*first, nn.Conv2d(32, 32, 3, padding=1), nn.ReLU(), nn.Conv2d(32, 5, 1))
 
 
-def images(dtype: Any) -> list[Feed]:
+def images(dtype: type[np.floating]) -> list[Feed]:
     return [{"image": 3 * torch.randn(1, 3, *size).numpy().astype(dtype)} for size in [(32, 32), (48, 70), (20, 24)]]
 
 
@@ -80,7 +81,7 @@ def detector() -> None:
     """It drops weak boxes and suppresses overlaps, so its results' shapes depend on the image."""
     net = backbone()
 
-    def forward(image: Any) -> tuple[Any, Any]:
+    def forward(image: Tensor) -> tuple[Tensor, Tensor]:
         cells = net(image)[0].flatten(1).T
         cells = cells[cells[:, 4] > cells[:, 4].mean()]
         boxes = torch.cat([10 * cells[:, :2], 10 * cells[:, :2] + cells[:, 2:4].exp()], 1)

@@ -7,11 +7,10 @@ Most are old opsets' spellings. The others are loops, branches and quantised wei
 
 import sys
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
-from cases import write_expected
+from cases import Array, write_expected
 from onnx import numpy_helper
 
 RANDOM = np.random.default_rng(1)
@@ -19,16 +18,16 @@ IMAGE = "float[2,3,5,6] x"
 SCALES = "<float[4] s = {1, 1, 2, 1.5}>"
 
 
-def codes(dtype: Any, *shape: int) -> Any:
+def codes(dtype: type[np.integer], *shape: int) -> Array:
     return RANDOM.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
 
 
-def floats(*shape: int, scale: float = 0.3) -> Any:
+def floats(*shape: int, scale: float = 0.3) -> Array:
     return (scale * RANDOM.standard_normal(shape)).astype(np.float32)
 
 
 # The opset, the inputs, the graph that gives y, and its larger weights.
-CASES: dict[str, tuple[int, str, str, dict[str, Any]]] = {
+CASES: dict[str, tuple[int, str, str, dict[str, Array]]] = {
     "softmax_flattens": (9, IMAGE, "{y = Softmax(x)}", {}),
     "log_softmax_flattens": (11, IMAGE, "{y = LogSoftmax<axis=-2>(x)}", {}),
     "hardmax_flattens": (11, IMAGE, "{y = Hardmax<axis=2>(x)}", {}),

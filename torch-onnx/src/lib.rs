@@ -40,7 +40,11 @@ pub use ops::supported_ops;
 pub use run::{Input, Outputs, Run};
 pub use summary::Summary;
 
-/// Compiles the code in the manual.
+/// Compiles the code in its page of the manual, and in the README, which uses both packages.
 #[cfg(doctest)]
-#[doc = include_str!("../../docs/onnx.md")]
-struct Manual;
+mod manual {
+    #[doc = include_str!("../../README.md")]
+    struct Readme;
+    #[doc = include_str!("../../docs/onnx.md")]
+    struct Onnx;
+}
