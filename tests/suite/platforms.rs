@@ -112,7 +112,12 @@ fn a_run_that_could_outlast_a_watchdog_is_split_and_in_a_frame_is_not() {
     Device::with_options(DeviceOptions::default().fusion(true).poison(false)).unwrap().with(|| {
         let device = Device::current().unwrap();
         // About half a second on the slowest device of its kind.
-        let (side, layers) = if device.is_software() { (400, 16) } else { (2048, 60) };
+        let (side, layers) = match device.is_software() {
+            true => (400, 16),
+            // Wine calls lavapipe a GPU. It would take half an hour over a GPU's share of arithmetic.
+            false if device.name().contains("llvmpipe") => (4, 31_000),
+            false => (2048, 60),
+        };
         let (x, w) = (torch::ones([side, side]), torch::eye(side));
         let run =
             |layers| scope!(<x> { escape!((0..layers).fold(x, |x, _| x.matmul(&w) + 1).mean()) });
