@@ -101,7 +101,7 @@ impl Executor {
                 (FastPath::TiledTransposes, true),
                 (FastPath::LargeTiles, workgroup_bytes > PORTABLE_WORKGROUP_BYTES),
                 (FastPath::ManyRegisters, gpu.has_many_registers()),
-                (FastPath::UnrolledLoops, !gpu.compiler.may_be_fxc()),
+                (FastPath::UnrolledLoops, gpu.compiles_long_code()),
                 (FastPath::Subgroups, features.contains(wgpu::Features::SUBGROUP)),
                 (FastPath::NativeHalves, features.contains(wgpu::Features::SHADER_F16)),
                 (FastPath::Immediates, features.contains(wgpu::Features::IMMEDIATES)),

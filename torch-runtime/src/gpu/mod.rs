@@ -191,6 +191,12 @@ impl Gpu {
         [NVIDIA, AMD].contains(&self.info.vendor) || self.is_software()
     }
 
+    /// Whether unrolled loops compile in reasonable time. FXC takes seconds over them, and SwiftShader
+    /// minutes and gigabytes.
+    pub(crate) fn compiles_long_code(&self) -> bool {
+        !self.compiler.may_be_fxc() && !self.info.name.contains("SwiftShader")
+    }
+
     /// Fails as the driver would, once a test's count of requests has run out.
     pub(crate) fn admit(&self, bytes: u64) -> Result<()> {
         let counted = self.requests_left.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1));
