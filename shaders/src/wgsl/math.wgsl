@@ -40,9 +40,15 @@ fn round_to_f16(x: f32) -> f32 {
     return select(bitcast<f32>(rounded | (bits & 0x80000000u)), x, is_nan(x));
 }
 
-// Each is packed alone. SwiftShader lets an infinity or a NaN in the low half spill into the high one.
+// WGSL does not say how an infinity is packed. SwiftShader makes it a NaN, which spills into the other half.
+fn half_bits(x: f32) -> u32 {
+    let bits = bitcast<u32>(x);
+    let is_infinite = (bits & 0x7fffffffu) == opaque(0x7f800000u);
+    return select(pack2x16float(vec2(x, 0.0)) & 0xffffu, ((bits >> 16u) & 0x8000u) | 0x7c00u, is_infinite);
+}
+
 fn pack_halves(pair: vec2f) -> u32 {
-    return (pack2x16float(vec2(pair.x, 0.0)) & 0xffffu) | (pack2x16float(vec2(pair.y, 0.0)) << 16u);
+    return half_bits(pair.x) | (half_bits(pair.y) << 16u);
 }
 
 fn max_f32(a: f32, b: f32) -> f32 {

@@ -142,7 +142,9 @@ fn work_that_was_dropped_is_never_read_as_a_result() {
     ];
     on_faulty_driver(|| {
         for (at, case) in cases.into_iter().enumerate() {
-            on_own_and_shared(DeviceOptions::default(), |device| {
+            // A discrete GPU is trusted to report what it drops, unless it stands in for Metal.
+            let is_gpu = !Device::current().unwrap().is_software();
+            on_own_and_shared(DeviceOptions::default().metal_rules(is_gpu), |device| {
                 println!("case {at}");
                 for _ in 0..2 {
                     assert_eq!(read_doubled(&torch::tensor(&[1.0f32], [1])).unwrap(), [2.0]);

@@ -86,7 +86,8 @@ fn compare(actual: &Tensor, expected: &Tensor, tolerance: &Tolerance) -> Result<
         false => Ok(tensor.try_to_vec::<i64>()?.into_iter().map(|int| int as f64).collect()),
     };
     let differs = |&(_, (actual, expected)): &(usize, (f64, f64))| {
-        let allowed = tolerance.absolute + f64::from(is_float) * tolerance.relative * expected.abs();
+        let allowed =
+            tolerance.absolute + f64::from(is_float) * tolerance.relative * expected.abs();
         let is_near = expected.is_finite() && (actual - expected).abs() <= allowed;
         !(is_near || actual == expected || (actual.is_nan() && expected.is_nan()))
     };

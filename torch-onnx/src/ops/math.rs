@@ -37,7 +37,7 @@ pub(super) const ARITHMETIC: &[Op] = &[
         let (size, root) = (x.abs(), (x * x + 1).sqrt());
         x.sign() * inverse_hyperbolic(size, size + x * x / (root + 1), x.like(0))
     })),
-    unary!("Atan", "", |x| x.map(|x| x.atan())),
+    unary!("Atan", "", |x| x.atan()),
     unary!("Atanh", "", |x| x.widely(|x| (x.log1p() - (-x).log1p()) * 0.5)),
     op("BitShift", 2..=2, "direction", bit_shift),
     binary!("BitwiseAnd", |a, b| a & b),

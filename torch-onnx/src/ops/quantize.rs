@@ -64,7 +64,10 @@ fn centred<'b>(codes: Value<'b>, zero: Option<Value<'b>>) -> Value<'b> {
 /// The nearest codes to `steps`, which are counted from the zero point.
 fn quantized<'b>(steps: Value<'b>, zero: Option<Value<'b>>, ty: ElementType) -> Value<'b> {
     let [least, most] = ty.range();
-    zero.map_or(steps.round(), |zero| steps.round() + zero.wide()).clamp(least, most).cast(I32).cast(ty)
+    zero.map_or(steps.round(), |zero| steps.round() + zero.wide())
+        .clamp(least, most)
+        .cast(I32)
+        .cast(ty)
 }
 
 fn requantized<'b>(call: &Call<'b>, y: Value<'b>) -> Value<'b> {

@@ -18,14 +18,20 @@ fn external_data_is_read_from_the_models_folder_alone() {
         let (folder, data) = (root.path().join("model"), bytemuck::cast_slice(&[9.0f32, 2.0, 3.0]));
         fs::create_dir(&folder).unwrap();
         let outside = root.path().join("outside");
-        for (path, data) in [(&folder.join("data"), data), (&folder.join("short"), &data[..8]), (&outside, data)] {
+        for (path, data) in
+            [(&folder.join("data"), data), (&folder.join("short"), &data[..8]), (&outside, data)]
+        {
             fs::write(path, data).unwrap();
         }
         let open = |location: &str| {
-            fs::write(folder.join("model.onnx"), with_external_weight(location).encode_to_vec()).unwrap();
+            fs::write(folder.join("model.onnx"), with_external_weight(location).encode_to_vec())
+                .unwrap();
             Model::open(folder.join("model.onnx"))
         };
-        assert_eq!(open("data").unwrap().run([("x", torch::ones([2]))]).unwrap()[0].to_vec::<f32>(), [2.0, 3.0]);
+        assert_eq!(
+            open("data").unwrap().run([("x", torch::ones([2]))]).unwrap()[0].to_vec::<f32>(),
+            [2.0, 3.0]
+        );
         assert_fails(open("short"), &["\"w\"", "has 8 bytes and needs 12"]);
         assert_fails(open("absent"), &["\"absent\" cannot be read"]);
         for location in ["../outside", "..\\outside", outside.to_str().unwrap()] {
@@ -41,9 +47,19 @@ fn external_data_is_read_from_the_models_folder_alone() {
 
 #[test]
 fn one_error_lists_every_unsupported_op_and_inspecting_still_works() {
-    let nodes = [node("a = Det x"), node("b = com.example.Blur a"), node("c = Det b"), node("y = Relu c").int("leak", 1), node("unused = Other x")];
+    let nodes = [
+        node("a = Det x"),
+        node("b = com.example.Blur a"),
+        node("c = Det b"),
+        node("y = Relu c").int("leak", 1),
+        node("unused = Other x"),
+    ];
     let model = file(graph("x -> y", nodes, []));
-    let lines = ["Det in [\"a\", \"c\"]", "com.example.Blur in [\"b\"]", "Relu with the attribute leak in [\"y\"]"];
+    let lines = [
+        "Det in [\"a\", \"c\"]",
+        "com.example.Blur in [\"b\"]",
+        "Relu with the attribute leak in [\"y\"]",
+    ];
     assert_fails(load_with(&Options::default(), &model), &lines);
 
     let path = tempfile::NamedTempFile::new().unwrap();
@@ -54,7 +70,8 @@ fn one_error_lists_every_unsupported_op_and_inspecting_still_works() {
 
 #[test]
 fn inspecting_tells_shapes_from_data() {
-    let nodes = ["shape = Shape x", "a = Reshape x shape", "b = NonZero a", "y = Reshape x b"].map(node);
+    let nodes =
+        ["shape = Shape x", "a = Reshape x shape", "b = NonZero a", "y = Reshape x b"].map(node);
     let path = tempfile::NamedTempFile::new().unwrap();
     fs::write(&path, file(graph("x -> y", nodes, [])).encode_to_vec()).unwrap();
     let reads = Options::default().inspect(&path).unwrap().reads;
@@ -76,7 +93,9 @@ fn a_file_that_is_no_model_says_what_it_is() {
 
 /// Functions `F0` to `F{depth}`, each of which calls the next `calls` times. The last flattens at its `axis`.
 fn with_functions(depth: usize, calls: usize) -> proto::Model {
-    let forwarded = |node: Node| node.with("axis", Attribute { ref_attr_name: "axis".into(), ..Attribute::default() });
+    let forwarded = |node: Node| {
+        node.with("axis", Attribute { ref_attr_name: "axis".into(), ..Attribute::default() })
+    };
     let function = |level: usize| proto::Function {
         name: format!("F{level}"),
         domain: "own".into(),
@@ -96,7 +115,10 @@ fn with_functions(depth: usize, calls: usize) -> proto::Model {
 fn local_functions_are_inlined_up_to_the_limits() {
     alone(|| {
         let load = |depth, calls| load_with(&Options::default(), &with_functions(depth, calls));
-        assert_eq!(load(3, 1).unwrap().run([("x", torch::ones([2, 3, 4]))]).unwrap()[0].shape(), [6, 4]);
+        assert_eq!(
+            load(3, 1).unwrap().run([("x", torch::ones([2, 3, 4]))]).unwrap()[0].shape(),
+            [6, 4]
+        );
         assert_fails(load(30, 1), &["nest past the limit of 24"]);
         assert_fails(load(8, 100), &["past the limit of 200000 nodes"]);
     });
@@ -105,15 +127,25 @@ fn local_functions_are_inlined_up_to_the_limits() {
 #[test]
 fn sizes_and_loops_past_the_limits_are_refused() {
     alone(|| {
-        let huge = load(graph("x -> y", [node("y = Expand x shape")], [ints("shape", &[2], &[1 << 20, 1 << 20])]));
+        let huge = load(graph(
+            "x -> y",
+            [node("y = Expand x shape")],
+            [ints("shape", &[2], &[1 << 20, 1 << 20])],
+        ));
         assert_fails(huge.run([("x", torch::ones([1]))]), &["\"y\" (Expand)", "2³¹ elements"]);
         let body = graph("round go state -> go next", [node("next = Neg state")], []);
-        let endless = load(graph("x -> y", [node("y = Loop count - x").graph("body", body)], [ints("count", &[], &[1 << 40])]));
+        let endless = load(graph(
+            "x -> y",
+            [node("y = Loop count - x").graph("body", body)],
+            [ints("count", &[], &[1 << 40])],
+        ));
         assert_fails(endless.run([("x", torch::ones([1]))]), &["(Loop)", "100000 rounds"]);
     });
 }
 
 #[test]
 fn an_output_that_nothing_produces_is_dropped() {
-    alone(|| assert_eq!(load(graph("x -> lost y", [node("y = Neg x")], [])).outputs()[0].name, "y"));
+    alone(|| {
+        assert_eq!(load(graph("x -> lost y", [node("y = Neg x")], [])).outputs()[0].name, "y")
+    });
 }

@@ -21,10 +21,17 @@ fn alone(test: impl FnOnce()) {
 /// From text such as `y = Add a b`. An op may have a domain, as in `com.example.Blur`.
 fn node(text: &str) -> Node {
     let (outputs, rest) = text.split_once('=').unwrap();
-    let words = |text: &str| text.split_whitespace().map(|it| it.replace('-', "")).collect::<Vec<_>>();
+    let words =
+        |text: &str| text.split_whitespace().map(|it| it.replace('-', "")).collect::<Vec<_>>();
     let (op, inputs) = rest.trim().split_once(' ').unwrap_or((rest.trim(), ""));
     let (domain, op) = op.rsplit_once('.').unwrap_or(("", op));
-    Node { output: words(outputs), input: words(inputs), op_type: op.into(), domain: domain.into(), ..Node::default() }
+    Node {
+        output: words(outputs),
+        input: words(inputs),
+        op_type: op.into(),
+        domain: domain.into(),
+        ..Node::default()
+    }
 }
 
 impl Node {
@@ -48,11 +55,23 @@ impl Node {
 
 fn floats(name: &str, dims: &[i64], floats: impl IntoIterator<Item = f32>) -> proto::Tensor {
     let float_data = floats.into_iter().take(dims.iter().product::<i64>() as usize).collect();
-    proto::Tensor { name: name.into(), dims: dims.into(), data_type: 1, float_data, ..Default::default() }
+    proto::Tensor {
+        name: name.into(),
+        dims: dims.into(),
+        data_type: 1,
+        float_data,
+        ..Default::default()
+    }
 }
 
 fn ints(name: &str, dims: &[i64], ints: &[i64]) -> proto::Tensor {
-    proto::Tensor { name: name.into(), dims: dims.into(), data_type: 7, int64_data: ints.into(), ..Default::default() }
+    proto::Tensor {
+        name: name.into(),
+        dims: dims.into(),
+        data_type: 7,
+        int64_data: ints.into(),
+        ..Default::default()
+    }
 }
 
 /// Numbers from -1 to 1 that look random.
@@ -67,9 +86,14 @@ fn port(name: &str, elem_type: i32) -> ValueInfo {
 }
 
 /// `ports` is text such as `a b -> y`, and all are floats.
-fn graph(ports: &str, node: impl Into<Vec<Node>>, initializer: impl Into<Vec<proto::Tensor>>) -> Graph {
+fn graph(
+    ports: &str,
+    node: impl Into<Vec<Node>>,
+    initializer: impl Into<Vec<proto::Tensor>>,
+) -> Graph {
     let (inputs, outputs) = ports.split_once("->").unwrap();
-    let [input, output] = [inputs, outputs].map(|names| names.split_whitespace().map(|it| port(it, 1)).collect());
+    let [input, output] =
+        [inputs, outputs].map(|names| names.split_whitespace().map(|it| port(it, 1)).collect());
     Graph { input, output, node: node.into(), initializer: initializer.into(), ..Graph::default() }
 }
 
@@ -79,7 +103,8 @@ fn file(graph: Graph) -> proto::Model {
 }
 
 fn load_with(options: &Options, file: &proto::Model) -> Result<Model> {
-    options.from_bytes("test.onnx", file.encode_to_vec(), |_| Err(std::io::ErrorKind::NotFound.into()))
+    options
+        .from_bytes("test.onnx", file.encode_to_vec(), |_| Err(std::io::ErrorKind::NotFound.into()))
 }
 
 fn load(graph: Graph) -> Model {
@@ -95,7 +120,10 @@ fn layer() -> Graph {
 /// What [`layer`] gives for these rows, worked out in `f64`.
 fn layer_of(x: &[f32]) -> Vec<f64> {
     let (w, b): (Vec<_>, Vec<_>) = (noise(1).take(128 * 64).collect(), noise(2).take(64).collect());
-    let cell = |row: &[f32], at: usize| (0..128).map(|k| f64::from(row[k]) * f64::from(w[k * 64 + at])).sum::<f64>() + f64::from(b[at]);
+    let cell = |row: &[f32], at: usize| {
+        (0..128).map(|k| f64::from(row[k]) * f64::from(w[k * 64 + at])).sum::<f64>()
+            + f64::from(b[at])
+    };
     x.chunks(128).flat_map(|row| (0..64).map(move |at| cell(row, at).max(0.0))).collect()
 }
 
@@ -125,5 +153,8 @@ fn the_manual_has_every_op() {
     };
     let table: String = crate::ops::FAMILIES.iter().map(row).collect();
     let manual = include_str!("../../../docs/onnx.md").replace('\r', "");
-    assert!(manual.contains(&format!("|---|---|\n{table}\n")), "docs/onnx.md should have:\n{table}");
+    assert!(
+        manual.contains(&format!("|---|---|\n{table}\n")),
+        "docs/onnx.md should have:\n{table}"
+    );
 }

@@ -40,7 +40,10 @@ fn a_files_own_bytes_stay_bytes_and_a_lookup_unpacks_only_its_rows() {
         assert_eq!(active_bytes(), 512 * 64);
 
         let ids = torch::tensor(&[2, -1], [2]);
-        let expected: Vec<_> = (128..192).chain(511 * 64..512 * 64).map(|at| f64::from((at % 251) as i8) / 2.0).collect();
+        let expected: Vec<_> = (128..192)
+            .chain(511 * 64..512 * 64)
+            .map(|at| f64::from((at % 251) as i8) / 2.0)
+            .collect();
         assert_near(&model.run([("ids", &ids)]).unwrap()[0], &expected, 0.0);
         assert!(torch::dry_run(|| model.run([("ids", &ids)])).arena_bytes() < 4096);
     });
@@ -53,7 +56,10 @@ fn any_value_can_be_an_output() {
         let outputs = model.run([("x", torch::zeros([1, 128]))]).unwrap();
         let bias: Vec<_> = noise(2).take(64).map(f64::from).collect();
         outputs.iter().for_each(|(_, output)| assert_near(output, &bias, 0.0));
-        assert_fails(load_with(&Options::default().outputs(["z"]), &file(layer())), &["no value \"z\""]);
+        assert_fails(
+            load_with(&Options::default().outputs(["z"]), &file(layer())),
+            &["no value \"z\""],
+        );
     });
 }
 
@@ -64,17 +70,27 @@ fn a_user_can_supply_an_op() {
             let (x, most) = (call.input(1)?, call.int("most").ok_or("it has no most")?);
             Ok((2..=most).map(|power| x.pow(power)).collect())
         });
-        let model = |powers: Node| load_with(&options, &file(graph("x -> y", [powers, node("y = Add a b")], []))).unwrap();
-        let (powers, x) = (node("a b = com.example.Powers - x"), torch::tensor(&[2.0f32, 3.0], [2]));
-        assert_eq!(model(powers.clone().int("most", 3)).run([("x", &x)]).unwrap()[0].to_vec::<f32>(), [12.0, 36.0]);
-        assert_fails(model(powers).run([("x", &x)]), &["\"a\" (com.example.Powers): it has no most"]);
+        let model = |powers: Node| {
+            load_with(&options, &file(graph("x -> y", [powers, node("y = Add a b")], []))).unwrap()
+        };
+        let (powers, x) =
+            (node("a b = com.example.Powers - x"), torch::tensor(&[2.0f32, 3.0], [2]));
+        assert_eq!(
+            model(powers.clone().int("most", 3)).run([("x", &x)]).unwrap()[0].to_vec::<f32>(),
+            [12.0, 36.0]
+        );
+        assert_fails(
+            model(powers).run([("x", &x)]),
+            &["\"a\" (com.example.Powers): it has no most"],
+        );
     });
 }
 
 #[test]
 fn chosen_weights_learn() {
     alone(|| {
-        let model = load_with(&Options::default().learn(|name| name == "b"), &file(layer())).unwrap();
+        let model =
+            load_with(&Options::default().learn(|name| name == "b"), &file(layer())).unwrap();
         let [(name, bias)] = model.params() else { panic!("one weight was chosen") };
         assert_eq!(name, "b");
         let (x, mut optimizer) = (torch::zeros([3, 128]), optim::Sgd::new(bias, 0.5));
@@ -83,7 +99,8 @@ fn chosen_weights_learn() {
             optimizer.step();
         });
         // Each of three rows gives a positive bias a gradient of 1.
-        let stepped: Vec<_> = noise(2).take(64).map(|b| f64::from(if b > 0.0 { b - 1.5 } else { b })).collect();
+        let stepped: Vec<_> =
+            noise(2).take(64).map(|b| f64::from(if b > 0.0 { b - 1.5 } else { b })).collect();
         assert_near(&bias.tensor(), &stepped, 1e-6);
         assert_near(&model.run([("x", &x)]).unwrap()["y"], &[0.0; 3 * 64], 0.0);
     });

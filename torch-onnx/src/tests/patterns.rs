@@ -5,7 +5,15 @@ use torch::Tensor;
 use super::*;
 
 fn constants() -> Vec<proto::Tensor> {
-    let numbers = [("zero", 0.0), ("half", 0.5), ("one", 1.0), ("two", 2.0), ("three", 3.0), ("eps", 1e-5), ("hidden", f32::MIN)];
+    let numbers = [
+        ("zero", 0.0),
+        ("half", 0.5),
+        ("one", 1.0),
+        ("two", 2.0),
+        ("three", 3.0),
+        ("eps", 1e-5),
+        ("hidden", f32::MIN),
+    ];
     let others = [("root2", std::f32::consts::SQRT_2), ("cubic", 0.044715), ("gain", 0.797_884_6)];
     numbers.into_iter().chain(others).map(|(name, number)| floats(name, &[], [number])).collect()
 }
@@ -49,8 +57,23 @@ fn activations_and_norms() {
             assert_eq!(ops, [op], "{text}");
             assert_near(&y, &expected.to_vec(), 1e-6);
         }
-        let (ops, _) = run("a = Div x two; b = Erf a; c = Add b one; d = Mul x c; y = Mul d half", "");
+        let (ops, _) =
+            run("a = Div x two; b = Erf a; c = Add b one; d = Mul x c; y = Mul d half", "");
         assert!(!ops.contains(&"gelu"));
+    });
+}
+
+#[test]
+fn the_angle_of_the_origin_is_zero() {
+    alone(|| {
+        let model = load(graph("x k -> y", steps("s = Div k x; y = Atan s"), []));
+        let [x, k] = [[0.0f32, 0.0, 2.0], [0.0, 1.0, -2.0]].map(|it| torch::tensor(&it, [3]));
+        let quarter = std::f64::consts::FRAC_PI_4;
+        assert_near(
+            &model.run([("x", x), ("k", k)]).unwrap()[0],
+            &[0.0, 2.0 * quarter, -quarter],
+            1e-6,
+        );
     });
 }
 
@@ -64,7 +87,10 @@ fn attention_is_fused_unless_its_weights_are_wanted() {
         ] {
             let text = format!("t = Transpose k; {middle}; y = MatMul p v");
             let [(fused, y), (apart, expected)] = ["", "p"].map(|wanted| run(&text, wanted));
-            assert!(fused.contains(&"scaled_dot_product_attention") && !fused.contains(&"softmax"), "{text}: {fused:?}");
+            assert!(
+                fused.contains(&"scaled_dot_product_attention") && !fused.contains(&"softmax"),
+                "{text}: {fused:?}"
+            );
             assert!(!apart.contains(&"scaled_dot_product_attention"), "{text}: {apart:?}");
             assert_near(&y, &expected.to_vec(), 1e-5);
         }
@@ -74,12 +100,17 @@ fn attention_is_fused_unless_its_weights_are_wanted() {
 #[test]
 fn a_batch_norm_folds_into_its_convolution() {
     alone(|| {
-        let vectors = [("b", 1), ("scale", 2), ("shift", 3), ("mean", 4)].map(|(name, seed)| floats(name, &[4], noise(seed)));
-        let weights = [floats("w", &[4, 2, 3, 3], noise(5)), floats("var", &[4], noise(6).map(f32::abs))];
+        let vectors = [("b", 1), ("scale", 2), ("shift", 3), ("mean", 4)]
+            .map(|(name, seed)| floats(name, &[4], noise(seed)));
+        let weights =
+            [floats("w", &[4, 2, 3, 3], noise(5)), floats("var", &[4], noise(6).map(f32::abs))];
         let nodes = ["c = Conv x w b", "y = BatchNormalization c scale shift mean var"].map(node);
         let [(folded, y), (apart, expected)] = ["x -> y", "x -> y c"].map(|ports| {
             let model = load(graph(ports, nodes.clone(), [&vectors[..], &weights].concat()));
-            (model.0.graph.nodes.len(), model.run([("x", noisy(7, &[1, 2, 6, 6]))]).unwrap()["y"].clone())
+            (
+                model.0.graph.nodes.len(),
+                model.run([("x", noisy(7, &[1, 2, 6, 6]))]).unwrap()["y"].clone(),
+            )
         });
         assert_eq!((folded, apart), (1, 2));
         assert_near(&y, &expected.to_vec(), 1e-4);

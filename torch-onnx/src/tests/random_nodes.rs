@@ -10,8 +10,27 @@ use crate::ElementType;
 use crate::ops::{FAMILIES, Op};
 
 const TEXTS: &[&str] = &[
-    "SAME_UPPER", "SAME_LOWER", "VALID", "reflect", "wrap", "edge", "linear", "cubic", "nearest", "max", "add", "sum",
-    "bidirectional", "tf_crop_and_resize", "align_corners", "not_larger", "CRD", "ij,jk", "...ii->...i", "i...,...->", "é",
+    "SAME_UPPER",
+    "SAME_LOWER",
+    "VALID",
+    "reflect",
+    "wrap",
+    "edge",
+    "linear",
+    "cubic",
+    "nearest",
+    "max",
+    "add",
+    "sum",
+    "bidirectional",
+    "tf_crop_and_resize",
+    "align_corners",
+    "not_larger",
+    "CRD",
+    "ij,jk",
+    "...ii->...i",
+    "i...,...->",
+    "é",
 ];
 
 fn int() -> impl Strategy<Value = i64> {
@@ -24,11 +43,17 @@ fn float() -> impl Strategy<Value = f32> {
 
 /// It has a value of each kind, and its name chooses among them.
 fn attribute() -> impl Strategy<Value = Option<Attribute>> {
-    let lists = (prop::collection::vec(int(), 4), select(&[0, 1, 1, 2, 2, 2, 3, 4][..]), prop::collection::vec(float(), 0..5));
-    prop::option::of((int(), float(), select(TEXTS), lists).prop_map(|(i, f, text, (mut ints, length, floats))| {
-        ints.truncate(length);
-        Attribute { i, f, s: text.into(), ints, floats, ..Attribute::default() }
-    }))
+    let lists = (
+        prop::collection::vec(int(), 4),
+        select(&[0, 1, 1, 2, 2, 2, 3, 4][..]),
+        prop::collection::vec(float(), 0..5),
+    );
+    prop::option::of((int(), float(), select(TEXTS), lists).prop_map(
+        |(i, f, text, (mut ints, length, floats))| {
+            ints.truncate(length);
+            Attribute { i, f, s: text.into(), ints, floats, ..Attribute::default() }
+        },
+    ))
 }
 
 fn kind_of(name: &str) -> i32 {
@@ -36,7 +61,10 @@ fn kind_of(name: &str) -> i32 {
     const TEXT: &str = "auto_pad mode reduction direction equation approximate coordinate_transformation_mode nearest_mode keep_aspect_ratio_policy padding_mode";
     const LISTS: &str = "axes perm pads strides dilations kernel_shape output_padding output_shape starts ends split shape";
     let kinds = [(FLOATS, 1), (TEXT, 3), (LISTS, 7), ("scales activation_alpha", 6)];
-    kinds.into_iter().find(|(names, _)| names.split(' ').any(|it| it == name)).map_or(2, |(_, kind)| kind)
+    kinds
+        .into_iter()
+        .find(|(names, _)| names.split(' ').any(|it| it == name))
+        .map_or(2, |(_, kind)| kind)
 }
 
 #[derive(Clone, Debug)]
@@ -53,8 +81,10 @@ enum Operand {
 fn input() -> impl Strategy<Value = Operand> {
     let size = prop_oneof![24 => 1..=3_usize, 2 => Just(4), 2 => Just(0), 1 => Just(70)];
     let rank = select(&[0, 1, 2, 2, 3, 3, 3, 4, 4, 4, 5, 8][..]);
-    let shape = (prop::collection::vec(size, 8), rank).prop_map(|(sizes, rank)| sizes[..rank].to_vec());
-    (select(&[1, 1, 1, 1, 1, 1, 10, 7, 7, 2, 9, 12][..]), shape).prop_map(|(code, shape)| Operand::Input(code, shape))
+    let shape =
+        (prop::collection::vec(size, 8), rank).prop_map(|(sizes, rank)| sizes[..rank].to_vec());
+    (select(&[1, 1, 1, 1, 1, 1, 10, 7, 7, 2, 9, 12][..]), shape)
+        .prop_map(|(code, shape)| Operand::Input(code, shape))
 }
 
 fn operand() -> impl Strategy<Value = Operand> {
@@ -68,38 +98,67 @@ fn operand() -> impl Strategy<Value = Operand> {
 }
 
 /// Whether the node was taken.
-fn try_node(op: &Op, operands: &[Operand], attributes: Vec<Option<Attribute>>, opset: i64, outputs: usize) -> bool {
+fn try_node(
+    op: &Op,
+    operands: &[Operand],
+    attributes: Vec<Option<Attribute>>,
+    opset: i64,
+    outputs: usize,
+) -> bool {
     let names = &"y z w"[..2 * outputs - 1];
-    let (mut node, mut main, mut inputs) = (node(&format!("{names} = {}", op.name)), graph(&format!("-> {names}"), [], []), Vec::new());
+    let (mut node, mut main, mut inputs) = (
+        node(&format!("{names} = {}", op.name)),
+        graph(&format!("-> {names}"), [], []),
+        Vec::new(),
+    );
     for (name, attribute) in op.attributes.split_whitespace().zip(attributes) {
-        node.attribute.extend(attribute.map(|it| Attribute { name: name.into(), kind: kind_of(name), ..it }));
+        node.attribute.extend(attribute.map(|it| Attribute {
+            name: name.into(),
+            kind: kind_of(name),
+            ..it
+        }));
     }
     for (at, operand) in operands.iter().enumerate() {
         let name = if let Operand::Absent = operand { String::new() } else { format!("x{at}") };
-        let dims = |length: usize| if length == 1 && at % 2 == 0 { vec![] } else { vec![length as i64] };
+        let dims =
+            |length: usize| if length == 1 && at % 2 == 0 { vec![] } else { vec![length as i64] };
         let input = match (operand, &operands[0]) {
             (Operand::Input(code, shape), _) => Some((*code, &shape[..])),
-            (Operand::Alike(fewer), Operand::Input(code, shape)) => Some((*code, &shape[usize::from(*fewer).min(shape.len())..])),
+            (Operand::Alike(fewer), Operand::Input(code, shape)) => {
+                Some((*code, &shape[usize::from(*fewer).min(shape.len())..]))
+            }
             _ => None,
         };
         main.input.extend(input.map(|(code, _)| port(&name, code)));
-        inputs.extend(input.map(|(code, shape)| (name.clone(), ElementType::from_code(code.into()).unwrap().dtype(), shape)));
+        inputs.extend(input.map(|(code, shape)| {
+            (name.clone(), ElementType::from_code(code.into()).unwrap().dtype(), shape)
+        }));
         match operand {
             Operand::Ints(list) => main.initializer.push(ints(&name, &dims(list.len()), list)),
-            Operand::Floats(list) => main.initializer.push(floats(&name, &dims(list.len()), list.clone())),
+            Operand::Floats(list) => {
+                main.initializer.push(floats(&name, &dims(list.len()), list.clone()))
+            }
             _ => {}
         }
         node.input.push(name);
     }
     main.node.push(node);
     let opset_import = vec![proto::Opset { domain: String::new(), version: opset }];
-    let Ok(model) = load_with(&Options::default(), &proto::Model { opset_import, ..file(main) }) else { return false };
+    let Ok(model) = load_with(&Options::default(), &proto::Model { opset_import, ..file(main) })
+    else {
+        return false;
+    };
     let mut is_taken = false;
     torch::dry_run(|| {
         let input = |(name, dtype, shape): &(String, DType, &[usize])| {
-            torch::try_scope!({ torch::escape!(torch::zeros(*shape).to_dtype(*dtype)) }).map(|it| (name.clone(), it))
+            torch::try_scope!({ torch::escape!(torch::zeros(*shape).to_dtype(*dtype)) })
+                .map(|it| (name.clone(), it))
         };
-        is_taken = inputs.iter().map(input).collect::<torch::Result<Vec<_>>>().is_ok_and(|inputs| model.run(inputs).is_ok());
+        is_taken = inputs
+            .iter()
+            .map(input)
+            .collect::<torch::Result<Vec<_>>>()
+            .is_ok_and(|inputs| model.run(inputs).is_ok());
     });
     is_taken
 }
@@ -107,22 +166,48 @@ fn try_node(op: &Op, operands: &[Operand], attributes: Vec<Option<Attribute>>, o
 #[test]
 fn no_node_panics() {
     let cases = std::env::var("PROPTEST_CASES").map_or(64, |cases| cases.parse().unwrap());
-    let (tried, taken, mut failures) = (std::cell::Cell::new(0), std::cell::Cell::new(0), Vec::new());
+    let (tried, taken, mut failures) =
+        (std::cell::Cell::new(0), std::cell::Cell::new(0), Vec::new());
     alone(|| {
         for (seed, op) in (0..).zip(FAMILIES.iter().flat_map(|(_, ops)| *ops)) {
             let count = *op.inputs.start()..=*op.inputs.end().min(&(op.inputs.start() + 5));
-            let operands = (prop_oneof![5 => input(), 1 => operand()], prop::collection::vec(operand(), count));
-            let strategy = (operands, prop::collection::vec(attribute(), 10), select(&[9, 12, 21, 29][..]), select(&[1, 1, 1, 2, 3][..]));
-            let config = Config { cases, rng_seed: RngSeed::Fixed(seed), failure_persistence: None, max_shrink_iters: 64, ..Config::default() };
-            let outcome = TestRunner::new(config).run(&strategy, |((first, mut operands), attributes, opset, outputs)| {
-                operands.iter_mut().take(1).for_each(|it| *it = first.clone());
-                taken.set(taken.get() + usize::from(try_node(op, &operands, attributes, opset, outputs)));
-                tried.set(tried.get() + 1);
-                Ok(())
-            });
+            let operands = (
+                prop_oneof![5 => input(), 1 => operand()],
+                prop::collection::vec(operand(), count),
+            );
+            let strategy = (
+                operands,
+                prop::collection::vec(attribute(), 10),
+                select(&[9, 12, 21, 29][..]),
+                select(&[1, 1, 1, 2, 3][..]),
+            );
+            let config = Config {
+                cases,
+                rng_seed: RngSeed::Fixed(seed),
+                failure_persistence: None,
+                max_shrink_iters: 64,
+                ..Config::default()
+            };
+            let outcome = TestRunner::new(config).run(
+                &strategy,
+                |((first, mut operands), attributes, opset, outputs)| {
+                    operands.iter_mut().take(1).for_each(|it| *it = first.clone());
+                    taken.set(
+                        taken.get()
+                            + usize::from(try_node(op, &operands, attributes, opset, outputs)),
+                    );
+                    tried.set(tried.get() + 1);
+                    Ok(())
+                },
+            );
             failures.extend(outcome.err().map(|failure| format!("{}: {failure}", op.name)));
         }
     });
     assert!(failures.is_empty(), "{}", failures.join("\n"));
-    assert!(taken.get() > tried.get() / 10, "only {} of {} nodes were valid", taken.get(), tried.get());
+    assert!(
+        taken.get() > tried.get() / 10,
+        "only {} of {} nodes were valid",
+        taken.get(),
+        tried.get()
+    );
 }

@@ -155,6 +155,7 @@ functions! {
     cos: Other, Floats, f64::cos;
     expm1: Other, Floats;
     log1p: Other, Floats;
+    atan: Atan, Floats;
     erf: Erf, Floats;
     tanh: Tanh, Floats;
     sigmoid: Sigmoid, Floats;

@@ -70,6 +70,7 @@ pub(crate) enum Kind {
     Mul,
     Div,
     Sqrt,
+    Atan,
     Erf,
     Tanh,
     Sigmoid,

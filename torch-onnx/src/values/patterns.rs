@@ -31,7 +31,7 @@ pub(crate) fn replacement(
     id: Id,
 ) -> Option<Replacement> {
     let matcher = Matcher { slots, uses };
-    let patterns = [Matcher::attention, Matcher::activation, Matcher::norm];
+    let patterns = [Matcher::attention, Matcher::activation, Matcher::norm, Matcher::angle];
     patterns.iter().filter(|_| slots[id].ty.is_float()).find_map(|pattern| pattern(&matcher, id))
 }
 
@@ -157,6 +157,15 @@ impl Matcher<'_> {
         let axis = self.slots[x].shape.len() - 1;
         replaced(vec![centred.map_or(x, |[x, _]| x)], move |_, x| {
             standardised(x[0], axis, centred.is_some(), epsilon)
+        })
+    }
+
+    /// The start of `atan2`, which ONNX lacks. At the origin that gives 0, where its steps give NaN.
+    /// Whether the spectrum of a silence is exactly 0 depends on the order of its sums.
+    fn angle(&self, id: Id) -> Option<Replacement> {
+        let [slope] = self.operands(id, Kind::Atan)?;
+        replaced(self.operands::<2>(slope, Kind::Div)?.into(), |_, x| {
+            (x[0] / (x[0].eq(0) & x[1].eq(0)).where_cond(1, x[1])).atan()
         })
     }
 

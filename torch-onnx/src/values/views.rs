@@ -214,10 +214,14 @@ impl<'b> Value<'b> {
         };
         let (mut kept, mut sizes, mut padding) = (self, self.shape().to_vec(), Vec::new());
         for (axis, &sides) in (first..).zip(counts) {
-            let ([before, after], size) = (sides.map(|it| it.clamp(-1 << 31, 1 << 31)), sizes[axis] as i64);
+            let ([before, after], size) =
+                (sides.map(|it| it.clamp(-1 << 31, 1 << 31)), sizes[axis] as i64);
             let total = size + before + after;
             if total < 0 {
-                return self.fail(format!("{sides:?} cuts more than axis {axis} of the shape {} has", self.shape()));
+                return self.fail(format!(
+                    "{sides:?} cuts more than axis {axis} of the shape {} has",
+                    self.shape()
+                ));
             }
             let left = (size + before.min(0) + after.min(0)).max(0);
             kept = kept.narrow(axis, before.min(0).unsigned_abs() as usize, left as usize);

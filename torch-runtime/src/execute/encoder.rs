@@ -69,7 +69,7 @@ impl Encoder {
 
     /// Issues a receipt, unless the last one covers all the work.
     pub(super) fn sign(&mut self, gpu: &Gpu) {
-        if self.lacks_receipt {
+        if self.lacks_receipt && gpu.wants_receipts {
             gpu.receipts.issue(self.pass());
             (self.receipts, self.lacks_receipt) = (self.receipts + 1, false);
         }

@@ -135,7 +135,7 @@ impl Readback {
         let (gpu, count_at) = (&self.staging.gpu, self.count_at());
         encoder.sign(gpu);
         self.copy_unchecked(encoder, from, offset);
-        if whole_words(self.bytes) <= count_at {
+        if gpu.wants_receipts && whole_words(self.bytes) <= count_at {
             gpu.receipts.copy_count(encoder.copies(), self.buffer(), count_at);
             self.receipts = Some(gpu.receipts.submitted().wrapping_add(encoder.receipts));
         }

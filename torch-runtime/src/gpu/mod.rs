@@ -103,6 +103,7 @@ pub(crate) struct Gpu {
     catches_panics: bool,
     pub(crate) tally: Tally,
     pub(crate) receipts: Receipts,
+    pub(crate) wants_receipts: bool,
     pub(crate) gate: gate::Gate,
     /// The first failure that wgpu reported. The device does no more work after one.
     fault: Arc<OnceLock<String>>,
@@ -152,7 +153,12 @@ impl Gpu {
             .map(|kind| device.push_error_scope(kind));
         let receipts = Receipts::new(&device);
         scopes.into_iter().rev().for_each(drop);
+        // Receipts cost each submit some microseconds, which shows only on the quickest GPUs. Their
+        // drivers report a reset as a lost device.
+        let reports_resets = info.device_type == wgpu::DeviceType::DiscreteGpu
+            && matches!(info.backend, wgpu::Backend::Vulkan | wgpu::Backend::Dx12);
         let gpu = Self {
+            wants_receipts: !reports_resets || options.metal_rules || options.bounds_checks,
             cooperative_f16: adapter
                 .is_some_and(|adapter| abilities::cooperative_f16(features, adapter)),
             compiler: ShaderCompiler::of(&device, adapter),
