@@ -2,7 +2,7 @@
 
 usage: exports.py FOLDER
 
-It needs torch, torchvision, transformers and onnxscript. Check the folders named *_f16 and *_qdq with --atol 0.03,
+It needs torch, torchvision, transformers and onnxscript. Check the folders named *_f16 with --atol 0.03,
 and the others with --atol 1e-4.
 """
 

@@ -157,7 +157,7 @@ fn state_that_cannot_be_written_in_place_and_scopes_that_run_apart_advance_too()
         let ring = Param::buffer(torch::arange(3.0));
         let mut turn = torch::capture(&[], |_| {
             let raised = try_scope!({ escape!(lift!(ring) + 10) }).unwrap();
-            try_scope!(<raised> { ring.assign(lift!(ring).flip(0) + raised * 0 + 1) }).unwrap();
+            try_scope!(<raised> { ring.assign(lift!(ring).flip(0) + raised * 0.0 + 1) }).unwrap();
             [raised]
         })
         .unwrap();

@@ -81,7 +81,7 @@ fn while_submits_are_paused_the_queue_can_be_emptied() {
     std::thread::scope(|threads| {
         let play = || {
             while !is_over.load(Relaxed) {
-                assert_eq!((x.exp() * 0 + 1).sum().item::<f32>(), 4096.0);
+                assert_eq!((x.exp() * 0.0 + 1).sum().item::<f32>(), 4096.0);
             }
         };
         let players = [(); 2].map(|()| threads.spawn(play));

@@ -88,7 +88,8 @@ impl fmt::Display for Unsupported {
 /// Returns an error with this text unless the condition holds.
 macro_rules! ensure {
     ($condition:expr, $($reason:tt)+) => {
-        if !$condition {
+        let holds: bool = $condition;
+        if !holds {
             return Err(format!($($reason)+).into());
         }
     };

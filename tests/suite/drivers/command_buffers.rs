@@ -86,7 +86,7 @@ fn a_frame_that_cannot_share_passes_gets_an_error_before_the_limit() {
             };
             assert_says(&error.to_string(), &["Metal", "submit"]);
             assert_eq!(pollster::block_on(reads.swap_remove(999)).unwrap(), [1000]);
-            assert_eq!(in_one_frame(device, || &x * 0).item::<i32>(), 0);
+            assert_eq!(in_one_frame(device, || x.zeros_like()).item::<i32>(), 0);
         });
     });
 }

@@ -120,7 +120,8 @@ fn a_new_device_works_and_old_tensors_give_an_error_in_its_scopes() {
 
 #[test]
 fn work_that_was_dropped_is_never_read_as_a_result() {
-    let cases: [fn(&Device, &Tensor) -> torch::Result<Vec<f32>>; 5] = [
+    type Case = fn(&Device, &Tensor) -> torch::Result<Vec<f32>>;
+    let cases: [Case; 5] = [
         // The read's own submit, which has the kernel too once the read is expected.
         |_, x| (Fault::new("drop", &[]), read_doubled(x)).1,
         |_, x| (Fault::new("drop", &[]), x.try_to_vec()).1,

@@ -23,7 +23,7 @@ fn workloads() -> Vec<(String, Work)> {
             [4096, 4096, 4096],
             [3001, 3001, 3001],
         ] {
-            let product = move || drop(ones(&[m, k]).matmul(&ones(&[k, n])));
+            let product = move || drop(ones(&[m, k]).matmul(ones(&[k, n])));
             all.push((format!("matmul {dtype} {m}x{k}x{n}"), Box::new(product)));
             let linear = move || {
                 let (x, weight) = (ones(&[m, k]), ones(&[n, k]));

@@ -7,6 +7,14 @@ const CHANNEL_QUADS = (${CHANNELS}u + 3u) / 4u;
 // For each of CHUNK input channels and each tap, the weights of this workgroup's outputs.
 var<workgroup> weights: array<vec4f, $CHUNK * TAPS * CHANNEL_QUADS>;
 
+// Four results from `col` on, if that output channel and row exist.
+fn finish_row(plane: u32, output: u32, row: u32, col: u32, sums: vec4f) {
+    if output < args.outputs && row < args.out_height {
+        let line = (plane * args.outputs + output) * args.out_height + row;
+        finish_quad(line * args.out_width, col, args.out_width, sums);
+    }
+}
+
 @compute @workgroup_size($THREADS)
 fn main(
     @builtin(local_invocation_index) thread: u32,
@@ -109,12 +117,23 @@ fn main(
         workgroupBarrier();
     }
 
+    // FXC takes seconds over a copy of the fused program for each sum.
+    #if ROLLED
+    var sums = array(
+        #for c in CHANNELS
+        #for r in ROWS
+        sum_${c}_$r,
+        #end
+        #end
+    );
+    for (var at = 0u; at < ${CHANNELS}u * $ROWS + args.zero; at++) {
+        finish_row(plane, first_output + at / $ROWS, row + at % $ROWS, col, sums[at]);
+    }
+    #else
     #for c in CHANNELS
     #for r in ROWS
-    if first_output + $c < args.outputs && row + $r < args.out_height {
-        let line = (plane * args.outputs + first_output + $c) * args.out_height + row + $r;
-        finish_quad(line * args.out_width, col, args.out_width, sum_${c}_$r);
-    }
+    finish_row(plane, first_output + $c, row + $r, col, sum_${c}_$r);
+    #end
     #end
     #end
 }
