@@ -71,6 +71,11 @@ impl Vars {
         }
     }
 
+    /// A number, or the name of one.
+    fn count(&self, word: &str) -> u32 {
+        word.parse().or_else(|_| self.get(word).parse()).expect("a loop takes a number")
+    }
+
     fn expand(&mut self, mut lines: &[&'static str], out: &mut String) {
         while let [line, rest @ ..] = lines {
             lines = rest;
@@ -81,8 +86,7 @@ impl Vars {
                 }
                 ["#for", name, "in", count, ref order @ ..] => {
                     let (body, _) = take_block(&mut lines);
-                    let count = count.parse().or_else(|_| self.get(count).parse());
-                    let count: u32 = count.expect("`#for` takes a number");
+                    let count = self.count(count);
                     let is_odd = |name| self.get(name).ends_with(['1', '3', '5', '7', '9']);
                     let down = matches!(order, ["turning", outer] if is_odd(outer));
                     for round in 0..count {
@@ -94,7 +98,7 @@ impl Vars {
                 }
                 ["#loop", name, "in", count] => {
                     let (body, _) = take_block(&mut lines);
-                    let count: u32 = self.get(count).parse().expect("`#loop` takes a number");
+                    let count = self.count(count);
                     let header =
                         format!("for (var {name} = 0u; {name} < {count}u + args.zero; {name}++) ");
                     let rounds = match self.get("ROLLED") == "true" && count > 1 {

@@ -146,8 +146,7 @@ fn main(
         workgroupBarrier();
 
         for (var key = 0u; key < KEYS; key += 8u) {
-            #for u in 8
-            {
+            #loop u in 8
                 let weight = weights[band * (KEYS + 1u) + key + $u];
                 #for c in QUADS_EACH
                 let value$c = staged[(key + $u) * PITCH + quad$c];
@@ -155,7 +154,6 @@ fn main(
                 mixed_${c}_$r = fma(vec4(weight[$r]), value$c, mixed_${c}_$r);
                 #end
                 #end
-            }
             #end
         }
         workgroupBarrier();

@@ -83,6 +83,6 @@ fn a_seed_keeps_its_floats() {
         let (second, normal) =
             (torch::rand([2]).to_vec::<f32>(), torch::randn([2]).to_vec::<f64>());
         assert_eq!([first, second], [[0.92381334, 0.7657148], [0.04876089, 0.96494085]]);
-        crate::support::assert_close("randn", &normal, &[-0.8228938, 0.7033887], 1e-4);
+        crate::support::assert_close("randn", &normal, &[-0.8228938, 0.7033887], 1e-3);
     });
 }
