@@ -229,12 +229,15 @@ fn work_that_shares_a_dispatch_does_not_overwrite_what_its_neighbour_reads() {
 
 #[test]
 fn an_optimiser_updates_several_parameters_in_a_dispatch() {
-    open(torch::DeviceOptions::default().fusion(true).portable(true)).with(|| {
-        let params: Vec<_> = (1..=8).map(|size| Param::new(torch::ones([size]))).collect();
-        params.iter().for_each(|param| param.set_grad(Some(torch::ones(param.shape()))));
-        let mut sgd = optim::Sgd::new(&params, 0.25);
-        // Each takes two of the eight bindings.
-        assert_eq!(counted(|| sgd.step()).dispatches, 2);
-        assert_eq!(params[7].tensor().to_vec::<f32>(), [0.75; 8]);
-    });
+    // Reporting accesses would take one of the bindings.
+    open(torch::DeviceOptions::default().fusion(true).portable(true).bounds_checks(false)).with(
+        || {
+            let params: Vec<_> = (1..=8).map(|size| Param::new(torch::ones([size]))).collect();
+            params.iter().for_each(|param| param.set_grad(Some(torch::ones(param.shape()))));
+            let mut sgd = optim::Sgd::new(&params, 0.25);
+            // Each takes two of the eight bindings.
+            assert_eq!(counted(|| sgd.step()).dispatches, 2);
+            assert_eq!(params[7].tensor().to_vec::<f32>(), [0.75; 8]);
+        },
+    );
 }
