@@ -34,16 +34,17 @@ pub use half::{bf16, f16};
 pub use macros::{Escape, profiled, scoped};
 pub use torch_runtime::autograd::no_grad;
 pub use torch_runtime::{
-    Arena, ArenaSlot, Arenas, Attention, BufferRange, Capture, Check, CheckOutcome, ColorSpace,
-    Conv, Counters, Culprit, DType, Device, DeviceOptions, Dispatch, DryRun, Element, Error,
-    Escape, FastPath, GridPadding, ImageLayout, Index, Indices, Int, Ints, Job, Joinable, Kernel,
-    LiveTensor, MAX_RANK, MemorySnapshot, MemoryStats, NotInPlace, Number, Operand, Pair, Param,
-    Quantization, Quantized, Read, Reduction, Residence, Result, Scope, SelfTest, ShaderCompiler,
-    Shape, Steps, SubmitPause, Temp, Tensor, TextureOptions, Uniform, Window, arange, arenas,
-    assert_no_leaks, autograd, capture, cat, counters, dry_run, empty_cache, eye, full,
-    get_rng_state, job, labelled, linspace, manual_seed, memory_snapshot, memory_stats,
-    memory_summary, ones, profiler, rand, randint, randn, reset_peak_memory_stats, scalar, stack,
-    synchronize, tensor, wgpu, zeros,
+    Arena, ArenaSlot, Arenas, Attention, BlockWeight, BufferRange, Capture, Check, CheckOutcome,
+    ColorSpace, Conv, Conv3, Counters, Culprit, DType, Device, DeviceOptions, Dispatch, DryRun,
+    Element, Error, Escape, FastPath, GridPadding, ImageLayout, Index, Indices, Int, Interpolation,
+    Ints, Job, Joinable, Kernel, LiveTensor, MAX_RANK, MemorySnapshot, MemoryStats, NotInPlace,
+    Number, Operand, Pair, Param, Quantization, Quantized, Read, Recurrence, Reduction, Residence,
+    Result, Scope, SelfTest, ShaderCompiler, Shape, Steps, Stft, SubmitPause, Temp, Tensor,
+    TextureOptions, Triple, Uniform, Window, Window3, arange, arenas, assert_no_leaks, autograd,
+    capture, cat, counters, dry_run, einsum, einsum_shape, empty_cache, eye, full, get_rng_state,
+    job, labelled, linspace, manual_seed, memory_snapshot, memory_stats, memory_summary, ones,
+    profiler, rand, randint, randn, reset_peak_memory_stats, scalar, stack, synchronize, tensor,
+    wgpu, zeros,
 };
 
 /// What most programs need. It leaves out `Device`, `Error` and `Result`, which engines' preludes

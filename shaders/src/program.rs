@@ -125,7 +125,7 @@ impl Addressing {
     }
 
     /// The WGSL for the address of `index`.
-    pub(crate) fn wgsl(self, index: &str) -> String {
+    pub fn wgsl(self, index: &str) -> String {
         let Self::Strided { args, rank, .. } = self else {
             return index.to_owned();
         };

@@ -4,13 +4,19 @@ mod assets;
 mod device;
 mod diagnostics;
 mod exchange;
+#[cfg(feature = "onnx")]
+mod onnx;
 mod surfaces;
 
 use bevy::app::{App, Plugin};
+#[cfg(feature = "onnx")]
+pub use torch_onnx;
 
 pub use self::assets::GpuAssets;
 pub use self::device::{RecordTensors, TorchDevice};
 pub use self::diagnostics::TorchDiagnosticsPlugin;
+#[cfg(feature = "onnx")]
+pub use self::onnx::{OnnxModel, OnnxPlugin};
 
 /// Makes Bevy's GPU the default device, from `Startup` on, and provides [`TorchDevice`] and
 /// [`GpuAssets`]. Add it after `DefaultPlugins`.

@@ -49,6 +49,6 @@ pub fn scope_block(input: TokenStream) -> TokenStream {
 /// For the runtime's own `impl Temp` blocks: see the `tensor_ops` module.
 #[doc(hidden)]
 #[proc_macro_attribute]
-pub fn tensor_ops(_: TokenStream, item: TokenStream) -> TokenStream {
-    tensor_ops::expand(syn::parse_macro_input!(item)).into()
+pub fn tensor_ops(no_twins: TokenStream, item: TokenStream) -> TokenStream {
+    tensor_ops::expand(syn::parse_macro_input!(item), no_twins.is_empty()).into()
 }

@@ -1,13 +1,13 @@
 //! Lets the runtime write each op once, as a method of `Temp<'s>`.
 //!
 //! Every method gets `#[track_caller]`. Each public one also names itself for errors and profiles,
-//! and gets a twin on `Tensor` that runs it as a scope of one op.
+//! and gets a twin on `Tensor` that runs it as a scope of one op, unless the attribute says `no_twins`.
 
 use proc_macro2::TokenStream;
 use quote::{ToTokens, quote};
 use syn::{FnArg, ImplItem, ImplItemFn, ItemImpl, Visibility, parse_quote};
 
-pub(crate) fn expand(mut block: ItemImpl) -> TokenStream {
+pub(crate) fn expand(mut block: ItemImpl, has_twins: bool) -> TokenStream {
     let mut twins = Vec::new();
     for item in &mut block.items {
         let ImplItem::Fn(method) = item else { continue };
@@ -19,7 +19,7 @@ pub(crate) fn expand(mut block: ItemImpl) -> TokenStream {
                 .attrs
                 .push(parse_quote!(#[must_use = "an op does nothing unless its result is used"]));
             method.attrs.push(parse_quote!(#[allow(clippy::should_implement_trait)]));
-            twins.push(twin(method, &enter));
+            twins.extend(has_twins.then(|| twin(method, &enter)));
             method.block.stmts.insert(0, enter);
         }
     }

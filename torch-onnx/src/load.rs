@@ -5,10 +5,12 @@ use std::path::Path;
 use std::sync::Arc;
 use std::{fmt, io};
 
-use torch::{DType, Device, Param, Quantization, Quantized, Temp, Tensor, escape, try_scope};
+use torch::{
+    BlockWeight, DType, Device, Param, Quantization, Quantized, Temp, Tensor, escape, try_scope,
+};
 
 use crate::custom::CustomOp;
-use crate::file::{DataSource, File, Name, Raw, beside, read_model};
+use crate::file::{Blocks, DataSource, File, Raw, beside, read_model};
 use crate::model::Loaded;
 use crate::values::{Array, Constant, HOST_ELEMENTS, Operand, UploadError, upload};
 use crate::{CustomCall, ElementType, Error, Model, Result, Unsupported, ops};
@@ -111,12 +113,22 @@ impl Options {
             return Err(Error::Unsupported { ops });
         }
         let is_learnt = |name: &str| self.learnt.as_ref().is_some_and(|is_chosen| is_chosen(name));
-        if !["Conv", "BatchNormalization"].iter().any(|&op| self.custom_ops.contains_key(op)) {
+        let are_ours = |ops: &[&str]| !ops.iter().any(|&op| self.custom_ops.contains_key(op));
+        if are_ours(&["Conv", "BatchNormalization"]) {
             file.fold_batch_norms(&is_learnt);
         }
+        let blocks = match are_ours(Blocks::OPS) {
+            true => file.take_blocks(HOST_ELEMENTS, &|name| !is_learnt(name)),
+            false => Vec::new(),
+        };
 
-        let (device, matrices) = (Device::current()?, matrices(&file));
+        let (device, matrices) = (Device::current()?, file.matrices());
         let (mut constants, mut params) = (vec![None; file.names.len()], Vec::new());
+        for (at, blocks) in blocks {
+            let about =
+                |error: UploadError| error.about(name, &format!("the weight {:?}", file.names[at]));
+            constants[at] = Some(Arc::new(block_weight(blocks).map_err(about)?));
+        }
         for (at, text) in file.names.iter().enumerate() {
             let Some(raw) = file.weights.get(&at) else { continue };
             let learns = raw.ty.is_float() && is_learnt(text);
@@ -144,7 +156,7 @@ impl Options {
         }))
     }
 
-    /// `transposed` is there if it is a matrix that could be quantised, as [`matrices`] gives it.
+    /// `transposed` is there if it is among the [`File::matrices`].
     fn constant(
         &self,
         raw: &Raw,
@@ -152,7 +164,10 @@ impl Options {
         transposed: Option<bool>,
     ) -> Result<Constant, UploadError> {
         let Raw { ty, shape, .. } = *raw;
-        let operand = match self.quantization.zip(transposed) {
+        let has_blocks = |&transposed: &bool| {
+            ty.is_float() && shape.len() == 2 && shape[usize::from(!transposed)].is_multiple_of(32)
+        };
+        let operand = match self.quantization.zip(transposed.filter(has_blocks)) {
             _ if learns => Operand::Param(Param::new(uploaded(raw, ty.dtype())?)),
             _ if shape.numel() <= HOST_ELEMENTS => return Ok(Constant::host(Array::of(raw))),
             _ if ty.is_integer() && ty.bits() <= 8 => {
@@ -167,7 +182,10 @@ impl Options {
                 let weight = try_scope!(<matrix> {
                     Quantized::new(&escape!(if transposed { matrix.t() } else { matrix }), quantization)
                 });
-                Operand::Quantized { weight: weight.map_err(UploadError::Torch)?, transposed }
+                Operand::Quantized {
+                    weight: weight.map_err(UploadError::Torch)?.into(),
+                    transposed,
+                }
             }
             None => Operand::Tensor(uploaded(raw, ty.computed_as(self.half))?),
         };
@@ -175,27 +193,17 @@ impl Options {
     }
 }
 
-/// The weights that could be quantised, each with whether its columns are the rows to quantise.
-fn matrices(file: &File) -> HashMap<Name, bool> {
-    let mut found = HashMap::new();
-    file.graph.for_each_node(&mut |node| {
-        let (name, transposed) = match &*node.op {
-            "MatMul" => (node.input(1), true),
-            "Gemm" => (node.input(1), node.int("transB").unwrap_or(0) == 0),
-            "Gather" if node.int("axis").unwrap_or(0) == 0 => (node.input(0), false),
-            _ => return,
-        };
-        let fits = |raw: &Raw| {
-            raw.ty.is_float()
-                && raw.shape.len() == 2
-                && raw.shape[usize::from(!transposed)].is_multiple_of(32)
-        };
-        found.extend(
-            name.filter(|name| file.weights.get(name).is_some_and(fits))
-                .map(|name| (name, transposed)),
-        );
-    });
-    found
+fn block_weight(blocks: Blocks) -> Result<Constant, UploadError> {
+    let Blocks { shape: [rows, cols], quantization, codes, scales, zero_points, ty, transposed } =
+        blocks;
+    let scales = uploaded(&scales, scales.ty.dtype())?;
+    let weight = BlockWeight::affine([rows, cols], quantization, &codes, scales, &zero_points);
+    let operand = Operand::Quantized { weight: weight.map_err(UploadError::Torch)?, transposed };
+    Ok(Constant::Weight {
+        ty,
+        shape: if transposed { [cols, rows] } else { [rows, cols] }.into(),
+        operand,
+    })
 }
 
 fn uploaded(raw: &Raw, dtype: DType) -> Result<Tensor, UploadError> {

@@ -183,7 +183,14 @@ pub enum Error {
         /// What is wrong.
         reason: String,
     },
-    /// The parts of a [`Quantized`](crate::Quantized) weight do not fit each other.
+    /// The equation of an [`einsum`](crate::einsum) does not fit its operands.
+    #[error("{reason}")]
+    #[non_exhaustive]
+    Equation {
+        /// What is wrong with it.
+        reason: String,
+    },
+    /// The parts of a [`Quantized`](crate::Quantized) or a [`BlockWeight`](crate::BlockWeight) do not fit each other.
     #[error("they make no quantised weight: {reason}")]
     #[non_exhaustive]
     Quantized {

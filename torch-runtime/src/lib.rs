@@ -40,8 +40,9 @@ pub use gpu::{Counters, DeviceOptions, ShaderCompiler, SubmitPause};
 pub use interop::{BufferRange, ColorSpace, ImageLayout, TextureOptions};
 pub use memory::{LiveTensor, MemorySnapshot, MemoryStats};
 pub use ops::{
-    Attention, Conv, GridPadding, Index, Indices, Joinable, Pair, Quantization, Quantized,
-    Reduction, Window, cat, stack,
+    Attention, BlockWeight, Conv, Conv3, GridPadding, Index, Indices, Interpolation, Joinable,
+    Pair, Quantization, Quantized, Recurrence, Reduction, Stft, Triple, Window, Window3, cat,
+    einsum, einsum_shape, stack,
 };
 pub use scope::{DryRun, dry_run, synchronize};
 pub use self_test::{Check, CheckOutcome, SelfTest};

@@ -38,9 +38,6 @@ params! {
     }
 }
 
-/// How many neighbours along `k` share a scale in a [`Packing`].
-pub const SCALE_GROUP: u32 = 32;
-
 /// How one matrix of a product is read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct MatrixOperand {
@@ -74,13 +71,24 @@ pub struct PaddedWindows {
 }
 
 /// Values as small integers in 32-bit words, the first in the lowest bits.
-/// A value is `(code - 2^(bits - 1)) * scale`.
+/// A value is `(code - zero point) * scale`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Packing {
+    /// The size of the codes, and how many share a scale.
+    pub blocks: Blocks,
+    /// The binding with a scale for each block.
+    pub scales: u8,
+    /// The binding with a zero point for each block. Without one, that is `2^(bits - 1)`.
+    pub zeros: Option<u8>,
+}
+
+/// How a matrix is cut into blocks of codes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Blocks {
     /// The size of a code: 4 or 8.
     pub bits: u8,
-    /// The binding with a scale for each [`SCALE_GROUP`] codes.
-    pub scales: u8,
+    /// How many neighbours along `k` make a block, which is a multiple of 4. `None` is a whole line.
+    pub length: Option<u16>,
 }
 
 impl MatrixOperand {
@@ -90,6 +98,8 @@ impl MatrixOperand {
         let PaddedWindows { size, args } =
             self.padded.unwrap_or(PaddedWindows { size: [1; 2], args: 0 });
         let pair = |at| format!("vec2(args.a{}, args.a{})", args + at, args + at + 1);
+        let zeros = self.packing.and_then(|it| it.zeros);
+        let block = self.packing.and_then(|it| it.blocks.length);
         vars.clone()
             .set("PADDED", self.padded.is_some())
             .set_both(["WINDOW_Y", "WINDOW_X"], size)
@@ -113,8 +123,14 @@ impl MatrixOperand {
             .set("OCTETS", self.run == 8)
             .set("FETCH", if self.run == 8 { "cell" } else { "fetch4" })
             .set("PACKED", self.packing.is_some())
-            .set_both(["BITS", "SCALES"], self.packing.map_or([0; 2], |it| [it.bits, it.scales]))
-            .set("GROUP", SCALE_GROUP)
+            .set_both(
+                ["BITS", "SCALES"],
+                self.packing.map_or([0; 2], |it| [it.blocks.bits, it.scales]),
+            )
+            .set("HAS_ZEROS", zeros.is_some())
+            .set("ZEROS", zeros.unwrap_or(0))
+            .set("IN_BLOCKS", block.is_some())
+            .set("BLOCK", block.unwrap_or(0))
             .set("E", element)
             .set("QUAD", &quad)
             .set("FETCHED", if self.run == 8 { "vec4u" } else { &quad })
@@ -123,6 +139,7 @@ impl MatrixOperand {
     /// The type of four values as they were fetched.
     fn quad(&self, element: &str, quads: &[String]) -> String {
         match (self.packing, self.run) {
+            (Some(Packing { zeros: Some(_), .. }), _) => "vec3u".to_owned(),
             (Some(_), _) => "vec2u".to_owned(),
             (None, 1) if self.padded.is_some() => "Pixels".to_owned(),
             (None, 1) => format!("vec4<{element}>"),

@@ -1,9 +1,12 @@
 //! Each kernel variant against the interpreter, at the sizes where its edges are.
 
 pub(crate) mod attention;
+mod blocks;
 mod conv;
+mod fft;
 mod products;
 mod quantized;
+mod recurrent;
 mod tuning;
 
 use torch::DType;

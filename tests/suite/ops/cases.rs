@@ -1,7 +1,7 @@
 //! The cases of `scripts/fixtures/ops.py`, in our spelling.
 
-use torch::GridPadding;
 use torch::prelude::*;
+use torch::{Conv3, GridPadding, Interpolation, Recurrence, Stft, Window3};
 
 pub(super) type Op = for<'s> fn(&[Temp<'s>]) -> Temp<'s>;
 
@@ -245,4 +245,61 @@ cases! {
     "grid_sample_reflection": |x, y| x.grid_sample(y, GridPadding::Reflection, false),
     "grid_sample_of_one_row": |x, y| x.grid_sample(y, GridPadding::Reflection, true),
     "linspace": |x| x * x.scope().linspace(-1, 0.3, 7) + x.scope().linspace(2, 5, 1),
+    "conv2d_same": |x, y| x.conv2d(y, Conv::default().padding_same().dilation([3, 1])),
+    "conv2d_padded_at_the_end": |x, y| x.conv2d(y, Conv::default().stride(2).padding_same()),
+    "conv_transpose2d_uneven": |x, y| x.conv_transpose2d(y, Conv::default().stride(2).uneven_padding([2, 0], [0, 1])),
+    "conv3d": |x, y| x.conv3d(y, Conv3::default().stride([2, 1, 2]).padding([1, 1, 0]).dilation([2, 1, 1]).groups(2)),
+    "conv_transpose3d": |x, y| x.conv_transpose3d(y, Conv3::default().stride([2, 1, 2]).padding([1, 0, 0]).output_padding([1, 0, 1]).groups(2).dilation([3, 1, 1])),
+    "max_pool2d_dilated": |x| x.max_pool2d(Window::new([2, 3]).stride(2).padding(1).dilation(2).ceil_mode(true)),
+    "avg_pool2d_ceil": |x| x.avg_pool2d(Window::new([3, 2]).stride(2).padding(1).ceil_mode(true)),
+    "avg_pool2d_without_padding": |x| x.avg_pool2d(Window::new(3).stride(2).padding([1, 0]).ceil_mode(true).count_include_pad(false)),
+    "max_pool3d": |x| x.max_pool3d(Window3::new([3, 2, 2]).stride(2).padding([1, 0, 1]).ceil_mode(true)),
+    "avg_pool3d": |x| x.avg_pool3d(Window3::new([3, 2, 2]).stride([2, 1, 1]).padding(1).ceil_mode(true).count_include_pad(false)),
+    "interpolate_nearest_exact": |x| x.interpolate([5], Interpolation::nearest_exact()),
+    "interpolate_area": |x| x.interpolate([3, 4], Interpolation::area()),
+    "interpolate_trilinear": |x| x.interpolate([3, 5, 2], Interpolation::linear()),
+    "interpolate_bicubic": |x| x.interpolate([8, 4], Interpolation::cubic()),
+    "interpolate_bicubic_aligned": |x| x.interpolate([8, 4], Interpolation::cubic().align_corners(true)),
+    "interpolate_bilinear_antialias": |x| x.interpolate([5, 4], Interpolation::linear().antialias(true)),
+    "interpolate_bicubic_antialias": |x| x.interpolate([3, 5], Interpolation::cubic().antialias(true)),
+    "einsum_batched": |x, y| torch::einsum("bik,bjk->bji", &[x, y]),
+    "einsum_implied": |x, y| torch::einsum("...kj,...ji", &[x, y]),
+    "einsum_diagonal": |x| torch::einsum("biij->ib", &[x]),
+    "einsum_of_three": |x, y, z| torch::einsum("ai, ijb, cj -> acb", &[x, y, z]),
+    "einsum_of_integers": |x, y| torch::einsum("ij,jk", &[x, y]),
+    "fft": |x| x.fft(-1),
+    "fft_inverse": |x| x.ifft(0),
+    "fft_of_a_large_prime": |x| x.fft(1),
+    "fft_real": |x| x.rfft(1),
+    "fft_real_inverse": |x| torch::cat(&[6, 7, 4, 9].map(|length| x.irfft(length, -1)), -1),
+    "fft2": |x| x.fft2(),
+    "fft2_inverse": |x| x.ifft2(),
+    "fft2_real": |x| x.rfft2(),
+    "fft2_real_inverse": |x| x.irfft2([3, 5]),
+    "fft_short_time": |x, y| x.stft(y, Stft::new(8).hop_length(3)),
+    "fft_short_time_uncentred": |x, y| x.stft(y, Stft::new(9).center(false)),
+    "complex_mul": |x, y| x.complex_mul(y),
+    "lstm": |x, y, z, a, b| recurrent("lstm", [x, y, z, a, b]),
+    "lstm_fused": |x, y, z, a, b| recurrent("lstm", [x, y, z, a, b].map(Temp::detach)),
+    "gru": |x, y, z, a, b| recurrent("gru", [x, y, z, a, b]),
+    "gru_fused": |x, y, z, a, b| recurrent("gru", [x, y, z, a, b].map(Temp::detach)),
+    "rnn_tanh": |x, y, z, a, b| recurrent("rnn_tanh", [x, y, z, a, b]),
+    "rnn_tanh_fused": |x, y, z, a, b| recurrent("rnn_tanh", [x, y, z, a, b].map(Temp::detach)),
+    "rnn_relu": |x, y, z, a, b| recurrent("rnn_relu", [x, y, z, a, b]),
+    "rnn_relu_fused": |x, y, z, a, b| recurrent("rnn_relu", [x, y, z, a, b].map(Temp::detach)),
+}
+
+/// The outputs, and then the last states.
+fn recurrent<'s>(cell: &str, [x, weight_ih, weight_hh, biases, states]: [Temp<'s>; 5]) -> Temp<'s> {
+    let layer = Recurrence::new(weight_ih, weight_hh).bias(biases.i(0), biases.i(1));
+    let (outputs, last) = match cell {
+        "gru" => x.gru(layer, states.i(0)),
+        "rnn_tanh" => x.rnn_tanh(layer, states.i(0)),
+        "rnn_relu" => x.rnn_relu(layer, states.i(0)),
+        _ => {
+            let (outputs, (hidden, cell)) = x.lstm(layer, (states.i(0), states.i(1)));
+            (torch::cat(&[outputs, hidden.unsqueeze(0)], 0), cell)
+        }
+    };
+    torch::cat(&[outputs, last.unsqueeze(0)], 0)
 }

@@ -25,9 +25,9 @@ impl File {
                     };
                     let Some(weights) = self.folded(conv, &node, is_learnt) else { continue };
                     let [weight, bias] = weights.map(|raw| {
-                        self.weights.insert(self.names.len(), raw);
-                        self.names.push(format!("{} with {}", conv.label, node.label));
-                        Some(self.names.len() - 1)
+                        let name = self.add_name(format!("{} with {}", conv.label, node.label));
+                        self.weights.insert(name, raw);
+                        Some(name)
                     });
                     let (inputs, outputs) =
                         (vec![conv.input(0), weight, bias], node.outputs.clone());

@@ -1,5 +1,6 @@
 //! A model as its file has it, with names resolved and functions inlined. Nothing here needs a GPU.
 
+mod blocks;
 mod external;
 mod fold;
 mod port;
@@ -10,6 +11,7 @@ mod resolve;
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
+pub(crate) use blocks::Blocks;
 pub(crate) use external::{DataSource, beside, read_model};
 pub use port::{Axis, Port};
 pub(crate) use raw::{Raw, checked_shape};
@@ -96,6 +98,10 @@ impl Node {
         self.inputs.get(at).copied().flatten()
     }
 
+    fn output(&self, at: usize) -> Option<Name> {
+        self.outputs.get(at).copied().flatten()
+    }
+
     pub(crate) fn subgraphs(&self) -> impl Iterator<Item = &Graph> {
         self.attributes.iter().filter_map(|(_, value)| match value {
             Attribute::Graph(graph) => Some(&**graph),
@@ -127,6 +133,33 @@ impl Graph {
 }
 
 impl File {
+    /// A name for a value that the file does not have.
+    fn add_name(&mut self, text: String) -> Name {
+        self.names.push(text);
+        self.names.len() - 1
+    }
+
+    /// The values that are used as the right matrix of a product or as a lookup table. Each has whether it
+    /// is the transpose of `[out, in]`.
+    pub(crate) fn matrices(&self) -> HashMap<Name, bool> {
+        let (mut found, mut transposes) = (HashMap::new(), HashMap::new());
+        self.graph.for_each_node(&mut |node| {
+            let (name, transposed) = match &*node.op {
+                "MatMul" => (node.input(1), true),
+                "Gemm" => (node.input(1), node.int("transB").unwrap_or(0) == 0),
+                "Gather" if node.int("axis").unwrap_or(0) == 0 => (node.input(0), false),
+                "Transpose" if node.ints("perm").is_none_or(|order| order == [1, 0]) => {
+                    return transposes.extend(node.output(0).zip(node.input(0)));
+                }
+                _ => return,
+            };
+            let source =
+                |name| transposes.get(&name).map_or((name, transposed), |&it| (it, !transposed));
+            found.extend(name.map(source));
+        });
+        found
+    }
+
     /// Drops the nodes and weights that no output needs.
     pub(crate) fn prune(&mut self) {
         let mut needed: HashSet<Name> = self.graph.outputs.iter().map(|&(name, _)| name).collect();

@@ -69,18 +69,22 @@ impl Raw {
     }
 
     pub(crate) fn numbers(&self) -> impl Iterator<Item = Number> {
-        let (bits, width) = (u64::from(self.ty.bits()), self.ty.bits().div_ceil(8) as usize);
-        (0..self.shape.numel() as u64).map(move |at| {
-            let mut word = [0; 8];
-            word[..width].copy_from_slice(&self.bytes[(at * bits / 8) as usize..][..width]);
-            let word = u64::from_le_bytes(word) >> (at * bits % 8);
-            match self.ty {
-                ElementType::F64 => Number::Float(f64::from_bits(word)),
-                ElementType::F32 => Number::Float(f32::from_bits(word as u32).into()),
-                ElementType::F16 => Number::Float(f16::from_bits(word as u16).into()),
-                ElementType::Bf16 => Number::Float(bf16::from_bits(word as u16).into()),
-                ty => Number::Int(word as i64).to(ty),
-            }
-        })
+        (0..self.shape.numel()).map(|at| self.number(at))
+    }
+
+    /// The element at a position in row-major order.
+    pub(super) fn number(&self, at: usize) -> Number {
+        let (first_bit, width) =
+            (at as u64 * u64::from(self.ty.bits()), self.ty.bits().div_ceil(8) as usize);
+        let mut word = [0; 8];
+        word[..width].copy_from_slice(&self.bytes[(first_bit / 8) as usize..][..width]);
+        let word = u64::from_le_bytes(word) >> (first_bit % 8);
+        match self.ty {
+            ElementType::F64 => Number::Float(f64::from_bits(word)),
+            ElementType::F32 => Number::Float(f32::from_bits(word as u32).into()),
+            ElementType::F16 => Number::Float(f16::from_bits(word as u16).into()),
+            ElementType::Bf16 => Number::Float(bf16::from_bits(word as u16).into()),
+            ty => Number::Int(word as i64).to(ty),
+        }
     }
 }

@@ -1,8 +1,8 @@
 //! Convolutions and their transposes.
 
-use torch::Conv;
+use torch::{Conv, Conv3};
 
-use super::window::{Slide, auto_pad, halves, spatial_sizes};
+use super::window::{Slide, auto_pad, each, halves, spatial_sizes};
 use super::{Call, Lowered, Op, Stop, one, op};
 use crate::error::ensure;
 use crate::values::{Kind, Value};
@@ -45,17 +45,19 @@ fn checked(
         "the shape {} does not fit a weight of the shape {shape} in {groups} groups",
         x.shape()
     );
+    ensure!(shape.len() <= 5, "more than three spatial axes are not supported");
     Ok((groups, shape[2..].to_vec()))
 }
 
-/// The library's options for one or two axes, each padded by the less of its two sides.
-fn options(slides: &[Slide], groups: usize) -> Conv {
-    let pair = |of: fn(&Slide) -> usize| [&slides[0], &slides[slides.len() - 1]].map(of);
-    let conv = Conv::default()
-        .groups(groups)
-        .stride(pair(|it| it.stride))
-        .dilation(pair(|it| it.dilation));
-    conv.padding(pair(|it| it.pads[0].min(it.pads[1])))
+/// The library's options, as `Conv` or as `Conv3`.
+macro_rules! options {
+    ($Conv:ident, $slides:expr, $groups:expr) => {
+        $Conv::default()
+            .groups($groups)
+            .stride(each($slides, |it| it.stride))
+            .dilation(each($slides, |it| it.dilation))
+            .uneven_padding(each($slides, |it| it.pads[0]), each($slides, |it| it.pads[1]))
+    };
 }
 
 pub(super) fn convolved<'b>(
@@ -64,50 +66,20 @@ pub(super) fn convolved<'b>(
     weight: Value<'b>,
 ) -> Result<Value<'b>, Stop> {
     let (groups, kernel) = checked(call, x, weight, false)?;
-    Ok(convolved_along(x, weight, &Slide::over(call, x, &kernel)?, groups))
-}
-
-fn convolved_along<'b>(
-    x: Value<'b>,
-    weight: Value<'b>,
-    slides: &[Slide],
-    groups: usize,
-) -> Value<'b> {
-    let (batch, channels) = (x.size(0), weight.size(0));
-    if let [outer, inner @ ..] = slides
-        && inner.len() >= 2
-    {
-        // The windows of the first axis join the batch, and their elements join the channels.
-        let (windows, merged) =
-            (x.take(2, outer.positions(x)).move_axis(2, 1), x.size(1).saturating_mul(outer.kernel));
-        let sizes = |of: Value, first: [usize; 2]| {
-            first.into_iter().chain((3..of.rank()).map(|axis| of.size(axis))).collect::<Vec<_>>()
-        };
-        let planes = windows.reshape(&sizes(x, [batch.saturating_mul(outer.count), merged]));
-        let y = convolved_along(
-            planes,
-            weight.reshape(&sizes(weight, [channels, merged / groups])),
-            inner,
-            groups,
-        );
-        return y.unflatten(0, &[batch, outer.count]).move_axis(1, 2);
-    }
-    let uneven =
-        slides.iter().map(|it| it.pads.map(|pad| (pad - it.pads[0].min(it.pads[1])) as i64));
-    let operands = [x.pad(&uneven.collect::<Vec<_>>(), 0), weight];
+    let slides = Slide::over(call, x, &kernel)?;
     let sizes: Vec<_> =
-        [batch, channels].into_iter().chain(slides.iter().map(|it| it.count)).collect();
-    let conv = options(slides, groups);
-    x.builder.step(Kind::Other, (x.ty(), &sizes), &operands, move |_, x| match x[0].dim() {
-        3 => x[0].conv1d(x[1], conv),
-        _ => x[0].conv2d(x[1], conv),
-    })
+        [x.size(0), weight.size(0)].into_iter().chain(slides.iter().map(|it| it.count)).collect();
+    let (flat, deep) = (options!(Conv, &slides, groups), options!(Conv3, &slides, groups));
+    Ok(x.builder.step(Kind::Other, (x.ty(), &sizes), &[x, weight], move |_, x| match x[0].dim() {
+        3 => x[0].conv1d(x[1], flat),
+        4 => x[0].conv2d(x[1], flat),
+        _ => x[0].conv3d(x[1], deep),
+    }))
 }
 
 fn transposed<'b>(call: &Call<'b>) -> Lowered<'b> {
     let (x, weight, mode) = (call.input(0), call.input(1), auto_pad(call)?);
     let (groups, kernel) = checked(call, x, weight, true)?;
-    ensure!(kernel.len() <= 2, "more than two spatial axes are not supported");
     let mut slides = Slide::declared(call, x, &kernel)?;
     let extra = spatial_sizes(call, "output_padding", kernel.len(), 0)?;
     let wanted = call.node.ints("output_shape").map(super::call::sizes).transpose()?;
@@ -141,11 +113,12 @@ fn transposed<'b>(call: &Call<'b>) -> Lowered<'b> {
         sizes.push((whole - 2 * even) as usize);
         rest.push(cuts.map(|cut| even - cut));
     }
-    let conv = options(&slides, groups);
+    let (flat, deep) = (options!(Conv, &slides, groups), options!(Conv3, &slides, groups));
     let y = call.builder.step(Kind::Other, (x.ty(), &sizes), &[x, weight], move |_, x| {
         match x[0].dim() {
-            3 => x[0].conv_transpose1d(x[1], conv),
-            _ => x[0].conv_transpose2d(x[1], conv),
+            3 => x[0].conv_transpose1d(x[1], flat),
+            4 => x[0].conv_transpose2d(x[1], flat),
+            _ => x[0].conv_transpose3d(x[1], deep),
         }
     });
     one(biased(y.pad(&rest, 0), call.optional(2)))

@@ -4,12 +4,12 @@ mod attention;
 mod call;
 pub(crate) mod control;
 mod conv;
-mod einsum;
 mod index;
 mod loss;
 mod math;
 mod norm;
 mod pool;
+mod product;
 mod quantize;
 mod random;
 mod recurrent;
@@ -85,7 +85,7 @@ pub(crate) const FAMILIES: &[(&str, &[Op])] = &[
     ("Shapes", shape::OPS),
     ("Indexing", index::OPS),
     ("Reductions", reduce::OPS),
-    ("Products", einsum::OPS),
+    ("Products", product::OPS),
     ("Convolutions", conv::OPS),
     ("Pooling", pool::OPS),
     ("Resampling", resize::OPS),

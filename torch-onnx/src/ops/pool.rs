@@ -1,9 +1,9 @@
 //! Pooling. Where the library's own does not fit, it is done one axis at a time.
 
-use torch::Window;
+use torch::{Window, Window3};
 
 use super::call::sizes;
-use super::window::Slide;
+use super::window::{Slide, each};
 use super::{Call, Lowered, Op, Stop, one, op};
 use crate::ElementType::I64;
 use crate::values::{Kind, Reduction, Value};
@@ -46,29 +46,32 @@ fn norm<'b>(call: &Call<'b>, sum: impl FnOnce(Value<'b>) -> Value<'b>) -> Value<
 }
 
 /// The library's pooling, if it has these windows.
-fn by_library<'b>(x: Value<'b>, slides: &[Slide], is_max: bool) -> Option<Value<'b>> {
-    let is_plain = |(it, &size): (&Slide, &usize)| {
-        let fitting =
-            (size + 2 * it.pads[0]).checked_sub(it.kernel).map(|room| room / it.stride + 1);
-        it.dilation == 1
-            && it.pads[0] == it.pads[1]
-            && it.pads[0] <= it.kernel / 2
-            && fitting == Some(it.count)
-            && size > 0
-    };
-    (slides.len() <= 2 && x.ty().is_float() && slides.iter().zip(&x.shape()[2..]).all(is_plain))
+fn by_library<'b>(call: &Call<'b>, slides: &[Slide], is_max: bool) -> Option<Value<'b>> {
+    let x = call.input(0);
+    let is_usual = |it: &Slide| it.pads[0] + it.pads[1] <= it.reach();
+    (slides.len() <= 3 && x.ty().is_float() && x.numel() > 0 && slides.iter().all(is_usual))
         .then_some(())?;
-    let pair = |of: fn(&Slide) -> usize| [&slides[0], &slides[slides.len() - 1]].map(of);
-    let window = Window::new(pair(|it| it.kernel))
-        .stride(pair(|it| it.stride))
-        .padding(pair(|it| it.pads[0]));
+    let is_padded_by_hand = call.node.text("auto_pad").is_none_or(|mode| mode == "NOTSET");
+    macro_rules! window {
+        ($Window:ident) => {
+            $Window::new(each(slides, |it| it.kernel))
+                .stride(each(slides, |it| it.stride))
+                .dilation(each(slides, |it| it.dilation))
+                .uneven_padding(each(slides, |it| it.pads[0]), each(slides, |it| it.pads[1]))
+                .ceil_mode(call.flag("ceil_mode") && is_padded_by_hand)
+                .count_include_pad(call.flag("count_include_pad"))
+        };
+    }
+    let (flat, deep) = (window!(Window), window!(Window3));
     let sizes: Vec<_> =
         x.shape()[..2].iter().copied().chain(slides.iter().map(|it| it.count)).collect();
     Some(x.then(Kind::Other, &sizes, move |x| match (x.dim(), is_max) {
-        (3, true) => x.max_pool1d(window),
-        (3, false) => x.avg_pool1d(window),
-        (_, true) => x.max_pool2d(window),
-        (_, false) => x.avg_pool2d(window),
+        (3, true) => x.max_pool1d(flat),
+        (3, false) => x.avg_pool1d(flat),
+        (4, true) => x.max_pool2d(flat),
+        (4, false) => x.avg_pool2d(flat),
+        (_, true) => x.max_pool3d(deep),
+        (_, false) => x.avg_pool3d(deep),
     }))
 }
 
@@ -82,8 +85,7 @@ fn summed<'b>(x: Value<'b>, slides: &[Slide]) -> Value<'b> {
 fn average<'b>(call: &Call<'b>) -> Lowered<'b> {
     let (x, slides, counts_padding) =
         (call.input(0), slides(call)?, call.flag("count_include_pad"));
-    let is_even = counts_padding || slides.iter().all(|slide| slide.pads == [0; 2]);
-    if let Some(means) = is_even.then(|| by_library(x, &slides, false)).flatten() {
+    if let Some(means) = by_library(call, &slides, false) {
         return one(means);
     }
     let counts = (2..).zip(&slides).map(|(axis, slide)| {
@@ -99,7 +101,9 @@ fn average<'b>(call: &Call<'b>) -> Lowered<'b> {
 
 fn largest<'b>(call: &Call<'b>) -> Lowered<'b> {
     let (x, slides) = (call.input(0), slides(call)?);
-    if let Some(largest) = (!call.wants_output(1)).then(|| by_library(x, &slides, true)).flatten() {
+    if let Some(largest) =
+        (!call.wants_output(1)).then(|| by_library(call, &slides, true)).flatten()
+    {
         return one(largest);
     }
     // Each element's place, in row-major order or with the spatial axes reversed.

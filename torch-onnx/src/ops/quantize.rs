@@ -1,4 +1,5 @@
-//! Quantised values. Their weights stay packed on the GPU, and each run unpacks one at a time.
+//! Quantised values. Most matrices have become block weights at load (`file/blocks.rs`). Other weights stay
+//! packed on the GPU, and each run unpacks one at a time.
 //!
 //! Products of integers are made in `F32`, which is exact while their sums stay under 2²⁴.
 

@@ -1,11 +1,13 @@
-//! RNN, GRU and LSTM, unrolled over time.
+//! RNN, GRU and LSTM. The forms that PyTorch has are the library's own, and others are unrolled over time.
+
+use torch::Recurrence;
 
 use super::index::reversed_sequences;
 use super::math::{elu, hard_sigmoid, leaky_relu};
 use super::{Call, Lowered, Op, Stop, op};
 use crate::ElementType::I64;
 use crate::error::ensure;
-use crate::values::Value;
+use crate::values::{Kind, Value};
 
 const ATTRIBUTES: &str = "activation_alpha activation_beta activations clip direction hidden_size input_forget \
                           layout linear_before_reset";
@@ -120,6 +122,70 @@ impl<'b> Direction<'_, 'b> {
     }
 }
 
+/// Whether the library has this form. `defaults` are the activations of one direction.
+fn is_pytorchs(call: &Call, cell: Cell, defaults: &[&str]) -> bool {
+    let names = call.node.texts("activations").unwrap_or_default();
+    let is_default = names.iter().zip(defaults.iter().cycle()).all(|(name, usual)| name == usual);
+    (is_default || is_all_relu(call, cell))
+        && call.node.float("clip").is_none()
+        && call.optional(7).is_none()
+        && !call.flag("input_forget")
+        && (cell != Cell::Gru || call.flag("linear_before_reset"))
+}
+
+fn is_all_relu(call: &Call, cell: Cell) -> bool {
+    let names = call.node.texts("activations");
+    cell == Cell::Plain && names.is_some_and(|names| names.iter().all(|name| name == "Relu"))
+}
+
+/// The outputs and the last two states of the direction `at`, as one of the library's ops.
+fn by_library<'b>(
+    call: &Call<'b>,
+    cell: Cell,
+    x: Value<'b>,
+    (at, is_backward): (usize, bool),
+    states: [Value<'b>; 2],
+) -> Result<[Value<'b>; 3], Stop> {
+    let ([steps, batch, inputs], [_, rows, hidden]) = (x.sizes()?, call.input(2).sizes()?);
+    // Where ONNX has each of PyTorch's gates.
+    let order: &[i64] = match cell {
+        Cell::Plain => &[0],
+        Cell::Gru => &[1, 0, 2],
+        Cell::Lstm => &[0, 2, 3, 1],
+    };
+    let reordered = |all: Value<'b>, sizes: &[usize]| {
+        let gates = all.of_type(x.ty()).reshape(sizes).unflatten(0, &[order.len(), hidden]);
+        gates.take(0, x.builder.array(I64, &[order.len()], order.iter().copied())).reshape(sizes)
+    };
+    let biases = call.optional(3).map(|all| all.select(0, at).reshape(&[2, rows]));
+    let bias = |which| biases.map_or(x.builder.full(x.ty(), &[rows], 0), |it| it.select(0, which));
+    let mut operands = vec![
+        x,
+        reordered(call.input(1).select(0, at), &[rows, inputs]),
+        reordered(call.input(2).select(0, at), &[rows, hidden]),
+        reordered(bias(0), &[rows]),
+        reordered(bias(1), &[rows]),
+        states[0].of_type(x.ty()),
+        states[1].of_type(x.ty()),
+    ];
+    operands.extend(call.optional(4).map(|lengths| lengths.cast(I64).reshape(&[batch])));
+
+    let (is_relu, sizes) = (is_all_relu(call, cell), [steps + 2, batch, hidden]);
+    let all = x.builder.step(Kind::Other, (x.ty(), &sizes), &operands, move |_, x| {
+        let layer = Recurrence::new(x[1], x[2]).bias(x[3], x[4]).reverse(is_backward);
+        let layer = x.get(7).map_or(layer, |&lengths| layer.lengths(lengths));
+        let alone = |(outputs, last)| (outputs, (last, last));
+        let (outputs, (state, memory)) = match cell {
+            Cell::Plain if is_relu => alone(x[0].rnn_relu(layer, x[5])),
+            Cell::Plain => alone(x[0].rnn_tanh(layer, x[5])),
+            Cell::Gru => alone(x[0].gru(layer, x[5])),
+            Cell::Lstm => x[0].lstm(layer, (x[5], x[6])),
+        };
+        torch::cat(&[outputs, state.unsqueeze(0), memory.unsqueeze(0)], 0)
+    });
+    Ok([all.narrow(0, 0, steps), all.select(0, steps), all.select(0, steps + 1)])
+}
+
 fn recurrent<'b>(call: &Call<'b>, cell: Cell) -> Lowered<'b> {
     let (gates, defaults) = match cell {
         Cell::Plain => (1, &["Tanh"][..]),
@@ -156,6 +222,13 @@ fn recurrent<'b>(call: &Call<'b>, cell: Cell) -> Lowered<'b> {
 
     let mut results = [Vec::new(), Vec::new(), Vec::new()];
     for (at, &is_backward) in backwards.iter().enumerate() {
+        // One step, as a policy takes, has fewer dispatches when it is spelt out.
+        if steps > 1 && is_pytorchs(call, cell, defaults) {
+            let states = initial.map(|state| state.select(0, at));
+            let own = by_library(call, cell, x, (at, is_backward), states)?;
+            results.iter_mut().zip(own).for_each(|(all, own)| all.push(own));
+            continue;
+        }
         let turned = |x: Value<'b>| match lengths {
             _ if !is_backward => x,
             Some(lengths) => reversed_sequences(x, 0, lengths),

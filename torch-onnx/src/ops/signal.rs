@@ -1,4 +1,4 @@
-//! Windows and Fourier transforms. A transform is a product with its matrix, which suits the short frames of audio.
+//! Windows and Fourier transforms.
 
 use std::f64::consts::TAU;
 
@@ -7,9 +7,10 @@ use super::window::Slide;
 use super::{Call, Lowered, Op, Stop, one, op};
 use crate::ElementType::F32;
 use crate::error::ensure;
-use crate::values::Value;
+use crate::values::{Kind, Value};
 
-const MAX_LENGTH: usize = 4096;
+/// The library's own limit.
+const MAX_LENGTH: usize = 1 << 23;
 
 pub(super) const OPS: &[Op] = &[
     op("BlackmanWindow", 1..=1, "output_datatype periodic", |call| window(call, [0.42, 0.5, 0.08]))
@@ -34,43 +35,57 @@ fn window<'b>(call: &Call<'b>, [constant, first, second]: [f64; 3]) -> Lowered<'
         .cast(call.element_type("output_datatype", F32)?))
 }
 
-/// The first `bins` of the transform of `[…, samples, 1 or 2]`, padded or cut to `length`, as `[…, bins, 2]`.
-fn transformed(
-    x: Value<'_>,
+#[derive(Clone, Copy)]
+struct Transform {
     length: usize,
-    bins: usize,
     is_inverse: bool,
-) -> Result<Value<'_>, Stop> {
-    ensure!(
-        (1..=MAX_LENGTH).contains(&length),
-        "a length of {length} is outside the limit of 1 to {MAX_LENGTH}"
-    );
-    let (axis, last) = (x.axis(-2)?, x.axis(-1)?);
-    let (samples, parts) = (x.size(axis).min(length), x.size(last));
-    ensure!(matches!(parts, 1 | 2), "the shape {} does not end with 1 or 2", x.shape());
-    // Whole turns are taken away among the integers, where that is exact.
-    let turns = (x.builder.iota(samples).unsqueeze(1) * x.builder.iota(bins)).remainder(length);
-    let angle = turns.wide() * (if is_inverse { TAU } else { -TAU } / length as f64);
-    let (cos, sin) = (angle.cos(), angle.sin());
-    let rows = [Value::stack(&[cos, sin], 2), Value::stack(&[-sin, cos], 2)];
-    let matrix = Value::stack(&rows[..parts], 1).reshape(&[samples * parts, 2 * bins]);
-    Ok(x.widely(|x| {
-        let flat = x
-            .narrow(axis, 0, samples)
-            .reshape(&[&x.shape()[..axis.min(x.rank())], &[samples * parts]].concat());
-        let sums = flat.matmul(matrix).unflatten(axis, &[bins, 2]);
-        if is_inverse { sums / length } else { sums }
-    }))
+    /// Whether the spectrum lacks the bins that mirror others.
+    is_onesided: bool,
+}
+
+impl Transform {
+    /// Transforms `[…, samples, 1 or 2]`.
+    fn of(self, x: Value<'_>) -> Result<Value<'_>, Stop> {
+        let Self { length, is_inverse, is_onesided } = self;
+        ensure!(
+            (1..=MAX_LENGTH).contains(&length),
+            "a length of {length} is outside the limit of 1 to {MAX_LENGTH}"
+        );
+        let (axis, last) = (x.floats().axis(-2)?, x.axis(-1)?);
+        let (samples, parts, half) = (x.size(axis), x.size(last), length / 2 + 1);
+        ensure!(matches!(parts, 1 | 2), "the shape {} does not end with 1 or 2", x.shape());
+        let fitted = |samples_wanted: usize, parts_wanted: usize| {
+            x.pad(
+                &[[0, samples_wanted as i64 - samples as i64], [0, (parts_wanted - parts) as i64]],
+                0,
+            )
+        };
+        let sizes = |last_two: [usize; 2]| [&x.shape()[..axis], &last_two].concat();
+        Ok(match (is_inverse, is_onesided) {
+            (true, true) => fitted(half, 2)
+                .then(Kind::Other, &sizes([length, 1]), move |x| x.irfft(length, -1).unsqueeze(-1)),
+            (true, false) => {
+                fitted(length, 2).then(Kind::Other, &sizes([length, 2]), |x| x.ifft(-1))
+            }
+            (false, true) if parts == 1 => {
+                fitted(length, 1).then(Kind::Other, &sizes([half, 2]), |x| x.squeeze(-1).rfft(-1))
+            }
+            (false, _) => fitted(length, 2)
+                .then(Kind::Other, &sizes([length, 2]), |x| x.fft(-1))
+                .narrow(axis, 0, if is_onesided { half } else { length }),
+        })
+    }
 }
 
 fn dft<'b>(call: &Call<'b>) -> Lowered<'b> {
     let (x, is_inverse, is_onesided) = (call.input(0), call.flag("inverse"), call.flag("onesided"));
-    ensure!(!(is_inverse && is_onesided), "a one-sided inverse is not supported");
     let default = if call.node.opset < 20 { 1 } else { -2 };
     let (axis, last) = (x.axis(call.scalar(2)?.unwrap_or(call.int("axis", default)))?, x.axis(-2)?);
-    let length = call.scalar(1)?.map_or(Ok(x.size(axis)), size)?;
-    let bins = if is_onesided { length / 2 + 1 } else { length };
-    one(transformed(x.move_axis(axis, last), length, bins, is_inverse)?.move_axis(last, axis))
+    let whole =
+        if is_inverse && is_onesided { 2 * x.size(axis).saturating_sub(1) } else { x.size(axis) };
+    let length = call.scalar(1)?.map_or(Ok(whole), size)?;
+    let transform = Transform { length, is_inverse, is_onesided };
+    one(transform.of(x.move_axis(axis, last))?.move_axis(last, axis))
 }
 
 fn stft<'b>(call: &Call<'b>) -> Lowered<'b> {
@@ -86,10 +101,6 @@ fn stft<'b>(call: &Call<'b>) -> Lowered<'b> {
         Slide { kernel, stride, dilation: 1, pads: [0; 2], count: (samples - kernel) / stride + 1 };
     let frames = x.take(1, slide.positions(x));
     let frames = window.map_or(frames, |window| frames * window.reshape(&[kernel, 1]));
-    one(transformed(
-        frames,
-        kernel,
-        if call.int("onesided", 1) != 0 { kernel / 2 + 1 } else { kernel },
-        false,
-    )?)
+    let is_onesided = call.int("onesided", 1) != 0;
+    one(Transform { length: kernel, is_inverse: false, is_onesided }.of(frames)?)
 }

@@ -29,6 +29,11 @@ pub(super) fn spatial_sizes(
     Ok(given)
 }
 
+/// A figure for each of the last `N` axes. With fewer axes than that, the first is repeated.
+pub(super) fn each<const N: usize>(slides: &[Slide], of: fn(&Slide) -> usize) -> [usize; N] {
+    std::array::from_fn(|at| of(&slides[(slides.len() + at).saturating_sub(N)]))
+}
+
 /// Splits padding as `auto_pad` says.
 pub(super) fn halves(total: i64, mode: &str) -> [i64; 2] {
     let less = total.div_euclid(2);

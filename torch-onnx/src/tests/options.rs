@@ -50,6 +50,45 @@ fn a_files_own_bytes_stay_bytes_and_a_lookup_unpacks_only_its_rows() {
 }
 
 #[test]
+fn a_files_quantised_matrix_is_never_unpacked() {
+    let bytes = |name: &str, dims: &[i64]| {
+        let raw_data = (0..dims.iter().product()).map(|at: i64| (at * 37 % 251) as u8).collect();
+        proto::Tensor { data_type: 2, raw_data, ..floats(name, dims, []) }
+    };
+    let per_column = graph(
+        "x -> y",
+        ["w = DequantizeLinear codes scales zeros", "y = MatMul x w"].map(node),
+        [bytes("codes", &[256, 64]), floats("scales", &[64], noise(1)), bytes("zeros", &[64])],
+    );
+    let in_bits = node("y = com.microsoft.MatMulNBits x codes scales zeros");
+    let in_bits = graph(
+        "x -> y",
+        [in_bits.int("K", 256).int("N", 64).int("block_size", 32)],
+        [bytes("codes", &[64, 8, 16]), floats("scales", &[512], noise(1)), bytes("zeros", &[256])],
+    );
+    for graph in [per_column, in_bits] {
+        alone(|| {
+            let (model, x) = (load(graph), noisy(2, &[3, 256]));
+            assert!(active_bytes() < 256 * 64 + 4096);
+            assert_eq!(torch::dry_run(|| model.run([("x", &x)])).arena_bytes(), 0);
+        });
+    }
+}
+
+#[test]
+fn a_sequence_of_a_new_length_builds_no_plan() {
+    alone(|| {
+        let weights = [floats("w", &[1, 32, 4], noise(1)), floats("r", &[1, 32, 8], noise(2))];
+        let model = load(graph("x -> y", [node("y = LSTM x w r").int("hidden_size", 8)], weights));
+        let plans = [20, 200].map(|steps| {
+            model.run([("x", &noisy(3, &[steps, 2, 4]))]).unwrap();
+            torch::counters().plans_built
+        });
+        assert_eq!(plans[0], plans[1]);
+    });
+}
+
+#[test]
 fn any_value_can_be_an_output() {
     alone(|| {
         let model = load_with(&Options::default().outputs(["sum", "b"]), &file(layer())).unwrap();

@@ -239,7 +239,7 @@ impl<'b> Value<'b> {
     }
 
     /// The GPU holds a narrow integer in 32 bits, so an overflow has to be brought back into range.
-    fn wrapped(self) -> Self {
+    pub(crate) fn wrapped(self) -> Self {
         let ty = self.ty();
         if !ty.is_integer() || ty.bits() >= 32 || self.is_on_host() {
             return self;

@@ -71,7 +71,7 @@ impl<'b> Value<'b> {
                 Kind::Other,
                 (self.ty(), &[count, width]),
                 &operands,
-                move |_, x| x[0].embedding_quantized(&weight).to_dtype(dtype),
+                move |_, x| x[0].embedding_blocks(&weight).to_dtype(dtype),
             ));
         }
         let words = self
@@ -82,7 +82,7 @@ impl<'b> Value<'b> {
     }
 
     /// The quantised matrix that it is, and whether it is its transpose.
-    pub(super) fn quantized(self) -> Option<(torch::Quantized, bool)> {
+    pub(super) fn quantized(self) -> Option<(torch::BlockWeight, bool)> {
         if let Some(source) =
             self.operand_of(Kind::Transpose).filter(|it| it.operand_of(Kind::Transpose).is_none())
         {

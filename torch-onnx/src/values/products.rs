@@ -27,7 +27,7 @@ impl Value<'_> {
         }
         match other.quantized() {
             Some((weight, true)) => {
-                self.then(Kind::Other, &sizes, move |x| x.linear_quantized(&weight))
+                self.then(Kind::Other, &sizes, move |x| x.linear_blocks(&weight))
             }
             _ => self
                 .builder

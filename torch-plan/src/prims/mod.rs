@@ -6,11 +6,13 @@
 mod attention;
 mod conv;
 mod custom;
+mod fft;
 mod gather;
 mod map;
 mod matmul;
 mod memory;
 mod numbers;
+mod recurrent;
 mod reduce;
 mod standardise;
 mod write;
@@ -21,6 +23,7 @@ use std::ops::RangeInclusive;
 
 use torch_shaders::{Expr, Level};
 
+pub use self::recurrent::Cell;
 pub use self::write::Writing;
 use crate::error::Result;
 use crate::ir::{Class, Describer, Layout, NodeId, Trace};
@@ -167,6 +170,7 @@ primitives! {
     attention::Attention,
     conv::Conv,
     custom::Custom,
+    fft::Fft,
     gather::Gather,
     map::Map,
     matmul::Matmul,
@@ -176,6 +180,7 @@ primitives! {
     memory::ResultOf,
     numbers::Constant,
     numbers::Iota,
+    recurrent::Recurrent,
     reduce::Reduce,
     standardise::Standardise,
     write::Write,

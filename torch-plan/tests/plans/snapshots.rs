@@ -77,7 +77,12 @@ fn transformer_block() {
 fn u_net() {
     let conv = |graph: &mut Graph, x: Value, outputs: usize, stride: usize| {
         let (weight, side) = (graph.input([outputs, x.shape()[1], 3, 3]), x.shape()[2] / stride);
-        let prim = Conv { stride: [stride as u32; 2], padding: [1; 2], dilation: [1; 2] };
+        let prim = Conv {
+            stride: [stride as u32; 2],
+            padding: [1; 2],
+            end_padding: [1; 2],
+            dilation: [1; 2],
+        };
         let sums = graph.push(prim, [1, outputs, side, side], &[x, weight]);
         graph.map(Relu, &[sums])
     };

@@ -22,11 +22,13 @@ pub struct Conv {
     window: Window,
     groups: usize,
     output_padding: [usize; 2],
+    /// Whether the padding follows from the sizes of the input and the weight.
+    is_same: bool,
 }
 
 impl Default for Conv {
     fn default() -> Self {
-        Self { window: Window::new(1), groups: 1, output_padding: [0; 2] }
+        Self { window: Window::new(1), groups: 1, output_padding: [0; 2], is_same: false }
     }
 }
 
@@ -38,12 +40,23 @@ impl Conv {
 
     /// The zeros added at each edge.
     pub fn padding(self, padding: impl Pair) -> Self {
-        Self { window: self.window.padding(padding), ..self }
+        Self { window: self.window.padding(padding), is_same: false, ..self }
+    }
+
+    /// The zeros added before the top and the left, and after the bottom and the right.
+    pub fn uneven_padding(self, before: impl Pair, after: impl Pair) -> Self {
+        Self { window: self.window.uneven_padding(before, after), is_same: false, ..self }
+    }
+
+    /// Pads so that the result has the input's size over the stride, rounded up: PyTorch's
+    /// `padding="same"`. An odd zero goes at the end. A transposed convolution cannot take it.
+    pub fn padding_same(self) -> Self {
+        Self { is_same: true, ..self }
     }
 
     /// The distance between the kernel's elements.
     pub fn dilation(self, dilation: impl Pair) -> Self {
-        Self { window: Window { dilation: dilation.both(), ..self.window }, ..self }
+        Self { window: self.window.dilation(dilation), ..self }
     }
 
     /// How many groups the channels are split into. Each output sees only its own group's inputs.
@@ -59,6 +72,37 @@ impl Conv {
     /// The number of groups.
     pub fn group_count(&self) -> usize {
         self.groups
+    }
+
+    /// The windows of a kernel of this `size`, over the last two dimensions of `shape`.
+    #[track_caller]
+    pub(super) fn window_for(&self, size: [usize; 2], shape: Shape, transposed: bool) -> Window {
+        let window = self.window.with_size(size);
+        if !self.is_same {
+            return window;
+        }
+        if transposed {
+            misuse!("a transposed convolution cannot take `padding_same`");
+        }
+        let both = [0, 1].map(|axis| {
+            let (size, stride) = (shape[shape.len() - 2 + axis], window.stride[axis].max(1));
+            let last = size.saturating_sub(1) / stride * stride;
+            last.saturating_add(window.reach(axis)).saturating_sub(size)
+        });
+        window.uneven_padding(both.map(|it| it / 2), both.map(|it| it.div_ceil(2)))
+    }
+
+    /// The size along `axis` of the transpose's result, if it has one.
+    pub(super) fn transposed_size(
+        &self,
+        window: Window,
+        axis: usize,
+        from: usize,
+    ) -> Option<usize> {
+        let (stride, extra) = (window.stride[axis], self.output_padding[axis]);
+        let whole = from.checked_sub(1)?.checked_mul(stride)?.checked_add(window.reach(axis))?;
+        let size = whole.checked_add(extra)?.checked_sub(window.both_paddings(axis))?;
+        (size > 0 && extra < stride).then_some(size)
     }
 
     fn widths_only(self) -> Self {
@@ -95,16 +139,7 @@ impl<'s> Temp<'s> {
             return self.unsqueeze(0).conv_transpose2d(weight, conv).squeeze(0);
         }
         let (x, weight, conv) = self.convolution_operands(weight, conv, true);
-        let Conv { window, output_padding, .. } = conv;
-        let size = [0, 1].map(|axis| {
-            let full = x
-                .size(2 + axis)
-                .checked_sub(1)?
-                .checked_mul(window.stride[axis])?
-                .checked_add(window.reach(axis) + output_padding[axis])?;
-            full.checked_sub(2 * window.padding[axis])
-                .filter(|&size| size > 0 && output_padding[axis] < window.stride[axis])
-        });
+        let size = [0, 1].map(|axis| conv.transposed_size(conv.window, axis, x.size(2 + axis)));
         let [Some(height), Some(width)] = size else {
             misuse!("{conv:?} does not fit the shape {}", x.shape())
         };
@@ -158,7 +193,7 @@ impl<'s> Temp<'s> {
                     && channels
                         == if transposed { first } else { second.saturating_mul(groups) } =>
             {
-                conv.window.size = [height, width];
+                conv.window = conv.window_for([height, width], x.shape(), transposed);
             }
             _ => misuse!(
                 "an input of the shape {} does not fit a weight of the shape {} in {groups} groups",
@@ -187,19 +222,19 @@ impl<'s> Temp<'s> {
         if self.numel() == 0 {
             return self.scope().record(prims::Constant::ZERO, self.dtype(), shape, &[]);
         }
-        let Window { stride, padding, dilation, .. } = conv.window;
+        let Window { stride, padding, end_padding, dilation, .. } = conv.window;
         // Kernels find places in 32 bits, with a sign.
         if [0, 1].iter().any(|&axis| {
-            padding[axis].saturating_mul(2).saturating_add(self.size(2 + axis)) >> 31 != 0
+            conv.window.both_paddings(axis).saturating_add(self.size(2 + axis)) >> 31 != 0
         }) {
             misuse!("with its padding, each side of {} must be under 2^31", self.shape());
         }
         // One that is larger still is never taken: there is one window, or one pixel in it.
-        let [stride, padding, dilation] = [stride, padding, dilation]
+        let [stride, padding, end_padding, dilation] = [stride, padding, end_padding, dilation]
             .map(|pair| pair.map(|size| size.min(i32::MAX as usize) as u32));
         let operands = [self, weight].map(|operand| operand.detach().in_memory());
         self.scope().record(
-            prims::Conv { stride, padding, dilation },
+            prims::Conv { stride, padding, end_padding, dilation },
             self.dtype(),
             shape,
             &operands,
@@ -214,7 +249,7 @@ impl<'s> Temp<'s> {
         let mut spread = self.detach().spread(
             window.stride,
             before,
-            [0, 1].map(|axis| size[axis] + 2 * window.padding[axis] + before[axis]),
+            [0, 1].map(|axis| size[axis] + window.both_paddings(axis) + before[axis]),
         );
         for axis in 0..2 {
             spread = spread.narrow(2 + axis, window.padding[axis], size[axis] + before[axis]);

@@ -4,6 +4,7 @@ use smallvec::SmallVec;
 use torch_macros::tensor_ops;
 use torch_shaders::DType;
 
+use self::sealed::Joining;
 use super::axis;
 use crate::scope::{Call, with_stack};
 use crate::shape::{Int, Ints, MAX_RANK, Shape};
@@ -13,15 +14,23 @@ use crate::tensor::{Number, Scope, Temp, Tensor, misuse};
 use torch_plan::Layout;
 use torch_plan::prims;
 
-/// What [`cat`] and [`stack`] take: `Temp`s, which give a `Temp`, or `Tensor`s, which give a `Tensor`.
+/// What [`cat`], [`stack`] and [`einsum`](super::einsum()) take: `Temp`s, which give a `Temp`, or
+/// `Tensor`s, which give a `Tensor`.
 pub trait Joinable: sealed::Part {}
 
-mod sealed {
+pub(super) mod sealed {
     pub trait Part: Sized {
         type Joined;
 
         #[track_caller]
-        fn join(parts: &[Self], dim: i64, stacked: bool) -> Self::Joined;
+        fn join(parts: &[Self], how: Joining) -> Self::Joined;
+    }
+
+    #[derive(Clone, Copy)]
+    pub enum Joining<'a> {
+        Cat(i64),
+        Stack(i64),
+        Einsum(&'a str),
     }
 }
 
@@ -29,9 +38,9 @@ impl Joinable for Temp<'_> {}
 impl<'s> sealed::Part for Temp<'s> {
     type Joined = Self;
 
-    fn join(parts: &[Self], dim: i64, stacked: bool) -> Self {
+    fn join(parts: &[Self], how: Joining) -> Self {
         let args: SmallVec<[Arg; 8]> = parts.iter().map(|&part| part.into()).collect();
-        parts[0].scope().innermost(&args).join(&args, dim, stacked)
+        parts[0].scope().innermost(&args).joined(&args, how)
     }
 }
 
@@ -41,9 +50,10 @@ macro_rules! joinable_tensors {
         impl sealed::Part for $part {
             type Joined = Tensor;
 
-            fn join(parts: &[Self], dim: i64, stacked: bool) -> Tensor {
+            fn join(parts: &[Self], how: Joining) -> Tensor {
                 let guard = Guard::for_op(parts[0].device());
-                guard.finish_op(guard.scope().join(&parts.iter().map(|part| Arg::Tensor(part)).collect::<SmallVec<[Arg; 8]>>(), dim, stacked))
+                let args: SmallVec<[Arg; 8]> = parts.iter().map(|part| Arg::Tensor(part)).collect();
+                guard.finish_op(guard.scope().joined(&args, how))
             }
         }
     )*};
@@ -52,11 +62,11 @@ macro_rules! joinable_tensors {
 joinable_tensors!(Tensor, &Tensor);
 
 #[track_caller]
-fn join<T: Joinable>(parts: &[T], dim: i64, stacked: bool) -> T::Joined {
+pub(super) fn join<T: Joinable>(parts: &[T], how: Joining) -> T::Joined {
     if parts.is_empty() {
         misuse!("it needs at least one tensor");
     }
-    T::join(parts, dim, stacked)
+    T::join(parts, how)
 }
 
 /// Joins tensors end to end along `dim`. Their other sizes must be equal.
@@ -64,7 +74,7 @@ fn join<T: Joinable>(parts: &[T], dim: i64, stacked: bool) -> T::Joined {
 #[must_use]
 pub fn cat<T: Joinable>(parts: &[T], dim: impl Int) -> T::Joined {
     let _call = Call::enter("cat");
-    join(parts, dim.get(), false)
+    join(parts, Joining::Cat(dim.get()))
 }
 
 /// Joins tensors of one shape along a new dimension `dim`.
@@ -72,10 +82,19 @@ pub fn cat<T: Joinable>(parts: &[T], dim: impl Int) -> T::Joined {
 #[must_use]
 pub fn stack<T: Joinable>(parts: &[T], dim: impl Int) -> T::Joined {
     let _call = Call::enter("stack");
-    join(parts, dim.get(), true)
+    join(parts, Joining::Stack(dim.get()))
 }
 
 impl<'s> Scope<'s> {
+    #[track_caller]
+    fn joined(self, args: &[Arg], how: Joining) -> Temp<'s> {
+        match how {
+            Joining::Cat(dim) => self.join(args, dim, false),
+            Joining::Stack(dim) => self.join(args, dim, true),
+            Joining::Einsum(equation) => self.einsum(equation, args),
+        }
+    }
+
     #[track_caller]
     fn join(self, args: &[Arg], dim: i64, stacked: bool) -> Temp<'s> {
         let dtype = promote(args);

@@ -22,17 +22,21 @@ impl<'s> Temp<'s> {
         })
     }
 
-    /// The mean of each window of the last two dimensions. Padding counts as zeros.
+    /// The mean of each window of the last two dimensions.
     pub fn avg_pool2d(self, window: Window) -> Self {
         let windows = self.pooling_windows(window, 0.0);
         let shape = windows.shape();
-        windows.mean_dim([-4, -3], false).to_dtype(self.dtype()).with_backward(
-            [self],
-            move |grad, [x], _| {
-                let share = grad.widened() / (window.size[0] * window.size[1]);
-                [share.unsqueeze(-3).unsqueeze(-3).expand(shape).fold(window, x.shape())]
-            },
-        )
+        let means = match self.tap_counts(window) {
+            Some(counts) => windows.sum_dim([-4, -3], false) / counts,
+            None => windows.mean_dim([-4, -3], false),
+        };
+        means.to_dtype(self.dtype()).with_backward([self], move |grad, [x], _| {
+            let share = match x.tap_counts(window) {
+                Some(counts) => grad.widened() / counts,
+                None => grad.widened() / (window.size[0] * window.size[1]),
+            };
+            [share.unsqueeze(-3).unsqueeze(-3).expand(shape).fold(window, x.shape())]
+        })
     }
 
     /// The largest in each window of the last dimension. Of `window`, the widths count.
@@ -59,7 +63,7 @@ impl<'s> Temp<'s> {
     }
 
     /// The means of `count` windows along `axis`, which overlap unless that divides its size.
-    fn adaptive_means(self, axis: usize, count: usize) -> Self {
+    pub(super) fn adaptive_means(self, axis: usize, count: usize) -> Self {
         let size = self.size(axis);
         if size.is_multiple_of(count) {
             return self.unflatten(axis, [count, size / count]).mean_dim(axis + 1, false);
@@ -72,21 +76,41 @@ impl<'s> Temp<'s> {
         // An index of -1 reads as 0.
         let taps = self.index_select(axis, at.lt(end).where_cond(at, -1).flatten(0, 1));
         let lengths = (end - first).select(1, 0);
-        let lengths = if axis + 1 < self.dim() { lengths.unsqueeze(1) } else { lengths };
+        let lengths = lengths.along(axis, self.dim());
         taps.unflatten(axis, [count, longest]).sum_dim(axis + 1, false) / lengths
     }
 
     fn pooling_windows(self, window: Window, fill: f64) -> Self {
-        if (0..2).any(|axis| window.padding[axis] > window.size[axis] / 2) {
+        if (0..2).any(|axis| window.both_paddings(axis) > window.reach(axis)) {
             misuse!("the padding of {window:?} is more than half its size");
         }
         self.widened().windows(window, fill)
     }
-}
 
-impl Window {
-    pub(super) fn widths_only(mut self) -> Self {
-        (self.size[0], self.stride[0], self.padding[0], self.dilation[0]) = (1, 1, 0, 1);
-        self
+    /// What each window's sum is divided by, unless all count every one of their elements.
+    fn tap_counts(self, window: Window) -> Option<Self> {
+        let (counts, first) = (window.counts(self.shape()), self.dim() - 2);
+        let sizes = [self.size(first), self.size(first + 1)];
+        let is_whole = |axis: usize| {
+            (window.counts_padding || window.both_paddings(axis) == 0)
+                && window.overhang(axis, sizes[axis], counts[axis]) == 0
+        };
+        if is_whole(0) && is_whole(1) {
+            return None;
+        }
+        let [rows, cols] = [0, 1].map(|axis| {
+            let at = window.taps(self.scope(), axis, counts[axis]);
+            let counted = match window.counts_padding {
+                true => at.lt(sizes[axis] + window.end_padding[axis]),
+                false => at.ge(0) & at.lt(sizes[axis]),
+            };
+            counted.sum_dim(1, false)
+        });
+        Some(rows.outer(cols))
+    }
+
+    /// A vector, shaped to broadcast along `axis` of `rank` dimensions.
+    pub(super) fn along(self, axis: usize, rank: usize) -> Self {
+        (axis + 1..rank).fold(self, |vector, _| vector.unsqueeze(-1))
     }
 }

@@ -1,18 +1,17 @@
 //! Weights as small integers, which kernels unpack as they multiply.
 
 use torch_macros::tensor_ops;
-use torch_shaders::{DType, SCALE_GROUP};
+use torch_shaders::DType;
 
+use super::BlockWeight;
 use crate::error::{Error, Result};
 use crate::scope::Call;
 use crate::shape::Shape;
-use crate::shape::ShapeEdits;
 use crate::tensor::guard::Guard;
-use crate::tensor::{Scope, Temp, Tensor, misuse};
-use torch_plan::Layout;
-use torch_plan::prims;
+use crate::tensor::{Temp, Tensor, misuse};
 
-const GROUP: usize = SCALE_GROUP as usize;
+/// How many neighbours in a row share a scale.
+const GROUP: usize = 32;
 
 /// The size of a [`Quantized`] weight's codes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -25,20 +24,26 @@ pub enum Quantization {
 }
 
 impl Quantization {
-    fn bits(self) -> usize {
+    pub(super) fn bits(self) -> usize {
         match self {
             Self::Int8 => 8,
             Self::Int4 => 4,
         }
     }
 
-    fn per_word(self) -> usize {
+    pub(super) fn per_word(self) -> usize {
         32 / self.bits()
     }
 
     /// The code of 0.
-    fn middle(self) -> usize {
+    pub(super) fn middle(self) -> usize {
         1 << (self.bits() - 1)
+    }
+
+    /// Where in its word each code along the last dimension starts.
+    #[track_caller]
+    pub(super) fn shifts(self, codes: Temp) -> Temp {
+        (codes.positions(-1) * self.bits()).to_dtype(DType::U32)
     }
 }
 
@@ -55,9 +60,7 @@ impl Quantization {
 /// ```
 #[derive(Clone, Debug)]
 pub struct Quantized {
-    codes: Tensor,
-    scales: Tensor,
-    quantization: Quantization,
+    weight: BlockWeight,
 }
 
 impl Quantized {
@@ -90,9 +93,9 @@ impl Quantized {
         let steps = scales.eq(0).where_cond(0, groups / scales).round();
         let codes = (steps + middle).clamp(0, 2 * middle - 1).to_dtype(DType::U32);
         let codes = codes.reshape([rows, cols / per_word, per_word]);
-        let words = codes.bitwise_left_shift(shifts(codes, quantization)).sum_dim(-1, false);
+        let words = codes.bitwise_left_shift(quantization.shifts(codes)).sum_dim(-1, false);
         let (codes, scales) = guard.finish_op((words, scales.squeeze(-1)));
-        Self { codes, scales, quantization }
+        Self::of(codes, scales, quantization)
     }
 
     /// Puts together what [`codes`](Self::codes) and [`scales`](Self::scales) gave, as from a file.
@@ -104,7 +107,7 @@ impl Quantized {
         );
         let reason = match (codes.dtype(), scales.dtype()) {
             _ if codes.device() != scales.device() => "they are on two devices".to_owned(),
-            (DType::U32, DType::F16) if fits => return Ok(Self { codes, scales, quantization }),
+            (DType::U32, DType::F16) if fits => return Ok(Self::of(codes, scales, quantization)),
             (DType::U32, DType::F16) => {
                 format!(
                     "{quantization:?} codes of the shape {} do not fit scales of the shape {}",
@@ -117,57 +120,41 @@ impl Quantized {
         Err(Error::Quantized { reason })
     }
 
+    fn of(codes: Tensor, scales: Tensor, quantization: Quantization) -> Self {
+        Self { weight: BlockWeight { codes, scales, zero_points: None, quantization } }
+    }
+
     /// The codes as `U32` words, the first in the lowest bits: `[out, in * bits / 32]`.
     pub fn codes(&self) -> &Tensor {
-        &self.codes
+        &self.weight.codes
     }
 
     /// The `F16` scales: `[out, in / 32]`.
     pub fn scales(&self) -> &Tensor {
-        &self.scales
+        &self.weight.scales
     }
 
     /// The size of its codes.
     pub fn quantization(&self) -> Quantization {
-        self.quantization
+        self.weight.quantization
     }
 
     /// `[out, in]`.
     pub fn shape(&self) -> Shape {
-        [self.scales.size(0), self.scales.size(1) * GROUP].into()
+        self.weight.shape()
     }
 
     /// The values that it stands for, as `F32`.
     #[track_caller]
     pub fn dequantize(&self) -> Tensor {
-        let _call = Call::enter("dequantize");
-        let guard = Guard::for_op(self.codes.device());
-        guard.finish_op(self.values(guard.scope()))
-    }
-
-    #[track_caller]
-    fn values<'s>(&self, scope: Scope<'s>) -> Temp<'s> {
-        self.unpacked(scope.lift(&self.codes), scope.lift(&self.scales)).reshape(self.shape())
-    }
-
-    /// The values of some rows, in groups.
-    #[track_caller]
-    fn unpacked<'s>(&self, words: Temp<'s>, scales: Temp<'s>) -> Temp<'s> {
-        let (per_word, middle) = (self.quantization.per_word(), self.quantization.middle());
-        let words = words.reshape([scales.numel(), GROUP / per_word, 1]).expand([
-            scales.numel(),
-            GROUP / per_word,
-            per_word,
-        ]);
-        let codes = words.bitwise_right_shift(shifts(words, self.quantization)) & (2 * middle - 1);
-        (codes.to_dtype(DType::F32) - middle) * scales.reshape([scales.numel(), 1, 1])
+        self.weight.dequantize()
     }
 }
 
-/// Where in its word each code along the last dimension starts.
-#[track_caller]
-fn shifts(codes: Temp, quantization: Quantization) -> Temp {
-    (codes.positions(-1) * quantization.bits()).to_dtype(DType::U32)
+impl From<Quantized> for BlockWeight {
+    fn from(quantized: Quantized) -> Self {
+        quantized.weight
+    }
 }
 
 #[tensor_ops]
@@ -175,38 +162,11 @@ impl<'s> Temp<'s> {
     /// [`linear`](Self::linear) with a quantised weight, in this value's own dtype. The weight is never
     /// unpacked in memory, except for a gradient.
     pub fn linear_quantized(self, weight: &Quantized) -> Self {
-        let (mut shape, [outputs, inputs]) =
-            (self.shape(), [0, 1].map(|axis| weight.shape()[axis]));
-        if shape.last() != Some(&inputs) || !self.dtype().is_floating_point() {
-            misuse!(
-                "{} of the shape {shape} cannot be multiplied by a weight of the shape {}",
-                self.dtype(),
-                weight.shape()
-            );
-        }
-        let (scope, rows) = (self.scope(), self.numel() / inputs);
-        let codes = scope
-            .lift(&weight.codes)
-            .contiguous()
-            .relayout(Layout::contiguous(weight.shape()).transpose(0, 1));
-        let scales = scope.lift(&weight.scales).contiguous();
-        let operands = [self.detach().reshape([rows, inputs]).in_memory(), codes, scales];
-        let prim = prims::Matmul { ranks: [1; 4], bits: Some(weight.quantization.bits() as u8) };
-        shape[self.dim() - 1] = outputs;
-        let weight = weight.clone();
-        scope
-            .record(prim, self.dtype(), shape, &operands)
-            .with_backward([self], move |grad, _, _| {
-                [grad.matmul(weight.values(grad.scope()).to_dtype(grad.dtype()))]
-            })
+        self.linear_blocks(&weight.weight)
     }
 
     /// [`embedding`](Self::embedding) from a quantised table, as `F32`.
     pub fn embedding_quantized(self, weight: &Quantized) -> Self {
-        let mut shape = self.shape();
-        shape.push(weight.shape()[1]);
-        weight
-            .unpacked(self.embedding(&weight.codes), self.embedding(&weight.scales))
-            .reshape(shape)
+        self.embedding_blocks(&weight.weight)
     }
 }

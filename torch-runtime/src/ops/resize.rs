@@ -1,9 +1,8 @@
 //! Ops that change an image's size, in the last two dimensions.
 
 use torch_macros::tensor_ops;
-use torch_shaders::DType;
 
-use super::Pair;
+use super::{Interpolation, Pair};
 use crate::shape::Shape;
 use crate::tensor::{Temp, misuse};
 
@@ -11,32 +10,13 @@ use crate::tensor::{Temp, misuse};
 impl<'s> Temp<'s> {
     /// Resizes to `size` by repeating or dropping: PyTorch's `interpolate(mode="nearest")`.
     pub fn upsample_nearest2d(self, size: impl Pair) -> Self {
-        let mut image = self;
-        for (dim, to) in [-2, -1].into_iter().zip(size.both()) {
-            let from = self.size(dim);
-            let source = (self.scope().arange(to) * (from as f32 / to as f32)).to_dtype(DType::I32);
-            image = image.index_select(dim, source.clamp_max(from.saturating_sub(1)));
-        }
-        image
+        self.interpolate(size.both(), Interpolation::nearest())
     }
 
     /// Resizes to `size` by blending neighbours: PyTorch's `interpolate(mode="bilinear")`.
     /// With `align_corners`, the centres of the corner pixels stay in place, and not the corners.
     pub fn upsample_bilinear2d(self, size: impl Pair, align_corners: bool) -> Self {
-        let mut image = self.widened();
-        for (dim, to) in [-2, -1].into_iter().zip(size.both()) {
-            let (from, at) = (self.size(dim), self.scope().arange(to));
-            let last = from.saturating_sub(1);
-            let source = match align_corners {
-                true => at * (last as f64 / to.saturating_sub(1).max(1) as f64),
-                false => ((at + 0.5) * (from as f64 / to as f64) - 0.5).clamp_min(0),
-            };
-            let low = source.to_dtype(DType::I32).clamp_max(last);
-            let weight = if dim == -2 { (source - low).unsqueeze(1) } else { source - low };
-            let next = image.index_select(dim, (low + 1).clamp_max(last));
-            image = image.index_select(dim, low).blend(next, weight);
-        }
-        image.to_dtype(self.dtype())
+        self.interpolate(size.both(), Interpolation::linear().align_corners(align_corners))
     }
 
     /// Turns `[…, channels * factor², height, width]` into `[…, channels, height * factor, width * factor]`.

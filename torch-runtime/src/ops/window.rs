@@ -3,7 +3,7 @@
 use torch_macros::tensor_ops;
 
 use crate::shape::Shape;
-use crate::tensor::{Temp, misuse};
+use crate::tensor::{Scope, Temp, misuse};
 use torch_plan::Layout;
 
 /// One size for both the height and the width, or `[height, width]`.
@@ -35,15 +35,27 @@ impl sealed::Pair for [usize; 2] {
 pub struct Window {
     pub(super) size: [usize; 2],
     pub(super) stride: [usize; 2],
+    /// The padding before the first element of each axis, and after its last.
     pub(super) padding: [usize; 2],
+    pub(super) end_padding: [usize; 2],
     pub(super) dilation: [usize; 2],
+    ceil_mode: bool,
+    pub(super) counts_padding: bool,
 }
 
 impl Window {
     /// A window of this size.
     pub fn new(size: impl Pair) -> Self {
         let size = size.both();
-        Self { size, stride: size, padding: [0; 2], dilation: [1; 2] }
+        Self {
+            size,
+            stride: size,
+            padding: [0; 2],
+            end_padding: [0; 2],
+            dilation: [1; 2],
+            ceil_mode: false,
+            counts_padding: true,
+        }
     }
 
     /// How far it moves each time.
@@ -53,7 +65,38 @@ impl Window {
 
     /// How far past each edge it starts and ends.
     pub fn padding(self, padding: impl Pair) -> Self {
-        Self { padding: padding.both(), ..self }
+        let padding = padding.both();
+        self.uneven_padding(padding, padding)
+    }
+
+    /// How far before the top and the left it starts, and how far after the bottom and the right it ends.
+    pub fn uneven_padding(self, before: impl Pair, after: impl Pair) -> Self {
+        Self { padding: before.both(), end_padding: after.both(), ..self }
+    }
+
+    /// The distance between its elements.
+    pub fn dilation(self, dilation: impl Pair) -> Self {
+        Self { dilation: dilation.both(), ..self }
+    }
+
+    /// Whether a last window may hang over the end, as long as it starts before the padding there.
+    pub fn ceil_mode(self, ceil_mode: bool) -> Self {
+        Self { ceil_mode, ..self }
+    }
+
+    /// Whether an average counts the padding as zeros, as it does by default, or leaves it out.
+    pub fn count_include_pad(self, counts_padding: bool) -> Self {
+        Self { counts_padding, ..self }
+    }
+
+    pub(super) fn with_size(self, size: [usize; 2]) -> Self {
+        Self { size, ..self }
+    }
+
+    pub(super) fn widths_only(mut self) -> Self {
+        (self.size[0], self.stride[0], self.dilation[0]) = (1, 1, 1);
+        (self.padding[0], self.end_padding[0]) = (0, 0);
+        self
     }
 
     /// How many places it has along the last two dimensions of `shape`.
@@ -63,9 +106,13 @@ impl Window {
             misuse!("{self:?} does not fit the shape {shape}");
         }
         let counts = [0, 1].map(|axis| {
-            let padded =
-                shape[shape.len() - 2 + axis].saturating_add(self.padding[axis].saturating_mul(2));
-            Some(padded.checked_sub(self.reach(axis))? / self.stride[axis] + 1)
+            let (size, stride) = (shape[shape.len() - 2 + axis], self.stride[axis]);
+            let padded = size.saturating_add(self.both_paddings(axis));
+            if !self.ceil_mode {
+                return Some(padded.checked_sub(self.reach(axis))? / stride + 1);
+            }
+            let last = padded.saturating_add(stride - 1).checked_sub(self.reach(axis))? / stride;
+            Some(last + usize::from(last * stride < size.saturating_add(self.padding[axis])))
         });
         match counts {
             [Some(rows), Some(cols)] => [rows, cols],
@@ -77,6 +124,24 @@ impl Window {
     pub(super) fn reach(&self, axis: usize) -> usize {
         self.dilation[axis].saturating_mul(self.size[axis].saturating_sub(1)).saturating_add(1)
     }
+
+    pub(super) fn both_paddings(&self, axis: usize) -> usize {
+        self.padding[axis].saturating_add(self.end_padding[axis])
+    }
+
+    /// How far the last of `count` windows reaches past the padding of an axis of this `size`.
+    pub(super) fn overhang(&self, axis: usize, size: usize, count: usize) -> usize {
+        let end = (count.saturating_sub(1) * self.stride[axis]).saturating_add(self.reach(axis));
+        end.saturating_sub(size.saturating_add(self.both_paddings(axis)))
+    }
+
+    /// For each of `count` windows and each of its elements, the position along the unpadded `axis`.
+    #[track_caller]
+    pub(super) fn taps<'s>(&self, scope: Scope<'s>, axis: usize, count: usize) -> Temp<'s> {
+        let grid = scope.zeros([count, self.size[axis]]);
+        grid.positions(0) * self.stride[axis] + grid.positions(1) * self.dilation[axis]
+            - self.padding[axis]
+    }
 }
 
 #[tensor_ops]
@@ -84,10 +149,13 @@ impl<'s> Temp<'s> {
     /// Turns `[…, height, width]` into `[…, window rows, window columns, rows, columns]`, as a view
     /// of the padded tensor. It overlaps itself, so it has no gradient: [`Self::fold`] is its adjoint.
     pub(super) fn windows(self, window: Window, fill: f64) -> Self {
-        let Window { size, stride, padding: [rows, cols], dilation } = window;
-        let counts = window.counts(self.shape());
-        let padded = self.detach().pad(&[cols, cols, rows, rows], fill);
-        let (mut layout, first) = (padded.layout(), self.dim() - 2);
+        let Window { size, stride, padding: [top, left], end_padding, dilation, .. } = window;
+        let (counts, first) = (window.counts(self.shape()), self.dim() - 2);
+        let [bottom, right] = [0, 1].map(|axis| {
+            end_padding[axis] + window.overhang(axis, self.size(first + axis), counts[axis])
+        });
+        let padded = self.detach().pad(&[left, right, top, bottom], fill);
+        let mut layout = padded.layout();
         for axis in 0..2 {
             let step = layout.strides[first + axis];
             layout = layout.insert(first + 2 + axis, counts[axis]);

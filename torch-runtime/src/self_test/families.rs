@@ -2,7 +2,7 @@
 
 use torch_shaders::DType::{self, F16, F32, I32};
 
-use crate::ops::{Attention, Conv, Quantization, Quantized};
+use crate::ops::{Attention, Conv, Quantization, Quantized, Recurrence};
 use crate::shape::Shape;
 use crate::tensor::{Escape, Scope, Temp};
 
@@ -41,6 +41,8 @@ pub(super) const FAMILIES: &[Family] = &[
     family("attention, one query", |scope| attention(scope, 1, F32)),
     family("attention", |scope| attention(scope, 70, F32)),
     family("attention, f16", |scope| attention(scope, 70, F16)),
+    family("Fourier transform", fourier),
+    family("recurrent layer", recurrent),
 ];
 
 /// Sizes that get large tiles, unless that would take a software adapter seconds.
@@ -242,4 +244,32 @@ fn attention(scope: Scope, queries: usize, dtype: DType) -> Job {
         let terms = (first..).zip(weights).map(|(key, it)| it * value(2, key * SIZE + at % SIZE));
         terms.sum::<f64>() / weights.iter().sum::<f64>()
     })
+}
+
+fn fourier(scope: Scope<'_>) -> Job<'_> {
+    const LENGTH: usize = 8 * 3 * 11;
+    let bins = LENGTH / 2 + 1;
+    job(input(scope, 0, [5, LENGTH], F32).rfft(1), LENGTH, |at| {
+        let (line, bin) = (at / 2 / bins, at / 2 % bins);
+        let term = |sample: usize| {
+            let (sin, cos) =
+                (-std::f64::consts::TAU * (sample * bin) as f64 / LENGTH as f64).sin_cos();
+            value(0, line * LENGTH + sample) * [cos, sin][at % 2]
+        };
+        (0..LENGTH).map(term).sum()
+    })
+}
+
+/// Three steps of `state = tanh(x + weight · state)`, for one sample.
+fn recurrent(scope: Scope<'_>) -> Job<'_> {
+    const HIDDEN: usize = 40;
+    let layer = Recurrence::new(scope.eye(HIDDEN), input(scope, 1, [HIDDEN, HIDDEN], F32));
+    let (_, last) = input(scope, 0, [3, 1, HIDDEN], F32).rnn_tanh(layer, scope.zeros([1, HIDDEN]));
+    let expected = (0..3).fold([0.0; HIDDEN], |state, step| {
+        std::array::from_fn(|unit| {
+            let own: f64 = (0..HIDDEN).map(|k| value(1, unit * HIDDEN + k) * state[k]).sum();
+            (value(0, step * HIDDEN + unit) + own).tanh()
+        })
+    });
+    job(last, 1, |unit| expected[unit])
 }

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 use torch::prelude::*;
-use torch::{Quantization, Quantized};
+use torch::{BlockWeight, Quantization, Quantized};
 
 use super::cases::{CASES, Op};
 use super::fixtures::{dense, lines, tensor};
@@ -44,6 +44,14 @@ pub(super) async fn run(checks: &mut Checks) {
             checks.run(&name, quantised(quantization, rows)).await;
         }
     }
+    let with_zero_points = async {
+        let (codes, scales) = ([0x21, 0x43, 0x65, 0x87], torch::tensor(&[1.0f32, 0.5], [1, 2]));
+        let weight = BlockWeight::affine([1, 8], Quantization::Int4, &codes, scales, &[1, 9])?;
+        let sums = Dense { shape: vec![40, 1], data: vec![6.0 - 5.0; 40] };
+        compare(&torch::ones([40, 8]).linear_blocks(&weight), &sums, 0.0).await?;
+        compare(&torch::ones([1, 8]).linear_blocks(&weight), &sums.narrow(0, 0, 1), 0.0).await
+    };
+    checks.run("blocks with zero points", with_zero_points).await;
     let random = async {
         let moments = scope!({
             let x = torch::randn([100_000]);

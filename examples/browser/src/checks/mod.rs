@@ -16,6 +16,7 @@ pub(crate) mod support;
 
 mod embedding;
 mod kernels;
+mod onnx;
 
 use std::error::Error;
 
@@ -57,6 +58,7 @@ pub async fn check(only: String) -> Vec<String> {
     let mut checks = Checks { only, lines: Vec::new() };
     embedding::run(&mut checks).await;
     kernels::run(&mut checks).await;
+    checks.run("an ONNX model that reads back", onnx::gate()).await;
     checks.lines
 }
 

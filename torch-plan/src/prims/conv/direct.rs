@@ -26,7 +26,7 @@ pub(super) fn suits(problem: &Problem, target: &Target) -> bool {
 
 pub(super) fn lower(node: Instance<Conv>, problem: &Problem, cx: Context) -> Result<Step> {
     let &Problem { conv, images, groups, inputs, outputs, .. } = problem;
-    let Conv { stride, padding: [padding_y, padding_x], dilation } = conv;
+    let Conv { stride, padding: [padding_y, padding_x], dilation, .. } = conv;
     let ([height, width], [rows, cols], [out_height, out_width]) =
         (problem.size, problem.window, problem.out_size);
     let [image_n, image_c, image_y, image_x] = problem.image_strides;

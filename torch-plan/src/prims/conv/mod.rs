@@ -14,7 +14,9 @@ use crate::lower::{Context, Step};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Conv {
     pub stride: [u32; 2],
+    /// The zeros before the first pixel, and after the last.
     pub padding: [u32; 2],
+    pub end_padding: [u32; 2],
     pub dilation: [u32; 2],
 }
 
@@ -71,7 +73,7 @@ impl Problem {
         let [all_outputs, inputs, window @ ..] = weight.map(|(size, _)| size);
         let (conv, groups) = (node.sizes, channels / inputs);
         let out_size = [0, 1].map(|axis| {
-            let padded = size[axis] + 2 * conv.padding[axis];
+            let padded = size[axis] + conv.padding[axis] + conv.end_padding[axis];
             (padded - conv.dilation[axis] * (window[axis] - 1) - 1) / conv.stride[axis] + 1
         });
         let [image_strides, weight_strides] =
@@ -122,8 +124,8 @@ fn implicit_gemm(node: Instance<Conv>, problem: &Problem) -> Gemm {
             Strides::merging(both(out_size, pixel, conv.stride)),
             steps(image_c, both(window, pixel, conv.dilation)),
         ],
-        elements: match conv.padding {
-            [0, 0] => Elements::Plain,
+        elements: match [conv.padding, conv.end_padding] {
+            [[0, 0], [0, 0]] => Elements::Plain,
             _ => Elements::Padded(window, std::array::from_fn(|at| args[at / 2][at % 2])),
         },
     };

@@ -1,6 +1,8 @@
 //! A batch of products, and how its matrices lie in memory. Convolutions are lowered to one too.
 
-use torch_shaders::{Addressing, DType, MatmulParams, MatrixOperand, Packing, PaddedWindows};
+use torch_shaders::{
+    Addressing, Blocks, DType, MatmulParams, MatrixOperand, Packing, PaddedWindows,
+};
 
 use super::{matvec, tiled};
 use crate::error::Result;
@@ -26,8 +28,8 @@ pub(crate) struct Matrix {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Elements {
     Plain,
-    /// Codes of this many bits, whose scales are the next operand.
-    Codes(u8),
+    /// Codes, whose scales and any zero points are the next operands.
+    Codes(Blocks),
     /// The size and the arguments of a [`PaddedWindows`].
     Padded([u32; 2], [u32; 12]),
 }
@@ -51,7 +53,7 @@ impl Gemm {
             (false, _) => "L",
         });
         let bits = match self.matrices[1].elements {
-            Elements::Codes(bits) => format!("q{bits}"),
+            Elements::Codes(Blocks { bits, .. }) => format!("q{bits}"),
             _ => String::new(),
         };
         format!("matmul-{}{bits}-{batch}x{m}x{n}x{k}-{a}{b}", self.dtype)
@@ -86,9 +88,10 @@ impl Gemm {
         let (mut packing, mut padded) = (None, None);
         match elements {
             Elements::Plain => {}
-            Elements::Codes(bits) => {
-                packing =
-                    Some(Packing { bits, scales: builder.bind_node(node.operand(position + 1)) });
+            Elements::Codes(blocks) => {
+                let scales = builder.bind_node(node.operand(position + 1));
+                let zeros = node.operands.get(position + 2).map(|it| builder.bind_node(it.node));
+                packing = Some(Packing { blocks, scales, zeros });
             }
             Elements::Padded(size, args) => {
                 padded = Some(PaddedWindows { size, args: builder.push_args(&args) });

@@ -7,7 +7,7 @@ mod tiling;
 
 use std::ops::RangeInclusive;
 
-use torch_shaders::{MatmulParams, THREADS};
+use torch_shaders::{Blocks, MatmulParams, THREADS};
 
 pub(super) use self::gemm::{Elements, Gemm, Matrix};
 use super::{Instance, Primitive};
@@ -16,21 +16,21 @@ use crate::ir::{Class, Describer, Layout};
 use crate::lower::{Context, Step};
 use crate::{Target, product};
 
-/// Operands: the left and right matrices, and for a packed right one its scales.
+/// Operands: the left and right matrices, and for a packed right one its scales and perhaps its zero points.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Matmul {
     /// How many trailing axes are the rows and `k` of the left operand, and `k` and the columns of
     /// the right. Those before them are the batch.
     pub ranks: [u8; 4],
-    /// If the right operand is codes, their size. Its view then counts in codes.
-    pub bits: Option<u8>,
+    /// Set if the right operand is codes. Its view then counts in codes.
+    pub blocks: Option<Blocks>,
 }
 
 impl Matmul {
     pub const PLAIN: Self = Self::over([1; 4]);
 
     pub const fn over(ranks: [u8; 4]) -> Self {
-        Self { ranks, bits: None }
+        Self { ranks, blocks: None }
     }
 
     /// Whether a product of these sizes gains more from rows that start at aligned quads than a copy costs.
@@ -41,7 +41,7 @@ impl Matmul {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Kind {
-    bits: Option<u8>,
+    blocks: Option<Blocks>,
     /// Whether the left operand is a whole, short vector.
     vector: bool,
 }
@@ -67,12 +67,12 @@ impl Primitive for Matmul {
             let part = |axes, offset| view.strides_of(axes).aligned_to(offset, run);
             node.in_memory(&[part(batch, view.offset), part(lines, 0), part(steps, 0)]);
         }
-        if self.bits.is_some() {
+        for _ in 2..node.operands() {
             node.in_memory(&[]);
         }
         let sizes = MatmulParams { batch, m, n, k };
         let vector = has_room_for_vector(sizes, node.target) && node.is_whole(0);
-        (Kind { bits: self.bits, vector }, sizes)
+        (Kind { blocks: self.blocks, vector }, sizes)
     }
 
     fn class(kind: Kind) -> Class {
@@ -84,13 +84,14 @@ impl Primitive for Matmul {
     }
 
     fn reach(&self, position: usize, view: &Layout) -> Option<RangeInclusive<i64>> {
-        let per_word = self.bits.filter(|_| position == 1).map_or(1, |bits| 32 / i64::from(bits));
+        let per_word =
+            self.blocks.filter(|_| position == 1).map_or(1, |it| 32 / i64::from(it.bits));
         view.addresses().map(|codes| codes.start().div_euclid(per_word)..=codes.end() / per_word)
     }
 
     fn lower(node: Instance<Self>, cx: Context) -> Result<Step> {
         let Instance { trace, id, structure, sizes } = node;
-        let right = structure.bits.map_or(Elements::Plain, Elements::Codes);
+        let right = structure.blocks.map_or(Elements::Plain, Elements::Codes);
         let matrices = [(0, Elements::Plain), (1, right)].map(|(position, elements)| {
             let strides = [0, 1, 2].map(|part| trace.strides(id, position)[part]);
             Matrix { position, strides, elements }

@@ -1,0 +1,68 @@
+//! Fourier transforms that are short enough for one workgroup. Ops compose the longer ones from these.
+
+use torch_shaders::{THREADS, Template, Width};
+
+use super::{Instance, Primitive};
+use crate::error::Result;
+use crate::ir::{Class, Describer};
+use crate::lower::{Builder, Context, Step, params};
+
+/// Its operand is `[…, length, 1]` or, with imaginary parts, `[…, length, 2]`. It gives `[…, bins, 2]`,
+/// with no scaling.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Fft {
+    pub is_inverse: bool,
+}
+
+impl Fft {
+    /// Two copies of this many points fill the 16 KiB of workgroup memory that every device has.
+    pub const MAX_LENGTH: usize = 1024;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Lines {
+    lines: u32,
+    length: u32,
+    is_complex: bool,
+    is_inverse: bool,
+}
+
+impl Primitive for Fft {
+    type Structure = ();
+    type Sizes = Lines;
+
+    fn describe(&self, node: &mut Describer) -> ((), Lines) {
+        let view = node.layout(0);
+        node.in_memory(&[view.merged()]);
+        let (length, parts) = (view.shape[view.shape.len() - 2], view.shape[view.shape.len() - 1]);
+        let lines = (view.shape.numel() / (length * parts)) as u32;
+        let is_inverse = self.is_inverse;
+        ((), Lines { lines, length: length as u32, is_complex: parts == 2, is_inverse })
+    }
+
+    fn class((): ()) -> Class {
+        Class::Epilogue { prologue: false }
+    }
+
+    /// As it is usually counted: 5 n log₂ n.
+    fn flops(node: Instance<Self>) -> u64 {
+        let Lines { lines, length, .. } = node.sizes;
+        5 * u64::from(lines) * u64::from(length * length.next_power_of_two().ilog2())
+    }
+
+    fn lower(node: Instance<Self>, cx: Context) -> Result<Step> {
+        let Lines { lines, length, is_complex, is_inverse } = node.sizes;
+        let (bins, is_inverse) = (node.numel() / (2 * lines), u32::from(is_inverse));
+        let mut builder = Builder::new(cx);
+        let template = Template::new(include_str!("fft.wgsl"))
+            .set_each(["SIGNAL"], [builder.bind_node(node.operand(0))])
+            .set_each(["ADDRESS"], [builder.addresses(node.id, 0, 0).wgsl("at")])
+            .set_each(["CAPACITY"], [Self::MAX_LENGTH])
+            .set_each(["THREADS"], [THREADS])
+            .set_each(["IS_COMPLEX"], [is_complex]);
+        builder.add_program(cx.group, Width::Scalar);
+        let workgroups = lines.div_ceil(Self::MAX_LENGTH as u32 / length);
+        let params = params![lines, length, bins, is_inverse];
+        Ok(builder.finish_template(template, &params, workgroups)?.into())
+    }
+}

@@ -1,0 +1,115 @@
+//! A recurrent layer over a sequence. It is one node at any length, and one dispatch for each time step.
+
+use torch_shaders::{Binding, DType, Space, Template, Width};
+
+use super::{Instance, Primitive};
+use crate::error::Result;
+use crate::ir::{Class, Describer};
+use crate::lower::{Builder, Context, Place, Step, params};
+
+/// The hidden units in a workgroup, and the threads that share the sums of each.
+const UNITS: u32 = 16;
+const LANES: u32 = 8;
+
+/// Its operands, none of them empty, are:
+/// 1. what the input and the biases add to the gates, `[steps, batch, gates * hidden]`;
+/// 2. the state's weight, `[gates * hidden, hidden]`;
+/// 3. `[2, batch, hidden]`: the first state, and an LSTM's first cell or the bias inside a GRU's reset gate;
+/// 4. perhaps each sample's length, as `I32`.
+///
+/// It gives `[steps + states, batch, hidden]`: each step's output, the last state, and an LSTM's last cell.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Recurrent {
+    pub cell: Cell,
+    pub is_reversed: bool,
+}
+
+/// What one step computes. The gates are in PyTorch's order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cell {
+    Tanh,
+    Relu,
+    Gru,
+    Lstm,
+}
+
+impl Cell {
+    pub fn gates(self) -> usize {
+        match self {
+            Self::Tanh | Self::Relu => 1,
+            Self::Gru => 3,
+            Self::Lstm => 4,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Sequence {
+    layer: Recurrent,
+    steps: u32,
+    batch: u32,
+    hidden: u32,
+}
+
+impl Primitive for Recurrent {
+    type Structure = ();
+    type Sizes = Sequence;
+
+    fn describe(&self, node: &mut Describer) -> ((), Sequence) {
+        for position in 0..node.operands() {
+            let view = node.layout(position);
+            node.in_memory(&[if position == 1 { view.unmerged(2) } else { view.merged() }]);
+        }
+        let (added, weight) = (node.layout(0).shape, node.layout(1).shape);
+        let [steps, batch, hidden] = [added[0], added[1], weight[1]].map(|size| size as u32);
+        ((), Sequence { layer: *self, steps, batch, hidden })
+    }
+
+    fn class((): ()) -> Class {
+        Class::Epilogue { prologue: false }
+    }
+
+    fn flops(node: Instance<Self>) -> u64 {
+        let Sequence { layer, steps, batch, hidden } = node.sizes;
+        2 * layer.cell.gates() as u64 * u64::from(steps * batch) * u64::from(hidden).pow(2)
+    }
+
+    fn lower(node: Instance<Self>, cx: Context) -> Result<Step> {
+        let Sequence { layer: Self { cell, is_reversed }, steps, batch, hidden } = node.sizes;
+        let [(_, weight_row), (_, weight_column)] = node.trace.strides(node.id, 1)[0].each();
+        let has_lengths = node.trace.node(node.id).operands.len() == 4;
+        let scratch = 3 * batch as usize * hidden as usize;
+        let pages = cx.target.pages(scratch, DType::F32).try_into().unwrap_or(u8::MAX);
+
+        let launch = |step: u32| {
+            let mut builder = Builder::new(cx);
+            let binding = Binding { dtype: DType::F32, space: Space::Pages(pages) };
+            let flat = [0, 2, if has_lengths { 3 } else { 0 }];
+            let template = Template::new(include_str!("recurrent.wgsl"))
+                .set_each(
+                    ["ADDED", "INITIAL", "LENGTHS"],
+                    flat.map(|at| builder.bind_node(node.operand(at))),
+                )
+                .set_each(
+                    ["ADDED_ADDRESS", "INITIAL_ADDRESS", "LENGTHS_ADDRESS"],
+                    flat.map(|at| builder.addresses(node.id, at, 0).wgsl("at")),
+                )
+                .set_each(["WEIGHT"], [builder.bind_node(node.operand(1))])
+                .set_each(["WEIGHT_OFFSET"], [builder.offset_arg(node.id, 1)])
+                .set_each(["SCRATCH"], [builder.bind(Place::Scratch, binding)])
+                .set_each(["UNITS", "LANES", "THREADS"], [UNITS, LANES, UNITS * LANES])
+                .set_each(["GATES"], [cell.gates()])
+                .set_each(["HAS_LENGTHS"], [has_lengths])
+                .set_each(
+                    ["TANH", "RELU", "GRU", "LSTM"],
+                    [Cell::Tanh, Cell::Relu, Cell::Gru, Cell::Lstm].map(|it| it == cell),
+                );
+            builder.add_program(cx.group, Width::Scalar);
+            let time = if is_reversed { steps - 1 - step } else { step };
+            let params = params![steps, step, time, batch, hidden, weight_row, weight_column];
+            builder.finish_template(template, &params, batch.div_ceil(4) * hidden.div_ceil(UNITS))
+        };
+        let launches = (0..steps).map(launch).collect::<Result<_>>()?;
+        Ok(Step { launches, scratch_bytes: 4 * scratch as u64, trial: None })
+    }
+}

@@ -1,0 +1,265 @@
+//! Fourier transforms. A complex number is a last dimension of 2, as `torch.view_as_real` gives it.
+//!
+//! A short transform is one kernel. A long one is two rounds of shorter ones, and one whose length has
+//! a large prime factor is a convolution, which transforms of a power of two then make.
+
+use std::f64::consts::{PI, TAU};
+
+use torch_macros::tensor_ops;
+use torch_plan::prims::Fft;
+use torch_shaders::DType;
+
+use super::{Pair, axis, stack};
+use crate::shape::{Int, Shape, ShapeEdits};
+use crate::tensor::{Operand, Temp, misuse};
+
+/// The kernel's cost and its error both grow with the largest prime factor of a length.
+const MAX_RADIX: usize = 64;
+/// Up to here, whole turns can be taken from an angle in 32-bit integers.
+const MAX_LENGTH: usize = 1 << 23;
+
+/// The options of [`Temp::stft`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Stft {
+    n_fft: usize,
+    hop_length: usize,
+    center: bool,
+}
+
+impl Stft {
+    /// Frames of `n_fft` samples. By default they are a quarter of that apart, and centred.
+    pub fn new(n_fft: usize) -> Self {
+        Self { n_fft, hop_length: n_fft / 4, center: true }
+    }
+
+    /// The distance between frames.
+    pub fn hop_length(self, hop_length: usize) -> Self {
+        Self { hop_length, ..self }
+    }
+
+    /// Whether the signal is first reflected by half a frame at each end, so that frame `t` has its
+    /// centre at `t * hop_length`.
+    pub fn center(self, center: bool) -> Self {
+        Self { center, ..self }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Direction {
+    Forward,
+    Inverse,
+}
+
+impl Direction {
+    fn sign(self) -> f64 {
+        if self == Self::Forward { -1.0 } else { 1.0 }
+    }
+
+    fn opposite(self) -> Self {
+        if self == Self::Forward { Self::Inverse } else { Self::Forward }
+    }
+}
+
+#[tensor_ops]
+impl<'s> Temp<'s> {
+    /// The Fourier transform of complex numbers, `[…, 2]`. `dim` counts among the dimensions before the pairs.
+    ///
+    /// ```
+    /// let spike = torch::tensor(&[1.0f32, 0.0, 0.0, 0.0], [2, 2]); // 1 and 0
+    /// assert_eq!(spike.fft(-1).to_vec::<f32>(), [1.0, 0.0, 1.0, 0.0]);
+    /// ```
+    pub fn fft(self, dim: impl Int) -> Self {
+        let axis = axis(dim, self.complex_shape());
+        self.widened().transform(axis, self.size(axis), Direction::Forward).to_dtype(self.dtype())
+    }
+
+    /// The inverse of [`fft`](Self::fft), which divides by the length.
+    pub fn ifft(self, dim: impl Int) -> Self {
+        let axis = axis(dim, self.complex_shape());
+        let length = self.size(axis);
+        (self.widened().transform(axis, length, Direction::Inverse) / length).to_dtype(self.dtype())
+    }
+
+    /// The transform of `n` real numbers along `dim`, as `n / 2 + 1` complex ones. The others mirror those.
+    pub fn rfft(self, dim: impl Int) -> Self {
+        let axis = axis(dim, self.shape());
+        let bins = self.size(axis) / 2 + 1;
+        let spectrum = self.widened().unsqueeze(-1).transform(axis, bins, Direction::Forward);
+        spectrum.to_dtype(self.dtype())
+    }
+
+    /// The inverse of [`rfft`](Self::rfft), as `length` real numbers.
+    pub fn irfft(self, length: usize, dim: impl Int) -> Self {
+        let (axis, at) = (axis(dim, self.complex_shape()), self.scope().arange(length));
+        // A bin that is missing reads as 0.
+        let mirrored = self.widened().index_select(axis, at.minimum(-at + length));
+        let is_negated = at.gt(length / 2).along(axis, self.dim()) & mirrored.positions(-1).eq(1);
+        is_negated.where_cond(-mirrored, mirrored).ifft(axis).select(-1, 0).to_dtype(self.dtype())
+    }
+
+    /// [`fft`](Self::fft) over `[…, height, width, 2]`.
+    pub fn fft2(self) -> Self {
+        self.widened().fft(-1).fft(-2).to_dtype(self.dtype())
+    }
+
+    /// The inverse of [`fft2`](Self::fft2).
+    pub fn ifft2(self) -> Self {
+        self.widened().ifft(-2).ifft(-1).to_dtype(self.dtype())
+    }
+
+    /// The transform of real `[…, height, width]`, as `[…, height, width / 2 + 1, 2]`.
+    pub fn rfft2(self) -> Self {
+        self.widened().rfft(-1).fft(-2).to_dtype(self.dtype())
+    }
+
+    /// The inverse of [`rfft2`](Self::rfft2), for an image that had this `size`.
+    pub fn irfft2(self, size: impl Pair) -> Self {
+        let ([height, width], rows) = (size.both(), axis(-2, self.complex_shape()));
+        if height != self.size(rows) {
+            misuse!("the shape {} is not that of a spectrum with {height} rows", self.shape());
+        }
+        self.widened().ifft(-2).irfft(width, -1).to_dtype(self.dtype())
+    }
+
+    /// The product of complex numbers, `[…, 2]`.
+    pub fn complex_mul(self, other: impl Operand<'s>) -> Self {
+        let other = self.scope().lift(other);
+        let _ = (self.complex_shape(), other.complex_shape());
+        let dtype = if self.dtype() == other.dtype() { self.dtype() } else { DType::F32 };
+        let (a, b) = (self.widened(), other.widened());
+        let turned = a.flip(-1) * (a.positions(-1) * 2 - 1);
+        (a * b.narrow(-1, 0, 1) + turned * b.narrow(-1, 1, 1)).to_dtype(dtype)
+    }
+
+    /// The short-time transform of real `[…, samples]`, as `[…, n_fft / 2 + 1, frames, 2]`.
+    /// A `window` that is shorter than a frame lies in its middle.
+    pub fn stft(self, window: impl Operand<'s>, options: Stft) -> Self {
+        let (Stft { n_fft, hop_length, center }, window) = (options, self.scope().lift(window));
+        if window.dim() != 1 || !(1..=n_fft).contains(&window.numel()) || hop_length == 0 {
+            misuse!("a window of the shape {} does not fit {options:?}", window.shape());
+        }
+        let signal = self.widened().pad_reflect(&[if center { n_fft / 2 } else { 0 }; 2]);
+        let Some(room) = signal.size(-1).checked_sub(n_fft) else {
+            misuse!("the shape {} is shorter than a frame of {n_fft}", self.shape())
+        };
+        let (count, spare) = (room / hop_length + 1, n_fft - window.numel());
+        let grid = self.scope().zeros([count, n_fft]);
+        let at = grid.positions(0) * hop_length + grid.positions(1);
+        let frames = signal.index_select(-1, at.flatten(0, 1)).unflatten(-1, [count, n_fft]);
+        let faded = frames * window.widened().pad(&[spare / 2, spare.div_ceil(2)], 0);
+        faded.rfft(-1).transpose(-3, -2).to_dtype(self.dtype())
+    }
+
+    /// The shape without its pairs.
+    fn complex_shape(self) -> Shape {
+        match self.shape()[..] {
+            [ref numbers @ .., 2] => numbers.into(),
+            _ => misuse!(
+                "the shape {} does not end with the 2 of a real and an imaginary part",
+                self.shape()
+            ),
+        }
+    }
+
+    /// The first `bins` along `axis`, with no scaling, from `F32` numbers of one or two parts.
+    fn transform(self, axis: usize, bins: usize, direction: Direction) -> Self {
+        let (length, last) = (self.size(axis), self.dim() - 2);
+        if !(1..=MAX_LENGTH).contains(&length) {
+            misuse!("a length of {length} is outside the limit of 1 to {MAX_LENGTH}");
+        }
+        let lines = self.transpose(axis, last);
+        let mut shape = lines.shape();
+        (shape[last], shape[last + 1]) = (bins, 2);
+        if lines.numel() == 0 {
+            return self.scope().zeros(shape).beside_empty(self).transpose(axis, last);
+        }
+
+        let signal = lines.detach();
+        let spectra = if has_large_prime(length) {
+            signal.by_chirps(direction).narrow(last, 0, bins)
+        } else if length > Fft::MAX_LENGTH {
+            signal.by_factors(direction).narrow(last, 0, bins)
+        } else {
+            let prim = Fft { is_inverse: direction == Direction::Inverse };
+            self.scope().record(prim, DType::F32, shape, &[signal.in_memory()])
+        };
+        let spectra = spectra.with_backward([lines], move |grad, [lines], _| {
+            let all_bins = grad.pad(&[0, 0, 0, length - bins], 0);
+            [all_bins.transform(last, length, direction.opposite()).narrow(-1, 0, lines.size(-1))]
+        });
+        spectra.transpose(axis, last)
+    }
+
+    /// The four-step method, on `[…, length, parts]`: as a matrix, transform the columns, turn each
+    /// element by the product of its row and column, and transform the rows.
+    fn by_factors(self, direction: Direction) -> Self {
+        let (length, parts) = (self.size(-2), self.size(-1));
+        let mut factors = (2..=length.isqrt().min(Fft::MAX_LENGTH)).rev();
+        let rows = factors.find(|&it| length.is_multiple_of(it)).expect("its primes are small");
+        let cols = length / rows;
+        let matrices = self.reshape([self.numel() / (length * parts), rows, cols, parts]);
+        let grid = self.scope().zeros([rows, cols]);
+        let angles =
+            grid.positions(0) * grid.positions(1) * (direction.sign() * TAU / length as f64);
+        let turned = matrices.transform(1, rows, direction).complex_mul(unit(angles));
+        turned.transform(2, cols, direction).transpose(1, 2).reshape(self.with_pairs())
+    }
+
+    /// Bluestein's method, on `[…, length, parts]`. Since 2jk = j² + k² - (k - j)², the transform is a
+    /// convolution with a chirp.
+    fn by_chirps(self, direction: Direction) -> Self {
+        let length = self.size(-2);
+        let padded = (2 * length - 1).next_power_of_two();
+        let chirp =
+            |at: Self, sign: f64| unit(squares(at, 2 * length) * (sign * PI / length as f64));
+        let (at, around) = (self.scope().arange(length), self.scope().arange(padded));
+        let distance = around.minimum(-around + padded);
+        let filter = chirp(distance, -direction.sign()) * distance.lt(length).unsqueeze(1);
+        let own = chirp(at, direction.sign());
+        let signal = if self.size(-1) == 1 { self * own } else { self.complex_mul(own) };
+        let signal = signal.pad(&[0, 0, 0, padded - length], 0);
+        let product = signal.power_of_two(direction).complex_mul(filter.power_of_two(direction));
+        let convolved = product.power_of_two(direction.opposite()).narrow(-2, 0, length);
+        convolved.complex_mul(own) / padded
+    }
+
+    /// The transform of `[…, length, 2]`, for a power of two that may be past [`MAX_LENGTH`].
+    fn power_of_two(self, direction: Direction) -> Self {
+        match self.size(-2) {
+            length @ ..=Fft::MAX_LENGTH => self.transform(self.dim() - 2, length, direction),
+            _ => self.by_factors(direction),
+        }
+    }
+
+    fn with_pairs(self) -> Shape {
+        let mut shape = self.shape();
+        shape.remove(self.dim() - 1);
+        shape.push(2);
+        shape
+    }
+}
+
+fn has_large_prime(mut length: usize) -> bool {
+    for factor in 2..=MAX_RADIX {
+        while length.is_multiple_of(factor) {
+            length /= factor;
+        }
+    }
+    length > 1
+}
+
+/// The complex numbers of size 1 at these angles.
+#[track_caller]
+fn unit(angles: Temp) -> Temp {
+    stack(&[angles.cos(), angles.sin()], -1)
+}
+
+/// `x² mod modulus`, for both up to 2²⁴. It takes seven bits at a time, so that nothing overflows.
+#[track_caller]
+fn squares(x: Temp, modulus: usize) -> Temp {
+    let x = x.to_dtype(DType::U32);
+    [21, 14, 7, 0].into_iter().fold(x.zeros_like(), |sum, shift| {
+        (sum * 128 + x * (x.bitwise_right_shift(shift) & 127)).remainder(modulus)
+    })
+}

@@ -1,0 +1,166 @@
+//! Resampling, one axis at a time.
+
+use torch_macros::tensor_ops;
+use torch_shaders::DType;
+
+use crate::shape::Shape;
+use crate::tensor::{Temp, misuse};
+
+/// How [`Temp::interpolate`] finds the values between pixels.
+///
+/// ```
+/// use torch::Interpolation;
+///
+/// let ramp = torch::tensor(&[0.0f32, 3.0], [2]);
+/// let finer = ramp.interpolate([4], Interpolation::linear().align_corners(true));
+/// assert_eq!(finer.round().to_vec::<f32>(), [0.0, 1.0, 2.0, 3.0]);
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Interpolation {
+    mode: Mode,
+    align_corners: bool,
+    antialias: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Mode {
+    Nearest,
+    NearestExact,
+    Area,
+    Linear,
+    Cubic,
+}
+
+impl Interpolation {
+    const fn of(mode: Mode) -> Self {
+        Self { mode, align_corners: false, antialias: false }
+    }
+
+    /// The pixel under each new pixel's first corner.
+    pub const fn nearest() -> Self {
+        Self::of(Mode::Nearest)
+    }
+
+    /// The pixel under each new pixel's centre: PyTorch's `"nearest-exact"`.
+    pub const fn nearest_exact() -> Self {
+        Self::of(Mode::NearestExact)
+    }
+
+    /// The mean of the pixels that each new pixel touches.
+    pub const fn area() -> Self {
+        Self::of(Mode::Area)
+    }
+
+    /// A blend of two neighbours along each axis: `"linear"`, `"bilinear"` and `"trilinear"`.
+    pub const fn linear() -> Self {
+        Self::of(Mode::Linear)
+    }
+
+    /// Keys's cubic through four neighbours along each axis: `"bicubic"`. It can overshoot.
+    pub const fn cubic() -> Self {
+        Self::of(Mode::Cubic)
+    }
+
+    /// Whether the centres of the corner pixels stay in place, and not the corners. For linear and cubic only.
+    pub const fn align_corners(self, align_corners: bool) -> Self {
+        Self { align_corners, ..self }
+    }
+
+    /// Whether the filter widens as the image shrinks, as Pillow's does. For linear and cubic only.
+    pub const fn antialias(self, antialias: bool) -> Self {
+        Self { antialias, ..self }
+    }
+
+    /// How many old pixels lie between two new ones.
+    fn step(self, from: usize, to: usize) -> f64 {
+        match self.align_corners {
+            true if to <= 1 => 0.0,
+            true => from.saturating_sub(1) as f64 / (to - 1) as f64,
+            false => from as f64 / to.max(1) as f64,
+        }
+    }
+}
+
+#[tensor_ops]
+impl<'s> Temp<'s> {
+    /// Resizes the last dimensions to `size`, which has an entry for each.
+    pub fn interpolate(self, size: impl Into<Shape>, how: Interpolation) -> Self {
+        let size = size.into();
+        let Some(first) = self.dim().checked_sub(size.len()) else {
+            misuse!("the shape {} has fewer dimensions than the size {size}", self.shape())
+        };
+        if (how.align_corners || how.antialias) && !matches!(how.mode, Mode::Linear | Mode::Cubic) {
+            misuse!("`align_corners` and `antialias` are for linear and cubic, not {:?}", how.mode);
+        }
+        let picks = matches!(how.mode, Mode::Nearest | Mode::NearestExact);
+        let mut image = if picks { self } else { self.widened() };
+        for (axis, &to) in (first..).zip(&size[..]) {
+            let (from, at) = (self.size(axis), self.scope().arange(to));
+            let step = how.step(from, to);
+            image = match how.mode {
+                Mode::Nearest => image.pixels(axis, at * (from as f32 / to as f32)),
+                Mode::NearestExact => image.pixels(axis, (at + 0.5) * (from as f32 / to as f32)),
+                Mode::Area if from == 0 || to == 0 => image.pixels(axis, at),
+                Mode::Area => image.adaptive_means(axis, to),
+                _ if how.antialias => image.filtered(axis, (at + 0.5) * step, step, how.mode),
+                mode => {
+                    let source =
+                        if how.align_corners { at * step } else { (at + 0.5) * step - 0.5 };
+                    match mode {
+                        Mode::Linear => image.blended(axis, source.clamp_min(0)),
+                        _ => image.cubic(axis, source),
+                    }
+                }
+            };
+        }
+        image.to_dtype(self.dtype())
+    }
+
+    /// The pixels at the whole parts of these positions, or at the edge for those past it.
+    fn pixels(self, axis: usize, at: Self) -> Self {
+        let last = self.size(axis).saturating_sub(1);
+        self.index_select(axis, at.to_dtype(DType::I32).clamp(0, last))
+    }
+
+    fn blended(self, axis: usize, source: Self) -> Self {
+        let low = source.to_dtype(DType::I32).clamp_max(self.size(axis).saturating_sub(1));
+        let weight = (source - low).along(axis, self.dim());
+        self.index_select(axis, low).blend(self.pixels(axis, low + 1), weight)
+    }
+
+    fn cubic(self, axis: usize, source: Self) -> Self {
+        let [a, b, c, d] = [-1, 0, 1, 2].map(|offset| {
+            let at = source.floor() + offset;
+            self.pixels(axis, at) * keys((at - source).abs(), -0.75).along(axis, self.dim())
+        });
+        a + b + c + d
+    }
+
+    /// Weighs all the pixels under a filter around each centre, which is as wide as the `step` between them.
+    fn filtered(self, axis: usize, centres: Self, step: f64, mode: Mode) -> Self {
+        let (width, count) = (step.max(1.0), centres.size(0));
+        let radius = if mode == Mode::Linear { width } else { 2.0 * width };
+        let (taps, centres) = (2 * radius.ceil() as usize + 1, centres.unsqueeze(1));
+        let at = (centres - radius + 0.5).floor().clamp_min(0) + self.scope().arange(taps);
+        let is_under = at.lt((centres + radius + 0.5).floor().clamp_max(self.size(axis)));
+        let distance = (at + 0.5 - centres).abs() / width;
+        let weights = match mode {
+            Mode::Linear => (1 - distance).clamp_min(0),
+            _ => keys(distance, -0.5),
+        };
+        let weights = is_under.where_cond(weights, 0);
+        let weights = (weights / weights.sum_dim(1, true)).flatten(0, 1).along(axis, self.dim());
+        // An index of -1 reads as 0.
+        let at = is_under.where_cond(at.to_dtype(DType::I32), -1).flatten(0, 1);
+        let terms = self.index_select(axis, at) * weights;
+        terms.unflatten(axis, [count, taps]).sum_dim(axis + 1, false)
+    }
+}
+
+/// Keys's cubic filter, whose slope at a distance of 1 is `a`.
+fn keys(d: Temp, a: f64) -> Temp {
+    let near = (d * (a + 2.0) - (a + 3.0)) * d * d + 1;
+    let far = (((d - 5) * d + 8) * d - 4) * a;
+    d.le(1).where_cond(near, d.lt(2).where_cond(far, 0))
+}

@@ -1,0 +1,201 @@
+//! Recurrent layers over sequences: one primitive, or for a gradient, each step spelt out.
+
+use torch_macros::tensor_ops;
+use torch_plan::prims::{self, Cell};
+use torch_shaders::DType;
+
+use super::{cat, stack};
+use crate::autograd::is_grad_enabled;
+use crate::tensor::{Temp, misuse};
+
+/// The weights and options of one direction of one recurrent layer, with the gates in PyTorch's order.
+///
+/// ```
+/// use torch::Recurrence;
+/// use torch::prelude::*;
+///
+/// let (speech, into, within) = (torch::ones([50, 1, 8]), torch::zeros([3 * 16, 8]), torch::zeros([3 * 16, 16]));
+/// let outputs = scope!(<speech, into, within> {
+///     let (outputs, _last) = speech.gru(Recurrence::new(into, within), torch::zeros([1, 16]));
+///     escape!(outputs)
+/// });
+/// assert_eq!(outputs.shape(), [50, 1, 16]);
+/// ```
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Recurrence<'s> {
+    weight_ih: Temp<'s>,
+    weight_hh: Temp<'s>,
+    biases: Option<[Temp<'s>; 2]>,
+    lengths: Option<Temp<'s>>,
+    is_reversed: bool,
+}
+
+impl<'s> Recurrence<'s> {
+    /// From the weights of the input, `[gates * hidden, inputs]`, and of the state, `[gates * hidden, hidden]`.
+    pub fn new(weight_ih: Temp<'s>, weight_hh: Temp<'s>) -> Self {
+        Self { weight_ih, weight_hh, biases: None, lengths: None, is_reversed: false }
+    }
+
+    /// The biases that go with those weights, each `[gates * hidden]`.
+    pub fn bias(self, bias_ih: Temp<'s>, bias_hh: Temp<'s>) -> Self {
+        Self { biases: Some([bias_ih, bias_hh]), ..self }
+    }
+
+    /// How many steps each sample has, as integers `[batch]`. Past its end a sample keeps its state, and
+    /// its outputs are zeros, as in a packed sequence.
+    pub fn lengths(self, lengths: Temp<'s>) -> Self {
+        Self { lengths: Some(lengths), ..self }
+    }
+
+    /// Whether it runs from each sample's last step to its first.
+    pub fn reverse(self, is_reversed: bool) -> Self {
+        Self { is_reversed, ..self }
+    }
+
+    fn operands(&self) -> impl Iterator<Item = Temp<'s>> {
+        [self.weight_ih, self.weight_hh].into_iter().chain(self.biases.into_iter().flatten())
+    }
+}
+
+/// These have no twins on `Tensor`, since a [`Recurrence`] belongs to a scope. Without a gradient, each
+/// has one plan for any number of steps.
+#[tensor_ops(no_twins)]
+impl<'s> Temp<'s> {
+    /// A long short-term memory over `[steps, batch, inputs]`, from a hidden and a cell state of
+    /// `[batch, hidden]`. It gives `[steps, batch, hidden]`, and the last two states.
+    pub fn lstm(self, layer: Recurrence<'s>, (hidden, cell): (Self, Self)) -> (Self, (Self, Self)) {
+        let [outputs, hidden, cell] = self.recur(Cell::Lstm, layer, [hidden, cell]);
+        (outputs, (hidden, cell))
+    }
+
+    /// A gated recurrent unit. It is like [`lstm`](Self::lstm), with one state.
+    pub fn gru(self, layer: Recurrence<'s>, hidden: Self) -> (Self, Self) {
+        let [outputs, hidden, _] = self.recur(Cell::Gru, layer, [hidden; 2]);
+        (outputs, hidden)
+    }
+
+    /// A plain recurrent layer with `tanh`. It is like [`gru`](Self::gru), with one gate.
+    pub fn rnn_tanh(self, layer: Recurrence<'s>, hidden: Self) -> (Self, Self) {
+        let [outputs, hidden, _] = self.recur(Cell::Tanh, layer, [hidden; 2]);
+        (outputs, hidden)
+    }
+
+    /// The same with `relu`.
+    pub fn rnn_relu(self, layer: Recurrence<'s>, hidden: Self) -> (Self, Self) {
+        let [outputs, hidden, _] = self.recur(Cell::Relu, layer, [hidden; 2]);
+        (outputs, hidden)
+    }
+
+    /// The outputs and the last states. Only an LSTM's second state means anything.
+    fn recur(self, cell: Cell, layer: Recurrence<'s>, states: [Self; 2]) -> [Self; 3] {
+        let [steps, batch, hidden] = self.sequence_sizes(cell, layer, states);
+        let mut added = self.widened().linear(layer.weight_ih.widened());
+        let mut carried = states[1].widened();
+        if let Some([early, late]) = layer.biases {
+            let mut late = late.widened();
+            if cell == Cell::Gru {
+                carried = late.narrow(0, 2 * hidden, hidden).expand([batch, hidden]);
+                late = late.masked_fill(late.positions(0).ge(2 * hidden), 0);
+            }
+            added += early.widened() + late;
+        } else if cell == Cell::Gru {
+            carried = carried.zeros_like();
+        }
+
+        let mut all = layer.operands().chain(states).chain([self]);
+        let states = [states[0].widened(), carried];
+        if added.numel() == 0 || (is_grad_enabled() && all.any(Temp::requires_grad)) {
+            let [outputs, hidden, carried] = added.unrolled(cell, layer, states);
+            return [outputs, hidden, carried].map(|it| it.to_dtype(self.dtype()));
+        }
+        let lengths = layer.lengths.map(|it| it.to_dtype(DType::I32));
+        let given = [added, layer.weight_hh, stack(&states, 0), lengths.unwrap_or(added)];
+        let scope = self.scope().innermost(&given.map(Into::into));
+        let operands = given.map(|it| scope.bring(it.into()).detach().in_memory());
+        let rows = steps + if cell == Cell::Lstm { 2 } else { 1 };
+        let results = scope.record(
+            prims::Recurrent { cell, is_reversed: layer.is_reversed },
+            self.dtype(),
+            [rows, batch, hidden].into(),
+            &operands[..3 + usize::from(lengths.is_some())],
+        );
+        [results.narrow(0, 0, steps), results.select(0, steps), results.select(0, -1)]
+    }
+
+    /// The steps, the batch and the hidden size, once everything is known to fit.
+    fn sequence_sizes(self, cell: Cell, layer: Recurrence<'s>, states: [Self; 2]) -> [usize; 3] {
+        let (&[steps, batch, inputs], &[_, hidden]) =
+            (&self.shape()[..], &layer.weight_hh.shape()[..])
+        else {
+            misuse!(
+                "it takes [steps, batch, inputs] and a matrix `weight_hh`, not the shapes {} and {}",
+                self.shape(),
+                layer.weight_hh.shape()
+            )
+        };
+        let rows = cell.gates() * hidden;
+        let expected: [(&str, &[usize]); 6] = [
+            ("a state", &[batch, hidden]),
+            ("a state", &[batch, hidden]),
+            ("`weight_ih`", &[rows, inputs]),
+            ("`weight_hh`", &[rows, hidden]),
+            ("`bias_ih`", &[rows]),
+            ("`bias_hh`", &[rows]),
+        ];
+        for (given, (name, shape)) in states.into_iter().chain(layer.operands()).zip(expected) {
+            if given.shape() != shape || given.dtype() != self.dtype() {
+                misuse!(
+                    "{name} must be {} of the shape {shape:?}, not {} of the shape {}",
+                    self.dtype(),
+                    given.dtype(),
+                    given.shape()
+                );
+            }
+        }
+        if let Some(lengths) = layer.lengths {
+            lengths.expect_indices();
+            if lengths.shape() != [batch] {
+                misuse!("the lengths must have the shape [{batch}], not {}", lengths.shape());
+            }
+        }
+        [steps, batch, hidden]
+    }
+
+    /// What the primitive gives, from its own operands.
+    fn unrolled(self, cell: Cell, layer: Recurrence<'s>, mut states: [Self; 2]) -> [Self; 3] {
+        let (steps, weight) = (self.size(0), layer.weight_hh.widened());
+        let size = weight.size(1);
+        let gate = |all: Self, at: usize| all.narrow(1, at * size, size);
+        let mut outputs = vec![self.narrow(0, 0, 0).narrow(2, 0, size)];
+        for step in 0..steps {
+            let time = if layer.is_reversed { steps - 1 - step } else { step };
+            let [hidden, carried] = states;
+            let (input, own) = (self.select(0, time), hidden.linear(weight));
+            let next = match cell {
+                Cell::Tanh => [(input + own).tanh(), carried],
+                Cell::Relu => [(input + own).relu(), carried],
+                Cell::Gru => {
+                    let [reset, update] =
+                        [0, 1].map(|at| (gate(input, at) + gate(own, at)).sigmoid());
+                    let candidate = (gate(input, 2) + reset * (gate(own, 2) + carried)).tanh();
+                    [candidate + update * (hidden - candidate), carried]
+                }
+                Cell::Lstm => {
+                    let all = input + own;
+                    let [admit, keep, show] = [0, 1, 3].map(|at| gate(all, at).sigmoid());
+                    let memory = keep * carried + admit * gate(all, 2).tanh();
+                    [show * memory.tanh(), memory]
+                }
+            };
+            let is_running = layer.lengths.map(|it| it.gt(time).unsqueeze(1));
+            outputs.push(is_running.map_or(next[0], |it| it.where_cond(next[0], 0)).unsqueeze(0));
+            states =
+                is_running.map_or(next, |it| [0, 1].map(|at| it.where_cond(next[at], states[at])));
+        }
+        if layer.is_reversed {
+            outputs.reverse();
+        }
+        [cat(&outputs, 0), states[0], states[1]]
+    }
+}
