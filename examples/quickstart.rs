@@ -23,10 +23,14 @@ impl Layer {
 
 #[scoped]
 #[profiled]
-fn policy(observations: &Tensor, [first, second, head]: &[Layer; 3]) -> Tensor {
+fn policy(
+    #[shape(agents, 64)] observations: &Tensor,
+    [first, second, head]: &[Layer; 3],
+) -> Tensor {
     let hidden = first.forward(observations).relu();
     let hidden = second.forward(hidden).gelu();
     let probabilities = head.forward(hidden).softmax(-1);
+    expect_shape!(probabilities, [agents, 4]);
     // Only this outlives the call.
     escape!(probabilities.mean_dim(0, false))
 }

@@ -21,12 +21,16 @@
 //! println!("{}\n{}", profile.key_averages().table(), torch::memory_summary());
 //! ```
 
+pub mod audio;
+pub mod distributions;
 #[cfg(feature = "files")]
 mod files;
 mod macros;
 pub mod nn;
 pub mod optim;
 
+#[doc(no_inline)]
+pub use audio::{blackman_window, hamming_window, hann_window};
 #[cfg(feature = "files")]
 pub use files::{checkpoint, npy, safetensors};
 #[doc(no_inline)]
@@ -35,16 +39,16 @@ pub use macros::{Escape, profiled, scoped};
 pub use torch_runtime::autograd::no_grad;
 pub use torch_runtime::{
     Arena, ArenaSlot, Arenas, Attention, BlockWeight, BufferRange, Capture, Check, CheckOutcome,
-    ColorSpace, Conv, Conv3, Counters, Culprit, DType, Device, DeviceOptions, Dispatch, DryRun,
-    Element, Error, Escape, FastPath, GridPadding, ImageLayout, Index, Indices, Int, Interpolation,
-    Ints, Job, Joinable, Kernel, LiveTensor, MAX_RANK, MemorySnapshot, MemoryStats, NotInPlace,
-    Number, Operand, Pair, Param, Quantization, Quantized, Read, Recurrence, Reduction, Residence,
-    Result, Scope, SelfTest, ShaderCompiler, Shape, Steps, Stft, SubmitPause, Temp, Tensor,
-    TextureOptions, Triple, Uniform, Window, Window3, arange, arenas, assert_no_leaks, autograd,
-    capture, cat, counters, dry_run, einsum, einsum_shape, empty_cache, eye, full, get_rng_state,
-    job, labelled, linspace, manual_seed, memory_snapshot, memory_stats, memory_summary, ones,
-    profiler, rand, randint, randn, reset_peak_memory_stats, scalar, stack, synchronize, tensor,
-    wgpu, zeros,
+    ColorSpace, Conv, Conv3, Counters, CrossEntropy, Culprit, DType, Device, DeviceOptions,
+    Dispatch, DryRun, Element, Error, Escape, FastPath, GridPadding, ImageLayout, Index, Indices,
+    Int, Interpolation, Ints, Job, Joinable, Kernel, LiveTensor, MAX_RANK, MemorySnapshot,
+    MemoryStats, NotInPlace, Number, Operand, Pair, Param, Quantization, Quantized, Read,
+    Recurrence, Reduction, Residence, Result, Scope, SelfTest, ShaderCompiler, Shape, Steps, Stft,
+    SubmitPause, Temp, Tensor, TextureOptions, Triple, Uniform, Window, Window3, arange, arenas,
+    assert_no_leaks, autocast, autograd, capture, cat, counters, dry_run, einsum, einsum_shape,
+    empty_cache, eye, full, get_rng_state, is_autocast_enabled, job, labelled, linspace,
+    manual_seed, memory_snapshot, memory_stats, memory_summary, ones, profiler, rand, randint,
+    randn, randperm, reset_peak_memory_stats, scalar, stack, synchronize, tensor, wgpu, zeros,
 };
 
 /// What most programs need. It leaves out `Device`, `Error` and `Result`, which engines' preludes
@@ -55,7 +59,7 @@ pub mod prelude {
     #[doc(no_inline)]
     pub use crate::{Attention, Conv, DType, Escape, Param, Reduction, Temp, Tensor, Window};
     #[doc(no_inline)]
-    pub use crate::{escape, lift, profile_span, profiled, scope, scoped, try_scope};
+    pub use crate::{escape, expect_shape, lift, profile_span, profiled, scope, scoped, try_scope};
 }
 
 /// The memory calls, where torch.js has them.
@@ -73,7 +77,7 @@ pub mod cuda {
 /// What the macros expand to. Not for direct use, and not stable.
 #[doc(hidden)]
 pub mod __private {
-    pub use torch_macros::scope_block;
+    pub use torch_macros::{scope_block, shape_check};
     pub use torch_runtime::__private::*;
 
     pub use crate::nn::module::child;
@@ -87,6 +91,8 @@ pub mod __private {
 mod manual {
     #[doc = include_str!("../docs/scopes.md")]
     struct Scopes;
+    #[doc = include_str!("../docs/shapes.md")]
+    struct Shapes;
     #[doc = include_str!("../docs/training.md")]
     struct Training;
     #[doc = include_str!("../docs/memory.md")]

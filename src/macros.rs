@@ -73,6 +73,20 @@ pub use torch_macros::profiled;
 /// assert!(gram_sum(16).is_ok());
 /// assert!(matches!(gram_sum(1024), Err(torch::Error::OverBudget { .. })));
 /// ```
+///
+/// `#[shape(…)]` on a parameter is a contract, with the entries of [`expect_shape!`](crate::expect_shape!). It is
+/// checked on entry, and a conflict between known sizes in the body is a compile error.
+///
+/// ```
+/// use torch::prelude::*;
+///
+/// #[scoped]
+/// fn policy(#[shape(agents, 64)] seen: &Tensor, #[shape(64, hidden)] w: &Tensor) -> Tensor {
+///     escape!(seen.matmul(w).relu() + torch::randn([agents, hidden]))
+/// }
+///
+/// assert_eq!(policy(&torch::ones([5, 64]), &torch::ones([64, 3])).shape(), [5, 3]);
+/// ```
 pub use torch_macros::scoped;
 
 /// Makes a block a scope, as [`#[scoped]`](scoped) does a function.
@@ -110,6 +124,29 @@ macro_rules! scope {
 macro_rules! try_scope {
     ($($input:tt)*) => {
         $crate::__private::scope_block!([$crate] try; $($input)*)
+    };
+}
+
+/// Panics unless a tensor has a shape, as `#[shape(…)]` does for a parameter of a [`#[scoped]`](macro@scoped) function.
+///
+/// An entry is a number, a name, `_`, or one `..`. In a `#[scoped]` function, a name's first use binds it
+/// as a `usize`. Elsewhere a macro cannot see which names there are, so write `let` before a new one.
+///
+/// ```
+/// use torch::prelude::*;
+///
+/// fn split_heads(x: Temp, heads: usize) -> Temp {
+///     expect_shape!(x, [let tokens, let width]);
+///     let split = x.reshape([tokens, heads, width / heads]).transpose(0, 1);
+///     expect_shape!(split, [heads, tokens, _]);
+///     split
+/// }
+/// # scope!({ split_heads(torch::ones([5, 8]), 2); });
+/// ```
+#[macro_export]
+macro_rules! expect_shape {
+    ($($input:tt)*) => {
+        $crate::__private::shape_check! { [$crate] $($input)* }
     };
 }
 

@@ -16,12 +16,13 @@
 //! ```
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
-use std::fmt::Display;
+use std::fmt::{self, Display};
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::path::Path;
 
 use super::safetensors::{self, SafeTensors};
 use crate::nn::Module;
-use crate::optim::Optimizer;
+use crate::optim::{GradScaler, Optimizer};
 use crate::{Device, Error, Param, Result, Tensor, try_scope};
 
 /// The version of our own keys and names. A file without one is plain weights.
@@ -40,6 +41,16 @@ pub struct Checkpoint {
     resumes: bool,
     ignores_extra: bool,
     notes: BTreeMap<String, String>,
+    /// In the order that they apply.
+    renames: Vec<Rename>,
+}
+
+struct Rename(Box<dyn Fn(&str) -> String + Send + Sync + RefUnwindSafe + UnwindSafe>);
+
+impl fmt::Debug for Rename {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Rename")
+    }
 }
 
 impl Checkpoint {
@@ -50,6 +61,7 @@ impl Checkpoint {
             resumes: false,
             ignores_extra: false,
             notes: BTreeMap::new(),
+            renames: Vec::new(),
         }
     }
 
@@ -70,6 +82,23 @@ impl Checkpoint {
     /// Lets the file hold tensors that the model does not have.
     pub fn ignore_extra(self) -> Self {
         Self { ignores_extra: true, ..self }
+    }
+
+    /// Adds a loss scaler's state.
+    pub fn scaler(mut self, scaler: &GradScaler) -> Self {
+        let path = format!("{OPTIMIZER}.scaler");
+        scaler.visit(&path, &mut |name, param| self.state.push((name.to_owned(), param.clone())));
+        self
+    }
+
+    /// Changes the file's names into the model's as it loads, as in `|name| name.replace("module.", "")`.
+    /// Several apply in turn. Saving uses the model's names.
+    pub fn rename(
+        mut self,
+        rename: impl Fn(&str) -> String + Send + Sync + RefUnwindSafe + UnwindSafe + 'static,
+    ) -> Self {
+        self.renames.push(Rename(Box::new(rename)));
+        self
     }
 
     /// Blocks, and replaces the file only once the new one is whole.
@@ -142,18 +171,36 @@ impl Checkpoint {
 
     /// The name in `file` of each parameter, or every way in which the file does not fit.
     #[allow(clippy::mutable_key_type, reason = "a `Param` is hashed by its address")]
-    fn sources(&self, file: &SafeTensors, is_ours: bool) -> Result<Vec<(&str, &Param)>, String> {
+    fn sources<'f>(
+        &self,
+        file: &'f SafeTensors,
+        is_ours: bool,
+    ) -> Result<Vec<(&'f str, &Param)>, String> {
         let (mut sources, mut problems): (Vec<(&str, &Param)>, _) = (Vec::new(), String::new());
         let mut problem =
             |name: &str, text: &dyn Display| problems += &format!("\n  {name:?} {text}");
+        let known: BTreeSet<&str> = self.state.iter().map(|(name, _)| name.as_str()).collect();
+        // The file's name for each of the model's.
+        let mut stored = BTreeMap::new();
+        for name in file.names() {
+            let renamed = self.renames.iter().fold(name.to_owned(), |name, rename| rename.0(&name));
+            let is_wanted = known.contains(&*renamed);
+            if let Some(other) = stored.insert(renamed, name).filter(|_| is_wanted) {
+                problem(name, &format_args!("is renamed to the same as {other:?}"));
+            }
+        }
         // Tied parameters are equal, so one name serves for all of theirs.
-        let there = self.state.iter().filter(|(name, _)| file.shape(name).is_some());
+        let there = self.state.iter().filter(|(name, _)| stored.contains_key(name));
         let there: HashSet<&Param> = there.map(|(_, param)| param).collect();
         let mut unloaded = there.clone();
         for (name, param) in &self.state {
+            let Some(&name) = stored.get(name) else {
+                if !there.contains(param) {
+                    problem(name, &"is missing");
+                }
+                continue;
+            };
             match (file.shape(name), file.dtype(name)) {
-                (None, _) if there.contains(param) => {}
-                (None, _) => problem(name, &"is missing"),
                 (Some(shape), _) if param.shape() != shape => problem(
                     name,
                     &format_args!("is {shape:?} in the file and {} in the model", param.shape()),
@@ -175,20 +222,18 @@ impl Checkpoint {
                             param.dtype()
                         ),
                     ),
-                    None => {
-                        sources.extend(unloaded.take(param).map(|param| (name.as_str(), param)))
-                    }
+                    None => sources.extend(unloaded.take(param).map(|param| (name, param))),
                 },
             }
         }
-        let known: BTreeSet<&str> = self.state.iter().map(|(name, _)| name.as_str()).collect();
         let unwanted_state = |name: &str| {
             is_ours
                 && !self.resumes
                 && name.strip_prefix(OPTIMIZER).is_some_and(|rest| rest.starts_with('.'))
         };
-        let extra = file
-            .names()
+        let extra = stored
+            .keys()
+            .map(String::as_str)
             .filter(|name| !self.ignores_extra && !known.contains(name) && !unwanted_state(name));
         extra.for_each(|name| problem(name, &"is not in the model; `ignore_extra` allows that"));
         if problems.is_empty() {

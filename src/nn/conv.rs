@@ -1,10 +1,10 @@
 //! Convolution layers.
 
-use super::{Forward, LayerName, Module, scaled_for};
-use crate::{Conv, Param, Temp, profile_span};
+use super::{Forward, LayerName, Module, biased, scaled_for};
+use crate::{Conv, Conv3, Param, Temp, profile_span};
 
 macro_rules! convolutions {
-    ($($(#[$doc:meta])* $Layer:ident: $op:ident, $dims:literal, $transposed:literal;)*) => {$(
+    ($($(#[$doc:meta])* $Layer:ident: $op:ident, $Conv:ident, $dims:literal, $transposed:literal;)*) => {$(
         $(#[$doc])*
         #[derive(Clone, Debug, Module)]
         #[module(crate = crate)]
@@ -13,7 +13,7 @@ macro_rules! convolutions {
             pub weight: Param,
             /// `[outputs]`.
             pub bias: Option<Param>,
-            conv: Conv,
+            conv: $Conv,
             name: LayerName,
         }
 
@@ -23,7 +23,7 @@ macro_rules! convolutions {
             /// # Panics
             /// If the groups do not divide both.
             #[track_caller]
-            pub fn new(inputs: usize, outputs: usize, kernel: [usize; $dims], conv: Conv) -> Self {
+            pub fn new(inputs: usize, outputs: usize, kernel: [usize; $dims], conv: $Conv) -> Self {
                 let (weight, bias) = parameters(inputs, outputs, &kernel, conv.group_count(), $transposed);
                 Self { weight, bias: Some(bias), conv, name: LayerName::new(stringify!($Layer)) }
             }
@@ -40,7 +40,7 @@ macro_rules! convolutions {
                 profile_span!("{}", self.name);
                 let y = x.$op(&self.weight, self.conv);
                 match &self.bias {
-                    Some(bias) => y + x.scope().lift(bias).reshape(&[-1, 1, 1][..=$dims]),
+                    Some(bias) => biased(y, x.scope().lift(bias).reshape(&[-1, 1, 1, 1][..=$dims])),
                     None => y,
                 }
             }
@@ -50,11 +50,13 @@ macro_rules! convolutions {
 
 convolutions! {
     /// A convolution of `[batch, channels, length]`.
-    Conv1d: conv1d, 1, false;
+    Conv1d: conv1d, Conv, 1, false;
     /// A convolution of `[batch, channels, height, width]`.
-    Conv2d: conv2d, 2, false;
+    Conv2d: conv2d, Conv, 2, false;
+    /// A convolution of `[batch, channels, depth, height, width]`.
+    Conv3d: conv3d, Conv3, 3, false;
     /// A transposed convolution of `[batch, channels, height, width]`.
-    ConvTranspose2d: conv_transpose2d, 2, true;
+    ConvTranspose2d: conv_transpose2d, Conv, 2, true;
 }
 
 #[track_caller]

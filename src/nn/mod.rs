@@ -9,15 +9,17 @@ mod linear;
 pub(crate) mod module;
 mod norm;
 mod recurrent;
+mod rnn;
 mod sequential;
 mod stateless;
 
 pub use attention::MultiheadAttention;
-pub use conv::{Conv1d, Conv2d, ConvTranspose2d};
+pub use conv::{Conv1d, Conv2d, Conv3d, ConvTranspose2d};
 pub use linear::{Embedding, Linear};
 pub use module::{Forward, LayerName, Mode, Module, Setting};
 pub use norm::{BatchNorm, GroupNorm, LayerNorm, RmsNorm};
 pub use recurrent::{GruCell, LstmCell};
+pub use rnn::{Gru, Lstm, Rnn};
 pub use sequential::Sequential;
 pub use stateless::{Dropout, Func};
 /// Makes a struct or enum a [`Module`](trait@Module) whose parameters are its fields', under the
@@ -76,7 +78,13 @@ fn affine<'s>(
     bias: Option<impl crate::Operand<'s>>,
 ) -> Temp<'s> {
     match bias {
-        Some(bias) => x.linear(weight) + bias,
+        Some(bias) => biased(x.linear(weight), x.scope().lift(bias)),
         None => x.linear(weight),
     }
+}
+
+/// Under autocast, an `F32` bias does not widen a result in halves.
+#[track_caller]
+fn biased<'s>(y: Temp<'s>, bias: Temp<'s>) -> Temp<'s> {
+    if crate::is_autocast_enabled() { (y + bias).to_dtype(y.dtype()) } else { y + bias }
 }

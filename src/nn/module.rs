@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 
-use crate::{Param, Temp};
+use crate::{DType, Param, Temp};
 
 /// Anything that holds [`Param`]s under names. Derive it.
 #[diagnostic::on_unimplemented(
@@ -72,6 +72,19 @@ pub trait Module {
         self.named_parameters().into_iter().map(|(_, param)| param).collect()
     }
 
+    /// Converts each float parameter and buffer to `F16`, in place, for inference. To train in halves, keep
+    /// them `F32` and use [`autocast`](crate::autocast).
+    #[track_caller]
+    fn half(&self) {
+        convert(self.state_dict(), DType::F16);
+    }
+
+    /// Converts each float parameter and buffer to `F32`, in place.
+    #[track_caller]
+    fn float(&self) {
+        convert(self.state_dict(), DType::F32);
+    }
+
     /// Turns dropout and batch statistics on, which is how a module starts.
     fn train(&mut self) {
         self.configure("", Setting::Training(true));
@@ -85,6 +98,13 @@ pub trait Module {
     /// Makes profiles call each layer by its path, such as `blocks.0.attention`, and not by its type.
     fn name_layers(&mut self) {
         self.configure("", Setting::Names);
+    }
+}
+
+#[track_caller]
+fn convert(state: Vec<(String, Param)>, dtype: DType) {
+    for (_, param) in state.iter().filter(|(_, param)| param.dtype().is_floating_point()) {
+        param.set_dtype(dtype);
     }
 }
 
@@ -218,4 +238,5 @@ macro_rules! plain {
 }
 
 plain!(bool, u8, u16, u32, u64, usize, i8, i16, i32, i64, isize, f32, f64, String, &str);
+plain!(crate::Conv3, crate::Interpolation, crate::Stft, crate::Window3);
 plain!(crate::Conv, crate::DType, crate::Reduction, crate::Shape, crate::Window);

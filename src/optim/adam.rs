@@ -1,6 +1,7 @@
 //! Adam and AdamW.
 
-use super::{Optimizer, accessors, learning, state_for, visit_state};
+use super::group::Groups;
+use super::{Optimizer, ParamGroup, accessors, learning, state_for, visit_state};
 use crate::nn::Module;
 use crate::nn::module::child;
 use crate::{DType, Device, Param, Tensor, lift, no_grad, profiled, scoped};
@@ -15,6 +16,7 @@ pub struct Adam {
     betas: (f64, f64),
     eps: f64,
     weight_decay: f64,
+    groups: Groups,
     decoupled: bool,
     averages: Vec<Param>,
     square_averages: Vec<Param>,
@@ -32,6 +34,7 @@ impl Adam {
             betas: (0.9, 0.999),
             eps: 1e-8,
             weight_decay: 0.0,
+            groups: Groups::default(),
             decoupled: false,
             averages: state_for(&params, &device),
             square_averages: state_for(&params, &device),
@@ -69,6 +72,16 @@ impl Adam {
     pub fn weight_decay(self, weight_decay: f64) -> Self {
         Self { weight_decay, ..self }
     }
+
+    /// Gives the parameters whose names are chosen settings of their own. Of two groups, the later wins.
+    ///
+    /// # Panics
+    /// If none is chosen.
+    #[track_caller]
+    pub fn param_group(mut self, is_member: impl Fn(&str) -> bool, group: ParamGroup) -> Self {
+        self.groups.add(&self.params, is_member, group);
+        self
+    }
 }
 
 impl Module for Adam {
@@ -104,16 +117,18 @@ impl Optimizer for Adam {
                 let Some(grad) = grad else { continue };
                 let (mut value, mut grad) =
                     (lift!(param).to_dtype(DType::F32), lift!(grad).to_dtype(DType::F32));
+                let (lr_scale, weight_decay) = self.groups.of(at, self.weight_decay);
                 match self.decoupled {
-                    _ if self.weight_decay == 0.0 => {}
-                    true => value *= 1.0 - self.lr * self.weight_decay,
-                    false => grad += value * self.weight_decay,
+                    _ if weight_decay == 0.0 => {}
+                    true => value *= 1.0 - self.lr * lr_scale * weight_decay,
+                    false => grad += value * weight_decay,
                 }
                 let average = lift!(self.averages[at]).lerp(grad, 1.0 - self.betas.0);
                 let square_average =
                     lift!(self.square_averages[at]).lerp(grad.square(), 1.0 - self.betas.1);
                 self.averages[at].assign(average);
                 self.square_averages[at].assign(square_average);
+                let average = if lr_scale == 1.0 { average } else { average * lr_scale };
                 param.assign(
                     value
                         - average * rates.select(0, at)

@@ -12,7 +12,7 @@ fn gradients(model: &(impl Module + ?Sized)) -> Vec<(Param, Tensor)> {
 }
 
 /// A write, so that a scope that fails leaves the gradient as it was.
-fn replace(param: &Param, mut grad: Tensor, values: Temp) {
+pub(super) fn replace(param: &Param, mut grad: Tensor, values: Temp) {
     grad.assign(values);
     param.set_grad(Some(grad));
 }

@@ -1,18 +1,24 @@
-//! Optimisers and gradient clipping. None of them reads anything back from the GPU.
+//! Optimisers, schedules, gradient clipping and loss scaling. None of them reads anything back from the GPU.
 //!
 //! Called inside the scope that ran `backward()`, they join it, so a whole training step is one plan.
 //! With `zero_grad()` after `step()`, the gradients never leave its arena.
 
 mod adam;
 mod clip;
+mod group;
+mod scaler;
+mod schedule;
 mod sgd;
 
 pub use adam::Adam;
 pub use clip::{clip_grad_norm, clip_grad_value};
+pub use group::ParamGroup;
+pub use scaler::GradScaler;
+pub use schedule::LrSchedule;
 pub use sgd::Sgd;
 
 use crate::nn::Module;
-use crate::{Device, Param, Tensor};
+use crate::{DType, Device, Param, Tensor};
 
 /// Updates parameters from their gradients. As a [`Module`], it shows its own state, which is how a
 /// checkpoint saves that.
@@ -55,6 +61,12 @@ fn learning(model: &(impl Module + ?Sized)) -> (Vec<(String, Param)>, Device) {
     let Some((_, first)) = params.first() else {
         panic!("an optimiser needs a module that has parameters")
     };
+    if let Some((name, _)) = params.iter().find(|(_, param)| param.dtype() == DType::F16) {
+        log::warn!(
+            "the parameter {name:?} is f16, so small updates will not move it, and a gradient that overflows \
+             will make it NaN; keep it f32, and use `torch::autocast` with an `optim::GradScaler`"
+        );
+    }
     let device = first.tensor().device();
     (params, device)
 }

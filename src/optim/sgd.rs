@@ -1,6 +1,7 @@
 //! Stochastic gradient descent.
 
-use super::{Optimizer, accessors, learning, state_for, visit_state};
+use super::group::Groups;
+use super::{Optimizer, ParamGroup, accessors, learning, state_for, visit_state};
 use crate::nn::Module;
 use crate::{DType, Device, Param, lift, no_grad, profiled, scoped};
 
@@ -14,6 +15,7 @@ pub struct Sgd {
     momentum: f64,
     nesterov: bool,
     weight_decay: f64,
+    groups: Groups,
     /// Empty without momentum.
     velocities: Vec<Param>,
 }
@@ -30,6 +32,7 @@ impl Sgd {
             momentum: 0.0,
             nesterov: false,
             weight_decay: 0.0,
+            groups: Groups::default(),
             velocities: Vec::new(),
         }
     }
@@ -51,6 +54,16 @@ impl Sgd {
     pub fn weight_decay(self, weight_decay: f64) -> Self {
         Self { weight_decay, ..self }
     }
+
+    /// Gives the parameters whose names are chosen settings of their own. Of two groups, the later wins.
+    ///
+    /// # Panics
+    /// If none is chosen.
+    #[track_caller]
+    pub fn param_group(mut self, is_member: impl Fn(&str) -> bool, group: ParamGroup) -> Self {
+        self.groups.add(&self.params, is_member, group);
+        self
+    }
 }
 
 impl Module for Sgd {
@@ -70,8 +83,9 @@ impl Optimizer for Sgd {
                 let Some(grad) = param.grad() else { continue };
                 let (value, mut change) =
                     (lift!(param).to_dtype(DType::F32), lift!(grad).to_dtype(DType::F32));
-                if self.weight_decay != 0.0 {
-                    change += value * self.weight_decay;
+                let (lr_scale, weight_decay) = self.groups.of(at, self.weight_decay);
+                if weight_decay != 0.0 {
+                    change += value * weight_decay;
                 }
                 if let Some(state) = self.velocities.get(at) {
                     let velocity = lift!(state) * self.momentum + change;
@@ -79,7 +93,7 @@ impl Optimizer for Sgd {
                     change =
                         if self.nesterov { change + velocity * self.momentum } else { velocity };
                 }
-                param.assign(value - change * self.lr);
+                param.assign(value - change * (self.lr * lr_scale));
             }
         });
     }

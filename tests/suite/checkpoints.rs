@@ -208,3 +208,28 @@ fn a_damaged_array_is_an_error_or_an_array_but_never_a_panic() {
         assert!(load(&bytes).map_or(true, |tensor| tensor.numel() == 24));
     }
 }
+
+#[test]
+fn keys_are_renamed_as_they_load_and_a_scaler_resumes() {
+    alone(|| {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("run.safetensors");
+        let (wrapped, model) = (vec![nn::Linear::new(2, 3)], nn::Linear::new(2, 3));
+        Checkpoint::new(&wrapped)
+            .scaler(&optim::GradScaler::new().init_scale(8.0))
+            .save(&path)
+            .unwrap();
+        let unwrapped = || Checkpoint::new(&model).rename(|name| name.replace("0.", ""));
+
+        let twice = unwrapped().rename(|name| name.replace("bias", "weight")).load(&path);
+        assert_says(
+            &twice.unwrap_err().to_string(),
+            &["\"0.weight\" is renamed to the same as \"0.bias\"", "\"bias\" is missing"],
+        );
+        unwrapped().load(&path).unwrap();
+        assert_eq!(contents(&model), contents(&wrapped));
+        let scaler = optim::GradScaler::new();
+        unwrapped().scaler(&scaler).load(&path).unwrap();
+        assert_eq!(scaler.get_scale().item::<f32>(), 8.0);
+    });
+}

@@ -5,7 +5,7 @@ use torch::prelude::*;
 
 use crate::fixtures::{assert_matches, lines, tensor};
 use crate::formula::by_formula;
-use crate::support::{alone, counted};
+use crate::support::{alone, assert_says, counted, panic_of};
 
 fn fixture(name: &str) -> Value {
     lines(include_str!("../fixtures/layers.jsonl"))
@@ -109,6 +109,56 @@ fn attention_and_recurrence() {
         let (hidden, memory) = cell.forward(x, cell.forward(x, (x, x)));
         hidden + memory
     });
+}
+
+#[test]
+fn volumes_and_sequences() {
+    check(
+        "Conv3d",
+        nn::Conv3d::new(2, 3, [2, 1, 2], torch::Conv3::default().padding([1, 0, 0])),
+        call,
+    );
+    let deep = nn::Rnn::default().num_layers(2);
+    fn padded<'s>(lstm: &mut nn::Lstm, x: Temp<'s>) -> Temp<'s> {
+        let (outputs, (hidden, cell)) =
+            lstm.forward_padded(x, x.scope().tensor(&[2, 3], [2]), None);
+        torch::cat(&[outputs, hidden, cell].map(|it| it.flatten(0, -1)), 0)
+    }
+    let mut lstm = nn::Lstm::new(2, 3, deep.batch_first(true).bidirectional(true));
+    check("Lstm", lstm.clone(), padded);
+    let x = tensor(&fixture("Lstm")["input"]);
+    let fused = torch::no_grad(|| scope!(<x> { escape!(padded(&mut lstm, x)) }));
+    assert_matches("with no gradient", &fused, &fixture("Lstm")["output"], 1e-4);
+    check("Gru", nn::Gru::new(3, 3, deep.bias(false)), |gru, x| {
+        let (outputs, state) = gru.forward(x, Some(x.i(..2)));
+        torch::cat(&[outputs, state], 0)
+    });
+}
+
+#[test]
+fn parameter_groups() {
+    let (is_bias, is_last) = (|name: &str| name.ends_with("bias"), |name: &str| name == "2.weight");
+    let (plain, slow) = (
+        optim::ParamGroup::default().weight_decay(0.0),
+        optim::ParamGroup::default().lr_scale(0.3),
+    );
+    let sgd = |model: &nn::Sequential| {
+        optim::Sgd::new(model, 0.1)
+            .param_group(is_bias, plain)
+            .param_group(is_last, slow)
+            .weight_decay(0.5)
+    };
+    check_optimizer("sgd_groups", sgd, |_| ());
+    let adamw = |model: &nn::Sequential| {
+        optim::Adam::adamw(model, 0.1)
+            .weight_decay(0.5)
+            .param_group(is_bias, plain)
+            .param_group(is_last, slow)
+    };
+    check_optimizer("adamw_groups", adamw, |_| ());
+    let message =
+        panic_of(|| optim::Sgd::new(&mlp(), 0.1).param_group(|name| name == "0.bais", plain));
+    assert_says(&message, &["none of", "0.bias"]);
 }
 
 fn check_optimizer<O: Optimizer>(

@@ -35,9 +35,11 @@ mod random_training;
 mod reentry;
 mod reference;
 mod reports;
+mod shapes;
 #[cfg(feature = "files")]
 mod state;
 mod support;
 mod time;
+mod toolbox;
 #[cfg(feature = "files")]
 mod weights;

@@ -11,6 +11,7 @@ mod module;
 mod options;
 mod profiled;
 mod scope;
+mod shapes;
 mod tensor_ops;
 
 use proc_macro::TokenStream;
@@ -44,6 +45,13 @@ pub fn derive_module(item: TokenStream) -> TokenStream {
 #[proc_macro]
 pub fn scope_block(input: TokenStream) -> TokenStream {
     scope::block::expand(input.into()).into()
+}
+
+/// The body of `expect_shape!`.
+#[doc(hidden)]
+#[proc_macro]
+pub fn shape_check(input: TokenStream) -> TokenStream {
+    shapes::contract::expand(input.into()).into()
 }
 
 /// For the runtime's own `impl Temp` blocks: see the `tensor_ops` module.

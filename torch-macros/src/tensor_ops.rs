@@ -5,7 +5,24 @@
 
 use proc_macro2::TokenStream;
 use quote::{ToTokens, quote};
-use syn::{FnArg, ImplItem, ImplItemFn, ItemImpl, Visibility, parse_quote};
+use syn::{FnArg, ImplItem, ImplItemFn, ItemImpl, Signature, Visibility, parse_quote};
+
+/// The ops that `autocast` runs in halves. It converts all their operands.
+#[rustfmt::skip]
+const IN_HALVES: &[&str] = &[
+    "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "linear",
+    "linear_blocks", "linear_quantized", "matmul", "scaled_dot_product_attention",
+];
+
+/// Those that it runs in `F32`, since their results need its range. It converts their receivers.
+#[rustfmt::skip]
+const IN_F32: &[&str] = &[
+    "acos", "asin", "binary_cross_entropy", "binary_cross_entropy_with_logits", "cosh", "cross_entropy",
+    "cross_entropy_with", "cumsum", "exp", "expm1", "fft", "fft2", "group_norm", "gru", "huber_loss", "l1_loss",
+    "layer_norm", "log", "log10", "log1p", "log2", "log_softmax", "logsumexp", "lstm", "mse_loss", "nll_loss", "norm",
+    "norm_dim", "normalize", "pow", "prod", "prod_dim", "reciprocal", "rfft", "rfft2", "rms_norm", "rnn_relu",
+    "rnn_tanh", "rsqrt", "sinh", "softmax", "softplus", "stft", "sum", "sum_dim", "tan",
+];
 
 pub(crate) fn expand(mut block: ItemImpl, has_twins: bool) -> TokenStream {
     let mut twins = Vec::new();
@@ -20,13 +37,38 @@ pub(crate) fn expand(mut block: ItemImpl, has_twins: bool) -> TokenStream {
                 .push(parse_quote!(#[must_use = "an op does nothing unless its result is used"]));
             method.attrs.push(parse_quote!(#[allow(clippy::should_implement_trait)]));
             twins.extend(has_twins.then(|| twin(method, &enter)));
-            method.block.stmts.insert(0, enter);
+            let first = [Some(enter), autocast(&method.sig, &name)];
+            method.block.stmts.splice(0..0, first.into_iter().flatten());
         }
     }
     quote! {
         #block
         impl crate::Tensor { #(#twins)* }
     }
+}
+
+/// Under `autocast`, the op calls itself with converted operands.
+fn autocast(sig: &Signature, name: &str) -> Option<syn::Stmt> {
+    let in_halves = IN_HALVES.contains(&name);
+    let dtype = match in_halves {
+        true => quote!(torch_shaders::DType::F16),
+        false => IN_F32.contains(&name).then(|| quote!(torch_shaders::DType::F32))?,
+    };
+    let argument = |input: &FnArg| {
+        let FnArg::Typed(syn::PatType { pat, ty, .. }) = input else { return None };
+        let is_converted = in_halves && ty.to_token_stream().to_string().contains("Operand");
+        Some(if is_converted {
+            quote!(self.scope().lift(#pat).floats_as(#dtype))
+        } else {
+            quote!(#pat)
+        })
+    };
+    let (op, arguments) = (&sig.ident, sig.inputs.iter().filter_map(argument));
+    Some(parse_quote! {
+        if let Some(_off) = crate::autocast::Autocast::of(#name) {
+            return self.floats_as(#dtype).#op(#(#arguments),*);
+        }
+    })
 }
 
 fn twin(ImplItemFn { attrs, sig, .. }: &ImplItemFn, enter: &syn::Stmt) -> TokenStream {

@@ -9,6 +9,7 @@ pub extern crate wgpu30 as wgpu;
 #[cfg(all(feature = "wgpu-31", not(feature = "wgpu-29")))]
 pub extern crate wgpu31 as wgpu;
 
+mod autocast;
 pub mod autograd;
 mod custom;
 mod device;
@@ -29,6 +30,7 @@ mod tensor;
 mod tuning;
 mod util;
 
+pub use autocast::{autocast, is_autocast_enabled};
 pub use custom::{Dispatch, Kernel, Uniform};
 pub use device::{
     Device, arenas, assert_no_leaks, counters, empty_cache, get_rng_state, manual_seed,
@@ -40,16 +42,17 @@ pub use gpu::{Counters, DeviceOptions, ShaderCompiler, SubmitPause};
 pub use interop::{BufferRange, ColorSpace, ImageLayout, TextureOptions};
 pub use memory::{LiveTensor, MemorySnapshot, MemoryStats};
 pub use ops::{
-    Attention, BlockWeight, Conv, Conv3, GridPadding, Index, Indices, Interpolation, Joinable,
-    Pair, Quantization, Quantized, Recurrence, Reduction, Stft, Triple, Window, Window3, cat,
-    einsum, einsum_shape, stack,
+    Attention, BlockWeight, Conv, Conv3, CrossEntropy, GridPadding, Index, Indices, Interpolation,
+    Joinable, Pair, Quantization, Quantized, Recurrence, Reduction, Stft, Triple, Window, Window3,
+    cat, einsum, einsum_shape, stack,
 };
 pub use scope::{DryRun, dry_run, synchronize};
 pub use self_test::{Check, CheckOutcome, SelfTest};
 pub use shape::{Int, Ints, MAX_RANK, Shape};
 pub use tensor::{
     Capture, Element, Escape, Job, Number, Operand, Param, Read, Scope, Steps, Temp, Tensor,
-    arange, capture, eye, full, job, linspace, ones, rand, randint, randn, scalar, tensor, zeros,
+    arange, capture, eye, full, job, linspace, ones, rand, randint, randn, randperm, scalar,
+    tensor, zeros,
 };
 pub use torch_plan::{FastPath, NotInPlace};
 pub use torch_shaders::DType;
@@ -60,6 +63,7 @@ pub mod __private {
     pub use crate::diagnostics::{ScopeInfo, Variable};
     pub use crate::profiler::span::{Instrumented, Span};
     pub use crate::replace::{copy_permissions, replace_file};
+    pub use crate::tensor::contract::{ShapeEntry, check_shape};
     pub use crate::tensor::expansion::{FromError, Itself, Leave, Lift, escape, first, never};
     pub use crate::tensor::guard::{Guard, Options};
 }

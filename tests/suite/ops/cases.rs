@@ -1,7 +1,7 @@
 //! The cases of `scripts/fixtures/ops.py`, in our spelling.
 
 use torch::prelude::*;
-use torch::{Conv3, GridPadding, Interpolation, Recurrence, Stft, Window3};
+use torch::{Conv3, CrossEntropy, GridPadding, Interpolation, Recurrence, Stft, Window3};
 
 pub(super) type Op = for<'s> fn(&[Temp<'s>]) -> Temp<'s>;
 
@@ -287,6 +287,9 @@ cases! {
     "rnn_tanh_fused": |x, y, z, a, b| recurrent("rnn_tanh", [x, y, z, a, b].map(Temp::detach)),
     "rnn_relu": |x, y, z, a, b| recurrent("rnn_relu", [x, y, z, a, b]),
     "rnn_relu_fused": |x, y, z, a, b| recurrent("rnn_relu", [x, y, z, a, b].map(Temp::detach)),
+    "cross_entropy_weighted": |x, y| x.cross_entropy_with(y, &weighted()),
+    "cross_entropy_smoothed": |x, y| x.cross_entropy_with(y, &weighted().label_smoothing(0.25)),
+    "cross_entropy_smoothed_probabilities": |x, y| x.cross_entropy_with(y, &weighted().label_smoothing(0.25).reduction(Reduction::None)),
 }
 
 /// The outputs, and then the last states.
@@ -302,4 +305,8 @@ fn recurrent<'s>(cell: &str, [x, weight_ih, weight_hh, biases, states]: [Temp<'s
         }
     };
     torch::cat(&[outputs, last.unsqueeze(0)], 0)
+}
+
+fn weighted() -> CrossEntropy {
+    CrossEntropy::default().weight(&torch::tensor(&[0.5f32, 2.0, 1.25], [3]))
 }

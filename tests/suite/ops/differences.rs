@@ -46,13 +46,20 @@ pub(super) const DIFFERENCES: &[(&str, Covers)] = &[
             || (it.is_of(&["conv"]) && !it.label.ends_with("in 0"));
         has_zeros && it.has_input(&["nan", "inf", "-inf"]) && it.has_nan()
     }),
+    ("A spectrum of what is not finite", |it| {
+        it.is_of(&["fft"]) && it.has_input(&["nan", "inf", "-inf"]) && it.has_nan()
+    }),
     ("Infinity less infinity", |it| {
-        let is_spiked = it.is_of(&["var", "group_norm"]) && it.has_input(&["inf", "-inf"]);
+        let is_spiked =
+            it.is_of(&["var", "group_norm", "einsum_of_three"]) && it.has_input(&["inf", "-inf"]);
         (is_spiked || (it.name == "gelu_tanh" && it.has_operand(f64::is_infinite))) && it.has_nan()
     }),
     ("Steps that overflow", |it| {
         let squares = ["std", "norm", "layer_norm", "group_norm", "batch_norm", "attention_"];
-        it.dtype == "f32" && it.has_input(&["largest"]) && it.is_of(&squares)
+        let sums =
+            ["conv2d_many_channels", "einsum_of_three", "fft", "interpolate_bicubic", "rnn_relu"];
+        let has_overflowed = it.is_of(&squares) || (it.is_of(&sums) && !it.actual.is_finite());
+        it.dtype == "f32" && it.has_input(&["largest"]) && has_overflowed
     }),
     ("Huge angles", |it| {
         ["sin", "cos", "tan"].contains(&it.name) && it.has_operand(|x| x.abs() > 1e5)

@@ -11,6 +11,7 @@ use crate::errors::Errors;
 use crate::function::{Function, as_tail, respan};
 use crate::library::Library;
 use crate::options::Options;
+use crate::shapes::Contracts;
 
 pub(crate) fn expand(options: TokenStream, item: TokenStream) -> TokenStream {
     let mut errors = Errors::default();
@@ -24,6 +25,7 @@ pub(crate) fn expand(options: TokenStream, item: TokenStream) -> TokenStream {
     ) else {
         return quote!(#errors #item);
     };
+    let Contracts { checks, variables } = Contracts::take(&mut function, &library, &mut errors);
     let declared = match &function.sig.output {
         ReturnType::Type(_, declared) => (**declared).clone(),
         ReturnType::Default => parse_quote!(()),
@@ -55,8 +57,9 @@ pub(crate) fn expand(options: TokenStream, item: TokenStream) -> TokenStream {
         }
     };
     let on_tail = |block: &mut syn::Block| leave::check_block(block, &declared, &library);
-    let (body, found) =
+    let (body, mut found) =
         body::rewrite(&function.body, &library, &guard, &mut errors, &on_return, &on_tail);
+    found.variables.iter_mut().for_each(|variable| variable.find_shape(&variables));
 
     let arguments = guard_arguments(
         &library,
@@ -70,12 +73,14 @@ pub(crate) fn expand(options: TokenStream, item: TokenStream) -> TokenStream {
     let from_error = respan(quote!(#library::__private::FromError::from_error), declared.span());
     let function = function.with_body(match options.fallible {
         false => quote! {
+            #checks
             #[allow(unused_variables)]
             let #guard = #library::__private::Guard::enter(#arguments);
             #handle #(#lifts)*
             #body
         },
         true => quote! {
+            #checks
             let #convert = #from_error;
             let #guard = match #library::__private::Guard::try_enter(#arguments) {
                 ::core::result::Result::Ok(#opened) => #opened,
@@ -155,7 +160,7 @@ fn binding(pattern: &mut Pat) -> Option<&mut syn::PatIdent> {
 }
 
 /// `Some(true)` for `Tensor`, and `Some(false)` for `&Tensor`.
-fn spelled_tensor(declared: &Type, library: &Library) -> Option<bool> {
+pub(crate) fn spelled_tensor(declared: &Type, library: &Library) -> Option<bool> {
     match declared {
         Type::Path(path) if path.qself.is_none() && library.names(&path.path, "Tensor") => {
             Some(true)

@@ -15,9 +15,9 @@ use crate::function::regroup;
 use crate::library::Library;
 
 /// The functions that make a `Temp` when they are spelled through the library.
-const CREATORS: [&str; 11] = [
+const CREATORS: [&str; 12] = [
     "zeros", "ones", "full", "randn", "rand", "randint", "arange", "linspace", "eye", "scalar",
-    "tensor",
+    "tensor", "randperm",
 ];
 
 /// What surrounds the code being visited, within the scope.

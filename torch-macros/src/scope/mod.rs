@@ -31,8 +31,8 @@ fn guard_arguments(
     variables: &[Variable],
     options: &Options,
 ) -> TokenStream {
-    let variables = variables.iter().map(|Variable { name, first: (line, column), last: (end_line, end_column) }| {
-        quote!(#library::__private::Variable(#name, (#line, #column), (#end_line, #end_column)))
+    let variables = variables.iter().map(|Variable { name, first: (line, column), last: (end_line, end_column), shape }| {
+        quote!(#library::__private::Variable(#name, (#line, #column), (#end_line, #end_column), #shape))
     });
     let budget =
         options.budget.as_ref().map(|bytes| quote_spanned!(bytes.span()=> .budget(#bytes)));

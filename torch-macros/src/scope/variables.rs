@@ -9,6 +9,8 @@ pub(super) struct Variable {
     pub(super) name: String,
     pub(super) first: (u32, u32),
     pub(super) last: (u32, u32),
+    /// In the names of its function's contracts, or empty.
+    pub(super) shape: String,
 }
 
 impl Variable {
@@ -31,7 +33,19 @@ impl Variable {
             }
             _ => return None,
         };
-        (!name.is_empty()).then(|| Self { name, first: position(first), last: position(last) })
+        (!name.is_empty()).then(|| Self {
+            name,
+            first: position(first),
+            last: position(last),
+            shape: String::new(),
+        })
+    }
+
+    /// Takes its own from the shapes that are known, each with the span of its `let`.
+    pub(super) fn find_shape(&mut self, shapes: &[(Span, String)]) {
+        if let Some((_, shape)) = shapes.iter().find(|(at, _)| position(*at) == self.first) {
+            self.shape.clone_from(shape);
+        }
     }
 }
 

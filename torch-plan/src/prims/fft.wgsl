@@ -3,7 +3,6 @@
 // A thread works out single results, so one kernel serves every length and every radix.
 
 const CAPACITY = ${CAPACITY}u;
-const TURN = 6.283185307;
 
 // Stages read one half and write the other.
 var<workgroup> points: array<vec2f, 2u * CAPACITY>;
@@ -14,6 +13,16 @@ fn load_part(at: u32) -> f32 {
 
 fn times(a: vec2f, b: vec2f) -> vec2f {
     return vec2(a.x * b.x - a.y * b.y, a.x * b.y + a.y * b.x);
+}
+
+// The root of 1 that is `k` parts in `parts` of a turn. Quarter turns are taken away among the integers,
+// where that is exact.
+fn root(k: u32, parts: u32) -> vec2f {
+    let quarters = (4u * k + parts / 2u) / parts;
+    let angle = f32(i32(4u * k) - i32(quarters * parts)) * (1.570796327 / f32(parts));
+    let near = vec2(cos_f32(angle), sin_f32(angle));
+    let turned = select(near, vec2(-near.y, near.x), (quarters & 1u) != 0u);
+    return select(turned, -turned, (quarters & 2u) != 0u);
 }
 
 // The radix for what is `left` of the length: its largest factor up to 8, or else its least.
@@ -52,11 +61,10 @@ fn main(
         let radix = radix_of(n / done);
         let span = done * radix;
         let apart = n / radix;
-        let step = select(-TURN, TURN, args.is_inverse != 0u) / f32(span);
         for (var at = thread; at < lines * n; at += $THREADS) {
             let place = at % n;
             let k = place % span;
-            let twiddle = vec2(cos_f32(f32(k) * step), sin_f32(f32(k) * step));
+            let twiddle = root(select(span - k, k, args.is_inverse != 0u), span);
             let start = source + at - place + place / span * done + k % done;
             // The sum of each term times a power of the twiddle factor, by Horner's rule.
             var sum = points[start + (radix - 1u) * apart];

@@ -8,6 +8,7 @@ use rustc_hash::FxHashMap;
 
 use super::views::Shares;
 use super::{GradMode, Rule, rules};
+use crate::autocast::Autocast;
 use crate::scope::{Call, Flow, Forward, Handle, Junction, with_stack};
 use crate::tensor::{Scope, Temp, misuse};
 use torch_plan::Prim;
@@ -43,7 +44,8 @@ pub(super) fn backpropagate<'s>(
     output: Temp<'s>,
     gradient: Temp<'s>,
 ) -> Vec<(Arc<dyn Any>, Temp<'s>)> {
-    let _off = GradMode::set(false);
+    // A gradient has the dtypes of its forward op.
+    let _off = (GradMode::set(false), Autocast::set(false));
     let scope = output.scope();
     let mut pass = BackwardPass { scope, shares: BTreeMap::new() };
     let (mut reached, mut positions) = (Vec::new(), FxHashMap::default());

@@ -129,6 +129,7 @@ impl RunMap {
             };
             slots.push(ArenaSlot {
                 variable: site.scope.and_then(|scope| scope.variable_at(site.location)),
+                variable_shape: site.scope.and_then(|scope| scope.shape_at(site.location)),
                 label: site.label.clone(),
                 op: site.op,
                 location: site.location,

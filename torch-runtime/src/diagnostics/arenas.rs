@@ -44,6 +44,8 @@ pub struct Arena {
 pub struct ArenaSlot {
     /// The `let` that it was computed for, if the op is written in a scope's own body.
     pub variable: Option<&'static str>,
+    /// That variable's shape in the names of its function's contracts, such as `[agents, 64]`.
+    pub variable_shape: Option<&'static str>,
     /// The [label](crate::labelled) that it was recorded under.
     pub label: Option<Arc<str>>,
     /// The op that made it.
@@ -125,8 +127,12 @@ impl fmt::Display for Arena {
                 other => format!("{other}:{}", slot.location.line()),
             };
             let shape = format!("{}{}", slot.dtype, slot.shape);
+            let name = match (&slot.label, slot.variable, slot.variable_shape) {
+                (None, Some(variable), Some(shape)) => format!("{variable}: {shape}"),
+                (label, variable, _) => label.as_deref().or(variable).unwrap_or("").to_owned(),
+            };
             vec![
-                slot.label.as_deref().or(slot.variable).unwrap_or("").to_owned(),
+                name,
                 slot.op.to_owned(),
                 place,
                 shape,

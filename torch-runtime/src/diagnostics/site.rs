@@ -33,17 +33,28 @@ pub struct ScopeInfo {
     pub variables: &'static [Variable],
 }
 
-/// A name, and the first and last (line, column) of the source that computes it.
+/// A name, the first and last (line, column) of the source that computes it, and its shape in the names
+/// of its function's contracts, which is empty if it is not known.
 #[derive(Debug)]
-pub struct Variable(pub &'static str, pub (u32, u32), pub (u32, u32));
+pub struct Variable(pub &'static str, pub (u32, u32), pub (u32, u32), pub &'static str);
 
 impl ScopeInfo {
-    /// The innermost variable whose source holds `location`.
+    /// The name of the innermost variable whose source holds `location`.
     pub(crate) fn variable_at(&self, location: &Location) -> Option<&'static str> {
+        self.innermost(location).map(|&Variable(name, ..)| name)
+    }
+
+    /// That variable's shape.
+    pub(crate) fn shape_at(&self, location: &Location) -> Option<&'static str> {
+        self.innermost(location).map(|&Variable(.., shape)| shape).filter(|shape| !shape.is_empty())
+    }
+
+    fn innermost(&self, location: &Location) -> Option<&Variable> {
         let at = (location.line(), location.column());
-        let holding =
-            self.variables.iter().filter(|Variable(_, first, last)| (*first..=*last).contains(&at));
-        let innermost = holding.max_by_key(|Variable(_, first, _)| *first);
-        innermost.filter(|_| location.file() == self.file).map(|Variable(name, ..)| *name)
+        let holding = self
+            .variables
+            .iter()
+            .filter(|Variable(_, first, last, _)| (*first..=*last).contains(&at));
+        holding.max_by_key(|Variable(_, first, ..)| *first).filter(|_| location.file() == self.file)
     }
 }

@@ -9,6 +9,7 @@ use torch_shaders::DType;
 use super::Joinable;
 use super::join::join;
 use super::join::sealed::Joining;
+use crate::autocast::Autocast;
 use crate::error::{Error, Result};
 use crate::scope::Call;
 use crate::shape::{MAX_RANK, Shape, product};
@@ -175,7 +176,11 @@ impl<'s> Scope<'s> {
             Ok(equation) => equation,
             Err(reason) => misuse!("{reason}"),
         };
-        let (dtype, Equation { operands, products, result, .. }) = (promote(args), &equation);
+        let Equation { operands, products, result, .. } = &equation;
+        let dtype = match (promote(args), Autocast::of("einsum")) {
+            (DType::F32, Some(_)) => DType::F16,
+            (dtype, _) => dtype,
+        };
         // Halves are rounded once, so they stay halves only if one product is all that there is.
         let is_one_product = matches!((&operands[..], &products[..]), ([a, b], [it])
             if a.len() + b.len() == result.len() + it.batch.len() + 2 * it.summed.len());

@@ -3,7 +3,7 @@
 //! A short transform is one kernel. A long one is two rounds of shorter ones, and one whose length has
 //! a large prime factor is a convolution, which transforms of a power of two then make.
 
-use std::f64::consts::{PI, TAU};
+use std::f64::consts::TAU;
 
 use torch_macros::tensor_ops;
 use torch_plan::prims::Fft;
@@ -200,9 +200,8 @@ impl<'s> Temp<'s> {
         let cols = length / rows;
         let matrices = self.reshape([self.numel() / (length * parts), rows, cols, parts]);
         let grid = self.scope().zeros([rows, cols]);
-        let angles =
-            grid.positions(0) * grid.positions(1) * (direction.sign() * TAU / length as f64);
-        let turned = matrices.transform(1, rows, direction).complex_mul(unit(angles));
+        let twiddles = roots(grid.positions(0) * grid.positions(1), length, direction);
+        let turned = matrices.transform(1, rows, direction).complex_mul(twiddles);
         turned.transform(2, cols, direction).transpose(1, 2).reshape(self.with_pairs())
     }
 
@@ -211,12 +210,11 @@ impl<'s> Temp<'s> {
     fn by_chirps(self, direction: Direction) -> Self {
         let length = self.size(-2);
         let padded = (2 * length - 1).next_power_of_two();
-        let chirp =
-            |at: Self, sign: f64| unit(squares(at, 2 * length) * (sign * PI / length as f64));
+        let chirp = |at: Self, direction| roots(squares(at, 2 * length), 2 * length, direction);
         let (at, around) = (self.scope().arange(length), self.scope().arange(padded));
         let distance = around.minimum(-around + padded);
-        let filter = chirp(distance, -direction.sign()) * distance.lt(length).unsqueeze(1);
-        let own = chirp(at, direction.sign());
+        let filter = chirp(distance, direction.opposite()) * distance.lt(length).unsqueeze(1);
+        let own = chirp(at, direction);
         let signal = if self.size(-1) == 1 { self * own } else { self.complex_mul(own) };
         let signal = signal.pad(&[0, 0, 0, padded - length], 0);
         let product = signal.power_of_two(direction).complex_mul(filter.power_of_two(direction));
@@ -249,9 +247,13 @@ fn has_large_prime(mut length: usize) -> bool {
     length > 1
 }
 
-/// The complex numbers of size 1 at these angles.
+/// The roots of 1 that are these many `parts` of a turn.
 #[track_caller]
-fn unit(angles: Temp) -> Temp {
+fn roots(counts: Temp, parts: usize, direction: Direction) -> Temp {
+    let counts = counts.to_dtype(DType::I32);
+    // The smaller an angle, the less it is rounded.
+    let angles = counts.gt(parts / 2).where_cond(counts - parts, counts)
+        * (direction.sign() * TAU / parts as f64);
     stack(&[angles.cos(), angles.sin()], -1)
 }
 

@@ -4,7 +4,7 @@ use torch_macros::tensor_ops;
 use torch_shaders::DType;
 
 use crate::shape::ShapeEdits;
-use crate::tensor::{Operand, Temp, misuse};
+use crate::tensor::{Operand, Temp, Tensor, misuse};
 
 /// A class that [`Temp::cross_entropy`] and [`Temp::nll_loss`] leave out: PyTorch's `ignore_index`.
 const IGNORED: i32 = -100;
@@ -20,6 +20,32 @@ pub enum Reduction {
     Sum,
     /// Nothing: it gives them all.
     None,
+}
+
+/// The options of [`Temp::cross_entropy_with`]. By default it is the plain mean.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct CrossEntropy {
+    weight: Option<Tensor>,
+    label_smoothing: f64,
+    reduction: Reduction,
+}
+
+impl CrossEntropy {
+    /// How much each class counts, as `[classes]`. With classes as targets, a mean is weighted by it.
+    pub fn weight(self, weight: &Tensor) -> Self {
+        Self { weight: Some(weight.clone()), ..self }
+    }
+
+    /// The share of each target, from 0 to 1, that is spread evenly over all the classes.
+    pub fn label_smoothing(self, label_smoothing: f64) -> Self {
+        Self { label_smoothing, ..self }
+    }
+
+    /// What is done with the samples' losses.
+    pub fn reduction(self, reduction: Reduction) -> Self {
+        Self { reduction, ..self }
+    }
 }
 
 #[tensor_ops]
@@ -69,6 +95,41 @@ impl<'s> Temp<'s> {
         match target.dtype().is_floating_point() {
             true => self.reduced(-(logs * self.target(target)).sum_dim(classes, false), reduction),
             false => logs.nll_loss(target, reduction).to_dtype(self.dtype()),
+        }
+    }
+
+    /// [`cross_entropy`](Self::cross_entropy) with weights for the classes, or with label smoothing.
+    pub fn cross_entropy_with(self, target: impl Operand<'s>, options: &CrossEntropy) -> Self {
+        let (axis, target) = (usize::from(self.dim() > 1), self.scope().lift(target));
+        let (classes, smoothing) = (self.size(axis), options.label_smoothing);
+        let weight = match &options.weight {
+            Some(weight) => self.scope().lift(weight).to_dtype(DType::F32),
+            None => self.scope().ones([classes]),
+        };
+        if weight.shape() != [classes] {
+            misuse!("the weight has the shape {}, and there are {classes} classes", weight.shape());
+        }
+        if !(0.0..=1.0).contains(&smoothing) {
+            misuse!("the label smoothing must be from 0 to 1, not {smoothing}");
+        }
+        let logs = self.widened().log_softmax(axis) * weight.along(axis, self.dim());
+        let spread = smoothing / classes as f64;
+        if target.dtype().is_floating_point() {
+            let shares = self.target(target) * (1.0 - smoothing) + spread;
+            return self.reduced(-(logs * shares).sum_dim(axis, false), options.reduction);
+        }
+        let mut losses = logs.nll_loss(target, Reduction::None);
+        if smoothing > 0.0 {
+            let even =
+                target.to_dtype(DType::I32).ne(IGNORED).where_cond(logs.sum_dim(axis, false), 0);
+            losses = losses * (1.0 - smoothing) - even * spread;
+        }
+        match options.reduction {
+            // The class that is left out reads as 0.
+            Reduction::Mean => (losses.sum()
+                / weight.index_select(0, target.reshape([target.numel()])).sum())
+            .to_dtype(self.dtype()),
+            reduction => self.reduced(losses, reduction),
         }
     }
 

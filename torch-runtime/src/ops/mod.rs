@@ -40,7 +40,7 @@ pub use einsum::{einsum, einsum_shape};
 pub use fft::Stft;
 pub use interpolate::Interpolation;
 pub use join::{Joinable, cat, stack};
-pub use loss::Reduction;
+pub use loss::{CrossEntropy, Reduction};
 pub use quantized::{Quantization, Quantized};
 pub use ranges::{Index, Indices};
 pub use recurrent::Recurrence;

@@ -128,6 +128,11 @@ creators! {
         scope.record(prims::Map(MapOp::FractionOf), DType::U32, shape, &operands).to_dtype(DType::I32) + start
     }
 
+    /// The integers from 0 up to but not including `n` in a random order, as `I32`, made on the GPU.
+    fn randperm(scope, n: usize) {
+        scope.random_bits([n].into()).argsort(0, false)
+    }
+
     /// `steps` evenly spaced numbers from `start` to `end`, both included, as `F32`.
     fn linspace(scope, start: impl Number, end: impl Number, steps: usize) {
         let (start, end, last) = (start.scalar().as_f64(), end.scalar().as_f64(), steps.saturating_sub(1));

@@ -2,6 +2,7 @@
 
 mod assign;
 mod capture;
+pub(crate) mod contract;
 pub(crate) mod create;
 mod display;
 pub(crate) mod element;
@@ -18,7 +19,7 @@ mod temp;
 
 pub use capture::{Capture, capture};
 pub use create::{
-    Steps, arange, eye, full, linspace, ones, rand, randint, randn, scalar, tensor, zeros,
+    Steps, arange, eye, full, linspace, ones, rand, randint, randn, randperm, scalar, tensor, zeros,
 };
 pub use element::Element;
 pub use escape::Escape;

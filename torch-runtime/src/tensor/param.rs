@@ -30,7 +30,9 @@ pub struct Param(pub(crate) Arc<Shared>);
 
 pub(crate) struct Shared {
     shape: Shape,
-    dtype: DType,
+    /// What it was made with. A float may have been converted since.
+    first_dtype: DType,
+    is_converted: AtomicBool,
     is_buffer: bool,
     requires_grad: AtomicBool,
     state: Mutex<State>,
@@ -118,7 +120,8 @@ impl Param {
             (value.shape(), value.dtype(), AtomicBool::new(!is_buffer));
         Self(Arc::new_cyclic(|this| Shared {
             shape,
-            dtype,
+            first_dtype: dtype,
+            is_converted: AtomicBool::new(false),
             is_buffer,
             requires_grad,
             state: Mutex::new(State::new(value, None)),
@@ -134,7 +137,36 @@ impl Param {
 
     /// The type of its elements.
     pub fn dtype(&self) -> DType {
-        self.0.dtype
+        match (self.0.first_dtype, self.0.is_converted.load(Relaxed)) {
+            (DType::F32, true) => DType::F16,
+            (DType::F16, true) => DType::F32,
+            (dtype, _) => dtype,
+        }
+    }
+
+    /// Converts its value and its gradient, for every clone. A capture that uses it then has to be made again.
+    ///
+    /// # Panics
+    /// Unless both dtypes are floats, or inside a scope or a capture, which could not undo it.
+    #[track_caller]
+    pub fn set_dtype(&self, dtype: DType) {
+        let (own, value) = (self.dtype(), self.tensor());
+        if dtype == own {
+            return;
+        }
+        let are_floats = own.is_floating_point() && dtype.is_floating_point();
+        assert!(are_floats, "set_dtype: it converts between floats, not from {own} to {dtype}");
+        let device = value.device();
+        let is_plain = !device.is_in_scope() && device.can_read() && !crate::gpu::is_capturing();
+        assert!(
+            is_plain,
+            "set_dtype: it cannot be in a scope, a capture, a job, a dry run or `record`"
+        );
+        let (value, grad) = (value.to_dtype(dtype), self.grad().map(|grad| grad.to_dtype(dtype)));
+        let _old = self.0.with(|state| {
+            self.0.is_converted.store(dtype != self.0.first_dtype, Relaxed);
+            (std::mem::replace(&mut state.value, value), state.replace_grad(grad))
+        });
     }
 
     /// Whether it was made by [`Param::buffer`].

@@ -41,6 +41,8 @@ struct Input {
 /// What a replay does with a parameter.
 struct ParamUse {
     param: Param,
+    /// What it was when it was captured.
+    dtype: DType,
     value: TensorUse,
     grad: TensorUse,
     /// Whether it must have a gradient, if that matters.
@@ -157,6 +159,7 @@ pub fn capture<R: IntoIterator<Item = Tensor>>(
         let store = state.grad().map(|grad| stored(grad, shadow.grad)).transpose()?.flatten();
         params.push(ParamUse {
             param: param.clone(),
+            dtype: param.dtype(),
             value,
             grad: TensorUse { load: shadow.grad, store },
             needs_grad: was_read.then_some(shadow.grad.is_some()),

@@ -110,6 +110,12 @@ impl ParamUse {
 
     fn load(&self, registers: &mut [Register]) -> Result<()> {
         let mut state = self.param.0.lock();
+        if state.value.dtype() != self.dtype {
+            return Err(Error::capture(format!(
+                "{:?} was {} when it was captured",
+                self.param, self.dtype
+            )));
+        }
         if !state.more_grads.is_empty() {
             drop(state);
             self.param.set_grad(self.param.grad());

@@ -1,0 +1,62 @@
+//! Settings for some of an optimiser's parameters.
+
+use crate::Param;
+
+/// What differs for a group of parameters. Whatever is not set follows the optimiser.
+///
+/// ```
+/// use torch::prelude::*;
+///
+/// let model = nn::Linear::new(4, 2);
+/// let no_decay = optim::ParamGroup::default().weight_decay(0.0);
+/// let adam = optim::Adam::adamw(&model, 1e-3).param_group(|name| name.ends_with("bias"), no_decay);
+/// ```
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[must_use]
+pub struct ParamGroup {
+    lr_scale: Option<f64>,
+    weight_decay: Option<f64>,
+}
+
+impl ParamGroup {
+    /// Its learning rate as a multiple of the optimiser's, so that it follows a schedule too.
+    pub fn lr_scale(self, lr_scale: f64) -> Self {
+        Self { lr_scale: Some(lr_scale), ..self }
+    }
+
+    /// Its weight decay.
+    pub fn weight_decay(self, weight_decay: f64) -> Self {
+        Self { weight_decay: Some(weight_decay), ..self }
+    }
+}
+
+/// The settings of each parameter. It is empty until there is a group.
+#[derive(Debug, Default)]
+pub(super) struct Groups(Vec<ParamGroup>);
+
+impl Groups {
+    #[track_caller]
+    pub(super) fn add(
+        &mut self,
+        params: &[(String, Param)],
+        is_member: impl Fn(&str) -> bool,
+        group: ParamGroup,
+    ) {
+        let names: Vec<_> = params.iter().map(|(name, _)| name).collect();
+        assert!(
+            names.iter().any(|name| is_member(name)),
+            "a parameter group has none of {names:?}"
+        );
+        self.0.resize(params.len(), ParamGroup::default());
+        for (own, _) in self.0.iter_mut().zip(names).filter(|(_, name)| is_member(name)) {
+            own.lr_scale = group.lr_scale.or(own.lr_scale);
+            own.weight_decay = group.weight_decay.or(own.weight_decay);
+        }
+    }
+
+    /// The multiple of the learning rate that the parameter `at` has, and its weight decay.
+    pub(super) fn of(&self, at: usize, weight_decay: f64) -> (f64, f64) {
+        let own = self.0.get(at).copied().unwrap_or_default();
+        (own.lr_scale.unwrap_or(1.0), own.weight_decay.unwrap_or(weight_decay))
+    }
+}
