@@ -1,8 +1,5 @@
 //! Classifies an image file with ResNet-18, trained on ImageNet: `resnet [--model DIR] IMAGE`.
 
-#[path = "common/hub.rs"]
-mod hub;
-
 use std::error::Error;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -111,7 +108,7 @@ fn read_image(path: &Path) -> image::ImageResult<RgbImage> {
 
 fn labels() -> Result<serde_json::Value, Box<dyn Error>> {
     let config =
-        std::fs::read(hub::fetch(LABELS_REPOSITORY, &["config.json"])?.join("config.json"))?;
+        std::fs::read(torch_hub::fetch(LABELS_REPOSITORY, &["config.json"])?.join("config.json"))?;
     Ok(serde_json::from_slice::<serde_json::Value>(&config)?["id2label"].take())
 }
 
@@ -127,8 +124,9 @@ fn run() -> Result<(), Box<dyn Error>> {
     }
     let path = path.ok_or(USAGE)?;
     let image = read_image(&path).map_err(|error| torch::Error::file(path, error))?;
-    let model =
-        resnet18(&directory.map_or_else(|| hub::fetch(REPOSITORY, &["model.safetensors"]), Ok)?)?;
+    let model = resnet18(
+        &directory.map_or_else(|| torch_hub::fetch(REPOSITORY, &["model.safetensors"]), Ok)?,
+    )?;
     let labels = labels()
         .inspect_err(|error| eprintln!("The classes are shown by number: {error}"))
         .unwrap_or_default();
@@ -159,7 +157,7 @@ fn logits_match_pytorch() {
     let image = RgbImage::from_fn(SIZE, SIZE, |x, y| {
         image::Rgb([x * y / 64, (x / 16 + y / 16) % 2 * 200, x + 3 * y].map(|level| level as u8))
     });
-    let model = resnet18(&hub::fetch(REPOSITORY, &["model.safetensors"]).unwrap()).unwrap();
+    let model = resnet18(&torch_hub::fetch(REPOSITORY, &["model.safetensors"]).unwrap()).unwrap();
     let expected =
         torch::npy::load(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/resnet_logits.npy"))
             .unwrap();

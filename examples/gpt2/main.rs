@@ -1,8 +1,6 @@
 //! Streams text from GPT-2, then prints its speed, its time per layer and its memory.
 
 mod arguments;
-#[path = "../common/hub.rs"]
-mod hub;
 mod matrix;
 mod model;
 #[cfg(test)]
@@ -44,7 +42,8 @@ fn load(arguments: &Arguments) -> Result<(Gpt2, Option<Tokenizer>)> {
     if arguments.random_weights {
         return Ok((weights::seeded(Config::SMALL, arguments.precision)?, None));
     }
-    let directory = arguments.model.clone().map_or_else(|| hub::fetch(REPOSITORY, &FILES), Ok)?;
+    let directory =
+        arguments.model.clone().map_or_else(|| torch_hub::fetch(REPOSITORY, &FILES), Ok)?;
     let path = directory.join("tokenizer.json");
     let tokenizer = Tokenizer::from_file(&path).map_err(|error| torch::Error::file(path, error))?;
     Ok((weights::from_directory(&directory, arguments.precision)?, Some(tokenizer)))

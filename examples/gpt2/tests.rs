@@ -96,7 +96,7 @@ fn perplexity_follows_from_the_scores_of_transformers() {
 #[test]
 #[ignore = "fetches the 548 MB model; .ci/run runs it"]
 fn the_published_model_matches_transformers_within_a_128_mib_binding_limit() {
-    let directory = hub::fetch(REPOSITORY, &FILES).unwrap();
+    let directory = torch_hub::fetch(REPOSITORY, &FILES).unwrap();
     let tokenizer = Tokenizer::from_file(directory.join("tokenizer.json")).unwrap();
     Device::with_options(DeviceOptions::default().binding_limit(128 << 20)).unwrap().with(|| {
         let model = weights::from_directory(&directory, F32).unwrap();

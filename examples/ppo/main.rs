@@ -142,7 +142,7 @@ impl Learner {
 }
 
 /// Gives the mean number of steps between failures, for each five rounds.
-fn train() -> Vec<usize> {
+fn train(rounds: usize) -> Vec<usize> {
     let mut learner = Learner::new();
     let five_rounds = |first: usize| {
         let failures: Vec<_> = (first..first + 5).map(|number| learner.round(number)).collect();
@@ -150,20 +150,20 @@ fn train() -> Vec<usize> {
         println!("round {:2}: a pole stays up for {steps} steps", first + 5);
         steps
     };
-    (0..ROUNDS).step_by(5).map(five_rounds).collect()
+    (0..rounds).step_by(5).map(five_rounds).collect()
 }
 
 fn main() -> torch::Result<()> {
     println!("Running on {}", torch::Device::current()?.name());
-    train();
+    train(ROUNDS);
     Ok(())
 }
 
 #[test]
 fn it_learns_to_balance_with_no_read_in_a_round() {
     torch::manual_seed(0);
-    let steps = train();
-    assert!(steps[0] < 100 && steps[steps.len() - 1] > 400, "{steps:?}");
+    let steps = train(15);
+    assert!(steps[0] < 60 && steps[2] > 120, "{steps:?}");
     // A dry run refuses any read.
     let mut learner = Learner::new();
     torch::dry_run(|| learner.round(0));

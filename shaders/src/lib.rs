@@ -17,9 +17,9 @@ mod template;
 
 pub use binding::{Binding, Space};
 pub use body::{
-    Attention, AttentionParams, Blocks, Body, Form, Heads, MapPart, MatmulParams, MatrixOperand,
-    Matvec, Order, Packing, PaddedWindows, PartialsParams, RowTraversal, RowsParams, SplitParams,
-    THREADS, Team, Tile, Unit,
+    Attention, AttentionParams, Blocks, Body, Coding, Form, Heads, MapPart, MatmulParams,
+    MatrixOperand, Matvec, Order, Packing, PaddedWindows, PartialsParams, RowTraversal, RowsParams,
+    SplitParams, THREADS, Team, Tile, Unit,
 };
 pub use dtype::DType;
 pub use kernel::{ArgSpace, Features, KernelSpec, LAST_ARGS};

@@ -51,12 +51,8 @@ impl Kind {
                 "it is a pickled PyTorch checkpoint; load it in Python, and save its tensors with \
                  `safetensors.torch.save_file`"
             }
-            Self::Onnx => {
-                "it is an ONNX model; in Python, save its initializers with `safetensors.numpy.save_file`"
-            }
-            Self::Gguf => {
-                "it is a GGUF model; use the safetensors files that it was converted from"
-            }
+            Self::Onnx => "it is an ONNX model; open it with the package `torch-onnx`",
+            Self::Gguf => "it is a GGUF model; open it with `torch::gguf`",
             Self::Hdf5 => {
                 "it is an HDF5 file; in Python, save its arrays with `safetensors.numpy.save_file`"
             }

@@ -1,10 +1,12 @@
 //! Files of tensors, and what their formats share.
 
 pub mod checkpoint;
+pub mod gguf;
 mod kind;
 pub mod npy;
 pub mod safetensors;
 mod stored;
+pub mod weights;
 
 use std::fs::File;
 use std::io::{BufWriter, Write};

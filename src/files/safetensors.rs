@@ -15,6 +15,8 @@ use serde_json::json;
 
 use super::kind::Kind;
 use super::stored::{Stored, download};
+use super::weights::sealed::{Encoding, InFile};
+use super::weights::{self, WeightFile};
 use crate::{DType, Error, MAX_RANK, Result, Tensor};
 
 /// The header's length, as a `u64`, comes before it.
@@ -152,6 +154,28 @@ impl SafeTensors {
     fn find(&self, name: &str) -> Option<(&Shard, &TensorInfo)> {
         let shard = &self.shards[*self.homes.get(name)?];
         Some((shard, shard.header.info(name)?))
+    }
+}
+
+impl WeightFile for SafeTensors {}
+
+impl weights::sealed::File for SafeTensors {
+    fn tensor(&self, name: &str) -> Result<InFile<'_>> {
+        let fail = |reason: &dyn fmt::Display| {
+            Error::file(&self.path, format_args!("the tensor {name:?} {reason}"))
+        };
+        let (shard, info) = self.find(name).ok_or_else(|| fail(&"is not in the file"))?;
+        let stored = stored(info).ok_or_else(|| {
+            fail(&format_args!("is stored as {}, which is not supported", info.dtype))
+        })?;
+        let bytes =
+            &(*shard.bytes).as_ref()[shard.data_start..][info.data_offsets.0..info.data_offsets.1];
+        Ok(InFile {
+            path: &shard.path,
+            shape: &info.shape,
+            encoding: Encoding::Plain(stored),
+            bytes,
+        })
     }
 }
 

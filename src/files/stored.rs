@@ -5,7 +5,8 @@ use std::ops::RangeInclusive;
 use crate::{DType, Result, Tensor, bf16, f16};
 
 /// An element type as a file has it.
-pub(super) struct Stored {
+#[allow(unreachable_pub, reason = "a sealed trait names it")]
+pub struct Stored {
     pub(super) safetensors: &'static str,
     /// Without the byte order.
     pub(super) numpy: Option<&'static str>,

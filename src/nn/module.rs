@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 
-use crate::{DType, Param, Temp};
+use crate::{BlockWeight, DType, Param, Temp};
 
 /// Anything that holds [`Param`]s under names. Derive it.
 #[diagnostic::on_unimplemented(
@@ -189,6 +189,12 @@ impl Module for LayerName {
 impl Module for Param {
     fn visit(&self, path: &str, visitor: &mut dyn FnMut(&str, &Param)) {
         visitor(path, self);
+    }
+}
+
+impl Module for BlockWeight {
+    fn visit(&self, path: &str, visitor: &mut dyn FnMut(&str, &Param)) {
+        self.buffers().for_each(|(name, buffer)| visitor(&child(path, &name), buffer));
     }
 }
 

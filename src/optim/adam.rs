@@ -1,10 +1,10 @@
 //! Adam and AdamW.
 
 use super::group::Groups;
-use super::{Optimizer, ParamGroup, accessors, learning, state_for, visit_state};
+use super::{Optimizer, ParamGroup, accessors, assign_if, learning, state_for, visit_state};
 use crate::nn::Module;
 use crate::nn::module::child;
-use crate::{DType, Device, Param, Tensor, lift, no_grad, profiled, scoped};
+use crate::{DType, Device, Param, Temp, Tensor, lift, no_grad, profiled, scope};
 
 /// PyTorch's `Adam`, or from [`Adam::adamw`] its `AdamW`.
 #[derive(Debug)]
@@ -94,47 +94,52 @@ impl Module for Adam {
 
 impl Optimizer for Adam {
     accessors!();
+}
 
+impl Adam {
     #[profiled(name = "Adam::step", crate = crate)]
-    #[scoped(device = self.device, crate = crate)]
-    fn step(&mut self) {
-        let grads: Vec<_> = self.params.iter().map(|(_, param)| param.grad()).collect();
-        let updated: Vec<_> = grads.iter().map(Option::is_some).collect();
-        let steps = lift!(self.steps)
-            + if updated.contains(&false) {
-                crate::tensor(&updated, [updated.len()])
-            } else {
-                crate::scalar(true)
-            };
-        self.steps.assign(steps);
-        // 1 - βᵗ, without the cancellation that would cost it half its digits.
-        let correction = |beta: f64| -(steps * beta.max(f64::MIN_POSITIVE).ln()).expm1();
-        let (rates, scales) =
-            (correction(self.betas.0).reciprocal() * self.lr, correction(self.betas.1).rsqrt());
+    fn update(&mut self, condition: Option<Temp<'_>>) {
+        scope!(device = self.device, crate = crate, {
+            let grads: Vec<_> = self.params.iter().map(|(_, param)| param.grad()).collect();
+            let updated: Vec<_> = grads.iter().map(Option::is_some).collect();
+            let steps = lift!(self.steps)
+                + if updated.contains(&false) {
+                    crate::tensor(&updated, [updated.len()])
+                } else {
+                    crate::scalar(true)
+                };
+            assign_if(condition, &self.steps, steps);
+            // 1 - βᵗ, without the cancellation that would cost it half its digits.
+            let correction = |beta: f64| -(steps * beta.max(f64::MIN_POSITIVE).ln()).expm1();
+            let (rates, scales) =
+                (correction(self.betas.0).reciprocal() * self.lr, correction(self.betas.1).rsqrt());
 
-        no_grad(|| {
-            for (at, ((_, param), grad)) in self.params.iter().zip(grads).enumerate() {
-                let Some(grad) = grad else { continue };
-                let (mut value, mut grad) =
-                    (lift!(param).to_dtype(DType::F32), lift!(grad).to_dtype(DType::F32));
-                let (lr_scale, weight_decay) = self.groups.of(at, self.weight_decay);
-                match self.decoupled {
-                    _ if weight_decay == 0.0 => {}
-                    true => value *= 1.0 - self.lr * lr_scale * weight_decay,
-                    false => grad += value * weight_decay,
+            no_grad(|| {
+                for (at, ((_, param), grad)) in self.params.iter().zip(grads).enumerate() {
+                    let Some(grad) = grad else { continue };
+                    let (mut value, mut grad) =
+                        (lift!(param).to_dtype(DType::F32), lift!(grad).to_dtype(DType::F32));
+                    let (lr_scale, weight_decay) = self.groups.of(at, self.weight_decay);
+                    match self.decoupled {
+                        _ if weight_decay == 0.0 => {}
+                        true => value *= 1.0 - self.lr * lr_scale * weight_decay,
+                        false => grad += value * weight_decay,
+                    }
+                    let average = lift!(self.averages[at]).lerp(grad, 1.0 - self.betas.0);
+                    let square_average =
+                        lift!(self.square_averages[at]).lerp(grad.square(), 1.0 - self.betas.1);
+                    assign_if(condition, &self.averages[at], average);
+                    assign_if(condition, &self.square_averages[at], square_average);
+                    let average = if lr_scale == 1.0 { average } else { average * lr_scale };
+                    assign_if(
+                        condition,
+                        param,
+                        value
+                            - average * rates.select(0, at)
+                                / (square_average.sqrt() * scales.select(0, at) + self.eps),
+                    );
                 }
-                let average = lift!(self.averages[at]).lerp(grad, 1.0 - self.betas.0);
-                let square_average =
-                    lift!(self.square_averages[at]).lerp(grad.square(), 1.0 - self.betas.1);
-                self.averages[at].assign(average);
-                self.square_averages[at].assign(square_average);
-                let average = if lr_scale == 1.0 { average } else { average * lr_scale };
-                param.assign(
-                    value
-                        - average * rates.select(0, at)
-                            / (square_average.sqrt() * scales.select(0, at) + self.eps),
-                );
-            }
+            });
         });
     }
 }

@@ -18,7 +18,7 @@ pub use schedule::LrSchedule;
 pub use sgd::Sgd;
 
 use crate::nn::Module;
-use crate::{DType, Device, Param, Tensor};
+use crate::{DType, Device, Param, Temp, Tensor};
 
 /// Updates parameters from their gradients. As a [`Module`], it shows its own state, which is how a
 /// checkpoint saves that.
@@ -38,6 +38,21 @@ use crate::{DType, Device, Param, Tensor};
 pub trait Optimizer: Module {
     /// Updates each parameter that has a gradient.
     fn step(&mut self);
+
+    /// Steps if `condition`, one truth value on the GPU, holds. Otherwise its parameters and its state stay as they are.
+    ///
+    /// By default it steps and then chooses between the old values and the new, which takes a copy of each.
+    fn step_if(&mut self, condition: Temp<'_>) {
+        let mut state: Vec<_> = self.params().iter().map(|(_, param)| param.clone()).collect();
+        self.visit("", &mut |_, param| state.push(param.clone()));
+        crate::no_grad(|| {
+            let before: Vec<_> = state.iter().map(|param| condition.scope().lift(param)).collect();
+            self.step();
+            for (param, before) in state.iter().zip(before) {
+                param.assign(condition.where_cond(param, before));
+            }
+        });
+    }
 
     /// The parameters that it updates, by name.
     fn params(&self) -> &[(String, Param)];
@@ -63,12 +78,22 @@ fn learning(model: &(impl Module + ?Sized)) -> (Vec<(String, Param)>, Device) {
     };
     if let Some((name, _)) = params.iter().find(|(_, param)| param.dtype() == DType::F16) {
         log::warn!(
-            "the parameter {name:?} is f16, so small updates will not move it, and a gradient that overflows \
-             will make it NaN; keep it f32, and use `torch::autocast` with an `optim::GradScaler`"
-        );
+        target: "torch",
+                   "torch-scope: the parameter {name:?} is f16, so small updates will not move it, and a gradient that overflows \
+                    will make it NaN; keep it f32, and use `torch::autocast` with an `optim::GradScaler`"
+               );
     }
     let device = first.tensor().device();
     (params, device)
+}
+
+/// Writes `new`, unless there is a condition that does not hold.
+#[track_caller]
+fn assign_if<'s>(condition: Option<Temp<'s>>, param: &Param, new: Temp<'s>) {
+    match condition {
+        Some(condition) => param.assign(condition.where_cond(new, param)),
+        None => param.assign(new),
+    }
 }
 
 /// State for each parameter, starting at zero. It is `F32` whatever the parameter's dtype.
@@ -94,8 +119,17 @@ fn visit_state(
         .for_each(|((name, _), state)| visitor(&child(&child(path, name), kind), state));
 }
 
+/// The methods that are the same for each optimiser, given its own `update`.
 macro_rules! accessors {
     () => {
+        fn step(&mut self) {
+            self.update(None);
+        }
+
+        fn step_if(&mut self, condition: Temp<'_>) {
+            self.update(Some(condition));
+        }
+
         fn params(&self) -> &[(String, Param)] {
             &self.params
         }

@@ -3,7 +3,7 @@
 use super::Optimizer;
 use crate::nn::Module;
 use crate::nn::module::child;
-use crate::{DType, Device, Param, Temp, Tensor, escape, lift, no_grad, profiled, scoped};
+use crate::{DType, Device, Param, Temp, Tensor, escape, lift, profiled, scoped};
 
 /// PyTorch's `GradScaler`. A step whose gradients are not finite is skipped and halves the scale, and after
 /// many good steps the scale doubles. All that is decided on the GPU, so nothing is read back.
@@ -110,18 +110,7 @@ impl GradScaler {
     #[profiled(name = "GradScaler::step", crate = crate)]
     #[scoped(device = self.device, crate = crate)]
     pub fn step(&mut self, optimizer: &mut (impl Optimizer + ?Sized)) {
-        let is_good = lift!(self.are_finite(optimizer));
-        let stepped =
-            optimizer.params().iter().map(|(_, param)| param).filter(|it| it.grad().is_some());
-        let mut state: Vec<_> = stepped.cloned().collect();
-        optimizer.visit("", &mut |_, param| state.push(param.clone()));
-        no_grad(|| {
-            let before: Vec<_> = state.iter().map(|param| lift!(param)).collect();
-            optimizer.step();
-            for (param, before) in state.iter().zip(before) {
-                param.assign(is_good.where_cond(param, before));
-            }
-        });
+        optimizer.step_if(lift!(self.are_finite(optimizer)));
     }
 
     /// Changes the scale by how the steps since the last update went.

@@ -1,9 +1,9 @@
 //! Stochastic gradient descent.
 
 use super::group::Groups;
-use super::{Optimizer, ParamGroup, accessors, learning, state_for, visit_state};
+use super::{Optimizer, ParamGroup, accessors, assign_if, learning, state_for, visit_state};
 use crate::nn::Module;
-use crate::{DType, Device, Param, lift, no_grad, profiled, scoped};
+use crate::{DType, Device, Param, Temp, lift, no_grad, profiled, scope};
 
 /// Stochastic gradient descent, as PyTorch's `SGD`.
 #[derive(Debug)]
@@ -74,27 +74,33 @@ impl Module for Sgd {
 
 impl Optimizer for Sgd {
     accessors!();
+}
 
+impl Sgd {
     #[profiled(name = "Sgd::step", crate = crate)]
-    #[scoped(device = self.device, crate = crate)]
-    fn step(&mut self) {
-        no_grad(|| {
-            for (at, (_, param)) in self.params.iter().enumerate() {
-                let Some(grad) = param.grad() else { continue };
-                let (value, mut change) =
-                    (lift!(param).to_dtype(DType::F32), lift!(grad).to_dtype(DType::F32));
-                let (lr_scale, weight_decay) = self.groups.of(at, self.weight_decay);
-                if weight_decay != 0.0 {
-                    change += value * weight_decay;
+    fn update(&mut self, condition: Option<Temp<'_>>) {
+        scope!(device = self.device, crate = crate, {
+            no_grad(|| {
+                for (at, (_, param)) in self.params.iter().enumerate() {
+                    let Some(grad) = param.grad() else { continue };
+                    let (value, mut change) =
+                        (lift!(param).to_dtype(DType::F32), lift!(grad).to_dtype(DType::F32));
+                    let (lr_scale, weight_decay) = self.groups.of(at, self.weight_decay);
+                    if weight_decay != 0.0 {
+                        change += value * weight_decay;
+                    }
+                    if let Some(state) = self.velocities.get(at) {
+                        let velocity = lift!(state) * self.momentum + change;
+                        assign_if(condition, state, velocity);
+                        change = if self.nesterov {
+                            change + velocity * self.momentum
+                        } else {
+                            velocity
+                        };
+                    }
+                    assign_if(condition, param, value - change * (self.lr * lr_scale));
                 }
-                if let Some(state) = self.velocities.get(at) {
-                    let velocity = lift!(state) * self.momentum + change;
-                    state.assign(velocity);
-                    change =
-                        if self.nesterov { change + velocity * self.momentum } else { velocity };
-                }
-                param.assign(value - change * (self.lr * lr_scale));
-            }
+            });
         });
     }
 }

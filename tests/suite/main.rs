@@ -18,6 +18,8 @@ mod exits;
 mod fixtures;
 mod formula;
 mod fusion;
+#[cfg(feature = "files")]
+mod gguf;
 mod in_place;
 mod kernels;
 mod layers;

@@ -56,7 +56,10 @@ impl OnnxPlugin {
 
 impl Plugin for OnnxPlugin {
     fn build(&self, app: &mut App) {
-        assert!(app.is_plugin_added::<crate::TorchPlugin>(), "add `OnnxPlugin` after `TorchPlugin`");
+        assert!(
+            app.is_plugin_added::<crate::TorchPlugin>(),
+            "add `OnnxPlugin` after `TorchPlugin`"
+        );
         app.init_asset::<OnnxModel>().preregister_asset_loader::<Loader>(&["onnx"]);
         app.add_systems(First, reload_on_a_new_device);
     }
@@ -85,7 +88,12 @@ impl AssetLoader for Loader {
     type Settings = ();
     type Error = BevyError;
 
-    async fn load(&self, reader: &mut dyn Reader, (): &(), context: &mut LoadContext<'_>) -> Result<OnnxModel> {
+    async fn load(
+        &self,
+        reader: &mut dyn Reader,
+        (): &(),
+        context: &mut LoadContext<'_>,
+    ) -> Result<OnnxModel> {
         let (path, mut bytes) = (context.path().clone(), Vec::new());
         reader.read_to_end(&mut bytes).await?;
         // Parsing cannot wait for a file. So it stops at one that it lacks, and starts again with that.
@@ -100,7 +108,8 @@ impl AssetLoader for Loader {
             });
             let Some(name) = lacking else { return Ok(OnnxModel(model?)) };
             let beside = AssetPath::from_path_buf(path.path().with_file_name(&name));
-            let data = context.read_asset_bytes(beside.with_source(path.source().clone_owned())).await?;
+            let data =
+                context.read_asset_bytes(beside.with_source(path.source().clone_owned())).await?;
             external.insert(name, data);
         }
     }

@@ -63,7 +63,8 @@ fn a_model_follows_its_files_and_the_device() {
 
     fs::write(model, "no model").unwrap();
     until(&mut app, |app| {
-        let mut failures = app.world_mut().resource_mut::<Messages<AssetLoadFailedEvent<OnnxModel>>>();
+        let mut failures =
+            app.world_mut().resource_mut::<Messages<AssetLoadFailedEvent<OnnxModel>>>();
         failures.drain().any(|failure| failure.error.to_string().contains("gate.onnx"))
     });
     assert_eq!(answer(&app).unwrap(), [12.0, 14.0]);

@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::{THREADS, epilogue, params};
 use crate::template::Vars;
-use crate::{Addressing, Features, Program};
+use crate::{Addressing, DType, Features, Program};
 
 params! {
     /// The sizes of a [`Body::Attention`](super::Body::Attention).
@@ -35,8 +35,9 @@ pub struct Heads {
 pub struct Attention {
     /// The queries, keys and values.
     pub operands: [Heads; 3],
-    /// The mask, and whether it holds truth values. Otherwise it is added to the scores.
-    pub mask: Option<(Heads, bool)>,
+    /// The mask, with its dtype. Truth values hide keys, and floats are added to the scores. Integers are each
+    /// head's position, which only [`Form::Decode`] takes.
+    pub mask: Option<(Heads, DType)>,
     /// The position of three argument words: the scale, how many keys come before the first query,
     /// and how many there are.
     pub args: u16,
@@ -60,6 +61,9 @@ pub enum Form {
 }
 
 impl Form {
+    /// The most queries that get a workgroup each.
+    pub const DECODE_QUERIES: u32 = 8;
+
     /// The forms for heads of `quads` quads that the device can hold, from the likeliest to be
     /// quickest. `cooperative` says that matrix units can take the operands.
     pub fn ranked(
@@ -68,7 +72,6 @@ impl Form {
         workgroup_bytes: u32,
         cooperative: bool,
     ) -> impl Iterator<Item = Self> {
-        const DECODE_QUERIES: u32 = 8;
         const FORMS: [Form; 13] = [
             Form::Decode,
             Form::Cooperative { bands: 4, shares: 2, keys: 64 },
@@ -85,7 +88,7 @@ impl Form {
             Form::Prefill { bands: 2, keys_each: 1 },
         ];
         FORMS.into_iter().filter(move |&form| match form {
-            _ if quads > 64 || (form == Self::Decode) != (queries <= DECODE_QUERIES) => false,
+            _ if quads > 64 || (form == Self::Decode) != (queries <= Self::DECODE_QUERIES) => false,
             _ if form.tile_bytes(quads) > workgroup_bytes => false,
             Self::Decode | Self::Prefill { .. } => true,
             Self::Cooperative { shares, .. } => cooperative && quads.is_multiple_of(4 * shares),
@@ -152,10 +155,11 @@ pub(super) fn wgsl(
             ["KEY_ORIGIN", "VALUE_ORIGIN"],
             [key, value].map(|heads| heads.origin.wgsl("head")),
         )
-        .set("MASKED", mask.is_some())
+        .set("MASKED", mask.is_some_and(|(_, dtype)| dtype != DType::I32))
+        .set("POSITIONED", mask.is_some_and(|(_, dtype)| dtype == DType::I32))
         .set("MASK", mask.map_or(0, |(mask, _)| mask.binding))
         .set("MASK_ORIGIN", mask.map_or("0u".to_owned(), |(mask, _)| mask.origin.wgsl("head")))
-        .set("BOOLEAN", mask.is_some_and(|(_, boolean)| boolean));
+        .set("BOOLEAN", mask.is_some_and(|(_, dtype)| dtype == DType::Bool));
     let shared = epilogue(program) + &vars.clone().render(include_str!("../wgsl/attention.wgsl"));
     shared
         + &match form {

@@ -70,25 +70,80 @@ pub struct PaddedWindows {
     pub args: u16,
 }
 
-/// Values as small integers in 32-bit words, the first in the lowest bits.
-/// A value is `(code - zero point) * scale`.
+/// The bindings of a matrix in [`Blocks`], beside that of its codes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Packing {
-    /// The size of the codes, and how many share a scale.
+    /// What they hold.
     pub blocks: Blocks,
-    /// The binding with a scale for each block.
-    pub scales: u8,
-    /// The binding with a zero point for each block. Without one, that is `2^(bits - 1)`.
-    pub zeros: Option<u8>,
+    /// The scales, and then those of the zero points, the high bits and the subscales that it has.
+    pub planes: [u8; 3],
 }
 
-/// How a matrix is cut into blocks of codes.
+/// How a matrix is cut into blocks of small integers. Each plane of those fills 32-bit words from the lowest bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Blocks {
-    /// The size of a code: 4 or 8.
+    /// The size of a code, or of its low part: 4 or 8.
     pub bits: u8,
-    /// How many neighbours along `k` make a block, which is a multiple of 4. `None` is a whole line.
+    /// How many more bits it has, in a plane of their own: 0, 1 or 2.
+    pub high_bits: u8,
+    /// How many neighbours along `k` share a scale, which is a multiple of 4. `None` is a whole line.
     pub length: Option<u16>,
+    /// Whether parts of a block multiply its scale by an integer of their own. With [`Coding::Offset`], each
+    /// 32 codes have a byte for the scale and one for the offset. Otherwise each 16 have a signed byte.
+    pub has_subscales: bool,
+    /// How a code becomes a value.
+    pub coding: Coding,
+}
+
+/// How a code of some [`Blocks`] becomes a value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Coding {
+    /// `(code - middle) * scale`.
+    Centred,
+    /// `(code - zero point) * scale`.
+    ZeroPoint,
+    /// `code * scale + offset`. Each scale is followed by its offset.
+    Offset,
+    /// `LEVELS[code] * scale`.
+    Levels,
+}
+
+impl Blocks {
+    /// What the codes of [`Coding::Levels`] stand for. They are those of GGUF's IQ4_NL.
+    pub const LEVELS: [i8; 16] =
+        [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
+
+    /// The code of 0 in [`Coding::Centred`].
+    pub fn middle(self) -> u32 {
+        1 << (self.bits + self.high_bits - 1)
+    }
+}
+
+impl Packing {
+    /// Declares `Packed`, `fetch_packed` and `unpack`, for codes in the binding `codes`.
+    fn wgsl(self, codes: u8) -> String {
+        let Self { blocks, planes: [scales, second, third] } = self;
+        let levels = Blocks::LEVELS.as_chunks().0.iter().map(|quad| {
+            format!(
+                "{:#x}u",
+                u32::from_le_bytes(quad.map(|level: i8| level.cast_unsigned() ^ 0x80))
+            )
+        });
+        Vars::default()
+            .set_both(["CODES", "SCALES"], [codes, scales])
+            .set_both(["ZEROS", "HIGH"], [second; 2])
+            .set("SUBSCALES", if blocks.high_bits > 0 { third } else { second })
+            .set_both(["BITS", "HIGH_BITS"], [blocks.bits, blocks.high_bits])
+            .set_both(["HAS_HIGH", "HAS_SUBSCALES"], [blocks.high_bits > 0, blocks.has_subscales])
+            .set("IN_BLOCKS", blocks.length.is_some())
+            .set("BLOCK", blocks.length.unwrap_or(0))
+            .set("MIDDLE", if blocks.coding == Coding::Levels { 128 } else { blocks.middle() })
+            .set("HAS_ZEROS", blocks.coding == Coding::ZeroPoint)
+            .set("HAS_OFFSETS", blocks.coding == Coding::Offset)
+            .set("HAS_LEVELS", blocks.coding == Coding::Levels)
+            .set("LEVELS", levels.collect::<Vec<_>>().join(", "))
+            .render(include_str!("../wgsl/blocks.wgsl"))
+    }
 }
 
 impl MatrixOperand {
@@ -98,8 +153,6 @@ impl MatrixOperand {
         let PaddedWindows { size, args } =
             self.padded.unwrap_or(PaddedWindows { size: [1; 2], args: 0 });
         let pair = |at| format!("vec2(args.a{}, args.a{})", args + at, args + at + 1);
-        let zeros = self.packing.and_then(|it| it.zeros);
-        let block = self.packing.and_then(|it| it.blocks.length);
         vars.clone()
             .set("PADDED", self.padded.is_some())
             .set_both(["WINDOW_Y", "WINDOW_X"], size)
@@ -123,14 +176,7 @@ impl MatrixOperand {
             .set("OCTETS", self.run == 8)
             .set("FETCH", if self.run == 8 { "cell" } else { "fetch4" })
             .set("PACKED", self.packing.is_some())
-            .set_both(
-                ["BITS", "SCALES"],
-                self.packing.map_or([0; 2], |it| [it.blocks.bits, it.scales]),
-            )
-            .set("HAS_ZEROS", zeros.is_some())
-            .set("ZEROS", zeros.unwrap_or(0))
-            .set("IN_BLOCKS", block.is_some())
-            .set("BLOCK", block.unwrap_or(0))
+            .set("PACKING", self.packing.map(|it| it.wgsl(self.binding)).unwrap_or_default())
             .set("E", element)
             .set("QUAD", &quad)
             .set("FETCHED", if self.run == 8 { "vec4u" } else { &quad })
@@ -139,8 +185,7 @@ impl MatrixOperand {
     /// The type of four values as they were fetched.
     fn quad(&self, element: &str, quads: &[String]) -> String {
         match (self.packing, self.run) {
-            (Some(Packing { zeros: Some(_), .. }), _) => "vec3u".to_owned(),
-            (Some(_), _) => "vec2u".to_owned(),
+            (Some(_), _) => "Packed".to_owned(),
             (None, 1) if self.padded.is_some() => "Pixels".to_owned(),
             (None, 1) => format!("vec4<{element}>"),
             (None, _) => quads[usize::from(self.binding)].clone(),

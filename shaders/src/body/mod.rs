@@ -10,7 +10,7 @@ mod tile;
 pub use attention::{Attention, AttentionParams, Form, Heads};
 pub use map::{MapPart, Order};
 pub use matmul::{
-    Blocks, MatmulParams, MatrixOperand, Matvec, Packing, PaddedWindows, PartialsParams,
+    Blocks, Coding, MatmulParams, MatrixOperand, Matvec, Packing, PaddedWindows, PartialsParams,
     SplitParams,
 };
 pub use rows::{RowTraversal, RowsParams};

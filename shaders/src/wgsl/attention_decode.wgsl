@@ -11,6 +11,9 @@ var<workgroup> scores: array<f32, KEYS>;
 var<workgroup> mixes: array<vec4f, $THREADS>;
 // Each band's highest score, and its sum of weights.
 var<workgroup> softmaxes: array<vec2f, BANDS>;
+#if POSITIONED
+var<workgroup> visible: u32;
+#end
 
 @compute @workgroup_size($THREADS)
 fn main(
@@ -33,7 +36,13 @@ fn main(
     var highest = LOWEST;
     var total = 0.0;
     var mixed = vec4f();
+    #if POSITIONED
+    // A browser has to be able to prove that all threads go round the loop together.
+    if thread == 0u { visible = u32(clamp(load_$MASK(origin.w), -1 - i32(query), i32(args.a$KEY_COUNT)) + i32(query) + 1); }
+    let end = min(horizon(query), workgroupUniformLoad(&visible));
+    #else
     let end = horizon(query);
+    #end
     for (var first_key = 0u; first_key < end; first_key += KEYS) {
         #if LEAN
         for (var at = thread; at < 4u * KEYS + args.zero; at += $THREADS) {
@@ -67,6 +76,9 @@ fn main(
             let at = 4u * thread;
             let product = (shares[at] + shares[at + 1u]) + (shares[at + 2u] + shares[at + 3u]);
             scores[thread] = score(origin, query, first_key + thread, product * scale());
+            #if POSITIONED
+            if first_key + thread >= end { scores[thread] = -infinity(); }
+            #end
         }
         workgroupBarrier();
 

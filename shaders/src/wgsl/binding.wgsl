@@ -150,7 +150,23 @@ fn store_$B(at: u32, value: $T) {
 }
 
 fn scatter_$B(base: u32, index: u32, size: u32, stride: u32, value: $T) {
+    #if ATOMIC
+    // Threads may write the same half, and two that changed its bits in two steps would mix them.
+    if index >= size { return; }
+    let at = base + index * stride;
+    let mask = 0xffffu << (16u * (at & 1u));
+    var old = cell_$B(at / 2u);
+    #for p in PAGES
+    while at / 2u / $PAGE_CELLS == $p {
+        let word = (old & ~mask) | (pack_halves(vec2(f32(value))) & mask);
+        let outcome = atomicCompareExchangeWeak(&page${B}_$p[at / 2u % $PAGE_CELLS], old, word);
+        if outcome.exchanged { return; }
+        old = outcome.old_value;
+    }
+    #end
+    #else
     if index < size { store_$B(base + index * stride, value); }
+    #end
 }
 
 fn store4_$B(at: u32, value: vec4<$T>) {

@@ -1,6 +1,7 @@
 // One matrix of a product, read in runs as it lies in memory: four or eight steps of k in one line
 // (a row of the left matrix, or a column of the right), or as many lines at one step.
 
+$PACKING
 fn origin_$SIDE(batch: u32) -> u32 {
     return $ORIGIN;
 }
@@ -55,18 +56,7 @@ fn fetch_$SIDE(origin: u32, line: u32, k: u32) -> $FETCHED {
     let run = (origin + step_$SIDE(k)) / $RUN + min(line, $EXTENT - 1u) / $RUN;
     #end
     #if PACKED
-    #if IN_BLOCKS
-    let block = run / (${BLOCK}u / 4u);
-    #else
-    let block = min(line, $EXTENT - 1u);
-    #end
-    return $FETCHED(
-        load_$B(run / (8u / $BITS)),
-        bitcast<u32>(load_$SCALES(block)),
-        #if HAS_ZEROS
-        bitcast<u32>(load_$ZEROS(block)),
-        #end
-    );
+    return fetch_packed(run, min(line, $EXTENT - 1u));
     #else
     return ${FETCH}_$B(run);
     #end
@@ -96,15 +86,7 @@ fn fetch_$SIDE(origin: u32, line: u32, k: u32) -> $FETCHED {
 // The values of a quad that was fetched at `k`.
 fn unchecked_$SIDE(fetched: $QUAD, k: u32) -> vec4<$E> {
 #if PACKED
-    // A code under the exponent of 2²³ is a float, which is quicker than converting it.
-    let codes = vec4(fetched.x >> (k * $BITS % 32u)) >> (vec4(0u, 1u, 2u, 3u) * $BITS);
-    let whole = bitcast<vec4f>((codes & vec4((1u << $BITS) - 1u)) | vec4(0x4b000000u));
-    #if HAS_ZEROS
-    let zero = 8388608.0 + bitcast<f32>(fetched.z);
-    #else
-    let zero = f32(0x800000u + (1u << ($BITS - 1u)));
-    #end
-    return vec4<$E>((whole - zero) * bitcast<f32>(fetched.y));
+    return vec4<$E>(unpack(fetched, k));
 #else
     #if IN_RUNS
     return vec4<$E>(widen_$B(fetched));

@@ -3,6 +3,7 @@
 pub(crate) mod attention;
 mod blocks;
 mod conv;
+mod decoding;
 mod fft;
 mod products;
 mod quantized;

@@ -7,8 +7,8 @@ use serde_json::Value;
 use torch::audio::{MelScale, melscale_fbanks};
 use torch::optim::LrSchedule;
 
-use crate::fixtures::{assert_matches, lines};
-use crate::support::assert_close;
+use crate::fixtures::{assert_matches, lines, numbers, values};
+use crate::support::{assert_close, assert_within};
 
 fn fixture(name: &str) -> Value {
     let mut all = lines(include_str!("../../fixtures/toolbox.jsonl")).into_iter();
@@ -46,7 +46,12 @@ fn windows_and_mel_filters() {
             [0, 1, 6, 7].into_iter().flat_map(|length| [make(length, true), make(length, false)]),
         );
     }
-    assert_matches("windows", &torch::cat(&windows, 0), &fixture["windows"], 1e-6);
+    assert_within(
+        "windows",
+        &values(&torch::cat(&windows, 0)),
+        &numbers(&fixture["windows"]["data"]),
+        1e-6,
+    );
     let htk = melscale_fbanks(33, 100.0..7000.0, 6, 16_000, MelScale::Htk, false);
     assert_matches("htk", &htk, &fixture["htk"], 1e-6);
     let slaney = melscale_fbanks(33, 0.0..8000.0, 6, 16_000, MelScale::Slaney, true);

@@ -61,7 +61,7 @@ fn a_scaled_step_is_one_plan_that_writes_in_place_and_can_be_captured() {
         };
         let first = step(&x).item::<f32>();
         let counts = counted(|| drop(step(&x)));
-        assert_eq!((counts.submits, counts.plans_built, counts.writes_not_in_place), (1, 1, 0));
+        assert_eq!((counts.submits, counts.plans_built, counts.writes_not_in_place), (1, 0, 0));
         let mut capture = torch::capture(&[("x", &x)], |x| [step(&x[0])]).unwrap();
         let losses: Vec<f32> = (0..40).map(|_| capture.replay(&[&x]).unwrap()[0].item()).collect();
         assert!(losses[39] < first / 10.0, "from {first} to {losses:?}");
@@ -176,4 +176,39 @@ fn a_module_is_converted_in_place() {
             3e-3,
         );
     });
+}
+
+#[test]
+fn an_optimiser_of_the_users_own_is_skipped_too() {
+    #[derive(Module)]
+    struct Halving {
+        #[module(skip)]
+        params: Vec<(String, Param)>,
+        count: Param,
+    }
+
+    impl Optimizer for Halving {
+        fn step(&mut self) {
+            self.params[0].1.assign(self.params[0].1.tensor() * 0.5);
+            self.count.assign(self.count.tensor() + 1);
+        }
+
+        fn params(&self) -> &[(String, Param)] {
+            &self.params
+        }
+
+        fn lr(&self) -> f64 {
+            0.5
+        }
+
+        fn set_lr(&mut self, _: f64) {}
+    }
+
+    let weight = Param::new(torch::scalar(8.0));
+    let mut own =
+        Halving { params: weight.named_parameters(), count: Param::buffer(torch::scalar(0)) };
+    for holds in [true, false, true] {
+        scope!({ own.step_if(torch::scalar(holds)) });
+    }
+    assert_eq!((weight.tensor().item::<f32>(), own.count.tensor().item::<i32>()), (2.0, 2));
 }

@@ -1,6 +1,6 @@
 //! Flash attention: a running softmax, so that no score is stored.
 
-use torch_shaders::{AttentionParams, Body, DType, Form, Heads, Width};
+use torch_shaders::{AttentionParams, Body, Form, Heads, Width};
 
 use super::{Instance, Primitive};
 use crate::error::Result;
@@ -8,7 +8,7 @@ use crate::ir::{Class, Describer};
 use crate::lower::{Builder, Context, Step};
 use crate::{FastPath, Target};
 
-/// Operands: queries, keys, values, and perhaps a mask. The rows of the first three are made of
+/// Operands: queries, keys, values, and perhaps a mask, or in its place each sequence's position as `I32`. The rows of the first three are made of
 /// aligned quads. It gives `[…, queries, heads, size]`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Attention {
@@ -22,6 +22,11 @@ pub struct Attention {
 const VALUES: usize = 3;
 
 impl Attention {
+    /// Whether its kernel for this many queries can read positions from a tensor.
+    pub fn takes_positions(queries: usize) -> bool {
+        queries <= Form::DECODE_QUERIES as usize
+    }
+
     /// `None` if no kernel takes heads of this `size`, and tensors of this many `pages` in all.
     #[inline]
     pub fn choose(
@@ -103,7 +108,7 @@ impl Primitive for Attention {
             origin: builder.addresses(id, position, 0),
         };
         let operands = [0, 1, 2].map(&mut operand);
-        let mask = has_mask.then(|| (operand(3), trace.node(node.operand(3)).dtype == DType::Bool));
+        let mask = has_mask.then(|| (operand(3), trace.node(node.operand(3)).dtype));
         let args = builder.value_args(id, VALUES);
         builder.add_program(cx.group, Width::Quad);
         builder.takes_tiles(FastPath::FusedAttention.into());

@@ -1,10 +1,10 @@
-//! Scaled dot-product attention, and rotary position embedding.
+//! Scaled dot-product attention.
 
 use torch_macros::tensor_ops;
 use torch_shaders::DType;
 
 use crate::autograd::is_grad_enabled;
-use crate::shape::ShapeEdits;
+use crate::shape::{Shape, ShapeEdits};
 use crate::tensor::operand::{Arg, Scalar};
 use crate::tensor::{Operand, Param, Temp, Tensor, misuse};
 use torch_plan::Layout;
@@ -21,17 +21,40 @@ use torch_plan::prims;
 #[must_use]
 pub struct Attention<'a> {
     causal_from: Option<usize>,
-    mask: Option<Mask<'a>>,
+    mask: Option<Kept<'a>>,
+    positions: Option<Kept<'a>>,
+    lengths: Option<Kept<'a>>,
     scale: Option<f64>,
     dropout: f64,
 }
 
+/// An operand, kept until the op is called.
 #[derive(Clone, Debug)]
-enum Mask<'a> {
+enum Kept<'a> {
     InScope(Temp<'a>),
     Owned(Tensor),
     Learnt(Param),
     Number(Scalar),
+}
+
+impl<'a> Kept<'a> {
+    fn new(operand: impl Operand<'a>) -> Self {
+        match operand.arg() {
+            Arg::Temp(temp) => Self::InScope(Temp::new(temp.handle)),
+            Arg::Tensor(tensor) => Self::Owned(tensor.clone()),
+            Arg::Param(param) => Self::Learnt(param.clone()),
+            Arg::Number(number) => Self::Number(number),
+        }
+    }
+
+    fn arg(&self) -> Arg<'_> {
+        match self {
+            Self::InScope(temp) => Arg::Temp(*temp),
+            Self::Owned(tensor) => Arg::Tensor(tensor),
+            Self::Learnt(param) => Arg::Param(param),
+            Self::Number(number) => Arg::Number(*number),
+        }
+    }
 }
 
 impl<'a> Attention<'a> {
@@ -58,13 +81,21 @@ impl<'a> Attention<'a> {
             "mask: it takes bool, or floats to add to the scores, not {dtype}; convert ones and \
              zeros with `to_dtype(DType::Bool)`"
         );
-        let mask = match mask.arg() {
-            Arg::Temp(temp) => Mask::InScope(Temp::new(temp.handle)),
-            Arg::Tensor(tensor) => Mask::Owned(tensor.clone()),
-            Arg::Param(param) => Mask::Learnt(param.clone()),
-            Arg::Number(number) => Mask::Number(number),
-        };
-        Self { mask: Some(mask), ..self }
+        Self { mask: Some(Kept::new(mask)), ..self }
+    }
+
+    /// Like [`causal_from`](Self::causal_from), with a position for each sequence: integers whose shape is that of
+    /// the dimensions before the heads. A position of -1 hides every key from the first query.
+    ///
+    /// Up to eight queries with no mask then read no key that they cannot see, so a cache can be passed whole,
+    /// and every step of decoding is the same work.
+    pub fn causal_at(positions: impl Operand<'a>) -> Self {
+        Self { positions: Some(Kept::new(positions)), ..Self::default() }
+    }
+
+    /// How many keys each sequence has, shaped as for [`causal_at`](Self::causal_at). The rest are hidden.
+    pub fn lengths(self, lengths: impl Operand<'a>) -> Self {
+        Self { lengths: Some(Kept::new(lengths)), ..self }
     }
 
     /// The probability that each weight is dropped. Leave it at 0 outside training.
@@ -108,26 +139,47 @@ impl<'s> Temp<'s> {
             ),
         };
 
-        let mask = options.mask.as_ref().map(|mask| match mask {
-            Mask::InScope(temp) => Arg::Temp(*temp),
-            Mask::Owned(tensor) => Arg::Tensor(tensor),
-            Mask::Learnt(param) => Arg::Param(param),
-            Mask::Number(number) => Arg::Number(*number),
-        });
+        let kept = [&options.mask, &options.positions, &options.lengths]
+            .map(|it| it.as_ref().map(Kept::arg));
         let mut scope = self.scope().innermost(&[key.into(), value.into()]);
-        scope = scope.innermost(mask.as_slice());
-        #[allow(clippy::manual_map, reason = "a closure loses the caller's line")]
-        let mask = match mask {
-            Some(mask) => Some(scope.bring(mask)),
-            None => None,
-        };
+        let mut given = [None; 3];
+        scope = kept.iter().fold(scope, |scope, arg| scope.innermost(arg.as_slice()));
+        // A closure would lose the caller's line.
+        for (temp, arg) in given.iter_mut().zip(kept) {
+            if let Some(arg) = arg {
+                *temp = Some(scope.bring(arg));
+            }
+        }
+        let [mut mask, mut positions, mut lengths] = given;
+        for each in [&mut positions, &mut lengths].into_iter().flatten() {
+            *each = self.for_each_sequence(*each);
+        }
+        if let (Some(own), 1) = (lengths, queries) {
+            (positions, lengths) =
+                (Some(positions.map_or(own - 1, |it| it.minimum(own - 1))), None);
+        }
         let scale = options.scale.unwrap_or((size as f64).powf(-0.5));
         let operands =
             [scope.bring(self.into()), scope.bring(key.into()), scope.bring(value.into())];
         let position = options.causal_from.unwrap_or(keys).min(keys);
-        if options.dropout == 0.0
-            && let Some(mixed) = as_primitive(operands, mask, scale, position)
+        let may_fuse = options.dropout == 0.0;
+        if let (true, None, Some(positions), None) = (may_fuse, mask, positions, lengths)
+            && prims::Attention::takes_positions(queries)
+            && let Some(mixed) = as_primitive(operands, Some(positions), scale, position)
         {
+            return mixed;
+        }
+        let last_keys =
+            [positions.map(|it| it + scope.arange(queries).unsqueeze(1)), lengths.map(|it| it - 1)];
+        for last in last_keys.into_iter().flatten() {
+            let is_seen = scope.arange(keys).le(last);
+            mask = Some(match mask {
+                None => is_seen,
+                Some(mask) if mask.dtype() == DType::Bool => mask & is_seen,
+                Some(mask) => is_seen.where_cond(mask, f32::NEG_INFINITY),
+            });
+        }
+        if may_fuse && let Some(mixed) = as_primitive(operands, mask, scale, position) {
             return mixed;
         }
 
@@ -161,22 +213,18 @@ impl<'s> Temp<'s> {
         scores.dropout(options.dropout, true).grouped_matmul(value.widened()).to_dtype(self.dtype())
     }
 
-    /// Rotary position embedding of `[…, positions, size]`, whose first position is `start`. Element
-    /// `i` turns with element `i + size / 2`, as in Llama, by `position * base^(-2i / size)`.
-    pub fn rotary_embedding(self, start: usize, base: f64) -> Self {
-        let half = match self.shape()[..] {
-            [.., _, size] if size % 2 == 0 => size / 2,
-            _ => misuse!("the shape {} does not end with positions and an even size", self.shape()),
-        };
-        let mut shape = self.shape();
-        shape[self.dim() - 1] = half;
-        shape.insert(self.dim() - 1, 2);
-        let pairs = self.widened().reshape(shape);
-        let frequency = (pairs.positions(-1) * (-base.ln() / half as f64)).exp();
-        let angle = (pairs.positions(-3) + start) * frequency;
-        let turned =
-            pairs * angle.cos() + pairs.flip(-2) * (pairs.positions(-2) * 2 - 1) * angle.sin();
-        turned.reshape(self.shape()).to_dtype(self.dtype())
+    /// A number for each sequence of these queries, as `I32`, shaped to broadcast over their scores.
+    fn for_each_sequence(self, numbers: Self) -> Self {
+        numbers.expect_indices();
+        let sequences = Shape::from(&self.shape()[..self.dim().saturating_sub(3)]);
+        if numbers.layout().expand(sequences).is_none() {
+            misuse!(
+                "queries of the shape {} need a position or a length for each of {sequences}, not {}",
+                self.shape(),
+                numbers.shape()
+            );
+        }
+        numbers.to_dtype(DType::I32).along(0, self.dim() - sequences.len() + 1)
     }
 
     /// A product in which each of `other`'s heads serves a group of ours, with no copy of it.

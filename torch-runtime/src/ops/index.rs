@@ -54,9 +54,11 @@ impl<'s> Temp<'s> {
         let scope = self.scope().innermost(&[index, source]);
         let (target, index, mut source) =
             (scope.bring(self.into()), scope.bring(index), scope.bring_as(source, self.dtype()));
-        // Threads cannot share a half-precision cell.
-        let target =
-            if self.dtype().is_floating_point() { target.widened() } else { target.counted() };
+        // Only words can be added to atomically.
+        let target = match writing {
+            Writing::ScatterAdd if self.dtype().is_floating_point() => target.widened(),
+            _ => target.counted(),
+        };
         let (axis, shape) = (target.indexed_axis(dim, index), index.shape());
         if source.dim() > 0
             && (source.dim() != shape.len()
@@ -164,7 +166,28 @@ impl<'s> Temp<'s> {
 
     /// The positions of `dim` that the vector `index` names, in its order.
     pub fn index_select(self, dim: impl Int, index: impl Operand<'s>) -> Self {
-        let index = self.scope().lift(index);
+        self.in_memory().gather(dim, self.indices_along(dim, self.scope().lift(index)))
+    }
+
+    /// A copy with the positions of `source` along `dim` put at those that the vector `index` names.
+    ///
+    /// `cache.assign(lift!(cache).index_copy(0, rows, new))` writes only those rows, in place.
+    pub fn index_copy(
+        self,
+        dim: impl Int,
+        index: impl Operand<'s>,
+        source: impl Operand<'s>,
+    ) -> Self {
+        let (index, source) =
+            (self.indices_along(dim, self.scope().lift(index)), self.scope().lift(source));
+        if source.shape() != index.shape() {
+            misuse!("the source must have the shape {}, not {}", index.shape(), source.shape());
+        }
+        self.scatter(dim, index, source)
+    }
+
+    /// The vector `index` along `dim`, repeated over all our other dimensions.
+    fn indices_along(self, dim: impl Int, index: Self) -> Self {
         if index.dim() > 1 {
             misuse!("the indices must be a vector, not of the shape {}", index.shape());
         }
@@ -172,7 +195,7 @@ impl<'s> Temp<'s> {
         let axis = axis(dim, shape);
         line.fill(1);
         (shape[axis], line[axis]) = (index.numel(), index.numel());
-        self.in_memory().gather(axis, index.reshape(line).expand(shape))
+        index.reshape(line).expand(shape)
     }
 
     /// For each index in `self`, that row of the matrix `weight`.

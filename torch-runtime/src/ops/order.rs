@@ -12,6 +12,8 @@ use torch_plan::prims;
 /// kernel. Past either, a sorting network takes fewer comparisons and more dispatches.
 const ALL_PAIRS_WORK: usize = 1 << 28;
 const ALL_PAIRS_LEN: usize = 4096;
+/// From this length on, `topk` puts only a part of each row in order.
+const GROUPED_LEN: usize = 3072;
 
 #[tensor_ops]
 impl<'s> Temp<'s> {
@@ -25,15 +27,7 @@ impl<'s> Temp<'s> {
     /// The positions that [`sort`](Self::sort) gives.
     pub fn argsort(self, dim: impl Int, descending: bool) -> Self {
         let lines = self.at_least_1d().transpose(axis(dim, self.at_least_1d().shape()), -1);
-        let keys =
-            self.scope().record(prims::Map(MapOp::SortKey), DType::U32, lines.shape(), &[lines]);
-        let len = lines.size(-1);
-        let keys = if descending { !keys } else { keys }.reshape([lines.numel() / len.max(1), len]);
-        let order = match len <= ALL_PAIRS_LEN && keys.numel().saturating_mul(len) <= ALL_PAIRS_WORK
-        {
-            true => keys.order_by_rank(),
-            false => keys.order_by_network(),
-        };
+        let order = lines.sort_keys(descending).order();
         order.reshape(lines.shape()).transpose(dim, -1).reshape(self.shape())
     }
 
@@ -49,7 +43,10 @@ impl<'s> Temp<'s> {
         let order = if k == 1 && largest {
             self.argmax(dim, true)
         } else {
-            self.argsort(dim, largest).narrow(dim, 0, k)
+            let lines = self.transpose(dim, -1);
+            let mut shape = lines.shape();
+            shape[lines.dim() - 1] = k;
+            lines.sort_keys(largest).first_in_order(k).reshape(shape).transpose(dim, -1)
         };
         (self.gather(dim, order), order)
     }
@@ -87,6 +84,43 @@ impl<'s> Temp<'s> {
                 .where_cond(further, passed);
         }
         passed
+    }
+
+    /// A matrix of `U32`, with a row for each line, whose rising order is the one that is wanted.
+    fn sort_keys(self, descending: bool) -> Self {
+        let keys =
+            self.scope().record(prims::Map(MapOp::SortKey), DType::U32, self.shape(), &[self]);
+        let len = self.size(-1);
+        if descending { !keys } else { keys }.reshape([self.numel() / len.max(1), len])
+    }
+
+    fn order(self) -> Self {
+        let len = self.size(1);
+        match len <= ALL_PAIRS_LEN && self.numel().saturating_mul(len) <= ALL_PAIRS_WORK {
+            true => self.order_by_rank(),
+            false => self.order_by_network(),
+        }
+    }
+
+    /// The positions of the `k` least keys of each row, in order.
+    ///
+    /// A long row is cut into groups. The `k` least keys lie in the `k` groups whose own least come first,
+    /// so only those are looked at further.
+    fn first_in_order(self, k: usize) -> Self {
+        let (rows, len) = (self.size(0), self.size(1));
+        // This leaves as many groups as there are keys in the chosen ones.
+        let group = (len / k.max(1)).isqrt();
+        if len < GROUPED_LEN || group < 3 || k == 0 {
+            return self.order().narrow(1, 0, k);
+        }
+        let keys_at = |at: Self| at.lt(len).where_cond(self.gather(1, at), u32::MAX);
+        let count = len.div_ceil(group);
+        let all = self.scope().arange(count * group).expand([rows, count * group]);
+        let chosen = keys_at(all).unflatten(1, [count, group]).min_dim(2, false).first_in_order(k);
+        // In the order of their positions, so that the first of equals still wins.
+        let chosen = chosen.gather(1, chosen.to_dtype(DType::U32).order());
+        let at = (chosen.unsqueeze(2) * group + self.scope().arange(group)).flatten(1, 2);
+        at.gather(1, keys_at(at).first_in_order(k))
     }
 
     /// Whether each (key, position) of `a` sorts before that of `b`.

@@ -3,7 +3,8 @@
 use torch_macros::tensor_ops;
 use torch_shaders::DType;
 
-use super::BlockWeight;
+use super::blocks::Planes;
+use super::{BlockFormat, BlockWeight};
 use crate::error::{Error, Result};
 use crate::scope::Call;
 use crate::shape::Shape;
@@ -12,6 +13,8 @@ use crate::tensor::{Temp, Tensor, misuse};
 
 /// How many neighbours in a row share a scale.
 const GROUP: usize = 32;
+/// About how many weights are rounded at a time, which bounds the arena.
+const PIECE: usize = 1 << 22;
 
 /// The size of a [`Quantized`] weight's codes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -24,6 +27,14 @@ pub enum Quantization {
 }
 
 impl Quantization {
+    /// The block format that has the same codes and scales.
+    pub fn format(self) -> BlockFormat {
+        match self {
+            Self::Int8 => BlockFormat::Q8_0,
+            Self::Int4 => BlockFormat::Q4_0,
+        }
+    }
+
     pub(super) fn bits(self) -> usize {
         match self {
             Self::Int8 => 8,
@@ -36,14 +47,25 @@ impl Quantization {
     }
 
     /// The code of 0.
-    pub(super) fn middle(self) -> usize {
+    fn middle(self) -> usize {
         1 << (self.bits() - 1)
     }
 
-    /// Where in its word each code along the last dimension starts.
+    /// The words and the scales of a matrix.
     #[track_caller]
-    pub(super) fn shifts(self, codes: Temp) -> Temp {
-        (codes.positions(-1) * self.bits()).to_dtype(DType::U32)
+    fn round(self, matrix: Temp<'_>) -> (Temp<'_>, Temp<'_>) {
+        let ([rows, cols], middle) = ([matrix.size(0), matrix.size(1)], self.middle());
+        let groups = matrix.reshape([rows, cols / GROUP, GROUP]);
+        // There is one more code below the middle than above, so the largest value gets that one.
+        let (most, least) =
+            (groups.max_dim(-1, true).widened(), groups.min_dim(-1, true).widened());
+        let scales =
+            (most.gt(-least).where_cond(most, least) / -(middle as f32)).to_dtype(DType::F16);
+        let steps = scales.eq(0).where_cond(0, groups.widened() / scales).round();
+        let codes = (steps + middle).clamp(0, 2 * middle - 1).to_dtype(DType::U32);
+        let codes = codes.reshape([rows, cols / self.per_word(), self.per_word()]);
+        let shifts = (codes.positions(-1) * self.bits()).to_dtype(DType::U32);
+        (codes.bitwise_left_shift(shifts).sum_dim(-1, false), scales.squeeze(-1))
     }
 }
 
@@ -60,7 +82,8 @@ impl Quantization {
 /// ```
 #[derive(Clone, Debug)]
 pub struct Quantized {
-    weight: BlockWeight,
+    planes: Planes<Tensor>,
+    quantization: Quantization,
 }
 
 impl Quantized {
@@ -82,19 +105,18 @@ impl Quantized {
                 weight.shape()
             ),
         };
-        let (middle, per_word) = (quantization.middle(), quantization.per_word());
         let guard = Guard::for_op(weight.device());
-        let groups =
-            guard.scope().lift(weight).to_dtype(DType::F32).reshape([rows, cols / GROUP, GROUP]);
-        // There is one more code below the middle than above, so the largest value gets that one.
-        let (most, least) = (groups.max_dim(-1, true), groups.min_dim(-1, true));
-        let scales =
-            (most.gt(-least).where_cond(most, least) / -(middle as f32)).to_dtype(DType::F16);
-        let steps = scales.eq(0).where_cond(0, groups / scales).round();
-        let codes = (steps + middle).clamp(0, 2 * middle - 1).to_dtype(DType::U32);
-        let codes = codes.reshape([rows, cols / per_word, per_word]);
-        let words = codes.bitwise_left_shift(quantization.shifts(codes)).sum_dim(-1, false);
-        let (codes, scales) = guard.finish_op((words, scales.squeeze(-1)));
+        let (matrix, piece) = (guard.scope().lift(weight), (PIECE / cols).max(1));
+        let mut pieces = (Vec::new(), Vec::new());
+        for start in (0..rows).step_by(piece) {
+            let (words, scales) =
+                quantization.round(matrix.narrow(0, start, piece.min(rows - start)));
+            pieces.0.push(words);
+            pieces.1.push(scales);
+        }
+        let whole =
+            |pieces: Vec<_>| if let [only] = pieces[..] { only } else { super::cat(&pieces, 0) };
+        let (codes, scales) = guard.finish_op((whole(pieces.0), whole(pieces.1)));
         Self::of(codes, scales, quantization)
     }
 
@@ -121,39 +143,39 @@ impl Quantized {
     }
 
     fn of(codes: Tensor, scales: Tensor, quantization: Quantization) -> Self {
-        Self { weight: BlockWeight { codes, scales, zero_points: None, quantization } }
+        Self { planes: Planes::plain(quantization.format().blocks(), codes, scales), quantization }
     }
 
     /// The codes as `U32` words, the first in the lowest bits: `[out, in * bits / 32]`.
     pub fn codes(&self) -> &Tensor {
-        &self.weight.codes
+        &self.planes.codes
     }
 
     /// The `F16` scales: `[out, in / 32]`.
     pub fn scales(&self) -> &Tensor {
-        &self.weight.scales
+        &self.planes.scales
     }
 
     /// The size of its codes.
     pub fn quantization(&self) -> Quantization {
-        self.weight.quantization
+        self.quantization
     }
 
     /// `[out, in]`.
     pub fn shape(&self) -> Shape {
-        self.weight.shape()
+        self.planes.shape(Tensor::shape)
     }
 
     /// The values that it stands for, as `F32`.
     #[track_caller]
     pub fn dequantize(&self) -> Tensor {
-        self.weight.dequantize()
+        self.planes.dequantize()
     }
 }
 
 impl From<Quantized> for BlockWeight {
     fn from(quantized: Quantized) -> Self {
-        quantized.weight
+        Self::new(quantized.planes, Some(quantized.quantization.format()))
     }
 }
 
@@ -162,11 +184,11 @@ impl<'s> Temp<'s> {
     /// [`linear`](Self::linear) with a quantised weight, in this value's own dtype. The weight is never
     /// unpacked in memory, except for a gradient.
     pub fn linear_quantized(self, weight: &Quantized) -> Self {
-        self.linear_blocks(&weight.weight)
+        weight.planes.multiply(self)
     }
 
     /// [`embedding`](Self::embedding) from a quantised table, as `F32`.
     pub fn embedding_quantized(self, weight: &Quantized) -> Self {
-        self.embedding_blocks(&weight.weight)
+        weight.planes.look_up(self)
     }
 }

@@ -85,14 +85,17 @@ impl Recording {
 
     /// Whether `new` is what users' kernels have made of `old` by updating it.
     pub(super) fn is_update_of(&self, mut new: ViewId, old: ViewId) -> bool {
-        let operand_of = |view: ViewId, prim: Prim| {
-            let node = self.node(self.view(view).node);
-            (node.prim == prim && node.stored.is_none() && self.is_whole(view))
-                .then(|| node.operands[0])
+        let copied = |view: ViewId| {
+            let pending = |view: ViewId| {
+                Some(self.node(self.view(view).node)).filter(|it| it.stored.is_none())
+            };
+            let update =
+                pending(view).filter(|it| matches!(it.prim, Prim::ResultOf(_) | Prim::Write(_)))?;
+            let memory =
+                pending(update.operands[0]).filter(|it| it.prim == Claim { keep: true }.into())?;
+            self.is_whole(view).then(|| memory.operands[0])
         };
-        while let Some(before) = operand_of(new, ResultOf.into())
-            .and_then(|memory| operand_of(memory, Claim { keep: true }.into()))
-        {
+        while let Some(before) = copied(new) {
             if self.same_memory(before, old) {
                 return true;
             }

@@ -28,7 +28,7 @@ pub(crate) struct Matrix {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Elements {
     Plain,
-    /// Codes, whose scales and any zero points are the next operands.
+    /// Codes, whose other planes are the next operands.
     Codes(Blocks),
     /// The size and the arguments of a [`PaddedWindows`].
     Padded([u32; 2], [u32; 12]),
@@ -89,9 +89,9 @@ impl Gemm {
         match elements {
             Elements::Plain => {}
             Elements::Codes(blocks) => {
-                let scales = builder.bind_node(node.operand(position + 1));
-                let zeros = node.operands.get(position + 2).map(|it| builder.bind_node(it.node));
-                packing = Some(Packing { blocks, scales, zeros });
+                let others = &node.operands[position + 1..];
+                let plane = |at: usize| others.get(at).map_or(0, |it| builder.bind_node(it.node));
+                packing = Some(Packing { blocks, planes: std::array::from_fn(plane) });
             }
             Elements::Padded(size, args) => {
                 padded = Some(PaddedWindows { size, args: builder.push_args(&args) });

@@ -16,7 +16,7 @@ use crate::ir::{Class, Describer, Layout};
 use crate::lower::{Context, Step};
 use crate::{Target, product};
 
-/// Operands: the left and right matrices, and for a packed right one its scales and perhaps its zero points.
+/// Operands: the left and right matrices, and for a packed right one its other planes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Matmul {
     /// How many trailing axes are the rows and `k` of the left operand, and `k` and the columns of

@@ -1,0 +1,255 @@
+//! Large weights, loaded piece by piece from a safetensors or a GGUF file. Each piece is converted or quantised
+//! on its own, so loading takes little more memory than its result, and can be spread over frames.
+//!
+//! ```no_run
+//! use torch::weights::{Loading, Storage};
+//!
+//! let file = torch::safetensors::SafeTensors::open("model.safetensors")?;
+//! let mut loading = Loading::new(&file, &["lm_head.weight"], Storage::Quantized(torch::Quantization::Int4))?;
+//! while !loading.is_done() {
+//!     loading.advance(&file, 1 << 20)?; // once a frame
+//! }
+//! let weight = loading.finish(&file)?;
+//! # Ok::<(), torch::Error>(())
+//! ```
+
+use self::sealed::{Encoding, InFile};
+use crate::{
+    BlockFormat, BlockWeight, DType, Error, MAX_RANK, Quantization, Quantized, Result, Shape, Temp,
+    Tensor,
+};
+use crate::{escape, try_scope};
+
+/// A piece has at most this many elements, and at most a share of its weight unless that is small.
+const MAX_PIECE: usize = 1 << 21;
+const MIN_PIECE: usize = 1 << 14;
+const MIN_PIECES: usize = 128;
+
+/// An open [`SafeTensors`](crate::safetensors::SafeTensors) or [`Gguf`](crate::gguf::Gguf).
+pub trait WeightFile: sealed::File {}
+
+pub(super) mod sealed {
+    use std::path::Path;
+
+    pub trait File {
+        fn tensor(&self, name: &str) -> crate::Result<InFile<'_>>;
+    }
+
+    /// A tensor as a file has it. Its bytes are known to fit its shape.
+    pub struct InFile<'a> {
+        pub path: &'a Path,
+        pub shape: &'a [usize],
+        pub encoding: Encoding,
+        pub bytes: &'a [u8],
+    }
+
+    #[derive(Clone, Copy)]
+    pub enum Encoding {
+        Plain(&'static crate::files::stored::Stored),
+        Blocks(crate::BlockFormat),
+    }
+}
+
+/// What a file's floats become on the GPU. A matrix that the file has in blocks stays as it is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Storage {
+    /// `F32` or `F16`.
+    Float(DType),
+    /// Blocks. This takes a matrix whose rows are a multiple of 32 long.
+    Quantized(Quantization),
+}
+
+/// A tensor of floats, or a matrix in blocks.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Weight {
+    /// Floats.
+    Float(Tensor),
+    /// Blocks.
+    Blocks(BlockWeight),
+}
+
+impl Weight {
+    /// Its shape.
+    pub fn shape(&self) -> Shape {
+        match self {
+            Self::Float(tensor) => tensor.shape(),
+            Self::Blocks(blocks) => blocks.shape(),
+        }
+    }
+
+    /// `x · selfᵀ`. With floats, `x` is converted to their dtype, which the result has too.
+    #[track_caller]
+    pub fn linear<'s>(&self, x: Temp<'s>) -> Temp<'s> {
+        match self {
+            Self::Float(tensor) => x.to_dtype(tensor.dtype()).linear(tensor),
+            Self::Blocks(blocks) => x.linear_blocks(blocks),
+        }
+    }
+
+    /// The rows that `indices` names, as `F32`.
+    #[track_caller]
+    pub fn embedding<'s>(&self, indices: Temp<'s>) -> Temp<'s> {
+        match self {
+            Self::Float(tensor) => indices.embedding(tensor).to_dtype(DType::F32),
+            Self::Blocks(blocks) => indices.embedding_blocks(blocks),
+        }
+    }
+}
+
+/// A weight on its way to the default device. Give each call the same file.
+#[derive(Debug)]
+#[must_use]
+pub struct Loading {
+    /// The tensors that are left, with the next last, and how many rows of that one are done.
+    names: Vec<String>,
+    rows_taken: usize,
+    storage: Storage,
+    weight: Weight,
+    rows_filled: usize,
+}
+
+impl Loading {
+    /// Allocates the weight that these tensors make end to end, as the projections of queries, keys and values may.
+    ///
+    /// # Errors
+    /// [`Error::File`] if one is missing, holds no floats, or differs from the first in its format or in the
+    /// size of a row. Also those of a `try` scope.
+    ///
+    /// # Panics
+    /// If there is no name.
+    #[track_caller]
+    pub fn new(
+        file: &(impl WeightFile + ?Sized),
+        names: &[impl AsRef<str>],
+        storage: Storage,
+    ) -> Result<Self> {
+        assert!(!names.is_empty(), "Loading::new: it needs the name of at least one tensor");
+        let first = file.tensor(names[0].as_ref())?;
+        let mut rows = 0_usize;
+        for name in names.iter().map(AsRef::as_ref) {
+            let own = file.tensor(name)?;
+            let fail = |reason: String| {
+                Err(Error::file(own.path, format!("the tensor {name:?} {reason}")))
+            };
+            rows = rows.saturating_add(own.shape.first().copied().unwrap_or(0));
+            let (width, format) =
+                (own.shape.iter().skip(1).product::<usize>(), own.format(storage));
+            if !(1..=MAX_RANK).contains(&own.shape.len())
+                || own.bytes.is_empty()
+                || rows.saturating_mul(width) >> 31 > 0
+            {
+                return fail(format!("has the shape {:?}, which no weight can have", own.shape));
+            } else if matches!(own.encoding, Encoding::Plain(it) if !it.dtype.is_floating_point()) {
+                return fail("holds no floats".to_owned());
+            } else if format
+                .is_some_and(|it| own.shape.len() != 2 || !width.is_multiple_of(it.block_len()))
+            {
+                return fail(format!(
+                    "has the shape {:?}, which is no matrix of whole blocks",
+                    own.shape
+                ));
+            } else if own.shape[1..] != first.shape[1..] || format != first.format(storage) {
+                return fail(format!(
+                    "has other rows than {:?}, and cannot join it",
+                    names[0].as_ref()
+                ));
+            }
+        }
+        let mut shape = Shape::from(first.shape);
+        shape[0] = rows;
+        let weight = match (first.format(storage), storage) {
+            (None, Storage::Float(dtype)) => Weight::Float(try_scope!(crate = crate, {
+                escape!(crate::scalar(0).to_dtype(dtype).expand(shape))
+            })?),
+            (format, _) => Weight::Blocks(BlockWeight::zeros(
+                format.expect("it is quantised"),
+                [rows, shape[1]],
+            )?),
+        };
+        let names = names.iter().rev().map(|name| name.as_ref().to_owned()).collect();
+        Ok(Self { names, rows_taken: 0, storage, weight, rows_filled: 0 })
+    }
+
+    /// Whether every row is there.
+    pub fn is_done(&self) -> bool {
+        self.names.is_empty()
+    }
+
+    /// Loads about this many `bytes` of the file, and at least a row. It gives how many it took, and does not
+    /// wait for the GPU. After an error it can be tried again.
+    pub fn advance(&mut self, file: &(impl WeightFile + ?Sized), bytes: usize) -> Result<usize> {
+        let (shape, mut taken) = (self.weight.shape(), 0);
+        let piece =
+            (shape.numel() / MIN_PIECES).clamp(MIN_PIECE, MAX_PIECE) / (shape.numel() / shape[0]);
+        while let Some(name) = self.names.last().filter(|_| taken == 0 || taken < bytes) {
+            let own = file.tensor(name)?;
+            let row_bytes = own.bytes.len() / own.shape[0];
+            let count =
+                piece.min((bytes - taken) / row_bytes).clamp(1, own.shape[0] - self.rows_taken);
+            let rows = &own.bytes[self.rows_taken * row_bytes..][..count * row_bytes];
+            let mut sizes = Shape::from(own.shape);
+            sizes[0] = count;
+            let (name, piece) = (name.clone(), InFile { shape: &sizes, bytes: rows, ..own });
+            self.write(&name, &piece)?;
+
+            taken += rows.len();
+            self.rows_filled += count;
+            self.rows_taken = (self.rows_taken + count) % own.shape[0];
+            self.names.pop_if(|_| self.rows_taken == 0);
+        }
+        Ok(taken)
+    }
+
+    /// Loads what is left.
+    pub fn finish(mut self, file: &(impl WeightFile + ?Sized)) -> Result<Weight> {
+        self.advance(file, usize::MAX)?;
+        Ok(self.weight)
+    }
+
+    fn write(&mut self, name: &str, piece: &InFile) -> Result<()> {
+        let (start, stored) = match (piece.encoding, &self.weight) {
+            (Encoding::Plain(stored), _) => (self.rows_filled, stored),
+            (Encoding::Blocks(format), Weight::Blocks(whole)) => {
+                let rows =
+                    BlockWeight::from_bytes(format, [piece.shape[0], piece.shape[1]], piece.bytes)?;
+                return try_scope!(crate = crate, { whole.assign_rows(self.rows_filled, &rows) });
+            }
+            (Encoding::Blocks(_), Weight::Float(_)) => {
+                panic!("Loading::advance: it was given another file")
+            }
+        };
+        if let Storage::Float(dtype) = self.storage
+            && let Some(value) = stored.first_misfit(piece.bytes, dtype)
+        {
+            return Err(Error::file(
+                piece.path,
+                format!("the tensor {name:?} holds {value:?}, which {dtype} cannot"),
+            ));
+        }
+        let rows = (stored.upload)(piece.bytes, piece.shape)?;
+        try_scope!(crate = crate, {
+            match (&mut self.weight, self.storage) {
+                (Weight::Float(whole), _) => whole.assign_at(0, start, &rows),
+                (Weight::Blocks(whole), Storage::Quantized(how)) => {
+                    whole.assign_rows(start, &Quantized::new(&rows, how).into())
+                }
+                (Weight::Blocks(_), Storage::Float(_)) => {
+                    panic!("Loading::advance: it was given another file")
+                }
+            }
+        })
+    }
+}
+
+impl InFile<'_> {
+    /// The format that it has on the GPU, unless it is floats there.
+    fn format(&self, storage: Storage) -> Option<BlockFormat> {
+        match (self.encoding, storage) {
+            (Encoding::Blocks(format), _) => Some(format),
+            (_, Storage::Quantized(quantization)) => Some(quantization.format()),
+            (_, Storage::Float(_)) => None,
+        }
+    }
+}

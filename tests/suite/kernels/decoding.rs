@@ -1,0 +1,118 @@
+//! What a batch of sequences at their own positions needs: attention, rotation, cache writes and top-k.
+
+use torch::RotaryPairs;
+use torch::prelude::*;
+
+use crate::fixtures::values;
+use crate::reference::Dense;
+use crate::support::{Rng, alone, counted, on_both_paths};
+
+#[test]
+fn each_sequence_sees_the_keys_up_to_its_own_position_and_length() {
+    let (positions, lengths, mut rng) = ([0, 290, -1, 17], [300, 200, 300, 5], Rng::new(1));
+    let [k, v] = [(); 2].map(|()| Dense::random(&[4, 1, 300, 8], &mut rng));
+    for (queries, has_lengths) in [(1, false), (1, true), (3, false), (3, true), (12, false)] {
+        let q = Dense::random(&[4, 2, queries, 8], &mut rng);
+        let scores = q.matmul(&k.transpose(2, 3));
+        let hidden = Dense::from_fn(&scores.shape, |at| {
+            let is_seen = at[3] as i32 <= positions[at[0]] + at[2] as i32
+                && (!has_lengths || at[3] < lengths[at[0]]);
+            if is_seen { scores.get(at) / 8f64.sqrt() } else { f64::NEG_INFINITY }
+        });
+        let expected = hidden.softmax(3).map(|it| if it.is_nan() { 0.0 } else { it }).matmul(&v);
+        on_both_paths(|| {
+            let options = Attention::causal_at(torch::tensor(&positions, [4]));
+            let options =
+                if has_lengths { options.lengths(torch::tensor(&lengths, [4])) } else { options };
+            let mixed = q.upload().scaled_dot_product_attention(k.upload(), v.upload(), options);
+            expected.assert_matches(&format!("{queries} queries, {has_lengths}"), &mixed, 1e-5);
+        });
+    }
+}
+
+#[test]
+fn both_kinds_of_pair_turn_by_a_table() {
+    let (x, positions, frequencies) =
+        (Dense::random(&[2, 3, 6], &mut Rng::new(2)), [7, 1000], [1.0, 0.25, 0.001_953_125]);
+    for layout in [RotaryPairs::Halves, RotaryPairs::Interleaved] {
+        let expected = Dense::from_fn(&x.shape, |at| {
+            let (pair, partner) = if layout == RotaryPairs::Halves {
+                (at[2] % 3, (at[2] + 3) % 6)
+            } else {
+                (at[2] / 2, at[2] ^ 1)
+            };
+            let (sin, cos) = (f64::from(positions[at[0]]) * frequencies[pair]).sin_cos();
+            x.get(at) * cos
+                + x.get(&[at[0], at[1], partner]) * if partner > at[2] { -sin } else { sin }
+        });
+        let turned = x.upload().rotary_embedding_at(
+            torch::tensor(&positions, [2, 1]),
+            torch::tensor(&frequencies, [3]),
+            layout,
+        );
+        expected.assert_matches(&format!("{layout:?}"), &turned, 1e-5);
+    }
+}
+
+#[test]
+fn an_indexed_write_touches_only_its_rows() {
+    for dtype in [DType::F32, DType::F16] {
+        on_both_paths(|| {
+            let mut cache = torch::zeros([1000, 3]).to_dtype(dtype);
+            let (rows, new) = (
+                torch::tensor(&[999, -1, 2], [3]),
+                torch::arange(9).reshape([3, 3]).to_dtype(dtype),
+            );
+            let counts =
+                counted(|| scope!({ cache.assign(lift!(cache).index_copy(0, &rows, &new)) }));
+            assert_eq!((counts.dispatches, counts.writes_not_in_place), (1, 0));
+            let all = values(&cache);
+            assert_eq!(
+                (&all[6..9], &all[2997..], all.iter().sum::<f64>()),
+                (&[6.0, 7.0, 8.0][..], &[0.0, 1.0, 2.0][..], 24.0)
+            );
+
+            // These two have no bit in common, so a mixture would be neither.
+            let rivals = scope!({
+                let source = (torch::arange(4096) % 2).eq(0).where_cond(2.0, 1.0).to_dtype(dtype);
+                escape!(source.narrow(0, 0, 2).scatter(
+                    0,
+                    torch::arange(4096).floor_divide(2048),
+                    source
+                ))
+            });
+            assert!(values(&rivals).iter().all(|it| [1.0, 2.0].contains(it)));
+        });
+    }
+}
+
+#[test]
+fn top_k_of_a_long_row_is_the_start_of_its_stable_order() {
+    alone(|| {
+        for (len, k, levels) in
+            [(3072, 2, 1 << 20), (50_021, 40, 1 << 20), (50_021, 64, 3), (400_000, 300, 5000)]
+        {
+            let mut rng = Rng::new(len as u64);
+            let x = Dense::from_fn(&[2, len], |_| rng.below(levels) as f64);
+            for largest in [true, false] {
+                let start = |row: &[f64]| {
+                    let mut order: Vec<_> = (0..len).collect();
+                    order.sort_by_key(|&at| row[at] as i64 * if largest { -1 } else { 1 });
+                    order.into_iter().take(k)
+                };
+                let (input, mut actual) = (x.upload(), Vec::new());
+                let counts = counted(|| actual = input.topk(k, 1, largest).1.to_vec::<usize>());
+                assert_eq!(
+                    actual,
+                    x.data.chunks(len).flat_map(start).collect::<Vec<_>>(),
+                    "{k} of {len}"
+                );
+                assert!(
+                    counts.dispatches < 60,
+                    "{} dispatches for {k} of {len}",
+                    counts.dispatches
+                );
+            }
+        }
+    });
+}

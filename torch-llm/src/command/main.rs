@@ -1,0 +1,117 @@
+//! The `torch-llm` command.
+
+mod arguments;
+mod bench;
+
+use std::error::Error;
+use std::io::{self, IsTerminal, Write};
+use std::process::ExitCode;
+
+use torch_llm::{Conversation, Dialogue, Limits, Model, Options, Reply};
+
+use self::arguments::{Arguments, Command};
+
+type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;
+
+fn main() -> ExitCode {
+    let arguments = match Arguments::parse() {
+        Ok(arguments) => arguments,
+        Err(error) => {
+            eprintln!("error: {error}\n\n{}", arguments::USAGE);
+            return ExitCode::from(2);
+        }
+    };
+    match arguments
+        .map_or_else(|| Ok(writeln!(io::stdout(), "{}", arguments::USAGE)?), |it| run(&it))
+    {
+        Ok(()) => ExitCode::SUCCESS,
+        // Whoever was reading has seen enough.
+        Err(error)
+            if error
+                .downcast_ref()
+                .is_some_and(|it: &io::Error| it.kind() == io::ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(arguments: &Arguments) -> Result {
+    let model = Options::default().precision(arguments.precision).open(&arguments.model)?;
+    let prompt = || match (&arguments.ids, &arguments.prompt) {
+        (Some(ids), _) => Ok(ids.clone()),
+        (None, text) => model.encode(text.as_deref().unwrap_or("")),
+    };
+    match arguments.command {
+        Command::Chat => chat(&model, arguments),
+        Command::Complete => complete(&model, &prompt()?, arguments),
+        Command::Tokenize => print_ids(&prompt()?),
+        Command::Logits => Ok(torch::npy::save(&arguments.output, &model.logits(&prompt()?)?)?),
+        Command::Bench => bench::run(&model, arguments),
+    }
+}
+
+fn print_ids(ids: &[u32]) -> Result {
+    Ok(writeln!(io::stdout(), "{}", ids.iter().map(u32::to_string).collect::<Vec<_>>().join(","))?)
+}
+
+/// Prints the reply as it comes.
+fn stream(dialogue: &mut Dialogue, conversation: &mut Conversation) -> Result {
+    let mut out = io::stdout();
+    while conversation.finish().is_none() {
+        dialogue.wait()?;
+        write!(out, "{}", conversation.take_text())?;
+        out.flush()?;
+    }
+    Ok(writeln!(out)?)
+}
+
+fn chat(model: &Model, arguments: &Arguments) -> Result {
+    // A model that cannot chat says so before the user has typed anything.
+    model.encode("")?;
+    let context = arguments.context.unwrap_or(model.context().min(2048));
+    let mut dialogue = Dialogue::new(model, Limits::default().context(context).prompt_chunk(64))?;
+    let mut conversation = dialogue.conversation(&arguments.system)?;
+    let reply = arguments.reply.clone().max_tokens(arguments.tokens.unwrap_or(512));
+    loop {
+        if io::stdin().is_terminal() {
+            eprint!("> ");
+        }
+        let mut line = String::new();
+        if io::stdin().read_line(&mut line)? == 0 {
+            return Ok(());
+        }
+        if line.trim().is_empty() {
+            continue;
+        }
+        while let Err(error) = conversation.say(line.trim(), &reply) {
+            if !(matches!(error, torch_llm::Error::ContextFull { .. })
+                && conversation.forget_oldest_turn())
+            {
+                return Err(error.into());
+            }
+        }
+        stream(&mut dialogue, &mut conversation)?;
+    }
+}
+
+fn complete(model: &Model, ids: &[u32], arguments: &Arguments) -> Result {
+    let tokens = arguments.tokens.unwrap_or(32);
+    let limits = Limits::default()
+        .context(ids.len().saturating_add(tokens))
+        .prompt_chunk(ids.len().clamp(1, 512));
+    let mut dialogue = Dialogue::new(model, limits)?;
+    let mut conversation = dialogue.conversation("")?;
+    conversation.complete(ids, &Reply::greedy().max_tokens(tokens).ignore_end_tokens())?;
+    if arguments.ids.is_none() {
+        stream(&mut dialogue, &mut conversation)?;
+    }
+    while dialogue.is_busy() {
+        dialogue.wait()?;
+    }
+    print_ids(&conversation.tokens())
+}

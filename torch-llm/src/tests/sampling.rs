@@ -1,0 +1,52 @@
+//! The sampler against transformers' processors.
+
+use torch::prelude::*;
+
+use super::{alone, by_formula, fixture};
+use crate::sampler::{Draw, sample};
+
+#[test]
+fn evenly_spread_numbers_draw_each_token_as_often_as_its_probability() {
+    const DRAWS: usize = 500;
+    let settings = [
+        (1.0, 0.5, 5, 1.0, 0.0),
+        (1.0, 0.2, 64, 0.6, 0.0),
+        (1.0, 0.3, 64, 1.0, 0.4),
+        (3.0, 2.0, 64, 0.9, 0.05),
+    ];
+    alone(|| {
+        for ((penalty, temperature, top_k, top_p, min_p), expected) in
+            settings.into_iter().zip(fixture::<Vec<Vec<f64>>>("/sampling"))
+        {
+            let draw =
+                Draw { penalty, temperature, top_k, top_p, min_p, window: 9, ..Draw::GREEDY };
+            let row = |at: usize| {
+                Draw { uniform: (at as f32 + 0.5) / DRAWS as f32, ..draw.clone() }
+                    .row()
+                    .collect::<Vec<_>>()
+            };
+            let rows: Vec<_> = (0..DRAWS).flat_map(row).collect();
+            let drawn: Vec<usize> = scope!({
+                // The first is outside the window, and the last past the position.
+                let history = torch::tensor(&[50, 3, 7, 7, 20, 21, 22, 23, 24, 25, 51], [11])
+                    .expand([DRAWS, 11]);
+                let logits = (lift!(by_formula("scores", &[100])) * 4).expand([DRAWS, 100]);
+                sample(
+                    logits,
+                    history,
+                    torch::full([DRAWS], 9),
+                    torch::tensor(&rows, [DRAWS, Draw::WIDTH]),
+                )
+                .to_vec()
+            });
+            for (token, probability) in expected.into_iter().enumerate() {
+                let count = drawn.iter().filter(|&&it| it == token).count() as f64;
+                let slack = if probability == 0.0 { 0.0 } else { 1.01 };
+                assert!(
+                    (count - probability * DRAWS as f64).abs() <= slack,
+                    "{draw:?} draws {token} {count} times, for {probability}"
+                );
+            }
+        }
+    });
+}

@@ -1,0 +1,155 @@
+//! The tensors that a weight in blocks is made of, and the ops on them. `shaders/src/wgsl/blocks.wgsl` unpacks
+//! them in a product as [`Planes::values`] does here.
+
+use smallvec::SmallVec;
+use torch_plan::{Layout, prims};
+use torch_shaders::{Blocks, Coding, DType};
+
+use crate::scope::Call;
+use crate::shape::{Shape, ShapeEdits};
+use crate::tensor::guard::Guard;
+use crate::tensor::{Scope, Temp, Tensor, misuse};
+
+/// Each plane is a matrix with a row for each of the weight's. Scales and zero points are floats, and the
+/// others `U32` words.
+#[derive(Clone, Debug)]
+pub(crate) struct Planes<T> {
+    pub(crate) blocks: Blocks,
+    pub(crate) codes: T,
+    pub(crate) scales: T,
+    pub(crate) zero_points: Option<T>,
+    pub(crate) high: Option<T>,
+    pub(crate) subscales: Option<T>,
+}
+
+impl<T> Planes<T> {
+    pub(crate) fn plain(blocks: Blocks, codes: T, scales: T) -> Self {
+        Self { blocks, codes, scales, zero_points: None, high: None, subscales: None }
+    }
+
+    pub(super) fn map<U>(&self, mut f: impl FnMut(&T) -> U) -> Planes<U> {
+        Planes {
+            blocks: self.blocks,
+            codes: f(&self.codes),
+            scales: f(&self.scales),
+            zero_points: self.zero_points.as_ref().map(&mut f),
+            high: self.high.as_ref().map(&mut f),
+            subscales: self.subscales.as_ref().map(f),
+        }
+    }
+
+    /// Those that it has, in the order that a product takes them.
+    pub(super) fn named(&self) -> impl Iterator<Item = (&'static str, &T)> {
+        let all = [
+            ("codes", Some(&self.codes)),
+            ("scales", Some(&self.scales)),
+            ("zero_points", self.zero_points.as_ref()),
+            ("high", self.high.as_ref()),
+            ("subscales", self.subscales.as_ref()),
+        ];
+        all.into_iter().filter_map(|(name, plane)| Some((name, plane?)))
+    }
+
+    /// The weight's, given a way to get a plane's.
+    pub(crate) fn shape(&self, shape_of: impl Fn(&T) -> Shape) -> Shape {
+        let words = shape_of(&self.codes);
+        [words[0], words[1] * 32 / usize::from(self.blocks.bits)].into()
+    }
+}
+
+impl Planes<Tensor> {
+    #[track_caller]
+    pub(crate) fn dequantize(&self) -> Tensor {
+        let _call = Call::enter("dequantize");
+        let guard = Guard::for_op(self.codes.device());
+        guard.finish_op(self.lift(guard.scope()).values())
+    }
+
+    fn lift<'s>(&self, scope: Scope<'s>) -> Planes<Temp<'s>> {
+        self.map(|plane| scope.lift(plane).contiguous())
+    }
+
+    /// `x · selfᵀ`.
+    #[track_caller]
+    pub(crate) fn multiply<'s>(&self, x: Temp<'s>) -> Temp<'s> {
+        let (mut shape, own) = (x.shape(), self.shape(Tensor::shape));
+        if shape.last() != Some(&own[1]) || !x.dtype().is_floating_point() {
+            misuse!(
+                "{} of the shape {shape} cannot be multiplied by a weight of the shape {own}",
+                x.dtype()
+            );
+        }
+        let mut planes = self.lift(x.scope());
+        planes.codes = planes.codes.relayout(Layout::contiguous(own).transpose(0, 1));
+        let rows = x.detach().reshape([x.numel() / own[1], own[1]]).in_memory();
+        let operands: SmallVec<[Temp; 5]> =
+            [rows].into_iter().chain(planes.named().map(|(_, &it)| it)).collect();
+        shape[x.dim() - 1] = own[0];
+        let prim = prims::Matmul { ranks: [1; 4], blocks: Some(self.blocks) };
+        let weight = self.clone();
+        x.scope().record(prim, x.dtype(), shape, &operands).with_backward([x], move |grad, _, _| {
+            [grad.matmul(weight.lift(grad.scope()).values().to_dtype(grad.dtype()))]
+        })
+    }
+
+    /// The values of the rows that `indices` names.
+    #[track_caller]
+    pub(crate) fn look_up<'s>(&self, indices: Temp<'s>) -> Temp<'s> {
+        indices.expect_indices();
+        let (mut shape, rows) = (indices.shape(), indices.reshape([indices.numel()]));
+        shape.push(self.shape(Tensor::shape)[1]);
+        self.map(|plane| rows.embedding(plane)).values().reshape(shape)
+    }
+}
+
+impl<'s> Planes<Temp<'s>> {
+    /// What they stand for, as an `F32` matrix.
+    #[track_caller]
+    fn values(&self) -> Temp<'s> {
+        let (Blocks { bits, high_bits, coding, .. }, shape) =
+            (self.blocks, self.shape(|it| it.shape()));
+        // A number for each code, from one for each of its blocks.
+        let spread = |each: Temp<'s>| {
+            each.gather(
+                1,
+                self.codes.scope().zeros(shape).positions(1).floor_divide(shape[1] / each.size(1)),
+            )
+            .to_dtype(DType::F32)
+        };
+        let mut codes = fields(self.codes, bits);
+        if let Some(high) = self.high {
+            codes |= fields(high, high_bits).bitwise_left_shift(u32::from(bits));
+        }
+        let steps = match (coding, self.zero_points) {
+            (_, Some(zero_points)) => codes.to_dtype(DType::F32) - spread(zero_points),
+            (Coding::Offset, _) => codes.to_dtype(DType::F32),
+            (Coding::Levels, _) => {
+                let levels = codes.scope().tensor(&Blocks::LEVELS.map(f32::from), [16]);
+                levels.index_select(0, codes.flatten(0, 1)).reshape(shape)
+            }
+            _ => codes.to_dtype(DType::F32) - self.blocks.middle(),
+        };
+        let subscales = self.subscales.map(|words| fields(words, 8));
+        if coding != Coding::Offset {
+            let signed = subscales.map(|bytes| (bytes ^ 128).to_dtype(DType::I32) - 128);
+            return steps
+                * signed.map_or(spread(self.scales), |it| spread(self.scales) * spread(it));
+        }
+        let [scale, offset] = [0, 1].map(|which| {
+            let own = |pairs: Temp<'s>| {
+                spread(pairs.unflatten(1, [pairs.size(1) / 2, 2]).select(2, which))
+            };
+            subscales.map_or(own(self.scales), |it| own(self.scales) * own(it))
+        });
+        steps * scale + offset
+    }
+}
+
+/// Cuts each word of a matrix into fields of this many bits.
+#[track_caller]
+fn fields(words: Temp<'_>, bits: u8) -> Temp<'_> {
+    let (bits, sizes) = (u32::from(bits), [words.size(0), words.size(1), 32 / usize::from(bits)]);
+    let words = words.unsqueeze(2).expand(sizes);
+    let shifts = (words.positions(2) * bits).to_dtype(DType::U32);
+    (words.bitwise_right_shift(shifts) & ((1 << bits) - 1)).flatten(1, 2)
+}
