@@ -31,8 +31,9 @@ TEXTS = [
     "Привет, мир. 你好，世界。こんにちは 안녕하세요 مرحبا नमस्ते ๓",
 ]
 IDS = [1, 50, 7, 200, 31, 31, 9, 120]
-# The largest error of a logit, as a share of the largest logit. llama.cpp rounds what it multiplies by blocks to 8 bits.
-TOLERANCE = {"F32": 2e-3, "F16": 2e-3, "BF16": 1e-2, "blocks": 3e-2}
+# The largest error of a logit, as a share of the largest logit. llama.cpp keeps its cache in halves, and rounds what
+# it multiplies by blocks to 8 bits. So each file is also compared with llama.cpp on its values as F32.
+TOLERANCE, TOLERANCE_AS_F32 = 5e-2, 2e-3
 
 Result = tuple[str, bool]
 
@@ -77,6 +78,17 @@ def finish(out: gguf.GGUFWriter) -> None:
     out.close()
 
 
+def quantise(source: Path, result: Path, name: str) -> None:
+    subprocess.run(["llama-quantize", "--allow-requantize", source, result, name], check=True, capture_output=True)
+
+
+def error(actual: np.ndarray, path: Path) -> float:
+    theirs = llama_cpp.Llama(str(path), logits_all=True, n_ctx=128, verbose=False)
+    theirs.eval(IDS)
+    expected = theirs.scores[: len(IDS)]
+    return float(np.abs(actual - expected).max() / np.abs(expected).max())
+
+
 def logits() -> Iterator[Result]:
     for family in ["llama", "qwen2", "qwen3"]:
         out = start(source := FOLDER / f"{family}.gguf", family, 256)
@@ -84,13 +96,13 @@ def logits() -> Iterator[Result]:
         finish(out)
         for name in FORMATS if family == "llama" else ["F32", "Q4_K_M"]:
             path = FOLDER / f"{family}-{name}.gguf"
-            subprocess.run(["llama-quantize", source, path, name], check=True, capture_output=True)
+            quantise(source, path, name)
             ours("logits", path, "--dtype", "f32", "--ids", joined(IDS), "--output", str(FOLDER / "logits.npy"))
-            theirs = llama_cpp.Llama(str(path), logits_all=True, n_ctx=64, verbose=False)
-            theirs.eval(IDS)
-            expected = theirs.scores[: len(IDS)]
-            error = np.abs(np.load(FOLDER / "logits.npy") - expected).max() / np.abs(expected).max()
-            yield f"logits of {path.name}: off by {error:.1e}", error < TOLERANCE.get(name, TOLERANCE["blocks"])
+            plain = FOLDER / "plain.gguf"
+            quantise(path, plain, "F32")
+            own, as_f32 = (error(np.load(FOLDER / "logits.npy"), file) for file in (path, plain))
+            text = f"logits of {path.name}: off by {own:.1e}, and by {as_f32:.1e} as F32"
+            yield text, own < TOLERANCE and as_f32 < TOLERANCE_AS_F32
 
 
 def same_ids(path: Path) -> Result:
@@ -104,8 +116,8 @@ def token_ids() -> Iterator[Result]:
     learnt = Tokenizer(models.BPE())
     learnt.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     alphabet, special = pre_tokenizers.ByteLevel.alphabet(), ["<|endoftext|>"]
-    trainer = trainers.BpeTrainer(vocab_size=420, initial_alphabet=alphabet, special_tokens=special, show_progress=False)
-    learnt.train_from_iterator(TEXTS, trainer)
+    settings = {"vocab_size": 420, "initial_alphabet": alphabet, "special_tokens": special, "show_progress": False}
+    learnt.train_from_iterator(TEXTS, trainers.BpeTrainer(**settings))
     model = json.loads(learnt.to_str())["model"]
     for pre in ["gpt-2", "smollm", "llama-bpe", "qwen2"]:
         out = start(path := FOLDER / f"{pre}.gguf", "llama", len(model["vocab"]))
@@ -119,8 +131,8 @@ def token_ids() -> Iterator[Result]:
         finish(out)
         yield same_ids(path)
 
-    written, settings = io.BytesIO(), {"model_type": "bpe", "byte_fallback": True, "minloglevel": 2}
-    sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(TEXTS[:2]), model_writer=written, vocab_size=350, **settings)
+    written, settings = io.BytesIO(), {"model_type": "bpe", "vocab_size": 350, "byte_fallback": True, "minloglevel": 2}
+    sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(TEXTS[:2]), model_writer=written, **settings)
     pieces = sentencepiece.SentencePieceProcessor(model_proto=written.getvalue())
     out = start(path := FOLDER / "sentencepiece.gguf", "llama", len(pieces))
     out.add_tokenizer_model("llama")

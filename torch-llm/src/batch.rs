@@ -1,4 +1,4 @@
-//! What the GPU keeps for all the seats, and the three kinds of work on that.
+//! What the GPU keeps for all the seats, and the work on that.
 //!
 //! Each seat has `context` rows of every cache. Positions are tensors, and -1 marks a row that is idle, so the
 //! work has the same shapes whoever is talking.
@@ -16,8 +16,11 @@ use crate::{Limits, Model};
 pub(crate) enum Work {
     /// Fills a seat's cache from `start` on.
     Prefill { seat: usize, start: usize, tokens: Vec<u32> },
-    /// Gives a seat what another has already computed.
-    Copy { from: usize, to: usize, positions: Range<usize> },
+    /// Copies a part of one seat's cache aside, for another seat. Work that read and wrote the same cache
+    /// could not do so in place.
+    Fetch { from: usize, to: usize, positions: Range<usize> },
+    /// Writes what was last fetched.
+    Store { to: usize, positions: Range<usize> },
     /// One token for each seat that has a step.
     Decode(Vec<Option<Step>>),
 }
@@ -33,6 +36,7 @@ pub(crate) struct Batch {
     state: State,
     /// The step of decoding: with the likeliest tokens, and with the sampler.
     captures: [Capture; 2],
+    fetched: Vec<Tensor>,
     bytes: u64,
 }
 
@@ -114,22 +118,19 @@ impl State {
         Ok(())
     }
 
-    /// Two runs, since one that read and wrote the same cache could not do so in place.
-    fn copy(&self, from: usize, to: usize, positions: &Range<usize>) -> Result<()> {
-        let copies: Vec<Tensor> = try_scope!({
-            let picks = self.rows(lift!(self.drawn).scope(), from, positions, self.limits.chunk());
-            escape!(
-                self.buffers()
-                    .map(|buffer| lift!(buffer).index_select(0, picks))
-                    .collect::<Vec<_>>()
-            )
-        })?;
-        try_scope!({
-            let rows = self.rows(lift!(self.drawn).scope(), to, positions, self.limits.chunk());
-            self.buffers()
-                .zip(&copies)
-                .for_each(|(buffer, copy)| write_rows(buffer, rows, lift!(copy)));
-        })
+    #[scoped(try)]
+    fn fetch(&self, seat: usize, positions: &Range<usize>) -> Result<Vec<Tensor>> {
+        let rows = self.rows(lift!(self.drawn).scope(), seat, positions, self.limits.chunk());
+        Ok(escape!(
+            self.buffers().map(|buffer| lift!(buffer).index_select(0, rows)).collect::<Vec<_>>()
+        ))
+    }
+
+    #[scoped(try)]
+    fn store(&self, seat: usize, positions: &Range<usize>, fetched: &[Tensor]) -> Result<()> {
+        let rows = self.rows(lift!(self.drawn).scope(), seat, positions, self.limits.chunk());
+        self.buffers().zip(fetched).for_each(|(buffer, own)| write_rows(buffer, rows, lift!(own)));
+        Ok(())
     }
 
     /// `steps` has each seat's token and position.
@@ -198,11 +199,11 @@ impl Batch {
             prefill.compile()?;
             working = working.max(prefill.arena_bytes());
         }
-        torch::dry_run(|| state.copy(0, 0, &(0..0))).compile()?;
+        state.store(0, &(0..0), &state.fetch(0, &(0..0))?)?;
 
         let kept: usize = state.buffers().map(|it| it.shape().numel() * it.dtype().size()).sum();
-        let bytes = kept as u64 + working.max((kept / rows * limits.chunk()) as u64);
-        Ok(Self { state, captures, bytes })
+        let bytes = (kept + kept / rows * limits.chunk()) as u64 + working;
+        Ok(Self { state, captures, fetched: Vec::new(), bytes })
     }
 
     pub(crate) fn bytes(&self) -> u64 {
@@ -215,8 +216,15 @@ impl Batch {
             Work::Prefill { seat, start, tokens } => {
                 return self.state.prefill(*seat, *start, tokens).map(|()| None);
             }
-            Work::Copy { from, to, positions } => {
-                return self.state.copy(*from, *to, positions).map(|()| None);
+            Work::Fetch { from, positions, .. } => {
+                self.fetched.clear();
+                self.fetched = self.state.fetch(*from, positions)?;
+                return Ok(None);
+            }
+            Work::Store { to, positions } => {
+                self.state.store(*to, positions, &self.fetched)?;
+                self.fetched.clear();
+                return Ok(None);
             }
             Work::Decode(steps) => steps,
         };

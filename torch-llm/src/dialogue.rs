@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::fmt;
+use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -75,6 +76,8 @@ pub struct Dialogue {
     reads: VecDeque<(Read<i32>, Epochs)>,
     /// Prompts and steps of decoding take turns.
     has_just_decoded: bool,
+    /// The seat that the last fetch was for, its epoch then, and the positions.
+    to_store: Option<(usize, u64, Range<usize>)>,
 }
 
 impl Dialogue {
@@ -95,7 +98,14 @@ impl Dialogue {
         let batch = model.0.device.with(|| Batch::new(model, limits))?;
         let seats = Mutex::new((0..seats).map(|_| Seat::default()).collect());
         let table = Arc::new(Table { model: model.clone(), limits, seats });
-        Ok(Self { table, batch, job: None, reads: VecDeque::new(), has_just_decoded: false })
+        Ok(Self {
+            table,
+            batch,
+            job: None,
+            reads: VecDeque::new(),
+            has_just_decoded: false,
+            to_store: None,
+        })
     }
 
     /// The GPU memory of its caches and of its largest piece of work, beside the model's weights.
@@ -164,7 +174,12 @@ impl Dialogue {
         let mut epochs = Epochs::new();
         match work {
             Work::Prefill { seat, tokens, .. } => seats[seat].computed += tokens.len(),
-            Work::Copy { to, positions, .. } => seats[to].computed = positions.end,
+            Work::Fetch { to, positions, .. } => {
+                self.to_store = Some((to, seats[to].epoch, positions))
+            }
+            Work::Store { to, positions } => {
+                (seats[to].computed, self.to_store) = (positions.end, None)
+            }
             Work::Decode(steps) => {
                 for (seat, step) in seats.iter_mut().zip(steps) {
                     seat.computed += usize::from(step.is_some());
@@ -187,6 +202,11 @@ impl Dialogue {
     fn prompting(&self, seats: &[Seat]) -> Option<Work> {
         /// Copying fewer saves nothing, since a chunk is padded to this many.
         const LEAST_COPY: usize = 16;
+        if let Some((to, _, positions)) =
+            self.to_store.clone().filter(|it| seats[it.0].epoch == it.1)
+        {
+            return Some(Work::Store { to, positions });
+        }
         let waiting = seats.iter().enumerate().filter(|(_, seat)| !seat.to_prefill().is_empty());
         let (to, seat) = waiting.min_by_key(|(_, seat)| seat.to_prefill().len())?;
         let (start, left) = (seat.computed, seat.to_prefill());
@@ -196,7 +216,7 @@ impl Dialogue {
             .map(|other| common_prefix(other.cached(), &seat.tokens[..start + next.len()]));
         Some(match shared.enumerate().max_by_key(|&(_, end)| end) {
             Some((from, end)) if end >= start + LEAST_COPY.min(next.len()) => {
-                Work::Copy { from, to, positions: start..end }
+                Work::Fetch { from, to, positions: start..end }
             }
             _ => Work::Prefill { seat: to, start, tokens: next.to_vec() },
         })

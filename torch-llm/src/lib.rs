@@ -18,7 +18,7 @@
 //! |---|---|
 //! | `source`, `text` | What a file or a directory says: sizes, names of weights, the tokenizer and the chat template |
 //! | `model`, `network` | The weights, and the transformer as ops |
-//! | `batch`, `sampler` | The GPU's state for all seats, and the three kinds of work on it |
+//! | `batch`, `sampler` | The GPU's state for all seats, and the work on it |
 //! | `seat`, `dialogue`, `conversation` | The host's view of each seat, which work comes next, and the user's handles |
 
 mod batch;

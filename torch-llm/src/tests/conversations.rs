@@ -69,15 +69,25 @@ fn a_fork_does_not_compute_the_shared_prompt_again() {
     alone(|| {
         let mut dialogue = Dialogue::new(&model("qwen3"), limits(3)).unwrap();
         let mut first = dialogue.conversation(&"xy".repeat(24)).unwrap();
-        let mut second = first.fork().unwrap();
+        let (mut second, before) = (first.fork().unwrap(), torch::counters());
         let mut prefills = |conversation: &mut Conversation| {
             conversation.say("yes", &exactly(6)).unwrap();
-            let (_, profile) = torch::profiler::profile(|| run(&mut dialogue));
+            let (_, profile) = torch::profiler::profile(|| {
+                while dialogue.is_busy() {
+                    dialogue.advance(Duration::MAX).unwrap();
+                    torch::synchronize();
+                }
+            });
             profile.key_averages().get("prefill").map_or(0, |row| row.calls)
         };
         assert!(prefills(&mut first) >= 4);
         assert_eq!(prefills(&mut second), 0);
         assert_eq!(first.tokens(), second.tokens());
+        let after = torch::counters();
+        assert_eq!(
+            (after.pipelines_compiled, after.writes_not_in_place),
+            (before.pipelines_compiled, before.writes_not_in_place)
+        );
         let _third = second.fork().unwrap();
         assert!(matches!(first.fork(), Err(Error::NoSeat { seats: 3 })));
     });
