@@ -57,6 +57,7 @@ pub(crate) fn counted(work: impl FnOnce()) -> Counters {
     after.pipelines_compiled -= before.pipelines_compiled;
     after.plans_built -= before.plans_built;
     after.layouts_built -= before.layouts_built;
+    after.writes_not_in_place -= before.writes_not_in_place;
     after
 }
 

@@ -56,8 +56,14 @@ pub(super) const DIFFERENCES: &[(&str, Covers)] = &[
     }),
     ("Steps that overflow", |it| {
         let squares = ["std", "norm", "layer_norm", "group_norm", "batch_norm", "attention_"];
-        let sums =
-            ["conv2d_many_channels", "einsum_of_three", "fft", "interpolate_bicubic", "rnn_relu"];
+        let sums = [
+            "conv2d_many_channels",
+            "cross_entropy_smoothed_probabilities",
+            "einsum_of_three",
+            "fft",
+            "interpolate_bicubic",
+            "rnn_relu",
+        ];
         let has_overflowed = it.is_of(&squares) || (it.is_of(&sums) && !it.actual.is_finite());
         it.dtype == "f32" && it.has_input(&["largest"]) && has_overflowed
     }),
