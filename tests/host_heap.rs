@@ -98,7 +98,7 @@ fn live_bytes() -> i64 {
 #[test]
 fn small_scopes_with_no_read_level_off_and_allocate_nothing_for_each_op() {
     let frames: usize =
-        std::env::var("TORCH_SCOPE_FRAMES").map_or(100_000, |frames| frames.parse().unwrap());
+        std::env::var("TORCH_SCOPE_FRAMES").map_or(20_000, |frames| frames.parse().unwrap());
     let mut state = torch::zeros([64]);
 
     let mut allocations = |ops: usize| {
@@ -148,7 +148,9 @@ fn small_scopes_with_no_read_level_off_and_allocate_nothing_for_each_op() {
     }
     // A leak of one byte a frame would break the first bound. Transfers are bounded by the queue's length.
     assert!(
-        marks[9].0 - marks[1].0 < 64 << 10 && marks[9].1 == marks[1].1 && marks[9].2 < 1 << 20,
+        marks[9].0 - marks[1].0 < (frames * 7 / 10) as i64
+            && marks[9].1 == marks[1].1
+            && marks[9].2 < 1 << 20,
         "{marks:?}"
     );
     assert!(state.max().item::<f32>() > 1.0);

@@ -1,7 +1,7 @@
 """The workloads of examples/bench on PyTorch with CUDA, in true f32.
 
-`python3 pytorch.py NAME…` prints a line of JSON for each: its eager time and, where a CUDA graph
-applies, its time under one.
+`python3 pytorch.py [--compile] NAME…` prints a line of JSON for each: its eager time, its time under a
+CUDA graph, and its memory. `--compile` adds its time under torch.compile, where that runs.
 """
 
 import json
@@ -12,6 +12,7 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
+from pytorch_models import BUILDERS
 
 WARM_UP_SECONDS = 0.5
 BATCHES = 15
@@ -34,12 +35,13 @@ def batch(call, calls):
     return (time.perf_counter() - start) * 1e6 / calls
 
 
-def micros(call, calls):
+def micros(call, calls, key="micros"):
     batch(call, 1)
     start = time.perf_counter()
     while time.perf_counter() - start < WARM_UP_SECONDS:
         batch(call, calls)
-    return statistics.median(batch(call, calls) for _ in range(BATCHES))
+    times = [batch(call, calls) for _ in range(BATCHES)]
+    return {key: statistics.median(times), f"{key}_range": [min(times), max(times)]}
 
 
 def graphed(call):
@@ -61,12 +63,34 @@ def graphed(call):
     return replay
 
 
-def eager(call, calls):
-    return {"micros": micros(call, calls)}
+def timed(call, calls, before=lambda: None, after=lambda result: None):
+    """Each of its times. `before` and `after` move data, which a graph cannot hold."""
+
+    def whole(middle):
+        return lambda: (before(), after(middle()))
+
+    figures = micros(whole(call), calls)
+    torch.cuda.reset_peak_memory_stats()
+    held = torch.cuda.memory_allocated()
+    call()
+    figures["peak_bytes"] = torch.cuda.max_memory_allocated() - held
+    figures |= micros(whole(graphed(call)), calls, "graph_micros")
+    if "--compile" in sys.argv:
+        torch.compiler.reset()
+        try:
+            compiled = torch.compile(call)
+            figures |= micros(whole(compiled), calls, "compiled_micros")
+            in_graph = micros(whole(graphed(compiled)), calls, "compiled_micros")
+            figures |= min(figures, in_graph, key=lambda it: it["compiled_micros"])
+        except Exception as error:
+            print(f"torch.compile failed: {error}", file=sys.stderr)
+    return figures
 
 
-def eager_and_graph(call, calls):
-    return eager(call, calls) | {"graph_micros": micros(graphed(call), calls)}
+def model(build, calls):
+    with torch.device("cuda"):
+        call = build()
+    return timed(call, calls)
 
 
 def mlp(*sizes):
@@ -82,11 +106,7 @@ def forward(layers, x):
 
 def policy():
     layers, observations, x = mlp(64, 256, 256, 256, 16), torch.randn(256, 64), random(256, 64)
-    replay = graphed(lambda: forward(layers, x).softmax(1))
-    return {
-        "micros": micros(lambda: forward(layers, observations.cuda()).softmax(1).cpu(), 50),
-        "graph_micros": micros(lambda: (x.copy_(observations), replay().cpu()), 50),
-    }
+    return timed(lambda: forward(layers, x).softmax(1), 50, lambda: x.copy_(observations), torch.Tensor.cpu)
 
 
 def particles():
@@ -101,7 +121,7 @@ def particles():
             p = p + v * 0.01
         return p, v
 
-    return eager_and_graph(call, 5)
+    return timed(call, 5)
 
 
 def train():
@@ -114,7 +134,7 @@ def train():
         F.cross_entropy(forward(layers, x), classes).backward()
         sgd.step()
 
-    return eager_and_graph(call, 20)
+    return timed(call, 20)
 
 
 def transformer(tokens, dtype):
@@ -142,15 +162,15 @@ def transformer(tokens, dtype):
             x = x + F.linear(F.gelu(F.linear(F.layer_norm(x, (768,), *norm2), *up)), *down)
         return x
 
-    return eager_and_graph(call, 5)
+    return timed(call, 5)
 
 
 def gram():
     def call():
         x = torch.randn(1024, 1024, device="cuda")
-        return (x @ x.t()).sum().item()
+        return (x @ x.t()).sum()
 
-    return eager(call, 20)
+    return timed(call, 20, after=torch.Tensor.item)
 
 
 def conv():
@@ -163,22 +183,22 @@ def conv():
             x = F.conv2d(x, weight, padding=1).relu()
         return F.conv2d(x, weights[-1], padding=1)
 
-    return eager(call, 10)
+    return timed(call, 10)
 
 
 def matmul(dtype):
     a, b = random(4096, 4096, dtype=dtype), random(4096, 4096, dtype=dtype)
-    return eager(lambda: a @ b, 10)
+    return timed(lambda: a @ b, 10)
 
 
 def chain():
     a, b = random(1 << 26), random(1 << 26)
-    return eager(lambda: ((a * b + a).tanh() * 0.5 + b).relu() * a - 1.0, 10)
+    return timed(lambda: ((a * b + a).tanh() * 0.5 + b).relu() * a - 1.0, 10)
 
 
 def softmax():
     scores = random(8192, 4096)
-    return eager(lambda: scores.softmax(1), 20)
+    return timed(lambda: scores.softmax(1), 20)
 
 
 def ragged():
@@ -204,13 +224,13 @@ WORKLOADS = {
     "matmul_f32": partial(matmul, torch.float32),
     "matmul_f16": partial(matmul, torch.float16),
     "chain": chain,
-    "sum": lambda: eager(random(1 << 26).sum, 20),
+    "sum": lambda: timed(random(1 << 26).sum, 20),
     "softmax": softmax,
     "ragged": ragged,
-}
+} | {name: partial(model, *how) for name, how in BUILDERS.items()}
 
 if __name__ == "__main__":
-    names = sys.argv[1:] or list(WORKLOADS)
+    names = [name for name in sys.argv[1:] if name != "--compile"] or list(WORKLOADS)
     if unknown := set(names) - set(WORKLOADS):
         sys.exit(f"error: unknown workload {min(unknown)}")
     for name in names:

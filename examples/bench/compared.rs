@@ -1,4 +1,4 @@
-//! The workloads that the peers run too, written as a user would write them.
+//! The workloads that Burn runs too, written as a user would write them.
 
 use torch::prelude::*;
 
@@ -90,14 +90,16 @@ fn train(size: Size) -> Prepared {
     let (mut sgd, checked) = (optim::Sgd::new(&model, 0.01), model.parameters().swap_remove(0));
     // The first layer needs no gradient for its input.
     let flops = 3 * mlp_flops(batch, &[784, 1024, 1024, 10]) - mlp_flops(batch, &[784, 1024]);
-    Prepared::flops(flops, move || {
+    let step = move || {
         scope!(<x> {
-            model.forward(x).cross_entropy(&classes, Reduction::Mean).backward();
+            let loss = model.forward(x).cross_entropy(&classes, Reduction::Mean);
+            loss.backward();
             sgd.step();
             sgd.zero_grad();
-        });
-        checked.tensor()
-    })
+            escape!(loss.detach())
+        })
+    };
+    Prepared::flops(flops, step).checking_the_change_of(checked)
 }
 
 /// What one call of a transformer is given.

@@ -1,8 +1,11 @@
 //! Times the benchmark workloads through the public API, and checks each result.
 
 mod compared;
+mod models;
+mod ops;
 mod ragged;
 mod shapes;
+mod training;
 mod workload;
 
 use std::process::ExitCode;
@@ -12,8 +15,11 @@ use serde_json::json;
 use torch::profiler::FrameProfiler;
 
 use crate::compared::COMPARED;
+use crate::models::MODELS;
+use crate::ops::OPS;
 use crate::shapes::SHAPES;
-use crate::workload::{BATCHES, First, Prepared, Size, Workload, median};
+use crate::training::TRAINING;
+use crate::workload::{BATCHES, First, Prepared, Size, Workload, batch, median};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
@@ -22,6 +28,7 @@ Usage: bench [OPTIONS] [NAME…]
 
   --json       print a line of JSON for each workload
   --all        with no NAME, run more than those that the peers have
+  --check      only check each result, at sizes that a software adapter can run
   --no-tune    leave out `Device::tune`, so that an estimate chooses the kernels
   --profile    show each workload's kernels, and what profiling costs
   --off-sizes  show the throughput at sizes 10% off, as a share of that at the stated ones";
@@ -31,6 +38,7 @@ const MIB: f64 = (1 << 20) as f64;
 #[derive(Default)]
 struct Arguments {
     json: bool,
+    check: bool,
     no_tune: bool,
     profile: bool,
     off_sizes: bool,
@@ -48,13 +56,19 @@ fn main() -> ExitCode {
     }
 }
 
+fn workloads() -> impl Iterator<Item = &'static Workload> {
+    [COMPARED, MODELS, TRAINING, OPS, SHAPES].into_iter().flatten()
+}
+
 fn parse_arguments() -> Result<Arguments> {
-    let names = |workloads: &'static [Workload]| workloads.iter().map(|workload| workload.name);
-    let known: Vec<_> = names(COMPARED).chain([ragged::NAME]).chain(names(SHAPES)).collect();
-    let (mut arguments, mut by_default) = (Arguments::default(), &known[..=COMPARED.len()]);
+    let mut known: Vec<_> = workloads().map(|workload| workload.name).collect();
+    let with_peers = known.len() - SHAPES.len();
+    known.insert(with_peers, ragged::NAME);
+    let (mut arguments, mut by_default) = (Arguments::default(), &known[..=with_peers]);
     for argument in std::env::args().skip(1) {
         match argument.as_str() {
             "--json" => arguments.json = true,
+            "--check" => arguments.check = true,
             "--all" => by_default = &known,
             "--no-tune" => arguments.no_tune = true,
             "--profile" => arguments.profile = true,
@@ -78,7 +92,11 @@ fn parse_arguments() -> Result<Arguments> {
 fn run(arguments: &Arguments, mut start: Instant) -> Result<()> {
     eprintln!("{}", torch::Device::current()?.name());
     for name in &arguments.names {
-        match COMPARED.iter().chain(SHAPES).find(|workload| workload.name == name) {
+        match workloads().find(|workload| workload.name == name) {
+            Some(workload) if arguments.check => {
+                println!("{name:<21} error {:.0e}", workload.checked(Size::SMALL, false)?.1.error);
+            }
+            None if arguments.check => {}
             Some(workload) => measure(workload, arguments, start)?,
             None => match ragged::run()? {
                 (micros, held) if arguments.json => {
@@ -86,7 +104,7 @@ fn run(arguments: &Arguments, mut start: Instant) -> Result<()> {
                 }
                 (micros, held) => {
                     println!(
-                        "{name:<15} {micros:>9.0} us for all, holding {:.1} MiB",
+                        "{name:<21} {micros:>9.0} us for all, holding {:.1} MiB",
                         held as f64 / MIB
                     );
                 }
@@ -99,28 +117,38 @@ fn run(arguments: &Arguments, mut start: Instant) -> Result<()> {
 }
 
 fn measure(workload: &Workload, arguments: &Arguments, start: Instant) -> Result<()> {
-    let (mut prepared, First { result_at, error, peak_bytes, dispatches, untuned_micros }) =
+    let (mut prepared, First { result_at, error, untuned_micros }) =
         workload.checked(Size::STATED, !arguments.no_tune)?;
-    let (name, micros) = (workload.name, workload.time(&mut prepared)?);
-    let (rate, cold) = (prepared.rate(micros), (result_at - start).as_secs_f64());
-    let untuned = untuned_micros.unwrap_or(micros);
+    let (name, plain) = (workload.name, workload.time(&mut prepared.call)?);
+    let (dispatches, peak_bytes) = prepared.costs();
+    if arguments.profile {
+        profile(&mut prepared, workload.calls_per_batch);
+    }
+    let captured = workload.time_captured(&mut prepared)?;
+    let (micros, cold) = (plain.median, (result_at - start).as_secs_f64());
+    let (rate, untuned) = (prepared.rate(micros), untuned_micros.unwrap_or(micros));
     if arguments.json {
-        let figures = json!({ "name": name, "micros": micros, "untuned_micros": untuned, "cold_seconds": cold });
+        let mut figures = json!({
+            "name": name, "micros": micros, "micros_range": plain.range, "untuned_micros": untuned,
+            "peak_bytes": peak_bytes, "cold_seconds": cold,
+        });
+        if let Some(captured) = captured {
+            figures["graph_micros"] = json!(captured.median);
+            figures["graph_micros_range"] = json!(captured.range);
+        }
         println!("{figures}");
     } else {
         println!(
-            "{name:<15} {micros:>9.1} us {rate:>7.2} {:<7} {untuned:>7.1} us untuned {dispatches:>3} dispatches {:>6.1} MiB, cold {cold:.2} s, error {error:.0e}",
+            "{name:<21} {micros:>9.1} us {rate:>9.2} {:<7} {untuned:>7.1} untuned {:>7} captured {dispatches:>3} dispatches {:>6.1} MiB, cold {cold:.2} s, error {error:.0e}",
             prepared.unit,
+            captured.map_or("not".to_owned(), |it| format!("{:.1}", it.median)),
             peak_bytes as f64 / MIB,
         );
-    }
-    if arguments.profile {
-        profile(&mut prepared, workload.calls_per_batch);
     }
     drop(prepared);
     for (label, size) in Size::OFF.into_iter().filter(|_| arguments.off_sizes) {
         let (mut prepared, _) = workload.checked(size, !arguments.no_tune)?;
-        let micros = workload.time(&mut prepared)?;
+        let micros = workload.time(&mut prepared.call)?.median;
         eprintln!("  {label:<13} {micros:>9.1} us {:>6.0}%", 100.0 * prepared.rate(micros) / rate);
     }
     Ok(())
@@ -128,8 +156,8 @@ fn measure(workload: &Workload, arguments: &Arguments, start: Instant) -> Result
 
 fn profile(prepared: &mut Prepared, calls: usize) {
     // The first profile makes its buffers.
-    torch::profiler::profile(|| prepared.batch(calls));
-    let (wall, profile) = torch::profiler::profile(|| prepared.batch(calls));
+    torch::profiler::profile(|| batch(&mut prepared.call, calls));
+    let (wall, profile) = torch::profiler::profile(|| batch(&mut prepared.call, calls));
     let kernels = profile.gpu_time().unwrap_or_default().as_secs_f64() * 1e6 / calls as f64;
     eprintln!(
         "{}\nKernels add up to {kernels:.1} us a call, of {wall:.1} us",
@@ -137,10 +165,10 @@ fn profile(prepared: &mut Prepared, calls: usize) {
     );
     // Alternating the two keeps a drifting clock out of their ratio.
     let ratios = (0..BATCHES).map(|_| {
-        let (plain, mut frames) = (prepared.batch(32), FrameProfiler::start());
-        let followed = prepared.batch(32);
+        let (plain, mut frames) = (batch(&mut prepared.call, 32), FrameProfiler::start());
+        let followed = batch(&mut prepared.call, 32);
         frames.end_frame();
         followed / plain
     });
-    eprintln!("Frame mode adds {:.1}%\n", 100.0 * (median(ratios.collect()) - 1.0));
+    eprintln!("Frame mode adds {:.1}%\n", 100.0 * (median(&mut ratios.collect::<Vec<_>>()) - 1.0));
 }

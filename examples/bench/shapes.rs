@@ -3,12 +3,14 @@
 use torch::prelude::*;
 
 use crate::compared::{Tokens, random, transformer};
+use crate::training::gpt;
 use crate::workload::{Prepared, Size, Workload};
 
 pub(crate) const SHAPES: &[Workload] = &[
     Workload::new("decode_growing", 5, |size| {
         transformer(Tokens::Growing(size.of(256)), DType::F32)
     }),
+    Workload::new("train_gpt_256_f16", 2, |size| gpt([16, size.of(256)], DType::F16)).adam(),
     Workload::new("copy", 20, |size| moved(size, 8, |x| x + 1.0)),
     Workload::new("transpose", 20, |size| moved(size, 8, |x| x.t() + 1.0)),
     Workload::new("broadcast", 20, |size| moved(size, 8, |x| x + x.select(0, 0))),

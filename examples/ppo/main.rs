@@ -72,16 +72,13 @@ fn play(
         states = next;
     }
 
-    // The only reward is -1 for a failure.
-    let (mut later, mut advantages) =
-        (agent.judge(states).1.detach(), vec![torch::zeros([count]); STEPS + 1]);
-    for (at, &[.., values, has_failed]) in steps.iter().enumerate().rev() {
-        let ahead = DISCOUNT * (later + TRACE * advantages[at + 1]);
-        (advantages[at], later) = (has_failed.where_cond(-1, ahead) - values, values);
-    }
     let [seen, actions, log_probs, values, failures] = [0, 1, 2, 3, 4]
         .map(|part| torch::cat(&steps.iter().map(|it| it[part]).collect::<Vec<_>>(), 0));
-    let advantages = torch::cat(&advantages[..STEPS], 0);
+    let later = torch::cat(&[values.i(count..), agent.judge(states).1.detach()], 0);
+    // The only reward is -1 for a failure, which also ends the episode.
+    let surprises = (failures.where_cond(-1, DISCOUNT * later) - values).reshape([STEPS, count]);
+    let carried = failures.where_cond(0.0, DISCOUNT * TRACE).reshape([STEPS, count]);
+    let advantages = surprises.linear_scan(carried, 0, true).flatten(0, 1);
     let (returns, advantages) =
         (advantages + values, (advantages - advantages.mean()) / (advantages.std() + 1e-6));
     escape!((

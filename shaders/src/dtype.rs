@@ -65,6 +65,11 @@ impl DType {
     }
 }
 
+/// The WGSL type that kernels compute `dtype` in.
+pub const fn register_type(dtype: DType) -> &'static str {
+    dtype.register()
+}
+
 impl fmt::Display for DType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(self.facts().name)

@@ -183,7 +183,8 @@ mod tests {
             let operands = [0, 1, 1].map(|binding| Heads { binding, origin: Addressing::Flat });
             let forms = Form::ranked(100, quads, 48 << 10, true);
             forms.map(move |form| {
-                let attention = Attention { operands, mask: None, args: 0, quads, form };
+                let attention =
+                    Attention { operands, mask: None, args: 0, quads, form, role: Role::Whole };
                 (Body::Attention(attention), Width::Quad, 48 << 10)
             })
         });

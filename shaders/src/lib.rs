@@ -18,10 +18,10 @@ mod template;
 pub use binding::{Binding, Space};
 pub use body::{
     Attention, AttentionParams, Blocks, Body, Coding, Form, Heads, MapPart, MatmulParams,
-    MatrixOperand, Matvec, Order, Packing, PaddedWindows, PartialsParams, RowTraversal, RowsParams,
-    SplitParams, THREADS, Team, Tile, Unit,
+    MatrixOperand, Matvec, Order, Packing, PaddedWindows, PartialsParams, Role, RowTraversal,
+    RowsParams, SplitParams, THREADS, Team, Tile, Unit,
 };
-pub use dtype::DType;
+pub use dtype::{DType, register_type};
 pub use kernel::{ArgSpace, Features, KernelSpec, LAST_ARGS};
 pub use op::{MapOp, ReduceOp};
 pub use program::{

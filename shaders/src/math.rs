@@ -9,7 +9,7 @@ const LIBRARY: &str = include_str!("wgsl/math.wgsl");
 /// The library functions that `source` calls, directly or not, and does not define itself.
 pub(crate) fn functions_called_by(source: &str) -> String {
     let words = |text| str::split(text, |c| !is_word(c));
-    let mut named: HashSet<&str> = words(source).collect();
+    let mut named: HashSet<&str> = words(source).filter(|word| !word.is_empty()).collect();
     let mut picked = String::new();
     // A function stands after those that it calls, so one backward sweep finds them all.
     for function in LIBRARY.rsplit("\nfn ") {

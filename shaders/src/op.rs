@@ -34,8 +34,6 @@ pub enum MapOp {
     Gelu,
     GeluTanh,
     IsNan,
-    /// A `u32` that sorts as the operand does, with NaN last.
-    SortKey,
     Add,
     Sub,
     Mul,
@@ -124,7 +122,6 @@ impl MapOp {
             Self::Sub => infix("-"),
             Self::Mul => infix("*"),
             Self::Div => typed("div"),
-            Self::SortKey => typed("sort_key"),
             Self::Fmod => typed("fmod"),
             Self::Remainder => typed("remainder"),
             Self::FloorDivide => typed("floor_divide"),

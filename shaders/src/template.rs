@@ -15,12 +15,13 @@ pub struct Template {
     wgsl: &'static str,
     values: Vec<(&'static str, String)>,
     pub(crate) params: Vec<&'static str>,
+    pub(crate) quads: Vec<u8>,
 }
 
 impl Template {
     /// One with no values yet.
     pub fn new(wgsl: &'static str) -> Self {
-        Self { wgsl, values: Vec::new(), params: Vec::new() }
+        Self { wgsl, values: Vec::new(), params: Vec::new(), quads: Vec::new() }
     }
 
     /// Gives each `$NAME` a value. Other values make another pipeline.
@@ -36,6 +37,12 @@ impl Template {
     /// Names the first argument words, which it reads as `args.NAME`.
     pub fn with_params(self, params: Vec<&'static str>) -> Self {
         Self { params, ..self }
+    }
+
+    /// Names bindings whose aligned quads it moves whole, with `load4_N` and `store4_N`. They have no `store_N`.
+    pub fn with_quads(mut self, bindings: &[u8]) -> Self {
+        self.quads.extend(bindings);
+        self
     }
 
     pub(crate) fn render(&self, mut vars: Vars) -> String {

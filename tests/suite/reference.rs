@@ -42,11 +42,14 @@ impl Dense {
 
     /// The element at the trailing coordinates of `at`, with broadcasting, where `edit` may change each.
     fn get_with(&self, at: &[usize], edit: impl Fn(usize, usize) -> usize) -> f64 {
-        let at =
-            at[at.len() - self.shape.len()..].iter().enumerate().map(|(axis, &at)| edit(axis, at));
-        self.data[at
-            .zip(&self.shape)
-            .fold(0, |flat, (at, &size)| flat * size + if size == 1 { 0 } else { at })]
+        // Tests are not optimised, and iterators would take most of their time here and in `dot`.
+        let (shape, mut flat, mut axis) = (&self.shape[..], 0, 0);
+        let at = &at[at.len() - shape.len()..];
+        while axis < shape.len() {
+            flat = flat * shape[axis] + if shape[axis] == 1 { 0 } else { edit(axis, at[axis]) };
+            axis += 1;
+        }
+        self.data[flat]
     }
 
     pub(crate) fn get(&self, at: &[usize]) -> f64 {
@@ -137,11 +140,7 @@ impl Dense {
         let mut data = Vec::new();
         for (left, right) in left.data.chunks(m * k).zip(right.data.chunks(n * k)) {
             for row in left.chunks(*k) {
-                data.extend(
-                    right
-                        .chunks(*k)
-                        .map(|column| row.iter().zip(column).map(|(a, b)| a * b).sum::<f64>()),
-                );
+                data.extend(right.chunks(*k).map(|column| dot(row, column)));
             }
         }
         Self { shape: [&batch[..], &[*m, *n]].concat(), data }
@@ -162,4 +161,12 @@ pub(crate) fn broadcast(a: &[usize], b: &[usize]) -> Option<Vec<usize>> {
         (a, b) => (a == b).then_some(a),
     });
     sizes.collect()
+}
+
+fn dot(a: &[f64], b: &[f64]) -> f64 {
+    let (mut sum, mut at, len) = (0.0, 0, a.len());
+    while at < len {
+        (sum, at) = (sum + a[at] * b[at], at + 1);
+    }
+    sum
 }

@@ -45,6 +45,42 @@ pub struct Attention {
     pub quads: u32,
     /// How the work is divided.
     pub form: Form,
+    /// What it computes.
+    pub role: Role,
+}
+
+/// What an attention kernel computes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Role {
+    /// The result.
+    Whole,
+    /// In [`Form::Decode`], with a workgroup for each part of the keys: unscaled results, in the binding
+    /// `scratch`. `parts` is the position of an argument word.
+    #[allow(missing_docs)]
+    Parts { scratch: u8, parts: u16 },
+    /// The result, from those parts.
+    #[allow(missing_docs)]
+    Join { scratch: u8, parts: u16 },
+    /// In [`Form::Gradient`]: that of the queries, or those of the keys and values.
+    Gradient {
+        /// Which of those.
+        of_keys: bool,
+        /// The result's gradient, and the statistics of each query.
+        operands: [Heads; 2],
+        /// The position of two argument words: the distances between their rows.
+        strides: u16,
+    },
+}
+
+impl Attention {
+    pub(super) fn quad_bindings(&self) -> Vec<u8> {
+        let own = match self.role {
+            Role::Whole => None,
+            Role::Parts { scratch, .. } | Role::Join { scratch, .. } => Some(scratch),
+            Role::Gradient { operands: [gradient, _], .. } => Some(gradient.binding),
+        };
+        self.operands.iter().map(|heads| heads.binding).chain(own).collect()
+    }
 }
 
 /// How an attention kernel divides its work.
@@ -58,6 +94,9 @@ pub enum Form {
     /// The same for halves, on matrix units: `shares` subgroups of 32 for each band of 16 queries.
     #[allow(missing_docs)]
     Cooperative { bands: u32, shares: u32, keys: u32 },
+    /// A workgroup for each `4 * bands` queries or keys, which takes `16 * each` of the others at a time.
+    #[allow(missing_docs)]
+    Gradient { bands: u32, each: u32 },
 }
 
 impl Form {
@@ -90,9 +129,16 @@ impl Form {
         FORMS.into_iter().filter(move |&form| match form {
             _ if quads > 64 || (form == Self::Decode) != (queries <= Self::DECODE_QUERIES) => false,
             _ if form.tile_bytes(quads) > workgroup_bytes => false,
-            Self::Decode | Self::Prefill { .. } => true,
+            Self::Decode | Self::Prefill { .. } | Self::Gradient { .. } => true,
             Self::Cooperative { shares, .. } => cooperative && quads.is_multiple_of(4 * shares),
         })
+    }
+
+    /// The same for the gradients.
+    pub fn ranked_for_gradients(quads: u32, workgroup_bytes: u32) -> impl Iterator<Item = Self> {
+        let forms = [(8, 2), (8, 4), (4, 2), (4, 1), (2, 1)];
+        let forms = forms.into_iter().map(|(bands, each)| Self::Gradient { bands, each });
+        forms.filter(move |form| quads <= 64 && form.tile_bytes(quads) <= workgroup_bytes)
     }
 
     /// The workgroup memory for its tiles of queries, keys and scores.
@@ -103,18 +149,23 @@ impl Form {
                 let keys = 16 * keys_each;
                 16 * ((4 * bands + keys) * (quads | 1) + bands * (keys + 17))
             }
+            Self::Gradient { bands, each } => {
+                16 * ((8 * bands + 16 * each) * (quads | 1) + bands * (16 * each + 17))
+            }
             Self::Cooperative { bands, keys, .. } => {
                 16 * keys * (quads + 2) + 16 * bands * (24 * quads.max(keys / 4) + 32)
             }
         }
     }
 
-    /// The workgroups for one head.
+    /// The workgroups for one head, which has this many queries, or keys where it is their gradient.
     pub fn workgroups(self, queries: u32) -> u32 {
         match self {
             Self::Decode => queries,
             Self::Cooperative { bands, .. } => queries.div_ceil(16 * bands),
-            Self::Prefill { bands, .. } => queries.div_ceil(4 * bands),
+            Self::Prefill { bands, .. } | Self::Gradient { bands, .. } => {
+                queries.div_ceil(4 * bands)
+            }
         }
     }
 }
@@ -130,6 +181,7 @@ impl fmt::Display for Form {
             Self::Cooperative { bands, shares, keys } => {
                 write!(f, "subgroups{bands}x{shares}-keys{keys}")
             }
+            Self::Gradient { bands, each } => write!(f, "own{}-others{}", 4 * bands, 16 * each),
             Self::Prefill { bands, keys_each } => {
                 write!(f, "queries{}-keys{}", 4 * bands, 16 * keys_each)
             }
@@ -143,7 +195,7 @@ pub(super) fn wgsl(
     attention: &Attention,
     features: Features,
 ) -> String {
-    let Attention { operands: [query, key, value], mask, args, quads, form } = *attention;
+    let Attention { operands: [query, key, value], mask, args, quads, form, role } = *attention;
     let vars = vars
         .set("QUADS", quads)
         .set_both(["SCALE", "POSITION"], [args, args + 1])
@@ -160,9 +212,40 @@ pub(super) fn wgsl(
         .set("MASK", mask.map_or(0, |(mask, _)| mask.binding))
         .set("MASK_ORIGIN", mask.map_or("0u".to_owned(), |(mask, _)| mask.origin.wgsl("head")))
         .set("BOOLEAN", mask.is_some_and(|(_, dtype)| dtype == DType::Bool));
+    let vars = match role {
+        Role::Whole => vars.set("IN_PARTS", false),
+        Role::Parts { scratch, parts } | Role::Join { scratch, parts } => {
+            vars.set("IN_PARTS", true).set("SCRATCH", scratch).set("PARTS", parts)
+        }
+        Role::Gradient { of_keys, operands, strides } => vars
+            .set("IN_PARTS", false)
+            .set("OF_KEYS", of_keys)
+            .set("SIDES", if of_keys { 2 } else { 1 })
+            .set_both(["GRADIENT", "STATISTICS"], operands.map(|heads| heads.binding))
+            .set_both(
+                ["GRADIENT_ORIGIN", "STATISTICS_ORIGIN"],
+                operands.map(|heads| heads.origin.wgsl("head")),
+            )
+            .set_both(["GRADIENT_STRIDE", "STATISTICS_STRIDE"], [strides, strides + 1]),
+    };
     let shared = epilogue(program) + &vars.clone().render(include_str!("../wgsl/attention.wgsl"));
     shared
         + &match form {
+            Form::Decode if matches!(role, Role::Join { .. }) => {
+                vars.render(include_str!("../wgsl/attention_join.wgsl"))
+            }
+            Form::Gradient { bands, each } => {
+                let hidden =
+                    if features.rolled_loops || features.lean { " + args.zero" } else { "" };
+                vars.set("THREADS", 16 * bands)
+                    .set_both(["BANDS", "EACH"], [bands, each])
+                    .set("QUADS_EACH", quads.div_ceil(16))
+                    .set_both(
+                        ["QUAD_BOUND", "OTHER_BOUND"],
+                        ["QUADS", "OTHERS"].map(|it| it.to_owned() + hidden),
+                    )
+                    .render(include_str!("../wgsl/attention_gradient.wgsl"))
+            }
             Form::Decode => {
                 let lanes = quads.next_power_of_two().max(16);
                 vars.set("THREADS", THREADS)

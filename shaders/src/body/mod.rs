@@ -7,7 +7,7 @@ mod rows;
 mod team;
 mod tile;
 
-pub use attention::{Attention, AttentionParams, Form, Heads};
+pub use attention::{Attention, AttentionParams, Form, Heads, Role};
 pub use map::{MapPart, Order};
 pub use matmul::{
     Blocks, Coding, MatmulParams, MatrixOperand, Matvec, Packing, PaddedWindows, PartialsParams,
@@ -19,7 +19,7 @@ pub use tile::{Tile, Unit};
 
 use crate::emit::Emitter;
 use crate::template::{Template, Vars};
-use crate::{Features, Level, Program, Width};
+use crate::{Expr, Features, Level, Program, Width};
 
 /// The workgroup size of every body that does not choose its own.
 pub const THREADS: u32 = 256;
@@ -73,8 +73,9 @@ impl Body {
                 plain.map(|operand| operand.binding).collect()
             }
             Self::Partials(binding) if width == Width::Quad => vec![*binding],
-            Self::Attention(attention) => attention.operands.map(|heads| heads.binding).into(),
-            Self::Map(_) | Self::Rows(_) | Self::Partials(_) | Self::Template(_) => Vec::new(),
+            Self::Attention(attention) => attention.quad_bindings(),
+            Self::Template(template) => template.quads.clone(),
+            Self::Map(_) | Self::Rows(_) | Self::Partials(_) => Vec::new(),
         }
     }
 
@@ -127,7 +128,10 @@ impl Body {
 fn epilogue(program: &Program) -> String {
     let mut emitter = Emitter::new(program);
     emitter.stores(Level::Element, "true");
-    let vars = Vars::default().set("WIDE", program.width == Width::Quad);
+    let product = program.values.iter().find(|value| value.expr == Expr::Product);
+    let vars = Vars::default()
+        .set("WIDE", program.width == Width::Quad)
+        .set("T", product.map_or("f32", |value| value.dtype.register()));
     vars.set("PROGRAM", emitter.finish()).render(include_str!("../wgsl/epilogue.wgsl"))
 }
 

@@ -64,3 +64,11 @@ fn put(head: u32, query: u32, quad: u32, mixed: vec4f, weight: f32) {
     let row = (head / args.heads * args.queries + query) * args.heads + head % args.heads;
     finish(4u * (row * QUADS + quad), mixed / select(weight, 1.0, weight < 0.5));
 }
+#if IN_PARTS
+
+// Each part of a query's keys gives the quads of its result, and then one with its highest score and its
+// sum of weights.
+fn part_quad(row: u32, part: u32, quad: u32) -> u32 {
+    return 4u * ((row * args.a$PARTS + part) * (QUADS + 1u) + quad);
+}
+#end

@@ -22,8 +22,16 @@ fn main(
     @builtin(num_workgroups) groups: vec3u,
 ) {
     let workgroup = workgroup_index(id, groups);
-    let head = workgroup / args.queries;
-    let query = workgroup % args.queries;
+    #if IN_PARTS
+    // Heads that share their keys read each part at about the same time, and so find it in the cache.
+    let row = workgroup % (args.batch * args.queries);
+    let part = workgroup / (args.batch * args.queries);
+    if part >= args.a$PARTS { return; }
+    #else
+    let row = workgroup;
+    #end
+    let head = row / args.queries;
+    let query = row % args.queries;
     if head >= args.batch { return; }
     let origin = origins(head);
     let band = thread / $LANES;
@@ -43,7 +51,11 @@ fn main(
     #else
     let end = horizon(query);
     #end
+    #if IN_PARTS
+    for (var first_key = part * KEYS; first_key < end; first_key += args.a$PARTS * KEYS) {
+    #else
     for (var first_key = 0u; first_key < end; first_key += KEYS) {
+    #end
         #if LEAN
         for (var at = thread; at < 4u * KEYS + args.zero; at += $THREADS) {
             var share = 0.0;
@@ -115,5 +127,10 @@ fn main(
     total += fade$b * softmaxes[$b].y;
     mixed += fade$b * mixes[$b * $LANES + thread];
     #end
+    #if IN_PARTS
+    store4_$SCRATCH(part_quad(row, part, thread), mixed);
+    if thread == 0u { store4_$SCRATCH(part_quad(row, part, QUADS), vec4(highest, total, 0.0, 0.0)); }
+    #else
     put(head, query, thread, mixed, total);
+    #end
 }

@@ -14,6 +14,8 @@ pub(crate) struct Case {
     pub(crate) position: Option<usize>,
     pub(crate) mask: Option<DType>,
     pub(crate) dtype: DType,
+    /// Whether its gradients are checked too.
+    pub(crate) learns: bool,
 }
 
 impl Case {
@@ -25,11 +27,13 @@ impl Case {
         position: None,
         mask: None,
         dtype: DType::F32,
+        learns: false,
     };
 
     /// Gives what checks it on the default device.
     pub(crate) fn checker(self) -> impl Fn() {
-        let Self { heads: [heads, shared], queries, keys, size, position, mask, dtype } = self;
+        let Self { heads: [heads, shared], queries, keys, size, position, mask, dtype, learns } =
+            self;
         let mut rng = Rng::new(13);
         let query = Dense::random(&[2, heads, queries, size], &mut rng);
         let [key, value] = [(); 2].map(|()| Dense::random(&[2, shared, keys + 3, size], &mut rng));
@@ -53,6 +57,21 @@ impl Case {
         let weights = scores.softmax(3).map(|weight| if weight.is_nan() { 0.0 } else { weight });
         let expected = weights.matmul(&used(&value));
 
+        let pull = Dense::random(&expected.shape, &mut rng);
+        let gradients = learns.then(|| {
+            let slopes = pull.matmul(&used(&value).transpose(2, 3));
+            let means = slopes.zip(&weights, |a, b| a * b).sum(3);
+            let slopes =
+                slopes.zip(&means, |a, b| a - b).zip(&weights, |a, b| a * b / (size as f64).sqrt());
+            // Each head of the cache gets the sum over its group, and its unused rows get nothing.
+            let into_cache = |grad: Dense| {
+                let sums = grad.reshape(&[2, shared, heads / shared, keys, size]).sum(2);
+                key.map(|_| 0.0).put(2, 1, &sums.reshape(&[2, shared, keys, size]))
+            };
+            let of_key = into_cache(slopes.transpose(2, 3).matmul(&query));
+            [slopes.matmul(&used(&key)), of_key, into_cache(weights.transpose(2, 3).matmul(&pull))]
+        });
+
         move || {
             let [query, key, value] =
                 [&query, &key, &value].map(|dense| dense.upload().to_dtype(dtype));
@@ -62,11 +81,23 @@ impl Case {
                 Some(_) => options.mask(bias.upload()),
                 None => options,
             };
-            let mixed = scope!(<query, key, value> {
-                let [key, value] = [key, value].map(|cache| cache.narrow(2, 1, keys));
-                escape!(query.scaled_dot_product_attention(key, value, options))
+            let (mixed, slopes) = scope!(<query, key, value> {
+                let inputs = [query, key, value].map(|it| if learns { it.with_grad() } else { it });
+                let [key, value] = [inputs[1], inputs[2]].map(|cache| cache.narrow(2, 1, keys));
+                let mixed = inputs[0].scaled_dot_product_attention(key, value, options);
+                let slopes = learns.then(|| torch::autograd::grad((mixed * pull.upload()).sum(), inputs));
+                escape!((mixed.detach(), slopes))
             });
             let what = format!("{self:?}");
+            for (actual, expected) in slopes.iter().flatten().zip(gradients.iter().flatten()) {
+                let error = if dtype == DType::F16 { 2e-3 } else { 2e-5 };
+                assert_within(
+                    &format!("a gradient of {what}"),
+                    &actual.to_vec(),
+                    &expected.data,
+                    error,
+                );
+            }
             match dtype {
                 // Matrix units take the weights as halves.
                 DType::F16 => assert_within(&what, &mixed.to_vec(), &expected.data, 1e-3),
@@ -87,6 +118,46 @@ fn few_queries() {
     ] {
         on_both_paths(case.checker());
     }
+}
+
+#[test]
+fn many_keys_are_split_among_workgroups() {
+    let long = Case { heads: [2, 1], keys: 1100, size: 16, ..Case::PLAIN };
+    on_both_paths(
+        Case { queries: 2, position: Some(700), mask: Some(DType::Bool), ..long }.checker(),
+    );
+    on_both_paths(Case { keys: 8300, size: 4, dtype: DType::F16, ..long }.checker());
+    alone(|| assert_eq!(counted(long.checker()).dispatches, 2));
+}
+
+#[test]
+fn gradients() {
+    let many = Case { queries: 45, size: 16, learns: true, ..Case::PLAIN };
+    for case in [
+        Case { queries: 70, position: Some(0), ..many },
+        Case { heads: [4, 2], size: 72, keys: 37, mask: Some(DType::Bool), ..many },
+        Case {
+            heads: [3, 1],
+            position: Some(20),
+            mask: Some(DType::F32),
+            dtype: DType::F16,
+            ..many
+        },
+    ] {
+        on_both_paths(case.checker());
+    }
+}
+
+#[test]
+fn memory_for_gradients_grows_with_the_sequence_and_not_its_square() {
+    alone(|| {
+        let arena = |len: usize| {
+            let x = Param::new(torch::zeros([2, len, 64]));
+            let step = || scope!(<x> { x.scaled_dot_product_attention(x, x, Attention::causal()).square().sum().backward() });
+            torch::dry_run(step).arena_bytes()
+        };
+        assert!(arena(2000) < 11 * arena(200));
+    });
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use torch::prelude::*;
 
 use crate::reference::Dense;
-use crate::support::{Rng, alone, counted, on_both_paths};
+use crate::support::{Rng, alone, counted, on_both_paths, open};
 
 /// Gives what checks a convolution on the default device. The options are the stride, padding and dilation.
 pub(super) fn checker(
@@ -67,5 +67,63 @@ fn padding_takes_no_copy() {
         let (x, weight) = (torch::randn([1, 3, 32, 32]), torch::randn([8, 3, 3, 3]));
         let work = counted(|| drop(x.conv2d(&weight, Conv::default().padding(1))));
         assert_eq!(work.dispatches, 1);
+    });
+}
+
+#[test]
+fn padding_cat_and_upsampling_before_it_are_not_stored() {
+    type Input = for<'s> fn(Temp<'s>, Temp<'s>) -> Temp<'s>;
+    fn grown(small: Temp) -> Temp {
+        small.upsample_nearest2d([12, 20])
+    }
+    // Each with the dispatches that are left.
+    let cases: [(Input, u64); 9] = [
+        (|small, large| torch::cat(&[grown(small), large], 1), 1),
+        (|small, large| torch::cat(&[large.flip(3), grown(small)], 1).pad(&[2, 0, 1, 3], 0), 1),
+        (|small, _| grown(small), 1),
+        (|_, large| large.pad(&[0, 1, 0, 1], 0), 1),
+        (|_, large| large.pad(&[0, 1, 0, 1], 1), 3),
+        (|_, large| large.pad(&[1, 1, 0, 0, 1, 0], 0), 3),
+        (|_, large| torch::cat(&[large, large], 2), 3),
+        (|_, large| torch::cat(&[large, large, large], 1), 4),
+        (|small, _| small.upsample_nearest2d([18, 10]), 2),
+    ];
+    let conv = Conv::default().padding(1);
+    for (at, (input, dispatches)) in cases.into_iter().enumerate() {
+        let run = || {
+            let (small, large) = (torch::randn([2, 37, 6, 5]), torch::randn([2, 3, 12, 20]));
+            let stored = scope!(<small, large> { escape!(input(small, large)) });
+            let (weight, mut folded) = (torch::randn([5, stored.size(1), 3, 3]), None);
+            let work = counted(|| {
+                folded = Some(
+                    scope!(<small, large> { escape!(input(small, large).conv2d(&weight, conv)) }),
+                )
+            });
+            assert_eq!(
+                folded.unwrap().to_vec::<f32>(),
+                stored.conv2d(&weight, conv).to_vec::<f32>(),
+                "case {at}"
+            );
+            work.dispatches
+        };
+        assert_eq!(alone(run), dispatches, "case {at}");
+        if dispatches == 1 {
+            on_both_paths(|| _ = run());
+        }
+    }
+}
+
+#[test]
+fn the_last_level_of_a_denoiser_at_1080p_fits_the_default_limits() {
+    open(torch::DeviceOptions::default().portable(true).fusion(true)).with(|| {
+        let dry = torch::dry_run(|| {
+            let [low, skip, weight] = [[1, 48, 540, 960], [1, 32, 1080, 1920], [32, 80, 3, 3]]
+                .map(|shape| scope!({ escape!(torch::zeros(shape).to_dtype(DType::F16)) }));
+            scope!(<low, skip> {
+                let both = torch::cat(&[low.upsample_nearest2d([1080, 1920]), skip], 1);
+                escape!(both.conv2d(&weight, Conv::default().padding(1)))
+            })
+        });
+        assert_eq!(dry.arena_bytes(), 0);
     });
 }

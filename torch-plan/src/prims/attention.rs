@@ -1,15 +1,17 @@
 //! Flash attention: a running softmax, so that no score is stored.
 
-use torch_shaders::{AttentionParams, Body, Form, Heads, Width};
+use torch_shaders::{
+    AttentionParams, Binding, Body, DType, Form, Heads, Role, Space, THREADS, Width,
+};
 
 use super::{Instance, Primitive};
 use crate::error::Result;
 use crate::ir::{Class, Describer};
-use crate::lower::{Builder, Context, Step};
+use crate::lower::{Builder, Context, Launch, Place, Step};
 use crate::{FastPath, Target};
 
-/// Operands: queries, keys, values, and perhaps a mask, or in its place each sequence's position as `I32`. The rows of the first three are made of
-/// aligned quads. It gives `[…, queries, heads, size]`.
+/// Operands: queries, keys, values, and perhaps a mask, or in its place each sequence's position as `I32`. The
+/// rows of the first three are made of aligned quads. It gives `[…, queries, heads, size]`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Attention {
     /// The bits of what scores are multiplied by.
@@ -20,6 +22,9 @@ pub struct Attention {
 
 /// Its run-time values are the scale, the position and the number of keys.
 const VALUES: usize = 3;
+/// Past this many keys, decoding splits them among workgroups, at the cost of a second dispatch.
+const MANY_KEYS: usize = 1024;
+const MAX_PARTS: u32 = 32;
 
 impl Attention {
     /// Whether its kernel for this many queries can read positions from a tensor.
@@ -43,14 +48,8 @@ impl Attention {
             Form::ranked(queries as u32, (size / 4) as u32, target.workgroup_bytes(), false);
         (fits && forms.next().is_some()).then_some(Self { scale: scale.to_bits(), position })
     }
-}
 
-impl Primitive for Attention {
-    type Structure = ();
-    /// The heads in one sample.
-    type Sizes = u32;
-
-    fn describe(&self, node: &mut Describer) -> ((), u32) {
+    fn describe_operands(&self, node: &mut Describer) -> Batch {
         for position in 0..node.operands() {
             let view = node.layout(position);
             // Only the queries keep their sizes, so that a growing cache changes no geometry.
@@ -59,8 +58,30 @@ impl Primitive for Attention {
             node.in_memory(&[view.strides_of(0..view.shape.len() - 2), matrix]);
         }
         let (queries, keys) = (&node.layout(0).shape, &node.layout(1).shape);
-        node.values(&[self.scale, self.position, keys[keys.len() - 2] as u32]);
-        ((), queries.iter().rev().nth(2).map_or(1, |&heads| heads as u32))
+        let keys = keys[keys.len() - 2];
+        node.values(&[self.scale, self.position, keys as u32]);
+        Batch {
+            all_heads: queries[..queries.len() - 2].iter().product::<usize>() as u32,
+            heads: queries.iter().rev().nth(2).map_or(1, |&heads| heads as u32),
+            splits_keys: keys > MANY_KEYS && Self::takes_positions(queries[queries.len() - 2]),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Batch {
+    all_heads: u32,
+    /// Those in one sample.
+    heads: u32,
+    splits_keys: bool,
+}
+
+impl Primitive for Attention {
+    type Structure = ();
+    type Sizes = Batch;
+
+    fn describe(&self, node: &mut Describer) -> ((), Batch) {
+        ((), self.describe_operands(node))
     }
 
     fn class((): ()) -> Class {
@@ -68,28 +89,11 @@ impl Primitive for Attention {
     }
 
     fn flops(node: Instance<Self>) -> u64 {
-        let values = &node.trace.values[node.trace.values_at(node.id)..];
-        let [(queries, _), _] = node.trace.strides(node.id, 0)[1].each();
-        let [queries, position, keys] = [queries, values[1], values[2]].map(u64::from);
-        // Query `i` sees the keys up to `position + i`. The kernel skips the rest.
-        let partly = keys.saturating_sub(position).min(queries);
-        let pairs = partly * position + partly * (partly + 1) / 2 + (queries - partly) * keys;
-        4 * (u64::from(node.numel()) / queries) * pairs
+        2 * product_flops(node, node.sizes)
     }
 
     fn lower(node: Instance<Self>, cx: Context) -> Result<Step> {
-        let Instance { trace, id, sizes: heads, .. } = node;
-        let has_mask = trace.node(id).operands.len() == 4;
-        let matrix = |position: usize| trace.strides(id, position)[1].each();
-        let [[(queries, query_stride), (size, _)], [(_, key_stride), _], [(_, value_stride), _]] =
-            [0, 1, 2].map(matrix);
-        let [(_, mask_query_stride), (_, mask_key_stride)] =
-            if has_mask { matrix(3) } else { [(0, 0); 2] };
-        let batch = node.numel() / (queries * size);
-        #[rustfmt::skip]
-        let params = AttentionParams {
-            batch, heads, queries, query_stride, key_stride, value_stride, mask_query_stride, mask_key_stride,
-        };
+        let ([queries, size], batch) = (query_sizes(node), node.sizes.all_heads);
         let cooperative = cx.target.has_matrix_units_for(node.dtype());
         let mut forms: Vec<_> =
             Form::ranked(queries, size / 4, cx.target.workgroup_bytes(), cooperative).collect();
@@ -101,27 +105,140 @@ impl Primitive for Attention {
         }
         let name = || format!("attention-{}-{batch}x{queries}x{size}", node.dtype());
         let (form, trial) = cx.choices.pick(name, &forms);
+        let workgroups = batch * form.workgroups(queries);
+
+        let parts = (cx.target.profile.full_grid() / 2 / workgroups).min(MAX_PARTS);
+        if !node.sizes.splits_keys || parts < 2 || cx.pages() >= cx.target.max_bindings {
+            let whole = launch(node, node.sizes, Builder::new(cx), form, Role::Whole, workgroups)?;
+            return Ok(Step { trial, ..whole.into() });
+        }
+        let in_scratch = |role: fn(u8, u16) -> Role, workgroups| {
+            let mut builder = Builder::new(cx);
+            let binding = Binding { dtype: DType::F32, space: Space::Pages(1) };
+            let role = role(builder.bind(Place::Scratch, binding), builder.push_args(&[parts]));
+            launch(node, node.sizes, builder, form, role, workgroups)
+        };
+        let joiners = (workgroups * size / 4).div_ceil(THREADS);
+        let launches = vec![
+            in_scratch(|scratch, parts| Role::Parts { scratch, parts }, workgroups * parts)?,
+            in_scratch(|scratch, parts| Role::Join { scratch, parts }, joiners)?,
+        ];
+        Ok(Step { launches, scratch_bytes: u64::from(workgroups * parts * (size + 4) * 4), trial })
+    }
+}
+
+/// Its operands are those of its [`Attention`], then the result's gradient in aligned quads, and statistics of
+/// each query. `attention_gradient.wgsl` says what those are, and what it gives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct AttentionGradient {
+    pub of: Attention,
+    /// Whether it is that of the keys and values, and not of the queries.
+    pub of_keys: bool,
+}
+
+impl AttentionGradient {
+    /// Whether its kernels take these sizes, and tensors of this many `pages` in all. Short sequences would
+    /// leave their tiles mostly empty, and have few scores to store.
+    pub fn suits([queries, keys, size]: [usize; 3], pages: u64, target: &Target) -> bool {
+        let mut forms = Form::ranked_for_gradients((size / 4) as u32, target.workgroup_bytes());
+        queries >= 16 && keys > 32 && pages <= target.max_bindings.into() && forms.next().is_some()
+    }
+}
+
+impl Primitive for AttentionGradient {
+    type Structure = bool;
+    type Sizes = Batch;
+
+    fn describe(&self, node: &mut Describer) -> (bool, Batch) {
+        (self.of_keys, self.of.describe_operands(node))
+    }
+
+    fn class(_: bool) -> Class {
+        Class::Epilogue { prologue: false }
+    }
+
+    fn flops(node: Instance<Self>) -> u64 {
+        product_flops(node, node.sizes) * if node.structure { 4 } else { 3 }
+    }
+
+    fn lower(node: Instance<Self>, cx: Context) -> Result<Step> {
+        let ([queries, size], batch, of_keys) =
+            (query_sizes(node), node.sizes.all_heads, node.structure);
+        let (side, rows) = if of_keys {
+            ("keys", node.numel() / (2 * batch * size))
+        } else {
+            ("queries", queries)
+        };
+        let forms: Vec<_> =
+            Form::ranked_for_gradients(size / 4, cx.target.workgroup_bytes()).collect();
+        let dtype = node.trace.node(node.operand(0)).dtype;
+        let name = || format!("attention-gradient-{side}-{dtype}-{batch}x{rows}x{size}");
+        let (form, trial) = cx.choices.pick(name, &forms);
 
         let mut builder = Builder::new(cx);
-        let mut operand = |position: usize| Heads {
-            binding: builder.bind_node(node.operand(position)),
-            origin: builder.addresses(id, position, 0),
+        let own = [2, 1].map(|back| node.trace.node(node.id).operands.len() - back);
+        let role = Role::Gradient {
+            of_keys,
+            operands: own.map(|position| heads(node, &mut builder, position)),
+            strides: builder.push_args(&own.map(|position| strides(node, position)[0])),
         };
-        let operands = [0, 1, 2].map(&mut operand);
-        let mask = has_mask.then(|| (operand(3), trace.node(node.operand(3)).dtype));
-        let args = builder.value_args(id, VALUES);
-        builder.add_program(cx.group, Width::Quad);
-        builder.takes_tiles(FastPath::FusedAttention.into());
-        let body = Body::Attention(torch_shaders::Attention {
-            operands,
-            mask,
-            args,
-            quads: size / 4,
-            form,
-        });
-        Ok(Step {
-            trial,
-            ..builder.finish(body, params.words(), batch * form.workgroups(queries))?.into()
-        })
+        let workgroups = batch * form.workgroups(rows);
+        Ok(Step { trial, ..launch(node, node.sizes, builder, form, role, workgroups)?.into() })
     }
+}
+
+/// The number of queries in a head, and their size.
+fn query_sizes<P: Primitive>(node: Instance<P>) -> [u32; 2] {
+    node.trace.strides(node.id, 0)[1].each().map(|(size, _)| size)
+}
+
+/// The distances between the rows of an operand, and between its columns.
+fn strides<P: Primitive>(node: Instance<P>, position: usize) -> [u32; 2] {
+    node.trace.strides(node.id, position)[1].each().map(|(_, stride)| stride)
+}
+
+fn heads<P: Primitive>(node: Instance<P>, builder: &mut Builder, position: usize) -> Heads {
+    let binding = builder.bind_node(node.operand(position));
+    Heads { binding, origin: builder.addresses(node.id, position, 0) }
+}
+
+/// The arithmetic of one product of queries and the keys that they see.
+fn product_flops<P: Primitive>(node: Instance<P>, batch: Batch) -> u64 {
+    let values = &node.trace.values[node.trace.values_at(node.id)..];
+    let [queries, size] = query_sizes(node).map(u64::from);
+    let [position, keys] = [values[1], values[2]].map(u64::from);
+    // Query `i` sees the keys up to `position + i`. The kernel skips the rest.
+    let partly = keys.saturating_sub(position).min(queries);
+    let pairs = partly * position + partly * (partly + 1) / 2 + (queries - partly) * keys;
+    2 * u64::from(batch.all_heads) * size * pairs
+}
+
+fn launch<P: Primitive>(
+    node: Instance<P>,
+    Batch { all_heads: batch, heads: in_sample, .. }: Batch,
+    mut builder: Builder,
+    form: Form,
+    role: Role,
+    workgroups: u32,
+) -> Result<Launch> {
+    // A gradient has two operands more.
+    let has_mask = node.trace.node(node.id).operands.len().is_multiple_of(2);
+    let [queries, size] = query_sizes(node);
+    let [query_stride, key_stride, value_stride] = [0, 1, 2].map(|at| strides(node, at)[0]);
+    let [mask_query_stride, mask_key_stride] = if has_mask { strides(node, 3) } else { [0; 2] };
+    #[rustfmt::skip]
+    let params = AttentionParams {
+        batch, heads: in_sample, queries, query_stride, key_stride, value_stride, mask_query_stride, mask_key_stride,
+    };
+    let operands = [0, 1, 2].map(|position| heads(node, &mut builder, position));
+    let mask =
+        has_mask.then(|| (heads(node, &mut builder, 3), node.trace.node(node.operand(3)).dtype));
+    let args = builder.value_args(node.id, VALUES);
+    match role {
+        Role::Parts { .. } => builder.start_program(builder.cx.group, Width::Quad),
+        _ => builder.add_program(builder.cx.group, Width::Quad),
+    }
+    builder.takes_tiles(FastPath::FusedAttention.into());
+    let attention = torch_shaders::Attention { operands, mask, args, quads: size / 4, form, role };
+    builder.finish(Body::Attention(attention), params.words(), workgroups)
 }

@@ -8,12 +8,15 @@ mod conv;
 mod custom;
 mod fft;
 mod gather;
+mod image;
 mod map;
 mod matmul;
 mod memory;
 mod numbers;
 mod recurrent;
 mod reduce;
+mod scan;
+mod sort;
 mod standardise;
 mod write;
 
@@ -23,6 +26,7 @@ use std::ops::RangeInclusive;
 
 use torch_shaders::{Expr, Level};
 
+pub use self::image::{Pooling, Sampling};
 pub use self::recurrent::Cell;
 pub use self::write::Writing;
 use crate::error::Result;
@@ -168,10 +172,13 @@ macro_rules! primitives {
 
 primitives! {
     attention::Attention,
+    attention::AttentionGradient,
     conv::Conv,
     custom::Custom,
     fft::Fft,
     gather::Gather,
+    image::Pool,
+    image::Resize,
     map::Map,
     matmul::Matmul,
     memory::Claim,
@@ -182,6 +189,8 @@ primitives! {
     numbers::Iota,
     recurrent::Recurrent,
     reduce::Reduce,
+    scan::Scan,
+    sort::Sort,
     standardise::Standardise,
     write::Write,
 }

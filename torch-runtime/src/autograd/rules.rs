@@ -30,6 +30,9 @@ pub(super) fn share<'s>(
         Prim::Map(Map(op)) => (own, elementwise(op, position, x, result, grad)),
         Prim::Reduce(Reduce { op, shape }) => (own, reduction(op, shape, own, result, grad)),
         Prim::Matmul(_) => (own, product(position, x[0], x[1], grad)),
+        Prim::Conv(conv) => (own, grad.convolution_gradient(conv, [x[0], x[1]], position)),
+        Prim::Pool(pool) => (own, grad.pooling_gradient(pool, own)),
+        Prim::Resize(resize) => (own, grad.resizing_gradient(resize, own)),
         Prim::Claim(_) => (own, grad),
         Prim::Gather(Gather { dim: axis, axis: picked }) => {
             let table = own.relayout(own.layout().restore(axis.into(), picked));
@@ -125,7 +128,7 @@ fn elementwise<'s>(
         MapOp::Lerp => grad * (operands[1] - a),
         MapOp::Where if position == 1 => a.where_cond(grad, 0),
         MapOp::Where => a.where_cond(0, grad),
-        MapOp::IsNan | MapOp::SortKey | MapOp::Eq | MapOp::Ne | MapOp::Lt | MapOp::Le => {
+        MapOp::IsNan | MapOp::Eq | MapOp::Ne | MapOp::Lt | MapOp::Le => {
             unreachable!("{op:?} gives no floats")
         }
         MapOp::Not

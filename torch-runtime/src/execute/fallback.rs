@@ -67,7 +67,9 @@ impl Executor {
             compiled.plan.step_for(at, trace, &self.target().without(paths)).is_ok_and(compiles)
         };
         let remedy = taken.without(recorded).remedies().find(works);
-        self.turn_off(remedy.unwrap_or(recorded), &why);
+        // So is that of a direct convolution which reads its images in parts.
+        let direct = [(FastPath::DirectConvolution, taken.has(FastPath::DirectConvolution))];
+        self.turn_off(remedy.unwrap_or(recorded.with(FastPaths::of(direct))), &why);
         remedy.map(drop).ok_or(error)
     }
 }

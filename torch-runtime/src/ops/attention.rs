@@ -3,11 +3,10 @@
 use torch_macros::tensor_ops;
 use torch_shaders::DType;
 
-use crate::autograd::is_grad_enabled;
+use super::flash::as_primitive;
 use crate::shape::{Shape, ShapeEdits};
 use crate::tensor::operand::{Arg, Scalar};
 use crate::tensor::{Operand, Param, Temp, Tensor, misuse};
-use torch_plan::Layout;
 use torch_plan::prims;
 
 /// The options of [`Temp::scaled_dot_product_attention`]. By default every query sees every key.
@@ -115,8 +114,8 @@ impl<'s> Temp<'s> {
     /// `[…, heads, keys, size]`. Those may have fewer heads, each shared by a group of the queries'.
     /// A query that may see no key gives zeros.
     ///
-    /// It is one kernel that stores no score, where nothing needs a gradient or dropout and the heads
-    /// of all three have one size, a multiple of 4 up to 256.
+    /// It stores no score, and neither does its gradient, where there is no dropout and the heads of all
+    /// three have one size, a multiple of 4 up to 256. `docs/ops.md` has the exceptions.
     pub fn scaled_dot_product_attention(
         self,
         key: impl Operand<'s>,
@@ -242,63 +241,4 @@ impl<'s> Temp<'s> {
         grouped.insert(head_axis, shared);
         self.reshape(grouped).matmul(other.unsqueeze(-3)).flatten(-4, -3)
     }
-}
-
-/// Attention as a primitive, if its kernel can take these operands. Those that do not fit each other
-/// are left for the composition to report.
-#[track_caller]
-fn as_primitive<'s>(
-    operands: [Temp<'s>; 3],
-    mask: Option<Temp<'s>>,
-    scale: f64,
-    position: usize,
-) -> Option<Temp<'s>> {
-    let [query, key, value] = operands;
-    let (target, shape, dtype) = (query.scope().target(), query.shape(), query.dtype());
-    let (rank, keys) = (shape.len(), key.size(-2));
-    let (queries, size) = (shape[rank - 2], shape[rank - 1]);
-    let all = || operands.into_iter().chain(mask);
-    let pages = all().map(Temp::pages).sum::<u64>() + target.pages(shape.numel(), dtype);
-    let fits = dtype.is_floating_point()
-        && (key.dtype(), value.dtype(), value.size(-1)) == (dtype, dtype, size)
-        && all().all(|operand| operand.numel() > 0 && operand.dim() < crate::MAX_RANK)
-        && !(is_grad_enabled() && all().any(Temp::requires_grad));
-    if !fits {
-        return None;
-    }
-    let prim =
-        prims::Attention::choose([queries, size], pages, scale as f32, position as u32, &target)?;
-
-    let mut views = smallvec::SmallVec::<[Temp; 4]>::from_slice(&[in_quads(query)]);
-    for rows in [in_quads(key), in_quads(value)] {
-        let (mut layout, mut wanted) = (rows.layout(), shape);
-        wanted[rank - 2] = keys;
-        // Each head serves a group of the queries' heads.
-        if let (&[.., heads, _, _], &[.., shared, _, _]) = (&shape[..], &layout.shape[..])
-            && heads % shared == 0
-        {
-            layout = layout.insert(layout.shape.len() - 2, heads / shared);
-            wanted[rank - 3] = shared;
-            wanted.insert(rank - 2, heads / shared);
-        }
-        views.push(rows.relayout(layout.expand(wanted)?));
-    }
-    if let Some(mask) = mask {
-        let (mask, mut scores) = (mask.in_memory(), shape);
-        scores[rank - 1] = keys;
-        views.push(mask.relayout(mask.layout().expand(scores)?));
-    }
-
-    // The heads of a query lie side by side, as the projection that follows wants them.
-    let heads = rank.saturating_sub(3);
-    let stored = Layout::contiguous(shape).transpose(heads, rank - 2).shape;
-    let mixed = query.scope().record(prim, dtype, stored, &views);
-    Some(mixed.relayout(mixed.layout().transpose(heads, rank - 2)))
-}
-
-/// The same values, in rows that are made of aligned quads.
-#[track_caller]
-fn in_quads(rows: Temp) -> Temp {
-    let rows = rows.in_memory();
-    if rows.layout().has_rows_of_quads() { rows } else { rows.contiguous() }
 }

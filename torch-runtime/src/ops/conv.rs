@@ -1,10 +1,11 @@
-//! Convolutions, their transposes and their gradients.
+//! Convolutions and their transposes.
 
 use torch_macros::tensor_ops;
 
+use super::window::narrowed;
 use super::{Pair, Window};
+use crate::autograd::is_grad_enabled;
 use crate::shape::Shape;
-use crate::shape::ShapeEdits;
 use crate::tensor::{Operand, Temp, misuse};
 use torch_plan::prims;
 
@@ -19,7 +20,7 @@ use torch_plan::prims;
 #[must_use]
 pub struct Conv {
     /// Its size comes from the weight.
-    window: Window,
+    pub(super) window: Window,
     groups: usize,
     output_padding: [usize; 2],
     /// Whether the padding follows from the sizes of the input and the weight.
@@ -123,13 +124,7 @@ impl<'s> Temp<'s> {
             return self.unsqueeze(0).conv2d(weight, conv).squeeze(0);
         }
         let (x, weight, conv) = self.convolution_operands(weight, conv, false);
-        x.convolved(weight, conv).with_backward([x, weight], move |grad, [x, weight], _| {
-            let size = [x.size(2), x.size(3)];
-            [
-                grad.convolved_back(weight, conv, size),
-                x.weight_gradient(grad, conv).reshape(weight.shape()),
-            ]
-        })
+        x.convolved(weight, conv)
     }
 
     /// The transpose of [`conv2d`](Self::conv2d), with a `weight` of
@@ -204,75 +199,32 @@ impl<'s> Temp<'s> {
         (x, weight, conv)
     }
 
-    /// `[batch, groups, in / groups, kernel rows, kernel columns, rows, columns]`.
-    fn patches(self, conv: Conv) -> Self {
-        self.in_groups(1, conv.groups).in_memory().windows(conv.window, 0.0)
-    }
-
-    fn in_groups(self, axis: usize, groups: usize) -> Self {
-        let mut shape = self.shape();
-        shape[axis] /= groups;
-        shape.insert(axis, groups);
-        self.reshape(shape)
-    }
-
-    fn convolved(self, weight: Self, conv: Conv) -> Self {
+    pub(super) fn convolved(self, weight: Self, conv: Conv) -> Self {
         let (batch, [rows, cols]) = (self.size(0), conv.window.counts(self.shape()));
         let shape = Shape::from([batch, weight.size(0), rows, cols]);
         if self.numel() == 0 {
-            return self.scope().record(prims::Constant::ZERO, self.dtype(), shape, &[]);
+            return self.scope().record(
+                prims::Constant::ZERO,
+                self.dtype(),
+                shape,
+                &[self, weight],
+            );
         }
         let Window { stride, padding, end_padding, dilation, .. } = conv.window;
-        // Kernels find places in 32 bits, with a sign.
-        if [0, 1].iter().any(|&axis| {
-            conv.window.both_paddings(axis).saturating_add(self.size(2 + axis)) >> 31 != 0
-        }) {
-            misuse!("with its padding, each side of {} must be under 2^31", self.shape());
+        conv.window.expect_short_sides(self.shape());
+        let [stride, padding, end_padding, dilation] =
+            [stride, padding, end_padding, dilation].map(narrowed);
+        let prim = prims::Conv { stride, padding, end_padding, dilation, growth: [[0; 2]; 2] };
+        let (prim, first, second) = match self.requires_grad() || weight.requires_grad() {
+            true if is_grad_enabled() => (prim, self, None),
+            _ => self.folded_into(prim, weight),
+        };
+        let operands = [first, weight].map(Self::in_memory);
+        match second.map(Self::in_memory) {
+            Some(second) => {
+                self.scope().record(prim, self.dtype(), shape, &[operands[0], operands[1], second])
+            }
+            None => self.scope().record(prim, self.dtype(), shape, &operands),
         }
-        // One that is larger still is never taken: there is one window, or one pixel in it.
-        let [stride, padding, end_padding, dilation] = [stride, padding, end_padding, dilation]
-            .map(|pair| pair.map(|size| size.min(i32::MAX as usize) as u32));
-        let operands = [self, weight].map(|operand| operand.detach().in_memory());
-        self.scope().record(
-            prims::Conv { stride, padding, end_padding, dilation },
-            self.dtype(),
-            shape,
-            &operands,
-        )
-    }
-
-    /// The adjoint of [`Self::convolved`] in its input, which had this `size`: a plain convolution of
-    /// the spread-out result with the kernel turned around.
-    fn convolved_back(self, weight: Self, conv: Conv, size: [usize; 2]) -> Self {
-        let window = conv.window;
-        let before = [0, 1].map(|axis| window.reach(axis) - 1);
-        let mut spread = self.detach().spread(
-            window.stride,
-            before,
-            [0, 1].map(|axis| size[axis] + window.both_paddings(axis) + before[axis]),
-        );
-        for axis in 0..2 {
-            spread = spread.narrow(2 + axis, window.padding[axis], size[axis] + before[axis]);
-        }
-        let turned = weight.in_groups(0, conv.groups).transpose(1, 2).flip([3, 4]).flatten(0, 1);
-        spread.convolved(turned, conv.stride(1).padding(0))
-    }
-
-    /// One product for each sample, so that even a small kernel's gradient fills the GPU.
-    fn weight_gradient(self, grad: Self, conv: Conv) -> Self {
-        // Halves are widened, so that the sum over the samples is rounded once.
-        let (patches, grad) = (
-            self.widened().patches(conv).permute([0, 1, 5, 6, 2, 3, 4]),
-            grad.widened().in_memory().in_groups(1, conv.groups),
-        );
-        let shape = Shape::from([
-            self.size(0),
-            conv.groups,
-            grad.size(2),
-            patches.shape()[4..].iter().product(),
-        ]);
-        self.scope()
-            .record(prims::Matmul::over([1, 2, 2, 3]), grad.dtype(), shape, &[grad, patches])
-            .sum_dim(0, false)
     }
 }

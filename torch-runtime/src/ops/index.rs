@@ -16,6 +16,9 @@ use torch_plan::prims::Writing;
 /// Up to this many pairs of a position and an index, `scatter_add` sums in a fixed order. Past it, it
 /// uses atomics, whose order varies.
 const ORDERED_SUM_WORK: usize = 1 << 27;
+/// Up to this many pairs, or with this few positions or indices, trying each pair beats sorting the indices.
+const ALL_PAIRS_WORK: usize = 1 << 22;
+const FEW: usize = 32;
 
 #[tensor_ops]
 impl<'s> Temp<'s> {
@@ -76,15 +79,16 @@ impl<'s> Temp<'s> {
 
         let covers_others =
             (0..shape.len()).all(|other| other == axis || shape[other] == target.size(other));
-        let small =
-            shape[axis] == 1 || target.numel().saturating_mul(shape[axis]) <= ORDERED_SUM_WORK;
+        let pairs = target.numel().saturating_mul(shape[axis]);
+        let is_ordered = writing == Writing::ScatterAdd
+            && covers_others
+            && (shape[axis] == 1 || pairs <= ORDERED_SUM_WORK)
+            && shape.len() < crate::MAX_RANK;
         let result = if index.numel() == 0 {
             target.beside_empty(source)
-        } else if writing == Writing::ScatterAdd
-            && covers_others
-            && small
-            && shape.len() < crate::MAX_RANK
-        {
+        } else if is_ordered && pairs > ALL_PAIRS_WORK && shape[axis].min(target.size(axis)) > FEW {
+            target.added_in_order(axis, index, source)
+        } else if is_ordered {
             // Each position looks through all the indices for its own.
             let mut all = target.shape();
             all.insert(axis + 1, shape[axis]);
@@ -98,16 +102,40 @@ impl<'s> Temp<'s> {
                     own.sum_dim(axis + 1, false)
                 }
         } else {
-            let memory = Self::new(with_stack(|stack| stack.claim(target.handle, true)));
-            let (region, picked) = memory.layout().indexed(axis, shape);
-            scope.record(
-                prims::Write { writing, picks: prims::Gather { dim: axis as u8, axis: picked } },
-                target.dtype(),
-                target.shape(),
-                &[memory.relayout(region), source, index],
-            )
+            target.written_at(writing, axis, index, source)
         };
         result.to_dtype(self.dtype())
+    }
+
+    /// Sorts the indices, sums each run of equal ones, and adds each sum once.
+    fn added_in_order(self, axis: usize, index: Self, source: Self) -> Self {
+        // Indices that many lines share, as an embedding's do, are sorted once.
+        let (shape, strides) = (index.shape(), index.layout().strides);
+        let shared = (0..shape.len()).filter(|&other| other != axis && strides[other] == 0);
+        let lines = shared.fold(index, |lines, other| lines.narrow(other, 0, 1));
+        let (sorted, order) = lines.to_dtype(DType::I32).sort(axis, false);
+        let goes_on = sorted.eq(sorted.shifted(1, axis)).to_dtype(self.dtype());
+        let is_last =
+            sorted.ne(sorted.shifted(-1, axis)) | sorted.positions(axis).eq(shape[axis] - 1);
+        let terms = source.detach().gather(axis, order.expand(shape));
+        let sums = terms.scanned(Some(goes_on.expand(shape)), axis);
+        let once = is_last.where_cond(sorted, -1).expand(shape);
+        let result = self.detach().written_at(Writing::ScatterAdd, axis, once, sums);
+        result.with_backward([self, source, index], move |grad, [.., index], _| {
+            [grad, grad.gather(axis, index), index]
+        })
+    }
+
+    /// `source` has our dtype, and the shape of `index`.
+    fn written_at(self, writing: Writing, axis: usize, index: Self, source: Self) -> Self {
+        let memory = Self::new(with_stack(|stack| stack.claim(self.handle, true)));
+        let (region, picked) = memory.layout().indexed(axis, index.shape());
+        self.scope().record(
+            prims::Write { writing, picks: prims::Gather { dim: axis as u8, axis: picked } },
+            self.dtype(),
+            self.shape(),
+            &[memory.relayout(region), source, index],
+        )
     }
 
     /// `dim` as an axis, once `index` is known to fit.

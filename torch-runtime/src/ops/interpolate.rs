@@ -1,8 +1,10 @@
-//! Resampling, one axis at a time.
+//! Resampling: of whole planes in the commonest modes, and otherwise one axis at a time.
 
 use torch_macros::tensor_ops;
+use torch_plan::prims::{Resize, Sampling};
 use torch_shaders::DType;
 
+use super::window::narrowed;
 use crate::shape::Shape;
 use crate::tensor::{Temp, misuse};
 
@@ -72,6 +74,18 @@ impl Interpolation {
         Self { antialias, ..self }
     }
 
+    /// How the kernel for planes does it, if it does.
+    fn sampling(self) -> Option<Sampling> {
+        match self.mode {
+            Mode::Nearest => Some(Sampling::Nearest),
+            Mode::NearestExact => Some(Sampling::NearestCentre),
+            Mode::Linear if self.antialias => None,
+            Mode::Linear if self.align_corners => Some(Sampling::LinearAligned),
+            Mode::Linear => Some(Sampling::Linear),
+            Mode::Area | Mode::Cubic => None,
+        }
+    }
+
     /// How many old pixels lie between two new ones.
     fn step(self, from: usize, to: usize) -> f64 {
         match self.align_corners {
@@ -94,8 +108,12 @@ impl<'s> Temp<'s> {
             misuse!("`align_corners` and `antialias` are for linear and cubic, not {:?}", how.mode);
         }
         let picks = matches!(how.mode, Mode::Nearest | Mode::NearestExact);
-        let mut image = if picks { self } else { self.widened() };
-        for (axis, &to) in (first..).zip(&size[..]) {
+        let has_planes = size.len() >= 2 && self.numel() > 0 && size.numel() > 0;
+        let sampling = how.sampling().filter(|_| has_planes);
+        let axes = size.len() - if sampling.is_some() { 2 } else { 0 };
+        let is_kept = picks || (axes == 0 && self.dtype() == DType::F16);
+        let mut image = if is_kept { self } else { self.widened() };
+        for (axis, &to) in (first..).zip(&size[..axes]) {
             let (from, at) = (self.size(axis), self.scope().arange(to));
             let step = how.step(from, to);
             image = match how.mode {
@@ -114,7 +132,19 @@ impl<'s> Temp<'s> {
                 }
             };
         }
+        if let Some(sampling) = sampling {
+            let to = narrowed([size[axes], size[axes + 1]]);
+            let step = [axes, axes + 1].map(|at| how.step(self.size(first + at), size[at]) as f32);
+            let resize = Resize { sampling, is_adjoint: false, step: step.map(f32::to_bits), to };
+            image = image.planes_through(resize, to, image.dtype(), None);
+        }
         image.to_dtype(self.dtype())
+    }
+
+    /// From the gradient of the result of `resize`, that of its operand.
+    pub(crate) fn resizing_gradient(self, resize: Resize, x: Self) -> Self {
+        let to = narrowed([x.size(-2), x.size(-1)]);
+        self.planes_through(Resize { is_adjoint: true, to, ..resize }, to, x.dtype(), None)
     }
 
     /// The pixels at the whole parts of these positions, or at the edge for those past it.

@@ -1,7 +1,11 @@
 //! Pooling over the last dimensions.
 
 use torch_macros::tensor_ops;
+use torch_plan::Prim;
+use torch_plan::prims::{Pool, Pooling};
+use torch_shaders::DType;
 
+use super::window::narrowed;
 use super::{Pair, Window};
 use crate::tensor::{Temp, misuse};
 
@@ -9,34 +13,17 @@ use crate::tensor::{Temp, misuse};
 impl<'s> Temp<'s> {
     /// The largest in each window of the last two dimensions.
     pub fn max_pool2d(self, window: Window) -> Self {
-        let largest = self.pooling_windows(window, f64::NEG_INFINITY).max_dim([-4, -3], false);
-        largest.to_dtype(self.dtype()).with_backward([self], move |grad, [x], _| {
-            // The first of equals gets it all.
-            let windows = x.pooling_windows(window, f64::NEG_INFINITY);
-            let taps = windows.flatten(-4, -3);
-            let shares = taps
-                .positions(-3)
-                .eq(taps.argmax(-3, true))
-                .where_cond(grad.widened().unsqueeze(-3), 0);
-            [shares.reshape(windows.shape()).fold(window, x.shape())]
-        })
+        self.pooled(Pooling::Max, window).to_dtype(self.dtype())
     }
 
     /// The mean of each window of the last two dimensions.
     pub fn avg_pool2d(self, window: Window) -> Self {
-        let windows = self.pooling_windows(window, 0.0);
-        let shape = windows.shape();
+        let sums = self.pooled(Pooling::Sum, window);
         let means = match self.tap_counts(window) {
-            Some(counts) => windows.sum_dim([-4, -3], false) / counts,
-            None => windows.mean_dim([-4, -3], false),
+            Some(counts) => sums / counts,
+            None => sums / window.size[0].saturating_mul(window.size[1]),
         };
-        means.to_dtype(self.dtype()).with_backward([self], move |grad, [x], _| {
-            let share = match x.tap_counts(window) {
-                Some(counts) => grad.widened() / counts,
-                None => grad.widened() / (window.size[0] * window.size[1]),
-            };
-            [share.unsqueeze(-3).unsqueeze(-3).expand(shape).fold(window, x.shape())]
-        })
+        means.to_dtype(self.dtype())
     }
 
     /// The largest in each window of the last dimension. Of `window`, the widths count.
@@ -80,11 +67,61 @@ impl<'s> Temp<'s> {
         taps.unflatten(axis, [count, longest]).sum_dim(axis + 1, false) / lengths
     }
 
-    fn pooling_windows(self, window: Window, fill: f64) -> Self {
+    /// The largest of each window, or its sum as `F32`.
+    fn pooled(self, pooling: Pooling, window: Window) -> Self {
+        if !self.dtype().is_floating_point() {
+            misuse!("it takes floats, not {}; convert with `to_dtype`", self.dtype());
+        }
         if (0..2).any(|axis| window.both_paddings(axis) > window.reach(axis)) {
             misuse!("the padding of {window:?} is more than half its size");
         }
-        self.widened().windows(window, fill)
+        let to = window.counts(self.shape());
+        window.expect_short_sides(self.shape());
+        let [size, stride, padding, dilation, to] =
+            [window.size, window.stride, window.padding, window.dilation, to].map(narrowed);
+        let pool = Pool { pooling, size, stride, padding, dilation, to };
+        if pool.is_small() && self.numel() > 0 {
+            let dtype = if pooling == Pooling::Sum { DType::F32 } else { self.dtype() };
+            return self.planes_through(pool, to, dtype, None);
+        }
+        let reduced = match pooling {
+            Pooling::Sum => self.widened().windows(window, 0.0).sum_dim([-4, -3], false),
+            _ => self.windows(window, f64::NEG_INFINITY).max_dim([-4, -3], false),
+        };
+        reduced.with_backward([self], move |grad, [x], _| match pooling {
+            _ if x.numel() == 0 => [x.zeros_like()],
+            Pooling::Sum => [grad.spread(pool, x, None)],
+            _ => {
+                let taps = x.windows(window, f64::NEG_INFINITY).flatten(-4, -3);
+                [grad.spread(pool, x, Some(taps.argmax(-3, false)))]
+            }
+        })
+    }
+
+    /// From the gradient of the result of `pool`, that of its operand.
+    pub(crate) fn pooling_gradient(self, pool: Pool, x: Self) -> Self {
+        let search = Pool { pooling: Pooling::ArgMax, ..pool };
+        let winners = || x.planes_through(search, pool.to, DType::I32, None);
+        self.spread(pool, x, (pool.pooling == Pooling::Max).then(winners))
+    }
+
+    fn spread(self, pool: Pool, x: Self, winners: Option<Self>) -> Self {
+        let to = narrowed([x.size(-2), x.size(-1)]);
+        self.planes_through(Pool { pooling: Pooling::Spread, to, ..pool }, to, x.dtype(), winners)
+    }
+
+    /// Records a primitive that brings the last two dimensions to the size `to`.
+    pub(super) fn planes_through(
+        self,
+        prim: impl Into<Prim>,
+        to: [u32; 2],
+        dtype: DType,
+        second: Option<Self>,
+    ) -> Self {
+        let mut shape = self.shape();
+        shape[self.dim() - 2..].copy_from_slice(&to.map(|size| size as usize));
+        let operands = [self.in_memory(), second.unwrap_or(self)];
+        self.scope().record(prim, dtype, shape, &operands[..1 + usize::from(second.is_some())])
     }
 
     /// What each window's sum is divided by, unless all count every one of their elements.

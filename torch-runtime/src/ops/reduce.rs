@@ -155,6 +155,12 @@ impl<'s> Temp<'s> {
             return self.scope().record(identity, dtype, result, &[self]);
         }
 
+        if first == last
+            && let Some(reduced) = self.reduce_by_components(op, first)
+        {
+            return reduced.reshape(result);
+        }
+
         // Axes that are not neighbours move to the end.
         let (mut operand, mut inner) = (self, product(shape[last + 1..].iter().copied()));
         if last - first + 1 != reduced.len() {

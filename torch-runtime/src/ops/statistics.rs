@@ -2,12 +2,8 @@
 
 use torch_macros::tensor_ops;
 
-use super::axis;
-use crate::shape::{Int, Ints};
+use crate::shape::Ints;
 use crate::tensor::Temp;
-
-/// A running sum is made within blocks of this length, and then over the blocks' totals.
-const BLOCK: usize = 16;
 
 #[tensor_ops]
 impl<'s> Temp<'s> {
@@ -61,40 +57,6 @@ impl<'s> Temp<'s> {
         let shift = max.masked_fill(max.isinf(), 0);
         let sum = (x - shift).exp().sum_dim(dims, keepdim);
         (sum.log() + shift.reshape(sum.shape())).to_dtype(self.dtype())
-    }
-
-    /// The running sum along `dim`. Truth values are counted, as `I32`.
-    pub fn cumsum(self, dim: impl Int) -> Self {
-        let shape = self.at_least_1d().shape();
-        let (axis, dtype) = (axis(dim, shape), self.counted().dtype());
-        let size = |sizes: &[usize]| crate::shape::product(sizes.iter().copied());
-        let lines =
-            self.detach().reshape([size(&shape[..axis]), shape[axis], size(&shape[axis + 1..])]);
-        let sums = lines.to_dtype(dtype.accumulator()).running_sum();
-        let dim = dim.get();
-        sums.reshape(self.shape()).to_dtype(dtype).with_backward([self], move |grad, _, _| {
-            [grad.at_least_1d().flip(dim).cumsum(dim).flip(dim).reshape(grad.shape())]
-        })
-    }
-
-    /// Along the middle of three dimensions.
-    fn running_sum(self) -> Self {
-        let (outer, len, inner) = (self.size(0), self.size(1), self.size(2));
-        if len <= BLOCK {
-            let all = self.unsqueeze(1).expand([outer, len, len, inner]);
-            return all.masked_fill(all.positions(2).gt(all.positions(1)), 0).sum_dim(2, false);
-        }
-        let blocks = len.div_ceil(BLOCK);
-        let padded = self.pad(&[0, 0, 0, blocks * BLOCK - len], 0).reshape([
-            outer.saturating_mul(blocks),
-            BLOCK,
-            inner,
-        ]);
-        let within = padded.running_sum().reshape([outer, blocks, BLOCK, inner]);
-        // An index of -1 reads as 0.
-        let before =
-            within.select(2, -1).running_sum().index_select(1, self.scope().arange(blocks) - 1);
-        (within + before.unsqueeze(2)).flatten(1, 2).narrow(1, 0, len)
     }
 
     /// The `p`th root, whose gradient at 0 is 0, as PyTorch's norms have it.

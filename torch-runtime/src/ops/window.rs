@@ -4,7 +4,6 @@ use torch_macros::tensor_ops;
 
 use crate::shape::Shape;
 use crate::tensor::{Scope, Temp, misuse};
-use torch_plan::Layout;
 
 /// One size for both the height and the width, or `[height, width]`.
 pub trait Pair: sealed::Pair {}
@@ -120,6 +119,15 @@ impl Window {
         }
     }
 
+    /// Kernels find places in 32 bits, with a sign.
+    #[track_caller]
+    pub(super) fn expect_short_sides(&self, shape: Shape) {
+        let padded = |axis| self.both_paddings(axis).saturating_add(shape[shape.len() - 2 + axis]);
+        if (padded(0) | padded(1)) >> 31 != 0 {
+            misuse!("with its padding, each side of {shape} must be under 2^31");
+        }
+    }
+
     /// The distance from the first element of a window to just past its last.
     pub(super) fn reach(&self, axis: usize) -> usize {
         self.dilation[axis].saturating_mul(self.size[axis].saturating_sub(1)).saturating_add(1)
@@ -144,10 +152,16 @@ impl Window {
     }
 }
 
+/// Sizes as kernels take them. A stride or a dilation that is larger still is never taken: there is one
+/// window, or one pixel in it.
+pub(super) fn narrowed(pair: [usize; 2]) -> [u32; 2] {
+    pair.map(|size| size.min(i32::MAX as usize) as u32)
+}
+
 #[tensor_ops]
 impl<'s> Temp<'s> {
     /// Turns `[…, height, width]` into `[…, window rows, window columns, rows, columns]`, as a view
-    /// of the padded tensor. It overlaps itself, so it has no gradient: [`Self::fold`] is its adjoint.
+    /// of the padded tensor. It overlaps itself, so it has no gradient.
     pub(super) fn windows(self, window: Window, fill: f64) -> Self {
         let Window { size, stride, padding: [top, left], end_padding, dilation, .. } = window;
         let (counts, first) = (window.counts(self.shape()), self.dim() - 2);
@@ -164,40 +178,5 @@ impl<'s> Temp<'s> {
                 (size[axis], step.wrapping_mul(dilation[axis] as u32));
         }
         padded.relayout(layout)
-    }
-
-    /// Adds each element of [`Self::windows`] back into the place of `shape` that it came from.
-    pub(super) fn fold(self, window: Window, shape: Shape) -> Self {
-        let first = shape.len() - 2;
-        // `[…, window rows, rows, window columns, columns]`, of which each round merges a pair.
-        let mut folded = self.transpose(first + 1, first + 2);
-        for axis in [1, 0] {
-            let (tap, len) = (first + 2 * axis, shape[first + axis]);
-            let mut all = folded.shape();
-            all[tap + 1] = len;
-            let grid = self.scope().zeros(all);
-            let offset = grid.positions(tap + 1) + window.padding[axis]
-                - grid.positions(tap) * window.dilation[axis];
-            let hits = offset.ge(0) & offset.fmod(window.stride[axis]).eq(0);
-            folded = folded
-                .gather(tap + 1, hits.where_cond(offset.floor_divide(window.stride[axis]), -1))
-                .sum_dim(tap, false);
-        }
-        folded
-    }
-
-    /// Spreads the last two dimensions `stride` apart, with zeros between and around.
-    pub(super) fn spread(self, stride: [usize; 2], before: [usize; 2], size: [usize; 2]) -> Self {
-        let (mut shape, first) = (self.shape(), self.dim() - 2);
-        shape[first..].copy_from_slice(&size);
-        let region = (0..2).fold(Layout::contiguous(shape), |region, axis| {
-            let reach = (self.size(first + axis) - 1) * stride[axis] + 1;
-            region.narrow(first + axis, before[axis], reach).step(first + axis, stride[axis])
-        });
-        if shape == self.shape() {
-            self
-        } else {
-            self.scope().zeros(shape).to_dtype(self.dtype()).written(region, self)
-        }
     }
 }

@@ -5,6 +5,7 @@ mod custom;
 mod dry_run;
 mod extract;
 mod flush;
+mod look_back;
 mod moves;
 mod reads;
 mod recording;

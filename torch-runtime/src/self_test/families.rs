@@ -2,7 +2,8 @@
 
 use torch_shaders::DType::{self, F16, F32, I32};
 
-use crate::ops::{Attention, Conv, Quantization, Quantized, Recurrence};
+use crate::autograd::{GradMode, grad};
+use crate::ops::{Attention, Conv, Quantization, Quantized, Recurrence, Window};
 use crate::shape::Shape;
 use crate::tensor::{Escape, Scope, Temp};
 
@@ -38,9 +39,15 @@ pub(super) const FAMILIES: &[Family] = &[
     family("quantised product", quantized),
     family("convolution", |scope| convolution(scope, [3, 8])),
     family("convolution, many channels", |scope| convolution(scope, [40, 48])),
-    family("attention, one query", |scope| attention(scope, 1, F32)),
-    family("attention", |scope| attention(scope, 70, F32)),
-    family("attention, f16", |scope| attention(scope, 70, F16)),
+    family("attention, one query", |scope| attention(scope, [1, 90], F32)),
+    family("attention", |scope| attention(scope, [70, 90], F32)),
+    family("attention, f16", |scope| attention(scope, [70, 90], F16)),
+    family("attention, many keys", |scope| attention(scope, [1, 1100], F32)),
+    family("attention's gradient", attention_gradient),
+    family("pooling", pooling),
+    family("resizing", resizing),
+    family("sorting", sorting),
+    family("running sum", running_sum),
     family("Fourier transform", fourier),
     family("recurrent layer", recurrent),
 ];
@@ -223,15 +230,14 @@ fn convolution(scope: Scope, [inputs, outputs]: [usize; 2]) -> Job {
 }
 
 /// Two heads, in which the last query sees all but three of the keys.
-fn attention(scope: Scope, queries: usize, dtype: DType) -> Job {
-    const KEYS: usize = 90;
+fn attention(scope: Scope, [queries, keys]: [usize; 2], dtype: DType) -> Job {
     const SIZE: usize = 64;
     let query = input(scope, 0, [2, queries, SIZE], dtype);
-    let [key, values] = [1, 2].map(|number| input(scope, number, [2, KEYS, SIZE], dtype));
-    let before = KEYS - 3 - queries;
+    let [key, values] = [1, 2].map(|number| input(scope, number, [2, keys, SIZE], dtype));
+    let before = keys - 3 - queries;
     let weights_of = |row: usize| -> Vec<f64> {
         let weight = |key: usize| {
-            let key = row / queries * KEYS + key;
+            let key = row / queries * keys + key;
             let terms = (0..SIZE).map(|at| value(0, row * SIZE + at) * value(1, key * SIZE + at));
             (terms.sum::<f64>() / (SIZE as f64).sqrt()).exp()
         };
@@ -239,11 +245,63 @@ fn attention(scope: Scope, queries: usize, dtype: DType) -> Job {
     };
     let weights: Vec<_> = (0..2 * queries).map(weights_of).collect();
     let mixed = query.scaled_dot_product_attention(key, values, Attention::causal_from(before));
-    job(mixed, KEYS, |at| {
-        let (weights, first) = (&weights[at / SIZE], at / SIZE / queries * KEYS);
+    job(mixed, keys, |at| {
+        let (weights, first) = (&weights[at / SIZE], at / SIZE / queries * keys);
         let terms = (first..).zip(weights).map(|(key, it)| it * value(2, key * SIZE + at % SIZE));
         terms.sum::<f64>() / weights.iter().sum::<f64>()
     })
+}
+
+/// That of the sum of its results, in one input that is the queries, the keys and the values.
+fn attention_gradient(scope: Scope<'_>) -> Job<'_> {
+    const LEN: usize = 40;
+    const SIZE: usize = 16;
+    let _on = GradMode::set(true);
+    let x = input(scope, 0, [LEN, SIZE], F32).with_grad();
+    let [slope] = grad(x.scaled_dot_product_attention(x, x, Attention::causal()).sum(), [x]);
+    let mut expected = [0.0; LEN * SIZE];
+    let row = |at: usize| (at * SIZE..).take(SIZE).map(|at| value(0, at));
+    for query in 0..LEN {
+        let score = |key| row(query).zip(row(key)).map(|(a, b)| a * b).sum::<f64>() / 4.0;
+        let total: f64 = (0..=query).map(|key| score(key).exp()).sum();
+        let (weight, pull) = (|key| score(key).exp() / total, |key| row(key).sum::<f64>());
+        let mean: f64 = (0..=query).map(|key| weight(key) * pull(key)).sum();
+        for key in 0..=query {
+            let (weight, of_score) = (weight(key), weight(key) * (pull(key) - mean) / 4.0);
+            for (at, (in_query, in_key)) in row(query).zip(row(key)).enumerate() {
+                expected[query * SIZE + at] += of_score * in_key;
+                expected[key * SIZE + at] += of_score * in_query + weight;
+            }
+        }
+    }
+    job(slope, 1, |at| expected[at])
+}
+
+fn pooling(scope: Scope<'_>) -> Job<'_> {
+    job(input(scope, 0, [41, 41], F32).max_pool2d(Window::new(3).stride(2)), 9, |at| {
+        let tap = |tap: usize| value(0, (at / 20 * 2 + tap / 3) * 41 + at % 20 * 2 + tap % 3);
+        (0..9).map(tap).fold(f64::MIN, f64::max)
+    })
+}
+
+/// Each new pixel is an old one, or halfway between two or four.
+fn resizing(scope: Scope<'_>) -> Job<'_> {
+    job(input(scope, 0, [21, 21], F32).upsample_bilinear2d(41, true), 4, |at| {
+        let tap = |tap: usize| value(0, (at / 41 + tap / 2) / 2 * 21 + (at % 41 + tap % 2) / 2);
+        (0..4).map(tap).sum::<f64>() / 4.0
+    })
+}
+
+fn sorting(scope: Scope<'_>) -> Job<'_> {
+    let mut order: Vec<_> = (0..4500).collect();
+    order.sort_by(|&a, &b| value(0, a).total_cmp(&value(0, b)));
+    job(input(scope, 0, [order.len()], F32).argsort(0, false), 1, |at| order[at] as f64)
+}
+
+fn running_sum(scope: Scope<'_>) -> Job<'_> {
+    let mut sums: Vec<_> = (0..20_001).map(|at| value(0, at)).collect();
+    (1..sums.len()).for_each(|at| sums[at] += sums[at - 1]);
+    job(input(scope, 0, [sums.len()], F32).cumsum(0), 1, |at| sums[at])
 }
 
 fn fourier(scope: Scope<'_>) -> Job<'_> {

@@ -5,11 +5,11 @@
 mod workloads;
 
 use std::process::ExitCode;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use burn::tensor::{DType, Device};
 
-const WARM_BATCHES: usize = 5;
+const WARM_UP: Duration = Duration::from_millis(500);
 const BATCHES: usize = 15;
 
 fn main() -> ExitCode {
@@ -60,8 +60,13 @@ impl Timer<'_> {
     fn time<T>(&self, calls: usize, mut call: impl FnMut() -> T) {
         self.batch(1, &mut call);
         let cold = self.start.elapsed().as_secs_f64();
-        let batches = (0..WARM_BATCHES + BATCHES).map(|_| self.batch(calls, &mut call));
-        let mut times: Vec<f64> = batches.skip(WARM_BATCHES).collect();
+        // The first batch may tune and compile again, which must not count as warming.
+        self.batch(calls, &mut call);
+        let warming = Instant::now();
+        while warming.elapsed() < WARM_UP {
+            self.batch(calls, &mut call);
+        }
+        let mut times: Vec<f64> = (0..BATCHES).map(|_| self.batch(calls, &mut call)).collect();
         times.sort_by(f64::total_cmp);
         let (name, micros) = (self.name, times[BATCHES / 2]);
         println!(r#"{{"name": "{name}", "micros": {micros}, "cold_seconds": {cold}}}"#);

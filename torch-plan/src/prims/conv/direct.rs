@@ -4,9 +4,9 @@ use std::fmt;
 
 use torch_shaders::{Template, Width};
 
-use super::{Conv, Instance, Problem};
+use super::{Conv, Instance, Problem, axes, is_in_parts};
 use crate::error::Result;
-use crate::lower::{Builder, Context, Step};
+use crate::lower::{Builder, Context, Step, params};
 use crate::{FastPath, Target};
 
 const THREADS: u32 = 128;
@@ -29,8 +29,8 @@ pub(super) fn lower(node: Instance<Conv>, problem: &Problem, cx: Context) -> Res
     let Conv { stride, padding: [padding_y, padding_x], dilation, .. } = conv;
     let ([height, width], [rows, cols], [out_height, out_width]) =
         (problem.size, problem.window, problem.out_size);
-    let [image_n, image_c, image_y, image_x] = problem.image_strides;
-    let [weight_n, weight_c, weight_y, weight_x] = problem.weight_strides;
+    let [[image_n, image_c, image_y, image_x], [weight_n, weight_c, weight_y, weight_x]] =
+        [0, 1].map(|position| axes(node, position).map(|(_, stride)| stride));
 
     let is_lean = !cx.target.has(FastPath::ManyRegisters);
     let mut tiles: Vec<_> = ThreadTile::ranked(conv, [rows, cols], outputs).collect();
@@ -60,10 +60,24 @@ pub(super) fn lower(node: Instance<Conv>, problem: &Problem, cx: Context) -> Res
         .set_each(["WINDOW_Y", "SPAN_X"], held.span())
         .set_each(["BY_ROWS"], [by_rows]);
     #[rustfmt::skip]
-    let params = crate::lower::params![
+    let mut params = Vec::from(params![
         images, groups, inputs, outputs, height, width, out_height, out_width, padding_y, padding_x,
         image_n, image_c, image_y, image_x, weight_n, weight_c, weight_y, weight_x,
-    ];
+    ]);
+    let mut template = template.set_each(["IN_PARTS"], [is_in_parts(node)]);
+    if is_in_parts(node) {
+        // With no second part, the first has all the channels.
+        let second = if node.trace.node(node.id).operands.len() == 3 { 2 } else { 0 };
+        let [second_n, second_c, second_y, second_x] = axes(node, second).map(|(_, stride)| stride);
+        let [[first_down, first_across], [second_down, second_across]] =
+            conv.growth.map(|it| it.map(u32::from));
+        let first_inputs = axes(node, 0)[1].0;
+        params.extend(params![first_inputs, first_down, first_across, second_down, second_across]);
+        params.extend(params![second_n, second_c, second_y, second_x]);
+        template = template
+            .set_each(["SECOND"], [builder.bind_node(node.operand(second))])
+            .set_each(["SECOND_OFFSET"], [builder.offset_arg(node.id, second)]);
+    }
     builder.add_program(
         cx.group,
         if out_width.is_multiple_of(4) { Width::Quad } else { Width::Scalar },

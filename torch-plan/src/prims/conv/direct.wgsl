@@ -1,5 +1,6 @@
 // Direct convolution, for few channels or large images. A thread computes CHANNELS outputs for ROWS
 // rows of four pixels. Weights come from workgroup memory, and pixels through the cache.
+// With IN_PARTS, the channels come from two images in turn, whose pixels may each stand for several.
 
 const TAPS = ${KERNEL_Y}u * $KERNEL_X;
 const CHANNEL_QUADS = (${CHANNELS}u + 3u) / 4u;
@@ -42,7 +43,6 @@ fn main(
     #end
     #for x in SPAN_X
     let x$x = col * $STRIDE_X + $x - args.padding_x;
-    let col_at$x = min(x$x, args.width - 1u) * args.image_x;
     #end
 
     #for c in CHANNELS
@@ -52,8 +52,23 @@ fn main(
     #end
 
     var origin = args.a$IMAGE_OFFSET + image * args.image_n + group * args.inputs * args.image_c;
+    #if IN_PARTS
+    var inputs = 0u;
+    for (var first_input = 0u; first_input < args.inputs; first_input += inputs) {
+        let is_second = first_input >= args.first_inputs;
+        if first_input == args.first_inputs { origin = args.a$SECOND_OFFSET + image * args.second_n; }
+        inputs = min(${CHUNK}u, select(args.first_inputs, args.inputs, is_second) - first_input);
+        let strides = select(vec3(args.image_c, args.image_y, args.image_x), vec3(args.second_c, args.second_y, args.second_x), is_second);
+        let growth = select(vec2(args.first_down, args.first_across), vec2(args.second_down, args.second_across), is_second);
+    #else
     for (var first_input = 0u; first_input < args.inputs; first_input += $CHUNK) {
         let inputs = min(${CHUNK}u, args.inputs - first_input);
+        let strides = vec3(args.image_c, args.image_y, args.image_x);
+        const growth = vec2u();
+    #end
+        #for x in SPAN_X
+        let col_at$x = (min(x$x, args.width - 1u) >> growth.y) * strides.z;
+        #end
         for (var at = thread; at < inputs * TAPS * CHANNEL_QUADS; at += $THREADS) {
             let tap = at / CHANNEL_QUADS % TAPS;
             let input = first_input + at / CHANNEL_QUADS / TAPS;
@@ -78,14 +93,40 @@ fn main(
                 const top = 0u;
             #end
                 #for y in WINDOW_Y
-                let row_at$y = min(y$y + top * $DILATION_Y, args.height - 1u) * args.image_y;
+                let row_at$y = (min(y$y + top * $DILATION_Y, args.height - 1u) >> growth.x) * strides.y;
                 let inside$y = y$y + top * $DILATION_Y < args.height;
+                #end
+                #if IN_PARTS
+                #for y in WINDOW_Y
+                #for x in SPAN_X
+                var pixel_${y}_$x: f32;
+                #end
+                #end
+                if is_second {
+                    #for y in WINDOW_Y
+                    #for x in SPAN_X
+                    pixel_${y}_$x = load_$SECOND(origin + row_at$y + col_at$x);
+                    #end
+                    #end
+                } else {
+                #end
+                    #for y in WINDOW_Y
+                    #for x in SPAN_X
+                    #if IN_PARTS
+                    pixel_${y}_$x = load_$IMAGE(origin + row_at$y + col_at$x);
+                    #else
+                    let pixel_${y}_$x = load_$IMAGE(origin + row_at$y + col_at$x);
+                    #end
+                    #end
+                    #end
+                #if IN_PARTS
+                }
                 #end
                 let window = array(
                     #for y in WINDOW_Y
                     array(
                         #for x in SPAN_X
-                        select(0.0, load_$IMAGE(origin + row_at$y + col_at$x), inside$y & (x$x < args.width)),
+                        select(0.0, pixel_${y}_$x, inside$y & (x$x < args.width)),
                         #end
                     ),
                     #end
@@ -112,7 +153,7 @@ fn main(
                 #end
                 #end
             }
-            origin += args.image_c;
+            origin += strides.x;
         }
         workgroupBarrier();
     }

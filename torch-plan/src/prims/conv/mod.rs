@@ -2,15 +2,18 @@
 
 mod direct;
 
-use torch_shaders::MatmulParams;
+use torch_shaders::{DType, MatmulParams};
 
 use super::matmul::{Elements, Gemm, Matrix};
 use super::{Instance, Primitive};
 use crate::error::Result;
 use crate::ir::{Class, Describer, Strides};
 use crate::lower::{Context, Step};
+use crate::{Shape, Target, product};
 
 /// Operands: the images and the weight, neither of them empty. Each pair is for the height and the width.
+///
+/// Where it [takes parts](Self::takes_parts), a third operand may hold the later channels of the images.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Conv {
     pub stride: [u32; 2],
@@ -18,6 +21,30 @@ pub struct Conv {
     pub padding: [u32; 2],
     pub end_padding: [u32; 2],
     pub dilation: [u32; 2],
+    /// For each part, how many times each side is doubled by repeating pixels. Other images have 0.
+    pub growth: [[u8; 2]; 2],
+}
+
+impl Conv {
+    /// Whether the kernel that suits these shapes can read its images in parts, which take this many `pages`
+    /// with the weight.
+    pub fn takes_parts(
+        self,
+        images: Shape,
+        weight: Shape,
+        dtype: DType,
+        pages: u64,
+        target: &Target,
+    ) -> bool {
+        let [images, weight] =
+            [images, weight].map(|shape| std::array::from_fn(|at| shape[at] as u32));
+        let problem = Problem::new(self, images, weight);
+        let results = [problem.images, problem.outputs, problem.out_size[0], problem.out_size[1]];
+        let pages = pages + target.pages(product(results.map(|size| size as usize)), dtype);
+        problem.groups == 1
+            && pages <= target.max_bindings.into()
+            && direct::suits(&problem, target)
+    }
 }
 
 impl Primitive for Conv {
@@ -26,7 +53,8 @@ impl Primitive for Conv {
 
     fn describe(&self, node: &mut Describer) -> ((), Self) {
         let run = if node.target.has_matrix_units_for(node.dtype) { 8 } else { 4 };
-        for view in [0, 1].map(|position| node.layout(position)) {
+        for position in 0..node.operands() {
+            let view = node.layout(position);
             node.in_memory(&[view.unmerged(4).aligned_to(view.offset, run)]);
         }
         ((), *self)
@@ -43,11 +71,20 @@ impl Primitive for Conv {
 
     fn lower(node: Instance<Self>, cx: Context) -> Result<Step> {
         let problem = Problem::of(node);
-        match direct::suits(&problem, cx.target) {
+        match is_in_parts(node) || direct::suits(&problem, cx.target) {
             true => direct::lower(node, &problem, cx),
             false => implicit_gemm(node, &problem).lower(cx),
         }
     }
+}
+
+fn is_in_parts(node: Instance<Conv>) -> bool {
+    node.trace.node(node.id).operands.len() == 3 || node.sizes.growth[0] != [0; 2]
+}
+
+/// The size and the stride of each axis of an operand.
+fn axes(node: Instance<Conv>, position: usize) -> [(u32, u32); 4] {
+    node.trace.strides(node.id, position)[0].each()
 }
 
 /// The sizes of one convolution. Channels are counted within a group.
@@ -61,44 +98,35 @@ struct Problem {
     size: [u32; 2],
     window: [u32; 2],
     out_size: [u32; 2],
-    image_strides: [u32; 4],
-    weight_strides: [u32; 4],
 }
 
 impl Problem {
     fn of(node: Instance<Conv>) -> Self {
-        let [image, weight] =
-            [0, 1].map(|position| node.trace.strides(node.id, position)[0].each::<4>());
-        let [images, channels, size @ ..] = image.map(|(size, _)| size);
-        let [all_outputs, inputs, window @ ..] = weight.map(|(size, _)| size);
-        let (conv, groups) = (node.sizes, channels / inputs);
+        let [[images, mut channels, height, width], weight] =
+            [0, 1].map(|position| axes(node, position).map(|(size, _)| size));
+        if is_in_parts(node) {
+            channels = weight[1];
+        }
+        let [down, across] = node.sizes.growth[0];
+        Self::new(node.sizes, [images, channels, height << down, width << across], weight)
+    }
+
+    fn new(conv: Conv, [images, channels, size @ ..]: [u32; 4], weight: [u32; 4]) -> Self {
+        let [all_outputs, inputs, window @ ..] = weight;
+        let groups = channels / inputs;
         let out_size = [0, 1].map(|axis| {
             let padded = size[axis] + conv.padding[axis] + conv.end_padding[axis];
             (padded - conv.dilation[axis] * (window[axis] - 1) - 1) / conv.stride[axis] + 1
         });
-        let [image_strides, weight_strides] =
-            [image, weight].map(|axes| axes.map(|(_, stride)| stride));
-        let outputs = all_outputs / groups;
-        Self {
-            conv,
-            images,
-            groups,
-            inputs,
-            outputs,
-            size,
-            window,
-            out_size,
-            image_strides,
-            weight_strides,
-        }
+        Self { conv, images, groups, inputs, outputs: all_outputs / groups, size, window, out_size }
     }
 }
 
 /// One product for each image and group: the weight's rows times a column for each window.
 fn implicit_gemm(node: Instance<Conv>, problem: &Problem) -> Gemm {
-    let &Problem { conv, images, groups, inputs, outputs, size, window, out_size, .. } = problem;
-    let ([image_n, image_c, pixel @ ..], [weight_n, weight_c, tap @ ..]) =
-        (problem.image_strides, problem.weight_strides);
+    let &Problem { conv, images, groups, inputs, outputs, size, window, out_size } = problem;
+    let [[image_n, image_c, pixel @ ..], [weight_n, weight_c, tap @ ..]] =
+        [0, 1].map(|position| axes(node, position).map(|(_, stride)| stride));
     let both = |sizes: [u32; 2], strides: [u32; 2], apart: [u32; 2]| {
         [0, 1].map(|axis| (sizes[axis], strides[axis].wrapping_mul(apart[axis])))
     };

@@ -1,0 +1,26 @@
+// Calls `compute` for each four neighbouring pixels of the result.
+
+fn origin_of(plane: u32) -> u32 {
+    return $ORIGIN;
+}
+
+// Past an edge, or before one, these are pixels of the last row or column.
+fn pixels(origin: u32, row: u32, cols: vec4u) -> vec4<$T> {
+    let at = origin + min(row, args.height - 1u) * args.row_stride + min(cols, vec4(args.width - 1u)) * args.col_stride;
+    return vec4(load_$IMAGE(at.x), load_$IMAGE(at.y), load_$IMAGE(at.z), load_$IMAGE(at.w));
+}
+
+@compute @workgroup_size($THREADS)
+fn main(
+    @builtin(local_invocation_index) thread: u32,
+    @builtin(workgroup_id) id: vec3u,
+    @builtin(num_workgroups) groups: vec3u,
+) {
+    let own = workgroup_index(id, groups) * $THREADS + thread;
+    let quads = (args.to_width + 3u) / 4u;
+    let line = own / quads;
+    if line >= args.lines { return; }
+    let col = own % quads * 4u;
+    let results = compute(line / args.to_height, line % args.to_height, col + vec4(0u, 1u, 2u, 3u));
+    finish_quad(line * args.to_width, col, args.to_width, results);
+}

@@ -1,0 +1,137 @@
+//! Records attention and its gradients as primitives, which store no score.
+
+use smallvec::SmallVec;
+use torch_plan::Layout;
+use torch_plan::prims::{Attention, AttentionGradient};
+use torch_shaders::DType;
+
+use crate::autograd::is_grad_enabled;
+use crate::shape::{Shape, ShapeEdits};
+use crate::tensor::Temp;
+
+/// The queries, keys and values, and perhaps a mask or positions, as the primitives take them.
+type Views<'s> = SmallVec<[Temp<'s>; 6]>;
+
+/// `None` if the kernels cannot take these operands. Those that do not fit each other are left for the
+/// composition to report.
+#[track_caller]
+pub(super) fn as_primitive<'s>(
+    operands: [Temp<'s>; 3],
+    mask: Option<Temp<'s>>,
+    scale: f64,
+    position: usize,
+) -> Option<Temp<'s>> {
+    let [query, key, value] = operands;
+    let (target, shape, dtype) = (query.scope().target(), query.shape(), query.dtype());
+    let (rank, keys) = (shape.len(), key.size(-2));
+    let (queries, size) = (shape[rank - 2], shape[rank - 1]);
+    let all = || operands.into_iter().chain(mask);
+    let pages = all().map(Temp::pages).sum::<u64>() + target.pages(shape.numel(), dtype);
+    let fits = dtype.is_floating_point()
+        && (key.dtype(), value.dtype(), value.size(-1)) == (dtype, dtype, size)
+        && all().all(|operand| operand.numel() > 0 && operand.dim() < crate::MAX_RANK);
+    if !fits {
+        return None;
+    }
+    let learns = is_grad_enabled() && all().any(Temp::requires_grad);
+    if learns {
+        let heads = shape.numel() / (queries * size);
+        let results = [queries * (size + 4), 2 * keys * size];
+        let more = results.map(|each| target.pages(heads.saturating_mul(each), DType::F32));
+        let suits =
+            AttentionGradient::suits([queries, keys, size], pages + more[0] + more[1], &target);
+        if !suits || mask.is_some_and(Temp::requires_grad) {
+            return None;
+        }
+    }
+    let prim = Attention::choose([queries, size], pages, scale as f32, position as u32, &target)?;
+
+    // The heads of a query lie side by side, as the projection that follows wants them.
+    let heads = rank.saturating_sub(3);
+    let stored = Layout::contiguous(shape).transpose(heads, rank - 2).shape;
+    let mixed = query.scope().record(prim, dtype, stored, &views(operands, mask)?);
+    let in_order = Layout::contiguous(stored).transpose(heads, rank - 2);
+    if !learns {
+        return Some(mixed.relayout(in_order));
+    }
+    let has_mask = mask.is_some();
+    let inputs = [query, key, value, mask.unwrap_or(query.detach())];
+    let mixed = mixed.with_backward(inputs, move |grad, [query, key, value, mask], mixed| {
+        let views = views([query, key, value], has_mask.then_some(mask));
+        let views = views.expect("they fitted on the way forward");
+        let [grad, mixed] = [grad, mixed].map(|it| it.transpose(heads, rank - 2));
+        let [of_query, of_key, of_value] = gradients(prim, views, grad, mixed);
+        [of_query, summed_to(of_key, key), summed_to(of_value, value), mask]
+    });
+    Some(mixed.relayout(in_order))
+}
+
+/// Keys and values are repeated for each head of the queries that they serve.
+#[track_caller]
+fn views<'s>([query, key, value]: [Temp<'s>; 3], mask: Option<Temp<'s>>) -> Option<Views<'s>> {
+    let (shape, keys) = (query.shape(), key.size(-2));
+    let rank = shape.len();
+    let mut views = Views::from_slice(&[in_quads(query)]);
+    for rows in [in_quads(key), in_quads(value)] {
+        let (mut layout, mut wanted) = (rows.layout(), shape);
+        wanted[rank - 2] = keys;
+        // Each head serves a group of the queries' heads.
+        if let (&[.., heads, _, _], &[.., shared, _, _]) = (&shape[..], &layout.shape[..])
+            && heads % shared == 0
+        {
+            layout = layout.insert(layout.shape.len() - 2, heads / shared);
+            wanted[rank - 3] = shared;
+            wanted.insert(rank - 2, heads / shared);
+        }
+        views.push(rows.relayout(layout.expand(wanted)?));
+    }
+    if let Some(mask) = mask {
+        let (mask, mut scores) = (mask.detach().in_memory(), shape);
+        scores[rank - 1] = keys;
+        views.push(mask.relayout(mask.layout().expand(scores)?));
+    }
+    Some(views)
+}
+
+/// The gradients of the first three `views`, as `F32`, from that of the result.
+#[track_caller]
+fn gradients<'s>(
+    of: Attention,
+    mut views: Views<'s>,
+    grad: Temp<'s>,
+    mixed: Temp<'s>,
+) -> [Temp<'s>; 3] {
+    let (scope, size, mut widened) = (grad.scope(), grad.size(-1), grad.shape());
+    views.extend([in_quads(grad), (grad.widened() * mixed.widened()).sum_dim(-1, true)]);
+    widened[grad.dim() - 1] += 4;
+    let first = scope.record(AttentionGradient { of, of_keys: false }, DType::F32, widened, &views);
+
+    views.pop();
+    views.push(first.narrow(-1, size, 4));
+    let both = Shape::from([2, views[1].numel()]);
+    let second = scope.record(AttentionGradient { of, of_keys: true }, DType::F32, both, &views);
+    let [of_key, of_value] = [0, 1].map(|at| second.select(0, at).reshape(views[1 + at].shape()));
+    [first.narrow(-1, 0, size), of_key, of_value]
+}
+
+/// The gradient of the keys or values `own`, from that of their view.
+#[track_caller]
+fn summed_to<'s>(grad: Temp<'s>, own: Temp<'s>) -> Temp<'s> {
+    let mut sizes = own.shape();
+    // Where both have heads, the view has an axis for each one's group.
+    if sizes.len() >= 3 && grad.dim() > sizes.len() {
+        sizes.insert(sizes.len() - 2, 1);
+    }
+    while sizes.len() < grad.dim() {
+        sizes.insert(0, 1);
+    }
+    let repeated = (0..sizes.len()).filter(|&axis| sizes[axis] != grad.size(axis));
+    grad.sum_dim(&repeated.collect::<SmallVec<[usize; 8]>>()[..], true).reshape(own.shape())
+}
+
+/// The same values with no gradient, in rows that are made of aligned quads.
+#[track_caller]
+fn in_quads(rows: Temp) -> Temp {
+    let rows = rows.detach().in_memory();
+    if rows.layout().has_rows_of_quads() { rows } else { rows.contiguous() }
+}
