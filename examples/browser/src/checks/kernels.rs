@@ -154,7 +154,38 @@ const SIZED: &[Sized] = &[
     conv(&[&[1, 8, 98, 98], &[8, 1, 3, 3]]),
     attention(&[&[1, 2, 130, 64], &[1, 2, 130, 64], &[1, 2, 130, 64]]),
     attention(&[&[1, 4, 1, 64], &[1, 4, 300, 64], &[1, 4, 300, 64]]),
+    attention(&[&[1, 2, 1, 16], &[1, 2, 1500, 16], &[1, 2, 1500, 16]]),
+    ("sort", &[&[5001]], |x| x[0].sort(0, false).0, |x| sorted(&x[0])),
+    ("topk", &[&[9000]], |x| x[0].topk(9, 0, false).0, |x| sorted(&x[0]).narrow(0, 0, 9)),
+    ("cumsum", &[&[70_000]], |x| x[0].cumsum(0), |x| decaying_sums(&x[0], 1.0)),
+    ("scan", &[&[9001]], |x| x[0].linear_scan(0.875, 0, false), |x| decaying_sums(&x[0], 0.875)),
+    (
+        "conv of parts",
+        &[&[1, 2, 4, 4], &[1, 2, 8, 8], &[3, 4, 3, 3]],
+        |x| torch::cat(&[x[0].upsample_nearest2d(8), x[1]], 1).conv2d(x[2], Conv::default()),
+        |x| {
+            let joined = Dense::from_fn(&[1, 4, 8, 8], |at| match at[1] {
+                0 | 1 => x[0].get(&[0, at[1], at[2] / 2, at[3] / 2]),
+                _ => x[1].get(&[0, at[1] - 2, at[2], at[3]]),
+            });
+            plain_conv(&joined, &x[2])
+        },
+    ),
 ];
+
+fn sorted(x: &Dense) -> Dense {
+    let mut sorted = x.clone();
+    sorted.data.sort_by(f64::total_cmp);
+    sorted
+}
+
+fn decaying_sums(x: &Dense, factor: f64) -> Dense {
+    let mut sum = 0.0;
+    Dense::from_fn(&x.shape, |at| {
+        sum = factor * sum + x.get(at);
+        sum
+    })
+}
 
 fn plain_conv(x: &Dense, w: &Dense) -> Dense {
     let (outputs, inputs, side) = (w.shape[0], w.shape[1], w.shape[2]);
