@@ -29,9 +29,10 @@ fn root(k: u32, parts: u32) -> vec2f {
 fn radix_of(left: u32) -> u32 {
     var radix = 8u;
     while left % radix != 0u { radix--; }
-    if radix > 1u { return radix; }
-    radix = 11u;
-    while left % radix != 0u { radix += 2u; }
+    if radix == 1u {
+        radix = 11u;
+        while left % radix != 0u { radix += 2u; }
+    }
     return radix;
 }
 
