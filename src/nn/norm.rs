@@ -171,10 +171,7 @@ impl Forward for BatchNorm {
             "BatchNorm: training needs more than one value for each channel, and the shape is {}",
             x.shape()
         );
-        let (wide, others) = (x.to_dtype(crate::DType::F32), &ALL_BUT_CHANNELS[..x.dim() - 1]);
-        let mean = wide.mean_dim(others, true);
-        let (variance, mean) =
-            ((wide - mean).square().mean_dim(others, false), mean.flatten(0, -1));
+        let [mean, variance] = statistics(x, count);
         let y = x.batch_norm(mean, variance, &self.weight, &self.bias, self.eps);
         no_grad(|| {
             let unbiased = variance * (count as f64 / (count - 1) as f64);
@@ -185,4 +182,19 @@ impl Forward for BatchNorm {
         });
         y
     }
+}
+
+/// The mean and the variance of each channel's `count` values, as `F32`. Their gradients keep only `x`.
+fn statistics(x: Temp<'_>, count: usize) -> [Temp<'_>; 2] {
+    let (wide, others) = (x.to_dtype(crate::DType::F32), &ALL_BUT_CHANNELS[..x.dim() - 1]);
+    let mean = wide
+        .mean_dim(others, true)
+        .with_backward([wide], move |grad, [x], _| [(grad / count).expand(x.shape())]);
+    // Values less their mean add up to zero, so the mean gets nothing of the variance's gradient.
+    let variance = wide
+        .var_dim(others, false, true)
+        .with_backward([wide, mean.detach()], move |grad, [x, mean], _| {
+            [(x - mean) * (grad * 2 / count), mean.zeros_like()]
+        });
+    [mean, variance].map(|it| it.flatten(0, -1))
 }

@@ -3,9 +3,9 @@
 use serde_json::Value;
 use torch::prelude::*;
 
-use crate::fixtures::{assert_matches, lines, tensor};
+use crate::fixtures::{assert_matches, lines, tensor, values};
 use crate::formula::by_formula;
-use crate::support::{alone, assert_says, counted, panic_of};
+use crate::support::{alone, assert_close, assert_says, counted, panic_of};
 
 fn fixture(name: &str) -> Value {
     lines(include_str!("../fixtures/layers.jsonl"))
@@ -93,6 +93,73 @@ fn norms() {
         let trained = layer.forward(x) + layer.forward(x * 2);
         layer.eval();
         trained + layer.forward(x)
+    });
+}
+
+/// The slope of `loss` along each coordinate, by central differences.
+fn slopes(at: &[f64], loss: impl Fn(&[f64]) -> f64) -> Vec<f64> {
+    let moved = |index: usize, by: f64| {
+        let mut point = at.to_vec();
+        point[index] += by;
+        loss(&point)
+    };
+    (0..at.len()).map(|index| (moved(index, 1e-6) - moved(index, -1e-6)) / 2e-6).collect()
+}
+
+#[test]
+fn batch_norm_has_the_gradients_of_its_formula() {
+    const CHANNELS: usize = 3;
+    for shape in [&[5, CHANNELS][..], &[2, CHANNELS, 2, 4]] {
+        let channel = |index: usize| index / shape[2..].iter().product::<usize>() % CHANNELS;
+        let layer = nn::BatchNorm::new(CHANNELS);
+        initialise(&layer);
+        let [weight, bias] = [&layer.weight, &layer.bias].map(|it| values(&it.tensor()));
+        let loss = |x: &[f64], mean: &[f64], variance: &[f64]| -> f64 {
+            let output = |index| {
+                let c = channel(index);
+                (x[index] - mean[c]) / (variance[c] + layer.eps).sqrt() * weight[c] + bias[c]
+            };
+            (0..x.len()).map(|index| output(index).sin()).sum()
+        };
+        let averages = |len: usize, term: &dyn Fn(usize) -> f64| -> Vec<f64> {
+            let total = |c| (0..len).filter(|&index| channel(index) == c).map(term).sum::<f64>();
+            (0..CHANNELS).map(|c| total(c) / (len / CHANNELS) as f64).collect()
+        };
+        let check = |what, param: &Param, loss: &dyn Fn(&[f64]) -> f64| {
+            let expected = slopes(&values(&param.tensor()), loss);
+            assert_close(what, &values(&param.grad().unwrap()), &expected, 1e-3);
+        };
+
+        let x = Param::new(by_formula("x", shape));
+        scope!(<x> { layer.forward(x).sin().sum().backward() });
+        check("the input, in training", &x, &|x| {
+            let mean = averages(x.len(), &|index| x[index]);
+            loss(x, &mean, &averages(x.len(), &|index| (x[index] - mean[channel(index)]).powi(2)))
+        });
+
+        let given = [[0.5f32, -1.0, 0.1], [0.3, 2.0, 1.1]];
+        let [mean, variance] = given.map(|it| Param::new(Tensor::from_slice(&it, [CHANNELS])));
+        scope!(<x> {
+            x.batch_norm(&mean, &variance, &layer.weight, &layer.bias, layer.eps).sin().sum().backward()
+        });
+        let [xs, means, variances] = [&x, &mean, &variance].map(|it| values(&it.tensor()));
+        check("the mean", &mean, &|mean| loss(&xs, mean, &variances));
+        check("the variance", &variance, &|variance| loss(&xs, &means, variance));
+    }
+}
+
+#[test]
+fn training_keeps_one_value_of_the_full_size_for_each_batch_norm() {
+    alone(|| {
+        let x = Param::new(torch::zeros([16, 8, 32, 32]));
+        let arena = |depth: usize| {
+            let model =
+                (0..depth).fold(nn::Sequential::new(), |it, _| it.then(nn::BatchNorm::new(8)));
+            torch::dry_run(|| scope!(<x> { model.forward(x).square().sum().backward() }))
+                .arena_bytes()
+        };
+        let each = (arena(12) - arena(2)) as f64 / (10 * 4 * x.tensor().numel()) as f64;
+        assert!(each < 1.1, "{each}");
     });
 }
 

@@ -4,7 +4,7 @@ use torch_macros::tensor_ops;
 use torch_shaders::{DType, ReduceOp};
 
 use crate::autograd::is_grad_enabled;
-use crate::shape::{Int, Shape, product};
+use crate::shape::{Int, Shape, ShapeEdits, product};
 use crate::tensor::{Operand, Temp, misuse};
 use torch_plan::ReduceShape;
 use torch_plan::prims;
@@ -47,9 +47,26 @@ impl<'s> Temp<'s> {
         bias: impl Operand<'s>,
         eps: f64,
     ) -> Self {
-        let normal = (self.widened() - self.per_channel(mean))
-            / (self.per_channel(variance).expand(self.shape()) + eps).sqrt();
-        (normal * self.per_channel(weight) + self.per_channel(bias)).to_dtype(self.dtype())
+        let (mean, variance) = (self.per_channel(mean), self.per_channel(variance));
+        let (weight, bias) = (self.per_channel(weight), self.per_channel(bias));
+        let normal = (self.widened() - mean) / (variance.expand(self.shape()) + eps).sqrt();
+        // Its steps' own rules would each keep a value of the full size. This one keeps only the input.
+        (normal * weight + bias).to_dtype(self.dtype()).with_backward(
+            [self, mean, variance, weight, bias],
+            move |grad, [x, mean, variance, weight, _], _| {
+                let mut others = x.all_dims();
+                others.remove(1);
+                let [(grads, dims), (xs, _), (means, _)] =
+                    [grad, x, mean].map(|it| it.as_rows(others));
+                let total = |terms| Temp::sum_dim(terms, dims, false).reshape(mean.shape());
+                let inverse = (variance + eps).rsqrt();
+                let of_bias = total(grads.widened());
+                let of_weight = total(grads.widened() * (xs.widened() - means)) * inverse;
+                let scale = weight * inverse;
+                let of_variance = of_weight * scale * inverse * -0.5;
+                [grad.widened() * scale, -of_bias * scale, of_variance, of_weight, of_bias]
+            },
+        )
     }
 
     /// Splits the channels, dimension 1, into `groups`, brings each group of each sample to mean 0

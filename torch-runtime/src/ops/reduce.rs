@@ -129,20 +129,33 @@ impl<'s> Temp<'s> {
         dims
     }
 
+    /// A single number takes 0 or -1 for a dimension, and has no axis.
+    pub(super) fn sorted_axes(self, dims: impl Ints) -> Shape {
+        let shape = self.shape();
+        let mut sorted = axes(dims, if shape.is_empty() { [1].into() } else { shape });
+        sorted.sort_unstable();
+        if shape.is_empty() { shape } else { sorted[..].into() }
+    }
+
+    /// The view that a reduction over the sorted `axes` reads, and where they are in it: at the end, unless they
+    /// were neighbours. Pointwise work on that view joins the reduction's kernel.
+    pub(super) fn as_rows(self, mut axes: Shape) -> (Self, Shape) {
+        if axes.windows(2).all(|pair| pair[0] + 1 == pair[1]) {
+            return (self, axes);
+        }
+        let kept = (0..self.dim()).filter(|axis| !axes.contains(axis));
+        let order: smallvec::SmallVec<[usize; 8]> = kept.chain(axes.iter().copied()).collect();
+        let first = self.dim() - axes.len();
+        axes.iter_mut().zip(first..).for_each(|(axis, now)| *axis = now);
+        (self.relayout(self.layout().permute(&order)), axes)
+    }
+
     pub(super) fn reduce(self, op: ReduceOp, dims: impl Ints, keepdim: bool) -> Self {
         let (shape, dtype) = self.describe();
-        let mut reduced = axes(dims, if shape.is_empty() { [1].into() } else { shape });
-        reduced.sort_unstable();
-        let (Some(&first), Some(&last), false) =
-            (reduced.first(), reduced.last(), shape.is_empty())
-        else {
-            return self;
-        };
+        let reduced = self.sorted_axes(dims);
+        let (Some(&first), Some(&last)) = (reduced.first(), reduced.last()) else { return self };
 
-        let mut result = shape;
-        for &axis in reduced.iter().rev() {
-            if keepdim { result[axis] = 1 } else { result.remove(axis) }
-        }
+        let result = reduced_shape(shape, reduced, keepdim);
         let cols = product(reduced.iter().map(|&axis| shape[axis]));
         if cols == 0 {
             if matches!(op, ReduceOp::Max | ReduceOp::Min) {
@@ -161,14 +174,8 @@ impl<'s> Temp<'s> {
             return reduced.reshape(result);
         }
 
-        // Axes that are not neighbours move to the end.
-        let (mut operand, mut inner) = (self, product(shape[last + 1..].iter().copied()));
-        if last - first + 1 != reduced.len() {
-            let kept = (0..shape.len()).filter(|axis| !reduced.contains(axis));
-            let order: smallvec::SmallVec<[usize; 8]> =
-                kept.chain(reduced.iter().copied()).collect();
-            (operand, inner) = (self.relayout(self.layout().permute(&order)), 1);
-        }
+        let (operand, now) = self.as_rows(reduced);
+        let inner = if now == reduced { product(shape[last + 1..].iter().copied()) } else { 1 };
         let rows = ReduceShape {
             outer: (result.numel() / inner.max(1)) as u32,
             cols: cols as u32,
@@ -176,4 +183,12 @@ impl<'s> Temp<'s> {
         };
         self.scope().record(prims::Reduce { op, shape: rows }, dtype, result, &[operand])
     }
+}
+
+/// What a reduction over the sorted `axes` leaves of `shape`.
+pub(super) fn reduced_shape(mut shape: Shape, axes: Shape, keepdim: bool) -> Shape {
+    for &axis in axes.iter().rev() {
+        if keepdim { shape[axis] = 1 } else { shape.remove(axis) }
+    }
+    shape
 }

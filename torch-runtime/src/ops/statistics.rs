@@ -2,6 +2,7 @@
 
 use torch_macros::tensor_ops;
 
+use super::reduce::reduced_shape;
 use crate::shape::Ints;
 use crate::tensor::Temp;
 
@@ -14,9 +15,12 @@ impl<'s> Temp<'s> {
 
     /// The variance over one dimension or several. If `unbiased`, it divides by one less than the count.
     pub fn var_dim(self, dims: impl Ints, unbiased: bool, keepdim: bool) -> Self {
-        let (x, dims) = (self.widened(), &dims.list()[..]);
-        let squares = (x - x.mean_dim(dims, true)).square().sum_dim(dims, keepdim);
-        (squares / (x.numel() / squares.numel().max(1)).saturating_sub(unbiased.into()))
+        let axes = self.sorted_axes(dims);
+        let (rows, dims) = self.as_rows(axes);
+        let x = rows.widened();
+        let squares = (x - x.mean_dim(dims, true)).square().sum_dim(dims, false);
+        let squares = squares.reshape(reduced_shape(self.shape(), axes, keepdim));
+        (squares / (self.numel() / squares.numel().max(1)).saturating_sub(unbiased.into()))
             .to_dtype(self.dtype())
     }
 
