@@ -5,7 +5,7 @@ use torch::prelude::*;
 use crate::workload::{Prepared, Size, Workload};
 
 pub(crate) const COMPARED: &[Workload] = &[
-    Workload::new("policy", 50, policy),
+    Workload::new("policy", 50, policy).reading(),
     Workload::new("particles", 5, particles),
     Workload::new("train", 20, train),
     Workload::new("decode_f32", 5, |size| transformer(Tokens::One(size.of(256)), DType::F32)),
@@ -14,7 +14,7 @@ pub(crate) const COMPARED: &[Workload] = &[
     Workload::new("prefill_f32", 5, |size| transformer(Tokens::Many(size.of(512)), DType::F32)),
     Workload::new("prefill_f16", 5, |size| transformer(Tokens::Many(size.of(512)), DType::F16))
         .half(),
-    Workload::new("gram", 20, gram),
+    Workload::new("gram", 20, gram).reading(),
     Workload::new("conv", 10, conv),
     Workload::new("matmul_f32", 10, |size| matmul(size, DType::F32)),
     Workload::new("matmul_f16", 10, |size| matmul(size, DType::F16)).half(),

@@ -29,6 +29,7 @@ Usage: bench [OPTIONS] [NAME…]
   --json       print a line of JSON for each workload
   --all        with no NAME, run more than those that the peers have
   --check      only check each result, at sizes that a software adapter can run
+  --plan       only print each plan and its memory at the stated sizes, which needs no GPU
   --no-tune    leave out `Device::tune`, so that an estimate chooses the kernels
   --profile    show each workload's kernels, and what profiling costs
   --off-sizes  show the throughput at sizes 10% off, as a share of that at the stated ones";
@@ -39,6 +40,7 @@ const MIB: f64 = (1 << 20) as f64;
 struct Arguments {
     json: bool,
     check: bool,
+    plan: bool,
     no_tune: bool,
     profile: bool,
     off_sizes: bool,
@@ -69,6 +71,7 @@ fn parse_arguments() -> Result<Arguments> {
         match argument.as_str() {
             "--json" => arguments.json = true,
             "--check" => arguments.check = true,
+            "--plan" => arguments.plan = true,
             "--all" => by_default = &known,
             "--no-tune" => arguments.no_tune = true,
             "--profile" => arguments.profile = true,
@@ -96,7 +99,17 @@ fn run(arguments: &Arguments, mut start: Instant) -> Result<()> {
             Some(workload) if arguments.check => {
                 println!("{name:<21} error {:.0e}", workload.checked(Size::SMALL, false)?.1.error);
             }
-            None if arguments.check => {}
+            Some(workload) if arguments.plan => {
+                let Some(plan) = workload.plan() else {
+                    println!("{name:<21} reads a value, so it must run to be planned");
+                    continue;
+                };
+                let [arena, results] =
+                    [plan.arena_bytes(), plan.escaped_bytes()].map(|bytes| bytes as f64 / MIB);
+                eprintln!("{}", plan.describe());
+                println!("{name:<21} {arena:>7.1} MiB of arena, {results:>6.1} MiB of results");
+            }
+            None if arguments.check || arguments.plan => {}
             Some(workload) => measure(workload, arguments, start)?,
             None => match ragged::run()? {
                 (micros, held) if arguments.json => {

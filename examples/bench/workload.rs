@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use torch::FastPath::{LargeTiles, MatrixUnits, NativeHalves, Subgroups};
-use torch::{DType, Device, DeviceOptions, Param, Tensor};
+use torch::{DType, Device, DeviceOptions, DryRun, Param, Tensor};
 
 use crate::Result;
 
@@ -17,6 +17,8 @@ pub(crate) struct Workload {
     pub(crate) calls_per_batch: usize,
     /// The relative error allowed.
     tolerance: f64,
+    /// Whether a call reads a value back.
+    reads: bool,
     /// Makes the inputs, on the default device.
     prepare: fn(Size) -> Prepared,
 }
@@ -72,7 +74,7 @@ impl Workload {
         calls_per_batch: usize,
         prepare: fn(Size) -> Prepared,
     ) -> Self {
-        Self { name, calls_per_batch, tolerance: 1e-3, prepare }
+        Self { name, calls_per_batch, tolerance: 1e-3, reads: false, prepare }
     }
 
     /// Allows for the rounding of `F16`.
@@ -87,6 +89,10 @@ impl Workload {
 
     pub(crate) const fn exact(self) -> Self {
         Self { tolerance: 0.0, ..self }
+    }
+
+    pub(crate) const fn reading(self) -> Self {
+        Self { reads: true, ..self }
     }
 
     /// Prepares it, and checks the first result against unfused portable kernels, which the tests hold to
@@ -115,6 +121,11 @@ impl Workload {
             self.compare(&prepared.outcome()?, &expected)?;
         }
         Ok((prepared, first))
+    }
+
+    /// One call at the stated sizes, planned and not run. `None` if it reads.
+    pub(crate) fn plan(&self) -> Option<DryRun> {
+        (!self.reads).then(|| torch::dry_run((self.prepare)(Size::STATED).call))
     }
 
     /// The relative error, if that is allowed.
