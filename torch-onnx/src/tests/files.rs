@@ -144,6 +144,16 @@ fn sizes_and_loops_past_the_limits_are_refused() {
 }
 
 #[test]
+fn a_fault_before_a_cast_to_4_bits_is_an_error() {
+    const INT4: i64 = 22;
+    alone(|| {
+        let quantize = node("y = QuantizeLinear x scale").int("output_dtype", INT4);
+        let model = load(graph("x -> y", [quantize], [floats("scale", &[3], noise(1))]));
+        assert_fails(model.run([("x", torch::ones([2, 5]))]), &["(QuantizeLinear)", "3"]);
+    });
+}
+
+#[test]
 fn an_output_that_nothing_produces_is_dropped() {
     alone(|| {
         assert_eq!(load(graph("x -> lost y", [node("y = Neg x")], [])).outputs()[0].name, "y")

@@ -257,8 +257,13 @@ impl<'b> Value<'b> {
         if self.ty().is_float() && ty.bits() < 8 {
             // ONNX leaves a float that does not fit undefined, and its tests have 0.
             let ([least, most], whole) = (ty.range(), self.cast(ElementType::I32));
-            return (whole.ge(least) & whole.le(most)).choose(whole, 0).cast(ty);
+            return (whole.ge(least) & whole.le(most)).choose(whole, 0).converted(ty);
         }
+        self.converted(ty)
+    }
+
+    /// `cast` must not call itself for this: after a fault every result is a float, so it would never end.
+    fn converted(self, ty: ElementType) -> Self {
         let (result, dtype) = ((ty, &self.shape()[..]), self.builder.dtype(ty));
         let folded = self.builder.fold(result, &[self], |x, at| x[0].get(&at));
         folded.unwrap_or_else(|| {
