@@ -79,6 +79,9 @@ impl Device {
             let instead = "start with `Device::open(options).await?.set_default()`";
             return Err(Error::WouldBlock { instead });
         }
+        // wgpu's EGL backend panics, and Wine's Vulkan loader crashes, if two threads open devices at once.
+        static OPENING: Mutex<()> = Mutex::new(());
+        let _alone = lock(&OPENING);
         pollster::block_on(Self::open(options))
     }
 
