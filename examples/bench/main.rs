@@ -1,6 +1,7 @@
 //! Times the benchmark workloads through the public API, and checks each result.
 
 mod compared;
+mod kernels;
 mod models;
 mod ops;
 mod ragged;
@@ -31,7 +32,8 @@ Usage: bench [OPTIONS] [NAME…]
   --check      only check each result, at sizes that a software adapter can run
   --plan       only print each plan and its memory at the stated sizes, which needs no GPU
   --no-tune    leave out `Device::tune`, so that an estimate chooses the kernels
-  --profile    show each workload's kernels, and what profiling costs
+  --kernels    list each workload's kernels in order, and the variants that tuning tries
+  --profile    show each workload's profile, and what profiling costs
   --off-sizes  show the throughput at sizes 10% off, as a share of that at the stated ones";
 
 const MIB: f64 = (1 << 20) as f64;
@@ -42,6 +44,7 @@ struct Arguments {
     check: bool,
     plan: bool,
     no_tune: bool,
+    kernels: bool,
     profile: bool,
     off_sizes: bool,
     names: Vec<String>,
@@ -74,6 +77,7 @@ fn parse_arguments() -> Result<Arguments> {
             "--plan" => arguments.plan = true,
             "--all" => by_default = &known,
             "--no-tune" => arguments.no_tune = true,
+            "--kernels" => arguments.kernels = true,
             "--profile" => arguments.profile = true,
             "--off-sizes" => arguments.off_sizes = true,
             name if known.contains(&name) => arguments.names.push(argument),
@@ -94,6 +98,9 @@ fn parse_arguments() -> Result<Arguments> {
 /// The first workload's cold time counts from the start of the process.
 fn run(arguments: &Arguments, mut start: Instant) -> Result<()> {
     eprintln!("{}", torch::Device::current()?.name());
+    if arguments.kernels {
+        kernels::show_trials();
+    }
     for name in &arguments.names {
         match workloads().find(|workload| workload.name == name) {
             Some(workload) if arguments.check => {
@@ -134,6 +141,9 @@ fn measure(workload: &Workload, arguments: &Arguments, start: Instant) -> Result
         workload.checked(Size::STATED, !arguments.no_tune)?;
     let (name, plain) = (workload.name, workload.time(&mut prepared.call)?);
     let (dispatches, peak_bytes) = prepared.costs();
+    if arguments.kernels {
+        kernels::list(&mut prepared);
+    }
     if arguments.profile {
         profile(&mut prepared, workload.calls_per_batch);
     }

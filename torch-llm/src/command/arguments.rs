@@ -11,7 +11,7 @@ usage: torch-llm chat     --model M [--system TEXT] [--context N] [--tokens N] [
        torch-llm complete --model M (--ids 1,2,3 | --prompt TEXT) [--tokens N]
        torch-llm tokenize --model M --prompt TEXT
        torch-llm logits   --model M (--ids 1,2,3 | --prompt TEXT) [--output FILE.npy]
-       torch-llm bench    --model M [--prompt N] [--tokens N] [--depth N] [--batch N] [SAMPLING]
+       torch-llm bench    --model M [--prompt N] [--tokens N] [--depth N] [--batch N] [--profile] [SAMPLING]
 
 M is a .gguf file, a Hugging Face directory, or a name on the Hub. Each also takes --dtype f16|f32|int8|int4.
 SAMPLING is any of --temperature T --top-k K --top-p P --min-p P --penalty R --seed N.";
@@ -39,6 +39,7 @@ pub(crate) struct Arguments {
     pub(crate) prompt_tokens: usize,
     pub(crate) depth: usize,
     pub(crate) batch: usize,
+    pub(crate) profile: bool,
 }
 
 impl Arguments {
@@ -73,6 +74,7 @@ impl Arguments {
             prompt_tokens: 512,
             depth: 0,
             batch: 1,
+            profile: false,
         };
         while let Some(argument) = parser.next()? {
             match argument {
@@ -93,6 +95,7 @@ impl Arguments {
                 Long("prompt") if is_bench => it.prompt_tokens = parser.value()?.parse()?,
                 Long("depth") if is_bench => it.depth = parser.value()?.parse()?,
                 Long("batch") if is_bench => it.batch = parser.value()?.parse()?,
+                Long("profile") if is_bench => it.profile = true,
                 Long("temperature") if samples => {
                     it.reply = it.reply.temperature(parser.value()?.parse()?)
                 }

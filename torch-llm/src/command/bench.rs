@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use torch::profiler::GroupBy;
 use torch_llm::{Dialogue, Limits, Model};
 
 use crate::Result;
@@ -42,6 +43,11 @@ pub(crate) fn run(model: &Model, arguments: &Arguments) -> Result {
         let mut rates: Vec<_> =
             (0..=rounds).map(|_| rate(new, drawn, counted)).collect::<Result<_>>()?;
         rates[1..].sort_by(f64::total_cmp);
+        if arguments.profile {
+            let (outcome, profile) = torch::profiler::profile(|| rate(new, drawn.min(16), counted));
+            outcome?;
+            eprintln!("{}\n", profile.key_averages_by(GroupBy::Op));
+        }
         Ok(rates[1 + rounds / 2])
     };
     let prompt = if prompt_tokens > 0 { median(prompt_tokens, 1, prompt_tokens)? } else { 0.0 };

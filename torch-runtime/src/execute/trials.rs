@@ -94,7 +94,7 @@ impl Executor {
                 }
             }
             for (Trial { work, variant }, time) in times {
-                log::debug!("{work} as {variant}: {time} ns");
+                log::debug!(target: "torch::tuning", "{work} as {variant}: {time} ns");
                 if best.get(&work).is_none_or(|(_, least)| (time as f64) < MARGIN * *least as f64) {
                     best.insert(work, (variant, time));
                 }
