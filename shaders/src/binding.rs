@@ -71,6 +71,8 @@ impl Binding {
         };
         let cell_bytes = elements * self.dtype.size() as u32;
         let atomic = usage.adds || (packed && usage.scalar_stores);
+        let adds_at_once = usage.adds && (features.float_atomics || self.dtype != DType::F32);
+        let word = if adds_at_once { register } else { "u32" };
         let functions = Vars::default()
             .set("B", position)
             .set("FIRST_PAGE", first_page)
@@ -80,14 +82,16 @@ impl Binding {
             .set("SHARED_QUADS", if let Space::Workgroup(quads) = self.space { quads } else { 0 })
             .set("PAGE_CELLS", features.page_bytes / cell_bytes)
             .set("T", register)
-            .set("STORED", if atomic { "atomic<u32>" } else { &cell })
+            .set("STORED", if atomic { format!("atomic<{word}>") } else { cell.clone() })
+            .set("ADDS_AT_ONCE", adds_at_once)
             .set("CELL", &cell)
             .set("QUADS", quads)
             .set("QUAD", &quad)
             .set("OCTETS", usage.octets)
             .set("IN_WORDS", in_words)
             .set("HALF", packed)
-            .set("ATOMIC", atomic)
+            .set("WORD", word)
+            .set_both(["ATOMIC", "ATOMIC_HALVES"], [atomic, atomic && packed])
             .set("CHECKED", features.bounds_checks)
             .render(include_str!("wgsl/binding.wgsl"));
         (functions, quad)

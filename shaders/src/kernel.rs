@@ -3,7 +3,7 @@
 use crate::binding::Usage;
 use crate::template::Vars;
 use crate::{
-    Addressing, Binding, Body, DType, Destination, Expr, Level, Program, QuadLayout, Width, math,
+    Addressing, Binding, Body, DType, Destination, Expr, Level, Linear, Program, QuadLayout, Width, emulation, math,
 };
 
 /// The argument words that end every kernel's: a 0 that no compiler can see, and the first of the
@@ -39,6 +39,10 @@ pub struct Features {
     /// Whether it has matrix units. Such devices convert to `f16` by rounding to the nearest,
     /// which WGSL does not promise.
     pub cooperative: bool,
+    /// Whether those matrix units are plain WGSL, for tests.
+    pub emulated: bool,
+    /// Whether it can add to an `f32` atomically.
+    pub float_atomics: bool,
     /// Whether long loops stay loops. FXC takes many seconds over the unrolled ones.
     pub rolled_loops: bool,
     /// Whether a thread has only about 128 registers, and so loads nothing ahead of its use.
@@ -83,7 +87,9 @@ impl KernelSpec {
             page += binding.pages();
         }
         source += &self.body.wgsl(&self.programs, &quads, self.features);
-        if self.features.cooperative && self.has_native_halves() {
+        if self.features.emulated && self.body.is_cooperative() {
+            source = emulation::without_matrix_units(&source);
+        } else if self.features.cooperative && !self.features.emulated && self.has_native_halves() {
             source += include_str!("wgsl/native_rounding.wgsl");
         }
         self.directives() + &math::functions_called_by(&source) + &source
@@ -94,6 +100,16 @@ impl KernelSpec {
         self.features.f16 && self.bindings.iter().any(|binding| binding.dtype == DType::F16)
     }
 
+    /// Whether it adds to an `f32` atomically.
+    pub fn has_float_atomics(&self) -> bool {
+        let mut stores = self.programs.iter().flat_map(|program| &program.stores);
+        self.features.float_atomics
+            && stores.any(|store| {
+                matches!(store.to, Destination::ScatterAdd(_))
+                    && self.bindings[usize::from(store.binding)].dtype == DType::F32
+            })
+    }
+
     fn directives(&self) -> String {
         let mut directives = String::new();
         if self.has_native_halves() {
@@ -101,8 +117,8 @@ impl KernelSpec {
         }
         if self.body.is_cooperative() {
             // naga takes a subgroup's own fragment for a sign of divergence.
-            directives +=
-                "enable wgpu_cooperative_matrix;\ndiagnostic(off, derivative_uniformity);\n";
+            directives += if self.features.emulated { "" } else { "enable wgpu_cooperative_matrix;\n" };
+            directives += "diagnostic(off, derivative_uniformity);\n";
         }
         directives
     }
@@ -149,7 +165,7 @@ impl KernelSpec {
         for binding in self.body.quad_bindings(self.programs[0].width) {
             usages[usize::from(binding)].quads = true;
         }
-        if let Body::Matmul { operands, .. } = &self.body {
+        if let Body::Matmul { operands, .. } | Body::Linear(Linear { operands, .. }) = &self.body {
             for operand in operands {
                 usages[usize::from(operand.binding)].octets |= operand.run == 8;
             }
@@ -211,6 +227,8 @@ mod tests {
                     subgroups: true,
                     f16: true,
                     cooperative: true,
+                    emulated: false,
+                    float_atomics: false,
                     rolled_loops: false,
                     lean: false,
                     bounds_checks: false,

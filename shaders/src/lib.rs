@@ -9,6 +9,7 @@ mod binding;
 mod body;
 mod dtype;
 mod emit;
+mod emulation;
 mod kernel;
 mod math;
 mod op;
@@ -17,7 +18,7 @@ mod template;
 
 pub use binding::{Binding, Space};
 pub use body::{
-    Attention, AttentionParams, Blocks, Body, Coding, Form, Heads, MapPart, MatmulParams,
+    Attention, AttentionParams, Blocks, Body, Coding, Form, Heads, Linear, MapPart, MatmulParams,
     MatrixOperand, Matvec, Order, Packing, PaddedWindows, PartialsParams, Role, RowTraversal,
     RowsParams, SplitParams, THREADS, Team, Tile, Unit,
 };

@@ -16,12 +16,17 @@ pub struct Template {
     values: Vec<(&'static str, String)>,
     pub(crate) params: Vec<&'static str>,
     pub(crate) quads: Vec<u8>,
+    /// How many results `finish_all` takes, if it has that.
+    pub(crate) batch: Option<u32>,
+    /// If it runs on matrix units, its workgroup memory.
+    pub(crate) cooperative_bytes: Option<u32>,
 }
 
 impl Template {
     /// One with no values yet.
     pub fn new(wgsl: &'static str) -> Self {
-        Self { wgsl, values: Vec::new(), params: Vec::new(), quads: Vec::new() }
+        let (values, params, quads) = (Vec::new(), Vec::new(), Vec::new());
+        Self { wgsl, values, params, quads, batch: None, cooperative_bytes: None }
     }
 
     /// Gives each `$NAME` a value. Other values make another pipeline.
@@ -43,6 +48,21 @@ impl Template {
     pub fn with_quads(mut self, bindings: &[u8]) -> Self {
         self.quads.extend(bindings);
         self
+    }
+
+    /// Gives it `finish_all`, which takes this many indices and as many results. If `WIDE` is set, those are quads.
+    pub fn finishing(self, results: u32) -> Self {
+        Self { batch: Some(results), ..self }
+    }
+
+    /// Says that it uses cooperative matrices, and this much workgroup memory.
+    pub fn on_matrix_units(self, workgroup_bytes: u32) -> Self {
+        Self { cooperative_bytes: Some(workgroup_bytes), ..self }
+    }
+
+    /// Its WGSL with its own values alone, as a part of another.
+    pub fn text(&self) -> String {
+        self.render(Vars::default())
     }
 
     pub(crate) fn render(&self, mut vars: Vars) -> String {

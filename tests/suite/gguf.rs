@@ -8,7 +8,7 @@ use torch::{BlockWeight, Quantization, Quantized};
 
 use crate::fixtures::values;
 use crate::reference::Dense;
-use crate::support::{Rng, alone, assert_says, on_both_paths, open};
+use crate::support::{Rng, alone, assert_says, assert_within, on_both_paths, on_matrix_units, open};
 
 const FORMATS: [&str; 12] = [
     "F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL",
@@ -43,6 +43,27 @@ fn every_format_has_the_packages_values_in_every_op() {
             }
         }
     });
+}
+
+/// Large weights are read 16 bytes at a time.
+#[test]
+fn every_format_in_a_large_product() {
+    const COPIES: usize = 43;
+    let (file, mut rng) = (Gguf::open(PARTS[1]).unwrap(), Rng::new(2));
+    let check = |x: &Dense, dtype, formats: std::ops::Range<usize>| {
+        let all = torch::npy::load("tests/fixtures/files/formats.npy").unwrap();
+        for (at, name) in formats.clone().zip(&FORMATS[formats]) {
+            let own = Dense { shape: vec![3, 512], data: values(&all.select(0, at)) };
+            let expected = x.matmul(&own.transpose(0, 1)).take(1, &[0, 1, 2].repeat(COPIES));
+            let weight = Loading::new(&file, &[*name; COPIES], FLOATS).unwrap().finish(&file).unwrap();
+            let product = scope!({ escape!(weight.linear(lift!(x.upload()).to_dtype(dtype))) });
+            assert_within(name, &values(&product), &expected.data, if dtype == DType::F16 { 3e-2 } else { 1e-4 });
+        }
+    };
+    let [one, few, many] = [1, 11, 40].map(|rows| Dense::random(&[rows, 512], &mut rng));
+    alone(|| check(&one, DType::F32, 0..12));
+    on_both_paths(|| check(&few, DType::F32, 7..11));
+    on_matrix_units(|| check(&many, DType::F16, 7..11));
 }
 
 #[test]

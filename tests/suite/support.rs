@@ -33,6 +33,18 @@ pub(crate) fn on_both_paths(test: impl Fn()) {
     devices.iter().for_each(|device| device.with(&test));
 }
 
+/// Runs a test with the kernels for matrix units. Where those are not emulated, it tries each variant.
+pub(crate) fn on_matrix_units(test: impl Fn()) {
+    let is_real = Device::current().unwrap().fast_paths().contains(&FastPath::MatrixUnits);
+    let device = open(DeviceOptions::default().fusion(true).portable(false).force_matrix_units(true));
+    if device.with(|| has_matrix_units("a kernel")) {
+        device.with(&test);
+        if is_real || std::env::var("X_ALL").is_ok() {
+            device.tune(test).unwrap();
+        }
+    }
+}
+
 /// NVIDIA's driver on Linux can crash as the process ends, the likelier the more devices are left.
 /// `release` runs when its thread has no thread-locals any more.
 pub(crate) fn at_exit(_release: extern "C" fn()) {

@@ -28,11 +28,14 @@ pub enum FastPath {
     NativeHalves,
     /// Arguments in push constants. Its twin has them in a uniform buffer.
     Immediates,
+    /// Adding to a float in one atomic step, as `scatter_add` does. Its twin retries until no one came between.
+    FloatAtomics,
 }
 
 impl FastPath {
     /// From those that few kernels use to those that many do.
-    const ALL: [Self; 10] = [
+    const ALL: [Self; 11] = [
+        Self::FloatAtomics,
         Self::MatrixUnits,
         Self::FusedAttention,
         Self::DirectConvolution,
@@ -59,6 +62,7 @@ impl fmt::Display for FastPath {
             Self::Subgroups => "subgroups",
             Self::NativeHalves => "native halves",
             Self::Immediates => "immediates",
+            Self::FloatAtomics => "float atomics",
         })
     }
 }

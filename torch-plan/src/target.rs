@@ -19,6 +19,9 @@ pub struct Target {
     pub passes: Passes,
     /// Whether kernels report any access outside a binding. That takes a binding of its own.
     pub bounds_checks: bool,
+    /// Whether matrix units take work of any size, and whether they are plain WGSL. Both are for tests.
+    pub forces_matrix_units: bool,
+    pub emulates_matrix_units: bool,
 }
 
 /// The size of a GPU, which estimates of time need. No API gives it, so it goes by the kind of device.
@@ -76,6 +79,8 @@ impl Target {
             profile: Profile::DISCRETE,
             passes: Passes::all(true),
             bounds_checks: false,
+            forces_matrix_units: false,
+            emulates_matrix_units: false,
         }
     }
 

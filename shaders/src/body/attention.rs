@@ -55,9 +55,10 @@ pub enum Role {
     /// The result.
     Whole,
     /// In [`Form::Decode`], with a workgroup for each part of the keys: unscaled results, in the binding
-    /// `scratch`. `parts` is the position of an argument word.
+    /// `scratch`. `parts` is the position of an argument word. A workgroup takes a `group` of up to 4 heads,
+    /// which have one query each, and the same keys, values and position.
     #[allow(missing_docs)]
-    Parts { scratch: u8, parts: u16 },
+    Parts { scratch: u8, parts: u16, group: u32 },
     /// The result, from those parts.
     #[allow(missing_docs)]
     Join { scratch: u8, parts: u16 },
@@ -94,6 +95,9 @@ pub enum Form {
     /// The same for halves, on matrix units: `shares` subgroups of 32 for each band of 16 queries.
     #[allow(missing_docs)]
     Cooperative { bands: u32, shares: u32, keys: u32 },
+    /// The same with one subgroup for each band, whose results stay in fragments.
+    #[allow(missing_docs)]
+    Resident { bands: u32, keys: u32 },
     /// A workgroup for each `4 * bands` queries or keys, which takes `16 * each` of the others at a time.
     #[allow(missing_docs)]
     Gradient { bands: u32, each: u32 },
@@ -103,6 +107,9 @@ impl Form {
     /// The most queries that get a workgroup each.
     pub const DECODE_QUERIES: u32 = 8;
 
+    /// The most parts that decoding splits its keys into.
+    pub const MAX_PARTS: u32 = 64;
+
     /// The forms for heads of `quads` quads that the device can hold, from the likeliest to be
     /// quickest. `cooperative` says that matrix units can take the operands.
     pub fn ranked(
@@ -111,8 +118,12 @@ impl Form {
         workgroup_bytes: u32,
         cooperative: bool,
     ) -> impl Iterator<Item = Self> {
-        const FORMS: [Form; 13] = [
+        const FORMS: [Form; 17] = [
             Form::Decode,
+            Form::Resident { bands: 8, keys: 64 },
+            Form::Resident { bands: 8, keys: 32 },
+            Form::Resident { bands: 4, keys: 64 },
+            Form::Resident { bands: 4, keys: 32 },
             Form::Cooperative { bands: 4, shares: 2, keys: 64 },
             Form::Cooperative { bands: 2, shares: 4, keys: 64 },
             Form::Cooperative { bands: 2, shares: 2, keys: 64 },
@@ -131,6 +142,7 @@ impl Form {
             _ if form.tile_bytes(quads) > workgroup_bytes => false,
             Self::Decode | Self::Prefill { .. } | Self::Gradient { .. } => true,
             Self::Cooperative { shares, .. } => cooperative && quads.is_multiple_of(4 * shares),
+            Self::Resident { .. } => cooperative && quads.is_multiple_of(8) && quads <= 32,
         })
     }
 
@@ -152,6 +164,7 @@ impl Form {
             Self::Gradient { bands, each } => {
                 16 * ((8 * bands + 16 * each) * (quads | 1) + bands * (16 * each + 17))
             }
+            Self::Resident { bands, keys } => 16 * keys * (quads + 2) + 3584 * bands,
             Self::Cooperative { bands, keys, .. } => {
                 16 * keys * (quads + 2) + 16 * bands * (24 * quads.max(keys / 4) + 32)
             }
@@ -162,7 +175,7 @@ impl Form {
     pub fn workgroups(self, queries: u32) -> u32 {
         match self {
             Self::Decode => queries,
-            Self::Cooperative { bands, .. } => queries.div_ceil(16 * bands),
+            Self::Cooperative { bands, .. } | Self::Resident { bands, .. } => queries.div_ceil(16 * bands),
             Self::Prefill { bands, .. } | Self::Gradient { bands, .. } => {
                 queries.div_ceil(4 * bands)
             }
@@ -181,6 +194,7 @@ impl fmt::Display for Form {
             Self::Cooperative { bands, shares, keys } => {
                 write!(f, "subgroups{bands}x{shares}-keys{keys}")
             }
+            Self::Resident { bands, keys } => write!(f, "resident{bands}-keys{keys}"),
             Self::Gradient { bands, each } => write!(f, "own{}-others{}", 4 * bands, 16 * each),
             Self::Prefill { bands, keys_each } => {
                 write!(f, "queries{}-keys{}", 4 * bands, 16 * keys_each)
@@ -214,7 +228,7 @@ pub(super) fn wgsl(
         .set("BOOLEAN", mask.is_some_and(|(_, dtype)| dtype == DType::Bool));
     let vars = match role {
         Role::Whole => vars.set("IN_PARTS", false),
-        Role::Parts { scratch, parts } | Role::Join { scratch, parts } => {
+        Role::Parts { scratch, parts, .. } | Role::Join { scratch, parts } => {
             vars.set("IN_PARTS", true).set("SCRATCH", scratch).set("PARTS", parts)
         }
         Role::Gradient { of_keys, operands, strides } => vars
@@ -231,9 +245,6 @@ pub(super) fn wgsl(
     let shared = epilogue(program) + &vars.clone().render(include_str!("../wgsl/attention.wgsl"));
     shared
         + &match form {
-            Form::Decode if matches!(role, Role::Join { .. }) => {
-                vars.render(include_str!("../wgsl/attention_join.wgsl"))
-            }
             Form::Gradient { bands, each } => {
                 let hidden =
                     if features.rolled_loops || features.lean { " + args.zero" } else { "" };
@@ -246,15 +257,13 @@ pub(super) fn wgsl(
                     )
                     .render(include_str!("../wgsl/attention_gradient.wgsl"))
             }
-            Form::Decode => {
-                let lanes = quads.next_power_of_two().max(16);
-                vars.set("THREADS", THREADS)
-                    .set("LANES", lanes)
-                    .set("BANDS", THREADS / lanes)
-                    .set("KEYS_EACH", 64 / lanes)
-                    .set("SHARE_QUADS", quads.div_ceil(4))
-                    .render(include_str!("../wgsl/attention_decode.wgsl"))
-            }
+            Form::Decode => decode(vars, quads, role),
+            Form::Resident { bands, keys } => vars
+                .set_both(["THREADS", "BANDS"], [32 * bands, bands])
+                .set_both(["KEYS", "STEPS"], [keys, keys / 32])
+                .set("PAIRS", quads / 8)
+                .set("FETCHES", (keys * quads).div_ceil(32 * bands))
+                .render(include_str!("../wgsl/attention_resident.wgsl")),
             Form::Cooperative { bands, shares, keys } => vars
                 .set("THREADS", 32 * bands * shares)
                 .set_both(["BANDS", "SHARES"], [bands, shares])
@@ -277,4 +286,24 @@ pub(super) fn wgsl(
                 .set("FETCHES", (keys_each * quads).div_ceil(bands))
                 .render(include_str!("../wgsl/attention_prefill.wgsl")),
         }
+}
+
+fn decode(vars: Vars, quads: u32, role: Role) -> String {
+    let lanes = quads.next_power_of_two().max(16);
+    let (bands, group) = (THREADS / lanes, if let Role::Parts { group, .. } = role { group } else { 1 });
+    // A thread holds four quads of each query, and a group's shares take 8 KiB.
+    let (sharers, each) = (lanes / 4, if group > 1 { 8 } else { 16 });
+    let vars = vars
+        .set_both(["LANES", "BANDS"], [lanes, bands])
+        .set_both(["GROUP", "EACH"], [group, each])
+        .set("GROUPED", group > 1)
+        .set("PER_HEAD", if group > 1 { format!("vec{group}f") } else { "f32".to_owned() })
+        .set_both(["SHARERS", "SHARE_QUADS"], [sharers, quads.div_ceil(sharers)])
+        .set("KEYS_EACH", each / 4)
+        .set("PARTS_EACH", Form::MAX_PARTS / bands);
+    vars.clone().render(include_str!("../wgsl/attention_bands.wgsl"))
+        + &vars.render(match role {
+            Role::Join { .. } => include_str!("../wgsl/attention_join.wgsl"),
+            _ => include_str!("../wgsl/attention_decode.wgsl"),
+        })
 }

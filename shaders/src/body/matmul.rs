@@ -52,9 +52,9 @@ pub struct MatrixOperand {
     pub step: Addressing,
     /// Whether it is read in runs along `k`, or else across lines.
     pub along_k: bool,
-    /// How many aligned neighbours one load takes: 1, 4, or 8 halves for matrix units.
+    /// How many aligned neighbours one load takes: 1, 4, or a cell of 16 bytes, which is 8 halves or more codes.
     pub run: u32,
-    /// Set if the binding holds codes, not values. It is then read in quads along `k`.
+    /// Set if the binding holds codes, not values. It is then read in quads or cells along `k`.
     pub packing: Option<Packing>,
     /// Set for windows that reach past their image. It then stands for `line` and `step`.
     pub padded: Option<PaddedWindows>,
@@ -113,6 +113,12 @@ impl Blocks {
     pub const LEVELS: [i8; 16] =
         [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
 
+    /// The codes in 16 bytes, if those are sure to share a block.
+    pub fn cell(self) -> Option<u32> {
+        let codes = 128 / u32::from(self.bits);
+        self.length.is_none_or(|length| u32::from(length).is_multiple_of(codes)).then_some(codes)
+    }
+
     /// The code of 0 in [`Coding::Centred`].
     pub fn middle(self) -> u32 {
         1 << (self.bits + self.high_bits - 1)
@@ -121,7 +127,7 @@ impl Blocks {
 
 impl Packing {
     /// Declares `Packed`, `fetch_packed` and `unpack`, for codes in the binding `codes`.
-    fn wgsl(self, codes: u8) -> String {
+    fn wgsl(self, codes: u8, in_cells: bool) -> String {
         let Self { blocks, planes: [scales, second, third] } = self;
         let levels = Blocks::LEVELS.as_chunks().0.iter().map(|quad| {
             format!(
@@ -129,6 +135,11 @@ impl Packing {
                 u32::from_le_bytes(quad.map(|level: i8| level.cast_unsigned() ^ 0x80))
             )
         });
+        let middle = match blocks.coding {
+            Coding::Levels => 128,
+            Coding::Offset => 0,
+            Coding::Centred | Coding::ZeroPoint => blocks.middle(),
+        };
         Vars::default()
             .set_both(["CODES", "SCALES"], [codes, scales])
             .set_both(["ZEROS", "HIGH"], [second; 2])
@@ -137,7 +148,9 @@ impl Packing {
             .set_both(["HAS_HIGH", "HAS_SUBSCALES"], [blocks.high_bits > 0, blocks.has_subscales])
             .set("IN_BLOCKS", blocks.length.is_some())
             .set("BLOCK", blocks.length.unwrap_or(0))
-            .set("MIDDLE", if blocks.coding == Coding::Levels { 128 } else { blocks.middle() })
+            .set("MIDDLE", middle)
+            .set("IN_CELLS", in_cells)
+            .set("IS_PLAIN", blocks.high_bits == 0 && blocks.coding != Coding::Levels)
             .set("HAS_ZEROS", blocks.coding == Coding::ZeroPoint)
             .set("HAS_OFFSETS", blocks.coding == Coding::Offset)
             .set("HAS_LEVELS", blocks.coding == Coding::Levels)
@@ -174,12 +187,33 @@ impl MatrixOperand {
             .set("IN_RUNS", self.run > 1)
             .set("RUN", self.run.max(4))
             .set("OCTETS", self.run == 8)
-            .set("FETCH", if self.run == 8 { "cell" } else { "fetch4" })
+            .set("RUN_QUADS", self.run.div_ceil(4))
+            .set("IN_CELLS", self.run > 8)
+            .set("FETCH", self.fetch())
             .set("PACKED", self.packing.is_some())
-            .set("PACKING", self.packing.map(|it| it.wgsl(self.binding)).unwrap_or_default())
+            .set("PACKING", self.packing.map(|it| it.wgsl(self.binding, self.run > 8)).unwrap_or_default())
             .set("E", element)
             .set("QUAD", &quad)
-            .set("FETCHED", if self.run == 8 { "vec4u" } else { &quad })
+            .set("FETCHED", self.fetched(element, quads))
+    }
+
+    /// The function that loads a run.
+    fn fetch(&self) -> &'static str {
+        match (self.packing, self.run) {
+            (Some(_), ..=4) => "fetch_packed",
+            (Some(_), _) => "fetch_packed_cell",
+            (None, 8) => "cell",
+            (None, _) => "fetch4",
+        }
+    }
+
+    /// The type of a run as it was fetched.
+    fn fetched(&self, element: &str, quads: &[String]) -> String {
+        match self.run {
+            8 => "vec4u".to_owned(),
+            9.. => "PackedCell".to_owned(),
+            _ => self.quad(element, quads),
+        }
     }
 
     /// The type of four values as they were fetched.
@@ -302,10 +336,6 @@ pub(super) fn matvec(
     quads: &[String],
 ) -> String {
     let Matvec { operands: [a, b], rows, blocks, whole, prologue } = matvec;
-    let mut emitter = Emitter::new(&programs[0]);
-    emitter.loads_ahead(1);
-    let loads = emitter.take();
-    emitter.stores_of_items(1);
     let vars = vars
         .set("WHOLE", whole)
         .set("ROWS", rows)
@@ -313,17 +343,63 @@ pub(super) fn matvec(
         .set("B_ALONG_K", b.along_k)
         .set_both(["A_FETCHED", "B_FETCHED"], [a, b].map(|operand| operand.quad("f32", quads)))
         // With more rows, it would take too many registers.
-        .set("LEFT_AHEAD", *rows == 1 && prologue.is_none())
-        .set_both(["LOADS", "PROGRAM"], [loads, emitter.finish()])
-        .set("PROLOGUE", prologue.is_some());
+        .set("LEFT_AHEAD", *rows == 1 && prologue.is_none());
+    epilogue(&programs[0])
+        + &team_reduction(&vars, "team_sum", "vec4f", "a + b")
+        + &few_rows(vars, programs, [a, b], *prologue, quads, include_str!("../wgsl/matvec.wgsl"))
+}
+
+/// The division of a product of few rows and one large matrix that lies along `k`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Linear {
+    /// The left matrix in quads, and the right one in cells of 16 bytes.
+    pub operands: [MatrixOperand; 2],
+    /// The rows that a workgroup computes, up to 8, and the columns for each of its eight teams, up to 4.
+    pub size: [u32; 2],
+    /// The cells of each column that a thread loads in a round. A column has 32 threads.
+    pub cells: u32,
+    /// Whether `k` takes more than one round.
+    pub many_rounds: bool,
+    /// Whether it is a whole number of rounds.
+    pub whole: bool,
+    /// As in a [`Matvec`].
+    pub prologue: Option<u32>,
+}
+
+pub(super) fn linear(vars: Vars, programs: &[Program], linear: &Linear, quads: &[String]) -> String {
+    let Linear { operands: [a, b], size, cells, many_rounds, whole, prologue } = linear;
+    let has_no_offsets = b.packing.is_some_and(|it| it.blocks.coding != Coding::Offset);
+    let vars = vars
+        .set_both(["ROWS", "COLS"], *size)
+        .set_both(["CELLS", "STEPS"], [*cells, b.run])
+        .set("CELL_QUADS", b.run / 4)
+        .set_both(["MANY_ROUNDS", "WHOLE"], [many_rounds, whole])
+        .set_both(["A", "B"], [a.binding, b.binding])
+        .set_both(["B_PACKED", "SCALES_LAST"], [b.packing.is_some(), has_no_offsets && size[0] == 1])
+        .set_both(["B_FETCH", "B_FETCHED"], [b.fetch(), &b.fetched("f32", quads)]);
+    few_rows(vars, programs, [a, b], *prologue, quads, include_str!("../wgsl/linear.wgsl"))
+}
+
+/// A kernel with teams, whose `work` loads its epilogue's operands at the start.
+fn few_rows(
+    vars: Vars,
+    programs: &[Program],
+    [a, b]: [&MatrixOperand; 2],
+    prologue: Option<u32>,
+    quads: &[String],
+    work: &'static str,
+) -> String {
+    let mut emitter = Emitter::new(&programs[0]);
+    emitter.loads_ahead(1);
+    let loads = emitter.take();
+    emitter.stores_of_items(1);
+    let vars = vars.set_both(["LOADS", "PROGRAM"], [loads, emitter.finish()]).set("PROLOGUE", prologue.is_some());
     [
         a.vars(&vars, 0, "f32", quads).render(OPERAND),
         b.vars(&vars, 1, "f32", quads).render(OPERAND),
-        epilogue(&programs[0]),
         prologue.map(|items| rows::prologue(&vars, &programs[1], items)).unwrap_or_default(),
         team_entry(&vars),
-        team_reduction(&vars, "team_sum", "vec4f", "a + b"),
-        vars.render(include_str!("../wgsl/matvec.wgsl")),
+        vars.render(work),
     ]
     .concat()
 }

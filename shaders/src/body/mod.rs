@@ -10,7 +10,7 @@ mod tile;
 pub use attention::{Attention, AttentionParams, Form, Heads, Role};
 pub use map::{MapPart, Order};
 pub use matmul::{
-    Blocks, Coding, MatmulParams, MatrixOperand, Matvec, Packing, PaddedWindows, PartialsParams,
+    Blocks, Coding, Linear, MatmulParams, MatrixOperand, Matvec, Packing, PaddedWindows, PartialsParams,
     SplitParams,
 };
 pub use rows::{RowTraversal, RowsParams};
@@ -45,6 +45,8 @@ pub enum Body {
     /// A product with few rows, in which a team shares each sum. Its epilogue is one scalar wide.
     /// Takes [`MatmulParams`] and a [`Team`].
     Matvec(Matvec),
+    /// The same for one large right matrix that lies along `k`. Its team is the whole workgroup.
+    Linear(Linear),
     /// A body that a primitive brings along, with the program as its epilogue.
     Template(Template),
     /// Attention, with a program of quads as its epilogue. Takes [`AttentionParams`].
@@ -58,7 +60,7 @@ impl Body {
             Self::Rows(_) => [RowsParams::NAMES, Team::NAMES].concat(),
             Self::Matmul { .. } => [MatmulParams::NAMES, SplitParams::NAMES].concat(),
             Self::Partials(_) => PartialsParams::NAMES.to_vec(),
-            Self::Matvec(_) => [MatmulParams::NAMES, Team::NAMES].concat(),
+            Self::Matvec(_) | Self::Linear(_) => [MatmulParams::NAMES, Team::NAMES].concat(),
             Self::Template(template) => template.params.clone(),
             Self::Attention(_) => AttentionParams::NAMES.to_vec(),
         }
@@ -67,10 +69,11 @@ impl Body {
     /// The bindings that it loads quads from, apart from its programs.
     pub(crate) fn quad_bindings(&self, width: Width) -> Vec<u8> {
         match self {
-            Self::Matmul { operands, .. } | Self::Matvec(Matvec { operands, .. }) => {
-                let plain =
-                    operands.iter().filter(|operand| operand.run > 1 && operand.packing.is_none());
-                plain.map(|operand| operand.binding).collect()
+            Self::Matmul { operands, .. }
+            | Self::Matvec(Matvec { operands, .. })
+            | Self::Linear(Linear { operands, .. }) => {
+                let in_quads = |it: &&MatrixOperand| it.run > if it.packing.is_some() { 4 } else { 1 };
+                operands.iter().filter(in_quads).map(|operand| operand.binding).collect()
             }
             Self::Partials(binding) if width == Width::Quad => vec![*binding],
             Self::Attention(attention) => attention.quad_bindings(),
@@ -84,6 +87,7 @@ impl Body {
         match self {
             Self::Matmul { tile, .. } => tile.workgroup_bytes(),
             Self::Attention(Attention { form, quads, .. }) => form.tile_bytes(*quads),
+            Self::Template(template) => template.cooperative_bytes.unwrap_or(0),
             _ => 0,
         }
     }
@@ -93,7 +97,8 @@ impl Body {
         matches!(
             self,
             Self::Matmul { tile: Tile { unit: Unit::Subgroup, .. }, .. }
-                | Self::Attention(Attention { form: Form::Cooperative { .. }, .. })
+                | Self::Attention(Attention { form: Form::Cooperative { .. } | Form::Resident { .. }, .. })
+                | Self::Template(Template { cooperative_bytes: Some(_), .. })
         )
     }
 
@@ -118,7 +123,11 @@ impl Body {
             }
             Self::Partials(binding) => matmul::partials(vars, program, *binding),
             Self::Matvec(matvec) => matmul::matvec(vars, programs, matvec, quads),
-            Self::Template(template) => epilogue(program) + &template.render(vars),
+            Self::Linear(linear) => matmul::linear(vars, programs, linear, quads),
+            Self::Template(template) => {
+                let finish = template.batch.map_or_else(|| epilogue(program), |items| batch_epilogue(program, items));
+                finish + &template.render(vars.set("WIDE", program.width == Width::Quad))
+            }
             Self::Attention(attention) => attention::wgsl(vars, program, attention, features),
         }
     }
@@ -133,6 +142,17 @@ fn epilogue(program: &Program) -> String {
         .set("WIDE", program.width == Width::Quad)
         .set("T", product.map_or("f32", |value| value.dtype.register()));
     vars.set("PROGRAM", emitter.finish()).render(include_str!("../wgsl/epilogue.wgsl"))
+}
+
+/// Declares `finish_all`, which does the same for this many results at once.
+fn batch_epilogue(program: &Program, items: u32) -> String {
+    let mut emitter = Emitter::new(program);
+    emitter.stores_of_items(items);
+    Vars::default()
+        .set("ITEMS", items)
+        .set("T", if program.width == Width::Quad { "vec4f" } else { "f32" })
+        .set("PROGRAM", emitter.finish())
+        .render(include_str!("../wgsl/batch_epilogue.wgsl"))
 }
 
 /// Declares a struct of argument words, which the WGSL knows by the same names.

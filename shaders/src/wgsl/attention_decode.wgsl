@@ -1,16 +1,13 @@
-// Attention for one query at a time, which is bound by the latency of reading its keys and values.
-// A workgroup takes KEYS keys a round, with all their loads in flight at once unless it is LEAN. Four
-// threads share each key's product; then each band of LANES threads mixes 16 values under a softmax of its own.
+// Attention for one query at a time, or one of each of GROUP heads that share their keys. It is bound by the
+// latency of reading the keys and values. A workgroup takes KEYS keys a round, with all their loads in flight at
+// once unless it is LEAN. SHARERS threads share each key's product; then each band of LANES threads mixes EACH
+// values under a softmax of its own.
 
-const BANDS = ${THREADS}u / $LANES;
-const KEYS = 16u * BANDS;
+const KEYS = $EACH * BANDS;
 
-// The four shares of each key's product.
-var<workgroup> shares: array<f32, 4u * KEYS>;
-var<workgroup> scores: array<f32, KEYS>;
-var<workgroup> mixes: array<vec4f, $THREADS>;
-// Each band's highest score, and its sum of weights.
-var<workgroup> softmaxes: array<vec2f, BANDS>;
+// The shares of each key's product.
+var<workgroup> shares: array<$PER_HEAD, $SHARERS * KEYS>;
+var<workgroup> scores: array<$PER_HEAD, KEYS>;
 #if POSITIONED
 var<workgroup> visible: u32;
 #end
@@ -24,11 +21,14 @@ fn main(
     let workgroup = workgroup_index(id, groups);
     #if IN_PARTS
     // Heads that share their keys read each part at about the same time, and so find it in the cache.
-    let row = workgroup % (args.batch * args.queries);
-    let part = workgroup / (args.batch * args.queries);
+    let row = workgroup * $GROUP % (args.batch * args.queries);
+    let part = workgroup * $GROUP / (args.batch * args.queries);
     if part >= args.a$PARTS { return; }
+    let stride = args.a$PARTS * KEYS;
     #else
     let row = workgroup;
+    let part = 0u;
+    let stride = KEYS;
     #end
     let head = row / args.queries;
     let query = row % args.queries;
@@ -38,12 +38,17 @@ fn main(
     let lane = thread % $LANES;
 
     #for s in SHARE_QUADS
-    let quad$s = min(thread % 4u + 4u * $s, QUADS - 1u);
+    let quad$s = min(thread % $SHARERS + $SHARERS * $s, QUADS - 1u);
+    #for g in GROUP
+    let query_${g}_$s = select(vec4f(), unscaled_query_quad(origins(head + $g), query, quad$s), thread % $SHARERS + $SHARERS * $s < QUADS);
+    #end
     #end
 
-    var highest = LOWEST;
-    var total = 0.0;
-    var mixed = vec4f();
+    var highest = $PER_HEAD(LOWEST);
+    var total = $PER_HEAD();
+    #for g in GROUP
+    var mixed$g = vec4f();
+    #end
     #if POSITIONED
     // A browser has to be able to prove that all threads go round the loop together.
     if thread == 0u { visible = u32(clamp(load_$MASK(origin.w), -1 - i32(query), i32(args.a$KEY_COUNT)) + i32(query) + 1); }
@@ -51,86 +56,96 @@ fn main(
     #else
     let end = horizon(query);
     #end
-    #if IN_PARTS
-    for (var first_key = part * KEYS; first_key < end; first_key += args.a$PARTS * KEYS) {
-    #else
-    for (var first_key = 0u; first_key < end; first_key += KEYS) {
-    #end
+    for (var first_key = part * KEYS; first_key < end; first_key += stride) {
         #if LEAN
-        for (var at = thread; at < 4u * KEYS + args.zero; at += $THREADS) {
-            var share = 0.0;
+        for (var at = thread; at < $SHARERS * KEYS + args.zero; at += $THREADS) {
             #for s in SHARE_QUADS
-            let product$s = dot(unscaled_query_quad(origin, query, quad$s), key_quad(origin, first_key + at / 4u, quad$s));
-            share += select(0.0, product$s, thread % 4u + 4u * $s < QUADS);
+            let key$s = key_quad(origin, min(first_key + at / $SHARERS, end - 1u), quad$s);
             #end
-            shares[at] = share;
+            shares[at] = $PER_HEAD(
+                #for g in GROUP
+                #for s in SHARE_QUADS
+                dot(query_${g}_$s, key$s) +
+                #end
+                0.0,
+                #end
+            );
         }
         #else
-        #for s in SHARE_QUADS
-        let query$s = unscaled_query_quad(origin, query, quad$s);
         #for k in KEYS_EACH
-        let key_${k}_$s = key_quad(origin, first_key + (thread + $k * $THREADS) / 4u, quad$s);
+        #for s in SHARE_QUADS
+        let key_${k}_$s = key_quad(origin, min(first_key + (thread + $k * $THREADS) / $SHARERS, end - 1u), quad$s);
         #end
         #end
-        #for v in 16
-        let value$v = value_quad(origin, first_key + 16u * band + $v, min(lane, QUADS - 1u));
+        #for v in EACH
+        let value$v = value_quad(origin, min(first_key + $EACH * band + $v, end - 1u), min(lane, QUADS - 1u));
         #end
         #for k in KEYS_EACH
-        var share$k = 0.0;
-        #for s in SHARE_QUADS
-        share$k += select(0.0, dot(query$s, key_${k}_$s), thread % 4u + 4u * $s < QUADS);
-        #end
-        shares[thread + $k * $THREADS] = share$k;
+        shares[thread + $k * $THREADS] = $PER_HEAD(
+            #for g in GROUP
+            #for s in SHARE_QUADS
+            dot(query_${g}_$s, key_${k}_$s) +
+            #end
+            0.0,
+            #end
+        );
         #end
         #end
         workgroupBarrier();
         if thread < KEYS {
-            let at = 4u * thread;
-            let product = (shares[at] + shares[at + 1u]) + (shares[at + 2u] + shares[at + 3u]);
-            scores[thread] = score(origin, query, first_key + thread, product * scale());
-            #if POSITIONED
-            if first_key + thread >= end { scores[thread] = -infinity(); }
+            var products = $PER_HEAD();
+            #for s in SHARERS
+            // Each thread starts at another share, and so in another bank.
+            products += shares[$SHARERS * thread + (thread + $s) % $SHARERS];
             #end
+            let own = $PER_HEAD(
+                #for g in GROUP
+                score(origins(head + $g), query, first_key + thread, of_head(products, $g) * scale()),
+                #end
+            );
+            scores[thread] = select($PER_HEAD(-infinity()), own, first_key + thread < end);
         }
         workgroupBarrier();
 
         var raised = highest;
-        #for v in 16
-        let score$v = scores[16u * band + $v];
+        #for v in EACH
+        let score$v = scores[$EACH * band + $v];
         raised = max(raised, score$v);
         #end
         let fade = exp(highest - raised);
         highest = raised;
         total *= fade;
-        mixed *= fade;
-        #for v in 16
+        #for g in GROUP
+        mixed$g *= of_head(fade, $g);
+        #end
+        #for v in EACH
         let weight$v = exp(score$v - highest);
         total += weight$v;
         #if LEAN
-        let value$v = value_quad(origin, first_key + 16u * band + $v, min(lane, QUADS - 1u));
+        let value$v = value_quad(origin, min(first_key + $EACH * band + $v, end - 1u), min(lane, QUADS - 1u));
         #end
-        mixed = fma(vec4(weight$v), value$v, mixed);
+        #for g in GROUP
+        mixed$g = fma(vec4(of_head(weight$v, $g)), value$v, mixed$g);
+        #end
         #end
     }
 
-    mixes[thread] = mixed;
-    if lane == 0u { softmaxes[band] = vec2(highest, total); }
-    workgroupBarrier();
-    if thread >= QUADS { return; }
-    #for b in BANDS
-    highest = max(highest, softmaxes[$b].x);
-    #end
-    total = 0.0;
-    mixed = vec4f();
-    #for b in BANDS
-    let fade$b = exp(softmaxes[$b].x - highest);
-    total += fade$b * softmaxes[$b].y;
-    mixed += fade$b * mixes[$b * $LANES + thread];
-    #end
+    #for g in GROUP
+    let all$g = join_bands(Mix(mixed$g, of_head(highest, $g), of_head(total, $g)), thread);
     #if IN_PARTS
-    store4_$SCRATCH(part_quad(row, part, thread), mixed);
-    if thread == 0u { store4_$SCRATCH(part_quad(row, part, QUADS), vec4(highest, total, 0.0, 0.0)); }
+    if thread < QUADS { store4_$SCRATCH(part_quad(row + $g, part, thread), all$g.quad); }
+    if thread == 0u { store4_$SCRATCH(part_quad(row + $g, part, QUADS), vec4(all$g.highest, all$g.total, 0.0, 0.0)); }
+    workgroupBarrier();
     #else
-    put(head, query, thread, mixed, total);
+    if thread < QUADS { put(head, query, thread, all$g.quad, all$g.total); }
     #end
+    #end
+}
+
+fn of_head(each: $PER_HEAD, head: u32) -> f32 {
+#if GROUPED
+    return each[head];
+#else
+    return each;
+#end
 }

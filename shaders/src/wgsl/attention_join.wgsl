@@ -1,4 +1,4 @@
-// Joins the parts that a query's keys were split into. A thread has one quad of one head's result.
+// Joins the parts that a query's keys were split into. A workgroup has one query, and each band some of its parts.
 
 @compute @workgroup_size($THREADS)
 fn main(
@@ -6,20 +6,21 @@ fn main(
     @builtin(workgroup_id) id: vec3u,
     @builtin(num_workgroups) groups: vec3u,
 ) {
-    let own = workgroup_index(id, groups) * $THREADS + thread;
-    let row = own / QUADS;
+    let row = workgroup_index(id, groups);
     if row >= args.batch * args.queries { return; }
-    var highest = LOWEST;
-    for (var part = 0u; part < args.a$PARTS; part++) {
-        highest = max(highest, load4_$SCRATCH(part_quad(row, part, QUADS)).x);
-    }
-    var total = 0.0;
-    var mixed = vec4f();
-    for (var part = 0u; part < args.a$PARTS; part++) {
-        let softmax = load4_$SCRATCH(part_quad(row, part, QUADS));
-        let fade = exp(softmax.x - highest);
-        total += fade * softmax.y;
-        mixed += fade * load4_$SCRATCH(part_quad(row, part, own % QUADS));
-    }
-    put(row / args.queries, row % args.queries, own % QUADS, mixed, total);
+    var own = Mix(vec4f(), LOWEST, 0.0);
+    #for p in PARTS_EACH
+    let part$p = thread / $LANES + $p * BANDS;
+    let last$p = min(part$p, args.a$PARTS - 1u);
+    let softmax$p = load4_$SCRATCH(part_quad(row, last$p, QUADS));
+    let quad$p = load4_$SCRATCH(part_quad(row, last$p, min(thread % $LANES, QUADS - 1u)));
+    own.highest = max(own.highest, softmax$p.x);
+    #end
+    #for p in PARTS_EACH
+    let fade$p = select(0.0, exp(softmax$p.x - own.highest), part$p < args.a$PARTS);
+    own.total += fade$p * softmax$p.y;
+    own.quad += fade$p * quad$p;
+    #end
+    let joined = join_bands(own, thread);
+    if thread < QUADS { put(row / args.queries, row % args.queries, thread, joined.quad, joined.total); }
 }

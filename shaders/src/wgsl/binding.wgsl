@@ -9,6 +9,15 @@
 var<workgroup> page${B}_0: array<$STORED, $SHARED_QUADS>;
 #end
 
+// In workgroup memory each eight cells have their own order, so that threads which are eight apart meet different banks.
+fn place_$B(index: u32) -> u32 {
+#if SHARED
+    return index ^ ((index >> 3u) & 7u);
+#else
+    return index;
+#end
+}
+
 #if CHECKED
 fn length_$B() -> u32 {
     #if SHARED
@@ -20,7 +29,7 @@ fn length_$B() -> u32 {
 #end
 
 #if ATOMIC
-fn cell_$B(at: u32) -> u32 {
+fn cell_$B(at: u32) -> $WORD {
     #if CHECKED
     check_bounds(at, length_$B());
     #end
@@ -30,6 +39,18 @@ fn cell_$B(at: u32) -> u32 {
     return atomicLoad(&page${B}_$LAST[at - $LAST * $PAGE_CELLS]);
 }
 
+#if ADDS_AT_ONCE
+fn scatter_add_$B(base: u32, index: u32, size: u32, stride: u32, value: $T) {
+    if index >= size || bitcast<u32>(value) == 0u { return; }
+    let at = base + index * stride;
+    #if CHECKED
+    check_bounds(at, length_$B());
+    #end
+    #for p in PAGES
+    if at / $PAGE_CELLS == $p { atomicAdd(&page${B}_$p[at % $PAGE_CELLS], value); }
+    #end
+}
+#else
 // Changes only the bits in `mask`: the other half of the word is another thread's.
 fn set_bits_$B(at: u32, mask: u32, bits: u32) {
     #if CHECKED
@@ -43,7 +64,7 @@ fn set_bits_$B(at: u32, mask: u32, bits: u32) {
     #end
 }
 
-// Float atomics are not portable, so this retries until no other thread came between.
+// Without float atomics, this retries until no other thread came between.
 fn scatter_add_$B(base: u32, index: u32, size: u32, stride: u32, value: $T) {
     if index >= size || bitcast<u32>(value) == 0u { return; }
     let at = base + index * stride;
@@ -57,8 +78,10 @@ fn scatter_add_$B(base: u32, index: u32, size: u32, stride: u32, value: $T) {
     }
     #end
 }
+#end
 #else
-fn cell_$B(at: u32) -> $CELL {
+fn cell_$B(index: u32) -> $CELL {
+    let at = place_$B(index);
     #if CHECKED
     check_bounds(at, length_$B());
     #end
@@ -68,7 +91,8 @@ fn cell_$B(at: u32) -> $CELL {
     return page${B}_$LAST[at - $LAST * $PAGE_CELLS];
 }
 
-fn set_cell_$B(at: u32, value: $CELL) {
+fn set_cell_$B(index: u32, value: $CELL) {
+    let at = place_$B(index);
     #if CHECKED
     check_bounds(at, length_$B());
     #end
@@ -150,7 +174,7 @@ fn store_$B(at: u32, value: $T) {
 }
 
 fn scatter_$B(base: u32, index: u32, size: u32, stride: u32, value: $T) {
-    #if ATOMIC
+    #if ATOMIC_HALVES
     // Threads may write the same half, and two that changed its bits in two steps would mix them.
     if index >= size { return; }
     let at = base + index * stride;

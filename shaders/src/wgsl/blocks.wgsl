@@ -18,15 +18,15 @@ struct Packed {
 #end
 }
 
-// `quad` counts through the whole matrix.
-fn fetch_packed(quad: u32, line: u32) -> Packed {
+// `quad` counts through the whole matrix. The codes are not loaded.
+fn fetch_scales(quad: u32, line: u32) -> Packed {
 #if IN_BLOCKS
     let block = quad / (${BLOCK}u / 4u);
 #else
     let block = line;
 #end
     return Packed(
-        load_$CODES(quad / (8u / $BITS)),
+        0u,
         #if HAS_OFFSETS
         load_$SCALES(2u * block),
         load_$SCALES(2u * block + 1u),
@@ -37,7 +37,7 @@ fn fetch_packed(quad: u32, line: u32) -> Packed {
         load_$ZEROS(block),
         #end
         #if HAS_HIGH
-        load_$HIGH(quad / (8u / $HIGH_BITS)),
+        0u,
         #end
         #if HAS_SUBSCALES
         load_$SUBSCALES(quad / 16u),
@@ -45,16 +45,69 @@ fn fetch_packed(quad: u32, line: u32) -> Packed {
     );
 }
 
-// The four fields of a word from the field `k` on.
-fn fields(word: u32, bits: u32, k: u32) -> vec4u {
-    return (vec4(word >> (k * bits % 32u)) >> (vec4(0u, 1u, 2u, 3u) * bits)) & vec4((1u << bits) - 1u);
+#if IN_CELLS
+// The same for 16 bytes of codes.
+struct PackedCell {
+    codes: vec4u,
+    high: vec2u,
+    scales: Packed,
 }
 
-// The values from the step `k` on.
-fn unpack(packed: Packed, k: u32) -> vec4f {
-    var codes = fields(packed.codes, ${BITS}u, k);
+fn fetch_packed_cell(cell: u32, line: u32) -> PackedCell {
+    var high = vec2u();
+    #for w in HIGH_BITS
+    high[$w] = load_$HIGH(cell * $HIGH_BITS + $w);
+    #end
+    return PackedCell(fetch4_$CODES(cell), high, fetch_scales(cell * (32u / $BITS), line));
+}
+
+// One of its quads, in the lowest bits.
+fn packed_quad(cell: PackedCell, quad: u32) -> Packed {
+    var packed = cell.scales;
+    packed.codes = cell.codes[quad * $BITS / 8u] >> (4u * quad * $BITS % 32u);
+    #if HAS_HIGH
+    packed.high = cell.high[quad * $HIGH_BITS / 8u] >> (4u * quad * $HIGH_BITS % 32u);
+    #end
+    return packed;
+}
+
+// The cell, or one whose values are 0.
+fn muted(cell: PackedCell, is_kept: bool) -> PackedCell {
+    var kept = cell;
+    kept.scales.scale = select(0.0, cell.scales.scale, is_kept);
+    #if HAS_OFFSETS
+    kept.scales.offset = select(0.0, cell.scales.offset, is_kept);
+    #end
+    return kept;
+}
+#else
+fn fetch_packed(quad: u32, line: u32) -> Packed {
+    var packed = fetch_scales(quad, line);
+    packed.codes = load_$CODES(quad / (8u / $BITS));
+    #if HAS_HIGH
+    packed.high = load_$HIGH(quad / (8u / $HIGH_BITS));
+    #end
+    return packed;
+}
+#end
+
+fn fields(word: u32, bits: u32) -> vec4u {
+    return (vec4(word) >> (vec4(0u, 1u, 2u, 3u) * bits)) & vec4((1u << bits) - 1u);
+}
+
+// The integers in the lowest bits, less what stands for 0. A code under the exponent of 2²³ is a float, which is
+// quicker than converting it. So is one that is `n` bits further up, under 2²³⁻ⁿ, and that saves its shift.
+fn steps_of(packed: Packed) -> vec4f {
+#if IS_PLAIN
+    const UP = vec4(0u, 1u, 2u, 3u) * $BITS % 16u;
+    let words = vec4(packed.codes) >> (vec4(0u, 1u, 2u, 3u) * $BITS - UP);
+    let codes = words & (vec4((1u << $BITS) - 1u) << UP);
+#else
+    const UP = vec4u();
+    var codes = fields(packed.codes, ${BITS}u);
+#end
 #if HAS_HIGH
-    codes |= fields(packed.high, ${HIGH_BITS}u, k) << vec4(${BITS}u);
+    codes |= fields(packed.high, ${HIGH_BITS}u) << vec4(${BITS}u);
 #end
 #if HAS_LEVELS
     const LEVELS = vec4($LEVELS);
@@ -62,23 +115,45 @@ fn unpack(packed: Packed, k: u32) -> vec4f {
     let words = select(select(LEVELS.xxxx, LEVELS.yyyy, is_odd), select(LEVELS.zzzz, LEVELS.wwww, is_odd), codes >= vec4(8u));
     codes = (words >> (8u * (codes & vec4(3u)))) & vec4(255u);
 #end
-    // A code under the exponent of 2²³ is a float, which is quicker than converting it.
-    let whole = bitcast<vec4f>(codes | vec4(0x4b000000u));
+    let whole = bitcast<vec4f>(codes | ((vec4(150u) - UP) << vec4(23u)));
+    const BASES = vec4f(vec4(0x800000u) >> UP);
+#if HAS_ZEROS
+    return whole - (BASES + packed.zero);
+#else
+    return whole - (BASES + $MIDDLE);
+#end
+}
+
+// The scale and the offset at the step `k`.
+fn scales_of(packed: Packed, k: u32) -> vec2f {
 #if HAS_OFFSETS
     var scales = vec2(packed.scale, packed.offset);
     #if HAS_SUBSCALES
     scales *= vec2f((vec2(packed.subscales >> (k / 32u % 2u * 16u)) >> vec2(0u, 8u)) & vec2(255u));
     #end
-    return (whole - 8388608.0) * scales.x + scales.y;
 #else
-    var scale = packed.scale;
+    var scales = vec2(packed.scale, 0.0);
     #if HAS_SUBSCALES
-    scale *= f32(bitcast<i32>(packed.subscales << (24u - k / 16u % 4u * 8u)) >> 24u);
+    scales.x *= f32(bitcast<i32>(packed.subscales << (24u - k / 16u % 4u * 8u)) >> 24u);
     #end
-    #if HAS_ZEROS
-    return (whole - (8388608.0 + packed.zero)) * scale;
-    #else
-    return (whole - f32(0x800000u + ${MIDDLE}u)) * scale;
+#end
+    return scales;
+}
+
+// The values from the step `k` on.
+fn unpack(fetched: Packed, k: u32) -> vec4f {
+    var packed = fetched;
+#if IN_CELLS
+#else
+    packed.codes >>= k * $BITS % 32u;
+    #if HAS_HIGH
+    packed.high >>= k * $HIGH_BITS % 32u;
     #end
+#end
+    let scales = scales_of(packed, k);
+#if HAS_OFFSETS
+    return steps_of(packed) * scales.x + scales.y;
+#else
+    return steps_of(packed) * scales.x;
 #end
 }

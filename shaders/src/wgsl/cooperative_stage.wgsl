@@ -36,21 +36,15 @@ fn stage_$SIDE(fetched: array<$FETCHED, $FETCHES>, k: u32, thread: u32) {
     #end
     if $WHOLE || k + $DEPTH <= args.k {
         #for f in FETCHES
-        #if OCTETS
-        staged_$SIDE[at$f] = unchecked_$SIDE(fetched[$f].xy, k$f);
-        staged_$SIDE[at$f + 1u] = unchecked_$SIDE(fetched[$f].zw, k$f);
-        #else
-        staged_$SIDE[at$f] = unchecked_$SIDE(fetched[$f], k$f);
+        #for q in RUN_QUADS
+        staged_$SIDE[at$f + $q] = unchecked_$SIDE(quad_of_$SIDE(fetched[$f], $q), k$f + 4u * $q * $K_STRIDE);
         #end
         #end
         return;
     }
     #for f in FETCHES
-    #if OCTETS
-    staged_$SIDE[at$f] = values_$SIDE(fetched[$f].xy, k$f);
-    staged_$SIDE[at$f + 1u] = values_$SIDE(fetched[$f].zw, k$f + 4u * $K_STRIDE);
-    #else
-    staged_$SIDE[at$f] = values_$SIDE(fetched[$f], k$f);
+    #for q in RUN_QUADS
+    staged_$SIDE[at$f + $q] = values_$SIDE(quad_of_$SIDE(fetched[$f], $q), k$f + 4u * $q * $K_STRIDE);
     #end
     #end
 }

@@ -315,6 +315,13 @@ fn gelu_tanh_f32(x: f32) -> f32 {
 }
 
 fn pow_f32(base: f32, power: f32) -> f32 {
+    // Small powers of a square root, as in inverse-square laws, take a fraction of the work.
+    let size_of_power = abs(power);
+    if (size_of_power == 0.5 || size_of_power == 1.5) && bitcast<u32>(base) - 0x00800000u < 0x7f000000u {
+        var root = inverseSqrt(base);
+        if power > 0.0 { root = sqrt_f32(base); }
+        return root * select(1.0, root * root, size_of_power > 1.0);
+    }
     if !differs(power, 0.0) || !differs(base, 1.0) { return 1.0; }
     if is_nan(base) || is_nan(power) { return not_a_number(); }
     let whole = power == floor(power);

@@ -56,7 +56,7 @@ fn fetch_$SIDE(origin: u32, line: u32, k: u32) -> $FETCHED {
     let run = (origin + step_$SIDE(k)) / $RUN + min(line, $EXTENT - 1u) / $RUN;
     #end
     #if PACKED
-    return fetch_packed(run, min(line, $EXTENT - 1u));
+    return $FETCH(run, min(line, $EXTENT - 1u));
     #else
     return ${FETCH}_$B(run);
     #end
@@ -79,6 +79,19 @@ fn fetch_$SIDE(origin: u32, line: u32, k: u32) -> $FETCHED {
         #end
         #end
     ));
+    #end
+#end
+}
+
+// One quad of a run.
+fn quad_of_$SIDE(run: $FETCHED, quad: u32) -> $QUAD {
+#if OCTETS
+    return select(run.xy, run.zw, quad == 1u);
+#else
+    #if IN_CELLS
+    return packed_quad(run, quad);
+    #else
+    return run;
     #end
 #end
 }

@@ -127,6 +127,8 @@ fn many_keys_are_split_among_workgroups() {
         Case { queries: 2, position: Some(700), mask: Some(DType::Bool), ..long }.checker(),
     );
     on_both_paths(Case { keys: 8300, size: 4, dtype: DType::F16, ..long }.checker());
+    on_both_paths(Case { heads: [8, 2], size: 72, mask: Some(DType::F32), ..long }.checker());
+    on_both_paths(Case { heads: [3, 1], position: Some(900), ..long }.checker());
     alone(|| assert_eq!(counted(long.checker()).dispatches, 2));
 }
 
@@ -180,7 +182,7 @@ fn many_queries_of_halves() {
         let attend =
             || scope!(<x> { escape!(x.scaled_dot_product_attention(x, x, Attention::causal())) });
         let plan = torch::dry_run(attend).describe();
-        assert_eq!(plan.contains("subgroups"), has_matrix_units("attention"), "{plan}");
+        assert_eq!(plan.contains("subgroups") || plan.contains("resident"), has_matrix_units("attention"), "{plan}");
     });
     let many = Case { queries: 150, keys: 150, dtype: DType::F16, ..Case::PLAIN };
     for case in [

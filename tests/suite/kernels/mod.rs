@@ -2,10 +2,12 @@
 
 pub(crate) mod attention;
 mod blocks;
+mod chains;
 mod conv;
 mod decoding;
 mod fft;
 mod images;
+mod matrix_units;
 mod order;
 mod pairs;
 mod products;

@@ -297,6 +297,8 @@ impl<'a> Builder<'a> {
                 subgroups: target.has(FastPath::Subgroups),
                 f16: target.has(FastPath::NativeHalves),
                 cooperative: target.has(FastPath::MatrixUnits),
+                emulated: target.emulates_matrix_units,
+                float_atomics: target.has(FastPath::FloatAtomics),
                 rolled_loops: !target.has(FastPath::UnrolledLoops),
                 lean: !target.has(FastPath::ManyRegisters),
                 bounds_checks: target.bounds_checks,
@@ -308,13 +310,14 @@ impl<'a> Builder<'a> {
                 limit: target.max_bindings,
             });
         }
-        let has_teams = matches!(kernel.body, Body::Rows(_) | Body::Matvec(_));
+        let has_teams = matches!(kernel.body, Body::Rows(_) | Body::Matvec(_) | Body::Linear(_));
         let fast_paths = self.fast_paths.with(FastPaths::of([
             (FastPath::MatrixUnits, kernel.body.is_cooperative()),
             (FastPath::LargeTiles, kernel.body.tile_bytes() > PORTABLE_WORKGROUP_BYTES),
             (FastPath::Subgroups, kernel.features.subgroups && has_teams),
             (FastPath::NativeHalves, kernel.has_native_halves()),
             (FastPath::Immediates, immediate),
+            (FastPath::FloatAtomics, kernel.has_float_atomics()),
         ]));
         Ok(Launch {
             kernel: Code::Generated(kernel),

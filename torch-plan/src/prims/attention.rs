@@ -1,7 +1,7 @@
 //! Flash attention: a running softmax, so that no score is stored.
 
 use torch_shaders::{
-    AttentionParams, Binding, Body, DType, Form, Heads, Role, Space, THREADS, Width,
+    AttentionParams, Binding, Body, DType, Form, Heads, Role, Space, Width,
 };
 
 use super::{Instance, Primitive};
@@ -24,7 +24,6 @@ pub struct Attention {
 const VALUES: usize = 3;
 /// Past this many keys, decoding splits them among workgroups, at the cost of a second dispatch.
 const MANY_KEYS: usize = 1024;
-const MAX_PARTS: u32 = 32;
 
 impl Attention {
     /// Whether its kernel for this many queries can read positions from a tensor.
@@ -97,31 +96,31 @@ impl Primitive for Attention {
         let cooperative = cx.target.has_matrix_units_for(node.dtype());
         let mut forms: Vec<_> =
             Form::ranked(queries, size / 4, cx.target.workgroup_bytes(), cooperative).collect();
-        // Where the first form would leave cores idle, the second has twice the workgroups.
-        if let [first, Form::Cooperative { shares: 4, .. }, ..] = forms[..]
-            && batch * first.workgroups(queries) < cx.target.profile.cores
-        {
-            forms.swap(0, 1);
+        // Forms that would leave many cores idle come last, with the most workgroups first.
+        let idle = |form: &Form| (cx.target.profile.cores * 7 / 8).saturating_sub(batch * form.workgroups(queries));
+        let on_matrix_units = forms.partition_point(|it| matches!(it, Form::Resident { .. } | Form::Cooperative { .. }));
+        if !cx.target.forces_matrix_units {
+            forms[..on_matrix_units].sort_by_key(idle);
         }
         let name = || format!("attention-{}-{batch}x{queries}x{size}", node.dtype());
         let (form, trial) = cx.choices.pick(name, &forms);
         let workgroups = batch * form.workgroups(queries);
 
-        let parts = (cx.target.profile.full_grid() / 2 / workgroups).min(MAX_PARTS);
+        let group = if queries == 1 { heads_with_one_cache(node) } else { 1 };
+        let parts = (cx.target.profile.full_grid() / 2 * group / workgroups).min(Form::MAX_PARTS);
         if !node.sizes.splits_keys || parts < 2 || cx.pages() >= cx.target.max_bindings {
             let whole = launch(node, node.sizes, Builder::new(cx), form, Role::Whole, workgroups)?;
             return Ok(Step { trial, ..whole.into() });
         }
-        let in_scratch = |role: fn(u8, u16) -> Role, workgroups| {
+        let in_scratch = |role: &dyn Fn(u8, u16) -> Role, workgroups| {
             let mut builder = Builder::new(cx);
             let binding = Binding { dtype: DType::F32, space: Space::Pages(1) };
             let role = role(builder.bind(Place::Scratch, binding), builder.push_args(&[parts]));
             launch(node, node.sizes, builder, form, role, workgroups)
         };
-        let joiners = (workgroups * size / 4).div_ceil(THREADS);
         let launches = vec![
-            in_scratch(|scratch, parts| Role::Parts { scratch, parts }, workgroups * parts)?,
-            in_scratch(|scratch, parts| Role::Join { scratch, parts }, joiners)?,
+            in_scratch(&|scratch, parts| Role::Parts { scratch, parts, group }, workgroups / group * parts)?,
+            in_scratch(&|scratch, parts| Role::Join { scratch, parts }, workgroups)?,
         ];
         Ok(Step { launches, scratch_bytes: u64::from(workgroups * parts * (size + 4) * 4), trial })
     }
@@ -185,6 +184,18 @@ impl Primitive for AttentionGradient {
         let workgroups = batch * form.workgroups(rows);
         Ok(Step { trial, ..launch(node, node.sizes, builder, form, role, workgroups)?.into() })
     }
+}
+
+/// How many neighbouring heads, up to 4, have the same keys, values and position.
+fn heads_with_one_cache(node: Instance<Attention>) -> u32 {
+    let operands = &node.trace.node(node.id).operands;
+    let has_positions = operands.get(3).is_some_and(|it| node.trace.node(it.node).dtype == DType::I32);
+    let repeats = |position: usize, group: u32| {
+        let innermost = node.trace.strides(node.id, position)[0].axes().next_back();
+        innermost.is_some_and(|(size, stride)| stride == 0 && size.is_multiple_of(group))
+    };
+    let fits = |&group: &u32| (1..3 + usize::from(has_positions)).all(|position| repeats(position, group));
+    [4, 3, 2].into_iter().find(fits).unwrap_or(1)
 }
 
 /// The number of queries in a head, and their size.

@@ -9,6 +9,7 @@ mod custom;
 mod fft;
 mod gather;
 mod image;
+mod layers;
 mod map;
 mod matmul;
 mod memory;
@@ -26,7 +27,9 @@ use std::ops::RangeInclusive;
 
 use torch_shaders::{Expr, Level};
 
+pub use self::conv::Interleave;
 pub use self::image::{Pooling, Sampling};
+pub use self::layers::Hidden;
 pub use self::recurrent::Cell;
 pub use self::write::Writing;
 use crate::error::Result;
@@ -179,6 +182,7 @@ primitives! {
     gather::Gather,
     image::Pool,
     image::Resize,
+    layers::Layers,
     map::Map,
     matmul::Matmul,
     memory::Claim,

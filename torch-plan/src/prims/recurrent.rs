@@ -1,6 +1,6 @@
 //! A recurrent layer over a sequence. It is one node at any length, and one dispatch for each time step.
 
-use torch_shaders::{Binding, DType, Space, Template, Width};
+use torch_shaders::{Binding, DType, QuadLayout, Space, Template, Width};
 
 use super::{Instance, Primitive};
 use crate::error::Result;
@@ -8,8 +8,8 @@ use crate::ir::{Class, Describer};
 use crate::lower::{Builder, Context, Place, Step, params};
 
 /// The hidden units in a workgroup, and the threads that share the sums of each.
-const UNITS: u32 = 16;
-const LANES: u32 = 8;
+const UNITS: u32 = 8;
+const LANES: u32 = 16;
 
 /// Its operands, none of them empty, are:
 /// 1. what the input and the biases add to the gates, `[steps, batch, gates * hidden]`;
@@ -58,7 +58,7 @@ impl Primitive for Recurrent {
     fn describe(&self, node: &mut Describer) -> ((), Sequence) {
         for position in 0..node.operands() {
             let view = node.layout(position);
-            node.in_memory(&[if position == 1 { view.unmerged(2) } else { view.merged() }]);
+            node.in_memory(&[if position == 1 { view.unmerged(2).aligned_to(view.offset, 4) } else { view.merged() }]);
         }
         let (added, weight) = (node.layout(0).shape, node.layout(1).shape);
         let [steps, batch, hidden] = [added[0], added[1], weight[1]].map(|size| size as u32);
@@ -77,6 +77,7 @@ impl Primitive for Recurrent {
     fn lower(node: Instance<Self>, cx: Context) -> Result<Step> {
         let Sequence { layer: Self { cell, is_reversed }, steps, batch, hidden } = node.sizes;
         let [(_, weight_row), (_, weight_column)] = node.trace.strides(node.id, 1)[0].each();
+        let in_quads = node.trace.strides(node.id, 1)[0].run() == QuadLayout::Contiguous;
         let has_lengths = node.trace.node(node.id).operands.len() == 4;
         let scratch = 3 * batch as usize * hidden as usize;
         let pages = cx.target.pages(scratch, DType::F32).try_into().unwrap_or(u8::MAX);
@@ -85,7 +86,9 @@ impl Primitive for Recurrent {
             let mut builder = Builder::new(cx);
             let binding = Binding { dtype: DType::F32, space: Space::Pages(pages) };
             let flat = [0, 2, if has_lengths { 3 } else { 0 }];
+            let weight = builder.bind_node(node.operand(1));
             let template = Template::new(include_str!("recurrent.wgsl"))
+                .with_quads(&[weight][..usize::from(in_quads)])
                 .set_each(
                     ["ADDED", "INITIAL", "LENGTHS"],
                     flat.map(|at| builder.bind_node(node.operand(at))),
@@ -94,12 +97,12 @@ impl Primitive for Recurrent {
                     ["ADDED_ADDRESS", "INITIAL_ADDRESS", "LENGTHS_ADDRESS"],
                     flat.map(|at| builder.addresses(node.id, at, 0).wgsl("at")),
                 )
-                .set_each(["WEIGHT"], [builder.bind_node(node.operand(1))])
+                .set_each(["WEIGHT"], [weight])
                 .set_each(["WEIGHT_OFFSET"], [builder.offset_arg(node.id, 1)])
                 .set_each(["SCRATCH"], [builder.bind(Place::Scratch, binding)])
                 .set_each(["UNITS", "LANES", "THREADS"], [UNITS, LANES, UNITS * LANES])
                 .set_each(["GATES"], [cell.gates()])
-                .set_each(["HAS_LENGTHS"], [has_lengths])
+                .set_each(["HAS_LENGTHS", "IN_QUADS"], [has_lengths, in_quads])
                 .set_each(
                     ["TANH", "RELU", "GRU", "LSTM"],
                     [Cell::Tanh, Cell::Relu, Cell::Gru, Cell::Lstm].map(|it| it == cell),

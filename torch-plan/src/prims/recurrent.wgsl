@@ -2,7 +2,11 @@
 // A workgroup has UNITS hidden units of four samples, and each unit's LANES threads share out its sums.
 // The scratch has two planes of hidden states, which steps read and write in turn, and one of cells.
 
-var<workgroup> state: array<vec4f, $THREADS>;
+// The part of the state that is staged at once: four quads for each lane.
+const ROUND = 16u * $LANES;
+
+// Each lane's four neighbours are a quarter of it apart, which keeps the lanes in different banks.
+var<workgroup> state: array<vec4f, ROUND>;
 var<workgroup> partial: array<vec4f, $THREADS * $GATES>;
 
 fn added(at: u32) -> f32 {
@@ -16,6 +20,16 @@ fn initial(at: u32) -> f32 {
 fn hidden_before(at: u32) -> f32 {
     if args.step == 0u { return initial(at); }
     return load_$SCRATCH(args.step % 2u * args.batch * args.hidden + at);
+}
+
+// Past the end of the row, it repeats weights.
+fn weight_quad(row: u32, k: u32) -> vec4f {
+#if IN_QUADS
+    return load4_$WEIGHT(row + min(k, args.hidden - 4u));
+#else
+    let places = row + min(k + vec4(0u, 1u, 2u, 3u), vec4(args.hidden - 1u)) * args.weight_column;
+    return vec4(load_$WEIGHT(places.x), load_$WEIGHT(places.y), load_$WEIGHT(places.z), load_$WEIGHT(places.w));
+#end
 }
 
 #if HAS_LENGTHS
@@ -41,44 +55,73 @@ fn main(
     let row$g = args.a$WEIGHT_OFFSET + ($g * args.hidden + min(unit, args.hidden - 1u)) * args.weight_row;
     var sum$g = vec4f();
     #end
+
+    // Four lanes of each unit finish it, with a sample each. A step is mostly latency, so they load now.
+    let member = min(first_sample + lane % 4u, args.batch - 1u);
+    let plane = args.batch * args.hidden;
+    let at = member * args.hidden + min(unit, args.hidden - 1u);
+    #for g in GATES
+    let input$g = added(((args.time * args.batch + member) * $GATES + $g) * args.hidden + min(unit, args.hidden - 1u));
+    #end
+    let before = hidden_before(at);
+    #if LSTM
+    var cell = select(load_$SCRATCH(2u * plane + at), initial(plane + at), args.step == 0u);
+    #end
+
     let samples = min(first_sample + vec4(0u, 1u, 2u, 3u), vec4(args.batch - 1u)) * args.hidden;
-    for (var first = 0u; first < args.hidden; first += $THREADS) {
-        let own = samples + min(first + thread, args.hidden - 1u);
-        state[thread] = vec4(hidden_before(own.x), hidden_before(own.y), hidden_before(own.z), hidden_before(own.w));
-        workgroupBarrier();
-        for (var k = lane; k < min(${THREADS}u, args.hidden - first); k += $LANES) {
-            #for g in GATES
-            sum$g = fma(vec4(load_$WEIGHT(row$g + (first + k) * args.weight_column)), state[k], sum$g);
+    for (var first = 0u; first < args.hidden; first += ROUND) {
+        #for u in 4
+        #for g in GATES
+        let weights_${g}_$u = weight_quad(row$g, first + 4u * (lane + $u * $LANES));
+        #end
+        #end
+        #for f in 2
+        let k$f = thread + $f * $THREADS;
+        let own$f = samples + min(first + k$f, args.hidden - 1u);
+        var fetched$f: vec4f;
+        #end
+        if args.step == 0u {
+            #for f in 2
+            fetched$f = vec4(initial(own$f.x), initial(own$f.y), initial(own$f.z), initial(own$f.w));
+            #end
+        } else {
+            #for f in 2
+            let places$f = args.step % 2u * plane + own$f;
+            fetched$f = vec4(load_$SCRATCH(places$f.x), load_$SCRATCH(places$f.y), load_$SCRATCH(places$f.z), load_$SCRATCH(places$f.w));
             #end
         }
+        #for f in 2
+        state[k$f % 4u * (ROUND / 4u) + k$f / 4u] = select(vec4f(), fetched$f, first + k$f < args.hidden);
+        #end
+        workgroupBarrier();
+        #for u in 4
+        #for e in 4
+        let state_${u}_$e = state[$e * (ROUND / 4u) + lane + $u * $LANES];
+        #for g in GATES
+        sum$g = fma(vec4(weights_${g}_$u[$e]), state_${u}_$e, sum$g);
+        #end
+        #end
+        #end
         workgroupBarrier();
     }
     #for g in GATES
-    partial[thread * $GATES + $g] = sum$g;
+    partial[$g * $THREADS + thread] = sum$g;
     #end
     workgroupBarrier();
 
-    // Four lanes of each unit go on, with a sample each.
-    let member = first_sample + lane;
-    if lane >= 4u || member >= args.batch || unit >= args.hidden { return; }
-    let plane = args.batch * args.hidden;
-    let at = member * args.hidden + unit;
+    if lane >= 4u || first_sample + lane >= args.batch || unit >= args.hidden { return; }
     #for g in GATES
     var own$g = 0.0;
-    for (var other = thread - lane; other < thread - lane + $LANES; other++) {
-        own$g += partial[other * $GATES + $g][lane];
-    }
-    let input$g = added(((args.time * args.batch + member) * $GATES + $g) * args.hidden + unit);
+    #loop l in LANES
+    own$g += partial[$g * $THREADS + thread - lane + $l][lane];
+    #end
     #end
 
-    let before = hidden_before(at);
     var is_running = true;
     #if HAS_LENGTHS
     is_running = i32(args.time) < length_of(member);
     #end
     #if LSTM
-    var cell = initial(plane + at);
-    if args.step > 0u { cell = load_$SCRATCH(2u * plane + at); }
     if is_running {
         cell = sigmoid_f32(input1 + own1) * cell + sigmoid_f32(input0 + own0) * tanh_f32(input2 + own2);
     }

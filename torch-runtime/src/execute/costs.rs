@@ -29,6 +29,9 @@ const NANOS_PER_SUBMIT: f64 = 100e6;
 /// The tick of the coarsest clock. Chrome rounds timestamps to it.
 const COARSE_TICK_NANOS: f64 = 100_000.0;
 
+/// Timing a step adds several microseconds to it, so those under this are timed together once they are known.
+const SHORT_NANOS: f64 = 40_000.0;
+
 /// The weight of a new sample. Clocks change with load, so old ones fade quickly.
 const GAIN: f64 = 0.25;
 
@@ -109,18 +112,25 @@ impl Costs {
         }
     }
 
-    /// Learns from the times of steps that ran one after another.
+    /// Cuts steps into the runs that are worth timing apart, and gives the length of each.
+    pub(super) fn timed_ranges(&mut self, steps: &[Work]) -> Vec<usize> {
+        let mut is_short = |work: &Work| self.timed.get(work).is_some_and(|time| time.mean < SHORT_NANOS);
+        steps.chunk_by(|a, b| is_short(a) && is_short(b)).map(<[Work]>::len).collect()
+    }
+
+    /// Learns from the times of steps that ran one after another, in `ranges` of these lengths.
     ///
     /// A coarse clock stands still over short steps. Those share the time of the step in which it
     /// next moves, or one tick if it never does, so that no step is taken to be free.
-    pub(super) fn learn(&mut self, steps: &[Work], times: &[Option<Range<u64>>]) {
+    pub(super) fn learn(&mut self, mut steps: &[Work], ranges: &[usize], times: &[Option<Range<u64>>]) {
         let mut unmoved = Vec::new();
-        for (at, (&work, time)) in steps.iter().zip(times).enumerate() {
+        for (at, (&len, time)) in ranges.iter().zip(times).enumerate() {
+            let own = steps.split_off(..len).expect("the ranges add up to the steps");
             let Some(time) = time else { continue };
             // The gap before the next one is GPU time too.
             let next = times.get(at + 1).and_then(Option::as_ref);
             let nanos = next.map_or(0, |next| next.start).max(time.end) - time.start;
-            unmoved.push(work);
+            unmoved.extend(own);
             if nanos > 0 {
                 self.share(&unmoved, nanos as f64);
                 unmoved.clear();
@@ -131,9 +141,12 @@ impl Costs {
 
     /// Learns that `steps` took `total` nanoseconds together.
     fn share(&mut self, steps: &[Work], total: f64) {
-        let guessed: f64 = steps.iter().map(|work| work.guess()).sum();
-        for &work in steps {
-            let nanos = total * (work.guess() / guessed);
+        // They share it as their times were before, if those are all known.
+        let known: Option<Vec<_>> = steps.iter().map(|work| Some(self.timed.get(work)?.mean)).collect();
+        let weights = known.unwrap_or_else(|| steps.iter().map(|work| work.guess()).collect());
+        let all: f64 = weights.iter().sum();
+        for (&work, weight) in steps.iter().zip(weights) {
+            let nanos = total * (weight / all);
             if work.guess() > 10.0 * LAUNCH_NANOS {
                 let least = self.shares_of_guess.get_or_insert_with(work.kernel, || f64::MAX);
                 *least = (nanos / work.guess()).min(*least * (1.0 + GAIN));
@@ -208,6 +221,24 @@ mod tests {
 
     use super::*;
 
+    impl Costs {
+        fn learn_each(&mut self, steps: &[Work], times: &[Option<Range<u64>>]) {
+            self.learn(steps, &vec![1; steps.len()], times);
+        }
+    }
+
+    #[test]
+    fn short_steps_are_timed_together_once_they_are_known() {
+        let (mut costs, steps) = (Costs::new(false), [1, 2, 3, 1, 2].map(|kernel| work(kernel, 0)));
+        assert_eq!(costs.timed_ranges(&steps), [1; 5]);
+        costs.learn_each(&steps[..3], &[Some(0..8_000), Some(8_000..32_000), Some(32_000..99_000)]);
+        assert_eq!(costs.timed_ranges(&steps), [2, 1, 2]);
+        for _ in 0..40 {
+            costs.learn(&steps[..2], &[2], &[Some(0..16_000)]);
+        }
+        assert_eq!([0, 1].map(|at| (costs.nanos(steps[at]) / 1e3).round()), [4.0, 12.0]);
+    }
+
     fn work(kernel: u64, flops: u64) -> Work {
         Work { kernel, workgroups: 1, part: 1, flops, bytes: 0 }
     }
@@ -217,7 +248,7 @@ mod tests {
         let (mut costs, small, large) =
             (Costs::new(false), work(1, 495_000_000), work(1, 995_000_000));
         assert_eq!(costs.fit(&[small; 100], &mut 3e6), 3);
-        costs.learn(&[small, small], &[Some(1_000..81_000), None]);
+        costs.learn_each(&[small, small], &[Some(1_000..81_000), None]);
         assert_eq!(costs.fit(&[small; 100], &mut 3e6), 37);
         assert_eq!(costs.fit(&[large; 100], &mut 3e6), 18);
         assert_eq!(costs.fit(&[work(1, 1); 100], &mut 3e6), 37);
@@ -228,14 +259,14 @@ mod tests {
     fn the_time_of_a_part_carries_over_to_other_steps_of_its_kernel_alone() {
         let (mut costs, long) = (Costs::new(false), |kernel| work(kernel, 4_995_000_000));
         let half = Work { workgroups: 2, ..work(1, 9_990_000_000) };
-        costs.learn(&[half], &[Some(0..200_000)]);
+        costs.learn_each(&[half], &[Some(0..200_000)]);
         assert_eq!([1, 2].map(|kernel| costs.fit(&[long(kernel); 100], &mut 30e6)), [73, 3]);
     }
 
     #[test]
     fn the_gap_between_passes_counts() {
         let (mut costs, steps) = (Costs::new(false), [work(1, 0), work(2, 0)]);
-        costs.learn(&steps, &[Some(100..110), Some(150..160)]);
+        costs.learn_each(&steps, &[Some(100..110), Some(150..160)]);
         assert_eq!(steps.map(|step| costs.nanos(step)), [50.0, 10.0]);
     }
 
@@ -251,7 +282,7 @@ mod tests {
                     clock += micros;
                     Some(rounded(clock - micros)..rounded(clock))
                 };
-                costs.learn(slice, &slice.iter().map(time).collect::<Vec<_>>());
+                costs.learn_each(slice, &slice.iter().map(time).collect::<Vec<_>>());
                 slices.push(slice.len() as u64 * micros);
             }
             assert!(slices.iter().all(|&micros| micros <= 1500), "{micros} us: {slices:?}");
@@ -267,7 +298,7 @@ mod tests {
             let mut slice = |_| {
                 let part = (costs.workgroups_in(whole, 250e3) as u64).max(132);
                 let nanos = (3e3 + part.div_ceil(528) as f64 * wave_nanos) as u64;
-                costs.learn(&[Work { part, ..whole }], &[Some(0..nanos)]);
+                costs.learn_each(&[Work { part, ..whole }], &[Some(0..nanos)]);
                 nanos
             };
             let times: Vec<_> = (0..120).map(&mut slice).collect();
@@ -296,7 +327,7 @@ mod tests {
                     clock += (1e3 * micros[step.kernel as usize] * noise.next().unwrap()) as u64;
                     Some(start..clock)
                 };
-                costs.learn(slice, &slice.iter().map(time).collect::<Vec<_>>());
+                costs.learn_each(slice, &slice.iter().map(time).collect::<Vec<_>>());
                 slices.push(clock);
             }
             prop_assert!(slices.iter().all(|&nanos| nanos < 1_350_000), "{:?}", slices);

@@ -86,6 +86,9 @@ impl Executor {
         let (limits, features) = (&gpu.limits, gpu.features);
         let aligned = |bytes: u64| bytes - bytes % ALIGNMENT;
         let workgroup_bytes = limits.max_compute_workgroup_storage_size;
+        let emulates_matrix_units = options.force_matrix_units
+            && !gpu.cooperative_f16
+            && features.contains(wgpu::Features::SHADER_F16 | wgpu::Features::SUBGROUP);
         let target = Target {
             max_bindings: (limits.max_storage_buffers_per_shader_stage
                 - u32::from(options.bounds_checks))
@@ -95,7 +98,7 @@ impl Executor {
             max_workgroup_bytes: workgroup_bytes,
             max_immediate_bytes: limits.max_immediate_size.min(256),
             fast_paths: FastPaths::of([
-                (FastPath::MatrixUnits, gpu.cooperative_f16),
+                (FastPath::MatrixUnits, gpu.cooperative_f16 || emulates_matrix_units),
                 (FastPath::FusedAttention, options.fusion),
                 (FastPath::DirectConvolution, options.fusion),
                 (FastPath::TiledTransposes, true),
@@ -105,10 +108,13 @@ impl Executor {
                 (FastPath::Subgroups, features.contains(wgpu::Features::SUBGROUP)),
                 (FastPath::NativeHalves, features.contains(wgpu::Features::SHADER_F16)),
                 (FastPath::Immediates, features.contains(wgpu::Features::IMMEDIATES)),
+                (FastPath::FloatAtomics, features.contains(wgpu::Features::SHADER_FLOAT32_ATOMIC)),
             ]),
             profile: gpu.profile(),
             passes: Passes::all(options.fusion),
             bounds_checks: options.bounds_checks,
+            forces_matrix_units: options.force_matrix_units,
+            emulates_matrix_units,
         };
         let memory = Arc::new(Memory::new(gpu.clone(), target.buffer_bytes, options.poison));
         Self {

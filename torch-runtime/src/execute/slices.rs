@@ -21,7 +21,8 @@ const BACKLOG: usize = 64;
 /// What a device's jobs have learned, and are about to.
 pub(super) struct JobTimings {
     costs: Costs,
-    awaited: VecDeque<(Vec<Work>, Timings)>,
+    /// Each slice's steps, and how many of them each timed range has.
+    awaited: VecDeque<(Vec<Work>, Vec<usize>, Timings)>,
 }
 
 impl JobTimings {
@@ -120,8 +121,8 @@ impl Executor {
         self.gpu.tick()?;
         self.reclaim();
         let JobTimings { costs, awaited } = &mut *lock(&self.job_timings);
-        awaited.retain(|(work, timings)| {
-            timings.times().map(|times| costs.learn(work, &times)).is_none()
+        awaited.retain(|(work, ranges, timings)| {
+            timings.times().map(|times| costs.learn(work, ranges, &times)).is_none()
         });
         Ok(())
     }
@@ -160,12 +161,13 @@ impl Executor {
         Some(end).filter(|&end| end != run.next)
     }
 
-    /// Dispatches a run up to `end`, with each step timed.
+    /// Dispatches a run up to `end`, and times it. For a profiler, it times `each_step` apart.
     pub(crate) fn run_slice(
         &self,
         run: &mut JobRun,
         end: Cursor,
         job: &Arc<Hold>,
+        each_step: bool,
     ) -> Result<Option<Timings>> {
         let parts: Vec<_> = run.parts(end).map(|(_, work)| work).collect();
         let JobRun { compiled, trace, placement, next, .. } = run;
@@ -174,7 +176,11 @@ impl Executor {
             placement
                 .add_arena(self, &compiled.plan, |bytes| self.allocate(bytes, Purpose::Tensor))?;
         }
-        let (steps, timed_ranges) = (next.step..next.step + parts.len(), vec![1; parts.len()]);
+        let steps = next.step..next.step + parts.len();
+        let timed_ranges = match each_step {
+            true => vec![1; parts.len()],
+            false => lock(&self.job_timings).costs.timed_ranges(&parts),
+        };
         let workgroups = [next.workgroup, if end.workgroup > 0 { end.workgroup } else { u64::MAX }];
         let uses = placement.uses().chain(placement.scratch().map(|block| (block, Use::Write)));
         self.check_order(uses.clone(), Some(job))?;
@@ -187,7 +193,7 @@ impl Executor {
         if let Some(timings) = &timings {
             let awaited = &mut lock(&self.job_timings).awaited;
             awaited.truncate(BACKLOG - 1);
-            awaited.push_back((parts, timings.clone()));
+            awaited.push_back((parts, timed_ranges, timings.clone()));
         }
         Ok(timings)
     }

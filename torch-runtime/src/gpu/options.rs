@@ -16,6 +16,7 @@ pub struct DeviceOptions {
     pub(crate) bounds_checks: bool,
     pub(crate) metal_rules: bool,
     pub(crate) catch_panics: bool,
+    pub(crate) force_matrix_units: bool,
 }
 
 impl Default for DeviceOptions {
@@ -38,6 +39,7 @@ impl Default for DeviceOptions {
             without: FastPaths::NONE,
             metal_rules: switch("TORCH_SCOPE_METAL_RULES", false),
             catch_panics: cfg!(panic = "unwind"),
+            force_matrix_units: false,
         }
     }
 }
@@ -86,6 +88,12 @@ impl DeviceOptions {
     /// without a Mac. On Metal they always hold.
     pub fn metal_rules(self, metal_rules: bool) -> Self {
         Self { metal_rules, ..self }
+    }
+
+    /// Uses the kernels for matrix units on work of any size, to test them. An adapter that has no such units runs
+    /// them as plain WGSL, very slowly, if it has native halves and subgroups.
+    pub fn force_matrix_units(self, force_matrix_units: bool) -> Self {
+        Self { force_matrix_units, ..self }
     }
 
     /// wgpu panics if a device is lost while it is polled, and by default that panic is caught.

@@ -106,6 +106,14 @@ impl Conv {
         (size > 0 && extra < stride).then_some(size)
     }
 
+    pub(super) fn primitive(&self) -> prims::Conv {
+        let Window { stride, padding, end_padding, dilation, .. } = self.window;
+        let [stride, padding, end_padding, dilation] =
+            [stride, padding, end_padding, dilation].map(narrowed);
+        let (growth, interleave) = ([[0; 2]; 2], prims::Interleave::NONE);
+        prims::Conv { stride, padding, end_padding, dilation, growth, interleave }
+    }
+
     fn widths_only(self) -> Self {
         Self {
             window: self.window.widths_only(),
@@ -210,11 +218,8 @@ impl<'s> Temp<'s> {
                 &[self, weight],
             );
         }
-        let Window { stride, padding, end_padding, dilation, .. } = conv.window;
         conv.window.expect_short_sides(self.shape());
-        let [stride, padding, end_padding, dilation] =
-            [stride, padding, end_padding, dilation].map(narrowed);
-        let prim = prims::Conv { stride, padding, end_padding, dilation, growth: [[0; 2]; 2] };
+        let prim = conv.primitive();
         let (prim, first, second) = match self.requires_grad() || weight.requires_grad() {
             true if is_grad_enabled() => (prim, self, None),
             _ => self.folded_into(prim, weight),

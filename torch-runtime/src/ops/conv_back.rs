@@ -116,6 +116,9 @@ impl<'s> Temp<'s> {
             }
             return x.through_phases(weight, conv, [rows, cols], sides);
         }
+        if let Some(interleaved) = self.interleaved(weight, conv, [rows, cols], size) {
+            return interleaved;
+        }
 
         let (height, width) = (self.size(2) + rows.reach(), self.size(3) + cols.reach());
         let (channels, area) = (conv.group_count() * weight.size(1), height * width);
@@ -149,18 +152,49 @@ impl<'s> Temp<'s> {
         phases.reshape(planes).gather(2, sources.flatten(2, 3)).reshape(shape)
     }
 
+    /// The same in one kernel, which puts each phase's results in their places. That takes phases of one length.
+    fn interleaved(self, weight: Self, conv: Conv, phases: [Phases; 2], size: [usize; 2]) -> Option<Self> {
+        let (window, mut interleave) = (conv.window, prims::Interleave::NONE);
+        let mut sides = [[0; 2]; 2];
+        for (axis, own) in phases.into_iter().enumerate() {
+            let (stride, padding) = (window.stride[axis], window.padding[axis]);
+            let (first, end) = (padding / stride, (padding + size[axis]).div_ceil(stride));
+            if window.dilation[axis] > 1 || !window.size[axis].is_multiple_of(stride) {
+                return None;
+            }
+            sides[0][axis] = own.reach().checked_sub(first)?;
+            sides[1][axis] = end.checked_sub(self.size(2 + axis))?;
+            interleave.steps[axis] = stride.try_into().ok()?;
+            interleave.crop[0][axis] = (padding % stride) as u8;
+            interleave.crop[1][axis] = (end * stride - padding - size[axis]) as u8;
+        }
+        let (turned, plain) = weight.in_phases(conv, phases, sides);
+        let (x, prim) = (self.detach().in_memory(), prims::Conv { interleave, ..plain.primitive() });
+        plain.window.expect_short_sides(x.shape());
+        let (pages, target) = (x.pages() + turned.pages(), self.scope().target());
+        let shape = Shape::from([x.size(0), weight.size(1), size[0], size[1]]);
+        (x.numel() > 0 && prim.takes_parts(x.shape(), turned.shape(), x.dtype(), pages, &target))
+            .then(|| self.scope().record(prim, x.dtype(), shape, &[x, turned.in_memory()]))
+    }
+
     /// One plain convolution, with these zeros before and after, that gives a channel for each of `weight`'s
     /// and each of these phases.
     fn through_phases(
         self,
         weight: Self,
         conv: Conv,
-        [rows, cols]: [Phases; 2],
-        [before, after]: [[usize; 2]; 2],
+        phases: [Phases; 2],
+        sides: [[usize; 2]; 2],
     ) -> Self {
-        let (groups, outputs) = (conv.group_count(), weight.size(1));
-        let inputs = weight.size(0) / groups;
-        let weight = weight.detach().unflatten(0, [groups, inputs]);
+        let (turned, plain) = weight.in_phases(conv, phases, sides);
+        self.detach().convolved(turned, plain)
+    }
+
+    /// The weight and the options of that convolution, from this weight.
+    fn in_phases(self, conv: Conv, [rows, cols]: [Phases; 2], [before, after]: [[usize; 2]; 2]) -> (Self, Conv) {
+        let (groups, outputs) = (conv.group_count(), self.size(1));
+        let inputs = self.size(0) / groups;
+        let weight = self.detach().unflatten(0, [groups, inputs]);
         let turned = weight
             .relayout(rows.pick(cols.pick(weight.layout(), 4), 3))
             .permute([0, 2, 3, 5, 1, 4, 6])
@@ -170,7 +204,7 @@ impl<'s> Temp<'s> {
             .groups(groups)
             .uneven_padding(before, after);
         plain.window.size = [rows.taps, cols.taps];
-        self.detach().convolved(turned, plain)
+        (turned, plain)
     }
 
     /// One product for each sample, so that even a small kernel's gradient fills the GPU.

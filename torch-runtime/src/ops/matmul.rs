@@ -9,6 +9,9 @@ use crate::tensor::{Operand, Temp, misuse};
 use torch_plan::Layout;
 use torch_plan::prims;
 
+/// From this many matrices of up to 4×4 on, such as a skeleton's, their products are elementwise work.
+const MANY_SMALL: usize = 1024;
+
 #[tensor_ops]
 impl<'s> Temp<'s> {
     /// The matrix product of the last two dimensions. The others broadcast, and a vector stands for
@@ -99,6 +102,12 @@ impl<'s> Temp<'s> {
             (left, batch, m) = (rows, Shape::default(), tall);
             right = right.only(rank - 2..rank);
         }
+        if batch.is_empty()
+            && prims::Layers::takes([m, k, n])
+            && let Some(product) = a.chained(m, b.relayout(right))
+        {
+            return product.relayout(Layout::contiguous(shape));
+        }
         let matrices = |rows, cols| {
             let mut shape = batch;
             shape.push(rows);
@@ -111,6 +120,14 @@ impl<'s> Temp<'s> {
                 left.expand(matrices(m, k)).expect(fits),
                 right.expand(matrices(k, n)).expect(fits),
             );
+        }
+        if k <= 4 && m.max(n) <= 4 && batch.numel() >= MANY_SMALL {
+            let each = matrices(m, n);
+            let term = |at: usize| {
+                let factor = |of: Self, line: Layout| of.relayout(line).expand(each).widened();
+                factor(a, left.narrow(batch.len() + 1, at, 1)) * factor(b, right.narrow(batch.len(), at, 1))
+            };
+            return (1..k).fold(term(0), |sum, at| sum + term(at)).to_dtype(dtype).reshape(shape);
         }
         // The matrix-vector kernel wants the vector on the left.
         let turned = |layout: Layout| layout.transpose(batch.len(), batch.len() + 1);

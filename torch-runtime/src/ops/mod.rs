@@ -8,6 +8,7 @@ mod attention;
 mod binary;
 mod bits;
 mod blocks;
+mod chain;
 mod components;
 mod conv;
 mod conv_back;

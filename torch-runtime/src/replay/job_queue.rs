@@ -41,10 +41,11 @@ impl JobQueue {
         while let Some((run, timed_ranges)) = runs.front_mut() {
             if let Some(end) = executor.fit(run, &mut nanos, must) {
                 let planned = Instant::now();
-                let parts =
-                    run.shares(end).map(|(at, share)| timed_ranges[at].part(share)).collect();
-                let (timings, memory) =
-                    (executor.run_slice(run, end, &self.hold)?, executor.memory.stats());
+                let is_profiled = self.device.sessions().detail().is_some();
+                let shares = run.shares(end).filter(|_| is_profiled);
+                let parts = shares.map(|(at, share)| timed_ranges[at].part(share)).collect();
+                let timings = executor.run_slice(run, end, &self.hold, is_profiled)?;
+                let (timings, memory) = (timings.filter(|_| is_profiled), executor.memory.stats());
                 self.device.sessions().add_run(parts, timings, planned, (memory, memory), 0);
                 must = false;
             }

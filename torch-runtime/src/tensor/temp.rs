@@ -185,7 +185,7 @@ impl<'s> Scope<'s> {
         self.record(prims::Constant::ZERO, dtype, shape, &[])
     }
 
-    /// Records a primitive on up to six values of this scope.
+    /// Records a primitive on up to twelve values of this scope.
     pub(crate) fn record(
         self,
         prim: impl Into<Prim>,
@@ -195,7 +195,7 @@ impl<'s> Scope<'s> {
     ) -> Temp<'s> {
         debug_assert!(operands.iter().all(|operand| operand.handle.scope == self.id));
         let prim = prim.into();
-        let mut views: [ViewId; 6] = [0; 6];
+        let mut views: [ViewId; 12] = [0; 12];
         views.iter_mut().zip(operands).for_each(|(view, operand)| *view = operand.handle.view);
         Temp::new(with_stack(|stack| {
             stack.push(self.id, prim, dtype, shape, &views[..operands.len()])

@@ -2,9 +2,9 @@
 
 use std::fmt;
 
-use torch_shaders::{Template, Width};
+use torch_shaders::{DType, Template};
 
-use super::{Conv, Instance, Problem, axes, is_in_parts};
+use super::{Conv, Instance, Problem, Interleave, axes, bind_images};
 use crate::error::Result;
 use crate::lower::{Builder, Context, Step, params};
 use crate::{FastPath, Target};
@@ -14,74 +14,53 @@ const THREADS: u32 = 128;
 const STAGED_WEIGHTS: u32 = 2560;
 
 /// A product is better with many channels, unless there are pixels enough to fill the GPU.
-pub(super) fn suits(problem: &Problem, target: &Target) -> bool {
-    let &Problem { conv, images, groups, inputs, outputs, window, out_size, .. } = problem;
+pub(super) fn suits(problem: &Problem, dtype: DType, target: &Target) -> bool {
+    let &Problem { images, groups, inputs, outputs, window, out_size, .. } = problem;
     let pixels = images * out_size[0] * out_size[1];
-    let few_channels = (outputs <= 32 || inputs <= 4) && (inputs <= 64 || pixels >= 1 << 14);
-    let fills_the_gpu = window != [1, 1] && pixels * outputs / 2048 >= target.profile.full_grid();
-    target.has(FastPath::DirectConvolution)
-        && ThreadTile::ranked(conv, window, outputs).next().is_some()
-        && (groups > 1 || few_channels || fills_the_gpu)
+    let is_better = match window {
+        // A thread would wait for one input at a time.
+        [1, 1] => inputs <= 4 || (outputs <= 32 && pixels >= 1 << 17 && !target.has_matrix_units_for(dtype)),
+        _ => {
+            let few_channels = (outputs <= 32 || inputs <= 4) && (inputs <= 64 || pixels >= 1 << 14);
+            few_channels || pixels * outputs / 2048 >= target.profile.full_grid()
+        }
+    };
+    target.has(FastPath::DirectConvolution) && takes(problem) && (groups > 1 || is_better)
+}
+
+/// Whether the window is small enough.
+pub(super) fn takes(problem: &Problem) -> bool {
+    ThreadTile::ranked(problem.conv, problem.window, problem.outputs).next().is_some()
 }
 
 pub(super) fn lower(node: Instance<Conv>, problem: &Problem, cx: Context) -> Result<Step> {
-    let &Problem { conv, images, groups, inputs, outputs, .. } = problem;
-    let Conv { stride, padding: [padding_y, padding_x], dilation, .. } = conv;
-    let ([height, width], [rows, cols], [out_height, out_width]) =
-        (problem.size, problem.window, problem.out_size);
-    let [[image_n, image_c, image_y, image_x], [weight_n, weight_c, weight_y, weight_x]] =
-        [0, 1].map(|position| axes(node, position).map(|(_, stride)| stride));
+    let &Problem { conv, images, groups, outputs, .. } = problem;
+    let Conv { stride, dilation, .. } = conv;
+    let ([rows, cols], [out_height, out_width]) = (problem.window, problem.out_size);
+    let [weight_n, weight_c, weight_y, weight_x] = axes(node, 1).map(|(_, stride)| stride);
 
     let is_lean = !cx.target.has(FastPath::ManyRegisters);
     let mut tiles: Vec<_> = ThreadTile::ranked(conv, [rows, cols], outputs).collect();
     tiles.sort_by_key(|tile| is_lean && tile.is_crowded());
-    let name = || {
-        let window = format!("{rows}x{cols}-stride{}x{}", stride[0], stride[1]);
-        let (dtype, channels, all_outputs) = (node.dtype(), groups * inputs, groups * outputs);
-        format!("conv-{dtype}-{images}x{channels}x{height}x{width}-{all_outputs}x{inputs}x{window}")
-    };
-    let (tile, trial) = cx.choices.pick(name, &tiles);
+    let (tile, trial) = cx.choices.pick(|| problem.name(node.dtype()), &tiles);
 
     let mut builder = Builder::new(cx);
     let by_rows = (is_lean || !cx.target.has(FastPath::UnrolledLoops)) && rows > 1;
     let held = ThreadTile { size: [if by_rows { 1 } else { rows }, cols], ..tile };
     let chunk = STAGED_WEIGHTS / (rows * cols * tile.channels.next_multiple_of(4));
     let template = Template::new(include_str!("direct.wgsl"))
-        .set_each(["IMAGE", "WEIGHT"], [0, 1].map(|at| builder.bind_node(node.operand(at))))
-        .set_each(
-            ["IMAGE_OFFSET", "WEIGHT_OFFSET"],
-            [0, 1].map(|at| builder.offset_arg(node.id, at)),
-        )
+        .set_each(["WEIGHT"], [builder.bind_node(node.operand(1))])
+        .set_each(["WEIGHT_OFFSET"], [builder.offset_arg(node.id, 1)])
         .set_each(["THREADS", "ROWS", "CHUNK"], [THREADS, tile.rows, chunk.clamp(1, 32)])
         .set_each(["CHANNELS", "CHANNEL_QUADS"], [tile.channels, tile.channels.div_ceil(4)])
         .set_each(["KERNEL_Y", "KERNEL_X", "TAPS_Y"], [rows, cols, held.size[0]])
         .set_each(["STRIDE_Y", "STRIDE_X"], stride)
         .set_each(["DILATION_Y", "DILATION_X"], dilation)
         .set_each(["WINDOW_Y", "SPAN_X"], held.span())
-        .set_each(["BY_ROWS"], [by_rows]);
-    #[rustfmt::skip]
-    let mut params = Vec::from(params![
-        images, groups, inputs, outputs, height, width, out_height, out_width, padding_y, padding_x,
-        image_n, image_c, image_y, image_x, weight_n, weight_c, weight_y, weight_x,
-    ]);
-    let mut template = template.set_each(["IN_PARTS"], [is_in_parts(node)]);
-    if is_in_parts(node) {
-        // With no second part, the first has all the channels.
-        let second = if node.trace.node(node.id).operands.len() == 3 { 2 } else { 0 };
-        let [second_n, second_c, second_y, second_x] = axes(node, second).map(|(_, stride)| stride);
-        let [[first_down, first_across], [second_down, second_across]] =
-            conv.growth.map(|it| it.map(u32::from));
-        let first_inputs = axes(node, 0)[1].0;
-        params.extend(params![first_inputs, first_down, first_across, second_down, second_across]);
-        params.extend(params![second_n, second_c, second_y, second_x]);
-        template = template
-            .set_each(["SECOND"], [builder.bind_node(node.operand(second))])
-            .set_each(["SECOND_OFFSET"], [builder.offset_arg(node.id, second)]);
-    }
-    builder.add_program(
-        cx.group,
-        if out_width.is_multiple_of(4) { Width::Quad } else { Width::Scalar },
-    );
+        .set_each(["BY_ROWS", "INTERLEAVED"], [by_rows, conv.interleave != Interleave::NONE]);
+    let (template, mut params) = bind_images(node, problem, &mut builder, template);
+    params.extend(params![groups, out_height, out_width, weight_n, weight_c, weight_y, weight_x]);
+    builder.add_program(cx.group, problem.width());
     builder.takes_tiles(FastPath::DirectConvolution.into());
     let per_plane = (out_height.div_ceil(tile.rows) * out_width.div_ceil(4)).div_ceil(THREADS);
     let workgroups = images * groups * per_plane * outputs.div_ceil(tile.channels);

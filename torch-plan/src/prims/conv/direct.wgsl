@@ -10,10 +10,23 @@ var<workgroup> weights: array<vec4f, $CHUNK * TAPS * CHANNEL_QUADS>;
 
 // Four results from `col` on, if that output channel and row exist.
 fn finish_row(plane: u32, output: u32, row: u32, col: u32, sums: vec4f) {
+#if INTERLEAVED
+    let phases = ${STEPS_Y}u * $STEPS_X;
+    let y = row * $STEPS_Y + output % phases / $STEPS_X - args.crop_y;
+    if output >= args.outputs || y >= args.result_height { return; }
+    let start = ((plane * args.outputs + output) / phases * args.result_height + y) * args.result_width;
+    var rest = sums;
+    for (var at = col; at < col + 4u; at++) {
+        let x = at * $STEPS_X + output % $STEPS_X - args.crop_x;
+        if x < args.result_width { finish(start + x, rest.x); }
+        rest = rest.yzwx;
+    }
+#else
     if output < args.outputs && row < args.out_height {
         let line = (plane * args.outputs + output) * args.out_height + row;
         finish_quad(line * args.out_width, col, args.out_width, sums);
     }
+#end
 }
 
 @compute @workgroup_size($THREADS)

@@ -1,14 +1,16 @@
-//! Convolution in two dimensions: direct, or as an implicit GEMM, whose right matrix is the image's windows.
+//! Convolution in two dimensions: direct, on matrix units, or as an implicit GEMM, whose right matrix is the
+//! image's windows.
 
+mod cooperative;
 mod direct;
 
-use torch_shaders::{DType, MatmulParams};
+use torch_shaders::{DType, MatmulParams, Template, Width};
 
 use super::matmul::{Elements, Gemm, Matrix};
 use super::{Instance, Primitive};
 use crate::error::Result;
 use crate::ir::{Class, Describer, Strides};
-use crate::lower::{Context, Step};
+use crate::lower::{Builder, Context, Step, params};
 use crate::{Shape, Target, product};
 
 /// Operands: the images and the weight, neither of them empty. Each pair is for the height and the width.
@@ -23,11 +25,25 @@ pub struct Conv {
     pub dilation: [u32; 2],
     /// For each part, how many times each side is doubled by repeating pixels. Other images have 0.
     pub growth: [[u8; 2]; 2],
+    pub interleave: Interleave,
+}
+
+/// Makes a convolution the phases of a transposed one: each `steps[0] * steps[1]` outputs are one channel of
+/// the result, and take turns along its rows and columns.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Interleave {
+    pub steps: [u8; 2],
+    /// The rows and columns that are then left out at the start, and at the end.
+    pub crop: [[u8; 2]; 2],
+}
+
+impl Interleave {
+    pub const NONE: Self = Self { steps: [1; 2], crop: [[0; 2]; 2] };
 }
 
 impl Conv {
-    /// Whether the kernel that suits these shapes can read its images in parts, which take this many `pages`
-    /// with the weight.
+    /// Whether the kernel that suits these shapes can read its images in parts, and interleave its results. The
+    /// images and the weight take this many `pages`.
     pub fn takes_parts(
         self,
         images: Shape,
@@ -43,7 +59,8 @@ impl Conv {
         let pages = pages + target.pages(product(results.map(|size| size as usize)), dtype);
         problem.groups == 1
             && pages <= target.max_bindings.into()
-            && direct::suits(&problem, target)
+            && (direct::suits(&problem, dtype, target)
+                || (cooperative::suits(&problem, dtype, target) && direct::takes(&problem)))
     }
 }
 
@@ -71,9 +88,13 @@ impl Primitive for Conv {
 
     fn lower(node: Instance<Self>, cx: Context) -> Result<Step> {
         let problem = Problem::of(node);
-        match is_in_parts(node) || direct::suits(&problem, cx.target) {
-            true => direct::lower(node, &problem, cx),
-            false => implicit_gemm(node, &problem).lower(cx),
+        let needs_own_kernel = is_in_parts(node) || node.sizes.interleave != Interleave::NONE;
+        if cooperative::suits(&problem, node.dtype(), cx.target) && cx.pages() < cx.target.max_bindings {
+            cooperative::lower(node, &problem, cx)
+        } else if needs_own_kernel || direct::suits(&problem, node.dtype(), cx.target) {
+            direct::lower(node, &problem, cx)
+        } else {
+            implicit_gemm(node, &problem).lower(cx)
         }
     }
 }
@@ -85,6 +106,42 @@ fn is_in_parts(node: Instance<Conv>) -> bool {
 /// The size and the stride of each axis of an operand.
 fn axes(node: Instance<Conv>, position: usize) -> [(u32, u32); 4] {
     node.trace.strides(node.id, position)[0].each()
+}
+
+/// Binds the images of a kernel that is no product, and gives what it needs to know of them and of its result.
+fn bind_images(
+    node: Instance<Conv>,
+    problem: &Problem,
+    builder: &mut Builder,
+    template: Template,
+) -> (Template, Vec<(&'static str, u32)>) {
+    let &Problem { conv, images, inputs, outputs, size: [height, width], .. } = problem;
+    let ([padding_y, padding_x], [result_height, result_width]) = (conv.padding, problem.result_size());
+    let [crop_y, crop_x] = conv.interleave.crop[0].map(u32::from);
+    let [(_, image_n), (first_inputs, image_c), (_, image_y), (_, image_x)] = axes(node, 0);
+    #[rustfmt::skip]
+    let mut params = Vec::from(params![
+        images, inputs, first_inputs, outputs, height, width, padding_y, padding_x, image_n, image_c, image_y, image_x,
+        result_height, result_width, crop_y, crop_x,
+    ]);
+    let mut template = template
+        .set_each(["IMAGE"], [builder.bind_node(node.operand(0))])
+        .set_each(["IMAGE_OFFSET"], [builder.offset_arg(node.id, 0)])
+        .set_each(["STEPS_Y", "STEPS_X"], conv.interleave.steps)
+        .set_each(["IN_PARTS"], [is_in_parts(node)]);
+    if is_in_parts(node) {
+        // With no second part, the first has all the channels.
+        let second = if node.trace.node(node.id).operands.len() == 3 { 2 } else { 0 };
+        let [second_n, second_c, second_y, second_x] = axes(node, second).map(|(_, stride)| stride);
+        let [[first_down, first_across], [second_down, second_across]] =
+            conv.growth.map(|it| it.map(u32::from));
+        params.extend(params![first_down, first_across, second_down, second_across]);
+        params.extend(params![second_n, second_c, second_y, second_x]);
+        template = template
+            .set_each(["SECOND"], [builder.bind_node(node.operand(second))])
+            .set_each(["SECOND_OFFSET"], [builder.offset_arg(node.id, second)]);
+    }
+    (template, params)
 }
 
 /// The sizes of one convolution. Channels are counted within a group.
@@ -119,6 +176,36 @@ impl Problem {
             (padded - conv.dilation[axis] * (window[axis] - 1) - 1) / conv.stride[axis] + 1
         });
         Self { conv, images, groups, inputs, outputs: all_outputs / groups, size, window, out_size }
+    }
+
+    /// The height and width of the result, once it is interleaved.
+    fn result_size(&self) -> [u32; 2] {
+        let Interleave { steps, crop: [before, after] } = self.conv.interleave;
+        [0, 1].map(|axis| {
+            self.out_size[axis] * u32::from(steps[axis]) - u32::from(before[axis]) - u32::from(after[axis])
+        })
+    }
+
+    /// How many neighbouring results the epilogue can take at once.
+    fn width(&self) -> Width {
+        match self.conv.interleave == Interleave::NONE && self.out_size[1].is_multiple_of(4) {
+            true => Width::Quad,
+            false => Width::Scalar,
+        }
+    }
+
+    fn multiplications(&self) -> u64 {
+        let Self { images, groups, inputs, outputs, window, out_size, .. } = *self;
+        let results = u64::from(images * groups * outputs) * u64::from(out_size[0] * out_size[1]);
+        results * u64::from(inputs * window[0] * window[1])
+    }
+
+    /// What tells apart convolutions whose quickest variants may differ.
+    fn name(&self, dtype: DType) -> String {
+        let Self { images, groups, inputs, outputs, size: [height, width], window: [rows, cols], .. } = *self;
+        let window = format!("{rows}x{cols}-stride{}x{}", self.conv.stride[0], self.conv.stride[1]);
+        let (channels, all_outputs) = (groups * inputs, groups * outputs);
+        format!("conv-{dtype}-{images}x{channels}x{height}x{width}-{all_outputs}x{inputs}x{window}")
     }
 }
 

@@ -60,7 +60,7 @@ impl Gemm {
     }
 
     /// Whether a matrix lies along `k`, and the longest aligned runs that it is made of.
-    fn orientation(&self, side: usize) -> (bool, u32) {
+    pub(super) fn orientation(&self, side: usize) -> (bool, u32) {
         let (Matrix { strides: [batch, line, step], elements, .. }, sizes) =
             (&self.matrices[side], self.sizes);
         let (line_stride, k_stride) = (line.innermost_stride(), step.innermost_stride());
@@ -74,6 +74,16 @@ impl Gemm {
                 && batch.axes().chain(far.axes()).all(|(_, stride)| stride % run == 0)
         };
         (along_k, [8, 4].into_iter().find(fits).unwrap_or(1))
+    }
+
+    /// The elements in 16 bytes of the right matrix, if it is made of such cells along `k`.
+    pub(super) fn right_cell(&self) -> Option<u32> {
+        let (along_k, run) = self.orientation(1);
+        let cell = match self.matrices[1].elements {
+            Elements::Codes(blocks) => blocks.cell()?,
+            _ => Some(16 / self.dtype.size() as u32).filter(|&cell| cell <= run)?,
+        };
+        (along_k && self.sizes.k.is_multiple_of(cell)).then_some(cell)
     }
 
     pub(super) fn operand(

@@ -7,7 +7,7 @@ mod tiling;
 
 use std::ops::RangeInclusive;
 
-use torch_shaders::{Blocks, MatmulParams, THREADS};
+use torch_shaders::{Blocks, DType, MatmulParams, THREADS};
 
 pub(super) use self::gemm::{Elements, Gemm, Matrix};
 use super::{Instance, Primitive};
@@ -62,7 +62,7 @@ impl Primitive for Matmul {
             left_axes.clone().map(|axes| product(left.shape[axes].iter().copied()) as u32);
         let n = product(right.shape[right_axes[1].clone()].iter().copied()) as u32;
 
-        let run = if node.target.has_matrix_units_for(node.dtype) { 8 } else { 4 };
+        let run = if node.dtype == DType::F16 { 8 } else { 4 };
         for (view, [batch, lines, steps]) in [(left, left_axes), (right, right_axes)] {
             let part = |axes, offset| view.strides_of(axes).aligned_to(offset, run);
             node.in_memory(&[part(batch, view.offset), part(lines, 0), part(steps, 0)]);
@@ -71,7 +71,7 @@ impl Primitive for Matmul {
             node.in_memory(&[]);
         }
         let sizes = MatmulParams { batch, m, n, k };
-        let vector = has_room_for_vector(sizes, node.target) && node.is_whole(0);
+        let vector = has_room_for_vector(sizes, right.strides[start] == 1, node.target) && node.is_whole(0);
         (Kind { blocks: self.blocks, vector }, sizes)
     }
 
@@ -101,11 +101,12 @@ impl Primitive for Matmul {
 }
 
 /// Whether each workgroup of a product can afford to compute the left operand for itself.
-fn has_room_for_vector(MatmulParams { batch, m, n, k }: MatmulParams, target: &Target) -> bool {
+/// Fewer of them do so for a weight that lies `along_k`.
+fn has_room_for_vector(MatmulParams { batch, m, n, k }: MatmulParams, along_k: bool, target: &Target) -> bool {
     /// The workgroup memory for combining sums, the product's own and the vector's.
-    const EXCHANGE_BYTES: u32 = 8192;
+    const EXCHANGE_BYTES: u32 = 8448;
     (batch, m, k % 4) == (1, 1, 0)
-        && n <= 8192
+        && n <= if along_k && k.is_multiple_of(32) { 32_768 } else { 8192 }
         && k <= 4096
         && 4 * k.next_multiple_of(4 * THREADS) + EXCHANGE_BYTES <= target.workgroup_bytes()
 }

@@ -18,7 +18,13 @@ pub(super) fn lower(gemm: &Gemm, cx: Context) -> Result<Step> {
     let mut builder = Builder::new(cx);
     builder.takes_tiles(FastPaths::NONE);
     let longest_run = if tile.unit == Unit::Subgroup && !is_small(sizes) { 8 } else { 4 };
-    let operands = [0, 1].map(|side| gemm.operand(&mut builder, side, longest_run));
+    let mut operands = [0, 1].map(|side| gemm.operand(&mut builder, side, longest_run));
+    // Codes are fetched in cells, where each thread then has as many.
+    if let Some(cell) = gemm.right_cell().filter(|_| operands[1].packing.is_some() && tile.unit == Unit::Subgroup)
+        && (tile.size()[1] * tile.depth / cell).is_multiple_of(tile.threads())
+    {
+        operands[1].run = cell;
+    }
     // Leaving out the check of `k` pays only in the tiles that are short of registers.
     let whole = (tile.unit == Unit::Subgroup || tile.size()[1] > 64)
         && !is_small(sizes)

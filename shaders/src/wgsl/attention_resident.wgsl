@@ -1,0 +1,160 @@
+// Attention of halves for many queries, whose results stay in fragments. Each subgroup has 16 queries. Scaling a
+// fragment's rows takes a trip through memory, so weights are relative to an earlier highest score until a
+// new one is HEADROOM above that. A thread has half the scores of one query, 32 keys at a time.
+
+// Weights then stay under 3,000, well within a half's range.
+const HEADROOM = 8.0;
+// In quads. What is added keeps the rows in different banks.
+const PITCH = QUADS + 2u;
+
+var<workgroup> keys: array<vec4h, $KEYS * PITCH>;
+var<workgroup> values: array<vec4h, $KEYS * PITCH>;
+// For each subgroup, 16 rows of 32 on their way out of fragments, and into them.
+var<workgroup> sums: array<vec4f, $BANDS * 16 * 9>;
+var<workgroup> halves: array<vec4h, $BANDS * 16 * 10>;
+
+@compute @workgroup_size($THREADS)
+fn main(
+    @builtin(subgroup_id) subgroup: u32,
+    @builtin(subgroup_invocation_id) lane: u32,
+    @builtin(workgroup_id) id: vec3u,
+    @builtin(num_workgroups) groups: vec3u,
+) {
+    let block = own_block(workgroup_index(id, groups), 16u * $BANDS);
+    let head = block.x;
+    if block.y >= args.queries { return; }
+    let origin = origins(head);
+    let thread = 32u * subgroup + lane;
+    let first_query = block.y + 16u * subgroup;
+    let query = first_query + lane % 16u;
+    let side = lane / 16u * 4u;
+    let band_sums = subgroup * 16u * 9u;
+    let band_halves = subgroup * 16u * 10u;
+    let own_sums = band_sums + lane % 16u * 9u + side;
+    let own_halves = band_halves + lane % 16u * 10u + side;
+
+    #for f in FETCHES
+    let at$f = (thread + $f * $THREADS) % ($KEYS * QUADS);
+    var key$f = vec4h(key_quad(origin, at$f / QUADS, at$f % QUADS));
+    var value$f = vec4h(value_quad(origin, at$f / QUADS, at$f % QUADS));
+    #end
+    #for p in PAIRS
+    #for c in 4
+    let query_${p}_$c = vec4h(unscaled_query_quad(origin, query, 8u * $p + side + $c));
+    #end
+    #end
+    #for p in PAIRS
+    #for c in 4
+    halves[own_halves + $c] = query_${p}_$c;
+    #end
+    subgroupBarrier();
+    #for h in 2
+    let queries_${p}_$h = coopLoadT<coop_mat16x16<f16, A>>(&halves[band_halves + 4u * $h], 10u);
+    var mix_${p}_$h = coop_mat16x16<f32, C>();
+    #end
+    subgroupBarrier();
+    #end
+
+    var highest = LOWEST;
+    var total = 0.0;
+    let end = horizon(block.y + 16u * $BANDS - 1u);
+    var first_key = 0u;
+    loop {
+        #for f in FETCHES
+        keys[at$f / QUADS * PITCH + at$f % QUADS] = key$f;
+        values[at$f / QUADS * PITCH + at$f % QUADS] = value$f;
+        #end
+        #for f in FETCHES
+        key$f = vec4h(key_quad(origin, first_key + $KEYS + at$f / QUADS, at$f % QUADS));
+        value$f = vec4h(value_quad(origin, first_key + $KEYS + at$f / QUADS, at$f % QUADS));
+        #end
+        workgroupBarrier();
+
+        #for s in STEPS
+        {
+            #for j in 2
+            var products$j = coop_mat16x16<f32, C>();
+            #end
+            #for p in PAIRS
+            #for h in 2
+            #for j in 2
+            let keys_${j}_${p}_$h = coopLoad<coop_mat16x16<f16, B>>(&keys[(32u * $s + 16u * $j) * PITCH + 8u * $p + 4u * $h], PITCH);
+            products$j = coopMultiplyAdd(queries_${p}_$h, keys_${j}_${p}_$h, products$j);
+            #end
+            #end
+            #end
+            #for j in 2
+            coopStoreT(products$j, &sums[band_sums + 4u * $j], 9u);
+            #end
+            subgroupBarrier();
+            #for c in 4
+            var scores$c = sums[own_sums + $c] * scale();
+            #end
+            if $MASKED || first_key + 32u * ($s + 1u) > horizon(first_query) {
+                #for c in 4
+                scores$c = vec4(
+                    #for e in 4
+                    score(origin, query, first_key + 32u * $s + 4u * (side + $c) + $e, scores$c[$e]),
+                    #end
+                );
+                #end
+            }
+            let highests = max(max(scores0, scores1), max(scores2, scores3));
+            var raised = max(max(highests.x, highests.y), max(highests.z, highests.w));
+            raised = max(raised, subgroupShuffleXor(raised, 16u));
+            let rises = raised > highest + HEADROOM;
+            if subgroupAny(rises && highest > LOWEST) {
+                let fade = select(1.0, exp(highest - raised), rises);
+                total *= fade;
+                #for p in PAIRS
+                subgroupBarrier();
+                #for h in 2
+                coopStoreT(mix_${p}_$h, &sums[band_sums + 4u * $h], 9u);
+                #end
+                subgroupBarrier();
+                #for c in 4
+                sums[own_sums + $c] *= fade;
+                #end
+                subgroupBarrier();
+                #for h in 2
+                mix_${p}_$h = coopLoadT<coop_mat16x16<f32, C>>(&sums[band_sums + 4u * $h], 9u);
+                #end
+                #end
+            }
+            highest = select(highest, raised, rises);
+            #for c in 4
+            let weights$c = exp(scores$c - highest);
+            halves[own_halves + $c] = vec4h(weights$c);
+            #end
+            total += dot((weights0 + weights1) + (weights2 + weights3), vec4(1.0));
+            subgroupBarrier();
+            #for j in 2
+            let weighted$j = coopLoadT<coop_mat16x16<f16, A>>(&halves[band_halves + 4u * $j], 10u);
+            #for p in PAIRS
+            #for h in 2
+            let values_${j}_${p}_$h = coopLoadT<coop_mat16x16<f16, B>>(&values[(32u * $s + 16u * $j) * PITCH + 8u * $p + 4u * $h], PITCH);
+            mix_${p}_$h = coopMultiplyAdd(weighted$j, values_${j}_${p}_$h, mix_${p}_$h);
+            #end
+            #end
+            #end
+        }
+        #end
+        first_key += $KEYS;
+        if first_key >= end { break; }
+        workgroupBarrier();
+    }
+
+    total += subgroupShuffleXor(total, 16u);
+    #for p in PAIRS
+    subgroupBarrier();
+    #for h in 2
+    coopStoreT(mix_${p}_$h, &sums[band_sums + 4u * $h], 9u);
+    #end
+    subgroupBarrier();
+    if query < args.queries {
+        #for c in 4
+        put(head, query, 8u * $p + side + $c, sums[own_sums + $c], total);
+        #end
+    }
+    #end
+}

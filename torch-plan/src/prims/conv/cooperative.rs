@@ -1,0 +1,220 @@
+//! Convolution of halves on matrix units, from images in any layout.
+//!
+//! A stride of 2 becomes a stride of 1 over four times the channels: each pixel of a 2×2 block is a *phase*, and
+//! counts as a channel. The result is cut into *strips* of columns. In a strip, the rows of all images follow each
+//! other, and a workgroup takes a run of those *positions*. The input under a strip is numbered in *slots* in the
+//! same way, with longer rows.
+
+use std::fmt;
+
+use torch_shaders::{Binding, DType, Space, THREADS, Template, Width};
+
+use super::{Conv, Instance, Problem, axes, bind_images};
+use crate::error::Result;
+use crate::lower::{Builder, Context, Place, Step, params};
+use crate::{FastPath, Target};
+
+/// Each tap is written out.
+const MAX_TAPS: u32 = 25;
+/// Below this many multiplications, copying the weight takes longer than the kernel saves.
+const LEAST_WORK: u64 = 1 << 28;
+
+pub(super) fn suits(problem: &Problem, dtype: DType, target: &Target) -> bool {
+    let &Problem { conv, groups, window, .. } = problem;
+    let is_plain = |axis: usize| {
+        conv.stride[axis] == 1 || (conv.stride[axis] == 2 && conv.dilation[axis] == 1)
+    };
+    let least = std::env::var("X_CONV").map_or(LEAST_WORK, |it| 1 << it.parse::<u32>().unwrap());
+    target.has_matrix_units_for(dtype)
+        && target.has(FastPath::DirectConvolution)
+        && groups == 1
+        && window != [1, 1]
+        && is_plain(0)
+        && is_plain(1)
+        && problem.taps().iter().product::<u32>() <= MAX_TAPS
+        && (problem.multiplications() >= least || target.forces_matrix_units)
+        && Tiling::all(problem, target).any(|it| it.weight_bytes(problem, 1) <= target.page_bytes.into())
+}
+
+pub(super) fn lower(node: Instance<Conv>, problem: &Problem, cx: Context) -> Result<Step> {
+    let &Problem { conv, inputs, outputs, window: [window_y, window_x], .. } = problem;
+    let first_inputs = axes(node, 0)[1].0;
+    let first_chunks = problem.chunks(first_inputs);
+    let chunks = first_chunks + problem.chunks(inputs - first_inputs);
+    let mut ranked: Vec<_> = Tiling::all(problem, cx.target)
+        .filter(|it| it.weight_bytes(problem, 1) <= cx.target.page_bytes.into())
+        .collect();
+    let time = |tiling: &Tiling| tiling.cycles(problem, cx.target.profile.cores);
+    ranked.sort_by(|a, b| time(a).total_cmp(&time(b)));
+    let (tiling, trial) = cx.choices.pick(|| problem.name(node.dtype()), &ranked);
+    let Tiling { units, blocks, line, pitch, slots } = tiling;
+
+    let start = |builder: &mut Builder, wgsl| {
+        let weights = builder.bind(Place::Scratch, Binding { dtype: DType::F16, space: Space::Pages(1) });
+        Template::new(wgsl)
+            .with_quads(&[weights])
+            .set_each(["WEIGHTS"], [weights])
+            .set_each(["PHASES_Y", "PHASES_X"], problem.phases())
+            .set_each(["TAPS_Y", "TAPS_X"], problem.taps())
+            .set_each(["STRIDE_Y", "STRIDE_X"], conv.stride)
+    };
+
+    let mut builder = Builder::new(cx);
+    let template = start(&mut builder, include_str!("fragments.wgsl"))
+        .set_each(["WEIGHT"], [builder.bind_node(node.operand(1))])
+        .set_each(["WEIGHT_OFFSET"], [builder.offset_arg(node.id, 1)]);
+    builder.start_program(cx.group, Width::Quad);
+    let scratch_bytes = tiling.weight_bytes(problem, chunks - problem.chunks(inputs));
+    let quads = (scratch_bytes / 8) as u32;
+    let [weight_n, weight_c, weight_y, weight_x] = axes(node, 1).map(|(_, stride)| stride);
+    #[rustfmt::skip]
+    let params = params![
+        quads, chunks, first_chunks, first_inputs, inputs, outputs, window_y, window_x,
+        weight_n, weight_c, weight_y, weight_x,
+    ];
+    let copy = builder.finish_template(template, &params, quads.div_ceil(THREADS))?;
+
+    let mut builder = Builder::new(cx);
+    let (width, phases) = (problem.width(), problem.phases().iter().product::<u32>());
+    let template = start(&mut builder, include_str!("cooperative.wgsl"))
+        .on_matrix_units(tiling.workgroup_bytes())
+        .finishing(if width == Width::Quad { 2 * blocks[0] } else { 8 })
+        .set_each(["UNITS_M", "UNITS_N"], units)
+        .set_each(["BLOCKS_M", "BLOCKS_N"], blocks)
+        .set_each(["DILATION_Y", "DILATION_X"], conv.dilation)
+        .set_each(["PHASES", "CHANNELS"], [phases, 8 / phases])
+        .set_each(["SLOTS", "FETCHES"], [slots, tiling.fetches()]);
+    let (template, mut params) = bind_images(node, problem, &mut builder, template);
+    let (rows, strips, output_tiles) =
+        (problem.rows(), problem.out_size[1].div_ceil(line), tiling.output_tiles(problem));
+    params.extend(params![chunks, first_chunks, line, pitch, rows, strips, output_tiles]);
+    builder.add_program(cx.group, width);
+    builder.takes(FastPath::DirectConvolution.into());
+    let product = builder.finish_template(template, &params, tiling.workgroups(problem))?;
+    Ok(Step { launches: vec![copy, product], scratch_bytes, trial })
+}
+
+impl Problem {
+    fn phases(&self) -> [u32; 2] {
+        [0, 1].map(|axis| self.conv.stride[axis].min(self.window[axis]))
+    }
+
+    /// The size of the window, once phases are channels.
+    fn taps(&self) -> [u32; 2] {
+        [0, 1].map(|axis| self.window[axis].div_ceil(self.conv.stride[axis]))
+    }
+
+    /// The slots from a window's first to its last.
+    fn reach(&self, axis: usize) -> u32 {
+        (self.taps()[axis] - 1) * self.conv.dilation[axis]
+    }
+
+    /// The slots in a column or a row of one image. The padding before the next also serves as this one's end.
+    fn span(&self, axis: usize) -> u32 {
+        let (stride, padding) = (self.conv.stride[axis], self.conv.padding[axis]);
+        let whole = self.out_size[axis] + self.reach(axis);
+        let after = whole.saturating_sub((self.size[axis] + padding).div_ceil(stride));
+        whole - (padding / stride).min(after).min(self.reach(axis))
+    }
+
+    fn rows(&self) -> u32 {
+        self.span(0)
+    }
+
+    fn chunks(&self, inputs: u32) -> u32 {
+        (inputs * self.phases().iter().product::<u32>()).div_ceil(16)
+    }
+}
+
+/// How workgroups share out a convolution. Pairs are for the outputs and for the positions.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Tiling {
+    /// The subgroups, and the fragments of each.
+    units: [u32; 2],
+    blocks: [u32; 2],
+    /// The positions in a strip's row, and the slots. No fragment runs past the end of a row unless they are equal.
+    line: u32,
+    pitch: u32,
+    /// How many a workgroup stages.
+    slots: u32,
+}
+
+impl Tiling {
+    fn all(problem: &Problem, target: &Target) -> impl Iterator<Item = Self> {
+        const SHAPES: [([u32; 2], [u32; 2]); 10] = [
+            ([1, 4], [4, 4]),
+            ([1, 4], [4, 2]),
+            ([1, 8], [4, 2]),
+            ([2, 2], [4, 4]),
+            ([2, 2], [2, 4]),
+            ([2, 4], [2, 4]),
+            ([4, 1], [2, 8]),
+            ([2, 2], [2, 8]),
+            ([1, 4], [2, 8]),
+            ([2, 2], [1, 2]),
+        ];
+        let all_blocks = problem.outputs.div_ceil(16);
+        let shapes = SHAPES.into_iter().filter(move |(units, _)| units[0] <= all_blocks);
+        shapes.filter_map(move |(units, [most, across])| {
+            let down = all_blocks.div_ceil(all_blocks.div_ceil(units[0] * most) * units[0]);
+            let positions = 16 * units[1] * across;
+            let reach = [0, 1].map(|axis| problem.reach(axis));
+            let whole = problem.span(1).next_multiple_of(problem.width().elements());
+            let strips = (4..=positions.ilog2()).map(|bits| (1 << bits, (1 << bits) + reach[1]));
+            let cuts = strips.chain([(whole, whole)]).filter_map(|(line, pitch)| {
+                let own = if line == pitch { positions + reach[1] } else { positions / line * pitch };
+                let slots = reach[0].checked_mul(pitch)?.checked_add(own)?;
+                (slots <= 1024).then(|| Self { units, blocks: [down, across], line, pitch, slots: slots.next_multiple_of(32) })
+            });
+            let phases: u32 = problem.phases().iter().product();
+            cuts.filter(|it| it.workgroup_bytes() <= target.workgroup_bytes() && it.fetches() * phases <= 32)
+                .min_by_key(|it| u64::from(it.workgroups(problem)) * u64::from(it.slots + 2 * positions))
+        })
+    }
+
+    fn subgroups(self) -> u32 {
+        self.units[0] * self.units[1]
+    }
+
+    fn fetches(self) -> u32 {
+        self.slots.div_ceil(16 * self.subgroups())
+    }
+
+    fn workgroup_bytes(self) -> u32 {
+        48 * self.slots + 1024 * self.subgroups()
+    }
+
+    fn output_tiles(self, problem: &Problem) -> u32 {
+        problem.outputs.div_ceil(16 * self.units[0] * self.blocks[0])
+    }
+
+    fn workgroups(self, problem: &Problem) -> u32 {
+        let positions = u64::from(problem.images * problem.rows()) * u64::from(self.line);
+        let down = positions.div_ceil((16 * self.units[1] * self.blocks[1]).into()) as u32;
+        self.output_tiles(problem) * problem.out_size[1].div_ceil(self.line) * down
+    }
+
+    /// The size of the weight's copy. An image in two parts may take a chunk more.
+    fn weight_bytes(self, problem: &Problem, more_chunks: u32) -> u64 {
+        let blocks = self.output_tiles(problem) * self.units[0] * self.blocks[0];
+        let [down, across] = problem.taps();
+        let chunks = problem.chunks(problem.inputs) + more_chunks;
+        512 * u64::from(blocks) * u64::from(chunks) * u64::from(down * across)
+    }
+
+    /// An estimate of its time.
+    fn cycles(self, problem: &Problem, cores: u32) -> f32 {
+        let [down, across] = self.blocks.map(|it| it as f32);
+        let taps = problem.taps().iter().product::<u32>() as f32;
+        let each = taps * (3.2 * down * across).max(8.0 * down + 4.0 * across) + 16.0 * self.fetches() as f32;
+        self.workgroups(problem).div_ceil(cores) as f32 * self.subgroups() as f32 * each
+    }
+}
+
+impl fmt::Display for Tiling {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { units: [down, across], blocks: [rows, cols], .. } = self;
+        write!(f, "subgroups{down}x{across}-fragments{rows}x{cols}")?;
+        write!(f, "-line{}-slots{}", self.line, self.slots)
+    }
+}

@@ -1,0 +1,215 @@
+// Convolution of halves on matrix units. A workgroup stages the pixels under its tile, 16 channels at a
+// time and with the channels last. Each tap is then a product of its weights with those same pixels, a few
+// slots further on. `cooperative.rs` says what the positions, the slots and the phases of a stride are.
+
+const PHASES = ${PHASES_Y}u * $PHASES_X;
+// A slot has four quads, and two more that keep neighbours in different banks.
+const SLOT = 6u;
+
+var<workgroup> pixels: array<vec4h, $SLOTS * SLOT>;
+// A fragment's elements can be reached only through memory. Each subgroup has 16 rows of 4 quads.
+var<workgroup> results: array<vec4f, $UNITS_M * $UNITS_N * 64>;
+
+fn slot_of(position: u32) -> u32 {
+    return position / args.line * args.pitch + position % args.line;
+}
+
+// The image, row and column of the first phase in a slot. In the padding, they wrap around to large numbers.
+fn pixel_in(slot: u32, strip: u32) -> vec3u {
+    let row = slot / args.pitch;
+    let place = vec2(row % args.rows, strip * args.line + slot % args.pitch) * vec2u($STRIDE_Y, $STRIDE_X);
+    return vec3(row / args.rows, place - vec2(args.padding_y, args.padding_x));
+}
+
+fn is_inside(pixel: vec3u) -> bool {
+    return all(pixel < vec3(args.images, args.height, args.width));
+}
+
+// Its distance from the start of a part of the images, or 0 if it is outside.
+fn distance_to(pixel: vec3u, is_second: bool) -> u32 {
+#if IN_PARTS
+    let growth = select(vec3(0u, args.first_down, args.first_across), vec3(0u, args.second_down, args.second_across), is_second);
+    let strides = select(vec3(args.image_n, args.image_y, args.image_x), vec3(args.second_n, args.second_y, args.second_x), is_second);
+    return select(0u, dot(pixel >> growth, strides), is_inside(pixel));
+#else
+    return select(0u, dot(pixel, vec3(args.image_n, args.image_y, args.image_x)), is_inside(pixel));
+#end
+}
+
+// The image, row and column of the result at a position.
+fn result_at(position: u32, strip: u32) -> vec3u {
+    let row = position / args.line;
+    return vec3(row / args.rows, row % args.rows, strip * args.line + position % args.line);
+}
+
+fn index_of(place: vec3u, output: u32) -> u32 {
+    let steps = vec2u($STEPS_Y, $STEPS_X);
+    let phases = steps.x * steps.y;
+    let pixel = place.yz * steps + vec2(output % phases / steps.y, output % steps.y) - vec2(args.crop_y, args.crop_x);
+    let exists = place.x < args.images && output < args.outputs && all(pixel < vec2(args.result_height, args.result_width));
+    let plane = place.x * (args.outputs / phases) + output / phases;
+    return select(NOWHERE, (plane * args.result_height + pixel.x) * args.result_width + pixel.y, exists);
+}
+
+@compute @workgroup_size(32 * $UNITS_M * $UNITS_N)
+fn main(
+    @builtin(subgroup_id) subgroup: u32,
+    @builtin(subgroup_invocation_id) lane: u32,
+    @builtin(workgroup_id) id: vec3u,
+    @builtin(num_workgroups) groups: vec3u,
+) {
+    // Workgroups that read the same pixels are neighbours.
+    let workgroup = workgroup_index(id, groups);
+    let block = (workgroup % args.output_tiles * $UNITS_M + subgroup / $UNITS_N) * $BLOCKS_M;
+    let strip = workgroup / args.output_tiles % args.strips;
+    let first = workgroup / args.output_tiles / args.strips * (16u * $UNITS_N * $BLOCKS_N);
+    if first >= args.images * args.rows * args.line { return; }
+    let own = first + subgroup % $UNITS_N * (16u * $BLOCKS_N);
+    let first_slot = slot_of(first);
+
+    // A thread fetches 8 of the 16 channels, for some slots.
+    let octet = subgroup % 2u;
+    #for f in FETCHES
+    let slot$f = subgroup / 2u * 32u + lane + $f * (16u * $UNITS_M * $UNITS_N);
+    let pixel$f = pixel_in(first_slot + slot$f, strip);
+    #for p in PHASES
+    let pixel_${f}_$p = pixel$f + vec3u(0, $p / $PHASES_X, $p % $PHASES_X);
+    var distance_${f}_$p = distance_to(pixel_${f}_$p, false);
+    #end
+    var fetched$f: array<f16, 8>;
+    #end
+    var inside = 0u;
+    #for f in FETCHES
+    #for p in PHASES
+    inside |= u32(is_inside(pixel_${f}_$p)) << ($f * PHASES + $p);
+    #end
+    #end
+
+    #for j in BLOCKS_N
+    let start$j = (slot_of(own + 16u * $j) - first_slot) * SLOT;
+    #for i in BLOCKS_M
+    var sum_${i}_$j = coop_mat16x16<f32, C>();
+    #end
+    #end
+
+    // Each round fetches a chunk of channels, and meanwhile multiplies the one before.
+    var chunk = 0u;
+    var channels_left = 0;
+    loop {
+        if chunk > 0u {
+            #for f in FETCHES
+            if slot$f < $SLOTS {
+                #for q in 2
+                pixels[slot$f * SLOT + 2u * octet + $q] = vec4(
+                    #for e in 4
+                    select(0h, fetched$f[4 * $q + $e], ((inside >> ($f * PHASES + $e % PHASES)) & 1u) != 0u && (4 * $q + $e) / $PHASES < channels_left),
+                    #end
+                );
+                #end
+            }
+            #end
+        }
+        if chunk < args.first_chunks {
+            let channel = (2u * chunk + octet) * (8u / PHASES);
+            channels_left = i32(args.first_inputs - channel);
+            #for c in CHANNELS
+            let plane$c = args.a$IMAGE_OFFSET + min(channel + $c, args.first_inputs - 1u) * args.image_c;
+            #for f in FETCHES
+            #for p in PHASES
+            fetched$f[$c * PHASES + $p] = f16(load_$IMAGE(plane$c + distance_${f}_$p));
+            #end
+            #end
+            #end
+        }
+        #if IN_PARTS
+        else if chunk < args.chunks {
+            if chunk == args.first_chunks {
+                #for f in FETCHES
+                let again$f = pixel_in(first_slot + slot$f + args.zero, strip);
+                #for p in PHASES
+                distance_${f}_$p = distance_to(again$f + vec3u(0, $p / $PHASES_X, $p % $PHASES_X), true);
+                #end
+                #end
+            }
+            let channel = (2u * (chunk - args.first_chunks) + octet) * (8u / PHASES);
+            let inputs = args.inputs - args.first_inputs;
+            channels_left = i32(inputs - channel);
+            #for c in CHANNELS
+            let plane$c = args.a$SECOND_OFFSET + min(channel + $c, inputs - 1u) * args.second_c;
+            #for f in FETCHES
+            #for p in PHASES
+            fetched$f[$c * PHASES + $p] = f16(load_$SECOND(plane$c + distance_${f}_$p));
+            #end
+            #end
+            #end
+        }
+        #end
+        if chunk > 0u {
+            #for i in BLOCKS_M
+            let weights$i = ((block + $i) * args.chunks + chunk - 1u) * (64u * $TAPS_Y * $TAPS_X);
+            #end
+            workgroupBarrier();
+            #for y in TAPS_Y
+            #for x in TAPS_X
+            {
+                #for i in BLOCKS_M
+                let a$i = coopLoadT<coop_mat16x16<f16, A>>(&page${WEIGHTS}_0[weights$i + 64u * ($y * $TAPS_X + $x)], 4u);
+                #end
+                #for j in BLOCKS_N
+                let b$j = coopLoad<coop_mat16x16<f16, B>>(&pixels[start$j + ($y * $DILATION_Y * args.pitch + $x * $DILATION_X) * SLOT], SLOT);
+                #for i in BLOCKS_M
+                sum_${i}_$j = coopMultiplyAdd(a$i, b$j, sum_${i}_$j);
+                #end
+                #end
+            }
+            #end
+            #end
+            if chunk == args.chunks { break; }
+            workgroupBarrier();
+        }
+        chunk++;
+    }
+
+    #for j in BLOCKS_N
+    {
+    #if WIDE
+        // A thread takes two quads of each fragment, eight outputs apart.
+        let place = result_at(own + 16u * $j + lane % 4u * 4u, strip);
+        #for i in BLOCKS_M
+        coopStoreT(sum_${i}_$j, &results[64u * subgroup], 4u);
+        subgroupBarrier();
+        let upper$i = results[64u * subgroup + lane];
+        let lower$i = results[64u * subgroup + lane + 32u];
+        subgroupBarrier();
+        #end
+        finish_all(array(
+            #for i in BLOCKS_M
+            index_of(place, 16u * (block + $i) + lane / 4u), index_of(place, 16u * (block + $i) + lane / 4u + 8u),
+            #end
+        ), array(
+            #for i in BLOCKS_M
+            upper$i, lower$i,
+            #end
+        ));
+    #else
+        // Where rows do not start at quads, neighbouring threads take neighbouring results.
+        let place = result_at(own + 16u * $j + lane % 16u, strip);
+        #for i in BLOCKS_M
+        coopStoreT(sum_${i}_$j, &results[64u * subgroup], 4u);
+        subgroupBarrier();
+        let products$i = array(
+            #for r in 8
+            results[64u * subgroup + 4u * (lane / 16u + 2u * $r) + lane % 16u / 4u][lane % 4u],
+            #end
+        );
+        subgroupBarrier();
+        finish_all(array(
+            #for r in 8
+            index_of(place, 16u * (block + $i) + lane / 16u + 2u * $r),
+            #end
+        ), products$i);
+        #end
+    #end
+    }
+    #end
+}

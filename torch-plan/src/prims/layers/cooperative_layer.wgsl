@@ -1,0 +1,56 @@
+// One layer's part of `cooperative.wgsl`.
+    #for n in BLOCKS_OUT
+    #for b in BANDS
+    var sum_${LAYER}_${b}_$n = coop_mat16x16<f32, C>();
+    #end
+    #for k in BLOCKS_IN
+    let weights_${LAYER}_${n}_$k = coopLoad<coop_mat16x16<f16, B>>(&page${SCRATCH}_0[$START + 64u * ($n * $BLOCKS_IN + $k)], 4u);
+    #for b in BANDS
+    sum_${LAYER}_${b}_$n = coopMultiplyAdd(x_${LAYER}_${b}_$k, weights_${LAYER}_${n}_$k, sum_${LAYER}_${b}_$n);
+    #end
+    #end
+    #if HIDDEN
+    // By columns, so that a thread needs one bias. Adding it also keeps the rounding from being dropped.
+    let bias_${LAYER}_$n = f16(load_$SCRATCH(4u * $BIAS_START + 16u * $n + line));
+    #for b in BANDS
+    coopStore(sum_${LAYER}_${b}_$n, &sums[sums$b], 5u);
+    subgroupBarrier();
+    #for q in 2
+    {
+        let x = vec4f(vec4h(sums[sums$b + 5u * line + 2u * side + $q]) + bias_${LAYER}_$n);
+        let y = vec4h(vec4($ACTIVATION(x.x), $ACTIVATION(x.y), $ACTIVATION(x.z), $ACTIVATION(x.w)));
+        halves[halves$b + 6u * line + 2u * side + $q] = select(vec4h(), y, 16u * $n + 16u <= $OUTPUTS || 16u * $n + line < $OUTPUTS);
+    }
+    #end
+    subgroupBarrier();
+    let x_${NEXT}_${b}_$n = coopLoad<coop_mat16x16<f16, A>>(&halves[halves$b], 6u);
+    #end
+    #else
+    #for b in BANDS
+    {
+        coopStoreT(sum_${LAYER}_${b}_$n, &sums[sums$b], 5u);
+        subgroupBarrier();
+        let row = first + 16u * $b + line;
+        #for i in ITEMS
+        #if WIDE
+        let col$i = 4u * (side + 2u * $i);
+        let result$i = sums[sums$b + 5u * line + col$i / 4u];
+        #else
+        let col$i = side + 2u * $i;
+        let result$i = sums[sums$b + 5u * line + col$i / 4u][col$i % 4u];
+        #end
+        #end
+        subgroupBarrier();
+        finish_all(array(
+            #for i in ITEMS
+            select(NOWHERE, row * $OUTPUTS + 16u * $n + col$i, row < args.rows && 16u * $n + col$i < $OUTPUTS),
+            #end
+        ), array(
+            #for i in ITEMS
+            result$i,
+            #end
+        ));
+    }
+    #end
+    #end
+    #end
