@@ -1,8 +1,10 @@
 //! Eight characters talk at 60 Hz, in one batch and under a budget of GPU time for each frame. It prints what they
 //! say, and then how the budget held, how fast each spoke, and whether memory grew or anything was compiled.
 //!
-//! `cargo run --release --example tavern -- [--model M] [--frames N] [--millis BUDGET] [--check]`
+//! `cargo run --release --example tavern -- [--model M] [--frames N] [--millis BUDGET] [--scene N] [--check]`
 //!
+//! A GPU that idles for most of each frame lowers its clock. `--scene` keeps it busy, as a game's rendering would,
+//! with N products of 2048×2048 a frame.
 //! `--check` runs in `F32` with no sampling, and compares each one's first reply with what they say alone.
 
 #[path = "common/timed.rs"]
@@ -51,12 +53,13 @@ impl Character {
 fn main() -> Result<(), Box<dyn Error>> {
     let (mut name, mut frames, mut millis) =
         ("HuggingFaceTB/SmolLM2-135M-Instruct".into(), 1200_usize, 1.0_f64);
-    let (mut checks, mut parser) = (false, lexopt::Parser::from_env());
+    let (mut scene, mut checks, mut parser) = (0, false, lexopt::Parser::from_env());
     while let Some(argument) = parser.next()? {
         match argument {
             Long("model") => name = parser.value()?,
             Long("frames") => frames = parser.value()?.parse()?,
             Long("millis") => millis = parser.value()?.parse()?,
+            Long("scene") => scene = parser.value()?.parse()?,
             Long("check") => checks = true,
             _ => return Err(argument.unexpected().into()),
         }
@@ -80,10 +83,14 @@ fn main() -> Result<(), Box<dyn Error>> {
         .iter()
         .map(|role| Character::new(&dialogue, role, &reply))
         .collect::<Result<Vec<_>, _>>()?;
+    let scenery = torch::randn([if scene > 0 { 2048 } else { 1 }; 2]);
+    let draw = || (0..scene).for_each(|_| drop(scenery.matmul(&scenery)));
+    draw();
     let (compiled, began) = (torch::counters().pipelines_compiled, Instant::now());
     let (mut times, mut memory) = (Vec::new(), Vec::new());
     for _ in 0..frames.max(2) {
         let start = Instant::now();
+        draw();
         times.push(engine.frame(|frame| device.record(frame, || dialogue.advance(budget)))?.1);
         memory.push(torch::memory_stats().active_bytes);
         for character in cast.iter_mut().filter(|it| it.conversation.finish().is_some()) {

@@ -1,6 +1,6 @@
 //! The preprocessor of the `.wgsl` files.
 //!
-//! `$NAME` and `${NAME}` are replaced by a value. Whole lines `#if NAME` … `#else` … `#end`
+//! `$NAME` and `${NAME}` are replaced by a value, and `${A*b+c}` by that of three numbers. Whole lines `#if NAME` … `#else` … `#end`
 //! choose text, and `#for i in COUNT` … `#end` repeats it, which keeps accumulators in registers
 //! whatever a driver decides about unrolling. `#for i in COUNT turning NAME` counts down where
 //! `NAME` is odd. `#loop i in COUNT` … `#end` does the same with each round in a block, or if `ROLLED`
@@ -153,7 +153,10 @@ impl Vars {
                 None => after.split_at(after.find(|c| !is_word(c)).unwrap_or(after.len())),
             };
             out.push_str(before);
-            out.push_str(self.get(name));
+            match name.split_once('*').and_then(|(a, rest)| Some((a, rest.split_once('+')?))) {
+                Some((a, (b, c))) => *out += &(self.count(a) * self.count(b) + self.count(c)).to_string(),
+                None => out.push_str(self.get(name)),
+            }
             line = rest;
         }
         out.push_str(line);

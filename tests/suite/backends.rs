@@ -116,6 +116,10 @@ fn translate(source: &str) -> Result<(), Box<dyn Error>> {
     let (_, written) = msl::write_string(&module, &info, &options, &Default::default())?;
     written.entry_point_names.into_iter().try_for_each(|name| name.map(drop))?;
 
+    // DX12 has no float atomics.
+    if source.contains("atomic<f32>") {
+        return Ok(());
+    }
     let options = hlsl::Options {
         shader_model: hlsl::ShaderModel::V6_2,
         immediates_target: Some(hlsl::BindTarget { space: 2, ..Default::default() }),

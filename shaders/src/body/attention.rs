@@ -292,7 +292,7 @@ fn decode(vars: Vars, quads: u32, role: Role) -> String {
     let lanes = quads.next_power_of_two().max(16);
     let (bands, group) = (THREADS / lanes, if let Role::Parts { group, .. } = role { group } else { 1 });
     // A thread holds four quads of each query, and a group's shares take 8 KiB.
-    let (sharers, each) = (lanes / 4, if group > 1 { 8 } else { 16 });
+    let (sharers, each) = (lanes / 4, std::env::var("X_EACH").map_or(if group > 1 { 8 } else { 16 }, |it| it.parse().unwrap()));
     let vars = vars
         .set_both(["LANES", "BANDS"], [lanes, bands])
         .set_both(["GROUP", "EACH"], [group, each])

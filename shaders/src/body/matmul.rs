@@ -1,7 +1,7 @@
 //! The matrix-product bodies, which share their operand fetch and their epilogue.
 
 use super::team::{team_entry, team_reduction};
-use super::{Tile, Unit, epilogue, params, rows};
+use super::{THREADS, Tile, Unit, epilogue, params, rows};
 use crate::emit::Emitter;
 use crate::template::Vars;
 use crate::{Addressing, Program, Width};
@@ -358,22 +358,40 @@ pub struct Linear {
     pub size: [u32; 2],
     /// The cells of each column that a thread loads in a round. A column has 32 threads.
     pub cells: u32,
-    /// Whether `k` takes more than one round.
-    pub many_rounds: bool,
-    /// Whether it is a whole number of rounds.
+    /// Whether a workgroup has more than one round, or more than one turn.
+    pub fetches_ahead: bool,
+    /// Whether `k` is a whole number of rounds.
     pub whole: bool,
     /// As in a [`Matvec`].
     pub prologue: Option<u32>,
 }
 
+impl Linear {
+    fn left_quads(&self) -> u32 {
+        self.size[0] * 8 * self.cells * self.operands[1].run
+    }
+
+    fn sum_quads(&self) -> u32 {
+        (self.size[0] * self.size[1]).div_ceil(4)
+    }
+
+    /// The workgroup memory that it needs beside a prologue's.
+    pub fn workgroup_bytes(&self) -> u32 {
+        16 * (THREADS * self.sum_quads()).max(if self.prologue.is_some() { 0 } else { self.left_quads() })
+    }
+}
+
 pub(super) fn linear(vars: Vars, programs: &[Program], linear: &Linear, quads: &[String]) -> String {
-    let Linear { operands: [a, b], size, cells, many_rounds, whole, prologue } = linear;
+    let Linear { operands: [a, b], size, cells, fetches_ahead, whole, prologue } = linear;
     let has_no_offsets = b.packing.is_some_and(|it| it.blocks.coding != Coding::Offset);
     let vars = vars
         .set_both(["ROWS", "COLS"], *size)
         .set_both(["CELLS", "STEPS"], [*cells, b.run])
         .set("CELL_QUADS", b.run / 4)
-        .set_both(["MANY_ROUNDS", "WHOLE"], [many_rounds, whole])
+        .set_both(["FETCHES_AHEAD", "WHOLE"], [fetches_ahead, whole])
+        .set_both(["STAGED_QUADS", "SUM_QUADS"], [linear.workgroup_bytes() / 16, linear.sum_quads()])
+        .set("LEFT_FETCHES", linear.left_quads().div_ceil(THREADS))
+        .set("A_FETCHED", a.quad("f32", quads))
         .set_both(["A", "B"], [a.binding, b.binding])
         .set_both(["B_PACKED", "SCALES_LAST"], [b.packing.is_some(), has_no_offsets && size[0] == 1])
         .set_both(["B_FETCH", "B_FETCHED"], [b.fetch(), &b.fetched("f32", quads)]);

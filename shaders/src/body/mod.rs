@@ -45,7 +45,8 @@ pub enum Body {
     /// A product with few rows, in which a team shares each sum. Its epilogue is one scalar wide.
     /// Takes [`MatmulParams`] and a [`Team`].
     Matvec(Matvec),
-    /// The same for one large right matrix that lies along `k`. Its team is the whole workgroup.
+    /// The same for one large right matrix that lies along `k`. Its team is the whole workgroup, and one more
+    /// word says how many blocks of columns that takes in turn.
     Linear(Linear),
     /// A body that a primitive brings along, with the program as its epilogue.
     Template(Template),
@@ -60,7 +61,8 @@ impl Body {
             Self::Rows(_) => [RowsParams::NAMES, Team::NAMES].concat(),
             Self::Matmul { .. } => [MatmulParams::NAMES, SplitParams::NAMES].concat(),
             Self::Partials(_) => PartialsParams::NAMES.to_vec(),
-            Self::Matvec(_) | Self::Linear(_) => [MatmulParams::NAMES, Team::NAMES].concat(),
+            Self::Matvec(_) => [MatmulParams::NAMES, Team::NAMES].concat(),
+            Self::Linear(_) => [MatmulParams::NAMES, Team::NAMES, &["turns"]].concat(),
             Self::Template(template) => template.params.clone(),
             Self::Attention(_) => AttentionParams::NAMES.to_vec(),
         }
@@ -88,6 +90,7 @@ impl Body {
             Self::Matmul { tile, .. } => tile.workgroup_bytes(),
             Self::Attention(Attention { form, quads, .. }) => form.tile_bytes(*quads),
             Self::Template(template) => template.cooperative_bytes.unwrap_or(0),
+            Self::Linear(linear) => linear.workgroup_bytes(),
             _ => 0,
         }
     }

@@ -56,6 +56,16 @@ fn main(
     #else
     let end = horizon(query);
     #end
+    #if IN_PARTS
+    if part * KEYS >= end {
+        if thread <= QUADS {
+            #for g in GROUP
+            store4_$SCRATCH(part_quad(row + $g, part, thread), vec4(select(0.0, LOWEST, thread == QUADS), 0.0, 0.0, 0.0));
+            #end
+        }
+        return;
+    }
+    #end
     for (var first_key = part * KEYS; first_key < end; first_key += stride) {
         #if LEAN
         for (var at = thread; at < $SHARERS * KEYS + args.zero; at += $THREADS) {

@@ -5,7 +5,13 @@
 const NOWHERE = 0xffffffffu;
 
 fn finish_all(indices: array<u32, $ITEMS>, products: array<$T, $ITEMS>) {
+    finish_in_channels(indices, array<u32, $ITEMS>(), products);
+}
+
+// For a kernel whose program was told that it knows each result's channel.
+fn finish_in_channels(indices: array<u32, $ITEMS>, channels: array<u32, $ITEMS>, products: array<$T, $ITEMS>) {
     #for n in ITEMS
+    let col$n = channels[$n];
     let inside$n = indices[$n] != NOWHERE;
     let i$n = select(0u, indices[$n], inside$n);
     let product$n = products[$n];

@@ -69,6 +69,13 @@ impl Strides {
         self.rank == 2 && self.strides[0] == 0 && self.sizes[1] == cols
     }
 
+    /// If it has one value for each of `channels` planes of `area` elements, the distance between those.
+    pub(crate) fn stride_of_channels(&self, [channels, area]: [u32; 2]) -> Option<u32> {
+        let mut axes = self.axes().rev();
+        let (plane, (count, stride)) = (axes.next()?, axes.next()?);
+        (plane == (area, 0) && count == channels && axes.all(|(_, stride)| stride == 0)).then_some(stride)
+    }
+
     /// The size and stride of each axis, outermost first. There is at least one.
     pub fn axes(&self) -> impl DoubleEndedIterator<Item = (u32, u32)> + ExactSizeIterator {
         (0..usize::from(self.rank)).map(|axis| (self.sizes[axis], self.strides[axis]))

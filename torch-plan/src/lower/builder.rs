@@ -25,6 +25,8 @@ pub(crate) struct Builder<'a> {
     in_workgroup: Option<(NodeId, u8)>,
     /// The length of a row, if the body knows each element's column.
     pub(crate) cols: Option<u32>,
+    /// The same for a body that knows each element's channel in its place: the channels, and the elements of each.
+    pub(crate) channels: Option<[u32; 2]>,
     args: Vec<u32>,
     run_time_args: Vec<RunTimeArgs>,
     fast_paths: FastPaths,
@@ -41,6 +43,7 @@ impl<'a> Builder<'a> {
             bindings: Vec::new(),
             in_workgroup: None,
             cols: None,
+            channels: None,
             args: Vec::new(),
             run_time_args: Vec::new(),
             fast_paths: FastPaths::NONE,
@@ -154,11 +157,15 @@ impl<'a> Builder<'a> {
         let binding = self.bind_node(self.cx.trace.node(user).operands[position].node);
         let view = self.cx.trace.strides(user, position).first();
         let cols = self.cols.filter(|_| level == Level::Element);
-        let Some(view) = view.filter(|view| cols.is_some_and(|cols| view.repeats_row(cols))) else {
+        let stride = view.and_then(|view| match self.channels {
+            Some(channels) => view.stride_of_channels(channels),
+            None => cols.filter(|&cols| view.repeats_row(cols)).map(|_| view.innermost_stride()),
+        });
+        let Some(stride) = stride else {
             return Expr::Load(binding, self.access(user, position, level));
         };
         let args = self.offset_arg(user, position);
-        self.push_args(&[view.innermost_stride()]);
+        self.push_args(&[stride]);
         Expr::LoadByColumn(
             binding,
             Addressing::Strided { args, rank: 1, run: self.run(user, position, level) },

@@ -106,7 +106,7 @@ impl Primitive for Attention {
         let (form, trial) = cx.choices.pick(name, &forms);
         let workgroups = batch * form.workgroups(queries);
 
-        let group = if queries == 1 { heads_with_one_cache(node) } else { 1 };
+        let group = if queries == 1 && std::env::var("X_NOGROUP").is_err() { heads_with_one_cache(node) } else { 1 };
         let parts = (cx.target.profile.full_grid() / 2 * group / workgroups).min(Form::MAX_PARTS);
         if !node.sizes.splits_keys || parts < 2 || cx.pages() >= cx.target.max_bindings {
             let whole = launch(node, node.sizes, Builder::new(cx), form, Role::Whole, workgroups)?;

@@ -2,18 +2,21 @@
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
+use std::time::Duration;
 
 use super::commands::Commands;
 use super::encode::Slice;
 use super::{Executor, Timed, Timings};
 use crate::error::Result;
-use crate::util::lock;
+use crate::util::{Instant, lock};
 use torch_plan::{Choices, Trial};
 
 /// How many of the best variants by estimate are timed.
 const RANKS: usize = 12;
-/// The runs of each. The quickest counts, since the first finds the GPU's clock low after compiling.
-const RUNS: usize = 4;
+/// How often all of them are timed in turn. The quickest time of each counts.
+const ROUNDS: usize = 3;
+/// A GPU that has idled while kernels compiled runs at a fraction of its clock, and needs this long to raise it.
+const WARM_UP: Duration = Duration::from_millis(300);
 /// A variant must take under this share of the time of one with a better estimate, to replace it.
 const MARGIN: f64 = 0.98;
 
@@ -77,27 +80,39 @@ impl Executor {
     /// Chooses a variant for whatever `run` does that has none yet. It must wait for its work.
     pub(crate) fn tune(&self, mut run: impl FnMut() -> Result<()>) -> Result<()> {
         let mut tuning = Tuning { executor: self, chosen: self.chosen() };
-        let mut best = BTreeMap::<String, (String, u64)>::new();
-        for rank in 0..RANKS {
-            self.plans.set_choices(Choices { chosen: tuning.chosen.clone(), on_trial: Some(rank) });
-            let mut times = BTreeMap::<Trial, u64>::new();
-            for _ in 0..RUNS {
-                run()?;
-                for (trial, time) in self.trials.take() {
-                    times
-                        .entry(trial)
-                        .and_modify(|least| *least = time.min(*least))
-                        .or_insert(time);
-                }
-                if times.is_empty() && rank == 0 {
-                    return Ok(());
-                }
+        let try_rank = |rank| self.plans.set_choices(Choices { chosen: tuning.chosen.clone(), on_trial: Some(rank) });
+        // Everything is compiled first. Each trial has its rank and its least time.
+        let (mut times, mut ranks) = (BTreeMap::<Trial, (usize, u64)>::new(), 0);
+        while ranks < RANKS {
+            try_rank(ranks);
+            run()?;
+            let known = times.len();
+            self.trials.take().for_each(|(trial, time)| _ = times.entry(trial).or_insert((ranks, time)));
+            if times.len() == known {
+                break;
             }
-            for (Trial { work, variant }, time) in times {
-                log::debug!(target: "torch::tuning", "{work} as {variant}: {time} ns");
-                if best.get(&work).is_none_or(|(_, least)| (time as f64) < MARGIN * *least as f64) {
-                    best.insert(work, (variant, time));
-                }
+            ranks += 1;
+        }
+        let start = Instant::now();
+        while ranks > 0 && !self.gpu.is_software() && start.elapsed() < WARM_UP {
+            run()?;
+            self.trials.take().for_each(drop);
+        }
+        for rank in (0..ranks).cycle().take(ROUNDS * ranks) {
+            try_rank(rank);
+            run()?;
+            for (trial, time) in self.trials.take() {
+                times.entry(trial).and_modify(|(_, least)| *least = time.min(*least));
+            }
+        }
+
+        let mut by_rank: Vec<_> = times.into_iter().collect();
+        by_rank.sort_by_key(|&(_, (rank, _))| rank);
+        let mut best = BTreeMap::<String, (String, u64)>::new();
+        for (Trial { work, variant }, (_, time)) in by_rank {
+            log::debug!(target: "torch::tuning", "{work} as {variant}: {time} ns");
+            if best.get(&work).is_none_or(|(_, least)| (time as f64) < MARGIN * *least as f64) {
+                best.insert(work, (variant, time));
             }
         }
         tuning.chosen.extend(best.into_iter().map(|(work, (variant, _))| (work, variant)));

@@ -11,7 +11,8 @@
 use smallvec::SmallVec;
 use torch_macros::tensor_ops;
 use torch_plan::Prim;
-use torch_shaders::ReduceOp;
+use torch_plan::prims::Map;
+use torch_shaders::{MapOp, ReduceOp};
 
 use crate::scope::{Handle, with_stack};
 use crate::tensor::Temp;
@@ -83,10 +84,23 @@ impl<'s> Temp<'s> {
         }
     }
 
+    /// A copy with neighbours side by side, if the innermost loop goes through these values again and again.
+    fn packed(self) -> Self {
+        let layout = self.layout();
+        let mut axes = (0..self.dim()).rev().filter(|&axis| layout.shape[axis] > 1);
+        if axes.next().is_none_or(|axis| layout.strides[axis] <= 1) || !axes.any(|axis| layout.strides[axis] == 0) {
+            return self;
+        }
+        let repeated = (0..self.dim()).filter(|&axis| layout.strides[axis] == 0);
+        let once = self.relayout(repeated.fold(layout, |layout, axis| layout.narrow(axis, 0, 1)));
+        let (copy, dtype) = (Prim::Map(Map(MapOp::Cast)), self.dtype());
+        Self::new(with_stack(|stack| stack.push_or_reuse(copy, dtype, &[once.handle]))).expand(self.shape())
+    }
+
     /// Position `at` of the axis `short`, which stays with size 1.
     fn component(self, short: usize, at: usize) -> Self {
         let Some((prim, mut operands)) = self.elementwise_maker() else {
-            return self.narrow(short, at, 1);
+            return self.narrow(short, at, 1).packed();
         };
         operands.iter_mut().for_each(|it| *it = Self::new(*it).component(short, at).handle);
         let dtype = self.dtype();

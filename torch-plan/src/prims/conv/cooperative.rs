@@ -16,15 +16,14 @@ use crate::{FastPath, Target};
 
 /// Each tap is written out.
 const MAX_TAPS: u32 = 25;
-/// Below this many multiplications, copying the weight takes longer than the kernel saves.
-const LEAST_WORK: u64 = 1 << 28;
+/// With fewer results than this, its tiles would leave cores idle, where a product can split its sums.
+const LEAST_RESULTS: u32 = 1 << 17;
 
 pub(super) fn suits(problem: &Problem, dtype: DType, target: &Target) -> bool {
     let &Problem { conv, groups, window, .. } = problem;
     let is_plain = |axis: usize| {
         conv.stride[axis] == 1 || (conv.stride[axis] == 2 && conv.dilation[axis] == 1)
     };
-    let least = std::env::var("X_CONV").map_or(LEAST_WORK, |it| 1 << it.parse::<u32>().unwrap());
     target.has_matrix_units_for(dtype)
         && target.has(FastPath::DirectConvolution)
         && groups == 1
@@ -32,7 +31,7 @@ pub(super) fn suits(problem: &Problem, dtype: DType, target: &Target) -> bool {
         && is_plain(0)
         && is_plain(1)
         && problem.taps().iter().product::<u32>() <= MAX_TAPS
-        && (problem.multiplications() >= least || target.forces_matrix_units)
+        && (problem.results() >= LEAST_RESULTS.into() || target.forces_matrix_units)
         && Tiling::all(problem, target).any(|it| it.weight_bytes(problem, 1) <= target.page_bytes.into())
 }
 
@@ -47,7 +46,8 @@ pub(super) fn lower(node: Instance<Conv>, problem: &Problem, cx: Context) -> Res
     let time = |tiling: &Tiling| tiling.cycles(problem, cx.target.profile.cores);
     ranked.sort_by(|a, b| time(a).total_cmp(&time(b)));
     let (tiling, trial) = cx.choices.pick(|| problem.name(node.dtype()), &ranked);
-    let Tiling { units, blocks, line, pitch, slots } = tiling;
+    let Tiling { units, blocks, line, pitch, slots, slot_quads, stages_weights } = tiling;
+    let (tile_blocks, taps) = (units[0] * blocks[0], problem.taps().iter().product::<u32>());
 
     let start = |builder: &mut Builder, wgsl| {
         let weights = builder.bind(Place::Scratch, Binding { dtype: DType::F16, space: Space::Pages(1) });
@@ -72,13 +72,21 @@ pub(super) fn lower(node: Instance<Conv>, problem: &Problem, cx: Context) -> Res
         quads, chunks, first_chunks, first_inputs, inputs, outputs, window_y, window_x,
         weight_n, weight_c, weight_y, weight_x,
     ];
+    let params = [&params[..], &[("blocks", tile_blocks)]].concat();
     let copy = builder.finish_template(template, &params, quads.div_ceil(THREADS))?;
 
     let mut builder = Builder::new(cx);
     let (width, phases) = (problem.width(), problem.phases().iter().product::<u32>());
+    let (each, together) = if width == Width::Quad { (2, blocks[1].min(4)) } else { (8, 2) };
+    // Strips have few widths, which are worth a pipeline each.
+    let size = |(name, size)| if line == pitch { format!("args.{name}") } else { format!("{size}u") };
     let template = start(&mut builder, include_str!("cooperative.wgsl"))
-        .on_matrix_units(tiling.workgroup_bytes())
-        .finishing(if width == Width::Quad { 2 * blocks[0] } else { 8 })
+        .on_matrix_units(tiling.workgroup_bytes(problem))
+        .finishing(each * together)
+        .set_each(["EACH", "TOGETHER", "GROUPS"], [each, together, blocks[1] / together])
+        .set_each(["LINE", "PITCH"], [("line", line), ("pitch", pitch)].map(size))
+        .set_each(["STAGES_WEIGHTS"], [stages_weights])
+        .set_each(["SLOT_QUADS", "WEIGHT_FETCHES", "WEIGHT_TOUCHES"], [slot_quads, (tile_blocks * taps).div_ceil(tiling.subgroups()), (tile_blocks * taps).div_ceil(2 * tiling.subgroups())])
         .set_each(["UNITS_M", "UNITS_N"], units)
         .set_each(["BLOCKS_M", "BLOCKS_N"], blocks)
         .set_each(["DILATION_Y", "DILATION_X"], conv.dilation)
@@ -88,6 +96,8 @@ pub(super) fn lower(node: Instance<Conv>, problem: &Problem, cx: Context) -> Res
     let (rows, strips, output_tiles) =
         (problem.rows(), problem.out_size[1].div_ceil(line), tiling.output_tiles(problem));
     params.extend(params![chunks, first_chunks, line, pitch, rows, strips, output_tiles]);
+    let phases = conv.interleave.steps.map(u32::from).iter().product::<u32>();
+    builder.channels = Some([outputs / phases, problem.result_size().iter().product()]);
     builder.add_program(cx.group, width);
     builder.takes(FastPath::DirectConvolution.into());
     let product = builder.finish_template(template, &params, tiling.workgroups(problem))?;
@@ -137,25 +147,29 @@ struct Tiling {
     pitch: u32,
     /// How many a workgroup stages.
     slots: u32,
+    slot_quads: u32,
+    stages_weights: bool,
 }
 
 impl Tiling {
     fn all(problem: &Problem, target: &Target) -> impl Iterator<Item = Self> {
-        const SHAPES: [([u32; 2], [u32; 2]); 10] = [
-            ([1, 4], [4, 4]),
-            ([1, 4], [4, 2]),
-            ([1, 8], [4, 2]),
-            ([2, 2], [4, 4]),
-            ([2, 2], [2, 4]),
-            ([2, 4], [2, 4]),
-            ([4, 1], [2, 8]),
-            ([2, 2], [2, 8]),
-            ([1, 4], [2, 8]),
-            ([2, 2], [1, 2]),
+        const SHAPES: [([u32; 2], [u32; 2], u32, bool); 12] = [
+            ([1, 4], [4, 4], 6, false),
+            ([2, 2], [2, 8], 6, false),
+            ([2, 2], [2, 4], 6, false),
+            ([1, 4], [2, 4], 4, false),
+            ([2, 4], [2, 4], 4, false),
+            ([1, 8], [2, 2], 4, false),
+            ([1, 8], [4, 2], 6, true),
+            ([2, 4], [2, 4], 6, true),
+            ([2, 4], [2, 2], 6, true),
+            ([1, 8], [2, 4], 4, true),
+            ([1, 4], [2, 2], 6, true),
+            ([2, 2], [1, 2], 6, false),
         ];
         let all_blocks = problem.outputs.div_ceil(16);
-        let shapes = SHAPES.into_iter().filter(move |(units, _)| units[0] <= all_blocks);
-        shapes.filter_map(move |(units, [most, across])| {
+        let shapes = SHAPES.into_iter().filter(move |(units, ..)| units[0] <= all_blocks);
+        shapes.filter_map(move |(units, [most, across], slot_quads, stages_weights)| {
             let down = all_blocks.div_ceil(all_blocks.div_ceil(units[0] * most) * units[0]);
             let positions = 16 * units[1] * across;
             let reach = [0, 1].map(|axis| problem.reach(axis));
@@ -164,10 +178,10 @@ impl Tiling {
             let cuts = strips.chain([(whole, whole)]).filter_map(|(line, pitch)| {
                 let own = if line == pitch { positions + reach[1] } else { positions / line * pitch };
                 let slots = reach[0].checked_mul(pitch)?.checked_add(own)?;
-                (slots <= 1024).then(|| Self { units, blocks: [down, across], line, pitch, slots: slots.next_multiple_of(32) })
+                (slots <= 1024).then(|| Self { units, blocks: [down, across], line, pitch, slots: slots.next_multiple_of(32), slot_quads, stages_weights })
             });
             let phases: u32 = problem.phases().iter().product();
-            cuts.filter(|it| it.workgroup_bytes() <= target.workgroup_bytes() && it.fetches() * phases <= 32)
+            cuts.filter(|it| it.workgroup_bytes(problem) <= target.workgroup_bytes() && it.fetches() * phases <= 32)
                 .min_by_key(|it| u64::from(it.workgroups(problem)) * u64::from(it.slots + 2 * positions))
         })
     }
@@ -180,8 +194,9 @@ impl Tiling {
         self.slots.div_ceil(16 * self.subgroups())
     }
 
-    fn workgroup_bytes(self) -> u32 {
-        48 * self.slots + 1024 * self.subgroups()
+    fn workgroup_bytes(self, problem: &Problem) -> u32 {
+        let weights = 128 * self.units[0] * self.blocks[0] * (4 * problem.taps().iter().product::<u32>() + 2);
+        8 * self.slot_quads * self.slots + 1024 * self.subgroups() + if self.stages_weights { weights } else { 0 }
     }
 
     fn output_tiles(self, problem: &Problem) -> u32 {
@@ -215,6 +230,6 @@ impl fmt::Display for Tiling {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { units: [down, across], blocks: [rows, cols], .. } = self;
         write!(f, "subgroups{down}x{across}-fragments{rows}x{cols}")?;
-        write!(f, "-line{}-slots{}", self.line, self.slots)
+        write!(f, "-line{}-q{}{}", self.line, self.slot_quads, if self.stages_weights { "W" } else { "" })
     }
 }

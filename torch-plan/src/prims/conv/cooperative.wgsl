@@ -3,21 +3,30 @@
 // slots further on. `cooperative.rs` says what the positions, the slots and the phases of a stride are.
 
 const PHASES = ${PHASES_Y}u * $PHASES_X;
-// A slot has four quads, and two more that keep neighbours in different banks.
-const SLOT = 6u;
+// A slot has four quads, and perhaps two more that keep neighbours in different banks.
+const SLOT = ${SLOT_QUADS}u;
+const TAPS = ${TAPS_Y}u * $TAPS_X;
+// The quads of one chunk's weights for 16 outputs, and for the whole tile.
+const BLOCK_WEIGHTS = 64u * TAPS;
+const TILE_WEIGHTS = BLOCK_WEIGHTS * $UNITS_M * $BLOCKS_M;
+const THREADS = 32u * $UNITS_M * $UNITS_N;
+#if STAGES_WEIGHTS
+const WEIGHT_PITCH = 4u * TAPS + 2u;
+var<workgroup> weights: array<vec4h, 16 * $UNITS_M * $BLOCKS_M * WEIGHT_PITCH>;
+#end
 
 var<workgroup> pixels: array<vec4h, $SLOTS * SLOT>;
 // A fragment's elements can be reached only through memory. Each subgroup has 16 rows of 4 quads.
 var<workgroup> results: array<vec4f, $UNITS_M * $UNITS_N * 64>;
 
 fn slot_of(position: u32) -> u32 {
-    return position / args.line * args.pitch + position % args.line;
+    return position / $LINE * $PITCH + position % $LINE;
 }
 
 // The image, row and column of the first phase in a slot. In the padding, they wrap around to large numbers.
 fn pixel_in(slot: u32, strip: u32) -> vec3u {
-    let row = slot / args.pitch;
-    let place = vec2(row % args.rows, strip * args.line + slot % args.pitch) * vec2u($STRIDE_Y, $STRIDE_X);
+    let row = slot / $PITCH;
+    let place = vec2(row % args.rows, strip * $LINE + slot % $PITCH) * vec2u($STRIDE_Y, $STRIDE_X);
     return vec3(row / args.rows, place - vec2(args.padding_y, args.padding_x));
 }
 
@@ -38,8 +47,8 @@ fn distance_to(pixel: vec3u, is_second: bool) -> u32 {
 
 // The image, row and column of the result at a position.
 fn result_at(position: u32, strip: u32) -> vec3u {
-    let row = position / args.line;
-    return vec3(row / args.rows, row % args.rows, strip * args.line + position % args.line);
+    let row = position / $LINE;
+    return vec3(row / args.rows, row % args.rows, strip * $LINE + position % $LINE);
 }
 
 fn index_of(place: vec3u, output: u32) -> u32 {
@@ -63,7 +72,7 @@ fn main(
     let block = (workgroup % args.output_tiles * $UNITS_M + subgroup / $UNITS_N) * $BLOCKS_M;
     let strip = workgroup / args.output_tiles % args.strips;
     let first = workgroup / args.output_tiles / args.strips * (16u * $UNITS_N * $BLOCKS_N);
-    if first >= args.images * args.rows * args.line { return; }
+    if first >= args.images * args.rows * $LINE { return; }
     let own = first + subgroup % $UNITS_N * (16u * $BLOCKS_N);
     let first_slot = slot_of(first);
 
@@ -95,6 +104,13 @@ fn main(
     // Each round fetches a chunk of channels, and meanwhile multiplies the one before.
     var chunk = 0u;
     var channels_left = 0;
+    let thread = 32u * subgroup + lane;
+    let tile_weights = workgroup % args.output_tiles * args.chunks * TILE_WEIGHTS;
+    #if STAGES_WEIGHTS
+    var next_weights: array<array<vec4h, 2>, $WEIGHT_FETCHES>;
+    #else
+    var touched: array<f16, $WEIGHT_TOUCHES>;
+    #end
     loop {
         if chunk > 0u {
             #for f in FETCHES
@@ -108,7 +124,33 @@ fn main(
                 #end
             }
             #end
+            #if STAGES_WEIGHTS
+            #for f in WEIGHT_FETCHES
+            let quad$f = 2u * (thread + $f * THREADS);
+            let spot$f = (quad$f / BLOCK_WEIGHTS * 16u + quad$f / 4u % 16u) * WEIGHT_PITCH + quad$f / 64u % TAPS * 4u + quad$f % 4u;
+            if quad$f < TILE_WEIGHTS {
+                weights[spot$f] = next_weights[$f][0];
+                weights[spot$f + 1u] = next_weights[$f][1];
+            }
+            #end
+            #else
+            #for f in WEIGHT_TOUCHES
+            if args.zero != 0u { pixels[$f] = vec4(touched[$f]); }
+            #end
+            #end
         }
+        // Fragments that are loaded straight from storage would wait for it, so those weights are only drawn into the cache.
+        let chunk_weights = tile_weights + min(chunk, args.chunks - 1u) * TILE_WEIGHTS;
+        #if STAGES_WEIGHTS
+        #for f in WEIGHT_FETCHES
+        let from$f = chunk_weights + 2u * min(thread + $f * THREADS, TILE_WEIGHTS / 2u - 1u);
+        next_weights[$f] = array(cell_$WEIGHTS(from$f), cell_$WEIGHTS(from$f + 1u));
+        #end
+        #else
+        #for f in WEIGHT_TOUCHES
+        touched[$f] = cell_$WEIGHTS(chunk_weights + 4u * min(thread + $f * THREADS, TILE_WEIGHTS / 4u - 1u)).x;
+        #end
+        #end
         if chunk < args.first_chunks {
             let channel = (2u * chunk + octet) * (8u / PHASES);
             channels_left = i32(args.first_inputs - channel);
@@ -146,17 +188,21 @@ fn main(
         #end
         if chunk > 0u {
             #for i in BLOCKS_M
-            let weights$i = ((block + $i) * args.chunks + chunk - 1u) * (64u * $TAPS_Y * $TAPS_X);
+            let down$i = subgroup / $UNITS_N * $BLOCKS_M + $i;
             #end
             workgroupBarrier();
             #for y in TAPS_Y
             #for x in TAPS_X
             {
                 #for i in BLOCKS_M
-                let a$i = coopLoadT<coop_mat16x16<f16, A>>(&page${WEIGHTS}_0[weights$i + 64u * ($y * $TAPS_X + $x)], 4u);
+                #if STAGES_WEIGHTS
+                let a$i = coopLoadT<coop_mat16x16<f16, A>>(&weights[16u * down$i * WEIGHT_PITCH + 4u * ($y * $TAPS_X + $x)], WEIGHT_PITCH);
+                #else
+                let a$i = coopLoadT<coop_mat16x16<f16, A>>(&page${WEIGHTS}_0[tile_weights + (chunk - 1u) * TILE_WEIGHTS + down$i * BLOCK_WEIGHTS + 64u * ($y * $TAPS_X + $x)], 4u);
+                #end
                 #end
                 #for j in BLOCKS_N
-                let b$j = coopLoad<coop_mat16x16<f16, B>>(&pixels[start$j + ($y * $DILATION_Y * args.pitch + $x * $DILATION_X) * SLOT], SLOT);
+                let b$j = coopLoad<coop_mat16x16<f16, B>>(&pixels[start$j + ($y * $DILATION_Y * $PITCH + $x * $DILATION_X) * SLOT], SLOT);
                 #for i in BLOCKS_M
                 sum_${i}_$j = coopMultiplyAdd(a$i, b$j, sum_${i}_$j);
                 #end
@@ -170,46 +216,51 @@ fn main(
         chunk++;
     }
 
+    // A thread takes two quads of each fragment, eight outputs apart. Where rows do not start at quads, it takes
+    // every other output of one position. This stays a loop, since code that runs once is slow to fetch.
     #for j in BLOCKS_N
-    {
-    #if WIDE
-        // A thread takes two quads of each fragment, eight outputs apart.
-        let place = result_at(own + 16u * $j + lane % 4u * 4u, strip);
-        #for i in BLOCKS_M
-        coopStoreT(sum_${i}_$j, &results[64u * subgroup], 4u);
-        subgroupBarrier();
-        let upper$i = results[64u * subgroup + lane];
-        let lower$i = results[64u * subgroup + lane + 32u];
-        subgroupBarrier();
-        #end
-        finish_all(array(
-            #for i in BLOCKS_M
-            index_of(place, 16u * (block + $i) + lane / 4u), index_of(place, 16u * (block + $i) + lane / 4u + 8u),
-            #end
-        ), array(
-            #for i in BLOCKS_M
-            upper$i, lower$i,
-            #end
-        ));
-    #else
-        // Where rows do not start at quads, neighbouring threads take neighbouring results.
-        let place = result_at(own + 16u * $j + lane % 16u, strip);
-        #for i in BLOCKS_M
-        coopStoreT(sum_${i}_$j, &results[64u * subgroup], 4u);
-        subgroupBarrier();
-        let products$i = array(
-            #for r in 8
-            results[64u * subgroup + 4u * (lane / 16u + 2u * $r) + lane % 16u / 4u][lane % 4u],
-            #end
-        );
-        subgroupBarrier();
-        finish_all(array(
-            #for r in 8
-            index_of(place, 16u * (block + $i) + lane / 16u + 2u * $r),
-            #end
-        ), products$i);
-        #end
+    let place$j = result_at(own + 16u * $j + select(lane % 16u, lane % 4u * 4u, $WIDE), strip);
     #end
+    for (var down = 0u; down < $BLOCKS_M + args.zero; down++) {
+        #for r in EACH
+        let output$r = 16u * (block + down) + select(lane / 16u + 2u * $r, lane / 4u + 8u * $r, $WIDE);
+        #end
+        #for g in GROUPS
+        {
+            #for j in TOGETHER
+            #for i in BLOCKS_M
+            if down == $i { coopStoreT(sum_${i}_${TOGETHER*g+j}, &results[64u * subgroup], 4u); }
+            #end
+            subgroupBarrier();
+            #for r in EACH
+            #if WIDE
+            let product_${j}_$r = results[64u * subgroup + lane + 32u * $r];
+            #else
+            let product_${j}_$r = results[64u * subgroup + 4u * (lane / 16u + 2u * $r) + lane % 16u / 4u][lane % 4u];
+            #end
+            #end
+            subgroupBarrier();
+            #end
+            finish_in_channels(array(
+                #for j in TOGETHER
+                #for r in EACH
+                index_of(place${TOGETHER*g+j}, output$r),
+                #end
+                #end
+            ), array(
+                #for j in TOGETHER
+                #for r in EACH
+                min(output$r, args.outputs - 1u) / (${STEPS_Y}u * $STEPS_X),
+                #end
+                #end
+            ), array(
+                #for j in TOGETHER
+                #for r in EACH
+                product_${j}_$r,
+                #end
+                #end
+            ));
+        }
+        #end
     }
-    #end
 }

@@ -1,5 +1,5 @@
-// Copies a convolution's weight into the order that `cooperative.wgsl` reads it in: for each 16 outputs,
-// each chunk of 16 channels and each tap, a fragment. What the weight lacks is 0. A thread writes a quad.
+// Copies a convolution's weight into the order that `cooperative.wgsl` reads it in: for each tile of outputs,
+// each chunk of 16 channels, each 16 outputs and each tap, a fragment. What the weight lacks is 0. A thread writes a quad.
 
 const PHASES = ${PHASES_Y}u * $PHASES_X;
 const TAPS = ${TAPS_Y}u * $TAPS_X;
@@ -16,8 +16,8 @@ fn main(
     let tap = own % TAPS;
     let quad = own / TAPS % 64u;
     let fragments = own / TAPS / 64u;
-    let chunk = fragments % args.chunks;
-    let output = fragments / args.chunks * 16u + quad / 4u;
+    let chunk = fragments / args.blocks % args.chunks;
+    let output = (fragments / args.blocks / args.chunks * args.blocks + fragments % args.blocks) * 16u + quad / 4u;
     let part = select(vec3(0u, 0u, args.first_inputs), vec3(args.first_chunks, args.first_inputs, args.inputs), chunk >= args.first_chunks);
     #for e in 4
     let channel$e = 16u * (chunk - part.x) + quad % 4u * 4u + $e;

@@ -55,8 +55,7 @@ impl Conv {
         let [images, weight] =
             [images, weight].map(|shape| std::array::from_fn(|at| shape[at] as u32));
         let problem = Problem::new(self, images, weight);
-        let results = [problem.images, problem.outputs, problem.out_size[0], problem.out_size[1]];
-        let pages = pages + target.pages(product(results.map(|size| size as usize)), dtype);
+        let pages = pages + target.pages(problem.results() as usize, dtype);
         problem.groups == 1
             && pages <= target.max_bindings.into()
             && (direct::suits(&problem, dtype, target)
@@ -194,10 +193,9 @@ impl Problem {
         }
     }
 
-    fn multiplications(&self) -> u64 {
-        let Self { images, groups, inputs, outputs, window, out_size, .. } = *self;
-        let results = u64::from(images * groups * outputs) * u64::from(out_size[0] * out_size[1]);
-        results * u64::from(inputs * window[0] * window[1])
+    fn results(&self) -> u64 {
+        let Self { images, groups, outputs, out_size, .. } = *self;
+        product([images, groups, outputs, out_size[0], out_size[1]].map(|size| size as usize)) as u64
     }
 
     /// What tells apart convolutions whose quickest variants may differ.

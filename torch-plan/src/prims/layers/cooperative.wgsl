@@ -1,8 +1,8 @@
 // A chain of layers of halves on matrix units. Each subgroup keeps BANDS bands of 16 rows in fragments, from
 // one layer to the next. A fragment's elements can be reached only through memory, so each result passes through
-// `sums` to the threads, and back through `halves`. Two bands take turns in those, so that one can wait.
+// `sums` to the threads, and back through `halves`. Two bands make that trip together.
 
-const TURNS = min(${BANDS}u, 2u);
+const TURNS = 2u;
 // Lines are longer than 4 quads, to keep them in different banks.
 var<workgroup> sums: array<vec4f, $UNITS * TURNS * 16 * 5>;
 var<workgroup> halves: array<vec4h, $UNITS * TURNS * 16 * 6>;

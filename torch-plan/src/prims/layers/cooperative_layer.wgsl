@@ -12,18 +12,28 @@
     #if HIDDEN
     // By columns, so that a thread needs one bias. Adding it also keeps the rounding from being dropped.
     let bias_${LAYER}_$n = f16(load_$SCRATCH(4u * $BIAS_START + 16u * $n + line));
-    #for b in BANDS
-    coopStore(sum_${LAYER}_${b}_$n, &sums[sums$b], 5u);
-    subgroupBarrier();
-    #for q in 2
-    {
-        let x = vec4f(vec4h(sums[sums$b + 5u * line + 2u * side + $q]) + bias_${LAYER}_$n);
-        let y = vec4h(vec4($ACTIVATION(x.x), $ACTIVATION(x.y), $ACTIVATION(x.z), $ACTIVATION(x.w)));
-        halves[halves$b + 6u * line + 2u * side + $q] = select(vec4h(), y, 16u * $n + 16u <= $OUTPUTS || 16u * $n + line < $OUTPUTS);
-    }
+    #for p in PAIRS
+    #for t in 2
+    coopStore(sum_${LAYER}_${2*p+t}_$n, &sums[sums$t], 5u);
     #end
     subgroupBarrier();
-    let x_${NEXT}_${b}_$n = coopLoad<coop_mat16x16<f16, A>>(&halves[halves$b], 6u);
+    {
+        #for t in 2
+        #for q in 2
+        let x_${t}_$q = vec4f(vec4h(sums[sums$t + 5u * line + 2u * side + $q]) + bias_${LAYER}_$n);
+        #end
+        #end
+        #for t in 2
+        #for q in 2
+        let y_${t}_$q = vec4h(vec4($ACTIVATION(x_${t}_$q.x), $ACTIVATION(x_${t}_$q.y), $ACTIVATION(x_${t}_$q.z), $ACTIVATION(x_${t}_$q.w)));
+        halves[halves$t + 6u * line + 2u * side + $q] = select(vec4h(), y_${t}_$q, 16u * $n + 16u <= $OUTPUTS || 16u * $n + line < $OUTPUTS);
+        #end
+        #end
+    }
+    subgroupBarrier();
+    #for t in 2
+    let x_${NEXT}_${2*p+t}_$n = coopLoad<coop_mat16x16<f16, A>>(&halves[halves$t], 6u);
+    #end
     #end
     #else
     #for b in BANDS

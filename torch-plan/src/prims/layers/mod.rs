@@ -147,7 +147,7 @@ impl Primitive for Layers {
         let [(rows, input_row), (inputs, input_column)] = view.each();
         let in_quads = view.run() == torch_shaders::QuadLayout::Contiguous;
         let width = if last.outputs.is_multiple_of(4) { Width::Quad } else { Width::Scalar };
-        let shapes = [[4, 4], [4, 2], [8, 2], [4, 1]].map(Bands);
+        let shapes = [[4, 4], [4, 2], [2, 4], [2, 6]].map(Bands);
         let name = || format!("layers-{rows}x{inputs}{}", layers.iter().map(|it| format!("x{}", it.outputs)).collect::<String>());
         let (Bands([subgroups, bands]), trial) = cx.choices.pick(name, &shapes[..if cooperative { 4 } else { 1 }]);
         let (main, section, tile_rows, items) = match cooperative {
@@ -163,7 +163,7 @@ impl Primitive for Layers {
             let quads_each = layer.outputs.div_ceil(32);
             let rounding = if node.dtype() == DType::F16 { "round_to_f16" } else { "f32" };
             let section = layer.section(section, number, scratch).set_each(["ROUND"], [rounding]);
-            let section = section.set_each(["BANDS", "ITEMS", "QUADS_EACH"], [bands, items, quads_each]);
+            let section = section.set_each(["BANDS", "PAIRS", "ITEMS", "QUADS_EACH"], [bands, bands / 2, items, quads_each]);
             section.set_each(["WIDE"], [width == Width::Quad]).text()
         });
         let mut template = Template::new(main)
@@ -173,7 +173,7 @@ impl Primitive for Layers {
             .set_each(["INPUT_QUAD"], [input_quad(&mut builder, node, input, in_quads)])
             .set_each(["INPUTS", "BLOCKS_IN", "UNITS", "BANDS"], [inputs, inputs.div_ceil(16), subgroups, bands]);
         if cooperative {
-            template = template.on_matrix_units(subgroups * bands.min(2) * 2048);
+            template = template.on_matrix_units(subgroups * 4096);
         }
         builder.add_program(cx.group, width);
         let params = params![rows, input_row, input_column];

@@ -57,60 +57,72 @@ pub(super) fn lower(gemm: &Gemm, cx: Context) -> Result<Step> {
     let mut ranked: Vec<_> = variants[..if large { 5 } else { 1 }].iter().map(|&(blocks, fewer)| sharing(blocks, fewer)).collect();
     let cell = gemm.right_cell().filter(|_| large && batch == 1 && a.run > 1 && gemm.orientation(0).0);
     if let Some(cell) = cell {
-        let in_cells = in_cells(sizes, cell, cx.target);
+        b.run = cell;
+        let linear = Linear { operands: [a, b], size: [1; 2], cells: 1, fetches_ahead: false, whole: false, prologue };
         let is_better = b.packing.is_some() || m > 1 || (prologue.is_some() && n > 8192);
         let at = if is_better { 0 } else { 2 };
-        ranked.splice(at..at, in_cells);
+        ranked.splice(at..at, in_cells(linear, sizes, cx.target));
+        b.run = 4;
     }
     let (chosen, trial) = cx.choices.pick(|| gemm.name(), &ranked);
-    let (body, team, workgroups) = match chosen {
+    let (body, params, workgroups) = match chosen {
         Sharing::Lanes { blocks, team } => {
             let whole = large && k.is_multiple_of(4 * blocks * team.lanes());
-            (Body::Matvec(Matvec { operands: [a, b], rows, blocks, whole, prologue }), team, team.workgroups(teams))
+            (Body::Matvec(Matvec { operands: [a, b], rows, blocks, whole, prologue }), team.words(), team.workgroups(teams))
         }
-        Sharing::Cells { size, cells } => {
-            b.run = cell.expect("it is ranked only then");
-            let round = 32 * cells * b.run;
-            let (many_rounds, whole) = (k > round, k.is_multiple_of(round));
-            let linear = Linear { operands: [a, b], size, cells, many_rounds, whole, prologue };
-            (Body::Linear(linear), Team::adjacent(THREADS), m.div_ceil(size[0]) * n.div_ceil(8 * size[1]))
+        Sharing::Cells { linear, turns } => {
+            let workgroups = m.div_ceil(linear.size[0]) * n.div_ceil(8 * linear.size[1] * turns);
+            (Body::Linear(linear), [Team::adjacent(THREADS).words(), vec![turns]].concat(), workgroups)
         }
     };
-    let launch = builder.finish(body, [sizes.words(), team.words()].concat(), workgroups)?;
+    let launch = builder.finish(body, [sizes.words(), params].concat(), workgroups)?;
     Ok(Step { trial, ..launch.into() })
 }
 
-/// The ways to read a weight in cells of this many elements, from the likeliest to be quickest.
-fn in_cells(MatmulParams { m, n, k, .. }: MatmulParams, cell: u32, target: &Target) -> Vec<Sharing> {
-    let rows = m.next_power_of_two().min(8);
+/// The ways to divide a product whose weight is read in cells, from the likeliest to be quickest.
+fn in_cells(plain: Linear, MatmulParams { m, n, k, .. }: MatmulParams, target: &Target) -> Vec<Sharing> {
+    let (cell, cores) = (plain.operands[1].run, target.profile.cores);
     // Bounds on a thread's registers, and on the length of its code.
     let in_flight = if target.has(FastPath::ManyRegisters) { 8 } else { 4 };
     let products = if target.has(FastPath::UnrolledLoops) { 1024 } else { 256 };
-    let fills = |cols: u32| n.div_ceil(8 * cols) >= target.profile.cores * if rows == 1 { 15 } else { 7 } / 8;
+    let rows = m.next_power_of_two().min(8).min(target.workgroup_bytes() / (128 * cell)).min(products / cell);
+    let rows = 1 << rows.ilog2();
+    let blocks = |cols: u32| m.div_ceil(rows) * n.div_ceil(8 * cols);
     let mut columns: Vec<_> = [4, 2, 1].into_iter().filter(|cols| rows * cols * cell <= products).collect();
-    columns.sort_by_key(|&cols| if fills(cols) { 0 } else { cols });
-    let variants = [1, 2].into_iter().flat_map(|fewer| columns.iter().map(move |&cols| (cols, fewer)));
-    let all = variants.map(|(cols, fewer)| {
-        let (each, most) = (k.div_ceil(32 * cell), (in_flight / cols).min(products / (rows * cols * cell)));
-        Sharing::Cells { size: [rows, cols], cells: each.div_ceil(each.div_ceil(most) * fewer) }
-    });
-    all.collect()
+    columns.sort_by_key(|&cols| if blocks(cols) >= cores * 7 / 8 { 0 } else { cols });
+    let mut all = Vec::new();
+    for (fewer, resident) in [(1, 2), (2, 3), (1, 1), (1, 64)] {
+        for &cols in &columns[..columns.len().min(2)] {
+            let room = if plain.prologue.is_some() { u32::MAX } else { target.workgroup_bytes().min(32 << 10) };
+            let most = (in_flight / cols).min(products / (rows * cols * cell)).min(room / (128 * cell * rows));
+            let each = k.div_ceil(32 * cell);
+            let cells = each.div_ceil(each.div_ceil(most.max(1)) * fewer);
+            let (round, turns) = (32 * cells * cell, blocks(cols).div_ceil(resident * cores));
+            let (fetches_ahead, whole) = (k > round || turns > 1, k.is_multiple_of(round));
+            let linear = Linear { size: [rows, cols], cells, fetches_ahead, whole, ..plain };
+            let sharing = Sharing::Cells { linear, turns };
+            if linear.workgroup_bytes() <= target.workgroup_bytes() && !all.contains(&sharing) {
+                all.push(sharing);
+            }
+        }
+    }
+    all
 }
 
 /// How the sums of a product with few rows are shared out.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 enum Sharing {
     /// As in a [`Matvec`].
     Lanes { blocks: u32, team: Team },
-    /// As in a [`Linear`].
-    Cells { size: [u32; 2], cells: u32 },
+    /// A workgroup takes this many blocks of columns in turn.
+    Cells { linear: Linear, turns: u32 },
 }
 
 impl fmt::Display for Sharing {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Lanes { blocks, team } => write!(f, "lanes{}-blocks{blocks}", team.lanes()),
-            Self::Cells { size: [_, cols], cells } => write!(f, "columns{cols}-cells{cells}"),
+            Self::Cells { linear, turns } => write!(f, "columns{}-cells{}-turns{turns}", linear.size[1], linear.cells),
         }
     }
 }
