@@ -231,15 +231,16 @@ impl Network {
         x.rms_norm(self.vector(norm), self.config.eps)
     }
 
-    /// Gives `F32`.
+    /// Gives `dtype`, or `F32` where there is a bias.
     fn project<'s, const N: usize>(
         &self,
         x: Temp<'s>,
         projections: &Projections<N>,
+        dtype: DType,
     ) -> [Temp<'s>; N] {
         let (mut results, mut at) = ([x; N], 0);
         for &(weight, bias, count) in &projections.products {
-            let product = self.weights[weight].linear(x).to_dtype(DType::F32);
+            let product = self.weights[weight].linear(x).to_dtype(dtype);
             let (all, mut start) = (bias.map_or(product, |bias| product + self.vector(bias)), 0);
             for (result, &width) in results.iter_mut().zip(&projections.widths).skip(at).take(count)
             {
@@ -270,7 +271,7 @@ impl Network {
             {
                 profile_span!("attention");
                 let heads = self
-                    .project(self.normed(x, layer.attention_norm).to_dtype(dtype), &layer.heads);
+                    .project(self.normed(x, layer.attention_norm).to_dtype(dtype), &layer.heads, DType::F32);
                 let [query, key, value] =
                     heads.map(|all| all.unflatten(1, [all.size(1) / self.head, self.head]));
                 let [query, key] = [0, 1].map(|which| {
@@ -283,12 +284,12 @@ impl Network {
                     )
                 });
                 let mixed = attend(at, [query, key, value].map(|it| it.to_dtype(self.dtype)));
-                x += self.project(mixed.flatten(1, 2).to_dtype(dtype), &layer.mix)[0];
+                x += self.project(mixed.flatten(1, 2).to_dtype(dtype), &layer.mix, DType::F32)[0];
             }
             profile_span!("feed_forward");
             let [gate, wide] =
-                self.project(self.normed(x, layer.feed_norm).to_dtype(dtype), &layer.widen);
-            x += self.project((gate.silu() * wide).to_dtype(dtype), &layer.narrow)[0];
+                self.project(self.normed(x, layer.feed_norm).to_dtype(dtype), &layer.widen, dtype).map(|it| it.to_dtype(DType::F32));
+            x += self.project((gate.silu() * wide).to_dtype(dtype), &layer.narrow, DType::F32)[0];
         }
         x
     }

@@ -101,6 +101,9 @@ pub enum Form {
     /// A workgroup for each `4 * bands` queries or keys, which takes `16 * each` of the others at a time.
     #[allow(missing_docs)]
     Gradient { bands: u32, each: u32 },
+    /// The same on matrix units, with a subgroup for each band of 16.
+    #[allow(missing_docs)]
+    ResidentGradient { bands: u32 },
 }
 
 impl Form {
@@ -140,17 +143,24 @@ impl Form {
         FORMS.into_iter().filter(move |&form| match form {
             _ if quads > 64 || (form == Self::Decode) != (queries <= Self::DECODE_QUERIES) => false,
             _ if form.tile_bytes(quads) > workgroup_bytes => false,
-            Self::Decode | Self::Prefill { .. } | Self::Gradient { .. } => true,
+            Self::Decode | Self::Prefill { .. } | Self::Gradient { .. } | Self::ResidentGradient { .. } => true,
             Self::Cooperative { shares, .. } => cooperative && quads.is_multiple_of(4 * shares),
             Self::Resident { .. } => cooperative && quads.is_multiple_of(8) && quads <= 32,
         })
     }
 
     /// The same for the gradients.
-    pub fn ranked_for_gradients(quads: u32, workgroup_bytes: u32) -> impl Iterator<Item = Self> {
+    pub fn ranked_for_gradients(quads: u32, workgroup_bytes: u32, cooperative: bool) -> impl Iterator<Item = Self> {
+        let fits = cooperative && quads.is_multiple_of(8) && quads <= 32;
+        let resident = [4, 8].map(|bands| Self::ResidentGradient { bands }).into_iter().filter(move |_| fits);
         let forms = [(8, 2), (8, 4), (4, 2), (4, 1), (2, 1)];
         let forms = forms.into_iter().map(|(bands, each)| Self::Gradient { bands, each });
-        forms.filter(move |form| quads <= 64 && form.tile_bytes(quads) <= workgroup_bytes)
+        resident.chain(forms).filter(move |form| quads <= 64 && form.tile_bytes(quads) <= workgroup_bytes)
+    }
+
+    /// Whether it runs on matrix units.
+    pub fn is_cooperative(self) -> bool {
+        matches!(self, Self::Cooperative { .. } | Self::Resident { .. } | Self::ResidentGradient { .. })
     }
 
     /// The workgroup memory for its tiles of queries, keys and scores.
@@ -164,6 +174,7 @@ impl Form {
             Self::Gradient { bands, each } => {
                 16 * ((8 * bands + 16 * each) * (quads | 1) + bands * (16 * each + 17))
             }
+            Self::ResidentGradient { bands } => 512 * (quads + 3) + 3584 * bands,
             Self::Resident { bands, keys } => 16 * keys * (quads + 2) + 3584 * bands,
             Self::Cooperative { bands, keys, .. } => {
                 16 * keys * (quads + 2) + 16 * bands * (24 * quads.max(keys / 4) + 32)
@@ -175,7 +186,7 @@ impl Form {
     pub fn workgroups(self, queries: u32) -> u32 {
         match self {
             Self::Decode => queries,
-            Self::Cooperative { bands, .. } | Self::Resident { bands, .. } => queries.div_ceil(16 * bands),
+            Self::Cooperative { bands, .. } | Self::Resident { bands, .. } | Self::ResidentGradient { bands } => queries.div_ceil(16 * bands),
             Self::Prefill { bands, .. } | Self::Gradient { bands, .. } => {
                 queries.div_ceil(4 * bands)
             }
@@ -195,6 +206,7 @@ impl fmt::Display for Form {
                 write!(f, "subgroups{bands}x{shares}-keys{keys}")
             }
             Self::Resident { bands, keys } => write!(f, "resident{bands}-keys{keys}"),
+            Self::ResidentGradient { bands } => write!(f, "resident{bands}"),
             Self::Gradient { bands, each } => write!(f, "own{}-others{}", 4 * bands, 16 * each),
             Self::Prefill { bands, keys_each } => {
                 write!(f, "queries{}-keys{}", 4 * bands, 16 * keys_each)
@@ -258,6 +270,10 @@ pub(super) fn wgsl(
                     .render(include_str!("../wgsl/attention_gradient.wgsl"))
             }
             Form::Decode => decode(vars, quads, role),
+            Form::ResidentGradient { bands } => vars
+                .set_both(["THREADS", "BANDS"], [32 * bands, bands])
+                .set_both(["PAIRS", "FETCHES"], [quads / 8, quads.div_ceil(bands)])
+                .render(include_str!("../wgsl/attention_resident_gradient.wgsl")),
             Form::Resident { bands, keys } => vars
                 .set_both(["THREADS", "BANDS"], [32 * bands, bands])
                 .set_both(["KEYS", "STEPS"], [keys, keys / 32])
@@ -291,8 +307,8 @@ pub(super) fn wgsl(
 fn decode(vars: Vars, quads: u32, role: Role) -> String {
     let lanes = quads.next_power_of_two().max(16);
     let (bands, group) = (THREADS / lanes, if let Role::Parts { group, .. } = role { group } else { 1 });
-    // A thread holds four quads of each query, and a group's shares take 8 KiB.
-    let (sharers, each) = (lanes / 4, std::env::var("X_EACH").map_or(if group > 1 { 8 } else { 16 }, |it| it.parse().unwrap()));
+    // A thread holds four quads of each query. More keys in a round would make code that takes longer to fetch.
+    let (sharers, each) = (lanes / 4, std::env::var("X_EACH").map_or(if group > 1 { 4 } else { 8 }, |it| it.parse().unwrap()));
     let vars = vars
         .set_both(["LANES", "BANDS"], [lanes, bands])
         .set_both(["GROUP", "EACH"], [group, each])

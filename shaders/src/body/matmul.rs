@@ -358,9 +358,9 @@ pub struct Linear {
     pub size: [u32; 2],
     /// The cells of each column that a thread loads in a round. A column has 32 threads.
     pub cells: u32,
-    /// Whether a workgroup has more than one round, or more than one turn.
-    pub fetches_ahead: bool,
-    /// Whether `k` is a whole number of rounds.
+    /// Whether `k` takes more than one round.
+    pub many_rounds: bool,
+    /// Whether it is a whole number of rounds.
     pub whole: bool,
     /// As in a [`Matvec`].
     pub prologue: Option<u32>,
@@ -382,16 +382,15 @@ impl Linear {
 }
 
 pub(super) fn linear(vars: Vars, programs: &[Program], linear: &Linear, quads: &[String]) -> String {
-    let Linear { operands: [a, b], size, cells, fetches_ahead, whole, prologue } = linear;
+    let Linear { operands: [a, b], size, cells, many_rounds, whole, prologue } = linear;
     let has_no_offsets = b.packing.is_some_and(|it| it.blocks.coding != Coding::Offset);
     let vars = vars
         .set_both(["ROWS", "COLS"], *size)
         .set_both(["CELLS", "STEPS"], [*cells, b.run])
-        .set("CELL_QUADS", b.run / 4)
-        .set_both(["FETCHES_AHEAD", "WHOLE"], [fetches_ahead, whole])
+        .set("WORD_QUADS", b.run / if b.packing.is_some() { 16 } else { 4 })
+        .set_both(["MANY_ROUNDS", "WHOLE"], [many_rounds, whole])
         .set_both(["STAGED_QUADS", "SUM_QUADS"], [linear.workgroup_bytes() / 16, linear.sum_quads()])
         .set("LEFT_FETCHES", linear.left_quads().div_ceil(THREADS))
-        .set("A_FETCHED", a.quad("f32", quads))
         .set_both(["A", "B"], [a.binding, b.binding])
         .set_both(["B_PACKED", "SCALES_LAST"], [b.packing.is_some(), has_no_offsets && size[0] == 1])
         .set_both(["B_FETCH", "B_FETCHED"], [b.fetch(), &b.fetched("f32", quads)]);

@@ -45,8 +45,7 @@ pub enum Body {
     /// A product with few rows, in which a team shares each sum. Its epilogue is one scalar wide.
     /// Takes [`MatmulParams`] and a [`Team`].
     Matvec(Matvec),
-    /// The same for one large right matrix that lies along `k`. Its team is the whole workgroup, and one more
-    /// word says how many blocks of columns that takes in turn.
+    /// The same for one large right matrix that lies along `k`. Its team is the whole workgroup.
     Linear(Linear),
     /// A body that a primitive brings along, with the program as its epilogue.
     Template(Template),
@@ -61,8 +60,7 @@ impl Body {
             Self::Rows(_) => [RowsParams::NAMES, Team::NAMES].concat(),
             Self::Matmul { .. } => [MatmulParams::NAMES, SplitParams::NAMES].concat(),
             Self::Partials(_) => PartialsParams::NAMES.to_vec(),
-            Self::Matvec(_) => [MatmulParams::NAMES, Team::NAMES].concat(),
-            Self::Linear(_) => [MatmulParams::NAMES, Team::NAMES, &["turns"]].concat(),
+            Self::Matvec(_) | Self::Linear(_) => [MatmulParams::NAMES, Team::NAMES].concat(),
             Self::Template(template) => template.params.clone(),
             Self::Attention(_) => AttentionParams::NAMES.to_vec(),
         }
@@ -97,12 +95,12 @@ impl Body {
 
     /// Whether it runs on matrix units.
     pub fn is_cooperative(&self) -> bool {
-        matches!(
-            self,
-            Self::Matmul { tile: Tile { unit: Unit::Subgroup, .. }, .. }
-                | Self::Attention(Attention { form: Form::Cooperative { .. } | Form::Resident { .. }, .. })
-                | Self::Template(Template { cooperative_bytes: Some(_), .. })
-        )
+        match self {
+            Self::Matmul { tile, .. } => tile.unit == Unit::Subgroup,
+            Self::Attention(attention) => attention.form.is_cooperative(),
+            Self::Template(template) => template.cooperative_bytes.is_some(),
+            _ => false,
+        }
     }
 
     /// `quads` has the type that each binding's `fetch4` gives.

@@ -1,4 +1,4 @@
-// Joins the softmaxes of a workgroup's bands of LANES threads, in which a thread has one quad of a result.
+// Joins the softmaxes of a workgroup's bands of LANES threads, in which a thread has one quad of GROUP results.
 
 const BANDS = ${THREADS}u / $LANES;
 
@@ -9,24 +9,30 @@ struct Mix {
     total: f32,
 }
 
-var<workgroup> band_quads: array<vec4f, $THREADS>;
-var<workgroup> band_softmaxes: array<vec2f, BANDS>;
+var<workgroup> band_quads: array<vec4f, $GROUP * $THREADS>;
+var<workgroup> band_softmaxes: array<vec2f, $GROUP * BANDS>;
 
-// Every thread must call it. The first QUADS get the result.
-fn join_bands(own: Mix, thread: u32) -> Mix {
-    band_quads[thread] = own.quad;
-    if thread % $LANES == 0u { band_softmaxes[thread / $LANES] = vec2(own.highest, own.total); }
+// Every thread must call it. Each of the first GROUP bands gets one of the results.
+fn join_bands(own: array<Mix, $GROUP>, thread: u32) -> Mix {
+    #for g in GROUP
+    band_quads[$g * $THREADS + thread] = own[$g].quad;
+    if thread % $LANES == 0u { band_softmaxes[$g * BANDS + thread / $LANES] = vec2(own[$g].highest, own[$g].total); }
+    #end
     workgroupBarrier();
+    let which = thread / $LANES;
     var joined = Mix(vec4f(), LOWEST, 0.0);
-    if thread < QUADS {
+    if which < $GROUP {
         #for b in BANDS
-        joined.highest = max(joined.highest, band_softmaxes[$b].x);
+        joined.highest = max(joined.highest, band_softmaxes[which * BANDS + $b].x);
         #end
-        #for b in BANDS
-        let fade$b = exp(band_softmaxes[$b].x - joined.highest);
-        joined.total += fade$b * band_softmaxes[$b].y;
-        joined.quad += fade$b * band_quads[$b * $LANES + thread];
-        #end
+        for (var band = 0u; band < BANDS + args.zero; band += 4u) {
+            #for b in 4
+            let softmax$b = band_softmaxes[which * BANDS + band + $b];
+            let fade$b = exp(softmax$b.x - joined.highest);
+            joined.total += fade$b * softmax$b.y;
+            joined.quad += fade$b * band_quads[which * $THREADS + (band + $b) * $LANES + thread % $LANES];
+            #end
+        }
     }
     return joined;
 }

@@ -140,15 +140,17 @@ fn main(
         #end
     }
 
-    #for g in GROUP
-    let all$g = join_bands(Mix(mixed$g, of_head(highest, $g), of_head(total, $g)), thread);
+    let joined = join_bands(array(
+        #for g in GROUP
+        Mix(mixed$g, of_head(highest, $g), of_head(total, $g)),
+        #end
+    ), thread);
+    if band >= $GROUP || lane >= QUADS { return; }
     #if IN_PARTS
-    if thread < QUADS { store4_$SCRATCH(part_quad(row + $g, part, thread), all$g.quad); }
-    if thread == 0u { store4_$SCRATCH(part_quad(row + $g, part, QUADS), vec4(all$g.highest, all$g.total, 0.0, 0.0)); }
-    workgroupBarrier();
+    store4_$SCRATCH(part_quad(row + band, part, lane), joined.quad);
+    if lane == 0u { store4_$SCRATCH(part_quad(row + band, part, QUADS), vec4(joined.highest, joined.total, 0.0, 0.0)); }
     #else
-    if thread < QUADS { put(head, query, thread, all$g.quad, all$g.total); }
-    #end
+    put(head, query, lane, joined.quad, joined.total);
     #end
 }
 

@@ -21,6 +21,6 @@ fn main(
     own.total += fade$p * softmax$p.y;
     own.quad += fade$p * quad$p;
     #end
-    let joined = join_bands(own, thread);
+    let joined = join_bands(array(own), thread);
     if thread < QUADS { put(row / args.queries, row % args.queries, thread, joined.quad, joined.total); }
 }

@@ -71,6 +71,17 @@ fn packed_quad(cell: PackedCell, quad: u32) -> Packed {
     return packed;
 }
 
+// The cell, with the codes of one of its words first.
+fn from_word(cell: PackedCell, word: u32) -> PackedCell {
+    var moved = cell;
+    let pair = select(cell.codes.xy, cell.codes.zw, word >= 2u);
+    moved.codes.x = select(pair.x, pair.y, word % 2u == 1u);
+    #if HAS_HIGH
+    moved.high.x = select(cell.high.x, cell.high.y, word * $HIGH_BITS >= 4u) >> (8u * word * $HIGH_BITS % 32u);
+    #end
+    return moved;
+}
+
 // The cell, or one whose values are 0.
 fn muted(cell: PackedCell, is_kept: bool) -> PackedCell {
     var kept = cell;
@@ -115,7 +126,8 @@ fn steps_of(packed: Packed) -> vec4f {
     let words = select(select(LEVELS.xxxx, LEVELS.yyyy, is_odd), select(LEVELS.zzzz, LEVELS.wwww, is_odd), codes >= vec4(8u));
     codes = (words >> (8u * (codes & vec4(3u)))) & vec4(255u);
 #end
-    let whole = bitcast<vec4f>(codes | ((vec4(150u) - UP) << vec4(23u)));
+    // With the exponents in registers, masking and joining are one instruction.
+    let whole = bitcast<vec4f>(codes | (((vec4(150u) - UP) << vec4(23u)) + args.zero));
     const BASES = vec4f(vec4(0x800000u) >> UP);
 #if HAS_ZEROS
     return whole - (BASES + packed.zero);

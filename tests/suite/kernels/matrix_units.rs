@@ -99,6 +99,8 @@ fn attention() {
     let many = Case { heads: [1, 1], queries: 70, keys: 100, dtype: DType::F16, ..Case::PLAIN };
     for case in [
         Case { position: Some(30), size: 32, ..many },
+        Case { position: Some(20), size: 32, learns: true, ..many },
+        Case { heads: [2, 1], queries: 17, keys: 40, size: 32, mask: Some(DType::Bool), learns: true, ..many },
         Case { queries: 9, size: 48, mask: Some(DType::Bool), ..many },
     ] {
         on_matrix_units(case.checker());

@@ -54,7 +54,7 @@ fn matrix_vector_products() {
 
 #[test]
 fn few_rows_by_a_large_weight() {
-    for (m, k, n, dtype) in [(2, 2056, 35, DType::F16), (5, 1024, 70, DType::F32), (1, 32, 9001, DType::F16)] {
+    for (m, k, n, dtype) in [(2, 2056, 35, DType::F16), (5, 1024, 70, DType::F32), (16, 8, 8200, DType::F16)] {
         let mut rng = Rng::new(12);
         let [x, weight, bias] = [&[m, k][..], &[n, k], &[n]].map(|it| Dense::random(it, &mut rng));
         let expected = x.map(|it| -it).matmul(&weight.transpose(0, 1)).zip(&bias, |a, b| a + b);

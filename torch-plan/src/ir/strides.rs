@@ -69,6 +69,12 @@ impl Strides {
         self.rank == 2 && self.strides[0] == 0 && self.sizes[1] == cols
     }
 
+    /// Its other axes, if the innermost repeats each address `count` times.
+    pub(crate) fn without_repeats(&self, count: u32) -> Option<Self> {
+        let mut axes = self.axes();
+        (self.rank > 1 && axes.next_back() == Some((count, 0))).then(|| Self::merging(axes))
+    }
+
     /// If it has one value for each of `channels` planes of `area` elements, the distance between those.
     pub(crate) fn stride_of_channels(&self, [channels, area]: [u32; 2]) -> Option<u32> {
         let mut axes = self.axes().rev();

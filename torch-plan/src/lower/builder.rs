@@ -25,7 +25,9 @@ pub(crate) struct Builder<'a> {
     in_workgroup: Option<(NodeId, u8)>,
     /// The length of a row, if the body knows each element's column.
     pub(crate) cols: Option<u32>,
-    /// The same for a body that knows each element's channel in its place: the channels, and the elements of each.
+    /// Whether it also has values for each of those rows.
+    pub(crate) has_rows: bool,
+    /// For a body that knows each element's channel in place of its column: the channels, and the elements of each.
     pub(crate) channels: Option<[u32; 2]>,
     args: Vec<u32>,
     run_time_args: Vec<RunTimeArgs>,
@@ -43,6 +45,7 @@ impl<'a> Builder<'a> {
             bindings: Vec::new(),
             in_workgroup: None,
             cols: None,
+            has_rows: false,
             channels: None,
             args: Vec::new(),
             run_time_args: Vec::new(),
@@ -141,16 +144,27 @@ impl<'a> Builder<'a> {
         if let Some(&value) = known {
             return value;
         }
-        let expr = match source.op {
-            Op::Constant(()) => Expr::Arg(self.value_args(edge.node, 1)),
-            Op::Iota(()) => Expr::Address(self.access(user, position, level)),
-            _ => self.load(user, position, level),
+        let (expr, level) = match source.op {
+            Op::Constant(()) => (Expr::Arg(self.value_args(edge.node, 1)), level),
+            Op::Iota(()) => (Expr::Address(self.access(user, position, level)), level),
+            _ => match self.load_for_row(user, position, level) {
+                Some(load) => (load, Level::Row),
+                None => (self.load(user, position, level), level),
+            },
         };
         let value = self.push(expr, source.dtype, level);
         if edge.link == Link::Same {
             self.values.insert((edge.node, level), value);
         }
         value
+    }
+
+    /// An operand that is the same all along each row is loaded once for the row.
+    fn load_for_row(&mut self, user: NodeId, position: usize, level: Level) -> Option<Expr> {
+        let cols = self.cols.filter(|_| self.has_rows && level == Level::Element)?;
+        let rows = self.cx.trace.strides(user, position).first()?.without_repeats(cols)?;
+        let binding = self.bind_node(self.cx.trace.node(user).operands[position].node);
+        Some(Expr::Load(binding, self.strided(&rows, Some((user, position)))))
     }
 
     fn load(&mut self, user: NodeId, position: usize, level: Level) -> Expr {

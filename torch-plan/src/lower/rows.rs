@@ -15,6 +15,7 @@ const REGISTERS: u32 = 32;
 pub(crate) fn lower(cx: Context, shape: ReduceShape) -> Result<Step> {
     let mut builder = Builder::new(cx);
     builder.cols = (shape.inner == 1).then_some(shape.cols);
+    builder.has_rows = true;
     builder.add_program(cx.group, width(shape));
     Ok(launch(builder, shape, width(shape), 1)?.into())
 }

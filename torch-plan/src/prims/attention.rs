@@ -8,7 +8,7 @@ use super::{Instance, Primitive};
 use crate::error::Result;
 use crate::ir::{Class, Describer};
 use crate::lower::{Builder, Context, Launch, Place, Step};
-use crate::{FastPath, Target};
+use crate::{FastPath, FastPaths, Target};
 
 /// Operands: queries, keys, values, and perhaps a mask, or in its place each sequence's position as `I32`. The
 /// rows of the first three are made of aligned quads. It gives `[…, queries, heads, size]`.
@@ -98,7 +98,7 @@ impl Primitive for Attention {
             Form::ranked(queries, size / 4, cx.target.workgroup_bytes(), cooperative).collect();
         // Forms that would leave many cores idle come last, with the most workgroups first.
         let idle = |form: &Form| (cx.target.profile.cores * 7 / 8).saturating_sub(batch * form.workgroups(queries));
-        let on_matrix_units = forms.partition_point(|it| matches!(it, Form::Resident { .. } | Form::Cooperative { .. }));
+        let on_matrix_units = forms.partition_point(|it| it.is_cooperative());
         if !cx.target.forces_matrix_units {
             forms[..on_matrix_units].sort_by_key(idle);
         }
@@ -106,14 +106,16 @@ impl Primitive for Attention {
         let (form, trial) = cx.choices.pick(name, &forms);
         let workgroups = batch * form.workgroups(queries);
 
-        let group = if queries == 1 && std::env::var("X_NOGROUP").is_err() { heads_with_one_cache(node) } else { 1 };
+        let group = if queries == 1 && cx.target.workgroup_bytes() >= 32 << 10 && std::env::var("X_NOGROUP").is_err() { heads_with_one_cache(node) } else { 1 };
         let parts = (cx.target.profile.full_grid() / 2 * group / workgroups).min(Form::MAX_PARTS);
+        let parts = std::env::var("X_PARTS").map_or(parts, |it| it.parse().unwrap());
         if !node.sizes.splits_keys || parts < 2 || cx.pages() >= cx.target.max_bindings {
             let whole = launch(node, node.sizes, Builder::new(cx), form, Role::Whole, workgroups)?;
             return Ok(Step { trial, ..whole.into() });
         }
         let in_scratch = |role: &dyn Fn(u8, u16) -> Role, workgroups| {
             let mut builder = Builder::new(cx);
+            builder.takes(FastPaths::of([(FastPath::LargeTiles, group > 1)]));
             let binding = Binding { dtype: DType::F32, space: Space::Pages(1) };
             let role = role(builder.bind(Place::Scratch, binding), builder.push_args(&[parts]));
             launch(node, node.sizes, builder, form, role, workgroups)
@@ -139,7 +141,7 @@ impl AttentionGradient {
     /// Whether its kernels take these sizes, and tensors of this many `pages` in all. Short sequences would
     /// leave their tiles mostly empty, and have few scores to store.
     pub fn suits([queries, keys, size]: [usize; 3], pages: u64, target: &Target) -> bool {
-        let mut forms = Form::ranked_for_gradients((size / 4) as u32, target.workgroup_bytes());
+        let mut forms = Form::ranked_for_gradients((size / 4) as u32, target.workgroup_bytes(), false);
         queries >= 16 && keys > 32 && pages <= target.max_bindings.into() && forms.next().is_some()
     }
 }
@@ -168,9 +170,9 @@ impl Primitive for AttentionGradient {
         } else {
             ("queries", queries)
         };
-        let forms: Vec<_> =
-            Form::ranked_for_gradients(size / 4, cx.target.workgroup_bytes()).collect();
         let dtype = node.trace.node(node.operand(0)).dtype;
+        let cooperative = cx.target.has_matrix_units_for(dtype);
+        let forms: Vec<_> = Form::ranked_for_gradients(size / 4, cx.target.workgroup_bytes(), cooperative).collect();
         let name = || format!("attention-gradient-{side}-{dtype}-{batch}x{rows}x{size}");
         let (form, trial) = cx.choices.pick(name, &forms);
 

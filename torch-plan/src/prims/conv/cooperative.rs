@@ -43,10 +43,10 @@ pub(super) fn lower(node: Instance<Conv>, problem: &Problem, cx: Context) -> Res
     let mut ranked: Vec<_> = Tiling::all(problem, cx.target)
         .filter(|it| it.weight_bytes(problem, 1) <= cx.target.page_bytes.into())
         .collect();
-    let time = |tiling: &Tiling| tiling.cycles(problem, cx.target.profile.cores);
-    ranked.sort_by(|a, b| time(a).total_cmp(&time(b)));
+    // Those that would leave cores idle come last, with the most workgroups first.
+    ranked.sort_by_key(|it| (cx.target.profile.cores * 7 / 8).saturating_sub(it.workgroups(problem)));
     let (tiling, trial) = cx.choices.pick(|| problem.name(node.dtype()), &ranked);
-    let Tiling { units, blocks, line, pitch, slots, slot_quads, stages_weights } = tiling;
+    let Tiling { units, blocks, line, pitch, slots } = tiling;
     let (tile_blocks, taps) = (units[0] * blocks[0], problem.taps().iter().product::<u32>());
 
     let start = |builder: &mut Builder, wgsl| {
@@ -81,12 +81,12 @@ pub(super) fn lower(node: Instance<Conv>, problem: &Problem, cx: Context) -> Res
     // Strips have few widths, which are worth a pipeline each.
     let size = |(name, size)| if line == pitch { format!("args.{name}") } else { format!("{size}u") };
     let template = start(&mut builder, include_str!("cooperative.wgsl"))
-        .on_matrix_units(tiling.workgroup_bytes(problem))
+        .on_matrix_units(tiling.workgroup_bytes())
         .finishing(each * together)
         .set_each(["EACH", "TOGETHER", "GROUPS"], [each, together, blocks[1] / together])
         .set_each(["LINE", "PITCH"], [("line", line), ("pitch", pitch)].map(size))
-        .set_each(["STAGES_WEIGHTS"], [stages_weights])
-        .set_each(["SLOT_QUADS", "WEIGHT_FETCHES", "WEIGHT_TOUCHES"], [slot_quads, (tile_blocks * taps).div_ceil(tiling.subgroups()), (tile_blocks * taps).div_ceil(2 * tiling.subgroups())])
+        .set_each(["STRIDED"], [phases > 1])
+        .set_each(["WEIGHT_TOUCHES"], [(tile_blocks * taps).div_ceil(2 * tiling.subgroups())])
         .set_each(["UNITS_M", "UNITS_N"], units)
         .set_each(["BLOCKS_M", "BLOCKS_N"], blocks)
         .set_each(["DILATION_Y", "DILATION_X"], conv.dilation)
@@ -147,29 +147,16 @@ struct Tiling {
     pitch: u32,
     /// How many a workgroup stages.
     slots: u32,
-    slot_quads: u32,
-    stages_weights: bool,
 }
 
 impl Tiling {
     fn all(problem: &Problem, target: &Target) -> impl Iterator<Item = Self> {
-        const SHAPES: [([u32; 2], [u32; 2], u32, bool); 12] = [
-            ([1, 4], [4, 4], 6, false),
-            ([2, 2], [2, 8], 6, false),
-            ([2, 2], [2, 4], 6, false),
-            ([1, 4], [2, 4], 4, false),
-            ([2, 4], [2, 4], 4, false),
-            ([1, 8], [2, 2], 4, false),
-            ([1, 8], [4, 2], 6, true),
-            ([2, 4], [2, 4], 6, true),
-            ([2, 4], [2, 2], 6, true),
-            ([1, 8], [2, 4], 4, true),
-            ([1, 4], [2, 2], 6, true),
-            ([2, 2], [1, 2], 6, false),
-        ];
+        /// From the quickest on most shapes.
+        const SHAPES: [([u32; 2], [u32; 2]); 5] =
+            [([2, 2], [2, 4]), ([1, 4], [3, 4]), ([2, 2], [2, 8]), ([2, 2], [1, 2]), ([1, 4], [2, 2])];
         let all_blocks = problem.outputs.div_ceil(16);
         let shapes = SHAPES.into_iter().filter(move |(units, ..)| units[0] <= all_blocks);
-        shapes.filter_map(move |(units, [most, across], slot_quads, stages_weights)| {
+        shapes.filter_map(move |(units, [most, across])| {
             let down = all_blocks.div_ceil(all_blocks.div_ceil(units[0] * most) * units[0]);
             let positions = 16 * units[1] * across;
             let reach = [0, 1].map(|axis| problem.reach(axis));
@@ -178,10 +165,10 @@ impl Tiling {
             let cuts = strips.chain([(whole, whole)]).filter_map(|(line, pitch)| {
                 let own = if line == pitch { positions + reach[1] } else { positions / line * pitch };
                 let slots = reach[0].checked_mul(pitch)?.checked_add(own)?;
-                (slots <= 1024).then(|| Self { units, blocks: [down, across], line, pitch, slots: slots.next_multiple_of(32), slot_quads, stages_weights })
+                (slots <= 1024).then(|| Self { units, blocks: [down, across], line, pitch, slots: slots.next_multiple_of(32) })
             });
             let phases: u32 = problem.phases().iter().product();
-            cuts.filter(|it| it.workgroup_bytes(problem) <= target.workgroup_bytes() && it.fetches() * phases <= 32)
+            cuts.filter(|it| it.workgroup_bytes() <= target.workgroup_bytes() && it.fetches() * phases <= 32)
                 .min_by_key(|it| u64::from(it.workgroups(problem)) * u64::from(it.slots + 2 * positions))
         })
     }
@@ -194,9 +181,8 @@ impl Tiling {
         self.slots.div_ceil(16 * self.subgroups())
     }
 
-    fn workgroup_bytes(self, problem: &Problem) -> u32 {
-        let weights = 128 * self.units[0] * self.blocks[0] * (4 * problem.taps().iter().product::<u32>() + 2);
-        8 * self.slot_quads * self.slots + 1024 * self.subgroups() + if self.stages_weights { weights } else { 0 }
+    fn workgroup_bytes(self) -> u32 {
+        48 * self.slots + 1024 * self.subgroups()
     }
 
     fn output_tiles(self, problem: &Problem) -> u32 {
@@ -216,20 +202,11 @@ impl Tiling {
         let chunks = problem.chunks(problem.inputs) + more_chunks;
         512 * u64::from(blocks) * u64::from(chunks) * u64::from(down * across)
     }
-
-    /// An estimate of its time.
-    fn cycles(self, problem: &Problem, cores: u32) -> f32 {
-        let [down, across] = self.blocks.map(|it| it as f32);
-        let taps = problem.taps().iter().product::<u32>() as f32;
-        let each = taps * (3.2 * down * across).max(8.0 * down + 4.0 * across) + 16.0 * self.fetches() as f32;
-        self.workgroups(problem).div_ceil(cores) as f32 * self.subgroups() as f32 * each
-    }
 }
 
 impl fmt::Display for Tiling {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { units: [down, across], blocks: [rows, cols], .. } = self;
-        write!(f, "subgroups{down}x{across}-fragments{rows}x{cols}")?;
-        write!(f, "-line{}-q{}{}", self.line, self.slot_quads, if self.stages_weights { "W" } else { "" })
+        write!(f, "subgroups{down}x{across}-fragments{rows}x{cols}")
     }
 }

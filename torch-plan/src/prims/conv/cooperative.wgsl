@@ -3,17 +3,13 @@
 // slots further on. `cooperative.rs` says what the positions, the slots and the phases of a stride are.
 
 const PHASES = ${PHASES_Y}u * $PHASES_X;
-// A slot has four quads, and perhaps two more that keep neighbours in different banks.
-const SLOT = ${SLOT_QUADS}u;
+// A slot has four quads, and two more that keep neighbours in different banks.
+const SLOT = 6u;
 const TAPS = ${TAPS_Y}u * $TAPS_X;
 // The quads of one chunk's weights for 16 outputs, and for the whole tile.
 const BLOCK_WEIGHTS = 64u * TAPS;
 const TILE_WEIGHTS = BLOCK_WEIGHTS * $UNITS_M * $BLOCKS_M;
 const THREADS = 32u * $UNITS_M * $UNITS_N;
-#if STAGES_WEIGHTS
-const WEIGHT_PITCH = 4u * TAPS + 2u;
-var<workgroup> weights: array<vec4h, 16 * $UNITS_M * $BLOCKS_M * WEIGHT_PITCH>;
-#end
 
 var<workgroup> pixels: array<vec4h, $SLOTS * SLOT>;
 // A fragment's elements can be reached only through memory. Each subgroup has 16 rows of 4 quads.
@@ -90,8 +86,12 @@ fn main(
     var inside = 0u;
     #for f in FETCHES
     #for p in PHASES
-    inside |= u32(is_inside(pixel_${f}_$p)) << ($f * PHASES + $p);
+    inside |= u32(is_inside(pixel_${f}_$p) && slot$f < $SLOTS) << ($f * PHASES + $p);
     #end
+    if slot$f < $SLOTS {
+        pixels[slot$f * SLOT + 2u * octet] = vec4h();
+        pixels[slot$f * SLOT + 2u * octet + 1u] = vec4h();
+    }
     #end
 
     #for j in BLOCKS_N
@@ -103,57 +103,34 @@ fn main(
 
     // Each round fetches a chunk of channels, and meanwhile multiplies the one before.
     var chunk = 0u;
-    var channels_left = 0;
     let thread = 32u * subgroup + lane;
     let tile_weights = workgroup % args.output_tiles * args.chunks * TILE_WEIGHTS;
-    #if STAGES_WEIGHTS
-    var next_weights: array<array<vec4h, 2>, $WEIGHT_FETCHES>;
-    #else
-    var touched: array<f16, $WEIGHT_TOUCHES>;
-    #end
+    var touched = 0h;
     loop {
         if chunk > 0u {
             #for f in FETCHES
+            #if STRIDED
             if slot$f < $SLOTS {
                 #for q in 2
                 pixels[slot$f * SLOT + 2u * octet + $q] = vec4(
                     #for e in 4
-                    select(0h, fetched$f[4 * $q + $e], ((inside >> ($f * PHASES + $e % PHASES)) & 1u) != 0u && (4 * $q + $e) / $PHASES < channels_left),
+                    select(0h, fetched$f[4 * $q + $e], ((inside >> ($f * PHASES + $e % PHASES)) & 1u) != 0u),
                     #end
                 );
                 #end
             }
-            #end
-            #if STAGES_WEIGHTS
-            #for f in WEIGHT_FETCHES
-            let quad$f = 2u * (thread + $f * THREADS);
-            let spot$f = (quad$f / BLOCK_WEIGHTS * 16u + quad$f / 4u % 16u) * WEIGHT_PITCH + quad$f / 64u % TAPS * 4u + quad$f % 4u;
-            if quad$f < TILE_WEIGHTS {
-                weights[spot$f] = next_weights[$f][0];
-                weights[spot$f + 1u] = next_weights[$f][1];
-            }
-            #end
             #else
-            #for f in WEIGHT_TOUCHES
-            if args.zero != 0u { pixels[$f] = vec4(touched[$f]); }
+            if ((inside >> $f) & 1u) != 0u {
+                #for q in 2
+                pixels[slot$f * SLOT + 2u * octet + $q] = vec4(fetched$f[4 * $q], fetched$f[4 * $q + 1], fetched$f[4 * $q + 2], fetched$f[4 * $q + 3]);
+                #end
+            }
             #end
             #end
         }
-        // Fragments that are loaded straight from storage would wait for it, so those weights are only drawn into the cache.
-        let chunk_weights = tile_weights + min(chunk, args.chunks - 1u) * TILE_WEIGHTS;
-        #if STAGES_WEIGHTS
-        #for f in WEIGHT_FETCHES
-        let from$f = chunk_weights + 2u * min(thread + $f * THREADS, TILE_WEIGHTS / 2u - 1u);
-        next_weights[$f] = array(cell_$WEIGHTS(from$f), cell_$WEIGHTS(from$f + 1u));
-        #end
-        #else
-        #for f in WEIGHT_TOUCHES
-        touched[$f] = cell_$WEIGHTS(chunk_weights + 4u * min(thread + $f * THREADS, TILE_WEIGHTS / 4u - 1u)).x;
-        #end
-        #end
+        // Channels past the last repeat it, and have weights of 0.
         if chunk < args.first_chunks {
             let channel = (2u * chunk + octet) * (8u / PHASES);
-            channels_left = i32(args.first_inputs - channel);
             #for c in CHANNELS
             let plane$c = args.a$IMAGE_OFFSET + min(channel + $c, args.first_inputs - 1u) * args.image_c;
             #for f in FETCHES
@@ -175,7 +152,6 @@ fn main(
             }
             let channel = (2u * (chunk - args.first_chunks) + octet) * (8u / PHASES);
             let inputs = args.inputs - args.first_inputs;
-            channels_left = i32(inputs - channel);
             #for c in CHANNELS
             let plane$c = args.a$SECOND_OFFSET + min(channel + $c, inputs - 1u) * args.second_c;
             #for f in FETCHES
@@ -190,16 +166,16 @@ fn main(
             #for i in BLOCKS_M
             let down$i = subgroup / $UNITS_N * $BLOCKS_M + $i;
             #end
+            // Fragments are loaded straight from storage, so this draws the next chunk's into the cache.
+            #for f in WEIGHT_TOUCHES
+            let touch$f = cell_$WEIGHTS(tile_weights + min(chunk, args.chunks - 1u) * TILE_WEIGHTS + 4u * min(thread + $f * THREADS, TILE_WEIGHTS / 4u - 1u));
+            #end
             workgroupBarrier();
             #for y in TAPS_Y
             #for x in TAPS_X
             {
                 #for i in BLOCKS_M
-                #if STAGES_WEIGHTS
-                let a$i = coopLoadT<coop_mat16x16<f16, A>>(&weights[16u * down$i * WEIGHT_PITCH + 4u * ($y * $TAPS_X + $x)], WEIGHT_PITCH);
-                #else
                 let a$i = coopLoadT<coop_mat16x16<f16, A>>(&page${WEIGHTS}_0[tile_weights + (chunk - 1u) * TILE_WEIGHTS + down$i * BLOCK_WEIGHTS + 64u * ($y * $TAPS_X + $x)], 4u);
-                #end
                 #end
                 #for j in BLOCKS_N
                 let b$j = coopLoad<coop_mat16x16<f16, B>>(&pixels[start$j + ($y * $DILATION_Y * $PITCH + $x * $DILATION_X) * SLOT], SLOT);
@@ -210,11 +186,17 @@ fn main(
             }
             #end
             #end
+            #for f in WEIGHT_TOUCHES
+            touched += touch$f.x;
+            #end
             if chunk == args.chunks { break; }
             workgroupBarrier();
         }
         chunk++;
     }
+
+    // It never happens, but keeps those loads.
+    if args.zero != 0u { results[0] = vec4(f32(touched)); }
 
     // A thread takes two quads of each fragment, eight outputs apart. Where rows do not start at quads, it takes
     // every other output of one position. This stays a loop, since code that runs once is slow to fetch.

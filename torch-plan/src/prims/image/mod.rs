@@ -19,17 +19,23 @@ fn describe_planes(node: &mut Describer) {
     node.in_memory(&[view.strides_of(0..view.shape.len() - 2), view.unmerged(2)]);
 }
 
-/// The kernel of a `template` that ends with `plane.wgsl`, for results of the size `to`.
+/// The kernel of a `template` that ends with `plane.wgsl`, for results of the size `to`. `is_short` says that its
+/// code has no loop.
 fn lower_planes<P: Primitive>(
     node: Instance<P>,
     mut builder: Builder,
     template: Template,
     [to_height, to_width]: [u32; 2],
+    is_short: bool,
     own_params: &[(&'static str, u32)],
 ) -> Result<Step> {
     let [(height, row_stride), (width, col_stride)] = node.trace.strides(node.id, 0)[1].each();
-    let lines = node.numel() / to_width;
+    // Where there are threads enough, several rows share the work on their columns.
+    let is_large = node.numel() / 16 >= THREADS * builder.cx.target.profile.full_grid();
+    let rows = if is_large && is_short { 4 } else { 1 };
+    let lines = node.numel() / (to_height * to_width) * to_height.div_ceil(rows);
     let template = template
+        .set_each(["ROWS"], [rows])
         .set_each(["IMAGE"], [builder.bind_node(node.operand(0))])
         .set_each(["ORIGIN"], [builder.addresses(node.id, 0, 0).wgsl("plane")])
         .set_each(["T"], [register_type(node.trace.node(node.operand(0)).dtype)]);

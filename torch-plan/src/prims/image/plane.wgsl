@@ -1,4 +1,4 @@
-// Calls `compute` for each four neighbouring pixels of the result.
+// Calls `compute` for each four neighbouring pixels of the result. A thread takes ROWS rows of them.
 
 fn origin_of(plane: u32) -> u32 {
     return $ORIGIN;
@@ -21,6 +21,13 @@ fn main(
     let line = own / quads;
     if line >= args.lines { return; }
     let col = own % quads * 4u;
-    let results = compute(line / args.to_height, line % args.to_height, col + vec4(0u, 1u, 2u, 3u));
-    finish_quad(line * args.to_width, col, args.to_width, results);
+    let bands = (args.to_height + $ROWS - 1u) / $ROWS;
+    let plane = line / bands;
+    let row = line % bands * $ROWS;
+    #for r in ROWS
+    let results$r = compute(plane, min(row + $r, args.to_height - 1u), col + vec4(0u, 1u, 2u, 3u));
+    #end
+    #for r in ROWS
+    if row + $r < args.to_height { finish_quad((plane * args.to_height + row + $r) * args.to_width, col, args.to_width, results$r); }
+    #end
 }

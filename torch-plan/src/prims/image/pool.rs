@@ -99,6 +99,6 @@ impl Primitive for Pool {
                 .set_each(["WINNER_ADDRESS"], [builder.addresses(node.id, last, 0).wgsl("at")])
                 .set_each(["RESULT"], [register_type(node.dtype())]);
         let params = [&window[..], &params![padding_y, padding_x]].concat();
-        lower_planes(node, builder, template, to, &params)
+        lower_planes(node, builder, template, to, false, &params)
     }
 }

@@ -66,6 +66,6 @@ impl Primitive for Resize {
         let template = Template::new(wgsl)
             .set_each(["CENTRE", "SHIFT"], [centre, shift])
             .set_each(["BLENDS", "IS_ADJOINT"], [sampling.blends(), is_adjoint]);
-        lower_planes(node, Builder::new(cx), template, to, &params![step_y, step_x])
+        lower_planes(node, Builder::new(cx), template, to, !is_adjoint, &params![step_y, step_x])
     }
 }

@@ -36,7 +36,7 @@ pub(crate) enum Elements {
 
 impl Gemm {
     pub(crate) fn lower(&self, cx: Context) -> Result<Step> {
-        if self.sizes.m <= matvec::MAX_ROWS && !(self.sizes.m > 1 && std::env::var("X_TILED").is_ok()) {
+        if self.sizes.m <= matvec::MAX_ROWS {
             matvec::lower(self, cx)
         } else {
             tiled::lower(self, cx)

@@ -7,7 +7,7 @@ use torch_shaders::{Body, Linear, MatmulParams, Matvec, THREADS, Team, Width};
 use super::Gemm;
 use crate::error::Result;
 use crate::lower::{Builder, Context, LARGE_WORK, Step};
-use crate::{FastPath, Target};
+use crate::{FastPath, PORTABLE_WORKGROUP_BYTES, Target};
 
 /// Up to this many rows, a tile would be mostly empty.
 pub(super) const MAX_ROWS: u32 = 16;
@@ -58,55 +58,54 @@ pub(super) fn lower(gemm: &Gemm, cx: Context) -> Result<Step> {
     let cell = gemm.right_cell().filter(|_| large && batch == 1 && a.run > 1 && gemm.orientation(0).0);
     if let Some(cell) = cell {
         b.run = cell;
-        let linear = Linear { operands: [a, b], size: [1; 2], cells: 1, fetches_ahead: false, whole: false, prologue };
-        let is_better = b.packing.is_some() || m > 1 || (prologue.is_some() && n > 8192);
+        let linear = Linear { operands: [a, b], size: [1; 2], cells: 1, many_rounds: false, whole: false, prologue };
+        let is_better = b.packing.is_some() || m > 1;
         let at = if is_better { 0 } else { 2 };
         ranked.splice(at..at, in_cells(linear, sizes, cx.target));
         b.run = 4;
     }
     let (chosen, trial) = cx.choices.pick(|| gemm.name(), &ranked);
-    let (body, params, workgroups) = match chosen {
+    let (body, team, workgroups) = match chosen {
         Sharing::Lanes { blocks, team } => {
             let whole = large && k.is_multiple_of(4 * blocks * team.lanes());
-            (Body::Matvec(Matvec { operands: [a, b], rows, blocks, whole, prologue }), team.words(), team.workgroups(teams))
+            (Body::Matvec(Matvec { operands: [a, b], rows, blocks, whole, prologue }), team, team.workgroups(teams))
         }
-        Sharing::Cells { linear, turns } => {
-            let workgroups = m.div_ceil(linear.size[0]) * n.div_ceil(8 * linear.size[1] * turns);
-            (Body::Linear(linear), [Team::adjacent(THREADS).words(), vec![turns]].concat(), workgroups)
-        }
+        Sharing::Cells(linear) => (Body::Linear(linear), Team::adjacent(THREADS), blocks(linear.size, sizes)),
     };
-    let launch = builder.finish(body, [sizes.words(), params].concat(), workgroups)?;
+    let launch = builder.finish(body, [sizes.words(), team.words()].concat(), workgroups)?;
     Ok(Step { trial, ..launch.into() })
 }
 
 /// The ways to divide a product whose weight is read in cells, from the likeliest to be quickest.
-fn in_cells(plain: Linear, MatmulParams { m, n, k, .. }: MatmulParams, target: &Target) -> Vec<Sharing> {
-    let (cell, cores) = (plain.operands[1].run, target.profile.cores);
+fn in_cells(plain: Linear, sizes: MatmulParams, target: &Target) -> Vec<Sharing> {
+    let (cell, is_packed) = (plain.operands[1].run, plain.operands[1].packing.is_some());
     // Bounds on a thread's registers, and on the length of its code.
     let in_flight = if target.has(FastPath::ManyRegisters) { 8 } else { 4 };
-    let products = if target.has(FastPath::UnrolledLoops) { 1024 } else { 256 };
-    let rows = m.next_power_of_two().min(8).min(target.workgroup_bytes() / (128 * cell)).min(products / cell);
-    let rows = 1 << rows.ilog2();
-    let blocks = |cols: u32| m.div_ceil(rows) * n.div_ceil(8 * cols);
-    let mut columns: Vec<_> = [4, 2, 1].into_iter().filter(|cols| rows * cols * cell <= products).collect();
-    columns.sort_by_key(|&cols| if blocks(cols) >= cores * 7 / 8 { 0 } else { cols });
+    let products = if is_packed { 256 / (cell / 4) } else { 256 / cell };
+    let most_rows = sizes.m.next_power_of_two().min(8);
     let mut all = Vec::new();
-    for (fewer, resident) in [(1, 2), (2, 3), (1, 1), (1, 64)] {
-        for &cols in &columns[..columns.len().min(2)] {
-            let room = if plain.prologue.is_some() { u32::MAX } else { target.workgroup_bytes().min(32 << 10) };
-            let most = (in_flight / cols).min(products / (rows * cols * cell)).min(room / (128 * cell * rows));
-            let each = k.div_ceil(32 * cell);
+    for (fewer, rows) in [(1, most_rows), (1, most_rows.min(4)), (2, most_rows)] {
+        let mut columns = [4, 2, 1];
+        columns.sort_by_key(|&cols| if blocks([rows, cols], sizes) >= 3 * target.profile.cores / 2 { 0 } else { cols });
+        for cols in columns {
+            let room = if plain.prologue.is_some() { u32::MAX } else { PORTABLE_WORKGROUP_BYTES };
+            let most = (in_flight / cols).min(products / (rows * cols)).min(room / (128 * cell * rows));
+            let each = sizes.k.div_ceil(32 * cell);
             let cells = each.div_ceil(each.div_ceil(most.max(1)) * fewer);
-            let (round, turns) = (32 * cells * cell, blocks(cols).div_ceil(resident * cores));
-            let (fetches_ahead, whole) = (k > round || turns > 1, k.is_multiple_of(round));
-            let linear = Linear { size: [rows, cols], cells, fetches_ahead, whole, ..plain };
-            let sharing = Sharing::Cells { linear, turns };
-            if linear.workgroup_bytes() <= target.workgroup_bytes() && !all.contains(&sharing) {
-                all.push(sharing);
+            let round = 32 * cells * cell;
+            let (many_rounds, whole) = (sizes.k > round, sizes.k.is_multiple_of(round));
+            let linear = Linear { size: [rows, cols], cells, many_rounds, whole, ..plain };
+            if linear.workgroup_bytes() <= target.workgroup_bytes() && !all.contains(&Sharing::Cells(linear)) {
+                all.push(Sharing::Cells(linear));
             }
         }
     }
     all
+}
+
+/// The workgroups of a [`Linear`] of this size.
+fn blocks([rows, cols]: [u32; 2], MatmulParams { m, n, .. }: MatmulParams) -> u32 {
+    m.div_ceil(rows) * n.div_ceil(8 * cols)
 }
 
 /// How the sums of a product with few rows are shared out.
@@ -114,15 +113,14 @@ fn in_cells(plain: Linear, MatmulParams { m, n, k, .. }: MatmulParams, target: &
 enum Sharing {
     /// As in a [`Matvec`].
     Lanes { blocks: u32, team: Team },
-    /// A workgroup takes this many blocks of columns in turn.
-    Cells { linear: Linear, turns: u32 },
+    Cells(Linear),
 }
 
 impl fmt::Display for Sharing {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Lanes { blocks, team } => write!(f, "lanes{}-blocks{blocks}", team.lanes()),
-            Self::Cells { linear, turns } => write!(f, "columns{}-cells{}-turns{turns}", linear.size[1], linear.cells),
+            Self::Cells(Linear { size: [rows, cols], cells, .. }) => write!(f, "rows{rows}-columns{cols}-cells{cells}"),
         }
     }
 }

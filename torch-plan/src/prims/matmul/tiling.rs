@@ -68,9 +68,6 @@ const TILES: &[(Tile, Cost)] = &[
     (subgroups([4, 2], [1, 2], 128), rare(0.0, 7.9, 2000.0, 1)),
     (subgroups([2, 2], [2, 2], 64), usual(4.2, 9.1, 2900.0, 2)),
     (subgroups([4, 1], [1, 3], 128), usual(7.8, 0.3, 4700.0, 2)),
-    (subgroups([1, 4], [1, 1], 128), rare(2.7, 4.0, 1000.0, 2)),
-    (subgroups([1, 4], [1, 2], 64), rare(2.7, 7.2, 1000.0, 2)),
-    (subgroups([1, 8], [1, 1], 128), rare(2.7, 4.0, 1000.0, 1)),
     (subgroups([2, 2], [1, 1], 64), usual(2.7, 7.2, 1000.0, 3)),
 ];
 
@@ -92,7 +89,7 @@ impl Tiling {
         let filled = |tile: &Tile| tile.depth <= sizes.k.max(64);
         let steady =
             usable.clone().map(|&(tile, _)| tile).rfind(filled).filter(|_| is_small(sizes));
-        let room = MAX_SCRATCH_BYTES.min(target.page_bytes.into());
+        let room = std::env::var("X_SCRATCH").map_or(MAX_SCRATCH_BYTES, |it| it.parse::<u64>().unwrap() << 20).min(target.page_bytes.into());
         let spills = |tile: Tile| tile.is_crowded() && !target.has(FastPath::ManyRegisters);
         let mut all = Vec::new();
         for &(tile, cost) in usable {
