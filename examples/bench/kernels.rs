@@ -11,7 +11,10 @@ pub(crate) fn list(prepared: &mut Prepared) {
         let times = calls.iter().map(|call| call[at].gpu_time().unwrap_or_default());
         let micros = median(&mut times.map(|time| time.as_secs_f64() * 1e6).collect::<Vec<_>>());
         let [flops, bytes] = [kernel.flops, kernel.bytes].map(|all| all as f64 / micros / 1e6);
-        eprintln!("{at:>5} {micros:>8.1} us {flops:>6.1} TFLOP/s {bytes:>5.2} TB/s  {}", kernel.name);
+        eprintln!(
+            "{at:>5} {micros:>8.1} us {flops:>6.1} TFLOP/s {bytes:>5.2} TB/s  {}",
+            kernel.name
+        );
     }
 }
 

@@ -3,7 +3,8 @@
 use crate::binding::Usage;
 use crate::template::Vars;
 use crate::{
-    Addressing, Binding, Body, DType, Destination, Expr, Level, Linear, Program, QuadLayout, Width, emulation, math,
+    Addressing, Binding, Body, DType, Destination, Expr, Level, Linear, Program, QuadLayout, Width,
+    emulation, math,
 };
 
 /// The argument words that end every kernel's: a 0 that no compiler can see, and the first of the
@@ -117,7 +118,8 @@ impl KernelSpec {
         }
         if self.body.is_cooperative() {
             // naga takes a subgroup's own fragment for a sign of divergence.
-            directives += if self.features.emulated { "" } else { "enable wgpu_cooperative_matrix;\n" };
+            directives +=
+                if self.features.emulated { "" } else { "enable wgpu_cooperative_matrix;\n" };
             directives += "diagnostic(off, derivative_uniformity);\n";
         }
         directives

@@ -154,7 +154,9 @@ impl Vars {
             };
             out.push_str(before);
             match name.split_once('*').and_then(|(a, rest)| Some((a, rest.split_once('+')?))) {
-                Some((a, (b, c))) => *out += &(self.count(a) * self.count(b) + self.count(c)).to_string(),
+                Some((a, (b, c))) => {
+                    *out += &(self.count(a) * self.count(b) + self.count(c)).to_string()
+                }
                 None => out.push_str(self.get(name)),
             }
             line = rest;

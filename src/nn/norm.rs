@@ -171,8 +171,11 @@ impl Forward for BatchNorm {
             "BatchNorm: training needs more than one value for each channel, and the shape is {}",
             x.shape()
         );
-        let [mean, variance] = statistics(x, count);
-        let y = x.batch_norm(mean, variance, &self.weight, &self.bias, self.eps);
+        // Halves are widened once for both uses, so that their gradient is rounded once.
+        let wide = if x.dtype() == crate::DType::F16 { x.to_dtype(crate::DType::F32) } else { x };
+        let [mean, variance] = statistics(wide, count);
+        let y =
+            wide.batch_norm(mean, variance, &self.weight, &self.bias, self.eps).to_dtype(x.dtype());
         no_grad(|| {
             let unbiased = variance * (count as f64 / (count - 1) as f64);
             for (running, now) in [(&self.running_mean, mean), (&self.running_var, unbiased)] {

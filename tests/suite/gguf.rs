@@ -8,7 +8,9 @@ use torch::{BlockWeight, Quantization, Quantized};
 
 use crate::fixtures::values;
 use crate::reference::Dense;
-use crate::support::{Rng, alone, assert_says, assert_within, on_both_paths, on_matrix_units, open};
+use crate::support::{
+    Rng, alone, assert_says, assert_within, on_both_paths, on_matrix_units, open,
+};
 
 const FORMATS: [&str; 12] = [
     "F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL",
@@ -55,9 +57,15 @@ fn every_format_in_a_large_product() {
         for (at, name) in formats.clone().zip(&FORMATS[formats]) {
             let own = Dense { shape: vec![3, 512], data: values(&all.select(0, at)) };
             let expected = x.matmul(&own.transpose(0, 1)).take(1, &[0, 1, 2].repeat(COPIES));
-            let weight = Loading::new(&file, &[*name; COPIES], FLOATS).unwrap().finish(&file).unwrap();
+            let weight =
+                Loading::new(&file, &[*name; COPIES], FLOATS).unwrap().finish(&file).unwrap();
             let product = scope!({ escape!(weight.linear(lift!(x.upload()).to_dtype(dtype))) });
-            assert_within(name, &values(&product), &expected.data, if dtype == DType::F16 { 3e-2 } else { 1e-4 });
+            assert_within(
+                name,
+                &values(&product),
+                &expected.data,
+                if dtype == DType::F16 { 3e-2 } else { 1e-4 },
+            );
         }
     };
     let [one, few, many] = [1, 11, 40].map(|rows| Dense::random(&[rows, 512], &mut rng));

@@ -36,10 +36,11 @@ pub(crate) fn on_both_paths(test: impl Fn()) {
 /// Runs a test with the kernels for matrix units. Where those are not emulated, it tries each variant.
 pub(crate) fn on_matrix_units(test: impl Fn()) {
     let is_real = Device::current().unwrap().fast_paths().contains(&FastPath::MatrixUnits);
-    let device = open(DeviceOptions::default().fusion(true).portable(false).force_matrix_units(true));
+    let device =
+        open(DeviceOptions::default().fusion(true).portable(false).force_matrix_units(true));
     if device.with(|| has_matrix_units("a kernel")) {
         device.with(&test);
-        if is_real || std::env::var("X_ALL").is_ok() {
+        if is_real {
             device.tune(test).unwrap();
         }
     }

@@ -270,8 +270,11 @@ impl Network {
         for (at, layer) in self.layers.iter().enumerate() {
             {
                 profile_span!("attention");
-                let heads = self
-                    .project(self.normed(x, layer.attention_norm).to_dtype(dtype), &layer.heads, DType::F32);
+                let heads = self.project(
+                    self.normed(x, layer.attention_norm).to_dtype(dtype),
+                    &layer.heads,
+                    DType::F32,
+                );
                 let [query, key, value] =
                     heads.map(|all| all.unflatten(1, [all.size(1) / self.head, self.head]));
                 let [query, key] = [0, 1].map(|which| {
@@ -287,8 +290,9 @@ impl Network {
                 x += self.project(mixed.flatten(1, 2).to_dtype(dtype), &layer.mix, DType::F32)[0];
             }
             profile_span!("feed_forward");
-            let [gate, wide] =
-                self.project(self.normed(x, layer.feed_norm).to_dtype(dtype), &layer.widen, dtype).map(|it| it.to_dtype(DType::F32));
+            let [gate, wide] = self
+                .project(self.normed(x, layer.feed_norm).to_dtype(dtype), &layer.widen, dtype)
+                .map(|it| it.to_dtype(DType::F32));
             x += self.project((gate.silu() * wide).to_dtype(dtype), &layer.narrow, DType::F32)[0];
         }
         x

@@ -86,19 +86,25 @@ pub(crate) fn sample<'s>(
 
     let count = CANDIDATES.min(vocabulary);
     let allowed = draws.narrow(1, Draw::SETTINGS, count).to_dtype(DType::I32);
-    let ids = allowed.narrow(1, 0, 1).ge(0).where_cond(allowed, logits.topk(count, 1, true).1);
+    // A setting is spread over the candidates before it is used, so that it takes no kernel of its own.
+    let spread = |one: Temp<'s>| one.expand([seats, count]);
+    let ids = spread(draws.narrow(1, Draw::SETTINGS, 1))
+        .ge(0)
+        .where_cond(allowed, logits.topk(count, 1, true).1);
     let (scores, order) =
         ids.ge(0).where_cond(logits.gather(1, ids), f32::NEG_INFINITY).sort(1, true);
 
     // Each is relative to the likeliest, whose weight is 1.
     let (ranks, weights) =
-        (scope.arange(count), ((scores - scores.narrow(1, 0, 1)) / temperature).exp());
+        (spread(scope.arange(count)), ((scores - scores.narrow(1, 0, 1)) / temperature).exp());
     let weights = ranks.lt(top_k).where_cond(weights, 0);
     let sums = weights.cumsum(1);
-    let is_kept =
-        (sums - weights).lt(top_p * sums.narrow(1, -1, 1)) & weights.ge(min_p) & weights.gt(0);
+    let is_kept = (sums - weights).lt(spread(top_p) * sums.narrow(1, -1, 1))
+        & weights.ge(min_p)
+        & weights.gt(0);
     // Those that are kept come first.
     let last = (is_kept.sum_dim(1, true) - 1).clamp_min(0);
-    let drawn = sums.le(uniform * sums.gather(1, last)).sum_dim(1, true).minimum(last);
+    let drawn =
+        sums.le(spread(uniform) * sums.gather(1, spread(last))).sum_dim(1, true).minimum(last);
     ids.gather(1, order.gather(1, drawn)).squeeze(1)
 }

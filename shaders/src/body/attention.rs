@@ -143,24 +143,48 @@ impl Form {
         FORMS.into_iter().filter(move |&form| match form {
             _ if quads > 64 || (form == Self::Decode) != (queries <= Self::DECODE_QUERIES) => false,
             _ if form.tile_bytes(quads) > workgroup_bytes => false,
-            Self::Decode | Self::Prefill { .. } | Self::Gradient { .. } | Self::ResidentGradient { .. } => true,
+            Self::Decode
+            | Self::Prefill { .. }
+            | Self::Gradient { .. }
+            | Self::ResidentGradient { .. } => true,
             Self::Cooperative { shares, .. } => cooperative && quads.is_multiple_of(4 * shares),
             Self::Resident { .. } => cooperative && quads.is_multiple_of(8) && quads <= 32,
         })
     }
 
     /// The same for the gradients.
-    pub fn ranked_for_gradients(quads: u32, workgroup_bytes: u32, cooperative: bool) -> impl Iterator<Item = Self> {
+    pub fn ranked_for_gradients(
+        quads: u32,
+        workgroup_bytes: u32,
+        cooperative: bool,
+    ) -> impl Iterator<Item = Self> {
         let fits = cooperative && quads.is_multiple_of(8) && quads <= 32;
-        let resident = [4, 8].map(|bands| Self::ResidentGradient { bands }).into_iter().filter(move |_| fits);
+        let resident =
+            [4, 8].map(|bands| Self::ResidentGradient { bands }).into_iter().filter(move |_| fits);
         let forms = [(8, 2), (8, 4), (4, 2), (4, 1), (2, 1)];
         let forms = forms.into_iter().map(|(bands, each)| Self::Gradient { bands, each });
-        resident.chain(forms).filter(move |form| quads <= 64 && form.tile_bytes(quads) <= workgroup_bytes)
+        resident
+            .chain(forms)
+            .filter(move |form| quads <= 64 && form.tile_bytes(quads) <= workgroup_bytes)
+    }
+
+    /// Whether it was the quickest of its kind for a few hundred queries.
+    pub fn suits_short_sequences(self, quads: u32) -> bool {
+        quads <= 16
+            && matches!(
+                self,
+                Self::Resident { bands: 4, keys: 32 }
+                    | Self::Prefill { bands: 8, keys_each: 2 }
+                    | Self::Gradient { bands: 4, each: 1 }
+            )
     }
 
     /// Whether it runs on matrix units.
     pub fn is_cooperative(self) -> bool {
-        matches!(self, Self::Cooperative { .. } | Self::Resident { .. } | Self::ResidentGradient { .. })
+        matches!(
+            self,
+            Self::Cooperative { .. } | Self::Resident { .. } | Self::ResidentGradient { .. }
+        )
     }
 
     /// The workgroup memory for its tiles of queries, keys and scores.
@@ -186,7 +210,9 @@ impl Form {
     pub fn workgroups(self, queries: u32) -> u32 {
         match self {
             Self::Decode => queries,
-            Self::Cooperative { bands, .. } | Self::Resident { bands, .. } | Self::ResidentGradient { bands } => queries.div_ceil(16 * bands),
+            Self::Cooperative { bands, .. }
+            | Self::Resident { bands, .. }
+            | Self::ResidentGradient { bands } => queries.div_ceil(16 * bands),
             Self::Prefill { bands, .. } | Self::Gradient { bands, .. } => {
                 queries.div_ceil(4 * bands)
             }
@@ -306,9 +332,10 @@ pub(super) fn wgsl(
 
 fn decode(vars: Vars, quads: u32, role: Role) -> String {
     let lanes = quads.next_power_of_two().max(16);
-    let (bands, group) = (THREADS / lanes, if let Role::Parts { group, .. } = role { group } else { 1 });
+    let (bands, group) =
+        (THREADS / lanes, if let Role::Parts { group, .. } = role { group } else { 1 });
     // A thread holds four quads of each query. More keys in a round would make code that takes longer to fetch.
-    let (sharers, each) = (lanes / 4, std::env::var("X_EACH").map_or(if group > 1 { 4 } else { 8 }, |it| it.parse().unwrap()));
+    let (sharers, each) = (lanes / 4, if group > 1 { 4 } else { 8 });
     let vars = vars
         .set_both(["LANES", "BANDS"], [lanes, bands])
         .set_both(["GROUP", "EACH"], [group, each])

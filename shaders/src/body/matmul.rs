@@ -191,7 +191,10 @@ impl MatrixOperand {
             .set("IN_CELLS", self.run > 8)
             .set("FETCH", self.fetch())
             .set("PACKED", self.packing.is_some())
-            .set("PACKING", self.packing.map(|it| it.wgsl(self.binding, self.run > 8)).unwrap_or_default())
+            .set(
+                "PACKING",
+                self.packing.map(|it| it.wgsl(self.binding, self.run > 8)).unwrap_or_default(),
+            )
             .set("E", element)
             .set("QUAD", &quad)
             .set("FETCHED", self.fetched(element, quads))
@@ -377,11 +380,20 @@ impl Linear {
 
     /// The workgroup memory that it needs beside a prologue's.
     pub fn workgroup_bytes(&self) -> u32 {
-        16 * (THREADS * self.sum_quads()).max(if self.prologue.is_some() { 0 } else { self.left_quads() })
+        16 * (THREADS * self.sum_quads()).max(if self.prologue.is_some() {
+            0
+        } else {
+            self.left_quads()
+        })
     }
 }
 
-pub(super) fn linear(vars: Vars, programs: &[Program], linear: &Linear, quads: &[String]) -> String {
+pub(super) fn linear(
+    vars: Vars,
+    programs: &[Program],
+    linear: &Linear,
+    quads: &[String],
+) -> String {
     let Linear { operands: [a, b], size, cells, many_rounds, whole, prologue } = linear;
     let has_no_offsets = b.packing.is_some_and(|it| it.blocks.coding != Coding::Offset);
     let vars = vars
@@ -389,10 +401,16 @@ pub(super) fn linear(vars: Vars, programs: &[Program], linear: &Linear, quads: &
         .set_both(["CELLS", "STEPS"], [*cells, b.run])
         .set("WORD_QUADS", b.run / if b.packing.is_some() { 16 } else { 4 })
         .set_both(["MANY_ROUNDS", "WHOLE"], [many_rounds, whole])
-        .set_both(["STAGED_QUADS", "SUM_QUADS"], [linear.workgroup_bytes() / 16, linear.sum_quads()])
+        .set_both(
+            ["STAGED_QUADS", "SUM_QUADS"],
+            [linear.workgroup_bytes() / 16, linear.sum_quads()],
+        )
         .set("LEFT_FETCHES", linear.left_quads().div_ceil(THREADS))
         .set_both(["A", "B"], [a.binding, b.binding])
-        .set_both(["B_PACKED", "SCALES_LAST"], [b.packing.is_some(), has_no_offsets && size[0] == 1])
+        .set_both(
+            ["B_PACKED", "SCALES_LAST"],
+            [b.packing.is_some(), has_no_offsets && size[0] == 1],
+        )
         .set_both(["B_FETCH", "B_FETCHED"], [b.fetch(), &b.fetched("f32", quads)]);
     few_rows(vars, programs, [a, b], *prologue, quads, include_str!("../wgsl/linear.wgsl"))
 }
@@ -410,7 +428,9 @@ fn few_rows(
     emitter.loads_ahead(1);
     let loads = emitter.take();
     emitter.stores_of_items(1);
-    let vars = vars.set_both(["LOADS", "PROGRAM"], [loads, emitter.finish()]).set("PROLOGUE", prologue.is_some());
+    let vars = vars
+        .set_both(["LOADS", "PROGRAM"], [loads, emitter.finish()])
+        .set("PROLOGUE", prologue.is_some());
     [
         a.vars(&vars, 0, "f32", quads).render(OPERAND),
         b.vars(&vars, 1, "f32", quads).render(OPERAND),

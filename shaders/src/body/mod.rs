@@ -10,8 +10,8 @@ mod tile;
 pub use attention::{Attention, AttentionParams, Form, Heads, Role};
 pub use map::{MapPart, Order};
 pub use matmul::{
-    Blocks, Coding, Linear, MatmulParams, MatrixOperand, Matvec, Packing, PaddedWindows, PartialsParams,
-    SplitParams,
+    Blocks, Coding, Linear, MatmulParams, MatrixOperand, Matvec, Packing, PaddedWindows,
+    PartialsParams, SplitParams,
 };
 pub use rows::{RowTraversal, RowsParams};
 pub use team::Team;
@@ -72,7 +72,8 @@ impl Body {
             Self::Matmul { operands, .. }
             | Self::Matvec(Matvec { operands, .. })
             | Self::Linear(Linear { operands, .. }) => {
-                let in_quads = |it: &&MatrixOperand| it.run > if it.packing.is_some() { 4 } else { 1 };
+                let in_quads =
+                    |it: &&MatrixOperand| it.run > if it.packing.is_some() { 4 } else { 1 };
                 operands.iter().filter(in_quads).map(|operand| operand.binding).collect()
             }
             Self::Partials(binding) if width == Width::Quad => vec![*binding],
@@ -126,7 +127,9 @@ impl Body {
             Self::Matvec(matvec) => matmul::matvec(vars, programs, matvec, quads),
             Self::Linear(linear) => matmul::linear(vars, programs, linear, quads),
             Self::Template(template) => {
-                let finish = template.batch.map_or_else(|| epilogue(program), |items| batch_epilogue(program, items));
+                let finish = template
+                    .batch
+                    .map_or_else(|| epilogue(program), |items| batch_epilogue(program, items));
                 finish + &template.render(vars.set("WIDE", program.width == Width::Quad))
             }
             Self::Attention(attention) => attention::wgsl(vars, program, attention, features),

@@ -182,7 +182,11 @@ fn many_queries_of_halves() {
         let attend =
             || scope!(<x> { escape!(x.scaled_dot_product_attention(x, x, Attention::causal())) });
         let plan = torch::dry_run(attend).describe();
-        assert_eq!(plan.contains("subgroups") || plan.contains("resident"), has_matrix_units("attention"), "{plan}");
+        assert_eq!(
+            plan.contains("subgroups") || plan.contains("resident"),
+            has_matrix_units("attention"),
+            "{plan}"
+        );
     });
     let many = Case { queries: 150, keys: 150, dtype: DType::F16, ..Case::PLAIN };
     for case in [

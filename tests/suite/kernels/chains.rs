@@ -13,10 +13,14 @@ fn checker(widths: &[usize], dtype: DType) -> impl Fn() {
     let mut rng = Rng::new(8);
     let x = Dense::random(&[DISTINCT, widths[0]], &mut rng);
     let mut layer = |pair: &[usize]| {
-        [Dense::random(&[pair[1], pair[0]], &mut rng).map(|it| it / 2.0), Dense::random(&[pair[1]], &mut rng)]
+        [
+            Dense::random(&[pair[1], pair[0]], &mut rng).map(|it| it / 2.0),
+            Dense::random(&[pair[1]], &mut rng),
+        ]
     };
     let layers: Vec<_> = widths.windows(2).map(&mut layer).collect();
-    let round = move |it: f64| if dtype == DType::F16 { torch::f16::from_f64(it).to_f64() } else { it };
+    let round =
+        move |it: f64| if dtype == DType::F16 { torch::f16::from_f64(it).to_f64() } else { it };
     let expected = layers.iter().enumerate().fold(x.clone(), |x, (at, [weight, bias])| {
         let product = x.matmul(&weight.transpose(0, 1)).map(round);
         let sum = if at % 2 == 0 { product.zip(bias, |a, b| round(a + b)) } else { product };
@@ -24,7 +28,8 @@ fn checker(widths: &[usize], dtype: DType) -> impl Fn() {
     });
     move || {
         let upload = |dense: &Dense| dense.upload().to_dtype(dtype);
-        let (x, layers) = (upload(&x), layers.iter().map(|it| it.each_ref().map(upload)).collect::<Vec<_>>());
+        let (x, layers) =
+            (upload(&x), layers.iter().map(|it| it.each_ref().map(upload)).collect::<Vec<_>>());
         let x = x.unsqueeze(0).expand([111, DISTINCT, x.size(1)]);
         let actual = scope!(<x> {
             escape!(layers.iter().enumerate().fold(x, |x, (at, [weight, bias])| {
@@ -54,10 +59,12 @@ fn chains_on_matrix_units() {
 fn what_passes_between_narrow_layers_is_not_stored() {
     alone(|| {
         let layer = |inputs, outputs| nn::Linear::new(inputs, outputs);
-        let model = nn::Sequential::new().then(layer(8, 64)).then_fn(|x| x.relu()).then(layer(64, 3));
+        let model =
+            nn::Sequential::new().then(layer(8, 64)).then_fn(|x| x.relu()).then(layer(64, 3));
         let arena = |rows: usize| {
             let x = torch::zeros([rows, 8]);
-            torch::dry_run(|| torch::no_grad(|| scope!(<x> { escape!(model.forward(x)) }))).arena_bytes()
+            torch::dry_run(|| torch::no_grad(|| scope!(<x> { escape!(model.forward(x)) })))
+                .arena_bytes()
         };
         assert_eq!(arena(50_000), arena(5000));
         // A gradient needs them.

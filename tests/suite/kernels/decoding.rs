@@ -30,6 +30,28 @@ fn each_sequence_sees_the_keys_up_to_its_own_position_and_length() {
     }
 }
 
+/// Heads that share their keys are then one workgroup's, for each part of those.
+#[test]
+fn grouped_heads_at_their_own_positions_in_a_long_cache() {
+    let (positions, mut rng) = ([1090, -1, 70], Rng::new(3));
+    let [q, k, v] =
+        [[3, 4, 1, 8], [3, 1, 1100, 8], [3, 1, 1100, 8]].map(|it| Dense::random(&it, &mut rng));
+    let scores = q.matmul(&k.transpose(2, 3));
+    let hidden = Dense::from_fn(&scores.shape, |at| {
+        if at[3] as i32 <= positions[at[0]] {
+            scores.get(at) / 8f64.sqrt()
+        } else {
+            f64::NEG_INFINITY
+        }
+    });
+    let expected = hidden.softmax(3).map(|it| if it.is_nan() { 0.0 } else { it }).matmul(&v);
+    on_both_paths(|| {
+        let options = Attention::causal_at(torch::tensor(&positions, [3]));
+        let mixed = q.upload().scaled_dot_product_attention(k.upload(), v.upload(), options);
+        crate::support::assert_within("grouped heads", &values(&mixed), &expected.data, 1e-6);
+    });
+}
+
 #[test]
 fn both_kinds_of_pair_turn_by_a_table() {
     let (x, positions, frequencies) =

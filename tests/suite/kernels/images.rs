@@ -124,6 +124,24 @@ fn resizing() {
     }
 }
 
+/// A thread then takes several rows.
+#[test]
+fn resizing_to_a_large_image() {
+    let (height, width) = (2051, 2052);
+    let x = Dense::random(&[1, 1, 2, 2], &mut Rng::new(3));
+    let large = x.upload().upsample_bilinear2d([height, width], true).to_vec::<f64>();
+    for (row, col) in [(0, 0), (1, 7), (2, 2051), (1027, 5), (2048, 1000), (2050, 2051)] {
+        let (down, across) = (row as f64 / 2050.0, col as f64 / 2051.0);
+        let line = |at: usize| x.data[at] + across * (x.data[at + 1] - x.data[at]);
+        assert_within(
+            "a pixel",
+            &[large[row * width + col]],
+            &[line(0) + down * (line(2) - line(0))],
+            1e-5,
+        );
+    }
+}
+
 #[test]
 fn transposed_convolution() {
     for case in 0..10 {

@@ -11,7 +11,11 @@ fn halves(dense: &Dense) -> Tensor {
 }
 
 /// The options are the stride, the padding before and after, and the dilation.
-fn convolved(x: &Dense, weight: &Dense, [stride, before, after, dilation]: [[usize; 2]; 4]) -> Dense {
+fn convolved(
+    x: &Dense,
+    weight: &Dense,
+    [stride, before, after, dilation]: [[usize; 2]; 4],
+) -> Dense {
     let [outputs, inputs, rows, cols] = weight.shape[..] else { panic!() };
     let side = |axis: usize| {
         let reach = dilation[axis] * (weight.shape[2 + axis] - 1);
@@ -24,7 +28,11 @@ fn convolved(x: &Dense, weight: &Dense, [stride, before, after, dilation]: [[usi
         if y < x.shape[2] && x_at < x.shape[3] { x.get(&[at[0], at[1], y, x_at]) } else { 0.0 }
     });
     let taps = inputs * rows * cols;
-    let product = weight.reshape(&[outputs, taps]).matmul(&windows.reshape(&[x.shape[0], taps, side(0) * side(1)]));
+    let product = weight.reshape(&[outputs, taps]).matmul(&windows.reshape(&[
+        x.shape[0],
+        taps,
+        side(0) * side(1),
+    ]));
     product.reshape(&[x.shape[0], outputs, side(0), side(1)])
 }
 
@@ -58,7 +66,8 @@ fn convolutions() {
 #[test]
 fn a_convolution_of_two_parts() {
     let mut rng = Rng::new(5);
-    let [small, large, weight] = [[2, 19, 3, 10], [2, 6, 6, 20], [7, 25, 3, 3]].map(|it| Dense::random(&it, &mut rng));
+    let [small, large, weight] =
+        [[2, 19, 3, 10], [2, 6, 6, 20], [7, 25, 3, 3]].map(|it| Dense::random(&it, &mut rng));
     let both = Dense::from_fn(&[2, 25, 6, 20], |at| match at[1].checked_sub(19) {
         None => small.get(&[at[0], at[1], at[2] / 2, at[3] / 2]),
         Some(channel) => large.get(&[at[0], channel, at[2], at[3]]),
@@ -81,7 +90,8 @@ fn a_transposed_convolution_stores_its_phases_in_their_places() {
     let stuffed = Dense::from_fn(&[2, 18, 9, 17], |at| {
         if at[2] % 2 + at[3] % 2 == 0 { x.get(&[at[0], at[1], at[2] / 2, at[3] / 2]) } else { 0.0 }
     });
-    let turned = Dense::from_fn(&[5, 18, 4, 4], |at| weight.get(&[at[1], at[0], 3 - at[2], 3 - at[3]]));
+    let turned =
+        Dense::from_fn(&[5, 18, 4, 4], |at| weight.get(&[at[1], at[0], 3 - at[2], 3 - at[3]]));
     let expected = convolved(&stuffed, &turned, [[1; 2], [2, 1], [3, 1], [1; 2]]);
     let conv = Conv::default().stride(2).padding([1, 2]).output_padding([1, 0]);
     let check = |dispatches| {
@@ -100,7 +110,15 @@ fn attention() {
     for case in [
         Case { position: Some(30), size: 32, ..many },
         Case { position: Some(20), size: 32, learns: true, ..many },
-        Case { heads: [2, 1], queries: 17, keys: 40, size: 32, mask: Some(DType::Bool), learns: true, ..many },
+        Case {
+            heads: [2, 1],
+            queries: 17,
+            keys: 40,
+            size: 32,
+            mask: Some(DType::Bool),
+            learns: true,
+            ..many
+        },
         Case { queries: 9, size: 48, mask: Some(DType::Bool), ..many },
     ] {
         on_matrix_units(case.checker());

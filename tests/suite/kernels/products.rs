@@ -54,7 +54,9 @@ fn matrix_vector_products() {
 
 #[test]
 fn few_rows_by_a_large_weight() {
-    for (m, k, n, dtype) in [(2, 2056, 35, DType::F16), (5, 1024, 70, DType::F32), (16, 8, 8200, DType::F16)] {
+    for (m, k, n, dtype) in
+        [(2, 2056, 35, DType::F16), (5, 1024, 70, DType::F32), (16, 8, 8200, DType::F16)]
+    {
         let mut rng = Rng::new(12);
         let [x, weight, bias] = [&[m, k][..], &[n, k], &[n]].map(|it| Dense::random(it, &mut rng));
         let expected = x.map(|it| -it).matmul(&weight.transpose(0, 1)).zip(&bias, |a, b| a + b);
@@ -62,7 +64,12 @@ fn few_rows_by_a_large_weight() {
             let [x, weight, bias] = [&x, &weight, &bias].map(|it| it.upload().to_dtype(dtype));
             let actual = scope!(<x> { escape!((-x).linear(&weight) + &bias) });
             let error = if dtype == DType::F16 { 2e-3 } else { 5e-5 };
-            crate::support::assert_within(&format!("{m}x{k}x{n}"), &actual.to_vec(), &expected.data, error);
+            crate::support::assert_within(
+                &format!("{m}x{k}x{n}"),
+                &actual.to_vec(),
+                &expected.data,
+                error,
+            );
         });
     }
 }

@@ -212,3 +212,17 @@ fn an_optimiser_of_the_users_own_is_skipped_too() {
     }
     assert_eq!((weight.tensor().item::<f32>(), own.count.tensor().item::<i32>()), (2.0, 2));
 }
+
+#[test]
+fn batch_norm_rounds_the_gradient_of_halves_once() {
+    let [x, pull] = [(); 2].map(|()| torch::randn([16, 3, 5]).to_dtype(DType::F16));
+    let slope = |dtype| {
+        let (layer, x) = (nn::BatchNorm::new(3), x.to_dtype(dtype));
+        scope!(<x> {
+            let x = x.with_grad();
+            let [slope] = torch::autograd::grad((layer.forward(x) * pull.to_dtype(dtype)).sum(), [x]);
+            escape!(slope.to_dtype(DType::F16))
+        })
+    };
+    assert_eq!(slope(DType::F16).to_vec::<f32>(), slope(DType::F32).to_vec::<f32>());
+}

@@ -79,7 +79,8 @@ impl Strides {
     pub(crate) fn stride_of_channels(&self, [channels, area]: [u32; 2]) -> Option<u32> {
         let mut axes = self.axes().rev();
         let (plane, (count, stride)) = (axes.next()?, axes.next()?);
-        (plane == (area, 0) && count == channels && axes.all(|(_, stride)| stride == 0)).then_some(stride)
+        (plane == (area, 0) && count == channels && axes.all(|(_, stride)| stride == 0))
+            .then_some(stride)
     }
 
     /// The size and stride of each axis, outermost first. There is at least one.

@@ -1,8 +1,6 @@
 //! Flash attention: a running softmax, so that no score is stored.
 
-use torch_shaders::{
-    AttentionParams, Binding, Body, DType, Form, Heads, Role, Space, Width,
-};
+use torch_shaders::{AttentionParams, Binding, Body, DType, Form, Heads, Role, Space, Width};
 
 use super::{Instance, Primitive};
 use crate::error::Result;
@@ -24,6 +22,8 @@ pub struct Attention {
 const VALUES: usize = 3;
 /// Past this many keys, decoding splits them among workgroups, at the cost of a second dispatch.
 const MANY_KEYS: usize = 1024;
+/// The most queries of a short sequence.
+const SHORT: u32 = 384;
 
 impl Attention {
     /// Whether its kernel for this many queries can read positions from a tensor.
@@ -96,8 +96,16 @@ impl Primitive for Attention {
         let cooperative = cx.target.has_matrix_units_for(node.dtype());
         let mut forms: Vec<_> =
             Form::ranked(queries, size / 4, cx.target.workgroup_bytes(), cooperative).collect();
+        // Short sequences are mostly their first round, which small tiles overlap, with more workgroups on a core.
+        if queries <= SHORT {
+            forms.sort_by_key(|form| {
+                (!form.is_cooperative(), !form.suits_short_sequences(size / 4))
+            });
+        }
         // Forms that would leave many cores idle come last, with the most workgroups first.
-        let idle = |form: &Form| (cx.target.profile.cores * 7 / 8).saturating_sub(batch * form.workgroups(queries));
+        let idle = |form: &Form| {
+            (cx.target.profile.cores * 7 / 8).saturating_sub(batch * form.workgroups(queries))
+        };
         let on_matrix_units = forms.partition_point(|it| it.is_cooperative());
         if !cx.target.forces_matrix_units {
             forms[..on_matrix_units].sort_by_key(idle);
@@ -106,9 +114,14 @@ impl Primitive for Attention {
         let (form, trial) = cx.choices.pick(name, &forms);
         let workgroups = batch * form.workgroups(queries);
 
-        let group = if queries == 1 && cx.target.workgroup_bytes() >= 32 << 10 && std::env::var("X_NOGROUP").is_err() { heads_with_one_cache(node) } else { 1 };
-        let parts = (cx.target.profile.full_grid() / 2 * group / workgroups).min(Form::MAX_PARTS);
-        let parts = std::env::var("X_PARTS").map_or(parts, |it| it.parse().unwrap());
+        let group = if queries == 1 && cx.target.workgroup_bytes() >= 32 << 10 {
+            heads_with_one_cache(node)
+        } else {
+            1
+        };
+        // Half as many of a group's workgroups fit on a core.
+        let room = cx.target.profile.full_grid() / if group > 1 { 4 } else { 2 };
+        let parts = (room * group / workgroups).min(Form::MAX_PARTS);
         if !node.sizes.splits_keys || parts < 2 || cx.pages() >= cx.target.max_bindings {
             let whole = launch(node, node.sizes, Builder::new(cx), form, Role::Whole, workgroups)?;
             return Ok(Step { trial, ..whole.into() });
@@ -121,7 +134,10 @@ impl Primitive for Attention {
             launch(node, node.sizes, builder, form, role, workgroups)
         };
         let launches = vec![
-            in_scratch(&|scratch, parts| Role::Parts { scratch, parts, group }, workgroups / group * parts)?,
+            in_scratch(
+                &|scratch, parts| Role::Parts { scratch, parts, group },
+                workgroups / group * parts,
+            )?,
             in_scratch(&|scratch, parts| Role::Join { scratch, parts }, workgroups)?,
         ];
         Ok(Step { launches, scratch_bytes: u64::from(workgroups * parts * (size + 4) * 4), trial })
@@ -141,7 +157,8 @@ impl AttentionGradient {
     /// Whether its kernels take these sizes, and tensors of this many `pages` in all. Short sequences would
     /// leave their tiles mostly empty, and have few scores to store.
     pub fn suits([queries, keys, size]: [usize; 3], pages: u64, target: &Target) -> bool {
-        let mut forms = Form::ranked_for_gradients((size / 4) as u32, target.workgroup_bytes(), false);
+        let mut forms =
+            Form::ranked_for_gradients((size / 4) as u32, target.workgroup_bytes(), false);
         queries >= 16 && keys > 32 && pages <= target.max_bindings.into() && forms.next().is_some()
     }
 }
@@ -172,7 +189,14 @@ impl Primitive for AttentionGradient {
         };
         let dtype = node.trace.node(node.operand(0)).dtype;
         let cooperative = cx.target.has_matrix_units_for(dtype);
-        let forms: Vec<_> = Form::ranked_for_gradients(size / 4, cx.target.workgroup_bytes(), cooperative).collect();
+        let mut forms: Vec<_> =
+            Form::ranked_for_gradients(size / 4, cx.target.workgroup_bytes(), cooperative)
+                .collect();
+        if queries <= SHORT {
+            forms.sort_by_key(|form| {
+                (!form.is_cooperative(), !form.suits_short_sequences(size / 4))
+            });
+        }
         let name = || format!("attention-gradient-{side}-{dtype}-{batch}x{rows}x{size}");
         let (form, trial) = cx.choices.pick(name, &forms);
 
@@ -191,12 +215,14 @@ impl Primitive for AttentionGradient {
 /// How many neighbouring heads, up to 4, have the same keys, values and position.
 fn heads_with_one_cache(node: Instance<Attention>) -> u32 {
     let operands = &node.trace.node(node.id).operands;
-    let has_positions = operands.get(3).is_some_and(|it| node.trace.node(it.node).dtype == DType::I32);
+    let has_positions =
+        operands.get(3).is_some_and(|it| node.trace.node(it.node).dtype == DType::I32);
     let repeats = |position: usize, group: u32| {
         let innermost = node.trace.strides(node.id, position)[0].axes().next_back();
         innermost.is_some_and(|(size, stride)| stride == 0 && size.is_multiple_of(group))
     };
-    let fits = |&group: &u32| (1..3 + usize::from(has_positions)).all(|position| repeats(position, group));
+    let fits =
+        |&group: &u32| (1..3 + usize::from(has_positions)).all(|position| repeats(position, group));
     [4, 3, 2].into_iter().find(fits).unwrap_or(1)
 }
 

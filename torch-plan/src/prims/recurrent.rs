@@ -58,7 +58,11 @@ impl Primitive for Recurrent {
     fn describe(&self, node: &mut Describer) -> ((), Sequence) {
         for position in 0..node.operands() {
             let view = node.layout(position);
-            node.in_memory(&[if position == 1 { view.unmerged(2).aligned_to(view.offset, 4) } else { view.merged() }]);
+            node.in_memory(&[if position == 1 {
+                view.unmerged(2).aligned_to(view.offset, 4)
+            } else {
+                view.merged()
+            }]);
         }
         let (added, weight) = (node.layout(0).shape, node.layout(1).shape);
         let [steps, batch, hidden] = [added[0], added[1], weight[1]].map(|size| size as u32);

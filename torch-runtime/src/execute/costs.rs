@@ -114,7 +114,8 @@ impl Costs {
 
     /// Cuts steps into the runs that are worth timing apart, and gives the length of each.
     pub(super) fn timed_ranges(&mut self, steps: &[Work]) -> Vec<usize> {
-        let mut is_short = |work: &Work| self.timed.get(work).is_some_and(|time| time.mean < SHORT_NANOS);
+        let mut is_short =
+            |work: &Work| self.timed.get(work).is_some_and(|time| time.mean < SHORT_NANOS);
         steps.chunk_by(|a, b| is_short(a) && is_short(b)).map(<[Work]>::len).collect()
     }
 
@@ -122,7 +123,12 @@ impl Costs {
     ///
     /// A coarse clock stands still over short steps. Those share the time of the step in which it
     /// next moves, or one tick if it never does, so that no step is taken to be free.
-    pub(super) fn learn(&mut self, mut steps: &[Work], ranges: &[usize], times: &[Option<Range<u64>>]) {
+    pub(super) fn learn(
+        &mut self,
+        mut steps: &[Work],
+        ranges: &[usize],
+        times: &[Option<Range<u64>>],
+    ) {
         let mut unmoved = Vec::new();
         for (at, (&len, time)) in ranges.iter().zip(times).enumerate() {
             let own = steps.split_off(..len).expect("the ranges add up to the steps");
@@ -142,7 +148,8 @@ impl Costs {
     /// Learns that `steps` took `total` nanoseconds together.
     fn share(&mut self, steps: &[Work], total: f64) {
         // They share it as their times were before, if those are all known.
-        let known: Option<Vec<_>> = steps.iter().map(|work| Some(self.timed.get(work)?.mean)).collect();
+        let known: Option<Vec<_>> =
+            steps.iter().map(|work| Some(self.timed.get(work)?.mean)).collect();
         let weights = known.unwrap_or_else(|| steps.iter().map(|work| work.guess()).collect());
         let all: f64 = weights.iter().sum();
         for (&work, weight) in steps.iter().zip(weights) {

@@ -27,6 +27,9 @@ const COMMAND_BUFFERS_PER_SUBMIT: u32 = 512;
 /// The engine's encoders cannot be submitted by us. When they have this many, timing stops.
 const TIMED_COMMAND_BUFFERS: u32 = 2048;
 
+/// An idle GPU starts on a run of this many steps while the rest of it is encoded.
+const HEAD_START_STEPS: usize = 40;
+
 /// Some of a run's steps: all of them, unless it is part of a job.
 pub(super) struct Slice<'a> {
     pub(super) compiled: &'a CompiledPlan,
@@ -89,7 +92,10 @@ impl Commands {
 
         let is_timed = !timed.timed_ranges.is_empty() && self.resources.stopwatch.is_some();
         let (whole, mut stamps) = ([slice.steps.len()], Vec::new());
-        let cuts = slice.compiled.submit_starts.iter().copied();
+        let (starts, count) = (&slice.compiled.submit_starts[..], slice.steps.len());
+        let is_long = starts.is_empty() && count >= HEAD_START_STEPS && !is_timed;
+        let early = [count / 6, count / 2].map(|steps| slice.steps.start + steps);
+        let cuts = if is_long && executor.gpu.is_idle() { &early } else { starts }.iter().copied();
         let mut cuts = cuts.filter(|&cut| is_own && cut > slice.steps.start).peekable();
         let mut next = slice.steps.start;
         for &len in if is_timed { timed.timed_ranges } else { &whole } {

@@ -80,14 +80,18 @@ impl Executor {
     /// Chooses a variant for whatever `run` does that has none yet. It must wait for its work.
     pub(crate) fn tune(&self, mut run: impl FnMut() -> Result<()>) -> Result<()> {
         let mut tuning = Tuning { executor: self, chosen: self.chosen() };
-        let try_rank = |rank| self.plans.set_choices(Choices { chosen: tuning.chosen.clone(), on_trial: Some(rank) });
+        let try_rank = |rank| {
+            self.plans.set_choices(Choices { chosen: tuning.chosen.clone(), on_trial: Some(rank) })
+        };
         // Everything is compiled first. Each trial has its rank and its least time.
         let (mut times, mut ranks) = (BTreeMap::<Trial, (usize, u64)>::new(), 0);
         while ranks < RANKS {
             try_rank(ranks);
             run()?;
             let known = times.len();
-            self.trials.take().for_each(|(trial, time)| _ = times.entry(trial).or_insert((ranks, time)));
+            self.trials
+                .take()
+                .for_each(|(trial, time)| _ = times.entry(trial).or_insert((ranks, time)));
             if times.len() == known {
                 break;
             }

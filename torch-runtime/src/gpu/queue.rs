@@ -31,6 +31,8 @@ pub(super) struct QueueState {
     /// The bytes staged for upload since the last fence.
     staged: AtomicU64,
     has_unsent_uploads: AtomicBool,
+    /// Whether a poll has found all our work done.
+    is_drained: AtomicBool,
     /// When we last submitted work. It is kept only where panics cannot be caught.
     last_submit: Mutex<Option<Instant>>,
 }
@@ -81,6 +83,7 @@ impl Gpu {
         let commands = self.guard(|| encoder.finish())?;
         self.check()?;
         self.state.has_unsent_uploads.store(false, Relaxed);
+        self.state.is_drained.store(false, Relaxed);
         let index = self.submit_through_gate(Some(commands));
         self.receipts.add_submitted(receipts);
         if !self.catches_panics {
@@ -168,6 +171,11 @@ impl Gpu {
         self.catches_panics && !self.is_software() && !IN_BROWSER
     }
 
+    /// Whether a real GPU is waiting for our next submit, as it is after a read.
+    pub(crate) fn is_idle(&self) -> bool {
+        self.spins() && self.state.is_drained.load(Relaxed)
+    }
+
     /// Runs the callbacks of finished work, without waiting.
     pub(crate) fn tick(&self) -> Result<()> {
         if self.catches_panics {
@@ -190,7 +198,10 @@ impl Gpu {
         self.check()?;
         let poll = || thread::with_callbacks(|| self.device.poll(how));
         match catch_unwind(AssertUnwindSafe(poll)) {
-            Ok(Ok(status)) => self.check().map(|()| status),
+            Ok(Ok(status)) => {
+                self.state.is_drained.store(status.is_queue_empty(), Relaxed);
+                self.check().map(|()| status)
+            }
             Ok(Err(error)) => self.check().and(Err(Error::Device { reason: error.to_string() })),
             // If the device is not lost, the panic came from one of the engine's callbacks.
             Err(panic) => self.check_for_loss().map(|()| resume_unwind(panic)),

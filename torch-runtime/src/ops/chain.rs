@@ -33,18 +33,24 @@ impl<'s> Temp<'s> {
             (row.strides[0] == 0).then_some(())?;
         }
         let is_whole = x.dtype() == self.dtype() && x.layout() == Layout::contiguous(x.shape());
-        let (prim, operands) = is_whole.then(|| x.relayout(Layout::contiguous([rows, inputs].into())).made_by())??;
+        let (prim, operands) =
+            is_whole.then(|| x.relayout(Layout::contiguous([rows, inputs].into())).made_by())??;
         let mut operands: SmallVec<[Self; 12]> = operands.into_iter().map(Self::new).collect();
         let before = match prim {
             Prim::Layers(layers) => layers,
-            Prim::Matmul(Matmul::PLAIN) if Layers::takes([rows, operands[0].size(1), inputs]) => Layers::FIRST,
+            Prim::Matmul(Matmul::PLAIN) if Layers::takes([rows, operands[0].size(1), inputs]) => {
+                Layers::FIRST
+            }
             _ => return None,
         };
         let layers = before.extended(Hidden { has_bias: bias.is_some(), activation })?;
         operands.extend(bias.into_iter().chain([weight]));
-        let pages = operands.iter().map(|it| it.pages()).sum::<u64>() + target.pages(rows * outputs, self.dtype());
+        let pages = operands.iter().map(|it| it.pages()).sum::<u64>()
+            + target.pages(rows * outputs, self.dtype());
         (pages <= target.max_bindings.into() && target.page_bytes >= Layers::MAX_SCRATCH_BYTES)
-            .then(|| self.scope().record(layers, self.dtype(), Shape::from([rows, outputs]), &operands))
+            .then(|| {
+                self.scope().record(layers, self.dtype(), Shape::from([rows, outputs]), &operands)
+            })
     }
 
     fn made_by(self) -> Option<(Prim, SmallVec<[Handle; 4]>)> {

@@ -88,13 +88,16 @@ impl<'s> Temp<'s> {
     fn packed(self) -> Self {
         let layout = self.layout();
         let mut axes = (0..self.dim()).rev().filter(|&axis| layout.shape[axis] > 1);
-        if axes.next().is_none_or(|axis| layout.strides[axis] <= 1) || !axes.any(|axis| layout.strides[axis] == 0) {
+        if axes.next().is_none_or(|axis| layout.strides[axis] <= 1)
+            || !axes.any(|axis| layout.strides[axis] == 0)
+        {
             return self;
         }
         let repeated = (0..self.dim()).filter(|&axis| layout.strides[axis] == 0);
         let once = self.relayout(repeated.fold(layout, |layout, axis| layout.narrow(axis, 0, 1)));
         let (copy, dtype) = (Prim::Map(Map(MapOp::Cast)), self.dtype());
-        Self::new(with_stack(|stack| stack.push_or_reuse(copy, dtype, &[once.handle]))).expand(self.shape())
+        Self::new(with_stack(|stack| stack.push_or_reuse(copy, dtype, &[once.handle])))
+            .expand(self.shape())
     }
 
     /// Position `at` of the axis `short`, which stays with size 1.

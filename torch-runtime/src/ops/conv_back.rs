@@ -153,7 +153,13 @@ impl<'s> Temp<'s> {
     }
 
     /// The same in one kernel, which puts each phase's results in their places. That takes phases of one length.
-    fn interleaved(self, weight: Self, conv: Conv, phases: [Phases; 2], size: [usize; 2]) -> Option<Self> {
+    fn interleaved(
+        self,
+        weight: Self,
+        conv: Conv,
+        phases: [Phases; 2],
+        size: [usize; 2],
+    ) -> Option<Self> {
         let (window, mut interleave) = (conv.window, prims::Interleave::NONE);
         let mut sides = [[0; 2]; 2];
         for (axis, own) in phases.into_iter().enumerate() {
@@ -169,7 +175,8 @@ impl<'s> Temp<'s> {
             interleave.crop[1][axis] = (end * stride - padding - size[axis]) as u8;
         }
         let (turned, plain) = weight.in_phases(conv, phases, sides);
-        let (x, prim) = (self.detach().in_memory(), prims::Conv { interleave, ..plain.primitive() });
+        let (x, prim) =
+            (self.detach().in_memory(), prims::Conv { interleave, ..plain.primitive() });
         plain.window.expect_short_sides(x.shape());
         let (pages, target) = (x.pages() + turned.pages(), self.scope().target());
         let shape = Shape::from([x.size(0), weight.size(1), size[0], size[1]]);
@@ -191,7 +198,12 @@ impl<'s> Temp<'s> {
     }
 
     /// The weight and the options of that convolution, from this weight.
-    fn in_phases(self, conv: Conv, [rows, cols]: [Phases; 2], [before, after]: [[usize; 2]; 2]) -> (Self, Conv) {
+    fn in_phases(
+        self,
+        conv: Conv,
+        [rows, cols]: [Phases; 2],
+        [before, after]: [[usize; 2]; 2],
+    ) -> (Self, Conv) {
         let (groups, outputs) = (conv.group_count(), self.size(1));
         let inputs = self.size(0) / groups;
         let weight = self.detach().unflatten(0, [groups, inputs]);

@@ -125,7 +125,8 @@ impl<'s> Temp<'s> {
             let each = matrices(m, n);
             let term = |at: usize| {
                 let factor = |of: Self, line: Layout| of.relayout(line).expand(each).widened();
-                factor(a, left.narrow(batch.len() + 1, at, 1)) * factor(b, right.narrow(batch.len(), at, 1))
+                factor(a, left.narrow(batch.len() + 1, at, 1))
+                    * factor(b, right.narrow(batch.len(), at, 1))
             };
             return (1..k).fold(term(0), |sum, at| sum + term(at)).to_dtype(dtype).reshape(shape);
         }

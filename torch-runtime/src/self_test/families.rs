@@ -36,14 +36,19 @@ pub(super) const FAMILIES: &[Family] = &[
     family("split product", |scope| product(scope, [20, 4096, 24], F32)),
     family("large product", |scope| product(scope, large(scope), F32)),
     family("large product, f16", |scope| product(scope, large(scope), F16)),
-    family("quantised product", quantized),
-    family("convolution", |scope| convolution(scope, [3, 8])),
-    family("convolution, many channels", |scope| convolution(scope, [40, 48])),
+    family("quantised product", quantized::<40>),
+    family("quantised product, large", quantized::<300>),
+    family("narrow layers", |scope| layers(scope, F32)),
+    family("narrow layers, f16", |scope| layers(scope, F16)),
+    family("convolution", |scope| convolution::<20>(scope, [3, 8], F32)),
+    family("convolution, many channels", |scope| convolution::<20>(scope, [40, 48], F32)),
+    family("convolution, f16", |scope| convolution::<64>(scope, [5, 32], F16)),
     family("attention, one query", |scope| attention(scope, [1, 90], F32)),
     family("attention", |scope| attention(scope, [70, 90], F32)),
     family("attention, f16", |scope| attention(scope, [70, 90], F16)),
     family("attention, many keys", |scope| attention(scope, [1, 1100], F32)),
-    family("attention's gradient", attention_gradient),
+    family("attention's gradient", |scope| attention_gradient::<16>(scope, F32)),
+    family("attention's gradient, f16", |scope| attention_gradient::<32>(scope, F16)),
     family("pooling", pooling),
     family("resizing", resizing),
     family("sorting", sorting),
@@ -199,9 +204,8 @@ fn product(scope: Scope, [m, k, n]: [usize; 3], dtype: DType) -> Job {
     })
 }
 
-fn quantized(scope: Scope) -> Job {
+fn quantized<const N: usize>(scope: Scope) -> Job {
     const K: usize = 256;
-    const N: usize = 40;
     let code = |at: usize| ((value(1, at) + 1.0) * 8.0) as u32;
     let word = |at: usize| (0..8).map(|nibble| code(8 * at + nibble) << (4 * nibble)).sum::<u32>();
     let codes = scope.tensor(&(0..N * K / 8).map(word).collect::<Vec<_>>(), [N, K / 8]);
@@ -214,10 +218,25 @@ fn quantized(scope: Scope) -> Job {
     })
 }
 
-fn convolution(scope: Scope, [inputs, outputs]: [usize; 2]) -> Job {
-    const SIDE: usize = 20;
-    let image = input(scope, 0, [inputs, SIDE, SIDE], F32);
-    let weight = input(scope, 1, [outputs, inputs, 3, 3], F32);
+fn layers(scope: Scope, dtype: DType) -> Job {
+    let [x, first, second] = [(0, [4100, 6]), (1, [20, 6]), (2, [3, 20])]
+        .map(|(number, shape)| input(scope, number, shape, dtype));
+    job(x.linear(first).relu().linear(second), 140, |at| {
+        let hidden = |unit: usize| {
+            (0..6).map(|k| value(0, at / 3 * 6 + k) * value(1, unit * 6 + k)).sum::<f64>()
+        };
+        let rounded = |sum: f64| if dtype == F16 { half::f16::from_f64(sum).to_f64() } else { sum };
+        (0..20).map(|unit| rounded(hidden(unit)).max(0.0) * value(2, at % 3 * 20 + unit)).sum()
+    })
+}
+
+fn convolution<const SIDE: usize>(
+    scope: Scope,
+    [inputs, outputs]: [usize; 2],
+    dtype: DType,
+) -> Job {
+    let image = input(scope, 0, [inputs, SIDE, SIDE], dtype);
+    let weight = input(scope, 1, [outputs, inputs, 3, 3], dtype);
     job(image.conv2d(weight, Conv::default().padding(1)), 9 * inputs, |at| {
         let term = |tap: usize| {
             let y = (at / SIDE % SIDE + tap / 3 % 3).checked_sub(1).filter(|&y| y < SIDE)?;
@@ -253,21 +272,21 @@ fn attention(scope: Scope, [queries, keys]: [usize; 2], dtype: DType) -> Job {
 }
 
 /// That of the sum of its results, in one input that is the queries, the keys and the values.
-fn attention_gradient(scope: Scope<'_>) -> Job<'_> {
+fn attention_gradient<const SIZE: usize>(scope: Scope<'_>, dtype: DType) -> Job<'_> {
     const LEN: usize = 40;
-    const SIZE: usize = 16;
+    let root = (SIZE as f64).sqrt();
     let _on = GradMode::set(true);
-    let x = input(scope, 0, [LEN, SIZE], F32).with_grad();
+    let x = input(scope, 0, [LEN, SIZE], dtype).with_grad();
     let [slope] = grad(x.scaled_dot_product_attention(x, x, Attention::causal()).sum(), [x]);
-    let mut expected = [0.0; LEN * SIZE];
+    let mut expected = vec![0.0; LEN * SIZE];
     let row = |at: usize| (at * SIZE..).take(SIZE).map(|at| value(0, at));
     for query in 0..LEN {
-        let score = |key| row(query).zip(row(key)).map(|(a, b)| a * b).sum::<f64>() / 4.0;
+        let score = |key| row(query).zip(row(key)).map(|(a, b)| a * b).sum::<f64>() / root;
         let total: f64 = (0..=query).map(|key| score(key).exp()).sum();
         let (weight, pull) = (|key| score(key).exp() / total, |key| row(key).sum::<f64>());
         let mean: f64 = (0..=query).map(|key| weight(key) * pull(key)).sum();
         for key in 0..=query {
-            let (weight, of_score) = (weight(key), weight(key) * (pull(key) - mean) / 4.0);
+            let (weight, of_score) = (weight(key), weight(key) * (pull(key) - mean) / root);
             for (at, (in_query, in_key)) in row(query).zip(row(key)).enumerate() {
                 expected[query * SIZE + at] += of_score * in_key;
                 expected[key * SIZE + at] += of_score * in_query + weight;

@@ -32,7 +32,8 @@ pub(super) fn suits(problem: &Problem, dtype: DType, target: &Target) -> bool {
         && is_plain(1)
         && problem.taps().iter().product::<u32>() <= MAX_TAPS
         && (problem.results() >= LEAST_RESULTS.into() || target.forces_matrix_units)
-        && Tiling::all(problem, target).any(|it| it.weight_bytes(problem, 1) <= target.page_bytes.into())
+        && Tiling::all(problem, target)
+            .any(|it| it.weight_bytes(problem, 1) <= target.page_bytes.into())
 }
 
 pub(super) fn lower(node: Instance<Conv>, problem: &Problem, cx: Context) -> Result<Step> {
@@ -44,13 +45,15 @@ pub(super) fn lower(node: Instance<Conv>, problem: &Problem, cx: Context) -> Res
         .filter(|it| it.weight_bytes(problem, 1) <= cx.target.page_bytes.into())
         .collect();
     // Those that would leave cores idle come last, with the most workgroups first.
-    ranked.sort_by_key(|it| (cx.target.profile.cores * 7 / 8).saturating_sub(it.workgroups(problem)));
+    ranked
+        .sort_by_key(|it| (cx.target.profile.cores * 7 / 8).saturating_sub(it.workgroups(problem)));
     let (tiling, trial) = cx.choices.pick(|| problem.name(node.dtype()), &ranked);
     let Tiling { units, blocks, line, pitch, slots } = tiling;
     let (tile_blocks, taps) = (units[0] * blocks[0], problem.taps().iter().product::<u32>());
 
     let start = |builder: &mut Builder, wgsl| {
-        let weights = builder.bind(Place::Scratch, Binding { dtype: DType::F16, space: Space::Pages(1) });
+        let weights =
+            builder.bind(Place::Scratch, Binding { dtype: DType::F16, space: Space::Pages(1) });
         Template::new(wgsl)
             .with_quads(&[weights])
             .set_each(["WEIGHTS"], [weights])
@@ -79,7 +82,8 @@ pub(super) fn lower(node: Instance<Conv>, problem: &Problem, cx: Context) -> Res
     let (width, phases) = (problem.width(), problem.phases().iter().product::<u32>());
     let (each, together) = if width == Width::Quad { (2, blocks[1].min(4)) } else { (8, 2) };
     // Strips have few widths, which are worth a pipeline each.
-    let size = |(name, size)| if line == pitch { format!("args.{name}") } else { format!("{size}u") };
+    let size =
+        |(name, size)| if line == pitch { format!("args.{name}") } else { format!("{size}u") };
     let template = start(&mut builder, include_str!("cooperative.wgsl"))
         .on_matrix_units(tiling.workgroup_bytes())
         .finishing(each * together)
@@ -152,10 +156,11 @@ struct Tiling {
 impl Tiling {
     fn all(problem: &Problem, target: &Target) -> impl Iterator<Item = Self> {
         /// From the quickest on most shapes.
-        const SHAPES: [([u32; 2], [u32; 2]); 5] =
-            [([2, 2], [2, 4]), ([1, 4], [3, 4]), ([2, 2], [2, 8]), ([2, 2], [1, 2]), ([1, 4], [2, 2])];
+        const SHAPES: [([u32; 2], [u32; 2]); 4] =
+            [([2, 2], [2, 4]), ([2, 2], [2, 8]), ([1, 4], [1, 4]), ([2, 2], [1, 2])];
         let all_blocks = problem.outputs.div_ceil(16);
-        let shapes = SHAPES.into_iter().filter(move |(units, ..)| units[0] <= all_blocks);
+        let shapes =
+            SHAPES.into_iter().filter(move |(units, _)| (units[0] == 1) == (all_blocks == 1));
         shapes.filter_map(move |(units, [most, across])| {
             let down = all_blocks.div_ceil(all_blocks.div_ceil(units[0] * most) * units[0]);
             let positions = 16 * units[1] * across;
@@ -163,13 +168,24 @@ impl Tiling {
             let whole = problem.span(1).next_multiple_of(problem.width().elements());
             let strips = (4..=positions.ilog2()).map(|bits| (1 << bits, (1 << bits) + reach[1]));
             let cuts = strips.chain([(whole, whole)]).filter_map(|(line, pitch)| {
-                let own = if line == pitch { positions + reach[1] } else { positions / line * pitch };
+                let own =
+                    if line == pitch { positions + reach[1] } else { positions / line * pitch };
                 let slots = reach[0].checked_mul(pitch)?.checked_add(own)?;
-                (slots <= 1024).then(|| Self { units, blocks: [down, across], line, pitch, slots: slots.next_multiple_of(32) })
+                (slots <= 1024).then(|| Self {
+                    units,
+                    blocks: [down, across],
+                    line,
+                    pitch,
+                    slots: slots.next_multiple_of(32),
+                })
             });
             let phases: u32 = problem.phases().iter().product();
-            cuts.filter(|it| it.workgroup_bytes() <= target.workgroup_bytes() && it.fetches() * phases <= 32)
-                .min_by_key(|it| u64::from(it.workgroups(problem)) * u64::from(it.slots + 2 * positions))
+            cuts.filter(|it| {
+                it.workgroup_bytes() <= target.workgroup_bytes() && it.fetches() * phases <= 32
+            })
+            .min_by_key(|it| {
+                u64::from(it.workgroups(problem)) * u64::from(it.slots + 2 * positions)
+            })
         })
     }
 

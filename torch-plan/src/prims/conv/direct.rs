@@ -4,7 +4,7 @@ use std::fmt;
 
 use torch_shaders::{DType, Template};
 
-use super::{Conv, Instance, Problem, Interleave, axes, bind_images};
+use super::{Conv, Instance, Interleave, Problem, axes, bind_images};
 use crate::error::Result;
 use crate::lower::{Builder, Context, Step, params};
 use crate::{FastPath, Target};
@@ -19,9 +19,13 @@ pub(super) fn suits(problem: &Problem, dtype: DType, target: &Target) -> bool {
     let pixels = images * out_size[0] * out_size[1];
     let is_better = match window {
         // A thread would wait for one input at a time.
-        [1, 1] => inputs <= 4 || (outputs <= 32 && pixels >= 1 << 17 && !target.has_matrix_units_for(dtype)),
+        [1, 1] => {
+            inputs <= 4
+                || (outputs <= 32 && pixels >= 1 << 17 && !target.has_matrix_units_for(dtype))
+        }
         _ => {
-            let few_channels = (outputs <= 32 || inputs <= 4) && (inputs <= 64 || pixels >= 1 << 14);
+            let few_channels =
+                (outputs <= 32 || inputs <= 4) && (inputs <= 64 || pixels >= 1 << 14);
             few_channels || pixels * outputs / 2048 >= target.profile.full_grid()
         }
     };

@@ -88,7 +88,9 @@ impl Primitive for Conv {
     fn lower(node: Instance<Self>, cx: Context) -> Result<Step> {
         let problem = Problem::of(node);
         let needs_own_kernel = is_in_parts(node) || node.sizes.interleave != Interleave::NONE;
-        if cooperative::suits(&problem, node.dtype(), cx.target) && cx.pages() < cx.target.max_bindings {
+        if cooperative::suits(&problem, node.dtype(), cx.target)
+            && cx.pages() < cx.target.max_bindings
+        {
             cooperative::lower(node, &problem, cx)
         } else if needs_own_kernel || direct::suits(&problem, node.dtype(), cx.target) {
             direct::lower(node, &problem, cx)
@@ -115,7 +117,8 @@ fn bind_images(
     template: Template,
 ) -> (Template, Vec<(&'static str, u32)>) {
     let &Problem { conv, images, inputs, outputs, size: [height, width], .. } = problem;
-    let ([padding_y, padding_x], [result_height, result_width]) = (conv.padding, problem.result_size());
+    let ([padding_y, padding_x], [result_height, result_width]) =
+        (conv.padding, problem.result_size());
     let [crop_y, crop_x] = conv.interleave.crop[0].map(u32::from);
     let [(_, image_n), (first_inputs, image_c), (_, image_y), (_, image_x)] = axes(node, 0);
     #[rustfmt::skip]
@@ -181,7 +184,9 @@ impl Problem {
     fn result_size(&self) -> [u32; 2] {
         let Interleave { steps, crop: [before, after] } = self.conv.interleave;
         [0, 1].map(|axis| {
-            self.out_size[axis] * u32::from(steps[axis]) - u32::from(before[axis]) - u32::from(after[axis])
+            self.out_size[axis] * u32::from(steps[axis])
+                - u32::from(before[axis])
+                - u32::from(after[axis])
         })
     }
 
@@ -195,12 +200,21 @@ impl Problem {
 
     fn results(&self) -> u64 {
         let Self { images, groups, outputs, out_size, .. } = *self;
-        product([images, groups, outputs, out_size[0], out_size[1]].map(|size| size as usize)) as u64
+        product([images, groups, outputs, out_size[0], out_size[1]].map(|size| size as usize))
+            as u64
     }
 
     /// What tells apart convolutions whose quickest variants may differ.
     fn name(&self, dtype: DType) -> String {
-        let Self { images, groups, inputs, outputs, size: [height, width], window: [rows, cols], .. } = *self;
+        let Self {
+            images,
+            groups,
+            inputs,
+            outputs,
+            size: [height, width],
+            window: [rows, cols],
+            ..
+        } = *self;
         let window = format!("{rows}x{cols}-stride{}x{}", self.conv.stride[0], self.conv.stride[1]);
         let (channels, all_outputs) = (groups * inputs, groups * outputs);
         format!("conv-{dtype}-{images}x{channels}x{height}x{width}-{all_outputs}x{inputs}x{window}")

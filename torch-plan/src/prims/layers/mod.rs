@@ -103,7 +103,8 @@ fn layers(node: Instance<Layers>) -> Vec<Layer> {
     let (mut position, mut start) = (1, 0);
     let all = node.sizes.hidden.into_iter().flatten().map(Some).chain([None]);
     all.map(|hidden| {
-        let [inputs, outputs] = node.trace.strides(node.id, position)[0].each().map(|(size, _)| size);
+        let [inputs, outputs] =
+            node.trace.strides(node.id, position)[0].each().map(|(size, _)| size);
         let layer = Layer { position, hidden, inputs, outputs, start };
         position += 1 + usize::from(hidden.is_some_and(|it| it.has_bias));
         start = layer.end();
@@ -142,14 +143,21 @@ impl Primitive for Layers {
         let binding = Binding { dtype, space: Space::Pages(1) };
 
         let mut builder = Builder::new(cx);
-        let (scratch, input) = (builder.bind(Place::Scratch, binding), builder.bind_node(node.operand(0)));
+        let (scratch, input) =
+            (builder.bind(Place::Scratch, binding), builder.bind_node(node.operand(0)));
         let view = node.trace.strides(node.id, 0)[0];
         let [(rows, input_row), (inputs, input_column)] = view.each();
         let in_quads = view.run() == torch_shaders::QuadLayout::Contiguous;
         let width = if last.outputs.is_multiple_of(4) { Width::Quad } else { Width::Scalar };
-        let shapes = [[4, 4], [4, 2], [2, 4], [2, 6]].map(Bands);
-        let name = || format!("layers-{rows}x{inputs}{}", layers.iter().map(|it| format!("x{}", it.outputs)).collect::<String>());
-        let (Bands([subgroups, bands]), trial) = cx.choices.pick(name, &shapes[..if cooperative { 4 } else { 1 }]);
+        let shapes = [[4, 4], [2, 6], [4, 2]].map(Bands);
+        let name = || {
+            format!(
+                "layers-{rows}x{inputs}{}",
+                layers.iter().map(|it| format!("x{}", it.outputs)).collect::<String>()
+            )
+        };
+        let (Bands([subgroups, bands]), trial) =
+            cx.choices.pick(name, &shapes[..if cooperative { shapes.len() } else { 1 }]);
         let (main, section, tile_rows, items) = match cooperative {
             true => (
                 include_str!("cooperative.wgsl"),
@@ -163,7 +171,10 @@ impl Primitive for Layers {
             let quads_each = layer.outputs.div_ceil(32);
             let rounding = if node.dtype() == DType::F16 { "round_to_f16" } else { "f32" };
             let section = layer.section(section, number, scratch).set_each(["ROUND"], [rounding]);
-            let section = section.set_each(["BANDS", "PAIRS", "ITEMS", "QUADS_EACH"], [bands, bands / 2, items, quads_each]);
+            let section = section.set_each(
+                ["BANDS", "PAIRS", "ITEMS", "QUADS_EACH"],
+                [bands, bands / 2, items, quads_each],
+            );
             section.set_each(["WIDE"], [width == Width::Quad]).text()
         });
         let mut template = Template::new(main)
@@ -171,7 +182,10 @@ impl Primitive for Layers {
             .finishing(items)
             .set_each(["LAYERS"], [sections.collect::<String>()])
             .set_each(["INPUT_QUAD"], [input_quad(&mut builder, node, input, in_quads)])
-            .set_each(["INPUTS", "BLOCKS_IN", "UNITS", "BANDS"], [inputs, inputs.div_ceil(16), subgroups, bands]);
+            .set_each(
+                ["INPUTS", "BLOCKS_IN", "UNITS", "BANDS"],
+                [inputs, inputs.div_ceil(16), subgroups, bands],
+            );
         if cooperative {
             template = template.on_matrix_units(subgroups * 4096);
         }
@@ -196,12 +210,20 @@ impl std::fmt::Display for Bands {
 fn input_quad(builder: &mut Builder, node: Instance<Layers>, input: u8, in_quads: bool) -> String {
     let [_, (inputs, _)] = node.trace.strides(node.id, 0)[0].each();
     Template::new(include_str!("input.wgsl"))
-        .set_each(["INPUT", "INPUT_OFFSET", "INPUTS"], [input.into(), builder.offset_arg(node.id, 0).into(), inputs])
+        .set_each(
+            ["INPUT", "INPUT_OFFSET", "INPUTS"],
+            [input.into(), builder.offset_arg(node.id, 0).into(), inputs],
+        )
         .set_each(["IN_QUADS"], [in_quads])
         .text()
 }
 
-fn copy_weights(node: Instance<Layers>, cx: Context, layers: &[Layer], binding: Binding) -> Result<Launch> {
+fn copy_weights(
+    node: Instance<Layers>,
+    cx: Context,
+    layers: &[Layer],
+    binding: Binding,
+) -> Result<Launch> {
     let mut builder = Builder::new(cx);
     let scratch = builder.bind(Place::Scratch, binding);
     let sections = layers.iter().enumerate().map(|(number, layer)| {
@@ -210,7 +232,10 @@ fn copy_weights(node: Instance<Layers>, cx: Context, layers: &[Layer], binding: 
         layer
             .section(include_str!("weights_layer.wgsl"), number, scratch)
             .set_each(["WEIGHT", "BIAS"], positions.map(|at| builder.bind_node(node.operand(at))))
-            .set_each(["WEIGHT_ADDRESS", "BIAS_ADDRESS"], positions.map(|at| builder.addresses(node.id, at, 0).wgsl("at")))
+            .set_each(
+                ["WEIGHT_ADDRESS", "BIAS_ADDRESS"],
+                positions.map(|at| builder.addresses(node.id, at, 0).wgsl("at")),
+            )
             .set_each(["IN_FRAGMENTS"], [binding.dtype == DType::F16])
             .text()
     });

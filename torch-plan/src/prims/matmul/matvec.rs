@@ -54,11 +54,22 @@ pub(super) fn lower(gemm: &Gemm, cx: Context) -> Result<Step> {
     } else {
         [(2, 1), (4, 1), (2, 2), (4, 2), (1, 1)]
     };
-    let mut ranked: Vec<_> = variants[..if large { 5 } else { 1 }].iter().map(|&(blocks, fewer)| sharing(blocks, fewer)).collect();
-    let cell = gemm.right_cell().filter(|_| large && batch == 1 && a.run > 1 && gemm.orientation(0).0);
+    let mut ranked: Vec<_> = variants[..if large { 5 } else { 1 }]
+        .iter()
+        .map(|&(blocks, fewer)| sharing(blocks, fewer))
+        .collect();
+    let cell =
+        gemm.right_cell().filter(|_| large && batch == 1 && a.run > 1 && gemm.orientation(0).0);
     if let Some(cell) = cell {
         b.run = cell;
-        let linear = Linear { operands: [a, b], size: [1; 2], cells: 1, many_rounds: false, whole: false, prologue };
+        let linear = Linear {
+            operands: [a, b],
+            size: [1; 2],
+            cells: 1,
+            many_rounds: false,
+            whole: false,
+            prologue,
+        };
         let is_better = b.packing.is_some() || m > 1;
         let at = if is_better { 0 } else { 2 };
         ranked.splice(at..at, in_cells(linear, sizes, cx.target));
@@ -68,9 +79,15 @@ pub(super) fn lower(gemm: &Gemm, cx: Context) -> Result<Step> {
     let (body, team, workgroups) = match chosen {
         Sharing::Lanes { blocks, team } => {
             let whole = large && k.is_multiple_of(4 * blocks * team.lanes());
-            (Body::Matvec(Matvec { operands: [a, b], rows, blocks, whole, prologue }), team, team.workgroups(teams))
+            (
+                Body::Matvec(Matvec { operands: [a, b], rows, blocks, whole, prologue }),
+                team,
+                team.workgroups(teams),
+            )
         }
-        Sharing::Cells(linear) => (Body::Linear(linear), Team::adjacent(THREADS), blocks(linear.size, sizes)),
+        Sharing::Cells(linear) => {
+            (Body::Linear(linear), Team::adjacent(THREADS), blocks(linear.size, sizes))
+        }
     };
     let launch = builder.finish(body, [sizes.words(), team.words()].concat(), workgroups)?;
     Ok(Step { trial, ..launch.into() })
@@ -84,18 +101,23 @@ fn in_cells(plain: Linear, sizes: MatmulParams, target: &Target) -> Vec<Sharing>
     let products = if is_packed { 256 / (cell / 4) } else { 256 / cell };
     let most_rows = sizes.m.next_power_of_two().min(8);
     let mut all = Vec::new();
-    for (fewer, rows) in [(1, most_rows), (1, most_rows.min(4)), (2, most_rows)] {
+    for (fewer, rows) in [(1, most_rows.min(4)), (1, most_rows), (2, most_rows.min(4))] {
         let mut columns = [4, 2, 1];
-        columns.sort_by_key(|&cols| if blocks([rows, cols], sizes) >= 3 * target.profile.cores / 2 { 0 } else { cols });
+        columns.sort_by_key(|&cols| {
+            if blocks([rows, cols], sizes) >= 3 * target.profile.cores / 2 { 0 } else { cols }
+        });
         for cols in columns {
             let room = if plain.prologue.is_some() { u32::MAX } else { PORTABLE_WORKGROUP_BYTES };
-            let most = (in_flight / cols).min(products / (rows * cols)).min(room / (128 * cell * rows));
+            let most =
+                (in_flight / cols).min(products / (rows * cols)).min(room / (128 * cell * rows));
             let each = sizes.k.div_ceil(32 * cell);
             let cells = each.div_ceil(each.div_ceil(most.max(1)) * fewer);
             let round = 32 * cells * cell;
             let (many_rounds, whole) = (sizes.k > round, sizes.k.is_multiple_of(round));
             let linear = Linear { size: [rows, cols], cells, many_rounds, whole, ..plain };
-            if linear.workgroup_bytes() <= target.workgroup_bytes() && !all.contains(&Sharing::Cells(linear)) {
+            if linear.workgroup_bytes() <= target.workgroup_bytes()
+                && !all.contains(&Sharing::Cells(linear))
+            {
                 all.push(Sharing::Cells(linear));
             }
         }
@@ -112,7 +134,10 @@ fn blocks([rows, cols]: [u32; 2], MatmulParams { m, n, .. }: MatmulParams) -> u3
 #[derive(Clone, Copy, PartialEq)]
 enum Sharing {
     /// As in a [`Matvec`].
-    Lanes { blocks: u32, team: Team },
+    Lanes {
+        blocks: u32,
+        team: Team,
+    },
     Cells(Linear),
 }
 
@@ -120,7 +145,9 @@ impl fmt::Display for Sharing {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Lanes { blocks, team } => write!(f, "lanes{}-blocks{blocks}", team.lanes()),
-            Self::Cells(Linear { size: [rows, cols], cells, .. }) => write!(f, "rows{rows}-columns{cols}-cells{cells}"),
+            Self::Cells(Linear { size: [rows, cols], cells, .. }) => {
+                write!(f, "rows{rows}-columns{cols}-cells{cells}")
+            }
         }
     }
 }

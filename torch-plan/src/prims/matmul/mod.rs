@@ -102,11 +102,19 @@ impl Primitive for Matmul {
 
 /// Whether each workgroup of a product can afford to compute the left operand for itself.
 /// There are fewer of them where a weight in `blocks` is read in cells.
-fn has_room_for_vector(MatmulParams { batch, m, n, k }: MatmulParams, blocks: Option<Blocks>, target: &Target) -> bool {
+fn has_room_for_vector(
+    MatmulParams { batch, m, n, k }: MatmulParams,
+    blocks: Option<Blocks>,
+    target: &Target,
+) -> bool {
     /// The workgroup memory for combining sums, the product's own and the vector's.
     const EXCHANGE_BYTES: u32 = 8448;
     (batch, m, k % 4) == (1, 1, 0)
-        && n <= if blocks.and_then(Blocks::cell).is_some_and(|cell| k.is_multiple_of(cell)) { 32_768 } else { 8192 }
+        && n <= if blocks.and_then(Blocks::cell).is_some_and(|cell| k.is_multiple_of(cell)) {
+            32_768
+        } else {
+            8192
+        }
         && k <= 4096
         && 4 * k.next_multiple_of(4 * THREADS) + EXCHANGE_BYTES <= target.workgroup_bytes()
 }

@@ -20,7 +20,8 @@ pub(super) fn lower(gemm: &Gemm, cx: Context) -> Result<Step> {
     let longest_run = if tile.unit == Unit::Subgroup && !is_small(sizes) { 8 } else { 4 };
     let mut operands = [0, 1].map(|side| gemm.operand(&mut builder, side, longest_run));
     // Codes are fetched in cells, where each thread then has as many.
-    if let Some(cell) = gemm.right_cell().filter(|_| operands[1].packing.is_some() && tile.unit == Unit::Subgroup)
+    if let Some(cell) =
+        gemm.right_cell().filter(|_| operands[1].packing.is_some() && tile.unit == Unit::Subgroup)
         && (tile.size()[1] * tile.depth / cell).is_multiple_of(tile.threads())
     {
         operands[1].run = cell;
@@ -65,7 +66,7 @@ pub(super) fn lower(gemm: &Gemm, cx: Context) -> Result<Step> {
 /// The tiling that was timed as the quickest, or is on trial, or else the best by estimate.
 fn choose(gemm: &Gemm, cx: Context) -> (Tiling, Option<Trial>) {
     let cooperative = cx.target.has_matrix_units_for(gemm.dtype);
-    let mut ranked = Tiling::ranked(gemm.sizes, cooperative, cx.target);
+    let mut ranked = Tiling::ranked(gemm.sizes, cooperative, gemm.matrices[1].elements, cx.target);
     // Scratch takes a binding, which either kernel of a split product may lack.
     let has_room = cx.pages() < cx.target.max_bindings;
     ranked.retain(|tiling| tiling.parts == 1 || has_room);

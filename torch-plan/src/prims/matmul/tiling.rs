@@ -4,6 +4,7 @@ use std::fmt;
 
 use torch_shaders::{MatmulParams, Tile, Unit};
 
+use super::Elements;
 use crate::{FastPath, Target};
 
 /// Up to this many multiplications, a dispatch is mostly latency. Such work gets the smallest tile
@@ -17,7 +18,7 @@ const RARE_SAVING: f32 = 0.25;
 const TOLL: f32 = 35_000.0;
 
 const PARTS: [u32; 12] = [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64];
-const MAX_SCRATCH_BYTES: u64 = 4 << 20;
+const MAX_SCRATCH_BYTES: u64 = 16 << 20;
 
 const fn threads(units: [u32; 2], blocks: [u32; 2], slices: u32, depth: u32) -> Tile {
     Tile { unit: Unit::Thread(slices), units, blocks, depth, dense: false }
@@ -80,8 +81,13 @@ pub(super) struct Tiling {
 
 impl Tiling {
     /// The ways to run a product, from the quickest by estimate. `cooperative` says that matrix
-    /// units can take it.
-    pub(super) fn ranked(sizes: MatmulParams, cooperative: bool, target: &Target) -> Vec<Self> {
+    /// units can take it, and `right` is what its right matrix is made of.
+    pub(super) fn ranked(
+        sizes: MatmulParams,
+        cooperative: bool,
+        right: Elements,
+        target: &Target,
+    ) -> Vec<Self> {
         let usable = TILES.iter().filter(|(tile, _)| {
             (tile.unit == Unit::Subgroup) == cooperative
                 && tile.workgroup_bytes() <= target.workgroup_bytes()
@@ -89,10 +95,17 @@ impl Tiling {
         let filled = |tile: &Tile| tile.depth <= sizes.k.max(64);
         let steady =
             usable.clone().map(|&(tile, _)| tile).rfind(filled).filter(|_| is_small(sizes));
-        let room = std::env::var("X_SCRATCH").map_or(MAX_SCRATCH_BYTES, |it| it.parse::<u64>().unwrap() << 20).min(target.page_bytes.into());
+        let room = MAX_SCRATCH_BYTES.min(target.page_bytes.into());
         let spills = |tile: Tile| tile.is_crowded() && !target.has(FastPath::ManyRegisters);
         let mut all = Vec::new();
-        for &(tile, cost) in usable {
+        for &(tile, mut cost) in usable {
+            match right {
+                // A quantised model has few shapes, which are worth a tile each.
+                Elements::Codes(_) => cost.toll = 0.0,
+                // The fewer rows a tile has, the more of its time goes into gathering windows.
+                Elements::Padded(..) if tile.size()[0] < 32 => cost.work *= 2.0,
+                _ => {}
+            }
             for tiling in PARTS.map(|parts| Self { tile, parts }) {
                 let is_split = tiling.parts > 1;
                 let has_empty_part = sizes.k.div_ceil(tiling.part_k(sizes)) < tiling.parts;
