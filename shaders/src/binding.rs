@@ -31,6 +31,18 @@ pub(crate) struct Usage {
     pub(crate) adds: bool,
 }
 
+impl Usage {
+    /// That of two kernels which share it.
+    pub(crate) fn and(self, other: Self) -> Self {
+        Self {
+            quads: self.quads | other.quads,
+            octets: self.octets | other.octets,
+            scalar_stores: self.scalar_stores | other.scalar_stores,
+            adds: self.adds | other.adds,
+        }
+    }
+}
+
 impl Binding {
     /// The storage bindings that it takes.
     pub fn pages(self) -> u32 {

@@ -125,13 +125,18 @@ impl KernelSpec {
         directives
     }
 
-    fn args(&self) -> String {
+    /// The name of each argument word.
+    pub(crate) fn arg_names(&self) -> Vec<String> {
         let named = self.body.param_names();
         let numbered = usize::from(self.arg_words) - named.len() - LAST_ARGS.len();
         let numbered = (0..numbered).map(|at| format!("a{at}"));
         let names = named.iter().map(|&name| name.to_owned()).chain(numbered);
-        let names = names.chain(LAST_ARGS.map(str::to_owned));
-        let fields: String = names.map(|name| format!("    {name}: u32,\n")).collect();
+        names.chain(LAST_ARGS.map(str::to_owned)).collect()
+    }
+
+    fn args(&self) -> String {
+        let fields: String =
+            self.arg_names().iter().map(|name| format!("    {name}: u32,\n")).collect();
         let space = match self.arg_space {
             ArgSpace::Immediate => "var<immediate>".to_owned(),
             ArgSpace::Uniform => {
@@ -143,6 +148,14 @@ impl KernelSpec {
 
     fn usages(&self) -> Vec<Usage> {
         let mut usages = vec![Usage::default(); self.bindings.len()];
+        if let Body::Bundle(parts) = &self.body {
+            for part in parts {
+                for (&at, own) in part.bindings.iter().zip(part.kernel.usages()) {
+                    usages[usize::from(at)] = usages[usize::from(at)].and(own);
+                }
+            }
+            return usages;
+        }
         for program in &self.programs {
             let whole_quads = |access: Addressing, level| {
                 program.width == Width::Quad

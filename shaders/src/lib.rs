@@ -7,6 +7,7 @@
 
 mod binding;
 mod body;
+mod bundle;
 mod dtype;
 mod emit;
 mod emulation;
@@ -22,6 +23,7 @@ pub use body::{
     MatrixOperand, Matvec, Order, Packing, PaddedWindows, PartialsParams, Role, RowTraversal,
     RowsParams, SplitParams, THREADS, Team, Tile, Unit,
 };
+pub use bundle::Bundled;
 pub use dtype::{DType, register_type};
 pub use kernel::{ArgSpace, Features, KernelSpec, LAST_ARGS};
 pub use op::{MapOp, ReduceOp};

@@ -19,7 +19,7 @@ pub use tile::{Tile, Unit};
 
 use crate::emit::Emitter;
 use crate::template::{Template, Vars};
-use crate::{Expr, Features, Level, Program, Width};
+use crate::{Bundled, Expr, Features, Level, Program, Width, bundle};
 
 /// The workgroup size of every body that does not choose its own.
 pub const THREADS: u32 = 256;
@@ -51,12 +51,14 @@ pub enum Body {
     Template(Template),
     /// Attention, with a program of quads as its epilogue. Takes [`AttentionParams`].
     Attention(Attention),
+    /// Independent products, which have their own programs.
+    Bundle(Vec<Bundled>),
 }
 
 impl Body {
     pub(crate) fn param_names(&self) -> Vec<&'static str> {
         match self {
-            Self::Map(_) => Vec::new(),
+            Self::Map(_) | Self::Bundle(_) => Vec::new(),
             Self::Rows(_) => [RowsParams::NAMES, Team::NAMES].concat(),
             Self::Matmul { .. } => [MatmulParams::NAMES, SplitParams::NAMES].concat(),
             Self::Partials(_) => PartialsParams::NAMES.to_vec(),
@@ -79,7 +81,7 @@ impl Body {
             Self::Partials(binding) if width == Width::Quad => vec![*binding],
             Self::Attention(attention) => attention.quad_bindings(),
             Self::Template(template) => template.quads.clone(),
-            Self::Map(_) | Self::Rows(_) | Self::Partials(_) => Vec::new(),
+            Self::Map(_) | Self::Rows(_) | Self::Partials(_) | Self::Bundle(_) => Vec::new(),
         }
     }
 
@@ -90,8 +92,15 @@ impl Body {
             Self::Attention(Attention { form, quads, .. }) => form.tile_bytes(*quads),
             Self::Template(template) => template.cooperative_bytes.unwrap_or(0),
             Self::Linear(linear) => linear.workgroup_bytes(),
+            Self::Matvec(_) => 16 * THREADS,
+            Self::Bundle(parts) => parts.iter().map(|part| part.kernel.body.tile_bytes()).sum(),
             _ => 0,
         }
+    }
+
+    /// The threads in a product's workgroup.
+    pub fn threads(&self) -> u32 {
+        if let Self::Matmul { tile, .. } = self { tile.threads() } else { THREADS }
     }
 
     /// Whether it runs on matrix units.
@@ -100,6 +109,7 @@ impl Body {
             Self::Matmul { tile, .. } => tile.unit == Unit::Subgroup,
             Self::Attention(attention) => attention.form.is_cooperative(),
             Self::Template(template) => template.cooperative_bytes.is_some(),
+            Self::Bundle(parts) => parts.iter().any(|part| part.kernel.body.is_cooperative()),
             _ => false,
         }
     }
@@ -116,23 +126,24 @@ impl Body {
             .set("SUBGROUPS", features.subgroups)
             .set("ROLLED", features.rolled_loops)
             .set("LEAN", features.lean);
-        let program = &programs[0];
+        let program = || &programs[0];
         match self {
+            Self::Bundle(parts) => bundle::wgsl(parts, quads),
             Self::Map(parts) => map::wgsl(&vars, parts, programs),
-            Self::Rows(passes) => rows::wgsl(&vars, program, *passes),
+            Self::Rows(passes) => rows::wgsl(&vars, program(), *passes),
             Self::Matmul { operands, tile, whole } => {
-                matmul::tiled(vars, program, operands, *tile, *whole, quads)
+                matmul::tiled(vars, program(), operands, *tile, *whole, quads)
             }
-            Self::Partials(binding) => matmul::partials(vars, program, *binding),
+            Self::Partials(binding) => matmul::partials(vars, program(), *binding),
             Self::Matvec(matvec) => matmul::matvec(vars, programs, matvec, quads),
             Self::Linear(linear) => matmul::linear(vars, programs, linear, quads),
             Self::Template(template) => {
                 let finish = template
                     .batch
-                    .map_or_else(|| epilogue(program), |items| batch_epilogue(program, items));
-                finish + &template.render(vars.set("WIDE", program.width == Width::Quad))
+                    .map_or_else(|| epilogue(program()), |items| batch_epilogue(program(), items));
+                finish + &template.render(vars.set("WIDE", program().width == Width::Quad))
             }
-            Self::Attention(attention) => attention::wgsl(vars, program, attention, features),
+            Self::Attention(attention) => attention::wgsl(vars, program(), attention, features),
         }
     }
 }

@@ -217,3 +217,51 @@ fn a_product_writes_ranges_of_its_result_into_caches() {
         assert_eq!(alone(|| run(dtype)), 2);
     }
 }
+
+#[test]
+fn small_products_of_one_input_share_a_dispatch() {
+    for (rows, dtype) in [(1, DType::F32), (3, DType::F16), (40, DType::F32), (40, DType::F16)] {
+        let mut rng = Rng::new(15);
+        let x = Dense::random(&[rows, 256], &mut rng);
+        let weights = [260, 33, 8].map(|outputs| Dense::random(&[outputs, 256], &mut rng));
+        let [a, b, c] = weights.each_ref().map(|weight| x.matmul(&weight.transpose(0, 1)));
+        let (rectified, doubled) = (b.map(|it| it.max(0.0)), c.map(|it| 2.0 * it));
+        let check = || {
+            let [x, first, second, third] =
+                [&x, &weights[0], &weights[1], &weights[2]].map(|it| it.upload().to_dtype(dtype));
+            let mut results = None;
+            let work = counted(|| {
+                results = Some(
+                    scope!(<x> { escape!([x.linear(&first), x.linear(&second).relu(), x.linear(&third) * 2]) }),
+                );
+            });
+            for (actual, expected) in results.unwrap().iter().zip([&a, &rectified, &doubled]) {
+                crate::support::assert_within(
+                    &format!("{rows} rows"),
+                    &actual.to_vec(),
+                    &expected.data,
+                    1e-3,
+                );
+            }
+            work.dispatches
+        };
+        on_both_paths(|| _ = check());
+        // Three tiles may need more workgroup memory than a device has, and FXC gets no long code.
+        let is_sure = rows <= 16
+            && torch::Device::current()
+                .unwrap()
+                .fast_paths()
+                .contains(&torch::FastPath::UnrolledLoops);
+        assert!(alone(check) <= if is_sure { 1 } else { 3 });
+    }
+}
+
+#[test]
+fn a_product_that_needs_another_does_not_share_its_dispatch() {
+    let x = Dense::random(&[4, 4], &mut Rng::new(16));
+    let expected = x.matmul(&x.matmul(&x).transpose(0, 1));
+    on_both_paths(|| {
+        let x = x.upload();
+        expected.assert_matches("in turn", &scope!(<x> { escape!(x.linear(x.matmul(x))) }), 1e-5);
+    });
+}

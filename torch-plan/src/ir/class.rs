@@ -18,8 +18,9 @@ pub enum Class {
     /// A team of threads reduces each row.
     Rows(Rows),
     /// A kernel of its own, whose operands are in memory, and which runs pointwise work on its
-    /// results. With `prologue`, each workgroup could compute the first operand for itself.
-    Epilogue { prologue: bool },
+    /// results. With `prologue`, each workgroup could compute the first operand for itself. If it is
+    /// `small`, it leaves most of the GPU idle, and could share its dispatch.
+    Epilogue { prologue: bool, small: bool },
     /// Kernels of its own that fuse with nothing. It has no value: it writes the `Empty` and `Claim`
     /// nodes among its operands, and a `ResultOf` stands for each. So it can have several results.
     Opaque,
@@ -42,6 +43,8 @@ pub struct Rows {
 }
 
 impl Class {
+    pub(crate) const EPILOGUE: Self = Self::Epilogue { prologue: false, small: false };
+
     /// Whether its kernel has its values in registers, where another node could use them.
     pub(crate) fn gives_registers(self) -> bool {
         matches!(self, Self::Pointwise { .. } | Self::Rows(_) | Self::Epilogue { .. })

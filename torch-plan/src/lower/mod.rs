@@ -4,6 +4,7 @@
 //! a tile or the use of quads. Small work gets the variant that suits any size.
 
 mod builder;
+pub(crate) mod bundle;
 mod elementwise;
 pub(crate) mod rows;
 

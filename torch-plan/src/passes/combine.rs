@@ -9,6 +9,8 @@ use crate::ir::{Class, Node, NodeId, Rows};
 /// Each reduction in a prologue takes workgroup memory, and a product leaves room for this many.
 const PROLOGUE_REDUCTIONS: usize = 4;
 const BUNDLE_PARTS: usize = 16;
+/// As many as attention has projections.
+const PRODUCT_PARTS: usize = 3;
 
 /// Takes groups in order, and gives fewer in order.
 pub(super) fn combine(
@@ -18,7 +20,7 @@ pub(super) fn combine(
     max_bindings: u32,
 ) -> Vec<Group> {
     let combiner = Combiner { nodes, graph, max_bindings };
-    combiner.bundle(combiner.add_prologues(groups))
+    combiner.bundle(combiner.join_products(combiner.add_prologues(groups)))
 }
 
 struct Combiner<'a> {
@@ -47,7 +49,7 @@ impl Combiner<'_> {
         let mut position = vec![None; self.nodes.len()];
         let mut combined: Vec<Option<Group>> = Vec::with_capacity(groups.len());
         for mut group in groups {
-            if let Class::Epilogue { prologue: true } = self.class(group.anchor)
+            if let Class::Epilogue { prologue: true, .. } = self.class(group.anchor)
                 && let Some(at) =
                     position[self.nodes[group.anchor as usize].operands[0].node as usize]
                 && let Some(Some(producer)) = combined.get::<usize>(at)
@@ -76,6 +78,36 @@ impl Combiner<'_> {
             && (reductions > 0 || !producer.levels.contains(&Level::Row))
             && producer.nodes.iter().all(|&id| !self.nodes[id as usize].output)
             && self.waiting(producer).eq([product])
+    }
+
+    /// Makes one kernel of small products of the same input, where the later ones wait for nothing after the first.
+    fn join_products(&self, groups: Vec<Group>) -> Vec<Group> {
+        // For each node, how many groups must run before it. For each input, the group of its latest product.
+        let (mut ready_after, mut latest) =
+            (vec![0; self.nodes.len()], vec![None; self.nodes.len()]);
+        let mut joined: Vec<Group> = Vec::with_capacity(groups.len());
+        for group in groups {
+            let is_small = matches!(self.class(group.anchor), Class::Epilogue { small: true, .. });
+            let input = (is_small && group.parts().len() == 1)
+                .then(|| self.nodes[group.anchor as usize].operand(0) as usize);
+            let is_ready =
+                |&at: &usize| group.nodes.iter().all(|&id| ready_after[id as usize] <= at);
+            let earlier = input.and_then(|input| latest[input]).filter(is_ready);
+            let has_room = |&at: &usize| joined[at].parts().len() < PRODUCT_PARTS;
+            let both = earlier
+                .filter(has_room)
+                .and_then(|at| Some((at, self.joined(&joined[at], &group)?)));
+            let at = both.as_ref().map_or(joined.len(), |&(at, _)| at);
+            for next in self.waiting(&group) {
+                ready_after[next as usize] = ready_after[next as usize].max(at + 1);
+            }
+            input.inspect(|&input| latest[input] = Some(at));
+            match both {
+                Some((_, both)) => joined[at] = both,
+                None => joined.push(group),
+            }
+        }
+        joined
     }
 
     /// Makes one kernel of neighbouring elementwise groups that do not wait for each other, such as

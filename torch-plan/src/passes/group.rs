@@ -78,7 +78,7 @@ impl Group {
     }
 
     /// One for each of the kernel's programs: a product and then the producer of its vector, or
-    /// independent elementwise groups, or else this one.
+    /// independent groups of one kind, or else this one.
     pub(crate) fn parts(&self) -> &[Self] {
         if self.parts.is_empty() { std::slice::from_ref(self) } else { &self.parts }
     }

@@ -84,7 +84,7 @@ impl Primitive for Attention {
     }
 
     fn class((): ()) -> Class {
-        Class::Epilogue { prologue: false }
+        Class::EPILOGUE
     }
 
     fn flops(node: Instance<Self>) -> u64 {
@@ -172,7 +172,7 @@ impl Primitive for AttentionGradient {
     }
 
     fn class(_: bool) -> Class {
-        Class::Epilogue { prologue: false }
+        Class::EPILOGUE
     }
 
     fn flops(node: Instance<Self>) -> u64 {

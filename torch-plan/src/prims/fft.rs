@@ -41,7 +41,7 @@ impl Primitive for Fft {
     }
 
     fn class((): ()) -> Class {
-        Class::Epilogue { prologue: false }
+        Class::EPILOGUE
     }
 
     /// As it is usually counted: 5 n log₂ n.

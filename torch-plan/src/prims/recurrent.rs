@@ -70,7 +70,7 @@ impl Primitive for Recurrent {
     }
 
     fn class((): ()) -> Class {
-        Class::Epilogue { prologue: false }
+        Class::EPILOGUE
     }
 
     fn flops(node: Instance<Self>) -> u64 {

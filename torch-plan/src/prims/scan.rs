@@ -31,7 +31,7 @@ impl Primitive for Scan {
     }
 
     fn class((): ()) -> Class {
-        Class::Epilogue { prologue: false }
+        Class::EPILOGUE
     }
 
     fn flops(node: Instance<Self>) -> u64 {

@@ -79,6 +79,7 @@ fn u_net() {
         let (weight, side) = (graph.input([outputs, x.shape()[1], 3, 3]), x.shape()[2] / stride);
         let prim = Conv {
             growth: [[0; 2]; 2],
+            interleave: torch_plan::prims::Interleave::NONE,
             stride: [stride as u32; 2],
             padding: [1; 2],
             end_padding: [1; 2],

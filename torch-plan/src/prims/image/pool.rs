@@ -60,7 +60,7 @@ impl Primitive for Pool {
     }
 
     fn class((): ()) -> Class {
-        Class::Epilogue { prologue: false }
+        Class::EPILOGUE
     }
 
     fn flops(node: Instance<Self>) -> u64 {

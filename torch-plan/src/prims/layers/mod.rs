@@ -126,7 +126,7 @@ impl Primitive for Layers {
     }
 
     fn class((): ()) -> Class {
-        Class::Epilogue { prologue: false }
+        Class::EPILOGUE
     }
 
     fn flops(node: Instance<Self>) -> u64 {

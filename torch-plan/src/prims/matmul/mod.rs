@@ -13,7 +13,7 @@ pub(super) use self::gemm::{Elements, Gemm, Matrix};
 use super::{Instance, Primitive};
 use crate::error::Result;
 use crate::ir::{Class, Describer, Layout};
-use crate::lower::{Context, Step};
+use crate::lower::{Context, Step, bundle};
 use crate::{Target, product};
 
 /// Operands: the left and right matrices, and for a packed right one its other planes.
@@ -44,6 +44,8 @@ pub(crate) struct Kind {
     blocks: Option<Blocks>,
     /// Whether the left operand is a whole, short vector.
     vector: bool,
+    /// Whether it is one product of few rows and a modest matrix.
+    small: bool,
 }
 
 impl Primitive for Matmul {
@@ -72,11 +74,14 @@ impl Primitive for Matmul {
         }
         let sizes = MatmulParams { batch, m, n, k };
         let vector = has_room_for_vector(sizes, self.blocks, node.target) && node.is_whole(0);
-        (Kind { blocks: self.blocks, vector }, sizes)
+        let small = batch == 1
+            && m <= 256
+            && u64::from(n) * u64::from(k) <= 1 << if m <= 16 { 22 } else { 19 };
+        (Kind { blocks: self.blocks, vector, small }, sizes)
     }
 
     fn class(kind: Kind) -> Class {
-        Class::Epilogue { prologue: kind.vector }
+        Class::Epilogue { prologue: kind.vector, small: kind.small }
     }
 
     fn flops(node: Instance<Self>) -> u64 {
@@ -91,6 +96,14 @@ impl Primitive for Matmul {
 
     fn lower(node: Instance<Self>, cx: Context) -> Result<Step> {
         let Instance { trace, id, structure, sizes } = node;
+        if cx
+            .group
+            .parts()
+            .get(1)
+            .is_some_and(|part| matches!(trace.node(part.anchor).class(), Class::Epilogue { .. }))
+        {
+            return bundle::lower(cx);
+        }
         let right = structure.blocks.map_or(Elements::Plain, Elements::Codes);
         let matrices = [(0, Elements::Plain), (1, right)].map(|(position, elements)| {
             let strides = [0, 1, 2].map(|part| trace.strides(id, position)[part]);
