@@ -110,7 +110,7 @@ fn discarded_escapes_leave_nothing_and_raise_no_peak() {
 #[test]
 fn a_chain_reuses_its_arena() {
     alone(|| {
-        let (x, w) = (torch::ones([32_768, 8]), torch::eye(8));
+        let (x, w) = (torch::ones([2048, 128]), torch::eye(128));
         let sum = scope!(<x, w> { escape!((0..50).fold(x, |x, _| x.matmul(w)).sum()) });
         assert_eq!(sum.item::<f32>(), 262_144.0);
         let arena = &torch::arenas()[0];

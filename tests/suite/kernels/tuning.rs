@@ -82,7 +82,7 @@ fn the_dense_tile_in_every_order() {
 #[test]
 fn every_form_of_attention_and_patch_of_a_convolution() {
     let case = Case { queries: 70, size: 16, position: Some(0), ..Case::PLAIN };
-    let forms = ["queries32-keys32", "queries16-keys32", "queries16-keys16", "queries8-keys16"];
+    let forms = ["queries32-keys64", "queries16-keys32", "queries16-keys16", "queries8-keys16"];
     check_variants("attention-f32-4x70x16", &forms, case.checker());
     let conv = super::conv::checker([1, 3, 9, 12], [12, 3, 3, 3], [1, 1, 1]);
     check_variants(

@@ -38,6 +38,8 @@ pub struct TraceBuilder {
     shape_numbers: FxHashMap<ReduceShape, u32>,
     /// For each node that has a value for each row of an unsplit reduction, its shape's number.
     rows_of: Vec<Option<u32>>,
+    /// The operands of the latest kernels that could share a dispatch, and whether each followed another.
+    shared_operands: SmallVec<[([NodeId; 2], bool); 4]>,
     merger: Merger,
 }
 
@@ -52,6 +54,7 @@ impl TraceBuilder {
         self.reduce_shapes.clear();
         self.shape_numbers.clear();
         self.rows_of.clear();
+        self.shared_operands.clear();
         self.merger.clear();
     }
 
@@ -191,6 +194,20 @@ impl<'a> Describer<'a> {
     pub(crate) fn values(&mut self, values: &[u32]) {
         debug_assert_eq!(self.edges.len(), self.views.len());
         self.builder.trace.values.extend_from_slice(values);
+    }
+
+    /// Offers to share a dispatch, and says whether a recent node with the same first operand did.
+    pub(crate) fn share_first_operand(&mut self) -> bool {
+        let (recent, own) =
+            (&mut self.builder.shared_operands, [0, 1].map(|at| self.views[at].node));
+        // One that may be equal to an earlier one gets the same answer, so that the two can be merged.
+        if let Some(&(_, follows)) = recent.iter().find(|(operands, _)| *operands == own) {
+            return follows;
+        }
+        let follows = recent.iter().any(|(operands, _)| operands[0] == own[0]);
+        recent.truncate(recent.inline_size() - 1);
+        recent.insert(0, (own, follows));
+        follows
     }
 
     /// The number that this shape has within the trace.

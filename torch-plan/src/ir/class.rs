@@ -18,14 +18,23 @@ pub enum Class {
     /// A team of threads reduces each row.
     Rows(Rows),
     /// A kernel of its own, whose operands are in memory, and which runs pointwise work on its
-    /// results. With `prologue`, each workgroup could compute the first operand for itself. If it is
-    /// `small`, it leaves most of the GPU idle, and could share its dispatch.
-    Epilogue { prologue: bool, small: bool },
+    /// results. With `prologue`, each workgroup could compute the first operand for itself.
+    Epilogue { prologue: bool, sharing: Sharing },
     /// Kernels of its own that fuse with nothing. It has no value: it writes the `Empty` and `Claim`
     /// nodes among its operands, and a `ResultOf` stands for each. So it can have several results.
     Opaque,
     /// What its first operand holds, once its second, an `Opaque` node, has run.
     ResultOf,
+}
+
+/// Whether a kernel could share its dispatch with others that have the same first operand.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Sharing {
+    Never,
+    /// Later ones could join it.
+    Leads,
+    /// It leaves most of the GPU idle, as an earlier one does. Only a trace with two such depends on their sizes.
+    Follows,
 }
 
 /// What fusion needs to know of a reduction.
@@ -43,7 +52,7 @@ pub struct Rows {
 }
 
 impl Class {
-    pub(crate) const EPILOGUE: Self = Self::Epilogue { prologue: false, small: false };
+    pub(crate) const EPILOGUE: Self = Self::Epilogue { prologue: false, sharing: Sharing::Never };
 
     /// Whether its kernel has its values in registers, where another node could use them.
     pub(crate) fn gives_registers(self) -> bool {

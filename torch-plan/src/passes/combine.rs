@@ -4,7 +4,7 @@ use torch_shaders::Level;
 
 use super::dependencies::Dependencies;
 use super::group::Group;
-use crate::ir::{Class, Node, NodeId, Rows};
+use crate::ir::{Class, Node, NodeId, Rows, Sharing};
 
 /// Each reduction in a prologue takes workgroup memory, and a product leaves room for this many.
 const PROLOGUE_REDUCTIONS: usize = 4;
@@ -87,12 +87,18 @@ impl Combiner<'_> {
             (vec![0; self.nodes.len()], vec![None; self.nodes.len()]);
         let mut joined: Vec<Group> = Vec::with_capacity(groups.len());
         for group in groups {
-            let is_small = matches!(self.class(group.anchor), Class::Epilogue { small: true, .. });
-            let input = (is_small && group.parts().len() == 1)
+            let sharing = match self.class(group.anchor) {
+                Class::Epilogue { sharing, .. } if group.parts().len() == 1 => sharing,
+                _ => Sharing::Never,
+            };
+            let input = (sharing != Sharing::Never)
                 .then(|| self.nodes[group.anchor as usize].operand(0) as usize);
             let is_ready =
                 |&at: &usize| group.nodes.iter().all(|&id| ready_after[id as usize] <= at);
-            let earlier = input.and_then(|input| latest[input]).filter(is_ready);
+            let earlier = input
+                .filter(|_| sharing == Sharing::Follows)
+                .and_then(|input| latest[input])
+                .filter(is_ready);
             let has_room = |&at: &usize| joined[at].parts().len() < PRODUCT_PARTS;
             let both = earlier
                 .filter(has_room)

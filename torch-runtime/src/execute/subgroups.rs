@@ -52,6 +52,8 @@ fn row_sums(size: u32, filled: u32) -> String {
             subgroups: true,
             f16: false,
             cooperative: false,
+            emulated: false,
+            float_atomics: false,
             rolled_loops: false,
             lean: false,
             bounds_checks: false,

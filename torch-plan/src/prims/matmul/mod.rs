@@ -12,7 +12,7 @@ use torch_shaders::{Blocks, DType, MatmulParams, THREADS};
 pub(super) use self::gemm::{Elements, Gemm, Matrix};
 use super::{Instance, Primitive};
 use crate::error::Result;
-use crate::ir::{Class, Describer, Layout};
+use crate::ir::{Class, Describer, Layout, Sharing};
 use crate::lower::{Context, Step, bundle};
 use crate::{Target, product};
 
@@ -44,8 +44,7 @@ pub(crate) struct Kind {
     blocks: Option<Blocks>,
     /// Whether the left operand is a whole, short vector.
     vector: bool,
-    /// Whether it is one product of few rows and a modest matrix.
-    small: bool,
+    sharing: Sharing,
 }
 
 impl Primitive for Matmul {
@@ -74,14 +73,15 @@ impl Primitive for Matmul {
         }
         let sizes = MatmulParams { batch, m, n, k };
         let vector = has_room_for_vector(sizes, self.blocks, node.target) && node.is_whole(0);
-        let small = batch == 1
-            && m <= 256
-            && u64::from(n) * u64::from(k) <= 1 << if m <= 16 { 22 } else { 19 };
-        (Kind { blocks: self.blocks, vector, small }, sizes)
+        let weights = u64::from(n) * u64::from(k);
+        let is_small = batch == 1 && m <= 256 && weights <= 1 << if m <= 16 { 22 } else { 19 };
+        let follows = is_small && node.is_whole(0) && node.share_first_operand();
+        let sharing = if follows { Sharing::Follows } else { Sharing::Leads };
+        (Kind { blocks: self.blocks, vector, sharing }, sizes)
     }
 
     fn class(kind: Kind) -> Class {
-        Class::Epilogue { prologue: kind.vector, small: kind.small }
+        Class::Epilogue { prologue: kind.vector, sharing: kind.sharing }
     }
 
     fn flops(node: Instance<Self>) -> u64 {
