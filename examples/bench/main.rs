@@ -104,7 +104,10 @@ fn run(arguments: &Arguments, mut start: Instant) -> Result<()> {
     for name in &arguments.names {
         match workloads().find(|workload| workload.name == name) {
             Some(workload) if arguments.check => {
-                println!("{name:<21} error {:.0e}", workload.checked(Size::SMALL, false)?.1.error);
+                let (mut prepared, first) = workload.checked(Size::SMALL, false)?;
+                let capture =
+                    if workload.capture(&mut prepared).is_some() { "" } else { ", no capture" };
+                println!("{name:<21} error {:.0e}{capture}", first.error);
             }
             Some(workload) if arguments.plan => {
                 let Some(plan) = workload.plan() else {

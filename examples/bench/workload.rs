@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use torch::FastPath::{LargeTiles, MatrixUnits, NativeHalves, Subgroups};
-use torch::{DType, Device, DeviceOptions, DryRun, Param, Tensor};
+use torch::{Capture, DType, Device, DeviceOptions, DryRun, Param, Tensor};
 
 use crate::Result;
 
@@ -157,9 +157,14 @@ impl Workload {
         }
     }
 
-    /// The same for a replay. `None` if the call reads, or writes what a capture cannot.
+    /// `None` if the call reads, or writes what a capture cannot.
+    pub(crate) fn capture(&self, prepared: &mut Prepared) -> Option<Capture> {
+        (!self.reads).then(|| torch::capture(&[], |_| [(prepared.call)()]).ok())?
+    }
+
+    /// The time of a replay.
     pub(crate) fn time_captured(&self, prepared: &mut Prepared) -> Result<Option<Timing>> {
-        let Ok(mut capture) = torch::capture(&[], |_| [(prepared.call)()]) else { return Ok(None) };
+        let Some(mut capture) = self.capture(prepared) else { return Ok(None) };
         self.time(&mut || assert!(capture.replay(&[]).is_ok())).map(Some)
     }
 }

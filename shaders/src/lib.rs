@@ -29,6 +29,6 @@ pub use kernel::{ArgSpace, Features, KernelSpec, LAST_ARGS};
 pub use op::{MapOp, ReduceOp};
 pub use program::{
     Addressing, Destination, Expr, Indexed, Instruction, Level, Program, QuadLayout, Store,
-    ValueId, Width,
+    ValueId, Width, reciprocal,
 };
 pub use template::Template;

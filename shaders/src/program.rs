@@ -106,8 +106,10 @@ pub enum Addressing {
     /// The index is split into `rank` coordinates, each with a stride.
     Strided {
         /// The position of the argument words: the offset, the outermost stride, and then a size
-        /// and a stride for each further axis.
+        /// and a stride for each further axis. Then come any reciprocals.
         args: u16,
+        /// Whether each of those sizes has its [`reciprocal`], with which a division is a product of 64 bits.
+        has_reciprocals: bool,
         /// The number of axes: at least 1.
         rank: u8,
         /// Where the four elements of a quad lie.
@@ -126,18 +128,36 @@ impl Addressing {
 
     /// The WGSL for the address of `index`.
     pub fn wgsl(self, index: &str) -> String {
-        let Self::Strided { args, rank, .. } = self else {
+        let Self::Strided { args, rank, has_reciprocals, .. } = self else {
             return index.to_owned();
         };
         let mut outer = format!("({index})");
         let mut address = format!("args.a{args}");
         for axis in (1..u16::from(rank)).rev() {
             let (size, stride) = (args + 2 * axis, args + 2 * axis + 1);
-            address += &format!(" + ({outer} % args.a{size}) * args.a{stride}");
-            outer = format!("({outer} / args.a{size})");
+            let (rest, quotient) = match has_reciprocals
+                .then_some(args + 2 * u16::from(rank) + axis - 1)
+            {
+                Some(at) => {
+                    let divisor = format!("args.a{size}, args.a{at}");
+                    (
+                        format!("rest_by({outer}, {divisor})"),
+                        format!("quotient_by({outer}, {divisor})"),
+                    )
+                }
+                None => (format!("({outer} % args.a{size})"), format!("({outer} / args.a{size})")),
+            };
+            address += &format!(" + {rest} * args.a{stride}");
+            outer = quotient;
         }
         format!("{address} + {outer} * args.a{}", args + 1)
     }
+}
+
+/// What `quotient_by` multiplies by. For any number under 2³¹ the result is exact (Granlund and Montgomery, 1994).
+pub fn reciprocal(divisor: u32) -> u32 {
+    let divisor = u64::from(divisor.max(1));
+    ((divisor.next_power_of_two() << 31) / divisor + 1) as u32
 }
 
 /// Where the four elements of a quad lie.
@@ -177,4 +197,22 @@ pub enum Destination {
     Scatter(Indexed),
     /// The same, adding to what is there. The dtype is a number of 32 bits.
     ScatterAdd(Indexed),
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_reciprocal_divides_exactly_around_every_kind_of_multiple() {
+        let divisors = (1..300).chain(
+            (9..31).flat_map(|bits| [-1, 0, 1].map(|it| (1u32 << bits).wrapping_add_signed(it))),
+        );
+        for divisor in divisors.chain([1_000_003, i32::MAX as u32]) {
+            let shift = 63 - (divisor - 1).leading_zeros();
+            let last = i32::MAX as u32 / divisor * divisor;
+            for x in [0, divisor - 1, divisor, last - 1, last, i32::MAX as u32] {
+                let quotient = (u64::from(x) * u64::from(super::reciprocal(divisor))) >> shift;
+                assert_eq!(quotient, u64::from(x / divisor), "{x} / {divisor}");
+            }
+        }
+    }
 }

@@ -35,15 +35,20 @@ pub(crate) fn on_both_paths(test: impl Fn()) {
 
 /// Runs a test with the kernels for matrix units. Where those are not emulated, it tries each variant.
 pub(crate) fn on_matrix_units(test: impl Fn()) {
-    let is_real = Device::current().unwrap().fast_paths().contains(&FastPath::MatrixUnits);
-    let device =
-        open(DeviceOptions::default().fusion(true).portable(false).force_matrix_units(true));
-    if device.with(|| has_matrix_units("a kernel")) {
+    if let Some((device, is_real)) = with_matrix_units() {
         device.with(&test);
         if is_real {
             device.tune(test).unwrap();
         }
     }
+}
+
+/// A device that uses matrix units for work of any size, and whether they are real. Emulating them needs features too.
+pub(crate) fn with_matrix_units() -> Option<(Device, bool)> {
+    let options = DeviceOptions::default().fusion(true).portable(false);
+    let is_real = open(options.clone()).fast_paths().contains(&FastPath::MatrixUnits);
+    let device = open(options.force_matrix_units(true));
+    device.with(|| has_matrix_units("a kernel")).then_some((device, is_real))
 }
 
 /// NVIDIA's driver on Linux can crash as the process ends, the likelier the more devices are left.

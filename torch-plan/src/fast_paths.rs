@@ -30,11 +30,13 @@ pub enum FastPath {
     Immediates,
     /// Adding to a float in one atomic step, as `scatter_add` does. Its twin retries until no one came between.
     FloatAtomics,
+    /// Products of 64 bits in place of the divisions that turn an index into an address.
+    LongProducts,
 }
 
 impl FastPath {
     /// From those that few kernels use to those that many do.
-    const ALL: [Self; 11] = [
+    const ALL: [Self; 12] = [
         Self::FloatAtomics,
         Self::MatrixUnits,
         Self::FusedAttention,
@@ -45,6 +47,7 @@ impl FastPath {
         Self::UnrolledLoops,
         Self::Subgroups,
         Self::NativeHalves,
+        Self::LongProducts,
         Self::Immediates,
     ];
 }
@@ -63,6 +66,7 @@ impl fmt::Display for FastPath {
             Self::NativeHalves => "native halves",
             Self::Immediates => "immediates",
             Self::FloatAtomics => "float atomics",
+            Self::LongProducts => "long products",
         })
     }
 }

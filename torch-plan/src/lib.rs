@@ -26,7 +26,7 @@ pub use error::PlanError;
 pub use fast_paths::{FastPath, FastPaths};
 pub use ir::{
     Axis, Class, Geometry, Invocation, Invocations, Layout, NewNode, Node, NodeId, ReduceShape,
-    Rows, Shader, Strides, Trace, TraceBuilder, View,
+    Rows, Shader, Sharing, Strides, Trace, TraceBuilder, View,
 };
 pub use lower::{Code, Launch, Place, Step};
 pub use passes::{ArenaLayout, Group, Home, Lease, NotInPlace, Schedule, Slot, SlotId, Spot};

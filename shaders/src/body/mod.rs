@@ -1,6 +1,7 @@
 //! The ways to lay threads over work, and the size parameters that each takes.
 
 mod attention;
+mod few_rows;
 mod map;
 mod matmul;
 mod rows;
@@ -8,10 +9,11 @@ mod team;
 mod tile;
 
 pub use attention::{Attention, AttentionParams, Form, Heads, Role};
+pub use few_rows::{Linear, Matvec};
 pub use map::{MapPart, Order};
 pub use matmul::{
-    Blocks, Coding, Linear, MatmulParams, MatrixOperand, Matvec, Packing, PaddedWindows,
-    PartialsParams, SplitParams,
+    Blocks, Coding, MatmulParams, MatrixOperand, Packing, PaddedWindows, PartialsParams,
+    SplitParams,
 };
 pub use rows::{RowTraversal, RowsParams};
 pub use team::Team;
@@ -135,8 +137,8 @@ impl Body {
                 matmul::tiled(vars, program(), operands, *tile, *whole, quads)
             }
             Self::Partials(binding) => matmul::partials(vars, program(), *binding),
-            Self::Matvec(matvec) => matmul::matvec(vars, programs, matvec, quads),
-            Self::Linear(linear) => matmul::linear(vars, programs, linear, quads),
+            Self::Matvec(matvec) => few_rows::matvec(vars, programs, matvec, quads),
+            Self::Linear(linear) => few_rows::linear(vars, programs, linear, quads),
             Self::Template(template) => {
                 let finish = template
                     .batch

@@ -34,6 +34,9 @@ fn main(
     let query = row % args.queries;
     if head >= args.batch { return; }
     let origin = origins(head);
+    #if POSITIONED
+    let position = load_$MASK(origin.w);
+    #end
     let band = thread / $LANES;
     let lane = thread % $LANES;
 
@@ -51,7 +54,7 @@ fn main(
     #end
     #if POSITIONED
     // A browser has to be able to prove that all threads go round the loop together.
-    if thread == 0u { visible = u32(clamp(load_$MASK(origin.w), -1 - i32(query), i32(args.a$KEY_COUNT)) + i32(query) + 1); }
+    if thread == 0u { visible = u32(clamp(position, -1 - i32(query), i32(args.a$KEY_COUNT)) + i32(query) + 1); }
     let end = min(horizon(query), workgroupUniformLoad(&visible));
     #else
     let end = horizon(query);

@@ -375,6 +375,15 @@ fn threefry(counter: u32, k0: u32, k1: u32) -> vec2u {
     return threefry_rounds(x, odd) + vec2(k2, k0 + 5u);
 }
 
+// A division takes some twenty instructions, and this four. `program.rs` has the reciprocal.
+fn quotient_by(x: u32, divisor: u32, reciprocal: u32) -> u32 {
+    return u32((u64(x) * u64(reciprocal)) >> (63u - countLeadingZeros(divisor - 1u)));
+}
+
+fn rest_by(x: u32, divisor: u32, reciprocal: u32) -> u32 {
+    return x - quotient_by(x, divisor, reciprocal) * divisor;
+}
+
 // The high word of a product.
 fn high_product(a: u32, b: u32) -> u32 {
     let cross = (a >> 16u) * (b & 0xffffu) + (((a & 0xffffu) * (b & 0xffffu)) >> 16u);

@@ -4,7 +4,7 @@ use torch::prelude::*;
 
 use super::attention::Case;
 use crate::reference::Dense;
-use crate::support::{Rng, assert_within, counted, on_matrix_units};
+use crate::support::{Rng, assert_within, counted, on_matrix_units, with_matrix_units};
 
 fn halves(dense: &Dense) -> Tensor {
     dense.upload().to_dtype(DType::F16)
@@ -60,6 +60,33 @@ fn convolutions() {
             assert_eq!(counted(|| drop(layer())).dispatches, 2);
             assert_within(&format!("{image:?}, {conv:?}"), &layer().to_vec(), &expected.data, 2e-3);
         });
+    }
+}
+
+#[test]
+fn convolutions_drawn_at_random() {
+    let Some((device, is_real)) = with_matrix_units() else { return };
+    let cases = std::env::var("PROPTEST_CASES")
+        .map_or(if is_real { 16 } else { 2 }, |it| it.parse().unwrap());
+    for case in 0..cases {
+        let mut rng = Rng::new(case);
+        let mut pair =
+            |least: usize, most: usize| [(); 2].map(|()| least + rng.below(most + 1 - least));
+        let (stride, window, before, after) = (pair(1, 2), pair(1, 4), pair(0, 3), pair(0, 3));
+        let (dilation, [images, wide], channels, sides) =
+            (pair(1, 2), pair(1, 3), pair(1, 35), pair(7, 14));
+        let dilation = [0, 1].map(|axis| if stride[axis] == 1 { dilation[axis] } else { 1 });
+        let x = Dense::random(&[images, channels[0], sides[0], sides[1] * wide * wide], &mut rng);
+        let weight = Dense::random(&[channels[1], channels[0], window[0], window[1]], &mut rng);
+        let expected = convolved(&x, &weight, [stride, before, after, dilation]);
+        let conv = Conv::default().stride(stride).uneven_padding(before, after).dilation(dilation);
+        let actual = device.with(|| halves(&x).conv2d(halves(&weight), conv).to_vec());
+        assert_within(
+            &format!("{:?} with {:?}, {conv:?}", x.shape, weight.shape),
+            &actual,
+            &expected.data,
+            1e-3,
+        );
     }
 }
 

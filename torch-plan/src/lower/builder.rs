@@ -182,7 +182,12 @@ impl<'a> Builder<'a> {
         self.push_args(&[stride]);
         Expr::LoadByColumn(
             binding,
-            Addressing::Strided { args, rank: 1, run: self.run(user, position, level) },
+            Addressing::Strided {
+                args,
+                has_reciprocals: false,
+                rank: 1,
+                run: self.run(user, position, level),
+            },
         )
     }
 
@@ -231,7 +236,19 @@ impl<'a> Builder<'a> {
             None => self.push_args(&[0]),
         };
         self.args.extend(view.axes().flat_map(|(size, stride)| [size, stride]).skip(1));
-        Addressing::Strided { args, rank: view.axes().len() as u8, run: QuadLayout::Scattered }
+        // With more axes, they could take a kernel past its most arguments.
+        let has_reciprocals =
+            (2..=5).contains(&view.axes().len()) && self.cx.target.has(FastPath::LongProducts);
+        if has_reciprocals {
+            self.args.extend(view.axes().skip(1).map(|(size, _)| torch_shaders::reciprocal(size)));
+            self.takes(FastPath::LongProducts.into());
+        }
+        Addressing::Strided {
+            args,
+            has_reciprocals,
+            rank: view.axes().len() as u8,
+            run: QuadLayout::Scattered,
+        }
     }
 
     /// Adds arguments that are the same in every run, and gives the position of the first.

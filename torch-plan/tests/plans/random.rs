@@ -16,7 +16,7 @@ prop_compose! {
         buffer_pages in 1..16u64,
         workgroup_kib in 16..=64u32,
         max_immediate_bytes in prop::sample::select(vec![0, 128, 256]),
-        fast_paths in 0..1u16 << 11,
+        fast_paths in 0..1u16 << 12,
         cores in 1..200u32,
         [merge, fuse, combine, reuse_slots] in prop::array::uniform4(prop::bool::weighted(0.8)),
     ) -> Target {

@@ -107,6 +107,10 @@ impl Executor {
                 (FastPath::UnrolledLoops, gpu.compiles_long_code()),
                 (FastPath::Subgroups, features.contains(wgpu::Features::SUBGROUP)),
                 (FastPath::NativeHalves, features.contains(wgpu::Features::SHADER_F16)),
+                (
+                    FastPath::LongProducts,
+                    gpu.has_many_registers() && features.contains(wgpu::Features::SHADER_INT64),
+                ),
                 (FastPath::Immediates, features.contains(wgpu::Features::IMMEDIATES)),
                 (FastPath::FloatAtomics, features.contains(wgpu::Features::SHADER_FLOAT32_ATOMIC)),
             ]),

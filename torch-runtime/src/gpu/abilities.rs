@@ -18,8 +18,11 @@ const COOPERATIVE_F16: Features = Features::SHADER_F16
 pub(super) fn features(offered: Features, options: &DeviceOptions) -> Features {
     let mut wanted = Features::TIMESTAMP_QUERY;
     if !options.portable && !IN_BROWSER {
-        wanted |=
-            TIMESTAMPS | COOPERATIVE_F16 | Features::IMMEDIATES | Features::SHADER_FLOAT32_ATOMIC;
+        wanted |= TIMESTAMPS
+            | COOPERATIVE_F16
+            | Features::IMMEDIATES
+            | Features::SHADER_FLOAT32_ATOMIC
+            | Features::SHADER_INT64;
     }
     if !options.timestamps {
         wanted.remove(TIMESTAMPS);

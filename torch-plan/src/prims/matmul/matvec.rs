@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use torch_shaders::{Body, Linear, MatmulParams, Matvec, THREADS, Team, Width};
+use torch_shaders::{Body, Linear, MatmulParams, MatrixOperand, Matvec, THREADS, Team, Width};
 
 use super::Gemm;
 use crate::error::Result;
@@ -27,7 +27,7 @@ pub(super) fn lower(gemm: &Gemm, cx: Context) -> Result<Step> {
         builder.add_program(producer, Width::Quad);
         items
     });
-    let [mut a, mut b] = [0, 1].map(|side| gemm.operand(&mut builder, side, 4));
+    let [mut a, b] = [0, 1].map(|side| gemm.operand(&mut builder, side, 4));
     // Small work must not make the kernel depend on the alignment of rows that grow.
     let large = u64::from(n) * u64::from(k) >= LARGE_WORK.into();
     if !(a.along_k && (large || producer.is_some() || (b.run > 1 && b.along_k))) {
@@ -41,11 +41,13 @@ pub(super) fn lower(gemm: &Gemm, cx: Context) -> Result<Step> {
         if b.along_k { Team::adjacent(lanes) } else { Team::interleaved(lanes.min(THREADS / 2)) }
     };
     let sharing = |blocks: u32, fewer: u32| {
+        // Each workgroup computes the prologue, so a wide product has half as many.
+        let fewer = if n > 8192 && prologue.is_some() { 2 * fewer } else { fewer };
         // More lanes give more loads in flight, until there are threads enough without them.
         let lanes = k
             .div_ceil(4 * blocks)
             .min((8 * cx.target.profile.cores * THREADS).div_ceil(teams).max(8));
-        Sharing::Lanes { blocks, team: team((lanes / fewer).max(k >> 14)) }
+        Division::Lanes { blocks, team: team((lanes / fewer).max(k >> 14)) }
     };
     // Three blocks a round where they divide `k` among a power of two of lanes.
     let thirds = large && k.is_multiple_of(12) && (k / 12).is_power_of_two();
@@ -60,24 +62,23 @@ pub(super) fn lower(gemm: &Gemm, cx: Context) -> Result<Step> {
         .collect();
     let cell =
         gemm.right_cell().filter(|_| large && batch == 1 && a.run > 1 && gemm.orientation(0).0);
-    if let Some(cell) = cell {
-        b.run = cell;
+    if let Some(run) = cell {
         let linear = Linear {
-            operands: [a, b],
+            operands: [a, MatrixOperand { run, ..b }],
             size: [1; 2],
             cells: 1,
             many_rounds: false,
             whole: false,
             prologue,
         };
+        // One row by plain floats is at the speed of memory without cells.
         let is_better = b.packing.is_some() || m > 1;
         let at = if is_better { 0 } else { 2 };
         ranked.splice(at..at, in_cells(linear, sizes, cx.target));
-        b.run = 4;
     }
     let (chosen, trial) = cx.choices.pick(|| gemm.name(), &ranked);
     let (body, team, workgroups) = match chosen {
-        Sharing::Lanes { blocks, team } => {
+        Division::Lanes { blocks, team } => {
             let whole = large && k.is_multiple_of(4 * blocks * team.lanes());
             (
                 Body::Matvec(Matvec { operands: [a, b], rows, blocks, whole, prologue }),
@@ -85,7 +86,7 @@ pub(super) fn lower(gemm: &Gemm, cx: Context) -> Result<Step> {
                 team.workgroups(teams),
             )
         }
-        Sharing::Cells(linear) => {
+        Division::Cells(linear) => {
             (Body::Linear(linear), Team::adjacent(THREADS), blocks(linear.size, sizes))
         }
     };
@@ -94,7 +95,7 @@ pub(super) fn lower(gemm: &Gemm, cx: Context) -> Result<Step> {
 }
 
 /// The ways to divide a product whose weight is read in cells, from the likeliest to be quickest.
-fn in_cells(plain: Linear, sizes: MatmulParams, target: &Target) -> Vec<Sharing> {
+fn in_cells(plain: Linear, sizes: MatmulParams, target: &Target) -> Vec<Division> {
     let (cell, is_packed) = (plain.operands[1].run, plain.operands[1].packing.is_some());
     // Bounds on a thread's registers, and on the length of its code.
     let in_flight = if target.has(FastPath::ManyRegisters) { 8 } else { 4 };
@@ -103,9 +104,9 @@ fn in_cells(plain: Linear, sizes: MatmulParams, target: &Target) -> Vec<Sharing>
     let mut all = Vec::new();
     for (fewer, rows) in [(1, most_rows.min(4)), (1, most_rows), (2, most_rows.min(4))] {
         let mut columns = [4, 2, 1];
-        columns.sort_by_key(|&cols| {
-            if blocks([rows, cols], sizes) >= 3 * target.profile.cores / 2 { 0 } else { cols }
-        });
+        // The widest that leaves each core several workgroups comes first. One row has too little work for fewer.
+        let enough = target.profile.cores * if rows == 1 { 12 } else { 3 } / 2;
+        columns.sort_by_key(|&cols| (blocks([rows, cols], sizes) < enough).then_some(cols));
         for cols in columns {
             let room = if plain.prologue.is_some() { u32::MAX } else { PORTABLE_WORKGROUP_BYTES };
             let most =
@@ -116,9 +117,9 @@ fn in_cells(plain: Linear, sizes: MatmulParams, target: &Target) -> Vec<Sharing>
             let (many_rounds, whole) = (sizes.k > round, sizes.k.is_multiple_of(round));
             let linear = Linear { size: [rows, cols], cells, many_rounds, whole, ..plain };
             if linear.workgroup_bytes() <= target.workgroup_bytes()
-                && !all.contains(&Sharing::Cells(linear))
+                && !all.contains(&Division::Cells(linear))
             {
-                all.push(Sharing::Cells(linear));
+                all.push(Division::Cells(linear));
             }
         }
     }
@@ -132,16 +133,12 @@ fn blocks([rows, cols]: [u32; 2], MatmulParams { m, n, .. }: MatmulParams) -> u3
 
 /// How the sums of a product with few rows are shared out.
 #[derive(Clone, Copy, PartialEq)]
-enum Sharing {
-    /// As in a [`Matvec`].
-    Lanes {
-        blocks: u32,
-        team: Team,
-    },
+enum Division {
+    Lanes { blocks: u32, team: Team },
     Cells(Linear),
 }
 
-impl fmt::Display for Sharing {
+impl fmt::Display for Division {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Lanes { blocks, team } => write!(f, "lanes{}-blocks{blocks}", team.lanes()),

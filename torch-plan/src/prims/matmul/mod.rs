@@ -72,7 +72,8 @@ impl Primitive for Matmul {
             node.in_memory(&[]);
         }
         let sizes = MatmulParams { batch, m, n, k };
-        let vector = has_room_for_vector(sizes, self.blocks, node.target) && node.is_whole(0);
+        let vector =
+            has_room_for_vector(sizes, right.strides[start] == 1, node.target) && node.is_whole(0);
         let weights = u64::from(n) * u64::from(k);
         let is_small = batch == 1 && m <= 256 && weights <= 1 << if m <= 16 { 22 } else { 19 };
         let follows = is_small && node.is_whole(0) && node.share_first_operand();
@@ -114,20 +115,16 @@ impl Primitive for Matmul {
 }
 
 /// Whether each workgroup of a product can afford to compute the left operand for itself.
-/// There are fewer of them where a weight in `blocks` is read in cells.
+/// There are fewer of them where the right matrix lies `along_k`.
 fn has_room_for_vector(
     MatmulParams { batch, m, n, k }: MatmulParams,
-    blocks: Option<Blocks>,
+    along_k: bool,
     target: &Target,
 ) -> bool {
     /// The workgroup memory for combining sums, the product's own and the vector's.
-    const EXCHANGE_BYTES: u32 = 8448;
+    const EXCHANGE_BYTES: u32 = 8192;
     (batch, m, k % 4) == (1, 1, 0)
-        && n <= if blocks.and_then(Blocks::cell).is_some_and(|cell| k.is_multiple_of(cell)) {
-            32_768
-        } else {
-            8192
-        }
+        && n <= if along_k { 32_768 } else { 8192 }
         && k <= 4096
         && 4 * k.next_multiple_of(4 * THREADS) + EXCHANGE_BYTES <= target.workgroup_bytes()
 }
