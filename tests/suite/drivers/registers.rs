@@ -31,6 +31,18 @@ fn workloads() -> Vec<(String, Work)> {
             };
             all.push((format!("linear {dtype} {m}x{k}x{n}"), Box::new(linear)));
         }
+        let layers = move || {
+            let (x, weight) = (ones(&[8192, 64]), ones(&[64, 64]));
+            drop(scope!(<x, weight> { escape!(x.linear(weight).relu().linear(weight)) }));
+        };
+        all.push((format!("narrow layers {dtype}"), Box::new(layers)));
+        for rows in [1, 8] {
+            let product = move || {
+                let weight = torch::BlockWeight::zeros(torch::BlockFormat::Q4K, [8192, 4096]);
+                drop(ones(&[rows, 4096]).linear_blocks(&weight.unwrap()));
+            };
+            all.push((format!("linear_blocks {dtype} {rows} rows"), Box::new(product)));
+        }
         for [inputs, outputs, side, window, stride] in [
             [3, 16, 1024, 3, 1],
             [3, 64, 224, 7, 2],

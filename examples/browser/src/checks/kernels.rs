@@ -149,6 +149,16 @@ const SIZED: &[Sized] = &[
     product(&[&[130, 2048], &[2048, 126]]),
     linear(&[&[1, 768], &[256, 768]]),
     linear(&[&[256, 64], &[256, 64]]),
+    linear(&[&[5, 2056], &[36, 2056]]),
+    (
+        "products of one input",
+        &[&[3, 256], &[260, 256], &[8, 256]],
+        |x| x[0].linear(x[1]).narrow(1, 0, 8) + x[0].linear(x[2]).flip(1),
+        |x| {
+            let [a, b] = [1, 2].map(|at| x[0].matmul(&x[at].transpose(0, 1)));
+            Dense::from_fn(&b.shape, |at| a.get(at) + b.get(&[at[0], 7 - at[1]]))
+        },
+    ),
     conv(&[&[1, 3, 66, 130], &[16, 3, 3, 3]]),
     conv(&[&[1, 32, 18, 18], &[64, 32, 3, 3]]),
     conv(&[&[1, 8, 98, 98], &[8, 1, 3, 3]]),
