@@ -1,10 +1,10 @@
 //! Eight characters talk at 60 Hz, in one batch and under a budget of GPU time for each frame. It prints what they
 //! say, and then how the budget held, how fast each spoke, and whether memory grew or anything was compiled.
 //!
-//! `cargo run --release --example tavern -- [--model M] [--frames N] [--millis BUDGET] [--scene N] [--check]`
+//! `cargo run --release --example tavern -- [--model M] [--frames N] [--millis BUDGET] [--scene N] [--fast] [--check]`
 //!
 //! A GPU that idles for most of each frame lowers its clock. `--scene` keeps it busy, as a game's rendering would,
-//! with N products of 2048×2048 a frame.
+//! with N products of 2048×2048 a frame. `--fast` does not wait between frames.
 //! `--check` runs in `F32` with no sampling, and compares each one's first reply with what they say alone.
 
 #[path = "common/timed.rs"]
@@ -54,12 +54,14 @@ fn main() -> Result<(), Box<dyn Error>> {
     let (mut name, mut frames, mut millis) =
         ("HuggingFaceTB/SmolLM2-135M-Instruct".into(), 1200_usize, 1.0_f64);
     let (mut scene, mut checks, mut parser) = (0, false, lexopt::Parser::from_env());
+    let mut period = FRAME;
     while let Some(argument) = parser.next()? {
         match argument {
             Long("model") => name = parser.value()?,
             Long("frames") => frames = parser.value()?.parse()?,
             Long("millis") => millis = parser.value()?.parse()?,
             Long("scene") => scene = parser.value()?.parse()?,
+            Long("fast") => period = Duration::ZERO,
             Long("check") => checks = true,
             _ => return Err(argument.unexpected().into()),
         }
@@ -98,7 +100,7 @@ fn main() -> Result<(), Box<dyn Error>> {
             character.replies.push(character.conversation.tokens());
             character.ask(&reply)?;
         }
-        std::thread::sleep(FRAME.saturating_sub(start.elapsed()));
+        std::thread::sleep(period.saturating_sub(start.elapsed()));
     }
 
     let spoken = |it: &Character| it.replies.concat().len() + it.conversation.tokens().len();
