@@ -41,7 +41,8 @@ fn they_agree_with_their_definitions() {
 
 #[test]
 fn no_pair_is_stored() {
-    alone(|| {
+    // There, all the pairs would take several bindings.
+    crate::support::open(torch::DeviceOptions::default().fusion(true).portable(true)).with(|| {
         let points = torch::zeros([8192, 3]);
         for dry in [
             torch::dry_run(|| scope!(<points> { escape!(attractions(points)) })),

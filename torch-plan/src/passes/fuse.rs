@@ -11,11 +11,27 @@ use crate::ir::{Class, Node, NodeId};
 
 /// The kernels of a trace, each after those that it waits for.
 pub(super) fn fuse(nodes: &[Node], graph: &Dependencies, target: &Target) -> Vec<Group> {
+    // Values of several pages can fill the bindings of a group that has yet to take them in.
+    if nodes.iter().any(|node| node.pages > 1) {
+        let hopeful = fuse_within(nodes, graph, target, 4 * target.max_bindings);
+        if hopeful.iter().all(|group| group.fits(nodes, graph, target.max_bindings)) {
+            return hopeful;
+        }
+    }
+    fuse_within(nodes, graph, target, target.max_bindings)
+}
+
+fn fuse_within(
+    nodes: &[Node],
+    graph: &Dependencies,
+    target: &Target,
+    max_bindings: u32,
+) -> Vec<Group> {
     let ids = 0..nodes.len() as NodeId;
     let mut partition = Partition {
         nodes,
         graph,
-        max_bindings: target.max_bindings,
+        max_bindings,
         owner: ids.clone().collect(),
         groups: ids
             .clone()

@@ -98,7 +98,7 @@ impl Group {
             || graph.users[id as usize].iter().any(|&user| !self.contains(user))
     }
 
-    fn fits(&self, nodes: &[Node], graph: &Dependencies, max_bindings: u32) -> bool {
+    pub(super) fn fits(&self, nodes: &[Node], graph: &Dependencies, max_bindings: u32) -> bool {
         let edges = || self.nodes.iter().flat_map(|&id| &nodes[id as usize].operands);
         let in_memory = |&id: &NodeId| nodes[id as usize].class() != Class::Virtual;
         let memory =

@@ -84,10 +84,11 @@ impl<'s> Temp<'s> {
         }
     }
 
-    /// A copy with neighbours side by side, if the innermost loop goes through these values again and again.
-    fn packed(self) -> Self {
+    /// A copy with each component's values side by side, if the innermost loop goes through those again and again.
+    fn packed(self, short: usize) -> Self {
         let layout = self.layout();
-        let mut axes = (0..self.dim()).rev().filter(|&axis| layout.shape[axis] > 1);
+        let others = || (0..self.dim()).filter(|&axis| axis != short);
+        let mut axes = others().rev().filter(|&axis| layout.shape[axis] > 1);
         if axes.next().is_none_or(|axis| layout.strides[axis] <= 1)
             || !axes.any(|axis| layout.strides[axis] == 0)
         {
@@ -95,15 +96,17 @@ impl<'s> Temp<'s> {
         }
         let repeated = (0..self.dim()).filter(|&axis| layout.strides[axis] == 0);
         let once = self.relayout(repeated.fold(layout, |layout, axis| layout.narrow(axis, 0, 1)));
+        let turned = (0..short).rev().fold(once, |it, axis| it.transpose(axis, axis + 1));
         let (copy, dtype) = (Prim::Map(Map(MapOp::Cast)), self.dtype());
-        Self::new(with_stack(|stack| stack.push_or_reuse(copy, dtype, &[once.handle])))
-            .expand(self.shape())
+        let copy =
+            Self::new(with_stack(|stack| stack.push_or_reuse(copy, dtype, &[turned.handle])));
+        (0..short).fold(copy, |it, axis| it.transpose(axis, axis + 1)).expand(self.shape())
     }
 
     /// Position `at` of the axis `short`, which stays with size 1.
     fn component(self, short: usize, at: usize) -> Self {
         let Some((prim, mut operands)) = self.elementwise_maker() else {
-            return self.narrow(short, at, 1).packed();
+            return self.packed(short).narrow(short, at, 1);
         };
         operands.iter_mut().for_each(|it| *it = Self::new(*it).component(short, at).handle);
         let dtype = self.dtype();

@@ -20,14 +20,17 @@
     #if HIDDEN
         workgroupBarrier();
         #for q in QUADS_EACH
-        let bias$q = load4_$SCRATCH(4u * ($BIAS_START + own$q));
-        #for e in 4
-        values[16u * (4u * quad$q + $e) + band] = select(vec4f(), vec4(
-            #for r in 4
-            $ROUND($ACTIVATION($ROUND($ROUND(sums$q[$e][$r]) + bias$q[$e]))),
-            #end
-        ), 4u * quad$q + $e < $OUTPUTS);
-        #end
+        var biases$q = load4_$SCRATCH(4u * ($BIAS_START + own$q));
+        // As a loop, since FXC takes seconds over a copy for each sum.
+        for (var col = 4u * quad$q; col < 4u * quad$q + 4u + args.zero; col++) {
+            values[16u * col + band] = select(vec4f(), vec4(
+                #for r in 4
+                $ROUND($ACTIVATION($ROUND($ROUND(sums$q[0][$r]) + biases$q.x))),
+                #end
+            ), col < $OUTPUTS);
+            sums$q = mat4x4(sums$q[1], sums$q[2], sums$q[3], sums$q[0]);
+            biases$q = biases$q.yzwx;
+        }
         #end
     #else
         let rows = row + vec4(0u, 1u, 2u, 3u);
