@@ -13,9 +13,14 @@ const adapter = await gpu.requestAdapter();
 const device = await adapter.requestDevice({ requiredFeatures: ['shader-f16', 'subgroups'] });
 
 const names = readdirSync(folder).filter((name) => name.endsWith('.wgsl'));
+// WebGPU has neither 64-bit integers nor float atomics, so a browser gets these kernels' portable twins.
+const nativeOnly = /\bu64\(|atomic<f32>/;
+let checked = 0;
 let faults = 0;
 for (const name of names) {
   const source = readFileSync(join(folder, name), 'utf8');
+  if (nativeOnly.test(source)) continue;
+  checked += 1;
   // Tint wants this directive, and naga refuses it.
   const code = /\bsubgroup/.test(source) ? `enable subgroups; ${source}` : source;
   device.pushErrorScope('validation');
@@ -26,5 +31,5 @@ for (const name of names) {
     console.log(`error: ${join(folder, name)} is refused\n${error.message}`);
   }
 }
-console.log(`tint: ${names.length} kernels, ${faults} faults`);
+console.log(`tint: ${checked} kernels, ${faults} faults, and ${names.length - checked} that no browser gets`);
 process.exit(faults > 0 ? 1 : 0);

@@ -3,7 +3,7 @@
 use torch::prelude::*;
 
 use crate::reference::Dense;
-use crate::support::{Rng, alone, assert_within, on_both_paths};
+use crate::support::{Rng, assert_within, on_both_paths};
 
 fn attractions(points: Temp) -> Temp {
     let apart = points.unsqueeze(0) - points.unsqueeze(1);
