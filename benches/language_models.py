@@ -1,6 +1,6 @@
 """Times torch-llm and llama.cpp's Vulkan backend on the same GGUF files of random weights, in tokens a second.
 
-usage: llm.py FOLDER TORCH_LLM [LLAMA_CPP_BIN]
+usage: language_models.py FOLDER TORCH_LLM [LLAMA_CPP_BIN]
 
 It needs the `gguf` package. FOLDER takes 3.5 GB of models. Without llama.cpp, it times ours alone.
 """
