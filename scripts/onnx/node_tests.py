@@ -38,8 +38,10 @@ def write(folder: Path, every: int) -> None:
 
     warnings.simplefilter("ignore")
     foreign = re.compile(
-        r"ai\.onnx\.ml|preview\.training|Bernoulli|Random|Multinomial|(?<!Reverse)Sequence|Optional|ImageDecoder|TfIdf"
-        r"|\b(string|float[468]e\w+|complex\d+|seq|optional|map)\b[\[( ]"
+        r"ai\.onnx\.ml|preview\.training|Bernoulli|Random|Multinomial|Optional|ImageDecoder|TfIdf"
+        r"|= (?!Reverse)\w*Sequence\w* "
+        # The type of a value, and not that of an attribute, which is printed as `mode: string = "linear"`.
+        r"|\b(string|float[468]e\w+|complex\d+|seq|optional|map)\b[\[( ](?!=)"
     )
     for case in sorted(load_model_tests(kind="node"), key=lambda case: case.name)[::every]:
         if "training" in case.name or foreign.search(onnx.printer.to_text(case.model)):
