@@ -40,6 +40,11 @@ impl Profile {
     pub fn full_grid(self) -> u32 {
         1 << (8 * self.cores).ilog2()
     }
+
+    /// How many more workgroups a dispatch would need to keep nearly every core busy.
+    pub(crate) fn shortfall(&self, workgroups: u32) -> u32 {
+        (self.cores * 7 / 8).saturating_sub(workgroups)
+    }
 }
 
 /// A switch for each optimisation, so that a test can compare a plan with and without it.

@@ -96,16 +96,9 @@ impl Primitive for Attention {
         let cooperative = cx.target.has_matrix_units_for(node.dtype());
         let mut forms: Vec<_> =
             Form::ranked(queries, size / 4, cx.target.workgroup_bytes(), cooperative).collect();
-        // Short sequences are mostly their first round, which small tiles overlap, with more workgroups on a core.
-        if queries <= SHORT {
-            forms.sort_by_key(|form| {
-                (!form.is_cooperative(), !form.suits_short_sequences(size / 4))
-            });
-        }
+        prefer_small_tiles_if_short(&mut forms, queries, size);
         // Forms that would leave many cores idle come last, with the most workgroups first.
-        let idle = |form: &Form| {
-            (cx.target.profile.cores * 7 / 8).saturating_sub(batch * form.workgroups(queries))
-        };
+        let idle = |form: &Form| cx.target.profile.shortfall(batch * form.workgroups(queries));
         let on_matrix_units = forms.partition_point(|it| it.is_cooperative());
         if !cx.target.forces_matrix_units {
             forms[..on_matrix_units].sort_by_key(idle);
@@ -192,11 +185,7 @@ impl Primitive for AttentionGradient {
         let mut forms: Vec<_> =
             Form::ranked_for_gradients(size / 4, cx.target.workgroup_bytes(), cooperative)
                 .collect();
-        if queries <= SHORT {
-            forms.sort_by_key(|form| {
-                (!form.is_cooperative(), !form.suits_short_sequences(size / 4))
-            });
-        }
+        prefer_small_tiles_if_short(&mut forms, queries, size);
         let name = || format!("attention-gradient-{side}-{dtype}-{batch}x{rows}x{size}");
         let (form, trial) = cx.choices.pick(name, &forms);
 
@@ -209,6 +198,13 @@ impl Primitive for AttentionGradient {
         };
         let workgroups = batch * form.workgroups(rows);
         Ok(Step { trial, ..launch(node, node.sizes, builder, form, role, workgroups)?.into() })
+    }
+}
+
+/// Short sequences are mostly their first round, which small tiles overlap, with more workgroups on a core.
+fn prefer_small_tiles_if_short(forms: &mut [Form], queries: u32, size: u32) {
+    if queries <= SHORT {
+        forms.sort_by_key(|form| (!form.is_cooperative(), !form.suits_short_sequences(size / 4)));
     }
 }
 

@@ -32,8 +32,7 @@ pub(super) fn suits(problem: &Problem, dtype: DType, target: &Target) -> bool {
         && is_plain(1)
         && problem.taps().iter().product::<u32>() <= MAX_TAPS
         && (problem.results() >= LEAST_RESULTS.into() || target.forces_matrix_units)
-        && Tiling::all(problem, target)
-            .any(|it| it.weight_bytes(problem, 1) <= target.page_bytes.into())
+        && Tiling::all(problem, target).next().is_some()
 }
 
 pub(super) fn lower(node: Instance<Conv>, problem: &Problem, cx: Context) -> Result<Step> {
@@ -41,12 +40,9 @@ pub(super) fn lower(node: Instance<Conv>, problem: &Problem, cx: Context) -> Res
     let first_inputs = axes(node, 0)[1].0;
     let first_chunks = problem.chunks(first_inputs);
     let chunks = first_chunks + problem.chunks(inputs - first_inputs);
-    let mut ranked: Vec<_> = Tiling::all(problem, cx.target)
-        .filter(|it| it.weight_bytes(problem, 1) <= cx.target.page_bytes.into())
-        .collect();
+    let mut ranked: Vec<_> = Tiling::all(problem, cx.target).collect();
     // Those that would leave cores idle come last, with the most workgroups first.
-    ranked
-        .sort_by_key(|it| (cx.target.profile.cores * 7 / 8).saturating_sub(it.workgroups(problem)));
+    ranked.sort_by_key(|it| cx.target.profile.shortfall(it.workgroups(problem)));
     let (tiling, trial) = cx.choices.pick(|| problem.name(node.dtype()), &ranked);
     let Tiling { units, blocks, line, pitch, slots } = tiling;
     let (tile_blocks, taps) = (units[0] * blocks[0], problem.taps().iter().product::<u32>());
@@ -186,6 +182,7 @@ impl Tiling {
             .min_by_key(|it| {
                 u64::from(it.workgroups(problem)) * u64::from(it.slots + 2 * positions)
             })
+            .filter(|it| it.weight_bytes(problem, 1) <= target.page_bytes.into())
         })
     }
 
