@@ -176,6 +176,39 @@ fn under_metals_rules_times_arrive_by_a_later_submit() {
 }
 
 #[test]
+fn an_input_of_a_kernel_with_barriers_is_copied_only_if_it_is_declared_read_only() {
+    let source = "
+        @group(0) @binding(0) var<storage, ACCESS> given: array<f32>;
+        @group(0) @binding(1) var<storage, read_write> turned: array<f32>;
+        var<workgroup> both: array<f32, 2>;
+        @compute @workgroup_size(2) fn main(@builtin(local_invocation_index) lane: u32) {
+            both[lane] = given[lane];
+            workgroupBarrier();
+            turned[lane] = both[1u - lane];
+        }";
+    let peaks = ["read", "read_write"].map(|access| {
+        alone(|| {
+            let kernel = Kernel::new("turn", &source.replace("ACCESS", access)).unwrap();
+            let x = torch::tensor(&[1.0, 2.0], [2]);
+            let mut capture = torch::capture(&[("x", &x)], |it| {
+                let x = &it[0];
+                scope!(<x> {
+                    let call = kernel.on(x.scope()).input("given", x * 2);
+                    let [turned] = call.output_uninit("turned", [2]).run([2]);
+                    [escape!(turned + 1)]
+                })
+            })
+            .unwrap();
+            let compiled = torch::counters().pipelines_compiled;
+            assert_eq!(capture.replay(&[&x]).unwrap()[0].to_vec::<f32>(), [5.0, 3.0]);
+            assert_eq!(torch::counters().pipelines_compiled, compiled, "{access}");
+            torch::memory_stats().peak_active_bytes
+        })
+    });
+    assert!(peaks[1] < peaks[0], "{peaks:?}");
+}
+
+#[test]
 fn a_kernel_with_barriers_keeps_its_inputs_read_only_wherever_they_lie() {
     alone(|| {
         let kernel = Kernel::new("segment_sums", include_str!("segment_sums.wgsl")).unwrap();

@@ -76,7 +76,8 @@ impl<'s> Dispatch<'s> {
         }
     }
 
-    /// Gives a `var<storage, read>` binding its tensor. A strided view is copied first.
+    /// Gives a `var<storage, read>` binding its tensor, or a `read_write` one that the kernel never writes. A
+    /// strided view is copied first.
     #[track_caller]
     pub fn input(mut self, name: &str, value: impl Operand<'s>) -> Self {
         let _call = Call::enter(self.kernel.shader.name);
@@ -177,8 +178,8 @@ impl<'s> Dispatch<'s> {
         };
         match bindings[at].writable {
             _ if self.given[at].is_some() => misuse!("`{name}` is given twice"),
-            true if !writable => {
-                misuse!("`{name}` is `read_write`; give it with `update` or `output`")
+            true if !writable && bindings[at].is_written => {
+                misuse!("`{name}` is `read_write` and written; give it with `update` or `output`")
             }
             false if writable => misuse!("`{name}` is read-only; give it with `input`"),
             _ => at,
@@ -187,7 +188,8 @@ impl<'s> Dispatch<'s> {
 
     #[track_caller]
     fn give(mut self, at: usize, given: Given<'s>) -> Self {
-        let Binding { name, spelled, writable, storage, .. } = &self.kernel.bindings[at];
+        let Binding { name, spelled, storage, .. } = &self.kernel.bindings[at];
+        let writable = !matches!(given, Given::Read(_));
         let (dtype, shape) = given.describe();
         let fits = match (dtype, storage.dtype) {
             // A kernel could write it a value that is neither 0 nor 1.

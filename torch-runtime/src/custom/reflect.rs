@@ -6,7 +6,7 @@ use std::sync::{Arc, LazyLock, Mutex};
 use rustc_hash::FxHashMap;
 use torch_shaders::DType;
 use wgpu::Features;
-use wgpu::naga::valid::{Capabilities, ModuleInfo, ValidationFlags, Validator};
+use wgpu::naga::valid::{Capabilities, GlobalUse, ModuleInfo, ValidationFlags, Validator};
 use wgpu::naga::{
     AddressSpace, EntryPoint, Expression, GlobalVariable, Handle, Module, ShaderStage, Span,
     StorageAccess, TypeInner, front,
@@ -36,6 +36,8 @@ pub(super) struct Binding {
     /// Its type as the source spells it.
     pub(super) spelled: String,
     pub(super) writable: bool,
+    /// Whether the entry point could change it.
+    pub(super) is_written: bool,
     pub(super) storage: Storage,
     at: Option<usize>,
 }
@@ -107,6 +109,8 @@ impl Request<'_> {
                     name: name.to_owned(),
                     spelled: self.spelled_type(at),
                     writable: access.contains(StorageAccess::STORE),
+                    is_written: !(GlobalUse::READ | GlobalUse::QUERY)
+                        .contains(info.get_entry_point(position)[handle]),
                     storage: Storage::of(&module, global.ty).map_err(|why| refused(&why))?,
                     at,
                 }),

@@ -158,6 +158,9 @@ impl CompiledPlan {
             let compiled = compiled.collect::<Result<_>>();
             let _ = pipelines.set(compiled.map_err(|error| Refusal { step: at, error })?);
         }
+        if let Some(&step) = self.plan.read_only_steps.first() {
+            cache.copier(gpu).map_err(|error| Refusal { step, error })?;
+        }
         let _ = self.compiled.set(());
         Ok(())
     }
