@@ -108,6 +108,8 @@ pub struct Loading {
     storage: Storage,
     weight: Weight,
     rows_filled: usize,
+    /// Where each row goes, unless they keep their order.
+    places: Option<Vec<u32>>,
 }
 
 impl Loading {
@@ -169,7 +171,28 @@ impl Loading {
             )?),
         };
         let names = names.iter().rev().map(|name| name.as_ref().to_owned()).collect();
-        Ok(Self { names, rows_taken: 0, storage, weight, rows_filled: 0 })
+        Ok(Self { names, rows_taken: 0, storage, weight, rows_filled: 0, places: None })
+    }
+
+    /// Puts the rows in another order: row `i` of the tensors, end to end, becomes the weight's row `place(i)`.
+    /// A product's kernel can go on to combine the results of two rows that are side by side.
+    ///
+    /// # Panics
+    /// If a row has been loaded already, or the places are not each row once.
+    #[track_caller]
+    pub fn reordered(self, place: impl Fn(usize) -> usize) -> Self {
+        let rows = self.weight.shape()[0];
+        let mut is_free = vec![true; rows];
+        assert_eq!(self.rows_filled, 0, "Loading::reordered: it has begun to load");
+        let places = (0..rows).map(place).map(|at| {
+            let was_free = is_free.get_mut(at).is_some_and(std::mem::take);
+            assert!(
+                was_free,
+                "Loading::reordered: row {at} is named twice, or is not among {rows}"
+            );
+            at as u32
+        });
+        Self { places: Some(places.collect()), ..self }
     }
 
     /// Whether every row is there.
@@ -209,35 +232,51 @@ impl Loading {
     }
 
     fn write(&mut self, name: &str, piece: &InFile) -> Result<()> {
-        let (start, stored) = match (piece.encoding, &self.weight) {
-            (Encoding::Plain(stored), _) => (self.rows_filled, stored),
-            (Encoding::Blocks(format), Weight::Blocks(whole)) => {
-                let rows =
-                    BlockWeight::from_bytes(format, [piece.shape[0], piece.shape[1]], piece.bytes)?;
-                return try_scope!(crate = crate, { whole.assign_rows(self.rows_filled, &rows) });
+        let rows = match (piece.encoding, self.storage) {
+            (Encoding::Blocks(format), _) => {
+                let shape = [piece.shape[0], piece.shape[1]];
+                Weight::Blocks(BlockWeight::from_bytes(format, shape, piece.bytes)?)
             }
-            (Encoding::Blocks(_), Weight::Float(_)) => {
-                panic!("Loading::advance: it was given another file")
+            (Encoding::Plain(stored), storage) => {
+                if let Storage::Float(dtype) = storage
+                    && let Some(value) = stored.first_misfit(piece.bytes, dtype)
+                {
+                    return Err(Error::file(
+                        piece.path,
+                        format!("the tensor {name:?} holds {value:?}, which {dtype} cannot"),
+                    ));
+                }
+                Weight::Float((stored.upload)(piece.bytes, piece.shape)?)
             }
         };
-        if let Storage::Float(dtype) = self.storage
-            && let Some(value) = stored.first_misfit(piece.bytes, dtype)
-        {
-            return Err(Error::file(
-                piece.path,
-                format!("the tensor {name:?} holds {value:?}, which {dtype} cannot"),
-            ));
-        }
-        let rows = (stored.upload)(piece.bytes, piece.shape)?;
+        let (start, count) = (self.rows_filled, piece.shape[0]);
         try_scope!(crate = crate, {
-            match (&mut self.weight, self.storage) {
-                (Weight::Float(whole), _) => whole.assign_at(0, start, &rows),
-                (Weight::Blocks(whole), Storage::Quantized(how)) => {
-                    whole.assign_rows(start, &Quantized::new(&rows, how).into())
+            let rows = match (&rows, self.storage) {
+                (Weight::Float(floats), Storage::Quantized(how)) => {
+                    Weight::Blocks(Quantized::new(floats, how).into())
                 }
-                (Weight::Blocks(_), Storage::Float(_)) => {
-                    panic!("Loading::advance: it was given another file")
+                _ => rows.clone(),
+            };
+            let places =
+                self.places.as_ref().map(|all| crate::tensor(&all[start..][..count], [count]));
+            match (&mut self.weight, &rows, places) {
+                (Weight::Float(whole), Weight::Float(rows), None) => {
+                    whole.assign_at(0, start, rows)
                 }
+                (Weight::Float(whole), Weight::Float(rows), Some(places)) => {
+                    whole.assign(places.scope().lift(&*whole).index_copy(0, places, rows));
+                }
+                (Weight::Blocks(whole), Weight::Blocks(rows), None) => {
+                    whole.assign_rows(start, rows)
+                }
+                (Weight::Blocks(whole), Weight::Blocks(rows), Some(places))
+                    if whole.format() == rows.format() =>
+                {
+                    for ((_, plane), (_, own)) in whole.buffers().zip(rows.buffers()) {
+                        plane.assign(places.scope().lift(plane).index_copy(0, places, own));
+                    }
+                }
+                _ => panic!("Loading::advance: it was given another file"),
             }
         })
     }
