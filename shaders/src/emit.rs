@@ -98,11 +98,19 @@ impl<'a> Emitter<'a> {
         let lanes = match &value.expr {
             Expr::Arg(_) => unreachable!("arguments are used in place"),
             Expr::Reduce(..) => vec![rounded(value.dtype, format!("reduced{id}"))],
-            Expr::Product if wide => {
-                LANES.map(|lane| rounded(value.dtype, format!("product{item}.{lane}"))).into()
+            Expr::Product | Expr::Partner => {
+                let name = if value.expr == Expr::Product { "product" } else { "partner" };
+                match wide {
+                    true => LANES
+                        .map(|lane| rounded(value.dtype, format!("{name}{item}.{lane}")))
+                        .into(),
+                    false => vec![rounded(value.dtype, format!("{name}{item}"))],
+                }
             }
-            Expr::Product => vec![rounded(value.dtype, format!("product{item}"))],
-            Expr::Address(access) => addresses(*access, &index, wide),
+            Expr::Address(access) => {
+                let typed = |address| format!("{}({address})", value.dtype.register());
+                addresses(*access, &index, wide).into_iter().map(typed).collect()
+            }
             Expr::Load(binding, access) | Expr::LoadByColumn(binding, access) => {
                 if wide && access.run() == QuadLayout::Contiguous {
                     return format!("load4_{binding}({})", access.wgsl(&index));

@@ -3,8 +3,8 @@
 use crate::binding::Usage;
 use crate::template::Vars;
 use crate::{
-    Addressing, Binding, Body, DType, Destination, Expr, Level, Linear, Program, QuadLayout, Width,
-    emulation, math,
+    Addressing, Binding, Body, CooperativeLinear, DType, Destination, Expr, Level, Linear, Program,
+    QuadLayout, Width, emulation, math,
 };
 
 /// The argument words that end every kernel's: a 0 that no compiler can see, and the first of the
@@ -180,7 +180,10 @@ impl KernelSpec {
         for binding in self.body.quad_bindings(self.programs[0].width) {
             usages[usize::from(binding)].quads = true;
         }
-        if let Body::Matmul { operands, .. } | Body::Linear(Linear { operands, .. }) = &self.body {
+        if let Body::Matmul { operands, .. }
+        | Body::Linear(Linear { operands, .. })
+        | Body::CooperativeLinear(CooperativeLinear { operands, .. }) = &self.body
+        {
             for operand in operands {
                 usages[usize::from(operand.binding)].octets |= operand.run == 8;
             }
@@ -230,6 +233,7 @@ mod tests {
                     level,
                 }],
                 width,
+                halved: false,
             };
             let kernel = KernelSpec {
                 body,

@@ -14,6 +14,20 @@ pub struct Program {
     pub stores: Vec<Store>,
     /// How many neighbouring elements a thread takes at once.
     pub width: Width,
+    /// Whether it has one element for each two neighbouring results of the product that it finishes. The first
+    /// of those is [`Expr::Product`], and the second [`Expr::Partner`].
+    pub halved: bool,
+}
+
+impl Program {
+    /// How many results of its product there are for each of its elements.
+    pub(crate) fn share(&self) -> u32 {
+        1 + u32::from(self.halved)
+    }
+
+    pub(crate) fn takes_partners(&self) -> bool {
+        self.halved || self.values.iter().any(|value| value.expr == Expr::Partner)
+    }
 }
 
 /// How many neighbouring elements a thread takes at once.
@@ -58,7 +72,7 @@ pub struct Instruction {
 pub enum Expr {
     /// The argument word at this position, read as the value's dtype.
     Arg(u16),
-    /// The address that an access gives, as a `u32`.
+    /// The address that an access gives, as an integer.
     Address(Addressing),
     /// An element of the binding at this position.
     Load(u8, Addressing),
@@ -73,12 +87,14 @@ pub enum Expr {
     Reduce(ReduceOp, ValueId),
     /// The result of the matrix product that the program finishes.
     Product,
+    /// The other result of its pair, whose index differs in the lowest bit. Rows are whole octets.
+    Partner,
 }
 
 impl Expr {
     pub(crate) fn operands(&self) -> Vec<ValueId> {
         match self {
-            Self::Arg(_) | Self::Address(_) | Self::Product => Vec::new(),
+            Self::Arg(_) | Self::Address(_) | Self::Product | Self::Partner => Vec::new(),
             Self::Load(..) | Self::LoadByColumn(..) => Vec::new(),
             Self::Gather(_, at) => vec![at.index],
             Self::Apply(_, operands) => operands.clone(),

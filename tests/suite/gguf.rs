@@ -9,7 +9,7 @@ use torch::{BlockWeight, Quantization, Quantized};
 use crate::fixtures::values;
 use crate::reference::Dense;
 use crate::support::{
-    Rng, alone, assert_says, assert_within, on_both_paths, on_matrix_units, open,
+    Rng, alone, assert_says, assert_within, on_both_paths, on_matrix_units, open, panic_of,
 };
 
 const FORMATS: [&str; 12] = [
@@ -72,6 +72,45 @@ fn every_format_in_a_large_product() {
     alone(|| check(&one, DType::F32, 0..12));
     on_both_paths(|| check(&few, DType::F32, 7..11));
     on_matrix_units(|| check(&many, DType::F16, 7..11));
+    let five = few.narrow(0, 0, 5);
+    on_matrix_units(|| {
+        [3..4, 10..12].into_iter().for_each(|formats| check(&five, DType::F16, formats))
+    });
+}
+
+#[test]
+fn rows_can_be_loaded_in_another_order() {
+    let (file, order) = (Gguf::open(PARTS[1]).unwrap(), [0, 3, 1, 4, 2, 5]);
+    let place = |row| order.iter().position(|&it| it == row).unwrap();
+    on_both_paths(|| {
+        let quantised = Storage::Quantized(Quantization::Int8);
+        for (names, storage) in [
+            (["F32", "BF16"], Storage::Float(DType::F16)),
+            (["F16", "F32"], quantised),
+            (["Q5_K"; 2], FLOATS),
+        ] {
+            let start = || Loading::new(&file, &names, storage).unwrap();
+            let rows = |weight: Weight, picked: &[usize; 6]| {
+                values(&scope!({
+                    escape!(weight.embedding(torch::tensor(&picked.map(|it| it as i32), [6])))
+                }))
+            };
+            let mut reordered = start().reordered(place);
+            reordered.advance(&file, 1).unwrap();
+            assert_eq!(
+                rows(reordered.finish(&file).unwrap(), &[0, 1, 2, 3, 4, 5]),
+                rows(start().finish(&file).unwrap(), &order),
+                "{names:?}"
+            );
+        }
+    });
+    alone(|| {
+        let refusal = |place: fn(usize) -> usize| {
+            panic_of(|| Loading::new(&file, &["Q4_0"], FLOATS).unwrap().reordered(place))
+        };
+        assert_says(&refusal(|row| row / 2), &["row 0 is named twice"]);
+        assert_says(&refusal(|row| row + 1), &["row 3", "not among 3"]);
+    });
 }
 
 #[test]

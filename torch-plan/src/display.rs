@@ -44,7 +44,7 @@ impl Plan {
             let view = match edge.link {
                 Link::Same => "",
                 Link::Spread(_) => "^",
-                Link::Range | Link::Strided => "~",
+                Link::Range | Link::Partner | Link::Half { .. } | Link::Strided => "~",
             };
             let _ = write!(line, " %{}{view}", edge.node);
         }
@@ -77,6 +77,7 @@ fn launch(launch: &Launch) -> String {
             Body::Attention(attention) => format!("attention {}", attention.form),
             Body::Bundle(parts) => format!("{} products", parts.len()),
             Body::Linear(_) => "rows by a weight in cells".to_owned(),
+            Body::CooperativeLinear(_) => "a product of few rows on matrix units".to_owned(),
             Body::Template(_) => "a kernel of its own".to_owned(),
         },
     };

@@ -32,11 +32,15 @@ pub enum FastPath {
     FloatAtomics,
     /// Products of 64 bits in place of the divisions that turn an index into an address.
     LongProducts,
+    /// Multiplying a few rows by quantised weights as integers, four bytes to an instruction. Each eight elements of
+    /// a row are first rounded to 15 bits of their largest. Its twin unpacks the weights to floats.
+    IntegerProducts,
 }
 
 impl FastPath {
     /// From those that few kernels use to those that many do.
-    const ALL: [Self; 12] = [
+    const ALL: [Self; 13] = [
+        Self::IntegerProducts,
         Self::FloatAtomics,
         Self::MatrixUnits,
         Self::FusedAttention,
@@ -67,6 +71,7 @@ impl fmt::Display for FastPath {
             Self::Immediates => "immediates",
             Self::FloatAtomics => "float atomics",
             Self::LongProducts => "long products",
+            Self::IntegerProducts => "integer products",
         })
     }
 }

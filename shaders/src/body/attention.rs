@@ -295,7 +295,13 @@ pub(super) fn wgsl(
                     )
                     .render(include_str!("../wgsl/attention_gradient.wgsl"))
             }
-            Form::Decode => decode(vars, quads, role),
+            Form::Decode => {
+                let is_positioned = mask.is_some_and(|(_, dtype)| dtype == DType::I32);
+                // Most parts have nothing to load, where the position is early.
+                let waits =
+                    [role == Role::Whole, role != Role::Whole].map(|it| it && is_positioned);
+                decode(vars.set_both(["LOADS_BLINDLY", "WAITS_FOR_POSITION"], waits), quads, role)
+            }
             Form::ResidentGradient { bands } => vars
                 .set_both(["THREADS", "BANDS"], [32 * bands, bands])
                 .set_both(["PAIRS", "FETCHES"], [quads / 8, quads.div_ceil(bands)])

@@ -38,8 +38,17 @@ pub(super) fn matvec(
         // With more rows, it would take too many registers.
         .set("LEFT_AHEAD", *rows == 1 && prologue.is_none());
     epilogue(&programs[0])
+        + &team_entry(&vars)
         + &team_reduction(&vars, "team_sum", "vec4f", "a + b")
-        + &few_rows(vars, programs, [a, b], *prologue, quads, include_str!("../wgsl/matvec.wgsl"))
+        + &few_rows(
+            vars,
+            programs,
+            [a, b],
+            *prologue,
+            1,
+            quads,
+            include_str!("../wgsl/matvec.wgsl"),
+        )
 }
 
 /// The division of a product of few rows and one large matrix that lies along `k`.
@@ -47,9 +56,11 @@ pub(super) fn matvec(
 pub struct Linear {
     /// The left matrix in quads, and the right one in cells of 16 bytes.
     pub operands: [MatrixOperand; 2],
-    /// The rows that a workgroup computes, up to 8, and the columns for each of its eight teams, up to 4.
+    /// The rows that a workgroup computes, up to 8, and the columns for each of its teams, up to 4.
     pub size: [u32; 2],
-    /// The cells of each column that a thread loads in a round. A column has 32 threads.
+    /// The threads in a team: 4 to 32.
+    pub lanes: u32,
+    /// The cells of each column that a thread loads in a round.
     pub cells: u32,
     /// Whether `k` takes more than one round.
     pub many_rounds: bool,
@@ -57,24 +68,25 @@ pub struct Linear {
     pub whole: bool,
     /// As in a [`Matvec`].
     pub prologue: Option<u32>,
+    /// Whether codes are multiplied as integers, by a left matrix that is rounded to 16 bits.
+    pub in_digits: bool,
 }
 
 impl Linear {
-    fn left_quads(&self) -> u32 {
-        self.size[0] * 8 * self.cells * self.operands[1].run
+    /// The steps of `k` in a round.
+    pub fn round(&self) -> u32 {
+        self.lanes * self.cells * self.operands[1].run
     }
 
-    fn sum_quads(&self) -> u32 {
-        (self.size[0] * self.size[1]).div_ceil(4)
+    /// The columns that a workgroup computes.
+    pub fn columns(&self) -> u32 {
+        THREADS / self.lanes * self.size[1]
     }
 
     /// The workgroup memory that it needs beside a prologue's.
     pub fn workgroup_bytes(&self) -> u32 {
-        16 * (THREADS * self.sum_quads()).max(if self.prologue.is_some() {
-            0
-        } else {
-            self.left_quads()
-        })
+        let left = if self.prologue.is_some() { 0 } else { self.round() };
+        4 * self.size[0] * (left + self.columns() * (self.lanes + 4))
     }
 }
 
@@ -84,48 +96,130 @@ pub(super) fn linear(
     linear: &Linear,
     quads: &[String],
 ) -> String {
-    let Linear { operands: [a, b], size, cells, many_rounds, whole, prologue } = linear;
+    let Linear { operands: [a, b], size, lanes, cells, many_rounds, whole, prologue, in_digits } =
+        linear;
+    let digits = b.packing.filter(|_| *in_digits);
+    let digits =
+        digits.map(|it| it.vars(b.binding, true).render(include_str!("../wgsl/digits.wgsl")));
+    // A part of a cell is a word or an octet, unless all of it makes short code.
+    let parts = match b.packing {
+        Some(_) if !in_digits => 4,
+        Some(_) if size[0] > 1 || size[1] > 2 => b.run / 8,
+        _ => 1,
+    };
     let has_no_offsets = b.packing.is_some_and(|it| it.blocks.coding != Coding::Offset);
     let vars = vars
         .set_both(["ROWS", "COLS"], *size)
+        .set_both(["LANES", "LANE_QUADS"], [*lanes, lanes / 4])
+        .set("NEAR", lanes.min(&8))
+        .set("IN_DIGITS", in_digits)
+        .set_both(["PARTS", "PART_OCTETS"], [parts, b.run / 8 / parts])
         .set_both(["CELLS", "STEPS"], [*cells, b.run])
         .set("WORD_QUADS", b.run / if b.packing.is_some() { 16 } else { 4 })
         .set_both(["MANY_ROUNDS", "WHOLE"], [many_rounds, whole])
-        .set_both(
-            ["STAGED_QUADS", "SUM_QUADS"],
-            [linear.workgroup_bytes() / 16, linear.sum_quads()],
-        )
-        .set("LEFT_FETCHES", linear.left_quads().div_ceil(THREADS))
+        .set("LEFT_FETCHES", (size[0] * linear.round() / 8).div_ceil(THREADS))
         .set_both(["A", "B"], [a.binding, b.binding])
         .set_both(
             ["B_PACKED", "SCALES_LAST"],
             [b.packing.is_some(), has_no_offsets && size[0] == 1],
         )
+        .set("A_FETCHED", a.quad("f32", quads))
         .set_both(["B_FETCH", "B_FETCHED"], [b.fetch(), &b.fetched("f32", quads)]);
-    few_rows(vars, programs, [a, b], *prologue, quads, include_str!("../wgsl/linear.wgsl"))
+    team_entry(&vars)
+        + &digits.unwrap_or_default()
+        + &few_rows(
+            vars,
+            programs,
+            [a, b],
+            *prologue,
+            1,
+            quads,
+            include_str!("../wgsl/linear.wgsl"),
+        )
 }
 
-/// A kernel with teams, whose `work` loads its epilogue's operands at the start.
+/// The same division for up to 16 rows of halves, on matrix units.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct CooperativeLinear {
+    /// Both matrices in cells of 16 bytes.
+    pub operands: [MatrixOperand; 2],
+    /// The rows, which are 8 or 16, and the columns that a workgroup computes, which are 16 or 32.
+    pub size: [u32; 2],
+    /// The steps of `k` in a stage: 256 or 512, for which each thread has whole cells to load.
+    pub depth: u32,
+    /// The stages that are in flight, which make a round.
+    pub ahead: u32,
+    /// Whether `k` is a whole number of rounds.
+    pub whole: bool,
+}
+
+impl CooperativeLinear {
+    /// The subgroups that store their sums at a time. With 32 columns it is few, so that a core holds two workgroups.
+    fn at_once(&self) -> u32 {
+        if self.size[1] > 16 { 2 } else { 8 }
+    }
+
+    /// That of a stage and of those sums.
+    pub fn workgroup_bytes(&self) -> u32 {
+        let [rows, cols] = self.size;
+        2 * (rows + cols) * self.depth + 16 * (16 + cols) + 1024 * self.at_once()
+    }
+}
+
+pub(super) fn cooperative_linear(
+    vars: Vars,
+    programs: &[Program],
+    linear: &CooperativeLinear,
+    quads: &[String],
+) -> String {
+    let CooperativeLinear { operands: [a, b], size: [rows, cols], depth, ahead, whole } = *linear;
+    let vars = vars
+        .set_both(["ROWS", "COLS"], [rows, cols])
+        .set_both(["DEPTH", "AHEAD"], [depth, ahead])
+        .set_both(["BLOCKS", "SHARE_STEPS"], [cols / 16, depth / 128 * cols / 16])
+        .set_both(["STEPS", "CELL_OCTETS"], [b.run, b.run / 8])
+        .set("AT_ONCE", linear.at_once())
+        .set_both(["TURNS", "TURN_SHARERS"], [8 / linear.at_once(), linear.at_once() * 16 / cols])
+        .set("IN_HALVES", b.packing.is_some_and(|it| it.has_half_scales && it.blocks.is_nibbles()))
+        .set("LEFT_FETCHES", rows * depth / 8 / THREADS)
+        .set("FETCHES", cols * depth / b.run / THREADS)
+        .set_both(["WHOLE", "B_PACKED"], [whole, b.packing.is_some()])
+        .set("B_FETCHED", b.fetched("f32", quads));
+    few_rows(
+        vars,
+        programs,
+        [&a, &b],
+        None,
+        (rows * cols).div_ceil(THREADS),
+        quads,
+        include_str!("../wgsl/linear_cooperative.wgsl"),
+    )
+}
+
+/// A kernel whose `work` finishes `items` results in each thread, and loads its epilogue's operands at the start.
 fn few_rows(
     vars: Vars,
     programs: &[Program],
     [a, b]: [&MatrixOperand; 2],
     prologue: Option<u32>,
+    items: u32,
     quads: &[String],
     work: &'static str,
 ) -> String {
     let mut emitter = Emitter::new(&programs[0]);
-    emitter.loads_ahead(1);
+    emitter.loads_ahead(items);
     let loads = emitter.take();
-    emitter.stores_of_items(1);
+    emitter.stores_of_items(items);
     let vars = vars
         .set_both(["LOADS", "PROGRAM"], [loads, emitter.finish()])
+        .set("ITEMS", items)
+        .set("PARTNERS", programs[0].takes_partners())
+        .set("SHARE", programs[0].share())
         .set("PROLOGUE", prologue.is_some());
     [
         a.vars(&vars, 0, "f32", quads).render(OPERAND),
         b.vars(&vars, 1, "f32", quads).render(OPERAND),
-        prologue.map(|items| rows::prologue(&vars, &programs[1], items)).unwrap_or_default(),
-        team_entry(&vars),
+        prologue.map(|own| rows::prologue(&vars, &programs[1], own)).unwrap_or_default(),
         vars.render(work),
     ]
     .concat()

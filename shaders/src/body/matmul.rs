@@ -76,6 +76,8 @@ pub struct Packing {
     pub blocks: Blocks,
     /// The scales, and then those of the zero points, the high bits and the subscales that it has.
     pub planes: [u8; 3],
+    /// Whether the scales are halves, and the device has that type.
+    pub has_half_scales: bool,
 }
 
 /// How a matrix is cut into blocks of small integers. Each plane of those fills 32-bit words from the lowest bits.
@@ -118,6 +120,11 @@ impl Blocks {
         self.length.is_none_or(|length| u32::from(length).is_multiple_of(codes)).then_some(codes)
     }
 
+    /// Whether each value is just `(nibble - 8) * scale`.
+    pub(super) fn is_nibbles(self) -> bool {
+        (self.bits, self.high_bits, self.coding) == (4, 0, Coding::Centred) && !self.has_subscales
+    }
+
     /// The code of 0 in [`Coding::Centred`].
     pub fn middle(self) -> u32 {
         1 << (self.bits + self.high_bits - 1)
@@ -125,9 +132,9 @@ impl Blocks {
 }
 
 impl Packing {
-    /// Declares `Packed`, `fetch_packed` and `unpack`, for codes in the binding `codes`.
-    fn wgsl(self, codes: u8, in_cells: bool) -> String {
-        let Self { blocks, planes: [scales, second, third] } = self;
+    /// What `blocks.wgsl` and `digits.wgsl` name, for codes in the binding `codes`.
+    pub(super) fn vars(self, codes: u8, in_cells: bool) -> Vars {
+        let Self { blocks, planes: [scales, second, third], has_half_scales } = self;
         let levels = Blocks::LEVELS.as_chunks().0.iter().map(|quad| {
             format!(
                 "{:#x}u",
@@ -147,6 +154,7 @@ impl Packing {
             .set_both(["HAS_HIGH", "HAS_SUBSCALES"], [blocks.high_bits > 0, blocks.has_subscales])
             .set("IN_BLOCKS", blocks.length.is_some())
             .set("BLOCK", blocks.length.unwrap_or(0))
+            .set("SCALE", if has_half_scales { "f16" } else { "f32" })
             .set("MIDDLE", middle)
             .set("IN_CELLS", in_cells)
             .set("IS_PLAIN", blocks.high_bits == 0 && blocks.coding != Coding::Levels)
@@ -154,7 +162,7 @@ impl Packing {
             .set("HAS_OFFSETS", blocks.coding == Coding::Offset)
             .set("HAS_LEVELS", blocks.coding == Coding::Levels)
             .set("LEVELS", levels.collect::<Vec<_>>().join(", "))
-            .render(include_str!("../wgsl/blocks.wgsl"))
+            .set("IN_NIBBLES", blocks.bits == 4)
     }
 }
 
@@ -170,6 +178,7 @@ impl MatrixOperand {
         let quad = self.quad(element, quads);
         let PaddedWindows { size, args } =
             self.padded.unwrap_or(PaddedWindows { size: [1; 2], args: 0 });
+        let packing = self.packing.map(|it| it.vars(self.binding, self.run > 8));
         let pair = |at| format!("vec2(args.a{}, args.a{})", args + at, args + at + 1);
         vars.clone()
             .set("PADDED", self.padded.is_some())
@@ -198,7 +207,9 @@ impl MatrixOperand {
             .set("PACKED", self.packing.is_some())
             .set(
                 "PACKING",
-                self.packing.map(|it| it.wgsl(self.binding, self.run > 8)).unwrap_or_default(),
+                packing
+                    .map(|it| it.render(include_str!("../wgsl/blocks.wgsl")))
+                    .unwrap_or_default(),
             )
             .set("E", element)
             .set("QUAD", &quad)
@@ -253,10 +264,13 @@ pub(super) fn tiled(
         .set_both(["TILE_M", "TILE_N"], tile.size())
         .set_both(["UNITS_M", "UNITS_N"], tile.units)
         .set_both(["BLOCKS_M", "BLOCKS_N"], tile.blocks)
+        .set("HALVED", program.halved)
+        .set("SHARE", program.share())
         .set("WIDE", program.width == Width::Quad);
     let mut source = match program.width {
         Width::Quad => {
-            let quads = if tile.unit == Unit::Subgroup { 2 * tile.blocks[1] } else { 4 };
+            let quads =
+                if tile.unit == Unit::Subgroup { 2 * tile.blocks[1] / program.share() } else { 4 };
             let mut emitter = Emitter::new(program);
             emitter.stores_of_items(quads);
             let finishing = vars.clone().set("QUADS", quads).set("PROGRAM", emitter.finish());
@@ -313,9 +327,9 @@ pub(super) fn tiled(
 }
 
 pub(super) fn partials(vars: Vars, program: &Program, binding: u8) -> String {
-    let [sum, load] =
-        if program.width == Width::Quad { ["vec4f", "load4"] } else { ["f32", "load"] };
-    let vars = vars.set("WIDTH", program.width.elements()).set("SUM", sum);
+    let width = if program.halved { Width::Quad } else { program.width };
+    let [sum, load] = if width == Width::Quad { ["vec4f", "load4"] } else { ["f32", "load"] };
+    let vars = vars.set("WIDTH", width.elements()).set("SUM", sum).set("HALVED", program.halved);
     epilogue(program)
         + &vars
             .set("LOAD", format!("{load}_{binding}"))

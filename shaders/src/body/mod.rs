@@ -9,7 +9,7 @@ mod team;
 mod tile;
 
 pub use attention::{Attention, AttentionParams, Form, Heads, Role};
-pub use few_rows::{Linear, Matvec};
+pub use few_rows::{CooperativeLinear, Linear, Matvec};
 pub use map::{MapPart, Order};
 pub use matmul::{
     Blocks, Coding, MatmulParams, MatrixOperand, Packing, PaddedWindows, PartialsParams,
@@ -49,6 +49,8 @@ pub enum Body {
     Matvec(Matvec),
     /// The same for one large right matrix that lies along `k`. Its team is the whole workgroup.
     Linear(Linear),
+    /// The same on matrix units. Takes [`MatmulParams`].
+    CooperativeLinear(CooperativeLinear),
     /// A body that a primitive brings along, with the program as its epilogue.
     Template(Template),
     /// Attention, with a program of quads as its epilogue. Takes [`AttentionParams`].
@@ -65,6 +67,7 @@ impl Body {
             Self::Matmul { .. } => [MatmulParams::NAMES, SplitParams::NAMES].concat(),
             Self::Partials(_) => PartialsParams::NAMES.to_vec(),
             Self::Matvec(_) | Self::Linear(_) => [MatmulParams::NAMES, Team::NAMES].concat(),
+            Self::CooperativeLinear(_) => MatmulParams::NAMES.to_vec(),
             Self::Template(template) => template.params.clone(),
             Self::Attention(_) => AttentionParams::NAMES.to_vec(),
         }
@@ -75,7 +78,8 @@ impl Body {
         match self {
             Self::Matmul { operands, .. }
             | Self::Matvec(Matvec { operands, .. })
-            | Self::Linear(Linear { operands, .. }) => {
+            | Self::Linear(Linear { operands, .. })
+            | Self::CooperativeLinear(CooperativeLinear { operands, .. }) => {
                 let in_quads =
                     |it: &&MatrixOperand| it.run > if it.packing.is_some() { 4 } else { 1 };
                 operands.iter().filter(in_quads).map(|operand| operand.binding).collect()
@@ -94,6 +98,7 @@ impl Body {
             Self::Attention(Attention { form, quads, .. }) => form.tile_bytes(*quads),
             Self::Template(template) => template.cooperative_bytes.unwrap_or(0),
             Self::Linear(linear) => linear.workgroup_bytes(),
+            Self::CooperativeLinear(linear) => linear.workgroup_bytes(),
             Self::Matvec(_) => 16 * THREADS,
             Self::Bundle(parts) => parts.iter().map(|part| part.kernel.body.tile_bytes()).sum(),
             _ => 0,
@@ -109,6 +114,7 @@ impl Body {
     pub fn is_cooperative(&self) -> bool {
         match self {
             Self::Matmul { tile, .. } => tile.unit == Unit::Subgroup,
+            Self::CooperativeLinear(_) => true,
             Self::Attention(attention) => attention.form.is_cooperative(),
             Self::Template(template) => template.cooperative_bytes.is_some(),
             Self::Bundle(parts) => parts.iter().any(|part| part.kernel.body.is_cooperative()),
@@ -139,6 +145,9 @@ impl Body {
             Self::Partials(binding) => matmul::partials(vars, program(), *binding),
             Self::Matvec(matvec) => few_rows::matvec(vars, programs, matvec, quads),
             Self::Linear(linear) => few_rows::linear(vars, programs, linear, quads),
+            Self::CooperativeLinear(linear) => {
+                few_rows::cooperative_linear(vars, programs, linear, quads)
+            }
             Self::Template(template) => {
                 let finish = template
                     .batch
@@ -157,6 +166,8 @@ fn epilogue(program: &Program) -> String {
     let product = program.values.iter().find(|value| value.expr == Expr::Product);
     let vars = Vars::default()
         .set("WIDE", program.width == Width::Quad)
+        .set("PARTNERS", program.takes_partners())
+        .set("SHARE", program.share())
         .set("T", product.map_or("f32", |value| value.dtype.register()));
     vars.set("PROGRAM", emitter.finish()).render(include_str!("../wgsl/epilogue.wgsl"))
 }

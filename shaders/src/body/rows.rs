@@ -75,6 +75,7 @@ fn over_a_row(
     if let RowTraversal::InRegisters(items) = passes {
         emitter.loads_ahead(items);
     }
+    let loads = emitter.take();
 
     for depth in 0..=last {
         let mut reductions = Vec::new();
@@ -110,7 +111,7 @@ fn over_a_row(
         .set("IN_REGISTERS", items > 0)
         .set("SURE", items.saturating_sub(4))
         .set("WIDTH", program.width.elements())
-        .set("PROGRAM", emitter.finish());
+        .set_both(["LOADS", "PROGRAM"], [loads, emitter.finish()]);
     functions.into_values().collect::<String>() + &vars.render(template)
 }
 

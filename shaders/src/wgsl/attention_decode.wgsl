@@ -52,12 +52,14 @@ fn main(
     #for g in GROUP
     var mixed$g = vec4f();
     #end
+    var end = horizon(query);
     #if POSITIONED
     // A browser has to be able to prove that all threads go round the loop together.
-    if thread == 0u { visible = u32(clamp(position, -1 - i32(query), i32(args.a$KEY_COUNT)) + i32(query) + 1); }
-    let end = min(horizon(query), workgroupUniformLoad(&visible));
-    #else
-    let end = horizon(query);
+    let own_end = min(end, u32(clamp(position, -1 - i32(query), i32(args.a$KEY_COUNT)) + i32(query) + 1));
+    #end
+    #if WAITS_FOR_POSITION
+    if thread == 0u { visible = own_end; }
+    end = workgroupUniformLoad(&visible);
     #end
     #if IN_PARTS
     if part * KEYS >= end {
@@ -104,7 +106,13 @@ fn main(
         );
         #end
         #end
+        #if LOADS_BLINDLY
+        // The first round's loads have not waited for the position, so they may be of anything past it.
+        if thread == 0u { visible = own_end; }
+        end = workgroupUniformLoad(&visible);
+        #else
         workgroupBarrier();
+        #end
         if thread < KEYS {
             var products = $PER_HEAD();
             #for s in SHARERS
@@ -138,7 +146,7 @@ fn main(
         let value$v = value_quad(origin, min(first_key + $EACH * band + $v, end - 1u), min(lane, QUADS - 1u));
         #end
         #for g in GROUP
-        mixed$g = fma(vec4(of_head(weight$v, $g)), value$v, mixed$g);
+        if !$LOADS_BLINDLY || first_key + $EACH * band + $v < end { mixed$g = fma(vec4(of_head(weight$v, $g)), value$v, mixed$g); }
         #end
         #end
     }

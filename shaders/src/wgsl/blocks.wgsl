@@ -1,14 +1,14 @@
 // A matrix of small integers, four at a time. `Blocks` in `body/matmul.rs` describes its planes.
 
-// The words that four neighbouring codes need, as they were loaded.
+// The words that four neighbouring codes need, as they were loaded. To widen a scale is to wait for it.
 struct Packed {
     codes: u32,
-    scale: f32,
+    scale: $SCALE,
 #if HAS_ZEROS
-    zero: f32,
+    zero: $SCALE,
 #end
 #if HAS_OFFSETS
-    offset: f32,
+    offset: $SCALE,
 #end
 #if HAS_HIGH
     high: u32,
@@ -28,13 +28,13 @@ fn fetch_scales(quad: u32, line: u32) -> Packed {
     return Packed(
         0u,
         #if HAS_OFFSETS
-        load_$SCALES(2u * block),
-        load_$SCALES(2u * block + 1u),
+        $SCALE(load_$SCALES(2u * block)),
+        $SCALE(load_$SCALES(2u * block + 1u)),
         #else
-        load_$SCALES(block),
+        $SCALE(load_$SCALES(block)),
         #end
         #if HAS_ZEROS
-        load_$ZEROS(block),
+        $SCALE(load_$ZEROS(block)),
         #end
         #if HAS_HIGH
         0u,
@@ -85,9 +85,9 @@ fn from_word(cell: PackedCell, word: u32) -> PackedCell {
 // The cell, or one whose values are 0.
 fn muted(cell: PackedCell, is_kept: bool) -> PackedCell {
     var kept = cell;
-    kept.scales.scale = select(0.0, cell.scales.scale, is_kept);
+    kept.scales.scale = select($SCALE(), cell.scales.scale, is_kept);
     #if HAS_OFFSETS
-    kept.scales.offset = select(0.0, cell.scales.offset, is_kept);
+    kept.scales.offset = select($SCALE(), cell.scales.offset, is_kept);
     #end
     return kept;
 }
@@ -130,7 +130,7 @@ fn steps_of(packed: Packed) -> vec4f {
     let whole = bitcast<vec4f>(codes | (((vec4(150u) - UP) << vec4(23u)) + args.zero));
     const BASES = vec4f(vec4(0x800000u) >> UP);
 #if HAS_ZEROS
-    return whole - (BASES + packed.zero);
+    return whole - (BASES + f32(packed.zero));
 #else
     return whole - (BASES + $MIDDLE);
 #end
@@ -139,12 +139,12 @@ fn steps_of(packed: Packed) -> vec4f {
 // The scale and the offset at the step `k`.
 fn scales_of(packed: Packed, k: u32) -> vec2f {
 #if HAS_OFFSETS
-    var scales = vec2(packed.scale, packed.offset);
+    var scales = vec2f(vec2(packed.scale, packed.offset));
     #if HAS_SUBSCALES
     scales *= vec2f((vec2(packed.subscales >> (k / 32u % 2u * 16u)) >> vec2(0u, 8u)) & vec2(255u));
     #end
 #else
-    var scales = vec2(packed.scale, 0.0);
+    var scales = vec2(f32(packed.scale), 0.0);
     #if HAS_SUBSCALES
     scales.x *= f32(bitcast<i32>(packed.subscales << (24u - k / 16u % 4u * 8u)) >> 24u);
     #end

@@ -53,22 +53,26 @@ fn main(
     }
 
 #if WIDE
-    // A thread takes two quads of each fragment, eight rows apart.
-    let first = own + vec2(lane / 4u, lane % 4u * 4u);
-    let result = 64u * subgroup + lane;
+    // A thread takes two quads of each fragment: eight rows apart, or side by side for a HALVED program.
+    let quad = $SHARE * lane;
+    let first = own + vec2(quad / 4u, quad % 4u * 4u);
+    let result = 64u * subgroup + quad;
     #for i in BLOCKS_M
     {
         #for j in BLOCKS_N
         coopStoreT(sum_${i}_$j, &results[64u * subgroup], 4u);
         subgroupBarrier();
         let upper$j = results[result];
-        let lower$j = results[result + 32u];
+        let lower$j = results[result + select(32u, 1u, $HALVED)];
         subgroupBarrier();
         #end
         let places = array(
             #for j in BLOCKS_N
             first + 16u * vec2u($i, $j),
+            #if HALVED
+            #else
             first + 16u * vec2u($i, $j) + vec2(8u, 0u),
+            #end
             #end
         );
         finish_in(tile, places, array(

@@ -2,8 +2,14 @@
 
 #if WIDE
 fn finish(i0: u32, product0: vec4<$T>) {
+    let partner0 = product0.yxwz;
+#else
+#if PARTNERS
+fn finish(at: u32, product0: $T, partner0: $T) {
+    let i0 = at / $SHARE;
 #else
 fn finish(i0: u32, product0: $T) {
+#end
 #end
 $PROGRAM
 }
@@ -15,9 +21,14 @@ fn finish_quad(start: u32, col: u32, cols: u32, products: vec4<$T>) {
     finish(start + col, products);
 #else
     var rest = products;
-    for (var at = col; at < min(col + 4u, cols); at++) {
+    for (var at = col; at < min(col + 4u, cols); at += $SHARE) {
+        #if PARTNERS
+        // Only a halved program comes here, since any other with partners takes quads.
+        finish(start + at, rest.x, rest.y);
+        #else
         finish(start + at, rest.x);
-        rest = rest.yzwx;
+        #end
+        rest = select(rest.yzwx, rest.zwxy, $SHARE == 2);
     }
 #end
 }

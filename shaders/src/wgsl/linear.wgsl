@@ -1,97 +1,194 @@
 // The product of few rows and a large weight that lies along k, which is bound by reading the weight once.
-// A thread loads it in cells of 16 bytes: CELLS of them from each of COLS columns in a round. Four neighbouring
-// threads read neighbouring cells, and each 32 are eight such teams.
+// LANES threads share COLS columns. In a round each loads CELLS cells of 16 bytes from each of those, while it
+// multiplies the cells of the round before. NEAR neighbouring threads read neighbouring cells.
 
 const CELL_QUADS = ${STEPS}u / 4u;
-const ROUND_QUADS = 32u * $CELLS * CELL_QUADS;
-const RESULTS = 8u * $COLS;
-// First a round of the left matrix, unless a prologue has computed all of it. In the end, each thread's sums.
-var<workgroup> staged: array<vec4f, $STAGED_QUADS>;
+const ROUND = ${LANES}u * $CELLS;
+const ROUND_QUADS = ROUND * CELL_QUADS;
+const TEAMS = ${THREADS}u / $LANES;
+const RESULTS = TEAMS * $COLS;
+#if PROLOGUE
+#else
+// A round of the left matrix.
+var<workgroup> staged: array<vec4f, $ROWS * ROUND_QUADS>;
+#end
+// Each lane's share of each result, and then the result itself.
+const PITCH = ${LANES}u + 4u;
+var<workgroup> shares: array<f32, $ROWS * RESULTS * PITCH>;
 
 // So that threads which read eight quads apart meet different banks.
 fn twisted(quad: u32) -> u32 {
-    return quad ^ ((quad >> 3u) & 3u);
+    return quad ^ ((quad >> 3u) & ($NEAR - 1u));
 }
+
+// Past the end, it repeats the last cell.
+fn fetch_round(lines: array<vec2u, $COLS>, first: u32) -> array<$B_FETCHED, $CELLS * $COLS> {
+    #for u in CELLS
+    let cell$u = select(min(first + $LANES * $u, args.k / $STEPS - 1u), first + $LANES * $u, $WHOLE);
+    #end
+    return array(
+        #for u in CELLS
+        #for c in COLS
+        #if B_PACKED
+        fetch_packed_cell(lines[$c].y + cell$u, lines[$c].x),
+        #else
+        ${B_FETCH}_$B(lines[$c].y + cell$u),
+        #end
+        #end
+        #end
+    );
+}
+
+// One quad of the left matrix, at the steps of a cell that has the place `in_round`. If IN_DIGITS, each two are
+// as `digits_of` gives them.
+#if PROLOGUE
+fn left_quad(row: u32, cell: u32, in_round: u32, quad: u32) -> vec4f {
+    return widen_$A(fetch4_$A(CELL_QUADS * cell + quad));
+}
+#else
+fn left_quad(row: u32, cell: u32, in_round: u32, quad: u32) -> vec4f {
+    return staged[twisted(CELL_QUADS * in_round + quad) + row * ROUND_QUADS];
+}
+
+// A thread takes two neighbouring quads at a time.
+fn fetch_left(row: u32, first: u32, thread: u32) -> array<$A_FETCHED, 2 * $LEFT_FETCHES> {
+    #for f in LEFT_FETCHES
+    let quad$f = 2u * (thread + $f * $THREADS);
+    #end
+    return array(
+        #for f in LEFT_FETCHES
+        #for h in 2
+        fetch_a(origin_a(0u), row + quad$f / ROUND_QUADS, min($STEPS * first + (quad$f % ROUND_QUADS + $h) * 4u, args.k - 4u)),
+        #end
+        #end
+    );
+}
+
+fn stage_left(left: array<$A_FETCHED, 2 * $LEFT_FETCHES>, thread: u32) {
+    #for f in LEFT_FETCHES
+    let quad$f = 2u * (thread + $f * $THREADS);
+    if 2u * ($f + 1u) * $THREADS <= $ROWS * ROUND_QUADS || quad$f < $ROWS * ROUND_QUADS {
+        var octet = mat2x4(widen_$A(left[2 * $f]), widen_$A(left[2 * $f + 1]));
+        #if IN_DIGITS
+        octet = digits_of(octet);
+        #end
+        #for h in 2
+        staged[twisted(quad$f % ROUND_QUADS + $h) + quad$f / ROUND_QUADS * ROUND_QUADS] = octet[$h];
+        #end
+    }
+    #end
+    workgroupBarrier();
+}
+#end
 
 fn work(thread: Thread, lanes: Lanes) {
     let row_blocks = (args.m + $ROWS - 1u) / $ROWS;
     var place = vec2(0u, thread.team);
-    if row_blocks > 1u { place = vec2(thread.team % row_blocks, thread.team / row_blocks); }
+    if $ROWS > 1 && row_blocks > 1u { place = vec2(thread.team % row_blocks, thread.team / row_blocks); }
     let corner = place * vec2($ROWS, RESULTS);
-    let lane = thread.index / 32u * 4u + thread.index % 4u;
-    let own = thread.index / 4u % 8u;
+    let lane = thread.index / 32u % ($LANES / $NEAR) * $NEAR + thread.index % $NEAR;
+    let own = thread.index / 32u / ($LANES / $NEAR) * (32u / $NEAR) + thread.index % 32u / $NEAR;
     let cells = args.k / $STEPS;
     #for c in COLS
-    let line$c = min(corner.y + own + 8u * $c, args.n - 1u);
-    let start$c = (origin_b(0u) + line_b(line$c)) / $STEPS;
+    let line$c = min(corner.y + own + TEAMS * $c, args.n - 1u);
+    #end
+    // Each with its first cell.
+    let lines = array(
+        #for c in COLS
+        vec2(line$c, (origin_b(0u) + line_b(line$c)) / $STEPS),
+        #end
+    );
+    var current = fetch_round(lines, lane);
+    #if PROLOGUE
+    #else
+    var left = fetch_left(corner.x, 0u, thread.index);
     #end
     // In the end a thread has one result.
     let result = vec2(thread.index / RESULTS, thread.index % RESULTS);
-    let inside0 = result.x < $ROWS && all(corner + result < vec2(args.m, args.n));
-    let i0 = select(0u, (corner.x + result.x) * args.n + corner.y + result.y, inside0);
+    let inside0 = result.x < $ROWS && result.y % $SHARE == 0u && all(corner + result < vec2(args.m, args.n));
+    let i0 = select(0u, (corner.x + result.x) * args.n + corner.y + result.y, inside0) / $SHARE;
 $LOADS
 
-    var sums = array<f32, 4 * $SUM_QUADS>();
+    #if PROLOGUE
+    prologue(thread.index, lanes.subgroup_size);
+    #if IN_DIGITS
+    for (var at = 8u * thread.index; at < args.k; at += 8u * $THREADS) {
+        let octet = digits_of(mat2x4(load4_$A(at), load4_$A(at + 4u)));
+        store4_$A(at, octet[0]);
+        store4_$A(at + 4u, octet[1]);
+    }
+    workgroupBarrier();
+    #end
+    #end
+
+    var sums = array<f32, $ROWS * $COLS>();
     var first = 0u;
     loop {
-        #for u in CELLS
-        let is_real$u = $WHOLE || first + lane + 32u * $u < cells;
-        let cell$u = select(cells - 1u, first + lane + 32u * $u, is_real$u);
-        #for c in COLS
-        #if B_PACKED
-        let fetched_${u}_$c = fetch_packed_cell(start$c + cell$u, line$c);
-        #else
-        let fetched_${u}_$c = ${B_FETCH}_$B(start$c + cell$u);
-        #end
-        #end
-        #end
+        let is_last = !$MANY_ROUNDS || first + ROUND >= cells;
+        var next: array<$B_FETCHED, $CELLS * $COLS>;
+        if !is_last { next = fetch_round(lines, first + ROUND + lane); }
         #if PROLOGUE
-        if !$MANY_ROUNDS || first == 0u { prologue(thread.index, lanes.subgroup_size); }
         #else
-        #for f in LEFT_FETCHES
-        let quad$f = thread.index + $f * $THREADS;
-        let left$f = fetch_a(origin_a(0u), corner.x + quad$f / ROUND_QUADS, min($STEPS * first + quad$f % ROUND_QUADS * 4u, args.k - 4u));
-        #end
-        #for f in LEFT_FETCHES
-        if ($f + 1u) * $THREADS <= $ROWS * ROUND_QUADS || quad$f < $ROWS * ROUND_QUADS { staged[twisted(quad$f)] = widen_$A(left$f); }
-        #end
-        workgroupBarrier();
+        stage_left(left, thread.index);
+        if !is_last { left = fetch_left(corner.x, first + ROUND, thread.index); }
         #end
 
-        // Codes are taken a word at a time, in a loop. Most threads run this once, and would wait for longer code to be fetched.
-        var word = 0u;
+        // A cell of codes is taken in parts, in a loop. Longer code would have to wait to be fetched.
+        var part = 0u;
         loop {
             #for u in CELLS
             {
+                let in_round = lane + $LANES * $u;
+                let is_real = $WHOLE || first + in_round < cells;
+                let cell = select(cells - 1u, first + in_round, is_real);
                 #for c in COLS
                 #if B_PACKED
-                let run$c = from_word(muted(fetched_${u}_$c, is_real$u), word);
-                var part$c = 0.0;
+                let run$c = muted(current[$u * $COLS + $c], is_real);
                 #else
-                let run$c = select($B_FETCHED(), fetched_${u}_$c, is_real$u);
+                let run$c = select($B_FETCHED(), current[$u * $COLS + $c], is_real);
+                #end
+                #end
+                #if IN_DIGITS
+                #for o in PART_OCTETS
+                {
+                    let octet = $PART_OCTETS * part + $o;
+                    #for c in COLS
+                    let codes$c = octet_of(run$c, octet, $STEPS * cell + 8u * octet);
+                    #end
+                    #for r in ROWS
+                    let x$r = mat2x4(left_quad($r, cell, in_round, 2u * octet), left_quad($r, cell, in_round, 2u * octet + 1u));
+                    #for c in COLS
+                    sums[$r * $COLS + $c] = add_octet(sums[$r * $COLS + $c], codes$c, x$r);
+                    #end
+                    #end
+                }
+                #end
+                #else
+                #for c in COLS
+                #if B_PACKED
+                let word$c = from_word(run$c, part);
+                var unscaled$c = 0.0;
+                #else
+                let word$c = run$c;
                 #end
                 #end
                 #for q in WORD_QUADS
                 {
-                    let quad = $WORD_QUADS * word + $q;
-                    let k = $STEPS * cell$u + 4u * quad;
+                    let quad = $WORD_QUADS * part + $q;
+                    let k = $STEPS * cell + 4u * quad;
                     #for r in ROWS
-                    #if PROLOGUE
-                    let x$r = widen_$A(fetch4_$A(CELL_QUADS * cell$u + quad));
-                    #else
-                    let x$r = staged[twisted(CELL_QUADS * lane + quad) + ($r * ROUND_QUADS + 32u * CELL_QUADS * $u)];
-                    #end
+                    let x$r = left_quad($r, cell, in_round, quad);
                     #end
                     #for c in COLS
                     #if SCALES_LAST
                     // With one row, a word's products share one multiplication by their scale.
-                    let steps$c = steps_of(quad_of_b(run$c, $q));
+                    let steps$c = steps_of(quad_of_b(word$c, $q));
                     #for e in 4
-                    part$c = fma(steps$c[$e], x0[$e], part$c);
+                    unscaled$c = fma(steps$c[$e], x0[$e], unscaled$c);
                     #end
-                    if $q + 1 == $WORD_QUADS { sums[$c] = fma(part$c, scales_of(run$c.scales, k).x, sums[$c]); }
+                    if $q + 1 == $WORD_QUADS { sums[$c] = fma(unscaled$c, scales_of(run$c.scales, k).x, sums[$c]); }
                     #else
-                    let weights$c = unchecked_b(quad_of_b(run$c, $q), k);
+                    let weights$c = unchecked_b(quad_of_b(word$c, $q), k);
                     #for e in 4
                     #for r in ROWS
                     sums[$r * $COLS + $c] = fma(weights$c[$e], x$r[$e], sums[$r * $COLS + $c]);
@@ -101,33 +198,46 @@ $LOADS
                     #end
                 }
                 #end
+                #end
             }
             #end
-            word++;
-            if !$B_PACKED || word == 4u + args.zero { break; }
+            part++;
+            if $PARTS == 1 || part == $PARTS + args.zero { break; }
         }
+        if is_last { break; }
         #if PROLOGUE
         #else
         workgroupBarrier();
         #end
-        first += 32u * $CELLS;
-        if !$MANY_ROUNDS || first >= cells { break; }
+        current = next;
+        // A stride that it cannot see keeps a compiler from unrolling this.
+        first += ROUND + args.zero;
     }
 
-    #for s in SUM_QUADS
-    staged[(32u * $s + lane) * 8u + own] = vec4(sums[4 * $s], sums[4 * $s + 1], sums[4 * $s + 2], sums[4 * $s + 3]);
+    #for r in ROWS
+    #for c in COLS
+    shares[($r * RESULTS + TEAMS * $c + own) * PITCH + lane] = sums[$r * $COLS + $c];
+    #end
     #end
     workgroupBarrier();
-    if result.x >= $ROWS { return; }
-    let sum = thread.index / 8u;
     var totals = vec4f();
-    #loop l in 8
-    totals += vec4(
-        #for e in 4
-        staged[(sum / 4u * 32u + 4u * $l + $e) * 8u + thread.index % 8u][sum % 4u],
+    if result.x < $ROWS {
+        #loop l in LANE_QUADS
+        totals += vec4(
+            #for e in 4
+            shares[thread.index * PITCH + 4u * $l + $e],
+            #end
+        );
         #end
-    );
-    #end
+    }
     let product0 = (totals.x + totals.y) + (totals.z + totals.w);
+    #if PARTNERS
+    if result.x < $ROWS { shares[thread.index * PITCH] = product0; }
+    workgroupBarrier();
+    #end
+    if result.x >= $ROWS { return; }
+    #if PARTNERS
+    let partner0 = shares[(thread.index ^ 1u) * PITCH];
+    #end
 $PROGRAM
 }

@@ -48,8 +48,8 @@ fn work(thread: Thread, lanes: Lanes) {
     // Every lane will have every sum, so the lanes share out the epilogue too. It takes scalars.
     let start = (batch * args.m + row) * args.n + col;
     let size = select(vec2u(), min(vec2u($ROWS, 4u), vec2(args.m - row, args.n - col)), live);
-    let inside0 = all(vec2(thread.lane / 4u, thread.lane % 4u) < size);
-    let i0 = start + select(0u, thread.lane / 4u * args.n + thread.lane % 4u, inside0);
+    let inside0 = all(vec2(thread.lane / 4u, thread.lane % 4u) < size) && thread.lane % $SHARE == 0u;
+    let i0 = (start + select(0u, thread.lane / 4u * args.n + thread.lane % 4u, inside0)) / $SHARE;
 $LOADS
 #if PROLOGUE
     prologue(thread.index, lanes.subgroup_size);
@@ -101,9 +101,15 @@ $LOADS
         #end
     );
     let product0 = pick(sums, thread.lane);
+    let partner0 = pick(sums, thread.lane ^ 1u);
 $PROGRAM
     for (var e = thread.lane + step / 4u; e < 4u * size.x; e += step / 4u) {
-        if e % 4u < size.y { finish(start + e / 4u * args.n + e % 4u, pick(sums, e)); }
+        if e % 4u >= size.y || e % $SHARE != 0u { continue; }
+        #if PARTNERS
+        finish(start + e / 4u * args.n + e % 4u, pick(sums, e), pick(sums, e ^ 1u));
+        #else
+        finish(start + e / 4u * args.n + e % 4u, pick(sums, e));
+        #end
     }
 }
 

@@ -15,5 +15,9 @@ fn main(
         sum += select($SUM(), share$u, part + $u < args.parts);
         #end
     }
+    #if HALVED
+    finish_quad(0u, index, args.count, sum);
+    #else
     finish(index, sum);
+    #end
 }

@@ -10,6 +10,9 @@ fn prologue(index: u32, subgroup_size: u32) {
     let inside$n = (thread.index + $n * $THREADS) * $WIDTH < args.k;
     let i$n = select(0u, (thread.index + $n * $THREADS) * $WIDTH, inside$n);
     #end
+$LOADS
+    // Without this, a compiler starts the loads of the weight only when the vector has arrived.
+    workgroupBarrier();
 $PROGRAM
     workgroupBarrier();
 }

@@ -24,5 +24,6 @@ fn work(thread: Thread, lanes: Lanes) {
     let col$n = select(0u, first + $n * step, inside$n || $SURE > $n);
     let i$n = start + col$n;
     #end
+$LOADS
 $PROGRAM
 }

@@ -30,6 +30,37 @@ fn each_sequence_sees_the_keys_up_to_its_own_position_and_length() {
     }
 }
 
+#[test]
+fn what_a_cache_holds_past_the_position_reaches_no_result() {
+    let mut rng = Rng::new(4);
+    let [q, k, v] =
+        [[1, 2, 1, 8], [1, 2, 5, 8], [1, 2, 5, 8]].map(|it| Dense::random(&it, &mut rng));
+    let expected = q.matmul(&k.transpose(2, 3)).map(|it| it / 8f64.sqrt()).softmax(3).matmul(&v);
+    alone(|| {
+        for stale in [200, 1100] {
+            let [k, v] = [&k, &v].map(|it| it.upload().pad(&[0, 0, 0, stale], f32::NAN));
+            let options = Attention::causal_at(torch::tensor(&[4], [1]));
+            expected.assert_matches(
+                "a cache",
+                &q.upload().scaled_dot_product_attention(k, v, options),
+                1e-5,
+            );
+        }
+    });
+}
+
+#[test]
+fn a_mask_from_positions_is_one_kernel() {
+    alone(|| {
+        let work = counted(|| {
+            let mask =
+                scope!({ escape!(torch::arange(3).unsqueeze(1) - torch::arange(2).flip(0)) });
+            assert_eq!(mask.to_vec::<i32>(), [-1, 0, 0, 1, 1, 2]);
+        });
+        assert_eq!(work.dispatches, 1);
+    });
+}
+
 /// Heads that share their keys are then one workgroup's, for each part of those.
 #[test]
 fn grouped_heads_at_their_own_positions_in_a_long_cache() {

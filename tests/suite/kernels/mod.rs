@@ -8,6 +8,7 @@ mod decoding;
 mod fft;
 mod images;
 mod matrix_units;
+mod neighbours;
 mod order;
 mod pairs;
 mod products;

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::Target;
 use crate::passes::Merger;
-use crate::prims::{Op, Prim};
+use crate::prims::{Matmul, Op, Prim, Sizes};
 
 /// An operand: a view of an earlier node's result.
 #[derive(Clone, Copy)]
@@ -152,7 +152,12 @@ impl<'a> Describer<'a> {
         let spreads = |&rows: &u32| {
             layout.offset == 0 && self.builder.reduce_shapes[rows as usize].is_spread_by(&strides)
         };
-        let link = rows.filter(spreads).map_or_else(|| other(&strides), Link::Spread);
+        let paired = || match self.builder.trace.geometry.extent(node).sizes {
+            Sizes::Matmul(sizes) => Matmul::link_to_pairs(sizes, layout.offset, &strides),
+            _ => None,
+        };
+        let link = rows.filter(spreads).map(Link::Spread).or_else(paired);
+        let link = link.unwrap_or_else(|| other(&strides));
         self.strided(link, &[strides]);
     }
 

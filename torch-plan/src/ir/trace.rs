@@ -87,6 +87,10 @@ pub(crate) enum Link {
     Spread(u32),
     /// The user writes a range of the operand's elements, in order.
     Range,
+    /// The operand is a product, and the user takes the other result of each neighbouring pair, as a rotation does.
+    Partner,
+    /// The same where the user has one element for each pair, and takes the first or the `second`, as a gate does.
+    Half { second: bool },
     /// Any other view.
     Strided,
 }

@@ -64,6 +64,7 @@ impl<'a> Builder<'a> {
     /// Adds a program with every member of `part`.
     pub(crate) fn add_program(&mut self, part: &'a Group, width: Width) {
         self.start_program(part, width);
+        self.program().halved = part.is_halved(&self.cx.trace.nodes);
         part.members().for_each(|(id, level)| self.add(id, level));
     }
 
@@ -145,6 +146,10 @@ impl<'a> Builder<'a> {
             return value;
         }
         let (expr, level) = match source.op {
+            Op::Matmul(_) if self.part.contains(edge.node) => {
+                let is_first = edge.link == Link::Half { second: false };
+                (if is_first { Expr::Product } else { Expr::Partner }, level)
+            }
             Op::Constant(()) => (Expr::Arg(self.value_args(edge.node, 1)), level),
             Op::Iota(()) => (Expr::Address(self.access(user, position, level)), level),
             _ => match self.load_for_row(user, position, level) {

@@ -12,12 +12,14 @@ use crate::ir::{Class, Link, Node, NodeId};
 /// How two dependent nodes could share a kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Bond {
-    /// The later one uses the earlier one's value at its own index.
+    /// The later one uses the earlier one's value at its own index, or at the other of its pair.
     Same,
     /// The later one uses the earlier one's value for its row of the reduction with this number.
     Spread(u32),
     /// The later one writes a range of the earlier one's values.
     Range,
+    /// The later one has an element for each two of the earlier one's values.
+    Half,
     /// The later one overwrites the element that the earlier one has just read.
     Overwrite,
     /// They cannot.
@@ -205,7 +207,8 @@ fn liveness(nodes: &[Node]) -> Vec<bool> {
 fn bond(producer: Class, user: Class, position: usize, link: Link) -> Bond {
     let in_register = producer.gives_registers();
     match link {
-        Link::Same if in_register && user.takes_register(position) => Bond::Same,
+        Link::Same | Link::Partner if in_register && user.takes_register(position) => Bond::Same,
+        Link::Half { .. } if user.takes_register(position) => Bond::Half,
         Link::Spread(shape) if in_register && user.takes_register(position) => Bond::Spread(shape),
         Link::Range if in_register => Bond::Range,
         _ => Bond::None,

@@ -7,7 +7,7 @@ use super::dependencies::{Bond, Dependencies};
 use super::group::Group;
 use super::ranks::Ranks;
 use crate::Target;
-use crate::ir::{Class, Node, NodeId};
+use crate::ir::{Class, Node, NodeId, Rows};
 
 /// The kernels of a trace, each after those that it waits for.
 pub(super) fn fuse(nodes: &[Node], graph: &Dependencies, target: &Target) -> Vec<Group> {
@@ -57,7 +57,8 @@ fn fuse_within(
         let mut ranks = Ranks::new(ranks);
         for id in ids {
             partition.merge_along(id, |partition, other| {
-                partition.clear_the_way(partition.owner(id), other, &mut ranks)
+                !partition.could_be_a_prologue(other)
+                    && partition.clear_the_way(partition.owner(id), other, &mut ranks)
             });
         }
     }
@@ -93,6 +94,19 @@ impl Partition<'_> {
         all.next().filter(|&first| all.all(|other| other == first))
     }
 
+    /// Whether a group reduces one row for a product that could do so itself. Whatever else it stored would prevent
+    /// that, and would be computed by its one workgroup.
+    fn could_be_a_prologue(&self, group: NodeId) -> bool {
+        let class = |group: NodeId| {
+            self.groups[group as usize].as_ref().map(|it| self.nodes[it.anchor as usize].class())
+        };
+        matches!(class(group), Some(Class::Rows(Rows { one_row: true, split: false, .. })))
+            && matches!(
+                self.sole_successor(group).and_then(class),
+                Some(Class::Epilogue { prologue: true, .. })
+            )
+    }
+
     /// Puts the other groups that wait for `from` after `to`. That fails if one lies on a path between
     /// the two, which then cannot be one kernel.
     fn clear_the_way(&self, from: NodeId, to: NodeId, ranks: &mut Ranks) -> bool {
@@ -104,7 +118,7 @@ impl Partition<'_> {
     fn merge_along(&mut self, id: NodeId, mut allowed: impl FnMut(&Self, NodeId) -> bool) {
         for &(next, bond) in &self.graph.later[id as usize] {
             let (own, other) = (self.owner(id), self.owner(next));
-            if own == other || !matches!(bond, Bond::Same | Bond::Spread(_) | Bond::Range) {
+            if own == other || matches!(bond, Bond::Overwrite | Bond::None) {
                 continue;
             }
             let (Some(a), Some(b)) = (&self.groups[own as usize], &self.groups[other as usize])

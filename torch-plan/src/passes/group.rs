@@ -87,6 +87,12 @@ impl Group {
         self.nodes.binary_search(&id).is_ok()
     }
 
+    /// Whether its program has one element for each two results of its product.
+    pub(crate) fn is_halved(&self, nodes: &[Node]) -> bool {
+        let mut edges = self.nodes.iter().flat_map(|&id| &nodes[id as usize].operands);
+        edges.any(|edge| matches!(edge.link, Link::Half { .. }) && self.contains(edge.node))
+    }
+
     /// Each node with its level.
     pub(crate) fn members(&self) -> impl Iterator<Item = (NodeId, Level)> {
         self.nodes.iter().copied().zip(self.levels.iter().copied())
@@ -146,6 +152,12 @@ fn levels(
     };
     let mut known: Vec<_> =
         (0..members.len()).filter(|&at| reduces(at)).map(|at| (at, Level::Row)).collect();
+    // A program with half as many elements as its product can neither store that nor use it in another way.
+    let is_only_halved = || {
+        let mut uses = graph.later[anchor as usize].iter();
+        !nodes[anchor as usize].output
+            && uses.all(|(user, bond)| *bond == Bond::Half && members.binary_search(user).is_ok())
+    };
     let mut equal = Vec::new();
     for (from, &id) in members.iter().enumerate() {
         if let Class::Rows(Rows { per_row: false, .. }) = nodes[id as usize].class() {
@@ -164,7 +176,8 @@ fn levels(
                 Bond::Overwrite => known.extend([(from, Level::Element), (to, Level::Element)]),
                 // Only in an epilogue is the number of elements sure to be the operand's.
                 Bond::Range if has_epilogue => {}
-                Bond::Spread(_) | Bond::Range | Bond::None => return None,
+                Bond::Half if is_only_halved() => {}
+                Bond::Spread(_) | Bond::Range | Bond::Half | Bond::None => return None,
             }
         }
     }

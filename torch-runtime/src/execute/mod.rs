@@ -111,6 +111,8 @@ impl Executor {
                     FastPath::LongProducts,
                     gpu.has_many_registers() && features.contains(wgpu::Features::SHADER_INT64),
                 ),
+                // Elsewhere the instruction is missing, or not every browser has it.
+                (FastPath::IntegerProducts, gpu.has_many_registers() && gpu.compiles_long_code()),
                 (FastPath::Immediates, features.contains(wgpu::Features::IMMEDIATES)),
                 (FastPath::FloatAtomics, features.contains(wgpu::Features::SHADER_FLOAT32_ATOMIC)),
             ]),

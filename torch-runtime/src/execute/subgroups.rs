@@ -40,6 +40,7 @@ fn row_sums(size: u32, filled: u32) -> String {
             level: Level::Row,
         }],
         width: Width::Scalar,
+        halved: false,
     };
     let kernel = KernelSpec {
         body: Body::Rows(RowTraversal::Looped(2)),

@@ -36,8 +36,9 @@ pub(super) const FAMILIES: &[Family] = &[
     family("split product", |scope| product(scope, [20, 4096, 24], F32)),
     family("large product", |scope| product(scope, large(scope), F32)),
     family("large product, f16", |scope| product(scope, large(scope), F16)),
-    family("quantised product", quantized::<40>),
-    family("quantised product, large", quantized::<300>),
+    family("quantised product", |scope| quantized::<40>(scope, F32)),
+    family("quantised product, large", |scope| quantized::<300>(scope, F32)),
+    family("quantised product, f16", |scope| quantized::<300>(scope, F16)),
     family("narrow layers", |scope| layers(scope, F32)),
     family("narrow layers, f16", |scope| layers(scope, F16)),
     family("convolution", |scope| convolution::<20>(scope, [3, 8], F32)),
@@ -204,7 +205,7 @@ fn product(scope: Scope, [m, k, n]: [usize; 3], dtype: DType) -> Job {
     })
 }
 
-fn quantized<const N: usize>(scope: Scope) -> Job {
+fn quantized<const N: usize>(scope: Scope, dtype: DType) -> Job {
     const K: usize = 256;
     let code = |at: usize| ((value(1, at) + 1.0) * 8.0) as u32;
     let word = |at: usize| (0..8).map(|nibble| code(8 * at + nibble) << (4 * nibble)).sum::<u32>();
@@ -212,7 +213,7 @@ fn quantized<const N: usize>(scope: Scope) -> Job {
     let scales = input(scope, 2, [N, K / 32], F16);
     let weight = Quantized::from_parts(codes.escape(), scales.escape(), Quantization::Int4);
     let weight = weight.expect("the parts have the shapes of one weight");
-    job(input(scope, 0, [3, K], F32).linear_quantized(&weight), K, |at| {
+    job(input(scope, 0, [3, K], dtype).linear_quantized(&weight), K, |at| {
         let weight = |at: usize| (f64::from(code(at)) - 8.0) * value(2, at / 32);
         (0..K).map(|step| value(0, at / N * K + step) * weight(at % N * K + step)).sum()
     })

@@ -22,12 +22,21 @@ pub trait Steps: sealed::Steps {}
 
 mod sealed {
     pub trait Steps {
+        /// Whether its type says that it counts from 0 in ones. Its numbers must not change the plan.
+        const COUNTS: bool = false;
+
         fn bounds(self) -> [super::Scalar; 3];
+    }
+
+    pub(super) fn counts<S: Steps>(_: &S) -> bool {
+        S::COUNTS
     }
 }
 
 impl<T: Number> Steps for T {}
 impl<T: Number> sealed::Steps for T {
+    const COUNTS: bool = true;
+
     fn bounds(self) -> [Scalar; 3] {
         [Scalar::Int(0), self.scalar(), Scalar::Int(1)]
     }
@@ -144,12 +153,16 @@ creators! {
     /// Evenly spaced numbers before an end: `arange(5)`, `arange(2..7)` or `arange((0.0, 1.0, 0.25))`.
     /// Integers give `I32` and floats `F32`.
     fn arange(scope, steps: impl Steps) {
-        let [start, end, step] = steps.bounds();
+        let (counts, [start, end, step]) = (sealed::counts(&steps), steps.bounds());
         let count = ((end.as_f64() - start.as_f64()) / step.as_f64()).ceil();
         if !(count >= 0.0 && count.is_finite()) {
             misuse!("steps of {} do not lead from {} to {}", step.as_f64(), start.as_f64(), end.as_f64());
         }
         let dtype = if end.dtype() == DType::F32 { DType::F32 } else { DType::I32 };
+        if counts && dtype == DType::I32 {
+            // Any view of this is worked out where it is used.
+            return scope.record(prims::Iota, dtype, [count as usize].into(), &[]);
+        }
         let number = |value| scope.constant(value, dtype, Shape::default());
         scope.iota([count as usize].into()).to_dtype(dtype) * number(step) + number(start)
     }

@@ -5,6 +5,7 @@ use torch_shaders::{
 };
 
 use super::{matvec, tiled};
+use crate::FastPath;
 use crate::error::Result;
 use crate::ir::{NodeId, Strides};
 use crate::lower::{Builder, Context, Step};
@@ -101,7 +102,10 @@ impl Gemm {
             Elements::Codes(blocks) => {
                 let others = &node.operands[position + 1..];
                 let plane = |at: usize| others.get(at).map_or(0, |it| builder.bind_node(it.node));
-                packing = Some(Packing { blocks, planes: std::array::from_fn(plane) });
+                let planes = std::array::from_fn(plane);
+                let has_half_scales = builder.cx.trace.node(others[0].node).dtype == DType::F16
+                    && builder.cx.target.has(FastPath::NativeHalves);
+                packing = Some(Packing { blocks, planes, has_half_scales });
             }
             Elements::Padded(size, args) => {
                 padded = Some(PaddedWindows { size, args: builder.push_args(&args) });

@@ -2,12 +2,14 @@
 
 use std::fmt;
 
-use torch_shaders::{Body, Linear, MatmulParams, MatrixOperand, Matvec, THREADS, Team, Width};
+use torch_shaders::{
+    Body, CooperativeLinear, Linear, MatmulParams, MatrixOperand, Matvec, THREADS, Team, Width,
+};
 
-use super::Gemm;
+use super::{Gemm, cells};
 use crate::error::Result;
 use crate::lower::{Builder, Context, LARGE_WORK, Step};
-use crate::{FastPath, PORTABLE_WORKGROUP_BYTES, Target};
+use crate::{FastPath, FastPaths};
 
 /// Up to this many rows, a tile would be mostly empty.
 pub(super) const MAX_ROWS: u32 = 16;
@@ -63,18 +65,18 @@ pub(super) fn lower(gemm: &Gemm, cx: Context) -> Result<Step> {
     let cell =
         gemm.right_cell().filter(|_| large && batch == 1 && a.run > 1 && gemm.orientation(0).0);
     if let Some(run) = cell {
-        let linear = Linear {
-            operands: [a, MatrixOperand { run, ..b }],
-            size: [1; 2],
-            cells: 1,
-            many_rounds: false,
-            whole: false,
-            prologue,
-        };
+        let b = MatrixOperand { run, ..b };
         // One row by plain floats is at the speed of memory without cells.
-        let is_better = b.packing.is_some() || m > 1;
-        let at = if is_better { 0 } else { 2 };
-        ranked.splice(at..at, in_cells(linear, sizes, cx.target));
+        let at = if b.packing.is_some() || m > 1 { 0 } else { 2 };
+        let on_threads = cells::on_threads([a, b], prologue, sizes, cx.target);
+        ranked.splice(at..at, on_threads.into_iter().map(Division::Cells));
+        if cx.target.has_matrix_units_for(gemm.dtype) && m > 1 && gemm.orientation(0).1 == 8 {
+            let operands = [MatrixOperand { run: 8, ..a }, b];
+            ranked.splice(
+                ..0,
+                cells::on_matrix_units(operands, sizes, cx.target).map(Division::MatrixUnits),
+            );
+        }
     }
     let (chosen, trial) = cx.choices.pick(|| gemm.name(), &ranked);
     let (body, team, workgroups) = match chosen {
@@ -82,53 +84,24 @@ pub(super) fn lower(gemm: &Gemm, cx: Context) -> Result<Step> {
             let whole = large && k.is_multiple_of(4 * blocks * team.lanes());
             (
                 Body::Matvec(Matvec { operands: [a, b], rows, blocks, whole, prologue }),
-                team,
+                team.words(),
                 team.workgroups(teams),
             )
         }
         Division::Cells(linear) => {
-            (Body::Linear(linear), Team::adjacent(THREADS), blocks(linear.size, sizes))
+            builder.takes(FastPaths::of([(FastPath::IntegerProducts, linear.in_digits)]));
+            (
+                Body::Linear(linear),
+                Team::adjacent(THREADS).words(),
+                cells::workgroups(&linear, sizes),
+            )
+        }
+        Division::MatrixUnits(linear) => {
+            (Body::CooperativeLinear(linear), Vec::new(), n.div_ceil(linear.size[1]))
         }
     };
-    let launch = builder.finish(body, [sizes.words(), team.words()].concat(), workgroups)?;
+    let launch = builder.finish(body, [sizes.words(), team].concat(), workgroups)?;
     Ok(Step { trial, ..launch.into() })
-}
-
-/// The ways to divide a product whose weight is read in cells, from the likeliest to be quickest.
-fn in_cells(plain: Linear, sizes: MatmulParams, target: &Target) -> Vec<Division> {
-    let (cell, is_packed) = (plain.operands[1].run, plain.operands[1].packing.is_some());
-    // Bounds on a thread's registers, and on the length of its code.
-    let in_flight = if target.has(FastPath::ManyRegisters) { 8 } else { 4 };
-    let products = if is_packed { 256 / (cell / 4) } else { 256 / cell };
-    let most_rows = sizes.m.next_power_of_two().min(8);
-    let mut all = Vec::new();
-    for (fewer, rows) in [(1, most_rows.min(4)), (1, most_rows), (2, most_rows.min(4))] {
-        let mut columns = [4, 2, 1];
-        // The widest that leaves each core several workgroups comes first. One row has too little work for fewer.
-        let enough = target.profile.cores * if rows == 1 { 12 } else { 3 } / 2;
-        columns.sort_by_key(|&cols| (blocks([rows, cols], sizes) < enough).then_some(cols));
-        for cols in columns {
-            let room = if plain.prologue.is_some() { u32::MAX } else { PORTABLE_WORKGROUP_BYTES };
-            let most =
-                (in_flight / cols).min(products / (rows * cols)).min(room / (128 * cell * rows));
-            let each = sizes.k.div_ceil(32 * cell);
-            let cells = each.div_ceil(each.div_ceil(most.max(1)) * fewer);
-            let round = 32 * cells * cell;
-            let (many_rounds, whole) = (sizes.k > round, sizes.k.is_multiple_of(round));
-            let linear = Linear { size: [rows, cols], cells, many_rounds, whole, ..plain };
-            if linear.workgroup_bytes() <= target.workgroup_bytes()
-                && !all.contains(&Division::Cells(linear))
-            {
-                all.push(Division::Cells(linear));
-            }
-        }
-    }
-    all
-}
-
-/// The workgroups of a [`Linear`] of this size.
-fn blocks([rows, cols]: [u32; 2], MatmulParams { m, n, .. }: MatmulParams) -> u32 {
-    m.div_ceil(rows) * n.div_ceil(8 * cols)
 }
 
 /// How the sums of a product with few rows are shared out.
@@ -136,14 +109,18 @@ fn blocks([rows, cols]: [u32; 2], MatmulParams { m, n, .. }: MatmulParams) -> u3
 enum Division {
     Lanes { blocks: u32, team: Team },
     Cells(Linear),
+    MatrixUnits(CooperativeLinear),
 }
 
 impl fmt::Display for Division {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Lanes { blocks, team } => write!(f, "lanes{}-blocks{blocks}", team.lanes()),
-            Self::Cells(Linear { size: [rows, cols], cells, .. }) => {
-                write!(f, "rows{rows}-columns{cols}-cells{cells}")
+            Self::Cells(Linear { size: [rows, cols], lanes, cells, .. }) => {
+                write!(f, "rows{rows}-columns{cols}-lanes{lanes}-cells{cells}")
+            }
+            Self::MatrixUnits(CooperativeLinear { size: [rows, cols], depth, ahead, .. }) => {
+                write!(f, "fragments{rows}x{cols}-depth{depth}-ahead{ahead}")
             }
         }
     }

@@ -1,5 +1,6 @@
 //! The batched matrix product.
 
+mod cells;
 mod gemm;
 mod matvec;
 mod tiled;
@@ -12,7 +13,7 @@ use torch_shaders::{Blocks, DType, MatmulParams, THREADS};
 pub(super) use self::gemm::{Elements, Gemm, Matrix};
 use super::{Instance, Primitive};
 use crate::error::Result;
-use crate::ir::{Class, Describer, Layout, Sharing};
+use crate::ir::{Class, Describer, Layout, Link, Sharing, Strides};
 use crate::lower::{Context, Step, bundle};
 use crate::{Target, product};
 
@@ -36,6 +37,18 @@ impl Matmul {
     /// Whether a product of these sizes gains more from rows that start at aligned quads than a copy costs.
     pub fn repays_aligned_rows(m: usize, n: usize, k: usize) -> bool {
         m.min(n).min(k) >= 512
+    }
+
+    /// The link of a view of its result, if that keeps within the neighbouring pairs which a thread has together.
+    #[inline]
+    pub(crate) fn link_to_pairs(sizes: MatmulParams, offset: u32, view: &Strides) -> Option<Link> {
+        let (pairs, backwards) = ((sizes.batch * sizes.m * sizes.n / 2, 2), (2, u32::MAX));
+        match offset {
+            _ if !sizes.n.is_multiple_of(8) => None,
+            0 | 1 if view.axes().eq([pairs]) => Some(Link::Half { second: offset == 1 }),
+            1 if view.axes().eq([pairs, backwards]) => Some(Link::Partner),
+            _ => None,
+        }
     }
 }
 

@@ -32,8 +32,11 @@ pub(super) fn lower(gemm: &Gemm, cx: Context) -> Result<Step> {
         && sizes.k.is_multiple_of(tile.depth);
     let body = Body::Matmul { operands, tile, whole };
     let params = [sizes.words(), SplitParams { part_k: tiling.part_k(sizes) }.words()].concat();
+    let is_halved = cx.group.is_halved(&cx.trace.nodes);
     if parts == 1 {
-        builder.cols = (width == Width::Quad).then_some(sizes.n);
+        // Only on matrix units does a thread have the two neighbouring quads that make one of a halved program's.
+        let width = if is_halved && tile.unit != Unit::Subgroup { Width::Scalar } else { width };
+        builder.cols = (width == Width::Quad).then_some(sizes.n >> u32::from(is_halved));
         builder.add_program(cx.group, width);
         return Ok(Step {
             trial,
@@ -50,7 +53,7 @@ pub(super) fn lower(gemm: &Gemm, cx: Context) -> Result<Step> {
 
     let mut second = Builder::new(cx);
     let scratch = second.bind(Place::Scratch, binding);
-    second.add_program(cx.group, width);
+    second.add_program(cx.group, if is_halved { Width::Scalar } else { width });
     let count = sizes.batch * sizes.m * sizes.n;
     let launches = vec![
         builder.finish(body, params, tiling.workgroups(sizes))?,

@@ -110,11 +110,8 @@ impl<'s> Planes<Temp<'s>> {
             (self.blocks, self.shape(|it| it.shape()));
         // A number for each code, from one for each of its blocks.
         let spread = |each: Temp<'s>| {
-            each.gather(
-                1,
-                self.codes.scope().zeros(shape).positions(1).floor_divide(shape[1] / each.size(1)),
-            )
-            .to_dtype(DType::F32)
+            let blocks = [shape[0], each.size(1), shape[1] / each.size(1)];
+            each.unsqueeze(2).expand(blocks).reshape(shape).to_dtype(DType::F32)
         };
         let mut codes = fields(self.codes, bits);
         if let Some(high) = self.high {
