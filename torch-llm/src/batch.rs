@@ -9,33 +9,41 @@ use std::sync::Arc;
 use torch::prelude::*;
 use torch::{Capture, Result};
 
+use crate::heads::Heads;
 use crate::model::Loaded;
-use crate::sampler::{Draw, sample};
+use crate::sampler::{Sampler, Step};
+use crate::source::Config;
 use crate::{Limits, Model};
 
 pub(crate) enum Work {
-    /// Fills a seat's cache from `start` on.
-    Prefill { seat: usize, start: usize, tokens: Vec<u32> },
+    /// Fills a seat's cache from `start` on. If it `begins` the reply, its last token is that of the first step.
+    Prefill { seat: usize, start: usize, tokens: Vec<u32>, begins: bool },
     /// Copies a part of one seat's cache aside, for another seat. Work that read and wrote the same cache
     /// could not do so in place.
     Fetch { from: usize, to: usize, positions: Range<usize> },
     /// Writes what was last fetched.
     Store { to: usize, positions: Range<usize> },
-    /// One token for each seat that has a step.
-    Decode(Vec<Option<Step>>),
+    /// One token for each seat that has a step. Where a prefill has `begun` each of those, only the last layer is left.
+    Decode { steps: Vec<Option<Step>>, begun: bool },
 }
 
-pub(crate) struct Step {
-    /// `None` for the token that the seat's last step drew, which the host may not have yet.
-    pub(crate) token: Option<u32>,
-    pub(crate) position: usize,
-    pub(crate) draw: Draw,
+/// The forms of a step of decoding.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Pass {
+    /// Every position is under [`NEAR`], and the rest of the context is left out.
+    Near,
+    Far,
+    /// The last layer alone.
+    Begun,
 }
+
+/// Attention splits a long context among workgroups and joins the parts, which does not pay for fewer keys than this.
+const NEAR: usize = 512;
 
 pub(crate) struct Batch {
     state: State,
-    /// The step of decoding: with the likeliest tokens, and with the sampler.
-    captures: [Capture; 2],
+    /// One for each [`Pass`].
+    captures: [Capture; 3],
     fetched: Vec<Tensor>,
     bytes: u64,
 }
@@ -43,12 +51,15 @@ pub(crate) struct Batch {
 struct State {
     model: Arc<Loaded>,
     limits: Limits,
-    /// The keys and the values of each layer, as `[seats * context, heads, size]`.
-    caches: Vec<[Param; 2]>,
+    sampler: Sampler,
+    /// For each layer, `[seats * context, heads, size]` with the heads of keys and then those of values.
+    caches: Vec<Param>,
     /// The token of each of those rows.
     history: Param,
     /// The token that each seat drew last.
     drawn: Param,
+    /// What the last layer takes for the last token of each seat's latest prefill.
+    begun: Param,
 }
 
 fn write_rows<'s>(to: &Param, rows: Temp<'s>, values: Temp<'s>) {
@@ -57,7 +68,7 @@ fn write_rows<'s>(to: &Param, rows: Temp<'s>, values: Temp<'s>) {
 
 impl State {
     fn buffers(&self) -> impl Iterator<Item = &Param> {
-        self.caches.iter().flatten().chain([&self.history])
+        self.caches.iter().chain([&self.history])
     }
 
     /// Prompts are padded to one of a few lengths, whose kernels are all compiled at the start.
@@ -78,44 +89,75 @@ impl State {
         at.lt(positions.len()).where_cond(at + (seat * self.limits.context + positions.start), -1)
     }
 
-    /// Writes a layer's keys and values, and gives its caches as `[seats, heads, context, size]`.
-    fn remember<'s>(&self, layer: usize, rows: Temp<'s>, new: [Temp<'s>; 2]) -> [Temp<'s>; 2] {
-        [0, 1].map(|which| {
-            let cache = &self.caches[layer][which];
-            write_rows(cache, rows, new[which]);
-            rows.scope()
-                .lift(cache)
-                .unflatten(0, [self.limits.seats, self.limits.context])
-                .transpose(1, 2)
-        })
+    /// For each head of the tokens in these `rows`, its place among those of a cache. A query has none.
+    fn slots<'s>(&self, rows: Temp<'s>) -> Temp<'s> {
+        let Config { heads, kv_heads, .. } = self.model.network.config;
+        let shape = [rows.size(0), heads + 2 * kv_heads];
+        let (rows, own) =
+            (rows.unsqueeze(1).expand(shape), rows.scope().arange(shape[1]).expand(shape));
+        (rows.ge(0) & own.ge(heads)).where_cond(rows * (2 * kv_heads) + own - heads, -1)
     }
 
+    /// Writes a layer's keys and values, and gives all that it has as `[seats, heads, context, size]`.
+    fn remember<'s>(&self, layer: usize, slots: Temp<'s>, new: &Heads<'s>) -> [Temp<'s>; 2] {
+        let (cache, scope) = (&self.caches[layer], slots.scope());
+        // Each product is written whole, which its own kernel can do.
+        for (heads, product) in new.with_keys_or_values() {
+            let slots =
+                slots.narrow(1, heads.start, heads.len()).unsqueeze(2).expand(product.shape());
+            let [all, slots, product] =
+                [scope.lift(cache), slots, product].map(|it| it.flatten(0, 1));
+            cache.assign(all.scatter(0, slots, product).reshape(cache.shape()));
+        }
+        let all = scope.lift(cache).unflatten(0, [self.limits.seats, self.limits.context]);
+        let heads = self.model.network.config.kv_heads;
+        [0, heads].map(|first| all.narrow(2, first, heads).transpose(1, 2))
+    }
+
+    /// Takes a padded chunk, whose tokens are at a seat's `positions`, through some layers.
+    fn through<'s>(
+        &self,
+        layers: Range<usize>,
+        x: Temp<'s>,
+        seat: usize,
+        positions: &Range<usize>,
+    ) -> Temp<'s> {
+        let (network, scope, count) = (&self.model.network, x.scope(), x.size(0));
+        let slots = self.slots(self.rows(scope, seat, positions, count));
+        let causal = || Attention::causal_from(positions.start);
+        network.trunk(
+            x,
+            layers,
+            scope.arange(count) + positions.start,
+            network.dtype,
+            |layer, heads| {
+                let all = self.remember(layer, slots, heads);
+                let [keys, values] = all.map(|it| it.select(0, seat).narrow(1, 0, positions.end));
+                let queries = heads.queries().transpose(0, 1);
+                queries.scaled_dot_product_attention(keys, values, causal()).transpose(0, 1)
+            },
+        )
+    }
+
+    /// The first few layers are a scope of their own, which the GPU works on while the others are recorded.
     #[profiled]
-    #[scoped(try)]
     fn prefill(&self, seat: usize, start: usize, tokens: &[u32]) -> Result<()> {
-        let (network, end) = (&self.model.network, start + tokens.len());
+        let (network, positions) = (&self.model.network, start..start + tokens.len());
+        let (early, last) = (network.config.layers / 8, network.config.layers - 1);
         let count = self.chunks().find(|&it| it >= tokens.len()).expect("it is at most a chunk");
         let padded: Vec<_> =
             tokens.iter().map(|&it| it as i32).chain(std::iter::repeat(0)).take(count).collect();
-        let tokens = torch::tensor(&padded, [count]);
-        let rows = self.rows(tokens.scope(), seat, &(start..end), count);
-        write_rows(&self.history, rows, tokens);
-        // Only the caches are kept, so whatever follows the last layer's is never run.
-        let _ = network.trunk(
-            tokens,
-            torch::arange(count) + start,
-            network.dtype,
-            |layer, [query, key, value]| {
-                let [keys, values] = self
-                    .remember(layer, rows, [key, value])
-                    .map(|all| all.select(0, seat).narrow(1, 0, end));
-                query
-                    .transpose(0, 1)
-                    .scaled_dot_product_attention(keys, values, Attention::causal_from(start))
-                    .transpose(0, 1)
-            },
-        );
-        Ok(())
+        let x = try_scope!({
+            let tokens = torch::tensor(&padded, [count]);
+            write_rows(&self.history, self.rows(tokens.scope(), seat, &positions, count), tokens);
+            escape!(self.through(0..early, network.embedded(tokens), seat, &positions))
+        })?;
+        try_scope!({
+            let x = self.through(early..last, lift!(x), seat, &positions);
+            self.begun.assign_at(0, seat, x.select(0, positions.len() - 1));
+            // Only its cache is kept, so the rest of this layer is never run.
+            let _ = self.through(last..last + 1, x, seat, &positions);
+        })
     }
 
     #[scoped(try)]
@@ -133,33 +175,38 @@ impl State {
         Ok(())
     }
 
-    /// `steps` has each seat's token and position.
+    /// `steps` has each seat's [`Step::words`].
     #[profiled]
     #[scoped]
-    fn decode(&self, #[shape(seats, 2)] steps: &Tensor, draws: Option<&Tensor>) -> Tensor {
+    fn decode(&self, #[shape(seats, Step::WORDS)] steps: &Tensor, pass: Pass) -> Tensor {
         let (network, context) = (&self.model.network, self.limits.context);
         let (given, positions) = (steps.select(1, 0), steps.select(1, 1));
         let tokens = given.ge(0).where_cond(given, &self.drawn);
         let rows = positions.ge(0).where_cond(torch::arange(seats) * context + positions, -1);
-        write_rows(&self.history, rows, tokens);
-        let hidden = network.trunk(tokens, positions, DType::F32, |layer, [query, key, value]| {
-            let [keys, values] = self.remember(layer, rows, [key, value]);
-            query
+        let (x, layers) = match network.config.layers {
+            all if pass == Pass::Begun => (lift!(self.begun), all - 1..all),
+            all => {
+                write_rows(&self.history, rows, tokens);
+                (network.embedded(tokens), 0..all)
+            }
+        };
+        let slots = self.slots(rows);
+        let seen = if pass == Pass::Near { context.min(NEAR) } else { context };
+        // One row gains nothing from halves, and several can go to matrix units.
+        let dtype = if seats == 1 { DType::F32 } else { network.dtype };
+        let hidden = network.trunk(x, layers, positions, dtype, |layer, heads| {
+            let [keys, values] =
+                self.remember(layer, slots, heads).map(|all| all.narrow(2, 0, seen));
+            heads
+                .queries()
                 .unsqueeze(2)
                 .scaled_dot_product_attention(keys, values, Attention::causal_at(positions))
                 .squeeze(2)
         });
-        let logits = network.logits(hidden);
-        let next = match draws {
-            Some(draws) => sample(
-                logits,
-                lift!(self.history).reshape([seats, context]),
-                positions,
-                lift!(draws),
-            ),
-            None => logits.argmax(1, false),
-        };
-        self.drawn.assign(positions.ge(0).where_cond(next, &self.drawn));
+        let history = lift!(self.history).reshape([seats, context]);
+        let logits = network.logits(hidden, dtype);
+        let [drawn, next] = self.sampler.sample(logits, history, lift!(steps), lift!(self.drawn));
+        self.drawn.assign(drawn);
         escape!(next)
     }
 }
@@ -173,36 +220,34 @@ impl Batch {
             try_scope!({ escape!(torch::scalar(0).to_dtype(dtype).expand(shape)) })
         };
         let cache = || {
-            zeros(&[rows, network.config.kv_heads, network.head], network.dtype).map(Param::buffer)
+            zeros(&[rows, 2 * network.config.kv_heads, network.head], network.dtype)
+                .map(Param::buffer)
         };
         let state = State {
             model: model.0.clone(),
             limits,
-            caches: (0..network.config.layers)
-                .map(|_| Ok([cache()?, cache()?]))
-                .collect::<Result<_>>()?,
+            sampler: Sampler::new()?,
+            caches: (0..network.config.layers).map(|_| cache()).collect::<Result<_>>()?,
             history: Param::buffer(zeros(&[rows], DType::I32)?),
             drawn: Param::buffer(zeros(&[seats], DType::I32)?),
+            begun: Param::buffer(zeros(&[seats, network.width], DType::F32)?),
         };
 
-        let (steps, draws) =
-            (zeros(&[seats, 2], DType::I32)?, zeros(&[seats, Draw::WIDTH], DType::F32)?);
-        let captures = [
-            torch::capture(&[("steps", &steps)], |it| [state.decode(&it[0], None)])?,
-            torch::capture(&[("steps", &steps), ("draws", &draws)], |it| {
-                [state.decode(&it[0], Some(&it[1]))]
-            })?,
-        ];
+        let steps = zeros(&[seats, Step::WORDS], DType::I32)?;
+        let capture =
+            |pass| torch::capture(&[("steps", &steps)], |it| [state.decode(&it[0], pass)]);
+        let captures = [capture(Pass::Near)?, capture(Pass::Far)?, capture(Pass::Begun)?];
         let mut working = captures.iter().map(Capture::arena_bytes).max().unwrap_or(0);
         for count in state.chunks() {
             let prefill = torch::dry_run(|| state.prefill(0, 0, &vec![0; count]));
             prefill.compile()?;
-            working = working.max(prefill.arena_bytes());
+            working = working.max(prefill.arena_bytes() + (4 * count * network.width) as u64);
         }
         state.store(0, &(0..0), &state.fetch(0, &(0..0))?)?;
 
         let kept: usize = state.buffers().map(|it| it.shape().numel() * it.dtype().size()).sum();
-        let bytes = (kept + kept / rows * limits.chunk()) as u64 + working;
+        let bytes =
+            (kept + kept / rows * limits.chunk() + 4 * seats * network.width) as u64 + working;
         Ok(Self { state, captures, fetched: Vec::new(), bytes })
     }
 
@@ -212,8 +257,8 @@ impl Batch {
 
     /// Sends the work to the queue, or to the job around this call. A step of decoding gives its tokens.
     pub(crate) fn run(&mut self, work: &Work) -> Result<Option<Tensor>> {
-        let steps = match work {
-            Work::Prefill { seat, start, tokens } => {
+        let (steps, pass) = match work {
+            Work::Prefill { seat, start, tokens, .. } => {
                 return self.state.prefill(*seat, *start, tokens).map(|()| None);
             }
             Work::Fetch { from, positions, .. } => {
@@ -226,21 +271,15 @@ impl Batch {
                 self.fetched.clear();
                 return Ok(None);
             }
-            Work::Decode(steps) => steps,
+            Work::Decode { steps, begun: true } => (steps, Pass::Begun),
+            Work::Decode { steps, .. } => {
+                let is_near = steps.iter().flatten().all(|step| step.position < NEAR);
+                (steps, if is_near { Pass::Near } else { Pass::Far })
+            }
         };
-        let pair = |step: &Option<Step>| {
-            step.as_ref()
-                .map_or([0, -1], |it| [it.token.map_or(-1, |id| id as i32), it.position as i32])
-        };
-        let pairs: Vec<_> = steps.iter().flat_map(pair).flat_map(i32::to_le_bytes).collect();
-        let pairs = Tensor::from_le_bytes::<i32>(&pairs, [steps.len(), 2])?;
-        if steps.iter().flatten().all(|step| step.draw.is_greedy()) {
-            return Ok(self.captures[0].replay(&[&pairs])?.first().cloned());
-        }
-        let idle = Draw::GREEDY;
-        let rows = steps.iter().flat_map(|step| step.as_ref().map_or(&idle, |it| &it.draw).row());
-        let rows: Vec<_> = rows.flat_map(f32::to_le_bytes).collect();
-        let draws = Tensor::from_le_bytes::<f32>(&rows, [steps.len(), Draw::WIDTH])?;
-        Ok(self.captures[1].replay(&[&pairs, &draws])?.first().cloned())
+        let words = steps.iter().flat_map(|step| Step::words(step.as_ref()));
+        let bytes: Vec<_> = words.flat_map(u32::to_le_bytes).collect();
+        let steps = Tensor::from_le_bytes::<i32>(&bytes, [steps.len(), Step::WORDS])?;
+        Ok(self.captures[pass as usize].replay(&[&steps])?.first().cloned())
     }
 }

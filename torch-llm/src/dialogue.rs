@@ -85,7 +85,7 @@ impl Dialogue {
     pub fn new(model: &Model, limits: Limits) -> Result<Self> {
         let Limits { seats, context, prompt_chunk } = limits;
         let network = &model.0.network;
-        let elements = [seats, context, network.config.kv_heads * network.head]
+        let elements = [seats, context, 2 * network.config.kv_heads * network.head]
             .into_iter()
             .try_fold(1_usize, usize::checked_mul);
         if prompt_chunk == 0
@@ -170,19 +170,23 @@ impl Dialogue {
         let Some(work) = work else { return Ok(None) };
         let sent = self.table.model.0.device.with(|| send(&mut self.batch, &work))?;
 
-        self.has_just_decoded = matches!(work, Work::Decode(_));
+        self.has_just_decoded = matches!(work, Work::Decode { .. });
         let mut epochs = Epochs::new();
         match work {
-            Work::Prefill { seat, tokens, .. } => seats[seat].computed += tokens.len(),
+            Work::Prefill { seat, tokens, begins, .. } => {
+                seats[seat].computed += tokens.len() - usize::from(begins);
+                seats[seat].has_begun = begins;
+            }
             Work::Fetch { to, positions, .. } => {
                 self.to_store = Some((to, seats[to].epoch, positions))
             }
             Work::Store { to, positions } => {
                 (seats[to].computed, self.to_store) = (positions.end, None)
             }
-            Work::Decode(steps) => {
+            Work::Decode { steps, .. } => {
                 for (seat, step) in seats.iter_mut().zip(steps) {
                     seat.computed += usize::from(step.is_some());
+                    seat.has_begun &= step.is_none();
                     epochs.push(step.map(|_| seat.epoch));
                 }
             }
@@ -195,7 +199,8 @@ impl Dialogue {
             .iter()
             .map(|seat| seat.step(&self.table.model.0, self.table.limits.context))
             .collect();
-        steps.iter().any(Option::is_some).then_some(Work::Decode(steps))
+        let begun = seats.iter().zip(&steps).all(|(seat, step)| seat.has_begun || step.is_none());
+        steps.iter().any(Option::is_some).then_some(Work::Decode { steps, begun })
     }
 
     /// The next chunk of the prompt that has least left. What any seat has in its cache is copied, not computed.
@@ -218,7 +223,12 @@ impl Dialogue {
             Some((from, end)) if end >= start + LEAST_COPY.min(next.len()) => {
                 Work::Fetch { from, to, positions: start..end }
             }
-            _ => Work::Prefill { seat: to, start, tokens: next.to_vec() },
+            _ => {
+                // Where the prompt's last token fits in too, its step has little left to do.
+                let begins = left.len() < self.table.limits.chunk();
+                let tokens = seat.tokens[start..][..next.len() + usize::from(begins)].to_vec();
+                Work::Prefill { seat: to, start, tokens, begins }
+            }
         })
     }
 

@@ -8,7 +8,8 @@ use torch::gguf::Gguf;
 use torch::weights::{self, Storage};
 use torch::{DType, Device, Quantization, Tensor, escape, try_scope};
 
-use crate::network::{Network, Request};
+use crate::network::Network;
+use crate::requests::Request;
 use crate::source::{Source, Weights};
 use crate::text::Text;
 use crate::{Error, Result};
@@ -84,10 +85,10 @@ impl Loading {
     pub fn advance(&mut self, bytes: usize) -> Result<bool> {
         let (file, mut left) = (self.file.file(), bytes.max(1));
         self.model.device.clone().with(|| {
-            while let Some(Request { names, storage }) = self.requests.last().filter(|_| left > 0) {
+            while let Some(request) = self.requests.last().filter(|_| left > 0) {
                 let current = match &mut self.current {
                     Some(current) => current,
-                    none => none.insert(weights::Loading::new(file, names, *storage)?),
+                    none => none.insert(request.start(file)?),
                 };
                 left = left.saturating_sub(current.advance(file, left)?);
                 if let Some(done) = self.current.take_if(|it| it.is_done()) {
@@ -158,13 +159,19 @@ impl Model {
         let Loaded { device, network, .. } = &*self.0;
         Ok(try_scope!(device = device, {
             let tokens = torch::tensor(ids, [ids.len()]).to_dtype(DType::I32);
-            let hidden = network.trunk(tokens, torch::arange(ids.len()), DType::F32, |_, heads| {
-                let [query, key, value] = heads.map(|it| it.transpose(0, 1));
-                query
-                    .scaled_dot_product_attention(key, value, torch::Attention::causal())
-                    .transpose(0, 1)
-            });
-            escape!(network.logits(hidden))
+            let hidden = network.trunk(
+                network.embedded(tokens),
+                0..network.config.layers,
+                torch::arange(ids.len()),
+                DType::F32,
+                |_, heads| {
+                    let [query, key, value] = heads.each().map(|it| it.transpose(0, 1));
+                    query
+                        .scaled_dot_product_attention(key, value, torch::Attention::causal())
+                        .transpose(0, 1)
+                },
+            );
+            escape!(network.logits(hidden, DType::F32))
         })?)
     }
 

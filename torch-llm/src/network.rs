@@ -1,23 +1,21 @@
 //! The transformer that Llama, Qwen2 and Qwen3 share. They differ only in which weights they have.
 
+use std::ops::Range;
+
+use torch::RotaryPairs;
 use torch::prelude::*;
-use torch::weights::{Storage, Weight};
+use torch::weights::Weight;
 
 use crate::Precision;
+use crate::heads::Heads;
+use crate::requests::{Id, Pairing, Planner, Projection, Request};
 use crate::source::{Config, Weights};
-
-/// A position among the weights.
-type Id = usize;
-
-/// Tensors of the file that make one weight, end to end.
-pub(crate) struct Request {
-    pub(crate) names: Vec<String>,
-    pub(crate) storage: Storage,
-}
 
 pub(crate) struct Network {
     pub(crate) config: Config,
     pub(crate) vocabulary: usize,
+    /// The size of the sum that runs through the layers.
+    pub(crate) width: usize,
     /// The size of a head.
     pub(crate) head: usize,
     /// That of the cache.
@@ -35,110 +33,15 @@ pub(crate) struct Network {
 
 struct Layer {
     attention_norm: Id,
-    /// The queries, keys and values.
-    heads: Projections<3>,
+    /// The queries, keys and values. The two elements that turn together are side by side, whatever the file has.
+    heads: Vec<Projection>,
     /// Qwen3's, for each query and each key.
     head_norms: Option<[Id; 2]>,
-    mix: Projections<1>,
+    mix: Projection,
     feed_norm: Id,
-    /// The gate, and what it lets through.
-    widen: Projections<2>,
-    narrow: Projections<1>,
-}
-
-/// Matrices that take the same input. Neighbours that a file has in one format are one product.
-struct Projections<const N: usize> {
-    /// Each with its bias, and with how many of the matrices it has.
-    products: Vec<(Id, Option<Id>, usize)>,
-    widths: [usize; N],
-}
-
-/// Checks each tensor's shape as it asks for it.
-struct Planner<'a> {
-    file: &'a Weights,
-    precision: Precision,
-    requests: Vec<Request>,
-}
-
-impl Planner<'_> {
-    fn name(&self, layer: Option<usize>, part: &str, kind: &str) -> String {
-        format!("{}.{kind}", self.file.name(layer, part))
-    }
-
-    fn has(&self, layer: Option<usize>, part: &str) -> bool {
-        self.file.shape(&self.name(layer, part, "weight")).is_some()
-    }
-
-    /// The rows and the columns of a matrix.
-    fn sizes(&self, layer: Option<usize>, part: &str) -> Result<[usize; 2], String> {
-        let name = self.name(layer, part, "weight");
-        let shape =
-            self.file.shape(&name).ok_or_else(|| format!("it lacks the tensor {name:?}"))?;
-        shape
-            .try_into()
-            .map_err(|_| format!("the tensor {name:?} has the shape {shape:?}, and is no matrix"))
-    }
-
-    fn request(
-        &mut self,
-        tensors: Vec<(String, Vec<usize>)>,
-        storage: Storage,
-    ) -> Result<Id, String> {
-        for (name, wanted) in &tensors {
-            match self.file.shape(name) {
-                None => return Err(format!("it lacks the tensor {name:?}")),
-                Some(shape) if shape != wanted => {
-                    return Err(format!(
-                        "the tensor {name:?} has the shape {shape:?}, and the model needs {wanted:?}"
-                    ));
-                }
-                Some(_) => {}
-            }
-        }
-        self.requests
-            .push(Request { names: tensors.into_iter().map(|(name, _)| name).collect(), storage });
-        Ok(self.requests.len() - 1)
-    }
-
-    fn vector(&mut self, layer: Option<usize>, part: &str, length: usize) -> Result<Id, String> {
-        self.request(
-            vec![(self.name(layer, part, "weight"), vec![length])],
-            Storage::Float(DType::F32),
-        )
-    }
-
-    fn table(&mut self, part: &str, shape: [usize; 2]) -> Result<Id, String> {
-        self.request(
-            vec![(self.name(None, part, "weight"), shape.into())],
-            self.precision.storage(shape[1], true),
-        )
-    }
-
-    fn projections<const N: usize>(
-        &mut self,
-        layer: Option<usize>,
-        inputs: usize,
-        parts: [(&str, usize); N],
-    ) -> Result<Projections<N>, String> {
-        let described = parts.map(|(part, width)| {
-            let [weight, bias] = ["weight", "bias"].map(|kind| self.name(layer, part, kind));
-            ((self.file.format(&weight), self.file.shape(&bias).is_some()), weight, bias, width)
-        });
-        let mut products = Vec::new();
-        for run in described.chunk_by(|a, b| a.0 == b.0) {
-            let matrices = run
-                .iter()
-                .map(|(_, name, _, width)| (name.clone(), vec![*width, inputs]))
-                .collect();
-            let weight = self.request(matrices, self.precision.storage(inputs, false))?;
-            let biases =
-                run.iter().map(|(_, _, name, width)| (name.clone(), vec![*width])).collect();
-            let bias =
-                run[0].0.1.then(|| self.request(biases, Storage::Float(DType::F32))).transpose()?;
-            products.push((weight, bias, run.len()));
-        }
-        Ok(Projections { products, widths: parts.map(|(_, width)| width) })
-    }
+    /// The gate, and what it lets through. Where they are one matrix, their rows alternate.
+    widen: Vec<Projection>,
+    narrow: Projection,
 }
 
 impl Network {
@@ -160,30 +63,51 @@ impl Network {
         }
         let (table, keys) =
             (plan.table("token_embd", [vocabulary, width])?, config.kv_heads * head);
+        let turned = |rows: usize| match config.rotary.pairs {
+            RotaryPairs::Halves => Pairing { block: head, rows },
+            _ => Pairing::NONE,
+        };
         let mut layers = Vec::new();
         for at in (0..config.layers).map(Some) {
             let [wide, _] = plan.sizes(at, "ffn_gate")?;
+            let one = |plan: &mut Planner, inputs, part| {
+                Ok::<_, String>(
+                    plan.projections(at, inputs, &[(part, width)], |_| Pairing::NONE)?.remove(0),
+                )
+            };
             layers.push(Layer {
-                attention_norm: plan.vector(at, "attn_norm", width)?,
+                attention_norm: plan.vector(at, "attn_norm", width, Pairing::NONE)?,
                 heads: plan.projections(
                     at,
                     width,
-                    [("attn_q", queries), ("attn_k", keys), ("attn_v", keys)],
+                    &[("attn_q", queries), ("attn_k", keys), ("attn_v", keys)],
+                    |rows| turned((queries + keys).saturating_sub(rows.start)),
                 )?,
                 head_norms: match plan.has(at, "attn_q_norm") {
                     true => Some([
-                        plan.vector(at, "attn_q_norm", head)?,
-                        plan.vector(at, "attn_k_norm", head)?,
+                        plan.vector(at, "attn_q_norm", head, turned(head))?,
+                        plan.vector(at, "attn_k_norm", head, turned(head))?,
                     ]),
                     false => None,
                 },
-                mix: plan.projections(at, queries, [("attn_output", width)])?,
-                feed_norm: plan.vector(at, "ffn_norm", width)?,
-                widen: plan.projections(at, width, [("ffn_gate", wide), ("ffn_up", wide)])?,
-                narrow: plan.projections(at, wide, [("ffn_down", width)])?,
+                mix: one(&mut plan, queries, "attn_output")?,
+                feed_norm: plan.vector(at, "ffn_norm", width, Pairing::NONE)?,
+                widen: plan.projections(
+                    at,
+                    width,
+                    &[("ffn_gate", wide), ("ffn_up", wide)],
+                    |rows| {
+                        if rows.len() > wide {
+                            Pairing { block: 2 * wide, rows: 2 * wide }
+                        } else {
+                            Pairing::NONE
+                        }
+                    },
+                )?,
+                narrow: one(&mut plan, wide, "ffn_down")?,
             });
         }
-        let norm = plan.vector(None, "output_norm", width)?;
+        let norm = plan.vector(None, "output_norm", width, Pairing::NONE)?;
         let output = if plan.has(None, "output") {
             plan.table("output", [vocabulary, width])?
         } else {
@@ -191,13 +115,14 @@ impl Network {
         };
         let divisors = plan
             .has(None, "rope_freqs")
-            .then(|| plan.vector(None, "rope_freqs", head / 2))
+            .then(|| plan.vector(None, "rope_freqs", head / 2, Pairing::NONE))
             .transpose()?;
         let (dtype, weights, frequencies) = (precision.dtype(), Vec::new(), None);
         Ok((
             Self {
                 config,
                 vocabulary,
+                width,
                 head,
                 dtype,
                 weights,
@@ -231,76 +156,120 @@ impl Network {
         x.rms_norm(self.vector(norm), self.config.eps)
     }
 
-    /// Gives `dtype`, or `F32` where there is a bias.
-    fn project<'s, const N: usize>(
+    /// Some `view` of a projection's result with its bias, as `F32`. The view is of the product itself, and so
+    /// stays in its kernel.
+    fn biased<'s>(
         &self,
-        x: Temp<'s>,
-        projections: &Projections<N>,
-        dtype: DType,
-    ) -> [Temp<'s>; N] {
-        let (mut results, mut at) = ([x; N], 0);
-        for &(weight, bias, count) in &projections.products {
-            let product = self.weights[weight].linear(x).to_dtype(dtype);
-            let (all, mut start) = (bias.map_or(product, |bias| product + self.vector(bias)), 0);
-            for (result, &width) in results.iter_mut().zip(&projections.widths).skip(at).take(count)
-            {
-                *result = all.narrow(1, start, width);
-                start += width;
-            }
-            at += count;
-        }
-        results
+        product: Temp<'s>,
+        projection: &Projection,
+        view: impl Fn(Temp<'s>) -> Temp<'s>,
+    ) -> Temp<'s> {
+        let own = view(product).to_dtype(DType::F32);
+        let bias = |id| view(product.scope().lift(self.vector(id)).expand(product.shape()));
+        projection.bias.map_or(own, |id| own + bias(id))
     }
 
-    /// The last layer's result for each token. The sum that runs through the layers is `F32`, since some models'
-    /// would overflow a half. Weights in blocks are multiplied in `dtype`.
+    fn project<'s>(&self, x: Temp<'s>, projection: &Projection) -> Temp<'s> {
+        self.biased(self.weights[projection.weight].linear(x), projection, |all| all)
+    }
+
+    /// What rotary embedding multiplies each element by, and its partner by, as `[2, tokens, 1, size]`.
+    fn rotations<'s>(&self, positions: Temp<'s>) -> Temp<'s> {
+        let (scope, shape) = (positions.scope(), [2, positions.size(0), self.head / 2, 2]);
+        let frequencies = scope.lift(self.frequencies.as_ref().expect("it is loaded"));
+        let positions = positions.unsqueeze(1).unsqueeze(2).expand(shape).to_dtype(DType::F32);
+        let (angles, either) = (positions * frequencies.unsqueeze(1), scope.arange(2));
+        let sines = angles.sin() * (either.expand(shape) * 2 - 1);
+        let is_own = either.reshape([2, 1, 1, 1]).expand(shape).eq(0);
+        is_own.where_cond(angles.cos(), sines).reshape([2, shape[1], 1, self.head])
+    }
+
+    /// One projection's heads as `[tokens, heads, size]`, turned unless they are values.
+    fn heads<'s>(
+        &self,
+        x: Temp<'s>,
+        layer: &Layer,
+        projection: &Projection,
+        rotations: Temp<'s>,
+    ) -> Temp<'s> {
+        let product = self.weights[projection.weight].linear(x);
+        let shape = [x.size(0), projection.rows.len() / self.head, self.head];
+        // Whether each element's head comes before the one with this number.
+        let is_before = |end: usize| {
+            let own = end.saturating_sub(projection.rows.start / self.head);
+            x.scope().arange(shape[1]).unsqueeze(1).expand(shape).lt(own)
+        };
+        let [own, partner] = [false, true].map(|is_swapped| {
+            let view = |all: Temp<'s>| match is_swapped {
+                true => all.unflatten(-1, [all.size(-1) / 2, 2]).flip(-1).reshape(shape),
+                false => all.reshape(shape),
+            };
+            let heads = self.biased(product, projection, view);
+            let Some(norms) = layer.head_norms else { return [heads; 2] };
+            let [query, key] = norms.map(|id| view(x.scope().lift(self.vector(id)).expand(shape)));
+            let scaled = heads * (heads.square().mean_dim(2, true) + self.config.eps).rsqrt();
+            [heads, scaled * is_before(self.config.heads).where_cond(query, key)]
+        });
+        let turned = own[1] * rotations.select(0, 0) + partner[1] * rotations.select(0, 1);
+        let is_turned = is_before(self.config.heads + self.config.kv_heads);
+        is_turned.where_cond(turned, own[0]).to_dtype(self.dtype)
+    }
+
+    fn gated<'s>(&self, x: Temp<'s>, widen: &[Projection]) -> Temp<'s> {
+        let [gate, wide] = match widen {
+            [both] => {
+                let product = self.weights[both.weight].linear(x);
+                let pairs = |all: Temp<'s>| all.unflatten(1, [both.rows.len() / 2, 2]);
+                [0, 1].map(|which| self.biased(product, both, |all| pairs(all).select(2, which)))
+            }
+            apart => [0, 1].map(|which| self.project(x, &apart[which])),
+        };
+        gate.silu() * wide
+    }
+
+    /// What the first layer takes.
+    pub(crate) fn embedded<'s>(&self, tokens: Temp<'s>) -> Temp<'s> {
+        self.weights[self.table].embedding(tokens)
+    }
+
+    /// Takes each token through some `layers`. The sum that runs through them is `F32`, since some models' would
+    /// overflow a half. Weights in blocks are multiplied in `dtype`.
     ///
-    /// `attend` gets a layer's number and its queries, keys and values as `[tokens, heads, size]`, in the cache's dtype.
+    /// `attend` gets a layer's number and its heads in the cache's dtype, and gives `[tokens, heads, size]`.
     pub(crate) fn trunk<'s>(
         &self,
-        tokens: Temp<'s>,
+        mut x: Temp<'s>,
+        layers: Range<usize>,
         positions: Temp<'s>,
         dtype: DType,
-        mut attend: impl FnMut(usize, [Temp<'s>; 3]) -> Temp<'s>,
+        mut attend: impl FnMut(usize, &Heads<'s>) -> Temp<'s>,
     ) -> Temp<'s> {
-        expect_shape!(tokens, [let count]);
+        expect_shape!(x, [let count, _]);
         expect_shape!(positions, [count]);
-        let frequencies = self.frequencies.as_ref().expect("it is loaded");
-        let mut x = self.weights[self.table].embedding(tokens);
-        for (at, layer) in self.layers.iter().enumerate() {
+        let (queries, keys) = (self.config.heads, self.config.kv_heads);
+        let rotations = self.rotations(positions);
+        for (at, layer) in layers.clone().zip(&self.layers[layers]) {
             {
                 profile_span!("attention");
-                let heads = self.project(
-                    self.normed(x, layer.attention_norm).to_dtype(dtype),
-                    &layer.heads,
-                    DType::F32,
-                );
-                let [query, key, value] =
-                    heads.map(|all| all.unflatten(1, [all.size(1) / self.head, self.head]));
-                let [query, key] = [0, 1].map(|which| {
-                    let own = [query, key][which];
-                    let own = layer.head_norms.map_or(own, |norms| self.normed(own, norms[which]));
-                    own.rotary_embedding_at(
-                        positions.unsqueeze(1),
-                        frequencies,
-                        self.config.rotary.pairs,
-                    )
+                let normed = self.normed(x, layer.attention_norm).to_dtype(dtype);
+                let products = layer.heads.iter().map(|it| {
+                    let heads = it.rows.start / self.head..it.rows.end / self.head;
+                    (heads, self.heads(normed, layer, it, rotations))
                 });
-                let mixed = attend(at, [query, key, value].map(|it| it.to_dtype(self.dtype)));
-                x += self.project(mixed.flatten(1, 2).to_dtype(dtype), &layer.mix, DType::F32)[0];
+                let mixed = attend(at, &Heads { products: products.collect(), queries, keys });
+                x += self.project(mixed.flatten(1, 2).to_dtype(dtype), &layer.mix);
             }
             profile_span!("feed_forward");
-            let [gate, wide] = self
-                .project(self.normed(x, layer.feed_norm).to_dtype(dtype), &layer.widen, dtype)
-                .map(|it| it.to_dtype(DType::F32));
-            x += self.project((gate.silu() * wide).to_dtype(dtype), &layer.narrow, DType::F32)[0];
+            let wide = self.gated(self.normed(x, layer.feed_norm).to_dtype(dtype), &layer.widen);
+            x += self.project(wide.to_dtype(dtype), &layer.narrow);
         }
         x
     }
 
     /// The scores of every token, as `F32`, from what [`Self::trunk`] gives.
     #[profiled]
-    pub(crate) fn logits<'s>(&self, x: Temp<'s>) -> Temp<'s> {
-        self.weights[self.output].linear(self.normed(x, self.norm)).to_dtype(DType::F32)
+    pub(crate) fn logits<'s>(&self, x: Temp<'s>, dtype: DType) -> Temp<'s> {
+        let normed = self.normed(x, self.norm).to_dtype(dtype);
+        self.weights[self.output].linear(normed).to_dtype(DType::F32)
     }
 }

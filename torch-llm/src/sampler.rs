@@ -1,9 +1,13 @@
 //! From scores to tokens, on the GPU. Each seat has its own settings, which are data, so they compile nothing.
 
+use torch::Kernel;
 use torch::prelude::*;
 
 /// The most tokens that a draw chooses among, and so the limit of `top_k` and of the number of choices.
 pub(crate) const CANDIDATES: usize = 64;
+/// As in the shader: the tokens that share a peak, and those that a workgroup scores.
+const CHUNK: usize = 32;
+const SPAN: usize = 1024;
 
 /// How one seat draws its next token.
 #[derive(Clone, Debug)]
@@ -32,79 +36,83 @@ impl Draw {
         uniform: 0.0,
         allowed: Vec::new(),
     };
-    const SETTINGS: usize = 7;
-    pub(crate) const WIDTH: usize = Self::SETTINGS + CANDIDATES;
+}
 
-    pub(crate) fn is_greedy(&self) -> bool {
-        (self.temperature == 0.0 || self.top_k == 1)
-            && self.penalty == 1.0
-            && self.allowed.is_empty()
-    }
+/// One seat's part in a step of decoding.
+pub(crate) struct Step {
+    /// `None` for the token that the seat's last step drew, which the host may not have yet.
+    pub(crate) token: Option<u32>,
+    pub(crate) position: usize,
+    pub(crate) draw: Draw,
+}
 
-    /// Its row of what [`sample`] takes. An `f32` holds any token's number exactly.
-    pub(crate) fn row(&self) -> impl Iterator<Item = f32> {
-        let Self { temperature, top_p, min_p, penalty, uniform, .. } = *self;
-        let top_k = if temperature == 0.0 { 1 } else { self.top_k };
-        let settings: [_; Self::SETTINGS] = [
-            temperature.max(1e-6),
-            top_k as f32,
-            top_p,
-            min_p,
-            penalty,
-            self.window as f32,
-            uniform,
+impl Step {
+    pub(crate) const WORDS: usize = 10 + CANDIDATES;
+
+    /// A seat's row, which starts with its token and its position. -1 is no token, and an idle seat's position.
+    pub(crate) fn words(step: Option<&Self>) -> impl Iterator<Item = u32> {
+        static IDLE: Draw = Draw::GREEDY;
+        let draw = step.map_or(&IDLE, |it| &it.draw);
+        let Draw { temperature, top_k, top_p, min_p, penalty, window, uniform, .. } = *draw;
+        let settings: [_; Self::WORDS - CANDIDATES] = [
+            step.map_or(0, |it| it.token.unwrap_or(u32::MAX)),
+            step.map_or(u32::MAX, |it| it.position as u32),
+            temperature.max(1e-6).to_bits(),
+            if temperature == 0.0 { 1 } else { top_k as u32 },
+            top_p.to_bits(),
+            min_p.to_bits(),
+            penalty.to_bits(),
+            u32::try_from(window).unwrap_or(u32::MAX),
+            uniform.to_bits(),
+            draw.allowed.len() as u32,
         ];
-        settings
-            .into_iter()
-            .chain(self.allowed.iter().map(|&id| id as f32))
-            .chain(std::iter::repeat(-1.0))
-            .take(Self::WIDTH)
+        let allowed = draw.allowed.iter().copied().chain(std::iter::repeat(0));
+        settings.into_iter().chain(allowed.take(CANDIDATES))
     }
 }
 
-/// A token for each seat. `history` has the tokens up to each seat's position. The steps are in transformers' order.
-#[profiled]
-pub(crate) fn sample<'s>(
-    logits: Temp<'s>,
-    history: Temp<'s>,
-    positions: Temp<'s>,
-    draws: Temp<'s>,
-) -> Temp<'s> {
-    expect_shape!(logits, [let seats, let vocabulary]);
-    expect_shape!(history, [seats, let context]);
-    expect_shape!(draws, [seats, Draw::WIDTH]);
-    let [temperature, top_k, top_p, min_p, penalty, window, uniform] =
-        std::array::from_fn(|at| draws.narrow(1, at, 1));
-    let scope = logits.scope();
+/// The two kernels of `sampler.wgsl`.
+pub(crate) struct Sampler {
+    score: Kernel,
+    draw: Kernel,
+}
 
-    // An index of -1 writes nothing. A token that is there twice writes the same score twice.
-    let age = positions.unsqueeze(1) - scope.arange(context);
-    let recent = (age.ge(0) & age.lt(window)).where_cond(history, -1);
-    let scores = logits.gather(1, recent);
-    let logits =
-        logits.scatter(1, recent, scores.gt(0).where_cond(scores / penalty, scores * penalty));
+impl Sampler {
+    pub(crate) fn new() -> torch::Result<Self> {
+        let kernel = |name| Kernel::with_entry_point(name, include_str!("sampler.wgsl"), name);
+        Ok(Self { score: kernel("score")?, draw: kernel("draw")? })
+    }
 
-    let count = CANDIDATES.min(vocabulary);
-    let allowed = draws.narrow(1, Draw::SETTINGS, count).to_dtype(DType::I32);
-    // A setting is spread over the candidates before it is used, so that it takes no kernel of its own.
-    let spread = |one: Temp<'s>| one.expand([seats, count]);
-    let ids = spread(draws.narrow(1, Draw::SETTINGS, 1))
-        .ge(0)
-        .where_cond(allowed, logits.topk(count, 1, true).1);
-    let (scores, order) =
-        ids.ge(0).where_cond(logits.gather(1, ids), f32::NEG_INFINITY).sort(1, true);
-
-    // Each is relative to the likeliest, whose weight is 1.
-    let (ranks, weights) =
-        (spread(scope.arange(count)), ((scores - scores.narrow(1, 0, 1)) / temperature).exp());
-    let weights = ranks.lt(top_k).where_cond(weights, 0);
-    let sums = weights.cumsum(1);
-    let is_kept = (sums - weights).lt(spread(top_p) * sums.narrow(1, -1, 1))
-        & weights.ge(min_p)
-        & weights.gt(0);
-    // Those that are kept come first.
-    let last = (is_kept.sum_dim(1, true) - 1).clamp_min(0);
-    let drawn =
-        sums.le(spread(uniform) * sums.gather(1, spread(last))).sum_dim(1, true).minimum(last);
-    ids.gather(1, order.gather(1, drawn)).squeeze(1)
+    /// `drawn` with a new token for each seat that is not idle, and those new tokens apart. `history` has the tokens up
+    /// to each seat's position, and `steps` its [`Step::words`].
+    #[profiled]
+    pub(crate) fn sample<'s>(
+        &self,
+        logits: Temp<'s>,
+        history: Temp<'s>,
+        steps: Temp<'s>,
+        drawn: Temp<'s>,
+    ) -> [Temp<'s>; 2] {
+        expect_shape!(logits, [let seats, let vocabulary]);
+        expect_shape!(history, [seats, let context]);
+        expect_shape!(steps, [seats, Step::WORDS]);
+        let spans = vocabulary.div_ceil(SPAN);
+        let chunks = spans * SPAN / CHUNK;
+        let call = |kernel: &Kernel| {
+            let call = kernel.on(logits.scope()).input("steps", steps).uniform("chunks", chunks);
+            call.uniform("vocabulary", vocabulary).uniform("context", context)
+        };
+        let [keys, peaks] = call(&self.score)
+            .input("logits", logits)
+            .input("history", history)
+            .output_uninit("keys", [seats, spans * SPAN])
+            .output_uninit("peaks", [seats, chunks])
+            .run_workgroups([spans, seats]);
+        call(&self.draw)
+            .input("keys", keys)
+            .input("peaks", peaks)
+            .update("drawn", drawn)
+            .output_uninit("copy", [seats])
+            .run_workgroups([seats])
+    }
 }

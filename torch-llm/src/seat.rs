@@ -1,8 +1,7 @@
 //! What the host knows of one seat: its tokens, how many of them the cache has, and the reply so far.
 
-use crate::batch::Step;
 use crate::model::Loaded;
-use crate::sampler::Draw;
+use crate::sampler::{Draw, Step};
 use crate::text::Stream;
 use crate::{Finish, Reply, Result};
 
@@ -14,6 +13,8 @@ pub(crate) struct Seat {
     /// The positions that the cache has, once the work so far has run. Steps run ahead of their reads, so this
     /// may be past the end of `tokens`.
     pub(crate) computed: usize,
+    /// Whether a prefill has taken its first step through all but the last layer.
+    pub(crate) has_begun: bool,
     /// Changes when a reply starts or ends, so that tokens which are still on their way are dropped.
     pub(crate) epoch: u64,
     pub(crate) turn: Option<Turn>,
@@ -59,7 +60,7 @@ impl Seat {
 
     pub(crate) fn start(&mut self, prompt: Vec<u32>, reply: &Reply, choices: Vec<Vec<u32>>) {
         self.computed = common_prefix(self.cached(), &prompt).min(prompt.len() - 1);
-        self.epoch += 1;
+        (self.epoch, self.has_begun) = (self.epoch + 1, false);
         let (reply, stream, text) = (reply.clone(), Stream::default(), String::new());
         self.turn = Some(Turn {
             reply,

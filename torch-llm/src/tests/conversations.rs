@@ -65,6 +65,41 @@ fn characters_join_and_leave_between_frames_and_nothing_is_compiled_or_left() {
 }
 
 #[test]
+fn a_layer_is_five_dispatches_and_a_first_token_needs_only_the_last() {
+    alone(|| {
+        let mut dialogue = Dialogue::new(&model("qwen2"), limits(1)).unwrap();
+        let mut dispatches = |prompt: &[u32], tokens| {
+            let before = torch::counters().dispatches;
+            let _conversation = completing(&dialogue, prompt, &exactly(tokens));
+            run(&mut dialogue);
+            torch::counters().dispatches - before
+        };
+        let layers: u64 = fixture("/families/qwen2/config/num_hidden_layers");
+        let [one, two] = [1, 2].map(|tokens| dispatches(&[tokens as u32; 3], tokens));
+        assert!(two - one <= 5 * layers + 7, "a step takes {}", two - one);
+        // The chunk has no room for this prompt's last token.
+        assert!(dispatches(&[3; 17], 1) >= one + 5 * (layers - 1));
+    });
+}
+
+#[test]
+fn a_long_conversation_draws_what_the_model_scores_highest_without_a_cache() {
+    alone(|| {
+        let model = model("llama");
+        let prompt: Vec<_> = (0..505).map(|at| at * at % 23 + 3).collect();
+        let mut dialogue = Dialogue::new(&model, Limits::default().context(1100)).unwrap();
+        let conversation = completing(&dialogue, &prompt, &exactly(16));
+        run(&mut dialogue);
+        let said = conversation.tokens();
+        let scores = model.logits(&[&prompt[..], &said].concat()).unwrap();
+        assert_eq!(
+            said,
+            scores.narrow(0, 504, 16).argmax(1, false).to_dtype(torch::DType::U32).to_vec::<u32>()
+        );
+    });
+}
+
+#[test]
 fn a_fork_does_not_compute_the_shared_prompt_again() {
     alone(|| {
         let mut dialogue = Dialogue::new(&model("qwen3"), limits(3)).unwrap();

@@ -1,0 +1,249 @@
+// Draws a token for each seat in two dispatches. `score` applies the penalty and the choices, and finds the peak of
+// each chunk of tokens. `draw` finds the likeliest tokens, reading only the chunks whose peaks are high enough.
+// A loop that wgpu bounds is never unrolled, so those here take several elements a round.
+
+// One seat's row, as `Step::words` writes it.
+struct Step {
+    token: i32,
+    position: i32,
+    temperature: f32,
+    top_k: u32,
+    top_p: f32,
+    min_p: f32,
+    penalty: f32,
+    window: u32,
+    chance: f32,
+    choices: u32,
+    allowed: array<u32, CANDIDATES>,
+}
+
+struct Sizes {
+    vocabulary: u32,
+    context: u32,
+    // Those of a seat, which fill whole spans.
+    chunks: u32,
+}
+
+const CANDIDATES = 64u;
+const THREADS = 256u;
+const CHUNK = 32u;
+const SPAN = 4u * THREADS;
+const FOUR = vec4(0u, 1u, 2u, 3u);
+
+@group(0) @binding(0) var<uniform> sizes: Sizes;
+// An input that is declared `read` would be copied first, where it shares a buffer with a result.
+@group(0) @binding(1) var<storage, read_write> steps: array<Step>;
+
+// Keys are in the order of their scores. 0 is that of a token which cannot be drawn.
+fn key_of(score: f32) -> u32 {
+    let bits = select(bitcast<u32>(score), 0u, bitcast<u32>(score) == 0x80000000u);
+    return max(select(bits | 0x80000000u, ~bits, bits >= 0x80000000u), 1u);
+}
+
+fn score_of(key: u32) -> f32 {
+    return bitcast<f32>(select(~key, key & 0x7fffffffu, key >= 0x80000000u));
+}
+
+@group(0) @binding(2) var<storage, read_write> logits: array<f32>;
+@group(0) @binding(3) var<storage, read_write> history: array<i32>;
+@group(0) @binding(4) var<storage, read_write> keys: array<vec4u>;
+@group(0) @binding(5) var<storage, read_write> peaks: array<u32>;
+
+// For each chunk of a span: a bit for each token, and the highest key.
+var<workgroup> penalised: array<atomic<u32>, SPAN / CHUNK>;
+var<workgroup> permitted: array<atomic<u32>, SPAN / CHUNK>;
+var<workgroup> highest: array<atomic<u32>, SPAN / CHUNK>;
+
+@compute @workgroup_size(THREADS)
+fn score(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
+    let seat = group.y;
+    let first = group.x * SPAN;
+    let tokens = first + 4u * thread + FOUR;
+    let at = seat * sizes.vocabulary + min(tokens, vec4(sizes.vocabulary - 1u));
+    let scores = vec4(logits[at.x], logits[at.y], logits[at.z], logits[at.w]);
+    let choices = steps[seat].choices;
+    let penalty = steps[seat].penalty;
+    let known = u32(steps[seat].position + 1);
+    for (var age = thread; age < min(steps[seat].window, known); age += THREADS) {
+        let own = u32(history[seat * sizes.context + known - 1u - age]) - first;
+        if own < SPAN { atomicOr(&penalised[own / CHUNK], 1u << (own % CHUNK)); }
+    }
+    if thread < choices {
+        let own = steps[seat].allowed[thread] - first;
+        if own < SPAN { atomicOr(&permitted[own / CHUNK], 1u << (own % CHUNK)); }
+    }
+    workgroupBarrier();
+
+    let chunk = 4u * thread / CHUNK;
+    let bits = vec4(1u) << (tokens % CHUNK);
+    let is_penalised = (vec4(atomicLoad(&penalised[chunk])) & bits) != vec4u();
+    let is_permitted = (vec4(select(atomicLoad(&permitted[chunk]), 0xffffffffu, choices == 0u)) & bits) != vec4u();
+    let lowered = select(scores, select(scores * penalty, scores / penalty, scores > vec4f()), is_penalised);
+    let all_keys = vec4(key_of(lowered.x), key_of(lowered.y), key_of(lowered.z), key_of(lowered.w));
+    let own = select(vec4u(), all_keys, is_permitted & (tokens < vec4(sizes.vocabulary)));
+    keys[(seat * sizes.chunks * CHUNK + first) / 4u + thread] = own;
+    atomicMax(&highest[chunk], max(max(own.x, own.y), max(own.z, own.w)));
+    workgroupBarrier();
+    if thread < SPAN / CHUNK { peaks[seat * sizes.chunks + first / CHUNK + thread] = atomicLoad(&highest[thread]); }
+}
+
+// The token that each seat drew last, and the same for the host to read.
+@group(0) @binding(6) var<storage, read_write> drawn: array<i32>;
+@group(0) @binding(7) var<storage, read_write> copy: array<i32>;
+
+// An entry is a key and a token.
+var<workgroup> found: array<vec2u, THREADS>;
+var<workgroup> finds: atomic<u32>;
+var<workgroup> all_finds: u32;
+var<workgroup> is_greedy: bool;
+var<workgroup> top_key: atomic<u32>;
+var<workgroup> top_token: atomic<u32>;
+var<workgroup> ranked: array<vec2u, CANDIDATES>;
+var<workgroup> weights: array<f32, CANDIDATES>;
+var<workgroup> sums: array<f32, CANDIDATES>;
+var<workgroup> last_kept: atomic<u32>;
+var<workgroup> passed: atomic<u32>;
+
+fn precedes(a: vec2u, b: vec2u) -> bool {
+    return (a.x > b.x) | ((a.x == b.x) & (a.y < b.y));
+}
+
+fn ahead_of(own: vec2u, first: u32, count: u32) -> vec4u {
+    let ahead = vec4(precedes(found[first], own), precedes(found[first + 1u], own), precedes(found[first + 2u], own), precedes(found[first + 3u], own));
+    return vec4u(ahead & (first + FOUR < vec4(count)));
+}
+
+// Puts the first of `count` entries in order, each by counting those before it.
+fn rank(count: u32, thread: u32) {
+    if thread < count {
+        let own = found[thread];
+        var ahead = vec4u();
+        for (var other = 0u; other < count; other += 8u) {
+            ahead += ahead_of(own, other, count) + ahead_of(own, other + 4u, count);
+        }
+        let place = dot(ahead, vec4(1u));
+        if place < CANDIDATES { ranked[place] = own; }
+    }
+    workgroupBarrier();
+}
+
+// A thread's chunks are THREADS apart, since likely tokens often have neighbouring numbers. This is four of their peaks.
+fn own_peaks(seat: u32, chunk: u32) -> vec4u {
+    let chunks = chunk + THREADS * FOUR;
+    let at = seat * sizes.chunks + min(chunks, vec4(sizes.chunks - 1u));
+    return select(vec4u(), vec4(peaks[at.x], peaks[at.y], peaks[at.z], peaks[at.w]), chunks < vec4(sizes.chunks));
+}
+
+fn sixteen_peaks(seat: u32, chunk: u32) -> array<vec4u, 4> {
+    let firsts = chunk + 4u * THREADS * FOUR;
+    return array(own_peaks(seat, firsts.x), own_peaks(seat, firsts.y), own_peaks(seat, firsts.z), own_peaks(seat, firsts.w));
+}
+
+fn sixteen_keys(quad: u32) -> array<vec4u, 4> {
+    return array(keys[quad], keys[quad + 1u], keys[quad + 2u], keys[quad + 3u]);
+}
+
+// A bit for each key that is at least `least`.
+fn reaching(own: array<vec4u, 4>, least: u32) -> u32 {
+    let bar = vec4(max(least, 1u));
+    let bits = vec4u(own[0] >= bar) + 16u * vec4u(own[1] >= bar) + 256u * vec4u(own[2] >= bar) + 4096u * vec4u(own[3] >= bar);
+    return dot(bits, vec4(1u) << FOUR);
+}
+
+fn tokens_reaching(seat: u32, chunk: u32, least: u32) -> u32 {
+    let start = (seat * sizes.chunks + chunk) * (CHUNK / 4u);
+    return reaching(sixteen_keys(start), least) | (reaching(sixteen_keys(start + 4u), least) << 16u);
+}
+
+// Adds the tokens of a chunk that `bar` does not precede to those found. They are counted even when there is no room.
+fn search(seat: u32, chunk: u32, bar: vec2u) {
+    let start = (seat * sizes.chunks + chunk) * (CHUNK / 4u);
+    for (var high = tokens_reaching(seat, chunk, bar.x); high != 0u; high &= high - 1u) {
+        let at = firstTrailingBit(high);
+        let entry = vec2(keys[start + at / 4u][at % 4u], chunk * CHUNK + at);
+        if precedes(bar, entry) { continue; }
+        let place = atomicAdd(&finds, 1u);
+        if place < THREADS { found[place] = entry; }
+    }
+}
+
+fn give(seat: u32, is_idle: bool, token: u32) {
+    copy[seat] = i32(token);
+    if !is_idle { drawn[seat] = i32(token); }
+}
+
+@compute @workgroup_size(THREADS)
+fn draw(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
+    let seat = group.x;
+    let top_k = steps[seat].top_k;
+    let temperature = steps[seat].temperature;
+    let top_p = steps[seat].top_p;
+    let min_p = steps[seat].min_p;
+    let chance = steps[seat].chance;
+    let is_idle = steps[seat].position < 0;
+
+    // Each thread's highest peak stands for one token, so at least `top_k` tokens reach the `top_k`th of those.
+    var best = vec2(0u, thread);
+    for (var chunk = thread; chunk < sizes.chunks; chunk += 16u * THREADS) {
+        let own = sixteen_peaks(seat, chunk);
+        let quad = max(max(own[0], own[1]), max(own[2], own[3]));
+        let peak = max(max(quad.x, quad.y), max(quad.z, quad.w));
+        if peak > best.x { best = vec2(peak, chunk + THREADS * firstTrailingBit(reaching(own, peak))); }
+    }
+    found[thread] = vec2(best.x, best.y * CHUNK + CHUNK - 1u);
+    atomicMax(&top_key, best.x);
+    if thread == 0u { is_greedy = top_k == 1u; }
+    if workgroupUniformLoad(&is_greedy) {
+        // The highest complement is that of the first token.
+        if best.x == atomicLoad(&top_key) {
+            atomicMax(&top_token, ~(best.y * CHUNK + firstTrailingBit(tokens_reaching(seat, best.y, best.x))));
+        }
+        workgroupBarrier();
+        if thread == 0u { give(seat, is_idle, ~atomicLoad(&top_token)); }
+        return;
+    }
+
+    // Where more reach that bar than there is room for, those that were found raise it.
+    var count = THREADS + 1u;
+    loop {
+        rank(min(count, THREADS), thread);
+        if count <= THREADS { break; }
+        let bar = ranked[top_k - 1u];
+        for (var chunk = thread; chunk < sizes.chunks && best.x >= bar.x; chunk += 16u * THREADS) {
+            for (var high = reaching(sixteen_peaks(seat, chunk), bar.x); high != 0u; high &= high - 1u) {
+                search(seat, chunk + THREADS * firstTrailingBit(high), bar);
+            }
+        }
+        workgroupBarrier();
+        if thread == 0u { all_finds = atomicExchange(&finds, 0u); }
+        count = workgroupUniformLoad(&all_finds);
+    }
+
+    // The steps are in transformers' order. Each weight is relative to the likeliest token's.
+    let kept = min(top_k, count);
+    let is_candidate = thread < kept;
+    var weight = 0.0;
+    if is_candidate {
+        weight = exp((score_of(ranked[thread].x) - score_of(ranked[0].x)) / temperature);
+        weights[thread] = weight;
+    }
+    workgroupBarrier();
+    var before = 0.0;
+    if is_candidate {
+        for (var other = 0u; other < thread; other += 4u) {
+            let quad = vec4(weights[other], weights[other + 1u], weights[other + 2u], weights[other + 3u]);
+            let earlier = select(vec4f(), quad, other + FOUR < vec4(thread));
+            before = before + earlier.x + earlier.y + earlier.z + earlier.w;
+        }
+        sums[thread] = before + weight;
+    }
+    workgroupBarrier();
+    if is_candidate && before < top_p * sums[kept - 1u] && weight >= min_p && weight > 0.0 {
+        atomicMax(&last_kept, thread);
+    }
+    workgroupBarrier();
+    let last = atomicLoad(&last_kept);
+    if thread < last && sums[thread] <= chance * sums[last] { atomicAdd(&passed, 1u); }
+    workgroupBarrier();
+    if thread == 0u { give(seat, is_idle, ranked[atomicLoad(&passed)].y); }
+}
