@@ -11,6 +11,8 @@ mod checkpoints;
 mod contract;
 mod custom;
 mod custom_errors;
+#[path = "../../torch-llm/src/tests/draws.rs"]
+mod draws;
 #[cfg(target_os = "linux")]
 mod drivers;
 mod embedding;
@@ -37,6 +39,8 @@ mod random_training;
 mod reentry;
 mod reference;
 mod reports;
+#[path = "../../torch-llm/src/sampler.rs"]
+mod sampler;
 mod shapes;
 #[cfg(feature = "files")]
 mod state;

@@ -10,7 +10,7 @@ use torch::{Device, DeviceOptions};
 use wasm_bindgen::prelude::*;
 // The suite's helpers find each other at the crate's root.
 #[cfg(feature = "checks")]
-use self::checks::{reference, support};
+use self::checks::{reference, sampler, support};
 
 const POINTS: usize = 256;
 /// The side of the picture of the plane, in pixels.

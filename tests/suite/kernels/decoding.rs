@@ -146,3 +146,12 @@ fn an_indexed_write_copies_nothing() {
         assert_eq!((counts.dispatches, counts.writes_not_in_place), (1, 0));
     });
 }
+
+#[test]
+fn the_sampler_of_torch_llm_gives_each_known_draw() {
+    on_both_paths(|| {
+        for (name, drawn, known) in crate::draws::cases() {
+            assert_eq!(drawn.to_vec::<usize>(), known, "{name}");
+        }
+    });
+}

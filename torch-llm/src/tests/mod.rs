@@ -1,6 +1,7 @@
 //! Small models against `scripts/fixtures/llm.py`. `scripts/llm-tests` compares real files with llama.cpp.
 
 mod conversations;
+mod draws;
 mod files;
 mod sampling;
 

@@ -39,9 +39,9 @@ pub(super) async fn run(checks: &mut Checks) {
         }
     }
     for quantization in [Quantization::Int8, Quantization::Int4] {
-        for rows in [1, 40] {
-            let name = format!("quantised {quantization:?} with {rows} rows");
-            checks.run(&name, quantised(quantization, rows)).await;
+        for sizes in [[1, 68], [40, 68], [1, 264], [5, 264]] {
+            let name = format!("quantised {quantization:?} giving {sizes:?}");
+            checks.run(&name, quantised(quantization, sizes)).await;
         }
     }
     let with_zero_points = async {
@@ -52,6 +52,24 @@ pub(super) async fn run(checks: &mut Checks) {
         compare(&torch::ones([1, 8]).linear_blocks(&weight), &sums.narrow(0, 0, 1), 0.0).await
     };
     checks.run("blocks with zero points", with_zero_points).await;
+    let sampled = async {
+        for (name, drawn, known) in super::draws::cases() {
+            let data: Vec<_> = known.into_iter().map(|token| token as f64).collect();
+            let known = Dense { shape: vec![data.len()], data };
+            compare(&drawn, &known, 0.0).await.map_err(|why| format!("{name}: {why}"))?;
+        }
+        Ok(())
+    };
+    checks.run("the sampler of torch-llm", sampled).await;
+    let positioned = async {
+        let mut rng = Rng::new(4);
+        let [q, k, v] = [1, 5, 5].map(|rows| Dense::random(&[1, 2, rows, 8], &mut rng));
+        let [keys, values] = [&k, &v].map(|it| it.upload().pad(&[0, 0, 0, 200], 1e30));
+        let options = Attention::causal_at(torch::tensor(&[4], [1]));
+        let mixed = q.upload().scaled_dot_product_attention(keys, values, options);
+        compare(&mixed, &plain_attention(&q, &k, &v), TOLERANCE).await
+    };
+    checks.run("attention at a position", positioned).await;
     let random = async {
         let moments = scope!({
             let x = torch::randn([100_000]);
@@ -87,9 +105,9 @@ async fn with_gradients(op: Op, fixture: &Value) -> Outcome {
 }
 
 /// Each group's extreme is -1 and the rest are eighths, so the weights are exact in either size.
-async fn quantised(quantization: Quantization, rows: usize) -> Outcome {
+async fn quantised(quantization: Quantization, [rows, cols]: [usize; 2]) -> Outcome {
     let mut rng = Rng::new(2);
-    let weight = Dense::from_fn(&[68, 256], |at| match at[1] % 32 {
+    let weight = Dense::from_fn(&[cols, 256], |at| match at[1] % 32 {
         0 => -1.0,
         _ => (rng.below(15) as f64 - 7.0) / 8.0,
     });
@@ -107,6 +125,24 @@ const fn product(shapes: &'static [&'static [usize]]) -> Sized {
 
 const fn linear(shapes: &'static [&'static [usize]]) -> Sized {
     ("linear", shapes, |x| x[0].linear(x[1]), |x| x[0].matmul(&x[1].transpose(0, 1)))
+}
+
+const fn gated(shapes: &'static [&'static [usize]]) -> Sized {
+    let op: Op = |x| {
+        let pairs =
+            x[0].rms_norm(x[1].select(0, 0), 0.0).linear(x[1]).unflatten(1, [x[1].size(0) / 2, 2]);
+        pairs.select(2, 0).relu() + pairs.select(2, 1).abs()
+    };
+    ("gated", shapes, op, |x| {
+        let squares = x[0].map(|it| it * it / x[0].shape[1] as f64).sum(1);
+        let normal = x[0]
+            .zip(&squares, |it, mean| it / mean.sqrt())
+            .zip(&x[1].narrow(0, 0, 1), |a, b| a * b);
+        let product = normal.matmul(&x[1].transpose(0, 1));
+        Dense::from_fn(&[x[0].shape[0], x[1].shape[0] / 2], |at| {
+            product.get(&[at[0], 2 * at[1]]).max(0.0) + product.get(&[at[0], 2 * at[1] + 1]).abs()
+        })
+    })
 }
 
 const fn softmax(shapes: &'static [&'static [usize]]) -> Sized {
@@ -150,6 +186,9 @@ const SIZED: &[Sized] = &[
     linear(&[&[1, 768], &[256, 768]]),
     linear(&[&[256, 64], &[256, 64]]),
     linear(&[&[5, 2056], &[36, 2056]]),
+    gated(&[&[1, 64], &[24, 64]]),
+    gated(&[&[5, 64], &[1032, 64]]),
+    gated(&[&[37, 64], &[40, 64]]),
     (
         "products of one input",
         &[&[3, 256], &[260, 256], &[8, 256]],

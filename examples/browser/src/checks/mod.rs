@@ -13,6 +13,11 @@ pub(crate) mod reference;
 #[allow(dead_code)]
 #[path = "../../../../tests/suite/support.rs"]
 pub(crate) mod support;
+// The kernels of torch-llm's own.
+#[path = "../../../../torch-llm/src/tests/draws.rs"]
+mod draws;
+#[path = "../../../../torch-llm/src/sampler.rs"]
+pub(crate) mod sampler;
 
 mod embedding;
 mod kernels;

@@ -1,0 +1,81 @@
+//! Draws whose tokens are known. The suite and the browser's checks take this file in too, with `sampler.rs`, to run
+//! its kernels on each backend.
+
+use torch::prelude::*;
+
+use crate::sampler::{CANDIDATES, Draw, Sampler, Step};
+
+/// A token for each of these draws, all from the same scores and at the last position but one of `history`.
+pub(crate) fn sample(
+    logits: &Tensor,
+    history: &[i32],
+    draws: impl Iterator<Item = Draw>,
+) -> Tensor {
+    let steps: Vec<_> =
+        draws.map(|draw| Step { token: None, position: history.len() - 2, draw }).collect();
+    let words: Vec<_> = steps.iter().flat_map(|step| Step::words(Some(step))).collect();
+    let (sampler, seats) = (Sampler::new().unwrap(), steps.len());
+    scope!({
+        let [drawn, _] = sampler.sample(
+            lift!(logits).expand([seats, logits.numel()]),
+            torch::tensor(history, [history.len()]).expand([seats, history.len()]),
+            torch::tensor(&words, [seats, Step::WORDS]),
+            torch::full([seats], -1),
+        );
+        escape!(drawn)
+    })
+}
+
+/// A name, the tokens that were drawn, and those that should have been.
+pub(crate) type Case = (String, Tensor, Vec<usize>);
+
+pub(crate) fn cases() -> impl Iterator<Item = Case> {
+    ranks().into_iter().chain([penalties_and_choices()])
+}
+
+/// The candidates are those that a stable sort puts first, wherever they lie.
+fn ranks() -> Vec<Case> {
+    const LARGE: usize = 151_937;
+    type Score<'a> = &'a dyn Fn(usize) -> f32;
+    let noise = |at: usize| (at as u64 * at as u64 * 7919 % 1_000_003) as f32 / 1e6 - 0.5;
+    let kinds: [(&str, usize, Score); 7] = [
+        ("noise", LARGE, &noise),
+        ("a few", 5, &noise),
+        ("all equal", LARGE, &|_| -1.0),
+        ("many ties", 9000, &|at| (noise(at) * 8.0).round() * if at % 2 == 0 { 1.0 } else { -1.0 }),
+        ("rising", LARGE, &|at| at as f32 / LARGE as f32),
+        ("one thread's", LARGE, &|at| noise(at) + f32::from(at / 32 % 256 == 7)),
+        ("the last", 1025, &|at| noise(at) + f32::from(at == 1024)),
+    ];
+    let case = |(name, count, score): (&str, usize, Score)| {
+        let scores: Vec<_> = (0..count).map(score).collect();
+        let mut order: Vec<_> = (0..count).collect();
+        order.sort_by(|&a, &b| scores[b].partial_cmp(&scores[a]).unwrap());
+        let wanted = [(1, 0), (7, 1), (7, 6), (CANDIDATES, 0), (CANDIDATES, 37), (CANDIDATES, 63)];
+        let wanted = wanted.map(|(top_k, rank)| (top_k, rank.min(count - 1)));
+        // At this temperature all are as likely, so the random number names a rank.
+        let draws = wanted.into_iter().map(|(top_k, rank)| {
+            let uniform = (rank as f32 + 0.5) / top_k.min(count) as f32;
+            Draw { temperature: 1e6, top_k, uniform, ..Draw::GREEDY }
+        });
+        let drawn = sample(&torch::tensor(&scores, [count]), &[0, 0], draws);
+        (name.to_owned(), drawn, wanted.map(|(_, rank)| order[rank]).into())
+    };
+    kinds.map(case).into()
+}
+
+fn penalties_and_choices() -> Case {
+    let mut scores = vec![0.0f32; 5000];
+    for (token, score) in [(4999, 9.0), (1024, 8.0), (31, 7.0), (2047, -1.0), (3000, -1.5)] {
+        scores[token] = score;
+    }
+    // The two best are 300 and 700 tokens old.
+    let mut history = vec![2047; 702];
+    (history[0], history[400]) = (1024, 4999);
+    let penalised = |window| Draw { penalty: 2.0, window, ..Draw::GREEDY };
+    let among = |window| Draw { allowed: vec![2047, 3000], ..penalised(window) };
+    let warm = Draw { temperature: 1e6, top_k: 40, uniform: 0.99, ..among(0) };
+    let draws = [penalised(300), penalised(301), penalised(usize::MAX), among(0), among(1), warm];
+    let drawn = sample(&torch::tensor(&scores, [5000]), &history, draws.into_iter());
+    ("penalties and choices".to_owned(), drawn, vec![4999, 1024, 31, 2047, 3000, 3000])
+}
