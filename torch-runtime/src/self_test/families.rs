@@ -210,11 +210,13 @@ fn quantized<const N: usize>(scope: Scope, dtype: DType) -> Job {
     let code = |at: usize| ((value(1, at) + 1.0) * 8.0) as u32;
     let word = |at: usize| (0..8).map(|nibble| code(8 * at + nibble) << (4 * nibble)).sum::<u32>();
     let codes = scope.tensor(&(0..N * K / 8).map(word).collect::<Vec<_>>(), [N, K / 8]);
-    let scales = input(scope, 2, [N, K / 32], F16);
+    // With few bits, each weight is exact as a half, which is how matrix units take it.
+    let scales = (input(scope, 2, [N, K / 32], F16) * 64).floor() / 64;
     let weight = Quantized::from_parts(codes.escape(), scales.escape(), Quantization::Int4);
     let weight = weight.expect("the parts have the shapes of one weight");
     job(input(scope, 0, [3, K], dtype).linear_quantized(&weight), K, |at| {
-        let weight = |at: usize| (f64::from(code(at)) - 8.0) * value(2, at / 32);
+        let weight =
+            |at: usize| (f64::from(code(at)) - 8.0) * (value(2, at / 32) * 64.0).floor() / 64.0;
         (0..K).map(|step| value(0, at / N * K + step) * weight(at % N * K + step)).sum()
     })
 }
