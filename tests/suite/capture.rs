@@ -246,3 +246,24 @@ fn a_replay_shows_in_profiles_and_budgets() {
         assert!(matches!(outcome, Err(Error::OverBudget { needed: 32_768, .. })), "{outcome:?}");
     });
 }
+
+#[test]
+fn a_result_that_was_read_last_time_is_read_in_the_replays_own_submit() {
+    alone(|| {
+        let x = torch::zeros([3]);
+        let mut capture = torch::capture(&[("x", &x)], |it| [&it[0] + 1, &it[0] * 2]).unwrap();
+        let inputs = [1.0, 2.0, 3.0, 4.0, 5.0].map(|it| torch::full([3], it));
+        torch::synchronize();
+        let submits =
+            [(0, true), (1, true), (2, true), (3, false), (4, true)].map(|(at, reads)| {
+                let work = counted(|| {
+                    let results = capture.replay(&[&inputs[at]]).unwrap();
+                    if reads {
+                        assert_eq!(results[1].to_vec::<f32>(), [2.0 * (at + 1) as f32; 3]);
+                    }
+                });
+                work.submits
+            });
+        assert_eq!(submits, [2, 1, 1, 1, 2]);
+    });
+}

@@ -6,13 +6,14 @@
 use std::sync::{Arc, Weak};
 
 use rustc_hash::FxHashMap;
-use torch_plan::{Class, Shape, Trace};
+use smallvec::SmallVec;
+use torch_plan::{Class, NodeId, Shape, Trace};
 
 use super::{Budget, Origin, Prepared, Run, Sink};
 use crate::device::Device;
 use crate::diagnostics::{ScopeInfo, Site, span};
 use crate::error::Result;
-use crate::execute::{CompiledPlan, RunMemory};
+use crate::execute::{CompiledPlan, Readback, RunMemory};
 use crate::memory::Block;
 
 pub(crate) struct CapturedRuns {
@@ -42,6 +43,9 @@ pub(crate) struct Register {
     pub(crate) spare: Option<Arc<Block>>,
     /// For a run's output: whether it takes new memory.
     pub(crate) is_new: bool,
+    /// For a result during a replay: whether it is expected to be read, and then the copy that its run has made.
+    pub(crate) is_to_be_read: bool,
+    pub(crate) copy: Option<Readback>,
 }
 
 struct CapturedRun {
@@ -162,14 +166,20 @@ impl CapturedRuns {
                     |it: &Arc<Block>| Arc::strong_count(it) == 1 && it.may_be_overwritten();
                 block.take().or(spare.take().filter(is_free))
             }));
-            let outcome = prepared.send(sink, memory, budget, &[]);
+            let schedule = &prepared.plan.plan.schedule;
+            let (read, nodes): (SmallVec<[usize; 1]>, SmallVec<[NodeId; 1]>) = (outputs.iter())
+                .zip(&schedule.outputs)
+                .filter(|&(&at, _)| registers[at].is_to_be_read)
+                .map(|(&at, &slot)| (at, schedule.slots[slot as usize].node))
+                .unzip();
+            let outcome = prepared.send(sink, memory, budget, &nodes);
             memory.inputs.clear();
             outputs
                 .iter()
                 .zip(memory.outputs.drain(..))
                 .for_each(|(&at, block)| registers[at].block = block);
             *plan = prepared.plan;
-            outcome?;
+            read.into_iter().zip(outcome?).for_each(|(at, copy)| registers[at].copy = copy);
         }
         Ok(())
     }
@@ -177,6 +187,7 @@ impl CapturedRuns {
     /// Lets go of a replay's memory, but for what only passes between its runs.
     pub(crate) fn unload(&mut self) {
         for register in self.registers.iter_mut().filter(|it| !it.is_constant) {
+            (register.is_to_be_read, register.copy) = (false, None);
             let block = register.block.take();
             if register.is_new && !register.is_result && !register.is_overwritten {
                 register.spare = block;

@@ -1,9 +1,10 @@
 //! Foresees reads, so that their copies ride in the submission that computes the values.
 //!
-//! A loop that read an escape last time round will likely read it again. Each read pays for one
+//! A loop that read an escape or a capture's result last time round will likely read it again. Each read pays for one
 //! such guess, so a value that is seldom read is seldom copied in vain.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use smallvec::SmallVec;
 
@@ -43,9 +44,21 @@ impl Value {
 
     /// Notes that it is being read. That also counts for this value, if it is still pending.
     pub(crate) fn expect_read(&self) {
+        self.was_read.store(true, Relaxed);
         if let Some(escape) = self.escape() {
             self.device.expected_reads().add(escape);
         }
+    }
+
+    /// Whether the result that takes its place in the next replay is worth copying out at once.
+    pub(crate) fn foretells_read(&self) -> bool {
+        self.was_read.load(Relaxed)
+            && self.bytes <= MAX_BYTES
+            && !self.device.executor().gpu.is_recording()
+    }
+
+    pub(crate) fn keep_copy(&self, copy: Option<Readback>) {
+        *lock(&self.copy) = copy;
     }
 
     /// The copy that was made along with it, now on its way to the host.

@@ -1,6 +1,7 @@
 //! What an owned tensor points to: data that is ready, still pending in a scope, or failed.
 
 use std::panic::Location;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
 use std::task::Waker;
 use std::time::Duration;
@@ -37,6 +38,8 @@ pub(crate) struct Value {
     outcome: OnceLock<Result<Arc<Block>>>,
     /// A copy that was made along with it, because a read was expected.
     pub(super) copy: Mutex<Option<Readback>>,
+    /// Whether it has been read. If it is a capture's result, so will the next replay's be.
+    pub(super) was_read: AtomicBool,
     waiting: Mutex<Waiting>,
     resolved: Condvar,
 }
@@ -71,7 +74,7 @@ impl Value {
             bytes,
             location: origin,
         });
-        let (outcome, copy, waiting, resolved) = Default::default();
+        let (outcome, copy, was_read, waiting, resolved) = Default::default();
         Arc::new(Self {
             device,
             shape,
@@ -83,6 +86,7 @@ impl Value {
             pending,
             outcome,
             copy,
+            was_read,
             waiting,
             resolved,
         })
@@ -116,7 +120,7 @@ impl Value {
             *self = Self::ready(self.device.clone(), self.shape, self.dtype, Ok(block));
             return None;
         };
-        (own.pending, own.cut_in, own.copy) = Default::default();
+        (own.pending, own.cut_in, own.copy, own.was_read) = Default::default();
         std::mem::replace(&mut own.outcome, Ok(block).into()).into_inner()?.ok()
     }
 

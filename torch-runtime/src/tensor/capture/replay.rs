@@ -41,7 +41,10 @@ impl Capture {
         }
         replay.params.iter().try_for_each(|used| used.load(&mut replay.runs.registers))?;
         for (output, &at) in outputs.iter_mut().zip(&*output_registers) {
-            offer(output, &mut replay.runs.registers[at]);
+            let register = &mut replay.runs.registers[at];
+            offer(output, register);
+            register.is_to_be_read =
+                register.is_new && !register.is_overwritten && output.0.foretells_read();
         }
 
         let swap = |budget: &mut Budget, runs: &CapturedRuns| {
@@ -58,6 +61,7 @@ impl Capture {
         replay.params.iter().for_each(|used| used.store(replay.runs));
         for (output, &at) in outputs.iter_mut().zip(&*output_registers) {
             output.0.repoint(filled(replay.runs, at));
+            output.0.keep_copy(replay.runs.registers[at].copy.take());
         }
         drop(replay);
         Ok(outputs)
