@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::fmt;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use torch::{Job, Read, Tensor};
 
@@ -14,6 +14,8 @@ use crate::{Conversation, Error, Model, Result};
 
 /// How many steps of decoding may be waiting for their reads.
 const MAX_AHEAD: usize = 2;
+/// How long [`Dialogue::wait`] polls for a token before it sleeps.
+const POLLING: Duration = Duration::from_millis(8);
 
 /// The sizes that decide a [`Dialogue`]'s memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -152,7 +154,12 @@ impl Dialogue {
             self.await_tokens(Ok(tokens), epochs)?;
         }
         let Some((read, _)) = self.reads.front_mut() else { return Ok(()) };
-        let tokens = pollster::block_on(read);
+        // A thread that sleeps can wake later than the next step ends. A software adapter needs the core.
+        let (start, polls) = (Instant::now(), !self.table.model.0.device.is_software());
+        let attempts =
+            std::iter::from_fn(|| (polls && start.elapsed() < POLLING).then(|| read.try_take()));
+        let polled = attempts.flatten().next();
+        let tokens = polled.unwrap_or_else(|| pollster::block_on(read));
         self.deliver(tokens)
     }
 

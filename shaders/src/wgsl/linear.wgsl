@@ -98,11 +98,11 @@ fn work(thread: Thread, lanes: Lanes) {
         vec2(line$c, (origin_b(0u) + line_b(line$c)) / $STEPS),
         #end
     );
-    var current = fetch_round(lines, lane);
     #if PROLOGUE
     #else
     var left = fetch_left(corner.x, 0u, thread.index);
     #end
+    var current = fetch_round(lines, lane);
     // In the end a thread has one result.
     let result = vec2(thread.index / RESULTS, thread.index % RESULTS);
     let inside0 = result.x < $ROWS && result.y % $SHARE == 0u && all(corner + result < vec2(args.m, args.n));
