@@ -82,7 +82,9 @@ pub(crate) fn sources() -> BTreeSet<String> {
 }
 
 fn save(extension: &str, text: &str) {
-    if let Some(folder) = std::env::var_os("TORCH_SCOPE_KERNELS") {
+    // What stands in for matrix units in tests never meets another backend's compiler.
+    let is_emulated = text.contains("own_thread");
+    if let Some(folder) = std::env::var_os("TORCH_SCOPE_KERNELS").filter(|_| !is_emulated) {
         let name = format!("{:016x}.{extension}", KERNEL.get());
         std::fs::write(Path::new(&folder).join(name), text).unwrap();
     }

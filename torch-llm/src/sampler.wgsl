@@ -1,6 +1,6 @@
 // Draws a token for each seat in two dispatches. `score` applies the penalty and the choices, and finds the peak of
 // each chunk of tokens. `draw` finds the likeliest tokens, reading only the chunks whose peaks are high enough.
-// A loop that wgpu bounds is never unrolled, so those here take several elements a round.
+// A loop that wgpu bounds is never unrolled, so the long ones here take several elements a round.
 
 // One seat's row, as `Step::words` writes it.
 struct Step {
@@ -25,9 +25,11 @@ struct Sizes {
 }
 
 const CANDIDATES = 64u;
-const THREADS = 256u;
+// Those of `draw`, which has room for as many entries. FXC takes seconds to clear workgroup memory for more.
+const THREADS = 2u * CANDIDATES;
 const CHUNK = 32u;
-const SPAN = 4u * THREADS;
+// The tokens that a workgroup scores, four to a thread.
+const SPAN = 1024u;
 const FOUR = vec4(0u, 1u, 2u, 3u);
 
 @group(0) @binding(0) var<uniform> sizes: Sizes;
@@ -54,7 +56,7 @@ var<workgroup> penalised: array<atomic<u32>, SPAN / CHUNK>;
 var<workgroup> permitted: array<atomic<u32>, SPAN / CHUNK>;
 var<workgroup> highest: array<atomic<u32>, SPAN / CHUNK>;
 
-@compute @workgroup_size(THREADS)
+@compute @workgroup_size(SPAN / 4u)
 fn score(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
     let seat = group.y;
     let first = group.x * SPAN;
@@ -64,7 +66,7 @@ fn score(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) t
     let choices = steps[seat].choices;
     let penalty = steps[seat].penalty;
     let known = u32(steps[seat].position + 1);
-    for (var age = thread; age < min(steps[seat].window, known); age += THREADS) {
+    for (var age = thread; age < min(steps[seat].window, known); age += SPAN / 4u) {
         let own = u32(history[seat * sizes.context + known - 1u - age]) - first;
         if own < SPAN { atomicOr(&penalised[own / CHUNK], 1u << (own % CHUNK)); }
     }
@@ -91,18 +93,24 @@ fn score(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) t
 @group(0) @binding(6) var<storage, read_write> drawn: array<i32>;
 @group(0) @binding(7) var<storage, read_write> copy: array<i32>;
 
-// An entry is a key and a token.
+// An entry is a key and a token. In the end the candidates are followed by the running sums of their weights.
 var<workgroup> found: array<vec2u, THREADS>;
 var<workgroup> finds: atomic<u32>;
 var<workgroup> all_finds: u32;
 var<workgroup> is_greedy: bool;
 var<workgroup> top_key: atomic<u32>;
 var<workgroup> top_token: atomic<u32>;
-var<workgroup> ranked: array<vec2u, CANDIDATES>;
-var<workgroup> weights: array<f32, CANDIDATES>;
-var<workgroup> sums: array<f32, CANDIDATES>;
 var<workgroup> last_kept: atomic<u32>;
 var<workgroup> passed: atomic<u32>;
+
+// Relative to the likeliest token's.
+fn weight_of(candidate: u32, temperature: f32) -> f32 {
+    return exp((score_of(found[candidate].x) - score_of(found[0].x)) / temperature);
+}
+
+fn sum_to(candidate: u32) -> f32 {
+    return bitcast<f32>(found[CANDIDATES + candidate].x);
+}
 
 fn precedes(a: vec2u, b: vec2u) -> bool {
     return (a.x > b.x) | ((a.x == b.x) & (a.y < b.y));
@@ -113,17 +121,15 @@ fn ahead_of(own: vec2u, first: u32, count: u32) -> vec4u {
     return vec4u(ahead & (first + FOUR < vec4(count)));
 }
 
-// Puts the first of `count` entries in order, each by counting those before it.
+// Puts `count` entries in order, each by counting those before it.
 fn rank(count: u32, thread: u32) {
-    if thread < count {
-        let own = found[thread];
-        var ahead = vec4u();
-        for (var other = 0u; other < count; other += 8u) {
-            ahead += ahead_of(own, other, count) + ahead_of(own, other + 4u, count);
-        }
-        let place = dot(ahead, vec4(1u));
-        if place < CANDIDATES { ranked[place] = own; }
+    let own = found[thread];
+    var ahead = vec4u();
+    for (var other = 0u; other < count && thread < count; other += 8u) {
+        ahead += ahead_of(own, other, count) + ahead_of(own, other + 4u, count);
     }
+    workgroupBarrier();
+    if thread < count { found[dot(ahead, vec4(1u))] = own; }
     workgroupBarrier();
 }
 
@@ -208,7 +214,8 @@ fn draw(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     loop {
         rank(min(count, THREADS), thread);
         if count <= THREADS { break; }
-        let bar = ranked[top_k - 1u];
+        let bar = found[top_k - 1u];
+        workgroupBarrier();
         for (var chunk = thread; chunk < sizes.chunks && best.x >= bar.x; chunk += 16u * THREADS) {
             for (var high = reaching(sixteen_peaks(seat, chunk), bar.x); high != 0u; high &= high - 1u) {
                 search(seat, chunk + THREADS * firstTrailingBit(high), bar);
@@ -219,31 +226,25 @@ fn draw(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         count = workgroupUniformLoad(&all_finds);
     }
 
-    // The steps are in transformers' order. Each weight is relative to the likeliest token's.
+    // The steps are in transformers' order.
     let kept = min(top_k, count);
     let is_candidate = thread < kept;
+    var before = 0.0;
     var weight = 0.0;
     if is_candidate {
-        weight = exp((score_of(ranked[thread].x) - score_of(ranked[0].x)) / temperature);
-        weights[thread] = weight;
-    }
-    workgroupBarrier();
-    var before = 0.0;
-    if is_candidate {
-        for (var other = 0u; other < thread; other += 4u) {
-            let quad = vec4(weights[other], weights[other + 1u], weights[other + 2u], weights[other + 3u]);
-            let earlier = select(vec4f(), quad, other + FOUR < vec4(thread));
-            before = before + earlier.x + earlier.y + earlier.z + earlier.w;
+        for (var other = 0u; other <= thread; other++) {
+            before += weight;
+            weight = weight_of(other, temperature);
         }
-        sums[thread] = before + weight;
+        found[CANDIDATES + thread] = vec2(bitcast<u32>(before + weight));
     }
     workgroupBarrier();
-    if is_candidate && before < top_p * sums[kept - 1u] && weight >= min_p && weight > 0.0 {
+    if is_candidate && before < top_p * sum_to(kept - 1u) && weight >= min_p && weight > 0.0 {
         atomicMax(&last_kept, thread);
     }
     workgroupBarrier();
     let last = atomicLoad(&last_kept);
-    if thread < last && sums[thread] <= chance * sums[last] { atomicAdd(&passed, 1u); }
+    if thread < last && sum_to(thread) <= chance * sum_to(last) { atomicAdd(&passed, 1u); }
     workgroupBarrier();
-    if thread == 0u { give(seat, is_idle, ranked[atomicLoad(&passed)].y); }
+    if thread == 0u { give(seat, is_idle, found[atomicLoad(&passed)].y); }
 }

@@ -44,7 +44,7 @@ fn ranks() -> Vec<Case> {
         ("all equal", LARGE, &|_| -1.0),
         ("many ties", 9000, &|at| (noise(at) * 8.0).round() * if at % 2 == 0 { 1.0 } else { -1.0 }),
         ("rising", LARGE, &|at| at as f32 / LARGE as f32),
-        ("one thread's", LARGE, &|at| noise(at) + f32::from(at / 32 % 256 == 7)),
+        ("one thread's", LARGE, &|at| noise(at) + f32::from(at / 32 % 128 == 7)),
         ("the last", 1025, &|at| noise(at) + f32::from(at == 1024)),
     ];
     let case = |(name, count, score): (&str, usize, Score)| {

@@ -135,3 +135,33 @@ fn a_model_that_does_not_fit_says_why_before_any_weight_is_loaded() {
         assert_eq!(torch::memory_stats().active_bytes, 0);
     });
 }
+
+/// As in a file that has its matrices in several formats. A bias of zeros changes no score.
+#[test]
+fn neighbouring_matrices_that_cannot_be_one_product_give_the_same_tokens() {
+    alone(|| {
+        for family in ["llama", "qwen3"] {
+            let (directory, mut all) = (directory(family), weights(family));
+            let biases = all.iter().filter_map(|(name, matrix)| {
+                let part = name
+                    .strip_suffix(".weight")
+                    .filter(|it| it.ends_with("k_proj") || it.ends_with("up_proj"))?;
+                Some((format!("{part}.bias"), torch::zeros([matrix.size(0)])))
+            });
+            all.extend(biases.collect::<Vec<_>>());
+            let path = directory.path().join("model.safetensors");
+            torch::safetensors::save(path, all.iter().map(|(a, b)| (a, b))).unwrap();
+
+            let model =
+                Options::default().precision(Precision::F32).open(directory.path()).unwrap();
+            let mut dialogue = Dialogue::new(&model, limits(1)).unwrap();
+            let conversation =
+                completing(&dialogue, &fixture::<Vec<u32>>("/prompts/0"), &exactly(32));
+            run(&mut dialogue);
+            assert_eq!(
+                conversation.tokens(),
+                fixture::<Vec<u32>>(&format!("/families/{family}/replies/0"))
+            );
+        }
+    });
+}
