@@ -237,3 +237,47 @@ fn the_template_is_transformers_and_a_users_text_stays_text() {
         assert_eq!(pieces.concat(), "é😀 a");
     });
 }
+
+/// Only matrices of this size get the kernels that real models decode with.
+#[test]
+fn a_wider_model_draws_what_it_scores_highest_alone_and_in_a_batch() {
+    let directory = tempfile::tempdir().unwrap();
+    let config = json!({
+        "model_type": "llama", "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2,
+        "rms_norm_eps": 1e-5, "max_position_embeddings": 96,
+    });
+    write_json(directory.path(), "config.json", &config);
+    let options = DeviceOptions::default().poison(true).force_matrix_units(true);
+    Device::with_options(options).unwrap().with(|| {
+        torch::manual_seed(3);
+        let widened = weights("llama").into_iter().map(|(name, narrow)| {
+            let rows = if name.contains("k_proj") || name.contains("v_proj") { 128 } else { 256 };
+            let wide = if narrow.dim() == 1 {
+                torch::ones([rows])
+            } else {
+                torch::randn([rows, 256]) / 12
+            };
+            (name, wide)
+        });
+        let widened: Vec<_> = widened.collect();
+        let path = directory.path().join("model.safetensors");
+        torch::safetensors::save(path, widened.iter().map(|(a, b)| (a, b))).unwrap();
+        let precision = Precision::Quantized(torch::Quantization::Int4);
+        let model = Options::default().precision(precision).open(directory.path()).unwrap();
+
+        for seats in [1, 3] {
+            let mut dialogue = Dialogue::new(&model, limits(seats)).unwrap();
+            let prompts: Vec<_> = (0..seats as u32).map(|seat| [seat, 9, 200 - seat, 31]).collect();
+            let all: Vec<_> =
+                prompts.iter().map(|it| completing(&dialogue, it, &exactly(8))).collect();
+            run(&mut dialogue);
+            for (prompt, said) in prompts.iter().zip(all.iter().map(Conversation::tokens)) {
+                let scores = model.logits(&[&prompt[..], &said].concat()).unwrap().narrow(0, 3, 8);
+                let drawn =
+                    scores.gather(1, torch::tensor(&said, [8, 1]).to_dtype(torch::DType::I32));
+                let behind = (scores.max_dim(1, true) - drawn).max().item::<f32>();
+                assert!(behind < 0.02, "one of {said:?} is {behind} behind, with {seats} seats");
+            }
+        }
+    });
+}
