@@ -86,16 +86,17 @@ fn a_layer_is_five_dispatches_and_a_first_token_needs_only_the_last() {
 fn a_long_conversation_draws_what_the_model_scores_highest_without_a_cache() {
     alone(|| {
         let model = model("llama");
-        let prompt: Vec<_> = (0..505).map(|at| at * at % 23 + 3).collect();
         let mut dialogue = Dialogue::new(&model, Limits::default().context(1100)).unwrap();
-        let conversation = completing(&dialogue, &prompt, &exactly(16));
-        run(&mut dialogue);
-        let said = conversation.tokens();
-        let scores = model.logits(&[&prompt[..], &said].concat()).unwrap();
-        assert_eq!(
-            said,
-            scores.narrow(0, 504, 16).argmax(1, false).to_dtype(torch::DType::U32).to_vec::<u32>()
-        );
+        for length in [505, 900] {
+            let prompt: Vec<_> =
+                (0..length as u32).map(|at| at * at % 23 + at / 512 * 100).collect();
+            let conversation = completing(&dialogue, &prompt, &exactly(16));
+            run(&mut dialogue);
+            let said = conversation.tokens();
+            let scores = model.logits(&[&prompt[..], &said].concat()).unwrap();
+            let best = scores.narrow(0, length - 1, 16).argmax(1, false);
+            assert_eq!(said, best.to_dtype(torch::DType::U32).to_vec::<u32>(), "after {length}");
+        }
     });
 }
 
