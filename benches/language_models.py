@@ -91,12 +91,14 @@ def ours(program: str, model: Path, work: Work) -> float:
 
 
 def llama_cpp(folder: Path, model: Path, work: Work) -> float:
-    """With flash attention, and the better of its two kinds of cooperative matrices."""
-    flags = f"-p {work.prompt} -n {work.tokens} -d {work.depth} -ngl 99 -fa 1 -o json".split()
+    """With flash attention, and the better of its two kinds of cooperative matrices. As ours does, it has half a
+    second to raise the GPU's clock before the five rounds that count."""
+    rounds = 55 if work.prompt else 8
+    flags = f"-p {work.prompt} -n {work.tokens} -d {work.depth} -r {rounds} -ngl 99 -fa 1 -o json".split()
     command = [str(folder / "llama-bench"), "-m", str(model), *flags]
     settings = [{}, {"GGML_VK_DISABLE_COOPMAT2": "1"}]
     outputs = [subprocess.check_output(command, env=os.environ | it, stderr=subprocess.DEVNULL) for it in settings]
-    return max(float(np.median(json.loads(output)[0]["samples_ts"])) for output in outputs)
+    return max(float(np.median(json.loads(output)[0]["samples_ts"][-5:])) for output in outputs)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 //! Tokens a second, as `llama-bench` counts them, with every token delivered to its conversation.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use torch::profiler::GroupBy;
 use torch_llm::{Dialogue, Limits, Model};
@@ -37,18 +37,26 @@ pub(crate) fn run(model: &Model, arguments: &Arguments) -> Result {
         }
         Ok((batch * counted) as f64 / start.elapsed().as_secs_f64())
     };
-    let rounds = if torch::Device::current()?.is_software() { 1 } else { 5 };
-    // The first round warms up, and fills the depth.
+    let (rounds, warm_up) = match torch::Device::current()?.is_software() {
+        true => (1, Duration::ZERO),
+        false => (5, Duration::from_millis(500)),
+    };
     let mut median = |new, drawn, counted| -> Result<f64> {
+        // The first round fills the depth. A GPU that has idled while kernels were compiled is slow to raise its clock.
+        rate(new, drawn, counted)?;
+        let start = Instant::now();
+        while start.elapsed() < warm_up {
+            rate(new, drawn, counted)?;
+        }
         let mut rates: Vec<_> =
-            (0..=rounds).map(|_| rate(new, drawn, counted)).collect::<Result<_>>()?;
-        rates[1..].sort_by(f64::total_cmp);
+            (0..rounds).map(|_| rate(new, drawn, counted)).collect::<Result<_>>()?;
+        rates.sort_by(f64::total_cmp);
         if arguments.profile {
             let (outcome, profile) = torch::profiler::profile(|| rate(new, drawn.min(16), counted));
             outcome?;
             eprintln!("{}\n", profile.key_averages_by(GroupBy::Op));
         }
-        Ok(rates[1 + rounds / 2])
+        Ok(rates[rounds / 2])
     };
     let prompt = if prompt_tokens > 0 { median(prompt_tokens, 1, prompt_tokens)? } else { 0.0 };
     let decode = if tokens > 0 { median(1, tokens, tokens)? } else { 0.0 };
