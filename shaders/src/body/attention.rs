@@ -248,6 +248,7 @@ pub(super) fn wgsl(
     features: Features,
 ) -> String {
     let Attention { operands: [query, key, value], mask, args, quads, form, role } = *attention;
+    let is_positioned = mask.is_some_and(|(_, dtype)| dtype == DType::I32);
     let vars = vars
         .set("QUADS", quads)
         .set_both(["SCALE", "POSITION"], [args, args + 1])
@@ -260,7 +261,7 @@ pub(super) fn wgsl(
             [key, value].map(|heads| heads.origin.wgsl("head")),
         )
         .set("MASKED", mask.is_some_and(|(_, dtype)| dtype != DType::I32))
-        .set("POSITIONED", mask.is_some_and(|(_, dtype)| dtype == DType::I32))
+        .set("POSITIONED", is_positioned)
         .set("MASK", mask.map_or(0, |(mask, _)| mask.binding))
         .set("MASK_ORIGIN", mask.map_or("0u".to_owned(), |(mask, _)| mask.origin.wgsl("head")))
         .set("BOOLEAN", mask.is_some_and(|(_, dtype)| dtype == DType::Bool));
@@ -296,7 +297,6 @@ pub(super) fn wgsl(
                     .render(include_str!("../wgsl/attention_gradient.wgsl"))
             }
             Form::Decode => {
-                let is_positioned = mask.is_some_and(|(_, dtype)| dtype == DType::I32);
                 // Most parts have nothing to load, where the position is early.
                 let waits =
                     [role == Role::Whole, role != Role::Whole].map(|it| it && is_positioned);

@@ -56,9 +56,9 @@ pub(super) fn matvec(
 pub struct Linear {
     /// The left matrix in quads, and the right one in cells of 16 bytes.
     pub operands: [MatrixOperand; 2],
-    /// The rows that a workgroup computes, up to 8, and the columns for each of its teams, up to 4.
+    /// The rows that a workgroup computes, and the columns for each of its teams: each up to 4.
     pub size: [u32; 2],
-    /// The threads in a team: 4 to 32.
+    /// The threads in a team: 8, 16 or 32.
     pub lanes: u32,
     /// The cells of each column that a thread loads in a round.
     pub cells: u32,
@@ -111,7 +111,7 @@ pub(super) fn linear(
     let vars = vars
         .set_both(["ROWS", "COLS"], *size)
         .set_both(["LANES", "LANE_QUADS"], [*lanes, lanes / 4])
-        .set("NEAR", lanes.min(&8))
+        .set("NEAR", 8)
         .set("IN_DIGITS", in_digits)
         .set_both(["PARTS", "PART_OCTETS"], [parts, b.run / 8 / parts])
         .set_both(["CELLS", "STEPS"], [*cells, b.run])

@@ -23,19 +23,19 @@ pub trait Steps: sealed::Steps {}
 mod sealed {
     pub trait Steps {
         /// Whether its type says that it counts from 0 in ones. Its numbers must not change the plan.
-        const COUNTS: bool = false;
+        fn counts(&self) -> bool {
+            false
+        }
 
         fn bounds(self) -> [super::Scalar; 3];
-    }
-
-    pub(super) fn counts<S: Steps>(_: &S) -> bool {
-        S::COUNTS
     }
 }
 
 impl<T: Number> Steps for T {}
 impl<T: Number> sealed::Steps for T {
-    const COUNTS: bool = true;
+    fn counts(&self) -> bool {
+        true
+    }
 
     fn bounds(self) -> [Scalar; 3] {
         [Scalar::Int(0), self.scalar(), Scalar::Int(1)]
@@ -153,7 +153,7 @@ creators! {
     /// Evenly spaced numbers before an end: `arange(5)`, `arange(2..7)` or `arange((0.0, 1.0, 0.25))`.
     /// Integers give `I32` and floats `F32`.
     fn arange(scope, steps: impl Steps) {
-        let (counts, [start, end, step]) = (sealed::counts(&steps), steps.bounds());
+        let (counts, [start, end, step]) = (sealed::Steps::counts(&steps), steps.bounds());
         let count = ((end.as_f64() - start.as_f64()) / step.as_f64()).ceil();
         if !(count >= 0.0 && count.is_finite()) {
             misuse!("steps of {} do not lead from {} to {}", step.as_f64(), start.as_f64(), end.as_f64());
