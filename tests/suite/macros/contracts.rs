@@ -2,6 +2,8 @@
 
 use torch::prelude::*;
 
+use crate::support::{assert_says, panic_of};
+
 fn widened(x: Temp<'_>) -> Temp<'_> {
     x.repeat([1, 2])
 }
@@ -86,4 +88,72 @@ fn what_could_be_right_compiles() {
     assert_eq!(results.len(), 11);
     assert!(results.iter().all(|result| result.shape() == [2, 2]));
     assert_eq!(fallible(&mut torch::zeros([2, 5]), torch::ones([5])).unwrap(), 10);
+}
+
+const HAS_ALPHA: bool = false;
+
+/// Each `select` would panic, and none runs.
+#[scoped]
+fn brightness(#[shape(n, 3)] x: &Tensor, wants_alpha: bool) -> Tensor {
+    expect_shape!(x, [_, channels]);
+    let mut total = x.sum_dim(1, false);
+    if channels == 4 {
+        total = total * x.select(1, 3);
+    }
+    if HAS_ALPHA {
+        total = total * x.select(1, 3);
+    }
+    for _ in 3..channels {
+        total = total * x.select(1, 3);
+    }
+    let total = wants_alpha.then(|| x.select(1, 3)).into_iter().fold(total, |a, b| a * b);
+    if !wants_alpha {
+        return escape!(total);
+    }
+    escape!(x.select(1, 3))
+}
+
+#[test]
+fn a_conflict_in_code_that_is_skipped_compiles() {
+    assert_eq!(brightness(&torch::ones([2, 3]), false).to_vec::<f32>(), [3.0, 3.0]);
+}
+
+macro_rules! note {
+    ($name:ident = $value:expr) => {
+        let _ = (stringify!($name), $value);
+    };
+}
+
+struct Config {
+    hidden: usize,
+}
+
+#[scoped]
+fn sizes(#[shape(n, 3)] x: &Tensor, config: &Config, declared: usize) -> Vec<usize> {
+    log::debug!("{}", config.hidden);
+    expect_shape!(x, [_, hidden]);
+    // These two macros look alike, and only the second declares its name.
+    note!(noted = 7);
+    rebind!(bound = declared);
+    expect_shape!(x, [bound, noted]);
+    #[cfg(any())]
+    let absent = 9;
+    expect_shape!(x, [_, absent]);
+    match config.hidden {
+        0 => expect_shape!(x.matmul(x.t()), [side, side]),
+        _ => expect_shape!(x, [side, side]),
+    }
+    let inner = scope!({
+        expect_shape!(x.t(), [across, n]);
+        across
+    });
+    vec![hidden, bound, noted, absent, inner]
+}
+
+#[test]
+fn a_new_name_binds_wherever_it_stands_and_one_that_a_macro_declared_is_checked() {
+    let x = torch::ones([2, 3]);
+    assert_eq!(sizes(&x, &Config { hidden: 0 }, 2), [3, 2, 3, 3, 3]);
+    assert_says(&panic_of(|| sizes(&x, &Config { hidden: 0 }, 5)), &["but `bound` is 5"]);
+    assert_says(&panic_of(|| sizes(&x, &Config { hidden: 1 }, 2)), &["but `side` is 2"]);
 }

@@ -23,6 +23,9 @@ pub(super) enum Entry {
     Rest,
     /// A name's first use.
     New(Ident),
+    /// A name that is new unless a macro, or a statement under `#[cfg]`, has declared it. The compiler decides:
+    /// the function starts with a stand-in of that name that is `None`, and any real variable hides it.
+    Doubtful(Ident),
     /// A variable or a constant, with words such as "axis 0 of `seen`" if a contract has bound it.
     Known(Path, Option<String>),
 }
@@ -37,6 +40,8 @@ impl Parse for Entry {
             Self::Rest
         } else if input.parse::<Option<Token![let]>>()?.is_some() {
             Self::New(input.parse()?)
+        } else if input.parse::<Option<Token![?]>>()?.is_some() {
+            Self::Doubtful(input.parse()?)
         } else {
             // `#[scoped]` passes on where a name was bound as `@ "origin" name`.
             let has_origin = input.parse::<Option<Token![@]>>()?.is_some();
@@ -76,14 +81,20 @@ impl Entry {
             Self::Size(size) => size.to_string(),
             Self::Any => "_".to_owned(),
             Self::Rest => "..".to_owned(),
-            Self::New(name) => name.unraw().to_string(),
+            Self::New(name) | Self::Doubtful(name) => name.unraw().to_string(),
             Self::Known(path, _) => path.to_token_stream().to_string().replace(' ', ""),
         }
+    }
+
+    /// The variable that it declares.
+    fn binding(&self) -> Option<&Ident> {
+        if let Self::New(name) | Self::Doubtful(name) = self { Some(name) } else { None }
     }
 
     fn tokens(&self) -> TokenStream {
         match self {
             Self::New(name) => quote!(let #name),
+            Self::Doubtful(name) => quote!(? #name),
             Self::Known(path, None) => quote!(#path),
             Self::Known(path, Some(origin)) => quote!(@ #origin #path),
             other => other.text().parse().expect("these are tokens"),
@@ -111,12 +122,19 @@ impl Contract {
     ) -> TokenStream {
         let entry = |(at, entry): (usize, &Entry)| {
             let text = entry.text();
-            let binds_it = |other: &Entry| matches!(other, Entry::New(_)) && other.text() == text;
+            let binds_it = |other: &Entry| other.binding().is_some() && other.text() == text;
             let variant = match (entry, self.entries[..at].iter().position(binds_it)) {
                 (Entry::Size(size), _) => quote!(Size(#size)),
                 (Entry::Rest, _) => quote!(Rest),
-                (Entry::Known(..) | Entry::New(_), Some(first)) => quote!(Again(#text, #first)),
+                (_, Some(first)) => quote!(Again(#text, #first)),
                 (Entry::Any | Entry::New(_), _) => quote!(Any),
+                (Entry::Doubtful(name), None) => {
+                    let size = Ident::new("size", Span::mixed_site());
+                    return quote!(match ::core::option::Option::<usize>::from(#name) {
+                        ::core::option::Option::Some(#size) => #library::__private::ShapeEntry::Named(#text, #size, ""),
+                        ::core::option::Option::None => #library::__private::ShapeEntry::Any,
+                    });
+                }
                 (Entry::Known(path, origin), None) => {
                     let origin = origin.as_deref().unwrap_or("");
                     quote!(Named(#text, #path, #origin))
@@ -129,14 +147,14 @@ impl Contract {
         let check = quote_spanned!(Span::mixed_site().located_at(self.span)=>
             #library::__private::check_shape(#name, #text, &(#subject).shape(), [#(#entries),*])
         );
-        let binding = |(at, entry): (usize, &Entry)| match entry {
-            Entry::New(name) if !self.entries[..at].iter().any(|it| it.text() == entry.text()) => {
+        let binding = |(at, entry): (usize, &Entry)| match entry.binding() {
+            Some(name) if !self.entries[..at].iter().any(|it| it.text() == entry.text()) => {
                 quote!(#name)
             }
             _ => quote!(_),
         };
         let names = self.entries.iter().enumerate().map(binding);
-        match self.entries.iter().any(|it| matches!(it, Entry::New(_))) {
+        match self.entries.iter().any(|it| it.binding().is_some()) {
             true => quote!(#[allow(unused_variables)] let [#(#names),*] = #check;),
             false => quote!({ #check; }),
         }
@@ -147,12 +165,15 @@ impl Contract {
 pub(super) struct Expectation {
     pub(super) subject: Expr,
     pub(super) contract: Contract,
+    /// `#[scoped]` puts `@` before the input of one that stands where no `let` can, as in a match arm.
+    pub(super) is_statement: bool,
 }
 
 impl Parse for Expectation {
     fn parse(input: ParseStream) -> syn::Result<Self> {
         const FORM: &str =
             "`expect_shape!` takes a tensor and a list; write `expect_shape!(x, [agents, 64])`";
+        let is_statement = input.parse::<Option<Token![@]>>()?.is_none();
         let subject = input.parse().map_err(|error| syn::Error::new(error.span(), FORM))?;
         if input.parse::<Option<Token![,]>>()?.is_none() || !input.peek(syn::token::Bracket) {
             return Err(input.error(FORM));
@@ -160,14 +181,15 @@ impl Parse for Expectation {
         let list;
         syn::bracketed!(list in input);
         input.parse::<Option<Token![,]>>()?;
-        Ok(Self { subject, contract: list.parse()? })
+        Ok(Self { subject, contract: list.parse()?, is_statement })
     }
 }
 
 impl ToTokens for Expectation {
     fn to_tokens(&self, tokens: &mut TokenStream) {
         let (subject, entries) = (&self.subject, self.contract.entries.iter().map(Entry::tokens));
-        tokens.extend(quote_spanned!(self.contract.span=> #subject, [#(#entries),*]));
+        let mark = (!self.is_statement).then(|| quote!(@));
+        tokens.extend(quote_spanned!(self.contract.span=> #mark #subject, [#(#entries),*]));
     }
 }
 
@@ -177,14 +199,17 @@ pub(crate) fn expand(input: TokenStream) -> TokenStream {
     let Some(proc_macro2::TokenTree::Group(root)) = tokens.next() else {
         return TokenStream::new();
     };
-    let Some(Expectation { subject, contract }) = errors.ok(syn::parse2(tokens.collect())) else {
+    let Some(Expectation { subject, contract, is_statement }) =
+        errors.ok(syn::parse2(tokens.collect()))
+    else {
         return quote!(#errors);
     };
-    contract.check(
+    let check = contract.check(
         &Library::new(None, Some(root.stream())),
         &quote!(#subject),
         &subject_name(&subject),
-    )
+    );
+    if is_statement { check } else { quote!({ #check }) }
 }
 
 pub(super) fn subject_name(subject: &Expr) -> String {

@@ -1,78 +1,49 @@
 //! Follows shapes through a function's body. Whatever it cannot see through is unknown: a call of a helper,
 //! a variable that is `mut`, a name that a macro or an item may have taken over.
 
-use proc_macro2::Span;
+use std::mem::replace;
+
+use proc_macro2::{Span, TokenStream};
 use quote::ToTokens;
 use syn::ext::IdentExt;
 use syn::visit_mut::{self, VisitMut};
 use syn::{
-    Attribute, BinOp, Block, Expr, FnArg, Ident, Item, Lit, Macro, Pat, Signature, Stmt, Type, UnOp,
+    Attribute, BinOp, Block, Expr, FnArg, Ident, Item, Lit, Pat, Signature, Stmt, Type, UnOp,
 };
 
-use super::contract::{Contract, Entry, Expectation, subject_name};
+use super::contract::{Contract, Entry};
+use super::names::{Name, Names};
+use super::reach::{Exit, Reach};
 use super::rules::{self, Outcome, Shape, Size, Value};
-use super::{any_name, mentions};
+use super::{any_name, calls};
 use crate::errors::Errors;
 use crate::library::Library;
 use crate::scope::attribute::spelled_tensor;
 
-/// Macros that are known to declare no variable of their caller's.
-#[rustfmt::skip]
-const HARMLESS: &[&str] = &[
-    "assert", "assert_eq", "assert_ne", "dbg", "debug_assert", "debug_assert_eq", "eprintln", "escape", "println",
-    "profile_span", "scope",
-];
-
 pub(super) struct Follower<'a> {
-    library: &'a Library,
+    pub(super) library: &'a Library,
     errors: &'a mut Errors,
-    /// The names in scope, with the innermost last.
-    names: Vec<Name>,
+    body: TokenStream,
+    pub(super) names: Names,
+    pub(super) reach: Reach,
     sizes_named: usize,
-    /// Whether the code may be skipped by a branch or an early exit. Once the function has also asked about
-    /// shapes, it may be skipped for just the shapes that would conflict.
-    is_conditional: bool,
-    has_left: bool,
-    has_asked: bool,
     pub(super) variables: Vec<(Span, String)>,
-}
-
-struct Name {
-    text: String,
-    value: Value,
-    /// Where a contract has bound it.
-    origin: Option<String>,
-    /// Whether it is what a helper or a layer has made of a `Temp`. If that has a shape, it is a tensor too.
-    is_derived: bool,
-}
-
-impl Name {
-    fn new(text: String, value: Value) -> Self {
-        Self { text, value, origin: None, is_derived: false }
-    }
+    /// The name of each [`Entry::Doubtful`].
+    pub(super) doubtful: Vec<Ident>,
 }
 
 impl<'a> Follower<'a> {
-    pub(super) fn new(library: &'a Library, errors: &'a mut Errors) -> Self {
+    pub(super) fn new(library: &'a Library, errors: &'a mut Errors, body: TokenStream) -> Self {
         Self {
             library,
             errors,
-            names: Vec::new(),
+            body,
+            names: Names::default(),
+            reach: Reach::default(),
             sizes_named: 0,
-            is_conditional: false,
-            has_left: false,
-            has_asked: false,
             variables: Vec::new(),
+            doubtful: Vec::new(),
         }
-    }
-
-    fn bind(&mut self, name: &Ident, value: Value) {
-        self.names.push(Name::new(name.unraw().to_string(), value));
-    }
-
-    fn find(&mut self, name: &Ident) -> Option<&mut Name> {
-        let text = name.unraw().to_string();
-        self.names.iter_mut().rev().find(|it| it.text == text)
     }
 
     fn new_size(&mut self, text: &str) -> Size {
@@ -80,19 +51,9 @@ impl<'a> Follower<'a> {
         Size::Named(text.into(), self.sizes_named)
     }
 
-    /// Hides every name so far, and those in `tokens`, until the block ends.
-    fn forget(&mut self, tokens: &impl ToTokens) {
-        let texts: Vec<_> = self.names.iter().map(|it| it.text.clone()).collect();
-        self.names.extend(texts.into_iter().map(|text| Name::new(text, Value::Unknown)));
-        any_name(tokens.to_token_stream(), &mut |name| {
-            self.bind(name, Value::Unknown);
-            false
-        });
-    }
-
-    fn report(&mut self, guilty: impl ToTokens, outcome: Outcome) -> Value {
+    pub(super) fn report(&mut self, guilty: impl ToTokens, outcome: Outcome) -> Value {
         outcome.unwrap_or_else(|conflict| {
-            if !(self.has_asked && (self.is_conditional || self.has_left)) {
+            if self.reach.is_certain() {
                 self.errors.at(guilty, conflict);
             }
             Value::Unknown
@@ -100,6 +61,10 @@ impl<'a> Follower<'a> {
     }
 
     pub(super) fn parameters(&mut self, signature: &Signature) {
+        for constant in signature.generics.const_params() {
+            let size = self.new_size(&constant.ident.to_string());
+            self.names.bind(&constant.ident, Value::Size(size));
+        }
         for input in &signature.inputs {
             let FnArg::Typed(parameter) = input else { continue };
             let value = match &*parameter.ty {
@@ -117,25 +82,32 @@ impl<'a> Follower<'a> {
 
     /// Takes in the contract of the parameter `name`.
     pub(super) fn promise(&mut self, parameter: &FnArg, name: &Ident, contract: &mut Contract) {
+        let outer = self.names.mark();
         let shape = self.resolve(contract, &name.unraw().to_string());
-        if matches!(parameter, FnArg::Typed(it) if is_configured(&it.attrs)) {
-            self.forget(name);
-        }
         self.refine(name, name, &shape, contract);
+        if matches!(parameter, FnArg::Typed(it) if is_configured(&it.attrs)) {
+            self.names.doubt_since(outer);
+        }
     }
 
     /// Decides which names of a contract are new, binds those, and gives what it says of a shape.
-    fn resolve(&mut self, contract: &mut Contract, subject: &str) -> Shape {
+    pub(super) fn resolve(&mut self, contract: &mut Contract, subject: &str) -> Shape {
         let mut shape = Shape::of(Vec::new());
         for at in 0..contract.entries.len() {
             let (axis, entry) = (contract.axis(at), &mut contract.entries[at]);
             let text = entry.text();
             if let Entry::Known(path, _) = entry
-                && let Some(name) =
-                    path.get_ident().filter(|_| text.chars().any(char::is_lowercase))
-                && self.find(name).is_none()
+                && let Some(name) = path.get_ident().filter(|_| !is_constant(&text))
             {
-                *entry = Entry::New(name.clone());
+                match self.names.find(name) {
+                    Some(known) if !known.is_doubtful => {}
+                    // A name that the body calls is a function's, which a stand-in would hide.
+                    Some(_) if !calls(self.body.clone(), name) => {
+                        self.doubtful.push(name.clone());
+                        *entry = Entry::Doubtful(name.clone());
+                    }
+                    _ => *entry = Entry::New(name.clone()),
+                }
             }
             let size = match entry {
                 Entry::Size(size) => Size::Fixed(*size),
@@ -145,13 +117,18 @@ impl<'a> Follower<'a> {
                     continue;
                 }
                 Entry::New(_) => {
-                    let (size, origin) =
-                        (self.new_size(&text), Some(format!("axis {axis} of `{subject}`")));
-                    self.names.push(Name { origin, ..Name::new(text, Value::Size(size.clone())) });
+                    let size = self.new_size(&text);
+                    self.names.push(text, Value::Size(size.clone())).origin =
+                        Some(format!("axis {axis} of `{subject}`"));
+                    size
+                }
+                Entry::Doubtful(_) => {
+                    let size = self.new_size(&text);
+                    self.names.push(text, Value::Size(size.clone()));
                     size
                 }
                 Entry::Known(path, origin) => {
-                    match self.names.iter().rev().find(|it| it.text == text) {
+                    match self.names.get(&text) {
                         Some(Name { value: Value::Temp(_) | Value::Operand(_), .. }) => {
                             self.errors.at(
                                 path,
@@ -167,7 +144,7 @@ impl<'a> Follower<'a> {
                         // A constant.
                         None => {
                             let size = self.new_size(&text);
-                            self.names.push(Name::new(text, Value::Size(size.clone())));
+                            self.names.push(text, Value::Size(size.clone()));
                             size
                         }
                     }
@@ -179,25 +156,29 @@ impl<'a> Follower<'a> {
     }
 
     /// Notes that the variable `name` has this shape, from here to the end of the block.
-    fn refine(&mut self, guilty: impl ToTokens, name: &Ident, shape: &Shape, contract: &Contract) {
-        let value = match self.find(name) {
+    pub(super) fn refine(
+        &mut self,
+        guilty: impl ToTokens,
+        name: &Ident,
+        shape: &Shape,
+        contract: &Contract,
+    ) {
+        let value = match self.names.find(name) {
             Some(Name { is_derived: true, .. }) => Value::Temp(Shape::UNKNOWN),
             known => known.map_or(Value::Unknown, |it| it.value.clone()),
         };
         let refined = self.report(guilty, expected(value, shape, contract));
-        self.bind(name, refined);
+        self.names.bind(name, refined);
     }
 
     pub(super) fn block(&mut self, block: &mut Block) -> Value {
-        let outer = self.names.len();
+        let outer = self.names.mark();
         // An item's name holds in the whole block.
         for statement in &block.stmts {
             match statement {
-                Stmt::Item(Item::Const(item)) => self.bind(&item.ident, Value::Unknown),
-                Stmt::Item(Item::Fn(item)) => self.bind(&item.sig.ident, Value::Unknown),
-                Stmt::Item(item @ (Item::Use(_) | Item::Static(_) | Item::Macro(_))) => {
-                    self.forget(item)
-                }
+                Stmt::Item(Item::Const(item)) => _ = self.names.bind(&item.ident, Value::Unknown),
+                Stmt::Item(Item::Static(item)) => _ = self.names.bind(&item.ident, Value::Unknown),
+                Stmt::Item(Item::Use(_) | Item::Macro(_)) => self.names.forget(),
                 _ => {}
             }
         }
@@ -205,36 +186,41 @@ impl<'a> Follower<'a> {
         for statement in &mut block.stmts {
             last = self.statement(statement);
         }
-        self.names.truncate(outer);
+        self.names.end(outer);
         last
     }
 
     fn statement(&mut self, statement: &mut Stmt) -> Value {
         match statement {
             Stmt::Local(local) if is_configured(&local.attrs) => {
-                self.pattern(&mut local.pat, Value::Unknown)
+                self.perhaps(|this| this.local(local))
             }
             Stmt::Local(local) => self.local(local),
-            Stmt::Expr(expr, _) if starts_with_attribute(expr) => {}
-            Stmt::Expr(Expr::Macro(call), None)
-                if self.library.names(&call.mac.path, "expect_shape") =>
-            {
-                self.expectation(&mut call.mac);
+            Stmt::Macro(call) if is_configured(&call.attrs) => {
+                self.perhaps(|this| this.macro_statement(&mut call.mac))
             }
-            Stmt::Expr(expr, None) => return self.expression(expr),
-            Stmt::Expr(expr, Some(_)) => _ = self.expression(expr),
-            Stmt::Macro(call) if is_configured(&call.attrs) => self.forget(&call.mac),
-            Stmt::Macro(call) if self.library.names(&call.mac.path, "expect_shape") => {
-                self.expectation(&mut call.mac)
-            }
-            Stmt::Macro(call) => {
-                self.macro_call(&mut call.mac);
-                if !HARMLESS.iter().any(|name| self.library.names(&call.mac.path, name)) {
-                    self.forget(&call.mac.tokens);
-                }
-            }
+            Stmt::Macro(call) => self.macro_statement(&mut call.mac),
+            Stmt::Expr(expr, None) => return self.attributed(expr),
+            Stmt::Expr(expr, Some(_)) => _ = self.attributed(expr),
             Stmt::Item(_) => {}
         }
+        Value::Unknown
+    }
+
+    /// A statement that may be compiled out.
+    fn perhaps(&mut self, visit: impl FnOnce(&mut Self)) {
+        let (outer, was) = (self.names.mark(), replace(&mut self.reach.is_conditional, true));
+        visit(self);
+        self.names.doubt_since(outer);
+        self.reach.is_conditional = was;
+    }
+
+    /// An expression in a place where an attribute may compile it out.
+    fn attributed(&mut self, expr: &mut Expr) -> Value {
+        if !starts_with_attribute(expr) {
+            return self.expression(expr);
+        }
+        self.branch(expr);
         Value::Unknown
     }
 
@@ -243,12 +229,11 @@ impl<'a> Follower<'a> {
         if let Some(init) = &mut local.init {
             value = self.expression(&mut init.expr);
             init.diverge.iter_mut().for_each(|(_, otherwise)| self.branch(otherwise));
-            let is_tensor = |it: &mut Name| it.is_derived || matches!(it.value, Value::Temp(_));
-            is_derived =
-                matches!(*init.expr, Expr::Call(_) | Expr::MethodCall(_) | Expr::Binary(_))
-                    && any_name(init.expr.to_token_stream(), &mut |name| {
-                        self.find(name).is_some_and(is_tensor)
-                    });
+            let is_tensor = |it: &Name| it.is_derived || matches!(it.value, Value::Temp(_));
+            is_derived = is_computation(&init.expr)
+                && any_name(init.expr.to_token_stream(), &mut |name| {
+                    self.names.find(name).is_some_and(is_tensor)
+                });
         }
         self.pattern(&mut local.pat, value.clone());
         if !matches!(unannotated(&local.pat), Pat::Ident(it) if is_plain(it)) {
@@ -263,49 +248,10 @@ impl<'a> Follower<'a> {
         }
     }
 
-    /// `expect_shape!`, which is told which of its names are new.
-    fn expectation(&mut self, call: &mut Macro) {
-        let Ok(mut expectation) = call.parse_body::<Expectation>() else {
-            return self.forget(call);
-        };
-        let value = self.expression(&mut expectation.subject);
-        let shape = self.resolve(&mut expectation.contract, &subject_name(&expectation.subject));
-        let Expectation { subject, contract } = &expectation;
-        match variable(subject) {
-            Some(name) => self.refine(subject, name, &shape, contract),
-            None => _ = self.report(subject, expected(value, &shape, contract)),
-        }
-        call.tokens = expectation.to_token_stream();
-    }
-
-    fn macro_call(&mut self, call: &mut Macro) -> Value {
-        let [is_escape, is_lift] =
-            ["escape", "lift"].map(|name| self.library.names(&call.path, name));
-        self.has_asked |= call.path.is_ident("cfg");
-        let Some(mut inner) =
-            (is_escape || is_lift).then(|| call.parse_body::<Expr>().ok()).flatten()
-        else {
-            // Any other may leave the function, for all that is known.
-            self.has_left |= !HARMLESS.iter().any(|name| self.library.names(&call.path, name));
-            self.has_asked |= ["dim", "size", "shape", "numel"]
-                .iter()
-                .any(|it| mentions(call.tokens.clone(), it));
-            return Value::Unknown;
-        };
-        let value = self.expression(&mut inner);
-        call.tokens = inner.to_token_stream();
-        match value {
-            Value::Temp(shape) | Value::Operand(shape) if is_lift => Value::Temp(shape),
-            _ if is_lift => Value::Temp(Shape::UNKNOWN),
-            Value::Temp(shape) => Value::Operand(shape),
-            _ => Value::Unknown,
-        }
-    }
-
     fn pattern(&mut self, pattern: &mut Pat, value: Value) {
         match (pattern, value) {
             (Pat::Ident(it), value) if is_plain(it) => {
-                self.bind(&it.ident, value);
+                self.names.bind(&it.ident, value);
             }
             (Pat::Type(it), value) => self.pattern(&mut it.pat, value),
             (pattern, _) => self.visit_pat_mut(pattern),
@@ -317,18 +263,19 @@ impl<'a> Follower<'a> {
         self.conditionally(|this| _ = this.expression(expr));
     }
 
-    fn conditionally(&mut self, visit: impl FnOnce(&mut Self)) {
-        let (outer, was) = (self.names.len(), std::mem::replace(&mut self.is_conditional, true));
-        visit(self);
-        self.names.truncate(outer);
-        self.is_conditional = was;
+    pub(super) fn conditionally<T>(&mut self, visit: impl FnOnce(&mut Self) -> T) -> T {
+        let (outer, was) = (self.names.mark(), replace(&mut self.reach.is_conditional, true));
+        let result = visit(self);
+        self.names.end(outer);
+        self.reach.is_conditional = was;
+        result
     }
 
-    fn each<'e>(&mut self, exprs: impl IntoIterator<Item = &'e mut Expr>) -> Vec<Value> {
-        exprs.into_iter().map(|expr| self.expression(expr)).collect()
+    pub(super) fn each<'e>(&mut self, exprs: impl IntoIterator<Item = &'e mut Expr>) -> Vec<Value> {
+        exprs.into_iter().map(|expr| self.attributed(expr)).collect()
     }
 
-    fn expression(&mut self, expr: &mut Expr) -> Value {
+    pub(super) fn expression(&mut self, expr: &mut Expr) -> Value {
         match expr {
             Expr::Lit(literal) => match &literal.lit {
                 Lit::Int(int) if int.suffix().starts_with('f') => Value::Number,
@@ -338,7 +285,7 @@ impl<'a> Follower<'a> {
                 _ => Value::Unknown,
             },
             Expr::Path(_) => variable(expr)
-                .and_then(|name| self.find(name))
+                .and_then(|name| self.names.find(name))
                 .map_or(Value::Unknown, |it| it.value.clone()),
             Expr::Paren(inner) => self.expression(&mut inner.expr),
             Expr::Reference(inner) if inner.mutability.is_none() => {
@@ -371,7 +318,6 @@ impl<'a> Follower<'a> {
                 let (receiver, arguments) =
                     (self.expression(&mut call.receiver), self.each(&mut call.args));
                 let op = call.method.to_string();
-                self.has_asked |= ["dim", "size", "shape", "numel"].contains(&&*op);
                 let Value::Temp(shape) = receiver else { return Value::Unknown };
                 self.report(&call.method, shape.method(&op, &arguments))
             }
@@ -384,7 +330,11 @@ impl<'a> Follower<'a> {
             }
             Expr::Macro(call) => self.macro_call(&mut call.mac),
             // A macro's argument, whose names may be other variables of the same spelling.
-            Expr::Group(_) => Value::Unknown,
+            Expr::Group(inner) => self.conditionally(|this| {
+                this.names.forget();
+                this.expression(&mut inner.expr);
+                Value::Unknown
+            }),
             _ => {
                 self.control(expr);
                 Value::Unknown
@@ -397,9 +347,9 @@ impl<'a> Follower<'a> {
         let left = self.expression(&mut binary.left);
         if matches!(binary.op, And(_) | Or(_)) {
             // A `let` on its right binds for the branch that follows.
-            let was = std::mem::replace(&mut self.is_conditional, true);
+            let was = replace(&mut self.reach.is_conditional, true);
             self.expression(&mut binary.right);
-            self.is_conditional = was;
+            self.reach.is_conditional = was;
             return Value::Unknown;
         }
         let right = self.expression(&mut binary.right);
@@ -428,19 +378,18 @@ impl<'a> Follower<'a> {
 
     /// Visits the parts of an expression whose own value is unknown.
     fn control(&mut self, expr: &mut Expr) {
+        let (outer, exits) = (self.names.mark(), self.reach.mark());
         match expr {
             Expr::If(branch) => {
-                let outer = self.names.len();
-                let condition = self.expression(&mut branch.cond);
-                self.has_asked |= matches!(condition, Value::Bool(_));
-                self.conditionally(|this| _ = this.block(&mut branch.then_branch));
-                self.names.truncate(outer);
+                self.expression(&mut branch.cond);
+                self.conditionally(|this| this.block(&mut branch.then_branch));
+                self.names.end(outer);
                 branch.else_branch.iter_mut().for_each(|(_, otherwise)| self.branch(otherwise));
             }
             Expr::Match(choice) => {
                 self.expression(&mut choice.expr);
-                for arm in choice.arms.iter_mut().filter(|arm| !is_configured(&arm.attrs)) {
-                    self.conditionally(|this| visit_mut::visit_arm_mut(this, arm));
+                for arm in &mut choice.arms {
+                    self.conditionally(|this| this.visit_arm_mut(arm));
                 }
             }
             Expr::Let(test) => {
@@ -449,43 +398,101 @@ impl<'a> Follower<'a> {
             }
             Expr::ForLoop(each) => {
                 self.expression(&mut each.expr);
-                self.conditionally(|this| {
-                    this.visit_pat_mut(&mut each.pat);
-                    this.block(&mut each.body);
-                });
+                let (exits, was) = (self.reach.mark(), self.reach.is_conditional);
+                self.reach.is_conditional |= !has_a_round(&each.expr);
+                self.visit_pat_mut(&mut each.pat);
+                self.block(&mut each.body);
+                self.names.end(outer);
+                self.reach.is_conditional = was;
+                self.reach.end_target(exits, each.label.as_ref(), true);
             }
-            Expr::Return(_) | Expr::Break(_) | Expr::Continue(_) | Expr::Try(_) => {
+            Expr::While(repeat) => {
+                self.expression(&mut repeat.cond);
+                self.conditionally(|this| this.block(&mut repeat.body));
+                self.names.end(outer);
+                self.reach.end_target(exits, repeat.label.as_ref(), true);
+            }
+            Expr::Loop(repeat) => {
+                self.block(&mut repeat.body);
+                self.reach.end_target(exits, repeat.label.as_ref(), true);
+            }
+            Expr::Block(inner) => {
+                self.block(&mut inner.block);
+                self.reach.end_target(exits, inner.label.as_ref(), false);
+            }
+            Expr::Closure(_) | Expr::Async(_) => {
+                self.conditionally(|this| visit_mut::visit_expr_mut(this, expr));
+                self.reach.end_closure(exits);
+            }
+            _ => {
                 visit_mut::visit_expr_mut(self, expr);
-                self.has_left = true;
+                match expr {
+                    Expr::Return(_) | Expr::Try(_) => self.reach.exit(Exit::Function),
+                    Expr::Break(syn::ExprBreak { label, .. })
+                    | Expr::Continue(syn::ExprContinue { label, .. }) => {
+                        self.reach.exit(Exit::Jump(label.clone()))
+                    }
+                    _ => {}
+                }
             }
-            _ => self.conditionally(|this| visit_mut::visit_expr_mut(this, expr)),
         }
     }
 }
 
 impl VisitMut for Follower<'_> {
     fn visit_expr_mut(&mut self, expr: &mut Expr) {
-        if !starts_with_attribute(expr) {
-            self.expression(expr);
-        }
+        self.attributed(expr);
     }
 
     fn visit_block_mut(&mut self, block: &mut Block) {
         self.block(block);
     }
 
+    fn visit_field_value_mut(&mut self, field: &mut syn::FieldValue) {
+        match is_configured(&field.attrs) {
+            true => self.branch(&mut field.expr),
+            false => _ = self.expression(&mut field.expr),
+        }
+    }
+
     fn visit_pat_mut(&mut self, pattern: &mut Pat) {
         match pattern {
-            Pat::Ident(it) => self.bind(&it.ident, Value::Unknown),
-            Pat::Macro(it) => self.forget(it),
+            Pat::Ident(it) => _ = self.names.bind(&it.ident, Value::Unknown),
+            Pat::Macro(it) => self.may_declare(&it.mac),
             _ => {}
         }
         visit_mut::visit_pat_mut(self, pattern);
     }
 }
 
+/// Whether a loop over this surely runs, as one over `0..4` does.
+fn has_a_round(items: &Expr) -> bool {
+    let number = |end: &Option<Box<Expr>>| match end.as_deref()? {
+        Expr::Lit(syn::ExprLit { lit: Lit::Int(int), .. }) => int.base10_parse::<u64>().ok(),
+        _ => None,
+    };
+    let Expr::Range(range) = items else { return false };
+    number(&range.start).zip(number(&range.end)).is_some_and(|(start, end)| start < end)
+}
+
+/// Whether it is an operator or a call, but for a constructor's, whose type has methods of its own.
+fn is_computation(expr: &Expr) -> bool {
+    let is_constructor = |path: &syn::Path| {
+        let name = path.segments.last().map(|it| it.ident.to_string()).unwrap_or_default();
+        name == "new" || name == "from" || name.starts_with(char::is_uppercase)
+    };
+    match expr {
+        Expr::Call(call) => !matches!(&*call.func, Expr::Path(it) if is_constructor(&it.path)),
+        other => matches!(other, Expr::MethodCall(_) | Expr::Binary(_)),
+    }
+}
+
+fn is_constant(name: &str) -> bool {
+    name.chars().any(char::is_uppercase) && !name.chars().any(char::is_lowercase)
+}
+
 /// What is known of a value once it has met a contract.
-fn expected(value: Value, shape: &Shape, contract: &Contract) -> Outcome {
+pub(super) fn expected(value: Value, shape: &Shape, contract: &Contract) -> Outcome {
     let meet = |own: &Shape| {
         shape.meet(own).ok_or_else(|| format!("its shape is {own}, not {}", contract.text()))
     };
@@ -496,7 +503,7 @@ fn expected(value: Value, shape: &Shape, contract: &Contract) -> Outcome {
     })
 }
 
-fn variable(expr: &Expr) -> Option<&Ident> {
+pub(super) fn variable(expr: &Expr) -> Option<&Ident> {
     match expr {
         Expr::Path(path) if path.qself.is_none() => path.path.get_ident(),
         _ => None,

@@ -3,9 +3,14 @@
 
 pub(crate) mod contract;
 mod follow;
+mod macros;
+mod names;
+mod reach;
 mod rules;
+#[cfg(test)]
+mod tests;
 
-use proc_macro2::{Group, Span, TokenStream, TokenTree};
+use proc_macro2::{Delimiter, Group, Span, TokenStream, TokenTree};
 use quote::{ToTokens, quote};
 use syn::{Block, FnArg, Pat, Stmt};
 
@@ -44,7 +49,8 @@ impl Contracts {
             return Self::default();
         }
 
-        let (mut follower, mut checks) = (Follower::new(library, errors), TokenStream::new());
+        let mut follower = Follower::new(library, errors, function.body.stream());
+        let mut checks = TokenStream::new();
         follower.parameters(&function.sig);
         for (at, name, mut contract) in contracts {
             follower.promise(&function.sig.inputs[at], &name, &mut contract);
@@ -62,6 +68,11 @@ impl Contracts {
                 body.stmts.iter().flat_map(Stmt::to_token_stream).collect(),
             );
         }
+        let doubtful = follower.doubtful;
+        let checks = quote! {
+            #(#[allow(unused_variables)] let #doubtful = ::core::option::Option::<usize>::None;)*
+            #checks
+        };
         Self { checks, variables: follower.variables }
     }
 }
@@ -77,4 +88,18 @@ fn any_name(tokens: TokenStream, test: &mut dyn FnMut(&syn::Ident) -> bool) -> b
 
 fn mentions(tokens: TokenStream, name: &str) -> bool {
     any_name(tokens, &mut |it| it == name)
+}
+
+/// Whether `tokens` call a function, and not a method, of this name.
+fn calls(tokens: TokenStream, name: &syn::Ident) -> bool {
+    let tokens: Vec<_> = tokens.into_iter().collect();
+    tokens.iter().enumerate().any(|(at, token)| {
+        let TokenTree::Group(group) = token else { return false };
+        let is_call = match &tokens[..at] {
+            [.., TokenTree::Punct(dot), _] if dot.as_char() == '.' => false,
+            [.., TokenTree::Ident(it)] => it == name && group.delimiter() == Delimiter::Parenthesis,
+            _ => false,
+        };
+        is_call || calls(group.stream(), name)
+    })
 }

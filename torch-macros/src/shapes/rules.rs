@@ -2,7 +2,7 @@
 //!
 //! A conflict is reported only if the op would panic whatever the unknown parts are. Two names may stand
 //! for one size, so only numbers and ranks conflict. This file uses `std` alone, so that the suite can hold it
-//! to the runtime's own checks (`tests/suite/macros/shape_rules.rs`).
+//! to the runtime's own checks (`tests/suite/shapes/rules.rs`).
 
 use std::fmt;
 use std::rc::Rc;
