@@ -1,149 +1,146 @@
-//! One file over HTTP.
+//! The bytes of one file, over as many tries as they take.
 
 use std::fs::{self, File};
-use std::io::{self, Error, ErrorKind, Result, Seek};
+use std::io::{ErrorKind, Read, Write};
 use std::path::Path;
-use std::sync::Arc;
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
-use ureq::http::{Method, Request, Response, StatusCode};
-use ureq::tls::{RootCerts, TlsConfig};
+use ureq::http::StatusCode;
 
-use crate::Settings;
+use crate::client::{Client, header};
+use crate::failure::{Backoff, Failure};
+use crate::metadata::{Metadata, refuse_web_page};
 
-/// How many tries in a row may bring nothing new.
-const TRIES: u32 = 3;
-
-pub(crate) fn not_found() -> Error {
-    Error::new(ErrorKind::NotFound, "there is no such file")
+pub(crate) struct Download<'a> {
+    pub(crate) client: &'a Client,
+    pub(crate) url: &'a str,
+    pub(crate) metadata: &'a Metadata,
+    /// Where the bytes go. It may hold the first of them from an earlier run, and nobody else writes to it.
+    pub(crate) partial: &'a Path,
 }
 
-pub(crate) fn make_parent(path: &Path) -> Result<()> {
-    let made = path.parent().map_or(Ok(()), fs::create_dir_all);
-    made.map_err(|error| Error::other(format!("{}: {error}", path.display())))
-}
+impl Download<'_> {
+    /// Succeeds only once the whole file is on the disk, and is what the Hub described.
+    pub(crate) fn run(&self, name: &str) -> Result<(), Failure> {
+        let shows_progress = self.client.settings.shows_progress;
+        let bar = if shows_progress { ProgressBar::no_length() } else { ProgressBar::hidden() };
+        let template = "{msg:18} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec}";
+        bar.set_style(ProgressStyle::with_template(template).expect("the template is valid"));
+        bar.set_message(name.to_owned());
 
-/// Asks for the bytes from `start` on, which then have `patience` to arrive.
-fn request(
-    settings: &Settings,
-    method: Method,
-    url: &str,
-    start: u64,
-    patience: Duration,
-) -> Result<Response<ureq::Body>> {
-    if settings.is_offline {
-        return Err(Error::new(
-            ErrorKind::Unsupported,
-            "it is not there, and HF_HUB_OFFLINE is set",
-        ));
-    }
-    // ring lacks post-quantum key exchange, but builds in a fraction of the default provider's time.
-    #[allow(deprecated)]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
-    let tls = TlsConfig::builder()
-        .root_certs(RootCerts::PlatformVerifier)
-        .unversioned_rustls_crypto_provider(provider);
-    let config = ureq::Agent::config_builder()
-        .tls_config(tls.build())
-        .http_status_as_error(false)
-        .max_redirects(if method == Method::HEAD { 0 } else { 10 })
-        .timeout_connect(Some(settings.timeout))
-        .timeout_recv_response(Some(patience))
-        .timeout_recv_body(Some(patience));
-    let mut request = Request::builder().method(method).uri(url);
-    if let Some(token) = &settings.token {
-        request = request.header("Authorization", format!("Bearer {token}"));
-    }
-    if start > 0 {
-        request = request.header("Range", format!("bytes={start}-"));
-    }
-    let response = config
-        .build()
-        .new_agent()
-        .run(request.body(()).map_err(Error::other)?)
-        .map_err(Error::other)?;
-    match response.status().as_u16() {
-        404 => Err(not_found()),
-        status @ (401 | 403) => Err(Error::new(
-            ErrorKind::PermissionDenied,
-            format!(
-                "the server refuses it ({status}); check its name, or set HF_TOKEN if it is private or gated"
-            ),
-        )),
-        200..=399 | 416 => Ok(response),
-        status => Err(Error::other(format!("the server answers with the status {status}"))),
-    }
-}
-
-/// The Hub names the commit in its first answer, before any redirect. A plain mirror may not.
-pub(crate) fn latest_commit(settings: &Settings, url: &str) -> Result<String> {
-    let response = request(settings, Method::HEAD, url, 0, settings.timeout)?;
-    let commit = response.headers().get("x-repo-commit").and_then(|commit| commit.to_str().ok());
-    let is_hash =
-        |commit: &&str| !commit.is_empty() && commit.chars().all(|c| c.is_ascii_hexdigit());
-    Ok(commit.filter(is_hash).unwrap_or("main").to_owned())
-}
-
-/// Only a whole file gets its final name.
-///
-/// A stalled body looks like a slow one. So each try has a time limit, and the next goes on where it stopped.
-pub(crate) fn file(settings: &Settings, url: &str, partial: &Path, whole: &Path) -> Result<()> {
-    let bar =
-        if settings.shows_progress { ProgressBar::no_length() } else { ProgressBar::hidden() };
-    bar.set_style(
-        ProgressStyle::with_template("{msg:18} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec}")
-            .map_err(Error::other)?,
-    );
-    bar.set_message(whole.file_name().unwrap_or_default().display().to_string());
-
-    let (mut patience, mut furthest, mut failures) = (settings.timeout, 0, 0);
-    let outcome = loop {
-        let error = match go_on(settings, url, partial, patience, &bar) {
-            Err(error) if error.kind() == ErrorKind::Other => error,
-            outcome => break outcome,
-        };
-        failures = if bar.position() > furthest { 0 } else { failures + 1 };
-        if failures == TRIES {
-            break Err(error);
+        // The damage may be in what an earlier run left, so a second round starts from nothing.
+        for _ in 0..2 {
+            self.receive(&bar)?;
+            if self.metadata.describes(self.partial).map_err(|it| self.disk(it))? {
+                bar.finish();
+                return Ok(());
+            }
+            fs::remove_file(self.partial).map_err(|it| self.disk(it))?;
         }
-        // A server that cannot resume needs the time to send it all.
-        patience *= if failures > 0 { 2 } else { 1 };
-        furthest = furthest.max(bar.position());
-    };
-    outcome?;
-    bar.finish();
-    make_parent(whole)?;
-    // Another process may have fetched it at the same time.
-    fs::rename(partial, whole).or_else(|error| if whole.is_file() { Ok(()) } else { Err(error) })
-}
+        Err(Failure::invalid(
+            "twice, what arrived did not have the size and checksum that the server gave",
+        ))
+    }
 
-/// One try. An error of the kind `Other` is worth another.
-fn go_on(
-    settings: &Settings,
-    url: &str,
-    partial: &Path,
-    patience: Duration,
-    bar: &ProgressBar,
-) -> Result<()> {
-    let known = fs::metadata(partial).map_or(0, |it| it.len());
-    let response = request(settings, Method::GET, url, known, patience)?;
-    if response.body().mime_type() == Some("text/html") && response.status().is_success() {
-        let reason = "the server sent a web page; the network may need signing in";
-        return Err(Error::new(ErrorKind::InvalidData, reason));
+    /// A stalled body looks like a slow one. So each try has a time limit, and the next goes on where it stopped.
+    fn receive(&self, bar: &ProgressBar) -> Result<(), Failure> {
+        let settings = &self.client.settings;
+        let (mut patience, mut backoff) =
+            (settings.download_timeout, Backoff::new(settings.first_wait));
+        let mut furthest = self.received();
+        while let Err(failure) = self.go_on(patience, bar) {
+            let is_connection = matches!(failure, Failure::Connection(_));
+            if is_connection && self.received() > furthest {
+                (furthest, backoff.retries) = (self.received(), 0);
+                continue;
+            }
+            backoff.wait(failure)?;
+            // A server that cannot resume needs the time to send it all.
+            if is_connection && self.received() > 0 {
+                patience = (patience * 2).min(settings.download_timeout * 32);
+            }
+        }
+        Ok(())
     }
-    make_parent(partial)?;
-    let mut file = File::options().create(true).write(true).truncate(false).open(partial)?;
-    let start = if response.status() == StatusCode::PARTIAL_CONTENT { known } else { 0 };
-    // The file is not cut otherwise: whoever else is writing to it puts the same bytes in the same places.
-    if !response.status().is_success() {
-        file.set_len(0)?;
-        return Err(Error::other("the server cannot go on from where the last try stopped"));
+
+    fn received(&self) -> u64 {
+        self.partial.metadata().map_or(0, |it| it.len())
     }
-    file.seek(io::SeekFrom::Start(start))?;
-    bar.set_position(start);
-    response.body().content_length().inspect(|rest| bar.set_length(start + rest));
-    io::copy(&mut bar.wrap_read(response.into_body().into_reader()), &mut file)
-        .map(drop)
-        .map_err(Error::other)
+
+    /// One try.
+    fn go_on(&self, patience: Duration, bar: &ProgressBar) -> Result<(), Failure> {
+        let mut file = File::options()
+            .create(true)
+            .append(true)
+            .open(self.partial)
+            .map_err(|it| self.disk(it))?;
+        let known = self.received();
+        if self.metadata.size.is_some_and(|size| known >= size) {
+            return file.sync_all().map_err(|it| self.disk(it));
+        }
+        let response =
+            self.client.get(self.url, known, patience).map_err(|failure| match failure {
+                Failure::NoFile { .. } => Failure::Final(
+                    ErrorKind::Other,
+                    "the server lists it, and then answers 404".to_owned(),
+                ),
+                other => other,
+            })?;
+        let follows = header(&response, "content-range")
+            .is_none_or(|it| it.starts_with(&format!("bytes {known}-")));
+        let start_again = || File::create(self.partial).map_err(|it| self.disk(it));
+        let is_whole = match response.status() {
+            StatusCode::PARTIAL_CONTENT if follows => false,
+            StatusCode::OK => true,
+            status => {
+                start_again()?;
+                return Err(Failure::Connection(format!(
+                    "{status} does not go on from byte {known}"
+                )));
+            }
+        };
+        if !self.url.ends_with(".html") {
+            refuse_web_page(&response)?;
+        }
+        let start = if is_whole { 0 } else { known };
+        let announced = response.body().content_length().map(|rest| start.saturating_add(rest));
+        let size = self.metadata.size.or(announced);
+        if size.is_none()
+            && self.metadata.checksum.is_none()
+            && header(&response, "transfer-encoding").is_none()
+        {
+            return Err(Failure::invalid(
+                "the server gives no size or checksum, so a part would pass for the whole",
+            ));
+        }
+        if is_whole {
+            file = start_again()?;
+        }
+        bar.set_position(start);
+        size.inspect(|&size| bar.set_length(size));
+
+        // One byte too many is enough to fail the check of the size.
+        let limit = size.map_or(u64::MAX, |size| (size - start).saturating_add(1));
+        let (mut body, mut chunk) =
+            (response.into_body().into_reader().take(limit), vec![0; 1 << 16]);
+        loop {
+            match body.read(&mut chunk).map_err(|error| Failure::Connection(error.to_string()))? {
+                0 => break,
+                length => file.write_all(&chunk[..length]).map_err(|it| self.disk(it))?,
+            }
+            bar.set_position(limit - body.limit() + start);
+        }
+        match size {
+            Some(size) if self.received() < size => Err(Failure::Connection(format!(
+                "it ended after {} of {size} bytes",
+                self.received()
+            ))),
+            _ => file.sync_all().map_err(|it| self.disk(it)),
+        }
+    }
+
+    fn disk(&self, error: std::io::Error) -> Failure {
+        Failure::disk(self.partial, error)
+    }
 }

@@ -1,97 +1,59 @@
 //! Fetches a model's files from the Hugging Face Hub, into the cache that its Python tools use.
 //!
-//! A download shows its progress, is tried again if it breaks or stalls, and goes on from where it stopped, also in
-//! a later run. It honours `HF_ENDPOINT`, `HF_HOME`, `HF_HUB_CACHE`, `HF_TOKEN`, `HF_TOKEN_PATH`, `HF_HUB_OFFLINE`,
-//! `HF_HUB_DOWNLOAD_TIMEOUT`, `HF_HUB_DISABLE_PROGRESS_BARS` and `HF_HUB_DISABLE_IMPLICIT_TOKEN`.
-//!
 //! ```no_run
 //! let directory = torch_hub::fetch("openai-community/gpt2", &["config.json", "model.safetensors"])?;
 //! # Ok::<(), std::io::Error>(())
 //! ```
+//!
+//! `owner/model` follows the branch `main`, and `owner/model@REVISION` names a branch, a tag or a commit. When the Hub
+//! cannot be reached, the cache answers. The cached files of a commit need no request at all.
+//!
+//! A download takes the same lock as `huggingface_hub`, so that each file is fetched once however many processes ask
+//! for it. It enters the cache only with the size and the checksum that the Hub gave. If it breaks or stalls, it goes
+//! on from where it stopped, also in a later run. A busy server is asked again five times, after waits that double or
+//! that it names. The token follows a redirect only within the endpoint's own origin.
+//!
+//! | Variable | Sets |
+//! |---|---|
+//! | `HF_ENDPOINT` | The Hub, or a mirror of it |
+//! | `HF_HUB_CACHE`, `HUGGINGFACE_HUB_CACHE`, `HF_HOME`, `XDG_CACHE_HOME` | Where the cache is. The first that is set counts |
+//! | `HF_TOKEN`, `HUGGING_FACE_HUB_TOKEN`, `HF_TOKEN_PATH` | The token, in place of the one that `hf auth login` saved |
+//! | `HF_HUB_DISABLE_IMPLICIT_TOKEN` | That no token is sent |
+//! | `HF_HUB_OFFLINE`, `TRANSFORMERS_OFFLINE` | That only the cache is used |
+//! | `HF_HUB_ETAG_TIMEOUT`, `HF_HUB_DOWNLOAD_TIMEOUT` | The seconds to wait for a file's details (10) and for its bytes (30) |
+//! | `HF_HUB_DISABLE_PROGRESS_BARS` | That no progress is shown |
+//! | `HF_HUB_DISABLE_SYMLINKS` | That a snapshot holds files, as it does where links cannot be made |
+//! | `HTTPS_PROXY`, `HTTP_PROXY`, `ALL_PROXY`, `NO_PROXY` | An HTTP or SOCKS proxy. Lower case works too |
+//!
+//! The crate `hf-hub` is not used because it needs Tokio, even behind its blocking interface.
 
+mod cache;
+mod client;
 mod download;
+mod failure;
+mod metadata;
+mod name;
+mod repository;
 mod settings;
 #[cfg(test)]
 mod tests;
 
-use std::fs;
-use std::io::{Error, ErrorKind, Result};
+use std::io::Result;
 use std::path::PathBuf;
 
-use self::settings::Settings;
+pub use self::repository::Repository;
 
 /// The directory that holds these `files` of the model `repository`, once those that it lacks are downloaded.
 ///
+/// Each call looks the revision up anew. To fetch files of one commit in several steps, keep a [`Repository`].
+///
 /// # Errors
-/// [`ErrorKind::NotFound`] if the model has no such file. That is remembered, so asking again needs no network.
+/// As for [`Repository::fetch`].
 pub fn fetch(repository: &str, files: &[&str]) -> Result<PathBuf> {
-    fetch_with(&Settings::new(|name| std::env::var(name).ok()), repository, files)
+    Repository::new(repository)?.fetch(files)
 }
 
-/// Whether `text` could be the name of a model, such as `openai-community/gpt2`.
+/// Whether `text` could be the name of a model, such as `openai-community/gpt2` or `owner/model@v2`.
 pub fn is_name(text: &str) -> bool {
-    text.split('/').count() == 2 && is_plain_path(text)
-}
-
-/// Whether it is the same in a URL and on any disk, and stays inside its folder.
-fn is_plain_path(path: &str) -> bool {
-    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
-    path.split('/')
-        .all(|part| !part.is_empty() && !part.starts_with('.') && part.chars().all(is_plain))
-}
-
-fn fetch_with(settings: &Settings, repository: &str, files: &[&str]) -> Result<PathBuf> {
-    if let Some(name) = files.iter().chain([&repository]).find(|name| !is_plain_path(name)) {
-        return Err(Error::new(
-            ErrorKind::InvalidInput,
-            format!("{name:?} is no name of a model or of its file"),
-        ));
-    }
-    let model = settings.cache.join(format!("models--{}", repository.replace('/', "--")));
-    let url = |revision: &str, file: &str| {
-        format!("{}/{repository}/resolve/{revision}/{file}", settings.endpoint)
-    };
-    let about = |file: &str, error: Error| {
-        let from = if settings.is_offline {
-            settings.cache.display().to_string()
-        } else {
-            settings.endpoint.clone()
-        };
-        Error::new(error.kind(), format!("cannot get {file} of {repository} from {from}: {error}"))
-    };
-
-    let main = model.join("refs/main");
-    let commit = match (fs::read_to_string(&main), files.first()) {
-        (Ok(commit), _) if is_plain_path(commit.trim()) => commit.trim().to_owned(),
-        (_, None) => "main".to_owned(),
-        (_, Some(file)) => {
-            download::latest_commit(settings, &url("main", file)).map_err(|it| about(file, it))?
-        }
-    };
-    let directory = model.join("snapshots").join(&commit);
-    for file in files.iter().filter(|file| !directory.join(file).is_file()) {
-        let absent = model.join(".no_exist").join(&commit).join(file);
-        let partial =
-            model.join("blobs").join(format!("{commit}-{}.incomplete", file.replace('/', "--")));
-        let get = || {
-            if absent.exists() {
-                return Err(download::not_found());
-            }
-            let outcome =
-                download::file(settings, &url(&commit, file), &partial, &directory.join(file));
-            if outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound)
-                && main.exists()
-            {
-                write(&absent, "")?;
-            }
-            outcome.and_then(|()| write(&main, &commit))
-        };
-        get().map_err(|error| about(file, error))?;
-    }
-    Ok(directory)
-}
-
-fn write(path: &std::path::Path, text: &str) -> Result<()> {
-    download::make_parent(path)?;
-    fs::write(path, text)
+    name::Name::parse(text).is_some_and(|name| name.repository.contains('/'))
 }
