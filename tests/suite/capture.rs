@@ -267,3 +267,82 @@ fn a_result_that_was_read_last_time_is_read_in_the_replays_own_submit() {
         assert_eq!(submits, [2, 1, 1, 1, 2]);
     });
 }
+
+#[test]
+fn a_replay_follows_a_setting_bit_for_bit() {
+    alone(|| {
+        let (rate, x) = (torch::Setting::new("the rate", 1.0), torch::randn([5]));
+        let call =
+            |x: &Tensor| scope!(<x> { escape!(x * rate.lift(x.scope(), |it| 1.0 - it / 3.0)) });
+        let mut capture = torch::capture(&[("x", &x)], |inputs| [call(&inputs[0])]).unwrap();
+        for value in [0.25, -7.0, 1e-3] {
+            rate.set(value);
+            let expected = bits(&(&x * (1.0 - value / 3.0)));
+            assert_eq!(bits(&capture.replay(&[&x]).unwrap()[0]), expected);
+            assert_eq!(bits(&call(&x)), expected);
+        }
+
+        // A function that sets it first does so at each call.
+        let mut own = torch::capture(&[("x", &x)], |inputs| {
+            rate.set(6.0);
+            [call(&inputs[0]) * rate.get()]
+        })
+        .unwrap();
+        rate.set(0.0);
+        assert_eq!(bits(&own.replay(&[&x]).unwrap()[0]), bits(&(&x * -6.0)));
+    });
+}
+
+#[test]
+fn a_replay_names_what_has_changed_on_the_host() {
+    const SOURCE: &str = "@group(0) @binding(0) var<storage, read_write> x: array<f32>;
+        @compute @workgroup_size(1) fn main() { x[0] += 1.0; }";
+    alone(|| {
+        let (switch, kernel) =
+            (torch::Setting::new("the switch", 1.0), torch::Kernel::new("bump", SOURCE).unwrap());
+        let (weight, mut plain) = (Param::new(torch::ones([2])), torch::ones([2]));
+        let capture = |plain: &Tensor| {
+            let step = |_: &[Tensor]| {
+                let copy = plain.clone();
+                [scope!(<copy> {
+                    let [x] = kernel.on(copy.scope()).update("x", copy).run([1]);
+                    let loss = (x * &weight * switch.get()).sum();
+                    loss.backward();
+                    weight.set_grad(None);
+                    escape!(loss.detach())
+                })]
+            };
+            let mut capture = torch::capture(&[], step).unwrap();
+            capture.replay(&[]).unwrap();
+            capture
+        };
+
+        let mut step = capture(&plain);
+        switch.set(0.0);
+        assert_refused(step.replay(&[]), &["the switch has changed"]);
+        switch.set(1.0);
+        weight.set_requires_grad(false);
+        assert_refused(step.replay(&[]), &["requires_grad", "true"]);
+        weight.set_requires_grad(true);
+        assert_refused(torch::no_grad(|| step.replay(&[])), &["no_grad"]);
+        assert_refused(torch::autocast(true, || step.replay(&[])), &["autocast"]);
+        // Neither a clone nor a rehearsal changes the tensor that it uses.
+        plain.clone().assign(5.0);
+        drop(torch::dry_run(|| plain.assign(5.0)));
+        assert_eq!(step.replay(&[]).unwrap()[0].item::<f32>(), 3.0);
+
+        let _backup = plain.clone();
+        plain.assign_at(0, 1, 2.0);
+        assert_refused(step.replay(&[]), &["assigned", &format!("{}:{}", file!(), line!() - 1)]);
+
+        let mut step = capture(&plain);
+        kernel.reload(&SOURCE.replace("1.0", "2.0")).unwrap();
+        assert_refused(step.replay(&[]), &["\"bump\" was reloaded"]);
+        assert_eq!(capture(&plain).replay(&[]).unwrap()[0].item::<f32>(), 5.0);
+
+        // Without gradients, it does not matter what learns.
+        let mut infer = torch::capture(&[], |_| [scope!({ escape!(lift!(weight) * 2) })]).unwrap();
+        weight.set_requires_grad(false);
+        assert_eq!(infer.replay(&[]).unwrap()[0].to_vec::<f32>(), [2.0; 2]);
+    });
+}

@@ -50,9 +50,9 @@ pub use scope::{DryRun, dry_run, synchronize};
 pub use self_test::{Check, CheckOutcome, SelfTest};
 pub use shape::{Int, Ints, MAX_RANK, Shape};
 pub use tensor::{
-    Capture, Element, Escape, Job, Number, Operand, Param, Read, Scope, Steps, Temp, Tensor,
-    arange, capture, eye, full, job, linspace, ones, rand, randint, randn, randperm, scalar,
-    tensor, zeros,
+    Capture, Element, Escape, Job, Number, Operand, Param, Read, Scope, Setting, Steps, Temp,
+    Tensor, arange, capture, eye, full, job, linspace, ones, rand, randint, randn, randperm,
+    scalar, tensor, zeros,
 };
 pub use torch_plan::{FastPath, NotInPlace};
 pub use torch_shaders::DType;

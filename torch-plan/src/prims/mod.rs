@@ -30,6 +30,7 @@ use torch_shaders::{Expr, Level};
 pub use self::conv::Interleave;
 pub use self::image::{Pooling, Sampling};
 pub use self::layers::Hidden;
+pub use self::numbers::Supply;
 pub use self::recurrent::Cell;
 pub use self::write::Writing;
 use crate::error::Result;

@@ -7,8 +7,18 @@ use crate::ir::{Class, Describer};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Constant {
     pub bits: u32,
-    /// Set if a capture puts part of a random key here on each replay. `bits` then says which part.
-    pub is_seed: bool,
+    pub supply: Supply,
+}
+
+/// Where a capture's replay gets a constant from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Supply {
+    /// Its bits.
+    Fixed,
+    /// A new random key. Its bits say which word of which key.
+    Seed,
+    /// A number on the host. Its bits say which.
+    Setting,
 }
 
 impl Constant {
@@ -16,7 +26,7 @@ impl Constant {
 
     #[inline]
     pub const fn of(bits: u32) -> Self {
-        Self { bits, is_seed: false }
+        Self { bits, supply: Supply::Fixed }
     }
 }
 

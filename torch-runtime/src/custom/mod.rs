@@ -14,6 +14,7 @@ use self::reflect::Checked;
 use crate::device::Device;
 use crate::error::Result;
 use crate::tensor::Scope;
+use crate::tensor::capture::{self, Assumption};
 use crate::util::lock;
 
 /// A compute shader of your own, which a scope runs like any op: planned, replayed, and profiled
@@ -63,7 +64,7 @@ impl Kernel {
     }
 
     /// Replaces the shader, for this kernel and its clones. Calls that are already recorded keep the
-    /// old one.
+    /// old one, and a [`Capture`](crate::Capture) that has one must be made again.
     ///
     /// # Errors
     /// As for [`new`](Self::new), and if the bindings or the uniform's members have changed, since the
@@ -82,7 +83,16 @@ impl Kernel {
 
     /// Starts a call in `scope`.
     pub fn on<'s>(&self, scope: Scope<'s>) -> Dispatch<'s> {
-        Dispatch::new(self.checked(), scope)
+        let checked = self.checked();
+        capture::assume(Arc::as_ptr(&self.0) as usize, || {
+            let (this, then) = (self.clone(), checked.clone());
+            Assumption::new(move || {
+                (!Arc::ptr_eq(&this.checked(), &then)).then(|| {
+                    format!("the kernel {:?} was reloaded since it was captured", this.name())
+                })
+            })
+        });
+        Dispatch::new(checked, scope)
     }
 
     fn checked(&self) -> Arc<Checked> {

@@ -51,7 +51,7 @@ impl Tensor {
                 block.bytes()
             ));
         }
-        Ok(Self(Value::ready(device, shape, dtype, Ok(Arc::new(block)))))
+        Ok(Self::of(Value::ready(device, shape, dtype, Ok(Arc::new(block)))))
     }
 
     /// Hands out the memory that holds the elements, in row-major order, for the engine to read as a

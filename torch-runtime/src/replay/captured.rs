@@ -7,6 +7,7 @@ use std::sync::{Arc, Weak};
 
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
+use torch_plan::prims::Supply;
 use torch_plan::{Class, NodeId, Shape, Trace};
 
 use super::{Budget, Origin, Prepared, Run, Sink};
@@ -24,8 +25,12 @@ pub(crate) struct CapturedRuns {
     numbers: FxHashMap<usize, (usize, Weak<Block>)>,
     /// How many random keys the runs draw.
     keys: u32,
+    settings: Vec<Followed>,
     memory: RunMemory,
 }
+
+/// Gives the bits of a constant that follows a number on the host.
+type Followed = Box<dyn Fn() -> u32 + Send + Sync>;
 
 #[derive(Default)]
 pub(crate) struct Register {
@@ -54,22 +59,28 @@ struct CapturedRun {
     trace: Trace,
     plan: Arc<CompiledPlan>,
     origins: Vec<(Site, Shape)>,
-    /// Places among the trace's values, each with twice its key's number, plus one for the high word.
-    seeds: Vec<(usize, u32)>,
+    /// The places among the trace's values that each replay fills, with the bits that were recorded there.
+    supplied: Vec<(usize, Supply, u32)>,
     inputs: Vec<usize>,
     outputs: Vec<usize>,
 }
 
 impl CapturedRuns {
     pub(crate) fn new(device: Device) -> Self {
-        let (runs, registers, numbers, memory) = Default::default();
-        Self { device, runs, registers, numbers, keys: 0, memory }
+        let (runs, registers, numbers, settings, memory) = Default::default();
+        Self { device, runs, registers, numbers, keys: 0, settings, memory }
     }
 
     /// What a random op records for the low and the high word of its key.
     pub(crate) fn next_key(&mut self) -> [u32; 2] {
         self.keys += 1;
         [2 * self.keys - 2, 2 * self.keys - 1]
+    }
+
+    /// What to record for a constant that each replay gets from `bits`.
+    pub(crate) fn follow(&mut self, bits: Followed) -> u32 {
+        self.settings.push(bits);
+        self.settings.len() as u32 - 1
     }
 
     pub(crate) fn register(&mut self, block: &Arc<Block>) -> usize {
@@ -111,14 +122,14 @@ impl CapturedRuns {
                 schedule.slots[slot as usize].home == torch_plan::Home::Output;
         }
         let origins = (0..trace.nodes.len() as u32).map(|id| (id, (run.origin)(id)));
-        let seeds =
-            origins.clone().filter(|(_, origin)| origin.is_seed).map(|(id, _)| trace.values_at(id));
+        let supplied = origins.clone().filter(|(_, origin)| origin.supply != Supply::Fixed);
+        let supplied = supplied.map(|(id, origin)| (trace.values_at(id), origin.supply));
         self.runs.push(CapturedRun {
             root: run.root,
             label: run.label.clone(),
             trace: trace.clone(),
             plan: plan.clone(),
-            seeds: seeds.map(|at| (at, trace.values[at])).collect(),
+            supplied: supplied.map(|(at, supply)| (at, supply, trace.values[at])).collect(),
             origins: origins
                 .map(|(_, it)| (Site { span: None, ..it.site.clone() }, *it.shape))
                 .collect(),
@@ -135,11 +146,15 @@ impl CapturedRuns {
     /// Sends every run to `sink`. The registers that no run fills must have been loaded; one that a
     /// run fills may have been given memory for that.
     pub(crate) fn replay(&mut self, sink: &Sink, budget: &mut Budget) -> Result<()> {
-        let Self { device, runs, registers, memory, .. } = self;
+        let Self { device, runs, registers, settings, memory, .. } = self;
         let key = device.next_keys(self.keys);
-        for CapturedRun { root, label, trace, plan, origins, seeds, inputs, outputs } in runs {
-            for &(at, word) in &*seeds {
-                trace.values[at] = (key(word / 2) >> (32 * (word % 2))) as u32;
+        for CapturedRun { root, label, trace, plan, origins, supplied, inputs, outputs } in runs {
+            for &(at, supply, which) in &*supplied {
+                trace.values[at] = match supply {
+                    Supply::Seed => (key(which / 2) >> (32 * (which % 2))) as u32,
+                    Supply::Setting => settings[which as usize](),
+                    Supply::Fixed => which,
+                };
             }
             // Its kernels are charged to the span around the replay.
             if device.sessions().detail().is_some() {
@@ -148,7 +163,7 @@ impl CapturedRuns {
             }
             let origin = |id: u32| {
                 let (site, shape) = &origins[id as usize];
-                Origin { site, shape, is_seed: false }
+                Origin { site, shape, supply: Supply::Fixed }
             };
             let prepared = Run { device, root: *root, label, trace, origin: &origin }.prepare(
                 Some(plan),

@@ -10,6 +10,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
+use torch_plan::prims::Supply;
 use torch_plan::{NodeId, Shape, Trace};
 
 pub(crate) use self::budget::Budget;
@@ -76,8 +77,8 @@ pub(crate) struct Run<'a> {
 pub(crate) struct Origin<'a> {
     pub(crate) site: &'a Site,
     pub(crate) shape: &'a Shape,
-    /// Whether it is part of a random key that a capture has yet to draw.
-    pub(crate) is_seed: bool,
+    /// For a constant, where a capture's replay gets it from.
+    pub(crate) supply: Supply,
 }
 
 /// A run whose plan fits its budget, and has been compiled if it is ever to be dispatched.

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 use torch_plan::Prim;
+use torch_plan::prims::Supply;
 
 use super::ScopeId;
 use super::extract::Recordings;
@@ -87,8 +88,8 @@ impl Recording {
         live.iter().for_each(|(value, _)| value.mark_running());
         let origin = |id: u32| {
             let node = &nodes[extraction.recorded[id as usize] as usize];
-            let is_seed = matches!(node.prim, Prim::Constant(it) if it.is_seed);
-            Origin { site: &node.site, shape: &views[node.view as usize].layout.shape, is_seed }
+            let supply = if let Prim::Constant(it) = node.prim { it.supply } else { Supply::Fixed };
+            Origin { site: &node.site, shape: &views[node.view as usize].layout.shape, supply }
         };
         let run = Run {
             device: &self.device,

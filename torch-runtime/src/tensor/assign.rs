@@ -48,6 +48,9 @@ impl Tensor {
         if region.shape.numel() > 0 {
             let values = values.relayout(layout).handle;
             self.0 = with_stack(|stack| stack.assign(&self.0, region, values));
+            if !with_stack(|stack| stack.sink.is_dry_run()) {
+                self.1.assigned();
+            }
         }
         or_panic(guard.finish(()));
     }

@@ -207,9 +207,10 @@ impl<'s> Scope<'s> {
 
     fn random(self, op: MapOp, dtype: DType, shape: Shape) -> Temp<'s> {
         let key = match with_stack(|stack| stack.sink.clone()) {
-            Sink::Capture(runs) => {
-                runs.borrow_mut().next_key().map(|bits| Constant { bits, is_seed: true })
-            }
+            Sink::Capture(runs) => runs
+                .borrow_mut()
+                .next_key()
+                .map(|bits| Constant { bits, supply: prims::Supply::Seed }),
             _ => {
                 let key = self.device().next_keys(1)(0);
                 [key as u32, (key >> 32) as u32].map(Constant::of)
@@ -241,7 +242,7 @@ impl Tensor {
         check_length::<T>(bytes, shape);
         let device = Device::current()?;
         let block = upload::<T>(&device, bytes)?;
-        Ok(Self(Value::ready(device, shape, T::DTYPE, Ok(block))))
+        Ok(Self::of(Value::ready(device, shape, T::DTYPE, Ok(block))))
     }
 }
 

@@ -29,7 +29,7 @@ impl Escape for Temp<'_> {
 
     fn escape(self) -> Tensor {
         let _call = Call::enter("escape");
-        Tensor(with_stack(|stack| stack.escape(self.handle)))
+        Tensor::of(with_stack(|stack| stack.escape(self.handle)))
     }
 }
 

@@ -1,7 +1,7 @@
 //! What users hold: the owned [`Tensor`], the scoped [`Temp`] and the shared [`Param`].
 
 mod assign;
-mod capture;
+pub(crate) mod capture;
 pub(crate) mod contract;
 pub(crate) mod create;
 mod display;
@@ -15,6 +15,7 @@ mod owned;
 pub(crate) mod param;
 mod pod;
 mod read;
+mod setting;
 mod temp;
 
 pub use capture::{Capture, capture};
@@ -28,6 +29,7 @@ pub use operand::{Number, Operand};
 pub use owned::Tensor;
 pub use param::Param;
 pub use read::Read;
+pub use setting::Setting;
 pub use temp::{Scope, Temp};
 
 /// Panics at the user's line over a bug in their program, naming the op that they called.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use torch_shaders::DType;
 
 use super::Temp;
+use super::capture::Watch;
 use crate::device::Device;
 use crate::scope::Value;
 use crate::shape::{Int, Shape};
@@ -22,10 +23,13 @@ use crate::shape::{Int, Shape};
 /// assert_eq!(a.to_vec::<f32>(), [8.0, 11.0, 16.0, 23.0]);
 /// assert_eq!(before.sum().item::<f32>(), 10.0);
 /// ```
-#[derive(Clone)]
-pub struct Tensor(pub(crate) Arc<Value>);
+pub struct Tensor(pub(crate) Arc<Value>, pub(crate) Watch);
 
 impl Tensor {
+    pub(crate) fn of(value: Arc<Value>) -> Self {
+        Self(value, Watch::default())
+    }
+
     /// The sizes of its dimensions.
     pub fn shape(&self) -> Shape {
         self.0.shape

@@ -7,6 +7,7 @@ use std::thread::{self, ThreadId};
 
 use torch_shaders::DType;
 
+use super::capture::{self, Assumption};
 use super::operand::Arg;
 use super::{Operand, Scope, Temp, Tensor};
 use crate::scope::{Learner, Parts, with_stack};
@@ -176,11 +177,26 @@ impl Param {
 
     /// Whether `backward` gives it a gradient.
     pub fn requires_grad(&self) -> bool {
-        self.0.requires_grad.load(Relaxed)
+        let learns = self.0.requires_grad.load(Relaxed);
+        capture::assume(self.address(), || {
+            let this = self.clone();
+            let check = move || {
+                (this.0.requires_grad.load(Relaxed) != learns).then(|| {
+                    format!("`requires_grad` of {this:?} was {learns} when it was captured")
+                })
+            };
+            Assumption::new(check).for_gradients()
+        });
+        learns
+    }
+
+    fn address(&self) -> usize {
+        Arc::as_ptr(&self.0) as usize
     }
 
     /// Freezes or thaws it. A buffer stays frozen.
     pub fn set_requires_grad(&self, requires_grad: bool) {
+        capture::decide(self.address(), self.clone());
         self.0.requires_grad.store(requires_grad && !self.is_buffer(), Relaxed);
     }
 
@@ -224,7 +240,7 @@ impl Param {
             // Those whose scopes fail drop out.
             all.retain(|part| part.block().is_ok() || !matches!(part.outcome(), Some(Err(_))));
         }
-        all.into_iter().map(Tensor).reduce(|sum, part| sum + part)
+        all.into_iter().map(Tensor::of).reduce(|sum, part| sum + part)
     }
 
     /// Replaces its gradient. `None` clears it. If the scope around this fails, the old one is back.
@@ -252,7 +268,7 @@ impl Param {
     #[track_caller]
     pub(crate) fn leaf_in<'s>(&self, scope: Scope<'s>) -> Temp<'s> {
         let value = scope.bring(Arg::Tensor(&self.tensor())).detach();
-        match self.requires_grad() && crate::autograd::is_grad_enabled() {
+        match crate::autograd::is_grad_enabled() && self.requires_grad() {
             true => Temp::new(with_stack(|stack| stack.join(value.handle, self.0.clone()))),
             false => value,
         }
@@ -283,7 +299,7 @@ impl Shared {
     /// Uses the state, or in a capture the one that stands in for it there.
     fn with<R>(&self, f: impl FnOnce(&mut State) -> R) -> R {
         match crate::gpu::is_capturing().then(|| self.this.upgrade()).flatten() {
-            Some(this) => f(&mut super::capture::shadow_of(Param(this)).borrow_mut()),
+            Some(this) => f(&mut capture::shadow_of(Param(this)).borrow_mut()),
             None => f(&mut self.lock()),
         }
     }
@@ -310,7 +326,7 @@ impl Shared {
 
 impl Learner for Shared {
     fn restore_grad(&self, parts: Parts) {
-        self.lock().replace_grad(parts.into_iter().map(Tensor));
+        self.lock().replace_grad(parts.into_iter().map(Tensor::of));
     }
 }
 

@@ -175,7 +175,7 @@ impl<T> Read<T> {
     }
 
     fn start(&mut self, task: Option<&Waker>) {
-        let State::Pending(Tensor(value)) = &self.state else { return };
+        let State::Pending(Tensor(value, _)) = &self.state else { return };
         let executor = value.device.executor();
         self.state = State::Started(match value.poll(task) {
             None => return,

@@ -158,10 +158,11 @@ impl<'s> Scope<'s> {
                 Temp::new(with_stack(|stack| stack.adopt(self.id, temp.handle)))
             }
             Arg::Temp(temp) => self.bring_from(&temp.device(), temp.describe()),
-            Arg::Tensor(Tensor(value)) if self.is_on(&value.device) => {
+            Arg::Tensor(tensor @ Tensor(value, _)) if self.is_on(&value.device) => {
+                tensor.use_contents();
                 Temp::new(with_stack(|stack| stack.lift(self.id, value)))
             }
-            Arg::Tensor(Tensor(value)) => {
+            Arg::Tensor(Tensor(value, _)) => {
                 self.bring_from(&value.device, (value.shape, value.dtype))
             }
             Arg::Param(param) => param.leaf_in(self),

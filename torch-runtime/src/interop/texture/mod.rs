@@ -30,7 +30,7 @@ impl Tensor {
         let codec = Codec { plane: Plane::of(texture, options.mip_level, options.layer)?, options };
         let (block, (dtype, shape)) =
             (device.executor().take_texels(&codec.plane)?, codec.texels());
-        let texels = Self(Value::ready(device.clone(), shape, dtype, Ok(block)));
+        let texels = Self::of(Value::ready(device.clone(), shape, dtype, Ok(block)));
         let guard = Guard::for_op(device);
         guard.finish(codec.decode(guard.scope().lift(&texels)).escape())
     }

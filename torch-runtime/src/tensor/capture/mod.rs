@@ -1,6 +1,8 @@
 //! Records scopes once, to replay them without running their bodies.
 
+mod assumptions;
 mod replay;
+mod watch;
 
 use std::cell::RefCell;
 use std::fmt;
@@ -9,9 +11,13 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+pub(crate) use self::assumptions::{Assumption, assume, decide, is_decided};
+pub(crate) use self::watch::Watch;
 use super::guard::Guard;
 use super::param::State;
 use super::{Param, Tensor};
+use crate::autocast::is_autocast_enabled;
+use crate::autograd::is_grad_enabled;
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::gpu::{is_capturing, start_capturing};
@@ -24,6 +30,7 @@ use crate::{DType, Shape};
 pub struct Capture {
     runs: CapturedRuns,
     inputs: Vec<Input>,
+    assumptions: Vec<Assumption>,
     /// In the order of their addresses, which is the order that replays lock them in.
     params: Vec<ParamUse>,
     /// The results of the latest replay, and the register of each.
@@ -81,8 +88,10 @@ thread_local! {
 ///
 /// - [`Param`]s, their gradients and random numbers advance on each replay. Keep any other state that
 ///   `f` writes in a [`Param::buffer`].
-/// - Other tensors and all numbers, such as a learning rate, stay as they are now. What `f` does on
-///   the host happens once.
+/// - Learning rates and other [`Setting`](crate::Setting)s are followed.
+/// - What `f` does on the host happens once, so plain numbers stay as they are now.
+/// - A replay gives an error that names what has changed, if that is a module's mode, whether a
+///   parameter learns, a [`Kernel`](crate::Kernel)'s source, or a plain tensor that `f` used.
 ///
 /// ```
 /// use torch::prelude::*;
@@ -128,6 +137,7 @@ pub fn capture<R: IntoIterator<Item = Tensor>>(
     impl Drop for End {
         fn drop(&mut self) {
             IN_PROGRESS.set(self.0.take());
+            drop(assumptions::take(false));
         }
     }
     let _end =
@@ -139,6 +149,9 @@ pub fn capture<R: IntoIterator<Item = Tensor>>(
     })?;
     #[allow(clippy::mutable_key_type, reason = "a `Param` is hashed by its address")]
     let shadows = IN_PROGRESS.take().map(|it| it.shadows).unwrap_or_default();
+    let has_gradients = shadows.values().any(|it| it.state.borrow().grad_was_read.is_some());
+    let mut assumptions = assumptions::take(has_gradients);
+    assumptions.extend(modes(has_gradients));
     let mut runs = runs.replace(CapturedRuns::new(device));
 
     let output_registers =
@@ -170,7 +183,21 @@ pub fn capture<R: IntoIterator<Item = Tensor>>(
         used.load.take_if(|&mut at| !runs.registers[at].is_read && !runs.registers[at].is_result);
     }
     params.sort_by_key(|it| Arc::as_ptr(&it.param.0));
-    Ok(Capture { runs, inputs: described, params, outputs, output_registers })
+    Ok(Capture { runs, inputs: described, assumptions, params, outputs, output_registers })
+}
+
+/// A capture keeps this thread's modes. A replay cannot take on one that is turned on around it.
+fn modes(has_gradients: bool) -> impl Iterator<Item = Assumption> {
+    let refuse = |name: &'static str, is_on: fn() -> bool| {
+        Assumption::new(move || {
+            is_on().then(|| format!("it was captured outside `{name}`, and is replayed inside"))
+        })
+    };
+    let no_grad = has_gradients && is_grad_enabled();
+    let no_grad = no_grad.then(|| refuse("no_grad", || !is_grad_enabled()));
+    no_grad
+        .into_iter()
+        .chain((!is_autocast_enabled()).then(|| refuse("autocast", is_autocast_enabled)))
 }
 
 /// The register of a tensor that is wanted after each replay.
@@ -189,7 +216,7 @@ fn stand_in(tensor: &Tensor, runs: &RefCell<CapturedRuns>) -> (Tensor, usize) {
     let (_call, device) = (Call::enter("capture"), tensor.device());
     let block = Block::stand_in(&device.executor().memory);
     let register = runs.borrow_mut().register(&block);
-    (Tensor(Value::ready(device, tensor.shape(), tensor.dtype(), Ok(block))), register)
+    (Tensor::of(Value::ready(device, tensor.shape(), tensor.dtype(), Ok(block))), register)
 }
 
 /// The state that stands in for a parameter's in this thread's capture.

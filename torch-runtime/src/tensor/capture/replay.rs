@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Capture, Input, ParamUse, TensorUse};
+use super::{Assumption, Capture, Input, ParamUse, TensorUse};
 use crate::error::{Error, Result};
 use crate::gpu::is_capturing;
 use crate::memory::{Block, Purpose};
@@ -22,7 +22,8 @@ impl Capture {
     ///
     /// # Errors
     /// Those of a `try` scope. [`Error::Capture`] if an input has another shape, dtype or device, or
-    /// if a gradient that the capture read has come or gone since; then nothing was done.
+    /// if the plain call would now do something else, as it would after `eval()` or with a gradient
+    /// that has come or gone. After an error nothing was done.
     #[track_caller]
     pub fn replay(&mut self, inputs: &[&Tensor]) -> Result<&[Tensor]> {
         let sink = with_stack(|stack| stack.sink.on(&self.runs.device));
@@ -31,7 +32,7 @@ impl Capture {
         }
         self.check(inputs)?;
         let _call = Call::enter("replay");
-        let Self { runs, inputs: expected, params, outputs, output_registers } = self;
+        let Self { runs, inputs: expected, params, outputs, output_registers, .. } = self;
         let replay = InFlight { runs, params };
         replay.runs.device.executor().settle();
 
@@ -68,6 +69,9 @@ impl Capture {
     }
 
     fn check(&self, inputs: &[&Tensor]) -> Result<()> {
+        if let Some(change) = self.assumptions.iter().find_map(Assumption::broken) {
+            return Err(Error::capture(change));
+        }
         if inputs.len() != self.inputs.len() {
             let names: Vec<_> = self.inputs.iter().map(|input| &input.name).collect();
             return Err(Error::capture(format!(
@@ -162,7 +166,7 @@ impl ParamUse {
             (Some(grad), Some(_)) => self.grad.store(grad, runs),
             (grad, Some(at)) => {
                 let (shape, dtype) = (self.param.shape(), self.param.dtype());
-                *grad = Some(Tensor(Value::ready(
+                *grad = Some(Tensor::of(Value::ready(
                     runs.device.clone(),
                     shape,
                     dtype,
