@@ -70,3 +70,23 @@ fn a_resumed_run_equals_an_unbroken_one() {
         assert!(error.to_string().contains("other characters"), "{error}");
     });
 }
+
+#[test]
+fn text_is_read_as_it_was_written_or_refused() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let read = |bytes: &[u8]| {
+        std::fs::write(&file, bytes).unwrap();
+        let text = Text::read(file.path()).map_err(|error| error.to_string())?;
+        Ok::<String, String>(text.ids.iter().map(|&id| text.alphabet[id as usize]).collect())
+    };
+    let wide = |text: &str| text.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>();
+    for bytes in ["мир\n".as_bytes(), "\u{feff}мир\r\n".as_bytes(), &wide("\u{feff}мир\r\n")]
+    {
+        assert_eq!(read(bytes).unwrap(), "мир\n");
+    }
+    // Windows-1251, Shift JIS, UTF-8 that was cut inside a character, and UTF-16 with no mark.
+    for bytes in [b"\xec\xe8\xf0", &b"\x90\xa2\x8a\x45"[..], &"мир".as_bytes()[..5], &wide("peace")]
+    {
+        assert!(read(bytes).unwrap_err().contains("not text in UTF-8"), "{bytes:?}");
+    }
+}

@@ -11,14 +11,13 @@ pub(crate) struct Text {
 }
 
 impl Text {
-    /// Reads UTF-8, or UTF-16 with a byte order mark, or failing those Windows-1252.
+    /// Reads UTF-8, or UTF-16 with a byte order mark.
     pub(crate) fn read(path: &Path) -> torch::Result<Self> {
         let bytes = std::fs::read(path).map_err(|error| Error::file(path, error))?;
-        let utf8 = std::str::from_utf8(&bytes).is_ok();
-        let (text, _, malformed) =
-            if utf8 { encoding_rs::UTF_8 } else { encoding_rs::WINDOWS_1252 }.decode(&bytes);
-        if malformed || text.contains('\0') {
-            return Err(Error::file(path, "it is not text; save it as UTF-8"));
+        let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+        // UTF-16 with no mark can pass for UTF-8, with a zero beside each letter.
+        if is_malformed || text.contains('\0') {
+            return Err(Error::file(path, "it is not text in UTF-8; save it in that encoding"));
         }
         Ok(Self::new(&text.replace("\r\n", "\n").replace('\r', "\n")))
     }
