@@ -45,7 +45,8 @@ fn load(arguments: &Arguments) -> Result<(Gpt2, Option<Tokenizer>)> {
     let directory =
         arguments.model.clone().map_or_else(|| torch_hub::fetch(REPOSITORY, &FILES), Ok)?;
     let path = directory.join("tokenizer.json");
-    let tokenizer = Tokenizer::from_file(&path).map_err(|error| torch::Error::file(path, error))?;
+    let tokenizer = weights::read_text(&path)?.parse::<Tokenizer>();
+    let tokenizer = tokenizer.map_err(|error| torch::Error::file(path, error))?;
     Ok((weights::from_directory(&directory, arguments.precision)?, Some(tokenizer)))
 }
 

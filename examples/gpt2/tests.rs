@@ -94,6 +94,29 @@ fn perplexity_follows_from_the_scores_of_transformers() {
 }
 
 #[test]
+fn a_setting_that_would_change_the_result_is_refused_by_name() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let read = |setting: &str| {
+        let sizes = r#""vocab_size": 9, "n_positions": 8, "n_embd": 4, "n_layer": 1, "n_head": 2"#;
+        std::fs::write(&file, format!("\u{feff}{{{sizes}, {setting}}}\r\n")).unwrap();
+        weights::read_config(file.path())
+    };
+    assert_eq!(
+        read(r#""layer_norm_epsilon": 0.5, "scale_attn_weights": true"#).unwrap().epsilon,
+        0.5
+    );
+    for (key, value) in [
+        ("scale_attn_weights", "false"),
+        ("scale_attn_by_inverse_layer_idx", "true"),
+        ("tie_word_embeddings", "false"),
+        ("layer_norm_epsilon", r#""0.5""#),
+    ] {
+        let error = read(&format!("{key:?}: {value}")).unwrap_err().to_string();
+        assert!(error.contains(key), "{error}");
+    }
+}
+
+#[test]
 #[ignore = "fetches the 548 MB model; .ci/run runs it"]
 fn the_published_model_matches_transformers_within_a_128_mib_binding_limit() {
     let directory = torch_hub::fetch(REPOSITORY, &FILES).unwrap();

@@ -8,6 +8,13 @@ use torch::safetensors::SafeTensors;
 use crate::matrix::Precision;
 use crate::model::{Config, Gpt2};
 
+/// The settings of config.json that change what the model computes, each with the value that GPT-2 has.
+const SWITCHES: [(&str, bool); 3] = [
+    ("scale_attn_weights", true),
+    ("scale_attn_by_inverse_layer_idx", false),
+    ("tie_word_embeddings", true),
+];
+
 pub(crate) fn from_directory(directory: &Path, precision: Precision) -> torch::Result<Gpt2> {
     let config = read_config(&directory.join("config.json"))?;
     if matches!(precision, Precision::Quantized(_)) && config.width % 32 != 0 {
@@ -38,14 +45,38 @@ pub(crate) fn seeded(config: Config, precision: Precision) -> torch::Result<Gpt2
     })
 }
 
-fn read_config(path: &Path) -> torch::Result<Config> {
+/// A JSON file's text, without the byte order mark that an editor may have added.
+pub(crate) fn read_text(path: &Path) -> torch::Result<String> {
     let text = std::fs::read_to_string(path).map_err(|error| Error::file(path, error))?;
-    let json: serde_json::Value = serde_json::from_str(text.trim_start_matches('\u{feff}'))
-        .map_err(|error| Error::file(path, error))?;
+    if text.starts_with("version https://git-lfs") {
+        return Err(Error::file(path, "it is a Git LFS pointer; run `git lfs pull`"));
+    }
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
+}
+
+pub(crate) fn read_config(path: &Path) -> torch::Result<Config> {
+    let json: serde_json::Value =
+        serde_json::from_str(&read_text(path)?).map_err(|error| Error::file(path, error))?;
+    for (key, implemented) in SWITCHES {
+        if let Some(value) = json.get(key).filter(|value| **value != implemented) {
+            return Err(Error::file(
+                path,
+                format!("`{key}` is {value}, and only {implemented} is implemented"),
+            ));
+        }
+    }
+    let epsilon =
+        json.get("layer_norm_epsilon").map_or(Some(Config::SMALL.epsilon), |it| it.as_f64());
     let size = |key: &str| {
         let size = json[key].as_u64().filter(|&size| size > 0).map(|size| size as usize);
         size.ok_or_else(|| {
-            Error::file(path, format!("a GPT-2 model needs `{key}`, a number above 0"))
+            Error::file(
+                path,
+                format!(
+                    "a GPT-2 model needs `{key}` to be a whole number above 0, and it is {}",
+                    json[key]
+                ),
+            )
         })
     };
     let config = Config {
@@ -54,7 +85,8 @@ fn read_config(path: &Path) -> torch::Result<Config> {
         width: size("n_embd")?,
         layers: size("n_layer")?,
         heads: size("n_head")?,
-        epsilon: json["layer_norm_epsilon"].as_f64().unwrap_or(Config::SMALL.epsilon),
+        epsilon: epsilon
+            .ok_or_else(|| Error::file(path, "`layer_norm_epsilon` must be a number"))?,
     };
     if !config.width.is_multiple_of(config.heads) {
         return Err(Error::file(path, "`n_head` must divide `n_embd`"));
