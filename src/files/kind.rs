@@ -1,5 +1,8 @@
 //! Tells what a file is by its first bytes, for a loader that was given another kind than its own.
 
+/// How many of a file's first bytes tell its kind.
+pub(super) const TELLING_BYTES: usize = 1024;
+
 /// What people have in place of the file that a loader wants.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Kind {
@@ -18,7 +21,7 @@ pub(super) enum Kind {
 
 impl Kind {
     pub(super) fn of(bytes: &[u8]) -> Option<Self> {
-        let start = &bytes[..bytes.len().min(1024)];
+        let start = &bytes[..bytes.len().min(TELLING_BYTES)];
         let has = |text: &str| start.windows(text.len()).any(|it| it == text.as_bytes());
         let text = start.strip_prefix("\u{feff}".as_bytes()).unwrap_or(start).trim_ascii_start();
         Some(match start {

@@ -5,6 +5,7 @@ pub mod gguf;
 mod kind;
 pub mod npy;
 pub mod safetensors;
+mod source;
 mod stored;
 pub mod weights;
 
@@ -12,22 +13,7 @@ use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::path::Path;
 
-use memmap2::Mmap;
-
 use crate::{Error, Result};
-
-/// Maps a file into memory. It must not change while it is mapped.
-fn map(path: &Path) -> Result<Mmap> {
-    if path.is_dir() {
-        return Err(Error::file(path, "it is a directory"));
-    }
-    let file = File::open(path).map_err(|error| Error::file(path, error))?;
-    #[allow(unsafe_code)]
-    // SAFETY: there is no safe way to map a file, since another process could change it. Our docs
-    // forbid that, our own writers replace files whole, and the bytes are only copied out as numbers.
-    let map = unsafe { Mmap::map(&file) };
-    map.map_err(|error| Error::file(path, error))
-}
 
 /// Calls `contents` with a function that appends bytes. The file is replaced only once all of them
 /// are on the disk, so a failure or a crash leaves the old one.

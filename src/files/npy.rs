@@ -1,15 +1,17 @@
 //! NumPy's `.npy` format, versions 1 to 3, in either byte order and in C or Fortran order.
 
-use std::borrow::Cow;
 use std::path::Path;
 
 use super::kind::Kind;
+use super::source::{Bytes, Source};
 use super::stored::{Stored, download};
 use crate::{Error, MAX_RANK, Result, Shape, Tensor, escape, try_scope};
 
 const MAGIC: &[u8] = b"\x93NUMPY";
 /// NumPy's own limit on the headers that it reads.
 const MAX_HEADER_BYTES: usize = 10_000;
+/// The magic, the version and the length come before a header.
+const MAX_PREFIX_BYTES: usize = MAGIC.len() + 6;
 
 struct Header {
     stored: &'static Stored,
@@ -20,25 +22,30 @@ struct Header {
 
 /// Uploads an array to the default device. [`Element`](crate::Element) says which dtype it becomes.
 pub fn load(path: impl AsRef<Path>) -> Result<Tensor> {
-    from_bytes(&path, &super::map(path.as_ref())?)
+    upload(Source::open(path.as_ref())?.bytes())
 }
 
 /// Like [`load`], from the contents of a file. Errors call it `name`.
 pub fn from_bytes(name: impl AsRef<Path>, bytes: &[u8]) -> Result<Tensor> {
-    let path = name.as_ref();
-    let (Header { stored, big_endian, fortran_order, mut shape }, data) =
-        parse(bytes).map_err(|reason| Error::file(path, reason))?;
-    let data = match big_endian {
-        true => Cow::Owned(
-            data.chunks(stored.bytes).flat_map(|element| element.iter().rev().copied()).collect(),
-        ),
-        false => Cow::Borrowed(data),
+    upload(Bytes::in_memory(name.as_ref(), bytes))
+}
+
+fn upload(file: Bytes) -> Result<Tensor> {
+    let start = file.slice(0..MAX_PREFIX_BYTES + MAX_HEADER_BYTES).read()?;
+    let (Header { stored, big_endian, fortran_order, mut shape }, data_start) =
+        parse(&start, file.len()).map_err(|reason| file.error(reason))?;
+    let read = |range| {
+        let mut bytes = file.slice(data_start..file.len()).slice(range).read()?;
+        if big_endian {
+            bytes.to_mut().chunks_mut(stored.bytes).for_each(<[u8]>::reverse);
+        }
+        Ok(bytes)
     };
     if fortran_order {
         shape.reverse();
     }
-    let tensor = (stored.upload)(&data, &shape).map_err(|error| match error {
-        Error::OutOfRange { .. } => Error::file(path, error),
+    let tensor = (stored.upload_with)(&shape, &read).map_err(|error| match error {
+        Error::OutOfRange { .. } => file.error(error),
         other => other,
     })?;
     match fortran_order {
@@ -70,8 +77,9 @@ pub fn save(path: impl AsRef<Path>, tensor: &Tensor) -> Result<()> {
     })
 }
 
-fn parse(file: &[u8]) -> Result<(Header, &[u8]), String> {
-    let (length, rest) = match file.strip_prefix(MAGIC) {
+/// The header and where the data starts, from the `start` of a file of `len` bytes.
+fn parse(start: &[u8], len: usize) -> Result<(Header, usize), String> {
+    let (length, rest) = match start.strip_prefix(MAGIC) {
         Some([1, _, a, b, rest @ ..]) => (usize::from(u16::from_le_bytes([*a, *b])), rest),
         Some([2 | 3, _, a, b, c, d, rest @ ..]) => {
             (u32::from_le_bytes([*a, *b, *c, *d]) as usize, rest)
@@ -81,7 +89,7 @@ fn parse(file: &[u8]) -> Result<(Header, &[u8]), String> {
         }
         Some(_) => return Err("it is truncated inside its header".to_owned()),
         None => {
-            return Err(Kind::of(file).map_or("it is not a .npy file", Kind::advice).to_owned());
+            return Err(Kind::of(start).map_or("it is not a .npy file", Kind::advice).to_owned());
         }
     };
     if length > MAX_HEADER_BYTES {
@@ -89,19 +97,20 @@ fn parse(file: &[u8]) -> Result<(Header, &[u8]), String> {
             "its header of {length} bytes is past the limit of {MAX_HEADER_BYTES}"
         ));
     }
-    let (text, data) = rest.split_at_checked(length).ok_or("it is truncated inside its header")?;
+    let (text, after) = rest.split_at_checked(length).ok_or("it is truncated inside its header")?;
     let header = parse_header(&String::from_utf8_lossy(text))?;
+    let data_start = start.len() - after.len();
+    let data_len = len - data_start;
     let needed = Shape::from(&header.shape).numel().saturating_mul(header.stored.bytes);
-    if needed != data.len() {
+    if needed != data_len {
         let cause =
-            if needed > data.len() { "it may be truncated" } else { "it may hold several arrays" };
+            if needed > data_len { "it may be truncated" } else { "it may hold several arrays" };
         return Err(format!(
             "the shape {:?} needs {needed} bytes of data, and it has {}; {cause}",
-            header.shape,
-            data.len()
+            header.shape, data_len
         ));
     }
-    Ok((header, data))
+    Ok((header, data_start))
 }
 
 /// The header is a Python dict with three keys, in any order.

@@ -14,6 +14,7 @@ use ::safetensors::tensor::{Metadata, TensorInfo};
 use serde_json::json;
 
 use super::kind::Kind;
+use super::source::{Bytes, Source};
 use super::stored::{Stored, download};
 use super::weights::sealed::{Encoding, InFile};
 use super::weights::{self, WeightFile};
@@ -28,8 +29,8 @@ const MAX_HEADER_BYTES: usize = 100_000_000;
 
 /// Open safetensors weights: one file, or the shards that an index names.
 ///
-/// Files are mapped into memory, and only the tensors that are loaded are read, a chunk at a time.
-/// They must not change while they are open.
+/// Only the tensors that are loaded are read, a chunk at a time. If a file is written to while it is open, loading
+/// from it is an error. One that is replaced whole, as [`save`] does it, goes on giving its old tensors.
 pub struct SafeTensors {
     pub(super) path: PathBuf,
     shards: Vec<Shard>,
@@ -38,8 +39,7 @@ pub struct SafeTensors {
 }
 
 struct Shard {
-    path: PathBuf,
-    bytes: Box<dyn AsRef<[u8]> + Send + Sync>,
+    source: Source,
     data_start: usize,
     header: Metadata,
 }
@@ -62,13 +62,13 @@ impl SafeTensors {
             })?;
         }
         if path.extension().is_none_or(|extension| extension != "json") {
-            return Self::from_bytes(&path, super::map(&path)?);
+            return Self::single(Source::open(&path)?);
         }
         let index = read_index(&path)?;
         let mut files: Vec<PathBuf> = index.values().cloned().collect();
         files.sort_unstable();
         files.dedup();
-        let open = |file: &PathBuf| Shard::new(file.clone(), super::map(file)?);
+        let open = |file: &PathBuf| Shard::new(Source::open(file)?);
         let shards = files.iter().map(open).collect::<Result<Vec<_>>>()?;
 
         let home = |(name, file): (String, PathBuf)| match files.binary_search(&file) {
@@ -88,9 +88,13 @@ impl SafeTensors {
         name: impl Into<PathBuf>,
         bytes: impl AsRef<[u8]> + Send + Sync + 'static,
     ) -> Result<Self> {
-        let shard = Shard::new(name.into(), bytes)?;
+        Self::single(Source::in_memory(name.into(), bytes))
+    }
+
+    fn single(source: Source) -> Result<Self> {
+        let shard = Shard::new(source)?;
         let homes = shard.header.offset_keys().into_iter().map(|name| (name, 0)).collect();
-        Ok(Self { path: shard.path.clone(), shards: vec![shard], homes })
+        Ok(Self { path: shard.source.path.clone(), shards: vec![shard], homes })
     }
 
     /// The names of its tensors, sorted.
@@ -124,31 +128,28 @@ impl SafeTensors {
         };
         let (shard, info) =
             self.find(name).ok_or_else(|| fail(&self.path, &"is not in the file"))?;
-        let TensorInfo { dtype, shape, data_offsets: (start, end) } = info;
+        let TensorInfo { dtype, shape, .. } = info;
         let stored = stored(info).ok_or_else(|| {
-            fail(&shard.path, &format_args!("is stored as {dtype}, which is not supported"))
+            fail(&shard.source.path, &format_args!("is stored as {dtype}, which is not supported"))
         })?;
         if shape.len() > MAX_RANK {
             return Err(fail(
-                &shard.path,
+                &shard.source.path,
                 &format_args!("has {} dimensions, and the limit is {MAX_RANK}", shape.len()),
             ));
         }
-        (stored.upload)(&(*shard.bytes).as_ref()[shard.data_start..][*start..*end], shape).map_err(
-            |error| match error {
-                Error::OutOfRange { .. } => {
-                    fail(&shard.path, &format_args!("cannot be loaded: {error}"))
-                }
-                other => other,
-            },
-        )
+        stored.upload(shard.bytes_of(info), shape).map_err(|error| match error {
+            Error::OutOfRange { .. } => {
+                fail(&shard.source.path, &format_args!("cannot be loaded: {error}"))
+            }
+            other => other,
+        })
     }
 
-    /// The first finite value of a tensor that `dtype` cannot hold.
+    /// The first finite value of a tensor that `dtype` cannot hold. If the tensor cannot be read, loading it says so.
     pub(super) fn first_misfit(&self, name: &str, dtype: DType) -> Option<f64> {
         let (shard, info) = self.find(name)?;
-        let (start, end) = info.data_offsets;
-        stored(info)?.first_misfit(&(*shard.bytes).as_ref()[shard.data_start..][start..end], dtype)
+        stored(info)?.first_misfit(shard.bytes_of(info), dtype).ok()?
     }
 
     fn find(&self, name: &str) -> Option<(&Shard, &TensorInfo)> {
@@ -168,13 +169,10 @@ impl weights::sealed::File for SafeTensors {
         let stored = stored(info).ok_or_else(|| {
             fail(&format_args!("is stored as {}, which is not supported", info.dtype))
         })?;
-        let bytes =
-            &(*shard.bytes).as_ref()[shard.data_start..][info.data_offsets.0..info.data_offsets.1];
         Ok(InFile {
-            path: &shard.path,
             shape: &info.shape,
             encoding: Encoding::Plain(stored),
-            bytes,
+            bytes: shard.bytes_of(info),
         })
     }
 }
@@ -185,26 +183,58 @@ fn stored(info: &TensorInfo) -> Option<&'static Stored> {
 }
 
 impl Shard {
-    fn new(path: PathBuf, bytes: impl AsRef<[u8]> + Send + Sync + 'static) -> Result<Self> {
-        match ::safetensors::SafeTensors::read_metadata(bytes.as_ref()) {
-            Ok((header_bytes, header)) => {
-                let data_start = LENGTH_BYTES + header_bytes;
-                Ok(Self { path, bytes: Box::new(bytes), data_start, header })
-            }
-            Err(error) => Err(Error::file(path, diagnose(bytes.as_ref(), &error))),
+    fn new(source: Source) -> Result<Self> {
+        let file = source.bytes();
+        let fail = |reason: String| match file.kind() {
+            Ok(Some(kind)) if kind != Kind::SafeTensors => file.error(kind.advice()),
+            Ok(_) => file.error(reason),
+            Err(error) => error,
+        };
+        let truncated = || {
+            fail(format!(
+                "its {} bytes are not the length that its header gives; it may be truncated",
+                file.len()
+            ))
+        };
+        let foreign =
+            |reason: &dyn fmt::Display| fail(format!("it is not a safetensors file: {reason}"));
+
+        let length = file.slice(0..LENGTH_BYTES).read()?.first_chunk().copied();
+        let length = u64::from_le_bytes(length.ok_or_else(truncated)?);
+        if length > MAX_HEADER_BYTES as u64 {
+            return Err(foreign(&format_args!(
+                "its header would be past the limit of {MAX_HEADER_BYTES} bytes"
+            )));
         }
+        let data_start = LENGTH_BYTES + length as usize;
+        let data_len = file.len().checked_sub(data_start).ok_or_else(truncated)?;
+        // Reading a header checks that its tensors lie end to end, and fit their shapes.
+        let header: Metadata =
+            serde_json::from_slice(&file.slice(LENGTH_BYTES..data_start).read()?)
+                .map_err(|error| foreign(&error))?;
+        if header.data_len() != data_len {
+            return Err(truncated());
+        }
+        Ok(Self { source, data_start, header })
+    }
+
+    fn bytes_of(&self, info: &TensorInfo) -> Bytes<'_> {
+        let (start, end) = info.data_offsets;
+        self.source.bytes().slice(self.data_start + start..self.data_start + end)
     }
 }
 
 /// The file of each tensor.
 fn read_index(path: &Path) -> Result<BTreeMap<String, PathBuf>> {
-    let text = super::map(path)?;
+    let source = Source::open(path)?;
+    let text = source.bytes();
     if text.len() > MAX_HEADER_BYTES {
         return Err(Error::file(
             path,
             format!("an index of {} bytes is past the limit of {MAX_HEADER_BYTES}", text.len()),
         ));
     }
+    let text = text.read()?;
     let json = serde_json::from_slice::<serde_json::Value>(
         text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text),
     );
@@ -291,21 +321,4 @@ pub(super) fn write(
         append(&header)?;
         tensors.iter().try_for_each(|(_, tensor)| append(&download(tensor)?))
     })
-}
-
-/// Why a file's header could not be read.
-fn diagnose(bytes: &[u8], error: &::safetensors::SafeTensorError) -> String {
-    use ::safetensors::SafeTensorError::{
-        HeaderTooSmall, InvalidHeaderLength, MetadataIncompleteBuffer,
-    };
-    match (Kind::of(bytes), error) {
-        (Some(kind), _) if kind != Kind::SafeTensors => kind.advice().to_owned(),
-        (_, HeaderTooSmall | InvalidHeaderLength | MetadataIncompleteBuffer) => {
-            format!(
-                "its {} bytes are not the length that its header gives; it may be truncated",
-                bytes.len()
-            )
-        }
-        _ => format!("it is not a safetensors file: {error}"),
-    }
 }

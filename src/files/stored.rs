@@ -1,8 +1,16 @@
 //! The element types of files, under each format's name for them.
 
-use std::ops::RangeInclusive;
+use std::borrow::Cow;
+use std::ops::{Range, RangeInclusive};
 
+use super::source::Bytes;
 use crate::{DType, Result, Tensor, bf16, f16};
+
+/// How many elements are read at a time to look at their values.
+const SCAN_CHUNK: usize = 1 << 18;
+
+/// Gives a range of a tensor's little-endian bytes.
+type Read<'r, 'a> = &'r dyn Fn(Range<usize>) -> Result<Cow<'a, [u8]>>;
 
 /// An element type as a file has it.
 #[allow(unreachable_pub, reason = "a sealed trait names it")]
@@ -13,7 +21,7 @@ pub struct Stored {
     pub(super) bytes: usize,
     /// What it becomes on the GPU.
     pub(super) dtype: DType,
-    pub(super) upload: fn(&[u8], &[usize]) -> Result<Tensor>,
+    pub(super) upload_with: fn(&[usize], Read) -> Result<Tensor>,
     /// The first finite value outside a range.
     first_outside: fn(&[u8], RangeInclusive<f64>) -> Option<f64>,
 }
@@ -26,7 +34,7 @@ macro_rules! stored {
             numpy: $numpy,
             bytes: size_of::<$type>(),
             dtype: <$type as crate::Element>::DTYPE,
-            upload: |bytes, shape| Tensor::from_le_bytes::<$type>(bytes, shape),
+            upload_with: |shape, read| Tensor::from_le_chunks::<$type, _>(shape, read),
             first_outside: |bytes, range| {
                 let numbers = bytes.as_chunks().0.iter().copied().map($number);
                 numbers.filter(|number: &f64| number.is_finite()).find(|it| !range.contains(it))
@@ -56,20 +64,32 @@ impl Stored {
         ALL.iter().find(|stored| matches(stored))
     }
 
+    /// Uploads `bytes`, which are known to fit `shape`, a chunk at a time.
+    pub(super) fn upload(&self, bytes: Bytes, shape: &[usize]) -> Result<Tensor> {
+        (self.upload_with)(shape, &|range| bytes.slice(range).read())
+    }
+
     /// The first finite value among `bytes` that would become infinite, or another integer, as `dtype`.
-    pub(super) fn first_misfit(&self, bytes: &[u8], dtype: DType) -> Option<f64> {
+    pub(super) fn first_misfit(&self, bytes: Bytes, dtype: DType) -> Result<Option<f64>> {
         // A float is rounded to the largest finite one from up to half a step above it.
         let floats = |past: f64| -past.next_down()..=past.next_down();
         let range = match dtype {
-            _ if dtype == self.dtype && self.bytes <= dtype.size() => return None,
+            _ if dtype == self.dtype && self.bytes <= dtype.size() => return Ok(None),
             DType::F16 => floats(65_520.0),
-            DType::F32 if self.bytes <= dtype.size() => return None,
+            DType::F32 if self.bytes <= dtype.size() => return Ok(None),
             DType::F32 => floats(f64::from(f32::MAX) + 2f64.powi(103)),
             DType::I32 => i32::MIN.into()..=i32::MAX.into(),
             DType::U32 => 0.0..=u32::MAX.into(),
             _ => 0.0..=1.0,
         };
-        (self.first_outside)(bytes, range)
+        let chunk = SCAN_CHUNK * self.bytes;
+        for start in (0..bytes.len()).step_by(chunk) {
+            let numbers = bytes.slice(start..start.saturating_add(chunk)).read()?;
+            if let Some(value) = (self.first_outside)(&numbers, range.clone()) {
+                return Ok(Some(value));
+            }
+        }
+        Ok(None)
     }
 
     pub(super) fn of(tensor: &Tensor) -> &'static Self {

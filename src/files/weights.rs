@@ -14,11 +14,13 @@
 //! ```
 
 use self::sealed::{Encoding, InFile};
+use super::source::Bytes;
+use crate::__private::FileVersion;
 use crate::{
     BlockFormat, BlockWeight, DType, Error, MAX_RANK, Quantization, Quantized, Result, Shape, Temp,
     Tensor,
 };
-use crate::{escape, try_scope};
+use crate::{escape, lift, try_scope};
 
 /// A piece has at most this many elements, and at most a share of its weight unless that is small.
 const MAX_PIECE: usize = 1 << 21;
@@ -29,18 +31,15 @@ const MIN_PIECES: usize = 128;
 pub trait WeightFile: sealed::File {}
 
 pub(super) mod sealed {
-    use std::path::Path;
-
     pub trait File {
         fn tensor(&self, name: &str) -> crate::Result<InFile<'_>>;
     }
 
     /// A tensor as a file has it. Its bytes are known to fit its shape.
     pub struct InFile<'a> {
-        pub path: &'a Path,
         pub shape: &'a [usize],
         pub encoding: Encoding,
-        pub bytes: &'a [u8],
+        pub bytes: super::Bytes<'a>,
     }
 
     #[derive(Clone, Copy)]
@@ -102,14 +101,25 @@ impl Weight {
 #[derive(Debug)]
 #[must_use]
 pub struct Loading {
-    /// The tensors that are left, with the next last, and how many rows of that one are done.
-    names: Vec<String>,
-    rows_taken: usize,
+    /// Each tensor, with the version of its file when loading began.
+    names: Vec<(String, Option<FileVersion>)>,
+    progress: Progress,
+    /// For each call of `advance`, where it began, and a number that was computed beside its rows and from the last
+    /// call's number. So that has no value if those rows, or any before them, were never written.
+    receipts: Vec<(Progress, Tensor)>,
     storage: Storage,
     weight: Weight,
-    rows_filled: usize,
     /// Where each row goes, unless they keep their order.
     places: Option<Vec<u32>>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Progress {
+    /// The tensor that is next, and how many of its rows are done.
+    tensor: usize,
+    rows_taken: usize,
+    /// How many rows of the weight are done.
+    rows_filled: usize,
 }
 
 impl Loading {
@@ -129,17 +139,17 @@ impl Loading {
     ) -> Result<Self> {
         assert!(!names.is_empty(), "Loading::new: it needs the name of at least one tensor");
         let first = file.tensor(names[0].as_ref())?;
-        let mut rows = 0_usize;
+        let (mut rows, mut versions) = (0_usize, Vec::new());
         for name in names.iter().map(AsRef::as_ref) {
             let own = file.tensor(name)?;
-            let fail = |reason: String| {
-                Err(Error::file(own.path, format!("the tensor {name:?} {reason}")))
-            };
+            versions.push((name.to_owned(), own.bytes.version()));
+            let fail =
+                |reason: String| Err(own.bytes.error(format!("the tensor {name:?} {reason}")));
             rows = rows.saturating_add(own.shape.first().copied().unwrap_or(0));
             let (width, format) =
                 (own.shape.iter().skip(1).product::<usize>(), own.format(storage));
             if !(1..=MAX_RANK).contains(&own.shape.len())
-                || own.bytes.is_empty()
+                || own.bytes.len() == 0
                 || rows.saturating_mul(width) >> 31 > 0
             {
                 return fail(format!("has the shape {:?}, which no weight can have", own.shape));
@@ -170,8 +180,8 @@ impl Loading {
                 [rows, shape[1]],
             )?),
         };
-        let names = names.iter().rev().map(|name| name.as_ref().to_owned()).collect();
-        Ok(Self { names, rows_taken: 0, storage, weight, rows_filled: 0, places: None })
+        let (progress, receipts) = (Progress::default(), Vec::new());
+        Ok(Self { names: versions, progress, receipts, storage, weight, places: None })
     }
 
     /// Puts the rows in another order: row `i` of the tensors, end to end, becomes the weight's row `place(i)`.
@@ -183,7 +193,7 @@ impl Loading {
     pub fn reordered(self, place: impl Fn(usize) -> usize) -> Self {
         let rows = self.weight.shape()[0];
         let mut is_free = vec![true; rows];
-        assert_eq!(self.rows_filled, 0, "Loading::reordered: it has begun to load");
+        assert_eq!(self.progress.rows_filled, 0, "Loading::reordered: it has begun to load");
         let places = (0..rows).map(place).map(|at| {
             let was_free = is_free.get_mut(at).is_some_and(std::mem::take);
             assert!(
@@ -197,7 +207,7 @@ impl Loading {
 
     /// Whether every row is there.
     pub fn is_done(&self) -> bool {
-        self.names.is_empty()
+        self.progress.tensor == self.names.len()
     }
 
     /// Loads about this many `bytes` of the file, and at least a row. It gives how many it took, and does not
@@ -206,23 +216,56 @@ impl Loading {
         let (shape, mut taken) = (self.weight.shape(), 0);
         let piece =
             (shape.numel() / MIN_PIECES).clamp(MIN_PIECE, MAX_PIECE) / (shape.numel() / shape[0]);
-        while let Some(name) = self.names.last().filter(|_| taken == 0 || taken < bytes) {
-            let own = file.tensor(name)?;
-            let row_bytes = own.bytes.len() / own.shape[0];
-            let count =
-                piece.min((bytes - taken) / row_bytes).clamp(1, own.shape[0] - self.rows_taken);
-            let rows = &own.bytes[self.rows_taken * row_bytes..][..count * row_bytes];
+        self.check_receipts()?;
+        while let Some((name, version)) =
+            self.names.get(self.progress.tensor).filter(|_| taken == 0 || taken < bytes)
+        {
+            let (own, name) = (file.tensor(name)?, name.clone());
+            if version.zip(own.bytes.version()).is_some_and(|(then, now)| then != now) {
+                return Err(own
+                    .bytes
+                    .error("it has changed since this weight began to load; start it again"));
+            }
+            let (row_bytes, first) = (own.bytes.len() / own.shape[0], self.progress.rows_taken);
+            let count = piece.min((bytes - taken) / row_bytes).clamp(1, own.shape[0] - first);
+            let rows = own.bytes.slice(first * row_bytes..(first + count) * row_bytes).read()?;
             let mut sizes = Shape::from(own.shape);
             sizes[0] = count;
-            let (name, piece) = (name.clone(), InFile { shape: &sizes, bytes: rows, ..own });
-            self.write(&name, &piece)?;
+            self.write(
+                &name,
+                &InFile { shape: &sizes, bytes: Bytes::in_memory(own.bytes.path, &rows), ..own },
+            )?;
 
             taken += rows.len();
-            self.rows_filled += count;
-            self.rows_taken = (self.rows_taken + count) % own.shape[0];
-            self.names.pop_if(|_| self.rows_taken == 0);
+            self.progress.rows_filled += count;
+            self.progress.rows_taken = (first + count) % own.shape[0];
+            self.progress.tensor += usize::from(self.progress.rows_taken == 0);
         }
         Ok(taken)
+    }
+
+    /// Goes back to the first row whose work was dropped, and adds the receipt of the work that follows.
+    fn check_receipts(&mut self) -> Result<()> {
+        loop {
+            let last = self.receipts.last();
+            let next = try_scope!(crate = crate, {
+                escape!(last.map_or(crate::scalar(0), |(_, receipt)| lift!(receipt)) + 1)
+            });
+            match (next, last) {
+                (Err(Error::Discarded { .. } | Error::Cancelled { .. }), Some(&(before, _))) => {
+                    self.progress = before;
+                    self.receipts.pop();
+                }
+                (Ok(_) | Err(Error::NotSubmitted { .. } | Error::Unfinished { .. }), _)
+                    if self.is_done() =>
+                {
+                    return Ok(());
+                }
+                (next, _) => {
+                    return next.map(|receipt| self.receipts.push((self.progress, receipt)));
+                }
+            }
+        }
     }
 
     /// Loads what is left.
@@ -235,21 +278,21 @@ impl Loading {
         let rows = match (piece.encoding, self.storage) {
             (Encoding::Blocks(format), _) => {
                 let shape = [piece.shape[0], piece.shape[1]];
-                Weight::Blocks(BlockWeight::from_bytes(format, shape, piece.bytes)?)
+                Weight::Blocks(BlockWeight::from_bytes(format, shape, &piece.bytes.read()?)?)
             }
             (Encoding::Plain(stored), storage) => {
                 if let Storage::Float(dtype) = storage
-                    && let Some(value) = stored.first_misfit(piece.bytes, dtype)
+                    && let Some(value) = stored.first_misfit(piece.bytes, dtype)?
                 {
                     return Err(Error::file(
-                        piece.path,
+                        piece.bytes.path,
                         format!("the tensor {name:?} holds {value:?}, which {dtype} cannot"),
                     ));
                 }
-                Weight::Float((stored.upload)(piece.bytes, piece.shape)?)
+                Weight::Float(stored.upload(piece.bytes, piece.shape)?)
             }
         };
-        let (start, count) = (self.rows_filled, piece.shape[0]);
+        let (start, count) = (self.progress.rows_filled, piece.shape[0]);
         try_scope!(crate = crate, {
             let rows = match (&rows, self.storage) {
                 (Weight::Float(floats), Storage::Quantized(how)) => {

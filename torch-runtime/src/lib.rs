@@ -28,6 +28,7 @@ mod self_test;
 mod shape;
 mod tensor;
 mod tuning;
+mod unchanged;
 mod util;
 
 pub use autocast::{autocast, is_autocast_enabled};
@@ -66,6 +67,7 @@ pub mod __private {
     pub use crate::tensor::contract::{ShapeEntry, check_shape};
     pub use crate::tensor::expansion::{FromError, Itself, Leave, Lift, escape, first, never};
     pub use crate::tensor::guard::{Guard, Options};
+    pub use crate::unchanged::{FileVersion, UnchangedFile, read_file};
 }
 
 /// Property tests draw the same cases on every run.

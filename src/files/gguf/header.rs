@@ -1,17 +1,22 @@
 //! The header of a GGUF file: its metadata, and where each tensor lies.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use crate::BlockFormat;
 use crate::files::kind::Kind;
+use crate::files::source::Bytes;
 use crate::files::stored::Stored;
 use crate::files::weights::sealed::Encoding;
+use crate::{BlockFormat, Error};
 
+const MAGIC: &[u8] = b"GGUF";
 /// The most values and tensors in a header, and the deepest that its arrays nest. A vocabulary of 262,144
 /// tokens with their types and merges has about a million.
 const MAX_ITEMS: u64 = 1 << 23;
 const MAX_DEPTH: usize = 4;
+/// A header does not give its length, so it is read this many bytes at a time.
+const WINDOW: usize = 1 << 18;
 
 /// A value of a file's metadata.
 #[derive(Clone, Debug, PartialEq)]
@@ -74,17 +79,32 @@ pub(super) struct Entry {
 type Result<T> = std::result::Result<T, String>;
 
 struct Reader<'a> {
-    rest: &'a [u8],
+    file: Bytes<'a>,
+    position: usize,
+    /// The bytes that were last read, and where they start.
+    window: (Cow<'a, [u8]>, usize),
+    /// Why the file could not be read.
+    failure: Option<Error>,
     items: u64,
 }
 
 const TRUNCATED: &str = "it ends inside its header; it may be truncated";
 
 impl Reader<'_> {
+    fn take(&mut self, count: usize) -> Result<&[u8]> {
+        let start = self.position;
+        let end =
+            start.checked_add(count).filter(|&end| end <= self.file.len()).ok_or(TRUNCATED)?;
+        if end > self.window.1 + self.window.0.len() {
+            let bytes = self.file.slice(start..end.saturating_add(WINDOW)).read();
+            self.window = (bytes.map_err(|error| self.failure.insert(error).to_string())?, start);
+        }
+        self.position = end;
+        Ok(&self.window.0[start - self.window.1..][..count])
+    }
+
     fn bytes<const N: usize>(&mut self) -> Result<[u8; N]> {
-        let (bytes, rest) = self.rest.split_first_chunk().ok_or(TRUNCATED)?;
-        self.rest = rest;
-        Ok(*bytes)
+        Ok(*self.take(N)?.first_chunk().expect("that many were taken"))
     }
 
     fn u32(&mut self) -> Result<u32> {
@@ -107,7 +127,7 @@ impl Reader<'_> {
 
     fn text(&mut self) -> Result<String> {
         let length = usize::try_from(self.u64()?).map_err(|_| TRUNCATED)?;
-        Ok(String::from_utf8_lossy(self.rest.split_off(..length).ok_or(TRUNCATED)?).into_owned())
+        Ok(String::from_utf8_lossy(self.take(length)?).into_owned())
     }
 
     fn value(&mut self, kind: u32, depth: usize) -> Result<Value> {
@@ -202,11 +222,22 @@ fn encoding(number: u32) -> Result<Encoding> {
 }
 
 impl Header {
-    pub(super) fn parse(file: &[u8]) -> Result<Self> {
-        let Some(rest) = file.strip_prefix(b"GGUF") else {
-            return Err(Kind::of(file).map_or("it is not a GGUF file", Kind::advice).to_owned());
+    pub(super) fn read(file: Bytes) -> crate::Result<Self> {
+        if *file.slice(0..MAGIC.len()).read()? != *MAGIC {
+            return Err(file.error(file.kind()?.map_or("it is not a GGUF file", Kind::advice)));
+        }
+        let mut reader = Reader {
+            file,
+            position: MAGIC.len(),
+            window: Default::default(),
+            failure: None,
+            items: 0,
         };
-        let mut reader = Reader { rest, items: 0 };
+        Self::parse(&mut reader)
+            .map_err(|reason| reader.failure.unwrap_or_else(|| file.error(reason)))
+    }
+
+    fn parse(reader: &mut Reader) -> Result<Self> {
         match reader.u32()? {
             2 | 3 => {}
             version if matches!(version.swap_bytes(), 2 | 3) => {
@@ -227,13 +258,13 @@ impl Header {
             alignment.and_then(|it| u16::try_from(it).ok()).filter(|it| it.is_power_of_two());
         let alignment =
             alignment.ok_or("its `general.alignment` is no power of two under 65,536")?;
-        let data = (file.len() - reader.rest.len()).next_multiple_of(alignment.into());
+        let data = reader.position.next_multiple_of(alignment.into());
         for (name, Entry { bytes, .. }) in &mut tensors {
             *bytes = bytes.start.saturating_add(data)..bytes.end.saturating_add(data);
-            if bytes.end > file.len() {
+            if bytes.end > reader.file.len() {
                 return Err(format!(
                     "the tensor {name:?} ends past its {} bytes; it may be truncated",
-                    file.len()
+                    reader.file.len()
                 ));
             }
         }

@@ -17,32 +17,28 @@ use std::path::{Path, PathBuf};
 
 pub use self::header::Value;
 use self::header::{Entry, Header};
+use super::source::Source;
 use super::weights::WeightFile;
 use super::weights::sealed::{Encoding, File, InFile};
 use crate::{BlockFormat, BlockWeight, Error, Result, Tensor, escape, lift, try_scope};
 
 /// An open GGUF file, or all the parts of a split one.
 ///
-/// Files are mapped into memory, and must not change while they are open.
+/// Only the tensors that are loaded are read. If a file is written to while it is open, loading from it is an error.
 pub struct Gguf {
-    parts: Vec<Part>,
+    parts: Vec<Source>,
     metadata: BTreeMap<String, Value>,
     /// Each with the position of its part.
     tensors: BTreeMap<String, (usize, Entry)>,
-}
-
-struct Part {
-    path: PathBuf,
-    bytes: Box<dyn AsRef<[u8]> + Send + Sync>,
 }
 
 impl Gguf {
     /// Opens a file, or by the name of any part, such as `model-00001-of-00003.gguf`, all the parts of one.
     /// Headers are checked against lengths.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        let map = |path: PathBuf| Ok((super::map(&path)?, path));
-        let files: Vec<_> = all_parts(path.as_ref()).map(map).collect::<Result<_>>()?;
-        Self::from_parts(files.into_iter().map(|(bytes, path)| (path, bytes)))
+        Self::from_sources(
+            all_parts(path.as_ref()).map(|path| Source::open(&path)).collect::<Result<_>>()?,
+        )
     }
 
     /// Opens the contents of a file: an engine's asset or a download. Errors call it `name`.
@@ -57,21 +53,28 @@ impl Gguf {
     pub fn from_parts(
         parts: impl IntoIterator<Item = (impl Into<PathBuf>, impl AsRef<[u8]> + Send + Sync + 'static)>,
     ) -> Result<Self> {
+        Self::from_sources(
+            parts.into_iter().map(|(path, bytes)| Source::in_memory(path.into(), bytes)).collect(),
+        )
+    }
+
+    fn from_sources(parts: Vec<Source>) -> Result<Self> {
         let mut file =
             Self { parts: Vec::new(), metadata: BTreeMap::new(), tensors: BTreeMap::new() };
-        for (at, (path, bytes)) in parts.into_iter().enumerate() {
-            let path = path.into();
-            let Header { metadata, tensors } =
-                Header::parse(bytes.as_ref()).map_err(|why| Error::file(&path, why))?;
+        for (at, part) in parts.into_iter().enumerate() {
+            let Header { metadata, tensors } = Header::read(part.bytes())?;
             for (name, entry) in tensors {
                 if file.tensors.insert(name.clone(), (at, entry)).is_some() {
-                    return Err(Error::file(path, format!("the tensor {name:?} is there twice")));
+                    return Err(Error::file(
+                        part.path,
+                        format!("the tensor {name:?} is there twice"),
+                    ));
                 }
             }
             if at == 0 {
                 file.metadata = metadata;
             }
-            file.parts.push(Part { path, bytes: Box::new(bytes) });
+            file.parts.push(part);
         }
         let count = file.metadata("split.count").and_then(Value::as_int).unwrap_or(1).max(1);
         if count != file.parts.len() as i64 {
@@ -118,13 +121,13 @@ impl Gguf {
 
     /// Uploads the values of one tensor to the default device. `F16` stays as it is, and the others become `F32`.
     pub fn load(&self, name: &str) -> Result<Tensor> {
-        let InFile { shape, encoding, bytes, .. } = self.tensor(name)?;
+        let InFile { shape, encoding, bytes } = self.tensor(name)?;
         let format = match encoding {
-            Encoding::Plain(stored) => return (stored.upload)(bytes, shape),
+            Encoding::Plain(stored) => return stored.upload(bytes, shape),
             Encoding::Blocks(format) => format,
         };
         let blocks = [bytes.len() / format.block_bytes(), format.block_len()];
-        let weight = BlockWeight::from_bytes(format, blocks, bytes)?;
+        let weight = BlockWeight::from_bytes(format, blocks, &bytes.read()?)?;
         try_scope!(crate = crate, { escape!(lift!(weight.dequantize()).reshape(shape)) })
     }
 }
@@ -152,8 +155,11 @@ impl File for Gguf {
             || Error::file(&self.parts[0].path, format!("the tensor {name:?} is not in the file"));
         let (part, Entry { shape, encoding, bytes }) =
             self.tensors.get(name).ok_or_else(missing)?;
-        let Part { path, bytes: all } = &self.parts[*part];
-        Ok(InFile { path, shape, encoding: *encoding, bytes: &(**all).as_ref()[bytes.clone()] })
+        Ok(InFile {
+            shape,
+            encoding: *encoding,
+            bytes: self.parts[*part].bytes().slice(bytes.clone()),
+        })
     }
 }
 

@@ -244,6 +244,24 @@ impl Tensor {
         let block = upload::<T>(&device, bytes)?;
         Ok(Self::of(Value::ready(device, shape, T::DTYPE, Ok(block))))
     }
+
+    /// Like [`from_le_bytes`](Self::from_le_bytes), for the loaders of files: `read` gives each range of the bytes.
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn from_le_chunks<T: Element, B: AsRef<[u8]>>(
+        shape: &[usize],
+        mut read: impl FnMut(Range<usize>) -> Result<B>,
+    ) -> Result<Self> {
+        let (_call, shape) = (Call::enter("from_le_bytes"), Shape::from(shape));
+        let (device, numel) = (Device::current()?, shape.numel());
+        let block = allocate::<T>(&device, numel)?;
+        let chunk = UPLOAD_CHUNK / size_of::<T>().max(4);
+        for first in (0..numel).step_by(chunk) {
+            let bytes = read(first * size_of::<T>()..numel.min(first + chunk) * size_of::<T>())?;
+            write::<T>(&block, (first * T::DTYPE.size()) as u64, bytes.as_ref())?;
+        }
+        Ok(Self(Value::ready(device, shape, T::DTYPE, Ok(Arc::new(block)))))
+    }
 }
 
 /// Uploads `data`, in row-major order. [`Element`] says which dtype it becomes.
@@ -264,23 +282,33 @@ fn check_length<T>(bytes: &[u8], shape: Shape) {
 }
 
 fn upload<T: Element>(device: &Device, bytes: &[u8]) -> Result<Arc<Block>> {
-    let (executor, numel) = (device.executor(), bytes.len() / size_of::<T>());
+    let block = allocate::<T>(device, bytes.len() / size_of::<T>())?;
+    write::<T>(&block, 0, bytes)?;
+    Ok(Arc::new(block))
+}
+
+fn allocate<T: Element>(device: &Device, numel: usize) -> Result<Block> {
+    let executor = device.executor();
     executor.check_size(numel, T::DTYPE.size())?;
-    let block = executor.allocate((numel * T::DTYPE.size()) as u64, Purpose::Tensor)?;
+    executor.allocate((numel * T::DTYPE.size()) as u64, Purpose::Tensor)
+}
+
+/// Converts elements, and puts them `start` bytes into a block.
+fn write<T: Element>(block: &Block, start: u64, bytes: &[u8]) -> Result<()> {
     if T::VERBATIM {
         let (words, tail) = bytes.split_at(bytes.len() - bytes.len() % 4);
-        block.write(0, words)?;
+        block.write(start, words)?;
         if let [low, high] = *tail {
-            block.write(words.len() as u64, &[low, high, 0, 0])?;
+            block.write(start + words.len() as u64, &[low, high, 0, 0])?;
         }
     } else {
         for (at, chunk) in
-            (0..).step_by(UPLOAD_CHUNK).zip(bytes.chunks(UPLOAD_CHUNK / 4 * size_of::<T>()))
+            (start..).step_by(UPLOAD_CHUNK).zip(bytes.chunks(UPLOAD_CHUNK / 4 * size_of::<T>()))
         {
             let words: Vec<u32> =
                 chunk.chunks_exact(size_of::<T>()).map(T::word).collect::<Result<_>>()?;
             block.write(at, bytemuck::cast_slice(&words))?;
         }
     }
-    Ok(Arc::new(block))
+    Ok(())
 }

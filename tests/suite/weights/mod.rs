@@ -1,5 +1,7 @@
 //! Safetensors files, written here byte by byte from the format's specification.
 
+mod changing;
+
 use std::io::Write;
 
 use tempfile::NamedTempFile;
@@ -188,5 +190,27 @@ fn saving_over_a_private_file_keeps_it_private() {
     for save in saves {
         save().unwrap();
         assert_eq!(file.path().metadata().unwrap().permissions().mode() & 0o777, 0o600);
+    }
+}
+
+/// A chunk is 2²¹ elements, or half as many of 8 bytes.
+#[test]
+fn chunks_of_narrow_and_wide_elements_meet_end_to_end() {
+    const COUNT: usize = (1 << 21) + 3;
+    fn bytes<const N: usize>(of: impl Fn(u8) -> [u8; N]) -> Vec<u8> {
+        let round: Vec<u8> = (0..251).flat_map(of).collect();
+        round.repeat(COUNT.div_ceil(251))[..COUNT * N].to_vec()
+    }
+    let file = file_of(&encode(&[
+        ("half", "F16", &[COUNT], bytes(|it| f16::from(it).to_le_bytes())),
+        ("byte", "U8", &[COUNT], bytes(|it| [it])),
+        ("double", "F64", &[COUNT], bytes(|it| f64::from(it).to_le_bytes())),
+    ]));
+    for (name, tensor) in load(file.path()).unwrap() {
+        let values = tensor.to_dtype(DType::I32).to_vec::<i32>();
+        assert!(
+            values.len() == COUNT && (0..).zip(values).all(|(at, it)| it == at % 251),
+            "{name}"
+        );
     }
 }
