@@ -260,7 +260,7 @@ impl Tensor {
             let bytes = read(first * size_of::<T>()..numel.min(first + chunk) * size_of::<T>())?;
             write::<T>(&block, (first * T::DTYPE.size()) as u64, bytes.as_ref())?;
         }
-        Ok(Self(Value::ready(device, shape, T::DTYPE, Ok(Arc::new(block)))))
+        Ok(Self::of(Value::ready(device, shape, T::DTYPE, Ok(Arc::new(block)))))
     }
 }
 
