@@ -133,7 +133,8 @@ impl Cache {
             })?;
             fs::rename(&partial, &blob).map_err(disk)?;
         }
-        self.link(&blob, &path, file, is_new).map_err(disk)?;
+        // Another snapshot may link to an older blob, and a plain server's file is known only by its blob.
+        self.link(&blob, &path, file, is_new && metadata.commit.is_some()).map_err(disk)?;
         drop(fs::remove_file(self.absence(commit, file)));
         Ok(())
     }
@@ -162,19 +163,22 @@ impl Cache {
     }
 
     /// Makes `path`, which is `file` in a snapshot, give the blob's bytes, in one step.
-    fn link(&self, blob: &Path, path: &Path, file: &str, is_new: bool) -> io::Result<()> {
+    fn link(&self, blob: &Path, path: &Path, file: &str, may_move: bool) -> io::Result<()> {
         let up: PathBuf = std::iter::repeat_n("..", file.split('/').count() + 1).collect();
         let (target, draft) =
             (up.join("blobs").join(blob.file_name().unwrap_or_default()), self.draft());
         make_parent(path)?;
-        if !self.makes_links || symlink(&target, &draft).is_err() {
-            // Another snapshot may link to a blob that was here before.
-            if is_new {
-                return fs::rename(blob, path);
-            }
-            fs::copy(blob, &draft).inspect_err(|_| drop(fs::remove_file(&draft)))?;
-        }
-        fs::rename(&draft, path).inspect_err(|_| drop(fs::remove_file(&draft)))
+        let made = if self.makes_links && symlink(&target, &draft).is_ok() {
+            Ok(())
+        } else if may_move {
+            return fs::rename(blob, path);
+        } else {
+            fs::hard_link(blob, &draft).or_else(|_| fs::copy(blob, &draft).map(drop))
+        };
+        let placed = made.and_then(|()| fs::rename(&draft, path));
+        // A rename also leaves the draft if both are links to one file.
+        drop(fs::remove_file(&draft));
+        placed
     }
 
     /// A name that nobody else has, for a file that is not yet in its place.

@@ -102,17 +102,20 @@ fn either_variable_forbids_requests() {
 }
 
 #[test]
-#[cfg(unix)]
 fn a_plain_file_server_is_followed_too() {
-    let world = World::new();
-    world.hub.state().is_plain = true;
-    world.hub.state().body_faults.push_back(Fault::EndsAfter(5));
-    (0..2).for_each(|_| world.assert_gives("a/b", FIRST));
-    assert_eq!(world.hub.state().bodies_sent, 3);
-    world.hub.state().has_moved = true;
-    world.assert_gives("a/b", SECOND);
-    world.hub.state().is_down = true;
-    world.assert_gives("a/b", SECOND);
+    for lacks_links in ["0", "1"] {
+        let mut world = World::new();
+        world.set("HF_HUB_DISABLE_SYMLINKS", lacks_links);
+        world.hub.state().is_plain = true;
+        world.hub.state().body_faults.push_back(Fault::EndsAfter(5));
+        (0..2).for_each(|_| world.assert_gives("a/b", FIRST));
+        assert_eq!(world.hub.state().bodies_sent, 3);
+        assert_eq!(fs::read_dir(world.cached("blobs")).unwrap().count(), 2);
+        world.hub.state().has_moved = true;
+        world.assert_gives("a/b", SECOND);
+        world.hub.state().is_down = true;
+        world.assert_gives("a/b", SECOND);
+    }
 }
 
 #[test]
