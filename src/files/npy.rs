@@ -39,7 +39,12 @@ fn upload(file: Bytes) -> Result<Tensor> {
         if big_endian {
             bytes.to_mut().chunks_mut(stored.bytes).for_each(<[u8]>::reverse);
         }
-        Ok(bytes)
+        match stored.first_overflow(Bytes::in_memory(file.path, &bytes))? {
+            Some(value) => {
+                Err(file.error(format!("it holds {value:?}, which {} cannot", stored.dtype)))
+            }
+            None => Ok(bytes),
+        }
     };
     if fortran_order {
         shape.reverse();

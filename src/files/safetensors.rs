@@ -138,6 +138,12 @@ impl SafeTensors {
                 &format_args!("has {} dimensions, and the limit is {MAX_RANK}", shape.len()),
             ));
         }
+        if let Some(value) = stored.first_overflow(shard.bytes_of(info))? {
+            return Err(fail(
+                &shard.source.path,
+                &format_args!("holds {value:?}, which {} cannot", stored.dtype),
+            ));
+        }
         stored.upload(shard.bytes_of(info), shape).map_err(|error| match error {
             Error::OutOfRange { .. } => {
                 fail(&shard.source.path, &format_args!("cannot be loaded: {error}"))

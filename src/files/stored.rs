@@ -92,6 +92,11 @@ impl Stored {
         Ok(None)
     }
 
+    /// The first double among `bytes` that would load as an infinity. An upload checks integers itself.
+    pub(super) fn first_overflow(&self, bytes: Bytes) -> Result<Option<f64>> {
+        if self.dtype.is_floating_point() { self.first_misfit(bytes, self.dtype) } else { Ok(None) }
+    }
+
     pub(super) fn of(tensor: &Tensor) -> &'static Self {
         Self::find(|stored| stored.dtype == tensor.dtype()).expect("every dtype can be saved")
     }

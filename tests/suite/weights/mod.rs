@@ -214,3 +214,24 @@ fn chunks_of_narrow_and_wide_elements_meet_end_to_end() {
         );
     }
 }
+
+#[test]
+fn a_double_past_the_range_of_f32_is_refused_and_an_infinity_is_kept() {
+    let loaders: [fn(f64) -> torch::Result<torch::Tensor>; 2] = [
+        |value| {
+            let bytes = encode(&[("x", "F64", &[1], value.to_le_bytes().to_vec())]);
+            SafeTensors::from_bytes("doubles", bytes)?.load("x")
+        },
+        |value| {
+            let header = b"{'descr': '>f8', 'fortran_order': False, 'shape': (1,)}";
+            let start = [&b"\x93NUMPY\x01\x00"[..], &[header.len() as u8, 0], header].concat();
+            torch::npy::from_bytes("doubles", &[&start[..], &value.to_be_bytes()].concat())
+        },
+    ];
+    for load in loaders {
+        assert_says(&load(-1e300).unwrap_err().to_string(), &["doubles", "holds -1e300"]);
+        for value in [f32::MAX, f32::NEG_INFINITY] {
+            assert_eq!(load(value.into()).unwrap().to_vec::<f32>(), [value]);
+        }
+    }
+}
