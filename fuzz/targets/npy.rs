@@ -14,7 +14,8 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         let Some(tensor) = accepted(torch::npy::from_bytes("input", bytes)) else { continue };
         let path = file("again.npy", []);
         torch::npy::save(&path, &tensor).unwrap();
-        let again = torch::npy::load(&path).unwrap();
+        // `load` would wait for the clock to pass a file that is this new.
+        let again = torch::npy::from_bytes(&path, &std::fs::read(&path).unwrap()).unwrap();
         assert_eq!((again.shape(), again.dtype()), (tensor.shape(), tensor.dtype()));
         assert_eq!(again.to_string(), tensor.to_string());
     }
