@@ -39,6 +39,7 @@ impl log::Log for Translator {
     }
 
     fn log(&self, record: &log::Record) {
+        crate::adapter::ON_ANY_LOG.get().inspect(|hook| hook(record));
         if !self.enabled(record.metadata()) {
             return;
         }

@@ -52,7 +52,7 @@ static bool holds(const char *fault, unsigned numbers[2]) {
 }
 
 // A device and its queues start with the same pointer, which the loader puts there.
-static struct { void *key; atomic_bool lost; } devices[256];
+static struct { void *key; Handle queue; atomic_bool lost, stopped; } devices[256];
 static atomic_int device_count, unsubmitted;
 
 static void lose_all(void) {
@@ -60,11 +60,17 @@ static void lose_all(void) {
     unsubmitted = 0;
 }
 
+static Result (*next_wait_idle)(Handle);
+
 static bool is_lost(Handle handle) {
     if (unlink(path_of("lose")) == 0) lose_all();
     // A new device may have the pointer of an old one.
-    for (int at = device_count - 1; at >= 0; at--)
-        if (devices[at].key == *(void **)handle) return devices[at].lost;
+    for (int at = device_count - 1; at >= 0; at--) {
+        if (devices[at].key != *(void **)handle) continue;
+        // A device that is really lost runs nothing more, and nobody can wait for it afterwards.
+        if (devices[at].lost && !atomic_exchange(&devices[at].stopped, true)) next_wait_idle(devices[at].queue);
+        return devices[at].lost;
+    }
     return false;
 }
 
@@ -72,8 +78,10 @@ static void (*next_get_queue)(Handle, uint32_t, uint32_t, Handle *);
 static void get_queue(Handle device, uint32_t family, uint32_t index, Handle *queue) {
     int at = device_count;
     devices[at].key = *(void **)device;
-    device_count = at + 1;
     next_get_queue(device, family, index, queue);
+    next_wait_idle = (__typeof__(next_wait_idle))next_device_lookup(device, "vkQueueWaitIdle");
+    devices[at].queue = *queue;
+    device_count = at + 1;
 }
 
 static Result (*next_submit)(Handle, uint32_t, const SubmitInfo *, uint64_t);

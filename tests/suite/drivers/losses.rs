@@ -100,6 +100,22 @@ fn an_engines_callback_reports_the_loss_and_then_nothing_is_polled() {
     });
 }
 
+/// A software adapter's threads crash if the process ends while they compile or run a kernel.
+#[test]
+fn a_thread_that_ends_waits_for_a_software_device_that_has_failed() {
+    let host = crate::embedding::Host::plain();
+    let device = host.share();
+    let x = device.with(|| torch::ones([300, 300]));
+    let failing = device.clone();
+    let work = move || {
+        drop(scope!(device = &failing, <x> { escape!((0..4).fold(x, |x, _| x.matmul(x))) }));
+        failing.report_lost("or so the engine thinks");
+    };
+    std::thread::spawn(work).join().unwrap();
+    let is_idle = host.device.poll(wgpu::PollType::Poll).unwrap().is_queue_empty();
+    assert!(is_idle || !device.is_software());
+}
+
 #[test]
 fn a_new_device_works_and_old_tensors_give_an_error_in_its_scopes() {
     on_faulty_driver(|| {

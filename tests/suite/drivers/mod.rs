@@ -84,7 +84,7 @@ fn shared(features: wgpu::Features, options: DeviceOptions) -> Device {
     let mut descriptor = Device::raise_descriptor(&adapter(), Default::default());
     descriptor.required_features &= features;
     let (device, queue) = pollster::block_on(adapter().request_device(&descriptor)).unwrap();
-    // A device that is only said to be lost may still be at work, so it is never destroyed.
+    // wgpu can panic as it drops a lost device, so it is never destroyed.
     std::mem::forget((device.clone(), queue.clone()));
     Device::from_wgpu_with(device, queue, Some(&adapter()), options).unwrap()
 }

@@ -79,9 +79,6 @@ impl Device {
             let instead = "start with `Device::open(options).await?.set_default()`";
             return Err(Error::WouldBlock { instead });
         }
-        // wgpu's EGL backend panics, and Wine's Vulkan loader crashes, if two threads open devices at once.
-        static OPENING: Mutex<()> = Mutex::new(());
-        let _alone = lock(&OPENING);
         pollster::block_on(Self::open(options))
     }
 
@@ -148,15 +145,12 @@ impl Device {
     /// This thread's default device: the innermost [`with`](Device::with) or scope that names one,
     /// or else the process's own. If there is none yet, this opens one, which blocks.
     pub fn current() -> Result<Self> {
-        static OPENING: Mutex<()> = Mutex::new(());
         if let Some(device) = Self::current_if_open() {
             return Ok(device);
         }
-        let _alone = lock(&OPENING);
-        match Self::current_if_open() {
-            Some(device) => Ok(device),
-            None => Self::new().map(|device| lock(&DEFAULT).get_or_insert(device).clone()),
-        }
+        let _turn = crate::gpu::Turn::take();
+        let opened = Self::current_if_open().map_or_else(Self::new, Ok)?;
+        Ok(lock(&DEFAULT).get_or_insert_with(|| opened.clone()).clone())
     }
 
     pub(crate) fn current_if_open() -> Option<Self> {

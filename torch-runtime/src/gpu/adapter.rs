@@ -1,6 +1,7 @@
 //! Chooses an adapter and opens it.
 
-use std::sync::{Once, OnceLock};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use wgpu::{DeviceType, PowerPreference};
 
@@ -17,22 +18,27 @@ const WHAT_TO_INSTALL: &str = if IN_BROWSER {
     "install or update your GPU's driver, which must support Vulkan, Metal or DirectX 12"
 };
 
-/// A device, its adapter, and whether it is a spare one.
-pub(super) async fn open(options: &DeviceOptions) -> Result<(Opened, wgpu::Adapter, bool)> {
-    let adapter = choose().await?;
-    let info = adapter.get_info();
-    if info.device_type == DeviceType::Cpu {
-        static NOTICE: Once = Once::new();
-        NOTICE.call_once(|| {
-            let notice =
-                format!("torch-scope: running on the CPU, with the software adapter {}", info.name);
-            match log::log_enabled!(log::Level::Warn) {
-                true => log::warn!(target: "torch", "{notice}"),
-                false => eprintln!("{notice}"),
-            }
-        });
+/// Says once that a device runs on the CPU.
+pub(super) fn mention_if_software(info: &wgpu::AdapterInfo) {
+    // A `Once` would deadlock if the logger opened a device.
+    static IS_SAID: AtomicBool = AtomicBool::new(false);
+    if info.device_type == DeviceType::Cpu && !IS_SAID.swap(true, Relaxed) {
+        let notice =
+            format!("torch-scope: running on the CPU, with the software adapter {}", info.name);
+        match log::log_enabled!(log::Level::Warn) {
+            true => log::warn!(target: "torch", "{notice}"),
+            false => eprintln!("{notice}"),
+        }
     }
+}
 
+/// A device, its adapter, and whether it is a spare one.
+pub(super) async fn open(
+    options: &DeviceOptions,
+    depth: usize,
+) -> Result<(Opened, wgpu::Adapter, bool)> {
+    let adapter = choose(instance(depth)?).await?;
+    let info = adapter.get_info();
     let request = Request {
         adapter: info.clone(),
         features: abilities::wanted(&adapter, options),
@@ -57,19 +63,33 @@ pub(super) async fn open(options: &DeviceOptions) -> Result<(Opened, wgpu::Adapt
     }
 }
 
-/// The best adapter that `WGPU_BACKEND`, `WGPU_ADAPTER_NAME` and `WGPU_POWER_PREF` allow.
-async fn choose() -> Result<wgpu::Adapter> {
+/// The instance for an opening at this `depth`. A logger that interrupts wgpu gets one of its own, since the
+/// first may be half made or locked. That has no OpenGL, whose display all instances share.
+fn instance(depth: usize) -> Result<&'static wgpu::Instance> {
     // Some drivers crash when instances are made and dropped on several threads.
-    static INSTANCE: OnceLock<wgpu::Instance> = OnceLock::new();
-    let instance = INSTANCE.get_or_init(|| {
+    static INSTANCES: [OnceLock<wgpu::Instance>; 2] = [const { OnceLock::new() }; 2];
+    let instance = INSTANCES.get(depth).ok_or_else(|| Error::Device {
+        reason: "a logger asks for a device whenever opening one logs a message; open one \
+                 before the logger is set, or have it ignore what is logged meanwhile"
+            .to_owned(),
+    })?;
+    Ok(instance.get_or_init(|| {
         // No debug layers or shader debug info unless `WGPU_VALIDATION` or `WGPU_DEBUG` ask for them.
         // Without this one flag, an indirect draw on DX12 ignores its first vertex and instance.
         let plain = wgpu::InstanceDescriptor {
             flags: wgpu::InstanceFlags::VALIDATION_INDIRECT_CALL,
             ..wgpu::InstanceDescriptor::new_without_display_handle()
         };
-        wgpu::Instance::new(plain.with_env())
-    });
+        let mut descriptor = plain.with_env();
+        if depth > 0 {
+            descriptor.backends.remove(wgpu::Backends::GL);
+        }
+        wgpu::Instance::new(descriptor)
+    }))
+}
+
+/// The best adapter that `WGPU_BACKEND`, `WGPU_ADAPTER_NAME` and `WGPU_POWER_PREF` allow.
+async fn choose(instance: &wgpu::Instance) -> Result<wgpu::Adapter> {
     if IN_BROWSER {
         let power_preference = PowerPreference::HighPerformance;
         let options = wgpu::RequestAdapterOptions { power_preference, ..Default::default() };

@@ -1,7 +1,7 @@
 //! Which compiler turns kernels into the GPU's code.
 
 use std::fmt;
-use std::sync::Once;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use wgpu::{Backend, Features};
 
@@ -33,15 +33,14 @@ impl ShaderCompiler {
             Backend::Dx12 => Self::FxcOrDxc,
             _ => Self::Driver,
         };
-        if compiler.may_be_fxc() {
-            static NOTICE: Once = Once::new();
-            NOTICE.call_once(|| {
-                log::warn!(
-                    target: "torch",
-                    "torch-scope: kernels are compiled by {compiler}, and FXC is slow and has no \
-                     subgroups or halves; ship dxcompiler.dll beside the program"
-                );
-            });
+        // A `Once` would deadlock if the logger opened a device.
+        static IS_SAID: AtomicBool = AtomicBool::new(false);
+        if compiler.may_be_fxc() && !IS_SAID.swap(true, Relaxed) {
+            log::warn!(
+                target: "torch",
+                "torch-scope: kernels are compiled by {compiler}, and FXC is slow and has no \
+                 subgroups or halves; ship dxcompiler.dll beside the program"
+            );
         }
         compiler
     }

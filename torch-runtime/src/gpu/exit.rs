@@ -4,10 +4,11 @@
 //! driver on Linux has three for each device, which end only when that is destroyed.
 
 use std::cell::RefCell;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
-use super::{Gpu, IN_BROWSER, NVIDIA, spare};
+use super::{Gpu, IN_BROWSER, NVIDIA, spare, thread};
 
 /// A thread that ends waits no longer than this, so that a kernel that hangs cannot hang the exit.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -33,11 +34,17 @@ pub(super) fn finish_before_exit(gpu: &Arc<Gpu>) {
 
 impl Drop for Unfinished {
     fn drop(&mut self) {
-        for gpu in self.0.iter().filter_map(Weak::upgrade) {
-            if gpu.check_for_loss().is_ok() {
-                let _ = gpu
-                    .poll(wgpu::PollType::Wait { submission_index: None, timeout: Some(PATIENCE) });
-            }
+        self.0.iter().filter_map(Weak::upgrade).for_each(|gpu| gpu.let_driver_finish());
+    }
+}
+
+impl Gpu {
+    /// Waits for what was submitted. A device that has failed is still at work, unless wgpu has lost it.
+    pub(super) fn let_driver_finish(&self) {
+        if !IN_BROWSER && self.is_alive() {
+            let wait = wgpu::PollType::Wait { submission_index: None, timeout: Some(PATIENCE) };
+            let poll = || thread::with_callbacks(|| self.device.poll(wait));
+            let _ = catch_unwind(AssertUnwindSafe(poll));
         }
     }
 }

@@ -27,7 +27,7 @@ impl Gpu {
     }
 
     /// A lost device reports no errors, so it shows by accepting a sampler that is not valid.
-    fn is_alive(&self) -> bool {
+    pub(super) fn is_alive(&self) -> bool {
         let invalid = wgpu::SamplerDescriptor { lod_min_clamp: -1.0, ..Default::default() };
         self.catch(|| self.device.create_sampler(&invalid)).is_err()
     }

@@ -14,6 +14,7 @@ mod queue;
 mod receipts;
 mod spare;
 mod thread;
+mod turn;
 mod version;
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -28,6 +29,7 @@ pub(crate) use platform::{announce_arrival, wake_soon};
 pub(crate) use queue::UPLOAD_CHUNK;
 pub(crate) use receipts::Receipts;
 pub(crate) use thread::{Restore, callback_depth, expect_callbacks, is_capturing, start_capturing};
+pub(crate) use turn::Turn;
 pub(crate) use version::{Submission, is_srgb, mapped};
 
 use torch_plan::Profile;
@@ -114,9 +116,23 @@ pub(crate) struct Gpu {
 
 impl Gpu {
     pub(crate) async fn open(options: &DeviceOptions) -> Result<Self> {
+        let gpu = match IN_BROWSER {
+            true => Self::request(options, 0).await?,
+            // Outside a browser wgpu's futures are ready at once, so no executor is held up.
+            false => {
+                let opening = turn::Opening::start();
+                pollster::block_on(Self::request(options, opening.depth))?
+            }
+        };
+        adapter::mention_if_software(&gpu.info);
+        Ok(gpu)
+    }
+
+    /// `depth` counts the openings on this thread that a logger has interrupted.
+    async fn request(options: &DeviceOptions, depth: usize) -> Result<Self> {
         let (mut gpu, request) = loop {
             let (spare::Opened { request, device, queue }, adapter, is_spare) =
-                adapter::open(options).await?;
+                adapter::open(options, depth).await?;
             // A reset of the GPU takes spare devices too, and only a submit finds that out.
             if is_spare {
                 version::submit(&queue, None);
@@ -241,6 +257,9 @@ impl Drop for Gpu {
             self.submit_through_gate(None);
             self.wait_for_all().is_ok()
         };
+        if !works && self.is_software() {
+            self.let_driver_finish();
+        }
         let (device, queue) = (self.device.clone(), self.queue.clone());
         spare::keep(spare::Opened { request, device, queue }, works);
     }
