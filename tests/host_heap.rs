@@ -84,9 +84,15 @@ fn a_replay_allocates_no_more_than_wgpu_does_for_its_dispatches() {
         let mut capture = torch::capture(&[("x", &x)], forward).unwrap();
         let raw = layers::Raw::new(x.device(), count as u64);
         let ours = fewest_allocations(|| assert!(capture.replay(&[&x]).is_ok()));
-        let wgpu = fewest_allocations(|| raw.submit());
-        // wgpu copies our encoder's label twice, and boxes the answer of an error scope.
-        assert!(ours <= wgpu + 3, "{ours} allocations, where wgpu alone makes {wgpu}");
+        // An idle GPU gets a long run in three submits, so that it starts early. Each costs wgpu its own allocations.
+        let is_split = count >= 40 && !x.device().is_software();
+        let cuts: &[usize] = if is_split { &[0, count / 6, count / 2, count] } else { &[0, count] };
+        let (submits, before) = (cuts.len() - 1, torch::counters().submits);
+        assert!(capture.replay(&[&x]).is_ok());
+        assert_eq!(torch::counters().submits - before, submits as u64);
+        let wgpu = fewest_allocations(|| cuts.windows(2).for_each(|it| raw.submit(it[0]..it[1])));
+        // For each submit wgpu copies our encoder's label twice, and boxes the answer of an error scope.
+        assert!(ours <= wgpu + 3 * submits, "{ours} allocations, where wgpu alone makes {wgpu}");
     }
 }
 

@@ -1,5 +1,7 @@
 //! A chain of small layers, as a scope and as the same dispatches in plain wgpu.
 
+use std::ops::Range;
+
 use torch::prelude::*;
 use torch::{Device, wgpu};
 
@@ -78,11 +80,12 @@ impl Raw {
         Self { bind_groups: (0..layers).map(bind_group).collect(), pipeline, device }
     }
 
-    pub(crate) fn submit(&self) {
+    /// Dispatches these layers, in one submit.
+    pub(crate) fn submit(&self, layers: Range<usize>) {
         let mut encoder = self.device.wgpu_device().create_command_encoder(&Default::default());
         let mut pass = encoder.begin_compute_pass(&Default::default());
         pass.set_pipeline(&self.pipeline);
-        for bind_group in &self.bind_groups {
+        for bind_group in &self.bind_groups[layers] {
             pass.set_bind_group(0, bind_group, &[]);
             pass.set_immediates(0, &[0; 64]);
             pass.dispatch_workgroups(1, 1, 1);

@@ -29,7 +29,7 @@ fn main() -> torch::Result<()> {
         let mut ways: [(&mut dyn FnMut(), Vec<f64>); 3] = [
             (&mut || drop(forward(&x, &weights)), Vec::new()),
             (&mut || assert!(capture.replay(&[&x]).is_ok()), Vec::new()),
-            (&mut || raw.submit(), Vec::new()),
+            (&mut || raw.submit(0..layers), Vec::new()),
         ];
         // Taking turns keeps a drifting clock out of their ratio.
         for _ in 0..ROUNDS {
