@@ -13,8 +13,8 @@ const adapter = await gpu.requestAdapter();
 const device = await adapter.requestDevice({ requiredFeatures: ['shader-f16', 'subgroups'] });
 
 const names = readdirSync(folder).filter((name) => name.endsWith('.wgsl'));
-// WebGPU has neither 64-bit integers nor float atomics, so a browser gets these kernels' portable twins.
-const nativeOnly = /\bu64\(|atomic<f32>/;
+// WebGPU has no 64-bit integers, float atomics or matrix units, so a browser gets these kernels' portable twins.
+const nativeOnly = /\bu64\(|atomic<f32>|wgpu_cooperative_matrix/;
 let checked = 0;
 let faults = 0;
 for (const name of names) {

@@ -48,7 +48,6 @@ pub(crate) fn without_matrix_units(source: &str) -> String {
     [
         ("coop_mat16x16<f32, C>", "mat2x4f"),
         ("coopMultiplyAdd", "multiply_add"),
-        ("subgroupBarrier", "workgroupBarrier"),
         ("subgroupShuffleXor", "shuffle_xor"),
         ("subgroupAny", "any_thread"),
     ]

@@ -2,7 +2,11 @@
 //! checks it for what is known to go wrong there.
 //!
 //! The runtime logs each kernel's source as it compiles it, so a kernel that is refused fails the
-//! test that made it. With `TORCH_SCOPE_KERNELS=DIR` the sources are also saved, for real compilers.
+//! test that made it. With `TORCH_SCOPE_KERNELS=DIR` the sources and their SPIR-V are also saved, for
+//! real compilers and `scripts/spirv`.
+
+#[path = "../../torch-runtime/src/gpu/barriers.rs"]
+mod barriers;
 
 use std::cell::Cell;
 use std::collections::BTreeSet;
@@ -11,9 +15,9 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::Path;
 use std::sync::Mutex;
 
-use naga::ShaderStage;
 use naga::back::{hlsl, msl, spv};
 use naga::valid::{Capabilities, ValidationFlags, Validator};
+use naga::{self, ShaderStage};
 use torch::prelude::*;
 
 use crate::support::assert_says;
@@ -49,7 +53,9 @@ impl log::Log for Translator {
                 crate::reentry::ON_LOG.take().into_iter().for_each(|hook| hook());
                 KERNEL.set(BuildHasherDefault::<DefaultHasher>::new().hash_one(&text));
                 if !TRANSLATED.lock().unwrap().contains(&text) {
-                    save("wgsl", &text);
+                    if !is_emulated(&text) {
+                        save("wgsl", &text);
+                    }
                     translate(&text).unwrap_or_else(|error| panic!("{error:?} in:\n{text}"));
                     TRANSLATED.lock().unwrap().insert(text);
                 }
@@ -82,16 +88,36 @@ pub(crate) fn sources() -> BTreeSet<String> {
     TRANSLATED.lock().unwrap().clone()
 }
 
-fn save(extension: &str, text: &str) {
-    // What stands in for matrix units in tests never meets another backend's compiler.
-    let is_emulated = text.contains("own_thread");
-    if let Some(folder) = std::env::var_os("TORCH_SCOPE_KERNELS").filter(|_| !is_emulated) {
+fn save(extension: &str, contents: impl AsRef<[u8]>) {
+    if let Some(folder) = std::env::var_os("TORCH_SCOPE_KERNELS") {
         let name = format!("{:016x}.{extension}", KERNEL.get());
-        std::fs::write(Path::new(&folder).join(name), text).unwrap();
+        std::fs::write(Path::new(&folder).join(name), contents).unwrap();
     }
 }
 
+/// What stands in for matrix units in tests never meets another backend's compiler.
+fn is_emulated(source: &str) -> bool {
+    source.contains("own_thread")
+}
+
+/// The SPIR-V of a kernel, with the options that wgpu has for ours on Vulkan 1.3.
+fn spirv(mut module: naga::Module) -> Result<Vec<u32>, Box<dyn Error>> {
+    barriers::narrow(&mut module);
+    let mut validator = Validator::new(ValidationFlags::all(), spv::supported_capabilities());
+    let info = validator.validate(&module).map_err(Box::new)?;
+    let options = spv::Options {
+        lang_version: (1, 6),
+        zero_initialize_workgroup_memory: spv::ZeroInitializeWorkgroupMemoryMode::None,
+        force_loop_bounding: false,
+        ..Default::default()
+    };
+    Ok(spv::write_vec(&module, &info, &options, None)?)
+}
+
 fn translate(source: &str) -> Result<(), Box<dyn Error>> {
+    if source.contains("subgroupBarrier") {
+        return Err("`subgroupBarrier` orders no memory; call `subgroup_barrier`".into());
+    }
     let module = naga::front::wgsl::parse_str(source)?;
     // The writers need their values, and only a user's kernel has any.
     if !module.overrides.is_empty() {
@@ -107,7 +133,11 @@ fn translate(source: &str) -> Result<(), Box<dyn Error>> {
     let checked = |offered: Capabilities| {
         Validator::new(ValidationFlags::all(), offered).validate(&module).map_err(Box::new)
     };
-    spv::write_vec(&module, &checked(spv::supported_capabilities())?, &Default::default(), None)?;
+    let words = spirv(module.clone())?;
+    if is_emulated(source) {
+        return Ok(());
+    }
+    save("spv", words.iter().flat_map(|word| word.to_le_bytes()).collect::<Vec<_>>());
     // Of the three, only Vulkan has matrix units of the size that we use.
     if source.contains("wgpu_cooperative_matrix") {
         return Ok(());

@@ -47,12 +47,12 @@ fn main(
     #for c in 4
     halves[own_halves + $c] = query_${p}_$c;
     #end
-    subgroupBarrier();
+    subgroup_barrier();
     #for h in 2
     let queries_${p}_$h = coopLoadT<coop_mat16x16<f16, A>>(&halves[band_halves + 4u * $h], 10u);
     var mix_${p}_$h = coop_mat16x16<f32, C>();
     #end
-    subgroupBarrier();
+    subgroup_barrier();
     #end
 
     var highest = LOWEST;
@@ -86,7 +86,7 @@ fn main(
             #for j in 2
             coopStoreT(products$j, &sums[band_sums + 4u * $j], 9u);
             #end
-            subgroupBarrier();
+            subgroup_barrier();
             #for c in 4
             var scores$c = sums[own_sums + $c] * scale();
             #end
@@ -107,15 +107,15 @@ fn main(
                 let fade = select(1.0, exp(highest - raised), rises);
                 total *= fade;
                 #for p in PAIRS
-                subgroupBarrier();
+                subgroup_barrier();
                 #for h in 2
                 coopStoreT(mix_${p}_$h, &sums[band_sums + 4u * $h], 9u);
                 #end
-                subgroupBarrier();
+                subgroup_barrier();
                 #for c in 4
                 sums[own_sums + $c] *= fade;
                 #end
-                subgroupBarrier();
+                subgroup_barrier();
                 #for h in 2
                 mix_${p}_$h = coopLoadT<coop_mat16x16<f32, C>>(&sums[band_sums + 4u * $h], 9u);
                 #end
@@ -127,7 +127,7 @@ fn main(
             halves[own_halves + $c] = vec4h(weights$c);
             #end
             total += dot((weights0 + weights1) + (weights2 + weights3), vec4(1.0));
-            subgroupBarrier();
+            subgroup_barrier();
             #for j in 2
             let weighted$j = coopLoadT<coop_mat16x16<f16, A>>(&halves[band_halves + 4u * $j], 10u);
             #for p in PAIRS
@@ -146,11 +146,11 @@ fn main(
 
     total += subgroupShuffleXor(total, 16u);
     #for p in PAIRS
-    subgroupBarrier();
+    subgroup_barrier();
     #for h in 2
     coopStoreT(mix_${p}_$h, &sums[band_sums + 4u * $h], 9u);
     #end
-    subgroupBarrier();
+    subgroup_barrier();
     if query < args.queries {
         #for c in 4
         put(head, query, 8u * $p + side + $c, sums[own_sums + $c], total);

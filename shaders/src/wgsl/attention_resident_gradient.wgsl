@@ -74,12 +74,12 @@ fn main(
     #for c in 4
     halves[own_halves + $c] = given_${s}_${p}_$c;
     #end
-    subgroupBarrier();
+    subgroup_barrier();
     #for h in 2
     let own_${s}_${p}_$h = coopLoadT<coop_mat16x16<f16, A>>(&halves[band_halves + 4u * $h], 10u);
     var gradient_${s}_${p}_$h = coop_mat16x16<f32, C>();
     #end
-    subgroupBarrier();
+    subgroup_barrier();
     #end
     #end
     #if OF_KEYS
@@ -125,11 +125,11 @@ fn main(
             #for j in 2
             coopStoreT(sum$j, &sums[band_sums + 4u * $j], 9u);
             #end
-            subgroupBarrier();
+            subgroup_barrier();
             #for c in 4
             products_${s}_$c = sums[own_sums + $c];
             #end
-            subgroupBarrier();
+            subgroup_barrier();
         }
         #end
         #for c in 4
@@ -172,7 +172,7 @@ fn main(
             #for c in 4
             halves[own_halves + $c] = vec4h(left_${s}_$c);
             #end
-            subgroupBarrier();
+            subgroup_barrier();
             #for j in 2
             let weighted_${s}_$j = coopLoadT<coop_mat16x16<f16, A>>(&halves[band_halves + 4u * $j], 10u);
             #for p in PAIRS
@@ -182,7 +182,7 @@ fn main(
             #end
             #end
             #end
-            subgroupBarrier();
+            subgroup_barrier();
             #end
             if is_last { break; }
         }
@@ -208,11 +208,11 @@ fn main(
     #for h in 2
     coopStoreT(gradient_${s}_${p}_$h, &sums[band_sums + 4u * $h], 9u);
     #end
-    subgroupBarrier();
+    subgroup_barrier();
     for (var quad = 0u; quad < select(0u, 4u + args.zero, row < count); quad++) {
         finish(places[$s] + 4u * (8u * $p + side + quad), sums[own_sums + quad] * factors[$s]);
     }
-    subgroupBarrier();
+    subgroup_barrier();
     #end
     #end
 }

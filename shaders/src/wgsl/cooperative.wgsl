@@ -61,10 +61,10 @@ fn main(
     {
         #for j in BLOCKS_N
         coopStoreT(sum_${i}_$j, &results[64u * subgroup], 4u);
-        subgroupBarrier();
+        subgroup_barrier();
         let upper$j = results[result];
         let lower$j = results[result + select(32u, 1u, $HALVED)];
-        subgroupBarrier();
+        subgroup_barrier();
         #end
         let places = array(
             #for j in BLOCKS_N
@@ -96,7 +96,7 @@ fn main(
 #if WIDE
 #else
 fn finish_fragment(tile: Tile, corner: vec2u, start: u32, lane: u32) {
-    subgroupBarrier();
+    subgroup_barrier();
     let first = tile.corner + corner;
     let col = first.y + lane % 16u;
     let rows = select(0u, min(16u, args.m - first.x), first.x < args.m && col < args.n);
@@ -104,6 +104,6 @@ fn finish_fragment(tile: Tile, corner: vec2u, start: u32, lane: u32) {
         let product = results[start + 4u * row + lane % 16u / 4u][lane % 4u];
         finish((tile.matrix * args.m + first.x + row) * args.n + col, product);
     }
-    subgroupBarrier();
+    subgroup_barrier();
 }
 #end

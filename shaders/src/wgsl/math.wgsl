@@ -15,6 +15,11 @@ fn not_a_number() -> f32 {
     return bitcast<f32>(opaque(0x7fc00000u));
 }
 
+// Orders workgroup memory within a subgroup. On matrix units the runtime narrows it, so that the others need not wait.
+fn subgroup_barrier() {
+    workgroupBarrier();
+}
+
 // Compilers may assume that `x != x` is false, so these look at bits.
 fn is_nan(x: f32) -> bool {
     return (bitcast<u32>(x) & opaque(0x7fffffffu)) > 0x7f800000u;

@@ -212,12 +212,8 @@ fn compile(
     kernel: &KernelSpec,
     layout: &wgpu::BindGroupLayout,
 ) -> wgpu::ComputePipeline {
-    let source = kernel.wgsl();
-    log::trace!(target: "torch::wgsl", "{source}");
-    let descriptor = wgpu::ShaderModuleDescriptor {
-        label: None,
-        source: wgpu::ShaderSource::Wgsl(source.into()),
-    };
+    let source = gpu.shader_source(kernel);
+    let descriptor = wgpu::ShaderModuleDescriptor { label: None, source };
     let checks = match kernel.features.bounds_checks {
         true => wgpu::ShaderRuntimeChecks::checked(),
         false => wgpu::ShaderRuntimeChecks::unchecked(),

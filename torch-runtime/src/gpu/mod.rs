@@ -2,6 +2,7 @@
 
 mod abilities;
 mod adapter;
+mod barriers;
 mod compiler;
 mod exit;
 mod failure;
@@ -12,6 +13,7 @@ mod options;
 mod platform;
 mod queue;
 mod receipts;
+mod source;
 mod spare;
 mod thread;
 mod turn;
@@ -33,7 +35,7 @@ pub(crate) use turn::Turn;
 pub(crate) use version::{Submission, is_srgb, mapped};
 
 use torch_plan::Profile;
-use wgpu::ErrorFilter;
+use wgpu::{ErrorFilter, naga};
 
 use crate::error::{Error, Result};
 

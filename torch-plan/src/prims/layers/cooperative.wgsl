@@ -35,9 +35,9 @@ fn main(
     #for q in 2
     halves[halves$b + 6u * (lane / 4u + 8u * $q) + lane % 4u] = input_${b}_${k}_$q;
     #end
-    subgroupBarrier();
+    subgroup_barrier();
     let x_0_${b}_$k = coopLoadT<coop_mat16x16<f16, A>>(&halves[halves$b], 6u);
-    subgroupBarrier();
+    subgroup_barrier();
     #end
     #end
 $LAYERS

@@ -16,7 +16,7 @@
     #for t in 2
     coopStore(sum_${LAYER}_${2*p+t}_$n, &sums[sums$t], 5u);
     #end
-    subgroupBarrier();
+    subgroup_barrier();
     {
         #for t in 2
         #for q in 2
@@ -30,7 +30,7 @@
         #end
         #end
     }
-    subgroupBarrier();
+    subgroup_barrier();
     #for t in 2
     let x_${NEXT}_${2*p+t}_$n = coopLoad<coop_mat16x16<f16, A>>(&halves[halves$t], 6u);
     #end
@@ -39,7 +39,7 @@
     #for b in BANDS
     {
         coopStoreT(sum_${LAYER}_${b}_$n, &sums[sums$b], 5u);
-        subgroupBarrier();
+        subgroup_barrier();
         let row = first + 16u * $b + line;
         #for i in ITEMS
         #if WIDE
@@ -50,7 +50,7 @@
         let result$i = sums[sums$b + 5u * line + col$i / 4u][col$i % 4u];
         #end
         #end
-        subgroupBarrier();
+        subgroup_barrier();
         finish_all(array(
             #for i in ITEMS
             select(NOWHERE, row * $OUTPUTS + 16u * $n + col$i, row < args.rows && 16u * $n + col$i < $OUTPUTS),
