@@ -6,7 +6,8 @@
 @group(0) @binding($FIRST_PAGE + $p) var<storage, read_write> page${B}_$p: array<$STORED>;
 #end
 #if SHARED
-var<workgroup> page${B}_0: array<$STORED, $SHARED_QUADS>;
+// Words, since a product in digits puts integers in the place of these floats.
+var<workgroup> page${B}_0: array<vec4u, $SHARED_QUADS>;
 #end
 
 // In workgroup memory each eight cells have their own order, so that threads which are eight apart meet different banks.
@@ -88,7 +89,11 @@ fn cell_$B(index: u32) -> $CELL {
     #for p in LAST
     if at < ($p + 1u) * $PAGE_CELLS { return page${B}_$p[at - $p * $PAGE_CELLS]; }
     #end
+    #if SHARED
+    return bitcast<$CELL>(page${B}_0[at]);
+    #else
     return page${B}_$LAST[at - $LAST * $PAGE_CELLS];
+    #end
 }
 
 fn set_cell_$B(index: u32, value: $CELL) {
@@ -99,7 +104,11 @@ fn set_cell_$B(index: u32, value: $CELL) {
     #for p in LAST
     if at < ($p + 1u) * $PAGE_CELLS { page${B}_$p[at - $p * $PAGE_CELLS] = value; return; }
     #end
+    #if SHARED
+    page${B}_0[at] = bitcast<vec4u>(value);
+    #else
     page${B}_$LAST[at - $LAST * $PAGE_CELLS] = value;
+    #end
 }
 #end
 

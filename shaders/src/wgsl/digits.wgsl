@@ -5,9 +5,15 @@
 const TOP = select(0, 128, $BITS == 8);
 const MIDDLE = $MIDDLE - TOP;
 
-// Its first quad has the bits of the low and high digits, in the order of `Octet.codes`. The second has the value of
-// a unit, the sum of the eight, and the bits of what their integers give with codes that are all -MIDDLE.
-fn digits_of(values: mat2x4f) -> mat2x4f {
+// Eight floats as words. A driver may flush or change a float, so no integer is ever held in one.
+struct Digits {
+    // The low and the high digits, in the order of `Octet.codes`.
+    bytes: vec4u,
+    // The value of a unit, what the integers give with codes that are all -MIDDLE, and their sum as a float.
+    sums: vec4u,
+}
+
+fn digits_of(values: mat2x4f) -> Digits {
     let sizes = max(bitcast<vec4u>(values[0]) & vec4(0x7fffffffu), bitcast<vec4u>(values[1]) & vec4(0x7fffffffu));
     let largest = max(max(sizes.x, sizes.y), max(sizes.z, sizes.w));
     // With a little headroom, so that nothing is rounded up to 2¹⁵.
@@ -28,11 +34,19 @@ fn digits_of(values: mat2x4f) -> mat2x4f {
     let low$h = (pairs$h.x & 0x00ff00ffu) | ((pairs$h.y << 8u) & 0xff00ff00u);
     let high$h = ((pairs$h.x >> 8u) & 0x00ff00ffu) | (pairs$h.y & 0xff00ff00u);
     #end
-    let total = bitcast<i32>(dot(whole0 + whole1, vec4(1u)) - 8u * (BIAS + args.zero));
-    let unit = select(bitcast<f32>((exponent - 14u) << 23u), not_a_number(), largest >> 23u == 255u);
-    return mat2x4(
-        bitcast<vec4f>(vec4(low0, low1, high0, high1) ^ vec4(0x80808080u)),
-        vec4(unit, bitcast<f32>(-MIDDLE * total), f32(total) * unit, 0.0),
+    let sum = dot(whole0 + whole1, vec4(1u)) - 8u * (BIAS + args.zero);
+
+    // An infinity's low bytes are 0, which stands for -0x8080, and the others beside it round to 0. So a unit of the
+    // opposite infinity gives the right products, with no branch. Where it is alone, `sum` has its bits less BIAS.
+    // Two may cancel, so they give NaN.
+    let sign = sum + BIAS - (255u << 23u);
+    let infinite_unit = select(0xffffffffu, sign ^ (511u << 23u), (sign << 1u) == 0u);
+    let is_finite = largest < (255u << 23u);
+    let unit = select(infinite_unit, (exponent - 14u) << 23u, is_finite);
+    let total = select(-0x8080, bitcast<i32>(sum), is_finite);
+    return Digits(
+        vec4(low0, low1, high0, high1) ^ vec4(0x80808080u),
+        vec4(unit, bitcast<u32>(-MIDDLE * total), bitcast<u32>(f32(total)), 0u),
     );
 }
 
@@ -66,10 +80,14 @@ fn octet_of(cell: PackedCell, octet: u32, k: u32) -> Octet {
 #end
 }
 
-fn add_octet(sum: f32, octet: Octet, left: mat2x4f) -> f32 {
-    let digits = bitcast<vec4u>(left[0]);
-    let low = bitcast<i32>(left[1].y) + dot4I8Packed(octet.codes.x, digits.x) + dot4I8Packed(octet.codes.y, digits.y);
+fn add_octet(sum: f32, octet: Octet, left: Digits) -> f32 {
+    let digits = left.bytes;
+    let low = bitcast<i32>(left.sums.y) + dot4I8Packed(octet.codes.x, digits.x) + dot4I8Packed(octet.codes.y, digits.y);
     let high = dot4I8Packed(octet.codes.x, digits.z) + dot4I8Packed(octet.codes.y, digits.w);
-    let scaled = fma(f32(256 * high + low), left[1].x * octet.scale, sum);
-    return select(scaled, fma(octet.offset, left[1].z, scaled), $HAS_ZEROS || $HAS_OFFSETS);
+    let product = f32(256 * high + low);
+    let unit = bitcast<f32>(left.sums.x);
+    if $HAS_ZEROS || $HAS_OFFSETS {
+        return fma(fma(product, octet.scale, octet.offset * bitcast<f32>(left.sums.z)), unit, sum);
+    }
+    return fma(product, unit * octet.scale, sum);
 }

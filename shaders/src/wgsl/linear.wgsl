@@ -9,8 +9,8 @@ const TEAMS = ${THREADS}u / $LANES;
 const RESULTS = TEAMS * $COLS;
 #if PROLOGUE
 #else
-// A round of the left matrix.
-var<workgroup> staged: array<vec4f, $ROWS * ROUND_QUADS>;
+// A round of the left matrix: the bits of floats, or `Digits`.
+var<workgroup> staged: array<vec4u, $ROWS * ROUND_QUADS>;
 #end
 // Each lane's share of each result, and then the result itself.
 const PITCH = ${LANES}u + 4u;
@@ -39,14 +39,14 @@ fn fetch_round(lines: array<vec2u, $COLS>, first: u32) -> array<$B_FETCHED, $CEL
     );
 }
 
-// One quad of the left matrix, at the steps of a cell that has the place `in_round`. If IN_DIGITS, each two are
-// as `digits_of` gives them.
+// The bits of one quad of the left matrix, at the steps of a cell that has the place `in_round`. If IN_DIGITS, each
+// two are `Digits`.
 #if PROLOGUE
-fn left_quad(row: u32, cell: u32, in_round: u32, quad: u32) -> vec4f {
-    return widen_$A(fetch4_$A(CELL_QUADS * cell + quad));
+fn left_quad(row: u32, cell: u32, in_round: u32, quad: u32) -> vec4u {
+    return page${A}_0[place_$A(CELL_QUADS * cell + quad)];
 }
 #else
-fn left_quad(row: u32, cell: u32, in_round: u32, quad: u32) -> vec4f {
+fn left_quad(row: u32, cell: u32, in_round: u32, quad: u32) -> vec4u {
     return staged[twisted(CELL_QUADS * in_round + quad) + row * ROUND_QUADS];
 }
 
@@ -68,9 +68,12 @@ fn stage_left(left: array<$A_FETCHED, 2 * $LEFT_FETCHES>, thread: u32) {
     #for f in LEFT_FETCHES
     let quad$f = 2u * (thread + $f * $THREADS);
     if 2u * ($f + 1u) * $THREADS <= $ROWS * ROUND_QUADS || quad$f < $ROWS * ROUND_QUADS {
-        var octet = mat2x4(widen_$A(left[2 * $f]), widen_$A(left[2 * $f + 1]));
+        let values = mat2x4(widen_$A(left[2 * $f]), widen_$A(left[2 * $f + 1]));
         #if IN_DIGITS
-        octet = digits_of(octet);
+        let digits = digits_of(values);
+        let octet = array(digits.bytes, digits.sums);
+        #else
+        let octet = array(bitcast<vec4u>(values[0]), bitcast<vec4u>(values[1]));
         #end
         #for h in 2
         staged[twisted(quad$f % ROUND_QUADS + $h) + quad$f / ROUND_QUADS * ROUND_QUADS] = octet[$h];
@@ -113,9 +116,9 @@ $LOADS
     prologue(thread.index, lanes.subgroup_size);
     #if IN_DIGITS
     for (var at = 8u * thread.index; at < args.k; at += 8u * $THREADS) {
-        let octet = digits_of(mat2x4(load4_$A(at), load4_$A(at + 4u)));
-        store4_$A(at, octet[0]);
-        store4_$A(at + 4u, octet[1]);
+        let digits = digits_of(mat2x4(load4_$A(at), load4_$A(at + 4u)));
+        page${A}_0[place_$A(at / 4u)] = digits.bytes;
+        page${A}_0[place_$A(at / 4u + 1u)] = digits.sums;
     }
     workgroupBarrier();
     #end
@@ -137,16 +140,12 @@ $LOADS
         var part = 0u;
         loop {
             #for u in CELLS
-            {
+            // A cell past the end is skipped. Multiplying it by 0 would turn an infinity into NaN.
+            if $WHOLE || first + lane + $LANES * $u < cells {
                 let in_round = lane + $LANES * $u;
-                let is_real = $WHOLE || first + in_round < cells;
-                let cell = select(cells - 1u, first + in_round, is_real);
+                let cell = first + in_round;
                 #for c in COLS
-                #if B_PACKED
-                let run$c = muted(current[$u * $COLS + $c], is_real);
-                #else
-                let run$c = select($B_FETCHED(), current[$u * $COLS + $c], is_real);
-                #end
+                let run$c = current[$u * $COLS + $c];
                 #end
                 #if IN_DIGITS
                 #for o in PART_OCTETS
@@ -156,7 +155,7 @@ $LOADS
                     let codes$c = octet_of(run$c, octet, $STEPS * cell + 8u * octet);
                     #end
                     #for r in ROWS
-                    let x$r = mat2x4(left_quad($r, cell, in_round, 2u * octet), left_quad($r, cell, in_round, 2u * octet + 1u));
+                    let x$r = Digits(left_quad($r, cell, in_round, 2u * octet), left_quad($r, cell, in_round, 2u * octet + 1u));
                     #for c in COLS
                     sums[$r * $COLS + $c] = add_octet(sums[$r * $COLS + $c], codes$c, x$r);
                     #end
@@ -177,7 +176,7 @@ $LOADS
                     let quad = $WORD_QUADS * part + $q;
                     let k = $STEPS * cell + 4u * quad;
                     #for r in ROWS
-                    let x$r = left_quad($r, cell, in_round, quad);
+                    let x$r = bitcast<vec4f>(left_quad($r, cell, in_round, quad));
                     #end
                     #for c in COLS
                     #if SCALES_LAST

@@ -83,7 +83,7 @@ fn parts_that_do_not_fit_are_refused() {
 }
 
 /// A weight of 65,536 elements or more is read in cells. Its zero points are drawn, or all in the middle.
-fn large_weight(
+pub(super) fn large_weight(
     shape: [usize; 2],
     bits: usize,
     block: usize,

@@ -11,7 +11,7 @@ fn halves(dense: &Dense) -> Tensor {
 }
 
 /// The options are the stride, the padding before and after, and the dilation.
-fn convolved(
+pub(super) fn convolved(
     x: &Dense,
     weight: &Dense,
     [stride, before, after, dilation]: [[usize; 2]; 4],

@@ -7,6 +7,7 @@ mod conv;
 mod decoding;
 mod fft;
 mod images;
+mod infinities;
 mod matrix_units;
 mod neighbours;
 mod order;

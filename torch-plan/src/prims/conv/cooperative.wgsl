@@ -41,6 +41,25 @@ fn distance_to(pixel: vec3u, is_second: bool) -> u32 {
 #end
 }
 
+#if HAS_GAPS
+// One of a chunk's 16 channels at a pixel, as one tap sees it: 0 where the tap has no weight for it.
+fn seen_by(tap: vec2u, chunk: u32, lane: u32, first_phase: vec3u) -> f16 {
+    let phase = vec2(lane % PHASES / $PHASES_X, lane % $PHASES_X);
+    let pixel = first_phase + vec3(0u, phase);
+    if !is_inside(pixel) || any(tap * vec2u($STRIDE_Y, $STRIDE_X) + phase >= vec2u($WINDOW_Y, $WINDOW_X)) { return 0h; }
+    #if IN_PARTS
+    if chunk >= args.first_chunks {
+        let channel = (16u * (chunk - args.first_chunks) + lane) / PHASES;
+        if channel >= args.inputs - args.first_inputs { return 0h; }
+        return f16(load_$SECOND(args.a$SECOND_OFFSET + channel * args.second_c + distance_to(pixel, true)));
+    }
+    #end
+    let channel = (16u * chunk + lane) / PHASES;
+    if channel >= args.first_inputs { return 0h; }
+    return f16(load_$IMAGE(args.a$IMAGE_OFFSET + channel * args.image_c + distance_to(pixel, false)));
+}
+#end
+
 // The image, row and column of the result at a position.
 fn result_at(position: u32, strip: u32) -> vec3u {
     let row = position / $LINE;
@@ -106,17 +125,25 @@ fn main(
     let thread = 32u * subgroup + lane;
     let tile_weights = workgroup % args.output_tiles * args.chunks * TILE_WEIGHTS;
     var touched = 0h;
+    // How many channels there are from the first that this thread has fetched.
+    var real = 0u;
+    // Zero times each pixel, which is NaN unless all are finite.
+    var probe = vec4h();
     loop {
         if chunk > 0u {
             #for f in FETCHES
             #if STRIDED
             if slot$f < $SLOTS {
                 #for q in 2
-                pixels[slot$f * SLOT + 2u * octet + $q] = vec4(
+                let quad$q = vec4(
                     #for e in 4
                     select(0h, fetched$f[4 * $q + $e], ((inside >> ($f * PHASES + $e % PHASES)) & 1u) != 0u),
                     #end
                 );
+                pixels[slot$f * SLOT + 2u * octet + $q] = quad$q;
+                #if HAS_GAPS
+                probe = fma(quad$q, vec4(f16(args.zero)), probe);
+                #end
                 #end
             }
             #else
@@ -127,10 +154,29 @@ fn main(
             }
             #end
             #end
+            // Channels past the last have weights of 0, but may repeat an infinity. Clearing them in registers is slower.
+            if real < $CHANNELS {
+                #for f in FETCHES
+                #for q in 2
+                if slot$f < $SLOTS {
+                    let at = slot$f * SLOT + 2u * octet + $q;
+                    pixels[at] = select(vec4h(), pixels[at], vec4(0u, 1u, 2u, 3u) + 4u * $q < vec4(real * PHASES));
+                }
+                #end
+                #end
+            }
+            #if HAS_GAPS
+            // Each subgroup tells the others, in the padding of a slot.
+            if chunk == args.chunks {
+                let is_spoilt = subgroupAny(is_nan(f32((probe.x + probe.y) + (probe.z + probe.w))));
+                if lane == 0u { pixels[subgroup * SLOT + 4u] = vec4(f16(is_spoilt)); }
+            }
+            #end
         }
-        // Channels past the last repeat it, and have weights of 0.
+        // Channels past the last repeat it.
         if chunk < args.first_chunks {
             let channel = (2u * chunk + octet) * (8u / PHASES);
+            real = args.first_inputs - min(channel, args.first_inputs);
             #for c in CHANNELS
             let plane$c = args.a$IMAGE_OFFSET + min(channel + $c, args.first_inputs - 1u) * args.image_c;
             #for f in FETCHES
@@ -152,6 +198,7 @@ fn main(
             }
             let channel = (2u * (chunk - args.first_chunks) + octet) * (8u / PHASES);
             let inputs = args.inputs - args.first_inputs;
+            real = inputs - min(channel, inputs);
             #for c in CHANNELS
             let plane$c = args.a$SECOND_OFFSET + min(channel + $c, inputs - 1u) * args.second_c;
             #for f in FETCHES
@@ -195,6 +242,45 @@ fn main(
         chunk++;
     }
 
+    #if HAS_GAPS
+    // The last taps of an odd window have weights of 0 for their second phase. A pixel there that is not finite has
+    // then spoilt results whose window it is not in. Such a tile is summed again, with pixels staged for each tap.
+    var spoilt = 0h;
+    #for s in UNITS
+    spoilt += pixels[$s * SLOT + 4u].x;
+    #end
+    if spoilt != 0h {
+        #for j in BLOCKS_N
+        #for i in BLOCKS_M
+        sum_${i}_$j = coop_mat16x16<f32, C>();
+        #end
+        #end
+        for (var round = 0u; round < args.chunks * TAPS; round++) {
+            let tap = vec2(round % TAPS / $TAPS_X, round % $TAPS_X);
+            workgroupBarrier();
+            for (var at = thread; at < 4u * $SLOTS + args.zero; at += THREADS) {
+                let pixel = pixel_in(first_slot + at / 4u, strip);
+                pixels[at / 4u * SLOT + at % 4u] = vec4(
+                    #for e in 4
+                    seen_by(tap, round / TAPS, at % 4u * 4u + $e, pixel),
+                    #end
+                );
+            }
+            workgroupBarrier();
+            let weights = tile_weights + round / TAPS * TILE_WEIGHTS + 64u * (round % TAPS);
+            #for i in BLOCKS_M
+            let a$i = coopLoadT<coop_mat16x16<f16, A>>(&page${WEIGHTS}_0[weights + (subgroup / $UNITS_N * $BLOCKS_M + $i) * BLOCK_WEIGHTS], 4u);
+            #end
+            #for j in BLOCKS_N
+            let b$j = coopLoad<coop_mat16x16<f16, B>>(&pixels[start$j + (tap.x * $DILATION_Y * $PITCH + tap.y * $DILATION_X) * SLOT], SLOT);
+            #for i in BLOCKS_M
+            sum_${i}_$j = coopMultiplyAdd(a$i, b$j, sum_${i}_$j);
+            #end
+            #end
+        }
+    }
+    #end
+
     // It never happens, but keeps those loads.
     if args.zero != 0u { results[0] = vec4(f32(touched)); }
 
@@ -213,7 +299,7 @@ fn main(
             #for i in BLOCKS_M
             if down == $i { coopStoreT(sum_${i}_${TOGETHER*g+j}, &results[64u * subgroup], 4u); }
             #end
-            subgroupBarrier();
+            subgroup_barrier();
             #for r in EACH
             #if WIDE
             let product_${j}_$r = results[64u * subgroup + lane + 32u * $r];
@@ -221,7 +307,7 @@ fn main(
             let product_${j}_$r = results[64u * subgroup + 4u * (lane / 16u + 2u * $r) + lane % 16u / 4u][lane % 4u];
             #end
             #end
-            subgroupBarrier();
+            subgroup_barrier();
             #end
             finish_in_channels(array(
                 #for j in TOGETHER
