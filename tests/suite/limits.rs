@@ -1,5 +1,7 @@
 //! Sizes at and past the device's limits, and sizes of zero.
 
+pub(crate) mod least;
+
 use torch::prelude::*;
 use torch::{DeviceOptions, Error};
 

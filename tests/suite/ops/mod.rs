@@ -16,12 +16,13 @@ use torch::prelude::*;
 
 use self::cases::{CASES, Op};
 use crate::fixtures::{assert_matches, lines, tensor, values};
+use crate::limits::least::on_downlevel;
 use crate::support::{assert_close, open};
 
 const TOLERANCE: f64 = 2e-5;
 
-/// Runs `check` on every case, and reports all that fail.
-fn for_each_case(options: DeviceOptions, check: impl Fn(&str, Op, &Value)) {
+/// Runs `check` on every case, on the default device, and reports all that fail.
+fn for_each_case(check: impl Fn(&str, Op, &Value)) {
     let fixtures = lines(include_str!("../../fixtures/ops.jsonl"));
     assert!(
         fixtures
@@ -29,14 +30,12 @@ fn for_each_case(options: DeviceOptions, check: impl Fn(&str, Op, &Value)) {
             .map(|fixture| fixture["name"].as_str().unwrap())
             .eq(CASES.iter().map(|&(name, _)| name))
     );
-    open(options).with(|| {
-        let fails = |&((name, op), fixture): &(&(&str, Op), &Value)| {
-            catch_unwind(AssertUnwindSafe(|| check(name, *op, fixture))).is_err()
-        };
-        let failed: Vec<_> =
-            CASES.iter().zip(&fixtures).filter(fails).map(|((name, _), _)| name).collect();
-        assert!(failed.is_empty(), "{failed:?}");
-    });
+    let fails = |&((name, op), fixture): &(&(&str, Op), &Value)| {
+        catch_unwind(AssertUnwindSafe(|| check(name, *op, fixture))).is_err()
+    };
+    let failed: Vec<_> =
+        CASES.iter().zip(&fixtures).filter(fails).map(|((name, _), _)| name).collect();
+    assert!(failed.is_empty(), "{failed:?}");
 }
 
 fn inputs(fixture: &Value) -> Vec<Tensor> {
@@ -84,13 +83,15 @@ fn check_through(
 }
 
 #[test]
-fn transposed_and_offset_with_portable_kernels() {
+fn transposed_and_offset_with_the_least_limits_and_no_features() {
     fn reversed(x: Temp) -> Temp {
         x.permute((0..x.dim()).rev().collect::<Vec<_>>())
     }
     let store = |x: &Tensor| scope!(<x> { escape!(reversed(x).unsqueeze(-1).pad(&[1, 1], 1)) });
-    for_each_case(DeviceOptions::default().portable(true), |name, op, fixture| {
-        check_through(name, op, fixture, store, |x| reversed(x.select(-1, 1)))
+    on_downlevel(|| {
+        for_each_case(|name, op, fixture| {
+            check_through(name, op, fixture, store, |x| reversed(x.select(-1, 1)))
+        })
     });
 }
 
@@ -99,7 +100,7 @@ fn expanded_gives_what_its_copy_gives() {
     fn expanded(x: Temp) -> Temp {
         if x.dim() < 2 { x } else { x.narrow(0, 0, 1).expand(x.shape()) }
     }
-    for_each_case(DeviceOptions::default(), |name, op, fixture| {
+    let check = |name: &str, op: Op, fixture: &Value| {
         let inputs = inputs(fixture);
         if inputs.iter().any(|input| input.dim() >= 2) {
             let copies: Vec<_> =
@@ -111,5 +112,6 @@ fn expanded_gives_what_its_copy_gives() {
                 scope!({ escape!(op(&copies.iter().map(|copy| lift!(copy)).collect::<Vec<_>>())) });
             assert_close(name, &values(&of_views), &values(&of_copies), TOLERANCE);
         }
-    });
+    };
+    open(DeviceOptions::default()).with(|| for_each_case(check));
 }

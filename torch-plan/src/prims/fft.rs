@@ -3,6 +3,7 @@
 use torch_shaders::{THREADS, Template, Width};
 
 use super::{Instance, Primitive};
+use crate::Target;
 use crate::error::Result;
 use crate::ir::{Class, Describer};
 use crate::lower::{Builder, Context, Step, params};
@@ -15,8 +16,10 @@ pub struct Fft {
 }
 
 impl Fft {
-    /// Two copies of this many points fill the 16 KiB of workgroup memory that every device has.
-    pub const MAX_LENGTH: usize = 1024;
+    /// The most points that a workgroup holds. It has two copies of each, of 8 bytes.
+    pub fn max_length(target: &Target) -> usize {
+        if target.workgroup_bytes() >= 16 * 1024 { 1024 } else { 512 }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,15 +56,16 @@ impl Primitive for Fft {
     fn lower(node: Instance<Self>, cx: Context) -> Result<Step> {
         let Lines { lines, length, is_complex, is_inverse } = node.sizes;
         let (bins, is_inverse) = (node.numel() / (2 * lines), u32::from(is_inverse));
+        let capacity = Self::max_length(cx.target) as u32;
         let mut builder = Builder::new(cx);
         let template = Template::new(include_str!("fft.wgsl"))
             .set_each(["SIGNAL"], [builder.bind_node(node.operand(0))])
             .set_each(["ADDRESS"], [builder.addresses(node.id, 0, 0).wgsl("at")])
-            .set_each(["CAPACITY"], [Self::MAX_LENGTH])
+            .set_each(["CAPACITY"], [capacity])
             .set_each(["THREADS"], [THREADS])
             .set_each(["IS_COMPLEX"], [is_complex]);
         builder.add_program(cx.group, Width::Scalar);
-        let workgroups = lines.div_ceil(Self::MAX_LENGTH as u32 / length);
+        let workgroups = lines.div_ceil(capacity / length);
         let params = params![lines, length, bins, is_inverse];
         Ok(builder.finish_template(template, &params, workgroups)?.into())
     }

@@ -1,6 +1,6 @@
 //! A recurrent layer over a sequence. It is one node at any length, and one dispatch for each time step.
 
-use torch_shaders::{Binding, DType, QuadLayout, Space, Template, Width};
+use torch_shaders::{Binding, DType, QuadLayout, Space, THREADS, Template, Width};
 
 use super::{Instance, Primitive};
 use crate::error::Result;
@@ -83,30 +83,56 @@ impl Primitive for Recurrent {
         let [(_, weight_row), (_, weight_column)] = node.trace.strides(node.id, 1)[0].each();
         let in_quads = node.trace.strides(node.id, 1)[0].run() == QuadLayout::Contiguous;
         let has_lengths = node.trace.node(node.id).operands.len() == 4;
-        let scratch = 3 * batch as usize * hidden as usize;
-        let pages = cx.target.pages(scratch, DType::F32).try_into().unwrap_or(u8::MAX);
-
-        let launch = |step: u32| {
-            let mut builder = Builder::new(cx);
-            let binding = Binding { dtype: DType::F32, space: Space::Pages(pages) };
-            let flat = [0, 2, if has_lengths { 3 } else { 0 }];
-            let weight = builder.bind_node(node.operand(1));
-            let template = Template::new(include_str!("recurrent.wgsl"))
-                .with_quads(&[weight][..usize::from(in_quads)])
+        // Where bindings are short, a first dispatch copies the first states and the lengths into the scratch.
+        let plane = batch as usize * hidden as usize;
+        let pages = |floats| cx.target.pages(floats, DType::F32).try_into().unwrap_or(u8::MAX);
+        let is_copied = cx.pages() + u32::from(pages(3 * plane)) > cx.target.max_bindings;
+        let scratch = if is_copied { 5 * plane + batch as usize } else { 3 * plane };
+        let binding = Binding { dtype: DType::F32, space: Space::Pages(pages(scratch)) };
+        let bind_start = |builder: &mut Builder, template: Template| {
+            let flat = [2, if has_lengths { 3 } else { 2 }];
+            template
                 .set_each(
-                    ["ADDED", "INITIAL", "LENGTHS"],
+                    ["INITIAL", "LENGTHS"],
                     flat.map(|at| builder.bind_node(node.operand(at))),
                 )
                 .set_each(
-                    ["ADDED_ADDRESS", "INITIAL_ADDRESS", "LENGTHS_ADDRESS"],
+                    ["INITIAL_ADDRESS", "LENGTHS_ADDRESS"],
                     flat.map(|at| builder.addresses(node.id, at, 0).wgsl("at")),
                 )
+        };
+        let copy = || {
+            let mut builder = Builder::new(cx);
+            let template =
+                bind_start(&mut builder, Template::new(include_str!("recurrent_start.wgsl")))
+                    .set_each(["SCRATCH"], [builder.bind(Place::Scratch, binding)])
+                    .set_each(["HAS_LENGTHS"], [has_lengths]);
+            builder.start_program(cx.group, Width::Scalar);
+            let workgroups = (2 * batch * hidden).div_ceil(THREADS);
+            builder.finish_template(template, &params![batch, hidden], workgroups)
+        };
+
+        let launch = |step: u32| {
+            let mut builder = Builder::new(cx);
+            let weight = builder.bind_node(node.operand(1));
+            let mut template = Template::new(include_str!("recurrent.wgsl"));
+            if !is_copied {
+                template = bind_start(&mut builder, template);
+            }
+            let template = template
+                .with_quads(&[weight][..usize::from(in_quads)])
+                .set_each(["ADDED"], [builder.bind_node(node.operand(0))])
+                .set_each(["ADDED_ADDRESS"], [builder.addresses(node.id, 0, 0).wgsl("at")])
                 .set_each(["WEIGHT"], [weight])
                 .set_each(["WEIGHT_OFFSET"], [builder.offset_arg(node.id, 1)])
                 .set_each(["SCRATCH"], [builder.bind(Place::Scratch, binding)])
                 .set_each(["UNITS", "LANES", "THREADS"], [UNITS, LANES, UNITS * LANES])
                 .set_each(["GATES"], [cell.gates()])
-                .set_each(["HAS_LENGTHS", "IN_QUADS"], [has_lengths, in_quads])
+                .set_each(["WHOLE"], [hidden.is_multiple_of(16 * LANES)])
+                .set_each(
+                    ["HAS_LENGTHS", "IN_QUADS", "IS_COPIED"],
+                    [has_lengths, in_quads, is_copied],
+                )
                 .set_each(
                     ["TANH", "RELU", "GRU", "LSTM"],
                     [Cell::Tanh, Cell::Relu, Cell::Gru, Cell::Lstm].map(|it| it == cell),
@@ -116,7 +142,11 @@ impl Primitive for Recurrent {
             let params = params![steps, step, time, batch, hidden, weight_row, weight_column];
             builder.finish_template(template, &params, batch.div_ceil(4) * hidden.div_ceil(UNITS))
         };
-        let launches = (0..steps).map(launch).collect::<Result<_>>()?;
+        let launches = is_copied
+            .then(copy)
+            .into_iter()
+            .chain((0..steps).map(launch))
+            .collect::<Result<_>>()?;
         Ok(Step { launches, scratch_bytes: 4 * scratch as u64, trial: None })
     }
 }

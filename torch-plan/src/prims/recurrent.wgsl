@@ -1,6 +1,7 @@
 // One time step of a recurrent layer: the state times the weight, the gates, and the new state.
 // A workgroup has UNITS hidden units of four samples, and each unit's LANES threads share out its sums.
 // The scratch has two planes of hidden states, which steps read and write in turn, and one of cells.
+// If IS_COPIED, what `recurrent_start.wgsl` has put there follows.
 
 // The part of the state that is staged at once: four quads for each lane.
 const ROUND = 16u * $LANES;
@@ -14,7 +15,11 @@ fn added(at: u32) -> f32 {
 }
 
 fn initial(at: u32) -> f32 {
+#if IS_COPIED
+    return load_$SCRATCH(3u * args.batch * args.hidden + at);
+#else
     return load_$INITIAL($INITIAL_ADDRESS);
+#end
 }
 
 fn hidden_before(at: u32) -> f32 {
@@ -34,7 +39,11 @@ fn weight_quad(row: u32, k: u32) -> vec4f {
 
 #if HAS_LENGTHS
 fn length_of(at: u32) -> i32 {
+    #if IS_COPIED
+    return i32(load_$SCRATCH(5u * args.batch * args.hidden + at));
+    #else
     return load_$LENGTHS($LENGTHS_ADDRESS);
+    #end
 }
 #end
 
@@ -97,8 +106,10 @@ fn main(
         #for u in 4
         #for e in 4
         let state_${u}_$e = state[$e * (ROUND / 4u) + lane + $u * $LANES];
+        // A weight that is repeated past the end may be infinite, so it is not even multiplied by 0.
+        let is_real_${u}_$e = $WHOLE || first + 4u * (lane + $u * $LANES) + select(${e}u, 0u, $IN_QUADS) < args.hidden;
         #for g in GATES
-        sum$g = fma(vec4(weights_${g}_$u[$e]), state_${u}_$e, sum$g);
+        if is_real_${u}_$e { sum$g = fma(vec4(weights_${g}_$u[$e]), state_${u}_$e, sum$g); }
         #end
         #end
         #end

@@ -126,7 +126,9 @@ pub(super) fn check(limits: &Limits) -> Result<()> {
         max_storage_buffer_binding_size >= ALIGNMENT,
         max_buffer_size >= 1u64 << 20,
         max_uniform_buffer_binding_size >= MAX_ARG_BYTES,
-        max_dynamic_uniform_buffers_per_pipeline_layout >= 1u32,
+        // A user's kernel has two: its uniforms, and the lengths of its tensors.
+        max_uniform_buffers_per_shader_stage >= 2u32,
+        max_dynamic_uniform_buffers_per_pipeline_layout >= 2u32,
         min_storage_buffer_offset_alignment <= ALIGNMENT,
         min_uniform_buffer_offset_alignment <= ALIGNMENT
     );

@@ -17,7 +17,8 @@ impl<'s> Temp<'s> {
     pub(super) fn chained(self, rows: usize, weight: Self) -> Option<Self> {
         let ([inputs, outputs], target) = ([weight.size(0), weight.size(1)], self.scope().target());
         let needs_gradient = is_grad_enabled() && (self.requires_grad() || weight.requires_grad());
-        if needs_gradient || !target.passes.fuse {
+        let has_room = target.workgroup_bytes() >= Layers::WORKGROUP_BYTES;
+        if needs_gradient || !target.passes.fuse || !has_room {
             return None;
         }
         let (mut x, mut bias, mut activation) = (self, None, None);

@@ -178,7 +178,7 @@ impl<'s> Temp<'s> {
         let signal = lines.detach();
         let spectra = if has_large_prime(length) {
             signal.by_chirps(direction).narrow(last, 0, bins)
-        } else if length > Fft::MAX_LENGTH {
+        } else if length > self.kernel_length() {
             signal.by_factors(direction).narrow(last, 0, bins)
         } else {
             let prim = Fft { is_inverse: direction == Direction::Inverse };
@@ -195,7 +195,7 @@ impl<'s> Temp<'s> {
     /// element by the product of its row and column, and transform the rows.
     fn by_factors(self, direction: Direction) -> Self {
         let (length, parts) = (self.size(-2), self.size(-1));
-        let mut factors = (2..=length.isqrt().min(Fft::MAX_LENGTH)).rev();
+        let mut factors = (2..=length.isqrt().min(self.kernel_length())).rev();
         let rows = factors.find(|&it| length.is_multiple_of(it)).expect("its primes are small");
         let cols = length / rows;
         let matrices = self.reshape([self.numel() / (length * parts), rows, cols, parts]);
@@ -224,10 +224,15 @@ impl<'s> Temp<'s> {
 
     /// The transform of `[…, length, 2]`, for a power of two that may be past [`MAX_LENGTH`].
     fn power_of_two(self, direction: Direction) -> Self {
-        match self.size(-2) {
-            length @ ..=Fft::MAX_LENGTH => self.transform(self.dim() - 2, length, direction),
-            _ => self.by_factors(direction),
+        match self.size(-2) <= self.kernel_length() {
+            true => self.transform(self.dim() - 2, self.size(-2), direction),
+            false => self.by_factors(direction),
         }
+    }
+
+    /// The longest transform that is one kernel.
+    fn kernel_length(self) -> usize {
+        Fft::max_length(&self.scope().target())
     }
 
     fn with_pairs(self) -> Shape {

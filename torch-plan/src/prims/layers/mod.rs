@@ -38,6 +38,8 @@ impl Layers {
     const MAX_HIDDEN: usize = 5;
     /// A page must hold this much.
     pub const MAX_SCRATCH_BYTES: u32 = 4 * 65 * 64 * (Self::MAX_HIDDEN as u32 + 1);
+    /// The workgroup memory that holds what passes between layers.
+    pub const WORKGROUP_BYTES: u32 = 16 << 10;
     /// One layer alone, which is only there to be [`extended`](Self::extended).
     pub const FIRST: Self = Self { hidden: [None; Self::MAX_HIDDEN] };
 

@@ -32,7 +32,7 @@ enum Pass {
     Merge { run: u32 },
 }
 
-/// As many keys and positions as fill the 16 KiB of workgroup memory that every device has.
+/// As many keys and positions as fill 16 KiB of workgroup memory.
 const TILE: u32 = 8 * THREADS;
 
 impl Sort {
@@ -105,6 +105,7 @@ impl Primitive for Sort {
             Pass::Spans { span, keep } => {
                 let template = template(include_str!("spans.wgsl"))
                     .set_each(["T"], [register_type(node.trace.node(node.operand(0)).dtype)])
+                    .set_each(["IS_TIGHT"], [cx.target.workgroup_bytes() < 8 * TILE])
                     .with_quads(if first.is_some() { &[] } else { inputs });
                 let flip = if first == Some(true) { u32::MAX } else { 0 };
                 let workgroups = (rows * len.div_ceil(span)).div_ceil(TILE / span);

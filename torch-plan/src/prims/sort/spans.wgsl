@@ -6,6 +6,29 @@ struct Quad { keys: vec4u, positions: vec4u }
 const QUADS = 2u * $THREADS;
 const LAST = vec4(0xffffffffu);
 
+#if IS_TIGHT
+// Some devices have 32 bytes less than all quads take. Only thread 0 touches the first quad, so it keeps that itself.
+var<private> first_keys: vec4u;
+var<private> first_positions: vec4u;
+var<workgroup> keys: array<vec4u, QUADS - 1u>;
+var<workgroup> positions: array<vec4u, QUADS - 1u>;
+
+fn quad_at(at: u32) -> Quad {
+    var quad = Quad(first_keys, first_positions);
+    if at > 0u { quad = Quad(keys[at - 1u], positions[at - 1u]); }
+    return quad;
+}
+
+fn set_quad(at: u32, quad: Quad) {
+    if at == 0u {
+        first_keys = quad.keys;
+        first_positions = quad.positions;
+    } else {
+        keys[at - 1u] = quad.keys;
+        positions[at - 1u] = quad.positions;
+    }
+}
+#else
 var<workgroup> keys: array<vec4u, QUADS>;
 var<workgroup> positions: array<vec4u, QUADS>;
 
@@ -17,6 +40,7 @@ fn set_quad(at: u32, quad: Quad) {
     keys[at] = quad.keys;
     positions[at] = quad.positions;
 }
+#end
 
 fn precedes(a: Quad, b: Quad) -> vec4<bool> {
     return (a.keys < b.keys) | ((a.keys == b.keys) & (a.positions < b.positions));
@@ -111,9 +135,9 @@ fn main(
         let place = locate(workgroup, at);
         let col = place.y * args.keep + place.z;
         if place.x < args.rows && place.z < args.keep && col < args.pitch {
-            store4_$NEW_POSITIONS(place.x * args.pitch + col, vec4i(positions[at]));
+            store4_$NEW_POSITIONS(place.x * args.pitch + col, vec4i(quad_at(at).positions));
             #if GIVES_KEYS
-            store4_$NEW_KEYS(place.x * args.pitch + col, keys[at]);
+            store4_$NEW_KEYS(place.x * args.pitch + col, quad_at(at).keys);
             #end
         }
     }

@@ -79,15 +79,19 @@ impl Planes<Tensor> {
                 x.dtype()
             );
         }
-        let mut planes = self.lift(x.scope());
-        planes.codes = planes.codes.relayout(Layout::contiguous(own).transpose(0, 1));
+        let planes = self.lift(x.scope());
         let rows = x.detach().reshape([x.numel() / own[1], own[1]]).in_memory();
-        let operands: SmallVec<[Temp; 5]> =
+        let mut operands: SmallVec<[Temp; 5]> =
             [rows].into_iter().chain(planes.named().map(|(_, &it)| it)).collect();
+        operands[1] = planes.codes.relayout(Layout::contiguous(own).transpose(0, 1));
         shape[x.dim() - 1] = own[0];
         let prim = prims::Matmul { ranks: [1; 4], blocks: Some(self.blocks) };
         let weight = self.clone();
-        x.scope().record(prim, x.dtype(), shape, &operands).with_backward([x], move |grad, _, _| {
+        let product = match operands.len() < x.scope().target().max_bindings as usize {
+            true => x.scope().record(prim, x.dtype(), shape, &operands),
+            false => planes.multiply_unpacked(rows).reshape(shape),
+        };
+        product.with_backward([x], move |grad, _, _| {
             [grad.matmul(weight.lift(grad.scope()).values().to_dtype(grad.dtype()))]
         })
     }
@@ -103,6 +107,18 @@ impl Planes<Tensor> {
 }
 
 impl<'s> Planes<Temp<'s>> {
+    /// `rows · selfᵀ` on a device that cannot bind every plane to one kernel. The weight is unpacked in strips.
+    #[track_caller]
+    fn multiply_unpacked(&self, rows: Temp<'s>) -> Temp<'s> {
+        const STRIP_ELEMENTS: usize = 1 << 22;
+        let (count, step) = (self.codes.size(0), (STRIP_ELEMENTS / rows.size(1)).max(1));
+        let strips = (0..count.max(1)).step_by(step).map(|first| {
+            let strip = self.map(|plane| plane.narrow(0, first, step.min(count - first)));
+            rows.widened().linear(strip.values()).to_dtype(rows.dtype())
+        });
+        crate::cat(&strips.collect::<Vec<_>>(), 1)
+    }
+
     /// What they stand for, as an `F32` matrix.
     #[track_caller]
     fn values(&self) -> Temp<'s> {
