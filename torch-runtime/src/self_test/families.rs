@@ -3,7 +3,10 @@
 use torch_shaders::DType::{self, F16, F32, I32};
 
 use crate::autograd::{GradMode, grad};
-use crate::ops::{Attention, Conv, Quantization, Quantized, Recurrence, Window};
+use crate::error::Result;
+use crate::ops::{
+    Attention, BlockFormat, BlockWeight, Conv, Quantization, Quantized, Recurrence, Window,
+};
 use crate::shape::Shape;
 use crate::tensor::{Escape, Scope, Temp};
 
@@ -12,7 +15,7 @@ pub(super) struct Family {
     pub(super) record: for<'s> fn(Scope<'s>) -> Job<'s>,
 }
 
-type Job<'s> = (Temp<'s>, Expected);
+type Job<'s> = Result<(Temp<'s>, Expected)>;
 
 const fn family(name: &'static str, record: for<'s> fn(Scope<'s>) -> Job<'s>) -> Family {
     Family { name, record }
@@ -39,6 +42,8 @@ pub(super) const FAMILIES: &[Family] = &[
     family("quantised product", |scope| quantized::<40>(scope, F32)),
     family("quantised product, large", |scope| quantized::<300>(scope, F32)),
     family("quantised product, f16", |scope| quantized::<300>(scope, F16)),
+    family("normed product", normed_product),
+    family("normed product, Q4_K", normed_blocks),
     family("narrow layers", |scope| layers(scope, F32)),
     family("narrow layers, f16", |scope| layers(scope, F16)),
     family("convolution", |scope| convolution::<20>(scope, [3, 8], F32)),
@@ -122,7 +127,7 @@ fn input<'s>(scope: Scope<'s>, number: u32, shape: impl Into<Shape>, dtype: DTyp
 }
 
 fn job<'s>(result: Temp<'s>, cost: usize, element: impl Fn(usize) -> f64) -> Job<'s> {
-    (result, Expected::new(result, cost, element))
+    Ok((result, Expected::new(result, cost, element)))
 }
 
 fn elementwise(scope: Scope, dtype: DType) -> Job {
@@ -164,8 +169,9 @@ fn random(scope: Scope) -> Job {
     scope.device().manual_seed(1);
     let (uniform, normal) = (scope.rand([1 << 16]), scope.randn([1 << 16]));
     let moments = [uniform, uniform.square(), normal, normal.square()].map(Temp::mean);
-    let (result, expected) = job(crate::stack(&moments, 0), 1, |at| [0.5, 1.0 / 3.0, 0.0, 1.0][at]);
-    (result, Expected { tolerance: 0.03, ..expected })
+    let (result, expected) =
+        job(crate::stack(&moments, 0), 1, |at| [0.5, 1.0 / 3.0, 0.0, 1.0][at])?;
+    Ok((result, Expected { tolerance: 0.03, ..expected }))
 }
 
 fn transpose(scope: Scope, [rows, cols]: [usize; 2], dtype: DType) -> Job {
@@ -218,6 +224,49 @@ fn quantized<const N: usize>(scope: Scope, dtype: DType) -> Job {
         let weight =
             |at: usize| (f64::from(code(at)) - 8.0) * (value(2, at / 32) * 64.0).floor() / 64.0;
         (0..K).map(|step| value(0, at / N * K + step) * weight(at % N * K + step)).sum()
+    })
+}
+
+/// The length of the vector in [`normed`].
+const NORMED: usize = 512;
+
+/// A vector that a product's kernel computes for itself, in a prologue, and its elements.
+fn normed(scope: Scope<'_>) -> (Temp<'_>, Vec<f64>) {
+    let vector = input(scope, 0, [1, NORMED], F32).rms_norm(input(scope, 1, [NORMED], F32), 1e-5);
+    let mean = (0..NORMED).map(|at| value(0, at).powi(2)).sum::<f64>() / NORMED as f64;
+    (vector, (0..NORMED).map(|at| value(0, at) * value(1, at) / (mean + 1e-5).sqrt()).collect())
+}
+
+fn normed_product(scope: Scope<'_>) -> Job<'_> {
+    let (vector, elements) = normed(scope);
+    job(vector.linear(input(scope, 2, [140, NORMED], F32)), NORMED, |row| {
+        (0..NORMED).map(|step| elements[step] * value(2, row * NORMED + step)).sum()
+    })
+}
+
+/// A block of Q4_K has a scale and an offset, six bits of each for its eight parts, and 256 nibbles.
+fn normed_blocks(scope: Scope<'_>) -> Job<'_> {
+    const ROWS: usize = 140;
+    const BLOCK_BYTES: usize = 144;
+    let (scale, offset) = (2f64.powi(-13), 2f64.powi(-10));
+    let mut bytes: Vec<_> = (0..ROWS * NORMED / 256 * BLOCK_BYTES)
+        .map(|at| ((value(2, at) + 1.0) * 128.0) as u8)
+        .collect();
+    let header = [scale, offset].map(|it| half::f16::from_f64(it).to_le_bytes());
+    bytes.chunks_mut(BLOCK_BYTES).for_each(|it| it[..4].copy_from_slice(header.as_flattened()));
+    let weight_at = |at: usize| {
+        let (block, part) = (&bytes[at / 256 * BLOCK_BYTES..], at % 256 / 32);
+        let [own_scale, own_offset] = [0, 1].map(|which| match part {
+            0..4 => block[4 + 4 * which + part] & 63,
+            _ => (block[8 + part] >> (4 * which)) & 15 | (block[4 * which + part] >> 6) << 4,
+        });
+        let code = (block[16 + part / 2 * 32 + at % 32] >> (part % 2 * 4)) & 15;
+        scale * f64::from(own_scale) * f64::from(code) - offset * f64::from(own_offset)
+    };
+    let upload = || BlockWeight::from_bytes(BlockFormat::Q4K, [ROWS, NORMED], &bytes);
+    let (weight, (vector, elements)) = (scope.device().with(upload)?, normed(scope));
+    job(vector.linear_blocks(&weight), NORMED, |row| {
+        (0..NORMED).map(|step| elements[step] * weight_at(row * NORMED + step)).sum()
     })
 }
 

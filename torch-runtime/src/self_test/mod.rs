@@ -20,7 +20,7 @@ impl Device {
     /// compile is turned off for this device, in favour of its portable twin.
     /// [`DeviceOptions::without`](crate::DeviceOptions::without) does the same at a later start.
     ///
-    /// It blocks, and compiles about 30 kernels. It takes up to 64 MB of memory apart from this
+    /// It blocks, and compiles about 50 kernels. It takes up to 64 MB of memory apart from this
     /// device's pool, and leaves its plans, profilers and random numbers alone.
     ///
     /// ```no_run
@@ -90,7 +90,7 @@ async fn attempt(
     let (expected, read) = {
         let _on_the_queue = sibling.executor().gpu.set_recording(false);
         let guard = Guard::for_op(sibling.clone());
-        let (result, expected) = (family.record)(guard.scope());
+        let (result, expected) = (family.record)(guard.scope())?;
         let result = guard.finish(result.to_dtype(torch_shaders::DType::F32).escape());
         (expected, result.map(|result| result.read::<f32>()))
     };
