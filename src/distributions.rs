@@ -1,5 +1,6 @@
 //! Random actions with their log-probabilities, as policy gradients need them. Each holds `Temp`s, so it
-//! lives in its caller's scope, and works in `F32`.
+//! lives in its caller's scope, and works in `F32`. A parameter that makes no distribution, such as a NaN
+//! from a policy that has diverged, raises a [fault](crate::Fault).
 //!
 //! ```
 //! use torch::distributions::Categorical;
@@ -32,6 +33,8 @@ impl<'s> Categorical<'s> {
     #[track_caller]
     pub fn from_logits(logits: Temp<'s>) -> Self {
         let logits = logits.to_dtype(DType::F32);
+        let logits =
+            logits.fault_where(!logits.lt(f32::INFINITY), logits, "a logit is NaN or infinity");
         let is_stuck = logits.eq(f32::NEG_INFINITY).all_dim(-1, true);
         Self { log_probs: is_stuck.where_cond(0, logits).log_softmax(-1) }
     }
@@ -39,6 +42,8 @@ impl<'s> Categorical<'s> {
     /// From weights that need not add up to 1.
     #[track_caller]
     pub fn from_probs(probs: Temp<'s>) -> Self {
+        let is_wrong = probs.lt(0) | !probs.isfinite();
+        let probs = probs.fault_where(is_wrong, probs, "a weight is negative or not finite");
         let is_masked = probs.eq(0);
         let logits = is_masked.where_cond(1, probs.to_dtype(DType::F32)).log();
         Self::from_logits(is_masked.where_cond(f32::NEG_INFINITY, logits))
@@ -92,10 +97,12 @@ pub struct Normal<'s> {
 }
 
 impl<'s> Normal<'s> {
-    /// From the means and the standard deviations, which broadcast. The GPU cannot check that those are above 0.
+    /// From the means and the standard deviations, which broadcast.
     #[track_caller]
     pub fn new(loc: Temp<'s>, scale: impl Operand<'s>) -> Self {
         let (loc, scale) = (loc.to_dtype(DType::F32), loc.scope().lift(scale).to_dtype(DType::F32));
+        let loc = loc.fault_where(loc.isnan(), loc, "a mean is no number");
+        let scale = scale.fault_where(!scale.gt(0), scale, "a standard deviation is not above 0");
         let shape = (loc + scale).shape();
         Self { loc: loc.expand(shape), scale: scale.expand(shape) }
     }
@@ -146,6 +153,7 @@ impl<'s> Bernoulli<'s> {
     /// From the logarithms of the odds of a 1. They may be infinite.
     #[track_caller]
     pub fn from_logits(logits: Temp<'s>) -> Self {
+        let logits = logits.fault_where(logits.isnan(), logits, "a logit is no number");
         let logits = logits.to_dtype(DType::F32).clamp(f32::MIN, f32::MAX);
         Self { logits, probs: logits.sigmoid() }
     }
@@ -154,6 +162,8 @@ impl<'s> Bernoulli<'s> {
     #[track_caller]
     pub fn from_probs(probs: Temp<'s>) -> Self {
         let probs = probs.to_dtype(DType::F32);
+        let is_wrong = !(probs.ge(0) & probs.le(1));
+        let probs = probs.fault_where(is_wrong, probs, "a probability is not from 0 to 1");
         let inside = probs.clamp(f32::EPSILON, 1.0 - f32::EPSILON);
         Self { logits: inside.log() - (-inside).log1p(), probs }
     }

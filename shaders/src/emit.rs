@@ -185,6 +185,19 @@ impl<'a> Emitter<'a> {
                 };
                 return lanes.iter().enumerate().map(guarded).collect();
             }
+            Destination::Fault { condition, args } => {
+                let [count, entry, stamp] = [0, 1, 2].map(|at| format!("args.a{}", args + at));
+                // The lanes of a last, partial quad hold whatever was in the padding.
+                let raise = |(at, (condition, lane)): (usize, (&String, &String))| {
+                    format!(
+                        "if {condition} != 0u && {index} + {at}u < {count} {{ \
+                         store_{binding}(2u * {entry}, {stamp}); \
+                         store_{binding}(2u * {entry} + 1u, bitcast<u32>({lane})); }}"
+                    )
+                };
+                let conditions = self.lanes(condition, item, level);
+                return conditions.iter().zip(&lanes).enumerate().map(raise).collect();
+            }
             Destination::Scatter(at) => ("scatter", self.indexed(at, &index, item, level)),
             Destination::ScatterAdd(at) => ("scatter_add", self.indexed(at, &index, item, level)),
         };

@@ -213,6 +213,13 @@ pub enum Destination {
     Scatter(Indexed),
     /// The same, adding to what is there. The dtype is a number of 32 bits.
     ScatterAdd(Indexed),
+    /// An entry of the table of faults, where a condition holds. It gets the run's stamp and the value's bits.
+    Fault {
+        /// A truth value.
+        condition: ValueId,
+        /// The position of three argument words: the number of elements, the entry, and the stamp.
+        args: u16,
+    },
 }
 
 #[cfg(test)]

@@ -17,6 +17,7 @@ mod draws;
 mod drivers;
 mod embedding;
 mod exits;
+mod faults;
 mod fixtures;
 mod formula;
 mod fusion;

@@ -63,7 +63,7 @@ struct State {
 }
 
 fn write_rows<'s>(to: &Param, rows: Temp<'s>, values: Temp<'s>) {
-    to.assign(rows.scope().lift(to).index_copy(0, rows, values));
+    to.assign(rows.scope().lift(to).index_copy_or_skip(0, rows, values));
 }
 
 impl State {
@@ -107,7 +107,7 @@ impl State {
                 slots.narrow(1, heads.start, heads.len()).unsqueeze(2).expand(product.shape());
             let [all, slots, product] =
                 [scope.lift(cache), slots, product].map(|it| it.flatten(0, 1));
-            cache.assign(all.scatter(0, slots, product).reshape(cache.shape()));
+            cache.assign(all.scatter_or_skip(0, slots, product).reshape(cache.shape()));
         }
         let all = scope.lift(cache).unflatten(0, [self.limits.seats, self.limits.context]);
         let heads = self.model.network.config.kv_heads;
@@ -164,7 +164,9 @@ impl State {
     fn fetch(&self, seat: usize, positions: &Range<usize>) -> Result<Vec<Tensor>> {
         let rows = self.rows(lift!(self.drawn).scope(), seat, positions, self.limits.chunk());
         Ok(escape!(
-            self.buffers().map(|buffer| lift!(buffer).index_select(0, rows)).collect::<Vec<_>>()
+            self.buffers()
+                .map(|buffer| lift!(buffer).index_select_or_zero(0, rows))
+                .collect::<Vec<_>>()
         ))
     }
 

@@ -28,7 +28,7 @@ pub use ir::{
     Axis, Class, Geometry, Invocation, Invocations, Layout, NewNode, Node, NodeId, ReduceShape,
     Rows, Shader, Sharing, Strides, Trace, TraceBuilder, View,
 };
-pub use lower::{Code, Launch, Place, Step};
+pub use lower::{Code, FaultEntries, Launch, Place, Step};
 pub use passes::{ArenaLayout, Group, Home, Lease, NotInPlace, Schedule, Slot, SlotId, Spot};
 pub use plan::Plan;
 pub use prims::Prim;

@@ -112,6 +112,7 @@ impl Plan {
             step.launches.iter().flat_map(|launch| &launch.places).map(|place| match place {
                 Place::Slot(slot) => trace.bytes(self.schedule.slots[*slot as usize].node),
                 Place::Scratch => step.scratch_bytes,
+                Place::Faults => 0,
             });
         (self.schedule.groups[at].nodes.iter().map(|&id| trace.flops(id)).sum(), bytes.sum())
     }
@@ -157,6 +158,7 @@ impl Plan {
         let lease = match place {
             Place::Slot(slot) => slot as usize,
             Place::Scratch => self.schedule.slots.len() + step,
+            Place::Faults => unreachable!("the table of faults is not in the arena"),
         };
         (self.arena.spots[lease], self.arena.leases[lease].bytes)
     }

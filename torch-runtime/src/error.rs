@@ -6,7 +6,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-/// A failure that is no bug in the program.
+use torch_plan::prims::Reason;
+
+/// A failure that the host could not see coming.
 ///
 /// The `try` forms return it, and the plain forms panic with the same text.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -66,6 +68,9 @@ pub enum Error {
         /// The largest values of the scope that needed them.
         largest: Vec<Culprit>,
     },
+    /// A kernel met a value that its op cannot take, and the tensor was computed from that op's result.
+    #[error("{0}")]
+    Fault(Box<Fault>),
     /// The tensor was escaped from a scope that panicked before it ran.
     #[error("the tensor escaped at {escaped_at} has no value, because its scope panicked")]
     #[non_exhaustive]
@@ -207,6 +212,46 @@ pub enum Error {
         reason: String,
     },
 }
+
+/// Something that only a kernel can see, such as an index out of range.
+///
+/// A read of the op's result, or of anything computed from it, gives it as [`Error::Fault`]. One that
+/// no read has given is kept for [`Device::take_faults`](crate::Device::take_faults).
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Fault {
+    /// The op that met it, or whose gradient did.
+    pub op: &'static str,
+    /// Where that was called.
+    pub location: &'static Location<'static>,
+    /// The [label](crate::labelled) that it was recorded under, such as an ONNX node's name.
+    pub label: Option<Arc<str>>,
+    /// The value at fault. If there were several, it is any one of them.
+    pub value: f64,
+    pub(crate) reason: Reason,
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { op, location, label, value, reason } = self;
+        if let Some(label) = label {
+            write!(f, "`{label}`, ")?;
+        }
+        write!(f, "{op} at {}:{}: ", location.file(), location.line())?;
+        match reason {
+            Reason::Index(size) => {
+                write!(f, "the index {value} is out of range for a dimension of size {size}")
+            }
+            Reason::Other(reason) if value.fract() == 0.0 && value.abs() < 1e15 => {
+                write!(f, "{reason}: {value}")
+            }
+            // Any other value was an `f32`, and has no more digits than that.
+            Reason::Other(reason) => write!(f, "{reason}: {:?}", *value as f32),
+        }
+    }
+}
+
+impl std::error::Error for Fault {}
 
 /// One of the largest values of a scope that ran out of memory.
 #[derive(Clone, Debug)]

@@ -38,7 +38,7 @@ pub use device::{
     memory_snapshot, memory_stats, memory_summary, reset_peak_memory_stats,
 };
 pub use diagnostics::{Arena, ArenaSlot, Arenas, Residence, labelled};
-pub use error::{Culprit, Error, Result};
+pub use error::{Culprit, Error, Fault, Result};
 pub use gpu::{Counters, DeviceOptions, ShaderCompiler, SubmitPause};
 pub use interop::{BufferRange, ColorSpace, ImageLayout, TextureOptions};
 pub use memory::{LiveTensor, MemorySnapshot, MemoryStats};

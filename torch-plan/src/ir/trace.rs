@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 use torch_shaders::DType;
 
 use super::{Class, Shader, Strides};
-use crate::prims::{Op, Sizes};
+use crate::prims::{Alarm, Op, Sizes};
 
 /// A position in [`Trace::nodes`].
 pub type NodeId = u32;
@@ -143,6 +143,11 @@ impl Trace {
     #[inline]
     pub fn bytes(&self, id: NodeId) -> u64 {
         u64::from(self.geometry.extent(id).numel) * self.node(id).dtype.size() as u64
+    }
+
+    /// What a fault of one of the schedule's [checks](crate::Schedule::checks) says.
+    pub fn alarm_of(&self, check: NodeId) -> Alarm {
+        self.alarm(check).expect("a check has an alarm")
     }
 
     /// The parts of the view that is a node's operand. There is none if its link is [`Link::Same`].

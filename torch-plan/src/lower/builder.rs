@@ -4,10 +4,11 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 use torch_shaders::{
     Addressing, ArgSpace, Binding, Body, DType, Destination, Expr, Features, Indexed, Instruction,
-    KernelSpec, LAST_ARGS, Level, Program, QuadLayout, Space, Store, Template, ValueId, Width,
+    KernelSpec, LAST_ARGS, Level, MapOp, Program, QuadLayout, Space, Store, Template, ValueId,
+    Width,
 };
 
-use super::{Code, Context, Launch, Place, RunTimeArgs};
+use super::{Code, Context, Launch, Place, RunTimeArgs, Source};
 use crate::error::{PlanError, Result};
 use crate::ir::{Axis, Link, NodeId, Strides};
 use crate::passes::Group;
@@ -200,7 +201,27 @@ impl<'a> Builder<'a> {
     pub(crate) fn indexed(&mut self, user: NodeId, axis: Axis, level: Level) -> Indexed {
         let base = self.access(user, 0, level);
         let index = self.operand(user, self.cx.trace.node(user).operands.len() - 1, level);
-        Indexed { base, index, args: self.push_args(&[axis.size, axis.stride]) }
+        let args = self.push_args(&[axis.size, axis.stride]);
+        if self.cx.trace.node(user).op.raises() {
+            // A negative index is a large one without its sign.
+            let unsigned = self.push(Expr::Apply(MapOp::Cast, vec![index]), DType::U32, level);
+            let size = self.push(Expr::Arg(args), DType::U32, level);
+            let is_past =
+                self.push(Expr::Apply(MapOp::Le, vec![size, unsigned]), DType::Bool, level);
+            self.raise(user, is_past, index, level);
+        }
+        Indexed { base, index, args }
+    }
+
+    /// Has the check `id` raise a fault that reports `value`, wherever `condition` holds.
+    pub(crate) fn raise(&mut self, id: NodeId, condition: ValueId, value: ValueId, level: Level) {
+        let number = self.cx.schedule.checks.binary_search(&id).expect("it is a check") as u32;
+        let args = self.push_args(&[self.cx.trace.count(id), number, 0]);
+        self.run_time_args.push(RunTimeArgs { arg: args + 1, source: Source::Faults });
+        let table = Binding { dtype: DType::U32, space: Space::Pages(1) };
+        let (binding, to) =
+            (self.bind(Place::Faults, table), Destination::Fault { condition, args });
+        self.program().stores.push(Store { binding, to, value, level });
     }
 
     /// The addresses of the operand at `position` of `user`, for the program's own loads and stores.
@@ -274,7 +295,10 @@ impl<'a> Builder<'a> {
 
     fn run_time_args(&mut self, value: usize, len: usize) -> u16 {
         let arg = self.push_args(&vec![0; len]);
-        self.run_time_args.push(RunTimeArgs { arg, len: len as u16, value: value as u32 });
+        self.run_time_args.push(RunTimeArgs {
+            arg,
+            source: Source::Values { at: value as u32, len: len as u16 },
+        });
         arg
     }
 

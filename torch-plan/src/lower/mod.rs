@@ -58,14 +58,31 @@ pub enum Code {
 pub enum Place {
     Slot(SlotId),
     Scratch,
+    /// The table that faults are raised in.
+    Faults,
 }
 
-/// Arguments that each run copies from the trace's values.
+/// A run's entries in the table of faults: one for each of its schedule's checks.
+#[derive(Clone, Copy, Default)]
+pub struct FaultEntries {
+    pub first: u32,
+    /// What a fault leaves in its entry. No other run has it, so the table is never cleared.
+    pub stamp: u32,
+}
+
+/// Arguments that each run fills in.
 #[derive(Clone, Copy)]
 struct RunTimeArgs {
     arg: u16,
-    len: u16,
-    value: u32,
+    source: Source,
+}
+
+#[derive(Clone, Copy)]
+enum Source {
+    /// A range of the trace's values.
+    Values { at: u32, len: u16 },
+    /// The run's [`FaultEntries`]. The first argument starts as the number of its check.
+    Faults,
 }
 
 impl Code {
@@ -103,20 +120,32 @@ impl Launch {
             workgroups: grid.into_iter().fold(1, u32::saturating_mul),
             fast_paths: FastPaths::NONE,
             args: vec![0; len.into()],
-            run_time_args: vec![RunTimeArgs { arg: 0, len, value: cx.trace.values_at(id) as u32 }],
+            run_time_args: vec![RunTimeArgs {
+                arg: 0,
+                source: Source::Values { at: cx.trace.values_at(id) as u32, len },
+            }],
         }
     }
 
     /// Appends this run's argument words to `out`, for a dispatch from `first_workgroup` on.
     #[inline]
-    pub fn write_args(&self, trace: &Trace, first_workgroup: u32, out: &mut Vec<u32>) {
+    pub fn write_args(
+        &self,
+        trace: &Trace,
+        faults: FaultEntries,
+        first_workgroup: u32,
+        out: &mut Vec<u32>,
+    ) {
         let start = out.len();
         out.extend_from_slice(&self.args);
-        for &RunTimeArgs { arg, len, value } in &self.run_time_args {
-            let (arg, value) = (start + usize::from(arg), value as usize);
-            match usize::from(len) {
-                1 => out[arg] = trace.values[value],
-                len => out[arg..][..len].copy_from_slice(&trace.values[value..][..len]),
+        for &RunTimeArgs { arg, source } in &self.run_time_args {
+            let out = &mut out[start + usize::from(arg)..];
+            match source {
+                Source::Values { at, len: 1 } => out[0] = trace.values[at as usize],
+                Source::Values { at, len } => {
+                    out[..len.into()].copy_from_slice(&trace.values[at as usize..][..len.into()]);
+                }
+                Source::Faults => (out[0], out[1]) = (out[0] + faults.first, faults.stamp),
             }
         }
         if let (Code::Generated(_), Some(last)) = (&self.kernel, out.last_mut()) {
@@ -146,7 +175,7 @@ impl Context<'_> {
         Place::Slot(self.schedule.slot_of[id as usize].expect("what is bound has a slot"))
     }
 
-    /// The storage bindings that the group's own values take.
+    /// The storage bindings that the group's own values and its faults take.
     pub(crate) fn pages(self) -> u32 {
         let operands = self.group.nodes.iter().flat_map(|&id| &self.trace.node(id).operands);
         let values = operands.map(|edge| edge.node).chain(self.group.nodes.iter().copied());
@@ -155,7 +184,8 @@ impl Context<'_> {
             .collect();
         bound.sort_unstable();
         bound.dedup();
-        bound.iter().map(|&(_, pages)| u32::from(pages)).sum()
+        bound.iter().map(|&(_, pages)| u32::from(pages)).sum::<u32>()
+            + u32::from(self.group.raises(&self.trace.nodes))
     }
 }
 

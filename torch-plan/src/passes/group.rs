@@ -93,6 +93,11 @@ impl Group {
         edges.any(|edge| matches!(edge.link, Link::Half { .. }) && self.contains(edge.node))
     }
 
+    /// Whether its kernel binds the table of faults.
+    pub(crate) fn raises(&self, nodes: &[Node]) -> bool {
+        self.nodes.iter().any(|&id| nodes[id as usize].op.raises())
+    }
+
     /// Each node with its level.
     pub(crate) fn members(&self) -> impl Iterator<Item = (NodeId, Level)> {
         self.nodes.iter().copied().zip(self.levels.iter().copied())
@@ -121,7 +126,7 @@ impl Group {
         let scratch =
             matches!(nodes[self.anchor as usize].class(), Class::Rows(Rows { split: true, .. }));
         let pages: u32 = bound.iter().map(|&id| u32::from(nodes[id as usize].pages)).sum();
-        pages + u32::from(scratch) <= max_bindings
+        pages + u32::from(scratch) + u32::from(self.raises(nodes)) <= max_bindings
             && edges().filter(|edge| edge.link != Link::Same).count() <= MAX_STRIDED
     }
 }

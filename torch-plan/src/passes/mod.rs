@@ -10,6 +10,7 @@ mod fuse;
 mod group;
 mod merge;
 mod ranks;
+mod reach;
 mod schedule;
 
 pub use arena::{ArenaLayout, Lease, Spot};

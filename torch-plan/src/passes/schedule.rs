@@ -1,11 +1,14 @@
 //! The part of a plan that holds for any sizes: the kernels, and which values share memory.
 
+use std::sync::OnceLock;
+
 use torch_shaders::Level;
 
 use super::combine::combine;
 use super::dependencies::{Dependencies, NotInPlace};
 use super::fuse::fuse;
 use super::group::Group;
+use super::reach::Reach;
 use crate::Target;
 use crate::ir::{Class, Link, Node, NodeId};
 
@@ -23,6 +26,9 @@ pub struct Schedule {
     pub outputs: Vec<SlotId>,
     /// The writes that take new memory, in order, each with the reason.
     pub not_in_place: Vec<(NodeId, NotInPlace)>,
+    /// The nodes that can raise a fault, in order.
+    pub checks: Vec<NodeId>,
+    reach: OnceLock<Reach>,
 }
 
 /// Memory that holds one value, or several in turn that each overwrite the last.
@@ -65,6 +71,12 @@ impl Schedule {
             slot_of: vec![None; nodes.len()],
             outputs: Vec::new(),
             not_in_place,
+            checks: (0..)
+                .zip(nodes)
+                .filter(|(_, node)| node.op.raises())
+                .map(|(id, _)| id)
+                .collect(),
+            reach: OnceLock::new(),
         };
         schedule.assign_slots(nodes, &graph);
         schedule.find_live_ranges(nodes);
@@ -74,6 +86,11 @@ impl Schedule {
         let outputs = nodes.iter().zip(&schedule.slot_of).filter(|(node, _)| node.output);
         schedule.outputs = outputs.map(|(_, slot)| slot.expect("an output is stored")).collect();
         schedule
+    }
+
+    /// Which outputs are computed from each input and check. `nodes` are those that it was made for.
+    pub fn reach(&self, nodes: &[Node]) -> &Reach {
+        self.reach.get_or_init(|| Reach::new(nodes, &self.checks))
     }
 
     /// If the node is a write that takes new memory, the reason.

@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use torch_shaders::{Expr, Level};
 
-use super::{Instance, Primitive};
+use super::{Alarm, Instance, Primitive, Reason};
 use crate::ir::{Axis, Class, Describer, Layout};
 use crate::lower::Builder;
 
@@ -14,20 +14,31 @@ pub struct Gather {
     /// The position of the picked axis in the table.
     pub dim: u8,
     pub axis: Axis,
+    /// Whether an index out of range is a fault. Either way, it reads as 0 and writes nothing.
+    pub is_checked: bool,
 }
 
 impl Primitive for Gather {
-    type Structure = ();
+    /// Whether it is checked.
+    type Structure = bool;
     type Sizes = Axis;
 
-    fn describe(&self, node: &mut Describer) -> ((), Axis) {
+    fn describe(&self, node: &mut Describer) -> (bool, Axis) {
         node.in_memory(&[node.layout(0).merged()]);
         node.pointwise();
-        ((), self.axis)
+        (self.is_checked, self.axis)
     }
 
-    fn class((): ()) -> Class {
+    fn class(_: bool) -> Class {
         Class::Pointwise { indexes: true }
+    }
+
+    fn raises(is_checked: bool) -> bool {
+        is_checked
+    }
+
+    fn alarm(node: Instance<Self>) -> Option<Alarm> {
+        node.alarm_on_last_operand(Reason::Index(node.sizes.size))
     }
 
     fn reach(&self, position: usize, view: &Layout) -> Option<RangeInclusive<i64>> {

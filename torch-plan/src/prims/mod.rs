@@ -4,6 +4,7 @@
 //! and name it twice here.
 
 mod attention;
+mod check;
 mod conv;
 mod custom;
 mod fft;
@@ -27,6 +28,7 @@ use std::ops::RangeInclusive;
 
 use torch_shaders::{Expr, Level};
 
+pub use self::check::{Alarm, Reason};
 pub use self::conv::Interleave;
 pub use self::image::{Pooling, Sampling};
 pub use self::layers::Hidden;
@@ -49,6 +51,16 @@ pub(crate) trait Primitive: Copy {
     fn describe(&self, node: &mut Describer) -> (Self::Structure, Self::Sizes);
 
     fn class(structure: Self::Structure) -> Class;
+
+    /// Whether its kernel can raise a fault, which takes one more binding.
+    fn raises(_structure: Self::Structure) -> bool {
+        false
+    }
+
+    /// What such a fault says.
+    fn alarm(_node: Instance<Self>) -> Option<Alarm> {
+        None
+    }
 
     /// Its arithmetic: two for each multiply-add, and one for each element of any other op.
     fn flops(_node: Instance<Self>) -> u64 {
@@ -143,11 +155,16 @@ macro_rules! primitives {
                 match self { $(Self::$name(structure) => $name::class(structure),)* }
             }
 
+            pub(crate) fn raises(self) -> bool {
+                match self { $(Self::$name(structure) => $name::raises(structure),)* }
+            }
+
             pub(crate) fn name(self) -> &'static str {
                 match self { $(Self::$name(_) => stringify!($name),)* }
             }
         }
 
+        primitives!(@forward [$($name)*] alarm() -> Option<Alarm>);
         primitives!(@forward [$($name)*] flops() -> u64);
         primitives!(@forward [$($name)*] count() -> u32);
         primitives!(@forward [$($name)*] lower(cx: Context) -> Result<Step>);
@@ -177,6 +194,7 @@ macro_rules! primitives {
 primitives! {
     attention::Attention,
     attention::AttentionGradient,
+    check::Check,
     conv::Conv,
     custom::Custom,
     fft::Fft,

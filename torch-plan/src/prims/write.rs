@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use torch_shaders::{Destination, Level};
 
-use super::{Gather, Instance, Primitive};
+use super::{Alarm, Gather, Instance, Primitive, Reason};
 use crate::ir::{Axis, Class, Describer, Layout, Link};
 use crate::lower::Builder;
 
@@ -28,7 +28,7 @@ pub enum Writing {
 impl Write {
     pub const REGION: Self = Self {
         writing: Writing::Region,
-        picks: Gather { dim: 0, axis: Axis { size: 0, stride: 0 } },
+        picks: Gather { dim: 0, axis: Axis { size: 0, stride: 0 }, is_checked: false },
     };
 }
 
@@ -39,10 +39,11 @@ pub(crate) struct Written {
 }
 
 impl Primitive for Write {
-    type Structure = Writing;
+    /// With whether its indices are checked.
+    type Structure = (Writing, bool);
     type Sizes = Written;
 
-    fn describe(&self, node: &mut Describer) -> (Writing, Written) {
+    fn describe(&self, node: &mut Describer) -> (Self::Structure, Written) {
         if self.writing == Writing::Region {
             node.pointwise();
             node.pointwise_or(|values| if values.is_range() { Link::Range } else { Link::Strided });
@@ -51,13 +52,21 @@ impl Primitive for Write {
             node.rest_pointwise();
         }
         (
-            self.writing,
+            (self.writing, self.picks.is_checked),
             Written { count: node.layout(0).shape.numel() as u32, axis: self.picks.axis },
         )
     }
 
-    fn class(_: Writing) -> Class {
+    fn class(_: Self::Structure) -> Class {
         Class::Write
+    }
+
+    fn raises((_, is_checked): Self::Structure) -> bool {
+        is_checked
+    }
+
+    fn alarm(node: Instance<Self>) -> Option<Alarm> {
+        node.alarm_on_last_operand(Reason::Index(node.sizes.axis.size))
     }
 
     fn count(node: Instance<Self>) -> u32 {
@@ -81,7 +90,7 @@ impl Primitive for Write {
             builder.push_args(&[count]);
             return builder.store_to(id, Destination::Range { access, args }, value, level);
         }
-        let to = match node.structure {
+        let to = match node.structure.0 {
             Writing::Region => Destination::Own(builder.access(id, 0, level)),
             Writing::Scatter => Destination::Scatter(builder.indexed(id, axis, level)),
             Writing::ScatterAdd => Destination::ScatterAdd(builder.indexed(id, axis, level)),

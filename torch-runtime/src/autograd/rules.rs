@@ -5,6 +5,7 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LN_2, LN_10};
 use smallvec::SmallVec;
 use torch_shaders::{DType, MapOp, ReduceOp};
 
+use crate::ops::OutOfRange;
 use crate::tensor::Temp;
 use torch_plan::prims::{Gather, Map, Reduce, Write, Writing};
 use torch_plan::{Layout, Prim, ReduceShape};
@@ -34,20 +35,24 @@ pub(super) fn share<'s>(
         Prim::Pool(pool) => (own, grad.pooling_gradient(pool, own)),
         Prim::Resize(resize) => (own, grad.resizing_gradient(resize, own)),
         Prim::Claim(_) => (own, grad),
-        Prim::Gather(Gather { dim: axis, axis: picked }) => {
+        Prim::Gather(picks @ Gather { dim: axis, axis: picked, .. }) => {
             let table = own.relayout(own.layout().restore(axis.into(), picked));
-            (table, table.zeros_like().scatter_add(usize::from(axis), x[1], grad))
+            let (axis, outside) = (usize::from(axis), OutOfRange::of(picks));
+            let zeros = table.zeros_like();
+            (table, zeros.scattered(Writing::ScatterAdd, axis, x[1].into(), grad.into(), outside))
         }
-        Prim::Write(Write { writing, picks: Gather { dim: axis, axis: picked } }) => {
+        Prim::Write(Write { writing, picks: picks @ Gather { dim: axis, axis: picked, .. } }) => {
             let (axis, region, grad) = (usize::from(axis), x[0].layout(), grad.contiguous());
             let under = || grad.relayout(region.restore(axis, picked));
             let whole = || own.relayout(Layout::contiguous(result.shape()));
             match (writing, position) {
                 // Ops write regions only over what has no gradient, so nothing need be masked.
                 (Writing::Region | Writing::ScatterAdd, 0) => (whole(), grad),
-                (Writing::Scatter, 0) => (whole(), grad.scatter(axis, x[2], 0)),
+                (Writing::Scatter, 0) => (whole(), grad.scatter_or_skip(axis, x[2], 0)),
                 (Writing::Region, _) => (own, grad.relayout(region)),
-                (Writing::Scatter | Writing::ScatterAdd, _) => (own, under().gather(axis, x[2])),
+                (Writing::Scatter | Writing::ScatterAdd, _) => {
+                    (own, under().gathered(axis, x[2].into(), OutOfRange::of(picks)))
+                }
             }
         }
         _ => unreachable!(

@@ -18,7 +18,7 @@ pub use self::default::{
 pub(crate) use self::expected_reads::{EscapeSite, ExpectedReads};
 use crate::diagnostics::session::Sessions;
 use crate::diagnostics::{ArenaLog, Arenas};
-use crate::error::{Error, Result};
+use crate::error::{Error, Fault, Result};
 use crate::execute::Executor;
 use crate::gpu::{Counters, DeviceOptions, Gpu, IN_BROWSER, raise};
 use crate::memory::{MemorySnapshot, MemoryStats};
@@ -212,6 +212,16 @@ impl Device {
     /// Tensors that exist are never taken away.
     pub fn set_budget(&self, bytes: Option<u64>) {
         self.executor().set_budget(bytes.unwrap_or(u64::MAX));
+    }
+
+    /// The [faults](Fault) that kernels have raised since the last call, and that no read has given as
+    /// its error. That is how a program hears of one in a result that it only draws.
+    ///
+    /// It never waits, so call it once a frame: a fault arrives a frame or so after its work has run,
+    /// and by the end of a [`synchronize`](Self::synchronize). Up to 256 are kept. The first from each
+    /// line is logged too.
+    pub fn take_faults(&self) -> Vec<Fault> {
+        self.executor().take_faults()
     }
 
     /// For testing how a program copes: after `requests` more, every request for GPU memory fails as

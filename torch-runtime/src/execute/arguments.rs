@@ -29,7 +29,12 @@ impl Arguments {
         }
         for (launch, _, workgroups) in slice.steps.clone().flat_map(|at| slice.dispatches(at)) {
             if launch.kernel.arg_space() == ArgSpace::Uniform {
-                launch.write_args(slice.trace, workgroups.start, &mut self.words);
+                launch.write_args(
+                    slice.trace,
+                    slice.placement.fault_entries(),
+                    workgroups.start,
+                    &mut self.words,
+                );
                 self.words.resize(self.words.len().next_multiple_of(ALIGNMENT as usize / 4), 0);
             }
         }

@@ -95,6 +95,9 @@ impl Executor {
         let mut commands = Commands { encoder: Encoder::new(self.gpu.encoder()), resources };
         commands.send_earlier_timings(self);
         let result = encode(&mut commands);
+        if result.is_ok() {
+            self.faults.audit_if_due(&mut commands.encoder, None);
+        }
         let Commands { encoder, mut resources } = commands;
         let outcome =
             resources.arguments.upload(self).and(result).and_then(|result| {

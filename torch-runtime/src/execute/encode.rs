@@ -164,7 +164,7 @@ impl Commands {
         let (gpu, plan, pass) = (&executor.gpu, &compiled.plan, encoder.pass());
         let most_groups = gpu.limits.max_compute_workgroups_per_dimension;
         let (mut bind_groups, mut dispatches) = (lock(&executor.bind_groups), 0);
-        let mut current = std::ptr::null();
+        let (mut current, faults) = (std::ptr::null(), placement.fault_entries());
         for at in steps {
             for (launch, pipeline, workgroups) in slice.dispatches(at) {
                 let mut pages = SmallVec::<[Page; 8]>::new();
@@ -188,7 +188,7 @@ impl Commands {
                     ArgSpace::Immediate => {
                         pass.set_bind_group(0, bind_groups.get(gpu, pipeline, &pages, None), &[]);
                         immediates.clear();
-                        launch.write_args(trace, workgroups.start, immediates);
+                        launch.write_args(trace, faults, workgroups.start, immediates);
                         pass.set_immediates(0, bytemuck::cast_slice(immediates));
                     }
                     ArgSpace::Uniform => {

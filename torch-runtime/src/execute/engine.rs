@@ -68,6 +68,7 @@ impl Drop for Borrowed<'_> {
             return;
         };
         if watched {
+            executor.faults.audit_if_due(&mut commands.encoder, Some(&hold));
             commands.encoder.sign(&executor.gpu);
             commands.send_timings(executor);
         }
@@ -186,6 +187,7 @@ impl Executor {
             }
             self.reclaim();
         }
+        self.faults.collect();
     }
 
     /// Takes back what the encoders that are known to be gone held.

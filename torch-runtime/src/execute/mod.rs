@@ -9,6 +9,7 @@ mod encode;
 mod encoder;
 mod engine;
 mod fallback;
+mod faults;
 mod pipelines;
 mod placement;
 mod plans;
@@ -29,6 +30,7 @@ use self::bind_groups::BindGroups;
 use self::commands::EncoderResourcePool;
 use self::encode::Slice;
 use self::engine::Unsubmitted;
+use self::faults::Faults;
 use self::pipelines::Pipelines;
 use self::placement::Placement;
 pub(crate) use self::placement::RunMemory;
@@ -43,7 +45,7 @@ pub(crate) use self::timestamps::{Timed, Timings};
 use self::trials::Trials;
 use crate::error::{Error, Result};
 use crate::gpu::{DeviceOptions, Gpu};
-use crate::memory::{Block, Hold, Memory, MemoryStats, Purpose, Route, Use};
+use crate::memory::{Block, CheckSite, Hold, Memory, MemoryStats, Purpose, Route, Use};
 use crate::util::lock;
 use torch_plan::{ALIGNMENT, FastPath, FastPaths, PORTABLE_WORKGROUP_BYTES, Passes, Target};
 use torch_plan::{NodeId, Shader, Trace};
@@ -61,6 +63,7 @@ pub(crate) struct Executor {
     pipelines: Pipelines,
     passes: texels::TexelPipelines,
     staging: Arc<Staging>,
+    faults: Faults,
     bind_groups: Mutex<BindGroups>,
     encoder_resources: Mutex<EncoderResourcePool>,
     job_timings: Mutex<JobTimings>,
@@ -129,6 +132,7 @@ impl Executor {
             pipelines: Pipelines::new(),
             passes: texels::TexelPipelines::default(),
             staging: Arc::new(Staging::new(gpu.clone(), memory.clone())),
+            faults: Faults::new(Staging::new(gpu.clone(), memory.clone())),
             bind_groups: Mutex::new(BindGroups::new()),
             encoder_resources: Mutex::default(),
             job_timings: Mutex::new(JobTimings::new(gpu.is_software())),
@@ -178,14 +182,16 @@ impl Executor {
         compiled: &CompiledPlan,
         trace: &Trace,
         memory: &mut RunMemory,
+        site: &dyn Fn(NodeId) -> CheckSite,
         to_read: impl Iterator<Item = NodeId>,
         timed: Timed,
     ) -> Result<Outcome> {
         let (plan, hold) = (&compiled.plan, self.hold());
-        let mut placement = Placement::new(self, plan, trace, memory, hold.as_ref())?;
+        let mut placement = Placement::new(self, plan, trace, memory, site, hold.as_ref())?;
         placement.add_arena(self, plan, |bytes| self.reuse(bytes, Purpose::Arena, None))?;
 
         self.check_order(placement.uses(), None)?;
+        let doubts = placement.doubts(plan, trace);
         let ((timings, mut copies), submission) = self.encode(|commands| {
             let slice = Slice::whole(compiled, trace, &placement);
             let timings = match compiled.is_trial {
@@ -193,13 +199,16 @@ impl Executor {
                 false => commands.dispatch(self, &slice, timed)?,
             };
             let copy = |node| {
-                let block = placement.output(plan, node)?;
-                let mut copy = self.staging.take(trace.bytes(node)).ok()?;
+                let (at, block) = placement.output(plan, node)?;
+                let doubts = doubts.get(at).cloned().unwrap_or_default();
+                let mut copy = self.staging.take_doubted(trace.bytes(node), doubts).ok()?;
                 copy.copy(&mut commands.encoder, block.buffer(), block.offset());
                 Some(copy)
             };
             Ok((timings, to_read.map(copy).collect::<SmallVec<[Option<Readback>; 1]>>()))
         })?;
+        placement.doubt_outputs(plan, &doubts);
+        self.faults.expect(placement.checks.as_ref(), hold.as_ref());
         // Nothing in an arena outlives the run, so it does not matter whether it was written.
         let sources =
             self.keep(placement.uses().chain(placement.scratch().map(|block| (block, Use::Read))));
@@ -242,6 +251,7 @@ impl Executor {
         self.settle();
         self.memory.release_idle();
         self.staging.release_idle();
+        self.faults.release_idle();
         self.forget_released();
     }
 
@@ -263,7 +273,7 @@ impl Executor {
         commands::refuse_in_a_capture()?;
         let uses = std::iter::once((block, Use::Read));
         self.check_order(uses.clone(), None)?;
-        let (mut copy, hold) = (self.staging.take(bytes)?, self.hold());
+        let (mut copy, hold) = (self.staging.take_doubted(bytes, block.doubts())?, self.hold());
         let (mut copy, submission) = self.encode(|commands| {
             copy.copy(&mut commands.encoder, block.buffer(), block.offset());
             Ok(copy.fetch_after(commands.encoder.raw(), hold))
@@ -297,7 +307,7 @@ impl Executor {
 
     /// Blocks until everything submitted so far is done.
     pub(crate) fn synchronize(&self) -> Result<()> {
-        self.gpu.finish()?;
+        self.finish()?;
         self.reclaim();
         Ok(())
     }

@@ -10,8 +10,8 @@ use super::bind_groups::Page;
 use super::encoder::Encoder;
 use super::pipelines::Pipeline;
 use crate::error::{Error, Result};
-use crate::memory::{Block, Hold, Purpose, Use};
-use torch_plan::{ALIGNMENT, Code, Home, Launch, Place, Plan};
+use crate::memory::{Block, CheckSite, Checks, Doubts, Hold, Purpose, Use};
+use torch_plan::{ALIGNMENT, Code, FaultEntries, Home, Launch, Place, Plan};
 use torch_plan::{Class, NodeId, Trace};
 
 /// What goes into a run and comes out of it. It is reused, so that a warm run allocates nothing.
@@ -35,6 +35,7 @@ pub(super) struct Placement {
     /// A buffer for the read-only inputs of users' kernels that would share one with what those
     /// write, and the kernel that copies them there.
     apart: Option<(Block, Arc<Pipeline>)>,
+    pub(super) checks: Option<Arc<Checks>>,
     page_bytes: u64,
 }
 
@@ -45,6 +46,7 @@ impl Placement {
         plan: &Plan,
         trace: &Trace,
         RunMemory { inputs, outputs, slots }: &mut RunMemory,
+        site: &dyn Fn(NodeId) -> CheckSite,
         encoder: Option<&Arc<Hold>>,
     ) -> Result<Self> {
         let new = |bytes| executor.reuse(bytes, Purpose::Tensor, encoder).map(Arc::new);
@@ -74,8 +76,9 @@ impl Placement {
                 Home::Arena => continue,
             };
         }
-        let page_bytes = executor.target().page_bytes.into();
-        Ok(Self { blocks, arena: SmallVec::new(), copies, apart: None, page_bytes })
+        let (checks, page_bytes) =
+            (executor.checks(plan, trace, site)?, executor.target().page_bytes.into());
+        Ok(Self { blocks, arena: SmallVec::new(), copies, apart: None, checks, page_bytes })
     }
 
     /// This comes after the tensors: an arena would take any buffer, and leave them none that fits.
@@ -111,10 +114,31 @@ impl Placement {
         self.blocks.iter().flatten().map(|(block, access)| (&**block, *access))
     }
 
-    /// The memory of a node that is an output.
-    pub(super) fn output(&self, plan: &Plan, node: NodeId) -> Option<&Arc<Block>> {
+    /// The position among the outputs of a node that is one, and its memory.
+    pub(super) fn output(&self, plan: &Plan, node: NodeId) -> Option<(usize, &Arc<Block>)> {
         let slot = plan.schedule.slot_of[node as usize]?;
-        self.blocks[slot as usize].as_ref().map(|(block, _)| block)
+        let at = plan.schedule.outputs.iter().position(|&output| output == slot)?;
+        self.blocks[slot as usize].as_ref().map(|(block, _)| (at, block))
+    }
+
+    pub(super) fn fault_entries(&self) -> FaultEntries {
+        self.checks.as_ref().map(|checks| checks.entries()).unwrap_or_default()
+    }
+
+    /// The doubts that each output will have, given what the inputs hold now.
+    pub(super) fn doubts(&self, plan: &Plan, trace: &Trace) -> Vec<Doubts> {
+        let slots = plan.schedule.slots.iter().zip(&self.blocks);
+        let inputs = slots.filter_map(|(slot, place)| match (slot.home, place) {
+            (Home::Input(at), Some((block, _))) => Some((at as usize, block.doubts())),
+            _ => None,
+        });
+        Doubts::of_outputs(&plan.schedule, trace, inputs, self.checks.as_ref())
+    }
+
+    pub(super) fn doubt_outputs(&self, plan: &Plan, doubts: &[Doubts]) {
+        for (at, &slot) in plan.schedule.outputs.iter().enumerate() {
+            self.blocks[slot as usize].iter().for_each(|(block, _)| block.doubt(doubts.get(at)));
+        }
     }
 
     /// Puts the memory of each output in `memory`, once the run is sure to be made.
@@ -158,6 +182,12 @@ impl Placement {
             let own = match place {
                 Place::Slot(slot) => self.blocks[slot as usize].as_ref(),
                 Place::Scratch => None,
+                Place::Faults => {
+                    let table = &self.checks.as_ref().expect("a run with checks has entries").table;
+                    let buffer = &table.transfer.buffer;
+                    pages.push(Page { buffer, id: table.id, offset: 0, bytes: buffer.size() });
+                    continue;
+                }
             };
             let (block, start, bytes) =
                 own.map(|(block, _)| (&**block, 0, block.bytes())).unwrap_or_else(|| {

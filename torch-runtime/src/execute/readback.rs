@@ -1,21 +1,24 @@
 //! Copies to the host, through pooled staging buffers.
 
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use wgpu::BufferUsages;
 
 use super::encoder::Encoder;
+use super::faults::Audit;
 use crate::error::{Error, Result};
 use crate::gpu::{Gpu, IN_BROWSER, Receipts, Submission, announce_arrival, mapped};
-use crate::memory::{Fate, Hold, Memory, Sources};
+use crate::memory::{Doubts, Fate, Hold, Memory, Sources, Transfer};
 use crate::util::{Instant, lock};
 use torch_plan::size_class;
 
 /// Idle staging buffers are kept up to this total, or this number. The latest is always kept.
 const IDLE_BYTES: u64 = 32 << 20;
 const IDLE_BUFFERS: usize = 128;
+
+/// Each buffer has this much room for an audit, so that whether a read has one changes no allocation.
+const AUDIT_BYTES: u64 = 4096;
 
 /// A sleeping thread takes tens of microseconds to wake, so a blocking read polls this long first.
 const SPIN: Duration = Duration::from_millis(2);
@@ -26,27 +29,15 @@ const NEVER_RAN: &str = "work that was submitted never ran; the driver's watchdo
 pub(super) struct Staging {
     memory: Arc<Memory>,
     /// The longest idle first.
-    idle: Mutex<Vec<Counted>>,
+    idle: Mutex<Vec<Transfer>>,
     gpu: Arc<Gpu>,
-}
-
-/// A buffer that counts toward `transfer_bytes` for as long as it lives.
-struct Counted {
-    buffer: wgpu::Buffer,
-    memory: Arc<Memory>,
-}
-
-impl Drop for Counted {
-    fn drop(&mut self) {
-        self.memory.transfer_bytes.fetch_sub(self.buffer.size(), Relaxed);
-    }
 }
 
 /// A copy on its way to the host.
 pub(crate) struct Readback {
     staging: Arc<Staging>,
     /// `None` only while dropping.
-    counted: Option<Counted>,
+    counted: Option<Transfer>,
     bytes: u64,
     /// What makes the copy, if we submitted it.
     pub(super) submission: Submission,
@@ -56,6 +47,12 @@ pub(crate) struct Readback {
     arrival: Option<Arrival>,
     /// The earlier encoders that its data comes from.
     pub(super) sources: Sources,
+    /// The checks that its data was computed through.
+    doubts: Doubts,
+    /// The entries of those that had no verdict. Their copy lies after the data.
+    audit: Audit,
+    /// Or that copy is a read of its own, if the data fills a buffer.
+    audit_apart: Option<Box<Self>>,
 }
 
 type Arrival = Arc<OnceLock<Result<(), Loss>>>;
@@ -89,28 +86,61 @@ impl Staging {
 
     /// Room for a copy of `bytes`.
     pub(super) fn take(self: &Arc<Self>, bytes: u64) -> Result<Readback> {
-        let size = size_class(whole_words(bytes).max(4096), 1) + Receipts::BYTES;
-        let size = size.min(self.gpu.limits.max_buffer_size);
-        let mut idle = lock(&self.idle);
-        let counted =
-            match idle.iter().rposition(|idle| (size..=4 * size).contains(&idle.buffer.size())) {
-                Some(at) => idle.remove(at),
-                None => {
-                    let buffer = self.gpu.create_buffer(
-                        "torch-scope reads",
-                        size,
-                        BufferUsages::MAP_READ | BufferUsages::COPY_DST,
-                    )?;
-                    self.memory.transfer_bytes.fetch_add(size, Relaxed);
-                    Counted { buffer, memory: self.memory.clone() }
-                }
-            };
-        let (staging, counted) = (self.clone(), Some(counted));
-        let (submission, receipts, arrival, sources) = Default::default();
-        Ok(Readback { staging, counted, bytes, submission, receipts, arrival, sources })
+        self.take_with_room(bytes, 0)
     }
 
-    fn give_back(&self, counted: Counted) {
+    /// Room for a copy of a tensor, which gives an error if any of its `doubts` has raised a fault.
+    pub(super) fn take_doubted(self: &Arc<Self>, bytes: u64, doubts: Doubts) -> Result<Readback> {
+        let audit = Audit::of(doubts.unjudged());
+        let mut copy = self.take_with_room(bytes, audit.bytes())?;
+        match audit.bytes() {
+            0 => {}
+            room if whole_words(bytes) + room <= copy.count_at() => copy.audit = audit,
+            room => copy.audit_apart = Some(Box::new(self.take_for_audit(audit, room)?)),
+        }
+        copy.doubts = doubts;
+        Ok(copy)
+    }
+
+    /// Room for an audit alone, of at least `room` bytes.
+    pub(super) fn take_for_audit(self: &Arc<Self>, audit: Audit, room: u64) -> Result<Readback> {
+        let mut copy = self.take_with_room(0, room.max(audit.bytes()))?;
+        copy.audit = audit;
+        Ok(copy)
+    }
+
+    fn take_with_room(self: &Arc<Self>, bytes: u64, room: u64) -> Result<Readback> {
+        let size = size_class(whole_words(bytes).max(4096), 1)
+            + room.max(AUDIT_BYTES).next_power_of_two()
+            + Receipts::BYTES;
+        let size = size.min(self.gpu.limits.max_buffer_size);
+        let fits = |idle: &Transfer| (size..=4 * size).contains(&idle.buffer.size());
+        let mut idle = lock(&self.idle);
+        let counted = match idle.iter().rposition(fits) {
+            Some(at) => idle.remove(at),
+            None => {
+                let usage = BufferUsages::MAP_READ | BufferUsages::COPY_DST;
+                Transfer::new(&self.memory, "torch-scope reads", size, usage)?
+            }
+        };
+        let (staging, counted) = (self.clone(), Some(counted));
+        let (submission, receipts, arrival, sources, doubts, audit, audit_apart) =
+            Default::default();
+        Ok(Readback {
+            staging,
+            counted,
+            bytes,
+            submission,
+            receipts,
+            arrival,
+            sources,
+            doubts,
+            audit,
+            audit_apart,
+        })
+    }
+
+    fn give_back(&self, counted: Transfer) {
         let mut idle = lock(&self.idle);
         let mut total: u64 = idle.iter().chain([&counted]).map(|idle| idle.buffer.size()).sum();
         while !idle.is_empty() && (total > IDLE_BYTES || idle.len() >= IDLE_BUFFERS) {
@@ -132,13 +162,20 @@ impl Readback {
     /// Encodes the copy, along with the proof that it and all our work before it ran. Only a tensor
     /// as large as a buffer can be leaves no room for that.
     pub(super) fn copy(&mut self, encoder: &mut Encoder, from: &wgpu::Buffer, offset: u64) {
+        self.copy_audit(encoder);
+        self.copy_unchecked(encoder, from, offset);
+    }
+
+    /// Encodes all of that but the data.
+    pub(super) fn copy_audit(&mut self, encoder: &mut Encoder) {
         let (gpu, count_at) = (&self.staging.gpu, self.count_at());
         encoder.sign(gpu);
-        self.copy_unchecked(encoder, from, offset);
+        self.audit.copy(encoder, self.buffer(), whole_words(self.bytes));
         if gpu.wants_receipts && whole_words(self.bytes) <= count_at {
             gpu.receipts.copy_count(encoder.copies(), self.buffer(), count_at);
             self.receipts = Some(gpu.receipts.submitted().wrapping_add(encoder.receipts));
         }
+        self.audit_apart.iter_mut().for_each(|audit| audit.copy_audit(encoder));
     }
 
     pub(super) fn copy_unchecked(&self, encoder: &mut Encoder, from: &wgpu::Buffer, offset: u64) {
@@ -152,6 +189,7 @@ impl Readback {
 
     /// Asks for the data of a copy that has been submitted.
     pub(crate) fn fetch(mut self) -> Self {
+        self.audit_apart = self.audit_apart.take().map(|audit| Box::new(audit.fetch()));
         let callback = MapCallback(self.arrival.insert(Arrival::default()).clone(), None);
         let map = || self.buffer().map_async(wgpu::MapMode::Read, .., |it| callback.announce(it));
         // The callback gets the error too.
@@ -165,6 +203,8 @@ impl Readback {
         encoder: &wgpu::CommandEncoder,
         hold: Option<Arc<Hold>>,
     ) -> Self {
+        let audit = self.audit_apart.take();
+        self.audit_apart = audit.map(|it| Box::new(it.fetch_after(encoder, hold.clone())));
         let callback = MapCallback(self.arrival.insert(Arrival::default()).clone(), hold);
         encoder.map_buffer_on_submit(self.buffer(), wgpu::MapMode::Read, .., |result| {
             callback.announce(result);
@@ -173,7 +213,8 @@ impl Readback {
     }
 
     fn outcome(&self) -> Option<&Result<(), Loss>> {
-        self.arrival.as_ref()?.get()
+        let has_audit = self.audit_apart.as_ref().is_none_or(|audit| audit.outcome().is_some());
+        self.arrival.as_ref()?.get().filter(|_| has_audit)
     }
 
     /// Whether an earlier poll has seen the data arrive, or it never will.
@@ -187,6 +228,11 @@ impl Readback {
             self.staging.gpu.tick()?;
         }
         Ok(self.outcome().is_some())
+    }
+
+    /// Blocks until its audit has arrived, and gives those runs their verdicts.
+    pub(super) fn wait_for_audit(&self) -> Result<()> {
+        self.wait(drop_bytes)
     }
 
     /// Blocks until the data has arrived, and hands it to `convert`.
@@ -227,12 +273,18 @@ impl Readback {
                     Some(_) if strayed != 0 => {
                         Err(gpu.fail("a kernel reached outside a binding".to_owned()))
                     }
-                    _ => Ok(convert(&contents[..self.bytes as usize])),
+                    _ => {
+                        self.audit.judge(&contents[whole_words(self.bytes) as usize..]);
+                        self.audit_apart.iter().try_for_each(|audit| audit.wait_for_audit())?;
+                        self.doubts.check().map(|()| convert(&contents[..self.bytes as usize]))
+                    }
                 }
             }
         }
     }
 }
+
+fn drop_bytes(_: &[u8]) {}
 
 fn whole_words(bytes: u64) -> u64 {
     bytes.max(1).next_multiple_of(wgpu::COPY_BUFFER_ALIGNMENT)

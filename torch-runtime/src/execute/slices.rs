@@ -11,9 +11,9 @@ use super::encode::Slice;
 use super::placement::{Placement, RunMemory};
 use super::{CompiledPlan, Executor, Timed, Timings};
 use crate::error::Result;
-use crate::memory::{Hold, Purpose, Use};
+use crate::memory::{CheckSite, Hold, Purpose, Use};
 use crate::util::lock;
-use torch_plan::{Code, Trace};
+use torch_plan::{Code, NodeId, Trace};
 
 /// The most slices whose times are awaited.
 const BACKLOG: usize = 64;
@@ -91,9 +91,12 @@ impl Executor {
         compiled: &Arc<CompiledPlan>,
         trace: &Trace,
         memory: &mut RunMemory,
+        site: &dyn Fn(NodeId) -> CheckSite,
         job: &Arc<Hold>,
     ) -> Result<JobRun> {
-        let placement = Placement::new(self, &compiled.plan, trace, memory, None)?;
+        let placement = Placement::new(self, &compiled.plan, trace, memory, site, None)?;
+        placement.doubt_outputs(&compiled.plan, &placement.doubts(&compiled.plan, trace));
+        self.faults.expect(placement.checks.as_ref(), Some(job));
         placement.give_outputs(self, &compiled.plan, memory);
         let written = placement.uses().filter(|&(_, access)| access == Use::Write);
         written.for_each(|(block, access)| block.hold(job, access));

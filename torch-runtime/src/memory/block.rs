@@ -8,7 +8,7 @@ use wgpu::BufferUsages;
 
 use super::hold::{Hold, Holds, Route, Sources, Use};
 use super::pool::Loan;
-use super::{BufferId, Memory, Parked, Purpose};
+use super::{BufferId, Doubts, Memory, Parked, Purpose};
 use crate::error::{Error, Result};
 use crate::util::lock;
 
@@ -25,6 +25,9 @@ pub(crate) struct Block {
     /// Whether `holds` may have any, which saves a lock for each input of each run.
     is_held: AtomicBool,
     holds: Mutex<Holds>,
+    /// Whether `doubts` may have any.
+    is_doubted: AtomicBool,
+    doubts: Mutex<Doubts>,
     memory: Arc<Memory>,
 }
 
@@ -37,40 +40,34 @@ enum Owner {
 }
 
 impl Block {
-    pub(super) fn lent(memory: &Arc<Memory>, Parked { loan, purpose, holds }: Parked) -> Self {
+    fn new(memory: &Arc<Memory>, loan: Loan<wgpu::Buffer>, owner: Owner, holds: Holds) -> Self {
         Self {
             loan,
-            owner: Owner::Pool(purpose),
+            owner,
             is_held: AtomicBool::new(!holds.is_empty()),
             holds: Mutex::new(holds),
+            is_doubted: AtomicBool::new(false),
+            doubts: Mutex::default(),
             memory: memory.clone(),
         }
+    }
+
+    pub(super) fn lent(memory: &Arc<Memory>, Parked { loan, purpose, holds }: Parked) -> Self {
+        Self::new(memory, loan, Owner::Pool(purpose), holds)
     }
 
     /// A range of the engine's buffer, which we only read.
     pub(crate) fn imported(memory: &Arc<Memory>, buffer: &wgpu::Buffer, range: Range<u64>) -> Self {
         let bytes = range.end - range.start;
         let (id, padded) = (super::id_outside_pool(), bytes.next_multiple_of(QUAD_BYTES));
-        Self {
-            loan: Loan::outside(buffer.clone(), id, range.start, padded),
-            owner: Owner::Engine(bytes),
-            is_held: AtomicBool::new(false),
-            holds: Mutex::default(),
-            memory: memory.clone(),
-        }
+        let loan = Loan::outside(buffer.clone(), id, range.start, padded);
+        Self::new(memory, loan, Owner::Engine(bytes), Holds::default())
     }
 
     /// What a dry run or a capture has in place of a value's memory. No work may use it.
     pub(crate) fn stand_in(memory: &Arc<Memory>) -> Arc<Self> {
         let nowhere = Loan::outside(memory.gpu.receipts.buffer().clone(), BufferId::MAX, 0, 0);
-        let (is_held, holds) = Default::default();
-        Arc::new(Self {
-            loan: nowhere,
-            owner: Owner::StandIn,
-            is_held,
-            holds,
-            memory: memory.clone(),
-        })
+        Arc::new(Self::new(memory, nowhere, Owner::StandIn, Holds::default()))
     }
 
     pub(crate) fn is_stand_in(&self) -> bool {
@@ -123,6 +120,28 @@ impl Block {
     /// Uploads whole words, `at` bytes into a block that no encoder has used.
     pub(crate) fn write(&self, at: u64, bytes: &[u8]) -> Result<()> {
         self.memory.gpu.write(self.buffer(), self.offset() + at, bytes)
+    }
+
+    /// The checks that its contents were computed through, unless all have passed.
+    pub(crate) fn doubts(&self) -> Doubts {
+        if !self.is_doubted.load(Relaxed) {
+            return Doubts::default();
+        }
+        let mut doubts = lock(&self.doubts);
+        if doubts.are_cleared() {
+            *doubts = Doubts::default();
+            self.is_doubted.store(false, Relaxed);
+        }
+        doubts.clone()
+    }
+
+    /// Gives it the doubts of its new contents.
+    pub(crate) fn doubt(&self, doubts: Option<&Doubts>) {
+        if doubts.is_some() || self.is_doubted.load(Relaxed) {
+            let mut own = lock(&self.doubts);
+            *own = doubts.cloned().unwrap_or_default();
+            self.is_doubted.store(doubts.is_some(), Relaxed);
+        }
     }
 
     pub(crate) fn hold(&self, hold: &Arc<Hold>, access: Use) {

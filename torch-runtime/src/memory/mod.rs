@@ -1,11 +1,14 @@
 //! GPU memory: a pool of buffers, the blocks that it lends, and their accounts.
 
 mod block;
+mod checks;
+mod doubts;
 mod hold;
 mod pool;
 mod ranges;
 mod snapshot;
 mod stats;
+mod transfer;
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
@@ -13,6 +16,9 @@ use std::sync::{Arc, Mutex};
 use wgpu::BufferUsages;
 
 pub(crate) use self::block::Block;
+use self::checks::Reports;
+pub(crate) use self::checks::{CheckSite, Checks, FaultTable};
+pub(crate) use self::doubts::Doubts;
 use self::hold::Holds;
 pub(crate) use self::hold::{Fate, Hold, Holder, Route, Sources, Use};
 pub(crate) use self::pool::{BufferId, Purpose};
@@ -20,6 +26,7 @@ use self::pool::{Loan, Pool};
 use self::snapshot::Census;
 pub use self::snapshot::{LiveTensor, MemorySnapshot};
 pub use self::stats::MemoryStats;
+pub(crate) use self::transfer::Transfer;
 use crate::error::Result;
 use crate::gpu::{Gpu, UPLOAD_CHUNK};
 use crate::util::lock;
@@ -40,7 +47,8 @@ pub(crate) struct Memory {
     parked: Mutex<Vec<Parked>>,
     poison: bool,
     pub(crate) census: Mutex<Census>,
-    /// The size of the buffers that carry arguments, timestamps and reads.
+    reports: Mutex<Reports>,
+    /// The size of the buffers that carry arguments, timestamps, faults and reads.
     pub(crate) transfer_bytes: AtomicU64,
     gpu: Arc<Gpu>,
 }
@@ -68,6 +76,7 @@ impl Memory {
             parked: Mutex::default(),
             poison,
             census: Mutex::default(),
+            reports: Mutex::default(),
             transfer_bytes: AtomicU64::new(0),
         }
     }

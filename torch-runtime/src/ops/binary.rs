@@ -1,6 +1,7 @@
 //! Elementwise ops of two or three operands, which broadcast against each other.
 
 use torch_macros::tensor_ops;
+use torch_plan::prims::Reason;
 use torch_shaders::{DType, MapOp};
 
 use super::elementwise::Typing::{Any, Floats, Numbers, Predicate};
@@ -108,17 +109,34 @@ impl<'s> Temp<'s> {
 
     /// The remainder with the sign of `self`, as Rust's `%` on numbers gives it.
     pub fn fmod(self, other: impl Operand<'s>) -> Self {
-        self.binary(MapOp::Fmod, Numbers, other.arg())
+        self.divided(MapOp::Fmod, other.arg())
     }
 
     /// `self % other`: the remainder with the sign of `other`, as in Python.
     pub fn remainder(self, other: impl Operand<'s>) -> Self {
-        self.binary(MapOp::Remainder, Numbers, other.arg())
+        self.divided(MapOp::Remainder, other.arg())
     }
 
-    /// `self / other`, rounded down. Integers stay integers.
+    /// `self / other`, rounded down. Integers stay integers. Here and in the remainders, dividing one
+    /// by 0 raises a [fault](crate::Fault).
     pub fn floor_divide(self, other: impl Operand<'s>) -> Self {
-        self.binary(MapOp::FloorDivide, Numbers, other.arg())
+        self.divided(MapOp::FloorDivide, other.arg())
+    }
+
+    fn divided(self, op: MapOp, divisor: Arg) -> Self {
+        let result = self.binary(op, Numbers, divisor);
+        if result.dtype().is_floating_point()
+            || matches!(divisor, Arg::Number(it) if it.as_f64() != 0.0)
+        {
+            return result;
+        }
+        let scope = result.scope();
+        let is_zero = scope.bring(divisor).broadcast_to(result.shape()).eq(false);
+        result.checked(
+            is_zero,
+            scope.bring(self.into()),
+            Reason::Other("an integer was divided by zero"),
+        )
     }
 
     /// The angle of the point with `self` as its y and `x` as its x.

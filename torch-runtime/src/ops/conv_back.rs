@@ -72,7 +72,7 @@ impl Phases {
             [window.stride, window.dilation].map(|pair| pair[axis].min(i32::MAX as usize));
         let places = at * stride + phase * dilation - window.padding[axis];
         let sources = phase * strides[0] + at * strides[1];
-        scope.full([size], -1).scatter(0, places.flatten(0, 1), sources.flatten(0, 1))
+        scope.full([size], -1).scatter_or_skip(0, places.flatten(0, 1), sources.flatten(0, 1))
     }
 }
 
@@ -149,7 +149,7 @@ impl<'s> Temp<'s> {
         // An index of -1 reads as 0.
         let sources = (down | across).lt(0).where_cond(-1, down + across);
         let planes = Shape::from([shape[0], shape[1], rows.count * cols.count * area]);
-        phases.reshape(planes).gather(2, sources.flatten(2, 3)).reshape(shape)
+        phases.reshape(planes).gather_or_zero(2, sources.flatten(2, 3)).reshape(shape)
     }
 
     /// The same in one kernel, which puts each phase's results in their places. That takes phases of one length.

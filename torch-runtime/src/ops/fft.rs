@@ -93,7 +93,7 @@ impl<'s> Temp<'s> {
     pub fn irfft(self, length: usize, dim: impl Int) -> Self {
         let (axis, at) = (axis(dim, self.complex_shape()), self.scope().arange(length));
         // A bin that is missing reads as 0.
-        let mirrored = self.widened().index_select(axis, at.minimum(-at + length));
+        let mirrored = self.widened().index_select_or_zero(axis, at.minimum(-at + length));
         let is_negated = at.gt(length / 2).along(axis, self.dim()) & mirrored.positions(-1).eq(1);
         is_negated.where_cond(-mirrored, mirrored).ifft(axis).select(-1, 0).to_dtype(self.dtype())
     }
@@ -146,7 +146,8 @@ impl<'s> Temp<'s> {
         let (count, spare) = (room / hop_length + 1, n_fft - window.numel());
         let grid = self.scope().zeros([count, n_fft]);
         let at = grid.positions(0) * hop_length + grid.positions(1);
-        let frames = signal.index_select(-1, at.flatten(0, 1)).unflatten(-1, [count, n_fft]);
+        let frames =
+            signal.index_select_or_zero(-1, at.flatten(0, 1)).unflatten(-1, [count, n_fft]);
         let faded = frames * window.widened().pad(&[spare / 2, spare.div_ceil(2)], 0);
         faded.rfft(-1).transpose(-3, -2).to_dtype(self.dtype())
     }

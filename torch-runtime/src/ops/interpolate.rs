@@ -150,13 +150,13 @@ impl<'s> Temp<'s> {
     /// The pixels at the whole parts of these positions, or at the edge for those past it.
     fn pixels(self, axis: usize, at: Self) -> Self {
         let last = self.size(axis).saturating_sub(1);
-        self.index_select(axis, at.to_dtype(DType::I32).clamp(0, last))
+        self.index_select_or_zero(axis, at.to_dtype(DType::I32).clamp(0, last))
     }
 
     fn blended(self, axis: usize, source: Self) -> Self {
         let low = source.to_dtype(DType::I32).clamp_max(self.size(axis).saturating_sub(1));
         let weight = (source - low).along(axis, self.dim());
-        self.index_select(axis, low).blend(self.pixels(axis, low + 1), weight)
+        self.index_select_or_zero(axis, low).blend(self.pixels(axis, low + 1), weight)
     }
 
     fn cubic(self, axis: usize, source: Self) -> Self {
@@ -183,7 +183,7 @@ impl<'s> Temp<'s> {
         let weights = (weights / weights.sum_dim(1, true)).flatten(0, 1).along(axis, self.dim());
         // An index of -1 reads as 0.
         let at = is_under.where_cond(at.to_dtype(DType::I32), -1).flatten(0, 1);
-        let terms = self.index_select(axis, at) * weights;
+        let terms = self.index_select_or_zero(axis, at) * weights;
         terms.unflatten(axis, [count, taps]).sum_dim(axis + 1, false)
     }
 }

@@ -252,7 +252,7 @@ impl<'s> Temp<'s> {
                     before.max(after)
                 );
             }
-            padded = padded.index_select(
+            padded = padded.index_select_or_zero(
                 axis,
                 source(
                     self.scope().arange(size.saturating_add(before).saturating_add(after)) - before,

@@ -1,6 +1,7 @@
 //! Loss functions.
 
 use torch_macros::tensor_ops;
+use torch_plan::prims::Reason;
 use torch_shaders::DType;
 
 use crate::shape::ShapeEdits;
@@ -68,8 +69,10 @@ impl<'s> Temp<'s> {
     }
 
     /// The binary cross-entropy of these probabilities. Each logarithm is kept above -100.
+    /// A probability that is not from 0 to 1 raises a [fault](crate::Fault).
     pub fn binary_cross_entropy(self, target: impl Operand<'s>, reduction: Reduction) -> Self {
         let (p, target) = (self.widened(), self.target(target));
+        let p = p.fault_where(!(p.ge(0) & p.le(1)), p, "a probability is not from 0 to 1");
         let losses = (target - 1) * (-p).log1p().clamp_min(-100) - target * p.log().clamp_min(-100);
         let losses = losses.with_backward([p, target], |grad, [p, target], _| {
             [grad * (p - target) / (p * (1 - p)).clamp_min(1e-12), grad * ((-p).log1p() - p.log())]
@@ -127,7 +130,7 @@ impl<'s> Temp<'s> {
         match options.reduction {
             // The class that is left out reads as 0.
             Reduction::Mean => (losses.sum()
-                / weight.index_select(0, target.reshape([target.numel()])).sum())
+                / weight.index_select_or_zero(0, target.reshape([target.numel()])).sum())
             .to_dtype(self.dtype()),
             reduction => self.reduced(losses, reduction),
         }
@@ -147,16 +150,14 @@ impl<'s> Temp<'s> {
             );
         }
         // Picking by comparison, not by a gather, keeps this in the softmax's kernel.
-        let target = target.to_dtype(DType::I32);
-        let losses = -self
-            .positions(classes)
-            .eq(target.unsqueeze(classes))
-            .where_cond(self.widened(), 0)
-            .sum_dim(classes, false);
-        // A class that does not exist cannot raise an error, so it spoils the loss.
+        let (target, size) = (target.to_dtype(DType::I32), self.size(classes));
+        let spread = target.unsqueeze(classes).expand(self.at_least_1d().shape());
+        // The check is on the comparison, which the gradient uses too.
+        let is_wrong = spread.ne(IGNORED) & spread.to_dtype(DType::U32).ge(size);
+        let is_picked = self.positions(classes).eq(spread);
+        let is_picked = is_picked.checked(is_wrong, spread, Reason::Index(size as u32));
+        let losses = -is_picked.where_cond(self.widened(), 0).sum_dim(classes, false);
         let counted = target.ne(IGNORED);
-        let losses =
-            losses.masked_fill(counted & (target.lt(0) | target.ge(self.size(classes))), f32::NAN);
         match reduction {
             Reduction::Mean => (losses.sum() / counted.sum()).to_dtype(self.dtype()),
             _ => self.reduced(losses, reduction),

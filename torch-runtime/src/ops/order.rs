@@ -16,7 +16,7 @@ impl<'s> Temp<'s> {
     /// NaN is the largest.
     pub fn sort(self, dim: impl Int, descending: bool) -> (Self, Self) {
         let order = self.argsort(dim, descending);
-        (self.at_least_1d().gather(dim, order.at_least_1d()).reshape(self.shape()), order)
+        (self.at_least_1d().gather_or_zero(dim, order.at_least_1d()).reshape(self.shape()), order)
     }
 
     /// The positions that [`sort`](Self::sort) gives.
@@ -39,29 +39,35 @@ impl<'s> Temp<'s> {
         } else {
             self.transpose(dim, -1).first_in_order(k, largest).transpose(dim, -1)
         };
-        (self.gather(dim, order), order)
+        (self.gather_or_zero(dim, order), order)
     }
 
     /// Draws `samples` positions of the last dimension, as `I32`, with these elements as weights.
-    /// The GPU cannot check them: they must be finite, not negative, and not all zero.
+    /// A weight that is negative or not finite, or a row of zeros, raises a [fault](crate::Fault).
     pub fn multinomial(self, samples: usize, replacement: bool) -> Self {
         let (weights, mut shape) = (self.detach().widened(), self.shape());
         let choices = self.size(-1);
         if choices == 0 || (samples > choices && !replacement) {
             misuse!("{samples} samples cannot be drawn from the shape {shape}");
         }
+        let is_wrong = weights.lt(0) | !weights.isfinite();
+        let weights = weights.fault_where(is_wrong, weights, "a weight is negative or not finite");
+        let all_zero = "the weights of a row add up to";
         if !replacement || samples == 1 {
             // Each choice waits an exponential time at its own rate, and the first to come win.
             // Logarithms keep the least weight ahead of one that is zero.
             let uniform = (self.scope().random_bits(shape) + 0.5) / 2f64.powi(32);
             let wait = -(-uniform.clamp_max(1f32.next_down())).log1p();
-            return (weights.log() - wait.log()).topk(samples, -1, true).1;
+            let scores = weights.log() - wait.log();
+            let is_empty = scores.max_dim(-1, true).eq(f32::NEG_INFINITY);
+            return scores.topk(samples, -1, true).1.fault_where(is_empty, 0, all_zero);
         }
         // The weights become integers that add up to about 2³¹. A running sum of floats is rounded
         // unevenly, and so could rise across a weight of zero.
-        let weights = weights / weights.max_dim(-1, true);
+        let largest = weights.max_dim(-1, true);
+        let weights = weights / largest.fault_where(largest.eq(0), 0, all_zero);
         let shares = weights / weights.sum_dim(-1, true) * 2f64.powi(31);
-        let totals = shares.round().to_dtype(DType::U32).cumsum(-1);
+        let totals = shares.round().to_dtype(DType::U32).wrapping_cumsum(-1);
         shape[self.dim() - 1] = samples;
         let bits = self.scope().random_bits(shape);
         let operands = [bits, bits, totals.narrow(-1, -1, 1).expand(shape)];
@@ -71,7 +77,7 @@ impl<'s> Temp<'s> {
         let mut passed = self.scope().full(shape, 0);
         for bit in (0..=choices.ilog2()).rev() {
             let further = passed + (1usize << bit);
-            passed = (further.lt(choices) & totals.gather(-1, further - 1).le(draws))
+            passed = (further.lt(choices) & totals.gather_or_zero(-1, further - 1).le(draws))
                 .where_cond(further, passed);
         }
         passed

@@ -61,7 +61,7 @@ impl<'s> Temp<'s> {
         let end = ((grid.positions(0) + 1) * size + (count - 1)).floor_divide(count);
         let at = first + grid.positions(1);
         // An index of -1 reads as 0.
-        let taps = self.index_select(axis, at.lt(end).where_cond(at, -1).flatten(0, 1));
+        let taps = self.index_select_or_zero(axis, at.lt(end).where_cond(at, -1).flatten(0, 1));
         let lengths = (end - first).select(1, 0);
         let lengths = lengths.along(axis, self.dim());
         taps.unflatten(axis, [count, longest]).sum_dim(axis + 1, false) / lengths

@@ -13,13 +13,19 @@ use torch_plan::prims;
 
 #[tensor_ops]
 impl<'s> Temp<'s> {
-    /// The sum of all elements. Truth values are counted, as `I32`.
+    /// The sum of all elements. Truth values are counted, as `I32`. A sum or a product of integers
+    /// that does not fit in 32 bits raises a [fault](crate::Fault).
     pub fn sum(self) -> Self {
         self.sum_dim(self.all_dims(), false)
     }
 
     /// The sum over one dimension or several. With `keepdim` they stay, with size 1.
     pub fn sum_dim(self, dims: impl Ints, keepdim: bool) -> Self {
+        self.combined(ReduceOp::Sum, dims, keepdim)
+    }
+
+    /// Like [`sum_dim`](Self::sum_dim), where integers wrap around, as for a checksum.
+    pub fn wrapping_sum_dim(self, dims: impl Ints, keepdim: bool) -> Self {
         self.counted().reduce(ReduceOp::Sum, dims, keepdim)
     }
 
@@ -30,7 +36,25 @@ impl<'s> Temp<'s> {
 
     /// The product over one dimension or several.
     pub fn prod_dim(self, dims: impl Ints, keepdim: bool) -> Self {
+        self.combined(ReduceOp::Prod, dims, keepdim)
+    }
+
+    /// Like [`prod_dim`](Self::prod_dim), where integers wrap around.
+    pub fn wrapping_prod_dim(self, dims: impl Ints, keepdim: bool) -> Self {
         self.counted().reduce(ReduceOp::Prod, dims, keepdim)
+    }
+
+    /// A sum or a product, with a fault where integers overflow.
+    fn combined(self, op: ReduceOp, dims: impl Ints, keepdim: bool) -> Self {
+        if !matches!(self.dtype(), DType::I32 | DType::U32) {
+            return self.counted().reduce(op, dims, keepdim);
+        }
+        // Both reductions read the same rows, so that they are one kernel.
+        let axes = self.sorted_axes(dims);
+        let (rows, now) = self.as_rows(axes);
+        let estimate = || rows.to_dtype(DType::F32).reduce(op, now, false);
+        let result = rows.reduce(op, now, false).unless_wrapped_from(estimate);
+        result.reshape(reduced_shape(self.shape(), axes, keepdim))
     }
 
     /// Whether any element is nonzero.

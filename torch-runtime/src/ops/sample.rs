@@ -64,7 +64,7 @@ impl<'s> Temp<'s> {
             ([offset(index), offset(index + 1)], at - low)
         });
         let [top, bottom] = rows.map(|row| {
-            let [left, right] = columns.map(|column| pixels.gather(2, row + column));
+            let [left, right] = columns.map(|column| pixels.gather_or_zero(2, row + column));
             left.blend(right, across)
         });
         top.blend(bottom, down).to_dtype(self.dtype()).reshape(shape)

@@ -2,6 +2,7 @@
 
 use torch_macros::tensor_ops;
 use torch_plan::{ReduceShape, prims};
+use torch_shaders::DType;
 
 use super::axis;
 use crate::shape::{Int, product};
@@ -9,8 +10,19 @@ use crate::tensor::{Operand, Temp, misuse};
 
 #[tensor_ops]
 impl<'s> Temp<'s> {
-    /// The running sum along `dim`. Truth values are counted, as `I32`.
+    /// The running sum along `dim`. Truth values are counted, as `I32`. A sum of integers that does
+    /// not fit in 32 bits raises a [fault](crate::Fault).
     pub fn cumsum(self, dim: impl Int) -> Self {
+        let sums = self.wrapping_cumsum(dim);
+        match self.dtype() {
+            DType::Bool => sums,
+            // The first sum to wrap is far from the one before plus its own term.
+            _ => sums.unless_wrapped_from(|| (sums - self).to_dtype(DType::F32) + self),
+        }
+    }
+
+    /// Like [`cumsum`](Self::cumsum), where integers wrap around.
+    pub fn wrapping_cumsum(self, dim: impl Int) -> Self {
         let axis = axis(dim, self.at_least_1d().shape());
         let sums = self.counted().at_least_1d().scanned(None, axis).reshape(self.shape());
         sums.with_backward([self], move |grad, _, _| {
@@ -67,6 +79,6 @@ impl<'s> Temp<'s> {
 
     /// Moves each position of `axis` on by `shift`. Zeros come in at the other end.
     pub(super) fn shifted(self, shift: i32, axis: usize) -> Self {
-        self.gather(axis, self.positions(axis) - shift)
+        self.gather_or_zero(axis, self.positions(axis) - shift)
     }
 }

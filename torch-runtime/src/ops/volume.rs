@@ -122,7 +122,7 @@ impl<'s> Temp<'s> {
         let [count, _] = window.counts([self.size(2), 1].into());
         // The windows along the depth join the batch, and their elements join the channels.
         let taps = window.taps(self.scope(), 0, count).flatten(0, 1);
-        let planes = self.index_select(2, taps).unflatten(2, [count, weight.size(2)]);
+        let planes = self.index_select_or_zero(2, taps).unflatten(2, [count, weight.size(2)]);
         let images = planes.transpose(1, 2).flatten(2, 3).flatten(0, 1);
         let convolved = images.conv2d(weight.flatten(1, 2), conv.plane);
         convolved.unflatten(0, [self.size(0), count]).transpose(1, 2)
@@ -150,7 +150,8 @@ impl<'s> Temp<'s> {
         let source = offset.floor_divide(window.stride[0]) * taps + grid.positions(1);
         // An index out of range reads as 0.
         let source = offset.remainder(window.stride[0]).eq(0).where_cond(source, -1);
-        let landing = planes.index_select(2, source.flatten(0, 1)).unflatten(2, [size, taps]);
+        let landing =
+            planes.index_select_or_zero(2, source.flatten(0, 1)).unflatten(2, [size, taps]);
         landing.sum_dim(3, false).to_dtype(self.dtype())
     }
 

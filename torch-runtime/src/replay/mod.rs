@@ -21,7 +21,7 @@ use crate::diagnostics::kernels::{self, Detail};
 use crate::diagnostics::{RunMap, ScopeInfo, Site};
 use crate::error::Result;
 use crate::execute::{CompiledPlan, Outcome, Readback, RunMemory, Timed};
-use crate::memory::Block;
+use crate::memory::{Block, CheckSite};
 use crate::util::Instant;
 
 /// The runs that a dry run has planned so far.
@@ -127,7 +127,13 @@ impl Prepared<'_> {
         match sink {
             Sink::Queue => copies = self.blame(self.dispatch(memory, to_read))?,
             Sink::Job(job) => {
-                let deferred = device.executor().defer(&self.plan, trace, memory, &job.hold);
+                let deferred = device.executor().defer(
+                    &self.plan,
+                    trace,
+                    memory,
+                    &|id| self.site(id),
+                    &job.hold,
+                );
                 job.add(self.blame(deferred)?, self.describe(Detail::Kernels));
             }
             Sink::DryRun(log) => {
@@ -150,8 +156,14 @@ impl Prepared<'_> {
         let timed_ranges: Vec<usize> =
             launched.iter().flat_map(|(all, _)| all).map(|it| it.steps).collect();
         let timed = Timed { timed_ranges: &timed_ranges, may_wait: detail == Some(Detail::Spans) };
-        let Outcome { memory: during, timings, copies } =
-            executor.run(&self.plan, trace, memory, to_read.iter().copied(), timed)?;
+        let Outcome { memory: during, timings, copies } = executor.run(
+            &self.plan,
+            trace,
+            memory,
+            &|id| self.site(id),
+            to_read.iter().copied(),
+            timed,
+        )?;
         if let Some((launched, planned)) = launched {
             let (stats, needed) =
                 ((during, executor.memory.stats()), self.plan.plan.needed_bytes());
@@ -164,6 +176,11 @@ impl Prepared<'_> {
     fn give_stand_ins(&self, memory: &mut RunMemory) {
         let stand_in = |_| Some(Block::stand_in(&self.run.device.executor().memory));
         memory.outputs.extend(self.plan.plan.schedule.outputs.iter().map(stand_in));
+    }
+
+    fn site(&self, check: NodeId) -> CheckSite {
+        let Site { op, location, label, .. } = (self.run.origin)(check).site;
+        CheckSite { op, location, label: label.clone() }
     }
 
     fn describe(&self, detail: Detail) -> Vec<kernels::TimedRange> {

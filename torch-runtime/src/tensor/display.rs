@@ -52,7 +52,7 @@ impl Temp<'_> {
             self.shape().iter().enumerate().filter(|&(_, &size)| is_elided(self.shape(), size))
         {
             let edges: Vec<u32> = (0..EDGE).chain(size - EDGE..size).map(|at| at as u32).collect();
-            shown = shown.index_select(dim, self.scope().tensor(&edges, [edges.len()]));
+            shown = shown.index_select_or_zero(dim, self.scope().tensor(&edges, [edges.len()]));
         }
         match self.dtype().is_floating_point() {
             true => shown.try_to_vec(),

@@ -89,7 +89,7 @@ impl Codec<'_> {
                 let shape = [image.size(0), image.size(1), 4];
                 let channel = scope.iota([4].into()).expand(shape);
                 let values = match given {
-                    3 => image.gather(2, channel),
+                    3 => image.gather_or_zero(2, channel),
                     _ => image.expand(shape),
                 };
                 let alpha = if given == 4 { values } else { scope.ones(shape) };

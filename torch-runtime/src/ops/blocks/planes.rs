@@ -138,7 +138,7 @@ impl<'s> Planes<Temp<'s>> {
             (Coding::Offset, _) => codes.to_dtype(DType::F32),
             (Coding::Levels, _) => {
                 let levels = codes.scope().tensor(&Blocks::LEVELS.map(f32::from), [16]);
-                levels.index_select(0, codes.flatten(0, 1)).reshape(shape)
+                levels.index_select_or_zero(0, codes.flatten(0, 1)).reshape(shape)
             }
             _ => codes.to_dtype(DType::F32) - self.blocks.middle(),
         };
