@@ -110,13 +110,24 @@ pub enum Error {
         /// The call of [`Device::record`](crate::Device::record).
         recorded_at: &'static Location<'static>,
     },
-    /// The tensor's work was in an engine's encoder, which was dropped.
+    /// The tensor was to be made by work in an engine's encoder, which was dropped.
     #[error(
         "the tensor has no value, because the encoder given to `record` at {recorded_at} was \
          dropped without being submitted"
     )]
     #[non_exhaustive]
     Discarded {
+        /// The call of [`Device::record`](crate::Device::record).
+        recorded_at: &'static Location<'static>,
+    },
+    /// The tensor's work was in an engine's encoder, which was submitted on the wrong side of another
+    /// that shares a tensor with it.
+    #[error(
+        "the tensor has no value, because the encoder given to `record` at {recorded_at} and another \
+         that shares a tensor with it were not submitted in the order that they were recorded"
+    )]
+    #[non_exhaustive]
+    OutOfOrder {
         /// The call of [`Device::record`](crate::Device::record).
         recorded_at: &'static Location<'static>,
     },
@@ -137,7 +148,7 @@ pub enum Error {
         /// The call of [`job`](crate::job).
         started_at: &'static Location<'static>,
     },
-    /// The tensor was to be made or written by a job that was cancelled.
+    /// The tensor was to be made by a job that was cancelled.
     #[error("the tensor has no value, because the job started at {started_at} was cancelled")]
     #[non_exhaustive]
     Cancelled {

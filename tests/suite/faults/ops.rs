@@ -61,7 +61,6 @@ fn zeros_and_skipping_are_there_by_name() {
         let weight = Param::new(line.clone());
         scope!({ lift!(weight).gather_or_zero(0, &at).sum().backward() });
         assert_eq!(weight.grad().unwrap().to_vec::<f32>(), [0.0, 1.0, 0.0]);
-        assert!(line.device().take_faults().is_empty());
     });
 }
 

@@ -93,6 +93,16 @@ impl Schedule {
         self.reach.get_or_init(|| Reach::new(nodes, &self.checks))
     }
 
+    /// The first step that changes the memory of an input.
+    pub fn first_write_to_an_input(&self, nodes: &[Node]) -> Option<usize> {
+        let writes = |&id: &NodeId| {
+            let home = self.slot_of[id as usize].map(|slot| self.slots[slot as usize].home);
+            matches!(nodes[id as usize].class(), Class::Write | Class::ResultOf)
+                && matches!(home, Some(Home::Input(_)))
+        };
+        self.groups.iter().position(|group| group.nodes.iter().any(writes))
+    }
+
     /// If the node is a write that takes new memory, the reason.
     pub fn why_not_in_place(&self, id: NodeId) -> Option<NotInPlace> {
         let at = self.not_in_place.binary_search_by_key(&id, |&(write, _)| write).ok()?;

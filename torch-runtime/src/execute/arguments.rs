@@ -2,7 +2,6 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use torch_shaders::ArgSpace;
 use wgpu::BufferUsages;
 
 use super::Executor;
@@ -23,31 +22,28 @@ pub(super) struct Arguments {
 impl Arguments {
     /// Adds those of a slice's launches, each at a multiple of [`ALIGNMENT`]. Gives the first offset.
     pub(super) fn add(&mut self, executor: &Executor, slice: &Slice) -> Result<u32> {
-        let start = self.words.len();
         if !slice.compiled.has_uniforms {
-            return Ok(4 * start as u32);
+            return Ok(4 * self.words.len() as u32);
         }
-        for (launch, _, workgroups) in slice.steps.clone().flat_map(|at| slice.dispatches(at)) {
-            if launch.kernel.arg_space() == ArgSpace::Uniform {
-                launch.write_args(
-                    slice.trace,
-                    slice.placement.fault_entries(),
-                    workgroups.start,
-                    &mut self.words,
-                );
-                self.words.resize(self.words.len().next_multiple_of(ALIGNMENT as usize / 4), 0);
-            }
+        self.reserve(executor, slice.uniform_bytes())?;
+        let (start, faults) = (self.words.len(), slice.placement.fault_entries());
+        for (launch, first) in slice.uniform_launches() {
+            launch.write_args(slice.trace, faults, first, &mut self.words);
+            self.words.resize(self.words.len().next_multiple_of(ALIGNMENT as usize / 4), 0);
         }
-        let needed = 4 * self.words.len() as u64 + MAX_ARG_BYTES;
-        let size = self.buffer.as_ref().map_or(0, |(buffer, _)| buffer.size());
-        if self.words.len() == start || needed <= size {
-            return Ok(4 * start as u32);
-        }
+        Ok(4 * start as u32)
+    }
 
+    /// Makes sure that this many more bytes can be added.
+    pub(super) fn reserve(&mut self, executor: &Executor, bytes: u64) -> Result<()> {
+        let needed = 4 * self.words.len() as u64 + bytes + MAX_ARG_BYTES;
+        let size = self.buffer.as_ref().map_or(0, |(buffer, _)| buffer.size());
+        if bytes == 0 || needed <= size {
+            return Ok(());
+        }
         // What is encoded already keeps the old buffer. The new one will hold it all next time.
-        let own = self.words.split_off(start);
         let larger = needed.next_power_of_two().clamp(64 << 10, executor.target().buffer_bytes);
-        let larger = larger.max(4 * own.len() as u64 + MAX_ARG_BYTES);
+        let larger = larger.max(bytes + MAX_ARG_BYTES);
         let usage = BufferUsages::UNIFORM | BufferUsages::COPY_DST;
         let buffer = executor.gpu.create_buffer("torch-scope arguments", larger, usage)?;
         self.upload(executor)?;
@@ -55,8 +51,7 @@ impl Arguments {
         if let Some((_, old)) = self.buffer.replace((buffer, id_outside_pool())) {
             lock(&executor.bind_groups).forget(&[old]);
         }
-        self.words = own;
-        Ok(0)
+        Ok(())
     }
 
     /// Sends what was added, in one write, and starts again.

@@ -8,14 +8,15 @@ use smallvec::SmallVec;
 use torch_shaders::ArgSpace;
 
 use super::Executor;
-use super::bind_groups::Page;
+use super::bind_groups::{BindGroups, Page};
 use super::commands::{Commands, EncoderResources};
 use super::pipelines::Pipeline;
-use super::placement::Placement;
+use super::placement::{Placed, Placement};
 use super::plans::CompiledPlan;
+use super::scratch::Scratch;
 use super::timestamps::{Stamp, Stopwatch, Timed, Timings};
 use crate::error::Result;
-use crate::gpu::IN_BROWSER;
+use crate::gpu::{Gpu, IN_BROWSER};
 use crate::memory::BufferId;
 use crate::util::lock;
 use torch_plan::Trace;
@@ -35,6 +36,7 @@ pub(super) struct Slice<'a> {
     pub(super) compiled: &'a CompiledPlan,
     pub(super) trace: &'a Trace,
     pub(super) placement: &'a Placement,
+    pub(super) scratch: &'a Scratch,
     pub(super) steps: Range<usize>,
     /// The workgroups of its first step that ran before it, and the one of its last that it stops
     /// at. They count through all of a step's launches.
@@ -43,17 +45,25 @@ pub(super) struct Slice<'a> {
 
 impl<'a> Slice<'a> {
     pub(super) fn whole(
-        compiled: &'a CompiledPlan,
-        trace: &'a Trace,
-        placement: &'a Placement,
+        Placed { compiled, trace, placement }: Placed<'a>,
+        scratch: &'a Scratch,
     ) -> Self {
-        Self {
-            compiled,
-            trace,
-            placement,
-            steps: 0..compiled.plan.steps.len(),
-            workgroups: [0, u64::MAX],
-        }
+        let (steps, workgroups) = (0..compiled.plan.steps.len(), [0, u64::MAX]);
+        Self { compiled, trace, placement, scratch, steps, workgroups }
+    }
+
+    /// Its launches that take their arguments from a uniform buffer, each with its first workgroup.
+    pub(super) fn uniform_launches(&self) -> impl Iterator<Item = (&'a Launch, u32)> {
+        let all = self.steps.clone().flat_map(|at| self.dispatches(at));
+        all.filter(|(launch, ..)| launch.kernel.arg_space() == ArgSpace::Uniform)
+            .map(|(launch, _, workgroups)| (launch, workgroups.start))
+    }
+
+    /// The room that those take there.
+    pub(super) fn uniform_bytes(&self) -> u64 {
+        let bytes =
+            |launch: &Launch| (4 * launch.kernel.arg_words() as u64).next_multiple_of(ALIGNMENT);
+        self.uniform_launches().map(|(launch, _)| bytes(launch)).sum()
     }
 
     /// Its launches in the step `at`, each with the workgroups that are its own.
@@ -160,7 +170,7 @@ impl Commands {
         uniform_offset: &mut u32,
     ) {
         let Self { encoder, resources: EncoderResources { arguments, immediates, .. } } = self;
-        let Slice { compiled, trace, placement, .. } = slice;
+        let Slice { compiled, trace, placement, scratch, .. } = slice;
         let (gpu, plan, pass) = (&executor.gpu, &compiled.plan, encoder.pass());
         let most_groups = gpu.limits.max_compute_workgroups_per_dimension;
         let (mut bind_groups, mut dispatches) = (lock(&executor.bind_groups), 0);
@@ -168,17 +178,14 @@ impl Commands {
         for at in steps {
             for (launch, pipeline, workgroups) in slice.dispatches(at) {
                 let mut pages = SmallVec::<[Page; 8]>::new();
-                placement.pages(plan, at, launch, &mut pages);
+                placement.pages(scratch, plan, at, launch, &mut pages);
                 if matches!(&launch.kernel, Code::Generated(it) if it.features.bounds_checks) {
                     let buffer = gpu.receipts.buffer();
                     pages.push(Page { buffer, id: BufferId::MAX, offset: 0, bytes: buffer.size() });
                 }
-                placement.set_apart(launch, &mut pages, |copier, both| {
+                scratch.set_apart(launch, &mut pages, |copier, both| {
                     current = Arc::as_ptr(copier);
-                    pass.set_pipeline(&copier.pipeline);
-                    pass.set_bind_group(0, bind_groups.get(gpu, copier, &both, None), &[]);
-                    let [x, y, z] = fold(both[1].bytes.div_ceil(16 * 256) as u32, most_groups);
-                    pass.dispatch_workgroups(x, y, z);
+                    copier.copy(gpu, pass, &mut bind_groups, both);
                 });
                 if current != Arc::as_ptr(pipeline) {
                     current = Arc::as_ptr(pipeline);
@@ -209,6 +216,23 @@ impl Commands {
             }
         }
         gpu.tally.dispatches.fetch_add(dispatches, Relaxed);
+    }
+}
+
+impl Pipeline {
+    /// Has the copier copy one page to another of the same size.
+    pub(super) fn copy(
+        &self,
+        gpu: &Gpu,
+        pass: &mut wgpu::ComputePass,
+        bind_groups: &mut BindGroups,
+        pages: [Page; 2],
+    ) {
+        pass.set_pipeline(&self.pipeline);
+        pass.set_bind_group(0, bind_groups.get(gpu, self, &pages, None), &[]);
+        let most_groups = gpu.limits.max_compute_workgroups_per_dimension;
+        let [x, y, z] = fold(pages[1].bytes.div_ceil(16 * 256) as u32, most_groups);
+        pass.dispatch_workgroups(x, y, z);
     }
 }
 

@@ -17,7 +17,7 @@ use super::commands::{Commands, EncoderResources};
 use super::encoder::Encoder;
 use crate::error::{Error, Result};
 use crate::gpu::{IN_BROWSER, Restore};
-use crate::memory::{Block, Fate, Hold, Holder, Route, Sources, Use};
+use crate::memory::{Block, Fate, Hold, Route, Sources, Use};
 use crate::util::lock;
 
 /// Another thread's poll may have taken the news of a submit and not yet passed it on. So work that
@@ -97,15 +97,13 @@ struct SubmitCallback(Arc<Hold>);
 
 impl SubmitCallback {
     fn report(self, mapped: Result<(), wgpu::BufferAsyncError>) {
-        if mapped.is_ok() {
-            self.0.settle(Fate::Submitted);
-        }
+        self.0.report(mapped.is_ok());
     }
 }
 
 impl Drop for SubmitCallback {
     fn drop(&mut self) {
-        self.0.settle(Fate::Discarded);
+        self.0.report(false);
     }
 }
 
@@ -120,13 +118,13 @@ impl Executor {
         let stand_in = resources.stand_in.take().unwrap_or_else(|| self.gpu.encoder());
         let encoder = Encoder::new(std::mem::replace(home, stand_in));
         let commands = Some(Commands { encoder, resources });
-        let hold = Hold::new(Holder::Encoder, location);
+        let hold = Hold::encoder(location);
         LENT.with_borrow_mut(|lent| lent.push(Lent { hold, commands, watched: false }));
         Borrowed { executor: self, home, _recording: self.gpu.set_recording(true) }
     }
 
     /// The hold of the engine's encoder, if this thread's work goes into one.
-    pub(super) fn hold(&self) -> Option<Arc<Hold>> {
+    pub(crate) fn hold(&self) -> Option<Arc<Hold>> {
         self.gpu.is_recording().then(|| innermost(|lent| lent.hold.clone()))
     }
 
@@ -187,6 +185,7 @@ impl Executor {
             }
             self.reclaim();
         }
+        self.finish_orphans();
         self.faults.collect();
     }
 
@@ -199,18 +198,19 @@ impl Executor {
         let gone: Vec<_> = unsubmitted.extract_if(.., is_gone).collect();
         for Unsubmitted { hold, receipts, .. } in &gone {
             hold.settle(Fate::Discarded);
-            if hold.fate() == Some(Fate::Submitted) {
+            if hold.fate() != Some(Fate::Discarded) {
                 self.gpu.receipts.add_submitted(*receipts);
             }
         }
         self.has_unsubmitted.store(!unsubmitted.is_empty(), Relaxed);
         drop(unsubmitted);
         if !gone.is_empty() {
-            self.memory.unpark();
+            lock(&self.orphans).retain(|job| job.hold.fate().is_none());
+            self.memory.review();
         }
         for Unsubmitted { hold, mut resources, command_buffers, .. } in gone {
             self.held_command_buffers.fetch_sub(command_buffers, Relaxed);
-            if hold.fate() == Some(Fate::Submitted) {
+            if hold.fate() != Some(Fate::Discarded) {
                 resources.marker.take_if(|marker| self.gpu.guard(|| marker.unmap()).is_err());
             } else {
                 resources.marker = None;
@@ -233,7 +233,7 @@ impl Executor {
     ) -> Result<()> {
         self.gpu.check()?;
         let route = Route { recording: self.gpu.is_recording(), job };
-        let mut pauses = 0;
+        let (mut pauses, mut has_finished_jobs) = (0, false);
         for (block, access) in uses {
             while let Err(error) = block.admit(access, route) {
                 match error {
@@ -245,6 +245,12 @@ impl Executor {
                         std::thread::sleep(Duration::from_millis(pauses.min(1).into()));
                         pauses += 1;
                         self.gpu.tick()?;
+                    }
+                    // It may be waiting for the rest of a job that was cancelled or cut short.
+                    Error::Unfinished { .. }
+                        if !std::mem::replace(&mut has_finished_jobs, true) =>
+                    {
+                        self.finish_orphans();
                     }
                     // On a lost device, an encoder that was submitted looks as if it was dropped.
                     error @ Error::Discarded { .. } => {
@@ -260,15 +266,47 @@ impl Executor {
     /// Keeps the blocks of commands that have just been added, if they are in an engine's encoder.
     /// It gives the earlier encoders that those commands rely on.
     pub(super) fn keep<'a>(&self, uses: impl Iterator<Item = (&'a Block, Use)> + Clone) -> Sources {
-        let mut sources = Sources::default();
-        let Some(hold) = self.hold() else { return sources };
-        uses.clone().for_each(|(block, _)| block.find_sources(&hold, &mut sources));
+        let Some(hold) = self.hold() else { return Sources::default() };
+        let sources = self.sources(uses.clone().map(|(block, _)| block));
+        sources.iter().for_each(|earlier| hold.follow(earlier, false));
         for (block, access) in uses {
             block.hold(&hold, access);
-            if access == Use::Write {
+            if access != Use::Read {
                 block.derive_from(&sources);
             }
         }
         sources
+    }
+
+    /// The unsubmitted encoders, other than this thread's, without which these blocks have no contents.
+    pub(super) fn sources<'a>(&self, blocks: impl Iterator<Item = &'a Block>) -> Sources {
+        let (own, mut sources) = (self.hold(), Sources::default());
+        blocks.for_each(|block| block.find_sources(own.as_ref(), &mut sources));
+        sources
+    }
+
+    /// Whether work on these inputs, if it is submitted, may run on memory that was never written: an
+    /// earlier encoder makes one of them, and could yet be dropped. Such work should not write in place.
+    ///
+    /// A browser reports a submit some frames late, so there the engine is trusted.
+    pub(crate) fn is_at_risk<'a>(&self, inputs: impl Iterator<Item = &'a Block>) -> bool {
+        !IN_BROWSER && self.has_earlier_encoders() && self.sources(inputs).iter().next().is_some()
+    }
+
+    /// Whether an encoder that has been given back to the engine is not known to be submitted.
+    pub(crate) fn has_earlier_encoders(&self) -> bool {
+        self.has_unsubmitted.load(Relaxed)
+    }
+
+    /// Makes room for this many bytes of arguments in this thread's next commands.
+    pub(super) fn reserve_arguments(&self, bytes: u64) -> Result<()> {
+        if self.gpu.is_recording() {
+            return self
+                .encode_for_engine(|commands| commands.resources.arguments.reserve(self, bytes));
+        }
+        let mut resources = lock(&self.encoder_resources).take();
+        let outcome = resources.arguments.reserve(self, bytes);
+        lock(&self.encoder_resources).give_back(resources);
+        outcome
     }
 }

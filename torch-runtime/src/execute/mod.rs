@@ -10,10 +10,12 @@ mod encoder;
 mod engine;
 mod fallback;
 mod faults;
+mod jobs;
 mod pipelines;
 mod placement;
 mod plans;
 mod readback;
+mod scratch;
 mod slices;
 #[cfg(test)]
 mod subgroups;
@@ -31,21 +33,21 @@ use self::commands::EncoderResourcePool;
 use self::encode::Slice;
 use self::engine::Unsubmitted;
 use self::faults::Faults;
+pub(crate) use self::jobs::{Dispatched, JobWork};
 use self::pipelines::Pipelines;
-use self::placement::Placement;
-pub(crate) use self::placement::RunMemory;
+pub(crate) use self::placement::{Placed, Placement, RunMemory};
 pub(crate) use self::plans::CompiledPlan;
 use self::plans::Plans;
 pub(crate) use self::readback::Readback;
 use self::readback::Staging;
-pub(crate) use self::slices::JobRun;
+pub(crate) use self::scratch::Scratch;
 use self::slices::JobTimings;
 pub(crate) use self::texels::{Plane, Texel};
 pub(crate) use self::timestamps::{Timed, Timings};
 use self::trials::Trials;
 use crate::error::{Error, Result};
 use crate::gpu::{DeviceOptions, Gpu};
-use crate::memory::{Block, CheckSite, Hold, Memory, MemoryStats, Purpose, Route, Use};
+use crate::memory::{Block, Hold, Memory, MemoryStats, Purpose, Route, Use};
 use crate::util::lock;
 use torch_plan::{ALIGNMENT, FastPath, FastPaths, PORTABLE_WORKGROUP_BYTES, Passes, Target};
 use torch_plan::{NodeId, Shader, Trace};
@@ -67,6 +69,8 @@ pub(crate) struct Executor {
     bind_groups: Mutex<BindGroups>,
     encoder_resources: Mutex<EncoderResourcePool>,
     job_timings: Mutex<JobTimings>,
+    /// The jobs that nobody will advance, and that may still have to be finished.
+    orphans: Mutex<Vec<JobWork>>,
     unsubmitted: Mutex<Vec<Unsubmitted>>,
     /// The command buffers of our work in those.
     held_command_buffers: AtomicU32,
@@ -136,6 +140,7 @@ impl Executor {
             bind_groups: Mutex::new(BindGroups::new()),
             encoder_resources: Mutex::default(),
             job_timings: Mutex::new(JobTimings::new(gpu.is_software())),
+            orphans: Mutex::default(),
             unsubmitted: Mutex::default(),
             has_unsubmitted: AtomicBool::new(false),
             held_command_buffers: AtomicU32::new(0),
@@ -175,25 +180,35 @@ impl Executor {
         self.pipelines.custom(&self.gpu, shader).map(drop)
     }
 
-    /// Runs a trace's compiled plan, and copies out the outputs `to_read` in the same submission.
-    /// On an error nothing was dispatched and no input was touched.
+    /// Does all that could fail for some runs that follow one another, so that either all of them are
+    /// made or none is. On an error nothing was dispatched and no input was touched.
+    pub(crate) fn admit<'a>(
+        &self,
+        runs: impl Iterator<Item = Placed<'a>> + Clone,
+    ) -> Result<Scratch> {
+        let scratch =
+            Scratch::new(self, runs.clone(), |bytes| self.reuse(bytes, Purpose::Arena, None))?;
+        self.check_order(runs.clone().flat_map(|run| run.placement.uses()), None)?;
+        // The first run can still fail for its arguments.
+        if runs.clone().skip(1).any(|run| run.compiled.has_uniforms) {
+            self.reserve_arguments(
+                runs.map(|run| Slice::whole(run, &scratch).uniform_bytes()).sum(),
+            )?;
+        }
+        Ok(scratch)
+    }
+
+    /// Dispatches a run that has been admitted, and copies out the outputs `to_read` in the same submission.
     pub(crate) fn run(
         &self,
-        compiled: &CompiledPlan,
-        trace: &Trace,
-        memory: &mut RunMemory,
-        site: &dyn Fn(NodeId) -> CheckSite,
+        run @ Placed { compiled, trace, placement }: Placed,
+        scratch: &Scratch,
         to_read: impl Iterator<Item = NodeId>,
         timed: Timed,
     ) -> Result<Outcome> {
-        let (plan, hold) = (&compiled.plan, self.hold());
-        let mut placement = Placement::new(self, plan, trace, memory, site, hold.as_ref())?;
-        placement.add_arena(self, plan, |bytes| self.reuse(bytes, Purpose::Arena, None))?;
-
-        self.check_order(placement.uses(), None)?;
-        let doubts = placement.doubts(plan, trace);
+        let (plan, doubts) = (&compiled.plan, placement.doubts(&compiled.plan, trace));
         let ((timings, mut copies), submission) = self.encode(|commands| {
-            let slice = Slice::whole(compiled, trace, &placement);
+            let slice = Slice::whole(run, scratch);
             let timings = match compiled.is_trial {
                 true => self.trials.dispatch(self, commands, &slice).map(|()| None)?,
                 false => commands.dispatch(self, &slice, timed)?,
@@ -207,11 +222,10 @@ impl Executor {
             };
             Ok((timings, to_read.map(copy).collect::<SmallVec<[Option<Readback>; 1]>>()))
         })?;
-        placement.doubt_outputs(plan, &doubts);
-        self.faults.expect(placement.checks.as_ref(), hold.as_ref());
+        placement.commit(self, plan, &doubts, self.hold().as_ref());
         // Nothing in an arena outlives the run, so it does not matter whether it was written.
         let sources =
-            self.keep(placement.uses().chain(placement.scratch().map(|block| (block, Use::Read))));
+            self.keep(placement.uses().chain(scratch.blocks().map(|block| (block, Use::Read))));
         for copy in copies.iter_mut().flatten() {
             (copy.submission, copy.sources) = (submission.clone(), sources.clone());
         }
@@ -221,8 +235,6 @@ impl Executor {
         } else {
             self.memory.stats()
         };
-        placement.give_outputs(self, plan, memory);
-        placement.recycle(memory);
         Ok(Outcome { memory: stats, timings, copies })
     }
 

@@ -5,14 +5,15 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use smallvec::SmallVec;
 
-use super::Executor;
 use super::bind_groups::Page;
 use super::encoder::Encoder;
-use super::pipelines::Pipeline;
+use super::scratch::Scratch;
+use super::{CompiledPlan, Executor};
 use crate::error::{Error, Result};
 use crate::memory::{Block, CheckSite, Checks, Doubts, Hold, Purpose, Use};
-use torch_plan::{ALIGNMENT, Code, FaultEntries, Home, Launch, Place, Plan};
+use crate::util::lock;
 use torch_plan::{Class, NodeId, Trace};
+use torch_plan::{FaultEntries, Home, Launch, Place, Plan};
 
 /// What goes into a run and comes out of it. It is reused, so that a warm run allocates nothing.
 #[derive(Default)]
@@ -25,31 +26,37 @@ pub(crate) struct RunMemory {
     slots: Vec<Option<(Arc<Block>, Use)>>,
 }
 
-/// The memory of one run.
-pub(super) struct Placement {
+/// The memory of one run, but for its [`Scratch`].
+pub(crate) struct Placement {
     /// For each slot, its block and what the run does to it, unless it lies in the arena.
     blocks: Vec<Option<(Arc<Block>, Use)>>,
-    arena: SmallVec<[Block; 1]>,
-    /// The engine's ranges that kernels cannot bind, each with the block that it is copied to first.
+    /// The engine's ranges that kernels do not read where they lie, each with the block that it is copied to first.
     copies: Vec<[Arc<Block>; 2]>,
-    /// A buffer for the read-only inputs of users' kernels that would share one with what those
-    /// write, and the kernel that copies them there.
-    apart: Option<(Block, Arc<Pipeline>)>,
     pub(super) checks: Option<Arc<Checks>>,
     page_bytes: u64,
 }
 
-impl Placement {
-    /// Everything but the arena. `encoder` is the hold of the engine's encoder that the run goes into.
-    pub(super) fn new(
-        executor: &Executor,
+/// A run with its memory.
+#[derive(Clone, Copy)]
+pub(crate) struct Placed<'a> {
+    pub(crate) compiled: &'a CompiledPlan,
+    pub(crate) trace: &'a Trace,
+    pub(crate) placement: &'a Placement,
+}
+
+impl Executor {
+    /// Gives a run all its memory but the arena, and puts that of its outputs in `memory`. `site` tells
+    /// where a node was recorded. A run that `is_for_a_job` copies the engine's buffers now.
+    pub(crate) fn place(
+        &self,
         plan: &Plan,
         trace: &Trace,
         RunMemory { inputs, outputs, slots }: &mut RunMemory,
         site: &dyn Fn(NodeId) -> CheckSite,
-        encoder: Option<&Arc<Hold>>,
-    ) -> Result<Self> {
-        let new = |bytes| executor.reuse(bytes, Purpose::Tensor, encoder).map(Arc::new);
+        is_for_a_job: bool,
+    ) -> Result<Placement> {
+        let encoder = self.hold().filter(|_| !is_for_a_job);
+        let new = |bytes| self.reuse(bytes, Purpose::Tensor, encoder.as_ref()).map(Arc::new);
         let (mut blocks, mut copies) = (std::mem::take(slots), Vec::new());
         blocks.resize(plan.schedule.slots.len(), None);
         for (&slot, given) in plan.schedule.outputs.iter().zip(outputs.drain(..)) {
@@ -59,59 +66,79 @@ impl Placement {
             *place = match slot.home {
                 Home::Input(at) => {
                     let mut block = inputs[at as usize].clone();
-                    if let Some(bytes) = must_be_copied(&block, inputs)? {
+                    let copied = match is_for_a_job {
+                        true => block.imported_bytes(),
+                        false => must_be_copied(&block, inputs)?,
+                    };
+                    if let Some(bytes) = copied {
                         let mut copy = new(bytes)?;
                         // The engine's range may be an export of ours, and wgpu copies only between
                         // two buffers.
                         if copy.buffer() == block.buffer() {
-                            copy = Arc::new(executor.allocate(bytes, Purpose::Apart)?);
+                            copy = Arc::new(self.allocate(bytes, Purpose::Apart)?);
                         }
                         copies.push([std::mem::replace(&mut block, copy.clone()), copy]);
                     }
                     let donated = trace.node(slot.node).class() == Class::Input { donated: true };
-                    Some((block, if donated { Use::Write } else { Use::Read }))
+                    Some((block, if donated { Use::Update } else { Use::Read }))
                 }
                 Home::Output if place.is_some() => continue,
                 Home::Output => Some((new(trace.bytes(slot.node))?, Use::Write)),
                 Home::Arena => continue,
             };
         }
-        let (checks, page_bytes) =
-            (executor.checks(plan, trace, site)?, executor.target().page_bytes.into());
-        Ok(Self { blocks, arena: SmallVec::new(), copies, apart: None, checks, page_bytes })
+        let checks = self.checks(plan, trace, site)?;
+        if is_for_a_job && !copies.is_empty() {
+            self.copy_now(&std::mem::take(&mut copies))?;
+        }
+        let block = |&slot: &u32| blocks[slot as usize].as_ref().map(|(block, _)| block.clone());
+        outputs.extend(plan.schedule.outputs.iter().map(block));
+        Ok(Placement { blocks, copies, checks, page_bytes: self.target().page_bytes.into() })
     }
 
-    /// This comes after the tensors: an arena would take any buffer, and leave them none that fits.
-    pub(super) fn add_arena(
-        &mut self,
-        executor: &Executor,
-        plan: &Plan,
-        allocate: impl Fn(u64) -> Result<Block>,
-    ) -> Result<()> {
-        self.arena =
-            plan.arena.buffer_bytes.iter().map(|&bytes| allocate(bytes)).collect::<Result<_>>()?;
-        let mut most = 0;
-        for &at in &plan.read_only_steps {
-            let (launch, mut pages) = (&plan.steps[at].launches[0], SmallVec::new());
-            self.pages(plan, at, launch, &mut pages);
-            let clashing = clashing(launch, &pages).into_iter();
-            most = most.max(clashing.map(|at| pages[at].bytes.next_multiple_of(ALIGNMENT)).sum());
-        }
-        if most > 0 {
-            let copier = executor.pipelines.copier(&executor.gpu)?;
-            self.apart = Some((executor.reuse(most, Purpose::Apart, None)?, copier));
-        }
+    /// Copies the engine's ranges in order with this thread's other work, by a kernel where the buffer allows nothing else.
+    fn copy_now(&self, copies: &[[Arc<Block>; 2]]) -> Result<()> {
+        let (gpu, page_bytes) = (&self.gpu, u64::from(self.target().page_bytes));
+        let needs_kernel = copies.iter().any(|[from, _]| !from.is_copyable());
+        let copier = needs_kernel.then(|| self.pipelines.copier(gpu)).transpose()?;
+        self.encode(|commands| {
+            for [from, to] in copies {
+                let Some(copier) = copier.as_ref().filter(|_| !from.is_copyable()) else {
+                    copy(&mut commands.encoder, from, to);
+                    continue;
+                };
+                for at in (0..from.bytes()).step_by(page_bytes as usize) {
+                    let pages =
+                        [from, to].map(|it| Page::of(it, at, page_bytes.min(from.bytes() - at)));
+                    copier.copy(gpu, commands.encoder.pass(), &mut lock(&self.bind_groups), pages);
+                }
+            }
+            Ok(())
+        })?;
+        self.keep(copies.iter().map(|[_, to]| (&**to, Use::Write)));
         Ok(())
     }
+}
 
-    /// The blocks whose contents mean nothing outside the run.
-    pub(super) fn scratch(&self) -> impl Iterator<Item = &Block> + Clone {
-        self.arena.iter().chain(self.apart.iter().map(|(block, _)| block))
+fn copy(encoder: &mut Encoder, from: &Block, to: &Block) {
+    let bytes = from.imported_bytes();
+    encoder.copies().copy_buffer_to_buffer(
+        from.buffer(),
+        from.offset(),
+        to.buffer(),
+        to.offset(),
+        bytes,
+    );
+}
+
+impl Placement {
+    /// The blocks outside the arena.
+    pub(super) fn blocks(&self) -> impl Iterator<Item = &(Arc<Block>, Use)> + Clone {
+        self.blocks.iter().flatten()
     }
 
-    /// The blocks outside the arena.
     pub(super) fn uses(&self) -> impl Iterator<Item = (&Block, Use)> + Clone {
-        self.blocks.iter().flatten().map(|(block, access)| (&**block, *access))
+        self.blocks().map(|(block, access)| (&**block, *access))
     }
 
     /// The position among the outputs of a node that is one, and its memory.
@@ -135,44 +162,39 @@ impl Placement {
         Doubts::of_outputs(&plan.schedule, trace, inputs, self.checks.as_ref())
     }
 
-    pub(super) fn doubt_outputs(&self, plan: &Plan, doubts: &[Doubts]) {
+    /// Notes what a run changes, once it has been submitted or `hold` stands for it.
+    pub(super) fn commit(
+        &self,
+        executor: &Executor,
+        plan: &Plan,
+        doubts: &[Doubts],
+        hold: Option<&Arc<Hold>>,
+    ) {
         for (at, &slot) in plan.schedule.outputs.iter().enumerate() {
-            self.blocks[slot as usize].iter().for_each(|(block, _)| block.doubt(doubts.get(at)));
+            if let Some((block, access)) = &self.blocks[slot as usize] {
+                block.doubt(doubts.get(at), hold.filter(|_| *access == Use::Update));
+            }
         }
-    }
-
-    /// Puts the memory of each output in `memory`, once the run is sure to be made.
-    pub(super) fn give_outputs(&self, executor: &Executor, plan: &Plan, memory: &mut RunMemory) {
-        let block =
-            |&slot: &u32| self.blocks[slot as usize].as_ref().map(|(block, _)| block.clone());
-        memory.outputs.extend(plan.schedule.outputs.iter().map(block));
+        executor.faults.expect(self.checks.as_ref(), hold);
         if let refused @ 1.. = plan.schedule.not_in_place.len() {
             executor.gpu.tally.writes_not_in_place.fetch_add(refused as u64, Relaxed);
         }
     }
 
     /// Lets go of the blocks, and keeps their list for the next run.
-    pub(super) fn recycle(mut self, memory: &mut RunMemory) {
+    pub(crate) fn recycle(mut self, memory: &mut RunMemory) {
         self.blocks.clear();
         memory.slots = self.blocks;
     }
 
     pub(super) fn copy_inputs(&self, encoder: &mut Encoder) {
-        for [from, to] in &self.copies {
-            let bytes = from.imported_bytes();
-            encoder.copies().copy_buffer_to_buffer(
-                from.buffer(),
-                from.offset(),
-                to.buffer(),
-                to.offset(),
-                bytes,
-            );
-        }
+        self.copies.iter().for_each(|[from, to]| copy(encoder, from, to));
     }
 
     /// Appends the ranges that a launch of the step `step` binds.
     pub(super) fn pages<'a>(
         &'a self,
+        scratch: &'a Scratch,
         plan: &Plan,
         step: usize,
         launch: &Launch,
@@ -192,7 +214,7 @@ impl Placement {
             let (block, start, bytes) =
                 own.map(|(block, _)| (&**block, 0, block.bytes())).unwrap_or_else(|| {
                     let (spot, bytes) = plan.spot(step, place);
-                    (&self.arena[spot.buffer as usize], spot.offset, bytes)
+                    (&scratch.arena[spot.buffer as usize], spot.offset, bytes)
                 });
             let mut at = 0;
             while at < bytes {
@@ -201,32 +223,6 @@ impl Placement {
             }
         }
     }
-
-    /// Replaces each read-only page that shares a buffer with a writable one by a copy. `copy` gets
-    /// the kernel that makes it, and the old and new pages.
-    pub(super) fn set_apart<'a>(
-        &'a self,
-        launch: &Launch,
-        pages: &mut [Page<'a>],
-        mut copy: impl FnMut(&Arc<Pipeline>, [Page; 2]),
-    ) {
-        let Some((block, copier)) = &self.apart else { return };
-        let mut start = 0;
-        for at in clashing(launch, pages) {
-            let new = Page::of(block, start, pages[at].bytes);
-            copy(copier, [std::mem::replace(&mut pages[at], new), new]);
-            start += new.bytes.next_multiple_of(ALIGNMENT);
-        }
-    }
-}
-
-/// The read-only pages that lie in the buffer of a writable one, which wgpu refuses.
-fn clashing(launch: &Launch, pages: &[Page]) -> SmallVec<[usize; 8]> {
-    let Code::Custom { shader, .. } = &launch.kernel else { return SmallVec::new() };
-    let is_read_only = |at: &usize| shader.read_only >> at & 1 != 0;
-    let written = || (0..pages.len()).filter(|at| !is_read_only(at)).map(|at| pages[at].buffer);
-    let clashes = |&at: &usize| written().any(|buffer| buffer == pages[at].buffer);
-    (0..pages.len()).filter(is_read_only).filter(clashes).collect()
 }
 
 /// The size of an input that is the engine's and cannot be bound where it lies. Every binding is

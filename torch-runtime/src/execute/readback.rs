@@ -47,6 +47,8 @@ pub(crate) struct Readback {
     arrival: Option<Arrival>,
     /// The earlier encoders that its data comes from.
     pub(super) sources: Sources,
+    /// The engine's encoder that the copy is in, if it is in one.
+    encoder: Option<Arc<Hold>>,
     /// The checks that its data was computed through.
     doubts: Doubts,
     /// The entries of those that had no verdict. Their copy lies after the data.
@@ -59,12 +61,11 @@ type Arrival = Arc<OnceLock<Result<(), Loss>>>;
 
 enum Loss {
     Failed(wgpu::BufferAsyncError),
-    /// With the hold of the engine's encoder that the copy was in.
-    Dropped(Option<Arc<Hold>>),
+    Dropped,
 }
 
 /// The callback of a mapping. Anyone's submit may run it, so it only sets a flag.
-struct MapCallback(Arrival, Option<Arc<Hold>>);
+struct MapCallback(Arrival);
 
 impl MapCallback {
     fn announce(self, result: Result<(), wgpu::BufferAsyncError>) {
@@ -74,7 +75,7 @@ impl MapCallback {
 
 impl Drop for MapCallback {
     fn drop(&mut self) {
-        let _ = self.0.set(Err(Loss::Dropped(self.1.take())));
+        let _ = self.0.set(Err(Loss::Dropped));
         announce_arrival();
     }
 }
@@ -124,7 +125,7 @@ impl Staging {
             }
         };
         let (staging, counted) = (self.clone(), Some(counted));
-        let (submission, receipts, arrival, sources, doubts, audit, audit_apart) =
+        let (submission, receipts, arrival, sources, encoder, doubts, audit, audit_apart) =
             Default::default();
         Ok(Readback {
             staging,
@@ -134,6 +135,7 @@ impl Staging {
             receipts,
             arrival,
             sources,
+            encoder,
             doubts,
             audit,
             audit_apart,
@@ -190,7 +192,7 @@ impl Readback {
     /// Asks for the data of a copy that has been submitted.
     pub(crate) fn fetch(mut self) -> Self {
         self.audit_apart = self.audit_apart.take().map(|audit| Box::new(audit.fetch()));
-        let callback = MapCallback(self.arrival.insert(Arrival::default()).clone(), None);
+        let callback = MapCallback(self.arrival.insert(Arrival::default()).clone());
         let map = || self.buffer().map_async(wgpu::MapMode::Read, .., |it| callback.announce(it));
         // The callback gets the error too.
         let _ = self.staging.gpu.guard(map);
@@ -205,7 +207,8 @@ impl Readback {
     ) -> Self {
         let audit = self.audit_apart.take();
         self.audit_apart = audit.map(|it| Box::new(it.fetch_after(encoder, hold.clone())));
-        let callback = MapCallback(self.arrival.insert(Arrival::default()).clone(), hold);
+        self.encoder = hold;
+        let callback = MapCallback(self.arrival.insert(Arrival::default()).clone());
         encoder.map_buffer_on_submit(self.buffer(), wgpu::MapMode::Read, .., |result| {
             callback.announce(result);
         });
@@ -214,7 +217,9 @@ impl Readback {
 
     fn outcome(&self) -> Option<&Result<(), Loss>> {
         let has_audit = self.audit_apart.as_ref().is_none_or(|audit| audit.outcome().is_some());
-        self.arrival.as_ref()?.get().filter(|_| has_audit)
+        // Until its encoder has a fate, that may have been submitted ahead of one that it needs.
+        let has_fate = || self.encoder.as_ref().is_none_or(|encoder| encoder.fate().is_some());
+        self.arrival.as_ref()?.get().filter(|arrival| has_audit && (arrival.is_err() || has_fate()))
     }
 
     /// Whether an earlier poll has seen the data arrive, or it never will.
@@ -250,18 +255,19 @@ impl Readback {
         // In a browser, the commands may have been refused and the buffer mapped all the same.
         gpu.check()?;
         self.sources.check(true)?;
-        match self.outcome() {
-            Some(Err(Loss::Failed(error))) => {
+        match (self.outcome(), &self.encoder) {
+            (Some(Err(Loss::Failed(error))), _) => {
                 gpu.check_for_loss()?;
                 Err(gpu.fail(format!("a read failed: {error}")))
             }
-            Some(Err(Loss::Dropped(Some(hold)))) => {
-                hold.settle(Fate::Discarded);
-                Err(hold.error())
+            (Some(Err(Loss::Dropped)), Some(encoder)) => {
+                encoder.report(false);
+                Err(encoder.error())
             }
-            Some(Err(Loss::Dropped(None))) => {
+            (Some(Err(Loss::Dropped)), None) => {
                 Err(Error::Device { reason: "a read was never submitted".to_owned() })
             }
+            (_, Some(encoder)) if encoder.fate() == Some(Fate::Spoilt) => Err(encoder.error()),
             _ => {
                 let contents = mapped(gpu, self.buffer())?;
                 let count = &contents[self.count_at() as usize..][..Receipts::BYTES as usize];

@@ -1,4 +1,4 @@
-//! Runs that are given memory now, and dispatched later, a slice at a time.
+//! Cuts a job's run into slices that fit a budget of GPU time.
 
 use std::collections::VecDeque;
 use std::hash::{Hash, Hasher};
@@ -8,12 +8,12 @@ use rustc_hash::FxHasher;
 
 use super::costs::{Costs, Work};
 use super::encode::Slice;
-use super::placement::{Placement, RunMemory};
-use super::{CompiledPlan, Executor, Timed, Timings};
+use super::placement::{Placed, Placement};
+use super::{CompiledPlan, Executor, Scratch, Timed, Timings};
 use crate::error::Result;
-use crate::memory::{CheckSite, Hold, Purpose, Use};
+use crate::memory::Cursor;
 use crate::util::lock;
-use torch_plan::{Code, NodeId, Trace};
+use torch_plan::{Code, Trace};
 
 /// The most slices whose times are awaited.
 const BACKLOG: usize = 64;
@@ -32,38 +32,59 @@ impl JobTimings {
 }
 
 /// One run of a job.
-pub(crate) struct JobRun {
+pub(super) struct JobRun {
     compiled: Arc<CompiledPlan>,
     trace: Trace,
-    /// It gets its arena with its first slice.
     placement: Placement,
     /// One for each step.
     work: Vec<Work>,
-    /// How far it has been dispatched.
-    next: Cursor,
-}
-
-/// A place in a run: a step, and a workgroup of that step's launches.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) struct Cursor {
-    step: usize,
-    workgroup: u64,
+    /// The first step that writes in place, if any does.
+    first_write: Option<usize>,
 }
 
 impl JobRun {
-    /// The steps that are left, of which one may have been begun.
-    pub(crate) fn steps_left(&self) -> usize {
-        self.work.len() - self.next.step
+    pub(super) fn new(compiled: &Arc<CompiledPlan>, trace: &Trace, placement: Placement) -> Self {
+        let work = (0..compiled.plan.steps.len()).map(|at| {
+            let (mut kernel, mut workgroups) = (FxHasher::default(), 0);
+            for (launch, pipeline) in compiled.launches(at) {
+                Arc::as_ptr(pipeline).hash(&mut kernel);
+                workgroups += u64::from(launch.workgroups);
+            }
+            let (flops, bytes) = compiled.plan.flops_and_bytes(at, trace);
+            Work { kernel: kernel.finish(), workgroups, part: workgroups, flops, bytes }
+        });
+        let first_write = compiled.plan.schedule.first_write_to_an_input(&trace.nodes);
+        Self {
+            work: work.collect(),
+            compiled: compiled.clone(),
+            trace: trace.clone(),
+            placement,
+            first_write,
+        }
     }
 
-    /// The steps from the next one up to `end`, each with the share of it that lies between.
-    pub(crate) fn shares(&self, end: Cursor) -> impl Iterator<Item = (usize, f64)> {
-        self.parts(end).map(|(at, work)| (at, work.part as f64 / work.workgroups.max(1) as f64))
+    pub(super) fn placed(&self) -> Placed<'_> {
+        Placed { compiled: &self.compiled, trace: &self.trace, placement: &self.placement }
     }
 
-    fn parts(&self, end: Cursor) -> impl Iterator<Item = (usize, Work)> {
-        (self.next.step..end.step + usize::from(end.workgroup > 0)).map(move |at| {
-            let from = if at == self.next.step { self.next.workgroup } else { 0 };
+    pub(super) fn steps(&self) -> usize {
+        self.work.len()
+    }
+
+    /// Whether anything before `end` writes in place.
+    pub(super) fn writes_before(&self, end: Cursor) -> bool {
+        self.first_write.is_some_and(|step| (step, 0) < (end.step, end.workgroup))
+    }
+
+    /// The steps from `start` up to `end`, each with the share of it that lies between.
+    pub(super) fn shares(&self, start: Cursor, end: Cursor) -> impl Iterator<Item = (usize, f64)> {
+        self.parts(start, end)
+            .map(|(at, work)| (at, work.part as f64 / work.workgroups.max(1) as f64))
+    }
+
+    fn parts(&self, start: Cursor, end: Cursor) -> impl Iterator<Item = (usize, Work)> {
+        (start.step..end.step + usize::from(end.workgroup > 0)).map(move |at| {
+            let from = if at == start.step { start.workgroup } else { 0 };
             let to = if at == end.step { end.workgroup } else { self.work[at].workgroups };
             (at, Work { part: to - from, ..self.work[at] })
         })
@@ -85,40 +106,6 @@ impl JobRun {
 }
 
 impl Executor {
-    /// Makes a run, which has been compiled, part of `job`.
-    pub(crate) fn defer(
-        &self,
-        compiled: &Arc<CompiledPlan>,
-        trace: &Trace,
-        memory: &mut RunMemory,
-        site: &dyn Fn(NodeId) -> CheckSite,
-        job: &Arc<Hold>,
-    ) -> Result<JobRun> {
-        let placement = Placement::new(self, &compiled.plan, trace, memory, site, None)?;
-        placement.doubt_outputs(&compiled.plan, &placement.doubts(&compiled.plan, trace));
-        self.faults.expect(placement.checks.as_ref(), Some(job));
-        placement.give_outputs(self, &compiled.plan, memory);
-        let written = placement.uses().filter(|&(_, access)| access == Use::Write);
-        written.for_each(|(block, access)| block.hold(job, access));
-
-        let work = (0..compiled.plan.steps.len()).map(|at| {
-            let (mut kernel, mut workgroups) = (FxHasher::default(), 0);
-            for (launch, pipeline) in compiled.launches(at) {
-                Arc::as_ptr(pipeline).hash(&mut kernel);
-                workgroups += u64::from(launch.workgroups);
-            }
-            let (flops, bytes) = compiled.plan.flops_and_bytes(at, trace);
-            Work { kernel: kernel.finish(), workgroups, part: workgroups, flops, bytes }
-        });
-        Ok(JobRun {
-            work: work.collect(),
-            compiled: compiled.clone(),
-            trace: trace.clone(),
-            placement,
-            next: Cursor::default(),
-        })
-    }
-
     /// Learns from the slices whose times have arrived. It never waits.
     pub(crate) fn learn(&self) -> Result<()> {
         self.gpu.tick()?;
@@ -130,19 +117,26 @@ impl Executor {
         Ok(())
     }
 
-    /// How far a run gets in `nanos`, which is lowered by that time. `None` if it gets nowhere, which
+    /// How far a run gets from `start` in `nanos`, which is lowered by that time. `None` if it gets nowhere, which
     /// it does not if it `must` advance.
-    pub(crate) fn fit(&self, run: &JobRun, nanos: &mut f64, must: bool) -> Option<Cursor> {
+    pub(super) fn fit(
+        &self,
+        run: &JobRun,
+        start: Cursor,
+        nanos: &mut f64,
+        must: bool,
+    ) -> Option<Cursor> {
         // With fewer workgroups than this, a part takes no less time.
         let least = u64::from(self.target().profile.cores);
-        let (costs, mut end) = (&mut lock(&self.job_timings).costs, run.next);
+        let (costs, mut end) = (&mut lock(&self.job_timings).costs, start);
         while let Some(&work) = run.work.get(end.step) {
-            let (mut rest, next_step) = (*nanos, Cursor { step: end.step + 1, workgroup: 0 });
+            let (mut rest, next_step) =
+                (*nanos, Cursor { step: end.step + 1, workgroup: 0, ..end });
             if end.workgroup == 0 && costs.fit(&[work], &mut rest) == 1 {
                 (*nanos, end) = (rest, next_step);
                 continue;
             }
-            let (left, must) = (work.workgroups - end.workgroup, must && end == run.next);
+            let (left, must) = (work.workgroups - end.workgroup, must && end == start);
             let kernel = &run.compiled.plan.steps[end.step].launches[0].kernel;
             let divides = matches!(kernel, Code::Generated(_)) && work.workgroups > least;
             let room = if divides { costs.workgroups_in(work, nanos.max(0.0)) } else { 0.0 };
@@ -161,37 +155,29 @@ impl Executor {
             }
             break;
         }
-        Some(end).filter(|&end| end != run.next)
+        Some(end).filter(|&end| end != start)
     }
 
-    /// Dispatches a run up to `end`, and times it. For a profiler, it times `each_step` apart.
-    pub(crate) fn run_slice(
+    /// Dispatches a run from `start` up to `end`, and times it. For a profiler, it times `each_step` apart.
+    pub(super) fn run_slice(
         &self,
-        run: &mut JobRun,
-        end: Cursor,
-        job: &Arc<Hold>,
+        run: &JobRun,
+        scratch: &Scratch,
+        [start, end]: [Cursor; 2],
         each_step: bool,
     ) -> Result<Option<Timings>> {
-        let parts: Vec<_> = run.parts(end).map(|(_, work)| work).collect();
-        let JobRun { compiled, trace, placement, next, .. } = run;
-        if *next == Cursor::default() {
-            // It holds values from frame to frame, as a tensor does.
-            placement
-                .add_arena(self, &compiled.plan, |bytes| self.allocate(bytes, Purpose::Tensor))?;
-        }
-        let steps = next.step..next.step + parts.len();
+        let parts: Vec<_> = run.parts(start, end).map(|(_, work)| work).collect();
         let timed_ranges = match each_step {
             true => vec![1; parts.len()],
             false => lock(&self.job_timings).costs.timed_ranges(&parts),
         };
-        let workgroups = [next.workgroup, if end.workgroup > 0 { end.workgroup } else { u64::MAX }];
-        let uses = placement.uses().chain(placement.scratch().map(|block| (block, Use::Write)));
-        self.check_order(uses.clone(), Some(job))?;
-        let slice = Slice { compiled, trace, placement, steps, workgroups };
+        let slice = Slice {
+            steps: start.step..start.step + parts.len(),
+            workgroups: [start.workgroup, if end.workgroup > 0 { end.workgroup } else { u64::MAX }],
+            ..Slice::whole(run.placed(), scratch)
+        };
         let timed = Timed { timed_ranges: &timed_ranges, may_wait: false };
         let (timings, _) = self.encode(|commands| commands.dispatch(self, &slice, timed))?;
-        self.keep(uses);
-        *next = end;
 
         if let Some(timings) = &timings {
             let awaited = &mut lock(&self.job_timings).awaited;

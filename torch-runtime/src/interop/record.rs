@@ -14,9 +14,10 @@ impl Device {
     /// - Until the encoder is submitted, the tensors that `f` made or wrote can be used only inside
     ///   another `record`. Anywhere else they give [`Error::NotSubmitted`](crate::Error::NotSubmitted),
     ///   as does a blocking read inside. A browser cannot tell, and gives stale data.
-    /// - Encoders that share a tensor must be submitted in the order that they were recorded.
-    /// - If the encoder is dropped instead, those tensors give
-    ///   [`Error::Discarded`](crate::Error::Discarded).
+    /// - Encoders that share a tensor must be submitted in the order that they were recorded. If they
+    ///   are not, what they compute gives [`Error::OutOfOrder`](crate::Error::OutOfOrder).
+    /// - If the encoder is dropped instead, the tensors that `f` wrote are as they were, and those that
+    ///   it made give [`Error::Discarded`](crate::Error::Discarded).
     /// - Memory that the work used stays active until the encoder is submitted or dropped.
     #[track_caller]
     pub fn record<R>(&self, encoder: &mut wgpu::CommandEncoder, f: impl FnOnce() -> R) -> R {

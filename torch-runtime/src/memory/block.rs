@@ -1,12 +1,13 @@
 //! The memory of one tensor or arena.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use wgpu::BufferUsages;
 
-use super::hold::{Hold, Holds, Route, Sources, Use};
+use super::doubts::History;
+use super::hold::{Fate, Hold, Holds, Route, Sources, Use};
 use super::pool::Loan;
 use super::{BufferId, Doubts, Memory, Parked, Purpose};
 use crate::error::{Error, Result};
@@ -27,7 +28,9 @@ pub(crate) struct Block {
     holds: Mutex<Holds>,
     /// Whether `doubts` may have any.
     is_doubted: AtomicBool,
-    doubts: Mutex<Doubts>,
+    doubts: Mutex<History>,
+    /// The references to it that do not mind a write in place. See [`Spare`].
+    spare_references: AtomicUsize,
     memory: Arc<Memory>,
 }
 
@@ -48,6 +51,7 @@ impl Block {
             holds: Mutex::new(holds),
             is_doubted: AtomicBool::new(false),
             doubts: Mutex::default(),
+            spare_references: AtomicUsize::new(0),
             memory: memory.clone(),
         }
     }
@@ -72,6 +76,10 @@ impl Block {
 
     pub(crate) fn is_stand_in(&self) -> bool {
         matches!(self.owner, Owner::StandIn)
+    }
+
+    pub(super) fn memory(&self) -> &Arc<Memory> {
+        &self.memory
     }
 
     pub(crate) fn buffer(&self) -> &wgpu::Buffer {
@@ -127,20 +135,18 @@ impl Block {
         if !self.is_doubted.load(Relaxed) {
             return Doubts::default();
         }
-        let mut doubts = lock(&self.doubts);
-        if doubts.are_cleared() {
-            *doubts = Doubts::default();
-            self.is_doubted.store(false, Relaxed);
-        }
-        doubts.clone()
+        let mut history = lock(&self.doubts);
+        let doubts = history.current();
+        self.is_doubted.store(!history.is_empty(), Relaxed);
+        doubts
     }
 
-    /// Gives it the doubts of its new contents.
-    pub(crate) fn doubt(&self, doubts: Option<&Doubts>) {
+    /// Gives it the doubts of its new contents. If the work that is `updating` it is dropped, the old ones are back.
+    pub(crate) fn doubt(&self, doubts: Option<&Doubts>, updating: Option<&Arc<Hold>>) {
         if doubts.is_some() || self.is_doubted.load(Relaxed) {
-            let mut own = lock(&self.doubts);
-            *own = doubts.cloned().unwrap_or_default();
-            self.is_doubted.store(doubts.is_some(), Relaxed);
+            let mut history = lock(&self.doubts);
+            history.replace(doubts.cloned().unwrap_or_default(), updating);
+            self.is_doubted.store(!history.is_empty(), Relaxed);
         }
     }
 
@@ -174,8 +180,18 @@ impl Block {
             && !matches!(self.admit(Use::Read, route), Ok(()) | Err(Error::NotSubmitted { .. }))
     }
 
+    /// The unsubmitted work without which it has no contents.
+    pub(super) fn makers(&self) -> Sources {
+        if self.is_held.load(Relaxed) { lock(&self.holds).makers() } else { Sources::default() }
+    }
+
+    /// Whether any of that was dropped.
+    pub(crate) fn is_lost(&self) -> bool {
+        self.makers().iter().any(|maker| maker.fate() == Some(Fate::Discarded))
+    }
+
     /// Adds the unsubmitted encoders, other than `own`, that its contents depend on to `sources`.
-    pub(crate) fn find_sources(&self, own: &Arc<Hold>, sources: &mut Sources) {
+    pub(crate) fn find_sources(&self, own: Option<&Arc<Hold>>, sources: &mut Sources) {
         if self.is_held.load(Relaxed) {
             lock(&self.holds).find_sources(own, sources);
         }
@@ -188,10 +204,43 @@ impl Block {
         self.is_held.store(!holds.is_empty(), Relaxed);
     }
 
+    /// The references to it that would see a write in place.
+    pub(crate) fn sharers(self: &Arc<Self>) -> usize {
+        Arc::strong_count(self).saturating_sub(self.spare_references.load(Relaxed))
+    }
+
+    /// Whether a write in place is worth the chance of losing it, if the run [is at
+    /// risk](crate::execute::Executor::is_at_risk). A copy of a large cache in every frame is not.
+    pub(crate) fn may_be_staked(&self, is_at_risk: bool) -> bool {
+        const COPIED_BYTES: u64 = 16 << 20;
+        !is_at_risk || self.bytes() > COPIED_BYTES
+    }
+
     /// Whether this thread's next run may write to it in place, if no tensor needs the old contents.
     pub(crate) fn may_be_overwritten(&self) -> bool {
         let route = Route { recording: self.memory.gpu.is_recording(), job: None };
         self.imported_bytes().is_none() && self.admit(Use::Write, route).is_ok()
+    }
+}
+
+/// Leaves one reference to a block out of its [sharers](Block::sharers), for as long as this is kept.
+///
+/// A job whose last slice is in an encoder keeps its blocks, in case it has to run that again. Later
+/// work may write in place to what the job has written all the same, since it comes after.
+pub(crate) struct Spare(Arc<Block>);
+
+impl Spare {
+    pub(crate) fn new(block: &Arc<Block>) -> Self {
+        let spare = Self(block.clone());
+        // The caller's reference, and this one.
+        block.spare_references.fetch_add(2, Relaxed);
+        spare
+    }
+}
+
+impl Drop for Spare {
+    fn drop(&mut self) {
+        self.0.spare_references.fetch_sub(2, Relaxed);
     }
 }
 

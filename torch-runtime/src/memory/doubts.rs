@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 use torch_plan::{Schedule, Trace};
 
-use super::Checks;
+use super::{Checks, Fate, Hold};
 use crate::error::{Error, Fault, Result};
 
 /// In the order that the checks ran. Results with the same doubts share them.
@@ -58,7 +58,7 @@ impl Doubts {
     }
 
     /// Whether every check is known to have passed.
-    pub(crate) fn are_cleared(&self) -> bool {
+    fn are_cleared(&self) -> bool {
         self.all().iter().rev().all(Doubt::is_cleared)
     }
 
@@ -116,5 +116,45 @@ impl Doubts {
         };
         let mut made = FxHashMap::default();
         sources.iter().map(|it| made.entry(it).or_insert_with(|| union(it)).clone()).collect()
+    }
+}
+
+/// A block's doubts, and those that it goes back to if a write in place is dropped.
+#[derive(Default)]
+pub(super) struct History {
+    now: Doubts,
+    /// Each write's hold, with the doubts from before it. The latest is last.
+    before: Vec<(Arc<Hold>, Doubts)>,
+}
+
+impl History {
+    pub(super) fn current(&mut self) -> Doubts {
+        while let Some(fate) = self.before.last().and_then(|(hold, _)| hold.fate()) {
+            match (self.before.pop(), fate) {
+                (Some((_, doubts)), Fate::Discarded) => self.now = doubts,
+                _ => self.before.clear(),
+            }
+        }
+        if self.now.are_cleared() {
+            self.now = Doubts::default();
+        }
+        self.now.clone()
+    }
+
+    pub(super) fn replace(&mut self, doubts: Doubts, updating: Option<&Arc<Hold>>) {
+        let old = self.current();
+        // Nothing can go back past a write that has been submitted.
+        let past = self.before.iter().rposition(|(hold, _)| hold.fate() == Some(Fate::Submitted));
+        self.before.drain(..past.map_or(0, |at| at + 1));
+        match (updating, self.before.last()) {
+            (Some(hold), Some((last, _))) if Arc::ptr_eq(hold, last) => {}
+            (Some(hold), _) => self.before.push((hold.clone(), old)),
+            (None, _) => self.before.clear(),
+        }
+        self.now = doubts;
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.now.0.is_none() && self.before.is_empty()
     }
 }

@@ -9,24 +9,26 @@ mod ranges;
 mod snapshot;
 mod stats;
 mod transfer;
+mod versions;
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use wgpu::BufferUsages;
 
-pub(crate) use self::block::Block;
+pub(crate) use self::block::{Block, Spare};
 use self::checks::Reports;
 pub(crate) use self::checks::{CheckSite, Checks, FaultTable};
 pub(crate) use self::doubts::Doubts;
 use self::hold::Holds;
-pub(crate) use self::hold::{Fate, Hold, Holder, Route, Sources, Use};
+pub(crate) use self::hold::{Cursor, Fate, Hold, Review, Route, Sources, Use};
 pub(crate) use self::pool::{BufferId, Purpose};
 use self::pool::{Loan, Pool};
 use self::snapshot::Census;
 pub use self::snapshot::{LiveTensor, MemorySnapshot};
 pub use self::stats::MemoryStats;
 pub(crate) use self::transfer::Transfer;
+pub(crate) use self::versions::{Provisional, Versions};
 use crate::error::Result;
 use crate::gpu::{Gpu, UPLOAD_CHUNK};
 use crate::util::lock;
@@ -45,6 +47,7 @@ pub(crate) struct Memory {
     pool: Mutex<Pool<wgpu::Buffer>>,
     /// It counts as active.
     parked: Mutex<Vec<Parked>>,
+    provisional: Mutex<Vec<Weak<dyn Provisional>>>,
     poison: bool,
     pub(crate) census: Mutex<Census>,
     reports: Mutex<Reports>,
@@ -74,6 +77,7 @@ impl Memory {
             gpu,
             pool: Mutex::new(Pool::new(buffer_limit, alignment)),
             parked: Mutex::default(),
+            provisional: Mutex::default(),
             poison,
             census: Mutex::default(),
             reports: Mutex::default(),
@@ -122,7 +126,7 @@ impl Memory {
     }
 
     /// Gives the pool what no encoder holds any more.
-    pub(crate) fn unpark(&self) {
+    fn unpark(&self) {
         lock(&self.parked).retain_mut(|parked| {
             parked.holds.vacate();
             if parked.holds.is_empty() {

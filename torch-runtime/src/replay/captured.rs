@@ -10,11 +10,11 @@ use smallvec::SmallVec;
 use torch_plan::prims::Supply;
 use torch_plan::{Class, NodeId, Shape, Trace};
 
-use super::{Budget, Origin, Prepared, Run, Sink};
+use super::{Budget, Origin, Prepared, Run, Sink, admit};
 use crate::device::Device;
 use crate::diagnostics::{ScopeInfo, Site, span};
 use crate::error::Result;
-use crate::execute::{CompiledPlan, Readback, RunMemory};
+use crate::execute::{CompiledPlan, Placed, Placement, Readback, RunMemory};
 use crate::memory::Block;
 
 pub(crate) struct CapturedRuns {
@@ -26,7 +26,6 @@ pub(crate) struct CapturedRuns {
     /// How many random keys the runs draw.
     keys: u32,
     settings: Vec<Followed>,
-    memory: RunMemory,
 }
 
 /// Gives the bits of a constant that follows a number on the host.
@@ -63,12 +62,41 @@ struct CapturedRun {
     supplied: Vec<(usize, Supply, u32)>,
     inputs: Vec<usize>,
     outputs: Vec<usize>,
+    memory: RunMemory,
+    /// Set in a replay, from when it gets its memory until it is dispatched.
+    placement: Option<Placement>,
+}
+
+impl CapturedRun {
+    /// Gives `f` the run, and its memory.
+    fn with<R>(&mut self, device: &Device, f: impl FnOnce(Prepared, &mut RunMemory) -> R) -> R {
+        let Self { root, label, trace, plan, origins, memory, .. } = self;
+        let origin = |id: u32| {
+            let (site, shape) = &origins[id as usize];
+            Origin { site, shape, supply: Supply::Fixed }
+        };
+        f(
+            Prepared {
+                run: Run { device, root: *root, label, trace, origin: &origin },
+                plan: plan.clone(),
+            },
+            memory,
+        )
+    }
+
+    fn placed(&self) -> Option<Placed<'_>> {
+        Some(Placed {
+            compiled: &self.plan,
+            trace: &self.trace,
+            placement: self.placement.as_ref()?,
+        })
+    }
 }
 
 impl CapturedRuns {
     pub(crate) fn new(device: Device) -> Self {
-        let (runs, registers, numbers, settings, memory) = Default::default();
-        Self { device, runs, registers, numbers, keys: 0, settings, memory }
+        let (runs, registers, numbers, settings) = Default::default();
+        Self { device, runs, registers, numbers, keys: 0, settings }
     }
 
     /// What a random op records for the low and the high word of its key.
@@ -135,6 +163,8 @@ impl CapturedRuns {
                 .collect(),
             inputs,
             outputs,
+            memory: RunMemory::default(),
+            placement: None,
         });
     }
 
@@ -143,64 +173,75 @@ impl CapturedRuns {
         self.runs.iter().map(|run| run.plan.plan.arena.bytes()).max().unwrap_or(0)
     }
 
-    /// Sends every run to `sink`. The registers that no run fills must have been loaded; one that a
-    /// run fills may have been given memory for that.
+    /// Sends every run to `sink`, or none. The registers that no run fills must have been loaded; one
+    /// that a run fills may have been given memory for that.
     pub(crate) fn replay(&mut self, sink: &Sink, budget: &mut Budget) -> Result<()> {
-        let Self { device, runs, registers, settings, memory, .. } = self;
+        self.place(sink, budget)?;
+        let Self { device, runs, registers, settings, .. } = self;
+        let scratch =
+            admit(device, sink, runs.iter().filter_map(CapturedRun::placed)).map_err(|error| {
+                let largest = runs.iter_mut().max_by_key(|run| run.plan.plan.arena.bytes());
+                largest.map_or(error.clone(), |run| {
+                    run.with(device, |it, _| error.blaming(|| it.map().largest()))
+                })
+            })?;
         let key = device.next_keys(self.keys);
-        for CapturedRun { root, label, trace, plan, origins, supplied, inputs, outputs } in runs {
-            for &(at, supply, which) in &*supplied {
-                trace.values[at] = match supply {
+        for run in runs {
+            let Some(placement) = run.placement.take() else { continue };
+            for &(at, supply, which) in &run.supplied {
+                run.trace.values[at] = match supply {
                     Supply::Seed => (key(which / 2) >> (32 * (which % 2))) as u32,
                     Supply::Setting => settings[which as usize](),
                     Supply::Fixed => which,
                 };
             }
-            // Its kernels are charged to the span around the replay.
-            if device.sessions().detail().is_some() {
-                let span = span::current();
-                origins.iter_mut().for_each(|(site, _)| site.span = span.clone());
-            }
-            let origin = |id: u32| {
-                let (site, shape) = &origins[id as usize];
-                Origin { site, shape, supply: Supply::Fixed }
-            };
-            let prepared = Run { device, root: *root, label, trace, origin: &origin }.prepare(
-                Some(plan),
-                sink,
-                budget,
-            )?;
-
-            let stand_in = || Block::stand_in(&device.executor().memory);
-            memory.inputs.extend(
-                inputs.iter().map(|&at| registers[at].block.clone().unwrap_or_else(stand_in)),
-            );
-            memory.outputs.extend(outputs.iter().map(|&at| {
-                let Register { block, spare, .. } = &mut registers[at];
-                let is_free =
-                    |it: &Arc<Block>| Arc::strong_count(it) == 1 && it.may_be_overwritten();
-                block.take().or(spare.take().filter(is_free))
-            }));
-            let schedule = &prepared.plan.plan.schedule;
-            let (read, nodes): (SmallVec<[usize; 1]>, SmallVec<[NodeId; 1]>) = (outputs.iter())
+            let schedule = &run.plan.plan.schedule;
+            let (read, nodes): (SmallVec<[usize; 1]>, SmallVec<[NodeId; 1]>) = (run.outputs.iter())
                 .zip(&schedule.outputs)
                 .filter(|&(&at, _)| registers[at].is_to_be_read)
                 .map(|(&at, &slot)| (at, schedule.slots[slot as usize].node))
                 .unzip();
-            let outcome = prepared.send(sink, memory, budget, &nodes);
-            memory.inputs.clear();
-            outputs
-                .iter()
-                .zip(memory.outputs.drain(..))
-                .for_each(|(&at, block)| registers[at].block = block);
-            *plan = prepared.plan;
-            read.into_iter().zip(outcome?).for_each(|(at, copy)| registers[at].copy = copy);
+            let copies = run.with(device, |prepared, memory| {
+                prepared.launch(sink, placement, scratch.as_ref(), memory, &nodes)
+            })?;
+            read.into_iter().zip(copies).for_each(|(at, copy)| registers[at].copy = copy);
+        }
+        Ok(())
+    }
+
+    /// Gives every run its memory, and fills the registers of their outputs.
+    fn place(&mut self, sink: &Sink, budget: &mut Budget) -> Result<()> {
+        let Self { device, runs, registers, .. } = self;
+        for run in runs {
+            // Its kernels are charged to the span around the replay.
+            if device.sessions().detail().is_some() {
+                let span = span::current();
+                run.origins.iter_mut().for_each(|(site, _)| site.span = span.clone());
+            }
+            let stand_in = || Block::stand_in(&device.executor().memory);
+            let inputs =
+                run.inputs.iter().map(|&at| registers[at].block.clone().unwrap_or_else(stand_in));
+            run.memory.inputs.extend(inputs);
+            run.memory.outputs.extend(run.outputs.iter().map(|&at| {
+                let Register { block, spare, .. } = &mut registers[at];
+                let is_free = |it: &Arc<Block>| it.sharers() == 1 && it.may_be_overwritten();
+                block.take().or(spare.take().filter(is_free))
+            }));
+            let placed = run.with(device, |Prepared { run, plan }, memory| {
+                let prepared = run.prepare(Some(&plan), sink, budget)?;
+                prepared.place(sink, memory, budget).map(|placement| (prepared.plan, placement))
+            });
+            run.memory.inputs.clear();
+            let outputs = run.outputs.iter().zip(run.memory.outputs.drain(..));
+            outputs.for_each(|(&at, block)| registers[at].block = block);
+            (run.plan, run.placement) = placed?;
         }
         Ok(())
     }
 
     /// Lets go of a replay's memory, but for what only passes between its runs.
     pub(crate) fn unload(&mut self) {
+        self.runs.iter_mut().for_each(|run| run.placement = None);
         for register in self.registers.iter_mut().filter(|it| !it.is_constant) {
             (register.is_to_be_read, register.copy) = (false, None);
             let block = register.block.take();

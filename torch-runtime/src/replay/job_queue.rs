@@ -1,66 +1,82 @@
 //! The runs that a job has yet to make.
 
-use std::collections::VecDeque;
 use std::panic::Location;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use torch_plan::Trace;
+
 use crate::device::Device;
 use crate::diagnostics::kernels::TimedRange;
 use crate::error::Result;
-use crate::execute::JobRun;
-use crate::memory::{Fate, Hold, Holder};
+use crate::execute::{CompiledPlan, Dispatched, JobWork, Placement};
+use crate::memory::Hold;
 use crate::util::{Instant, lock};
 
 pub(crate) struct JobQueue {
     pub(crate) device: Device,
-    pub(super) hold: Arc<Hold>,
-    /// Each with what its steps are, for profilers.
-    runs: Mutex<VecDeque<(JobRun, Vec<TimedRange>)>>,
+    pub(crate) hold: Arc<Hold>,
+    /// With what each run's steps are, for profilers. `None` once all of it has been dispatched.
+    work: Mutex<Option<(JobWork, Vec<Vec<TimedRange>>)>>,
 }
 
 impl JobQueue {
     pub(crate) fn new(device: Device, location: &'static Location<'static>) -> Arc<Self> {
-        Arc::new(Self { device, hold: Hold::new(Holder::Job, location), runs: Mutex::default() })
+        let hold = Hold::job(location);
+        let work = Mutex::new(Some((JobWork::new(hold.clone()), Vec::new())));
+        Arc::new(Self { device, hold, work })
     }
 
-    pub(super) fn add(&self, run: JobRun, timed_ranges: Vec<TimedRange>) {
-        lock(&self.runs).push_back((run, timed_ranges));
+    pub(super) fn add(
+        &self,
+        plan: &Arc<CompiledPlan>,
+        trace: &Trace,
+        placement: Placement,
+        steps: Vec<TimedRange>,
+    ) {
+        let mut work = lock(&self.work);
+        let (work, timed_ranges) =
+            work.as_mut().expect("a job gets its runs before it is advanced");
+        self.device.executor().defer(work, plan, trace, placement);
+        timed_ranges.push(steps);
     }
 
     pub(crate) fn steps_left(&self) -> usize {
-        lock(&self.runs).iter().map(|(run, _)| run.steps_left()).sum()
+        lock(&self.work).as_ref().map_or(0, |(work, _)| work.steps_left())
     }
 
     /// Dispatches as much as fits in `budget`, and at least something. Tells whether that was all.
     pub(crate) fn advance(&self, budget: Duration) -> Result<bool> {
         let executor = self.device.executor();
         executor.learn()?;
-        let (mut nanos, mut must) = (budget.as_nanos() as f64, true);
-        let mut runs = lock(&self.runs);
-        while let Some((run, timed_ranges)) = runs.front_mut() {
-            if let Some(end) = executor.fit(run, &mut nanos, must) {
-                let planned = Instant::now();
-                let is_profiled = self.device.sessions().detail().is_some();
-                let shares = run.shares(end).filter(|_| is_profiled);
-                let parts = shares.map(|(at, share)| timed_ranges[at].part(share)).collect();
-                let timings = executor.run_slice(run, end, &self.hold, is_profiled)?;
-                let (timings, memory) = (timings.filter(|_| is_profiled), executor.memory.stats());
-                self.device.sessions().add_run(parts, timings, planned, (memory, memory), 0);
-                must = false;
-            }
-            if run.steps_left() > 0 {
-                return Ok(false);
-            }
-            runs.pop_front();
-        }
-        self.hold.settle(Fate::Submitted);
-        Ok(true)
+        let mut all = lock(&self.work);
+        let Some((work, timed_ranges)) = all.as_mut() else { return Ok(true) };
+        let mut planned = Instant::now();
+        let mut profiler = |slice: Dispatched| {
+            let parts =
+                slice.shares.iter().map(|&(at, share)| timed_ranges[slice.run][at].part(share));
+            let (memory, planned) =
+                (executor.memory.stats(), std::mem::replace(&mut planned, Instant::now()));
+            self.device.sessions().add_run(
+                parts.collect(),
+                slice.timings,
+                planned,
+                (memory, memory),
+                0,
+            );
+        };
+        let profiler = self.device.sessions().detail().map(|_| &mut profiler as _);
+        let is_complete = executor.advance(work, budget.as_nanos() as f64, profiler)?;
+        all.take_if(|_| is_complete).into_iter().for_each(|(work, _)| executor.retire(work));
+        Ok(is_complete)
     }
 }
 
 impl Drop for JobQueue {
     fn drop(&mut self) {
-        self.hold.settle(Fate::Discarded);
+        if let Some((work, _)) = lock(&self.work).take() {
+            self.device.executor().settle();
+            self.device.executor().retire(work);
+        }
     }
 }

@@ -20,8 +20,10 @@ use crate::device::Device;
 use crate::diagnostics::kernels::{self, Detail};
 use crate::diagnostics::{RunMap, ScopeInfo, Site};
 use crate::error::Result;
-use crate::execute::{CompiledPlan, Outcome, Readback, RunMemory, Timed};
-use crate::memory::{Block, CheckSite};
+use crate::execute::{
+    CompiledPlan, Outcome, Placed, Placement, Readback, RunMemory, Scratch, Timed,
+};
+use crate::memory::{Block, CheckSite, Hold};
 use crate::util::Instant;
 
 /// The runs that a dry run has planned so far.
@@ -50,6 +52,15 @@ impl Sink {
 
     pub(crate) fn is_dry_run(&self) -> bool {
         matches!(self, Self::DryRun(_))
+    }
+
+    /// What stands for its runs on `device` until they are submitted, if they may never be.
+    pub(crate) fn hold(&self, device: &Device) -> Option<Arc<Hold>> {
+        match self {
+            Self::Queue => device.executor().hold(),
+            Self::Job(job) => Some(job.hold.clone()),
+            Self::DryRun(_) | Self::Capture(_) => None,
+        }
     }
 
     /// Whether a scope that is opened for `self` may join one that was opened for `outer`.
@@ -112,6 +123,15 @@ impl<'a> Run<'a> {
     }
 }
 
+/// The arena of some runs that are about to be dispatched. A job gets its own with its first slice.
+fn admit<'a>(
+    device: &Device,
+    sink: &Sink,
+    runs: impl Iterator<Item = Placed<'a>> + Clone,
+) -> Result<Option<Scratch>> {
+    matches!(sink, Sink::Queue).then(|| device.executor().admit(runs)).transpose()
+}
+
 impl Prepared<'_> {
     /// Hands it to `sink`, and puts the memory of its outputs in `memory`. On the queue, the outputs
     /// `to_read` are copied out in the same submit.
@@ -122,19 +142,27 @@ impl Prepared<'_> {
         budget: &mut Budget,
         to_read: &[NodeId],
     ) -> Result<Copies> {
+        let Some(placement) = self.place(sink, memory, budget)? else { return Ok(Copies::new()) };
+        let scratch =
+            self.blame(admit(self.run.device, sink, std::iter::once(self.placed(&placement))))?;
+        self.launch(sink, placement, scratch.as_ref(), memory, to_read)
+    }
+
+    /// Gives its outputs their memory. A run that is only planned gets stand-ins, and is then done with.
+    fn place(
+        &self,
+        sink: &Sink,
+        memory: &mut RunMemory,
+        budget: &mut Budget,
+    ) -> Result<Option<Placement>> {
         let Run { device, trace, .. } = self.run;
-        let mut copies = Copies::new();
+        let mut placement = None;
         match sink {
-            Sink::Queue => copies = self.blame(self.dispatch(memory, to_read))?,
-            Sink::Job(job) => {
-                let deferred = device.executor().defer(
-                    &self.plan,
-                    trace,
-                    memory,
-                    &|id| self.site(id),
-                    &job.hold,
-                );
-                job.add(self.blame(deferred)?, self.describe(Detail::Kernels));
+            Sink::Queue | Sink::Job(_) => {
+                let (site, is_for_a_job) = (|id| self.site(id), matches!(sink, Sink::Job(_)));
+                let placed =
+                    device.executor().place(&self.plan.plan, trace, memory, &site, is_for_a_job);
+                placement = Some(self.blame(placed)?);
             }
             Sink::DryRun(log) => {
                 log.borrow_mut().push((device.clone(), self.map(), trace.clone()));
@@ -146,24 +174,45 @@ impl Prepared<'_> {
             }
         }
         budget.charge(memory.outputs.iter().flatten(), &memory.inputs);
-        Ok(copies)
+        Ok(placement)
     }
 
-    fn dispatch(&self, memory: &mut RunMemory, to_read: &[NodeId]) -> Result<Copies> {
-        let Run { device, root, label, trace, .. } = self.run;
+    fn placed<'b>(&'b self, placement: &'b Placement) -> Placed<'b> {
+        Placed { compiled: &self.plan, trace: self.run.trace, placement }
+    }
+
+    /// Dispatches it with the `scratch` that it was admitted with, or adds it to its job.
+    fn launch(
+        &self,
+        sink: &Sink,
+        placement: Placement,
+        scratch: Option<&Scratch>,
+        memory: &mut RunMemory,
+        to_read: &[NodeId],
+    ) -> Result<Copies> {
+        if let Sink::Job(job) = sink {
+            job.add(&self.plan, self.run.trace, placement, self.describe(Detail::Kernels));
+            return Ok(Copies::new());
+        }
+        let copies = self.dispatch(&placement, scratch.expect("it has been admitted"), to_read);
+        placement.recycle(memory);
+        self.blame(copies)
+    }
+
+    fn dispatch(
+        &self,
+        placement: &Placement,
+        scratch: &Scratch,
+        to_read: &[NodeId],
+    ) -> Result<Copies> {
+        let Run { device, root, label, .. } = self.run;
         let (executor, detail) = (device.executor(), device.sessions().detail());
         let launched = detail.map(|detail| (self.describe(detail), Instant::now()));
         let timed_ranges: Vec<usize> =
             launched.iter().flat_map(|(all, _)| all).map(|it| it.steps).collect();
         let timed = Timed { timed_ranges: &timed_ranges, may_wait: detail == Some(Detail::Spans) };
-        let Outcome { memory: during, timings, copies } = executor.run(
-            &self.plan,
-            trace,
-            memory,
-            &|id| self.site(id),
-            to_read.iter().copied(),
-            timed,
-        )?;
+        let Outcome { memory: during, timings, copies } =
+            executor.run(self.placed(placement), scratch, to_read.iter().copied(), timed)?;
         if let Some((launched, planned)) = launched {
             let (stats, needed) =
                 ((during, executor.memory.stats()), self.plan.plan.needed_bytes());

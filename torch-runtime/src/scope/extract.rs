@@ -45,8 +45,6 @@ pub(super) struct Recordings<'a> {
     /// Below this node, finished scopes hold no memory.
     pub(super) swept: usize,
     pub(super) target: &'a Target,
-    /// Whether the run goes into a capture, whose every replay needs the same inputs.
-    pub(super) is_captured: bool,
     pub(super) is_open: &'a dyn Fn(ScopeId) -> bool,
 }
 
@@ -75,7 +73,6 @@ impl Extraction {
                 None => self.emit(&from, at),
             }
         }
-        self.find_donations(from);
 
         self.reached = reached;
         self.reached.drain(..).for_each(|at| self.marks[at as usize] = Mark::default());
@@ -169,8 +166,13 @@ impl Extraction {
         if is_new { &mut self.recorded } else { &mut self.merged }.push(at);
     }
 
-    /// An input that is written to is donated when only finished scopes still refer to its memory.
-    fn find_donations(&mut self, from: Recordings) {
+    /// Donates each input that is written to and `may_be_overwritten`, if only finished scopes still
+    /// refer to its memory.
+    pub(super) fn donate(
+        &mut self,
+        from: Recordings,
+        may_be_overwritten: impl Fn(&Arc<Block>) -> bool,
+    ) {
         let nodes = self.builder.trace().nodes.iter();
         let claimed = nodes
             .filter(|node| matches!(node.class(), Class::Claim { .. }))
@@ -179,9 +181,8 @@ impl Extraction {
             Some((from.nodes[self.recorded[id as usize] as usize].stored.as_ref()?, id))
         });
         // One reference is in our own list of inputs.
-        let mut others: FxHashMap<_, _> = blocks
-            .map(|(block, id)| (address(block), (Arc::strong_count(block) - 1, id)))
-            .collect();
+        let mut others: FxHashMap<_, _> =
+            blocks.map(|(block, id)| (address(block), (block.sharers() - 1, id))).collect();
         if others.is_empty() {
             return;
         }
@@ -190,10 +191,8 @@ impl Extraction {
             others.entry(address(block)).and_modify(|(count, _)| *count -= 1);
         }
         for (count, id) in others.into_values() {
-            let stored = from.nodes[self.recorded[id as usize] as usize].stored.as_deref();
-            let is_ours =
-                |it: &Block| it.is_stand_in() || (!from.is_captured && it.may_be_overwritten());
-            if count == 0 && stored.is_some_and(is_ours) {
+            let stored = from.nodes[self.recorded[id as usize] as usize].stored.as_ref();
+            if count == 0 && stored.is_some_and(&may_be_overwritten) {
                 self.builder.donate(id);
             }
         }

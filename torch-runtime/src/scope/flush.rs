@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
 use torch_plan::Prim;
 use torch_plan::prims::Supply;
@@ -9,10 +10,11 @@ use torch_plan::prims::Supply;
 use super::ScopeId;
 use super::extract::Recordings;
 use super::reads::take_expected;
-use super::recording::{Lists, Recording};
+use super::recording::{Before, Lists, Recording};
 use super::value::Value;
 use crate::error::{Error, Result};
 use crate::gpu::{expect_callbacks, is_capturing};
+use crate::memory::Block;
 use crate::replay::{Origin, Run, Sink};
 use crate::util::lock;
 
@@ -32,28 +34,63 @@ impl Recording {
             Some(error) => Err(error),
             None => self.run(is_open, &live, wanted),
         };
-        if result.is_err() || self.sink.is_dry_run() {
-            self.undo_from(0);
-        }
-        self.lists.undos.clear();
         match &result {
             Ok(()) if self.sink.is_dry_run() => {
+                self.undo_from(0);
                 self.abort_from(self.first_ticket, Some(&Error::DryRun))
             }
             Ok(()) => {
-                for (value, node) in live {
-                    value.resolve(Ok(self.node(node).stored.clone().expect("an output is stored")));
-                }
+                let hold = self.sink.hold(&self.device);
+                self.resolve(hold.is_some());
+                self.commit_undos(hold);
             }
             Err(error) => {
+                self.undo_from(0);
                 self.abort_from(self.first_ticket, Some(error));
                 self.fail(error.clone());
             }
         }
+        drop(live);
+        self.lists.earlier.clear();
         self.first_ticket += self.lists.escapes.len() as u64;
         self.lists.escapes.clear();
         self.sweep(is_open);
         result
+    }
+
+    /// Gives each live escape its result. If the run `may_be_dropped`, a write can still go back.
+    fn resolve(&self, may_be_dropped: bool) {
+        for (at, escape) in self.lists.escapes.iter().enumerate() {
+            let Some(value) = escape.value.upgrade() else { continue };
+            let block = self.node(escape.source.node).stored.clone().expect("an output is stored");
+            match may_be_dropped.then(|| self.before(at, self.first_ticket)).flatten() {
+                Some(Before::Stored(input)) => {
+                    let mut blocks = self.versions(input);
+                    blocks.push(block);
+                    value.resolve_over(blocks);
+                }
+                _ => value.resolve(Ok(block)),
+            }
+        }
+    }
+
+    /// The blocks that the run must not write in place if it may be dropped. Each would hold a result
+    /// that is no write over it, and that would then show the old contents as its own.
+    fn blocks_to_keep(&self) -> FxHashSet<*const Block> {
+        let block = |node: u32| self.node(node).stored.as_ref().map(Arc::as_ptr);
+        let escapes = self.lists.escapes.iter().enumerate();
+        let foreign = escapes.filter(|(_, it)| it.value.strong_count() > 0).filter_map(|(at, escape)| {
+            let mut node = escape.source.node;
+            while block(node).is_none()
+                && matches!(self.node(node).prim, Prim::Write(_) | Prim::ResultOf(_) | Prim::Claim(_))
+            {
+                node = self.view(self.node(node).operands[0]).node;
+            }
+            let home = block(node)?;
+            let is_own = matches!(self.before(at, self.first_ticket), Some(Before::Stored(input)) if block(input) == Some(home));
+            (!is_own).then_some(home)
+        });
+        foreign.collect()
     }
 
     fn run(
@@ -62,6 +99,10 @@ impl Recording {
         live: &[(Arc<Value>, u32)],
         wanted: Option<u32>,
     ) -> Result<()> {
+        // A capture may be replayed into an encoder or a job.
+        let is_captured = matches!(self.sink, Sink::Capture(_));
+        let may_be_dropped = is_captured || self.sink.hold(&self.device).is_some();
+        let kept = if may_be_dropped { self.blocks_to_keep() } else { FxHashSet::default() };
         let Lists { nodes, views, invocations, borrowed, extraction, .. } = &mut self.lists;
         let executor = self.device.executor();
         let target = executor.target();
@@ -71,15 +112,21 @@ impl Recording {
         let roots = roots.filter(|&at| {
             nodes[at as usize].stored.is_none() && !nodes[at as usize].prim.is_virtual()
         });
-        let is_captured = matches!(self.sink, Sink::Capture(_));
         let is_beside_a_capture = is_capturing() && matches!(self.sink, Sink::Queue | Sink::Job(_));
         let _callbacks = expect_callbacks();
         let (swept, target) = (self.swept, &target);
         executor.settle();
-        extraction.extract(
-            Recordings { nodes, views, invocations, swept, target, is_captured, is_open },
-            roots,
-        );
+        let from = Recordings { nodes, views, invocations, swept, target, is_open };
+        extraction.extract(from, roots);
+        let is_at_risk =
+            may_be_dropped && executor.is_at_risk(extraction.memory.inputs.iter().map(|it| &**it));
+        extraction.donate(from, |block| {
+            !kept.contains(&Arc::as_ptr(block))
+                && (block.is_stand_in()
+                    || (!is_captured
+                        && block.may_be_overwritten()
+                        && block.may_be_staked(is_at_risk)))
+        });
         let (trace, memory) = (extraction.builder.trace(), &mut extraction.memory);
         if trace.nodes.is_empty() {
             return Ok(());

@@ -20,7 +20,7 @@ pub use dry_run::{DryRun, dry_run};
 pub(crate) use recording::{View, ViewId};
 pub(crate) use stack::{Entry, Exit, Handle, ScopeId, Stack, with_sink, with_stack};
 pub(crate) use tape::{Flow, Forward, Junction};
-pub(crate) use undo::{Learner, Parts};
+pub(crate) use undo::{Learner, Parts, SetAside, Undo};
 pub(crate) use value::Value;
 
 use crate::device::{Device, current};

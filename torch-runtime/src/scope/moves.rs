@@ -123,14 +123,14 @@ impl Stack {
         } else {
             Flow::None
         };
-        let ticket = value.pending.filter(|ticket| {
-            value.outcome().is_none() && ticket.recording == self.recordings[at].id
-        });
+        let ticket = value
+            .pending
+            .filter(|ticket| value.is_pending() && ticket.recording == self.recordings[at].id);
         let Some(ticket) = ticket else {
-            if value.outcome().is_none() {
+            if value.is_pending() {
                 self.flush_value(value);
             }
-            let block = value.outcome().cloned().unwrap_or_else(|| value.wait());
+            let block = value.outcome().unwrap_or_else(|| value.wait());
             let block = match block {
                 Err(Error::DryRun) if self.recordings[at].sink.is_dry_run() => {
                     Ok(Block::stand_in(&value.device.executor().memory))
@@ -244,15 +244,15 @@ impl Stack {
 
     /// Gives `value` its outcome, unless it is pending in the recording of `scope`.
     pub(crate) fn await_outside(&mut self, scope: ScopeId, value: &Value) {
-        if value.outcome().is_none() && !self.is_pending_in(scope, value) {
+        if value.is_pending() && !self.is_pending_in(scope, value) {
             self.flush_value(value);
-            drop(value.outcome().cloned().unwrap_or_else(|| value.wait()));
+            drop(value.outcome().unwrap_or_else(|| value.wait()));
         }
     }
 
     pub(crate) fn is_pending_in(&self, scope: ScopeId, value: &Value) -> bool {
         let own = self.recordings[self.position(scope)].id;
-        value.outcome().is_none() && value.pending.is_some_and(|ticket| ticket.recording == own)
+        value.is_pending() && value.pending.is_some_and(|ticket| ticket.recording == own)
     }
 
     /// If `old` has no contents to keep, what a write over all of it goes back to should its scope fail.
@@ -262,10 +262,19 @@ impl Stack {
             Err(_) => Some(None),
             Ok(block) if block.is_unwritten() => {
                 let input = self.lift(scope, old);
-                Some(Some(Before::Stored(self.view(input).node)))
+                Some(Some(self.stored_before(input, old)))
             }
             Ok(_) => None,
         }
+    }
+
+    /// What a write over `old`, which has been lifted as `input`, goes back to.
+    fn stored_before(&mut self, input: Handle, old: &Value) -> Before {
+        let (node, earlier) = (self.view(input).node, old.earlier());
+        if !earlier.is_empty() {
+            self.recording(input.scope).lists.earlier.push((node, earlier));
+        }
+        Before::Stored(node)
     }
 
     /// The value that replaces `old` after a write in place.
@@ -294,7 +303,7 @@ impl Stack {
         }
         let whole = self.lift(values.scope, old);
         let before = match (old.outcome(), old.pending) {
-            (Some(Ok(_)), _) => Before::Stored(self.view(whole).node),
+            (Some(Ok(_)), _) => self.stored_before(whole, old),
             (None, Some(ticket)) if ticket.recording == self.recording(values.scope).id => {
                 Before::Pending(ticket.number)
             }

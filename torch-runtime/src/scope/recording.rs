@@ -113,6 +113,8 @@ pub(super) struct Lists {
     /// In the order of their nodes.
     pub(super) invocations: Invocations,
     pub(super) escapes: Vec<Escaped>,
+    /// For some inputs that are written over, in order: the blocks that their tensors had before.
+    pub(super) earlier: Vec<(u32, Vec<Arc<Block>>)>,
     pub(super) undos: Vec<Undo>,
     /// Nodes that an outer scope has reached by lifting a pending value.
     pub(super) borrowed: Vec<u32>,
@@ -239,33 +241,46 @@ impl Recording {
         self.lists.escapes[(ticket - self.first_ticket) as usize].source
     }
 
+    /// What is under the escape `at`, once the writes from the ticket `first` on are taken away.
+    pub(super) fn before(&self, at: usize, first: u64) -> Option<Before> {
+        let mut before = self.lists.escapes[at].source.before;
+        while let Some(Before::Pending(ticket)) = before
+            && ticket >= first
+        {
+            before = self.source(ticket).before;
+        }
+        before
+    }
+
+    /// The blocks that the tensor which was lifted as `input` has had, the latest last.
+    pub(super) fn versions(&self, input: u32) -> Vec<Arc<Block>> {
+        let at = self.lists.earlier.binary_search_by_key(&input, |&(node, _)| node);
+        let earlier = at.map_or(&[][..], |at| &self.lists.earlier[at].1);
+        earlier.iter().chain(&self.node(input).stored).cloned().collect()
+    }
+
     /// Gives up the escapes from the ticket `first` on. A write goes back to the value before it,
     /// and any other escape fails with `error`, or as abandoned.
     pub(super) fn abort_from(&mut self, first: u64, error: Option<&Error>) {
         for at in first.saturating_sub(self.first_ticket) as usize..self.lists.escapes.len() {
-            let Some(value) = self.lists.escapes[at].value.upgrade() else { continue };
-            let mut source = self.lists.escapes[at].source;
-            let outcome = loop {
-                match source.before {
-                    Some(Before::Pending(ticket)) if ticket >= first => {
-                        source = self.source(ticket)
-                    }
-                    Some(Before::Pending(ticket)) => {
-                        self.lists.escapes[at].source = self.source(ticket);
-                        break None;
-                    }
-                    Some(Before::Stored(node)) => break self.node(node).stored.clone().map(Ok),
-                    None => {
-                        break Some(Err(error
-                            .cloned()
-                            .unwrap_or(Error::Abandoned { escaped_at: value.origin })));
-                    }
-                }
+            let Some(value) = self.lists.escapes[at].value.upgrade().filter(|it| it.is_pending())
+            else {
+                continue;
             };
-            if let Some(outcome) = outcome {
-                value.resolve(outcome);
-                self.lists.escapes[at].value = Weak::new();
+            match self.before(at, first) {
+                Some(Before::Pending(ticket)) => {
+                    self.lists.escapes[at].source = self.source(ticket);
+                    continue;
+                }
+                Some(Before::Stored(input)) if self.node(input).stored.is_some() => {
+                    value.resolve_over(self.versions(input));
+                }
+                _ => {
+                    let abandoned = Error::Abandoned { escaped_at: value.origin };
+                    value.resolve(Err(error.cloned().unwrap_or(abandoned)));
+                }
             }
+            self.lists.escapes[at].value = Weak::new();
         }
     }
 
@@ -282,6 +297,7 @@ impl Recording {
         lists.views.clear();
         lists.invocations.clear();
         lists.escapes.clear();
+        lists.earlier.clear();
         lists.undos.clear();
         lists.borrowed.clear();
         lists

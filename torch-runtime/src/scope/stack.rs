@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use super::recording::{Lists, Recording, View, ViewId};
-use super::undo::Undo;
+use super::undo::{Learner, SetAside, Undo};
 use super::value::Value;
 use crate::device::Device;
 use crate::diagnostics::{ScopeInfo, Site};
@@ -93,6 +93,7 @@ pub(super) enum Later {
     Wake(Waker),
     Drop(Arc<dyn Any>),
     Restore(Undo),
+    SetAside(Arc<dyn Learner>, Option<Arc<SetAside>>),
 }
 
 thread_local! {
@@ -166,7 +167,8 @@ impl Stacks {
             match task {
                 Later::Wake(waker) => waker.wake(),
                 Later::Drop(owned) => drop(owned),
-                Later::Restore(Undo { learner, parts }) => learner.restore_grad(parts),
+                Later::Restore(Undo { learner, parts, .. }) => learner.restore_grad(parts),
+                Later::SetAside(learner, old) => learner.set_aside(old),
             }
         }
     }

@@ -14,7 +14,7 @@ use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::execute::Readback;
 use crate::gpu::callback_depth;
-use crate::memory::{Block, LiveTensor};
+use crate::memory::{Block, LiveTensor, Versions};
 use crate::shape::Shape;
 use crate::util::lock;
 
@@ -35,13 +35,26 @@ pub(crate) struct Value {
     pub(super) cut_in: Option<u64>,
     /// Where it waits until it has an outcome.
     pub(super) pending: Option<Ticket>,
-    outcome: OnceLock<Result<Arc<Block>>>,
+    outcome: OnceLock<Outcome>,
     /// A copy that was made along with it, because a read was expected.
     pub(super) copy: Mutex<Option<Readback>>,
     /// Whether it has been read. If it is a capture's result, so will the next replay's be.
     pub(super) was_read: AtomicBool,
     waiting: Mutex<Waiting>,
     resolved: Condvar,
+}
+
+enum Outcome {
+    Final(Result<Arc<Block>>),
+    /// The work that writes it may yet be dropped.
+    Provisional(Arc<Versions>),
+}
+
+impl Outcome {
+    /// The last of `blocks`, or an earlier one if that is lost.
+    fn latest(blocks: Vec<Arc<Block>>) -> Self {
+        Versions::new(blocks).map_or_else(|block| Self::Final(Ok(block)), Self::Provisional)
+    }
 }
 
 /// A place among a recording's escapes.
@@ -99,29 +112,66 @@ impl Value {
         outcome: Result<Arc<Block>>,
     ) -> Arc<Self> {
         let value = Self::new(device, shape, dtype, None, None);
-        let _ = value.outcome.set(outcome);
+        let _ = value.outcome.set(Outcome::Final(outcome));
         value
     }
 
-    pub(crate) fn outcome(&self) -> Option<&Result<Arc<Block>>> {
-        self.outcome.get()
+    pub(crate) fn is_pending(&self) -> bool {
+        self.outcome.get().is_none()
+    }
+
+    pub(crate) fn outcome(&self) -> Option<Result<Arc<Block>>> {
+        Some(match self.outcome.get()? {
+            Outcome::Final(outcome) => outcome.clone(),
+            Outcome::Provisional(versions) => Ok(versions.with(|latest, _| latest.clone())),
+        })
+    }
+
+    /// Whether the work that was to make it has failed, or was dropped.
+    pub(crate) fn has_failed(&self) -> bool {
+        self.outcome().is_some_and(|outcome| !outcome.is_ok_and(|block| !block.is_lost()))
+    }
+
+    /// The blocks that it goes back to if the one that it has now is lost, the latest last.
+    pub(super) fn earlier(&self) -> Vec<Arc<Block>> {
+        match self.outcome.get() {
+            Some(Outcome::Provisional(versions)) => versions.with(|_, earlier| earlier.to_vec()),
+            _ => Vec::new(),
+        }
     }
 
     /// Its memory, if it is ready and nothing else could see a write to that.
-    pub(crate) fn own_block(self: &mut Arc<Self>) -> Option<&Arc<Block>> {
-        let block = Arc::get_mut(self)?.outcome.get()?.as_ref().ok()?;
-        (Arc::strong_count(block) == 1 && block.may_be_overwritten()).then_some(block)
+    pub(crate) fn own_block(self: &mut Arc<Self>) -> Option<Arc<Block>> {
+        let block = Arc::get_mut(self)?.outcome()?.ok()?;
+        // The value's own reference, and this one.
+        (block.sharers() == 2 && block.may_be_overwritten()).then_some(block)
     }
 
-    /// Makes it stand for the contents of `block`, and gives its old memory. It allocates only if it
-    /// has a clone, which keeps the old contents.
-    pub(crate) fn repoint(self: &mut Arc<Self>, block: Arc<Block>) -> Option<Arc<Block>> {
+    /// Makes it stand for the contents of `block`, and gives its old memory. If the work that writes
+    /// `block` `may_be_dropped`, it then goes back to that. It allocates only if it has a clone, which
+    /// keeps the old contents.
+    pub(crate) fn repoint(
+        self: &mut Arc<Self>,
+        block: Arc<Block>,
+        may_be_dropped: bool,
+    ) -> Option<Arc<Block>> {
+        let (old, mut blocks) = (self.outcome().and_then(Result::ok), self.earlier());
+        let is_in_place = old.as_ref().is_some_and(|old| Arc::ptr_eq(old, &block));
+        let outcome = match &old {
+            Some(old) if may_be_dropped && !(is_in_place && blocks.is_empty()) => {
+                blocks.extend([old.clone(), block]);
+                Outcome::latest(blocks)
+            }
+            _ => Outcome::Final(Ok(block)),
+        };
         let Some(own) = Arc::get_mut(self) else {
-            *self = Self::ready(self.device.clone(), self.shape, self.dtype, Ok(block));
+            *self = Self::new(self.device.clone(), self.shape, self.dtype, None, None);
+            let _ = self.outcome.set(outcome);
             return None;
         };
         (own.pending, own.cut_in, own.copy, own.was_read) = Default::default();
-        std::mem::replace(&mut own.outcome, Ok(block).into()).into_inner()?.ok()
+        own.outcome = outcome.into();
+        old
     }
 
     /// Tells waiting threads that the outcome is on its way, however long its kernels take to compile.
@@ -130,6 +180,15 @@ impl Value {
     }
 
     pub(super) fn resolve(&self, outcome: Result<Arc<Block>>) {
+        self.announce(Outcome::Final(outcome));
+    }
+
+    /// Like [`Self::resolve`], with the last of `blocks`. It goes back to the one before if that is lost.
+    pub(super) fn resolve_over(&self, blocks: Vec<Arc<Block>>) {
+        self.announce(Outcome::latest(blocks));
+    }
+
+    fn announce(&self, outcome: Outcome) {
         let _ = self.outcome.set(outcome);
         let Waiting { threads, tasks, .. } = std::mem::take(&mut *lock(&self.waiting));
         if threads {
@@ -141,16 +200,16 @@ impl Value {
     /// The outcome, running this thread's recording for it if need be. It never waits: while the
     /// value is pending on another thread, it gives `None` and wakes `task` later.
     pub(crate) fn poll(&self, task: Option<&Waker>) -> Option<Result<Arc<Block>>> {
-        if self.outcome().is_none() {
+        if self.is_pending() {
             with_stack(|stack| stack.flush_value(self));
         }
-        if let (None, Some(task)) = (self.outcome(), task) {
+        if let Some(task) = task.filter(|_| self.is_pending()) {
             let mut waiting = lock(&self.waiting);
             if !waiting.tasks.iter().any(|known| known.will_wake(task)) {
                 waiting.tasks.push(task.clone());
             }
         }
-        self.outcome().cloned()
+        self.outcome()
     }
 
     /// The data, waiting for another thread's scope if need be.
@@ -162,13 +221,13 @@ impl Value {
         let mut waiting = lock(&self.waiting);
         loop {
             waiting.threads = true;
-            let unresolved = |_: &mut Waiting| self.outcome().is_none();
+            let unresolved = |_: &mut Waiting| self.is_pending();
             (waiting, _) = self
                 .resolved
                 .wait_timeout_while(waiting, PATIENCE, unresolved)
                 .unwrap_or_else(PoisonError::into_inner);
             match self.outcome() {
-                Some(outcome) => return outcome.clone(),
+                Some(outcome) => return outcome,
                 // A callback may have interrupted the very run that it would wait for.
                 None if waiting.running && callback_depth() == 0 => {}
                 None => {

@@ -14,8 +14,8 @@ use crate::scope::{with_sink, with_stack};
 /// Calls `f` now, but leaves the GPU work of its scopes and ops for [`Job::advance`] to dispatch, a
 /// slice at a time. The results are those that `f` alone would give, bit for bit.
 ///
-/// The job sees tensors as they are now, whatever is assigned to them later; only the engine can change
-/// a [buffer of its own](crate::Tensor::from_buffer) under it. The tensors that `f` makes or writes
+/// The job sees tensors as they are now, whatever is assigned to them later. It takes a copy of a
+/// [buffer of the engine's](crate::Tensor::from_buffer) for that. The tensors that `f` makes or writes
 /// give [`Error::Unfinished`](crate::Error::Unfinished) until it ends, though a
 /// [`read`](crate::Tensor::read) of one just takes longer. So `f` cannot block on its own results.
 ///
@@ -50,8 +50,9 @@ pub fn job<R>(f: impl FnOnce() -> R) -> Result<Job<R>> {
 
 /// Work that runs over several frames, from [`job`].
 ///
-/// Dropping it cancels what is left and frees its memory. The tensors that it was to make or write
-/// then give [`Error::Cancelled`](crate::Error::Cancelled); a clone from before keeps the old contents.
+/// Dropping it cancels it and frees its memory. The tensors that it was to write are then as they were,
+/// and those that it was to make give [`Error::Cancelled`](crate::Error::Cancelled). But one that has
+/// begun to write in place is finished instead, so its writes all happen or none does.
 #[must_use = "a job runs only when it is advanced, and is cancelled when it is dropped"]
 pub struct Job<R> {
     queue: Arc<JobQueue>,
@@ -67,7 +68,7 @@ impl<R> Job<R> {
     /// or if it has none, it assumes a slow GPU. A slice may stop between the workgroups of a kernel,
     /// unless that is a [`Kernel`](crate::Kernel) of yours, and always dispatches something.
     ///
-    /// After an error, such as a lack of memory for the arena, it can be tried again.
+    /// A slice whose encoder is dropped is dispatched again. After an error, such as a lack of memory for the arena, it can be tried again.
     pub fn advance(&mut self, budget: Duration) -> Result<Option<R>> {
         let finished = self.queue.advance(budget)?;
         Ok(self.result.take_if(|_| finished))

@@ -83,7 +83,7 @@ impl fmt::Debug for Tensor {
         fields.field("shape", &self.shape()).field("dtype", &self.dtype());
         match self.0.outcome() {
             None => fields.field("pending", &true).finish(),
-            Some(Err(error)) => fields.field("failed", error).finish(),
+            Some(Err(error)) => fields.field("failed", &error).finish(),
             Some(Ok(_)) => fields.finish(),
         }
     }

@@ -10,7 +10,8 @@ use torch_shaders::DType;
 use super::capture::{self, Assumption};
 use super::operand::Arg;
 use super::{Operand, Scope, Temp, Tensor};
-use crate::scope::{Learner, Parts, with_stack};
+use crate::memory::Fate;
+use crate::scope::{Learner, Parts, SetAside, Undo, with_stack};
 use crate::shape::{Int, Shape};
 use crate::util::lock;
 
@@ -48,6 +49,8 @@ pub(crate) struct State {
     pub(crate) grad: Option<Tensor>,
     /// More of the gradient, from scopes that could not add to `grad` while another had yet to run.
     pub(crate) more_grads: Vec<Tensor>,
+    /// The gradients that unsubmitted work has cleared or replaced, the latest last.
+    set_aside: Vec<Arc<SetAside>>,
     /// Whether the first use of the gradient was to read it. A capture needs to know.
     pub(crate) grad_was_read: Option<bool>,
     /// The thread whose replay is writing to it. Others wait, or their clones would change.
@@ -62,16 +65,40 @@ impl State {
             value,
             grad,
             more_grads: Vec::new(),
+            set_aside: Vec::new(),
             grad_was_read: None,
             replayer: None,
             is_awaited: false,
         }
     }
 
-    /// A gradient whose scope failed was never made.
+    /// Keeps an old gradient in case some work is dropped. `None` says that none will be wanted again.
+    pub(crate) fn set_aside(&mut self, old: Option<Arc<SetAside>>) {
+        // Nothing can go back past a change that has been submitted.
+        let is_past = |it: &Arc<SetAside>| old.is_none() || it.hold.fate() == Some(Fate::Submitted);
+        let past = self.set_aside.iter().rposition(is_past).map_or(0, |at| at + 1);
+        self.set_aside.drain(..past);
+        self.set_aside.extend(old);
+    }
+
+    /// Takes back the gradients that dropped work was to clear. Any that has come since is added to them.
+    pub(crate) fn review(&mut self) {
+        while let Some(fate) = self.set_aside.last().and_then(|old| old.hold.fate()) {
+            let Some(old) = self.set_aside.pop().filter(|_| fate == Fate::Discarded) else {
+                return self.set_aside.clear();
+            };
+            if old.is_replaced {
+                (self.grad, self.more_grads) = Default::default();
+            }
+            self.more_grads.extend(lock(&old.parts).drain(..).map(Tensor::of));
+        }
+    }
+
+    /// A gradient whose scope failed, or whose work was dropped, was never made.
     pub(crate) fn grad(&mut self) -> Option<&mut Tensor> {
         self.grad_was_read.get_or_insert(true);
-        let has_failed = |grad: &Tensor| matches!(grad.0.outcome(), Some(Err(_)));
+        self.review();
+        let has_failed = |grad: &Tensor| grad.0.has_failed();
         self.more_grads.retain(|grad| !has_failed(grad));
         self.grad =
             self.grad.take().filter(|grad| !has_failed(grad)).or_else(|| self.more_grads.pop());
@@ -85,7 +112,8 @@ impl State {
     }
 
     /// Gives the parts that it had.
-    fn replace_grad(&mut self, parts: impl IntoIterator<Item = Tensor>) -> Parts {
+    pub(crate) fn replace_grad(&mut self, parts: impl IntoIterator<Item = Tensor>) -> Parts {
+        self.review();
         self.grad_was_read.get_or_insert(false);
         let old =
             self.grad.take().into_iter().chain(self.more_grads.drain(..)).map(|it| it.0).collect();
@@ -238,12 +266,13 @@ impl Param {
             self.0.with(|state| state.grad_parts().map(|part| part.0.clone()).collect());
         if all.len() > 1 {
             // Those whose scopes fail drop out.
-            all.retain(|part| part.block().is_ok() || !matches!(part.outcome(), Some(Err(_))));
+            all.retain(|part| part.block().is_ok() || !part.has_failed());
         }
         all.into_iter().map(Tensor::of).reduce(|sum, part| sum + part)
     }
 
-    /// Replaces its gradient. `None` clears it. If the scope around this fails, the old one is back.
+    /// Replaces its gradient. `None` clears it. If the scope around this fails, or its work is
+    /// dropped, the old one is back.
     ///
     /// # Panics
     /// If the gradient's shape or dtype is not the parameter's.
@@ -255,12 +284,16 @@ impl Param {
         {
             panic!("set_grad: {grad:?} is no gradient for {self:?}");
         }
-        let (old, device) =
-            self.0.with(|state| (state.replace_grad(grad.clone()), state.value.device()));
+        let (parts, has_older, device) = self.0.with(|state| {
+            (state.replace_grad(grad.clone()), !state.set_aside.is_empty(), state.value.device())
+        });
         // What a capture changes is not the parameter's own state.
-        if !crate::gpu::is_capturing() && (grad.is_some() || !old.is_empty()) {
-            let new = grad.as_ref().map(|grad| &*grad.0);
-            with_stack(|stack| stack.replace_grad(&device, self.0.clone(), old, new));
+        if !crate::gpu::is_capturing() && (grad.is_some() || !parts.is_empty() || has_older) {
+            let undo =
+                Undo { learner: self.0.clone(), parts, is_replaced: grad.is_some(), has_older };
+            with_stack(|stack| {
+                stack.replace_grad(&device, undo, grad.as_ref().map(|grad| &*grad.0))
+            });
         }
     }
 
@@ -308,7 +341,7 @@ impl Shared {
     #[track_caller]
     pub(crate) fn accumulate(&self, grad: Temp) {
         let is_at_hand = |part: &&mut Tensor| {
-            part.0.outcome().is_some()
+            !part.0.is_pending()
                 || with_stack(|stack| stack.is_pending_in(grad.scope().id, &part.0))
         };
         self.with(|state| {
@@ -327,6 +360,10 @@ impl Shared {
 impl Learner for Shared {
     fn restore_grad(&self, parts: Parts) {
         self.lock().replace_grad(parts.into_iter().map(Tensor::of));
+    }
+
+    fn set_aside(&self, old: Option<Arc<SetAside>>) {
+        self.lock().set_aside(old);
     }
 }
 

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use super::{Assumption, Capture, Input, ParamUse, TensorUse};
 use crate::error::{Error, Result};
 use crate::gpu::is_capturing;
-use crate::memory::{Block, Purpose};
+use crate::memory::{Block, Hold, Purpose};
 use crate::replay::{Budget, CapturedRuns, Register};
-use crate::scope::{Call, Value, with_stack};
+use crate::scope::{Call, SetAside, Value, with_stack};
 use crate::tensor::Tensor;
 
 impl Capture {
@@ -40,7 +40,12 @@ impl Capture {
             replay.runs.registers[expected.register].block =
                 Some(bindable(input, &replay.runs.registers)?);
         }
-        replay.params.iter().try_for_each(|used| used.load(&mut replay.runs.registers))?;
+        let hold = sink.hold(&replay.runs.device);
+        let stakes = Stakes {
+            may_be_dropped: hold.is_some(),
+            is_at_risk: hold.is_some() && replay.is_at_risk(),
+        };
+        replay.params.iter().try_for_each(|used| used.load(&mut replay.runs.registers, stakes))?;
         for (output, &at) in outputs.iter_mut().zip(&*output_registers) {
             let register = &mut replay.runs.registers[at];
             offer(output, register);
@@ -59,9 +64,9 @@ impl Capture {
         swap(&mut budget, replay.runs);
         outcome?;
 
-        replay.params.iter().for_each(|used| used.store(replay.runs));
+        replay.params.iter().for_each(|used| used.store(replay.runs, hold.as_ref()));
         for (output, &at) in outputs.iter_mut().zip(&*output_registers) {
-            output.0.repoint(filled(replay.runs, at));
+            output.0.repoint(filled(replay.runs, at), false);
             output.0.keep_copy(replay.runs.registers[at].copy.take());
         }
         drop(replay);
@@ -104,6 +109,30 @@ struct InFlight<'a> {
     params: &'a [ParamUse],
 }
 
+/// What could go wrong with a replay after it has been made.
+#[derive(Clone, Copy)]
+struct Stakes {
+    /// It is in an encoder or a job.
+    may_be_dropped: bool,
+    /// It uses what an earlier encoder makes, which could be dropped alone.
+    is_at_risk: bool,
+}
+
+impl InFlight<'_> {
+    fn is_at_risk(&self) -> bool {
+        let executor = self.runs.device.executor();
+        let of_param = |used: &ParamUse| {
+            let state = used.param.0.lock();
+            let mut tensors = state.grad.iter().chain([&state.value]);
+            tensors.any(|it| {
+                executor.is_at_risk(it.0.outcome().iter().flatten().map(|block| &**block))
+            })
+        };
+        executor.is_at_risk(self.runs.registers.iter().filter_map(|it| it.block.as_deref()))
+            || (executor.has_earlier_encoders() && self.params.iter().any(of_param))
+    }
+}
+
 impl Drop for InFlight<'_> {
     fn drop(&mut self) {
         self.runs.unload();
@@ -116,8 +145,9 @@ impl ParamUse {
         self.value.store.is_some() || self.grad.store.is_some() || self.clears_grad
     }
 
-    fn load(&self, registers: &mut [Register]) -> Result<()> {
+    fn load(&self, registers: &mut [Register], stakes: Stakes) -> Result<()> {
         let mut state = self.param.0.lock();
+        state.grad();
         if state.value.dtype() != self.dtype {
             return Err(Error::capture(format!(
                 "{:?} was {} when it was captured",
@@ -139,8 +169,8 @@ impl ParamUse {
         if self.writes() {
             state.replayer = Some(std::thread::current().id());
         }
-        let value = self.value.load_own(&mut state.value, registers);
-        let grad = state.grad().and_then(|grad| self.grad.load_own(grad, registers));
+        let value = self.value.load_own(&mut state.value, registers, stakes);
+        let grad = state.grad().and_then(|grad| self.grad.load_own(grad, registers, stakes));
         drop(state);
         // These are shared or still pending, and may take work of their own.
         for (tensor, at) in [value, grad].into_iter().flatten() {
@@ -156,44 +186,59 @@ impl ParamUse {
         Ok(())
     }
 
-    fn store(&self, runs: &mut CapturedRuns) {
+    /// `hold` stands for the replay, unless that has been submitted.
+    fn store(&self, runs: &mut CapturedRuns, hold: Option<&Arc<Hold>>) {
         if !self.writes() {
             return;
         }
         let mut state = self.param.0.lock();
-        self.value.store(&mut state.value, runs);
+        self.value.store(&mut state.value, runs, hold.is_some());
         match (&mut state.grad, self.grad.store) {
-            (Some(grad), Some(_)) => self.grad.store(grad, runs),
+            (Some(grad), Some(_)) => self.grad.store(grad, runs, hold.is_some()),
             (grad, Some(at)) => {
-                let (shape, dtype) = (self.param.shape(), self.param.dtype());
-                *grad = Some(Tensor::of(Value::ready(
-                    runs.device.clone(),
-                    shape,
-                    dtype,
-                    Ok(filled(runs, at)),
-                )));
+                let (shape, dtype, block) =
+                    (self.param.shape(), self.param.dtype(), filled(runs, at));
+                *grad =
+                    Some(Tensor::of(Value::ready(runs.device.clone(), shape, dtype, Ok(block))));
             }
-            (grad, None) => drop(grad.take_if(|_| self.clears_grad)),
+            (_, None) if self.clears_grad => {
+                let parts = state.replace_grad(None);
+                if !parts.is_empty() || hold.is_none() {
+                    state.set_aside(
+                        hold.map(|hold| SetAside::new(&runs.device, hold.clone(), parts, false)),
+                    );
+                }
+            }
+            (_, None) => {}
         }
     }
 }
 
 impl TensorUse {
     /// Loads a tensor that nothing else holds. Any other is given back, with its register.
-    fn load_own(self, tensor: &mut Tensor, registers: &mut [Register]) -> Option<(Tensor, usize)> {
+    fn load_own(
+        self,
+        tensor: &mut Tensor,
+        registers: &mut [Register],
+        stakes: Stakes,
+    ) -> Option<(Tensor, usize)> {
         let Some(at) = self.load else {
-            self.store.into_iter().for_each(|at| offer(tensor, &mut registers[at]));
+            // If the replay is dropped, the tensor needs its old memory back.
+            let store = self.store.filter(|_| !stakes.may_be_dropped);
+            store.into_iter().for_each(|at| offer(tensor, &mut registers[at]));
             return None;
         };
-        registers[at].block = tensor.0.own_block().cloned();
-        registers[at].block.is_none().then(|| (tensor.clone(), at))
+        let register = &mut registers[at];
+        let is_at_risk = stakes.is_at_risk && register.is_overwritten;
+        register.block = tensor.0.own_block().filter(|block| block.may_be_staked(is_at_risk));
+        register.block.is_none().then(|| (tensor.clone(), at))
     }
 
-    fn store(self, tensor: &mut Tensor, runs: &mut CapturedRuns) {
+    fn store(self, tensor: &mut Tensor, runs: &mut CapturedRuns, may_be_dropped: bool) {
         let Some(at) = self.store else { return };
-        let old = tensor.0.repoint(filled(runs, at));
+        let old = tensor.0.repoint(filled(runs, at), may_be_dropped);
         // The old value was needed beside the new, so the two take turns.
-        if self.load.is_some() && runs.registers[at].is_new {
+        if (self.load.is_some() || may_be_dropped) && runs.registers[at].is_new {
             runs.registers[at].spare = old;
         }
     }
@@ -202,7 +247,7 @@ impl TensorUse {
 /// Lets a result go into the memory of the tensor that it replaces, if nothing else holds that.
 fn offer(tensor: &mut Tensor, register: &mut Register) {
     if register.is_new && register.block.is_none() {
-        register.block = tensor.0.own_block().cloned();
+        register.block = tensor.0.own_block();
     }
 }
 

@@ -19,8 +19,7 @@ impl Tensor {
     /// Notes that this thread's capture, if it is in one, holds the contents as they are now.
     #[inline]
     pub(crate) fn use_contents(&self) {
-        if is_capturing()
-            && self.0.outcome().is_some_and(|it| it.as_ref().is_ok_and(|it| !it.is_stand_in()))
+        if is_capturing() && self.0.outcome().is_some_and(|it| it.is_ok_and(|it| !it.is_stand_in()))
         {
             self.1.start();
         }
