@@ -125,7 +125,7 @@ impl Workload {
 
     /// One call at the stated sizes, planned and not run. `None` if it reads.
     pub(crate) fn plan(&self) -> Option<DryRun> {
-        (!self.reads).then(|| torch::dry_run((self.prepare)(Size::STATED).call))
+        (!self.reads).then(|| torch::dry_run((self.prepare)(Size::STATED).call).split().1)
     }
 
     /// The relative error, if that is allowed.

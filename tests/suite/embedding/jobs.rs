@@ -94,15 +94,14 @@ fn a_jobs_tensors_are_refused_until_it_ends_and_a_read_waits() {
 }
 
 #[test]
-fn a_cancelled_job_frees_its_memory_and_fails_what_it_wrote() {
+fn a_cancelled_job_frees_its_memory_and_writes_nothing() {
     alone(|| {
         let (w, old) = (torch::randn([24, 24]), torch::zeros([5, 24]));
         let (before, mut cache) = (torch::memory_stats().active_bytes, old.clone());
         let mut job = torch::job(|| work(&w, &mut cache)).unwrap();
         (0..5).for_each(|_| assert!(job.advance(Duration::ZERO).unwrap().is_none()));
         assert_eq!(counted(|| job.cancel()).dispatches, 0);
-        assert!(matches!(cache.try_to_vec::<f32>(), Err(Error::Cancelled { .. })));
-        drop(cache);
+        assert_eq!(cache.to_vec::<f32>(), [0.0; 120]);
         assert_eq!(
             (torch::memory_stats().active_bytes, old.to_vec::<f32>()),
             (before, vec![0.0; 120])
@@ -111,7 +110,7 @@ fn a_cancelled_job_frees_its_memory_and_fails_what_it_wrote() {
 }
 
 #[test]
-fn a_job_reports_a_lack_of_memory_and_a_lost_slice() {
+fn a_job_goes_on_after_a_lack_of_memory_and_a_lost_slice() {
     let host = Host::plain();
     let device = host.share();
     device.with(|| {
@@ -126,7 +125,7 @@ fn a_job_reports_a_lack_of_memory_and_a_lost_slice() {
 
         let mut job = start();
         device.record(&mut host.encoder(), || job.advance(Duration::ZERO).unwrap());
-        assert!(matches!(job.advance(Duration::MAX), Err(Error::Discarded { .. })));
+        assert_eq!(finish(job).item::<f32>(), 24.0);
     });
 }
 

@@ -46,7 +46,7 @@ fn describe(format: Format, [width, height]: [u32; 2], usage: Usages) -> Descrip
 type Descriptor = wgpu::TextureDescriptor<'static>;
 
 impl Host {
-    fn texture(&self, format: Format, size: [u32; 2], usage: Usages) -> wgpu::Texture {
+    pub(crate) fn texture(&self, format: Format, size: [u32; 2], usage: Usages) -> wgpu::Texture {
         self.device.create_texture(&describe(format, size, usage))
     }
 

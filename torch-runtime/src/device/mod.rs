@@ -250,8 +250,7 @@ impl Device {
         self.executor().memory.reset_peaks();
     }
 
-    /// See [`manual_seed`].
-    pub fn manual_seed(&self, seed: u64) {
+    pub(crate) fn set_rng_state(&self, seed: u64) {
         self.0.random_state.store(seed, Relaxed);
     }
 

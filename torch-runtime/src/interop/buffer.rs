@@ -11,7 +11,7 @@ use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::gpu::Gpu;
 use crate::memory::{Block, Purpose};
-use crate::scope::{Call, Value};
+use crate::scope::{Call, Value, rehearsal};
 use crate::shape::Shape;
 use crate::tensor::Tensor;
 use crate::tensor::guard::Guard;
@@ -66,7 +66,14 @@ impl Tensor {
     #[track_caller]
     pub fn export(&self) -> Result<BufferRange> {
         let _call = Call::enter("export");
-        let (block, executor) = (self.own_block()?, self.0.device.executor());
+        let (mut block, executor) = (self.own_block()?, self.0.device.executor());
+        // The engine's own commands are real in a dry run too, so they get zeros.
+        if block.is_stand_in() && rehearsal().is_some() {
+            block = Arc::new(executor.allocate(self.0.bytes, Purpose::Tensor)?);
+            executor.record(&[], &[&block], |encoder| {
+                encoder.clear_buffer(block.buffer(), block.offset(), Some(block.bytes()));
+            })?;
+        }
         executor.admit_export(&block)?;
         Ok(BufferRange { block, size: self.0.bytes })
     }
@@ -84,6 +91,9 @@ impl Tensor {
         let block = self.own_block()?;
         if block.buffer() == buffer {
             return refuse(format_args!("it is the one that holds the tensor"));
+        }
+        if rehearsal().is_some() {
+            return Ok(());
         }
         executor.record(&[&block], &[], |encoder| {
             encoder.copy_buffer_to_buffer(block.buffer(), block.offset(), buffer, offset, bytes);

@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex};
 use wgpu::BufferUsages;
 
 use super::doubts::History;
+use super::forecast::Promise;
 use super::hold::{Fate, Hold, Holds, Route, Sources, Use};
 use super::pool::Loan;
 use super::{BufferId, Doubts, Memory, Parked, Purpose};
@@ -38,8 +39,8 @@ enum Owner {
     Pool(Purpose),
     /// With the size of the data, in whole words.
     Engine(u64),
-    /// Nobody: it has no contents, and stands for a value that is only planned.
-    StandIn,
+    /// Nobody: it has no contents, and stands for a value in a capture or, with its promise, in a dry run.
+    StandIn(Option<Promise>),
 }
 
 impl Block {
@@ -68,14 +69,30 @@ impl Block {
         Self::new(memory, loan, Owner::Engine(bytes), Holds::default())
     }
 
-    /// What a dry run or a capture has in place of a value's memory. No work may use it.
+    /// What a capture has in place of a value's memory. No work may use it.
     pub(crate) fn stand_in(memory: &Arc<Memory>) -> Arc<Self> {
-        let nowhere = Loan::outside(memory.gpu.receipts.buffer().clone(), BufferId::MAX, 0, 0);
-        Arc::new(Self::new(memory, nowhere, Owner::StandIn, Holds::default()))
+        Self::nowhere(memory, None)
+    }
+
+    /// The same for a dry run.
+    pub(crate) fn rehearsed(promise: Promise) -> Arc<Self> {
+        Self::nowhere(&promise.forecast.memory.clone(), Some(promise))
+    }
+
+    fn nowhere(memory: &Arc<Memory>, promise: Option<Promise>) -> Arc<Self> {
+        let (buffer, bytes) =
+            (memory.gpu.receipts.buffer(), promise.as_ref().map_or(0, Promise::bytes));
+        let loan = Loan::outside(buffer.clone(), BufferId::MAX, 0, bytes);
+        Arc::new(Self::new(memory, loan, Owner::StandIn(promise), Holds::default()))
     }
 
     pub(crate) fn is_stand_in(&self) -> bool {
-        matches!(self.owner, Owner::StandIn)
+        matches!(self.owner, Owner::StandIn(_))
+    }
+
+    /// Whether it stood for a value in a dry run that is over.
+    pub(crate) fn has_expired(&self) -> bool {
+        matches!(&self.owner, Owner::StandIn(Some(promise)) if promise.has_expired())
     }
 
     pub(super) fn memory(&self) -> &Arc<Memory> {
@@ -103,7 +120,7 @@ impl Block {
     pub(crate) fn imported_bytes(&self) -> Option<u64> {
         match self.owner {
             Owner::Engine(bytes) => Some(bytes),
-            Owner::Pool(_) | Owner::StandIn => None,
+            Owner::Pool(_) | Owner::StandIn(_) => None,
         }
     }
 
@@ -158,10 +175,10 @@ impl Block {
 
     /// Refuses work that would reach the queue before other work on this block that it must follow.
     pub(crate) fn admit(&self, access: Use, route: Route) -> Result<()> {
-        if self.is_stand_in() {
-            return Err(Error::capture(
+        if let Owner::StandIn(promise) = &self.owner {
+            return Err(promise.as_ref().map_or_else(|| Error::capture(
                 "a tensor that was made inside one has no value; return it, and use the result of `replay`",
-            ));
+            ), |_| Error::DryRun));
         }
         if !self.is_held.load(Relaxed) {
             return Ok(());
@@ -249,7 +266,7 @@ impl Drop for Block {
         let purpose = match self.owner {
             Owner::Pool(purpose) => purpose,
             Owner::Engine(_) => return lock(&self.memory.pool).note_released(self.loan.id),
-            Owner::StandIn => return,
+            Owner::StandIn(_) => return,
         };
         if *self.is_held.get_mut() {
             let mut holds = std::mem::take(&mut *lock(&self.holds));

@@ -3,6 +3,7 @@
 mod block;
 mod checks;
 mod doubts;
+mod forecast;
 mod hold;
 mod pool;
 mod ranges;
@@ -20,6 +21,7 @@ pub(crate) use self::block::{Block, Spare};
 use self::checks::Reports;
 pub(crate) use self::checks::{CheckSite, Checks, FaultTable};
 pub(crate) use self::doubts::Doubts;
+pub(crate) use self::forecast::{Forecast, Peaks};
 use self::hold::Holds;
 pub(crate) use self::hold::{Cursor, Fate, Hold, Review, Route, Sources, Use};
 pub(crate) use self::pool::{BufferId, Purpose};

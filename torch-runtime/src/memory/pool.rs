@@ -102,6 +102,21 @@ impl<B: Clone> Pool<B> {
         }
     }
 
+    /// A pool in which the same ranges are in use, and nothing is idle.
+    pub(super) fn without_buffers(&self) -> Pool<()> {
+        let slab = |slab: &Slab<B>| Slab { buffer: (), size: slab.size, free: slab.free.clone() };
+        Pool {
+            slabs: self.slabs.iter().map(|(&id, it)| (id, slab(it))).collect(),
+            next_id: self.next_id,
+            stats: MemoryStats { pooled_bytes: 0, ..self.stats },
+            ..Pool::new(self.buffer_limit, self.alignment)
+        }
+    }
+
+    pub(super) fn budget(&self) -> u64 {
+        self.budget
+    }
+
     pub(super) fn lend(
         &mut self,
         bytes: u64,

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+#[derive(Clone)]
 pub(super) struct FreeRanges {
     /// Sorted, and never touching each other.
     ranges: Vec<Range<u64>>,

@@ -209,6 +209,22 @@ impl CapturedRuns {
         Ok(())
     }
 
+    /// Plans every run for a dry run, and gives what would then be in each register.
+    pub(crate) fn rehearse(&mut self, sink: &Sink, budget: &mut Budget) -> Result<Vec<Arc<Block>>> {
+        let Sink::DryRun(rehearsal) = sink else { unreachable!("only a dry run rehearses") };
+        let mut registers = vec![rehearsal.stand_in(&self.device); self.registers.len()];
+        for run in &mut self.runs {
+            let mut memory = RunMemory::default();
+            memory.inputs.extend(run.inputs.iter().map(|&at| registers[at].clone()));
+            run.with(&self.device, |Prepared { run, plan }, _| {
+                run.prepare(Some(&plan), sink, budget)?.place(sink, &mut memory, budget)
+            })?;
+            let outputs = run.outputs.iter().zip(memory.outputs.into_iter().flatten());
+            outputs.for_each(|(&at, block)| registers[at] = block);
+        }
+        Ok(registers)
+    }
+
     /// Gives every run its memory, and fills the registers of their outputs.
     fn place(&mut self, sink: &Sink, budget: &mut Budget) -> Result<()> {
         let Self { device, runs, registers, .. } = self;

@@ -4,6 +4,7 @@
 mod budget;
 mod captured;
 mod job_queue;
+mod rehearsal;
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -16,6 +17,7 @@ use torch_plan::{NodeId, Shape, Trace};
 pub(crate) use self::budget::Budget;
 pub(crate) use self::captured::{CapturedRuns, Register};
 pub(crate) use self::job_queue::JobQueue;
+pub(crate) use self::rehearsal::Rehearsal;
 use crate::device::Device;
 use crate::diagnostics::kernels::{self, Detail};
 use crate::diagnostics::{RunMap, ScopeInfo, Site};
@@ -26,9 +28,6 @@ use crate::execute::{
 use crate::memory::{Block, CheckSite, Hold};
 use crate::util::Instant;
 
-/// The runs that a dry run has planned so far.
-pub(crate) type DryRunLog = Rc<RefCell<Vec<(Device, RunMap, Trace)>>>;
-
 /// Where runs go.
 #[derive(Clone, Default)]
 pub(crate) enum Sink {
@@ -36,7 +35,7 @@ pub(crate) enum Sink {
     #[default]
     Queue,
     Job(Arc<JobQueue>),
-    DryRun(DryRunLog),
+    DryRun(Rc<Rehearsal>),
     Capture(Rc<RefCell<CapturedRuns>>),
 }
 
@@ -113,8 +112,8 @@ impl<'a> Run<'a> {
         let known = known.filter(|plan| executor.is_current(plan)).cloned();
         let mut prepared =
             Prepared { run: self, plan: known.map_or_else(|| executor.plan(self.trace), Ok)? };
+        prepared.blame(budget.admit(prepared.plan.plan.needed_bytes()))?;
         if !sink.is_dry_run() {
-            prepared.blame(budget.admit(prepared.plan.plan.needed_bytes()))?;
             prepared.plan = executor.compile(prepared.plan, self.trace)?;
             // A portable twin may need more than the kernel that it replaced.
             prepared.blame(budget.admit(prepared.plan.plan.needed_bytes()))?;
@@ -164,9 +163,9 @@ impl Prepared<'_> {
                     device.executor().place(&self.plan.plan, trace, memory, &site, is_for_a_job);
                 placement = Some(self.blame(placed)?);
             }
-            Sink::DryRun(log) => {
-                log.borrow_mut().push((device.clone(), self.map(), trace.clone()));
-                self.give_stand_ins(memory);
+            Sink::DryRun(rehearsal) => {
+                self.blame(rehearsal.place(device, &self.plan.plan, trace, memory))?;
+                rehearsal.runs.borrow_mut().push((device.clone(), self.map(), trace.clone()));
             }
             Sink::Capture(capture) => {
                 self.give_stand_ins(memory);

@@ -1,69 +1,114 @@
 //! Plans scopes without running them, to learn their sizes and to compile their kernels early.
 
+use std::rc::Rc;
+
 use torch_plan::Trace;
 
-use super::with_sink;
-use crate::device::{Device, current};
+use super::{with_sink, with_stack};
+use crate::device::Device;
 use crate::diagnostics::{Arena, RunMap};
 use crate::error::Result;
-use crate::replay::{DryRunLog, Sink};
+use crate::memory::Peaks;
+use crate::replay::{Rehearsal, Sink};
 
-/// What the scopes in a [`dry_run`] would need.
-pub struct DryRun(Vec<(Device, RunMap, Trace)>);
+/// What the scopes in a [`dry_run`] would need, and what its function gave.
+pub struct DryRun<R = ()> {
+    /// What the function returned. Its tensors have shapes, and no values.
+    pub result: R,
+    runs: Vec<(Device, RunMap, Trace)>,
+    peaks: Peaks,
+}
 
-/// Plans every scope and op that `f` begins on this thread, and runs none of them.
+/// Plans every scope, op and replay that `f` begins on this thread, and runs none of them. Each fails
+/// where it would be past its own budget or its device's.
 ///
-/// Their writes are dropped and random numbers are not used up. Their escapes have shapes, and can be
-/// given to later scopes in `f`, but reading one gives [`Error::DryRun`](crate::Error::DryRun).
-/// Uploads are made as usual.
+/// It changes no tensor, gradient, random number, buffer or texture, and advances no job. Inside it,
+/// escapes and gradients pass from scope to scope as they would, but reading one gives
+/// [`Error::DryRun`](crate::Error::DryRun). Uploads are made as usual.
 ///
 /// ```
 /// let x = torch::ones([64, 64]);
 /// let plan = torch::dry_run(|| x.matmul(&x));
+/// assert_eq!(plan.result.shape(), [64, 64]);
 /// assert_eq!(plan.escaped_bytes(), 4 * 64 * 64);
 /// plan.compile()?; // so that the first real call compiles nothing
 /// # Ok::<(), torch::Error>(())
 /// ```
-#[track_caller]
-pub fn dry_run<R>(f: impl FnOnce() -> R) -> DryRun {
-    struct Reseed(Device, u64);
-    impl Drop for Reseed {
+pub fn dry_run<R>(f: impl FnOnce() -> R) -> DryRun<R> {
+    /// Ends it after a panic too.
+    struct End(Rc<Rehearsal>);
+    impl Drop for End {
         fn drop(&mut self) {
-            self.0.manual_seed(self.1);
+            self.0.end();
         }
     }
-    let (log, device) = (DryRunLog::default(), current());
-    let _reseed = Reseed(device.clone(), device.get_rng_state());
-    with_sink(Sink::DryRun(log.clone()), || drop(f()));
-    DryRun(log.take())
+    let End(rehearsal) = &End(Rc::default());
+    // Even with no scope in it, it has the memory that is in use.
+    Device::current_if_open().inspect(|device| drop(rehearsal.forecast(device)));
+    let result = with_sink(Sink::DryRun(rehearsal.clone()), f);
+    DryRun { result, runs: rehearsal.runs.take(), peaks: rehearsal.end() }
 }
 
-impl DryRun {
+/// The dry run that this thread is in.
+pub(crate) fn rehearsal() -> Option<Rc<Rehearsal>> {
+    with_stack(|stack| match &stack.sink {
+        Sink::DryRun(rehearsal) => Some(rehearsal.clone()),
+        _ => None,
+    })
+}
+
+impl Device {
+    /// See [`manual_seed`](crate::manual_seed).
+    pub fn manual_seed(&self, seed: u64) {
+        if rehearsal().is_none() {
+            self.set_rng_state(seed);
+        }
+    }
+}
+
+impl<R> DryRun<R> {
+    /// The function's result, and the rest without it.
+    pub fn split(self) -> (R, DryRun) {
+        (self.result, DryRun { result: (), runs: self.runs, peaks: self.peaks })
+    }
+
+    /// The most GPU memory that would have been in use: the tensors that existed already, uploads,
+    /// escapes and arenas, with the unused parts of their buffers. A [device's
+    /// budget](Device::set_budget) counts the same.
+    pub fn peak_bytes(&self) -> u64 {
+        self.peaks.bytes
+    }
+
+    /// The same without those unused parts, as [`MemoryStats::peak_active_bytes`](crate::MemoryStats) would have it.
+    pub fn peak_active_bytes(&self) -> u64 {
+        self.peaks.active_bytes
+    }
+
     /// The size of the largest arena.
     pub fn arena_bytes(&self) -> u64 {
-        self.0.iter().map(|(_, run, _)| run.compiled.plan.arena.bytes()).max().unwrap_or(0)
+        self.runs.iter().map(|(_, run, _)| run.compiled.plan.arena.bytes()).max().unwrap_or(0)
     }
 
     /// The size of all the new tensors that would be escaped.
     pub fn escaped_bytes(&self) -> u64 {
-        self.0.iter().map(|(_, run, _)| run.compiled.plan.output_bytes).sum()
+        self.runs.iter().map(|(_, run, _)| run.compiled.plan.output_bytes).sum()
     }
 
     /// The arena of each outermost scope, in order.
     pub fn arenas(&self) -> Vec<Arena> {
-        self.0.iter().filter_map(|(_, run, _)| run.outermost()).collect()
+        self.runs.iter().filter_map(|(_, run, _)| run.outermost()).collect()
     }
 
     /// The plans as text: each kernel, with its primitives and where their results lie. It is for
     /// people to read, and may change in any release.
     pub fn describe(&self) -> String {
-        self.0.iter().map(|(_, run, trace)| run.compiled.plan.display(trace)).collect()
+        self.runs.iter().map(|(_, run, trace)| run.compiled.plan.display(trace)).collect()
     }
 
     /// Compiles the scopes' pipelines, so that their first real call compiles nothing. It blocks,
     /// except in a browser, which compiles in the background.
     pub fn compile(&self) -> Result<()> {
-        self.0.iter().try_for_each(|(device, run, trace)| {
+        self.runs.iter().try_for_each(|(device, run, trace)| {
             device.executor().compile(run.compiled.clone(), trace).map(drop)
         })
     }
@@ -71,14 +116,16 @@ impl DryRun {
     /// Calls [`compile`](Self::compile) on a new thread. Other scopes go on running meanwhile.
     #[cfg(not(target_family = "wasm"))]
     pub fn warm_up(self) -> std::thread::JoinHandle<Result<()>> {
-        std::thread::spawn(move || self.compile())
+        let (_, plans) = self.split();
+        std::thread::spawn(move || plans.compile())
     }
 }
 
-impl std::fmt::Debug for DryRun {
+impl<R> std::fmt::Debug for DryRun<R> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("DryRun")
             .field("arena_bytes", &self.arena_bytes())
+            .field("peak_bytes", &self.peak_bytes())
             .field("escaped_bytes", &self.escaped_bytes())
             .finish()
     }

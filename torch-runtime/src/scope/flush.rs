@@ -35,10 +35,6 @@ impl Recording {
             None => self.run(is_open, &live, wanted),
         };
         match &result {
-            Ok(()) if self.sink.is_dry_run() => {
-                self.undo_from(0);
-                self.abort_from(self.first_ticket, Some(&Error::DryRun))
-            }
             Ok(()) => {
                 let hold = self.sink.hold(&self.device);
                 self.resolve(hold.is_some());
@@ -59,11 +55,18 @@ impl Recording {
     }
 
     /// Gives each live escape its result. If the run `may_be_dropped`, a write can still go back.
+    /// A dry run's write to a tensor from outside does so at once.
     fn resolve(&self, may_be_dropped: bool) {
         for (at, escape) in self.lists.escapes.iter().enumerate() {
             let Some(value) = escape.value.upgrade() else { continue };
             let block = self.node(escape.source.node).stored.clone().expect("an output is stored");
-            match may_be_dropped.then(|| self.before(at, self.first_ticket)).flatten() {
+            let may_go_back = may_be_dropped || self.sink.is_dry_run();
+            match may_go_back.then(|| self.before(at, self.first_ticket)).flatten() {
+                Some(Before::Stored(input)) if self.sink.is_dry_run() => match self.versions(input)
+                {
+                    old if old.iter().any(|it| it.is_stand_in()) => value.resolve(Ok(block)),
+                    old => value.resolve_over(old),
+                },
                 Some(Before::Stored(input)) => {
                     let mut blocks = self.versions(input);
                     blocks.push(block);

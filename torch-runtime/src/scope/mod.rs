@@ -16,6 +16,7 @@ mod value;
 
 pub(crate) use call::Call;
 pub(crate) use custom::Bound;
+pub(crate) use dry_run::rehearsal;
 pub use dry_run::{DryRun, dry_run};
 pub(crate) use recording::{View, ViewId};
 pub(crate) use stack::{Entry, Exit, Handle, ScopeId, Stack, with_sink, with_stack};

@@ -131,11 +131,11 @@ impl Stack {
                 self.flush_value(value);
             }
             let block = value.outcome().unwrap_or_else(|| value.wait());
-            let block = match block {
-                Err(Error::DryRun) if self.recordings[at].sink.is_dry_run() => {
-                    Ok(Block::stand_in(&value.device.executor().memory))
+            let block = match (block, &self.recordings[at].sink) {
+                (Err(Error::DryRun), Sink::DryRun(rehearsal)) => {
+                    Ok(rehearsal.stand_in(&value.device))
                 }
-                block => block,
+                (block, _) => block,
             };
             let input = self.input(scope, block, value.dtype, value.shape);
             return self.with_flow(input, flow);
@@ -196,11 +196,7 @@ impl Stack {
         let cut_in = (flow != Flow::None).then_some(recording.id);
         if let Some(block) = &recording.node(node).stored {
             let value = Value::new(device, shape, dtype, None, cut_in);
-            value.resolve(if recording.sink.is_dry_run() {
-                Err(Error::DryRun)
-            } else {
-                Ok(block.clone())
-            });
+            value.resolve(Ok(block.clone()));
             return value;
         }
         let value = Value::new(device, shape, dtype, Some(recording.next_ticket()), cut_in);

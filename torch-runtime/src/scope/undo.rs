@@ -80,10 +80,6 @@ impl Stack {
     /// Notes that a gradient on `device` has given way to `new`.
     pub(crate) fn replace_grad(&mut self, device: &Device, undo: Undo, new: Option<&Value>) {
         let Some(recording) = self.recordings.iter_mut().rfind(|it| it.device == *device) else {
-            // A dry run changes nothing, even between its scopes.
-            if self.sink.is_dry_run() {
-                return later(Later::Restore(undo));
-            }
             return undo.commit(device, device.executor().hold());
         };
         if !matches!((&undo.parts[..], new), ([old], Some(new)) if recording.is_write_over(new, old))

@@ -122,6 +122,7 @@ impl Value {
 
     pub(crate) fn outcome(&self) -> Option<Result<Arc<Block>>> {
         Some(match self.outcome.get()? {
+            Outcome::Final(Ok(block)) if block.has_expired() => Err(Error::DryRun),
             Outcome::Final(outcome) => outcome.clone(),
             Outcome::Provisional(versions) => Ok(versions.with(|latest, _| latest.clone())),
         })

@@ -5,7 +5,7 @@ use super::operand::Arg;
 use super::{Operand, Tensor, misuse};
 use crate::error::or_panic;
 use crate::ops::{axis, start_of};
-use crate::scope::{Call, with_stack};
+use crate::scope::{Call, rehearsal, with_stack};
 use crate::shape::Int;
 use torch_plan::Layout;
 
@@ -48,7 +48,7 @@ impl Tensor {
         if region.shape.numel() > 0 {
             let values = values.relayout(layout).handle;
             self.0 = with_stack(|stack| stack.assign(&self.0, region, values));
-            if !with_stack(|stack| stack.sink.is_dry_run()) {
+            if rehearsal().is_none() {
                 self.1.assigned();
             }
         }

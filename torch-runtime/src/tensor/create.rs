@@ -211,6 +211,7 @@ impl<'s> Scope<'s> {
                 .borrow_mut()
                 .next_key()
                 .map(|bits| Constant { bits, supply: prims::Supply::Seed }),
+            Sink::DryRun(_) => [Constant::ZERO; 2],
             _ => {
                 let key = self.device().next_keys(1)(0);
                 [key as u32, (key >> 32) as u32].map(Constant::of)

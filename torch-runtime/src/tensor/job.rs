@@ -9,7 +9,7 @@ use super::guard::Guard;
 use crate::device::Device;
 use crate::error::Result;
 use crate::replay::{JobQueue, Sink};
-use crate::scope::{with_sink, with_stack};
+use crate::scope::{rehearsal, with_sink, with_stack};
 
 /// Calls `f` now, but leaves the GPU work of its scopes and ops for [`Job::advance`] to dispatch, a
 /// slice at a time. The results are those that `f` alone would give, bit for bit.
@@ -70,6 +70,9 @@ impl<R> Job<R> {
     ///
     /// A slice whose encoder is dropped is dispatched again. After an error, such as a lack of memory for the arena, it can be tried again.
     pub fn advance(&mut self, budget: Duration) -> Result<Option<R>> {
+        if rehearsal().is_some() && self.queue.steps_left() > 0 {
+            return Ok(None);
+        }
         let finished = self.queue.advance(budget)?;
         Ok(self.result.take_if(|_| finished))
     }

@@ -1,6 +1,7 @@
 //! The shared, mutable tensor that learns.
 
 use std::fmt;
+use std::rc::Rc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 use std::thread::{self, ThreadId};
@@ -11,7 +12,7 @@ use super::capture::{self, Assumption};
 use super::operand::Arg;
 use super::{Operand, Scope, Temp, Tensor};
 use crate::memory::Fate;
-use crate::scope::{Learner, Parts, SetAside, Undo, with_stack};
+use crate::scope::{Call, Learner, Parts, SetAside, Undo, Value, rehearsal, with_stack};
 use crate::shape::{Int, Shape};
 use crate::util::lock;
 
@@ -236,14 +237,14 @@ impl Param {
     /// Writes its value, as [`Tensor::assign`] does.
     #[track_caller]
     pub fn assign<'s>(&self, values: impl Operand<'s>) {
-        let _call = crate::scope::Call::enter("assign");
+        let _call = Call::enter("assign");
         self.write(values.arg(), |value, values| value.assign(values));
     }
 
     /// Writes part of its value, as [`Tensor::assign_at`] does.
     #[track_caller]
     pub fn assign_at<'s>(&self, dim: impl Int, start: impl Int, values: impl Operand<'s>) {
-        let _call = crate::scope::Call::enter("assign_at");
+        let _call = Call::enter("assign_at");
         self.write(values.arg(), |value, values| value.assign_at(dim, start, values));
     }
 
@@ -263,7 +264,7 @@ impl Param {
     #[track_caller]
     pub fn grad(&self) -> Option<Tensor> {
         let mut all: Parts =
-            self.0.with(|state| state.grad_parts().map(|part| part.0.clone()).collect());
+            self.0.with_grad(|state| state.grad_parts().map(|part| part.0.clone()).collect());
         if all.len() > 1 {
             // Those whose scopes fail drop out.
             all.retain(|part| part.block().is_ok() || !part.has_failed());
@@ -284,13 +285,14 @@ impl Param {
         {
             panic!("set_grad: {grad:?} is no gradient for {self:?}");
         }
-        let (parts, has_older, device) = self.0.with(|state| {
+        let (parts, has_older, device) = self.0.with_grad(|state| {
             (state.replace_grad(grad.clone()), !state.set_aside.is_empty(), state.value.device())
         });
         // What a capture changes is not the parameter's own state.
         if !crate::gpu::is_capturing() && (grad.is_some() || !parts.is_empty() || has_older) {
-            let undo =
-                Undo { learner: self.0.clone(), parts, is_replaced: grad.is_some(), has_older };
+            let learner =
+                self.0.rehearsed().map_or_else(|| self.0.clone() as _, |it| it.state.clone() as _);
+            let undo = Undo { learner, parts, is_replaced: grad.is_some(), has_older };
             with_stack(|stack| {
                 stack.replace_grad(&device, undo, grad.as_ref().map(|grad| &*grad.0))
             });
@@ -337,6 +339,32 @@ impl Shared {
         }
     }
 
+    /// Like [`Self::with`], for the gradient, which a dry run has a stand-in for too.
+    #[track_caller]
+    fn with_grad<R>(&self, f: impl FnOnce(&mut State) -> R) -> R {
+        match self.rehearsed() {
+            Some(rehearsed) => f(&mut lock(&rehearsed.state)),
+            None => self.with(f),
+        }
+    }
+
+    /// What this thread's dry run has in place of the gradient, if it is in one.
+    #[track_caller]
+    fn rehearsed(&self) -> Option<Rc<Rehearsed>> {
+        let rehearsal = rehearsal()?;
+        let mut all = rehearsal.gradients.borrow_mut();
+        let own = all.entry(std::ptr::from_ref(self) as usize).or_insert_with(|| {
+            let (_call, mut real) = (Call::enter("grad"), self.lock());
+            let like = |it: &Tensor| {
+                let block = rehearsal.stand_in(&it.0.device);
+                Tensor::of(Value::ready(it.device(), it.shape(), it.dtype(), Ok(block)))
+            };
+            let state = State::new(like(&real.value), real.grad().map(|grad| like(grad)));
+            Rc::new(Rehearsed { state: Arc::new(Mutex::new(state)), _param: self.this.clone() })
+        });
+        own.clone().downcast().ok()
+    }
+
     /// Adds to a part of the gradient that can be had without waiting, or else makes a new one.
     #[track_caller]
     pub(crate) fn accumulate(&self, grad: Temp) {
@@ -344,7 +372,7 @@ impl Shared {
             !part.0.is_pending()
                 || with_stack(|stack| stack.is_pending_in(grad.scope().id, &part.0))
         };
-        self.with(|state| {
+        self.with_grad(|state| {
             if let Some(part) = state.grad_parts().find(is_at_hand) {
                 return part.assign(grad + &*part);
             }
@@ -355,6 +383,21 @@ impl Shared {
             }
         });
     }
+}
+
+/// A parameter's gradient in a dry run. Its value is not used.
+struct Rehearsed {
+    state: Arc<Mutex<State>>,
+    /// It keeps the parameter's address from being used again.
+    _param: Weak<Shared>,
+}
+
+impl Learner for Mutex<State> {
+    fn restore_grad(&self, parts: Parts) {
+        lock(self).replace_grad(parts.into_iter().map(Tensor::of));
+    }
+
+    fn set_aside(&self, _: Option<Arc<SetAside>>) {}
 }
 
 impl Learner for Shared {

@@ -126,17 +126,17 @@ impl Executor {
         Ok(Arc::new(block))
     }
 
-    /// Replaces the plane's texels with those of the block that `compute` gives. That is not called
+    /// Replaces the plane's texels with those of the block that `compute` gives, if it gives one. That is not called
     /// for a texture that cannot be written.
     pub(crate) fn put_texels(
         &self,
         plane: &Plane,
-        compute: impl FnOnce() -> Result<Arc<Block>>,
+        compute: impl FnOnce() -> Result<Option<Arc<Block>>>,
     ) -> Result<()> {
         let copies =
             self.choose(plane, TextureUsages::COPY_DST, TextureUsages::RENDER_ATTACHMENT)?;
         let pass = (!copies).then(|| self.passes.drawer(&self.gpu, plane)).transpose()?;
-        let block = compute()?;
+        let Some(block) = compute()? else { return Ok(()) };
         self.record(&[&block], &[], |encoder| match pass {
             None => encoder.copy_buffer_to_texture(
                 plane.in_block(&block),

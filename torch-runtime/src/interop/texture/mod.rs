@@ -9,7 +9,7 @@ pub use self::options::{ColorSpace, ImageLayout, TextureOptions};
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::execute::Plane;
-use crate::scope::{Call, Value};
+use crate::scope::{Call, Value, rehearsal};
 use crate::tensor::guard::Guard;
 use crate::tensor::{Escape, Temp, Tensor, misuse};
 
@@ -92,6 +92,8 @@ impl Temp<'_> {
                 ),
             });
         }
-        self.device().executor().put_texels(&codec.plane, || codec.encode(image).escape().0.block())
+        let texels =
+            || Ok(Some(codec.encode(image).escape().0.block()?).filter(|_| rehearsal().is_none()));
+        self.device().executor().put_texels(&codec.plane, texels)
     }
 }

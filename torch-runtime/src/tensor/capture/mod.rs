@@ -36,6 +36,8 @@ pub struct Capture {
     /// The results of the latest replay, and the register of each.
     outputs: Vec<Tensor>,
     output_registers: Vec<usize>,
+    /// The results of a replay in a dry run.
+    rehearsed: Vec<Tensor>,
 }
 
 struct Input {
@@ -183,7 +185,15 @@ pub fn capture<R: IntoIterator<Item = Tensor>>(
         used.load.take_if(|&mut at| !runs.registers[at].is_read && !runs.registers[at].is_result);
     }
     params.sort_by_key(|it| Arc::as_ptr(&it.param.0));
-    Ok(Capture { runs, inputs: described, assumptions, params, outputs, output_registers })
+    Ok(Capture {
+        runs,
+        inputs: described,
+        assumptions,
+        params,
+        outputs,
+        output_registers,
+        rehearsed: Vec::new(),
+    })
 }
 
 /// A capture keeps this thread's modes. A replay cannot take on one that is turned on around it.

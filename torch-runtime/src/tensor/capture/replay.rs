@@ -6,7 +6,7 @@ use super::{Assumption, Capture, Input, ParamUse, TensorUse};
 use crate::error::{Error, Result};
 use crate::gpu::is_capturing;
 use crate::memory::{Block, Hold, Purpose};
-use crate::replay::{Budget, CapturedRuns, Register};
+use crate::replay::{Budget, CapturedRuns, Register, Sink};
 use crate::scope::{Call, SetAside, Value, with_stack};
 use crate::tensor::Tensor;
 
@@ -27,13 +27,18 @@ impl Capture {
     #[track_caller]
     pub fn replay(&mut self, inputs: &[&Tensor]) -> Result<&[Tensor]> {
         let sink = with_stack(|stack| stack.sink.on(&self.runs.device));
-        if is_capturing() || sink.is_dry_run() {
-            return Err(Error::capture("one cannot be replayed inside another, or in a dry run"));
+        if is_capturing() {
+            return Err(Error::capture("one cannot be replayed inside another"));
         }
         self.check(inputs)?;
         let _call = Call::enter("replay");
-        let Self { runs, inputs: expected, params, outputs, output_registers, .. } = self;
+        if sink.is_dry_run() {
+            return self.rehearse(&sink);
+        }
+        let Self { runs, inputs: expected, params, outputs, output_registers, rehearsed, .. } =
+            self;
         let replay = InFlight { runs, params };
+        rehearsed.clear();
         replay.runs.device.executor().settle();
 
         for (&input, expected) in inputs.iter().zip(&*expected) {
@@ -53,16 +58,7 @@ impl Capture {
                 register.is_new && !register.is_overwritten && output.0.foretells_read();
         }
 
-        let swap = |budget: &mut Budget, runs: &CapturedRuns| {
-            with_stack(|stack| {
-                stack.budget(&runs.device).map(|outer| std::mem::swap(outer, budget))
-            });
-        };
-        let mut budget = Budget::default();
-        swap(&mut budget, replay.runs);
-        let outcome = replay.runs.replay(&sink, &mut budget);
-        swap(&mut budget, replay.runs);
-        outcome?;
+        with_budget(replay.runs, |runs, budget| runs.replay(&sink, budget))?;
 
         replay.params.iter().for_each(|used| used.store(replay.runs, hold.as_ref()));
         for (output, &at) in outputs.iter_mut().zip(&*output_registers) {
@@ -71,6 +67,29 @@ impl Capture {
         }
         drop(replay);
         Ok(outputs)
+    }
+
+    /// A replay in a dry run. The results of the last real one are kept.
+    #[track_caller]
+    fn rehearse(&mut self, sink: &Sink) -> Result<&[Tensor]> {
+        let registers = with_budget(&mut self.runs, |runs, budget| runs.rehearse(sink, budget))?;
+        let tensor = |shape, dtype, at: usize| {
+            Tensor::of(Value::ready(
+                self.runs.device.clone(),
+                shape,
+                dtype,
+                Ok(registers[at].clone()),
+            ))
+        };
+        for ParamUse { param, grad, clears_grad, .. } in &self.params {
+            if grad.store.is_some() || *clears_grad {
+                param.set_grad(grad.store.map(|at| tensor(param.shape(), param.dtype(), at)));
+            }
+        }
+        let outputs = self.outputs.iter().zip(&self.output_registers);
+        self.rehearsed =
+            outputs.map(|(like, &at)| tensor(like.shape(), like.dtype(), at)).collect();
+        Ok(&self.rehearsed)
     }
 
     fn check(&self, inputs: &[&Tensor]) -> Result<()> {
@@ -101,6 +120,21 @@ impl Capture {
         }
         Ok(())
     }
+}
+
+/// Gives `f` the budget of the scope around this replay, if there is one.
+fn with_budget<R>(
+    runs: &mut CapturedRuns,
+    f: impl FnOnce(&mut CapturedRuns, &mut Budget) -> R,
+) -> R {
+    let swap = |budget: &mut Budget, runs: &CapturedRuns| {
+        with_stack(|stack| stack.budget(&runs.device).map(|outer| std::mem::swap(outer, budget)));
+    };
+    let mut budget = Budget::default();
+    swap(&mut budget, runs);
+    let result = f(runs, &mut budget);
+    swap(&mut budget, runs);
+    result
 }
 
 /// Ends a replay, however it is left.

@@ -1,0 +1,76 @@
+//! What a dry run has planned so far, and the memory that a real run would have by now.
+
+use std::any::Any;
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use torch_plan::{Home, Plan, Trace};
+
+use crate::device::Device;
+use crate::diagnostics::RunMap;
+use crate::error::Result;
+use crate::execute::RunMemory;
+use crate::memory::{Block, Forecast, Peaks, Purpose};
+
+#[derive(Default)]
+pub(crate) struct Rehearsal {
+    pub(crate) runs: RefCell<Vec<(Device, RunMap, Trace)>>,
+    forecasts: RefCell<Vec<(Device, Arc<Forecast>)>>,
+    /// What stands in for the gradient of each parameter that it has touched, by that one's address.
+    pub(crate) gradients: RefCell<FxHashMap<usize, Rc<dyn Any>>>,
+}
+
+impl Rehearsal {
+    pub(crate) fn forecast(&self, device: &Device) -> Arc<Forecast> {
+        let mut all = self.forecasts.borrow_mut();
+        if let Some((_, known)) = all.iter().find(|(known, _)| known == device) {
+            return known.clone();
+        }
+        let forecast = Forecast::new(&device.executor().memory);
+        all.push((device.clone(), forecast.clone()));
+        forecast
+    }
+
+    /// A stand-in for memory that is counted already.
+    pub(crate) fn stand_in(&self, device: &Device) -> Arc<Block> {
+        Block::rehearsed(self.forecast(device).promise(None).expect("it asks for no memory"))
+    }
+
+    /// Gives a run's outputs stand-ins, and counts those and its arena as a real run would.
+    pub(super) fn place(
+        &self,
+        device: &Device,
+        plan: &Plan,
+        trace: &Trace,
+        memory: &mut RunMemory,
+    ) -> Result<()> {
+        let forecast = self.forecast(device);
+        for &slot in &plan.schedule.outputs {
+            let slot = plan.schedule.slots[slot as usize];
+            memory.outputs.push(Some(match slot.home {
+                Home::Input(at) if memory.inputs[at as usize].is_stand_in() => {
+                    memory.inputs[at as usize].clone()
+                }
+                Home::Input(_) => self.stand_in(device),
+                _ => Block::rehearsed(
+                    forecast.promise(Some((trace.bytes(slot.node), Purpose::Tensor)))?,
+                ),
+            }));
+        }
+        let arena = plan
+            .arena
+            .buffer_bytes
+            .iter()
+            .map(|&bytes| forecast.promise(Some((bytes, Purpose::Arena))));
+        arena.collect::<Result<Vec<_>>>().map(drop)
+    }
+
+    /// Gives the peaks of the device that needed the most. Its stand-ins are failed tensors from now on.
+    pub(crate) fn end(&self) -> Peaks {
+        drop(self.gradients.take());
+        let all = self.forecasts.take().into_iter().map(|(_, forecast)| forecast.end());
+        all.max_by_key(|peaks| peaks.bytes).unwrap_or_default()
+    }
+}
