@@ -98,13 +98,13 @@ fn brightness(#[shape(n, 3)] x: &Tensor, wants_alpha: bool) -> Tensor {
     expect_shape!(x, [_, channels]);
     let mut total = x.sum_dim(1, false);
     if channels == 4 {
-        total = total * x.select(1, 3);
+        total *= x.select(1, 3);
     }
     if HAS_ALPHA {
-        total = total * x.select(1, 3);
+        total *= x.select(1, 3);
     }
     for _ in 3..channels {
-        total = total * x.select(1, 3);
+        total *= x.select(1, 3);
     }
     let total = wants_alpha.then(|| x.select(1, 3)).into_iter().fold(total, |a, b| a * b);
     if !wants_alpha {
