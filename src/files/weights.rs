@@ -98,6 +98,8 @@ impl Weight {
 }
 
 /// A weight on its way to the default device. Give each call the same file.
+///
+/// Rows that went into a dropped encoder, a cancelled job or a dry run are loaded again by the next call.
 #[derive(Debug)]
 #[must_use]
 pub struct Loading {
@@ -252,7 +254,15 @@ impl Loading {
                 escape!(last.map_or(crate::scalar(0), |(_, receipt)| lift!(receipt)) + 1)
             });
             match (next, last) {
-                (Err(Error::Discarded { .. } | Error::Cancelled { .. }), Some(&(before, _))) => {
+                (
+                    Err(
+                        Error::Discarded { .. }
+                        | Error::OutOfOrder { .. }
+                        | Error::Cancelled { .. }
+                        | Error::DryRun,
+                    ),
+                    Some(&(before, _)),
+                ) => {
                     self.progress = before;
                     self.receipts.pop();
                 }

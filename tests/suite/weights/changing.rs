@@ -1,4 +1,4 @@
-//! Files that change while they are open.
+//! Files that change while they are open, and frames that are dropped while a weight loads.
 
 use std::fs::{self, File};
 use std::io::{Seek, SeekFrom, Write};
@@ -8,7 +8,7 @@ use torch::checkpoint::Checkpoint;
 use torch::gguf::Gguf;
 use torch::prelude::*;
 use torch::safetensors::{SafeTensors, save};
-use torch::weights::{Loading, Storage, WeightFile};
+use torch::weights::{Loading, Storage, Weight, WeightFile};
 
 use super::{encode, file_of};
 use crate::support::{alone, assert_says};
@@ -96,4 +96,39 @@ fn a_file_that_is_replaced_whole_goes_on_giving_its_old_tensors() {
     let file = SafeTensors::open(&path).unwrap();
     save(&path, [("weight", &torch::zeros([3]))]).unwrap();
     assert_eq!(file.load("weight").unwrap().to_vec::<f32>(), [1.0; ROWS * 32]);
+}
+
+#[test]
+fn rows_in_a_dropped_frame_are_never_left_as_zeros() {
+    alone(|| {
+        let device = torch::Device::current().unwrap();
+        let file = SafeTensors::from_bytes("weights", safetensors(1.0)).unwrap();
+        for dropped in [0, 2, 3] {
+            let mut loading = Loading::new(&file, &["weight"], FLOATS).unwrap();
+            for frame in 0..4 {
+                let mut encoder = device.wgpu_device().create_command_encoder(&Default::default());
+                device.record(&mut encoder, || loading.advance(&file, ROWS * 32)).unwrap();
+                if frame != dropped {
+                    device.wgpu_queue().submit([encoder.finish()]);
+                }
+            }
+            let Weight::Float(weight) = loading.finish(&file).unwrap() else {
+                panic!("it has floats")
+            };
+            assert_eq!(weight.to_vec::<f32>(), [1.0; ROWS * 32]);
+        }
+    });
+}
+
+#[test]
+fn rows_in_a_dry_run_or_a_cancelled_job_are_loaded_again() {
+    alone(|| {
+        let file = SafeTensors::from_bytes("weights", safetensors(1.0)).unwrap();
+        let mut loading = Loading::new(&file, &["weight"], FLOATS).unwrap();
+        torch::dry_run(|| loading.advance(&file, ROWS * 32)).result.unwrap();
+        loading.advance(&file, ROWS * 32).unwrap();
+        drop(torch::job(|| loading.advance(&file, ROWS * 32).unwrap()));
+        let Weight::Float(weight) = loading.finish(&file).unwrap() else { panic!("it has floats") };
+        assert_eq!(weight.to_vec::<f32>(), [1.0; ROWS * 32]);
+    });
 }
