@@ -157,19 +157,46 @@ fn expm1_f32(x: f32) -> f32 {
     return select(exp_f32(x) - 1.0, near, abs(x) < 0.25);
 }
 
-// The sine of x and some quarter turns. WGSL's own may be off by 2⁻¹¹, and by any amount past one turn.
-// Quarter turns are taken away in three parts, of which the first two are short enough to multiply
-// exactly, and the rest is a Taylor series.
-fn shifted_sine(x: f32, shift: i32) -> f32 {
+// The fraction of a turn in an angle of 2¹³ or more, in 32 bits (Payne and Hanek's reduction). It
+// multiplies the mantissa by those 64 bits of 1 / 2π that give neither whole turns nor too little to matter.
+fn fraction_of_turn(x: f32) -> u32 {
+    let bits = bitcast<u32>(x);
+    let first = ((bits >> 23u) & 255u) - 118u;
+    var words = vec3(0u, 0x28be60dbu, 0x9391054au);
+    words = select(words, vec3(words.yz, 0x7f09d5f4u), first >= 32u);
+    words = select(words, vec3(words.yz, 0x7d4d3770u), first >= 64u);
+    words = select(words, vec3(words.yz, 0x36d8a566u), first >= 96u);
+    words = select(words, vec3(words.yz, 0x4f10e410u), first >= 128u);
+    let window = (words.xy << vec2(first & 31u)) | ((words.yz >> vec2(1u)) >> vec2(31u - (first & 31u)));
+    let mantissa = (bits & 0x7fffffu) | 0x800000u;
+    let turn = mantissa * window.x + u32(f32(mantissa) * f32(window.y) * 2.3283064365e-10);
+    return select(turn, 0u - turn, x < 0.0);
+}
+
+// The sine of an angle below 2¹³ and some quarter turns. WGSL's own may be off by 2⁻¹¹, and by any amount
+// past one turn. Quarter turns are taken away in three parts, of which the first two are short enough to
+// multiply exactly, and the rest is a Taylor series.
+fn near_sine(x: f32, shift: i32) -> f32 {
     let quarters = round(x * 0.6366197724);
-    let left = fma(quarters, -7.549789955e-8, fma(quarters, -4.837512970e-4, fma(quarters, -1.5703125, x)));
-    let r = clamp(left, -1.0, 1.0);
+    let r = fma(quarters, -7.549789955e-8, fma(quarters, -4.837512970e-4, fma(quarters, -1.5703125, x)));
     let s = r * r;
     let sine = r + r * s * (-1.0 / 6.0 + s * (1.0 / 120.0 + s * (-1.0 / 5040.0 + s * (1.0 / 362880.0))));
     let cosine = 1.0 + s * (-0.5 + s * (1.0 / 24.0 + s * (-1.0 / 720.0 + s * (1.0 / 40320.0))));
-    let quadrant = i32(quarters - 4.0 * floor(0.25 * quarters)) + shift;
+    let quadrant = i32(quarters) + shift;
     let size = select(sine, cosine, (quadrant & 1) != 0);
-    return select(not_a_number(), select(size, -size, (quadrant & 2) != 0), is_finite(x));
+    return select(size, -size, (quadrant & 2) != 0);
+}
+
+// The same for any angle.
+fn shifted_sine(x: f32, shift: i32) -> f32 {
+    var near = x;
+    var quarters = shift;
+    if abs(x) >= 8192.0 {
+        let turn = fraction_of_turn(x) + 0x20000000u;
+        near = f32(i32(turn & 0x3fffffffu) - 0x20000000) * 1.4629180793e-9;
+        quarters += i32(turn >> 30u);
+    }
+    return select(not_a_number(), near_sine(near, quarters), is_finite(x));
 }
 
 fn sin_f32(x: f32) -> f32 {

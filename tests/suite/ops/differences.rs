@@ -42,8 +42,9 @@ pub(super) const DIFFERENCES: &[(&str, Covers)] = &[
                 || (["max", "min", "norm_inf"].contains(&it.name) && it.has_input(&["nan"])))
     }),
     ("Zero times an infinity or a NaN", |it| {
-        let has_zeros = it.is_of(&["attention_", "prod_dim", "grid_sample_"])
-            || (it.is_of(&["conv"]) && !it.label.ends_with("in 0"));
+        let has_zeros =
+            it.is_of(&["attention_", "prod_dim", "scatter_reduce_prod", "grid_sample_"])
+                || (it.is_of(&["conv"]) && !it.label.ends_with("in 0"));
         has_zeros && it.has_input(&["nan", "inf", "-inf"]) && it.has_nan()
     }),
     ("A spectrum of what is not finite", |it| {
@@ -61,14 +62,12 @@ pub(super) const DIFFERENCES: &[(&str, Covers)] = &[
             "cross_entropy_smoothed_probabilities",
             "einsum_of_three",
             "fft",
+            "grid_sample_bicubic",
             "interpolate_bicubic",
             "rnn_relu",
         ];
         let has_overflowed = it.is_of(&squares) || (it.is_of(&sums) && !it.actual.is_finite());
         it.dtype == "f32" && it.has_input(&["largest"]) && has_overflowed
-    }),
-    ("Huge angles", |it| {
-        ["sin", "cos", "tan"].contains(&it.name) && it.has_operand(|x| x.abs() > 1e5)
     }),
     ("A float past an integer's range", |it| {
         it.name == "to_int" && it.has_operand(|x| x.is_nan() || x >= 2f64.powi(31))

@@ -204,3 +204,17 @@ fn the_memory_for_a_gradient_follows_the_size_of_the_data() {
         }
     });
 }
+
+#[test]
+fn the_sine_of_any_angle_is_right() {
+    let mut rng = crate::support::Rng::new(3);
+    let sizes = (0..1280).map(|at| 2f64.powf(f64::from(at) / 10.0) * (0.5 + rng.unit() / 4.0));
+    let angles: Vec<f32> = sizes.flat_map(|it| [it as f32, -it as f32]).collect();
+    crate::support::on_both_paths(|| {
+        let x = torch::tensor(&angles, [angles.len()]);
+        for (actual, exact) in [(x.sin(), f64::sin as fn(f64) -> f64), (x.cos(), f64::cos)] {
+            let expected: Vec<_> = angles.iter().map(|&it| exact(it.into())).collect();
+            crate::support::assert_within("the sine", &actual.to_vec(), &expected, 2e-7);
+        }
+    });
+}

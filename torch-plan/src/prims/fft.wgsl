@@ -20,7 +20,7 @@ fn times(a: vec2f, b: vec2f) -> vec2f {
 fn root(k: u32, parts: u32) -> vec2f {
     let quarters = (4u * k + parts / 2u) / parts;
     let angle = f32(i32(4u * k) - i32(quarters * parts)) * (1.570796327 / f32(parts));
-    let near = vec2(cos_f32(angle), sin_f32(angle));
+    let near = vec2(near_sine(angle, 1), near_sine(angle, 0));
     let turned = select(near, vec2(-near.y, near.x), (quarters & 1u) != 0u);
     return select(turned, -turned, (quarters & 2u) != 0u);
 }
