@@ -64,7 +64,7 @@ fn an_adapter_is_chosen_by_name_and_a_software_one_is_named_once() {
 pub(crate) static ON_ANY_LOG: OnceLock<fn(&log::Record)> = OnceLock::new();
 
 /// Runs `test` in a process that has opened no device yet, and has `hook` in its logger. A deadlock fails it.
-fn with_logger(hook: fn(&log::Record), test: fn()) {
+pub(crate) fn with_logger(hook: fn(&log::Record), test: fn()) {
     if std::env::var_os("ALONE_IN_PROCESS").is_none() {
         let name = std::thread::current().name().unwrap().to_owned();
         let mut child = Command::new(std::env::current_exe().unwrap());

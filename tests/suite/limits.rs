@@ -107,14 +107,6 @@ fn empty_tensors() {
 }
 
 #[test]
-fn an_index_out_of_range_gives_zero() {
-    on_both_paths(|| {
-        let picked = torch::arange(1..4).index_select(0, torch::tensor(&[-1, 2, 3, i32::MAX], [4]));
-        assert_eq!(picked.to_vec::<i32>(), [0, 3, 0, 0]);
-    });
-}
-
-#[test]
 fn argmax_takes_the_first_of_equals() {
     on_both_paths(|| {
         assert_eq!(torch::ones([100_000]).argmax(0, false).item::<i32>(), 0);

@@ -6,6 +6,7 @@ use torch::prelude::*;
 use torch::{CrossEntropy, Error, Quantization, Quantized};
 
 use super::{assert_fault, fault_of, floats, ints};
+use crate::embedding::Host;
 use crate::support::{alone, assert_says, counted, on_both_paths, seeded};
 
 const OUTSIDE: &str = "out of range for a dimension of size 3";
@@ -46,6 +47,10 @@ fn an_index_out_of_range_is_a_fault_in_every_op() {
 fn zeros_and_skipping_are_there_by_name() {
     on_both_paths(|| {
         let (line, at) = (floats(&[1.0, 2.0, 3.0]), ints(&[-1, 1, 3]));
+        assert_eq!(
+            line.index_select_or_zero(0, ints(&[i32::MAX, i32::MIN])).to_vec::<f32>(),
+            [0.0; 2]
+        );
         let results = [
             (line.gather_or_zero(0, &at), vec![0.0, 2.0, 0.0]),
             (line.index_select_or_zero(0, &at), vec![0.0, 2.0, 0.0]),
@@ -208,5 +213,17 @@ fn what_lies_past_a_tensors_end_raises_nothing() {
             let sum = x.floor_divide(&x).cumsum(0).checked_mul(&x).max();
             assert_eq!(sum.item::<usize>(), 2 * len);
         }
+    });
+}
+
+#[test]
+fn a_kernel_with_no_binding_to_spare_still_raises_its_fault() {
+    let required_limits = torch::wgpu::Limits::downlevel_defaults();
+    let host = Host::new(&torch::wgpu::DeviceDescriptor { required_limits, ..Default::default() });
+    host.share().with(|| {
+        let (line, at) = (floats(&[1.0, 2.0, 3.0]), ints(&[0, 3]));
+        assert_fault(line.scatter(0, &at, floats(&[4.0, 5.0])), "scatter", 3.0, OUTSIDE);
+        assert_fault(ints(&[7, 8]).remainder(&at), "remainder", 7.0, "divided by zero");
+        assert_eq!(ints(&[7, 8]).remainder(&at + 1).to_vec::<i32>(), [0, 0]);
     });
 }

@@ -1,5 +1,6 @@
 //! A fault reaches all that is computed from it, by every route, and nothing else.
 
+use std::sync::Mutex;
 use std::time::Duration;
 
 use proptest::prelude::*;
@@ -193,5 +194,23 @@ fn a_scope_may_have_more_checks_than_the_table_has_entries() {
             escape!([right, wrong])
         });
         assert_eq!((right.item::<i32>(), fault_of(&wrong).value), (1, 2400.0));
+    });
+}
+
+#[test]
+fn a_fault_in_every_frame_is_logged_once_and_keeps_no_more_than_a_bound() {
+    static LOGGED: Mutex<Vec<String>> = Mutex::new(Vec::new());
+    let hook = |record: &log::Record| {
+        if record.level() == log::Level::Error && record.target() == "torch" {
+            LOGGED.lock().unwrap().push(record.args().to_string());
+        }
+    };
+    crate::adapter::with_logger(hook, || {
+        let (table, at) = (floats(&[1.0]), ints(&[4]));
+        (0..300).for_each(|_| drop(table.gather(0, &at)));
+        torch::synchronize();
+        let logged = LOGGED.lock().unwrap().clone();
+        assert_eq!((logged.len(), table.device().take_faults().len()), (1, 256));
+        assert_says(&logged[0], &["gather", file!(), "index 4"]);
     });
 }

@@ -6,7 +6,7 @@ use serde_json::Value;
 use torch::DeviceOptions;
 use torch::prelude::*;
 
-use super::cases::CASES;
+use super::cases::{CASES, Op};
 use super::differences::{DIFFERENCES, Element};
 use crate::fixtures::{lines, numbers, tensor, values};
 use crate::support::open;
@@ -57,6 +57,14 @@ fn run(
     std::iter::once(Some(output)).chain(params.iter().map(Param::grad)).collect()
 }
 
+/// The fixture has the low 32 bits of these results on integers. The plain ops raise a fault where that
+/// is not all of them, which `faults::ops` checks.
+const WRAPPING: &[(&str, Op)] = &[
+    ("sum_dim", |x| x[0].wrapping_sum_dim([0, -1], false)),
+    ("prod_dim", |x| x[0].wrapping_prod_dim(1, false)),
+    ("cumsum", |x| x[0].wrapping_cumsum(1)),
+];
+
 /// One line of the fixture, and what has been found wrong with it.
 struct Line<'a> {
     fixture: &'a Value,
@@ -81,7 +89,8 @@ impl Line<'_> {
         };
         let all = |count: usize| (0..count).collect::<Vec<_>>();
 
-        let (_, op) = CASES.iter().find(|(name, _)| *name == self.name).unwrap();
+        let wrapping = WRAPPING.iter().filter(|_| ["i32", "u32"].contains(&self.dtype));
+        let (_, op) = wrapping.chain(CASES).find(|(name, _)| *name == self.name).unwrap();
         let actual = run(&inputs, &weights(&all(shape(0).unwrap().iter().product())), op);
         if self.dtype == "f16" && !["to_half", "promotion", "linspace"].contains(&self.name) {
             assert_ne!(actual[0].as_ref().unwrap().dtype(), DType::F32);

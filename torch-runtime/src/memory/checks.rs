@@ -129,7 +129,7 @@ impl Checks {
         drop(reports);
         for (_, fault) in news {
             let _callbacks = expect_callbacks();
-            log::error!("{fault}");
+            log::error!(target: "torch", "torch-scope: {fault}");
         }
     }
 

@@ -20,6 +20,7 @@ mod draws;
 pub(crate) mod sampler;
 
 mod embedding;
+mod faults;
 mod kernels;
 mod onnx;
 
@@ -61,6 +62,7 @@ impl Checks {
 pub async fn check(only: String) -> Vec<String> {
     console_error_panic_hook::set_once();
     let mut checks = Checks { only, lines: Vec::new() };
+    faults::run(&mut checks).await;
     embedding::run(&mut checks).await;
     kernels::run(&mut checks).await;
     checks.run("an ONNX model that reads back", onnx::gate()).await;
