@@ -16,7 +16,7 @@ use super::Executor;
 use super::commands::{Commands, EncoderResources};
 use super::encoder::Encoder;
 use crate::error::{Error, Result};
-use crate::gpu::{IN_BROWSER, Restore};
+use crate::gpu::{IN_BROWSER, Restore, is_known_unmapped};
 use crate::memory::{Block, Fate, Hold, Route, Sources, Use};
 use crate::util::lock;
 
@@ -225,6 +225,15 @@ impl Executor {
         self.has_unsubmitted.load(Relaxed) || LENT.with_borrow(|lent| !lent.is_empty())
     }
 
+    /// Whether any encoder that `matters` is known not to have been submitted, in a browser. That reports
+    /// a submit only some frames later, but is asked to map the encoder's marker at once.
+    fn awaits_unsent(&self, matters: impl Fn(&Arc<Hold>) -> bool) -> bool {
+        let is_unsent =
+            |it: &Unsubmitted| it.resources.marker.as_ref().is_some_and(is_known_unmapped);
+        lock(&self.unsubmitted).iter().any(|it| matters(&it.hold) && is_unsent(it))
+            || LENT.with_borrow(|lent| lent.iter().any(|it| matters(&it.hold)))
+    }
+
     /// Checks that this thread's next commands, as part of `job`, may use these blocks.
     pub(super) fn check_order<'a>(
         &self,
@@ -237,8 +246,12 @@ impl Executor {
         for (block, access) in uses {
             while let Err(error) = block.admit(access, route) {
                 match error {
-                    // A browser reports a submit only after this task, so we trust the engine.
-                    Error::NotSubmitted { .. } if IN_BROWSER => break,
+                    Error::NotSubmitted { .. } if IN_BROWSER => {
+                        match self.awaits_unsent(|hold| block.is_held_by(hold)) {
+                            true => return Err(error),
+                            false => break,
+                        }
+                    }
                     Error::NotSubmitted { .. }
                         if pauses < GRACE && LENT.with_borrow(Vec::is_empty) =>
                     {
@@ -287,10 +300,13 @@ impl Executor {
 
     /// Whether work on these inputs, if it is submitted, may run on memory that was never written: an
     /// earlier encoder makes one of them, and could yet be dropped. Such work should not write in place.
-    ///
-    /// A browser reports a submit some frames late, so there the engine is trusted.
     pub(crate) fn is_at_risk<'a>(&self, inputs: impl Iterator<Item = &'a Block>) -> bool {
-        !IN_BROWSER && self.has_earlier_encoders() && self.sources(inputs).iter().next().is_some()
+        let sources =
+            if self.has_earlier_encoders() { self.sources(inputs) } else { return false };
+        match IN_BROWSER {
+            true => self.awaits_unsent(|hold| sources.contains(hold)),
+            false => sources.iter().next().is_some(),
+        }
     }
 
     /// Whether an encoder that has been given back to the engine is not known to be submitted.

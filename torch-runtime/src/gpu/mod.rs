@@ -32,7 +32,7 @@ pub(crate) use queue::UPLOAD_CHUNK;
 pub(crate) use receipts::Receipts;
 pub(crate) use thread::{Restore, callback_depth, expect_callbacks, is_capturing, start_capturing};
 pub(crate) use turn::Turn;
-pub(crate) use version::{Submission, is_srgb, mapped};
+pub(crate) use version::{Submission, is_known_unmapped, is_srgb, mapped};
 
 use torch_plan::Profile;
 use wgpu::{ErrorFilter, naga};

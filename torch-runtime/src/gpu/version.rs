@@ -32,3 +32,12 @@ pub(crate) fn mapped(gpu: &Gpu, buffer: &wgpu::Buffer) -> Result<wgpu::BufferVie
 pub(crate) fn is_srgb(format: wgpu::TextureFormat) -> bool {
     format != format.remove_srgb_suffix()
 }
+
+/// Whether a browser has yet to be asked to map a buffer. wgpu 29 cannot tell, and neither is it needed natively.
+pub(crate) fn is_known_unmapped(_buffer: &wgpu::Buffer) -> bool {
+    #[cfg(all(target_family = "wasm", not(feature = "wgpu-29")))]
+    if let Some(buffer) = _buffer.as_webgpu() {
+        return wasm_bindgen::JsValue::from(buffer.map_state()) == "unmapped";
+    }
+    false
+}

@@ -13,7 +13,7 @@ impl Device {
     ///
     /// - Until the encoder is submitted, the tensors that `f` made or wrote can be used only inside
     ///   another `record`. Anywhere else they give [`Error::NotSubmitted`](crate::Error::NotSubmitted),
-    ///   as does a blocking read inside. A browser cannot tell, and gives stale data.
+    ///   as does a blocking read inside. In a browser, wgpu 29 gives us no way to tell.
     /// - Encoders that share a tensor must be submitted in the order that they were recorded. If they
     ///   are not, what they compute gives [`Error::OutOfOrder`](crate::Error::OutOfOrder).
     /// - If the encoder is dropped instead, the tensors that `f` wrote are as they were, and those that

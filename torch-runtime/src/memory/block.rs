@@ -202,7 +202,12 @@ impl Block {
         if self.is_held.load(Relaxed) { lock(&self.holds).makers() } else { Sources::default() }
     }
 
-    /// Whether any of that was dropped.
+    /// Whether `hold` uses it, or makes what it is computed from.
+    pub(crate) fn is_held_by(&self, hold: &Arc<Hold>) -> bool {
+        lock(&self.holds).has(hold)
+    }
+
+    /// Whether any of its makers was dropped.
     pub(crate) fn is_lost(&self) -> bool {
         self.makers().iter().any(|maker| maker.fate() == Some(Fate::Discarded))
     }

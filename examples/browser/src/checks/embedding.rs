@@ -69,6 +69,33 @@ pub(super) async fn run(checks: &mut Checks) {
     };
     checks.run("a job in the host's encoders", job).await;
 
+    let frames = async {
+        let device = Device::current()?;
+        let encoder = || device.wgpu_device().create_command_encoder(&Default::default());
+        let submit = |encoder: wgpu::CommandEncoder| device.wgpu_queue().submit([encoder.finish()]);
+        let mut state = torch::ones([2]);
+        device.record(&mut encoder(), || state.assign(5));
+        expect(state.read::<f32>().await?, vec![1.0; 2])?;
+
+        let [mut first, mut second] = [encoder(), encoder()];
+        let source = device.record(&mut first, || &state + 1);
+        let early = try_scope!(<source> { escape!(source * 2) });
+        expect(matches!(early, Err(Error::NotSubmitted { .. })), true)?;
+        let derived = device.record(&mut second, || &source * 2);
+        [second, first].map(submit);
+        expect((&source * 2).read::<f32>().await?, vec![4.0; 2])?;
+        expect(matches!(derived.read::<f32>().await, Err(Error::OutOfOrder { .. })), true)?;
+
+        // Frames that are submitted in order, long before the browser says so.
+        for _ in 0..20 {
+            let mut frame = encoder();
+            state = device.record(&mut frame, || &state + 1);
+            submit(frame);
+        }
+        expect(state.read::<f32>().await?, vec![21.0; 2])
+    };
+    checks.run("encoders that are dropped, late or out of order", frames).await;
+
     let weights = async {
         let header = br#"{"w":{"dtype":"I16","shape":[2],"data_offsets":[0,4]}}"#;
         let bytes = [&(header.len() as u64).to_le_bytes()[..], header, &[1, 0, 0, 1]].concat();

@@ -147,6 +147,10 @@ impl Holds {
         });
     }
 
+    pub(in crate::memory) fn has(&self, hold: &Arc<Hold>) -> bool {
+        self.sources.contains(hold) || self.users.iter().any(|(known, _)| Arc::ptr_eq(known, hold))
+    }
+
     pub(in crate::memory) fn is_only(&self, hold: &Arc<Hold>) -> bool {
         self.users.iter().all(|(known, _)| Arc::ptr_eq(known, hold))
     }
