@@ -94,6 +94,8 @@ mod manual {
     struct Scopes;
     #[doc = include_str!("../docs/shapes.md")]
     struct Shapes;
+    #[doc = include_str!("../docs/ops.md")]
+    struct Ops;
     #[doc = include_str!("../docs/training.md")]
     struct Training;
     #[doc = include_str!("../docs/memory.md")]
