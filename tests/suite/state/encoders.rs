@@ -195,3 +195,28 @@ fn a_job_sees_the_engines_buffer_as_it_was_at_the_start() {
         }
     });
 }
+
+#[test]
+fn several_records_into_one_encoder_write_in_place() {
+    in_an_engine(|host, device| {
+        let (mut cache, mut encoder) = (torch::zeros([2, 2]), host.encoder());
+        let row = device.record(&mut encoder, || torch::ones([2]) + 1);
+        let write = || device.record(&mut encoder, || cache.assign_at(0, 1, &row));
+        assert_eq!(counted(write).writes_not_in_place, 0);
+        host.submit(encoder);
+        assert_eq!(cache.to_vec::<f32>(), [0.0, 0.0, 2.0, 2.0]);
+    });
+}
+
+#[test]
+fn encoders_that_need_each_other_have_no_right_order() {
+    in_an_engine(|host, device| {
+        let [mut outer, mut inner] = [(); 2].map(|()| host.encoder());
+        let result = device.record(&mut outer, || {
+            let first = torch::ones([2]) + 1;
+            device.record(&mut inner, || &first + 1) + 1
+        });
+        [outer, inner].into_iter().for_each(|encoder| host.submit(encoder));
+        assert_out_of_order(result.try_to_vec());
+    });
+}

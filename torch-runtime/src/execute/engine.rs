@@ -116,9 +116,9 @@ impl Executor {
         self.settle();
         let mut resources = lock(&self.encoder_resources).take();
         let stand_in = resources.stand_in.take().unwrap_or_else(|| self.gpu.encoder());
+        let hold = Hold::encoder(home, location);
         let encoder = Encoder::new(std::mem::replace(home, stand_in));
         let commands = Some(Commands { encoder, resources });
-        let hold = Hold::encoder(location);
         LENT.with_borrow_mut(|lent| lent.push(Lent { hold, commands, watched: false }));
         Borrowed { executor: self, home, _recording: self.gpu.set_recording(true) }
     }
@@ -303,10 +303,10 @@ impl Executor {
     pub(crate) fn is_at_risk<'a>(&self, inputs: impl Iterator<Item = &'a Block>) -> bool {
         let sources =
             if self.has_earlier_encoders() { self.sources(inputs) } else { return false };
-        match IN_BROWSER {
-            true => self.awaits_unsent(|hold| sources.contains(hold)),
-            false => sources.iter().next().is_some(),
-        }
+        let own = self.hold();
+        let mut others =
+            sources.iter().filter(|it| own.as_ref().is_none_or(|own| !own.shares_encoder(it)));
+        others.any(|other| !IN_BROWSER || self.awaits_unsent(|hold| Arc::ptr_eq(hold, other)))
     }
 
     /// Whether an encoder that has been given back to the engine is not known to be submitted.

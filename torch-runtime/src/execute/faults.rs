@@ -110,7 +110,7 @@ impl Faults {
         // If an audit was in a dropped encoder, the next one takes its runs.
         arrived.iter().for_each(|audit| drop(audit.wait_for_audit()));
         let mut ledger = lock(&self.ledger);
-        if !arrived.is_empty() || ledger.runs.len() == 1 {
+        if !arrived.is_empty() {
             ledger.runs.retain(|(run, _)| run.verdict().is_none());
         }
         self.is_busy.store(!ledger.runs.is_empty() || !ledger.audits.is_empty(), Relaxed);

@@ -38,9 +38,12 @@ pub(crate) enum Fate {
 }
 
 impl Hold {
-    pub(crate) fn encoder(location: &'static Location<'static>) -> Arc<Self> {
+    pub(crate) fn encoder(
+        encoder: &wgpu::CommandEncoder,
+        location: &'static Location<'static>,
+    ) -> Arc<Self> {
         Arc::new(Self {
-            holder: Holder::Encoder(Order::default()),
+            holder: Holder::Encoder(Order::of(encoder)),
             location,
             fate: OnceLock::new(),
         })
@@ -82,6 +85,11 @@ impl Hold {
         if let (Holder::Encoder(own), Holder::Encoder(other)) = (&self.holder, &earlier.holder) {
             own.follow(earlier, other, overwrites);
         }
+    }
+
+    /// Whether both are in one encoder, and so are submitted or dropped together.
+    pub(crate) fn shares_encoder(&self, other: &Self) -> bool {
+        matches!((&self.holder, &other.holder), (Holder::Encoder(a), Holder::Encoder(b)) if a.encoder == b.encoder)
     }
 
     /// A job's slices in the engine's encoders.

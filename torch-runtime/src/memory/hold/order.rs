@@ -2,10 +2,13 @@
 //!
 //! wgpu reports submits in their order, through callbacks.
 
+use std::hash::BuildHasher;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::ThreadId;
 use std::time::Duration;
+
+use rustc_hash::FxBuildHasher;
 
 use super::{Fate, Hold};
 use crate::util::{Instant, lock};
@@ -32,6 +35,8 @@ impl Submit {
 
 #[derive(Default)]
 pub(super) struct Order {
+    /// The same for each `record` into one encoder.
+    pub(super) encoder: u64,
     report: Report,
     /// The encoders that must come before it.
     earlier: Mutex<Vec<(Arc<Hold>, Report)>>,
@@ -40,6 +45,10 @@ pub(super) struct Order {
 }
 
 impl Order {
+    pub(super) fn of(encoder: &wgpu::CommandEncoder) -> Self {
+        Self { encoder: FxBuildHasher.hash_one(encoder), ..Self::default() }
+    }
+
     /// The first report stands.
     pub(super) fn report(&self, is_submitted: bool) {
         static SUBMITS: AtomicU64 = AtomicU64::new(0);
@@ -72,8 +81,12 @@ impl Order {
         let mut is_spoilt =
             lock(&self.overwriters).iter().filter_map(submit).any(|it| it.is_before(own));
         for (hold, report) in lock(&self.earlier).iter() {
-            is_spoilt |=
-                hold.fate()? == Fate::Spoilt || submit(report).is_some_and(|it| own.is_before(it));
+            // Only one that was reported first is asked for its fate, so two that need each other cannot wait for ever.
+            is_spoilt |= match *report.get()? {
+                Some(submit) if submit.number < own.number => hold.fate()? == Fate::Spoilt,
+                Some(submit) => own.is_before(submit),
+                None => false,
+            };
         }
         Some(if is_spoilt { Fate::Spoilt } else { Fate::Submitted })
     }
