@@ -14,7 +14,8 @@ const IN_HALVES: &[&str] = &[
     "linear_blocks", "linear_quantized", "matmul", "scaled_dot_product_attention",
 ];
 
-/// Those that it runs in `F32`, since their results need its range. It converts their receivers.
+/// Those that it runs in `F32`, since their results need its range. It converts their receivers, and a recurrent
+/// layer's weights and states. Other operands follow by promotion.
 #[rustfmt::skip]
 const IN_F32: &[&str] = &[
     "acos", "asin", "binary_cross_entropy", "binary_cross_entropy_with_logits", "cosh", "cross_entropy",
@@ -56,9 +57,11 @@ fn autocast(sig: &Signature, name: &str) -> Option<syn::Stmt> {
     };
     let argument = |input: &FnArg| {
         let FnArg::Typed(syn::PatType { pat, ty, .. }) = input else { return None };
-        let is_converted = in_halves && ty.to_token_stream().to_string().contains("Operand");
-        Some(if is_converted {
+        let ty = ty.to_token_stream().to_string();
+        Some(if in_halves && ty.contains("Operand") {
             quote!(self.scope().lift(#pat).floats_as(#dtype))
+        } else if ty.contains("Self") || ty.contains("Recurrence") {
+            quote!(#pat.floats_as(#dtype))
         } else {
             quote!(#pat)
         })
@@ -66,6 +69,7 @@ fn autocast(sig: &Signature, name: &str) -> Option<syn::Stmt> {
     let (op, arguments) = (&sig.ident, sig.inputs.iter().filter_map(argument));
     Some(parse_quote! {
         if let Some(_off) = crate::autocast::Autocast::of(#name) {
+            use crate::autocast::Floats as _;
             return self.floats_as(#dtype).#op(#(#arguments),*);
         }
     })

@@ -58,10 +58,21 @@ impl Drop for Autocast {
     }
 }
 
-impl Temp<'_> {
+/// An argument that autocast converts.
+pub(crate) trait Floats {
     /// Converts floats, and leaves the rest.
     #[track_caller]
-    pub(crate) fn floats_as(self, dtype: DType) -> Self {
+    fn floats_as(self, dtype: DType) -> Self;
+}
+
+impl Floats for Temp<'_> {
+    fn floats_as(self, dtype: DType) -> Self {
         if self.dtype().is_floating_point() { self.to_dtype(dtype) } else { self }
+    }
+}
+
+impl<T: Floats> Floats for (T, T) {
+    fn floats_as(self, dtype: DType) -> Self {
+        (self.0.floats_as(dtype), self.1.floats_as(dtype))
     }
 }

@@ -5,6 +5,7 @@ use torch_plan::prims::{self, Cell};
 use torch_shaders::DType;
 
 use super::{cat, stack};
+use crate::autocast::Floats;
 use crate::autograd::is_grad_enabled;
 use crate::tensor::{Temp, misuse};
 
@@ -55,6 +56,14 @@ impl<'s> Recurrence<'s> {
 
     fn operands(&self) -> impl Iterator<Item = Temp<'s>> {
         [self.weight_ih, self.weight_hh].into_iter().chain(self.biases.into_iter().flatten())
+    }
+}
+
+impl Floats for Recurrence<'_> {
+    fn floats_as(self, dtype: DType) -> Self {
+        let (weight_ih, weight_hh) = (self.weight_ih, self.weight_hh).floats_as(dtype);
+        let biases = self.biases.map(|both| both.map(|bias| bias.floats_as(dtype)));
+        Self { weight_ih, weight_hh, biases, ..self }
     }
 }
 
