@@ -1,10 +1,11 @@
 //! Normalisation layers. Each starts with a weight of 1 and a bias of 0.
 
 use super::{Forward, LayerName, Mode, Module};
+use crate::autograd::is_grad_enabled;
 use crate::{Param, Shape, Temp, Tensor, no_grad, profile_span};
 
 const EPS: f64 = 1e-5;
-const ALL_BUT_CHANNELS: [usize; crate::MAX_RANK - 1] = [0, 2, 3, 4, 5, 6, 7];
+static ALL_BUT_CHANNELS: [usize; crate::MAX_RANK - 1] = [0, 2, 3, 4, 5, 6, 7];
 
 #[track_caller]
 fn filled(shape: impl Into<Shape>, value: f32) -> Param {
@@ -121,7 +122,7 @@ pub struct BatchNorm {
     pub weight: Param,
     /// `[channels]`.
     pub bias: Param,
-    /// `[channels]`.
+    /// `[channels]`. Like the variance, it stays `F32` in a module of halves.
     pub running_mean: Param,
     /// `[channels]`.
     pub running_var: Param,
@@ -142,8 +143,8 @@ impl BatchNorm {
         Self {
             weight: filled([channels], 1.0),
             bias: filled([channels], 0.0),
-            running_mean: Param::buffer(Tensor::zeros([channels])),
-            running_var: Param::buffer(Tensor::ones([channels])),
+            running_mean: Param::buffer(Tensor::zeros([channels])).keep_dtype(),
+            running_var: Param::buffer(Tensor::ones([channels])).keep_dtype(),
             num_batches_tracked: Param::buffer(Tensor::scalar(0)),
             eps: EPS,
             momentum: 0.1,
@@ -192,12 +193,16 @@ fn statistics(x: Temp<'_>, count: usize) -> [Temp<'_>; 2] {
     let (wide, others) = (x.to_dtype(crate::DType::F32), &ALL_BUT_CHANNELS[..x.dim() - 1]);
     let mean = wide
         .mean_dim(others, true)
+        .detach()
         .with_backward([wide], move |grad, [x], _| [(grad / count).expand(x.shape())]);
     // Values less their mean add up to zero, so the mean gets nothing of the variance's gradient.
-    let variance = wide
-        .var_dim(others, false, true)
-        .with_backward([wide, mean.detach()], move |grad, [x, mean], _| {
-            [(x - mean) * (grad * 2 / count), mean.zeros_like()]
-        });
+    let variance = wide.var_dim(others, false, true).detach().with_backward(
+        [wide, mean.detach()],
+        move |grad, [x, mean], _| {
+            // A gradient of this gradient does pass through the mean.
+            let centre = if is_grad_enabled() { x.mean_dim(others, true) } else { mean };
+            [(x - centre) * (grad * 2 / count), mean.zeros_like()]
+        },
+    );
     [mean, variance].map(|it| it.flatten(0, -1))
 }

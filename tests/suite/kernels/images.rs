@@ -208,3 +208,46 @@ fn pooling_and_resizing_store_nothing_on_the_way() {
         assert_eq!(counted(|| drop(x.upsample_bilinear2d(50, false))).dispatches, 1);
     });
 }
+
+/// The gradient of the sum of `op`'s result, for ones of this shape.
+fn slope_of_ones(shape: &[usize], op: impl for<'s> Fn(Temp<'s>) -> Temp<'s>) -> Vec<f64> {
+    let x = Param::new(torch::ones(shape));
+    scope!(<x> { op(x).sum().backward() });
+    x.grad().unwrap().to_vec()
+}
+
+#[test]
+fn the_gradient_of_a_pixel_that_fills_a_picture() {
+    let linear = Interpolation::linear();
+    for how in [Interpolation::nearest(), linear, linear.align_corners(true)] {
+        for (from, to) in [([1, 1], [400, 400]), ([2, 2], [600, 500]), ([1, 2], [2, 140_000])] {
+            let each = (to[0] * to[1] / (from[0] * from[1])) as f64;
+            let slope = slope_of_ones(&from, |x| x.interpolate(to, how));
+            assert_within(&format!("{how:?} to {to:?}"), &slope, &vec![each; slope.len()], 1e-4);
+        }
+    }
+}
+
+#[test]
+fn the_gradients_of_windows_that_span_a_picture() {
+    // The pixels rise, so the last tap of each window wins.
+    let slope = slope_of_ones(&[520, 520], |x| {
+        let rising = x.scope().arange(520 * 520).reshape([520, 520]);
+        (x + rising).max_pool2d(Window::new(2).stride(1).dilation(260))
+    });
+    let wins = |at: usize| f64::from(at / 520 >= 260 && at % 520 >= 260);
+    assert!(slope.iter().enumerate().all(|(at, &slope)| slope == wins(at)));
+
+    let of_kernel = slope_of_ones(&[1, 1, 1, 1], |weight| {
+        weight.scope().ones([1, 1, 400, 400]).conv2d(weight, Conv::default())
+    });
+    assert_eq!(of_kernel, [160_000.0]);
+}
+
+#[test]
+fn means_of_areas_along_a_long_signal() {
+    let (from, to) = (100_000, 44_100);
+    let means = (torch::arange(from) * 1.0).interpolate([to], Interpolation::area());
+    let mean = |at: usize| (at * from / to + ((at + 1) * from).div_ceil(to) - 1) as f64 / 2.0;
+    assert_within("means", &means.to_vec(), &(0..to).map(mean).collect::<Vec<_>>(), 1e-6);
+}

@@ -1,11 +1,13 @@
 //! Every op's values and gradients against PyTorch's.
 
+mod autocast;
 mod cases;
 mod differences;
 mod edges;
 mod indices;
 mod large;
 mod random;
+mod second_order;
 mod sweep;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};

@@ -7,6 +7,8 @@ mod views;
 
 use std::sync::Arc;
 
+use self::backward::Goal;
+use crate::autocast::is_autocast_enabled;
 use crate::scope::{Call, Flow, ViewId, with_stack};
 use crate::tensor::operand::Arg;
 use crate::tensor::param::Shared;
@@ -39,7 +41,10 @@ impl Drop for GradMode {
 }
 
 /// The junction of [`Temp::with_grad`].
-struct Input;
+struct Input {
+    /// The value that it was made of, where its gradient goes next.
+    source: ViewId,
+}
 
 /// From the gradient of a result, its inputs and the result, to the gradients of the inputs.
 type Backward = dyn for<'t> Fn(Temp<'t>, &[Temp<'t>], Temp<'t>) -> Vec<Temp<'t>>;
@@ -48,42 +53,47 @@ type Backward = dyn for<'t> Fn(Temp<'t>, &[Temp<'t>], Temp<'t>) -> Vec<Temp<'t>>
 struct Rule {
     inputs: Vec<ViewId>,
     backward: Box<Backward>,
+    /// For a user's rule, the result with the gradient that the rule replaces, if it had one.
+    replaced: Option<ViewId>,
+    /// Whether a user's rule was given inside `autocast`, and so runs inside it too.
+    is_autocast: bool,
 }
 
 /// The gradients of the number `output` with respect to `inputs`, which come from
 /// [`Temp::with_grad`] or are lifted parameters. No parameter's gradient is touched.
 ///
-/// An input that `output` does not depend on gets zeros. The results have no gradients themselves.
+/// An input that `output` does not depend on gets zeros. The results have gradients of their own, as with
+/// PyTorch's `create_graph`, so a loss can be made of them. Those cost the GPU nothing unless they are asked for.
 ///
 /// ```
 /// use torch::prelude::*;
 ///
-/// let slope = scope!({
-///     let x = torch::scalar(3.0).with_grad();
-///     let [slope] = torch::autograd::grad(x * x, [x]);
-///     escape!(slope)
+/// let [slope, curvature] = scope!({
+///     let x = torch::scalar(2.0).with_grad();
+///     let [slope] = torch::autograd::grad(x * x * x * x, [x]);
+///     let [curvature] = torch::autograd::grad(slope, [x]);
+///     escape!([slope, curvature])
 /// });
-/// assert_eq!(slope.item::<f32>(), 6.0);
+/// assert_eq!((slope.item::<f32>(), curvature.item::<f32>()), (32.0, 48.0));
 /// ```
+///
+/// # Panics
+/// As [`Temp::backward`] does, and if `output` was computed inside a [`no_grad`] that is still open.
 #[track_caller]
 pub fn grad<'s, const N: usize>(output: Temp<'s>, inputs: [Temp<'s>; N]) -> [Temp<'s>; N] {
     let _call = Call::enter("grad");
     let scope = output.scope().innermost(&inputs.map(Arg::Temp));
-    let output = scope.bring(output.into());
-    let reached = backward::backpropagate(output, output.unit_gradient());
-    let mut grads = inputs;
-    for (position, grad) in grads.iter_mut().enumerate() {
-        let input = scope.bring(Arg::Temp(*grad));
-        let Flow::Junction(junction) = input.flow() else {
-            misuse!("input {position} is not from `with_grad()`, nor a lifted `Param`");
-        };
-        let leaf = with_stack(|stack| stack.junction(scope.id, junction).purpose.clone());
-        *grad = match reached.iter().find(|(known, _)| Arc::ptr_eq(known, &leaf)) {
-            Some((_, whole)) => whole.contiguous().relayout(input.layout()),
-            None => input.zeros_like(),
-        };
+    let (output, mut inputs) = (scope.bring(output.into()), inputs);
+    if !output.requires_grad() && !is_grad_enabled() {
+        misuse!("the output was computed inside `no_grad`, so it has no gradient");
     }
-    grads
+    for (position, input) in inputs.iter_mut().enumerate() {
+        *input = scope.bring(Arg::Temp(*input));
+        if !matches!(input.flow(), Flow::Junction(_)) {
+            misuse!("input {position} is not from `with_grad()`, nor a lifted `Param`");
+        }
+    }
+    output.pull_back(output.unit_gradient(), inputs)
 }
 
 impl<'s> Temp<'s> {
@@ -107,13 +117,9 @@ impl<'s> Temp<'s> {
         if !output.requires_grad() {
             misuse!("this value depends on no `Param` that learns");
         }
-        let reached = backward::backpropagate(
-            output,
-            gradient.detach().to_dtype(self.dtype()).expand(self.shape()),
-        );
-
         let _off = GradMode::set(false);
-        for (purpose, grad) in reached {
+        let gradient = gradient.detach().to_dtype(self.dtype()).expand(self.shape());
+        for (purpose, grad) in backward::backpropagate(output, gradient, Goal::Parameters) {
             if let Some(param) = purpose.downcast_ref::<Shared>() {
                 param.accumulate(grad);
             }
@@ -125,7 +131,8 @@ impl<'s> Temp<'s> {
         self.flow() != Flow::None
     }
 
-    /// The same values, as an input that [`grad`] can differentiate with respect to. Gradients stop here.
+    /// The same values, as an input that [`grad`] can differentiate with respect to. A gradient also goes on to
+    /// whatever they were computed from.
     #[track_caller]
     #[must_use]
     pub fn with_grad(self) -> Self {
@@ -133,13 +140,18 @@ impl<'s> Temp<'s> {
         if !self.dtype().is_floating_point() {
             misuse!("only floats have gradients, not {}", self.dtype());
         }
-        Self::new(with_stack(|stack| stack.join(self.handle, Arc::new(Input))))
+        let source = if is_grad_enabled() { self } else { self.detach() }.handle.view;
+        Self::new(with_stack(|stack| stack.join(self.handle, Arc::new(Input { source }))))
     }
 
     /// The same values, with a backward rule of your own in place of that of the ops which made them.
     ///
     /// `backward` gets the gradient of this result, `inputs`, and the result itself. It gives the
-    /// gradient of each input, in that input's shape.
+    /// gradient of each input, in that input's shape. It runs inside [`autocast`](crate::autocast) if this
+    /// call does, and a gradient of a gradient follows its ops.
+    ///
+    /// `inputs` must include all that the result depends on and that needs a gradient. Otherwise the backward
+    /// pass panics, unless the result was detached first.
     #[track_caller]
     #[must_use]
     pub fn with_backward<const N: usize>(
@@ -149,10 +161,12 @@ impl<'s> Temp<'s> {
     ) -> Self {
         let _call = Call::enter("with_backward");
         let scope = self.scope().innermost(&inputs.map(Arg::Temp));
-        let result = scope.bring(self.into()).detach();
+        let (given, is_users) = (scope.bring(self.into()), Call::op() == "with_backward");
+        let replaced = (is_users && given.requires_grad()).then_some(given.handle.view);
+        let result = given.detach();
         if !is_grad_enabled()
             || !self.dtype().is_floating_point()
-            || !inputs.iter().any(|input| input.requires_grad())
+            || (replaced.is_none() && !inputs.iter().any(|input| input.requires_grad()))
         {
             return result;
         }
@@ -163,10 +177,50 @@ impl<'s> Temp<'s> {
         let backward: Box<Backward> = Box::new(move |grad, inputs, result| {
             backward(grad, std::array::from_fn(|at| inputs[at]), result).into()
         });
+        let is_autocast = is_users && is_autocast_enabled();
         // It never leaves this thread; the `Arc` is for the parameters that stand in the same list.
         #[allow(clippy::arc_with_non_send_sync)]
-        let rule = Arc::new(Rule { inputs: views, backward });
+        let rule = Arc::new(Rule { inputs: views, backward, replaced, is_autocast });
         Self::new(with_stack(|stack| stack.join(result.handle, rule)))
+    }
+
+    /// The same values, with the gradient that `spelt_out` has. That computes them from `inputs` in ops that have
+    /// gradients, and is recorded only if one is asked for.
+    #[track_caller]
+    pub(crate) fn differentiated_as<const N: usize>(
+        self,
+        inputs: [Self; N],
+        spelt_out: impl for<'t> Fn([Temp<'t>; N]) -> Temp<'t> + 'static,
+    ) -> Self {
+        self.detach().with_backward(inputs, move |grad, inputs, _| {
+            let on = GradMode::set(true);
+            let inputs = inputs.map(|it| if it.requires_grad() { it.with_grad() } else { it });
+            let again = spelt_out(inputs);
+            drop(on);
+            again.pull_back(grad.to_dtype(again.dtype()), inputs)
+        })
+    }
+
+    /// From the `gradient` of this value, those of `inputs` of the same scope. An input that is no junction gets zeros.
+    #[track_caller]
+    pub(crate) fn pull_back<const N: usize>(self, gradient: Self, inputs: [Self; N]) -> [Self; N] {
+        let junction = |input: Self| match input.flow() {
+            Flow::Junction(at) => Some(at),
+            _ => None,
+        };
+        let wanted: Vec<_> = inputs.into_iter().filter_map(junction).collect();
+        let reached = backward::backpropagate(self, gradient, Goal::Junctions(&wanted));
+        let mut grads = inputs;
+        for grad in &mut grads {
+            let purpose = junction(*grad)
+                .map(|at| with_stack(|stack| stack.junction(self.scope().id, at).purpose.clone()));
+            let own = purpose.and_then(|own| reached.iter().find(|it| Arc::ptr_eq(&it.0, &own)));
+            *grad = match own {
+                Some((_, whole)) => whole.contiguous().relayout(grad.layout()),
+                None => grad.zeros_like(),
+            };
+        }
+        grads
     }
 
     /// The same values, through which an `empty` operand that had no part in them gets its gradient.

@@ -5,6 +5,7 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LN_2, LN_10};
 use smallvec::SmallVec;
 use torch_shaders::{DType, MapOp, ReduceOp};
 
+use super::is_grad_enabled;
 use crate::ops::OutOfRange;
 use crate::tensor::Temp;
 use torch_plan::prims::{Gather, Map, Reduce, Write, Writing};
@@ -168,6 +169,16 @@ fn reduction<'s>(
         ReduceOp::Max | ReduceOp::Min | ReduceOp::Peak => {
             let best = x.eq(spread(result)).to_dtype(DType::F32);
             (spread(grad) / spread(along_rows(best).sum_dim(1, true)) * best).to_dtype(x.dtype())
+        }
+        // The products before and after each element, whose own gradients are right at zeros too.
+        ReduceOp::Prod if is_grad_enabled() => {
+            let (rows, rest) = (along_rows(x).widened(), cols as usize - 1);
+            let start = rows.narrow(1, 0, 1).ones_like().pad(&[0, 0, 0, rest], 0);
+            let before = |rows: Temp<'s>| {
+                start.linear_scan(rows.narrow(1, 0, rest).pad(&[0, 0, 1, 0], 1), 1, false)
+            };
+            let others = before(rows) * before(rows.flip(1)).flip(1);
+            (spread(grad) * others.reshape(x.shape())).to_dtype(x.dtype())
         }
         // The product of the others, without dividing by zero.
         ReduceOp::Prod => {

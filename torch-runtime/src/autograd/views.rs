@@ -59,10 +59,11 @@ impl<'s> Shares<'s> {
             let joined = whole.scope().assemble(whole.dtype(), shape, pieces);
             return sum.map_or(joined, |sum| sum + joined);
         }
-        // Each piece is added in place, so it costs its own size and not that of the whole.
+        // Each piece is added in place, so it costs its own size and not that of the whole. A write passes all of
+        // its gradient to the old sum, so the part that is read back must not pass any.
         let sum = pieces.fold(sum, |sum, (region, grad)| {
             Some(match sum.map(Temp::contiguous) {
-                Some(sum) => sum.written(region, sum.relayout(region) + grad),
+                Some(sum) => sum.written(region, sum.detach().relayout(region) + grad),
                 None => whole.zeros_like().written(region, grad),
             })
         });

@@ -191,6 +191,18 @@ impl<'s> Temp<'s> {
                 value.dtype()
             );
         }
+        Self::attention_by_scores(operands, mask, scale, options.causal_from, options.dropout)
+    }
+
+    /// Attention as a composition, which stores its scores.
+    pub(super) fn attention_by_scores(
+        [query, key, value]: [Self; 3],
+        mask: Option<Self>,
+        scale: f64,
+        causal_from: Option<usize>,
+        dropout: f64,
+    ) -> Self {
+        let (queries, keys) = (query.size(-2), key.size(-2));
         let mut scores = query.widened().grouped_matmul(key.widened().transpose(-1, -2)) * scale;
         if let Some(mask) = mask {
             let mask = mask.expand(scores.shape());
@@ -200,7 +212,7 @@ impl<'s> Temp<'s> {
                 scores + mask
             };
         }
-        if let Some(position) = options.causal_from {
+        if let Some(position) = causal_from {
             let hidden = scores.positions(-1).gt(scores.positions(-2) + position.min(keys));
             scores = scores.masked_fill(hidden, f32::NEG_INFINITY);
         }
@@ -209,7 +221,7 @@ impl<'s> Temp<'s> {
             let weights = (scores - scores.detach().max_dim(-1, true).maximum(f32::MIN)).exp();
             scores = weights * weights.sum_dim(-1, true).clamp_min(0.5).reciprocal();
         }
-        scores.dropout(options.dropout, true).grouped_matmul(value.widened()).to_dtype(self.dtype())
+        scores.dropout(dropout, true).grouped_matmul(value.widened()).to_dtype(query.dtype())
     }
 
     /// A number for each sequence of these queries, as `I32`, shaped to broadcast over their scores.

@@ -2,7 +2,7 @@
 
 use torch_macros::tensor_ops;
 
-use super::window::narrowed;
+use super::window::{narrowed, width_only};
 use super::{Pair, Window};
 use crate::autograd::is_grad_enabled;
 use crate::shape::Shape;
@@ -10,6 +10,7 @@ use crate::tensor::{Operand, Temp, misuse};
 use torch_plan::prims;
 
 /// The options of a convolution. By default the stride and dilation are 1, with no padding and one group.
+/// In one dimension, give each option one number.
 ///
 /// ```
 /// let (image, weight) = (torch::ones([3, 8, 8]), torch::ones([5, 3, 3, 3]));
@@ -78,6 +79,9 @@ impl Conv {
     /// The windows of a kernel of this `size`, over the last two dimensions of `shape`.
     #[track_caller]
     pub(super) fn window_for(&self, size: [usize; 2], shape: Shape, transposed: bool) -> Window {
+        if !transposed && self.output_padding != [0; 2] {
+            misuse!("only a transposed convolution can take `output_padding`");
+        }
         let window = self.window.with_size(size);
         if !self.is_same {
             return window;
@@ -114,12 +118,10 @@ impl Conv {
         prims::Conv { stride, padding, end_padding, dilation, growth, interleave }
     }
 
+    #[track_caller]
     fn widths_only(self) -> Self {
-        Self {
-            window: self.window.widths_only(),
-            output_padding: [0, self.output_padding[1]],
-            ..self
-        }
+        let output_padding = width_only("output padding", self.output_padding, 0);
+        Self { window: self.window.widths_only(), output_padding, ..self }
     }
 }
 
@@ -146,15 +148,7 @@ impl<'s> Temp<'s> {
         let [Some(height), Some(width)] = size else {
             misuse!("{conv:?} does not fit the shape {}", x.shape())
         };
-        x.convolved_back(weight, conv, [height, width]).with_backward(
-            [x, weight],
-            move |grad, [x, weight], _| {
-                [
-                    grad.convolved(weight, conv),
-                    grad.weight_gradient(x, conv).reshape(weight.shape()),
-                ]
-            },
-        )
+        x.convolved_back(weight, conv, [height, width])
     }
 
     /// Convolves `[batch, in, length]` with a `weight` of `[out, in / groups, kernel]`.

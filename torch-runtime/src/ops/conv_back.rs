@@ -94,12 +94,22 @@ impl<'s> Temp<'s> {
         conv.window.size = [weight.size(2), weight.size(3)];
         match position {
             0 => self.convolved_back(weight, conv, [x.size(2), x.size(3)]),
-            _ => x.weight_gradient(self, conv).reshape(weight.shape()).to_dtype(weight.dtype()),
+            _ => x.weight_gradient(self, conv).to_dtype(weight.dtype()),
         }
     }
 
-    /// The adjoint of [`Self::convolved`] in its input, which had this `size`. It has no gradient.
+    /// The adjoint of [`Self::convolved`] in its input, which had this `size`.
     pub(super) fn convolved_back(self, weight: Self, conv: Conv, size: [usize; 2]) -> Self {
+        self.phase_by_phase(weight, conv, size).with_backward(
+            [self, weight],
+            move |grad, [x, weight], _| {
+                [grad.convolved(weight, conv), grad.weight_gradient(x, conv)]
+            },
+        )
+    }
+
+    /// The values of [`Self::convolved_back`], with no gradient.
+    fn phase_by_phase(self, weight: Self, conv: Conv, size: [usize; 2]) -> Self {
         let (window, scope) = (conv.window, self.scope());
         let [rows, cols] = [0, 1].map(|axis| Phases::of(window, axis));
         let mut sides = [[rows.reach(), cols.reach()]; 2];
@@ -219,19 +229,26 @@ impl<'s> Temp<'s> {
         (turned, plain)
     }
 
-    /// One product for each sample, so that even a small kernel's gradient fills the GPU.
-    pub(super) fn weight_gradient(self, grad: Self, conv: Conv) -> Self {
+    /// The adjoint of [`Self::convolved`] in its weight, as `F32`. It is one product for each sample, so that even a
+    /// small kernel's gradient fills the GPU.
+    fn weight_gradient(self, grad: Self, conv: Conv) -> Self {
         let groups = conv.group_count();
         // Halves are widened, so that the sum over the samples is rounded once.
         let patches = self.widened().in_groups(groups).in_memory().windows(conv.window, 0.0);
         // `[batch, groups, rows, columns, in / groups, kernel rows, kernel columns]`.
         let patches = patches.permute([0, 1, 5, 6, 2, 3, 4]);
-        let grad = grad.widened().in_memory().in_groups(groups);
+        let rows = grad.widened().in_memory().in_groups(groups).detach();
         let taps = patches.shape()[4..].iter().product();
-        let shape = Shape::from([self.size(0), groups, grad.size(2), taps]);
+        let shape = Shape::from([self.size(0), groups, rows.size(2), taps]);
+        let [height, width] = conv.window.size;
         self.scope()
-            .record(prims::Matmul::over([1, 2, 2, 3]), grad.dtype(), shape, &[grad, patches])
+            .record(prims::Matmul::over([1, 2, 2, 3]), rows.dtype(), shape, &[rows, patches])
             .sum_dim(0, false)
+            .reshape([grad.size(1), self.size(1) / groups, height, width])
+            .with_backward([self, grad], move |weight, [x, grad], _| {
+                let (weight, size) = (weight.to_dtype(x.dtype()), [x.size(2), x.size(3)]);
+                [grad.convolved_back(weight, conv, size), x.convolved(weight, conv)]
+            })
     }
 
     fn in_groups(self, groups: usize) -> Self {

@@ -60,8 +60,19 @@ pub(super) fn as_primitive<'s>(
         let views = views([query, key, value], has_mask.then_some(mask));
         let views = views.expect("they fitted on the way forward");
         let [grad, mixed] = [grad, mixed].map(|it| it.transpose(heads, rank - 2));
-        let [of_query, of_key, of_value] = gradients(prim, views, grad, mixed);
-        [of_query, summed_to(of_key, key), summed_to(of_value, value), mask]
+        let [of_query, of_key, of_value] = gradients(prim, views, grad.detach(), mixed.detach());
+        let of_each = [of_query, summed_to(of_key, key), summed_to(of_value, value)];
+        // The kernels have no gradients of their own, so a gradient of these stores the scores.
+        let [of_query, of_key, of_value] = [0, 1, 2].map(|at| {
+            of_each[at].differentiated_as([query, key, value, mask, grad], move |inputs| {
+                let [query, key, value, mask, grad] = inputs;
+                let (operands, mask) =
+                    ([query, key, value].map(Temp::with_grad), has_mask.then_some(mask));
+                Temp::attention_by_scores(operands, mask, scale, Some(position), 0.0)
+                    .pull_back(grad, operands)[at]
+            })
+        });
+        [of_query, of_key, of_value, mask]
     });
     Some(mixed.relayout(in_order))
 }

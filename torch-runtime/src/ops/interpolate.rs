@@ -5,8 +5,13 @@ use torch_plan::prims::{Resize, Sampling};
 use torch_shaders::DType;
 
 use super::window::narrowed;
+use crate::autograd::is_grad_enabled;
 use crate::shape::Shape;
 use crate::tensor::{Temp, misuse};
+
+/// In the gradient of the kernel for planes, one thread goes through all the new pixels of an old one. Past this
+/// many, the two axes take turns. Past this many along one axis, the op is made of gathers.
+const MAX_GROWTH: usize = 256;
 
 /// How [`Temp::interpolate`] finds the values between pixels.
 ///
@@ -109,9 +114,14 @@ impl<'s> Temp<'s> {
         }
         let picks = matches!(how.mode, Mode::Nearest | Mode::NearestExact);
         let has_planes = size.len() >= 2 && self.numel() > 0 && size.numel() > 0;
-        let sampling = how.sampling().filter(|_| has_planes);
+        let is_too_steep = |at: usize| size[at] / self.size(first + at) > MAX_GROWTH;
+        let learns = self.requires_grad() && is_grad_enabled();
+        let sampling = how
+            .sampling()
+            .filter(|_| has_planes && !(learns && (size.len() - 2..size.len()).any(is_too_steep)));
         let axes = size.len() - if sampling.is_some() { 2 } else { 0 };
-        let is_kept = picks || (axes == 0 && self.dtype() == DType::F16);
+        let is_kept =
+            (picks && !(learns && sampling.is_none())) || (axes == 0 && self.dtype() == DType::F16);
         let mut image = if is_kept { self } else { self.widened() };
         for (axis, &to) in (first..).zip(&size[..axes]) {
             let (from, at) = (self.size(axis), self.scope().arange(to));
@@ -144,7 +154,21 @@ impl<'s> Temp<'s> {
     /// From the gradient of the result of `resize`, that of its operand.
     pub(crate) fn resizing_gradient(self, resize: Resize, x: Self) -> Self {
         let to = narrowed([x.size(-2), x.size(-1)]);
-        self.planes_through(Resize { is_adjoint: true, to, ..resize }, to, x.dtype(), None)
+        let back = Resize { is_adjoint: !resize.is_adjoint, to, ..resize };
+        let growth = [-2, -1].map(|axis| self.size(axis) / x.size(axis));
+        if resize.is_adjoint || growth[0] * growth[1] <= MAX_GROWTH || growth.contains(&1) {
+            return self.planes_through(back, to, x.dtype(), None);
+        }
+        // Rows first and then columns, so that a thread sums a line and not an area.
+        let (same, narrow) = (1f32.to_bits(), [narrowed([self.size(-2); 2])[0], to[1]]);
+        let across = Resize { step: [same, back.step[1]], to: narrow, ..back };
+        let down = Resize { step: [back.step[0], same], ..back };
+        self.planes_through(across, narrow, DType::F32, None).planes_through(
+            down,
+            to,
+            x.dtype(),
+            None,
+        )
     }
 
     /// The pixels at the whole parts of these positions, or at the edge for those past it.
@@ -189,7 +213,7 @@ impl<'s> Temp<'s> {
 }
 
 /// Keys's cubic filter, whose slope at a distance of 1 is `a`.
-fn keys(d: Temp, a: f64) -> Temp {
+pub(super) fn keys(d: Temp, a: f64) -> Temp {
     let near = (d * (a + 2.0) - (a + 3.0)) * d * d + 1;
     let far = (((d - 5) * d + 8) * d - 4) * a;
     d.le(1).where_cond(near, d.lt(2).where_cond(far, 0))

@@ -26,12 +26,12 @@ impl<'s> Temp<'s> {
         means.to_dtype(self.dtype())
     }
 
-    /// The largest in each window of the last dimension. Of `window`, the widths count.
+    /// The largest in each window of the last dimension. Give each of `window`'s options one number.
     pub fn max_pool1d(self, window: Window) -> Self {
         self.unsqueeze(-2).max_pool2d(window.widths_only()).squeeze(-2)
     }
 
-    /// The mean of each window of the last dimension. Of `window`, the widths count.
+    /// The mean of each window of the last dimension. Give each of `window`'s options one number.
     pub fn avg_pool1d(self, window: Window) -> Self {
         self.unsqueeze(-2).avg_pool2d(window.widths_only()).squeeze(-2)
     }
@@ -57,8 +57,18 @@ impl<'s> Temp<'s> {
         }
         let longest = size.div_ceil(count) + 1;
         let grid = self.scope().zeros([count, longest]);
-        let first = (grid.positions(0) * size).floor_divide(count);
-        let end = ((grid.positions(0) + 1) * size + (count - 1)).floor_divide(count);
+        let [first, end] = if size.saturating_add(1).saturating_mul(count) <= i32::MAX as usize {
+            let at = grid.positions(0);
+            [at * size, (at + 1) * size + (count - 1)].map(|it| it.floor_divide(count))
+        } else {
+            // Those products would pass 32 bits.
+            let (size, count) = (size as u64, count as u64);
+            [0, size + count - 1].map(|ahead| {
+                let edges: Vec<_> =
+                    (0..count).map(|at| ((at * size + ahead) / count) as i32).collect();
+                self.scope().tensor(&edges, [edges.len(), 1]).expand(grid.shape())
+            })
+        };
         let at = first + grid.positions(1);
         // An index of -1 reads as 0.
         let taps = self.index_select_or_zero(axis, at.lt(end).where_cond(at, -1).flatten(0, 1));
@@ -79,7 +89,12 @@ impl<'s> Temp<'s> {
         window.expect_short_sides(self.shape());
         let [size, stride, padding, dilation, to] =
             [window.size, window.stride, window.padding, window.dilation, to].map(narrowed);
-        let pool = Pool { pooling, size, stride, padding, dilation, to };
+        self.through_windows(Pool { pooling, size, stride, padding, dilation, to })
+    }
+
+    /// The same for options that are known to fit.
+    fn through_windows(self, pool: Pool) -> Self {
+        let (Pool { pooling, to, .. }, window) = (pool, self.window_of(pool));
         if pool.is_small() && self.numel() > 0 {
             let dtype = if pooling == Pooling::Sum { DType::F32 } else { self.dtype() };
             return self.planes_through(pool, to, dtype, None);
@@ -101,13 +116,45 @@ impl<'s> Temp<'s> {
     /// From the gradient of the result of `pool`, that of its operand.
     pub(crate) fn pooling_gradient(self, pool: Pool, x: Self) -> Self {
         let search = Pool { pooling: Pooling::ArgMax, ..pool };
-        let winners = || x.planes_through(search, pool.to, DType::I32, None);
+        let winners = || x.detach().planes_through(search, pool.to, DType::I32, None);
         self.spread(pool, x, (pool.pooling == Pooling::Max).then(winners))
     }
 
+    /// The window that has `pool`'s places on these planes.
+    fn window_of(self, pool: Pool) -> Window {
+        let [size, stride, padding, dilation, to] =
+            [pool.size, pool.stride, pool.padding, pool.dilation, pool.to]
+                .map(|pair| pair.map(|it| it as usize));
+        let window = Window::new(size).stride(stride).dilation(dilation).uneven_padding(padding, 0);
+        let sides = [self.size(-2), self.size(-1)];
+        window.uneven_padding(padding, [0, 1].map(|at| window.overhang(at, sides[at], to[at])))
+    }
+
+    /// Gives each window's value to all its pixels of `x`, or to its winner.
     fn spread(self, pool: Pool, x: Self, winners: Option<Self>) -> Self {
         let to = narrowed([x.size(-2), x.size(-1)]);
-        self.planes_through(Pool { pooling: Pooling::Spread, to, ..pool }, to, x.dtype(), winners)
+        let prim = Pool { pooling: Pooling::Spread, to, ..pool };
+        let spread = self.detach().planes_through(prim, to, x.dtype(), winners);
+        match winners {
+            None => spread.with_backward([self], move |grad, _, _| [grad.through_windows(pool)]),
+            Some(winners) => spread.with_backward([self, winners], move |grad, [_, winners], _| {
+                [grad.at_taps(pool, winners), winners]
+            }),
+        }
+    }
+
+    /// The pixel under one tap of each window, or 0 in the padding.
+    fn at_taps(self, pool: Pool, taps: Self) -> Self {
+        let (window, sides) = (self.window_of(pool), [self.size(-2), self.size(-1)]);
+        let within = [taps.floor_divide(window.size[1]), taps.remainder(window.size[1])];
+        let [row, col] = [0, 1].map(|axis| {
+            taps.positions(taps.dim() - 2 + axis) * window.stride[axis]
+                + within[axis] * window.dilation[axis]
+                - window.padding[axis]
+        });
+        let is_inside = row.ge(0) & row.lt(sides[0]) & col.ge(0) & col.lt(sides[1]);
+        let at = is_inside.where_cond(row * sides[1] + col, -1).flatten(-2, -1);
+        self.flatten(-2, -1).gather_or_zero(-1, at).reshape(taps.shape())
     }
 
     /// Records a primitive that brings the last two dimensions to the size `to`.

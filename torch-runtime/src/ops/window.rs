@@ -92,10 +92,17 @@ impl Window {
         Self { size, ..self }
     }
 
-    pub(super) fn widths_only(mut self) -> Self {
-        (self.size[0], self.stride[0], self.dilation[0]) = (1, 1, 1);
-        (self.padding[0], self.end_padding[0]) = (0, 0);
-        self
+    /// The window for a line, as an image of one row.
+    #[track_caller]
+    pub(super) fn widths_only(self) -> Self {
+        Self {
+            size: width_only("size", self.size, 1),
+            stride: width_only("stride", self.stride, 1),
+            dilation: width_only("dilation", self.dilation, 1),
+            padding: width_only("padding", self.padding, 0),
+            end_padding: width_only("padding", self.end_padding, 0),
+            ..self
+        }
     }
 
     /// How many places it has along the last two dimensions of `shape`.
@@ -150,6 +157,15 @@ impl Window {
         grid.positions(0) * self.stride[axis] + grid.positions(1) * self.dilation[axis]
             - self.padding[axis]
     }
+}
+
+/// An option of an op in one dimension, with a height that is `neutral`. One number gave both the same.
+#[track_caller]
+pub(super) fn width_only(name: &str, [height, width]: [usize; 2], neutral: usize) -> [usize; 2] {
+    if height != width && height != neutral {
+        misuse!("it works in one dimension, so its {name} is one number, not [{height}, {width}]");
+    }
+    [neutral, width]
 }
 
 /// Sizes as kernels take them. A stride or a dilation that is larger still is never taken: there is one

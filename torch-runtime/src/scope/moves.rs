@@ -118,11 +118,7 @@ impl Stack {
     /// Brings an owned value, which is on the scope's device, into `scope`.
     pub(crate) fn lift(&mut self, scope: ScopeId, value: &Value) -> Handle {
         let at = self.position(scope);
-        let flow = if value.cut_in == Some(self.recordings[at].id) {
-            Flow::Cut(value.origin)
-        } else {
-            Flow::None
-        };
+        let flow = self.flow_of(value);
         let ticket = value
             .pending
             .filter(|ticket| value.is_pending() && ticket.recording == self.recordings[at].id);
@@ -190,10 +186,9 @@ impl Stack {
             let block = device.executor().allocate(0, Purpose::Tensor).map(Arc::new);
             return Value::ready(device, shape, dtype, block);
         }
-        let whole = self.whole(handle);
+        let (whole, cut_in) = (self.whole(handle), self.cut_in(handle.scope, flow));
         let recording = self.recording(handle.scope);
         let node = recording.view(whole.view).node;
-        let cut_in = (flow != Flow::None).then_some(recording.id);
         if let Some(block) = &recording.node(node).stored {
             let value = Value::new(device, shape, dtype, None, cut_in);
             value.resolve(Ok(block.clone()));

@@ -12,6 +12,7 @@ use torch_plan::Prim;
 
 use super::recording::View;
 use super::stack::{Handle, ScopeId, Stack};
+use super::value::Value;
 use crate::diagnostics::Site;
 
 /// Where the gradient of a view goes.
@@ -94,6 +95,28 @@ impl Stack {
         }
     }
 
+    /// If a value with this `flow` loses a gradient by leaving `scope`, the recording that must not take it for a
+    /// constant. That is the outermost scope's, since an inner one may run apart.
+    pub(super) fn cut_in(&self, scope: ScopeId, flow: Flow) -> Option<u64> {
+        let own = self.position(scope);
+        let outermost = self.recordings[..own].iter().position(|it| it.root.is_some());
+        (flow != Flow::None && !self.no_grad).then(|| self.recordings[outermost.unwrap_or(own)].id)
+    }
+
+    /// The flow of an owned value as it is lifted.
+    pub(super) fn flow_of(&self, value: &Value) -> Flow {
+        let is_cut = value.cut_in.is_some_and(|id| self.recordings.iter().any(|it| it.id == id));
+        if is_cut { Flow::Cut(value.origin) } else { Flow::None }
+    }
+
+    /// Whether a backward pass in a scope that is open now could meet `value`, which is ready.
+    pub(crate) fn could_differentiate(&self, value: &Value) -> bool {
+        !self.no_grad
+            && self.scopes.last().is_some_and(|open| open.info.is_some())
+            && self.recordings.last().is_some_and(|open| open.device == value.device)
+            && matches!(value.outcome(), Some(Ok(_)))
+    }
+
     pub(crate) fn is_grad_enabled(&self) -> bool {
         !self.no_grad
     }
@@ -101,6 +124,11 @@ impl Stack {
     /// Gives the setting that was in force.
     pub(crate) fn set_grad_enabled(&mut self, enabled: bool) -> bool {
         !std::mem::replace(&mut self.no_grad, !enabled)
+    }
+
+    /// The op whose gradient is being recorded, if any is.
+    pub(crate) fn charged_site(&self) -> Option<Site> {
+        self.differentiating.clone()
     }
 
     /// Charges what is recorded from now on to the gradient of the op at `site`.

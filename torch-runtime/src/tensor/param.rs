@@ -36,6 +36,7 @@ pub(crate) struct Shared {
     /// What it was made with. A float may have been converted since.
     first_dtype: DType,
     is_converted: AtomicBool,
+    keeps_dtype: AtomicBool,
     is_buffer: bool,
     requires_grad: AtomicBool,
     state: Mutex<State>,
@@ -152,6 +153,7 @@ impl Param {
             shape,
             first_dtype: dtype,
             is_converted: AtomicBool::new(false),
+            keeps_dtype: AtomicBool::new(false),
             is_buffer,
             requires_grad,
             state: Mutex::new(State::new(value, None)),
@@ -199,6 +201,18 @@ impl Param {
         });
     }
 
+    /// Makes a module's `half()` leave it as it is, as statistics and scales need.
+    #[must_use]
+    pub fn keep_dtype(self) -> Self {
+        self.0.keeps_dtype.store(true, Relaxed);
+        self
+    }
+
+    /// Whether [`keep_dtype`](Self::keep_dtype) was called.
+    pub fn keeps_dtype(&self) -> bool {
+        self.0.keeps_dtype.load(Relaxed)
+    }
+
     /// Whether it was made by [`Param::buffer`].
     pub fn is_buffer(&self) -> bool {
         self.0.is_buffer
@@ -230,7 +244,23 @@ impl Param {
     }
 
     /// Its value now. While that is held, the next update has to copy.
+    ///
+    /// No gradient passes through a `Tensor`. Inside a scope this is therefore a cut, as `escape!` is, and a
+    /// backward pass that meets it panics unless it was detached.
+    #[track_caller]
     pub fn tensor(&self) -> Tensor {
+        let value = self.value();
+        if !self.0.requires_grad.load(Relaxed)
+            || !with_stack(|stack| stack.could_differentiate(&value.0))
+        {
+            return value;
+        }
+        let _call = crate::scope::Call::enter("tensor");
+        let guard = super::guard::Guard::for_op(value.device());
+        guard.finish_op(self.leaf_in(guard.scope()))
+    }
+
+    fn value(&self) -> Tensor {
         self.0.with(|state| state.value.clone())
     }
 
@@ -250,7 +280,7 @@ impl Param {
 
     #[track_caller]
     fn write(&self, values: Arg, write: impl FnOnce(&mut Tensor, Temp)) {
-        let old = self.tensor();
+        let old = self.value();
         let guard = super::guard::Guard::for_op(old.device());
         // Either of these may need this parameter's lock, so they come before it is taken.
         let values = guard.scope().bring_as(values, self.dtype());
@@ -302,7 +332,9 @@ impl Param {
     /// Its value in `scope`, with gradients flowing back here.
     #[track_caller]
     pub(crate) fn leaf_in<'s>(&self, scope: Scope<'s>) -> Temp<'s> {
-        let value = scope.bring(Arg::Tensor(&self.tensor())).detach();
+        let value = scope.bring(Arg::Tensor(&self.value()));
+        // State that was assigned from a value with a gradient is a cut. A parameter starts anew.
+        let value = if self.is_buffer() { value } else { value.detach() };
         match crate::autograd::is_grad_enabled() && self.requires_grad() {
             true => Temp::new(with_stack(|stack| stack.join(value.handle, self.0.clone()))),
             false => value,

@@ -79,6 +79,8 @@ impl Primitive for Pool {
         let [cover_y, cover_x] = [0, 1].map(|at| node.sizes.cover()[at].min(windows[at].0));
         let window =
             params![size_y, size_x, stride_y, stride_x, dilation_y, dilation_x, cover_y, cover_x];
+        // Dilated windows span many pixels that they never read.
+        let [taps, cover] = [size, [cover_y, cover_x]].map(|[y, x]| u64::from(y) * u64::from(x));
         let is_compiled_in = node.sizes.is_small() && cx.target.has(FastPath::UnrolledLoops);
         let spelt = window.map(|(name, value)| match is_compiled_in {
             true => format!("{value}u"),
@@ -94,7 +96,10 @@ impl Primitive for Pool {
                     ["SUM", "MAX", "SPREAD"],
                     [Pooling::Sum, Pooling::Max, Pooling::Spread].map(|it| it == pooling),
                 )
-                .set_each(["HAS_WINNERS"], [last == 1])
+                .set_each(
+                    ["HAS_WINNERS", "BY_TAPS"],
+                    [last == 1, pooling == Pooling::Spread && taps < cover],
+                )
                 .set_each(["WINNERS"], [builder.bind_node(node.operand(last))])
                 .set_each(["WINNER_ADDRESS"], [builder.addresses(node.id, last, 0).wgsl("at")])
                 .set_each(["RESULT"], [register_type(node.dtype())]);

@@ -7,6 +7,30 @@ fn winner(at: u32) -> u32 {
 }
 #end
 
+#if BY_TAPS
+// Finds the window, if there is one, of which each pixel is each tap.
+fn compute(plane: u32, row: u32, cols: vec4u) -> vec4f {
+    let origin = origin_of(plane);
+    var sums = vec4f();
+    for (var tap_y = 0u; tap_y < $size_y; tap_y++) {
+        let top = row + args.padding_y - tap_y * $dilation_y;
+        let y = top / $stride_y;
+        let has_row = (top <= row + args.padding_y) & (top % $stride_y == 0u) & (y < args.height);
+        for (var tap_x = 0u; tap_x < $size_x; tap_x++) {
+            let left = cols + args.padding_x - tap_x * $dilation_x;
+            let x = left / $stride_x;
+            var counts = vec4(has_row) & (left <= cols + args.padding_x)
+                & (left % $stride_x == vec4u()) & (x < vec4(args.width));
+            #if HAS_WINNERS
+            let at = (plane * args.height + min(y, args.height - 1u)) * args.width + min(x, vec4(args.width - 1u));
+            counts &= vec4(winner(at.x), winner(at.y), winner(at.z), winner(at.w)) == vec4(tap_y * $size_x + tap_x);
+            #end
+            sums += select(vec4f(), pixels(origin, y, x), counts);
+        }
+    }
+    return sums;
+}
+#else
 // Goes back through the windows that may cover each pixel, from the last.
 fn compute(plane: u32, row: u32, cols: vec4u) -> vec4f {
     let origin = origin_of(plane);
@@ -32,6 +56,7 @@ fn compute(plane: u32, row: u32, cols: vec4u) -> vec4f {
     }
     return sums;
 }
+#end
 #else
 fn are_nan(x: vec4f) -> vec4<bool> {
     return vec4(is_nan(x.x), is_nan(x.y), is_nan(x.z), is_nan(x.w));

@@ -40,7 +40,7 @@ pub struct BlockWeight {
 
 impl BlockWeight {
     pub(super) fn new(planes: Planes<Tensor>, format: Option<BlockFormat>) -> Self {
-        Self { planes: planes.map(|plane| Param::buffer(plane.clone())), format }
+        Self { planes: planes.map(|plane| Param::buffer(plane.clone()).keep_dtype()), format }
     }
 
     /// Uploads rows of blocks as a GGUF file has them, to the default device.
