@@ -42,7 +42,7 @@ impl Rnn {
         Self { batch_first, ..self }
     }
 
-    /// The dropout between layers, in training.
+    /// The dropout between layers, in training. It needs two layers or more.
     pub fn dropout(self, dropout: f64) -> Self {
         Self { dropout, ..self }
     }
@@ -68,6 +68,10 @@ impl Stack {
     #[track_caller]
     fn new(name: &str, gates: usize, inputs: usize, hidden: usize, options: Rnn) -> Self {
         assert!(options.layers > 0, "a recurrent network needs at least one layer");
+        assert!(
+            options.layers > 1 || options.dropout == 0.0,
+            "{name}: dropout is applied between layers, and there is only one; put an `nn::Dropout` after it"
+        );
         let (rows, mut params) = (gates * hidden, Vec::new());
         for at in 0..options.layers * options.directions {
             let width = if at < options.directions { inputs } else { options.directions * hidden };

@@ -85,3 +85,32 @@ fn wrong_devices() {
     check(|| &here + &there, &[&names[0], &names[1]]);
     check(|| scope!(<there> { there.exp().dim() }), &[&names[0], &names[1]]);
 }
+
+#[test]
+fn an_option_is_never_half_ignored() {
+    let (x, weight) = (torch::ones([1, 1, 8]), torch::ones([1, 1, 2]));
+    let conv = Conv::default();
+    for (conv, name) in [
+        (conv.stride([2, 3]), "stride"),
+        (conv.dilation([2, 1]), "dilation"),
+        (conv.padding([1, 0]), "padding"),
+        (conv.uneven_padding(0, [1, 2]), "padding"),
+    ] {
+        assert_says(&panic_of(|| x.conv1d(&weight, conv)), &["conv1d:", name, "one number"]);
+        assert_says(&panic_of(|| x.conv_transpose1d(&weight, conv)), &[name, "one number"]);
+    }
+    let uneven = conv.stride(3).output_padding([1, 2]);
+    assert_says(&panic_of(|| x.conv_transpose1d(&weight, uneven)), &["output padding", "[1, 2]"]);
+    assert_says(&panic_of(|| x.max_pool1d(Window::new([2, 3]))), &["size", "[2, 3]"]);
+    assert_says(&panic_of(|| x.avg_pool1d(Window::new(2).stride([3, 1]))), &["stride", "[3, 1]"]);
+    // A height that asks for nothing is fine.
+    assert_eq!(x.conv1d(&weight, conv.stride([1, 3]).padding([0, 1])).shape(), [1, 1, 3]);
+
+    let padded = conv.stride(2).output_padding(1);
+    assert_says(&panic_of(|| x.conv1d(&weight, padded)), &["output_padding", "transposed"]);
+    let (volume, kernel) = (torch::ones([1, 4, 4, 4]), torch::ones([1, 1, 1, 1, 1]));
+    let deeper = torch::Conv3::default().stride(2).output_padding([1, 0, 0]);
+    assert_says(&panic_of(|| volume.conv3d(&kernel, deeper)), &["output_padding", "transposed"]);
+    let lone = nn::Rnn::default().dropout(0.5);
+    assert_says(&panic_of(|| nn::Gru::new(2, 2, lone)), &["dropout", "between layers"]);
+}

@@ -59,16 +59,21 @@ pub(crate) fn expand(item: TokenStream) -> syn::Result<TokenStream> {
 
 /// The field's name in a state dict, or `None` if it is skipped.
 fn name_of(field: &Field, default: String) -> syn::Result<Option<String>> {
-    let mut name = Some(default);
+    let mut given = None;
     for attr in field.attrs.iter().filter(|attr| attr.path().is_ident("module")) {
         attr.parse_nested_meta(|option| {
-            name = match option.path.get_ident().map(ToString::to_string).as_deref() {
+            let name = match option.path.get_ident().map(ToString::to_string).as_deref() {
                 Some("skip") => None,
                 Some("name") => Some(option.value()?.parse::<LitStr>()?.value()),
                 _ => return Err(option.error("unknown option; write `skip` or `name = \"…\"`")),
             };
-            Ok(())
+            match given.replace(name) {
+                Some(_) => {
+                    Err(option.error("a field is skipped or has one name; remove an option"))
+                }
+                None => Ok(()),
+            }
         })?;
     }
-    Ok(name)
+    Ok(given.unwrap_or(Some(default)))
 }
