@@ -1,5 +1,8 @@
 //! Loss scaling, which keeps small gradients from vanishing in halves.
 
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError};
+
 use super::Optimizer;
 use crate::nn::Module;
 use crate::nn::module::child;
@@ -24,6 +27,7 @@ use crate::{DType, Device, Param, Temp, Tensor, escape, lift, profiled, scoped};
 /// });
 /// ```
 ///
+/// Each gradient is unscaled once, even if a batch is given up, an update is left out or a scope fails.
 /// As a [`Module`] it shows its state, for a checkpoint.
 #[derive(Debug)]
 #[must_use]
@@ -35,9 +39,51 @@ pub struct GradScaler {
     growth_factor: f64,
     backoff_factor: f64,
     growth_interval: usize,
-    /// The optimisers that have been unscaled since the last update, each by its first parameter, with
-    /// whether its gradients were finite.
-    checks: Vec<(Param, Tensor)>,
+    /// The worst that has been seen since the last update: [`UNCHECKED`], [`FINITE`] or [`OVERFLOWED`].
+    outcome: Param,
+    marks: Arc<Marks>,
+}
+
+const UNCHECKED: i32 = 0;
+const FINITE: i32 = 1;
+const OVERFLOWED: i32 = 2;
+
+/// Says which gradients are unscaled. Each parameter that has been seen has a mark: a buffer that has a gradient
+/// while the parameter's is unscaled, which says whether that was finite. Kept as gradients, marks are undone with a
+/// failed scope and followed by a replay, just as the gradients that they describe.
+#[derive(Debug)]
+struct Marks {
+    /// The value of every mark, which nothing reads.
+    blank: Tensor,
+    /// Each parameter with its mark, in the order that they were seen, and their positions.
+    known: Mutex<(Vec<[Param; 2]>, HashMap<Param, usize>)>,
+}
+
+impl Marks {
+    fn of(&self, param: &Param) -> Param {
+        let (all, positions) = &mut *self.known.lock().unwrap_or_else(PoisonError::into_inner);
+        let at = *positions.entry(param.clone()).or_insert_with(|| {
+            all.push([param.clone(), Param::buffer(self.blank.clone())]);
+            all.len() - 1
+        });
+        all[at][1].clone()
+    }
+
+    fn all(&self) -> Vec<[Param; 2]> {
+        self.known.lock().unwrap_or_else(PoisonError::into_inner).0.clone()
+    }
+
+    /// Scales what is left of the unscaled gradients again, so that scaled ones can be added to them.
+    fn rescale(&self, scale: Temp) {
+        for [param, mark] in self.all() {
+            let Some(was_finite) = mark.grad() else { continue };
+            mark.set_grad(None);
+            let Some(grad) = param.grad() else { continue };
+            // Clipping may have hidden an overflow since.
+            let scaled = scale.scope().lift(was_finite).where_cond(scale, f32::NAN) * &grad;
+            super::clip::replace(&param, grad, scaled);
+        }
+    }
 }
 
 impl Default for GradScaler {
@@ -54,12 +100,13 @@ impl GradScaler {
         let scale = Tensor::scalar(65536.0);
         Self {
             device: scale.device(),
-            scale: Param::buffer(scale),
+            scale: Param::buffer(scale).keep_dtype(),
             growth_tracker: Param::buffer(Tensor::scalar(0)),
             growth_factor: 2.0,
             backoff_factor: 0.5,
             growth_interval: 2000,
-            checks: Vec::new(),
+            outcome: Param::buffer(Tensor::scalar(UNCHECKED)),
+            marks: Arc::new(Marks { blank: Tensor::scalar(true), known: Mutex::default() }),
         }
     }
 
@@ -93,10 +140,15 @@ impl GradScaler {
     /// The loss to call `backward` on.
     #[track_caller]
     pub fn scale<'s>(&self, loss: Temp<'s>) -> Temp<'s> {
-        loss.to_dtype(DType::F32) * &self.scale
+        let (loss, scale) = (loss.to_dtype(DType::F32), loss.scope().lift(&self.scale));
+        let marks = self.marks.clone();
+        (loss * scale).detach().with_backward([loss, scale], move |grad, [_, scale], _| {
+            marks.rescale(scale);
+            [grad * scale, scale]
+        })
     }
 
-    /// Divides the optimiser's gradients by the scale, once between two updates.
+    /// Divides the optimiser's gradients by the scale, unless that has been done.
     ///
     /// # Panics
     /// If a gradient is `F16`, where that would make the small ones vanish after all.
@@ -117,26 +169,22 @@ impl GradScaler {
     #[profiled(name = "GradScaler::update", crate = crate)]
     #[scoped(device = self.device, crate = crate)]
     pub fn update(&mut self) {
-        let checks = self.checks.drain(..).map(|(_, is_good)| lift!(is_good));
-        let Some(is_good) = checks.reduce(|all, one| all & one) else { return };
-        let (scale, streak) =
-            (lift!(self.scale), is_good.where_cond(lift!(self.growth_tracker) + 1, 0));
-        let (is_due, grown) = (streak.ge(self.growth_interval), scale * self.growth_factor);
+        let (scale, outcome) = (lift!(self.scale), lift!(self.outcome));
+        let (is_good, is_bad) = (outcome.eq(FINITE), outcome.eq(OVERFLOWED));
+        let streak = is_bad.where_cond(0, lift!(self.growth_tracker) + is_good);
+        let (is_due, grown) =
+            (is_good & streak.ge(self.growth_interval), scale * self.growth_factor);
         let raised = (is_due & grown.isfinite()).where_cond(grown, scale);
-        self.scale.assign(is_good.where_cond(raised, scale * self.backoff_factor));
+        self.scale.assign(is_bad.where_cond(scale * self.backoff_factor, raised));
         self.growth_tracker.assign(is_due.where_cond(0, streak));
+        self.outcome.assign(UNCHECKED);
+        self.marks.all().iter().for_each(|[_, mark]| mark.set_grad(None));
     }
 
     /// Unscales the optimiser's gradients if that is still to do, and gives whether they were finite.
     #[track_caller]
     #[scoped(device = self.device, crate = crate)]
     fn are_finite(&mut self, optimizer: &(impl Optimizer + ?Sized)) -> Tensor {
-        let Some((_, first)) = optimizer.params().first() else {
-            return escape!(crate::scalar(true));
-        };
-        if let Some((_, is_good)) = self.checks.iter().find(|(known, _)| known == first) {
-            return is_good.clone();
-        }
         let halves = optimizer
             .params()
             .iter()
@@ -149,13 +197,19 @@ impl GradScaler {
         let (inverse, mut is_good) = (lift!(self.scale).reciprocal(), crate::scalar(true));
         for (_, param) in optimizer.params() {
             let Some(grad) = param.grad() else { continue };
+            let mark = self.marks.of(param);
+            if let Some(was_finite) = mark.grad() {
+                is_good &= lift!(was_finite);
+                continue;
+            }
             let unscaled = lift!(grad) * inverse;
-            is_good &= unscaled.isfinite().all();
+            let is_finite = unscaled.isfinite().all();
+            is_good &= is_finite;
             super::clip::replace(param, grad, unscaled);
+            mark.set_grad(Some(escape!(is_finite)));
         }
-        let is_good = escape!(is_good);
-        self.checks.push((first.clone(), is_good.clone()));
-        is_good
+        self.outcome.assign(is_good.where_cond(lift!(self.outcome).maximum(FINITE), OVERFLOWED));
+        escape!(is_good)
     }
 }
 
