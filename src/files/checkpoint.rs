@@ -15,14 +15,15 @@
 //! # Ok::<(), torch::Error>(())
 //! ```
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::fmt::{self, Display};
 use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::path::Path;
 
 use super::safetensors::{self, SafeTensors};
 use crate::nn::Module;
-use crate::optim::{GradScaler, Optimizer};
+use crate::nn::module::child;
+use crate::optim::{GradScaler, MASTER_WEIGHT, Optimizer};
 use crate::{Device, Error, Param, Result, Tensor, try_scope};
 
 /// The version of our own keys and names. A file without one is plain weights.
@@ -38,6 +39,8 @@ const OPTIMIZER: &str = "optimizer";
 #[must_use = "a checkpoint does nothing until it is saved or loaded"]
 pub struct Checkpoint {
     state: Vec<(String, Param)>,
+    /// The name that the optimiser's `F32` weight for each of its parameters has, if that is halves.
+    masters: BTreeMap<String, Param>,
     resumes: bool,
     ignores_extra: bool,
     notes: BTreeMap<String, String>,
@@ -58,6 +61,7 @@ impl Checkpoint {
     pub fn new(model: &(impl Module + ?Sized)) -> Self {
         Self {
             state: model.state_dict(),
+            masters: BTreeMap::new(),
             resumes: false,
             ignores_extra: false,
             notes: BTreeMap::new(),
@@ -70,6 +74,9 @@ impl Checkpoint {
     pub fn optimizer(mut self, optimizer: &(impl Optimizer + ?Sized)) -> Self {
         optimizer
             .visit(OPTIMIZER, &mut |name, param| self.state.push((name.to_owned(), param.clone())));
+        for (name, param) in optimizer.params() {
+            self.masters.insert(child(&child(OPTIMIZER, name), MASTER_WEIGHT), param.clone());
+        }
         Self { resumes: true, ..self }
     }
 
@@ -169,6 +176,26 @@ impl Checkpoint {
         self.state.first().map_or_else(Device::current, |(_, param)| Ok(param.tensor().device()))
     }
 
+    /// Lets a run resume in another dtype. Where only the file has an `F32` weight beside a parameter, the parameter
+    /// is loaded from that. Where only the optimiser has one, it is loaded from the parameter.
+    #[allow(clippy::mutable_key_type, reason = "a `Param` is hashed by its address")]
+    fn match_masters(&self, stored: &mut BTreeMap<String, &str>, known: &BTreeSet<&str>) {
+        let mut names = HashMap::<_, Vec<_>>::new();
+        for (name, param) in self.state.iter().filter(|(name, _)| stored.contains_key(name)) {
+            names.entry(param).or_default().push(name);
+        }
+        for (master, param) in &self.masters {
+            let names = names.get(param).map_or(&[][..], Vec::as_slice);
+            if !known.contains(master.as_str()) {
+                let Some(exact) = stored.remove(master) else { continue };
+                stored.extend(names.iter().map(|&name| (name.clone(), exact)));
+            } else if let Some(&name) = names.first() {
+                let own = stored[name];
+                stored.entry(master.clone()).or_insert(own);
+            }
+        }
+    }
+
     /// The name in `file` of each parameter, or every way in which the file does not fit.
     #[allow(clippy::mutable_key_type, reason = "a `Param` is hashed by its address")]
     fn sources<'f>(
@@ -189,6 +216,7 @@ impl Checkpoint {
                 problem(name, &format_args!("is renamed to the same as {other:?}"));
             }
         }
+        self.match_masters(&mut stored, &known);
         // Tied parameters are equal, so one name serves for all of theirs.
         let there = self.state.iter().filter(|(name, _)| stored.contains_key(name));
         let there: HashSet<&Param> = there.map(|(_, param)| param).collect();

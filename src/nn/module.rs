@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 
-use crate::{BlockWeight, DType, Param, Temp};
+use crate::{BlockWeight, DType, Param, Temp, Tensor, f16};
 
 /// Anything that holds [`Param`]s under names. Derive it.
 #[diagnostic::on_unimplemented(
@@ -47,7 +47,8 @@ pub trait Module {
         assert!(problems.is_empty(), "load_state_dict: it does not fit the module:{problems}");
 
         // All are read before any is written, since the two may share parameters.
-        let values: Vec<_> = own.keys().map(|name| given[name].tensor()).collect();
+        let values: Vec<_> =
+            crate::no_grad(|| own.keys().map(|name| given[name].tensor()).collect());
         let Some(first) = values.first() else { return };
         crate::scope!(crate = crate, device = first.device(), {
             for (param, value) in own.values().zip(&values) {
@@ -72,11 +73,16 @@ pub trait Module {
         self.named_parameters().into_iter().map(|(_, param)| param).collect()
     }
 
-    /// Converts each float parameter and buffer to `F16`, in place, for inference. To train in halves, keep
-    /// them `F32` and use [`autocast`](crate::autocast).
+    /// Converts each float parameter and buffer to `F16`, in place. Running statistics, the scales of blocks and
+    /// whatever else [keeps its dtype](Param::keep_dtype) stay as they are. So does a tensor whose largest finite
+    /// value would become infinite or 0, and to find those it waits for the GPU.
     #[track_caller]
     fn half(&self) {
-        convert(self.state_dict(), DType::F16);
+        let mut state = self.state_dict();
+        state.retain(|(_, param)| {
+            param.dtype() == DType::F32 && !param.keeps_dtype() && fits_halves(&param.tensor())
+        });
+        convert(state, DType::F16);
     }
 
     /// Converts each float parameter and buffer to `F32`, in place.
@@ -99,6 +105,21 @@ pub trait Module {
     fn name_layers(&mut self) {
         self.configure("", Setting::Names);
     }
+}
+
+/// Where nothing can be read, as in a browser, it is taken to fit.
+fn fits_halves(values: &Tensor) -> bool {
+    let largest = || {
+        crate::scope!(crate = crate, device = values.device(), {
+            let values = crate::lift!(values);
+            crate::escape!(values.isfinite().where_cond(values.abs(), 0).max())
+        })
+    };
+    values.numel() == 0
+        || largest().try_item::<f32>().ok().is_none_or(|largest| {
+            let rounded = f16::from_f32(largest);
+            rounded.is_finite() && (largest == 0.0 || rounded != f16::ZERO)
+        })
 }
 
 #[track_caller]

@@ -1,6 +1,7 @@
 //! Adam and AdamW.
 
 use super::group::Groups;
+use super::master::Masters;
 use super::{Optimizer, ParamGroup, accessors, assign_if, learning, state_for, visit_state};
 use crate::nn::Module;
 use crate::nn::module::child;
@@ -17,6 +18,7 @@ pub struct Adam {
     eps: f64,
     weight_decay: f64,
     groups: Groups,
+    masters: Masters,
     decoupled: bool,
     averages: Vec<Param>,
     square_averages: Vec<Param>,
@@ -35,6 +37,7 @@ impl Adam {
             eps: 1e-8,
             weight_decay: 0.0,
             groups: Groups::default(),
+            masters: Masters::new(&params),
             decoupled: false,
             averages: state_for(&params, &device),
             square_averages: state_for(&params, &device),
@@ -89,6 +92,7 @@ impl Module for Adam {
         visit_state(path, &self.params, "exp_avg", &self.averages, visitor);
         visit_state(path, &self.params, "exp_avg_sq", &self.square_averages, visitor);
         visitor(&child(path, "steps"), &self.steps);
+        self.masters.visit(path, &self.params, visitor);
     }
 }
 
@@ -117,8 +121,8 @@ impl Adam {
             no_grad(|| {
                 for (at, ((_, param), grad)) in self.params.iter().zip(grads).enumerate() {
                     let Some(grad) = grad else { continue };
-                    let (mut value, mut grad) =
-                        (lift!(param).to_dtype(DType::F32), lift!(grad).to_dtype(DType::F32));
+                    let weight = self.masters.weight(steps.scope(), at, param);
+                    let (mut value, mut grad) = (weight.value, lift!(grad).to_dtype(DType::F32));
                     let (lr_scale, weight_decay) = self.groups.of(at, self.weight_decay);
                     match self.decoupled {
                         _ if weight_decay == 0.0 => {}
@@ -131,9 +135,8 @@ impl Adam {
                     assign_if(condition, &self.averages[at], average);
                     assign_if(condition, &self.square_averages[at], square_average);
                     let average = if lr_scale == 1.0 { average } else { average * lr_scale };
-                    assign_if(
+                    weight.assign_if(
                         condition,
-                        param,
                         value
                             - average * rates.select(0, at)
                                 / (square_average.sqrt() * scales.select(0, at) + self.eps),

@@ -2,10 +2,13 @@
 //!
 //! Called inside the scope that ran `backward()`, they join it, so a whole training step is one plan.
 //! With `zero_grad()` after `step()`, the gradients never leave its arena.
+//!
+//! Their state is `F32`, and for each parameter that is `F16` they keep an `F32` weight too.
 
 mod adam;
 mod clip;
 mod group;
+mod master;
 mod scaler;
 mod schedule;
 mod sgd;
@@ -13,12 +16,14 @@ mod sgd;
 pub use adam::Adam;
 pub use clip::{clip_grad_norm, clip_grad_value};
 pub use group::ParamGroup;
+#[cfg(feature = "files")]
+pub(crate) use master::MASTER_WEIGHT;
 pub use scaler::GradScaler;
 pub use schedule::LrSchedule;
 pub use sgd::Sgd;
 
 use crate::nn::Module;
-use crate::{DType, Device, Param, Temp, Tensor};
+use crate::{Device, Param, Temp, Tensor};
 
 /// Updates parameters from their gradients. As a [`Module`], it shows its own state, which is how a
 /// checkpoint saves that.
@@ -76,13 +81,6 @@ fn learning(model: &(impl Module + ?Sized)) -> (Vec<(String, Param)>, Device) {
     let Some((_, first)) = params.first() else {
         panic!("an optimiser needs a module that has parameters")
     };
-    if let Some((name, _)) = params.iter().find(|(_, param)| param.dtype() == DType::F16) {
-        log::warn!(
-        target: "torch",
-                   "torch-scope: the parameter {name:?} is f16, so small updates will not move it, and a gradient that overflows \
-                    will make it NaN; keep it f32, and use `torch::autocast` with an `optim::GradScaler`"
-               );
-    }
     let device = first.tensor().device();
     (params, device)
 }
@@ -100,7 +98,10 @@ fn assign_if<'s>(condition: Option<Temp<'s>>, param: &Param, new: Temp<'s>) {
 #[track_caller]
 fn state_for(params: &[(String, Param)], device: &Device) -> Vec<Param> {
     device.with(|| {
-        params.iter().map(|(_, param)| Param::buffer(Tensor::zeros(param.shape()))).collect()
+        params
+            .iter()
+            .map(|(_, param)| Param::buffer(Tensor::zeros(param.shape())).keep_dtype())
+            .collect()
     })
 }
 

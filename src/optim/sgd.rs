@@ -1,6 +1,7 @@
 //! Stochastic gradient descent.
 
 use super::group::Groups;
+use super::master::Masters;
 use super::{Optimizer, ParamGroup, accessors, assign_if, learning, state_for, visit_state};
 use crate::nn::Module;
 use crate::{DType, Device, Param, Temp, lift, no_grad, profiled, scope};
@@ -16,6 +17,7 @@ pub struct Sgd {
     nesterov: bool,
     weight_decay: f64,
     groups: Groups,
+    masters: Masters,
     /// Empty without momentum.
     velocities: Vec<Param>,
 }
@@ -26,6 +28,7 @@ impl Sgd {
     pub fn new(model: &(impl Module + ?Sized), lr: f64) -> Self {
         let (params, device) = learning(model);
         Self {
+            masters: Masters::new(&params),
             params,
             device,
             lr,
@@ -69,6 +72,7 @@ impl Sgd {
 impl Module for Sgd {
     fn visit(&self, path: &str, visitor: &mut dyn FnMut(&str, &Param)) {
         visit_state(path, &self.params, "momentum_buffer", &self.velocities, visitor);
+        self.masters.visit(path, &self.params, visitor);
     }
 }
 
@@ -83,8 +87,9 @@ impl Sgd {
             no_grad(|| {
                 for (at, (_, param)) in self.params.iter().enumerate() {
                     let Some(grad) = param.grad() else { continue };
-                    let (value, mut change) =
-                        (lift!(param).to_dtype(DType::F32), lift!(grad).to_dtype(DType::F32));
+                    let mut change = lift!(grad).to_dtype(DType::F32);
+                    let weight = self.masters.weight(change.scope(), at, param);
+                    let value = weight.value;
                     let (lr_scale, weight_decay) = self.groups.of(at, self.weight_decay);
                     if weight_decay != 0.0 {
                         change += value * weight_decay;
@@ -98,7 +103,7 @@ impl Sgd {
                             velocity
                         };
                     }
-                    assign_if(condition, param, value - change * (self.lr * lr_scale));
+                    weight.assign_if(condition, value - change * (self.lr * lr_scale));
                 }
             });
         });

@@ -233,3 +233,28 @@ fn keys_are_renamed_as_they_load_and_a_scaler_resumes() {
         assert_eq!(scaler.get_scale().item::<f32>(), 8.0);
     });
 }
+
+fn layers_in_halves() -> nn::Sequential {
+    let model = nn::Sequential::new().then(nn::Linear::new(1, 1)).then(nn::BatchNorm::new(1));
+    model.half();
+    model
+}
+
+/// The file has no `F32` weights beside its halves, and its running statistics are halves too.
+#[test]
+fn a_checkpoint_of_version_1_in_halves_opens_whole() {
+    alone(|| {
+        let model = layers_in_halves();
+        let mut sgd = optim::Sgd::new(&model, 0.25).momentum(0.5);
+        let step = |sgd: &mut optim::Sgd| {
+            model.parameters().iter().for_each(|it| it.set_grad(Some(it.tensor().ones_like())));
+            sgd.step();
+        };
+        // Everything was 2, and then took one step.
+        let file = fixture("version1_halves.safetensors");
+        Checkpoint::new(&model).optimizer(&sgd).load(file).unwrap();
+        assert_eq!(contents(&model).concat(), [1.75, 1.75, 1.75, 1.75, 2.0, 2.0, 2.0]);
+        step(&mut sgd);
+        assert_eq!(contents(&model).concat()[..4], [1.375; 4]);
+    });
+}

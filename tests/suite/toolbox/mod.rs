@@ -1,7 +1,9 @@
 //! What learning in a game needs, against `scripts/fixtures/toolbox.py`.
 
 mod distributions;
+mod halves;
 mod precision;
+mod scaler;
 
 use serde_json::Value;
 use torch::audio::{MelScale, melscale_fbanks};

@@ -152,7 +152,7 @@ fn a_module_is_converted_in_place() {
             3e-3,
         );
         let dtypes: Vec<_> = norm.state_dict().iter().map(|(_, it)| it.tensor().dtype()).collect();
-        assert_eq!(dtypes, [DType::F16, DType::F16, DType::F16, DType::F16, DType::I32]);
+        assert_eq!(dtypes, [DType::F16, DType::F16, DType::F32, DType::F32, DType::I32]);
         assert_says(
             &capture.replay(&[&x]).unwrap_err().to_string(),
             &["was f32 when it was captured"],
@@ -160,13 +160,6 @@ fn a_module_is_converted_in_place() {
         assert_says(&panic_of(|| scope!({ layer.float() })), &["cannot be in a scope"]);
 
         let sgd = optim::Sgd::new(&layer, 0.1);
-        assert!(
-            crate::backends::NOTICES
-                .lock()
-                .unwrap()
-                .iter()
-                .any(|it| it.contains("is f16") && it.contains("GradScaler"))
-        );
         assert_says(&panic_of(|| optim::GradScaler::new().unscale(&sgd)), &["\"weight\" is f16"]);
         layer.float();
         assert_close(
