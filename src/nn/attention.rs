@@ -76,7 +76,7 @@ impl MultiheadAttention {
         for part in &mut parts {
             *part = part.unflatten(-1, [self.heads, part.size(-1) / self.heads]).transpose(-3, -2);
         }
-        let options = if self.mode.is_training() && self.dropout > 0.0 {
+        let options = if self.dropout > 0.0 && self.mode.is_training() {
             options.dropout(self.dropout)
         } else {
             options

@@ -156,16 +156,40 @@ pub fn child(path: &str, name: &str) -> String {
     }
 }
 
-/// A field through which a module learns of [`Module::train`] and [`Module::eval`].
-#[derive(Clone, Copy, Debug, Default)]
+/// A field through which a module learns of [`Module::train`] and [`Module::eval`]. A capture that has asked it
+/// replays only in the mode that it had then.
 pub struct Mode {
-    evaluating: bool,
+    /// 1 in training, and otherwise 0.
+    training: crate::Setting,
 }
 
 impl Mode {
+    fn starting_at(training: f64) -> Self {
+        Self { training: crate::Setting::new("a layer's mode, `train()` or `eval()`,", training) }
+    }
+
     /// Whether the module is being trained.
-    pub fn is_training(self) -> bool {
-        !self.evaluating
+    pub fn is_training(&self) -> bool {
+        self.training.get() == 1.0
+    }
+}
+
+impl Default for Mode {
+    fn default() -> Self {
+        Self::starting_at(1.0)
+    }
+}
+
+/// A clone of a module changes its mode apart from the original.
+impl Clone for Mode {
+    fn clone(&self) -> Self {
+        Self::starting_at(self.training.get())
+    }
+}
+
+impl fmt::Debug for Mode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Mode").field("is_training", &(self.training.peek() == 1.0)).finish()
     }
 }
 
@@ -174,7 +198,7 @@ impl Module for Mode {
 
     fn configure(&mut self, _: &str, setting: Setting) {
         if let Setting::Training(training) = setting {
-            self.evaluating = !training;
+            self.training.set(training.into());
         }
     }
 }

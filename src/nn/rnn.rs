@@ -117,7 +117,7 @@ impl Stack {
         let mut last: [Vec<Temp>; N] = std::array::from_fn(|_| Vec::new());
         for (layer, params) in self.params.chunks(directions).enumerate() {
             let mut outputs = Vec::new();
-            x = x.dropout(dropout, layer > 0 && self.mode.is_training());
+            x = x.dropout(dropout, layer > 0 && dropout != 0.0 && self.mode.is_training());
             for (direction, params) in params.iter().enumerate() {
                 let mut weights = Recurrence::new(scope.lift(&params[0]), scope.lift(&params[1]));
                 if let [_, _, bias_ih, bias_hh] = &params[..] {

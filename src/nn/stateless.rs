@@ -23,7 +23,7 @@ impl Dropout {
 
 impl Forward for Dropout {
     fn forward<'s>(&self, x: Temp<'s>) -> Temp<'s> {
-        x.dropout(self.p, self.mode.is_training())
+        x.dropout(self.p, self.p != 0.0 && self.mode.is_training())
     }
 }
 

@@ -2,10 +2,12 @@
 
 use super::group::Groups;
 use super::master::Masters;
-use super::{Optimizer, ParamGroup, accessors, assign_if, learning, state_for, visit_state};
+use super::{
+    Optimizer, ParamGroup, accessors, assign_if, learning, learning_rate, state_for, visit_state,
+};
 use crate::nn::Module;
 use crate::nn::module::child;
-use crate::{DType, Device, Param, Temp, Tensor, lift, no_grad, profiled, scope};
+use crate::{DType, Device, Param, Setting, Temp, Tensor, lift, no_grad, profiled, scope};
 
 /// PyTorch's `Adam`, or from [`Adam::adamw`] its `AdamW`.
 #[derive(Debug)]
@@ -13,10 +15,9 @@ use crate::{DType, Device, Param, Temp, Tensor, lift, no_grad, profiled, scope};
 pub struct Adam {
     params: Vec<(String, Param)>,
     device: Device,
-    lr: f64,
-    betas: (f64, f64),
-    eps: f64,
-    weight_decay: f64,
+    lr: Setting,
+    betas: [Setting; 2],
+    eps: Setting,
     groups: Groups,
     masters: Masters,
     decoupled: bool,
@@ -32,11 +33,10 @@ impl Adam {
     pub fn new(model: &(impl Module + ?Sized), lr: f64) -> Self {
         let (params, device) = learning(model);
         Self {
-            lr,
-            betas: (0.9, 0.999),
-            eps: 1e-8,
-            weight_decay: 0.0,
-            groups: Groups::default(),
+            lr: learning_rate(lr),
+            betas: [0.9, 0.999].map(|beta| Setting::new("one of Adam's `betas`", beta)),
+            eps: Setting::new("Adam's `eps`", 1e-8),
+            groups: Groups::new(),
             masters: Masters::new(&params),
             decoupled: false,
             averages: state_for(&params, &device),
@@ -50,7 +50,7 @@ impl Adam {
     /// AdamW: the same, with a weight decay of 0.01 that shrinks the parameters and not their gradients.
     #[track_caller]
     pub fn adamw(model: &(impl Module + ?Sized), lr: f64) -> Self {
-        Self { weight_decay: 0.01, decoupled: true, ..Self::new(model, lr) }
+        Self { decoupled: true, ..Self::new(model, lr) }.weight_decay(0.01)
     }
 
     /// How slowly the averages of the gradient and of its square change.
@@ -63,17 +63,21 @@ impl Adam {
             [first, second].iter().all(|beta| (0.0..1.0).contains(beta)),
             "betas must be from 0 up to 1, not {first} and {second}"
         );
-        Self { betas: (first, second), ..self }
+        self.betas[0].set(first);
+        self.betas[1].set(second);
+        self
     }
 
     /// Added to each divisor.
     pub fn eps(self, eps: f64) -> Self {
-        Self { eps, ..self }
+        self.eps.set(eps);
+        self
     }
 
     /// The strength of weight decay.
     pub fn weight_decay(self, weight_decay: f64) -> Self {
-        Self { weight_decay, ..self }
+        self.groups.weight_decay.set(weight_decay);
+        self
     }
 
     /// Gives the parameters whose names are chosen settings of their own. Of two groups, the later wins.
@@ -113,25 +117,32 @@ impl Adam {
                     crate::scalar(true)
                 };
             assign_if(condition, &self.steps, steps);
+            let (betas, eps) = (self.betas.each_ref().map(Setting::get), self.eps.get());
             // 1 - βᵗ, without the cancellation that would cost it half its digits.
             let correction = |beta: f64| -(steps * beta.max(f64::MIN_POSITIVE).ln()).expm1();
-            let (rates, scales) =
-                (correction(self.betas.0).reciprocal() * self.lr, correction(self.betas.1).rsqrt());
+            let (rates, scales) = (
+                correction(betas[0]).reciprocal() * self.lr.lift(steps.scope(), |lr| lr),
+                correction(betas[1]).rsqrt(),
+            );
 
             no_grad(|| {
                 for (at, ((_, param), grad)) in self.params.iter().zip(grads).enumerate() {
                     let Some(grad) = grad else { continue };
                     let weight = self.masters.weight(steps.scope(), at, param);
                     let (mut value, mut grad) = (weight.value, lift!(grad).to_dtype(DType::F32));
-                    let (lr_scale, weight_decay) = self.groups.of(at, self.weight_decay);
+                    let (lr_scale, weight_decay) = self.groups.of(at);
                     match self.decoupled {
                         _ if weight_decay == 0.0 => {}
-                        true => value *= 1.0 - self.lr * lr_scale * weight_decay,
+                        true => {
+                            value *= self
+                                .lr
+                                .lift(steps.scope(), move |lr| 1.0 - lr * lr_scale * weight_decay)
+                        }
                         false => grad += value * weight_decay,
                     }
-                    let average = lift!(self.averages[at]).lerp(grad, 1.0 - self.betas.0);
+                    let average = lift!(self.averages[at]).lerp(grad, 1.0 - betas[0]);
                     let square_average =
-                        lift!(self.square_averages[at]).lerp(grad.square(), 1.0 - self.betas.1);
+                        lift!(self.square_averages[at]).lerp(grad.square(), 1.0 - betas[1]);
                     assign_if(condition, &self.averages[at], average);
                     assign_if(condition, &self.square_averages[at], square_average);
                     let average = if lr_scale == 1.0 { average } else { average * lr_scale };
@@ -139,7 +150,7 @@ impl Adam {
                         condition,
                         value
                             - average * rates.select(0, at)
-                                / (square_average.sqrt() * scales.select(0, at) + self.eps),
+                                / (square_average.sqrt() * scales.select(0, at) + eps),
                     );
                 }
             });

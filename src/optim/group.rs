@@ -1,6 +1,6 @@
 //! Settings for some of an optimiser's parameters.
 
-use crate::Param;
+use crate::{Param, Setting};
 
 /// What differs for a group of parameters. Whatever is not set follows the optimiser.
 ///
@@ -30,11 +30,26 @@ impl ParamGroup {
     }
 }
 
-/// The settings of each parameter. It is empty until there is a group.
-#[derive(Debug, Default)]
-pub(super) struct Groups(Vec<ParamGroup>);
+/// The settings that may differ between an optimiser's parameters.
+#[derive(Debug)]
+pub(super) struct Groups {
+    /// Those of each parameter. It is empty until there is a group.
+    each: Vec<ParamGroup>,
+    /// How many groups there are, by which a replay learns of a new one.
+    count: Setting,
+    /// That of the parameters which have none of their own.
+    pub(super) weight_decay: Setting,
+}
 
 impl Groups {
+    pub(super) fn new() -> Self {
+        Self {
+            each: Vec::new(),
+            count: Setting::new("an optimiser's list of parameter groups", 0.0),
+            weight_decay: Setting::new("an optimiser's `weight_decay`", 0.0),
+        }
+    }
+
     #[track_caller]
     pub(super) fn add(
         &mut self,
@@ -47,16 +62,17 @@ impl Groups {
             names.iter().any(|name| is_member(name)),
             "a parameter group has none of {names:?}"
         );
-        self.0.resize(params.len(), ParamGroup::default());
-        for (own, _) in self.0.iter_mut().zip(names).filter(|(_, name)| is_member(name)) {
+        self.count.set(self.count.peek() + 1.0);
+        self.each.resize(params.len(), ParamGroup::default());
+        for (own, _) in self.each.iter_mut().zip(names).filter(|(_, name)| is_member(name)) {
             own.lr_scale = group.lr_scale.or(own.lr_scale);
             own.weight_decay = group.weight_decay.or(own.weight_decay);
         }
     }
 
     /// The multiple of the learning rate that the parameter `at` has, and its weight decay.
-    pub(super) fn of(&self, at: usize, weight_decay: f64) -> (f64, f64) {
-        let own = self.0.get(at).copied().unwrap_or_default();
-        (own.lr_scale.unwrap_or(1.0), own.weight_decay.unwrap_or(weight_decay))
+    pub(super) fn of(&self, at: usize) -> (f64, f64) {
+        let own = if self.count.get() > 0.0 { self.each[at] } else { ParamGroup::default() };
+        (own.lr_scale.unwrap_or(1.0), own.weight_decay.unwrap_or_else(|| self.weight_decay.get()))
     }
 }

@@ -23,7 +23,7 @@ pub use schedule::LrSchedule;
 pub use sgd::Sgd;
 
 use crate::nn::Module;
-use crate::{Device, Param, Temp, Tensor};
+use crate::{Device, Param, Setting, Temp, Tensor};
 
 /// Updates parameters from their gradients. As a [`Module`], it shows its own state, which is how a
 /// checkpoint saves that.
@@ -65,13 +65,18 @@ pub trait Optimizer: Module {
     /// The learning rate.
     fn lr(&self) -> f64;
 
-    /// Sets the learning rate. It is an argument of the kernels, so a schedule builds nothing.
+    /// Sets the learning rate. It is an argument of the kernels, so a schedule builds nothing, and a capture's
+    /// replays follow it. An optimiser of your own gets that by keeping its rate in a [`Setting`].
     fn set_lr(&mut self, lr: f64);
 
     /// Clears the parameters' gradients.
     fn zero_grad(&mut self) {
         self.params().iter().for_each(|(_, param)| param.set_grad(None));
     }
+}
+
+fn learning_rate(lr: f64) -> Setting {
+    Setting::new("the learning rate that `lr()` gave", lr)
 }
 
 /// The parameters of a model, and the device that they are on.
@@ -136,11 +141,11 @@ macro_rules! accessors {
         }
 
         fn lr(&self) -> f64 {
-            self.lr
+            self.lr.get()
         }
 
         fn set_lr(&mut self, lr: f64) {
-            self.lr = lr;
+            self.lr.set(lr);
         }
     };
 }

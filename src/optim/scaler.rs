@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use super::Optimizer;
 use crate::nn::Module;
 use crate::nn::module::child;
-use crate::{DType, Device, Param, Temp, Tensor, escape, lift, profiled, scoped};
+use crate::{DType, Device, Param, Setting, Temp, Tensor, escape, lift, profiled, scoped};
 
 /// PyTorch's `GradScaler`. A step whose gradients are not finite is skipped and halves the scale, and after
 /// many good steps the scale doubles. All that is decided on the GPU, so nothing is read back.
@@ -36,9 +36,9 @@ pub struct GradScaler {
     scale: Param,
     /// The good steps since the scale last changed.
     growth_tracker: Param,
-    growth_factor: f64,
-    backoff_factor: f64,
-    growth_interval: usize,
+    growth_factor: Setting,
+    backoff_factor: Setting,
+    growth_interval: Setting,
     /// The worst that has been seen since the last update: [`UNCHECKED`], [`FINITE`] or [`OVERFLOWED`].
     outcome: Param,
     marks: Arc<Marks>,
@@ -102,9 +102,9 @@ impl GradScaler {
             device: scale.device(),
             scale: Param::buffer(scale).keep_dtype(),
             growth_tracker: Param::buffer(Tensor::scalar(0)),
-            growth_factor: 2.0,
-            backoff_factor: 0.5,
-            growth_interval: 2000,
+            growth_factor: Setting::new("the scaler's `growth_factor`", 2.0),
+            backoff_factor: Setting::new("the scaler's `backoff_factor`", 0.5),
+            growth_interval: Setting::new("the scaler's `growth_interval`", 2000.0),
             outcome: Param::buffer(Tensor::scalar(UNCHECKED)),
             marks: Arc::new(Marks { blank: Tensor::scalar(true), known: Mutex::default() }),
         }
@@ -119,17 +119,20 @@ impl GradScaler {
 
     /// What the scale is multiplied by after enough good steps.
     pub fn growth_factor(self, growth_factor: f64) -> Self {
-        Self { growth_factor, ..self }
+        self.growth_factor.set(growth_factor);
+        self
     }
 
     /// What it is multiplied by after a bad one.
     pub fn backoff_factor(self, backoff_factor: f64) -> Self {
-        Self { backoff_factor, ..self }
+        self.backoff_factor.set(backoff_factor);
+        self
     }
 
     /// How many good steps in a row are enough.
     pub fn growth_interval(self, growth_interval: usize) -> Self {
-        Self { growth_interval, ..self }
+        self.growth_interval.set(growth_interval as f64);
+        self
     }
 
     /// The scale now.
@@ -173,9 +176,9 @@ impl GradScaler {
         let (is_good, is_bad) = (outcome.eq(FINITE), outcome.eq(OVERFLOWED));
         let streak = is_bad.where_cond(0, lift!(self.growth_tracker) + is_good);
         let (is_due, grown) =
-            (is_good & streak.ge(self.growth_interval), scale * self.growth_factor);
+            (is_good & streak.ge(self.growth_interval.get()), scale * self.growth_factor.get());
         let raised = (is_due & grown.isfinite()).where_cond(grown, scale);
-        self.scale.assign(is_bad.where_cond(scale * self.backoff_factor, raised));
+        self.scale.assign(is_bad.where_cond(scale * self.backoff_factor.get(), raised));
         self.growth_tracker.assign(is_due.where_cond(0, streak));
         self.outcome.assign(UNCHECKED);
         self.marks.all().iter().for_each(|[_, mark]| mark.set_grad(None));

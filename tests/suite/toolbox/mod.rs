@@ -3,6 +3,7 @@
 mod distributions;
 mod halves;
 mod precision;
+mod replays;
 mod scaler;
 
 use serde_json::Value;
