@@ -158,7 +158,7 @@ impl<'s> Temp<'s> {
                 (Some(positions.map_or(own - 1, |it| it.minimum(own - 1))), None);
         }
         let scale = options.scale.unwrap_or((size as f64).powf(-0.5));
-        let operands =
+        let mut operands =
             [scope.bring(self.into()), scope.bring(key.into()), scope.bring(value.into())];
         let position = options.causal_from.unwrap_or(keys).min(keys);
         let may_fuse = options.dropout == 0.0;
@@ -167,6 +167,13 @@ impl<'s> Temp<'s> {
             && let Some(mixed) = as_primitive(operands, Some(positions), scale, position)
         {
             return mixed;
+        }
+        if let (None, Some(positions), None) = (mask, positions, lengths)
+            && prims::Attention::takes_positions(queries)
+        {
+            // A cache may hold anything past the position, and a weight of 0 does not hide a NaN.
+            let is_written = scope.arange(keys).unsqueeze(1).lt(positions + queries);
+            operands[2] = is_written.where_cond(operands[2], 0);
         }
         let last_keys =
             [positions.map(|it| it + scope.arange(queries).unsqueeze(1)), lengths.map(|it| it - 1)];
