@@ -1,6 +1,5 @@
 //! Under `autocast`, any float may have come from a product, and so be halves.
 
-use torch::DeviceOptions;
 use torch::prelude::*;
 
 use super::{for_each_case, inputs};
@@ -9,7 +8,7 @@ use crate::support::assert_within;
 
 #[test]
 fn every_op_takes_any_mixture_of_floats() {
-    for_each_case(DeviceOptions::default(), |_, op, fixture| {
+    for_each_case(|_, op, fixture| {
         let inputs = inputs(fixture);
         // Nothing escapes, so the ops and their gradients are only recorded.
         for halves in 0..1 << inputs.len() {

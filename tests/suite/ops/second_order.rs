@@ -1,6 +1,5 @@
-//! Every op's gradients of gradients, against `scripts/fixtures/second_order.py`.
+//! Gradients of gradients for each rule, against `scripts/fixtures/second_order.py`.
 
-use torch::DeviceOptions;
 use torch::autograd::grad;
 use torch::prelude::*;
 
@@ -15,7 +14,7 @@ fn pattern(like: Temp<'_>, period: i32) -> Temp<'_> {
 #[test]
 fn gradients_of_gradients_are_pytorchs() {
     let expected = lines(include_str!("../../fixtures/second_order.jsonl"));
-    for_each_case(DeviceOptions::default(), |name, op, fixture| {
+    for_each_case(|name, op, fixture| {
         let Some(expected) = expected.iter().find(|it| it["name"] == name) else { return };
         let param = |input: Tensor| match input.dtype().is_floating_point() {
             true => Param::new(input),
@@ -25,7 +24,7 @@ fn gradients_of_gradients_are_pytorchs() {
         scope!({
             let lifted: Vec<_> = params.iter().map(|param| lift!(param)).collect();
             let output = op(&lifted);
-            let loss = ((output * 0.25).sin() * pattern(output, 5)).sum();
+            let loss = (output.square() * pattern(output, 5)).sum();
             let terms = lifted.iter().filter(|it| it.requires_grad()).map(|&input| {
                 let [slope] = grad(loss, [input]);
                 (slope * pattern(slope, 3)).sum()

@@ -1,5 +1,7 @@
 //! Whatever happens between a scaled backward pass and a step, each gradient is unscaled exactly once.
 
+use std::time::Duration;
+
 use torch::prelude::*;
 
 use crate::support::{Rng, alone};
@@ -109,7 +111,7 @@ fn work_that_never_happens_leaves_the_scaler_as_it_was() {
                     }
                 }
             };
-            let way = rng.below(5);
+            let way = rng.below(7);
             match way {
                 0 => drop(
                     try_scope!(budget = 0, {
@@ -119,10 +121,15 @@ fn work_that_never_happens_leaves_the_scaler_as_it_was() {
                     .unwrap_err(),
                 ),
                 1 => drop(torch::dry_run(|| scope!({ work() }))),
-                2 => scope!({ work() }),
+                2 => torch::job(work).unwrap().cancel(),
+                3 => {
+                    let mut job = torch::job(work).unwrap();
+                    while job.advance(Duration::from_secs(1)).unwrap().is_none() {}
+                }
+                4 => scope!({ work() }),
                 _ => work(),
             }
-            for call in calls.iter().filter(|_| way >= 2) {
+            for call in calls.iter().filter(|_| way >= 3) {
                 match call {
                     0 | 1 => gradient += 1.0,
                     2 => {}
