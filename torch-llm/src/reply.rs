@@ -1,6 +1,6 @@
 //! What a reply may be, and how it ended.
 
-use crate::sampler::{CANDIDATES, Draw};
+use crate::sampler::{CHOICES, Draw};
 use crate::{Error, Result};
 
 /// How a reply is drawn, and where it stops.
@@ -18,14 +18,14 @@ pub struct Reply {
 impl Default for Reply {
     /// Up to 256 tokens, at a temperature of 0.7, with a `top_k` of 40, a `top_p` of 0.95 and a `min_p` of 0.05.
     fn default() -> Self {
-        Self::greedy().temperature(0.7).top_p(0.95).min_p(0.05)
+        Self::greedy().temperature(0.7).top_k(40).top_p(0.95).min_p(0.05)
     }
 }
 
 impl Reply {
-    /// The likeliest token each time, up to 256 of them.
+    /// The likeliest token each time, up to 256 of them. Given a temperature, it draws among all tokens.
     pub fn greedy() -> Self {
-        let draw = Draw { top_k: 40, ..Draw::GREEDY };
+        let draw = Draw { top_k: 0, ..Draw::GREEDY };
         Self {
             draw,
             seed: 0,
@@ -42,7 +42,7 @@ impl Reply {
         self
     }
 
-    /// How many of the likeliest tokens can be drawn, from 1 to 64.
+    /// How many of the likeliest tokens can be drawn, or 0 for all. A draw is quickest with 1 to 64.
     pub fn top_k(mut self, top_k: usize) -> Self {
         self.draw.top_k = top_k;
         self
@@ -76,7 +76,7 @@ impl Reply {
         Self { max_tokens, ..self }
     }
 
-    /// Adds a string that ends the reply. It is left out of the text.
+    /// Adds a string that ends the reply, and is left out of its text. It may have special tokens, such as `<|im_start|>`.
     pub fn stop_at(mut self, text: impl Into<String>) -> Self {
         self.stops.push(text.into());
         self
@@ -93,13 +93,10 @@ impl Reply {
     }
 
     pub(crate) fn check(&self) -> Result<()> {
-        let Draw { temperature, top_k, top_p, min_p, penalty, .. } = self.draw;
+        let Draw { temperature, top_p, min_p, penalty, .. } = self.draw;
         let reason = match &self.choices {
             _ if !(temperature.is_finite() && temperature >= 0.0) => {
                 format!("a temperature of {temperature} is not 0 or more")
-            }
-            _ if !(1..=CANDIDATES).contains(&top_k) => {
-                format!("a top_k of {top_k} is outside the limit of 1 to {CANDIDATES}")
             }
             _ if ![top_p, min_p].iter().all(|it| (0.0..=1.0).contains(it)) => {
                 format!("a top_p of {top_p} and a min_p of {min_p} are not both from 0 to 1")
@@ -111,8 +108,8 @@ impl Reply {
             _ if self.stops.iter().chain(self.choices.iter().flatten()).any(String::is_empty) => {
                 "a choice or a string to stop at is empty".to_owned()
             }
-            Some(choices) if !(1..=CANDIDATES).contains(&choices.len()) => {
-                format!("{} choices are outside the limit of 1 to {CANDIDATES}", choices.len())
+            Some(choices) if !(1..=CHOICES).contains(&choices.len()) => {
+                format!("{} choices are outside the limit of 1 to {CHOICES}", choices.len())
             }
             _ => return Ok(()),
         };
@@ -136,4 +133,6 @@ pub enum Finish {
     ContextFull,
     /// It was cancelled.
     Cancelled,
+    /// It cannot go on, for the reason that [`Dialogue::advance`](crate::Dialogue::advance) has given as an error.
+    Failed,
 }

@@ -3,8 +3,8 @@
 use torch::Kernel;
 use torch::prelude::*;
 
-/// The most tokens that a draw chooses among, and so the limit of `top_k` and of the number of choices.
-pub(crate) const CANDIDATES: usize = 64;
+/// The most tokens that a draw can be held to.
+pub(crate) const CHOICES: usize = 64;
 /// As in the shader: the tokens that share a peak, and those that a workgroup scores.
 const CHUNK: usize = 32;
 const SPAN: usize = 1024;
@@ -13,6 +13,7 @@ const SPAN: usize = 1024;
 #[derive(Clone, Debug)]
 pub(crate) struct Draw {
     pub(crate) temperature: f32,
+    /// 0 for all tokens.
     pub(crate) top_k: usize,
     pub(crate) top_p: f32,
     pub(crate) min_p: f32,
@@ -47,18 +48,22 @@ pub(crate) struct Step {
 }
 
 impl Step {
-    pub(crate) const WORDS: usize = 10 + CANDIDATES;
+    pub(crate) const WORDS: usize = 10 + CHOICES;
 
     /// A seat's row, which starts with its token and its position. -1 is no token, and an idle seat's position.
     pub(crate) fn words(step: Option<&Self>) -> impl Iterator<Item = u32> {
         static IDLE: Draw = Draw::GREEDY;
         let draw = step.map_or(&IDLE, |it| &it.draw);
         let Draw { temperature, top_k, top_p, min_p, penalty, window, uniform, .. } = *draw;
-        let settings: [_; Self::WORDS - CANDIDATES] = [
+        let settings: [_; Self::WORDS - CHOICES] = [
             step.map_or(0, |it| it.token.unwrap_or(u32::MAX)),
             step.map_or(u32::MAX, |it| it.position as u32),
             temperature.max(1e-6).to_bits(),
-            if temperature == 0.0 { 1 } else { top_k as u32 },
+            match u32::try_from(top_k) {
+                _ if temperature == 0.0 => 1,
+                Ok(top_k @ 1..) => top_k,
+                _ => u32::MAX,
+            },
             top_p.to_bits(),
             min_p.to_bits(),
             penalty.to_bits(),
@@ -67,7 +72,7 @@ impl Step {
             draw.allowed.len() as u32,
         ];
         let allowed = draw.allowed.iter().copied().chain(std::iter::repeat(0));
-        settings.into_iter().chain(allowed.take(CANDIDATES))
+        settings.into_iter().chain(allowed.take(CHOICES))
     }
 }
 
@@ -83,8 +88,8 @@ impl Sampler {
         Ok(Self { score: kernel("score")?, draw: kernel("draw")? })
     }
 
-    /// `drawn` with a new token for each seat that is not idle, and those new tokens apart. `history` has the tokens up
-    /// to each seat's position, and `steps` its [`Step::words`].
+    /// `drawn` with a new token for each seat that is not idle, and those new tokens apart, with -1 where a score is
+    /// not finite. `history` has the tokens up to each seat's position, and `steps` its [`Step::words`].
     #[profiled]
     pub(crate) fn sample<'s>(
         &self,
@@ -100,17 +105,17 @@ impl Sampler {
         let chunks = spans * SPAN / CHUNK;
         let call = |kernel: &Kernel| {
             let call = kernel.on(logits.scope()).input("steps", steps).uniform("chunks", chunks);
-            call.uniform("vocabulary", vocabulary).uniform("context", context)
+            call.uniform("vocabulary", vocabulary)
+                .uniform("context", context)
+                .uniform("first_peak", seats * spans * SPAN)
         };
-        let [keys, peaks] = call(&self.score)
+        let [keys] = call(&self.score)
             .input("logits", logits)
             .input("history", history)
-            .output_uninit("keys", [seats, spans * SPAN])
-            .output_uninit("peaks", [seats, chunks])
+            .output_uninit("keys", [seats * (spans * SPAN + chunks)])
             .run_workgroups([spans, seats]);
         call(&self.draw)
             .input("keys", keys)
-            .input("peaks", peaks)
             .update("drawn", drawn)
             .output_uninit("copy", [seats])
             .run_workgroups([seats])

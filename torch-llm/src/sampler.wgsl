@@ -1,5 +1,6 @@
 // Draws a token for each seat in two dispatches. `score` applies the penalty and the choices, and finds the peak of
 // each chunk of tokens. `draw` finds the likeliest tokens, reading only the chunks whose peaks are high enough.
+// Up to CANDIDATES are sorted. For more, it searches for the lowest key that can be drawn. Each has four bindings.
 // A loop that wgpu bounds is never unrolled, so the long ones here take several elements a round.
 
 // One seat's row, as `Step::words` writes it.
@@ -14,7 +15,7 @@ struct Step {
     window: u32,
     chance: f32,
     choices: u32,
-    allowed: array<u32, CANDIDATES>,
+    allowed: array<u32, CHOICES>,
 }
 
 struct Sizes {
@@ -22,8 +23,10 @@ struct Sizes {
     context: u32,
     // Those of a seat, which fill whole spans.
     chunks: u32,
+    first_peak: u32,
 }
 
+const CHOICES = 64u;
 const CANDIDATES = 64u;
 // Those of `draw`, which has room for as many entries. FXC takes seconds to clear workgroup memory for more.
 const THREADS = 2u * CANDIDATES;
@@ -37,6 +40,8 @@ const FOUR = vec4(0u, 1u, 2u, 3u);
 @group(0) @binding(1) var<storage, read_write> steps: array<Step>;
 
 // Keys are in the order of their scores. 0 is that of a token which cannot be drawn.
+const NOT_FINITE = 0xffffffffu;
+
 fn key_of(score: f32) -> u32 {
     let bits = select(bitcast<u32>(score), 0u, bitcast<u32>(score) == 0x80000000u);
     return max(select(bits | 0x80000000u, ~bits, bits >= 0x80000000u), 1u);
@@ -48,8 +53,8 @@ fn score_of(key: u32) -> f32 {
 
 @group(0) @binding(2) var<storage, read_write> logits: array<f32>;
 @group(0) @binding(3) var<storage, read_write> history: array<i32>;
+// The keys of every seat, and then from `first_peak` on their peaks.
 @group(0) @binding(4) var<storage, read_write> keys: array<vec4u>;
-@group(0) @binding(5) var<storage, read_write> peaks: array<u32>;
 
 // For each chunk of a span: a bit for each token, and the highest key.
 var<workgroup> penalised: array<atomic<u32>, SPAN / CHUNK>;
@@ -82,22 +87,29 @@ fn score(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) t
     let is_permitted = (vec4(select(atomicLoad(&permitted[chunk]), 0xffffffffu, choices == 0u)) & bits) != vec4u();
     let lowered = select(scores, select(scores * penalty, scores / penalty, scores > vec4f()), is_penalised);
     let all_keys = vec4(key_of(lowered.x), key_of(lowered.y), key_of(lowered.z), key_of(lowered.w));
-    let own = select(vec4u(), all_keys, is_permitted & (tokens < vec4(sizes.vocabulary)));
+    let usable = select(vec4u(), all_keys, is_permitted & (tokens < vec4(sizes.vocabulary)));
+    let exponent = vec4(0x7f800000u);
+    let own = select(usable, vec4(NOT_FINITE), (bitcast<vec4u>(scores) & exponent) == exponent);
     keys[(seat * sizes.chunks * CHUNK + first) / 4u + thread] = own;
     atomicMax(&highest[chunk], max(max(own.x, own.y), max(own.z, own.w)));
     workgroupBarrier();
-    if thread < SPAN / CHUNK { peaks[seat * sizes.chunks + first / CHUNK + thread] = atomicLoad(&highest[thread]); }
+    if thread < SPAN / CHUNK / 4u {
+        let four = 4u * thread + FOUR;
+        let peaks = vec4(atomicLoad(&highest[four.x]), atomicLoad(&highest[four.y]), atomicLoad(&highest[four.z]), atomicLoad(&highest[four.w]));
+        keys[(sizes.first_peak + seat * sizes.chunks + first / CHUNK) / 4u + thread] = peaks;
+    }
 }
 
 // The token that each seat drew last, and the same for the host to read.
-@group(0) @binding(6) var<storage, read_write> drawn: array<i32>;
-@group(0) @binding(7) var<storage, read_write> copy: array<i32>;
+@group(0) @binding(5) var<storage, read_write> drawn: array<i32>;
+@group(0) @binding(6) var<storage, read_write> copy: array<i32>;
 
 // An entry is a key and a token. In the end the candidates are followed by the running sums of their weights.
 var<workgroup> found: array<vec2u, THREADS>;
 var<workgroup> finds: atomic<u32>;
 var<workgroup> all_finds: u32;
-var<workgroup> is_greedy: bool;
+var<workgroup> most_kept: u32;
+var<workgroup> cuts_mass: bool;
 var<workgroup> top_key: atomic<u32>;
 var<workgroup> top_token: atomic<u32>;
 var<workgroup> last_kept: atomic<u32>;
@@ -133,11 +145,15 @@ fn rank(count: u32, thread: u32) {
     workgroupBarrier();
 }
 
+fn peak_at(at: u32) -> u32 {
+    return keys[at / 4u][at % 4u];
+}
+
 // A thread's chunks are THREADS apart, since likely tokens often have neighbouring numbers. This is four of their peaks.
 fn own_peaks(seat: u32, chunk: u32) -> vec4u {
     let chunks = chunk + THREADS * FOUR;
-    let at = seat * sizes.chunks + min(chunks, vec4(sizes.chunks - 1u));
-    return select(vec4u(), vec4(peaks[at.x], peaks[at.y], peaks[at.z], peaks[at.w]), chunks < vec4(sizes.chunks));
+    let at = sizes.first_peak + seat * sizes.chunks + min(chunks, vec4(sizes.chunks - 1u));
+    return select(vec4u(), vec4(peak_at(at.x), peak_at(at.y), peak_at(at.z), peak_at(at.w)), chunks < vec4(sizes.chunks));
 }
 
 fn sixteen_peaks(seat: u32, chunk: u32) -> array<vec4u, 4> {
@@ -174,8 +190,76 @@ fn search(seat: u32, chunk: u32, bar: vec2u) {
 }
 
 fn give(seat: u32, is_idle: bool, token: u32) {
-    copy[seat] = i32(token);
-    if !is_idle { drawn[seat] = i32(token); }
+    let is_finite = atomicLoad(&top_key) != NOT_FINITE;
+    copy[seat] = select(-1, i32(token), is_finite);
+    if !is_idle { drawn[seat] = select(0, i32(token), is_finite); }
+}
+
+// What a draw among many tokens knows of its seat.
+struct Among {
+    seat: u32,
+    thread: u32,
+    // The highest key of this thread's chunks, and the highest score of all.
+    peak: u32,
+    top_score: f32,
+    temperature: f32,
+}
+
+// The weights of four tokens, or with `counts` a 1 for each. A token whose key is under `bar`, or whose weight is under
+// `least`, has 0.
+fn weights_of(among: Among, own: vec4u, bar: u32, least: f32, counts: bool) -> vec4f {
+    let reaches = own >= vec4(bar);
+    let scores = select(vec4(among.top_score), vec4(score_of(own.x), score_of(own.y), score_of(own.z), score_of(own.w)), reaches);
+    let weights = select(exp((scores - among.top_score) / among.temperature), vec4(1.0), counts);
+    return select(vec4f(), weights, reaches & (weights >= vec4(least)));
+}
+
+// The sum of those over this thread's chunks. It also gives the token at which the sum passes `goal`, or else the last.
+struct Walk {
+    sum: f32,
+    token: u32,
+}
+
+fn walk(among: Among, bar: u32, least: f32, counts: bool, goal: f32) -> Walk {
+    var state = Walk(0.0, 0u);
+    for (var chunk = among.thread; chunk < sizes.chunks && among.peak >= bar; chunk += THREADS) {
+        let own = among.seat * sizes.chunks + chunk;
+        if peak_at(sizes.first_peak + own) < bar { continue; }
+        for (var quad = 0u; quad < CHUNK / 4u; quad++) {
+            let weights = weights_of(among, keys[own * (CHUNK / 4u) + quad], bar, least, counts);
+            let before = state.sum + vec4(0.0, weights.x, weights.x + weights.y, weights.x + weights.y + weights.z);
+            let places = select(vec4u(), FOUR + 1u, (weights > vec4f()) & (before <= vec4(goal)));
+            let last = max(max(places.x, places.y), max(places.z, places.w));
+            if last != 0u { state.token = chunk * CHUNK + 4u * quad + last - 1u; }
+            state.sum = before.w + weights.w;
+        }
+    }
+    return state;
+}
+
+// The sum of every thread's number, and of those before this thread's.
+fn sums_of(own: f32, thread: u32) -> vec2f {
+    workgroupBarrier();
+    found[thread].x = bitcast<u32>(own);
+    workgroupBarrier();
+    var all = vec4f();
+    var before = vec4f();
+    for (var other = 0u; other < THREADS; other += 4u) {
+        let four = bitcast<vec4f>(vec4(found[other].x, found[other + 1u].x, found[other + 2u].x, found[other + 3u].x));
+        all += four;
+        before += select(vec4f(), four, (other + FOUR) < vec4(thread));
+    }
+    return vec2(dot(all, vec4(1.0)), dot(before, vec4(1.0)));
+}
+
+// The highest key from `lowest` up that leaves this number of tokens, or this weight, at it and above it.
+fn bar_for(among: Among, lowest: u32, counts: bool, goal: f32) -> u32 {
+    var bar = 0u;
+    for (var bit = 0x80000000u; bit != 0u; bit >>= 1u) {
+        let reached = sums_of(walk(among, max(bar | bit, lowest), 0.0, counts, 0.0).sum, among.thread).x;
+        if reached >= goal && reached > 0.0 { bar |= bit; }
+    }
+    return max(bar, lowest);
 }
 
 @compute @workgroup_size(THREADS)
@@ -198,14 +282,36 @@ fn draw(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     }
     found[thread] = vec2(best.x, best.y * CHUNK + CHUNK - 1u);
     atomicMax(&top_key, best.x);
-    if thread == 0u { is_greedy = top_k == 1u; }
-    if workgroupUniformLoad(&is_greedy) {
+    if thread == 0u {
+        most_kept = top_k;
+        cuts_mass = top_p < 1.0;
+    }
+    let most = workgroupUniformLoad(&most_kept);
+    if most == 1u {
         // The highest complement is that of the first token.
         if best.x == atomicLoad(&top_key) {
             atomicMax(&top_token, ~(best.y * CHUNK + firstTrailingBit(tokens_reaching(seat, best.y, best.x))));
         }
         workgroupBarrier();
         if thread == 0u { give(seat, is_idle, ~atomicLoad(&top_token)); }
+        return;
+    }
+
+    if most > CANDIDATES {
+        let among = Among(seat, thread, best.x, score_of(atomicLoad(&top_key)), temperature);
+        var bar = 1u;
+        if most < sizes.vocabulary { bar = bar_for(among, bar, true, f32(most)); }
+        if workgroupUniformLoad(&cuts_mass) {
+            let all = sums_of(walk(among, bar, 0.0, false, 0.0).sum, thread).x;
+            bar = bar_for(among, bar, false, top_p * all);
+        }
+        // The tokens that are kept lie end to end, thread by thread. The last thread that starts before the mark has it.
+        let own = walk(among, bar, min_p, false, 0.0).sum;
+        let sums = sums_of(own, thread);
+        let mark = chance * sums.x - sums.y;
+        if own > 0.0 && mark >= 0.0 { atomicMax(&last_kept, thread); }
+        workgroupBarrier();
+        if thread == atomicLoad(&last_kept) { give(seat, is_idle, walk(among, bar, min_p, false, mark).token); }
         return;
     }
 

@@ -13,8 +13,9 @@ usage: torch-llm chat     --model M [--system TEXT] [--context N] [--tokens N] [
        torch-llm logits   --model M (--ids 1,2,3 | --prompt TEXT) [--output FILE.npy]
        torch-llm bench    --model M [--prompt N] [--tokens N] [--depth N] [--batch N] [--profile] [SAMPLING]
 
-M is a .gguf file, a Hugging Face directory, or a name on the Hub. Each also takes --dtype f16|f32|int8|int4.
-SAMPLING is any of --temperature T --top-k K --top-p P --min-p P --penalty R --seed N.";
+M is a .gguf file, a Hugging Face directory, or a name on the Hub, as owner/model[@revision].
+Each also takes --dtype f16|f32|int8|int4.
+SAMPLING is any of --temperature T --top-k K --top-p P --min-p P --penalty R --seed N. K is 40 unless given, and 0 is all.";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Command {
@@ -69,7 +70,7 @@ impl Arguments {
             tokens: None,
             context: None,
             system: String::new(),
-            reply: if is_chat { Reply::default() } else { Reply::greedy() },
+            reply: if is_chat { Reply::default() } else { Reply::greedy().top_k(40) },
             output: "logits.npy".into(),
             prompt_tokens: 512,
             depth: 0,

@@ -194,7 +194,6 @@ fn a_request_that_is_refused_changes_nothing() {
             conversation.say(&"z".repeat(50), &exactly(3)),
             &["context is full", "limit is 96"],
         );
-        assert_fails(conversation.say("", &Reply::default().top_k(65)), &["top_k of 65", "64"]);
         assert_fails(
             conversation.say("", &Reply::default().temperature(f32::NAN)),
             &["temperature"],

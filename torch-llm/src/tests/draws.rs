@@ -3,7 +3,7 @@
 
 use torch::prelude::*;
 
-use crate::sampler::{CANDIDATES, Draw, Sampler, Step};
+use crate::sampler::{Draw, Sampler, Step};
 
 /// A token for each of these draws, all from the same scores and at the last position but one of `history`.
 pub(crate) fn sample(
@@ -16,7 +16,7 @@ pub(crate) fn sample(
     let words: Vec<_> = steps.iter().flat_map(|step| Step::words(Some(step))).collect();
     let (sampler, seats) = (Sampler::new().unwrap(), steps.len());
     scope!({
-        let [drawn, _] = sampler.sample(
+        let [_, drawn] = sampler.sample(
             lift!(logits).expand([seats, logits.numel()]),
             torch::tensor(history, [history.len()]).expand([seats, history.len()]),
             torch::tensor(&words, [seats, Step::WORDS]),
@@ -30,7 +30,7 @@ pub(crate) fn sample(
 pub(crate) type Case = (String, Tensor, Vec<usize>);
 
 pub(crate) fn cases() -> impl Iterator<Item = Case> {
-    ranks().into_iter().chain([penalties_and_choices()])
+    ranks().into_iter().chain([penalties_and_choices(), among_many(), among_all(), not_finite()])
 }
 
 /// The candidates are those that a stable sort puts first, wherever they lie.
@@ -51,7 +51,7 @@ fn ranks() -> Vec<Case> {
         let scores: Vec<_> = (0..count).map(score).collect();
         let mut order: Vec<_> = (0..count).collect();
         order.sort_by(|&a, &b| scores[b].partial_cmp(&scores[a]).unwrap());
-        let wanted = [(1, 0), (7, 1), (7, 6), (CANDIDATES, 0), (CANDIDATES, 37), (CANDIDATES, 63)];
+        let wanted = [(1, 0), (7, 1), (7, 6), (64, 0), (64, 37), (64, 63)];
         let wanted = wanted.map(|(top_k, rank)| (top_k, rank.min(count - 1)));
         // At this temperature all are as likely, so the random number names a rank.
         let draws = wanted.into_iter().map(|(top_k, rank)| {
@@ -62,6 +62,53 @@ fn ranks() -> Vec<Case> {
         (name.to_owned(), drawn, wanted.map(|(_, rank)| order[rank]).into())
     };
     kinds.map(case).into()
+}
+
+/// Of 5,000 tokens, a hundred have scores that rise with their ids, and the rest are far below. The least and the greatest
+/// random number draw the first and the last that are kept, since these all lie in the chunks of rising threads.
+fn among_many() -> Case {
+    let scores: Vec<_> = (0..5000)
+        .map(|at| if at % 40 == 0 && at < 4000 { at as f32 / 4000.0 } else { -99.0 })
+        .collect();
+    // The weights are e^(i / 100) for i under 100: the last 81 have 87.8% of their sum, and the last 80 have 87.1%.
+    let many = |top_k, top_p, min_p, uniform| Draw {
+        temperature: 1.0,
+        top_k,
+        top_p,
+        min_p,
+        uniform,
+        ..Draw::GREEDY
+    };
+    let draws = [
+        many(70, 1.0, 0.0, 0.0),
+        many(70, 1.0, 0.0, 0.9999),
+        many(0, 0.875, 0.0, 0.0),
+        many(0, 1.0, 0.5, 0.0),
+        many(0, 0.0, 0.0, 0.5),
+        // Half of the weight lies before ln((1 + e) / 2).
+        many(0, 1.0, 1e-9, 0.5),
+    ];
+    let drawn = sample(&torch::tensor(&scores, [5000]), &[0, 0], draws.into_iter());
+    ("among many".to_owned(), drawn, [30, 99, 19, 30, 99, 62].map(|it| 40 * it).into())
+}
+
+/// Equal scores are all kept, and make the longest search.
+fn among_all() -> Case {
+    let draw = |uniform| Draw { temperature: 1.0, top_k: 100, top_p: 0.5, uniform, ..Draw::GREEDY };
+    let drawn = sample(&torch::ones([37 * 4096]), &[0, 0], [0.0, 0.999_999].map(draw).into_iter());
+    ("among all".to_owned(), drawn, vec![0, 37 * 4096 - 1])
+}
+
+/// Each way to draw gives -1, even where the score at fault is not that of a token which may be drawn.
+fn not_finite() -> Case {
+    let drawn = [f32::NAN, -f32::NAN, f32::INFINITY, f32::NEG_INFINITY].map(|fault| {
+        let mut scores = vec![1.0; 1500];
+        scores[1234] = fault;
+        let warm = |top_k| Draw { temperature: 1.0, top_k, top_p: 0.9, ..Draw::GREEDY };
+        let draws = [Draw::GREEDY, warm(40), warm(0), Draw { allowed: vec![7], ..Draw::GREEDY }];
+        sample(&torch::tensor(&scores, [1500]), &[0, 0], draws.into_iter()) + 1
+    });
+    ("not finite".to_owned(), torch::cat(&drawn, 0), vec![0; 16])
 }
 
 fn penalties_and_choices() -> Case {

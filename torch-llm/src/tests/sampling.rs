@@ -12,6 +12,9 @@ fn evenly_spread_numbers_draw_each_token_as_often_as_its_probability() {
         (1.0, 0.2, 64, 0.6, 0.0),
         (1.0, 0.3, 64, 1.0, 0.4),
         (3.0, 2.0, 64, 0.9, 0.05),
+        (1.0, 3.0, 80, 1.0, 0.0),
+        (3.0, 2.0, 0, 0.9, 0.0),
+        (1.0, 2.0, 90, 0.95, 0.2),
     ];
     alone(|| {
         for ((penalty, temperature, top_k, top_p, min_p), expected) in
