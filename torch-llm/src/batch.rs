@@ -9,6 +9,7 @@ use std::sync::Arc;
 use torch::prelude::*;
 use torch::{Capture, Result};
 
+use crate::arithmetic::{Arithmetic, InF32};
 use crate::heads::Heads;
 use crate::model::Loaded;
 use crate::sampler::{Sampler, Step};
@@ -51,6 +52,7 @@ pub(crate) struct Batch {
 struct State {
     model: Arc<Loaded>,
     limits: Limits,
+    in_f32: InF32,
     sampler: Sampler,
     /// For each layer, `[seats * context, heads, size]` with the heads of keys and then those of values.
     caches: Vec<Param>,
@@ -66,7 +68,16 @@ fn write_rows<'s>(to: &Param, rows: Temp<'s>, values: Temp<'s>) {
     to.assign(rows.scope().lift(to).index_copy_or_skip(0, rows, values));
 }
 
+fn zeros(shape: &[usize], dtype: DType) -> Result<Tensor> {
+    try_scope!({ escape!(torch::scalar(0).to_dtype(dtype).expand(shape)) })
+}
+
 impl State {
+    /// A tensor whose read says that the work before it has run.
+    fn receipt(&self) -> Result<Tensor> {
+        zeros(&[self.limits.seats], DType::I32)
+    }
+
     fn buffers(&self) -> impl Iterator<Item = &Param> {
         self.caches.iter().chain([&self.history])
     }
@@ -129,7 +140,7 @@ impl State {
             x,
             layers,
             scope.arange(count) + positions.start,
-            network.dtype,
+            Arithmetic { in_f32: self.in_f32, blocks: DType::F16 },
             |layer, heads| {
                 let all = self.remember(layer, slots, heads);
                 let [keys, values] = all.map(|it| it.select(0, seat).narrow(1, 0, positions.end));
@@ -195,8 +206,9 @@ impl State {
         let slots = self.slots(rows);
         let seen = if pass == Pass::Near { context.min(NEAR) } else { context };
         // One row gains nothing from halves, and several can go to matrix units.
-        let dtype = if seats == 1 { DType::F32 } else { network.dtype };
-        let hidden = network.trunk(x, layers, positions, dtype, |layer, heads| {
+        let blocks = if seats == 1 { DType::F32 } else { DType::F16 };
+        let arithmetic = Arithmetic { in_f32: self.in_f32, blocks };
+        let hidden = network.trunk(x, layers, positions, arithmetic, |layer, heads| {
             let [keys, values] =
                 self.remember(layer, slots, heads).map(|all| all.narrow(2, 0, seen));
             heads
@@ -206,7 +218,7 @@ impl State {
                 .squeeze(2)
         });
         let history = lift!(self.history).reshape([seats, context]);
-        let logits = network.logits(hidden, dtype);
+        let logits = network.suppress(network.logits(hidden, arithmetic));
         let [drawn, next] = self.sampler.sample(logits, history, lift!(steps), lift!(self.drawn));
         self.drawn.assign(drawn);
         escape!(next)
@@ -215,19 +227,17 @@ impl State {
 
 impl Batch {
     /// Allocates on the default device, and compiles every kernel.
-    pub(crate) fn new(model: &Model, limits: Limits) -> Result<Self> {
+    pub(crate) fn new(model: &Model, limits: Limits, in_f32: InF32) -> Result<Self> {
         let (network, seats, rows) =
             (&model.0.network, limits.seats, limits.seats * limits.context);
-        let zeros = |shape: &[usize], dtype| {
-            try_scope!({ escape!(torch::scalar(0).to_dtype(dtype).expand(shape)) })
-        };
         let cache = || {
-            zeros(&[rows, 2 * network.config.kv_heads, network.head], network.dtype)
+            zeros(&[rows, 2 * network.config.kv_heads, network.head], in_f32.heads())
                 .map(Param::buffer)
         };
         let state = State {
             model: model.0.clone(),
             limits,
+            in_f32,
             sampler: Sampler::new()?,
             caches: (0..network.config.layers).map(|_| cache()).collect::<Result<_>>()?,
             history: Param::buffer(zeros(&[rows], DType::I32)?),
@@ -253,8 +263,27 @@ impl Batch {
         Ok(Self { state, captures, fetched: Vec::new(), bytes })
     }
 
+    /// Overwrites all that it keeps, which makes it usable again after work that was left half done.
+    pub(crate) fn clear(&self) -> Result<()> {
+        let State { drawn, begun, .. } = &self.state;
+        for buffer in self.state.buffers().chain([drawn, begun]) {
+            let new = zeros(&buffer.shape(), buffer.dtype())?;
+            try_scope!({ buffer.assign(&new) })?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn in_f32(&self) -> InF32 {
+        self.state.in_f32
+    }
+
     pub(crate) fn bytes(&self) -> u64 {
         self.bytes
+    }
+
+    /// As [`Self::run`], but any work gives a tensor, whose read says that it has run.
+    pub(crate) fn run_with_receipt(&mut self, work: &Work) -> Result<Tensor> {
+        self.run(work)?.map_or_else(|| self.state.receipt(), Ok)
     }
 
     /// Sends the work to the queue, or to the job around this call. A step of decoding gives its tokens.

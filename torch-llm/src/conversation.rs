@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::dialogue::Table;
+use crate::said::Said;
 use crate::seat::Seat;
 use crate::text::Message;
 use crate::{Error, Finish, Reply, Result};
@@ -42,45 +43,49 @@ impl Conversation {
     /// Every message, with the latest reply as far as it has come.
     fn transcript(&self) -> Vec<Message> {
         let is_answering = self.messages.last().is_some_and(|last| last.role == "user");
-        let reply = is_answering.then(|| Message { role: "assistant", content: self.text() });
+        let said = self.with_seat(|seat| seat.turn.as_ref().map(|turn| turn.said.message()));
+        let reply =
+            said.filter(|_| is_answering).map(|content| Message { role: "assistant", content });
         self.messages.iter().cloned().chain(reply).collect()
     }
 
     /// Adds the user's message, and starts a reply. One that is unfinished is cut short.
     ///
-    /// `text` stays text: what looks like one of the model's special tokens is spelt out.
+    /// `text` may be a player's: what looks like one of the model's control tokens is spelt out.
     ///
     /// # Errors
     /// [`Error::ContextFull`], or [`Error::Request`] for a setting out of range. Nothing has changed then.
     pub fn say(&mut self, text: &str, reply: &Reply) -> Result<()> {
         let mut messages = self.transcript();
         messages.push(Message { role: "user", content: text.to_owned() });
-        self.start(self.table.model.text()?.prompt(&messages)?, reply)?;
+        self.start(self.table.model.text()?.prompt(&messages)?, reply, false)?;
         self.messages = messages;
         Ok(())
     }
 
     /// Forgets its messages, and goes on from these tokens with no template. It needs no tokenizer.
     pub fn complete(&mut self, ids: &[u32], reply: &Reply) -> Result<()> {
-        self.start(ids.to_vec(), reply)?;
+        self.start(ids.to_vec(), reply, true)?;
         self.messages.clear();
         Ok(())
     }
 
-    fn start(&self, prompt: Vec<u32>, reply: &Reply) -> Result<()> {
+    /// A reply that `continues` its prompt's text keeps a space at its start.
+    fn start(&self, prompt: Vec<u32>, reply: &Reply, continues: bool) -> Result<()> {
         let (model, context) = (&self.table.model, self.table.limits.context);
         reply.check()?;
         model.check_ids(&prompt)?;
         if !reply.stops.is_empty() {
             model.text()?;
         }
-        let encode = |choice: &String| model.text()?.encode(choice, false);
+        let encode = |choice: &String| model.text()?.tokenizer.encode(choice, false);
         let choices: Vec<_> = reply.choices.iter().flatten().map(encode).collect::<Result<_>>()?;
         choices.iter().try_for_each(|choice| model.check_ids(choice))?;
         if prompt.len() > context {
             return Err(Error::ContextFull { tokens: prompt.len(), context });
         }
-        self.with_seat(|seat| seat.start(prompt, reply, choices));
+        let said = Said::new(continues && choices.is_empty());
+        self.with_seat(|seat| seat.start(prompt, reply, choices, said));
         Ok(())
     }
 
@@ -91,7 +96,7 @@ impl Conversation {
 
     /// All of the latest reply so far.
     pub fn text(&self) -> String {
-        self.with_seat(|seat| seat.turn.as_ref().map(|turn| turn.text.clone()).unwrap_or_default())
+        self.with_seat(|seat| seat.turn.as_ref().map(|turn| turn.said.text()).unwrap_or_default())
     }
 
     /// Its tokens, without an end token.

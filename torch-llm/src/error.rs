@@ -38,6 +38,14 @@ pub enum Error {
         /// Why not.
         reason: String,
     },
+    /// A reply's scores are infinite or NaN, even with every step in `F32`. That reply has ended with
+    /// [`Finish::Failed`](crate::Finish::Failed), and the others go on.
+    #[error("{name}: its scores are not finite, even in F32; its weights may be damaged")]
+    #[non_exhaustive]
+    NotFinite {
+        /// The model's path or its name.
+        name: String,
+    },
     /// The library has failed, as for a lack of memory.
     #[error(transparent)]
     Torch(#[from] torch::Error),

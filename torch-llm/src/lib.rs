@@ -17,19 +17,22 @@
 //! | Part | Job |
 //! |---|---|
 //! | `source`, `text` | What a file or a directory says: sizes, names of weights, the tokenizer and the chat template |
-//! | `model`, `network` | The weights, and the transformer as ops |
+//! | `model`, `loading`, `network`, `arithmetic` | The weights, the transformer as ops, and which of those are in halves |
 //! | `batch`, `sampler` | The GPU's state for all seats, and the work on it |
-//! | `seat`, `dialogue`, `conversation` | The host's view of each seat, which work comes next, and the user's handles |
+//! | `seat`, `said`, `dialogue`, `conversation` | The host's view of each seat, which work comes next, and the user's handles |
 
+mod arithmetic;
 mod batch;
 mod conversation;
 mod dialogue;
 mod error;
 mod heads;
+mod loading;
 mod model;
 mod network;
 mod reply;
 mod requests;
+mod said;
 mod sampler;
 mod seat;
 mod source;
@@ -40,7 +43,8 @@ mod text;
 pub use conversation::Conversation;
 pub use dialogue::{Dialogue, Limits};
 pub use error::{Error, Result};
-pub use model::{Loading, Model, Options, Precision};
+pub use loading::Loading;
+pub use model::{Model, Options, Precision};
 pub use reply::{Finish, Reply};
 
 /// Compiles the code in its page of the manual.

@@ -2,17 +2,18 @@
 
 use std::fmt;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use torch::gguf::Gguf;
-use torch::weights::{self, Storage};
+use torch::weights::Storage;
 use torch::{DType, Device, Quantization, Tensor, escape, try_scope};
 
+use crate::arithmetic::{Arithmetic, InF32};
+use crate::loading::Receipts;
 use crate::network::Network;
-use crate::requests::Request;
-use crate::source::{Source, Weights};
+use crate::source::Source;
 use crate::text::Text;
-use crate::{Error, Result};
+use crate::{Error, Loading, Result};
 
 /// How the weights that a file has as floats are kept. Those that it has in blocks stay as they are.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -20,7 +21,7 @@ use crate::{Error, Result};
 pub enum Precision {
     /// `F32`, with the cache and every step in that too.
     F32,
-    /// `F16`, as the cache is.
+    /// `F16`, as the cache is. Steps that would overflow a half are done in `F32`.
     #[default]
     F16,
     /// In blocks. The table of tokens keeps 8 bits.
@@ -60,75 +61,39 @@ impl Options {
     }
 }
 
-/// A model on its way to the device that was the default when it started.
-#[must_use]
-pub struct Loading {
-    model: Loaded,
-    file: Weights,
-    /// With the next last.
-    requests: Vec<Request>,
-    current: Option<weights::Loading>,
-}
-
-impl Loading {
-    fn new(source: Source, precision: Precision) -> Result<Self> {
-        let Source { name, config, weights, text, mut end_tokens } = source;
-        let (network, mut requests) =
-            Network::plan(config, &weights, precision).map_err(|why| Error::model(&name, why))?;
-        requests.reverse();
-        end_tokens.extend(text.iter().flat_map(Text::end_tokens));
-        let model = Loaded { name, device: Device::current()?, network, text, end_tokens };
-        Ok(Self { model, file: weights, requests, current: None })
-    }
-
-    /// Loads about this many `bytes` of the file, and says whether that was the last. It does not wait for the GPU.
-    pub fn advance(&mut self, bytes: usize) -> Result<bool> {
-        let (file, mut left) = (self.file.file(), bytes.max(1));
-        self.model.device.clone().with(|| {
-            while let Some(request) = self.requests.last().filter(|_| left > 0) {
-                let current = match &mut self.current {
-                    Some(current) => current,
-                    none => none.insert(request.start(file)?),
-                };
-                left = left.saturating_sub(current.advance(file, left)?);
-                if let Some(done) = self.current.take_if(|it| it.is_done()) {
-                    self.model.network.weights.push(done.finish(file)?);
-                    self.requests.pop();
-                }
-            }
-            Ok(self.requests.is_empty())
-        })
-    }
-
-    /// The share of its weights that are there, from 0 to 1.
-    pub fn progress(&self) -> f32 {
-        let done = self.model.network.weights.len();
-        done as f32 / (done + self.requests.len()) as f32
-    }
-
-    /// Loads what is left.
-    pub fn finish(mut self) -> Result<Model> {
-        self.advance(usize::MAX)?;
-        self.model.device.clone().with(|| self.model.network.finish())?;
-        Ok(Model(Arc::new(self.model)))
-    }
-}
-
 /// A Llama, a Qwen2 or a Qwen3 on the GPU. Clones share it.
 #[derive(Clone)]
 pub struct Model(pub(crate) Arc<Loaded>);
 
 pub(crate) struct Loaded {
-    name: String,
+    pub(crate) name: String,
     pub(crate) device: Device,
     pub(crate) network: Network,
     pub(crate) text: Result<Text, String>,
     pub(crate) end_tokens: Vec<u32>,
+    /// The least that its dialogues have found it to need.
+    pub(crate) in_f32: Mutex<InF32>,
+    /// Those of the frames that were not yet submitted when it finished loading.
+    pub(crate) receipts: Mutex<Receipts>,
+}
+
+impl Loaded {
+    /// Refuses to go on if a part of its weights never reached the GPU.
+    pub(crate) fn check_whole(&self) -> Result<()> {
+        let lost = self.receipts.lock().unwrap_or_else(PoisonError::into_inner).first_lost();
+        let reason = "an encoder that it was loaded into was dropped after `finish`; load it again";
+        lost.map_or(Ok(()), |_| Err(Error::model(&self.name, reason)))
+    }
+
+    pub(crate) fn in_f32(&self) -> MutexGuard<'_, InF32> {
+        self.in_f32.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 impl Model {
     /// Loads a `.gguf` file or a Hugging Face directory onto the default device. With the feature `hub`, a name such
-    /// as `HuggingFaceTB/SmolLM2-135M-Instruct` that is no path is downloaded first.
+    /// as `HuggingFaceTB/SmolLM2-135M-Instruct` that is no path is downloaded first. `owner/model@REVISION` names a
+    /// branch, a tag or a commit.
     pub fn open(model: impl AsRef<Path>) -> Result<Self> {
         Options::default().open(model)
     }
@@ -145,17 +110,18 @@ impl Model {
 
     /// The tokens of a text, after any that the tokenizer starts with. Special tokens in it are taken as such.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        self.text()?.encode(text, true)
+        self.text()?.tokenizer.encode(text, true)
     }
 
     /// The text of these tokens, without the special ones.
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
-        self.text()?.decode(ids)
+        Ok(self.text()?.tokenizer.decode(ids))
     }
 
-    /// The scores for the token after each of these, as `[tokens, vocabulary]` in `F32`. It uses no cache.
+    /// The scores for the token after each of these, as `[tokens, vocabulary]`. Every step is in `F32`, with no cache.
     pub fn logits(&self, ids: &[u32]) -> Result<Tensor> {
         self.check_ids(ids)?;
+        self.0.check_whole()?;
         let Loaded { device, network, .. } = &*self.0;
         Ok(try_scope!(device = device, {
             let tokens = torch::tensor(ids, [ids.len()]).to_dtype(DType::I32);
@@ -163,7 +129,7 @@ impl Model {
                 network.embedded(tokens),
                 0..network.config.layers,
                 torch::arange(ids.len()),
-                DType::F32,
+                Arithmetic::F32,
                 |_, heads| {
                     let [query, key, value] = heads.each().map(|it| it.transpose(0, 1));
                     query
@@ -171,7 +137,7 @@ impl Model {
                         .transpose(0, 1)
                 },
             );
-            escape!(network.logits(hidden, DType::F32))
+            escape!(network.logits(hidden, Arithmetic::F32))
         })?)
     }
 
@@ -192,9 +158,8 @@ impl Model {
 }
 
 impl Precision {
-    /// The dtype of the cache.
-    pub(crate) fn dtype(self) -> DType {
-        if self == Self::F32 { DType::F32 } else { DType::F16 }
+    pub(crate) fn in_f32(self) -> InF32 {
+        if self == Self::F32 { InF32::Everything } else { InF32::Sum }
     }
 
     /// How a matrix with rows of this `width` is kept.
@@ -203,7 +168,8 @@ impl Precision {
             Self::Quantized(_) if !width.is_multiple_of(32) => Storage::Float(DType::F16),
             Self::Quantized(_) if is_table => Storage::Quantized(Quantization::Int8),
             Self::Quantized(quantization) => Storage::Quantized(quantization),
-            float => Storage::Float(float.dtype()),
+            Self::F16 => Storage::Float(DType::F16),
+            Self::F32 => Storage::Float(DType::F32),
         }
     }
 }
@@ -211,11 +177,5 @@ impl Precision {
 impl fmt::Debug for Model {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Model").field("name", &self.0.name).finish_non_exhaustive()
-    }
-}
-
-impl fmt::Debug for Loading {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Loading").field("progress", &self.progress()).finish_non_exhaustive()
     }
 }

@@ -7,9 +7,10 @@ use torch::prelude::*;
 use torch::weights::Weight;
 
 use crate::Precision;
+use crate::arithmetic::{Arithmetic, InF32, Input};
 use crate::heads::Heads;
 use crate::requests::{Id, Pairing, Planner, Projection, Request};
-use crate::source::{Config, Weights};
+use crate::source::{Config, Family, Size, Weights};
 
 pub(crate) struct Network {
     pub(crate) config: Config,
@@ -18,17 +19,18 @@ pub(crate) struct Network {
     pub(crate) width: usize,
     /// The size of a head.
     pub(crate) head: usize,
-    /// That of the cache.
-    pub(crate) dtype: DType,
     /// One for each request, once it is loaded.
     pub(crate) weights: Vec<Weight>,
     table: Id,
     layers: Vec<Layer>,
     norm: Id,
-    output: Id,
+    output: Projection,
     /// What a GGUF file divides the rotary frequencies by.
     divisors: Option<Id>,
     frequencies: Option<Tensor>,
+    /// The tokens that are never drawn, and a mask of them unless there are none.
+    suppressed: Vec<u32>,
+    is_suppressed: Option<Tensor>,
 }
 
 struct Layer {
@@ -50,6 +52,7 @@ impl Network {
         config: Config,
         file: &Weights,
         precision: Precision,
+        suppressed: Vec<u32>,
     ) -> Result<(Self, Vec<Request>), String> {
         let mut plan = Planner { file, precision, requests: Vec::new() };
         let ([vocabulary, width], [queries, _]) =
@@ -67,13 +70,25 @@ impl Network {
             RotaryPairs::Halves => Pairing { block: head, rows },
             _ => Pairing::NONE,
         };
-        let mut layers = Vec::new();
+        let (mut layers, parts) = (Vec::new(), config.parts);
         for at in (0..config.layers).map(Some) {
             let [wide, _] = plan.sizes(at, "ffn_gate")?;
-            let one = |plan: &mut Planner, inputs, part| {
-                Ok::<_, String>(
-                    plan.projections(at, inputs, &[(part, width)], |_| Pairing::NONE)?.remove(0),
-                )
+            for (size, key, stated) in &config.stated {
+                let found = match size {
+                    Size::Vocabulary => vocabulary,
+                    Size::Width => width,
+                    Size::FeedForward => wide,
+                    Size::Head => head,
+                };
+                if found != *stated {
+                    return Err(format!(
+                        "its {key} is {stated}, and only {found} fits its weights"
+                    ));
+                }
+            }
+            let one = |plan: &mut Planner, inputs, part, bias| {
+                let all = plan.projections(at, inputs, &[(part, width)], bias, |_| Pairing::NONE);
+                all.map(|mut all| all.remove(0))
             };
             layers.push(Layer {
                 attention_norm: plan.vector(at, "attn_norm", width, Pairing::NONE)?,
@@ -81,21 +96,23 @@ impl Network {
                     at,
                     width,
                     &[("attn_q", queries), ("attn_k", keys), ("attn_v", keys)],
+                    parts.head_biases,
                     |rows| turned((queries + keys).saturating_sub(rows.start)),
                 )?,
-                head_norms: match plan.has(at, "attn_q_norm") {
+                head_norms: match config.family == Family::Qwen3 {
                     true => Some([
                         plan.vector(at, "attn_q_norm", head, turned(head))?,
                         plan.vector(at, "attn_k_norm", head, turned(head))?,
                     ]),
                     false => None,
                 },
-                mix: one(&mut plan, queries, "attn_output")?,
+                mix: one(&mut plan, queries, "attn_output", parts.mix_bias)?,
                 feed_norm: plan.vector(at, "ffn_norm", width, Pairing::NONE)?,
                 widen: plan.projections(
                     at,
                     width,
                     &[("ffn_gate", wide), ("ffn_up", wide)],
+                    parts.feed_biases,
                     |rows| {
                         if rows.len() > wide {
                             Pairing { block: 2 * wide, rows: 2 * wide }
@@ -104,36 +121,39 @@ impl Network {
                         }
                     },
                 )?,
-                narrow: one(&mut plan, wide, "ffn_down")?,
+                narrow: one(&mut plan, wide, "ffn_down", parts.feed_biases)?,
             });
         }
         let norm = plan.vector(None, "output_norm", width, Pairing::NONE)?;
-        let output = if plan.has(None, "output") {
-            plan.table("output", [vocabulary, width])?
-        } else {
-            table
+        let is_apart = file.name(None, "output") != file.name(None, "token_embd")
+            && plan.wants(None, "output", "weight", parts.output);
+        let has_bias = plan.wants(None, "output", "bias", parts.output_bias);
+        let output = Projection {
+            weight: if is_apart { plan.table("output", [vocabulary, width])? } else { table },
+            bias: has_bias.then(|| plan.bias("output", vocabulary)).transpose()?,
+            rows: 0..vocabulary,
         };
         let divisors = plan
-            .has(None, "rope_freqs")
+            .wants(None, "rope_freqs", "weight", parts.divisors)
             .then(|| plan.vector(None, "rope_freqs", head / 2, Pairing::NONE))
             .transpose()?;
-        let (dtype, weights, frequencies) = (precision.dtype(), Vec::new(), None);
         Ok((
             Self {
                 config,
                 vocabulary,
                 width,
                 head,
-                dtype,
-                weights,
+                weights: Vec::new(),
                 table,
                 layers,
                 norm,
                 output,
                 divisors,
-                frequencies,
+                frequencies: None,
+                suppressed,
+                is_suppressed: None,
             },
-            plan.requests,
+            plan.finish()?,
         ))
     }
 
@@ -142,6 +162,12 @@ impl Network {
     pub(crate) fn finish(&mut self) -> torch::Result<()> {
         let plain = torch::tensor(&self.config.rotary.frequencies(self.head), [self.head / 2]);
         self.frequencies = Some(escape!(self.divisors.map_or(plain, |id| plain / self.vector(id))));
+        if !self.suppressed.is_empty() {
+            let mut mask = vec![false; self.vocabulary];
+            let known = self.suppressed.iter().filter(|&&id| (id as usize) < self.vocabulary);
+            known.for_each(|&id| mask[id as usize] = true);
+            self.is_suppressed = Some(escape!(torch::tensor(&mask, [self.vocabulary])));
+        }
         Ok(())
     }
 
@@ -169,8 +195,8 @@ impl Network {
         projection.bias.map_or(own, |id| own + bias(id))
     }
 
-    fn project<'s>(&self, x: Temp<'s>, projection: &Projection) -> Temp<'s> {
-        self.biased(self.weights[projection.weight].linear(x), projection, |all| all)
+    fn project<'s>(&self, x: Input<'s>, projection: &Projection) -> Temp<'s> {
+        self.biased(x.times(&self.weights[projection.weight]), projection, |all| all)
     }
 
     /// What rotary embedding multiplies each element by, and its partner by, as `[2, tokens, 1, size]`.
@@ -181,18 +207,19 @@ impl Network {
         let (angles, either) = (positions * frequencies.unsqueeze(1), scope.arange(2));
         let sines = angles.sin() * (either.expand(shape) * 2 - 1);
         let is_own = either.reshape([2, 1, 1, 1]).expand(shape).eq(0);
-        is_own.where_cond(angles.cos(), sines).reshape([2, shape[1], 1, self.head])
+        let both = is_own.where_cond(angles.cos(), sines).reshape([2, shape[1], 1, self.head]);
+        if self.config.rotary.magnitude == 1.0 { both } else { both * self.config.rotary.magnitude }
     }
 
     /// One projection's heads as `[tokens, heads, size]`, turned unless they are values.
     fn heads<'s>(
         &self,
-        x: Temp<'s>,
+        x: Input<'s>,
         layer: &Layer,
         projection: &Projection,
         rotations: Temp<'s>,
     ) -> Temp<'s> {
-        let product = self.weights[projection.weight].linear(x);
+        let (product, x) = (x.times(&self.weights[projection.weight]), x.x);
         let shape = [x.size(0), projection.rows.len() / self.head, self.head];
         // Whether each element's head comes before the one with this number.
         let is_before = |end: usize| {
@@ -212,13 +239,13 @@ impl Network {
         });
         let turned = own[1] * rotations.select(0, 0) + partner[1] * rotations.select(0, 1);
         let is_turned = is_before(self.config.heads + self.config.kv_heads);
-        is_turned.where_cond(turned, own[0]).to_dtype(self.dtype)
+        is_turned.where_cond(turned, own[0])
     }
 
-    fn gated<'s>(&self, x: Temp<'s>, widen: &[Projection]) -> Temp<'s> {
+    fn gated<'s>(&self, x: Input<'s>, widen: &[Projection]) -> Temp<'s> {
         let [gate, wide] = match widen {
             [both] => {
-                let product = self.weights[both.weight].linear(x);
+                let product = x.times(&self.weights[both.weight]);
                 let pairs = |all: Temp<'s>| all.unflatten(1, [both.rows.len() / 2, 2]);
                 [0, 1].map(|which| self.biased(product, both, |all| pairs(all).select(2, which)))
             }
@@ -233,7 +260,7 @@ impl Network {
     }
 
     /// Takes each token through some `layers`. The sum that runs through them is `F32`, since some models' would
-    /// overflow a half. Weights in blocks are multiplied in `dtype`.
+    /// overflow a half.
     ///
     /// `attend` gets a layer's number and its heads in the cache's dtype, and gives `[tokens, heads, size]`.
     pub(crate) fn trunk<'s>(
@@ -241,35 +268,45 @@ impl Network {
         mut x: Temp<'s>,
         layers: Range<usize>,
         positions: Temp<'s>,
-        dtype: DType,
+        arithmetic: Arithmetic,
         mut attend: impl FnMut(usize, &Heads<'s>) -> Temp<'s>,
     ) -> Temp<'s> {
         expect_shape!(x, [let count, _]);
         expect_shape!(positions, [count]);
         let (queries, keys) = (self.config.heads, self.config.kv_heads);
         let rotations = self.rotations(positions);
+        let input = |x| arithmetic.input(x, InF32::Everything);
         for (at, layer) in layers.clone().zip(&self.layers[layers]) {
             {
                 profile_span!("attention");
-                let normed = self.normed(x, layer.attention_norm).to_dtype(dtype);
+                let normed = input(self.normed(x, layer.attention_norm));
                 let products = layer.heads.iter().map(|it| {
                     let heads = it.rows.start / self.head..it.rows.end / self.head;
-                    (heads, self.heads(normed, layer, it, rotations))
+                    (
+                        heads,
+                        self.heads(normed, layer, it, rotations)
+                            .to_dtype(arithmetic.in_f32.heads()),
+                    )
                 });
                 let mixed = attend(at, &Heads { products: products.collect(), queries, keys });
-                x += self.project(mixed.flatten(1, 2).to_dtype(dtype), &layer.mix);
+                x += self.project(input(mixed.flatten(1, 2)), &layer.mix);
             }
             profile_span!("feed_forward");
-            let wide = self.gated(self.normed(x, layer.feed_norm).to_dtype(dtype), &layer.widen);
-            x += self.project(wide.to_dtype(dtype), &layer.narrow);
+            let wide = self.gated(input(self.normed(x, layer.feed_norm)), &layer.widen);
+            x += self.project(arithmetic.input(wide, InF32::Gated), &layer.narrow);
         }
         x
     }
 
     /// The scores of every token, as `F32`, from what [`Self::trunk`] gives.
     #[profiled]
-    pub(crate) fn logits<'s>(&self, x: Temp<'s>, dtype: DType) -> Temp<'s> {
-        let normed = self.normed(x, self.norm).to_dtype(dtype);
-        self.weights[self.output].linear(normed).to_dtype(DType::F32)
+    pub(crate) fn logits<'s>(&self, x: Temp<'s>, arithmetic: Arithmetic) -> Temp<'s> {
+        self.project(arithmetic.input(self.normed(x, self.norm), InF32::Everything), &self.output)
+    }
+
+    /// The same scores, with those of the tokens that are never drawn far below any other.
+    pub(crate) fn suppress<'s>(&self, logits: Temp<'s>) -> Temp<'s> {
+        let lowered = |mask| logits.masked_fill(logits.scope().lift(mask), -1e30);
+        self.is_suppressed.as_ref().map_or(logits, lowered)
     }
 }

@@ -1,12 +1,13 @@
 //! Which of a file's tensors make each weight, and in what order of rows.
 
+use std::collections::HashSet;
 use std::ops::Range;
 
 use torch::DType;
 use torch::weights::{Loading, Storage, WeightFile};
 
 use crate::Precision;
-use crate::source::Weights;
+use crate::source::{Need, Weights, harmless};
 
 /// A position among the weights.
 pub(crate) type Id = usize;
@@ -65,8 +66,26 @@ impl Planner<'_> {
         format!("{}.{kind}", self.file.name(layer, part))
     }
 
-    pub(crate) fn has(&self, layer: Option<usize>, part: &str) -> bool {
-        self.file.shape(&self.name(layer, part, "weight")).is_some()
+    /// Whether to load a tensor that only some models have.
+    pub(crate) fn wants(&self, layer: Option<usize>, part: &str, kind: &str, need: Need) -> bool {
+        let is_there = self.file.shape(&self.name(layer, part, kind)).is_some();
+        need == Need::Required || (need == Need::Optional && is_there)
+    }
+
+    /// What to load. A tensor that nothing has asked for is refused, since the model would not be its maker's without it.
+    pub(crate) fn finish(self) -> Result<Vec<Request>, String> {
+        let asked: HashSet<_> =
+            self.requests.iter().flat_map(|it| &it.names).map(String::as_str).collect();
+        let mut left = self.file.names();
+        left.retain(|name| !asked.contains(name) && !harmless::is_tensor(name));
+        let others =
+            if left.len() > 1 { format!(" and {} more", left.len() - 1) } else { String::new() };
+        match left.first() {
+            Some(name) => Err(format!(
+                "it has the tensor {name:?}{others}, which its settings have no place for"
+            )),
+            None => Ok(self.requests),
+        }
     }
 
     /// The rows and the columns of a matrix.
@@ -118,6 +137,11 @@ impl Planner<'_> {
         )
     }
 
+    pub(crate) fn bias(&mut self, part: &str, length: usize) -> Result<Id, String> {
+        let tensor = (self.name(None, part, "bias"), vec![length]);
+        self.request(vec![tensor], Storage::Float(DType::F32), Pairing::NONE)
+    }
+
     pub(crate) fn table(&mut self, part: &str, shape: [usize; 2]) -> Result<Id, String> {
         self.request(
             vec![(self.name(None, part, "weight"), shape.into())],
@@ -132,11 +156,17 @@ impl Planner<'_> {
         layer: Option<usize>,
         inputs: usize,
         parts: &[(&str, usize)],
+        biases: Need,
         pairing: impl Fn(&Range<usize>) -> Pairing,
     ) -> Result<Vec<Projection>, String> {
         let described = parts.iter().map(|&(part, width)| {
             let [weight, bias] = ["weight", "bias"].map(|kind| self.name(layer, part, kind));
-            ((self.file.format(&weight), self.file.shape(&bias).is_some()), weight, bias, width)
+            (
+                (self.file.format(&weight), self.wants(layer, part, "bias", biases)),
+                weight,
+                bias,
+                width,
+            )
         });
         let (mut projections, mut rows) = (Vec::new(), 0..0);
         for run in described.collect::<Vec<_>>().chunk_by(|a, b| a.0 == b.0) {

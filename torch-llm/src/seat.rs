@@ -1,9 +1,9 @@
 //! What the host knows of one seat: its tokens, how many of them the cache has, and the reply so far.
 
 use crate::model::Loaded;
+use crate::said::Said;
 use crate::sampler::{Draw, Step};
-use crate::text::Stream;
-use crate::{Finish, Reply, Result};
+use crate::{Finish, Reply};
 
 #[derive(Default)]
 pub(crate) struct Seat {
@@ -26,10 +26,7 @@ pub(crate) struct Turn {
     /// The tokens of each choice.
     choices: Vec<Vec<u32>>,
     prompt: usize,
-    stream: Stream,
-    pub(crate) text: String,
-    /// How much of the text has been given out.
-    taken: usize,
+    pub(crate) said: Said,
     pub(crate) finish: Option<Finish>,
 }
 
@@ -51,27 +48,30 @@ impl Seat {
         self.turn.as_ref().is_some_and(|turn| turn.finish.is_none())
     }
 
-    /// The tokens that have to be in the cache before it can decode. The prompt's last one is its first step's.
+    /// The tokens that have to be in the cache before it can decode. The last one is its next step's.
     pub(crate) fn to_prefill(&self) -> &[u32] {
-        let end =
-            self.turn.as_ref().filter(|_| self.is_talking()).map_or(0, |turn| turn.prompt - 1);
+        let end = if self.is_talking() { self.tokens.len() - 1 } else { 0 };
         &self.tokens[self.computed.min(end)..end]
     }
 
-    pub(crate) fn start(&mut self, prompt: Vec<u32>, reply: &Reply, choices: Vec<Vec<u32>>) {
-        self.computed = common_prefix(self.cached(), &prompt).min(prompt.len() - 1);
-        (self.epoch, self.has_begun) = (self.epoch + 1, false);
-        let (reply, stream, text) = (reply.clone(), Stream::default(), String::new());
-        self.turn = Some(Turn {
-            reply,
-            choices,
-            prompt: prompt.len(),
-            stream,
-            text,
-            taken: 0,
-            finish: None,
-        });
+    pub(crate) fn start(
+        &mut self,
+        prompt: Vec<u32>,
+        reply: &Reply,
+        choices: Vec<Vec<u32>>,
+        said: Said,
+    ) {
+        self.computed = common_prefix(self.cached(), &prompt);
+        self.turn =
+            Some(Turn { reply: reply.clone(), choices, prompt: prompt.len(), said, finish: None });
         self.tokens = prompt;
+        self.go_back(self.computed);
+    }
+
+    /// Stops counting on the cache from this position on, and on the tokens that are on their way.
+    pub(crate) fn go_back(&mut self, position: usize) {
+        self.computed = self.computed.min(position).min(self.tokens.len().saturating_sub(1));
+        (self.epoch, self.has_begun) = (self.epoch + 1, false);
     }
 
     pub(crate) fn end(&mut self, finish: Finish) {
@@ -109,62 +109,37 @@ impl Seat {
     }
 
     /// Takes in the next token of its reply.
-    pub(crate) fn accept(&mut self, token: u32, model: &Loaded, context: usize) -> Result<()> {
-        let Some(turn) = &mut self.turn else { return Ok(()) };
+    pub(crate) fn accept(&mut self, token: u32, model: &Loaded, context: usize) {
+        let Some(turn) = &mut self.turn else { return };
         let is_end = model.end_tokens.contains(&token)
             && !(turn.reply.ignores_end && turn.choices.is_empty());
-        let mut stop = None;
+        let mut has_stopped = false;
         if !is_end {
             self.tokens.push(token);
             if let Ok(text) = &model.text {
-                let known = turn.text.len();
-                turn.text += &turn.stream.push(text, token)?;
-                stop = turn
-                    .reply
-                    .stops
-                    .iter()
-                    .filter_map(|stop| find_after(&turn.text, known, stop))
-                    .min();
+                has_stopped = turn.said.push(&text.tokenizer, token, &turn.reply.stops);
             }
         }
         let said = &self.tokens[turn.prompt..];
         let may_go_on =
             !is_end && turn.choices.iter().any(|it| it.len() > said.len() && it.starts_with(said));
-        let finish =
-            match (turn.choices.iter().position(|it| it == said).filter(|_| !may_go_on), stop) {
-                (Some(choice), _) => Finish::Choice(choice),
-                _ if is_end => Finish::EndToken,
-                (_, Some(at)) => {
-                    turn.text.truncate(at);
-                    Finish::Stop
-                }
-                _ if said.len() >= turn.reply.max_tokens => Finish::Length,
-                _ if self.tokens.len() > context => Finish::ContextFull,
-                _ => return Ok(()),
-            };
+        let finish = match turn.choices.iter().position(|it| it == said).filter(|_| !may_go_on) {
+            Some(choice) => Finish::Choice(choice),
+            _ if is_end => Finish::EndToken,
+            _ if has_stopped => Finish::Stop,
+            _ if said.len() >= turn.reply.max_tokens => Finish::Length,
+            _ if self.tokens.len() > context => Finish::ContextFull,
+            _ => return,
+        };
         self.end(finish);
-        Ok(())
     }
 }
 
 impl Turn {
     /// The text that is new since the last call, less an end that may yet become a string to stop at.
     pub(crate) fn take_text(&mut self) -> String {
-        let new = &self.text[self.taken..];
-        let may_stop = |&at: &usize| {
-            self.finish.is_none() && self.reply.stops.iter().any(|it| it.starts_with(&new[at..]))
-        };
-        let end = new.char_indices().map(|(at, _)| at).find(may_stop).unwrap_or(new.len());
-        self.taken += end;
-        new[..end].to_owned()
+        self.said.take(if self.finish.is_none() { &self.reply.stops } else { &[] })
     }
-}
-
-/// Where `stop` first is in `text`, whose first `known` bytes do not have it.
-fn find_after(text: &str, known: usize, stop: &str) -> Option<usize> {
-    let start =
-        (0..=known.saturating_sub(stop.len())).rev().find(|&at| text.is_char_boundary(at))?;
-    Some(start + text[start..].find(stop)?)
 }
 
 /// A number from 0 up to 1 that depends only on these two, by SplitMix64.

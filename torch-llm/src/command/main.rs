@@ -50,9 +50,17 @@ fn run(arguments: &Arguments) -> Result {
         Command::Chat => chat(&model, arguments),
         Command::Complete => complete(&model, &prompt()?, arguments),
         Command::Tokenize => print_ids(&prompt()?),
-        Command::Logits => Ok(torch::npy::save(&arguments.output, &model.logits(&prompt()?)?)?),
+        Command::Logits => logits(&model, &prompt()?, arguments),
         Command::Bench => bench::run(&model, arguments),
     }
+}
+
+fn logits(model: &Model, ids: &[u32], arguments: &Arguments) -> Result {
+    let scores = model.logits(ids)?;
+    if !scores.isfinite().all().try_to_vec::<bool>()?[0] {
+        return Err("the model's scores are not finite; its weights may be damaged".into());
+    }
+    Ok(torch::npy::save(&arguments.output, &scores)?)
 }
 
 fn print_ids(ids: &[u32]) -> Result {

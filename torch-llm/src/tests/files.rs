@@ -1,11 +1,11 @@
-//! Precisions, GGUF files, and files that are wrong.
+//! Precisions, and directories as they are saved, rightly or not.
 
 use torch::Quantization;
 
 use super::*;
 
 /// The largest error of the scores after the second prompt, as a share of the largest score.
-fn error(model: &Model, family: &str) -> f64 {
+pub(super) fn error(model: &Model, family: &str) -> f64 {
     let expected: Vec<f64> = fixture(&format!("/families/{family}/logits"));
     let actual =
         model.logits(&fixture::<Vec<u32>>("/prompts/1")).unwrap().select(0, -1).to_vec::<f64>();
@@ -34,82 +34,6 @@ fn each_precision_is_near_transformers_and_loads_over_frames() {
     });
 }
 
-/// The Llama as llama.cpp's converter writes it, with no tokenizer.
-fn gguf() -> Vec<u8> {
-    let text = |text: &str| [&(text.len() as u64).to_le_bytes(), text.as_bytes()].concat();
-    let parts = [
-        "token_embd",
-        "output_norm",
-        "output",
-        "attn_norm",
-        "attn_q",
-        "attn_k",
-        "attn_v",
-        "attn_output",
-        "ffn_norm",
-        "ffn_gate",
-        "ffn_up",
-        "ffn_down",
-    ];
-    let renamed = |(name, weight): (String, Tensor)| {
-        let part = parts
-            .into_iter()
-            .find(|part| name.contains(crate::source::hugging_face::name(part)))
-            .unwrap();
-        let layer = name
-            .strip_prefix("model.layers.")
-            .map_or(String::new(), |rest| format!("blk.{}", &rest[..2]));
-        let paired = || weight.reshape([-1, 2, 4, 32]).transpose(1, 2).reshape(weight.shape());
-        (
-            format!("{layer}{part}.weight"),
-            if ["attn_q", "attn_k"].contains(&part) { paired() } else { weight },
-        )
-    };
-    let mut tensors: Vec<_> = weights("llama").into_iter().map(renamed).collect();
-    // What Llama 3's scaling divides the four frequencies by: the second turns 2.154 times in 64 positions.
-    let kept = (64.0 * 500f64.powf(-0.25) / std::f64::consts::TAU - 1.0) / 3.0;
-    tensors.push((
-        "rope_freqs.weight".into(),
-        torch::tensor(&[1.0, 1.0 / (kept + (1.0 - kept) / 8.0), 8.0, 8.0], [4]),
-    ));
-
-    let numbers = [
-        ("block_count", 2_u32),
-        ("attention.head_count", 4),
-        ("attention.head_count_kv", 2),
-        ("context_length", 99),
-        ("rope.freq_base", 500),
-    ];
-    let mut file =
-        [&b"GGUF\x03\0\0\0"[..], &(tensors.len() as u64).to_le_bytes(), &6_u64.to_le_bytes()]
-            .concat();
-    file.extend([text("general.architecture"), 8_u32.to_le_bytes().into(), text("llama")].concat());
-    for (key, number) in numbers {
-        file.extend(
-            [text(&format!("llama.{key}")), [4, number].map(u32::to_le_bytes).concat()].concat(),
-        );
-    }
-    let mut data = Vec::new();
-    for (name, weight) in tensors {
-        file.extend(text(&name).into_iter().chain((weight.dim() as u32).to_le_bytes()));
-        file.extend(weight.shape().iter().rev().flat_map(|&size| (size as u64).to_le_bytes()));
-        file.extend([0; 4].into_iter().chain((data.len() as u64).to_le_bytes()));
-        data.extend(weight.to_vec().into_iter().flat_map(f32::to_le_bytes));
-    }
-    file.resize(file.len().next_multiple_of(32), 0);
-    [file, data].concat()
-}
-
-#[test]
-fn a_gguf_file_gives_the_same_scores_and_needs_no_tokenizer_for_ids() {
-    alone(|| {
-        let options = Options::default().precision(Precision::F32);
-        let model = options.start_from_bytes("tiny.gguf", gguf()).unwrap().finish().unwrap();
-        assert!(error(&model, "llama") < 1e-5);
-        assert_fails(model.encode("hello"), &["tiny.gguf", "no tokenizer"]);
-    });
-}
-
 #[test]
 fn a_model_that_does_not_fit_says_why_before_any_weight_is_loaded() {
     alone(|| {
@@ -122,6 +46,28 @@ fn a_model_that_does_not_fit_says_why_before_any_weight_is_loaded() {
             ("num_key_value_heads", json!(4), &["k_proj", "[16, 32]", "[32, 32]"]),
             ("rope_parameters", json!({ "rope_type": "yarn" }), &["\"yarn\""]),
             ("hidden_act", json!("gelu"), &["hidden_act", "gelu"]),
+            ("num_hidden_layers", json!(1), &["model.layers.1.", "no place"]),
+            ("num_hidden_layers", json!(2.5), &["num_hidden_layers", "2.5"]),
+            ("hidden_size", json!(64), &["hidden_size is 64", "32"]),
+            ("rope_theta", json!("500000.0"), &["rope_theta", "string"]),
+            ("rope_parameters", json!({ "rope_type": "linear", "factor": 0 }), &["factor", "is 0"]),
+            (
+                "rope_parameters",
+                json!({ "mrope_section": [2, 1, 1] }),
+                &["rope_parameters", "mrope_section"],
+            ),
+            ("partial_rotary_factor", json!(0.5), &["partial_rotary_factor"]),
+            ("is_causal", json!(false), &["is_causal"]),
+            ("layer_types", json!(["sliding_attention"]), &["sliding_attention"]),
+            ("logit_scale", json!(0.5), &["config.json", "logit_scale"]),
+            ("no_repeat_ngram_size", json!(3), &["no_repeat_ngram_size"]),
+            (
+                "quantization_config",
+                json!({ "quant_method": "awq" }),
+                &["quantization_config", "awq"],
+            ),
+            ("tie_word_embeddings", json!(false), &["lacks", "lm_head.weight"]),
+            ("model_type", json!("llama"), &["k_proj.bias", "no place"]),
         ] {
             let mut config = FIXTURES["families"]["qwen2"]["config"].clone();
             config[key] = value;
@@ -136,32 +82,85 @@ fn a_model_that_does_not_fit_says_why_before_any_weight_is_loaded() {
     });
 }
 
-/// As in a file that has its matrices in several formats. A bias of zeros changes no score.
 #[test]
-fn neighbouring_matrices_that_cannot_be_one_product_give_the_same_tokens() {
+fn a_file_beside_the_weights_that_cannot_be_honoured_is_named() {
     alone(|| {
-        for family in ["llama", "qwen3"] {
-            let (directory, mut all) = (directory(family), weights(family));
-            let biases = all.iter().filter_map(|(name, matrix)| {
-                let part = name
-                    .strip_suffix(".weight")
-                    .filter(|it| it.ends_with("k_proj") || it.ends_with("up_proj"))?;
-                Some((format!("{part}.bias"), torch::zeros([matrix.size(0)])))
-            });
-            all.extend(biases.collect::<Vec<_>>());
-            let path = directory.path().join("model.safetensors");
-            torch::safetensors::save(path, all.iter().map(|(a, b)| (a, b))).unwrap();
-
-            let model =
-                Options::default().precision(Precision::F32).open(directory.path()).unwrap();
-            let mut dialogue = Dialogue::new(&model, limits(1)).unwrap();
-            let conversation =
-                completing(&dialogue, &fixture::<Vec<u32>>("/prompts/0"), &exactly(32));
-            run(&mut dialogue);
-            assert_eq!(
-                conversation.tokens(),
-                fixture::<Vec<u32>>(&format!("/families/{family}/replies/0"))
+        let pointer = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n";
+        for (file, content, cause) in [
+            ("adapter_model.safetensors", &b""[..], "merge"),
+            (
+                "generation_config.json",
+                br#"{ "begin_suppress_tokens": [3] }"#,
+                "begin_suppress_tokens",
+            ),
+            ("generation_config.json", br#"{ "sequence_bias": [[[3], 1.0]] }"#, "sequence_bias"),
+            ("config.json", b"\xff\xfe{\0}\0", "UTF-8"),
+            ("tokenizer.json", pointer.as_bytes(), "git lfs pull"),
+            (
+                "tokenizer_config.json",
+                br#"{ "split_special_tokens": true }"#,
+                "split_special_tokens",
+            ),
+            ("tokenizer_config.json", br#"{ "spell_backwards": true }"#, "spell_backwards"),
+        ] {
+            let directory = directory("qwen2");
+            std::fs::write(directory.path().join(file), content).unwrap();
+            assert_fails(
+                Model::open(directory.path()).and_then(|it| it.encode("a")),
+                &[file, cause],
             );
         }
+    });
+}
+
+#[test]
+fn each_way_to_save_one_model_gives_its_scores() {
+    type Rename = fn(&str) -> String;
+    let (same, bare, as_output): (Rename, Rename, Rename) = (
+        str::to_owned,
+        |name| name.replace("model.", ""),
+        |name| name.replace("model.embed_tokens", "lm_head"),
+    );
+    let scaling = &FIXTURES["families"]["llama"]["config"]["rope_parameters"];
+    let noted = json!({ "num_hidden_layers": 2.0, "unsloth_version": "1", "num_beams": 1, "anything": null });
+    alone(|| {
+        for (family, rename, changes) in [
+            ("qwen2", bare, noted),
+            (
+                "qwen2",
+                as_output,
+                json!({ "use_sliding_window": true, "sliding_window": 4, "layer_types": null }),
+            ),
+            (
+                "llama",
+                same,
+                json!({ "rope_scaling": scaling, "rope_parameters": { "rope_type": "default" } }),
+            ),
+        ] {
+            let (directory, config) = (directory(family), &FIXTURES["families"][family]["config"]);
+            let mut all: Vec<_> =
+                weights(family).into_iter().map(|(name, it)| (rename(&name), it)).collect();
+            all.push((rename("model.layers.0.self_attn.rotary_emb.inv_freq"), torch::ones([4])));
+            write_weights(directory.path(), &all);
+            write_json(directory.path(), "config.json", &merged(config, &changes));
+            let model =
+                Options::default().precision(Precision::F32).open(directory.path()).unwrap();
+            assert!(error(&model, family) < 1e-5, "{changes}");
+        }
+    });
+}
+
+#[test]
+fn a_suppressed_token_gives_way_to_the_next_best() {
+    alone(|| {
+        let (directory, scores) =
+            (directory("llama"), fixture::<Vec<f64>>("/families/llama/logits"));
+        let mut best: Vec<u32> = (0..scores.len() as u32).collect();
+        best.sort_by(|&a, &b| scores[b as usize].total_cmp(&scores[a as usize]));
+        let settings =
+            json!({ "suppress_tokens": [best[0], 999], "bad_words_ids": [[best[1]]], "top_k": 20 });
+        write_json(directory.path(), "generation_config.json", &settings);
+        let model = Options::default().precision(Precision::F32).open(directory.path()).unwrap();
+        assert_eq!(greedy(&model, &fixture::<Vec<u32>>("/prompts/1"), 1), [best[2]]);
     });
 }

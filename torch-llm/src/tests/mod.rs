@@ -3,7 +3,12 @@
 mod conversations;
 mod draws;
 mod files;
+mod gguf;
+mod gguf_writer;
+mod halves;
+mod recovery;
 mod sampling;
+mod texts;
 
 use std::path::Path;
 use std::sync::LazyLock;
@@ -16,6 +21,10 @@ use crate::{Conversation, Dialogue, Limits, Model, Options, Precision, Reply};
 
 static FIXTURES: LazyLock<Value> =
     LazyLock::new(|| serde_json::from_str(include_str!("../../fixtures.json")).unwrap());
+
+/// From `scripts/fixtures/llm_text.py`.
+static TEXT_FIXTURES: LazyLock<Value> =
+    LazyLock::new(|| serde_json::from_str(include_str!("../../text-fixtures.json")).unwrap());
 
 fn fixture<T: for<'a> serde::Deserialize<'a>>(pointer: &str) -> T {
     T::deserialize(FIXTURES.pointer(pointer).unwrap()).unwrap()
@@ -49,6 +58,17 @@ fn write_json(directory: &Path, file: &str, json: &Value) {
     std::fs::write(directory.join(file), json.to_string()).unwrap();
 }
 
+/// One JSON object with the keys of another put in.
+fn merged(base: &Value, changes: &Value) -> Value {
+    let both = [base, changes].into_iter().flat_map(|it| it.as_object().unwrap().clone());
+    Value::Object(both.collect())
+}
+
+fn write_weights(directory: &Path, weights: &[(String, Tensor)]) {
+    let path = directory.join("model.safetensors");
+    torch::safetensors::save(path, weights.iter().map(|(a, b)| (a, b))).unwrap();
+}
+
 /// A model as transformers saves it.
 fn directory(family: &str) -> TempDir {
     let directory = tempfile::tempdir().unwrap();
@@ -59,11 +79,7 @@ fn directory(family: &str) -> TempDir {
         "tokenizer_config.json",
         &json!({ "chat_template": FIXTURES["template"] }),
     );
-    torch::safetensors::save(
-        directory.path().join("model.safetensors"),
-        weights(family).iter().map(|(a, b)| (a, b)),
-    )
-    .unwrap();
+    write_weights(directory.path(), &weights(family));
     directory
 }
 
@@ -89,6 +105,22 @@ fn completing(dialogue: &Dialogue, prompt: &[u32], reply: &Reply) -> Conversatio
     let mut conversation = dialogue.conversation("").unwrap();
     conversation.complete(prompt, reply).unwrap();
     conversation
+}
+
+/// Greedy tokens, from a dialogue of its own.
+fn greedy(model: &Model, prompt: &[u32], tokens: usize) -> Vec<u32> {
+    let mut dialogue = Dialogue::new(model, limits(1)).unwrap();
+    let conversation = completing(&dialogue, prompt, &exactly(tokens));
+    run(&mut dialogue);
+    conversation.tokens()
+}
+
+/// How far the worst of a reply's tokens is behind the best score with no cache, as a share of the largest score.
+fn behind(model: &Model, prompt: &[u32], said: &[u32]) -> f32 {
+    let scores =
+        model.logits(&[prompt, said].concat()).unwrap().narrow(0, prompt.len() - 1, said.len());
+    let drawn = scores.gather(1, torch::tensor(said, [said.len(), 1]).to_dtype(torch::DType::I32));
+    ((scores.max_dim(1, true) - drawn).max() / scores.abs().max()).item()
 }
 
 #[track_caller]

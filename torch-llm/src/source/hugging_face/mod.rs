@@ -1,0 +1,127 @@
+//! A directory as Hugging Face transformers saves it, read as transformers reads it.
+
+mod config;
+#[cfg(feature = "hub")]
+mod hub;
+pub(crate) mod tokenizer;
+
+use std::path::Path;
+use std::{fs, io};
+
+use serde_json::{Map, Value};
+use torch::safetensors::SafeTensors;
+
+#[cfg(feature = "hub")]
+pub(super) use self::hub::fetch;
+use super::settings::Settings;
+use super::{Need, Source, Weights};
+use crate::{Error, Result};
+
+/// The files of an adapter, which transformers would apply to the weights beside it.
+const ADAPTER: [&str; 3] =
+    ["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"];
+
+/// Its name for what GGUF calls `part`.
+pub(crate) fn name(part: &str) -> &str {
+    match part {
+        "token_embd" => "embed_tokens",
+        "output_norm" => "norm",
+        "attn_norm" => "input_layernorm",
+        "attn_q" => "self_attn.q_proj",
+        "attn_k" => "self_attn.k_proj",
+        "attn_v" => "self_attn.v_proj",
+        "attn_q_norm" => "self_attn.q_norm",
+        "attn_k_norm" => "self_attn.k_norm",
+        "attn_output" => "self_attn.o_proj",
+        "ffn_norm" => "post_attention_layernorm",
+        "ffn_gate" => "mlp.gate_proj",
+        "ffn_up" => "mlp.up_proj",
+        "ffn_down" => "mlp.down_proj",
+        other => other,
+    }
+}
+
+/// How one file names its tensors.
+pub(crate) struct Names {
+    /// A model that was saved from its base class has none.
+    prefix: &'static str,
+    /// Whether the table of tokens is tied to the output's matrix, and saved only under that name.
+    is_table_output: bool,
+}
+
+impl Names {
+    fn new(file: &SafeTensors, is_tied: bool) -> Self {
+        let has = |name: &str| file.shape(name).is_some();
+        let prefix = if has("norm.weight") { "" } else { "model." };
+        let has_table = has(&format!("{prefix}embed_tokens.weight"));
+        Self { prefix, is_table_output: is_tied && !has_table && has("lm_head.weight") }
+    }
+
+    pub(super) fn name(&self, layer: Option<usize>, part: &str) -> String {
+        match layer {
+            Some(layer) => format!("{}layers.{layer}.{}", self.prefix, name(part)),
+            None if part == "output" || (part == "token_embd" && self.is_table_output) => {
+                "lm_head".to_owned()
+            }
+            None => format!("{}{}", self.prefix, name(part)),
+        }
+    }
+}
+
+/// A file's text, if it is there.
+fn read(directory: &Path, file: &str) -> Result<Option<String>, String> {
+    let path = directory.join(file);
+    match fs::read_to_string(&path) {
+        Ok(text) if text.starts_with("version https://git-lfs") => {
+            Err(format!("{file} is a Git LFS pointer, and not the file; run `git lfs pull`"))
+        }
+        Ok(text) => Ok(Some(text.trim_start_matches('\u{feff}').to_owned())),
+        Err(error) if error.kind() == io::ErrorKind::InvalidData => {
+            Err(format!("{file} is not in UTF-8; save it in that encoding"))
+        }
+        Err(error) if error.kind() == io::ErrorKind::NotFound => match path.is_symlink() {
+            true => Err(format!("{file} is a link to a file that is not there")),
+            false => Ok(None),
+        },
+        Err(error) => Err(format!("{file}: {error}")),
+    }
+}
+
+/// A file's JSON object, if it is there.
+fn json(directory: &Path, file: &str) -> Result<Option<Map<String, Value>>, String> {
+    let parse = |text: String| {
+        serde_json::from_str(&text)
+            .map_err(|error| format!("{file} is not a valid JSON object: {error}"))
+    };
+    read(directory, file)?.map(parse).transpose()
+}
+
+fn settings(directory: &Path, file: &str) -> Result<Option<Settings>, String> {
+    Ok(json(directory, file)?.map(|keys| Settings::new(file, keys)))
+}
+
+fn refuse_adapter(directory: &Path) -> Result<(), String> {
+    ADAPTER.iter().find(|file| directory.join(file).exists()).map_or(Ok(()), |file| {
+        Err(format!(
+            "it has an adapter, in {file}; merge that with PEFT's merge_and_unload and save the result in a \
+             directory of its own"
+        ))
+    })
+}
+
+impl Source {
+    pub(super) fn directory(name: &str, directory: &Path) -> Result<Self> {
+        let all = refuse_adapter(directory).and_then(|()| config::read(directory));
+        let (config, generation, class) = all.map_err(|reason| Error::model(name, reason))?;
+        let file = SafeTensors::open(directory)?;
+        let names = Names::new(&file, config.parts.output == Need::Optional);
+        Ok(Self {
+            name: name.to_owned(),
+            text: tokenizer::text(directory, config.family, class),
+            config,
+            weights: Weights::SafeTensors(file, names),
+            end_tokens: generation.end_tokens,
+            suppressed: generation.suppressed,
+        })
+    }
+}
