@@ -340,7 +340,7 @@ fn event() -> impl Strategy<Value = Event> {
         2 => Just(Work::ZeroGrad),
         1 => (-3i8..4).prop_map(Work::Assign),
         1 => (-3i8..4).prop_map(Work::AssignFirst),
-        // LATER         2 => (-3i8..4, any::<bool>()).prop_map(|(target, overflows)| Work::Scaled(target, overflows)),
+        2 => (-3i8..4, any::<bool>()).prop_map(|(target, overflows)| Work::Scaled(target, overflows)),
     ];
     let works = proptest::collection::vec(work, 1..5);
     let plain = [
@@ -365,8 +365,8 @@ fn event() -> impl Strategy<Value = Event> {
         6 => (works.clone(), route.clone()).prop_map(|(works, route)| Event::Call(works, route)),
         3 => works.prop_map(Event::Capture),
         6 => route.prop_map(Event::Replay),
-        // LATER         2 => (0u8..4).prop_map(Event::SetRate),
-        // LATER         1 => any::<bool>().prop_map(Event::Train),
+        2 => (0u8..4).prop_map(Event::SetRate),
+        1 => any::<bool>().prop_map(Event::Train),
         1 => Just(Event::Save),
         1 => Just(Event::Load),
     ]
