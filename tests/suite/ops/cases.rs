@@ -1,7 +1,10 @@
 //! The cases of `scripts/fixtures/ops.py`, in our spelling.
 
 use torch::prelude::*;
-use torch::{Conv3, CrossEntropy, GridPadding, Interpolation, Recurrence, Stft, Window3};
+use torch::{
+    Conv3, CrossEntropy, GridMode, GridPadding, Interpolation, Recurrence, ScatterReduce, Stft,
+    Window3,
+};
 
 pub(super) type Op = for<'s> fn(&[Temp<'s>]) -> Temp<'s>;
 
@@ -290,6 +293,15 @@ cases! {
     "cross_entropy_weighted": |x, y| x.cross_entropy_with(y, &weighted()),
     "cross_entropy_smoothed": |x, y| x.cross_entropy_with(y, &weighted().label_smoothing(0.25)),
     "cross_entropy_smoothed_probabilities": |x, y| x.cross_entropy_with(y, &weighted().label_smoothing(0.25).reduction(Reduction::None)),
+    "scatter_reduce_sum": |x, y, z| x.scatter_reduce(0, y, z, ScatterReduce::Sum, false),
+    "scatter_reduce_mean": |x, y, z| x.scatter_reduce(0, y, z, ScatterReduce::Mean, true),
+    "scatter_reduce_prod": |x, y, z| x.scatter_reduce(0, y, z, ScatterReduce::Prod, true),
+    "scatter_reduce_amax": |x, y, z| x.scatter_reduce(0, y, z, ScatterReduce::Amax, true),
+    "scatter_reduce_amin": |x, y, z| x.scatter_reduce(0, y, z, ScatterReduce::Amin, false),
+    "grid_sample_nearest": |x, y| x.grid_sample_with(y, GridMode::Nearest, GridPadding::Zeros, false),
+    "grid_sample_bicubic": |x, y| x.grid_sample_with(y, GridMode::Bicubic, GridPadding::Reflection, false),
+    "grid_sample_of_a_volume": |x, y| x.grid_sample_with(y, GridMode::Bilinear, GridPadding::Zeros, false),
+    "grid_sample_nearest_of_a_volume": |x, y| x.grid_sample_with(y, GridMode::Nearest, GridPadding::Border, true),
 }
 
 /// The outputs, and then the last states.

@@ -35,6 +35,7 @@ mod resize;
 mod rotary;
 mod sample;
 mod scan;
+mod scatter_reduce;
 mod statistics;
 mod unary;
 mod view;
@@ -54,7 +55,8 @@ pub use quantized::{Quantization, Quantized};
 pub use ranges::{Index, Indices};
 pub use recurrent::Recurrence;
 pub use rotary::RotaryPairs;
-pub use sample::GridPadding;
+pub use sample::{GridMode, GridPadding};
+pub use scatter_reduce::ScatterReduce;
 pub use volume::{Conv3, Triple, Window3};
 pub use window::{Pair, Window};
 
