@@ -31,15 +31,14 @@ LEAST_SHARE_PASSING = 0.79
 
 
 def write(folder: Path, every: int) -> None:
-    """Leaves out what has no place on a GPU: training, random numbers, text, sequences and 8-bit floats."""
+    """Leaves out what has no place on a GPU: training, random numbers, text, 8-bit floats, and sequences as data."""
     import onnx
     from cases import write_set
     from onnx.backend.test.loader import load_model_tests
 
     warnings.simplefilter("ignore")
     foreign = re.compile(
-        r"ai\.onnx\.ml|preview\.training|Bernoulli|Random|Multinomial|Optional|ImageDecoder|TfIdf"
-        r"|= (?!Reverse)\w*Sequence\w* "
+        r"ai\.onnx\.ml|preview\.training|Bernoulli|Random|Multinomial|ImageDecoder|TfIdf"
         # The type of a value, and not that of an attribute, which is printed as `mode: string = "linear"`.
         r"|\b(string|float[468]e\w+|complex\d+|seq|optional|map)\b[\[( ](?!=)"
     )

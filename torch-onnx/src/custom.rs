@@ -60,24 +60,28 @@ impl<'s> CustomCall<'_, 's> {
 }
 
 /// Learns the op's results from a dry run on zeros. Each result's step then calls it.
-pub(crate) fn lower<'b>(op: &CustomOp, call: &Call<'b>) -> Lowered<'b> {
+/// Under `half` it gets `float32` as halves.
+pub(crate) fn lower<'b>(op: &CustomOp, call: &Call<'b>, half: bool) -> Lowered<'b> {
+    call.expect_tensors()?;
     let (builder, operands) = (call.builder, call.inputs());
+    let dtype_of =
+        |ty: ElementType| if half && ty == ElementType::F32 { DType::F16 } else { ty.dtype() };
     let mut described = Ok(Err(String::new()));
     torch::dry_run(|| {
         described = try_scope!({
             let scope = torch::zeros([]).scope();
             let zeros = |it: &crate::values::Value| {
-                filled(scope, it.shape(), builder.dtype(it.ty()), Number::Int(0))
+                filled(scope, it.shape(), dtype_of(it.ty()), Number::Int(0))
             };
             let inputs: Vec<_> = operands.iter().map(zeros).collect();
-            let results = op(&CustomCall { node: call.node, scope, inputs: &inputs });
+            let results = op(&CustomCall { node: &call.node, scope, inputs: &inputs });
             results.map(|all| all.iter().map(|it| (it.shape(), it.dtype())).collect::<Vec<_>>())
         });
     });
 
     let described = described.map_err(|error| error.to_string())??;
     let steps = described.into_iter().enumerate().map(|(at, (shape, dtype))| {
-        let own = operands.iter().map(|it| it.ty()).find(|&ty| builder.dtype(ty) == dtype);
+        let own = operands.iter().map(|it| it.ty()).find(|&ty| dtype_of(ty) == dtype);
         let ty = own.unwrap_or(match dtype {
             DType::F32 => ElementType::F32,
             DType::F16 => ElementType::F16,
@@ -85,9 +89,12 @@ pub(crate) fn lower<'b>(op: &CustomOp, call: &Call<'b>) -> Lowered<'b> {
             DType::Bool => ElementType::Bool,
             _ => ElementType::I64,
         });
-        let (op, node, dtype) = (op.clone(), call.node.clone(), builder.dtype(ty));
+        let (op, node, dtype) = (op.clone(), call.node.clone(), ty.computed_as());
+        let dtypes: Vec<_> = operands.iter().map(|it| dtype_of(it.ty())).collect();
         builder.step(Kind::Other, (ty, &shape), &operands, move |scope, inputs| {
-            let results = op(&CustomCall { node: &node, scope, inputs });
+            let inputs: Vec<_> =
+                inputs.iter().zip(&dtypes).map(|(it, &dtype)| it.to_dtype(dtype)).collect();
+            let results = op(&CustomCall { node: &node, scope, inputs: &inputs });
             results.expect("an op that took these shapes once takes them again")[at].to_dtype(dtype)
         })
     });

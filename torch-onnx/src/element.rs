@@ -69,9 +69,9 @@ impl ElementType {
         self.facts().3
     }
 
-    /// The dtype that they are computed in, where a model's `float32` may be run in `half` precision.
-    pub(crate) fn computed_as(self, half: bool) -> DType {
-        if half && self == Self::F32 { DType::F16 } else { self.dtype() }
+    /// The dtype that steps work in. `precision.rs` chooses where halves take its place.
+    pub(crate) fn computed_as(self) -> DType {
+        if self.is_float() { DType::F32 } else { self.dtype() }
     }
 
     pub(crate) fn bits(self) -> u32 {
@@ -144,20 +144,20 @@ impl Number {
         }
     }
 
-    /// The nearest number that the GPU holds as `ty`, computed in `dtype`.
+    /// The number that the GPU holds for this one of the type `ty`.
     ///
-    /// Exporters write the ends of `int64` for "no bound", so those become the ends of 32 bits. A
-    /// `float32` that is run as a half stays finite and nonzero, since masks and epsilons rely on that.
-    pub(crate) fn narrowed(self, ty: ElementType, dtype: DType) -> Result<Self, String> {
+    /// Exporters write the ends of `int64` for "no bound", so those become the ends of 32 bits.
+    pub(crate) fn narrowed(self, ty: ElementType) -> Result<Self, String> {
         let [least, most] = ty.range().map(Self::int);
         match self {
-            Self::Float(float) if dtype != ty.dtype() && float.is_normal() => {
-                let size = float.abs().clamp(f16::MIN_POSITIVE_SUBNORMAL.into(), f16::MAX.into());
-                Ok(Self::Float(size.copysign(float)))
-            }
-            Self::Int(int) if int.unsigned_abs() >= 1 << 62 && ty.is_signed() => {
+            Self::Int(int)
+                if int.unsigned_abs() >= i64::MAX.unsigned_abs() - 1 && ty.is_signed() =>
+            {
                 Ok(Self::Int(int.clamp(least, most)))
             }
+            Self::Float(float) if float.abs() < f64::MAX && (float as f32).is_infinite() => Err(
+                format!("the {ty} value {float:e} does not fit in the 32 bits that the GPU has"),
+            ),
             Self::Int(int) if !(least..=most).contains(&int) => {
                 Err(format!("the {ty} value {int} does not fit in the 32 bits that the GPU has"))
             }

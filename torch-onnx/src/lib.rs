@@ -12,7 +12,7 @@
 //! | When | What | Where |
 //! |---|---|---|
 //! | At load | Names are resolved, functions inlined, batch norms folded and weights uploaded | `file`, `load` |
-//! | For new input shapes | Each node is checked and lowered to the library's ops. Arithmetic on shapes is done on the host, and patterns are matched | `lowering`, `ops`, `values` |
+//! | For new input shapes | Each node is checked and lowered to the library's ops. Arithmetic on shapes is done on the host, patterns are matched, and halves are placed | `lowering`, `ops`, `values`, `precision` |
 //! | At each call | Those ops are recorded into a scope | `stage`, `run` |
 
 mod custom;
@@ -23,6 +23,7 @@ mod load;
 mod lowering;
 mod model;
 mod ops;
+mod precision;
 mod run;
 mod stage;
 mod summary;

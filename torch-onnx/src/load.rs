@@ -1,6 +1,6 @@
 //! From a file to a model whose weights are on the GPU.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::Path;
 use std::sync::Arc;
 use std::{fmt, io};
@@ -10,9 +10,11 @@ use torch::{
 };
 
 use crate::custom::CustomOp;
-use crate::file::{Blocks, DataSource, File, Raw, beside, read_model};
+use crate::element::Number;
+use crate::file::{BlockUse, Blocks, DataSource, File, Raw, beside, read_model};
 use crate::model::Loaded;
-use crate::values::{Array, Constant, HOST_ELEMENTS, Operand, UploadError, upload};
+use crate::precision::fits_halves;
+use crate::values::{Array, Constant, HOST_ELEMENTS, Magnitude, Operand, UploadError, upload};
 use crate::{CustomCall, ElementType, Error, Model, Result, Unsupported, ops};
 
 type Choice = Arc<dyn Fn(&str) -> bool + Send + Sync>;
@@ -22,6 +24,7 @@ type Choice = Arc<dyn Fn(&str) -> bool + Send + Sync>;
 #[must_use]
 pub struct Options {
     half: bool,
+    rounds_activations: bool,
     quantization: Option<Quantization>,
     learnt: Option<Choice>,
     outputs: Option<Vec<String>>,
@@ -29,7 +32,8 @@ pub struct Options {
 }
 
 impl Options {
-    /// Stores and computes the model's `float32` values as `F16`. Its outputs stay `F32`.
+    /// Stores the model's `float32` weights as `F16`, and makes its large products in halves. Its other steps, and
+    /// any that could overflow, stay in `F32`, as its outputs do.
     pub fn half(self, half: bool) -> Self {
         Self { half, ..self }
     }
@@ -38,6 +42,12 @@ impl Options {
     /// of over 4,096 floats whose rows are a multiple of 32 long.
     pub fn quantize(self, quantization: Quantization) -> Self {
         Self { quantization: Some(quantization), ..self }
+    }
+
+    /// Rounds the activations of large, dynamically quantised products to bytes, as ONNX Runtime does on a CPU. That
+    /// takes more dispatches and is further from the float model, so it is for finding where two runtimes part.
+    pub fn round_activations(self, rounds_activations: bool) -> Self {
+        Self { rounds_activations, ..self }
     }
 
     /// Makes each float weight whose name is chosen a [`Param`]. [`Model::params`] gives them.
@@ -113,21 +123,37 @@ impl Options {
             return Err(Error::Unsupported { ops });
         }
         let is_learnt = |name: &str| self.learnt.as_ref().is_some_and(|is_chosen| is_chosen(name));
-        let are_ours = |ops: &[&str]| !ops.iter().any(|&op| self.custom_ops.contains_key(op));
-        if are_ours(&["Conv", "BatchNormalization"]) {
-            file.fold_batch_norms(&is_learnt);
-        }
-        let blocks = match are_ours(Blocks::OPS) {
-            true => file.take_blocks(HOST_ELEMENTS, &|name| !is_learnt(name)),
-            false => Vec::new(),
+        let optional: HashSet<_> =
+            file.optional_inputs.iter().map(|(_, port)| port.name.clone()).collect();
+        let may_change = |name: &str| is_learnt(name) || optional.contains(name);
+        let are_ours = |ops: &str| {
+            let is_listed =
+                |op: &str| ops.split(' ').any(|it| it == op.trim_start_matches("com.microsoft."));
+            !self.custom_ops.keys().any(|op| is_listed(op))
         };
+        if are_ours("Conv BatchNormalization") {
+            file.fold_batch_norms(&may_change);
+        }
+        let mut blocks = Vec::new();
+        if are_ours(File::QUANTISED_OPS) {
+            if !self.rounds_activations {
+                file.keep_activations_in_floats();
+            }
+            blocks = file.take_blocks(HOST_ELEMENTS, &|name| !may_change(name));
+        }
 
         let (device, matrices) = (Device::current()?, file.matrices());
         let (mut constants, mut params) = (vec![None; file.names.len()], Vec::new());
-        for (at, blocks) in blocks {
-            let about =
-                |error: UploadError| error.about(name, &format!("the weight {:?}", file.names[at]));
-            constants[at] = Some(Arc::new(block_weight(blocks).map_err(about)?));
+        for (blocks, uses) in blocks {
+            let (magnitude, [rows, cols]) = (Magnitude::fixed(blocks.largest()), blocks.shape);
+            let weight =
+                block_weight(blocks).map_err(|error| error.about(name, "a quantised weight"))?;
+            for BlockUse { name, ty, transposed } in uses {
+                let shape = if transposed { [cols, rows] } else { [rows, cols] }.into();
+                let operand = Operand::Quantized { weight: weight.clone(), transposed };
+                constants[name] =
+                    Some(Arc::new(Constant::Weight { ty, shape, operand, magnitude }));
+            }
         }
         for (at, text) in file.names.iter().enumerate() {
             let Some(raw) = file.weights.get(&at) else { continue };
@@ -140,11 +166,13 @@ impl Options {
             }
             constants[at] = Some(Arc::new(constant));
         }
-        let File { graph, metadata, .. } = file;
+        let File { graph, metadata, optional_inputs, .. } = file;
+        let (input_names, inputs) = graph.inputs.iter().cloned().chain(optional_inputs).unzip();
         Ok(Model::new(Loaded {
             name: name.into(),
             device,
-            inputs: graph.inputs.iter().map(|(_, port)| port.clone()).collect(),
+            inputs,
+            input_names,
             outputs: graph.outputs.iter().map(|(_, port)| port.clone()).collect(),
             graph: Arc::new(graph),
             constants,
@@ -167,6 +195,11 @@ impl Options {
         let has_blocks = |&transposed: &bool| {
             ty.is_float() && shape.len() == 2 && shape[usize::from(!transposed)].is_multiple_of(32)
         };
+        let may_be_halves = ty == ElementType::F16 || (self.half && ty == ElementType::F32);
+        let magnitude = match may_be_halves && !learns && shape.numel() > HOST_ELEMENTS {
+            true => Magnitude::of(&shape, raw.numbers().map(Number::float)),
+            false => Magnitude::UNKNOWN,
+        };
         let operand = match self.quantization.zip(transposed.filter(has_blocks)) {
             _ if learns => Operand::Param(Param::new(uploaded(raw, ty.dtype())?)),
             _ if shape.numel() <= HOST_ELEMENTS => return Ok(Constant::host(Array::of(raw))),
@@ -187,23 +220,20 @@ impl Options {
                     transposed,
                 }
             }
-            None => Operand::Tensor(uploaded(raw, ty.computed_as(self.half))?),
+            None => Operand::Tensor(uploaded(
+                raw,
+                if fits_halves(magnitude) { DType::F16 } else { ty.dtype() },
+            )?),
         };
-        Ok(Constant::Weight { ty, shape, operand })
+        Ok(Constant::Weight { ty, shape, operand, magnitude })
     }
 }
 
-fn block_weight(blocks: Blocks) -> Result<Constant, UploadError> {
-    let Blocks { shape: [rows, cols], quantization, codes, scales, zero_points, ty, transposed } =
-        blocks;
+fn block_weight(blocks: Blocks) -> Result<BlockWeight, UploadError> {
+    let Blocks { shape, quantization, codes, scales, zero_points } = blocks;
     let scales = uploaded(&scales, scales.ty.dtype())?;
-    let weight = BlockWeight::affine([rows, cols], quantization, &codes, scales, &zero_points);
-    let operand = Operand::Quantized { weight: weight.map_err(UploadError::Torch)?, transposed };
-    Ok(Constant::Weight {
-        ty,
-        shape: if transposed { [cols, rows] } else { [rows, cols] }.into(),
-        operand,
-    })
+    BlockWeight::affine(shape, quantization, &codes, scales, &zero_points)
+        .map_err(UploadError::Torch)
 }
 
 fn uploaded(raw: &Raw, dtype: DType) -> Result<Tensor, UploadError> {

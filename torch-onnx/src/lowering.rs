@@ -3,7 +3,7 @@
 //! Branches are taken and loops unrolled here. Where a node needs values that only the GPU has, the walk
 //! ends a stage and pauses. It goes on from that node once they have been read.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use torch::Shape;
@@ -31,6 +31,8 @@ pub(crate) struct Lowering {
     /// The first of those values.
     first_of_node: Id,
     rounds: usize,
+    /// How many items earlier pauses have had held, of the sequences that have each origin.
+    held_items: HashMap<Id, usize>,
 }
 
 #[derive(Clone)]
@@ -54,6 +56,9 @@ pub(crate) struct Pause {
     pub(crate) wanted: Vec<(Id, ElementType)>,
     /// The values that later stages may take.
     pub(crate) live: HashSet<Id>,
+    /// The values to keep until the run ends: what loops have collected and sequences have gained since the last
+    /// pause. Each is named once, so that a pause does not cost more with every round.
+    pub(crate) held: Vec<Id>,
     rest: Lowering,
 }
 
@@ -73,8 +78,11 @@ impl Pause {
 }
 
 impl Lowering {
-    /// The first stage. The model's input `n` is the value `n + 1`.
-    pub(crate) fn start(model: &Loaded, inputs: &[(ElementType, Shape)]) -> Result<Lowered> {
+    /// The first stage. The model's input `n` is the value `n + 1`, and its optional inputs follow the others.
+    pub(crate) fn start(
+        model: &Loaded,
+        inputs: &[Option<(ElementType, Shape)>],
+    ) -> Result<Lowered> {
         let mut lowering = Self {
             slots: vec![Slot::stand_in()],
             values: vec![None; model.constants.len()],
@@ -82,8 +90,13 @@ impl Lowering {
             answers: Vec::new(),
             first_of_node: 0,
             rounds: 0,
+            held_items: HashMap::new(),
         };
-        for (&(name, _), &(ty, shape)) in model.graph.inputs.iter().zip(inputs) {
+        for (&name, input) in model.input_names.iter().zip(inputs) {
+            let Some((ty, shape)) = *input else {
+                lowering.slots.push(Slot::stand_in());
+                continue;
+            };
             lowering.values[name] = Some(lowering.slots.len());
             let empty = || {
                 Source::Constant(Constant::host(Array { ty, shape, numbers: Vec::new() }).into())
@@ -100,7 +113,7 @@ impl Lowering {
             let (graph, node) = (graph.clone(), graph.nodes.get(*next).cloned());
             let label = node.as_ref().map_or(&model.name, |node| &node.label);
             self.first_of_node = self.slots.len();
-            let builder = Builder::new(std::mem::take(&mut self.slots), label.clone(), model.half);
+            let builder = Builder::new(std::mem::take(&mut self.slots), label.clone());
             let outcome = match &node {
                 Some(node) => self.lower(model, node, &builder).map(|()| None),
                 None => self.leave(model, &graph, &builder),
@@ -142,10 +155,10 @@ impl Lowering {
             let id = name.map(|name| self.find(model, name, builder)).transpose()?;
             inputs.push(id.map(|id| builder.value(id)));
         }
-        let call = Call::new(node, builder, inputs, std::mem::take(&mut self.answers));
+        let call = Call::new(node.clone(), builder, inputs, std::mem::take(&mut self.answers));
         let depth = self.frames.len() - 1;
         let next = match model.custom_ops.get(&node.op) {
-            Some(op) => crate::custom::lower(op, &call).map(Next::Done),
+            Some(op) => crate::custom::lower(op, &call, model.half).map(Next::Done),
             None => control::lower(&call, &self.frames[depth].rounds),
         };
         self.answers = call.into_answers();
@@ -195,31 +208,35 @@ impl Lowering {
         let outputs = graph.outputs.iter().map(|&(name, _)| self.find(model, name, builder));
         let outputs: Vec<_> = outputs.collect::<Result<_, _>>()?;
         self.frames.pop();
-        let Some(outer) = self.frames.last_mut() else {
-            let as_declared = |id| match builder.value(id) {
-                output if model.half && output.ty() == ElementType::F32 => output.wide().id,
-                _ => id,
-            };
-            return Ok(Some(outputs.into_iter().map(as_declared).collect()));
-        };
+        let Some(outer) = self.frames.last_mut() else { return Ok(Some(outputs)) };
         outer.rounds.add(outputs);
         Ok(None)
     }
 
     fn pause(mut self, model: &Loaded, node: Arc<Node>, wanted: &[Id]) -> Result<Lowered> {
         let mut live: HashSet<Id> = wanted.iter().copied().collect();
-        for frame in &self.frames {
+        let mut held = Vec::new();
+        for frame in &mut self.frames {
             frame.graph.for_each_read(frame.next, &mut |name| live.extend(self.values[name]));
-            live.extend(frame.rounds.values());
+            live.extend(&frame.rounds.latest);
+            held.extend(frame.rounds.newly_collected());
+        }
+        for &id in &live {
+            if let Source::Sequence(sequence) = &self.slots[id].source {
+                let count = self.held_items.entry(sequence.origin).or_default();
+                held.extend(sequence.items_from(*count));
+                *count = sequence.len().max(*count);
+            }
         }
         // A packed weight is unpacked again by the stage that uses it.
         let is_kept = |id: &Id| self.slots[*id].is_computed() || wanted.contains(id);
-        let mut gives: Vec<Id> = live.iter().copied().filter(is_kept).collect();
+        let mut gives: Vec<Id> = live.iter().chain(&held).copied().filter(is_kept).collect();
         gives.sort_unstable();
+        gives.dedup();
 
         let stage = Stage::new(&mut self.slots, gives, &model.name, model.half)?;
         stage.gives.iter().for_each(|&id| self.slots[id].source = Source::Given);
         let wanted = wanted.iter().map(|&id| (id, self.slots[id].ty)).collect();
-        Ok(Lowered { stage, pause: Some(Pause { node, wanted, live, rest: self }) })
+        Ok(Lowered { stage, pause: Some(Pause { node, wanted, live, held, rest: self }) })
     }
 }

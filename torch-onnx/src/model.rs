@@ -8,7 +8,7 @@ use std::{fmt, io};
 use torch::{DType, Device, Param, Shape};
 
 use crate::custom::CustomOp;
-use crate::file::{Graph, checked_shape};
+use crate::file::{Graph, Name, checked_shape};
 use crate::lowering::{Lowered, Lowering};
 use crate::values::Constant;
 use crate::{Axis, ElementType, Error, Options, Port, Result};
@@ -20,14 +20,16 @@ const REMEMBERED_SHAPES: usize = 64;
 #[derive(Clone)]
 pub struct Model(pub(crate) Arc<Loaded>);
 
-/// The type and shape of each input.
-type Signature = Vec<(ElementType, Shape)>;
+/// The type and shape of each input that is given.
+type Signature = Vec<Option<(ElementType, Shape)>>;
 
 pub(crate) struct Loaded {
     pub(crate) name: Arc<str>,
     pub(crate) device: Device,
     pub(crate) graph: Arc<Graph>,
+    /// The inputs that a run needs, and then the optional ones.
     pub(crate) inputs: Vec<Port>,
+    pub(crate) input_names: Vec<Name>,
     pub(crate) outputs: Arc<[Port]>,
     /// For each name, its value if it is a weight.
     pub(crate) constants: Vec<Option<Arc<Constant>>>,
@@ -57,7 +59,12 @@ impl Model {
 
     /// What it takes.
     pub fn inputs(&self) -> &[Port] {
-        &self.0.inputs
+        &self.0.inputs[..self.0.graph.inputs.len()]
+    }
+
+    /// The inputs that the file has a value for. A run may give another.
+    pub fn optional_inputs(&self) -> &[Port] {
+        &self.0.inputs[self.0.graph.inputs.len()..]
     }
 
     /// What it gives.
@@ -80,9 +87,13 @@ impl Loaded {
     /// The first stage for inputs of these dtypes and shapes, in the file's order.
     pub(crate) fn first_stage(
         &self,
-        inputs: impl Iterator<Item = (DType, Shape)>,
+        inputs: impl Iterator<Item = Option<(DType, Shape)>>,
     ) -> Result<Arc<Lowered>> {
-        let checked = self.inputs.iter().zip(inputs).map(|(port, given)| check_input(port, given));
+        let checked = self
+            .inputs
+            .iter()
+            .zip(inputs)
+            .map(|(port, given)| given.map(|it| check_input(port, it)).transpose());
         let signature: Signature = checked.collect::<Result<_>>()?;
         let known = || self.first_stages.lock().unwrap_or_else(PoisonError::into_inner);
 

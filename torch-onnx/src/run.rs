@@ -74,7 +74,7 @@ impl Value for Tensor {
     fn run(Work(model, stage): Work, _: Option<&Self>, taken: &[Self]) -> Result<Vec<Self>> {
         fn record<'s>(stage: &Stage, scope: torch::Scope<'s>, taken: &[Tensor]) -> Vec<Temp<'s>> {
             let taken: Vec<_> = taken.iter().map(|tensor| scope.lift(tensor)).collect();
-            torch::no_grad(|| stage.record(scope, &taken))
+            stage.record(scope, &taken)
         }
         let device = &model.device;
         // A plain scope joins the one around it, which then reports any failure.
@@ -83,7 +83,7 @@ impl Value for Tensor {
                 escape!(record(stage, torch::zeros([]).scope(), taken))
             })),
             false => Ok(try_scope!(device = device, {
-                escape!(record(stage, torch::zeros([]).scope(), taken))
+                escape!(torch::no_grad(|| record(stage, torch::zeros([]).scope(), taken)))
             })?),
         })
     }
@@ -173,6 +173,8 @@ struct Progress<V> {
     anchor: Option<V>,
     /// The inputs and the results of earlier stages that are still needed.
     values: HashMap<Id, V>,
+    /// Those that are kept until the run ends.
+    held: HashMap<Id, V>,
 }
 
 /// Where a stage has left a run.
@@ -187,7 +189,7 @@ impl<V: Value> Progress<V> {
         model: &Model,
         inputs: impl IntoIterator<Item = (impl AsRef<str>, I)>,
     ) -> Result<(Self, State<V>)> {
-        let (ports, device) = (model.inputs(), &model.0.device);
+        let (ports, device) = (&model.0.inputs, &model.0.device);
         let mut values = HashMap::new();
         for (name, input) in inputs {
             let (name, value) = (name.as_ref(), input.into_value());
@@ -203,17 +205,24 @@ impl<V: Value> Progress<V> {
             };
             return Err(Error::Input { name: name.to_owned(), reason });
         }
-        if let Some((_, port)) = (1..).zip(ports).find(|(id, _)| !values.contains_key(id)) {
+        if let Some((_, port)) = (1..).zip(model.inputs()).find(|(id, _)| !values.contains_key(id))
+        {
             let reason = format!("is missing; it must be {}", port.signature());
             return Err(Error::Input { name: port.name.clone(), reason });
         }
 
-        let described = (1..=ports.len()).map(|id| values[&id].describe());
-        let Lowered { stage, pause } =
-            &*model.0.first_stage(described.map(|(dtype, shape, _)| (dtype, shape)))?;
-        let mut progress = Self { model: model.clone(), anchor: values.get(&1).cloned(), values };
+        let described = (1..=ports.len()).map(|id| values.get(&id).map(V::describe));
+        let Lowered { stage, pause } = &*model
+            .0
+            .first_stage(described.map(|it| it.map(|(dtype, shape, _)| (dtype, shape))))?;
+        let anchor = (1..=ports.len()).find_map(|id| values.get(&id).cloned());
+        let mut progress = Self { model: model.clone(), anchor, values, held: HashMap::new() };
         let state = progress.run(stage, pause.clone())?;
         Ok((progress, state))
+    }
+
+    fn value(&self, id: &Id) -> &V {
+        self.values.get(id).unwrap_or_else(|| &self.held[id])
     }
 
     fn resume(&mut self, pause: Pause, arrays: Vec<Array>) -> Result<State<V>> {
@@ -227,17 +236,18 @@ impl<V: Value> Progress<V> {
         if let Some(Pause { node, .. }) = pause.as_ref().filter(|_| !model.device.can_read()) {
             return Err(Error::MustRead { node: node.label.to_string(), op: node.op.clone() });
         }
-        let taken: Vec<V> = stage.takes.iter().map(|id| self.values[id].clone()).collect();
+        let taken: Vec<V> = stage.takes.iter().map(|id| self.value(id).clone()).collect();
         let values = V::run(Work(model, stage), self.anchor.as_ref(), &taken)?;
         let Some(pause) = pause else {
-            self.values.clear();
+            (self.values, self.held) = Default::default();
             return Ok(State::Done(Outputs { ports: model.outputs.clone(), values }));
         };
-        self.values.retain(|id, _| pause.live.contains(id));
         self.values.extend(stage.gives.iter().copied().zip(values));
+        self.held.extend(pause.held.iter().filter_map(|id| self.values.remove_entry(id)));
+        self.values.retain(|id, _| pause.live.contains(id));
         // The stage's other results come last. They are stored with the read, and so not computed twice.
         let wanted = pause.wanted.iter().map(|(id, _)| id).chain(&stage.gives);
-        let tensors = wanted.map(|id| self.values[id].to_tensor()).collect();
+        let tensors = wanted.map(|id| self.value(id).to_tensor()).collect();
         Ok(State::Paused(pause.into(), tensors))
     }
 }

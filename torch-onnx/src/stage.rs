@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use torch::{DType, Scope, Temp};
 
+use crate::precision::{self, Entry};
 use crate::values::{Id, Operand, Record, Slot, Source, Step, UploadError, patterns};
 use crate::{Error, Result};
 
@@ -13,8 +14,8 @@ pub(crate) struct Stage {
     pub(crate) takes: Vec<Id>,
     pub(crate) gives: Vec<Id>,
     instructions: Vec<(Instruction, DType)>,
-    /// The instruction that makes each of `gives`.
-    results: Vec<usize>,
+    /// The instruction that makes each of `gives`, and the dtype that its type has.
+    results: Vec<(usize, DType)>,
 }
 
 enum Instruction {
@@ -49,16 +50,28 @@ impl Stage {
         // From the end, so that a pattern still finds its earlier steps as they were.
         for id in in_order(&uses).into_iter().rev() {
             let found = patterns::replacement(slots, &|id| uses.get(&id).copied().unwrap_or(0), id);
-            if let (Some((operands, record)), Source::Step(step)) = (found, &mut slots[id].source) {
-                (step.operands, step.record) = (operands, record);
+            if let (Some(found), Source::Step(step)) = (found, &mut slots[id].source) {
+                (step.kind, step.operands, step.record) = found;
             }
         }
 
         let needed = in_order(&count_uses(slots, &gives));
         let position = |id: &Id| needed.partition_point(|other| other < id);
+        let entry = |&id: &Id| match &slots[id].source {
+            Source::Step(step) => {
+                Entry { slot: &slots[id], operands: step.operands.iter().map(position).collect() }
+            }
+            _ => Entry { slot: &slots[id], operands: Vec::new() },
+        };
+        let (entries, results): (Vec<_>, Vec<_>) =
+            (needed.iter().map(entry).collect(), gives.iter().map(position).collect());
+        let precisions = precision::choose(&entries, &results, half);
+
         let (mut takes, mut instructions) = (Vec::new(), Vec::new());
-        for &id in &needed {
-            let dtype = slots[id].ty.computed_as(half);
+        for ((&id, Entry { operands, .. }), precision) in
+            needed.iter().zip(entries).zip(&precisions)
+        {
+            let dtype = precision.dtype;
             let instruction = match &slots[id].source {
                 Source::Given => {
                     takes.push(id);
@@ -78,15 +91,22 @@ impl Stage {
                         )
                     })?)
                 }
-                Source::Step(Step { record, operands, label, .. }) => Instruction::Record {
-                    record: record.clone(),
-                    operands: operands.iter().map(position).collect(),
-                    label: label.clone(),
-                },
+                Source::Step(Step { record, label, .. }) => {
+                    let has_halves = operands.iter().any(|&at| precisions[at].dtype == DType::F16);
+                    let record = precision.applied_to(record.clone(), has_halves);
+                    Instruction::Record { record, operands, label: label.clone() }
+                }
+                Source::Sequence(_) | Source::Absent => {
+                    let reason = "a sequence or an empty optional value is not supported as an output, \
+                                  or where a tensor is needed";
+                    return Err(Error::File { name: model.to_owned(), reason: reason.to_owned() });
+                }
             };
             instructions.push((instruction, dtype));
         }
-        Ok(Self { takes, results: gives.iter().map(position).collect(), gives, instructions })
+        let results =
+            results.into_iter().zip(gives.iter().map(|&id| slots[id].ty.dtype())).collect();
+        Ok(Self { takes, results, gives, instructions })
     }
 
     pub(crate) fn record<'s>(&self, scope: Scope<'s>, taken: &[Temp<'s>]) -> Vec<Temp<'s>> {
@@ -104,7 +124,7 @@ impl Stage {
             });
             debug_assert_eq!(values[values.len() - 1].dtype(), *dtype);
         }
-        self.results.iter().map(|&at| values[at]).collect()
+        self.results.iter().map(|&(at, dtype)| values[at].to_dtype(dtype)).collect()
     }
 }
 

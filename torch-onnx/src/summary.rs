@@ -60,6 +60,10 @@ fn find_reads(graph: &Graph, varying: &mut HashSet<Name>, reads: &mut Vec<(Strin
         let varies = |at: &usize| node.input(*at).is_some_and(|name| varying.contains(&name));
         let has_varying_input = (0..node.inputs.len()).any(|at| varies(&at));
         let mut must_read = match ops::find(node).map(|op| op.reads) {
+            // Its regions decide how many samples it takes.
+            _ if node.op == "RoiAlign" => {
+                node.int("sampling_ratio").unwrap_or(0) == 0 && varies(&1)
+            }
             Ok(Reads::Inputs(positions)) => positions.iter().any(varies),
             Ok(Reads::Data) => has_varying_input,
             Err(_) => false,
@@ -77,7 +81,9 @@ fn find_reads(graph: &Graph, varying: &mut HashSet<Name>, reads: &mut Vec<(Strin
         if must_read {
             reads.push((node.label.to_string(), node.op.clone()));
         }
-        if gives_varying && !["Shape", "Size"].contains(&&*node.op) {
+        if gives_varying
+            && !["OptionalHasElement", "SequenceLength", "Shape", "Size"].contains(&&*node.op)
+        {
             varying.extend(node.outputs.iter().flatten());
         }
     }

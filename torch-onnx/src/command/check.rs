@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::path::Path;
 
+use prost::Message;
 use torch::Tensor;
 
 use crate::{Arguments, Result};
@@ -34,13 +35,22 @@ pub(crate) fn check_all(arguments: &Arguments, folders: &[OsString]) -> bool {
     folders.iter().filter(passes).count() == folders.len()
 }
 
-/// The tensors `KIND_0.pb`, `KIND_1.pb` and so on.
-fn tensors(set: &Path, kind: &str) -> Result<Vec<Tensor>> {
+/// The one field of a `TensorProto` that `tensor_from_bytes` does not give.
+#[derive(Message)]
+struct Named {
+    #[prost(string, tag = "8")]
+    name: String,
+}
+
+/// The tensors `KIND_0.pb`, `KIND_1.pb` and so on, with the names that they have.
+fn tensors(set: &Path, kind: &str) -> Result<Vec<(String, Tensor)>> {
     let paths =
         (0..).map(|at| set.join(format!("{kind}_{at}.pb"))).take_while(|path| path.exists());
     paths
         .map(|path| {
-            Ok(torch_onnx::tensor_from_bytes(&path.display().to_string(), std::fs::read(&path)?)?)
+            let bytes = std::fs::read(&path)?;
+            let tensor = torch_onnx::tensor_from_bytes(&path.display().to_string(), &bytes[..])?;
+            Ok((Named::decode(&bytes[..])?.name, tensor))
         })
         .collect()
 }
@@ -57,7 +67,9 @@ fn check(arguments: &Arguments, folder: &Path) -> Result<()> {
     for set in sets {
         let (inputs, expected) = (tensors(&set, "input")?, tensors(&set, "output")?);
         let counts = [model.inputs().len(), model.outputs().len()];
-        if [inputs.len(), expected.len()] != counts {
+        let ports: Vec<_> =
+            model.inputs().iter().chain(model.optional_inputs()).map(|it| &it.name).collect();
+        if !(counts[0]..=ports.len()).contains(&inputs.len()) || expected.len() != counts[1] {
             return Err(format!(
                 "{} must have {} inputs and {} outputs",
                 set.display(),
@@ -66,8 +78,15 @@ fn check(arguments: &Arguments, folder: &Path) -> Result<()> {
             )
             .into());
         }
-        let outputs = model.run(model.inputs().iter().map(|port| &port.name).zip(inputs))?;
-        for ((name, actual), expected) in outputs.iter().zip(&expected) {
+        // Only names can tell which optional inputs are given.
+        let goes_by_name =
+            inputs.len() > counts[0] && inputs.iter().all(|(name, _)| ports.contains(&name));
+        let inputs = inputs
+            .iter()
+            .zip(ports)
+            .map(|((own, tensor), port)| (if goes_by_name { own } else { port }, tensor));
+        let outputs = model.run(inputs)?;
+        for ((name, actual), (_, expected)) in outputs.iter().zip(&expected) {
             compare(actual, expected, &arguments.tolerance)
                 .map_err(|why| format!("wrong output {name:?}: {why}"))?;
         }

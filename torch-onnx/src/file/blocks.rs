@@ -1,239 +1,223 @@
-//! Finds the quantised matrices that the library's products can take as they are.
+//! Finds the quantised matrices that the library's products and lookups can take as they are.
 //!
 //! Each becomes a float weight in the graph, so `MatMul(x, DequantizeLinear(codes, scale))` is left as
-//! `MatMul(x, weight)`. Whatever does not fit is left alone, for its op to unpack or to refuse.
+//! `MatMul(x, weight)`. Whatever does not fit is left alone, for its op to unpack or to refuse. A matrix with
+//! several uses, as a language model's table of tokens has, is stored once.
 
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use prost::bytes::Bytes;
-use torch::{BlockWeight, Quantization};
-
+use super::repack::{Blocks, Layout, Sharing};
 use super::{File, Name, Node, Raw};
-use crate::ElementType::{self, F64, I4, I8, U4, U8};
+use crate::ElementType::{self, F64, U8};
 
-/// What [`BlockWeight::affine`] takes.
-pub(crate) struct Blocks {
-    pub(crate) shape: [usize; 2],
-    pub(crate) quantization: Quantization,
-    pub(crate) codes: Bytes,
-    pub(crate) scales: Raw,
-    pub(crate) zero_points: Vec<u8>,
-    /// The type of the graph's value, and whether that is the transpose of `shape`.
+/// A value of the graph that some [`Blocks`] stand for.
+pub(crate) struct BlockUse {
+    pub(crate) name: Name,
     pub(crate) ty: ElementType,
+    /// Whether the value is the transpose of `[out, in]`.
     pub(crate) transposed: bool,
 }
 
-impl Blocks {
-    /// The ops that are taken out of a graph, or put into it.
-    pub(crate) const OPS: &[&str] = &[
-        "Add",
-        "DequantizeLinear",
-        "MatMul",
-        "MatMulInteger",
-        "QLinearMatMul",
-        "com.microsoft.MatMulNBits",
-    ];
+/// The weights that a matrix is made of.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Parts {
+    codes: Name,
+    /// With no scales, the matrix is its codes less their zero points.
+    scales: Option<Name>,
+    zeros: Option<Name>,
+    layout: Layout,
 }
 
-/// Which scale and zero point each code of `[out, in]` has.
-#[derive(Clone, Copy)]
-enum Sharing {
-    All,
-    Row,
-    Block(usize),
+/// What takes the place of a node whose matrix becomes a weight.
+enum Rewrite {
+    /// Nothing does. The node's result is the weight.
+    Weight,
+    /// A lookup of these rows.
+    Gather(Option<Name>),
+    MatMul {
+        bias: Option<Name>,
+    },
+    /// The same node, with the weight and a zero as its inputs at these positions.
+    Centred([usize; 2]),
+}
+
+struct Finder<'a> {
+    file: &'a File,
+    producers: &'a HashMap<Name, Arc<Node>>,
+    matrices: &'a HashMap<Name, bool>,
+    /// The values that something dequantises or transposes as a whole.
+    whole: &'a HashSet<Name>,
 }
 
 impl File {
-    /// Takes out those of more than `least` elements, unless `is_fixed` says no to one of their parts.
+    /// Takes out the matrices of more than `least` elements, unless `is_fixed` says no to one of their parts.
     pub(crate) fn take_blocks(
         &mut self,
         least: usize,
         is_fixed: &dyn Fn(&str) -> bool,
-    ) -> Vec<(Name, Blocks)> {
-        let (matrices, mut found) = (self.matrices(), Vec::new());
-        for node in std::mem::take(&mut self.graph.nodes) {
+    ) -> Vec<(Blocks, Vec<BlockUse>)> {
+        let (producers, matrices) = (self.producers(), self.matrices());
+        let takes_whole = |node: &&Arc<Node>| matches!(&*node.op, "DequantizeLinear" | "Transpose");
+        let whole = producers.values().filter(takes_whole).filter_map(|it| it.input(0)).collect();
+        let (mut found, mut known) = (Vec::new(), HashMap::new());
+        self.rewrite_nodes(&mut |file, node| {
+            let finder = Finder { file, producers: &producers, matrices: &matrices, whole: &whole };
+            let (parts, transposed, rewrite) = finder.find(node)?;
             // A part is left out, or it has to be a weight.
-            let part = |at| match node.input(at) {
+            let weight = |name: Option<Name>| match name {
                 None => Some(None),
                 Some(name) => {
-                    self.weights.get(&name).filter(|_| is_fixed(&self.names[name])).map(Some)
+                    file.weights.get(&name).filter(|_| is_fixed(&file.names[name])).map(Some)
                 }
             };
-            let blocks = || match &*node.op {
-                "DequantizeLinear" => dequantized(
-                    &node,
-                    [part(0)??, part(1)??],
-                    part(2)?,
-                    *matrices.get(&node.output(0)?)?,
-                ),
-                "MatMulInteger" => centred(part(1)??, part(3)?),
-                "QLinearMatMul" => centred(part(3)??, part(5)?),
-                "com.microsoft.MatMulNBits" if node.input(4).is_none() => {
-                    in_bits(&node, [part(1)??, part(2)??], part(3)?)
-                }
-                _ => None,
-            };
-            match blocks().filter(|it| it.shape[0] * it.shape[1] > least) {
-                Some(blocks) => found.push((self.rewrite(&node), blocks)),
-                None => self.graph.nodes.push(node),
-            }
-        }
-        self.prune();
+            let (codes, scales, zeros) =
+                (weight(Some(parts.codes))??, weight(parts.scales)?, weight(parts.zeros)?);
+            let at = (*known.entry(parts).or_insert_with(|| {
+                let blocks = Blocks::new(parts.layout, codes, scales, zeros);
+                found.push((blocks.filter(|it| it.shape[0] * it.shape[1] > least)?, Vec::new()));
+                Some(found.len() - 1)
+            }))?;
+            let ty = scales.map_or(F64, |it| it.ty);
+            let (name, nodes) = file.rewrite(node, rewrite)?;
+            found[at].1.push(BlockUse { name, ty, transposed });
+            Some(nodes)
+        });
         found
     }
 
-    /// Adds the nodes that do the work of `node` with a float weight, and gives that weight's name.
-    fn rewrite(&mut self, node: &Node) -> Name {
-        if let ("DequantizeLinear", Some(output)) = (&*node.op, node.output(0)) {
-            return output;
-        }
+    /// The name of a float weight, and the nodes that do the work of `node` with it.
+    fn rewrite(&mut self, node: &Node, rewrite: Rewrite) -> Option<(Name, Vec<Node>)> {
         let weight = self.add_name(format!("the matrix of {}", node.label));
-        let opset = self.opset;
-        let plain = |op: &str, inputs: [Option<Name>; 2], outputs| {
-            let (label, inputs) = (node.label.clone(), inputs.into());
-            Arc::new(Node { label, op: op.into(), opset, inputs, outputs, attributes: Vec::new() })
-        };
-        let factors = [node.input(0), Some(weight)];
-        match (&*node.op, node.input(5)) {
-            ("com.microsoft.MatMulNBits", None) => {
-                self.graph.nodes.push(plain("MatMul", factors, node.outputs.clone()));
+        let nodes = match rewrite {
+            Rewrite::Weight => return Some((node.output(0)?, Vec::new())),
+            Rewrite::Gather(rows) => {
+                vec![node.part("Gather", &[Some(weight), rows], &node.outputs)]
             }
-            ("com.microsoft.MatMulNBits", bias) => {
-                let product = Some(self.add_name(format!("the product of {}", node.label)));
-                self.graph.nodes.push(plain("MatMul", factors, vec![product]));
-                self.graph.nodes.push(plain("Add", [product, bias], node.outputs.clone()));
+            Rewrite::MatMul { bias } => {
+                let factors = [node.input(0), Some(weight)];
+                self.with_bias(node.part("MatMul", &factors, &node.outputs), bias)
             }
-            (op, _) => {
+            Rewrite::Centred([codes_at, zero_at]) => {
                 let zero = self.add_name(format!("the zero point of {}", node.label));
                 self.weights.insert(zero, Raw::of_ints([0; 0].into(), &[0]));
-                let [codes_at, zero_at] = if op == "MatMulInteger" { [1, 3] } else { [3, 5] };
                 let mut inputs = node.inputs.clone();
                 inputs.resize(inputs.len().max(zero_at + 1), None);
                 (inputs[codes_at], inputs[zero_at]) = (Some(weight), Some(zero));
-                self.graph.nodes.push(Arc::new(Node { inputs, ..node.clone() }));
+                vec![Node { inputs, ..node.clone() }]
             }
-        }
-        weight
+        };
+        Some((weight, nodes))
     }
 }
 
-/// The result of a `DequantizeLinear`, if its scales run the way that a product needs.
-fn dequantized(
-    node: &Node,
-    [codes, scales]: [&Raw; 2],
-    zeros: Option<&Raw>,
-    transposed: bool,
-) -> Option<Blocks> {
-    let is_along_rows = matches!(node.int("axis").unwrap_or(1), 1 | -1) != transposed;
-    let sharing = match usize::try_from(node.int("block_size").unwrap_or(0)).ok()? {
-        _ if scales.shape.numel() == 1 => Sharing::All,
-        0 if !is_along_rows => Sharing::Row,
-        block @ 1.. if is_along_rows => Sharing::Block(block),
-        _ => return None,
-    };
-    let is_plain = node.int("output_dtype").unwrap_or(0) == 0
-        && (-2..2).contains(&node.int("axis").unwrap_or(1))
-        && scales.ty.is_float();
-    is_plain.then(|| affine(codes, scales, zeros, sharing, transposed))?
-}
-
-/// The right matrix of a product of integers, less its zero points.
-fn centred(codes: &Raw, zeros: Option<&Raw>) -> Option<Blocks> {
-    let count = zeros.map_or(1, |it| it.shape.numel());
-    let ones = Raw::of_floats([count].into(), std::iter::repeat_n(1.0, count));
-    let sharing = if count == 1 { Sharing::All } else { Sharing::Row };
-    let is_for_columns = zeros.is_none_or(|it| it.shape.last().is_none_or(|&last| last == count));
-    Some(Blocks {
-        ty: F64,
-        ..affine(codes, &ones, zeros, sharing, true).filter(|_| is_for_columns)?
-    })
-}
-
-fn affine(
-    codes: &Raw,
-    scales: &Raw,
-    zeros: Option<&Raw>,
-    sharing: Sharing,
-    transposed: bool,
-) -> Option<Blocks> {
-    let quantization = match codes.ty {
-        I8 | U8 => Quantization::Int8,
-        I4 | U4 => Quantization::Int4,
-        _ => return None,
-    };
-    let turned = |[rows, cols]: [usize; 2]| if transposed { [cols, rows] } else { [rows, cols] };
-    let shape @ [rows, cols] = turned(codes.shape[..].try_into().ok()?);
-    let (block, fits) = match sharing {
-        Sharing::All => (cols, true),
-        Sharing::Row => (cols, scales.shape == [rows]),
-        Sharing::Block(block) => (block, scales.shape == turned([rows, cols / block])),
-    };
-    let are_alike =
-        zeros.is_none_or(|it| (it.ty, it.shape.numel()) == (codes.ty, scales.shape.numel()));
-    (fits && are_alike && rows > 0 && BlockWeight::takes(quantization, cols, block))
-        .then_some(())?;
-
-    // Where a matrix of the file has each element of `[rows, width]`.
-    let places = |width: usize| {
-        (0..rows * width)
-            .map(move |at| if transposed { at % width * rows + at / width } else { at })
-    };
-    let shared = || places(cols / block).map(|at| at % scales.shape.numel());
-    // Codes with a sign are moved up, and their zero points with them.
-    let shift = -codes.ty.range()[0].int();
-    let unsigned = |raw: &Raw, at| (raw.number(at).int() + shift) as u8;
-    let mut bytes = places(cols).map(|at| unsigned(codes, at));
-    Some(Blocks {
-        shape,
-        quantization,
-        codes: match quantization {
-            Quantization::Int8 => bytes.collect(),
-            _ => std::iter::from_fn(|| Some(bytes.next()? | bytes.next()? << 4)).collect(),
-        },
-        scales: Raw::of_floats(
-            [rows, cols / block].into(),
-            shared().map(|at| scales.number(at).float()),
-        ),
-        zero_points: shared().map(|at| zeros.map_or(shift as u8, |it| unsigned(it, at))).collect(),
-        ty: scales.ty,
-        transposed,
-    })
-}
-
-/// The weight of a `MatMulNBits`, whose codes already lie as the library takes them.
-fn in_bits(node: &Node, [codes, scales]: [&Raw; 2], zeros: Option<&Raw>) -> Option<Blocks> {
-    let size =
-        |name| usize::try_from(i32::try_from(node.int(name)?).ok()?).ok().filter(|&it| it > 0);
-    let (rows, cols, block) = (size("N")?, size("K")?, size("block_size")?);
-    let (quantization, ty) = match node.int("bits").unwrap_or(4) {
-        4 => (Quantization::Int4, U4),
-        8 => (Quantization::Int8, U8),
-        _ => return None,
-    };
-    let (blocks, per_byte) = (cols / block, 8 / ty.bits() as usize);
-    let has = |raw: &Raw, each: usize| rows.checked_mul(each) == Some(raw.shape.numel());
-    let fits = BlockWeight::takes(quantization, cols, block)
-        && (codes.ty == U8 && has(codes, cols / per_byte))
-        && (scales.ty.is_float() && has(scales, blocks))
-        && zeros.is_none_or(|it| it.ty == U8 && has(it, blocks.div_ceil(per_byte)));
-    fits.then_some(())?;
-
-    // Each row's zero points start a byte.
-    let zeros =
-        zeros.map(|it| Raw { ty, shape: [it.shape.numel() * per_byte].into(), ..it.clone() });
-    let zero = |at: usize| match &zeros {
-        Some(zeros) => {
-            zeros.number(at / blocks * blocks.next_multiple_of(per_byte) + at % blocks).int() as u8
+impl Finder<'_> {
+    /// The matrix of `node`, whether the graph sees it transposed, and what the node becomes.
+    fn find(&self, node: &Node) -> Option<(Parts, bool, Rewrite)> {
+        let centred = |at @ [codes, zeros]: [usize; 2], turned| {
+            let (codes, zeros) = (node.input(codes)?, node.input(zeros));
+            let sharing = if self.is_one(zeros) { Sharing::All } else { Sharing::Row };
+            let layout = Layout::Affine { sharing, turned };
+            Some((Parts { codes, scales: None, zeros, layout }, turned, Rewrite::Centred(at)))
+        };
+        match node.op.strip_prefix("com.microsoft.").unwrap_or(&node.op) {
+            "DequantizeLinear" => self.dequantized(node),
+            "MatMulInteger" | "DynamicQuantizeMatMul" => centred([1, 3], true),
+            "MatMulIntegerToFloat" => centred([1, 5], true),
+            "QAttention" => centred([1, 7], true),
+            "QLinearMatMul" => centred([3, 5], true),
+            "QGemm" => centred([3, 5], node.int("transB").unwrap_or(0) == 0),
+            "MatMulNBits" => {
+                let parts = self.in_bits(node, [size(node, "N")?, size(node, "K")?], 1)?;
+                Some((parts, true, Rewrite::MatMul { bias: node.input(5) }))
+            }
+            "GatherBlockQuantized" => {
+                Some((self.table(node)?, false, Rewrite::Gather(node.input(1))))
+            }
+            _ => None,
         }
-        None => 1 << (ty.bits() - 1),
-    };
-    Some(Blocks {
-        shape: [rows, cols],
-        quantization,
-        codes: codes.bytes.clone(),
-        scales: Raw { shape: [rows, blocks].into(), ..scales.clone() },
-        zero_points: (0..rows * blocks).map(zero).collect(),
-        ty: scales.ty,
-        transposed: true,
-    })
+    }
+
+    fn made_by(&self, name: Name, op: &str) -> Option<&Arc<Node>> {
+        self.producers.get(&name).filter(|node| node.op == op)
+    }
+
+    /// Whether this scale or zero point is the same for all codes.
+    fn is_one(&self, name: Option<Name>) -> bool {
+        name.is_none_or(|name| self.file.weights.get(&name).is_some_and(|it| it.shape.numel() == 1))
+    }
+
+    /// A `DequantizeLinear` of a matrix, of its transpose or of some of its rows, if the scales run the way that a
+    /// product needs.
+    fn dequantized(&self, node: &Node) -> Option<(Parts, bool, Rewrite)> {
+        let (codes, scales, zeros) = (node.input(0)?, Some(node.input(1)?), node.input(2));
+        let axis = node.int("axis").unwrap_or(1);
+        (node.int("output_dtype").unwrap_or(0) == 0 && (-2..2).contains(&axis)).then_some(())?;
+        let parts = |codes, sharing, turned| Parts {
+            codes,
+            scales,
+            zeros,
+            layout: Layout::Affine { sharing, turned },
+        };
+        if let Some(lookup) = self.made_by(codes, "Gather") {
+            // A table with no other use stays as it is.
+            let table = lookup.input(0).filter(|table| self.whole.contains(table))?;
+            (self.is_one(scales) && lookup.int("axis").unwrap_or(0) == 0).then_some(())?;
+            return Some((
+                parts(table, Sharing::All, false),
+                false,
+                Rewrite::Gather(lookup.input(1)),
+            ));
+        }
+        let transposed = *self.matrices.get(&node.output(0)?)?;
+        let turn = self.made_by(codes, "Transpose").filter(|it| it.swaps_two_axes());
+        let is_along_rows = matches!(axis, 1 | -1) != transposed;
+        let sharing = match usize::try_from(node.int("block_size").unwrap_or(0)).ok()? {
+            _ if self.is_one(scales) => Sharing::All,
+            0 if !is_along_rows => Sharing::Row,
+            block @ 1.. if is_along_rows && turn.is_none() => Sharing::Block(block),
+            _ => return None,
+        };
+        let stored = turn.map_or(Some(codes), |turn| turn.input(0))?;
+        Some((parts(stored, sharing, transposed != turn.is_some()), transposed, Rewrite::Weight))
+    }
+
+    /// The parts of a `MatMulNBits` or a `GatherBlockQuantized`, whose shapes do not matter.
+    fn in_bits(&self, node: &Node, shape: [usize; 2], codes_at: usize) -> Option<Parts> {
+        let stored = |at| {
+            let name = node.input(at)?;
+            self.made_by(name, "Reshape").map_or(Some(name), |reshape| reshape.input(0))
+        };
+        let (block, bits) = (size(node, "block_size")?, node.int("bits").unwrap_or(4));
+        let layout = Layout::InBits { shape, block, bits };
+        Some(Parts { codes: stored(codes_at)?, scales: Some(stored(2)?), zeros: stored(3), layout })
+    }
+
+    /// The table of a `GatherBlockQuantized`, if it is a matrix with blocks along its rows.
+    fn table(&self, node: &Node) -> Option<Parts> {
+        let axes = (node.int("gather_axis").unwrap_or(0), node.int("quantize_axis").unwrap_or(1));
+        matches!(axes, (0, 1 | -1)).then_some(())?;
+        let (codes, weights) = (node.input(0)?, &self.file.weights);
+        let (raw, sizes) = match self.made_by(codes, "Reshape") {
+            Some(reshape) => {
+                let sizes = weights.get(&reshape.input(1)?)?.numbers().take(3);
+                let sizes = sizes.map(|size| usize::try_from(i32::try_from(size.int()).ok()?).ok());
+                (weights.get(&reshape.input(0)?)?, sizes.collect::<Option<_>>()?)
+            }
+            None => weights.get(&codes).map(|raw| (raw, raw.shape.to_vec()))?,
+        };
+        let [rows, width] = sizes[..] else { return None };
+        if raw.ty == U8 {
+            let per_byte = 8 / size(node, "bits").unwrap_or(4);
+            return self.in_bits(node, [rows, width.checked_mul(per_byte)?], 0);
+        }
+        let sharing = Sharing::Block(size(node, "block_size")?);
+        let layout = Layout::Affine { sharing, turned: false };
+        Some(Parts { codes, scales: Some(node.input(2)?), zeros: node.input(3), layout })
+    }
+}
+
+/// An attribute from 1 to 2³¹.
+fn size(node: &Node, name: &str) -> Option<usize> {
+    usize::try_from(i32::try_from(node.int(name)?).ok()?).ok().filter(|&size| size > 0)
 }

@@ -5,6 +5,7 @@ use std::path::Path;
 use std::{fs, io};
 
 use prost::bytes::Bytes;
+use torch::__private::read_file;
 
 use super::proto::Entry;
 use crate::error::ensure;
@@ -17,7 +18,7 @@ pub(crate) type DataSource<'a> = &'a mut dyn FnMut(&str) -> io::Result<Vec<u8>>;
 
 pub(crate) fn read_model(path: &Path) -> io::Result<Vec<u8>> {
     match fs::metadata(path)?.len() {
-        ..MAX_MODEL_BYTES => fs::read(path),
+        ..MAX_MODEL_BYTES => read_file(path),
         _ => Err(io::Error::other("it is past the limit of 2 GiB; save it with external data")),
     }
 }
@@ -28,10 +29,14 @@ pub(crate) fn beside(path: &Path) -> impl FnMut(&str) -> io::Result<Vec<u8>> {
         let path = std::path::absolute(path)?;
         let folder = path.parent().unwrap_or(&path).canonicalize()?;
         let file = folder.join(location).canonicalize()?;
-        // In Hugging Face's cache, a model and its data are both links into another folder.
-        let is_inside = file.starts_with(&folder) || file.parent() == path.canonicalize()?.parent();
+        // In Hugging Face's cache, a model and its data are both links into `blobs`, or into folders in that.
+        let model = path.canonicalize()?;
+        let blobs = model.ancestors().skip(1).take(2).find(|it| it.ends_with("blobs"));
+        let is_inside = file.starts_with(&folder)
+            || file.parent() == model.parent()
+            || blobs.is_some_and(|blobs| file.starts_with(blobs));
         match is_inside && file.is_file() {
-            true => fs::read(file),
+            true => read_file(&file),
             false => Err(io::Error::other("it is no file inside the model's folder")),
         }
     }

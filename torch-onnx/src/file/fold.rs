@@ -8,8 +8,8 @@ use crate::ElementType;
 use crate::element::Number;
 
 impl File {
-    /// A pair with a weight that `is_learnt` is left alone, and so is one whose middle is used elsewhere.
-    pub(crate) fn fold_batch_norms(&mut self, is_learnt: &dyn Fn(&str) -> bool) {
+    /// A pair with a weight that `may_change` is left alone, and so is one whose middle is used elsewhere.
+    pub(crate) fn fold_batch_norms(&mut self, may_change: &dyn Fn(&str) -> bool) {
         let mut uses = vec![0_usize; self.names.len()];
         self.graph.for_each_read(0, &mut |name| uses[name] += 1);
         let mut convolutions = HashMap::new();
@@ -23,7 +23,7 @@ impl File {
                     let Some(conv) = node.input(0).and_then(|name| convolutions.get(&name)) else {
                         continue;
                     };
-                    let Some(weights) = self.folded(conv, &node, is_learnt) else { continue };
+                    let Some(weights) = self.folded(conv, &node, may_change) else { continue };
                     let [weight, bias] = weights.map(|raw| {
                         let name = self.add_name(format!("{} with {}", conv.label, node.label));
                         self.weights.insert(name, raw);
@@ -44,11 +44,11 @@ impl File {
         &self,
         conv: &Node,
         norm: &Node,
-        is_learnt: &dyn Fn(&str) -> bool,
+        may_change: &dyn Fn(&str) -> bool,
     ) -> Option<[Raw; 2]> {
         let fixed = |name: Option<Name>| {
             let raw = self.weights.get(&name?).filter(|raw| raw.ty == ElementType::F32);
-            raw.filter(|_| name.is_some_and(|name| !is_learnt(&self.names[name])))
+            raw.filter(|_| name.is_some_and(|name| !may_change(&self.names[name])))
         };
         let weight = fixed(conv.input(1)).filter(|raw| raw.shape.numel() > 0)?;
         let channels = *weight.shape.first()?;

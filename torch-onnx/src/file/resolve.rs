@@ -8,7 +8,7 @@ use prost::bytes::Bytes;
 use torch::Shape;
 
 use super::external::ExternalFiles;
-use super::{Attribute, DataSource, File, Graph, Name, Node, Port, Raw, proto};
+use super::{Attribute, DataSource, File, Graph, Name, Node, Port, Raw, order, proto};
 use crate::ElementType;
 use crate::error::ensure;
 
@@ -34,6 +34,8 @@ struct Resolver<'p, 'a> {
     files: ExternalFiles<'a>,
     names: Vec<String>,
     weights: HashMap<Name, Raw>,
+    /// Why each of these weights cannot be read. That matters only if an output needs it.
+    unreadable: Vec<(Name, String)>,
     nodes: usize,
     depth: usize,
 }
@@ -56,6 +58,7 @@ impl File {
             files: ExternalFiles::new(source),
             names: Vec::new(),
             weights: HashMap::new(),
+            unreadable: Vec::new(),
             nodes: 0,
             depth: 0,
         };
@@ -67,7 +70,11 @@ impl File {
             let (name, tensor) =
                 (&input.name, input.ty.as_ref().and_then(|it| it.tensor_type.as_ref()));
             if graph.inputs.iter().any(|(_, port)| port.name == *name && port.element.is_none()) {
-                let tensor = tensor.ok_or_else(|| format!("the input {name:?} is no tensor"))?;
+                let tensor = tensor.ok_or_else(|| {
+                    format!(
+                        "the input {name:?} is no tensor, and sequences are not supported as inputs"
+                    )
+                })?;
                 ElementType::from_code(tensor.elem_type.into())
                     .map_err(|reason| format!("the input {name:?}: {reason}"))?;
             }
@@ -78,22 +85,42 @@ impl File {
             Some(names) => names.iter().map(|name| Port::undeclared(name)).collect(),
             None => declared.collect(),
         };
+        let mut absent = 0;
         for port in ports {
             match find(&visible, &port.name) {
                 Ok(Some(name)) => graph.outputs.push((name, port)),
                 _ if outputs.is_some() => return Err(format!("it has no value {:?}", port.name)),
-                // Unity's ML-Agents has written such files.
-                _ => log::warn!(target: "torch", "nothing produces the output {:?}", port.name),
+                // Unity's ML-Agents has written such files. An empty output keeps the others in their places.
+                _ => {
+                    log::warn!(target: "torch", "nothing produces the output {:?}, so it is empty", port.name);
+                    let name = resolver.define(&mut visible, "");
+                    resolver.weights.insert(name, Raw::of_floats([0].into(), std::iter::empty()));
+                    graph.outputs.push((name, Port::undeclared(&port.name)));
+                    absent += 1;
+                }
             }
         }
-        ensure!(!graph.outputs.is_empty(), "it has no output that anything produces");
+        ensure!(graph.outputs.len() > absent, "it has no output that anything produces");
 
-        let Resolver { names, weights, .. } = resolver;
+        // Before IR version 4, every weight had to be listed as an input.
+        let listed = main.input.iter().filter(|_| model.ir_version >= 4).map(Port::of);
+        let optional_inputs = listed
+            .filter_map(|port| Some((find(&visible, &port.name).ok()??, port)))
+            .filter(|(name, port)| resolver.weights.contains_key(name) && port.element.is_some())
+            .collect();
+
+        let Resolver { names, weights, unreadable, .. } = resolver;
         let metadata = model.metadata_props.iter().map(|it| (it.key.clone(), it.value.clone()));
         let opset = version(&model.opset_import, "").unwrap_or(0);
-        let mut file = Self { graph, names, weights, opset, metadata: metadata.collect() };
+        let mut file =
+            Self { graph, names, weights, optional_inputs, opset, metadata: metadata.collect() };
         file.prune();
-        Ok(file)
+        let mut is_read = vec![false; file.names.len()];
+        file.graph.for_each_read(0, &mut |name| is_read[name] = true);
+        match unreadable.into_iter().find(|&(name, _)| is_read[name]) {
+            Some((name, reason)) => Err(format!("the weight {:?}: {reason}", file.names[name])),
+            None => Ok(file),
+        }
     }
 }
 
@@ -112,6 +139,10 @@ fn not_a_model(bytes: &[u8], cause: &dyn std::fmt::Display) -> String {
         [b'P', b'K', 3, 4, ..] => {
             "it is a zip archive, such as `torch.save` writes; use `torch.onnx.export`".to_owned()
         }
+        [_, _, _, _, b'O', b'R', b'T', b'M', ..] => {
+            "it is in ONNX Runtime's own `.ort` format; use the `.onnx` file that it was made from"
+                .to_owned()
+        }
         _ if bytes.starts_with(b"version https://git-lfs") => {
             "it is a Git LFS pointer; run `git lfs pull`".to_owned()
         }
@@ -123,15 +154,20 @@ fn own_domain(domain: &str) -> &str {
     if domain == "ai.onnx" { "" } else { domain }
 }
 
+/// Of several imports of one domain, the highest counts.
 fn version(opsets: &[proto::Opset], domain: &str) -> Option<i64> {
-    opsets.iter().find(|opset| own_domain(&opset.domain) == domain).map(|opset| opset.version)
+    opsets
+        .iter()
+        .filter(|opset| own_domain(&opset.domain) == domain)
+        .map(|opset| opset.version)
+        .max()
 }
 
 fn find(visible: &Visible, name: &str) -> Result<Option<Name>, String> {
     let found = visible.iter().rev().find_map(|names| names.get(name).copied());
     found
         .or(name.is_empty().then_some(None))
-        .ok_or_else(|| format!("nothing before it produces {name:?}"))
+        .ok_or_else(|| format!("nothing produces {name:?}, or only a cycle of nodes does"))
 }
 
 fn bind<'p>(visible: &mut Visible<'p>, text: &'p str, name: Option<Name>) {
@@ -147,6 +183,14 @@ impl<'p> Resolver<'p, '_> {
         self.names.len() - 1
     }
 
+    fn add_weight(&mut self, visible: &mut Visible<'p>, text: &'p str, raw: Result<Raw, String>) {
+        let name = self.define(visible, text);
+        match raw {
+            Ok(raw) => _ = self.weights.insert(name, raw),
+            Err(reason) => self.unreadable.push((name, reason)),
+        }
+    }
+
     /// A graph's inputs and nodes. Its names are left visible, for its outputs.
     fn body(
         &mut self,
@@ -157,10 +201,8 @@ impl<'p> Resolver<'p, '_> {
         ensure!(graph.sparse_initializer.is_empty(), "sparse weights are not supported");
         visible.push(HashMap::new());
         for tensor in &graph.initializer {
-            let raw = Raw::new(tensor, &mut self.files)
-                .map_err(|reason| format!("the weight {:?}: {reason}", tensor.name))?;
-            let name = self.define(visible, &tensor.name);
-            self.weights.insert(name, raw);
+            let raw = Raw::new(tensor, &mut self.files);
+            self.add_weight(visible, &tensor.name, raw);
         }
         let mut resolved = Graph::default();
         for input in &graph.input {
@@ -183,7 +225,7 @@ impl<'p> Resolver<'p, '_> {
         (self.depth, self.nodes) = (self.depth + 1, self.nodes + nodes.len());
         ensure!(self.depth <= MAX_DEPTH, "graphs and functions nest past the limit of {MAX_DEPTH}");
         ensure!(self.nodes <= MAX_NODES, "the model is past the limit of {MAX_NODES} nodes");
-        for node in nodes {
+        for node in order::sorted(nodes, |name| find(visible, name).is_ok()) {
             let own = [&node.name].into_iter().chain(&node.output).find(|name| !name.is_empty());
             let label = format!("{}{}", context.prefix, own.unwrap_or(&node.op_type));
             self.node(node, &label, visible, context, into).map_err(|reason| {
@@ -232,17 +274,21 @@ impl<'p> Resolver<'p, '_> {
             return Ok(());
         }
 
+        let (given, domain): (Vec<_>, _) = (given.collect(), own_domain(&node.domain));
+        if let ("", "Constant", [], [output], &[(_, value)]) =
+            (domain, &*node.op_type, &inputs[..], &node.output[..], &given[..])
+            && value.g.is_none()
+        {
+            let raw = self.attribute(value, visible, context).and_then(|value| constant(&value));
+            self.add_weight(visible, output, raw);
+            return Ok(());
+        }
         let mut attributes = Vec::new();
         for (name, attribute) in given {
             attributes.push((name.to_owned(), self.attribute(attribute, visible, context)?));
         }
-        let domain = own_domain(&node.domain);
         match (domain, &*node.op_type, &inputs[..], &node.output[..], &attributes[..]) {
             ("", "Identity", &[input], [output], []) => bind(visible, output, input),
-            ("", "Constant", [], [output], [(_, value)]) => {
-                let name = self.define(visible, output);
-                self.weights.insert(name, constant(value)?);
-            }
             _ => {
                 let opset =
                     version(context.opsets, domain).or(version(&self.model.opset_import, domain));

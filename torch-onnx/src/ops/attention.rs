@@ -14,7 +14,7 @@ pub(super) const OPS: &[Op] = &[
 ];
 
 /// `[batch, heads, positions, size]`, from that or from `[batch, positions, heads * size]`.
-fn in_heads<'b>(call: &Call, x: Value<'b>, attribute: &str) -> Result<Value<'b>, Stop> {
+pub(super) fn in_heads<'b>(call: &Call, x: Value<'b>, attribute: &str) -> Result<Value<'b>, Stop> {
     if x.rank() == 4 {
         return Ok(x);
     }
@@ -23,7 +23,7 @@ fn in_heads<'b>(call: &Call, x: Value<'b>, attribute: &str) -> Result<Value<'b>,
 }
 
 /// The inverse of [`in_heads`], for a result that has the layout of `input`.
-fn laid_out_as<'b>(input: Value, y: Value<'b>) -> Value<'b> {
+pub(super) fn laid_out_as<'b>(input: Value, y: Value<'b>) -> Value<'b> {
     if input.rank() == 4 {
         y
     } else {
@@ -93,21 +93,24 @@ fn rotary_embedding<'b>(call: &Call<'b>) -> Lowered<'b> {
     let turned = Some(super::call::size(call.int("rotary_embedding_dim", 0))?)
         .filter(|&size| size > 0)
         .unwrap_or(x.size(3));
-    let [cos, sin] = [1, 2].map(|at| {
+    let tables = [1, 2].map(|at| {
         let table = call.input(at);
         call.optional(3)
-            .map_or(table, |ids| table.take(0, ids))
+            .map_or(table, |ids| table.take(0, ids.within(table.size(0))))
             .narrow(2, 0, turned / 2)
             .unsqueeze(1)
     });
-    let (halves, axis) =
-        if call.flag("interleaved") { ([turned / 2, 2], 4) } else { ([2, turned / 2], 3) };
-    let pairs = x.narrow(3, 0, turned).unflatten(3, &halves);
-    let (real, imaginary) = (pairs.select(axis, 0), pairs.select(axis, 1));
-    let pairs = Value::stack(&[real * cos - imaginary * sin, real * sin + imaginary * cos], axis);
-    let parts = [
-        pairs.reshape(&x.shape_with(3, &[turned])),
-        x.narrow(3, turned, x.size(3).saturating_sub(turned)),
-    ];
-    one(laid_out_as(call.input(0), Value::cat(&parts, 3)))
+    one(laid_out_as(call.input(0), rotated(x, tables, call.flag("interleaved"))))
+}
+
+/// Turns the first pairs of each head, as many as the cosines and sines have columns.
+pub(super) fn rotated<'b>(x: Value<'b>, tables: [Value<'b>; 2], interleaved: bool) -> Value<'b> {
+    let count = tables[0].size(3);
+    let (halves, axis) = if interleaved { ([count, 2], 4) } else { ([2, count], 3) };
+    let [cos, sin] = tables.map(|table| table.unsqueeze(axis));
+    let pairs = x.narrow(3, 0, 2 * count).unflatten(3, &halves);
+    let signs = x.builder.array(x.ty(), &[2], [-1, 1]).along(axis, 5);
+    let turned =
+        (pairs * cos + pairs.flip(axis) * signs * sin).reshape(&x.shape_with(3, &[2 * count]));
+    Value::cat(&[turned, x.narrow(3, 2 * count, x.size(3).saturating_sub(2 * count))], 3)
 }

@@ -3,10 +3,10 @@
 use std::cell::Cell;
 use std::sync::Arc;
 
-use super::{Op, Reads};
+use super::{Lowered, Op, Reads};
 use crate::ElementType;
 use crate::error::ensure;
-use crate::file::Node;
+use crate::file::{Attribute, Node};
 use crate::values::{Array, Builder, Id, Value};
 
 /// The most elements of one value that are read back.
@@ -26,7 +26,7 @@ impl<T: Into<String>> From<T> for Stop {
 }
 
 pub(crate) struct Call<'b> {
-    pub(crate) node: &'b Arc<Node>,
+    pub(crate) node: Arc<Node>,
     pub(crate) builder: &'b Builder,
     inputs: Vec<Option<Value<'b>>>,
     /// What earlier tries have had read of the values that the op makes, and how many this one has taken.
@@ -36,7 +36,7 @@ pub(crate) struct Call<'b> {
 
 impl<'b> Call<'b> {
     pub(crate) fn new(
-        node: &'b Arc<Node>,
+        node: Arc<Node>,
         builder: &'b Builder,
         inputs: Vec<Option<Value<'b>>>,
         answers: Vec<Array>,
@@ -53,10 +53,47 @@ impl<'b> Call<'b> {
         if let Some(at) = (0..*op.inputs.start()).find(|&at| self.optional(at).is_none()) {
             return Err(format!("its input {at} is missing").into());
         }
+        if !op.takes_containers {
+            self.expect_tensors()?;
+        }
         match op.reads {
             Reads::Inputs(positions) => self.fetch(positions),
             Reads::Data => Ok(()),
         }
+    }
+
+    pub(crate) fn expect_tensors(&self) -> Result<(), Stop> {
+        match self.inputs.iter().position(|input| input.is_some_and(|it| !it.is_tensor())) {
+            Some(at) => Err(format!("its input {at} is no tensor").into()),
+            None => Ok(()),
+        }
+    }
+
+    /// Lowers one of ONNX's own ops on these inputs, with those of this node's attributes that it knows.
+    pub(super) fn lower_as(&self, op: &str, inputs: &[Option<Value<'b>>]) -> Lowered<'b> {
+        let known = super::find(&Node::new(self.node.label.clone(), op, Vec::new(), Vec::new()))?;
+        let is_known =
+            |(name, _): &&(String, Attribute)| known.attributes().any(|(it, _)| it == name);
+        self.lower_with(op, inputs, self.node.attributes.iter().filter(is_known).cloned().collect())
+    }
+
+    /// Like [`Self::lower_as`], with other attributes. The op must not read from the GPU.
+    pub(super) fn lower_with(
+        &self,
+        op: &str,
+        inputs: &[Option<Value<'b>>],
+        attributes: Vec<(String, Attribute)>,
+    ) -> Lowered<'b> {
+        let node = Node {
+            attributes,
+            ..Node::new(self.node.label.clone(), op, Vec::new(), self.node.outputs.clone())
+        };
+        (super::find(&node)?.lower)(&Self::new(
+            node.into(),
+            self.builder,
+            inputs.into(),
+            Vec::new(),
+        ))
     }
 
     /// Brings the inputs at these positions to the host.
@@ -136,13 +173,13 @@ impl<'b> Call<'b> {
         Ok(count)
     }
 
-    /// An attribute that is one of `choices`, of which the first is its default.
+    /// An attribute that is one of `choices`, of which the first is its default. Empty text is that too.
     pub(super) fn choice(
         &self,
         name: &str,
         choices: &[&'static str],
     ) -> Result<&'static str, Stop> {
-        let given = self.node.text(name).unwrap_or(choices[0]);
+        let given = self.node.text(name).filter(|text| !text.is_empty()).unwrap_or(choices[0]);
         let found = choices.iter().copied().find(|&choice| choice == given);
         Ok(found
             .ok_or_else(|| format!("its {name} {given:?} is not supported, only {choices:?}"))?)

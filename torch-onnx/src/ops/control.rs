@@ -1,4 +1,4 @@
-//! If, Loop and Scan. Each is asked what to do next after every round of its graph.
+//! If, Loop, Scan and SequenceMap. Each is asked what to do next after every round of its graph.
 
 use std::sync::Arc;
 
@@ -14,8 +14,9 @@ const SCAN: &str = "body num_scan_inputs scan_input_axes scan_input_directions s
 
 pub(super) const OPS: &[Op] = &[
     op("If", 1..=1, "then_branch else_branch", never).reading(&[0]),
-    op("Loop", 0..=MANY, "body", never).reading(&[0, 1]),
+    op("Loop", 0..=MANY, "body", never).reading(&[0, 1]).on_containers(),
     op("Scan", 0..=MANY, SCAN, never),
+    op("SequenceMap", 1..=MANY, "body", never).on_containers(),
 ];
 
 fn never<'b>(_: &Call<'b>) -> Lowered<'b> {
@@ -27,8 +28,10 @@ fn never<'b>(_: &Call<'b>) -> Lowered<'b> {
 pub(crate) struct Rounds {
     /// How many of its outputs pass from one round to the next. The others are collected.
     pub(crate) carried: usize,
-    latest: Vec<Id>,
+    pub(crate) latest: Vec<Id>,
     collected: Vec<Vec<Id>>,
+    /// How many rounds [`Self::newly_collected`] has given.
+    reported: usize,
 }
 
 impl Rounds {
@@ -37,8 +40,10 @@ impl Rounds {
         self.latest = outputs;
     }
 
-    pub(crate) fn values(&self) -> impl Iterator<Item = Id> {
-        self.latest.iter().chain(self.collected.iter().flatten()).copied()
+    /// What has been collected since this was last called.
+    pub(crate) fn newly_collected(&mut self) -> impl Iterator<Item = Id> {
+        let first = std::mem::replace(&mut self.reported, self.collected.len());
+        self.collected[first..].iter().flatten().copied()
     }
 
     /// What the last round passed on, or `first` before there was one.
@@ -84,12 +89,13 @@ pub(crate) enum Next<'b> {
 
 /// Lowers a node of any op that is built in.
 pub(crate) fn lower<'b>(call: &Call<'b>, rounds: &Rounds) -> Result<Next<'b>, Stop> {
-    let op = super::find(call.node)?;
+    let op = super::find(&call.node)?;
     call.prepare(op)?;
     match op.name {
         "If" => branch(call, rounds),
         "Loop" => repeat(call, rounds),
         "Scan" => scan(call, rounds),
+        "SequenceMap" => map(call, rounds),
         _ => (op.lower)(call).map(Next::Done),
     }
 }
@@ -168,4 +174,23 @@ fn scan<'b>(call: &Call<'b>, rounds: &Rounds) -> Result<Next<'b>, Stop> {
         );
     }
     Ok(Next::Done(state))
+}
+
+/// Its graph gets an item of each sequence, and all of each tensor.
+fn map<'b>(call: &Call<'b>, rounds: &Rounds) -> Result<Next<'b>, Stop> {
+    let (graph, round, length) =
+        (graph(call, "body")?, rounds.collected.len(), call.input(0).sequence()?.len());
+    if round == length {
+        let collect =
+            |at| call.builder.sequence(rounds.collected.iter().map(|round| round[at]).collect());
+        return Ok(Next::Done((0..graph.outputs.len()).map(collect).collect()));
+    }
+    let mut inputs = call.inputs();
+    for input in &mut inputs {
+        if let Ok(sequence) = input.sequence() {
+            ensure!(sequence.len() == length, "its sequences differ in length");
+            *input = call.builder.value(sequence.item(round));
+        }
+    }
+    Ok(Next::Enter { graph, inputs, carried: 0 })
 }

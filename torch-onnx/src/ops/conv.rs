@@ -4,12 +4,15 @@ use torch::{Conv, Conv3};
 
 use super::window::{Slide, auto_pad, each, halves, spatial_sizes};
 use super::{Call, Lowered, Op, Stop, one, op};
+use crate::ElementType::I64;
 use crate::error::ensure;
+use crate::file::checked_shape;
 use crate::values::{Kind, Value};
 
 pub(super) const ATTRIBUTES: &str = "auto_pad dilations group kernel_shape pads strides";
 
 pub(super) const OPS: &[Op] = &[
+    op("Col2Im", 3..=3, "dilations pads strides", columns_to_image).reading(&[1, 2]),
     op("Conv", 2..=3, ATTRIBUTES, |call| {
         one(biased(convolved(call, call.input(0), call.input(1))?, call.optional(2)))
     }),
@@ -45,6 +48,11 @@ fn checked(
         "the shape {} does not fit a weight of the shape {shape} in {groups} groups",
         x.shape()
     );
+    let declared = call.node.ints("kernel_shape").map(super::call::sizes).transpose()?;
+    ensure!(
+        declared.is_none_or(|it| it == shape[2..]),
+        "its kernel_shape is not that of a weight of the shape {shape}"
+    );
     ensure!(shape.len() <= 5, "more than three spatial axes are not supported");
     Ok((groups, shape[2..].to_vec()))
 }
@@ -70,7 +78,8 @@ pub(super) fn convolved<'b>(
     let sizes: Vec<_> =
         [x.size(0), weight.size(0)].into_iter().chain(slides.iter().map(|it| it.count)).collect();
     let (flat, deep) = (options!(Conv, &slides, groups), options!(Conv3, &slides, groups));
-    Ok(x.builder.step(Kind::Other, (x.ty(), &sizes), &[x, weight], move |_, x| match x[0].dim() {
+    let kind = Kind::Conv { depth: weight.numel() / weight.size(0) };
+    Ok(x.builder.step(kind, (x.ty(), &sizes), &[x, weight], move |_, x| match x[0].dim() {
         3 => x[0].conv1d(x[1], flat),
         4 => x[0].conv2d(x[1], flat),
         _ => x[0].conv3d(x[1], deep),
@@ -114,12 +123,47 @@ fn transposed<'b>(call: &Call<'b>) -> Lowered<'b> {
         rest.push(cuts.map(|cut| even - cut));
     }
     let (flat, deep) = (options!(Conv, &slides, groups), options!(Conv3, &slides, groups));
-    let y = call.builder.step(Kind::Other, (x.ty(), &sizes), &[x, weight], move |_, x| {
-        match x[0].dim() {
-            3 => x[0].conv_transpose1d(x[1], flat),
-            4 => x[0].conv_transpose2d(x[1], flat),
-            _ => x[0].conv_transpose3d(x[1], deep),
-        }
+    let kind = Kind::Conv { depth: weight.numel() / weight.size(1) / groups };
+    let y = call.builder.step(kind, (x.ty(), &sizes), &[x, weight], move |_, x| match x[0].dim() {
+        3 => x[0].conv_transpose1d(x[1], flat),
+        4 => x[0].conv_transpose2d(x[1], flat),
+        _ => x[0].conv_transpose3d(x[1], deep),
     });
     one(biased(y.pad(&rest, 0), call.optional(2)))
+}
+
+/// Adds each column, which is a window's elements, to its place in an image.
+fn columns_to_image<'b>(call: &Call<'b>) -> Lowered<'b> {
+    let (x, image, kernel) = (call.input(0), call.shape_input(1)?, call.shape_input(2)?);
+    let [batch, rows, _] = x.sizes()?;
+    let taps = checked_shape(&kernel)?.numel().max(1);
+    let shape = |sizes: &[usize]| [&[batch, rows / taps], sizes].concat();
+    let slides = Slide::over(call, x.like(0).expand(&shape(&image)), &kernel)?;
+    call.builder.check()?;
+
+    // The place of each tap of each window in the padded image, as `[taps, windows]`.
+    let (mut places, mut padded) = (call.builder.full(I64, &[1, 1], 0), Vec::new());
+    for (slide, size) in slides.iter().zip(image) {
+        let own = (slide.positions(x) + slide.pads[0]).transposed().reshape(&[
+            1,
+            slide.kernel,
+            1,
+            slide.count,
+        ]);
+        padded.push(size + slide.pads[0] + slide.pads[1]);
+        let all = places.unsqueeze(1).unsqueeze(3) * padded[padded.len() - 1] + own;
+        places = all.reshape(&[all.size(0) * all.size(1), all.size(2) * all.size(3)]);
+    }
+    ensure!(
+        places.shape() == [taps, x.size(2)],
+        "the shape {} does not have a column for each window",
+        x.shape()
+    );
+    let terms = x.reshape(&shape(&[places.numel()]));
+    let canvas = call.builder.full(x.ty(), &shape(&[checked_shape(&padded)?.numel()]), 0);
+    let sums = canvas
+        .scatter(2, places.flatten().expand(&terms.shape()), terms, true)
+        .reshape(&shape(&padded));
+    let cuts: Vec<_> = slides.iter().map(|slide| slide.pads.map(|pad| -(pad as i64))).collect();
+    one(sums.pad(&cuts, 0))
 }

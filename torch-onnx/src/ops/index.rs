@@ -1,11 +1,13 @@
 //! Ops that read or write by position.
 
+use torch::ScatterReduce;
+
 use super::call::size;
 use super::shape::as_matrix;
 use super::{Call, Lowered, Op, Stop, one, op};
 use crate::ElementType::I64;
 use crate::error::ensure;
-use crate::values::{Reduction, Value, position};
+use crate::values::{Value, position};
 
 pub(super) const OPS: &[Op] = &[
     op("Gather", 2..=2, "axis", |call| {
@@ -90,17 +92,12 @@ fn scattered<'b>(
 ) -> Result<Value<'b>, Stop> {
     let how = match call.choice("reduction", &["none", "add", "mul", "max", "min"])? {
         "none" => return Ok(x.scatter(axis, index, values, false)),
-        "add" => return Ok(x.scatter(axis, index, values, true)),
-        "mul" => Reduction::Prod,
-        "max" => Reduction::Max,
-        _ => Reduction::Min,
+        "add" => return Ok(x.scatter(axis, index, values, true).wrapped()),
+        "mul" => ScatterReduce::Prod,
+        "max" => ScatterReduce::Amax,
+        _ => ScatterReduce::Amin,
     };
-    // Each position looks through all the indices for its own.
-    let missing = |at| [0, if at == axis { 0 } else { x.size(at) as i64 - index.size(at) as i64 }];
-    let counts: Vec<_> = (0..x.rank()).map(missing).collect();
-    let hits = index.pad(&counts, -1).unsqueeze(axis).eq(x.positions(axis).unsqueeze(axis + 1));
-    let own = hits.choose(values.pad(&counts, 0).unsqueeze(axis), how.identity(x));
-    Ok(how.combine(x, own.reduce(how, &[axis + 1]).reshape(&x.shape())))
+    Ok(x.scatter_reduce(axis, index, values, how).wrapped())
 }
 
 fn scatter_elements<'b>(call: &Call<'b>) -> Lowered<'b> {

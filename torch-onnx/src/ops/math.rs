@@ -30,7 +30,7 @@ pub(super) const ARITHMETIC: &[Op] = &[
     unary!("Abs", "", |x| x.abs()),
     unary!("Acos", "", |x| x.map(|x| x.acos())),
     unary!("Acosh", "", |x| x.widely(|x| inverse_hyperbolic(x, x - 1, (x - 1) * (x + 1)))),
-    binary!("Add", |a, b| a + b),
+    binary!("Add", |a, b| a.biased_by(b)),
     binary!("And", |a, b| a.of_type(Bool) & b),
     unary!("Asin", "", |x| x.map(|x| x.asin())),
     unary!("Asinh", "", |x| x.widely(|x| {
@@ -45,9 +45,9 @@ pub(super) const ARITHMETIC: &[Op] = &[
     binary!("BitwiseOr", |a, b| a | b),
     binary!("BitwiseXor", |a, b| a ^ b),
     unary!("Cast", "to saturate round_mode", |x, call| x
-        .cast(ElementType::from_code(call.int("to", 0))?)),
+        .cast_as_written(ElementType::from_code(call.int("to", 0))?)),
     op("CastLike", 2..=2, "saturate round_mode", |call| {
-        one(call.input(0).cast(call.input(1).ty()))
+        one(call.input(0).cast_as_written(call.input(1).ty()))
     }),
     unary!("Ceil", "", |x| x.ceil()),
     op("Clip", 1..=3, "min max", clip),
@@ -116,10 +116,15 @@ pub(super) const ACTIVATIONS: &[Op] = &[
         call.float("alpha", 0.2),
         call.float("beta", 0.5)
     )),
-    unary!("HardSwish", "", |x| x.map(|x| x.hardswish())),
+    unary!("HardSwish", "", |x| x.gate(|x| x.hardswish())),
     unary!("LeakyRelu", "alpha", |x, call| leaky_relu(x, call.float("alpha", 0.01))),
-    unary!("Mish", "", |x| x.map(|x| x.mish())),
-    binary!("PRelu", |x, slope| x.lt(0).choose(x * slope, x)),
+    unary!("Mish", "", |x| x.gate(|x| x.mish())),
+    op("PRelu", 2..=2, "", |call| {
+        let (x, slope) = (call.input(0), call.input(1));
+        // Before opset 7 a vector of slopes has one for each channel.
+        let is_per_channel = call.node.opset < 7 && slope.rank() == 1 && x.rank() > 1;
+        one(x.lt(0).choose(x * if is_per_channel { slope.along(1, x.rank()) } else { slope }, x))
+    }),
     unary!("Relu", "", |x| x.relu()),
     unary!("Selu", "alpha gamma", |x, call| {
         x.widely(|x| elu(x, call.float("alpha", 1.673_263_2)) * call.float("gamma", 1.050_701))
@@ -188,7 +193,7 @@ fn power<'b>(base: Value<'b>, exponent: Value<'b>) -> Value<'b> {
 
 fn gelu<'b>(call: &Call, x: Value<'b>) -> Result<Value<'b>, super::Stop> {
     let is_exact = call.choice("approximate", &["none", "tanh"])? == "none";
-    Ok(x.map(move |x| if is_exact { x.gelu() } else { x.gelu_tanh() }))
+    Ok(x.gate(move |x| if is_exact { x.gelu() } else { x.gelu_tanh() }))
 }
 
 fn swish<'b>(call: &Call, x: Value<'b>) -> Value<'b> {

@@ -1,12 +1,14 @@
 //! ONNX's ops, by family. Each file has a table of those that it lowers.
 
 mod attention;
+pub(crate) mod attributes;
 mod call;
 pub(crate) mod control;
 mod conv;
 mod index;
 mod loss;
 mod math;
+mod microsoft;
 mod norm;
 mod pool;
 mod product;
@@ -15,7 +17,9 @@ mod random;
 mod recurrent;
 mod reduce;
 mod resize;
+mod sample;
 mod select;
+mod sequence;
 mod shape;
 mod signal;
 mod window;
@@ -41,8 +45,13 @@ pub(crate) struct Op {
     pub(crate) name: &'static str,
     /// How many inputs it needs, and how many it may have.
     pub(crate) inputs: RangeInclusive<usize>,
-    /// The attributes that it knows, with spaces between. A node with any other is refused.
-    pub(crate) attributes: &'static str,
+    /// The attributes that it knows, with spaces between. A node with any other is refused, and so is one that has
+    /// another value for an attribute written as `name=value`.
+    attributes: &'static str,
+    /// The optional inputs that are not supported.
+    without: &'static [usize],
+    /// Whether its inputs may be sequences and optional values.
+    takes_containers: bool,
     pub(crate) reads: Reads,
     lower: for<'b> fn(&Call<'b>) -> Lowered<'b>,
 }
@@ -62,10 +71,34 @@ const fn op(
     attributes: &'static str,
     lower: for<'b> fn(&Call<'b>) -> Lowered<'b>,
 ) -> Op {
-    Op { name, inputs, attributes, reads: Reads::Inputs(&[]), lower }
+    Op {
+        name,
+        inputs,
+        attributes,
+        without: &[],
+        takes_containers: false,
+        reads: Reads::Inputs(&[]),
+        lower,
+    }
 }
 
 impl Op {
+    /// The name of each attribute that it knows, and its value if only one is supported.
+    pub(crate) fn attributes(&self) -> impl Iterator<Item = (&'static str, Option<&'static str>)> {
+        let split = |word: &'static str| {
+            word.split_once('=').map_or((word, None), |(name, only)| (name, Some(only)))
+        };
+        self.attributes.split_whitespace().map(split)
+    }
+
+    const fn without(self, without: &'static [usize]) -> Self {
+        Self { without, ..self }
+    }
+
+    const fn on_containers(self) -> Self {
+        Self { takes_containers: true, ..self }
+    }
+
     const fn reading(self, positions: &'static [usize]) -> Self {
         Self { reads: Reads::Inputs(positions), ..self }
     }
@@ -88,7 +121,8 @@ pub(crate) const FAMILIES: &[(&str, &[Op])] = &[
     ("Products", product::OPS),
     ("Convolutions", conv::OPS),
     ("Pooling", pool::OPS),
-    ("Resampling", resize::OPS),
+    ("Resizing", resize::OPS),
+    ("Sampling", sample::OPS),
     ("Norms", norm::OPS),
     ("Attention", attention::OPS),
     ("Recurrent", recurrent::OPS),
@@ -97,7 +131,12 @@ pub(crate) const FAMILIES: &[(&str, &[Op])] = &[
     ("Losses", loss::OPS),
     ("Random numbers", random::OPS),
     ("Shapes from data", select::OPS),
+    ("Sequences", sequence::OPS),
     ("Control flow", control::OPS),
+    ("ONNX Runtime's attention", microsoft::ATTENTION),
+    ("ONNX Runtime's norms", microsoft::NORMS),
+    ("ONNX Runtime's fusions", microsoft::FUSED),
+    ("ONNX Runtime's quantisation", microsoft::QUANTIZED),
 ];
 
 /// The family and the name of each op that is built in.
@@ -112,14 +151,25 @@ pub(crate) fn find(node: &Node) -> Result<&'static Op, String> {
     });
     let (name, opset) = (&node.op, node.opset);
     let op = *BY_NAME.get(name.as_str()).ok_or_else(|| name.clone())?;
-    let is_known = |attribute: &String| op.attributes.split(' ').any(|known| known == attribute);
     // An op that has not changed since before opset 7 may be saved under the version that last changed it.
-    let is_ancient = opset < *OPSETS.start() && (opset < 1 || !node.attributes.is_empty());
-    match node.attributes.iter().find(|(attribute, _)| !is_known(attribute)) {
-        _ if !name.contains('.') && (is_ancient || opset > *OPSETS.end()) => {
-            Err(format!("{name} of opset {opset}, outside {} to {}", OPSETS.start(), OPSETS.end()))
-        }
-        Some((attribute, _)) => Err(format!("{name} with the attribute {attribute}")),
+    let had_other_defaults = matches!(
+        (op.name, opset),
+        ("Concat", ..4) | ("Selu", ..6) | ("BatchNormalization" | "Dropout", _)
+    );
+    let is_ancient =
+        opset < *OPSETS.start() && (opset < 1 || !node.attributes.is_empty() || had_other_defaults);
+    if name.contains('.') && opset > 1 {
+        return Err(format!("{name} of version {opset}"));
+    } else if !name.contains('.') && (is_ancient || opset > *OPSETS.end()) {
+        return Err(format!(
+            "{name} of opset {opset}, outside {} to {}",
+            OPSETS.start(),
+            OPSETS.end()
+        ));
+    }
+    attributes::check(op, node).map_err(|form| format!("{name} {form}"))?;
+    match op.without.iter().find(|&&at| node.input(at).is_some()) {
+        Some(at) => Err(format!("{name} with its input {at}")),
         None if node.inputs.len() > *op.inputs.end() => {
             Err(format!("{name} with {} inputs", node.inputs.len()))
         }

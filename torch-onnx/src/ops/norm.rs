@@ -2,17 +2,17 @@
 
 use super::call::axes;
 use super::window::Slide;
-use super::{Call, Lowered, Op, one, op};
+use super::{Call, Lowered, Op, Stop, one, op};
 use crate::error::ensure;
 use crate::values::Value;
 
 pub(super) const OPS: &[Op] = &[
     op("BatchNormalization", 5..=5, "epsilon momentum spatial training_mode", batch_norm),
     op("GroupNormalization", 3..=3, "epsilon num_groups stash_type", |call| {
-        group_norm(call, call.count("num_groups")?)
+        one(group_norm(call, call.input(0), call.count("num_groups")?)?)
     }),
     op("InstanceNormalization", 3..=3, "epsilon", |call| {
-        group_norm(call, call.input(0).size(1).max(1))
+        one(group_norm(call, call.input(0), call.input(0).size(1).max(1))?)
     }),
     op("LRN", 1..=1, "alpha beta bias size", local_response_norm),
     op("LayerNormalization", 2..=3, "axis epsilon stash_type", |call| layer_norm(call, true)),
@@ -47,8 +47,13 @@ fn batch_norm<'b>(call: &Call<'b>) -> Lowered<'b> {
         .widely(|x| (x - mean) * (scale / (variance + call.float("epsilon", 1e-5)).sqrt()) + shift))
 }
 
-fn group_norm<'b>(call: &Call<'b>, groups: usize) -> Lowered<'b> {
-    let (x, channels) = (call.input(0), call.input(0).size(1));
+/// The node's second and third inputs are the weights.
+pub(super) fn group_norm<'b>(
+    call: &Call<'b>,
+    x: Value<'b>,
+    groups: usize,
+) -> Result<Value<'b>, Stop> {
+    let channels = x.size(1);
     ensure!(channels % groups == 0, "{channels} channels do not make {groups} groups");
     // Before opset 21 there is one for each group.
     let [scale, shift] = [1, 2].map(|at| {
@@ -56,26 +61,39 @@ fn group_norm<'b>(call: &Call<'b>, groups: usize) -> Lowered<'b> {
         each.repeat(0, channels / each.numel().max(1), true).reshape(&[channels]).along(1, x.rank())
     });
     let rows = x.wide().reshape(&[x.size(0), groups, x.numel() / x.size(0).max(1) / groups]);
-    one((rows.standardise(2, true, call.float("epsilon", 1e-5)).reshape(&x.shape()) * scale
-        + shift)
+    Ok((rows.standardise(2, true, call.float("epsilon", 1e-5)).reshape(&x.shape()) * scale + shift)
         .cast(x.ty()))
 }
 
+/// A layer norm from `axis` on, or if not `centred` an RMS norm, with a scale and a shift. It gives `F32`.
+pub(super) fn normalised<'b>(
+    x: Value<'b>,
+    axis: usize,
+    centred: bool,
+    epsilon: f64,
+    [scale, shift]: [Option<Value<'b>>; 2],
+) -> Value<'b> {
+    let normal = x.floats().wide().standardise(axis, centred, epsilon);
+    let scaled = scale.map_or(normal, |scale| normal * scale.wide());
+    shift.map_or(scaled, |shift| scaled + shift.wide())
+}
+
+/// The mean that [`normalised`] takes off, and what it then multiplies by.
+pub(super) fn statistics(x: Value<'_>, axis: usize, centred: bool, epsilon: f64) -> [Value<'_>; 2] {
+    let (x, axes) = (x.wide(), (axis..x.rank()).collect::<Vec<_>>());
+    let mean = x.mean(&axes);
+    let (mean, rest) =
+        if centred { (mean, x - mean) } else { (mean.like(0).expand(&mean.shape()), x) };
+    [mean, mean.like(1) / ((rest * rest).mean(&axes) + epsilon).sqrt()]
+}
+
 fn layer_norm<'b>(call: &Call<'b>, centred: bool) -> Lowered<'b> {
-    let (x, epsilon) = (call.input(0).floats(), call.float("epsilon", 1e-5));
-    let axis = x.axis(call.int("axis", -1))?;
-    let scaled = x.wide().standardise(axis, centred, epsilon) * call.input(1).wide();
-    let mut outputs =
-        vec![call.optional(2).map_or(scaled, |shift| scaled + shift.wide()).cast(x.ty())];
+    let (x, epsilon) = (call.input(0), call.float("epsilon", 1e-5));
+    let (axis, weights) = (x.axis(call.int("axis", -1))?, [call.optional(1), call.optional(2)]);
+    let mut outputs = vec![normalised(x, axis, centred, epsilon, weights).cast(x.ty())];
     if call.node.outputs.len() > 1 {
-        let axes: Vec<_> = (axis..x.rank()).collect();
-        let (mean, ty) =
-            (x.wide().mean(&axes), call.element_type("stash_type", crate::ElementType::F32)?);
-        let centred: Value = x.wide() - mean;
-        outputs.extend(
-            [mean, mean.like(1) / ((centred * centred).mean(&axes) + epsilon).sqrt()]
-                .map(|it| it.cast(ty)),
-        );
+        let ty = call.element_type("stash_type", crate::ElementType::F32)?;
+        outputs.extend(statistics(x, axis, centred, epsilon).map(|it| it.cast(ty)));
     }
     Ok(outputs)
 }

@@ -3,7 +3,7 @@
 use torch::{Window, Window3};
 
 use super::call::sizes;
-use super::window::{Slide, each};
+use super::window::{Slide, auto_pad, each};
 use super::{Call, Lowered, Op, Stop, one, op};
 use crate::ElementType::I64;
 use crate::values::{Kind, Reduction, Value};
@@ -51,7 +51,7 @@ fn by_library<'b>(call: &Call<'b>, slides: &[Slide], is_max: bool) -> Option<Val
     let is_usual = |it: &Slide| it.pads[0] + it.pads[1] <= it.reach();
     (slides.len() <= 3 && x.ty().is_float() && x.numel() > 0 && slides.iter().all(is_usual))
         .then_some(())?;
-    let is_padded_by_hand = call.node.text("auto_pad").is_none_or(|mode| mode == "NOTSET");
+    let is_padded_by_hand = auto_pad(call).is_ok_and(|mode| mode == "NOTSET");
     macro_rules! window {
         ($Window:ident) => {
             $Window::new(each(slides, |it| it.kernel))
@@ -65,7 +65,7 @@ fn by_library<'b>(call: &Call<'b>, slides: &[Slide], is_max: bool) -> Option<Val
     let (flat, deep) = (window!(Window), window!(Window3));
     let sizes: Vec<_> =
         x.shape()[..2].iter().copied().chain(slides.iter().map(|it| it.count)).collect();
-    Some(x.then(Kind::Other, &sizes, move |x| match (x.dim(), is_max) {
+    Some(x.then(Kind::Move, &sizes, move |x| match (x.dim(), is_max) {
         (3, true) => x.max_pool1d(flat),
         (3, false) => x.avg_pool1d(flat),
         (4, true) => x.max_pool2d(flat),

@@ -1,17 +1,16 @@
 //! Quantised values. Most matrices have become block weights at load (`file/blocks.rs`). Other weights stay
 //! packed on the GPU, and each run unpacks one at a time.
-//!
-//! Products of integers are made in `F32`, which is exact while their sums stay under 2²⁴.
 
 use super::conv::{self, biased, convolved};
 use super::{Call, Lowered, Op, Stop, one, op};
-use crate::ElementType::{self, I32, U2, U4, U8};
+use crate::ElementType::{self, F16, I32, U8};
 use crate::error::ensure;
 use crate::values::{Reduction, Value};
 
 pub(super) const OPS: &[Op] = &[
     op("ConvInteger", 2..=4, conv::ATTRIBUTES, |call| {
-        one(integer_convolution(call, [0, 2], [1, 3])?.cast(I32))
+        let (x, weight) = (centred(call.input(0), call.optional(2)), centred_filters(call, [1, 3]));
+        exact_sums(x, weight.numel() / weight.size(0).max(1), |x| convolved(call, x, weight))
     }),
     op("DequantizeLinear", 2..=3, "axis block_size output_dtype", |call| {
         let (x, scale) = (call.input(0), call.input(1));
@@ -19,26 +18,38 @@ pub(super) const OPS: &[Op] = &[
         one((centred(x, zero) * spread(call, scale.wide(), x)?)
             .cast(call.element_type("output_dtype", scale.ty())?))
     }),
-    op("DynamicQuantizeLinear", 1..=1, "", dynamic),
-    op("MatMulInteger", 2..=4, "", |call| one(integer_product(call, [0, 2], [1, 3]).cast(I32))),
+    op("DynamicQuantizeLinear", 1..=1, "", |call| {
+        let [codes, scale, zero] = dynamic_range(call.input(0).floats());
+        Ok(vec![codes, scale.cast(call.input(0).ty()), zero])
+    }),
+    op("MatMulInteger", 2..=4, "", |call| {
+        let x = centred(call.input(0), call.optional(2).map(for_rows));
+        let weight = centred(call.input(1), call.optional(3));
+        exact_sums(x, x.size(x.axis(-1)?), |x| Ok(x.matmul(weight)))
+    }),
     op("QLinearConv", 8..=9, conv::ATTRIBUTES, |call| {
-        let sums =
-            biased(integer_convolution(call, [0, 2], [3, 5])?, call.optional(8).map(Value::wide));
+        let (x, weight) = (centred(call.input(0), call.optional(2)), centred_filters(call, [3, 5]));
+        let sums = biased(convolved(call, x, weight)?, call.optional(8).map(Value::wide));
         let scale = call.input(1).wide() * call.input(4).wide().along(1, sums.rank());
         one(requantized(call, sums * scale))
     }),
     op("QLinearMatMul", 8..=8, "", |call| {
         let scale = for_rows(call.input(1)).wide() * call.input(4).wide();
-        one(requantized(call, integer_product(call, [0, 2], [3, 5]) * scale))
+        let x = centred(call.input(0), call.optional(2).map(for_rows));
+        one(requantized(call, x.matmul(centred(call.input(3), call.optional(5))) * scale))
     }),
     op("QuantizeLinear", 2..=3, "axis block_size output_dtype precision saturate", |call| {
         let (x, zero) = (call.input(0), call.optional(2));
         let ty = zero.map_or(call.element_type("output_dtype", U8), |zero| Ok(zero.ty()))?;
         ensure!(ty.is_integer(), "quantising to {ty} is not supported");
         let steps = x.wide() / spread(call, call.input(1).wide(), x)?;
+        let steps = if call.element_type("precision", ElementType::F32)? == F16 {
+            steps.cast_as_written(F16).wide()
+        } else {
+            steps
+        };
         one(quantized(steps, zero.map(|zero| spread(call, zero, x)).transpose()?, ty))
     }),
-    op("com.microsoft.MatMulNBits", 3..=6, "K N accuracy_level bits block_size", block_product),
 ];
 
 /// Shapes a scale or a zero point for `x`. There is one for it all, for each position of an axis, or for each block.
@@ -56,14 +67,18 @@ fn spread<'b>(call: &Call, each: Value<'b>, x: Value) -> Result<Value<'b>, Stop>
     })
 }
 
-fn centred<'b>(codes: Value<'b>, zero: Option<Value<'b>>) -> Value<'b> {
+pub(super) fn centred<'b>(codes: Value<'b>, zero: Option<Value<'b>>) -> Value<'b> {
     let is_zero =
         |zero: &Value| zero.host().is_some_and(|array| array.ints().iter().all(|&it| it == 0));
     zero.filter(|zero| !is_zero(zero)).map_or(codes.wide(), |zero| codes.wide() - zero.wide())
 }
 
 /// The nearest codes to `steps`, which are counted from the zero point.
-fn quantized<'b>(steps: Value<'b>, zero: Option<Value<'b>>, ty: ElementType) -> Value<'b> {
+pub(super) fn quantized<'b>(
+    steps: Value<'b>,
+    zero: Option<Value<'b>>,
+    ty: ElementType,
+) -> Value<'b> {
     let [least, most] = ty.range();
     zero.map_or(steps.round(), |zero| steps.round() + zero.wide())
         .clamp(least, most)
@@ -75,55 +90,42 @@ fn requantized<'b>(call: &Call<'b>, y: Value<'b>) -> Value<'b> {
     quantized(y / call.input(6).wide(), call.optional(7), call.input(7).ty())
 }
 
-fn dynamic<'b>(call: &Call<'b>) -> Lowered<'b> {
-    let x = call.input(0).floats();
+/// The bytes, the scale and the zero point that span the range of `x`.
+pub(super) fn dynamic_range(x: Value<'_>) -> [Value<'_>; 3] {
     let extreme = |how| x.wide().flatten().reduce(how, &[0]).reshape(&[]);
     let (least, most) = (extreme(Reduction::Min).minimum(0), extreme(Reduction::Max).maximum(0));
     let scale = most.eq(least).choose(most.like(1), (most - least) / 255);
     let zero = quantized(-least / scale, None, U8);
-    Ok(vec![quantized(x.wide() / scale, Some(zero), U8), scale.cast(x.ty()), zero])
+    [quantized(x.wide() / scale, Some(zero), U8), scale, zero]
+}
+
+/// The integer sums that `product` gives for these centred bytes, each of up to `depth` terms. `F32` is exact up to
+/// 2²⁴, so the bytes are cut into digits whose sums stay under that.
+fn exact_sums<'b>(
+    bytes: Value<'b>,
+    depth: usize,
+    product: impl Fn(Value<'b>) -> Result<Value<'b>, Stop>,
+) -> Lowered<'b> {
+    let (rounded, bits) = (product(bytes)?, ((1 << 24) / 255 / depth.max(1)).max(2).ilog2());
+    if bits >= 8 {
+        return one(rounded.cast(I32));
+    }
+    let (mut rest, mut sums) = (bytes, rounded.builder.full(I32, &[], 0));
+    for shift in (0..8).step_by(bits as usize) {
+        let higher = (rest / (1 << bits)).floor();
+        let digit = if shift + bits >= 8 { rest } else { rest - higher * (1 << bits) };
+        (rest, sums) = (higher, sums + product(digit)?.cast(I32) * (1 << shift));
+    }
+    one(sums.or_rounded(rounded))
 }
 
 /// A vector for a left matrix has a number for each row.
-fn for_rows(each: Value<'_>) -> Value<'_> {
+pub(super) fn for_rows(each: Value<'_>) -> Value<'_> {
     if each.rank() == 1 && each.numel() > 1 { each.unsqueeze(1) } else { each }
 }
 
-/// Each operand is given as the positions of its codes and of its zero point.
-fn integer_product<'b>(call: &Call<'b>, left: [usize; 2], right: [usize; 2]) -> Value<'b> {
-    let left = centred(call.input(left[0]), call.optional(left[1]).map(for_rows));
-    left.matmul(centred(call.input(right[0]), call.optional(right[1])))
-}
-
-fn integer_convolution<'b>(
-    call: &Call<'b>,
-    x: [usize; 2],
-    weight: [usize; 2],
-) -> Result<Value<'b>, Stop> {
-    let (codes, zero) = (call.input(weight[0]), call.optional(weight[1]));
-    let weight = centred(codes, zero.map(|zero| zero.along(0, codes.rank())));
-    convolved(call, centred(call.input(x[0]), call.optional(x[1])), weight)
-}
-
-/// ONNX Runtime's product with a weight of `[N, blocks, bytes]`, which has a scale and a zero point for each block.
-fn block_product<'b>(call: &Call<'b>) -> Lowered<'b> {
-    ensure!(call.optional(4).is_none(), "reordered groups (g_idx) are not supported");
-    let (x, depth, columns, block) =
-        (call.input(0), call.count("K")?, call.count("N")?, call.count("block_size")?);
-    let ty = [U2, U4, U8]
-        .into_iter()
-        .find(|ty| i64::from(ty.bits()) == call.int("bits", 4))
-        .ok_or("its bits are not 2, 4 or 8")?;
-    let blocks = depth.div_ceil(block);
-    let per_block =
-        |each: Value<'b>| each.reshape(&[columns, each.numel() / columns, 1]).narrow(1, 0, blocks);
-    let zero = match call.optional(3) {
-        Some(zero) => per_block(if zero.ty() == U8 { zero.split_bytes(ty) } else { zero }),
-        None => call.builder.full(ty, &[], 1 << (ty.bits() - 1)),
-    };
-    let codes = call.input(1).split_bytes(ty).reshape(&[columns, blocks, block]);
-    let weight = (centred(codes, Some(zero)) * per_block(call.input(2)).wide()).cast(x.ty());
-    let product =
-        x.matmul(weight.reshape(&[columns, blocks * block]).narrow(1, 0, depth).transposed());
-    one(call.optional(5).map_or(product, |bias| product + bias))
+/// The weight of a convolution, from the positions of its codes and of its zero points.
+fn centred_filters<'b>(call: &Call<'b>, [codes, zero]: [usize; 2]) -> Value<'b> {
+    let codes = call.input(codes);
+    centred(codes, call.optional(zero).map(|zero| zero.along(0, codes.rank())))
 }

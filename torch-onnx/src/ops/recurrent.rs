@@ -9,13 +9,15 @@ use crate::ElementType::I64;
 use crate::error::ensure;
 use crate::values::{Kind, Value};
 
-const ATTRIBUTES: &str = "activation_alpha activation_beta activations clip direction hidden_size input_forget \
-                          layout linear_before_reset";
+const RNN: &str = "activation_alpha activation_beta activations clip direction hidden_size layout";
+const GRU: &str = "activation_alpha activation_beta activations clip direction hidden_size layout linear_before_reset";
+pub(super) const LSTM: &str =
+    "activation_alpha activation_beta activations clip direction hidden_size input_forget layout";
 
 pub(super) const OPS: &[Op] = &[
-    op("GRU", 3..=6, ATTRIBUTES, |call| recurrent(call, Cell::Gru)),
-    op("LSTM", 3..=8, ATTRIBUTES, |call| recurrent(call, Cell::Lstm)),
-    op("RNN", 3..=6, ATTRIBUTES, |call| recurrent(call, Cell::Plain)),
+    op("GRU", 3..=6, GRU, |call| recurrent(call, Cell::Gru)),
+    op("LSTM", 3..=8, LSTM, |call| recurrent(call, Cell::Lstm)),
+    op("RNN", 3..=6, RNN, |call| recurrent(call, Cell::Plain)),
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -202,7 +204,8 @@ fn recurrent<'b>(call: &Call<'b>, cell: Cell) -> Lowered<'b> {
         (batch_last(call.input(0).floats()), activations(call, defaults, backwards.len())?);
     let ([steps, batch, _], [directions, rows, hidden]) = (x.sizes()?, call.input(2).sizes()?);
     ensure!(
-        (directions, rows) == (backwards.len(), gates * hidden),
+        (directions, rows) == (backwards.len(), gates * hidden)
+            && call.int("hidden_size", hidden as i64) == hidden as i64,
         "its recurrent weight has the shape {}",
         call.input(2).shape()
     );

@@ -1,25 +1,24 @@
-//! Ops that read an image between its pixels.
-
-use torch::GridPadding;
+//! Resizing, one axis at a time.
 
 use super::call::{axes, size};
 use super::{Call, Lowered, Op, Stop, one, op};
 use crate::ElementType::{Bool, F64, I64};
 use crate::error::ensure;
-use crate::values::{Kind, Value};
+use crate::values::Value;
 
 const RESIZE: &str = "antialias axes coordinate_transformation_mode cubic_coeff_a exclude_outside \
                       extrapolation_value keep_aspect_ratio_policy mode nearest_mode";
 
 pub(super) const OPS: &[Op] = &[
-    op("AffineGrid", 2..=2, "align_corners", affine_grid).reading(&[1]),
-    op("GridSample", 2..=2, "align_corners mode padding_mode", grid_sample),
     op("Resize", 1..=4, RESIZE, resize).reading(&[1, 2, 3]),
     op("Upsample", 1..=2, "mode scales", resize).reading(&[1]),
 ];
 
 /// The most weights that one axis may have: its new length times the width of the filter.
 const MAX_WEIGHTS: usize = 1 << 22;
+
+/// A position this near to the middle between two pixels is taken for a tie, as in ONNX Runtime.
+const TIE: f64 = 1e-6;
 
 /// How one axis changes.
 struct Stretch {
@@ -106,6 +105,20 @@ impl Stretch {
         }
     }
 
+    /// Like [`Self::source`], in `float32` as a file's scales are. A scale of 0.8 is a little over 4/5, so in more
+    /// digits every fourth position would fall just short of its pixel.
+    fn source_of_nearest(&self, mode: &str, at: usize) -> f64 {
+        let (position, scale) = (at as f32, self.scale as f32);
+        match mode {
+            "asymmetric" => (position / scale).into(),
+            "tf_half_pixel_for_nn" => ((position + 0.5) / scale).into(),
+            "half_pixel" | "pytorch_half_pixel" if self.to > 1 => {
+                ((position + 0.5) / scale - 0.5).into()
+            }
+            _ => (self.source(mode, at) as f32).into(),
+        }
+    }
+
     fn nearest<'b>(&self, call: &Call, x: Value<'b>, sources: &[f64]) -> Result<Value<'b>, Stop> {
         let rounding = call.choice(
             "nearest_mode",
@@ -116,8 +129,8 @@ impl Stretch {
             _ if is_old(call) => at.floor(),
             "floor" => at.floor(),
             "ceil" => at.ceil(),
-            "round_prefer_ceil" => (at + 0.5).floor(),
-            _ => (at - 0.5).ceil(),
+            "round_prefer_ceil" => (at + 0.5 + TIE).floor(),
+            _ => (at - 0.5 - TIE).ceil(),
         });
         Ok(x.take(self.axis, self.indices(x, rounded)))
     }
@@ -206,7 +219,8 @@ fn resize<'b>(call: &Call<'b>) -> Lowered<'b> {
             "a size of {} is past the limit of {MAX_WEIGHTS}",
             stretch.to
         );
-        let sources: Vec<_> = (0..stretch.to).map(|at| stretch.source(placing, at)).collect();
+        let source = if mode == "nearest" { Stretch::source_of_nearest } else { Stretch::source };
+        let sources: Vec<_> = (0..stretch.to).map(|at| source(&stretch, placing, at)).collect();
         x = match mode {
             _ if stretch.to == 0 => x.narrow(stretch.axis, 0, 0),
             _ if stretch.from == 0 => return Err(format!("axis {} is empty", stretch.axis).into()),
@@ -222,55 +236,7 @@ fn resize<'b>(call: &Call<'b>) -> Lowered<'b> {
     let x = inside
         .into_iter()
         .fold(x, |x, inside| inside.choose(x, call.float("extrapolation_value", 0.0)));
-    one(x.cast(call.input(0).ty()))
-}
-
-fn grid_sample<'b>(call: &Call<'b>) -> Lowered<'b> {
-    let (x, grid, aligned) =
-        (call.input(0).floats(), call.input(1).floats(), call.flag("align_corners"));
-    call.choice("mode", &["linear", "bilinear"])?;
-    let padding = match call.choice("padding_mode", &["zeros", "border", "reflection"])? {
-        "zeros" => GridPadding::Zeros,
-        "border" => GridPadding::Border,
-        _ => GridPadding::Reflection,
-    };
-    let ([batch, channels, height, width], [grids, rows, columns, pair]) =
-        (x.sizes()?, grid.sizes()?);
-    ensure!(
-        (grids, pair) == (batch, 2) && height * width > 0,
-        "a grid of the shape {} does not fit the shape {}",
-        grid.shape(),
-        x.shape()
-    );
-    let result = (x.ty(), &[batch, channels, rows, columns][..]);
-    one(call.builder.step(Kind::Other, result, &[x, grid], move |_, x| {
-        x[0].grid_sample(x[1], padding, aligned)
-    }))
-}
-
-fn affine_grid<'b>(call: &Call<'b>) -> Lowered<'b> {
-    let (matrices, shape) = (call.input(0), call.shape_input(1)?);
-    ensure!(
-        matches!(shape.len(), 4 | 5),
-        "{shape:?} is not the shape of a batch of images or volumes"
-    );
-    let sizes = &shape[2..];
-    let coordinate = |(axis, &size): (usize, &usize)| {
-        let at = call.builder.iota(size).wide() * 2;
-        let centres = if call.flag("align_corners") {
-            at / (size.max(2) - 1) - 1
-        } else {
-            (at + 1) / size - 1
-        };
-        centres.along(axis, sizes.len()).expand(sizes)
-    };
-    let points: Vec<_> = sizes
-        .iter()
-        .enumerate()
-        .rev()
-        .map(coordinate)
-        .chain([call.builder.full(F64, sizes, 1)])
-        .collect();
-    let points = Value::stack(&points.iter().map(|it| it.flatten()).collect::<Vec<_>>(), 1);
-    one(points.matmul(matrices.wide().transposed()).unflatten(1, sizes).cast(matrices.ty()))
+    // A cubic overshoots, so integers are kept within their range.
+    let (ty, [least, most]) = (call.input(0).ty(), call.input(0).ty().range());
+    one(if x.ty() == ty || ty.is_float() { x } else { x.round().clamp(least, most) }.cast(ty))
 }

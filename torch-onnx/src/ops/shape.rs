@@ -1,7 +1,7 @@
 //! Ops that give shapes, make values of a shape, or rearrange elements.
 
 use super::call::{axes, size, sizes};
-use super::{Call, Lowered, MANY, Op, one, op};
+use super::{Call, Lowered, MANY, Op, Stop, one, op};
 use crate::ElementType::{F32, I64};
 use crate::element::Number;
 use crate::error::ensure;
@@ -33,7 +33,7 @@ pub(super) const OPS: &[Op] = &[
         let (x, axis) = (call.input(0), call.int("axis", 1));
         one(as_matrix(x, if axis == x.rank() as i64 { x.rank() } else { x.axis(axis)? }))
     }),
-    op("Identity", 1..=1, "", |call| one(call.input(0))),
+    op("Identity", 1..=1, "", |call| one(call.input(0))).on_containers(),
     op("Pad", 1..=4, "mode pads value", pad).reading(&[1, 3]),
     op("Range", 3..=3, "stash_type", range).reading(&[0, 1, 2]),
     op("Reshape", 2..=2, "allowzero", reshape).reading(&[1]),
@@ -147,11 +147,21 @@ fn split<'b>(call: &Call<'b>) -> Lowered<'b> {
     let (total, each) = (x.size(axis), x.size(axis).div_ceil(parts));
     let even = || Ok((0..parts).map(|part| each.min(total.saturating_sub(part * each))).collect());
     let lengths = call.list(1, "split")?.map_or_else(even, |given| sizes(&given))?;
-    let sum = lengths.iter().fold(0, |sum: usize, &length| sum.saturating_add(length));
     ensure!(
-        sum == total && lengths.len() == parts,
-        "{lengths:?} do not split a size of {total} in {parts}"
+        lengths.len() == parts && call.int("num_outputs", parts as i64) == parts as i64,
+        "it has {parts} outputs, and another number of pieces"
     );
+    pieces(x, axis, lengths)
+}
+
+/// Cuts `axis` into pieces of these lengths.
+pub(super) fn pieces(
+    x: Value<'_>,
+    axis: usize,
+    lengths: Vec<usize>,
+) -> Result<Vec<Value<'_>>, Stop> {
+    let sum = lengths.iter().fold(0, |sum: usize, &length| sum.saturating_add(length));
+    ensure!(sum == x.size(axis), "{lengths:?} do not split a size of {}", x.size(axis));
     let mut start = 0;
     let piece = |length| {
         start += length;

@@ -85,6 +85,7 @@ fn a_file_that_is_no_model_says_what_it_is() {
         (&b""[..], "empty"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
         (b"PK\x03\x04\0\0", "torch.onnx.export"),
+        (b"\x14\0\0\0ORTM\0\0", "`.ort` format"),
         (&whole[..whole.len() / 2], "truncated"),
     ] {
         assert_fails(Model::from_bytes("net.onnx", bytes), &["net.onnx: ", cause]);
@@ -154,8 +155,113 @@ fn a_fault_before_a_cast_to_4_bits_is_an_error() {
 }
 
 #[test]
-fn an_output_that_nothing_produces_is_dropped() {
+fn an_output_that_nothing_produces_is_empty_and_moves_no_other() {
     alone(|| {
-        assert_eq!(load(graph("x -> lost y", [node("y = Neg x")], [])).outputs()[0].name, "y")
+        let model = load(graph("x -> lost y", [node("y = Neg x")], []));
+        let outputs = model.run([("x", torch::ones([1]))]).unwrap();
+        assert_eq!([0, 1].map(|at| outputs[at].to_vec::<f32>()), [vec![], vec![-1.0]]);
+    });
+}
+
+#[test]
+#[cfg(unix)]
+fn external_data_is_found_in_the_hubs_cache() {
+    alone(|| {
+        let root = tempfile::tempdir().unwrap();
+        let (snapshot, model) = (root.path().join("snapshots/1"), with_external_weight("data"));
+        fs::create_dir_all(&snapshot).unwrap();
+        let data = bytemuck::cast_slice(&[9.0f32, 2.0, 3.0]).to_vec();
+        for (name, blob, contents) in
+            [("model.onnx", "ab", model.encode_to_vec()), ("data", "cd", data)]
+        {
+            let folder = root.path().join("blobs").join(blob);
+            fs::create_dir_all(&folder).unwrap();
+            fs::write(folder.join("hash"), contents).unwrap();
+            std::os::unix::fs::symlink(folder.join("hash"), snapshot.join(name)).unwrap();
+        }
+        let model = Model::open(snapshot.join("model.onnx")).unwrap();
+        assert_near(&model.run([("x", torch::ones([2]))]).unwrap()[0], &[2.0, 3.0], 0.0);
+    });
+}
+
+#[test]
+fn nodes_may_come_in_any_order_but_not_in_a_cycle() {
+    alone(|| {
+        let branch = || graph("-> b", nodes("b = Neg c; c = Add a a"), []);
+        let choice =
+            node("d = If yes").graph("then_branch", branch()).graph("else_branch", branch());
+        let mut all = [node("y = Sub d x"), choice, node("a = Mul x x")];
+        for _ in 0..3 {
+            let model = load(graph("x -> y", all.clone(), [truth("yes")]));
+            assert_near(&model.run([("x", torch::scalar(3.0))]).unwrap()[0], &[-21.0], 0.0);
+            all.rotate_left(1);
+        }
+        let cycle = file(graph("x -> y", nodes("y = Add x a; a = Neg y"), []));
+        assert_fails(load_with(&Options::default(), &cycle), &["\"y\"", "cycle"]);
+    });
+}
+
+#[test]
+fn no_attribute_or_input_is_ignored() {
+    let in_bits = |inputs| node(&format!("y = com.microsoft.MatMulNBits {inputs}"));
+    for (node, cause) in [
+        (node("y = LeakyRelu x").int("alpha", 1), "an attribute alpha that is not a float"),
+        (node("y = Softmax x").ints("axis", &[0]), "axis that is not an integer"),
+        (node("y = Softmax x").int("axis", 0).int("axis", 1), "axis twice"),
+        (node("y = GRU x x x").int("input_forget", 1), "the attribute input_forget"),
+        (in_bits("x x x").int("weight_prepacked", 1), "weight_prepacked=1"),
+        (in_bits("x x x x x"), "with its input 4"),
+    ] {
+        assert_fails(load_with(&Options::default(), &file(graph("x -> y", [node], []))), &[cause]);
+    }
+}
+
+#[test]
+fn of_two_imports_the_highest_counts_and_old_opsets_keep_their_meaning() {
+    alone(|| {
+        let load = |versions: &[i64], text| {
+            let import = |&version| proto::Opset { domain: String::new(), version };
+            let main = graph("x -> y", nodes(text), [floats("slopes", &[2], [2.0, 3.0])]);
+            let model =
+                proto::Model { opset_import: versions.iter().map(import).collect(), ..file(main) };
+            load_with(&Options::default(), &model)
+        };
+        let x = [("x", &torch::full([1, 2, 2], -1.0))];
+        assert_near(&load(&[11, 13], "y = Softmax x").unwrap().run(x).unwrap()[0], &[0.5; 4], 1e-6);
+        assert_near(
+            &load(&[6], "y = PRelu x slopes").unwrap().run(x).unwrap()[0],
+            &[-2.0, -2.0, -3.0, -3.0],
+            0.0,
+        );
+        assert_fails(load(&[3], "y = Concat x x"), &["Concat of opset 3"]);
+    });
+}
+
+#[test]
+fn a_weight_of_strings_matters_only_if_it_is_used() {
+    alone(|| {
+        let labels = proto::Tensor { data_type: 8, ..floats("labels", &[2], []) };
+        let with = |text| file(graph("x -> y", nodes(text), [labels.clone()]));
+        load_with(&Options::default(), &with("y = Neg x")).unwrap();
+        assert_fails(
+            load_with(&Options::default(), &with("y = Gather labels x")),
+            &["\"labels\"", "strings"],
+        );
+    });
+}
+
+#[test]
+fn an_input_with_an_initializer_may_be_given() {
+    alone(|| {
+        let main = graph("gain x -> y", nodes("y = Mul x gain"), [floats("gain", &[], [2.0])]);
+        let model =
+            load_with(&Options::default(), &proto::Model { ir_version: 8, ..file(main) }).unwrap();
+        assert_eq!(
+            [model.inputs(), model.optional_inputs()].map(|ports| &ports[0].name),
+            ["x", "gain"]
+        );
+        let [x, gain] = [3.0, 5.0].map(torch::scalar);
+        assert_near(&model.run([("x", &x)]).unwrap()[0], &[6.0], 0.0);
+        assert_near(&model.run([("gain", &gain), ("x", &x)]).unwrap()[0], &[15.0], 0.0);
     });
 }

@@ -2,10 +2,13 @@
 //! tests and with ONNX Runtime.
 
 mod files;
+mod halves;
 mod options;
 mod patterns;
+mod quantized;
 mod random_nodes;
 mod scopes;
+mod values;
 
 use prost::Message;
 use torch::{Device, DeviceOptions};
@@ -44,6 +47,10 @@ impl Node {
         self.with(name, Attribute { kind: 2, i, ..Attribute::default() })
     }
 
+    fn text(self, name: &str, text: &'static str) -> Self {
+        self.with(name, Attribute { kind: 3, s: text.into(), ..Attribute::default() })
+    }
+
     fn ints(self, name: &str, ints: &[i64]) -> Self {
         self.with(name, Attribute { kind: 7, ints: ints.into(), ..Attribute::default() })
     }
@@ -72,6 +79,21 @@ fn ints(name: &str, dims: &[i64], ints: &[i64]) -> proto::Tensor {
         int64_data: ints.into(),
         ..Default::default()
     }
+}
+
+/// Unsigned bytes that look random.
+fn bytes(name: &str, dims: &[i64]) -> proto::Tensor {
+    let raw_data = (0..dims.iter().product()).map(|at: i64| (at * 37 % 251) as u8).collect();
+    proto::Tensor { data_type: 2, raw_data, ..floats(name, dims, []) }
+}
+
+fn truth(name: &str) -> proto::Tensor {
+    proto::Tensor { name: name.into(), data_type: 9, int32_data: vec![1], ..Default::default() }
+}
+
+/// Nodes with semicolons between.
+fn nodes(text: &str) -> Vec<Node> {
+    text.split(';').map(node).collect()
 }
 
 /// Numbers from -1 to 1 that look random.
@@ -129,6 +151,17 @@ fn layer_of(x: &[f32]) -> Vec<f64> {
 
 fn noisy(seed: u32, shape: &[usize]) -> torch::Tensor {
     torch::tensor(&noise(seed).take(shape.iter().product()).collect::<Vec<_>>(), shape)
+}
+
+fn active_bytes() -> u64 {
+    torch::memory_stats().active_bytes
+}
+
+/// How many dispatches `work` takes.
+fn dispatches<T>(work: impl FnOnce() -> T) -> u64 {
+    let before = torch::counters().dispatches;
+    work();
+    torch::counters().dispatches - before
 }
 
 #[track_caller]

@@ -5,10 +5,6 @@ use torch::prelude::*;
 
 use super::*;
 
-fn active_bytes() -> u64 {
-    torch::memory_stats().active_bytes
-}
-
 #[test]
 fn halves_and_quantised_weights_take_less_memory() {
     let plain = Options::default;
@@ -51,10 +47,6 @@ fn a_files_own_bytes_stay_bytes_and_a_lookup_unpacks_only_its_rows() {
 
 #[test]
 fn a_files_quantised_matrix_is_never_unpacked() {
-    let bytes = |name: &str, dims: &[i64]| {
-        let raw_data = (0..dims.iter().product()).map(|at: i64| (at * 37 % 251) as u8).collect();
-        proto::Tensor { data_type: 2, raw_data, ..floats(name, dims, []) }
-    };
     let per_column = graph(
         "x -> y",
         ["w = DequantizeLinear codes scales zeros", "y = MatMul x w"].map(node),

@@ -13,6 +13,8 @@ fn constants() -> Vec<proto::Tensor> {
         ("three", 3.0),
         ("eps", 1e-5),
         ("hidden", f32::MIN),
+        ("never", f32::NEG_INFINITY),
+        ("pi", std::f32::consts::PI),
     ];
     let others = [("root2", std::f32::consts::SQRT_2), ("cubic", 0.044715), ("gain", 0.797_884_6)];
     numbers.into_iter().chain(others).map(|(name, number)| floats(name, &[], [number])).collect()
@@ -74,6 +76,44 @@ fn the_angle_of_the_origin_is_zero() {
             &[0.0, 2.0 * quarter, -quarter],
             1e-6,
         );
+    });
+}
+
+#[test]
+fn the_angle_of_the_negative_axis_is_pi() {
+    alone(|| {
+        let text = "s = Div k x; a = Atan s; above = Greater k zero; more = Add a pi; less = Sub a pi; \
+                    turned = Where above more less; left = Less x zero; y = Where left turned a";
+        let model = load(graph("x k -> y", steps(text), constants()));
+        let [x, k] = [[-1.0, -1.0, -1.0, 2.0], [0.0, 1.0, -1.0, 0.0_f64]];
+        let inputs = [("x", x), ("k", k)].map(|(name, it)| (name, torch::tensor(&it, [4])));
+        assert_near(
+            &model.run(inputs).unwrap()[0],
+            &[0, 1, 2, 3].map(|at| k[at].atan2(x[at])),
+            1e-6,
+        );
+    });
+}
+
+#[test]
+fn a_key_that_where_hides_has_no_effect() {
+    alone(|| {
+        // The first query sees the first key alone, and the second sees none.
+        let [keys, values] =
+            [[1.0, f32::NAN], [2.0, 6.0]].map(|it| torch::tensor(&it, [1, 2, 1]).expand([1, 2, 4]));
+        let mask = torch::tensor(&[1.0f32, 0.0, 0.0, 0.0], [2, 2]);
+        for (hide, expected) in [
+            ("m = Greater w half; s = Where m a hidden", &[2.0, 4.0][..]),
+            ("m = Less w half; s = Where m never a", &[2.0]),
+        ] {
+            let text =
+                format!("t = Transpose k; a = MatMul x t; {hide}; p = Softmax s; y = MatMul p v");
+            let model = load(graph("x k v w -> y", steps(&text), constants()));
+            let y = model
+                .run([("x", &torch::ones([1, 2, 4])), ("k", &keys), ("v", &values), ("w", &mask)])
+                .unwrap();
+            assert_near(&y[0].select(2, 0).narrow(1, 0, expected.len()), expected, 1e-6);
+        }
     });
 }
 

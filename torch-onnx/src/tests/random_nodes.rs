@@ -56,15 +56,11 @@ fn attribute() -> impl Strategy<Value = Option<Attribute>> {
     ))
 }
 
-fn kind_of(name: &str) -> i32 {
-    const FLOATS: &str = "alpha beta gamma epsilon scale mean low high min max bias lambd clip softcap value cubic_coeff_a";
-    const TEXT: &str = "auto_pad mode reduction direction equation approximate coordinate_transformation_mode nearest_mode keep_aspect_ratio_policy padding_mode";
-    const LISTS: &str = "axes perm pads strides dilations kernel_shape output_padding output_shape starts ends split shape";
-    let kinds = [(FLOATS, 1), (TEXT, 3), (LISTS, 7), ("scales activation_alpha", 6)];
-    kinds
-        .into_iter()
-        .find(|(names, _)| names.split(' ').any(|it| it == name))
-        .map_or(2, |(_, kind)| kind)
+/// ONNX's number for the kind of an attribute.
+fn kind_of(op: &Op, name: &str) -> i32 {
+    let kinds = [("a float", 1), ("text", 3), ("a list of floats", 6), ("a list of integers", 7)];
+    let kind = crate::ops::attributes::kind_of(op.name, name);
+    kinds.into_iter().find(|&(known, _)| known == kind).map_or(2, |(_, code)| code)
 }
 
 #[derive(Clone, Debug)]
@@ -111,10 +107,11 @@ fn try_node(
         graph(&format!("-> {names}"), [], []),
         Vec::new(),
     );
-    for (name, attribute) in op.attributes.split_whitespace().zip(attributes) {
+    let names = op.attributes().filter_map(|(name, only)| only.is_none().then_some(name));
+    for (name, attribute) in names.zip(attributes) {
         node.attribute.extend(attribute.map(|it| Attribute {
             name: name.into(),
-            kind: kind_of(name),
+            kind: kind_of(op, name),
             ..it
         }));
     }
@@ -170,14 +167,14 @@ fn no_node_panics() {
         (std::cell::Cell::new(0), std::cell::Cell::new(0), Vec::new());
     alone(|| {
         for (seed, op) in (0..).zip(FAMILIES.iter().flat_map(|(_, ops)| *ops)) {
-            let count = *op.inputs.start()..=*op.inputs.end().min(&(op.inputs.start() + 5));
+            let count = *op.inputs.start()..=*op.inputs.end().min(&(op.inputs.start() + 9));
             let operands = (
                 prop_oneof![5 => input(), 1 => operand()],
                 prop::collection::vec(operand(), count),
             );
             let strategy = (
                 operands,
-                prop::collection::vec(attribute(), 10),
+                prop::collection::vec(attribute(), 16),
                 select(&[9, 12, 21, 29][..]),
                 select(&[1, 1, 1, 2, 3][..]),
             );

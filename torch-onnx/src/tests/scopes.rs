@@ -110,13 +110,8 @@ fn a_loop_runs_until_its_data_says_to_stop() {
             ["next = Add state state", "more = Less next limit", "seen = Neg next"].map(node);
         let repeat = node("y all = Loop - yes x")
             .graph("body", graph("round go state -> more next seen", steps, []));
-        let yes = proto::Tensor {
-            name: "yes".into(),
-            data_type: 9,
-            int32_data: vec![1],
-            ..Default::default()
-        };
-        let model = load(graph("x -> y all", [repeat], [floats("limit", &[], [20.0]), yes]));
+        let model =
+            load(graph("x -> y all", [repeat], [floats("limit", &[], [20.0]), truth("yes")]));
         let outputs = model.run([("x", torch::scalar(3.0))]).unwrap();
         assert_eq!(
             (outputs["y"].item::<f32>(), outputs["all"].to_vec::<f32>()),

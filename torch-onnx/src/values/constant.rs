@@ -4,15 +4,15 @@ use std::sync::OnceLock;
 
 use torch::{BlockWeight, DType, Param, Scope, Shape, Temp, Tensor, f16};
 
-use super::Array;
+use super::{Array, Magnitude};
 use crate::ElementType;
 use crate::element::Number;
 
 pub(crate) enum Constant {
-    /// Known on the host. It is uploaded when a kernel first needs it.
-    Host(Array, OnceLock<Operand>),
+    /// Known on the host. It is uploaded when a kernel first needs it, in its usual dtype or as halves.
+    Host(Array, [OnceLock<Operand>; 2]),
     /// A weight that is on the GPU alone.
-    Weight { ty: ElementType, shape: Shape, operand: Operand },
+    Weight { ty: ElementType, shape: Shape, operand: Operand, magnitude: Magnitude },
     /// Integers of a byte or less, which share 32-bit words on the GPU.
     Packed { ty: ElementType, shape: Shape, words: Tensor },
 }
@@ -39,7 +39,7 @@ pub(crate) enum UploadError {
 
 impl Constant {
     pub(crate) fn host(array: Array) -> Self {
-        Self::Host(array, OnceLock::new())
+        Self::Host(array, Default::default())
     }
 
     pub(crate) fn describe(&self) -> (ElementType, Shape) {
@@ -50,20 +50,21 @@ impl Constant {
         }
     }
 
-    /// `dtype` is what its type is computed in.
+    /// `dtype` is what a stage wants it in.
     pub(crate) fn operand(&self, dtype: DType) -> Result<Operand, UploadError> {
         let (Array { ty, shape, numbers }, only, cache) = match self {
             Self::Weight { operand, .. } => return Ok(operand.clone()),
             Self::Packed { words, .. } => return Ok(Operand::Tensor(words.clone())),
-            Self::Host(array, cache) => match cache.get() {
-                Some(operand) => return Ok(operand.clone()),
-                None => (array, array.only_number(), cache),
-            },
+            Self::Host(array, caches) => {
+                let cache = &caches[usize::from(dtype == DType::F16)];
+                if let Some(operand) = cache.get() {
+                    return Ok(operand.clone());
+                }
+                (array, array.only_number(), cache)
+            }
         };
         let operand = match only {
-            Some(only) => {
-                Operand::Filled(*shape, only.narrowed(*ty, dtype).map_err(UploadError::Range)?)
-            }
+            Some(only) => Operand::Filled(*shape, only.narrowed(*ty).map_err(UploadError::Range)?),
             None => Operand::Tensor(upload(*ty, dtype, *shape, numbers.iter().copied())?),
         };
         Ok(cache.get_or_init(|| operand).clone())
@@ -87,7 +88,7 @@ pub(crate) fn upload(
         Tensor::from_le_bytes::<T>(bytemuck::cast_slice(&elements), shape)
             .map_err(UploadError::Torch)
     }
-    let numbers = numbers.map(|number| number.narrowed(ty, dtype));
+    let numbers = numbers.map(|number| number.narrowed(ty));
     match dtype {
         DType::F32 => each(shape, numbers, |it| it.float() as f32),
         DType::F16 => each(shape, numbers, |it| f16::from_f64(it.float())),
@@ -101,7 +102,7 @@ impl Operand {
     pub(crate) fn lift<'s>(&self, scope: Scope<'s>, dtype: DType) -> Temp<'s> {
         match self {
             Self::Filled(shape, number) => filled(scope, *shape, dtype, *number),
-            Self::Tensor(tensor) => scope.lift(tensor),
+            Self::Tensor(tensor) => scope.lift(tensor).to_dtype(dtype),
             Self::Param(param) => scope.lift(param).to_dtype(dtype),
             Self::Quantized { weight, transposed } => {
                 let matrix = scope.lift(weight.dequantize()).to_dtype(dtype);

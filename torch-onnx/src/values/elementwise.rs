@@ -81,7 +81,7 @@ binaries! {
     maximum: Other, Any, None, i64::max, |a, b| if a.is_nan() || a > b { a } else { b }, |a, b| a.maximum(b);
     minimum: Other, Any, None, i64::min, |a, b| if a.is_nan() || a < b { a } else { b }, |a, b| a.minimum(b);
     eq: Other, Any, Some(Bool), |a, b| (a == b).into(), |a, b| (a == b).into(), |a, b| a.eq(b);
-    lt: Other, Any, Some(Bool), |a, b| (a < b).into(), |a, b| (a < b).into(), |a, b| a.lt(b);
+    lt: Less, Any, Some(Bool), |a, b| (a < b).into(), |a, b| (a < b).into(), |a, b| a.lt(b);
     le: Other, Any, Some(Bool), |a, b| (a <= b).into(), |a, b| (a <= b).into(), |a, b| a.le(b);
     and: Other, Bits, None, |a, b| a & b, f64::min, |a, b| a & b;
     or: Other, Bits, None, |a, b| a | b, f64::max, |a, b| a | b;
@@ -142,12 +142,12 @@ macro_rules! functions {
 }
 
 functions! {
-    abs: Other, Numbers, f64::abs;
+    abs: Gate, Numbers, f64::abs;
     floor: Other, Numbers, f64::floor;
     ceil: Other, Numbers, f64::ceil;
     round: Other, Numbers, f64::round_ties_even;
     sign: Other, Numbers;
-    relu: Other, Numbers;
+    relu: Gate, Numbers;
     sqrt: Sqrt, Floats, f64::sqrt;
     exp: Other, Floats, f64::exp;
     log: Other, Floats, f64::ln;
@@ -215,6 +215,14 @@ impl<'b> Value<'b> {
         self.floats().then(Kind::Other, &self.shape(), record)
     }
 
+    /// Like [`Self::map`], for a function whose result is no larger than its argument.
+    pub(crate) fn gate(
+        self,
+        record: impl for<'s> Fn(Temp<'s>) -> Temp<'s> + Send + Sync + 'static,
+    ) -> Self {
+        self.floats().then(Kind::Gate, &self.shape(), record)
+    }
+
     /// The shape that all broadcast to.
     fn joint_shape(values: &[Self]) -> Vec<usize> {
         values.iter().fold(Vec::new(), |so_far, value| {
@@ -264,13 +272,39 @@ impl<'b> Value<'b> {
 
     /// `cast` must not call itself for this: after a fault every result is a float, so it would never end.
     fn converted(self, ty: ElementType) -> Self {
-        let (result, dtype) = ((ty, &self.shape()[..]), self.builder.dtype(ty));
+        if let (Some(Kind::Sums { rounded }), true) = (self.kind(), ty.is_float()) {
+            return self.builder.value(rounded).cast(ty);
+        }
+        let (result, dtype) = ((ty, &self.shape()[..]), ty.computed_as());
         let folded = self.builder.fold(result, &[self], |x, at| x[0].get(&at));
         folded.unwrap_or_else(|| {
             self.builder
                 .step(Kind::Cast, result, &[self], move |_, x| x[0].to_dtype(dtype))
                 .wrapped()
         })
+    }
+
+    /// A file's own cast. Unlike [`Self::cast`], it rounds to halves even where later steps work in `F32`.
+    pub(crate) fn cast_as_written(self, ty: ElementType) -> Self {
+        match self.cast(ty) {
+            halves if ty == ElementType::F16 && self.ty() != ty && !halves.is_on_host() => {
+                halves.then(Kind::Round, &self.shape(), |x| x)
+            }
+            other => other,
+        }
+    }
+
+    /// These integer sums, with `rounded` to take their place wherever they are only converted to floats.
+    pub(crate) fn or_rounded(self, rounded: Self) -> Self {
+        self.then(Kind::Sums { rounded: rounded.id }, &self.shape(), |x| x)
+    }
+
+    /// The sum with `other`, which keeps what [`Self::or_rounded`] gave.
+    pub(crate) fn biased_by(self, other: Self) -> Self {
+        match self.kind() {
+            Some(Kind::Sums { .. }) => (self + other).or_rounded(self.wide() + other.wide()),
+            _ => self + other,
+        }
     }
 
     /// The same numbers as `F32` on the GPU, for steps that halves would spoil.

@@ -1,6 +1,6 @@
 //! Ops that go by position. On the GPU an index out of range reads as 0, and writes nothing.
 
-use torch::DType;
+use torch::{DType, ScatterReduce};
 
 use super::{Constant, Kind, Operand, Source, Value};
 use crate::ElementType::{self, I64, U32};
@@ -14,6 +14,18 @@ impl<'b> Value<'b> {
         match index.host().and_then(|array| array.ints().into_iter().find(outside)) {
             Some(at) => self.fail(format!("the index {at} is outside a size of {size}")),
             None => index.lt(0).choose(index + size, index),
+        }
+    }
+
+    /// These indices among `size` positions, none of which may be negative.
+    pub(crate) fn within(self, size: usize) -> Self {
+        let index = self.integers().cast(I64);
+        match index
+            .host()
+            .and_then(|array| array.ints().into_iter().find(|at| !(0..size as i64).contains(at)))
+        {
+            Some(at) => self.fail(format!("the index {at} is outside a size of {size}")),
+            None => index,
         }
     }
 
@@ -39,7 +51,7 @@ impl<'b> Value<'b> {
             if at[axis] < x[0].shape[axis] { x[0].get(&at) } else { Number::Int(0) }
         });
         folded.unwrap_or_else(|| {
-            self.builder.step(Kind::Other, result, &operands, move |_, x| x[0].gather(axis, x[1]))
+            self.builder.step(Kind::Pick, result, &operands, move |_, x| x[0].gather(axis, x[1]))
         })
     }
 
@@ -64,14 +76,13 @@ impl<'b> Value<'b> {
     /// Takes rows of a packed or quantised table without unpacking the others.
     fn take_small_rows(self, index: Self) -> Option<Self> {
         let ([rows, width], count) = (self.sizes().ok()?, index.numel());
-        if let Some((weight, false)) = self.quantized() {
-            let dtype = self.builder.dtype(self.ty());
+        if let Some((weight, false, _)) = self.quantized() {
             let operands = [index.integers().flatten()];
             return Some(self.builder.step(
                 Kind::Other,
                 (self.ty(), &[count, width]),
                 &operands,
-                move |_, x| x[0].embedding_blocks(&weight).to_dtype(dtype),
+                move |_, x| x[0].embedding_blocks(&weight),
             ));
         }
         let words = self
@@ -81,18 +92,22 @@ impl<'b> Value<'b> {
         Some(picked.unpack(Kind::Other, self.ty(), &[count, width]))
     }
 
-    /// The quantised matrix that it is, and whether it is its transpose.
-    pub(super) fn quantized(self) -> Option<(torch::BlockWeight, bool)> {
+    /// The quantised matrix that it is, whether it is its transpose, and a bound on its values.
+    pub(super) fn quantized(self) -> Option<(torch::BlockWeight, bool, f64)> {
         if let Some(source) =
             self.operand_of(Kind::Transpose).filter(|it| it.operand_of(Kind::Transpose).is_none())
         {
-            return source.quantized().map(|(weight, transposed)| (weight, !transposed));
+            return source
+                .quantized()
+                .map(|(weight, transposed, largest)| (weight, !transposed, largest));
         }
         self.slot(|slot| match &slot.source {
             Source::Constant(constant) => match &**constant {
-                Constant::Weight { operand: Operand::Quantized { weight, transposed }, .. } => {
-                    Some((weight.clone(), *transposed))
-                }
+                Constant::Weight {
+                    operand: Operand::Quantized { weight, transposed },
+                    magnitude,
+                    ..
+                } => Some((weight.clone(), *transposed, magnitude.largest)),
                 _ => None,
             },
             _ => None,
@@ -134,10 +149,32 @@ impl<'b> Value<'b> {
         if index.numel() == 0 {
             return self;
         }
-        self.builder.step(Kind::Other, (self.ty(), &self.shape()), &operands, move |_, x| match add
-        {
+        let kind = if add { Kind::Other } else { Kind::Move };
+        self.builder.step(kind, (self.ty(), &self.shape()), &operands, move |_, x| match add {
             true => x[0].scatter_add(axis, x[1], x[2]),
             false => x[0].scatter(axis, x[1], x[2]),
+        })
+    }
+
+    /// Like [`Self::scatter`], combining each of `values` with what is there.
+    pub(crate) fn scatter_reduce(
+        self,
+        axis: usize,
+        index: Self,
+        values: Self,
+        how: ScatterReduce,
+    ) -> Self {
+        let operands = [
+            self,
+            self.fitted_index(axis, index),
+            values.of_type(self.ty()).expand(&index.shape()),
+        ];
+        if index.numel() == 0 {
+            return self;
+        }
+        let result = (self.ty(), &self.shape()[..]);
+        self.builder.step(Kind::Other, result, &operands, move |_, x| {
+            x[0].scatter_reduce(axis, x[1], x[2], how, true)
         })
     }
 

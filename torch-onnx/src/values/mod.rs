@@ -7,8 +7,10 @@
 
 mod array;
 mod constant;
+mod containers;
 mod elementwise;
 mod indexing;
+mod magnitude;
 pub(crate) mod patterns;
 mod products;
 mod reductions;
@@ -19,8 +21,11 @@ use std::sync::Arc;
 
 pub(crate) use array::Array;
 pub(crate) use constant::{Constant, Operand, UploadError, filled, upload};
+pub(crate) use containers::Sequence;
+pub(crate) use magnitude::Magnitude;
+pub(crate) use products::{Causal, Sight};
 pub(crate) use reductions::Reduction;
-use torch::{DType, Scope, Shape, Temp};
+use torch::{Scope, Shape, Temp};
 pub(crate) use views::broadcast;
 
 use crate::ElementType;
@@ -48,6 +53,9 @@ pub(crate) enum Source {
     Given,
     Constant(Arc<Constant>),
     Step(Step),
+    /// These two are no tensors, and their slots' types and shapes mean nothing.
+    Sequence(Sequence),
+    Absent,
 }
 
 /// Records one of the library's ops.
@@ -62,8 +70,8 @@ pub(crate) struct Step {
     pub(crate) label: Arc<str>,
 }
 
-/// What a step does, as far as a pattern needs to know.
-#[derive(Clone, Copy, PartialEq, Eq)]
+/// What a step does, as far as patterns and the choice of precision need to know.
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Kind {
     Add,
     Sub,
@@ -76,9 +84,35 @@ pub(crate) enum Kind {
     Sigmoid,
     IsNan,
     Where,
+    Less,
     Cast,
+    /// A file's own cast to halves.
+    Round,
     Transpose,
+    /// Each element of its float operands reaches its result unchanged, or averaged with others.
+    Move,
+    /// Takes some of the elements of its first operand.
+    Pick,
+    /// An activation whose result is no larger than its operand.
+    Gate,
+    /// A norm over `count` elements, before its weights.
+    Standardise {
+        count: usize,
+    },
     Matmul,
+    /// A product with a quantised weight, none of whose values is past `largest`.
+    Linear {
+        largest: f64,
+    },
+    /// A convolution that sums up to `depth` terms.
+    Conv {
+        depth: usize,
+    },
+    Attention,
+    /// Integer sums. The value `rounded` has them as floats, for less work.
+    Sums {
+        rounded: Id,
+    },
     /// These two are over the last dimension, which stays.
     RowMean,
     RowSoftmax,
@@ -87,13 +121,18 @@ pub(crate) enum Kind {
     Other,
 }
 
+impl Kind {
+    /// Whether the step works on floats of either width, and gives that width.
+    pub(crate) fn moves(self) -> bool {
+        matches!(self, Self::Transpose | Self::Move | Self::Pick)
+    }
+}
+
 /// Adds the values of one node.
 pub(crate) struct Builder {
     slots: RefCell<Vec<Slot>>,
     fault: OnceCell<String>,
     label: Arc<str>,
-    /// Whether `float32` is computed in halves.
-    half: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -125,8 +164,8 @@ impl Slot {
 }
 
 impl Builder {
-    pub(crate) fn new(slots: Vec<Slot>, label: Arc<str>, half: bool) -> Self {
-        Self { slots: slots.into(), fault: OnceCell::new(), label, half }
+    pub(crate) fn new(slots: Vec<Slot>, label: Arc<str>) -> Self {
+        Self { slots: slots.into(), fault: OnceCell::new(), label }
     }
 
     pub(crate) fn into_slots(self) -> Vec<Slot> {
@@ -145,10 +184,6 @@ impl Builder {
 
     pub(crate) fn value(&self, id: Id) -> Value<'_> {
         Value { builder: self, id }
-    }
-
-    pub(crate) fn dtype(&self, ty: ElementType) -> DType {
-        ty.computed_as(self.half)
     }
 
     fn add(
@@ -298,6 +333,10 @@ impl<'b> Value<'b> {
 
     fn fail(self, reason: String) -> Self {
         self.builder.fail(reason)
+    }
+
+    fn kind(self) -> Option<Kind> {
+        self.slot(|slot| if let Source::Step(step) = &slot.source { Some(step.kind) } else { None })
     }
 
     /// The first operand of the step that gives it, if that is of this kind.

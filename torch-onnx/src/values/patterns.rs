@@ -4,16 +4,17 @@
 //! `div(x, 1.414)`, `erf`, `add 1`, `mul x` and `mul 0.5` become `gelu(x)`. The steps before the last are
 //! left in place, and are dropped if nothing else uses them.
 
-use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI, PI};
 use std::sync::Arc;
 
 use torch::{Attention, Scope, Temp};
 
 use super::reductions::standardised;
 use super::{Id, Kind, Record, Slot, Source};
+use crate::ElementType;
 
-/// The operands and the op that take a step's place.
-type Replacement = (Vec<Id>, Record);
+/// The kind, the operands and the op that take a step's place.
+type Replacement = (Kind, Vec<Id>, Record);
 
 /// How deep a chain of casts or factors is followed.
 const MAX_CHAIN: usize = 6;
@@ -31,15 +32,22 @@ pub(crate) fn replacement(
     id: Id,
 ) -> Option<Replacement> {
     let matcher = Matcher { slots, uses };
-    let patterns = [Matcher::attention, Matcher::activation, Matcher::norm, Matcher::angle];
+    let patterns = [
+        Matcher::attention,
+        Matcher::activation,
+        Matcher::norm,
+        Matcher::angle,
+        Matcher::half_turn,
+    ];
     patterns.iter().filter(|_| slots[id].ty.is_float()).find_map(|pattern| pattern(&matcher, id))
 }
 
 fn replaced(
+    kind: Kind,
     operands: Vec<Id>,
     record: impl for<'s> Fn(Scope<'s>, &[Temp<'s>]) -> Temp<'s> + Send + Sync + 'static,
 ) -> Option<Replacement> {
-    Some((operands, Arc::new(record)))
+    Some((kind, operands, Arc::new(record)))
 }
 
 /// A file of halves has its constants to three digits.
@@ -121,19 +129,19 @@ impl Matcher<'_> {
             return None;
         }
         if self.operands(gate, Kind::Sigmoid) == Some([x]) && number == 1.0 {
-            return replaced(vec![x], |_, x| x[0].silu());
+            return replaced(Kind::Gate, vec![x], |_, x| x[0].silu());
         }
         let (curve, _) = self.plus_number(gate).filter(|&(_, one)| (one, number) == (1.0, 0.5))?;
         if let Some([argument]) = self.operands(curve, Kind::Erf) {
             self.is_product(argument, &[x], FRAC_1_SQRT_2).then_some(())?;
-            return replaced(vec![x], |_, x| x[0].gelu());
+            return replaced(Kind::Gate, vec![x], |_, x| x[0].gelu());
         }
         let [argument] = self.operands(curve, Kind::Tanh)?;
         let (sum, gain) = self.times_number(argument);
         let [a, b] = self.operands(sum, Kind::Add)?;
         let is_cubic = a.min(b) == x && self.is_product(a.max(b), &[x; 3], 0.044715);
         (is_cubic && is_near(gain, FRAC_2_PI.sqrt())).then_some(())?;
-        replaced(vec![x], |_, x| x[0].gelu_tanh())
+        replaced(Kind::Gate, vec![x], |_, x| x[0].gelu_tanh())
     }
 
     /// Layer norm and RMS norm, up to their weights.
@@ -155,7 +163,8 @@ impl Matcher<'_> {
             .operands(x, Kind::Sub)
             .filter(|&[x, mean]| self.operands(mean, Kind::RowMean) == Some([x]));
         let axis = self.slots[x].shape.len() - 1;
-        replaced(vec![centred.map_or(x, |[x, _]| x)], move |_, x| {
+        let kind = Kind::Standardise { count: self.slots[x].shape[axis] };
+        replaced(kind, vec![centred.map_or(x, |[x, _]| x)], move |_, x| {
             standardised(x[0], axis, centred.is_some(), epsilon)
         })
     }
@@ -164,14 +173,28 @@ impl Matcher<'_> {
     /// Whether the spectrum of a silence is exactly 0 depends on the order of its sums.
     fn angle(&self, id: Id) -> Option<Replacement> {
         let [slope] = self.operands(id, Kind::Atan)?;
-        replaced(self.operands::<2>(slope, Kind::Div)?.into(), |_, x| {
+        replaced(Kind::Other, self.operands::<2>(slope, Kind::Div)?.into(), |_, x| {
             (x[0] / (x[0].eq(0) & x[1].eq(0)).where_cond(1, x[1])).atan()
         })
     }
 
+    /// The end of `atan2`, which adds half a turn where `y` is over 0 and takes one off elsewhere. That gives -π on
+    /// the negative axis, where `atan2` has π, and the first and last bins of a real spectrum lie on that axis.
+    fn half_turn(&self, id: Id) -> Option<Replacement> {
+        let [is_above, more, less] = self.operands(id, Kind::Where)?;
+        let ([zero, y], [angle, turn]) =
+            (self.operands(is_above, Kind::Less)?, self.operands(less, Kind::Sub)?);
+        let [slope] = self.operands(angle, Kind::Atan)?;
+        let is_angle = self.operands::<2>(slope, Kind::Div)?[0] == y && self.number(zero)? == 0.0;
+        let turn = self.number(turn).filter(|&turn| is_near(turn, PI))?;
+        (is_angle && self.plus_number(more)? == (angle, turn) && self.is_alike(more, id))
+            .then_some(())?;
+        replaced(Kind::Other, vec![y, more, less], |_, x| x[0].ge(0).where_cond(x[1], x[2]))
+    }
+
     fn before_casts(&self, mut id: Id) -> Id {
         for _ in 0..MAX_CHAIN {
-            match self.private(id, Kind::Cast) {
+            match self.private(id, Kind::Cast).or(self.private(id, Kind::Round)) {
                 Some([source]) if self.slots[source].ty.is_float() => id = source,
                 _ => break,
             }
@@ -200,20 +223,22 @@ impl Matcher<'_> {
     }
 
     fn attention(&self, id: Id) -> Option<Replacement> {
-        /// Below this, adding a score changes nothing.
-        const HIDING: f64 = -1e30;
+        // A key with such a score has no weight beside any other.
+        let least =
+            if self.slots[id].ty == ElementType::F16 { torch::f16::MIN.into() } else { -1e30 };
         let [weights, values] = self.operands(id, Kind::Matmul)?;
         let masked = self.before_casts(self.softmax(weights)?[0]);
 
-        // Each reading has the scores, the mask, and what a mask of truth values adds where it is true and false.
+        // Each reading has the scores and the mask. A mask of truth values also has the value that shows a key, and
+        // the score of a hidden one.
         let mut readings = vec![(masked, None, None)];
         if let Some([a, b]) = self.private(masked, Kind::Add) {
             readings.extend([(a, Some(b), None), (b, Some(a), None)]);
         }
         if let Some([mask, a, b]) = self.private(masked, Kind::Where) {
-            let hiding = |fill| self.number(fill).filter(|&fill| fill <= HIDING);
-            readings.extend(hiding(b).map(|fill| (a, Some(mask), Some([0.0, fill]))));
-            readings.extend(hiding(a).map(|fill| (b, Some(mask), Some([fill, 0.0]))));
+            let hiding = |fill| self.number(fill).filter(|&fill| fill <= least);
+            readings.extend(hiding(b).map(|fill| (a, Some(mask), Some((true, fill)))));
+            readings.extend(hiding(a).map(|fill| (b, Some(mask), Some((false, fill)))));
         }
         let ((queries, keys, scale), mask, fills) =
             readings.into_iter().find_map(|(scores, mask, fills)| {
@@ -230,15 +255,20 @@ impl Matcher<'_> {
             .iter()
             .all(|&it| batch(it) == batch(id) && self.slots[it].shape.numel() > 0);
         is_whole.then_some(())?;
-        replaced([queries, keys, values].into_iter().chain(mask).collect(), move |_, x| {
-            let options = match (x.get(3), fills) {
-                (Some(mask), Some([on, off])) => {
-                    Attention::default().mask(mask.where_cond(on, off))
+        let operands = [queries, keys, values].into_iter().chain(mask).collect();
+        replaced(Kind::Attention, operands, move |_, x| {
+            let mask =
+                x.get(3).map(|&mask| if let Some((false, _)) = fills { !mask } else { mask });
+            let options = mask.into_iter().fold(Attention::default().scale(scale), Attention::mask);
+            let mixed = x[0].scaled_dot_product_attention(x[1].transpose(-1, -2), x[2], options);
+            match mask.zip(fills) {
+                // A query that sees no key has equal scores for all, and so takes the mean of the values.
+                Some((mask, (_, fill))) if fill.is_finite() => {
+                    let sees_any = if mask.dim() > 0 { mask.any_dim(-1, true) } else { mask };
+                    sees_any.where_cond(mixed, x[2].mean_dim(-2, true))
                 }
-                (Some(&mask), None) => Attention::default().mask(mask),
-                (None, _) => Attention::default(),
-            };
-            x[0].scaled_dot_product_attention(x[1].transpose(-1, -2), x[2], options.scale(scale))
+                _ => mixed,
+            }
         })
     }
 }

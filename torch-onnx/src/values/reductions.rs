@@ -133,7 +133,8 @@ impl Value<'_> {
     /// off first.
     pub(crate) fn standardise(self, axis: usize, centred: bool, epsilon: f64) -> Self {
         self.size(axis);
-        self.map(move |x| standardised(x, axis, centred, epsilon))
+        let kind = Kind::Standardise { count: self.shape().iter().skip(axis).product() };
+        self.floats().then(kind, &self.shape(), move |x| standardised(x, axis, centred, epsilon))
     }
 }
 

@@ -1,6 +1,6 @@
 //! Ops that rearrange elements.
 
-use torch::{DType, Shape};
+use torch::Shape;
 
 use super::{Kind, Value};
 use crate::element::Number;
@@ -39,7 +39,7 @@ impl<'b> Value<'b> {
                 self.fail(format!("the shape {} cannot become {shape}", self.shape()))
             }
             (Ok(_), Some(array)) => self.builder.array(array.ty, sizes, array.numbers),
-            (Ok(shape), None) => self.then(Kind::Other, sizes, move |x| x.reshape(shape)),
+            (Ok(shape), None) => self.then(Kind::Move, sizes, move |x| x.reshape(shape)),
         }
     }
 
@@ -84,7 +84,7 @@ impl<'b> Value<'b> {
             order.iter().zip(at.iter()).for_each(|(&axis, &at)| source[axis] = at);
             source
         };
-        let kind = if order == [1, 0] { Kind::Transpose } else { Kind::Other };
+        let kind = if order == [1, 0] { Kind::Transpose } else { Kind::Move };
         self.folded_view(&sizes, source)
             .unwrap_or_else(|| self.then(kind, &sizes, move |x| x.permute(order)))
     }
@@ -110,7 +110,7 @@ impl<'b> Value<'b> {
             }
             Ok(shape) => self
                 .folded_view(sizes, |at| at)
-                .unwrap_or_else(|| self.then(Kind::Other, sizes, move |x| x.expand(shape))),
+                .unwrap_or_else(|| self.then(Kind::Move, sizes, move |x| x.expand(shape))),
         }
     }
 
@@ -133,7 +133,7 @@ impl<'b> Value<'b> {
             at
         };
         self.folded_view(&sizes, source).unwrap_or_else(|| {
-            self.then(Kind::Other, &sizes, move |x| {
+            self.then(Kind::Pick, &sizes, move |x| {
                 let range =
                     x.narrow(axis, start.min(last as usize), start.abs_diff(last as usize) + 1);
                 match step {
@@ -194,7 +194,7 @@ impl<'b> Value<'b> {
             parts[0].get(&at)
         });
         folded.unwrap_or_else(|| {
-            first.builder.step(Kind::Other, result, &parts, move |_, x| torch::cat(x, axis))
+            first.builder.step(Kind::Move, result, &parts, move |_, x| torch::cat(x, axis))
         })
     }
 
@@ -230,8 +230,8 @@ impl<'b> Value<'b> {
             padding.splice(0..0, [before, after]);
         }
         let (ty, fill) = (self.ty(), fill.into().to(self.ty()));
-        let dtype: DType = self.builder.dtype(ty);
-        match fill.narrowed(ty, dtype) {
+        let kind = if fill.float() == 0.0 { Kind::Move } else { Kind::Other };
+        match fill.narrowed(ty) {
             _ if kept.shape() == sizes => kept,
             _ if kept.numel() == 0 => self.builder.full(ty, &sizes, fill),
             Err(reason) => self.fail(reason),
@@ -248,7 +248,7 @@ impl<'b> Value<'b> {
                     }
                 });
                 folded.unwrap_or_else(|| {
-                    kept.then(Kind::Other, &sizes, move |x| x.pad(&padding, narrowed.float()))
+                    kept.then(kind, &sizes, move |x| x.pad(&padding, narrowed.float()))
                 })
             }
         }

@@ -139,7 +139,9 @@ impl<'s> Temp<'s> {
         }
         let is_last = at.eq(last) | sorted.gather(axis, (at + 1).clamp_max(last)).ne(sorted);
         if include_self {
-            values = combine(own.gather(axis, order.expand(shape)), values);
+            // What is not written has a gradient of 0, which must not meet an infinity.
+            let totals = is_last.where_cond(values, 1);
+            values = combine(own.gather(axis, order.expand(shape)), totals);
         }
         self.scatter_or_skip(axis, is_last.where_cond(sorted, -1).expand(shape), values)
     }

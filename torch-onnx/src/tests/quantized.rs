@@ -1,0 +1,78 @@
+//! A quantised file costs no more than its float twin.
+
+use super::*;
+
+const SCALE: f32 = 0.001;
+
+/// What [`bytes`] holds at this position, less a zero point of 125 and times [`SCALE`].
+fn weight(at: usize) -> f64 {
+    ((at * 37 % 251) as f64 - 125.0) * f64::from(SCALE)
+}
+
+fn parts(dims: &[i64]) -> Vec<proto::Tensor> {
+    let zero = proto::Tensor { raw_data: vec![125].into(), ..bytes("zero", &[]) };
+    vec![bytes("codes", dims), floats("scale", &[], [SCALE]), zero]
+}
+
+#[test]
+fn a_large_dynamic_product_is_one_dispatch() {
+    let x: Vec<_> = noise(1).take(256).map(f64::from).collect();
+    let expected: Vec<f64> =
+        (0..256).map(|column| (0..256).map(|k| x[k] * weight(k * 256 + column)).sum()).collect();
+    let mut spelt = nodes(
+        "q s z = DynamicQuantizeLinear x; p = MatMulInteger q codes z zero; both = Mul s scale; y = Mul f both",
+    );
+    spelt.push(node("f = Cast p").int("to", 1));
+    for form in [
+        spelt,
+        nodes("y = com.microsoft.DynamicQuantizeMatMul x codes scale zero"),
+        nodes(
+            "q s z = DynamicQuantizeLinear x; y = com.microsoft.MatMulIntegerToFloat q codes s scale z zero",
+        ),
+    ] {
+        alone(|| {
+            let (file, x) = (file(graph("x -> y", form, parts(&[256, 256]))), noisy(1, &[1, 256]));
+            let [kept, rounded] = [false, true]
+                .map(|it| load_with(&Options::default().round_activations(it), &file).unwrap());
+            assert_near(&kept.run([("x", &x)]).unwrap()[0], &expected, 1e-5);
+            assert_near(&rounded.run([("x", &x)]).unwrap()[0], &expected, 0.02);
+            let counts = [kept, rounded].map(|model| dispatches(|| model.run([("x", &x)])));
+            assert!(counts[0] == 1 && counts[1] > 1, "{counts:?}");
+        });
+    }
+}
+
+#[test]
+fn a_table_that_is_also_a_products_weight_is_stored_once_and_never_unpacked() {
+    alone(|| {
+        let text = "picked = Gather codes ids; rows = DequantizeLinear picked scale zero; turned = Transpose codes; \
+                    head = DequantizeLinear turned scale zero; out = MatMul rows head";
+        let branch = || graph("-> out", nodes(text), []);
+        let choice =
+            node("y = If yes").graph("then_branch", branch()).graph("else_branch", branch());
+        let main = graph("-> y", [choice], [parts(&[512, 64]), vec![truth("yes")]].concat());
+        let model = load(Graph { input: vec![port("ids", 7)], ..main });
+        assert!(active_bytes() < 512 * 64 + 4096, "{}", active_bytes());
+
+        let ids = torch::tensor(&[3], [1]);
+        let score = |row: usize| (0..64).map(|k| weight(3 * 64 + k) * weight(row * 64 + k)).sum();
+        assert_near(
+            &model.run([("ids", &ids)]).unwrap()[0],
+            &(0..512).map(score).collect::<Vec<_>>(),
+            1e-5,
+        );
+        assert!(torch::dry_run(|| model.run([("ids", &ids)])).arena_bytes() < 4096);
+    });
+}
+
+#[test]
+fn integer_sums_past_the_digits_of_a_float_are_exact() {
+    alone(|| {
+        let main = graph("-> y", nodes("y = MatMulInteger x codes"), [bytes("codes", &[2048, 4])]);
+        let model = load(Graph { input: vec![port("x", 2)], ..main });
+        let x: Vec<_> = (0..2048).map(|at| 255 - at % 7).collect();
+        let sum = |column| (0..2048).map(|k| x[k as usize] * ((k * 4 + column) * 37 % 251)).sum();
+        let y = &model.run([("x", torch::tensor(&x, [1, 2048]))]).unwrap()[0];
+        assert_eq!(y.to_vec::<i32>(), (0..4).map(sum).collect::<Vec<i32>>());
+    });
+}
