@@ -7,6 +7,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
+use torch::__private::in_open_scope;
 use torch::{DType, Device, Escape, Read, Shape, Temp, Tensor, escape, scope, try_scope};
 
 use crate::element::Number;
@@ -77,6 +78,11 @@ impl Value for Tensor {
             stage.record(scope, &taken)
         }
         let device = &model.device;
+        if !model.params.is_empty()
+            && let Some(results) = in_open_scope(device, |scope| record(stage, scope, taken))
+        {
+            return Ok(results);
+        }
         // A plain scope joins the one around it, which then reports any failure.
         torch::labelled(&model.name, || match device.is_in_scope() {
             true => Ok(scope!(device = device, {
@@ -282,7 +288,8 @@ impl Model {
     /// Most models only record, and do not wait for the GPU. One whose shapes or branches depend on its
     /// data blocks while it reads them; [`start`](Self::start) does not.
     ///
-    /// Gradients flow to and through `Temp`s, and not `Tensor`s.
+    /// Inside a scope, gradients reach the weights that [learn](crate::Options::learn) whether the inputs are
+    /// `Temp`s or `Tensor`s. Lift a result to go on with it.
     pub fn run<I: Input>(
         &self,
         inputs: impl IntoIterator<Item = (impl AsRef<str>, I)>,

@@ -136,3 +136,22 @@ fn chosen_weights_learn() {
         assert_near(&model.run([("x", &x)]).unwrap()["y"], &[0.0; 3 * 64], 0.0);
     });
 }
+
+#[test]
+fn weights_learn_from_tensors_in_a_scope_even_across_a_read() {
+    alone(|| {
+        let text = "scaled = Mul x w; mask = Greater x zero; kept = Compress scaled mask; y = Mul kept kept";
+        let main =
+            graph("x -> y", nodes(text), [floats("w", &[], [3.0]), floats("zero", &[], [0.0])]);
+        let model = load_with(&Options::default().learn(|name| name == "w"), &file(main)).unwrap();
+        let x = torch::tensor(&[1.0f32, -5.0, 2.0], [3]);
+        let y = scope!({
+            let y = model.run([("x", &x)]).unwrap()[0].clone();
+            lift!(y).sum().backward();
+            y
+        });
+        assert_eq!(model.params()[0].1.grad().unwrap().item::<f32>(), 2.0 * 3.0 * (1.0 + 4.0));
+        // Once the scope has ended, the result is a tensor like any other.
+        assert_eq!(scope!(<y> { escape!(y.sum()) }).item::<f32>(), 45.0);
+    });
+}

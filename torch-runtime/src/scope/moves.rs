@@ -117,6 +117,9 @@ impl Stack {
 
     /// Brings an owned value, which is on the scope's device, into `scope`.
     pub(crate) fn lift(&mut self, scope: ScopeId, value: &Value) -> Handle {
+        if let Some(handle) = self.rejoined(scope, value) {
+            return handle;
+        }
         let at = self.position(scope);
         let flow = self.flow_of(value);
         let ticket = value

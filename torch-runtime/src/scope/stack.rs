@@ -213,6 +213,14 @@ impl Stack {
         ScopeId { depth: self.scopes.len() as u32 - 1, generation: self.generation }
     }
 
+    /// The innermost scope and its recording, if the user wrote it and a plain scope on `device` would join it.
+    pub(super) fn scope_to_join(&self, device: &Device) -> Option<(ScopeId, u64)> {
+        let (open, recording) = (self.scopes.last()?, self.recordings.last()?);
+        let id = ScopeId { depth: self.scopes.len() as u32 - 1, generation: open.generation };
+        let joins = recording.device == *device && self.sink.can_join(&recording.sink);
+        (joins && open.is_written).then_some((id, recording.id))
+    }
+
     /// Closes the innermost scope. `None` if that is not `id`.
     pub(crate) fn exit(&mut self, id: ScopeId, how: Exit) -> Option<Result<()>> {
         let innermost = id.depth as usize + 1 == self.scopes.len();

@@ -33,6 +33,8 @@ pub(crate) struct Value {
     pub(crate) origin: &'static Location<'static>,
     /// The recording, if any, in which it was escaped from a value that needed a gradient.
     pub(super) cut_in: Option<u64>,
+    /// The recording and the view that it was escaped from, if it keeps its gradient there.
+    pub(super) joined: OnceLock<(u64, super::Handle)>,
     /// Where it waits until it has an outcome.
     pub(super) pending: Option<Ticket>,
     outcome: OnceLock<Outcome>,
@@ -96,6 +98,7 @@ impl Value {
             number,
             origin,
             cut_in,
+            joined: OnceLock::new(),
             pending,
             outcome,
             copy,
@@ -170,7 +173,7 @@ impl Value {
             let _ = self.outcome.set(outcome);
             return None;
         };
-        (own.pending, own.cut_in, own.copy, own.was_read) = Default::default();
+        (own.pending, own.cut_in, own.copy, own.was_read, own.joined) = Default::default();
         own.outcome = outcome.into();
         old
     }
