@@ -90,6 +90,11 @@ impl ElementType {
         matches!(self.facts().2, Encoding::Signed | Encoding::Unsigned)
     }
 
+    /// Whether it is an integer type of which the GPU holds only the lower bits.
+    pub(crate) fn is_narrowed(self) -> bool {
+        matches!(self, Self::I64 | Self::U64)
+    }
+
     /// The least and the greatest value that the GPU holds of this type.
     pub(crate) fn range(self) -> [Number; 2] {
         let bits = self.bits().min(32);

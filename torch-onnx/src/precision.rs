@@ -29,6 +29,9 @@ const LEAST_SCALE: f64 = 1.0 / 64.0;
 /// Up to this many multiplications, a product takes no longer than its dispatch does.
 const SMALL_WORK: usize = 1 << 24;
 
+const OVERFLOW: &str =
+    "a convolution of halves is not finite; if its input is, load the model without `half`";
+
 /// Whether a weight keeps its digits as halves.
 pub(crate) fn fits_halves(weight: Magnitude) -> bool {
     (SMALLEST..=LARGEST).contains(&weight.largest) || weight.largest == 0.0
@@ -223,6 +226,9 @@ impl Precision {
             let result = record(scope, &operands);
             match scale {
                 Some(scale) => result.to_dtype(DType::F32) / scale,
+                None if guard == Some(Guard::Checked) => {
+                    result.fault_where(!result.isfinite(), result, OVERFLOW)
+                }
                 None => result,
             }
             .to_dtype(dtype)

@@ -96,7 +96,7 @@ fn rotary_embedding<'b>(call: &Call<'b>) -> Lowered<'b> {
     let tables = [1, 2].map(|at| {
         let table = call.input(at);
         call.optional(3)
-            .map_or(table, |ids| table.take(0, ids.within(table.size(0))))
+            .map_or(table, |ids| table.take(0, ids))
             .narrow(2, 0, turned / 2)
             .unsqueeze(1)
     });

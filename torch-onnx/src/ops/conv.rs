@@ -1,6 +1,6 @@
 //! Convolutions and their transposes.
 
-use torch::{Conv, Conv3};
+use torch::{Conv, Conv3, ScatterReduce};
 
 use super::window::{Slide, auto_pad, each, halves, spatial_sizes};
 use super::{Call, Lowered, Op, Stop, one, op};
@@ -162,7 +162,7 @@ fn columns_to_image<'b>(call: &Call<'b>) -> Lowered<'b> {
     let terms = x.reshape(&shape(&[places.numel()]));
     let canvas = call.builder.full(x.ty(), &shape(&[checked_shape(&padded)?.numel()]), 0);
     let sums = canvas
-        .scatter(2, places.flatten().expand(&terms.shape()), terms, true)
+        .scatter_reduce(2, places.flatten().expand(&terms.shape()), terms, ScatterReduce::Sum)
         .reshape(&shape(&padded));
     let cuts: Vec<_> = slides.iter().map(|slide| slide.pads.map(|pad| -(pad as i64))).collect();
     one(sums.pad(&cuts, 0))

@@ -45,7 +45,7 @@ fn with_axis<'b>(call: &Call<'b>) -> Result<(Value<'b>, usize), Stop> {
 
 /// Reverses the first `lengths` positions of `axis`.
 pub(super) fn reversed_sequences<'b>(x: Value<'b>, axis: usize, lengths: Value<'b>) -> Value<'b> {
-    let (at, lengths) = (x.positions(axis), lengths.cast(I64));
+    let (at, lengths) = (x.positions(axis), lengths.within(x.size(axis) + 1));
     x.gather(axis, at.lt(lengths).choose(lengths - at - 1, at).expand(&x.shape()))
 }
 
@@ -66,7 +66,8 @@ fn flat_positions<'b>(
     );
     let start = x.builder.full(I64, &tuples.shape()[..last], 0);
     let flat = (first..end).fold(start, |flat, axis| {
-        flat * x.size(axis) + tuples.select(last, axis - first).counted_from_start(x.size(axis))
+        let size = x.size(axis);
+        flat * size + tuples.select(last, axis - first).counted_from_start(size).within(size)
     });
     Ok((flat, end))
 }
@@ -91,13 +92,19 @@ fn scattered<'b>(
     values: Value<'b>,
 ) -> Result<Value<'b>, Stop> {
     let how = match call.choice("reduction", &["none", "add", "mul", "max", "min"])? {
-        "none" => return Ok(x.scatter(axis, index, values, false)),
-        "add" => return Ok(x.scatter(axis, index, values, true).wrapped()),
+        "none" => return Ok(x.scatter(axis, index, values)),
+        "add" => ScatterReduce::Sum,
         "mul" => ScatterReduce::Prod,
         "max" => ScatterReduce::Amax,
         _ => ScatterReduce::Amin,
     };
-    Ok(x.scatter_reduce(axis, index, values, how).wrapped())
+    let combined = |x: Value<'b>, values| x.scatter_reduce(axis, index, values, how);
+    Ok(match how {
+        ScatterReduce::Sum | ScatterReduce::Prod => {
+            combined(x, values).unless_wrapped(|| combined(x.wide(), values.wide()))
+        }
+        _ => combined(x, values),
+    })
 }
 
 fn scatter_elements<'b>(call: &Call<'b>) -> Lowered<'b> {
@@ -124,7 +131,7 @@ fn tensor_scatter<'b>(call: &Call<'b>) -> Lowered<'b> {
     if call.choice("mode", &["linear", "circular"])? == "circular" {
         index = index.remainder(cache.size(axis));
     }
-    one(cache.scatter(axis, index.expand(&update.shape()), update, false))
+    one(cache.scatter(axis, index.expand(&update.shape()), update))
 }
 
 fn one_hot<'b>(call: &Call<'b>) -> Lowered<'b> {

@@ -17,6 +17,7 @@ pub(super) const OPS: &[Op] = &[
 fn loss<'b>(call: &Call<'b>, logarithms: Value<'b>) -> Result<Value<'b>, Stop> {
     let classes = call.input(1).cast(I64);
     let counts = !classes.eq(call.int("ignore_index", i32::MIN.into()));
+    let classes = counts.choose(classes, 0);
     let weights = counts
         .choose(call.optional(2).map_or(logarithms.like(1), |all| all.wide().take(0, classes)), 0);
     let losses =

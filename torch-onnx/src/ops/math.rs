@@ -27,7 +27,7 @@ macro_rules! binary {
 }
 
 pub(super) const ARITHMETIC: &[Op] = &[
-    unary!("Abs", "", |x| x.abs()),
+    unary!("Abs", "", |x| x.abs().unless_wrapped(|| x.wide().abs())),
     unary!("Acos", "", |x| x.map(|x| x.acos())),
     unary!("Acosh", "", |x| x.widely(|x| inverse_hyperbolic(x, x - 1, (x - 1) * (x + 1)))),
     binary!("Add", |a, b| a.biased_by(b)),
@@ -187,7 +187,7 @@ fn power<'b>(base: Value<'b>, exponent: Value<'b>) -> Value<'b> {
         _ if exponent.ty().is_float() && !base.ty().is_float() => {
             base.wide().power(exponent.wide()).cast(base.ty())
         }
-        _ => base.power(exponent.cast(base.ty())),
+        _ => base.power(exponent.cast(base.ty())).wrapped(),
     }
 }
 

@@ -108,7 +108,7 @@ fn local_response_norm<'b>(call: &Call<'b>) -> Lowered<'b> {
         count: x.size(1),
     };
     one(x.widely(|x| {
-        let near = x.take(1, slide.positions(x));
+        let near = x.take_or_zero(1, slide.positions(x));
         let mean_square = (near * near).mean(&[2]).squeeze(&[2]);
         x / (mean_square * call.float("alpha", 1e-4) + call.float("bias", 1.0))
             .power(call.float("beta", 0.75))

@@ -78,7 +78,7 @@ fn by_library<'b>(call: &Call<'b>, slides: &[Slide], is_max: bool) -> Option<Val
 /// The sum of each window. Positions in the padding read as 0.
 fn summed<'b>(x: Value<'b>, slides: &[Slide]) -> Value<'b> {
     (2..).zip(slides).fold(x, |x, (axis, slide)| {
-        x.take(axis, slide.positions(x)).sum(&[axis + 1]).squeeze(&[axis + 1])
+        x.take_or_zero(axis, slide.positions(x)).sum(&[axis + 1]).squeeze(&[axis + 1])
     })
 }
 
@@ -119,9 +119,10 @@ fn largest<'b>(call: &Call<'b>) -> Lowered<'b> {
         let (axis, positions) = (2 + at, slide.positions(x));
         let inside = (positions.ge(0) & positions.lt(x.size(axis)))
             .reshape(&[&positions.shape()[..], &vec![1; slides.len() - 1 - at]].concat());
-        let windows = inside.choose(largest.take(axis, positions), Reduction::Max.identity(x));
+        let windows =
+            inside.choose(largest.take_or_zero(axis, positions), Reduction::Max.identity(x));
         places = places
-            .take(axis, positions)
+            .take_or_zero(axis, positions)
             .gather(axis + 1, windows.best_position(axis + 1, true))
             .squeeze(&[axis + 1]);
         largest = windows.reduce(Reduction::Max, &[axis + 1]).squeeze(&[axis + 1]);

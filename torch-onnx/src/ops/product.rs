@@ -30,8 +30,12 @@ fn einsum<'b>(call: &Call<'b>) -> Lowered<'b> {
     let inputs: Vec<_> = call.inputs().into_iter().map(|it| it.of_type(ty)).collect();
     let shapes: Vec<_> = inputs.iter().map(|it| it.shape()).collect();
     let shape = torch::einsum_shape(&equation, &shapes).map_err(|error| error.to_string())?;
-    let sums = call
-        .builder
-        .step(Kind::Other, (ty, &shape), &inputs, move |_, x| torch::einsum(&equation, x));
-    one(sums.wrapped())
+    let sums = |inputs: &[Value<'b>]| {
+        let equation = equation.clone();
+        call.builder.step(Kind::Other, (inputs[0].ty(), &shape), inputs, move |_, x| {
+            torch::einsum(&equation, x)
+        })
+    };
+    one(sums(&inputs)
+        .unless_wrapped(|| sums(&inputs.iter().map(|it| it.wide()).collect::<Vec<_>>())))
 }

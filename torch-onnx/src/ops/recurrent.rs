@@ -170,7 +170,7 @@ fn by_library<'b>(
         states[0].of_type(x.ty()),
         states[1].of_type(x.ty()),
     ];
-    operands.extend(call.optional(4).map(|lengths| lengths.cast(I64).reshape(&[batch])));
+    operands.extend(call.optional(4).map(|lengths| lengths.within(steps + 1).reshape(&[batch])));
 
     let (is_relu, sizes) = (is_all_relu(call, cell), [steps + 2, batch, hidden]);
     let all = x.builder.step(Kind::Other, (x.ty(), &sizes), &operands, move |_, x| {
@@ -221,7 +221,7 @@ fn recurrent<'b>(call: &Call<'b>, cell: Cell) -> Lowered<'b> {
             state.shape()
         );
     }
-    let lengths = call.optional(4).map(|lengths| lengths.cast(I64).reshape(&[batch, 1]));
+    let lengths = call.optional(4).map(|lengths| lengths.within(steps + 1).reshape(&[batch, 1]));
 
     let mut results = [Vec::new(), Vec::new(), Vec::new()];
     for (at, &is_backward) in backwards.iter().enumerate() {

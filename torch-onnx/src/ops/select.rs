@@ -41,9 +41,7 @@ fn true_positions<'b>(call: &Call<'b>, x: Value<'b>) -> Result<Value<'b>, Stop> 
         return Ok(call.builder.array(I64, &[positions.len()], positions));
     }
     let count = size(call.read(truths.cast(I64).sum(&[0]))?.ints()[0])?;
-    let (places, room) =
-        (truths.choose(truths.cast(I64).cumsum(0) - 1, -1), call.builder.full(I64, &[count], 0));
-    Ok(if count == 0 { room } else { room.scatter(0, places, truths.positions(0), false) })
+    Ok(truths.true_positions(count))
 }
 
 /// The lowest and the highest coordinate along each axis.

@@ -1,6 +1,7 @@
 //! Tests on small models that are written here. `scripts/onnx-tests` compares values with ONNX's own
 //! tests and with ONNX Runtime.
 
+mod faults;
 mod files;
 mod halves;
 mod options;

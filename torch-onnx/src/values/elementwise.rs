@@ -4,6 +4,7 @@ use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Neg, Not, Shl, Shr, Sub};
 
 use torch::Temp;
 
+use super::overflow::{estimate, unless_wrapped};
 use super::{Kind, Value, broadcast};
 use crate::ElementType::{self, Bool, F64};
 use crate::element::Number;
@@ -44,16 +45,20 @@ struct Binary {
     gives: Option<ElementType>,
     ints: fn(i64, i64) -> i64,
     floats: fn(f64, f64) -> f64,
-    record: for<'s> fn(Temp<'s>, Temp<'s>) -> Temp<'s>,
+    record: OnGpu,
+    /// What takes its place for `int64`, if its result can leave 32 bits.
+    checked: Option<OnGpu>,
 }
 
+type OnGpu = for<'s> fn(Temp<'s>, Temp<'s>) -> Temp<'s>;
+
 macro_rules! binaries {
-    ($($(#[$doc:meta])* $name:ident: $kind:ident, $takes:ident, $gives:expr, $ints:expr, $floats:expr, $record:expr;)*) => {
+    ($($(#[$doc:meta])* $name:ident: $kind:ident, $takes:ident, $gives:expr, $ints:expr, $floats:expr, $record:expr $(, $checked:expr)?;)*) => {
         impl<'b> Value<'b> {$(
             $(#[$doc])*
             pub(crate) fn $name(self, other: impl Operand<'b>) -> Self {
                 let (kind, takes) = (Kind::$kind, Takes::$takes);
-                let op = Binary { kind, takes, gives: $gives, ints: $ints, floats: $floats, record: $record };
+                let op = Binary { kind, takes, gives: $gives, ints: $ints, floats: $floats, record: $record, checked: [$(Some($checked as OnGpu),)? None][0] };
                 self.binary(op, other.beside(self))
             }
         )*}
@@ -61,23 +66,22 @@ macro_rules! binaries {
 }
 
 binaries! {
-    plus: Add, Numbers, None, i64::wrapping_add, |a, b| a + b, |a, b| a + b;
-    minus: Sub, Numbers, None, i64::wrapping_sub, |a, b| a - b, |a, b| a - b;
-    times: Mul, Numbers, None, i64::wrapping_mul, |a, b| a * b, |a, b| a * b;
+    plus: Add, Numbers, None, i64::wrapping_add, |a, b| a + b, |a, b| a + b, |a, b| a.checked_add(b);
+    minus: Sub, Numbers, None, i64::wrapping_sub, |a, b| a - b, |a, b| a - b, |a, b| a.checked_sub(b);
+    times: Mul, Numbers, None, i64::wrapping_mul, |a, b| a * b, |a, b| a * b, |a, b| a.checked_mul(b);
     /// Integers are rounded toward zero.
-    over: Div, Numbers, None, |a, b| a.checked_div(b).unwrap_or(0), |a, b| a / b, |a, b| {
-        if a.dtype().is_floating_point() { a / b } else { (a - a.fmod(b)).floor_divide(b) }
-    };
+    over: Div, Numbers, None, |a, b| a.checked_div(b).unwrap_or(0), |a, b| a / b, quotient,
+        |a, b| unless_wrapped(quotient(a, b), estimate(a) / estimate(b.eq(0).where_cond(1, b)));
     /// The remainder with the sign of `self`.
-    fmod: Other, Numbers, None, |a, b| a.checked_rem(b).unwrap_or(0), |a, b| a % b, |a, b| a.fmod(b);
+    fmod: Remainder, Numbers, None, |a, b| a.checked_rem(b).unwrap_or(0), |a, b| a % b, |a, b| a.fmod(b);
     /// The remainder with the sign of `other`.
-    remainder: Other, Numbers, None,
+    remainder: Remainder, Numbers, None,
         |a, b| a.checked_rem(b).map_or(0, |rest| if rest != 0 && (rest ^ b) < 0 { rest + b } else { rest }),
         |a, b| if a % b != 0.0 && (a % b < 0.0) != (b < 0.0) { a % b + b } else { a % b },
         |a, b| a.remainder(b);
     power: Other, Numbers, None,
         |a, b| if b < 0 && a.unsigned_abs() != 1 { 0 } else { a.wrapping_pow(b.unsigned_abs() as u32) },
-        f64::powf, |a, b| a.pow(b);
+        f64::powf, |a, b| a.pow(b), |a, b| unless_wrapped(a.pow(b), estimate(a).pow(estimate(b)));
     maximum: Other, Any, None, i64::max, |a, b| if a.is_nan() || a > b { a } else { b }, |a, b| a.maximum(b);
     minimum: Other, Any, None, i64::min, |a, b| if a.is_nan() || a < b { a } else { b }, |a, b| a.minimum(b);
     eq: Other, Any, Some(Bool), |a, b| (a == b).into(), |a, b| (a == b).into(), |a, b| a.eq(b);
@@ -86,8 +90,13 @@ binaries! {
     and: Other, Bits, None, |a, b| a & b, f64::min, |a, b| a & b;
     or: Other, Bits, None, |a, b| a | b, f64::max, |a, b| a | b;
     xor: Other, Bits, None, |a, b| a ^ b, f64::max, |a, b| a ^ b;
-    shifted_left: Other, Integers, None, |a, b| if (0..64).contains(&b) { a << b } else { 0 }, f64::max, |a, b| a << b;
+    shifted_left: Other, Integers, None, |a, b| if (0..64).contains(&b) { a << b } else { 0 }, f64::max, |a, b| a << b,
+        |a, b| unless_wrapped(a << b, estimate(a) * estimate(b).clamp_max(64).exp2());
     shifted_right: Other, Integers, None, |a, b| a >> (b as u64).min(63), f64::max, |a, b| a >> b;
+}
+
+fn quotient<'s>(a: Temp<'s>, b: Temp<'s>) -> Temp<'s> {
+    if a.dtype().is_floating_point() { a / b } else { (a - a.fmod(b)).floor_divide(b) }
 }
 
 macro_rules! operators {
@@ -236,13 +245,20 @@ impl<'b> Value<'b> {
     fn binary(self, op: Binary, other: Self) -> Self {
         let operands = [self.takes(op.takes), other.of_type(self.ty())];
         let result = (op.gives.unwrap_or(self.ty()), &Self::joint_shape(&operands)[..]);
+        let divides = matches!(op.kind, Kind::Div | Kind::Remainder) && !result.1.contains(&0);
+        if divides && other.host().is_some_and(|array| array.numbers.contains(&Number::Int(0))) {
+            return self.fail("an integer was divided by zero".to_owned());
+        }
         let folded =
             self.builder.fold(result, &operands, |x, at| match (x[0].get(&at), x[1].get(&at)) {
                 (Number::Int(a), Number::Int(b)) => (op.ints)(a, b).into(),
                 (a, b) => (op.floats)(a.float(), b.float()).into(),
             });
         folded.unwrap_or_else(|| {
-            self.builder.step(op.kind, result, &operands, move |_, x| (op.record)(x[0], x[1]))
+            let record = op.checked.filter(|_| self.ty().is_narrowed()).unwrap_or(op.record);
+            let operands =
+                if op.takes == Takes::Any { operands } else { operands.map(Self::held_exactly) };
+            self.builder.step(op.kind, result, &operands, move |_, x| record(x[0], x[1]))
         })
     }
 
@@ -279,7 +295,7 @@ impl<'b> Value<'b> {
         let folded = self.builder.fold(result, &[self], |x, at| x[0].get(&at));
         folded.unwrap_or_else(|| {
             self.builder
-                .step(Kind::Cast, result, &[self], move |_, x| x[0].to_dtype(dtype))
+                .step(Kind::Cast, result, &[self.fitting(ty)], move |_, x| x[0].to_dtype(dtype))
                 .wrapped()
         })
     }

@@ -1,32 +1,42 @@
-//! Ops that go by position. On the GPU an index out of range reads as 0, and writes nothing.
+//! Ops that go by position. An index out of range is an error: at once if it is known, or else a fault on the GPU.
 
 use torch::{DType, ScatterReduce};
 
 use super::{Constant, Kind, Operand, Source, Value};
 use crate::ElementType::{self, I64, U32};
-use crate::element::Number;
 
 impl<'b> Value<'b> {
-    /// These indices among `size` positions, with the negative ones counted from the end.
-    pub(crate) fn counted_from_start(self, size: usize) -> Self {
+    /// Itself as `int64`, unless the host can see that an index is outside `least..size`.
+    fn known_within(self, least: i64, size: usize) -> Self {
         let index = self.integers().cast(I64);
-        let outside = |at: &i64| !(-(size as i64)..size as i64).contains(at);
-        match index.host().and_then(|array| array.ints().into_iter().find(outside)) {
-            Some(at) => self.fail(format!("the index {at} is outside a size of {size}")),
-            None => index.lt(0).choose(index + size, index),
-        }
-    }
-
-    /// These indices among `size` positions, none of which may be negative.
-    pub(crate) fn within(self, size: usize) -> Self {
-        let index = self.integers().cast(I64);
-        match index
-            .host()
-            .and_then(|array| array.ints().into_iter().find(|at| !(0..size as i64).contains(at)))
-        {
+        let is_outside = |at: &i64| !(least..size as i64).contains(at);
+        match index.host().and_then(|array| array.ints().into_iter().find(is_outside)) {
             Some(at) => self.fail(format!("the index {at} is outside a size of {size}")),
             None => index,
         }
+    }
+
+    /// These indices among `size` positions, with the negative ones counted from the end. One that is out of range
+    /// on the GPU stays as it is, for its user to report.
+    pub(crate) fn counted_from_start(self, size: usize) -> Self {
+        let (index, size) = (self.known_within(-(size as i64), size), size as i64);
+        match index.is_on_host() {
+            true => index.lt(0).choose(index + size, index),
+            false => index.then(Kind::Other, &index.shape(), move |x| {
+                (x.lt(0) & x.ge(-size)).where_cond(x + size, x)
+            }),
+        }
+    }
+
+    /// These indices, checked to be among `size` positions, for a use that would not notice.
+    pub(crate) fn within(self, size: usize) -> Self {
+        let index = self.known_within(0, size);
+        if index.is_on_host() {
+            return index;
+        }
+        index.then(Kind::Other, &index.shape(), move |x| {
+            x.fault_where(x.lt(0) | x.ge(size), x, "an index is out of range")
+        })
     }
 
     /// Checks `index` for [`Self::gather`] or [`Self::scatter`].
@@ -35,7 +45,7 @@ impl<'b> Value<'b> {
         let is_within =
             (0..own.len().min(shape.len())).all(|at| at == axis || shape[at] <= own[at]);
         match own.len() == shape.len() && is_within && (self.size(axis) > 0 || shape.numel() == 0) {
-            true => index.integers(),
+            true => index.known_within(0, self.size(axis)),
             false => self.fail(format!(
                 "indices of the shape {shape} do not fit axis {axis} of the shape {own}"
             )),
@@ -47,8 +57,8 @@ impl<'b> Value<'b> {
         let (operands, result) =
             ([self, self.fitted_index(axis, index)], (self.ty(), &index.shape()[..]));
         let folded = self.builder.fold(result, &operands, |x, mut at| {
-            at[axis] = usize::try_from(x[1].get(&at).int()).unwrap_or(usize::MAX);
-            if at[axis] < x[0].shape[axis] { x[0].get(&at) } else { Number::Int(0) }
+            at[axis] = x[1].get(&at).int() as usize;
+            x[0].get(&at)
         });
         folded.unwrap_or_else(|| {
             self.builder.step(Kind::Pick, result, &operands, move |_, x| x[0].gather(axis, x[1]))
@@ -58,6 +68,7 @@ impl<'b> Value<'b> {
     /// The positions of `axis` that `index` names, with its dimensions in that one's place.
     pub(crate) fn take(self, axis: usize, index: Self) -> Self {
         let (sizes, count) = (self.shape_with(axis, &index.shape()), index.numel());
+        let index = index.known_within(0, self.size(axis));
         if let Some(rows) = (axis == 0).then(|| self.take_small_rows(index)).flatten() {
             return rows.reshape(&sizes);
         }
@@ -71,6 +82,27 @@ impl<'b> Value<'b> {
             ),
         };
         picked.reshape(&sizes)
+    }
+
+    /// Like [`Self::take`], with zeros for the positions before the first and after the last.
+    pub(crate) fn take_or_zero(self, axis: usize, index: Self) -> Self {
+        let (operands, sizes) = ([self, index.flatten()], self.shape_with(axis, &[index.numel()]));
+        let picked = match self.numel() {
+            0 => self.builder.full(self.ty(), &sizes, 0),
+            _ => self.builder.step(Kind::Pick, (self.ty(), &sizes), &operands, move |_, x| {
+                x[0].index_select_or_zero(axis, x[1])
+            }),
+        };
+        picked.unflatten(axis, &index.shape())
+    }
+
+    /// The positions at which this vector of truth values is true. There are `count`.
+    pub(crate) fn true_positions(self, count: usize) -> Self {
+        let length = self.of_type(ElementType::Bool).numel();
+        self.builder.step(Kind::Other, (I64, &[count]), &[self], move |scope, x| {
+            let places = x[0].where_cond(x[0].cumsum(0) - 1, -1);
+            scope.full([count], 0).scatter_or_skip(0, places, scope.arange(length))
+        })
     }
 
     /// Takes rows of a packed or quantised table without unpacking the others.
@@ -139,21 +171,9 @@ impl<'b> Value<'b> {
         (bytes.flatten().unsqueeze(1).cast(I64) >> shifts).cast(ty).flatten()
     }
 
-    /// A copy with each of `values` put where [`Self::gather`] would take it from, or if `add`, added there.
-    pub(crate) fn scatter(self, axis: usize, index: Self, values: Self, add: bool) -> Self {
-        let operands = [
-            self,
-            self.fitted_index(axis, index),
-            values.of_type(self.ty()).expand(&index.shape()),
-        ];
-        if index.numel() == 0 {
-            return self;
-        }
-        let kind = if add { Kind::Other } else { Kind::Move };
-        self.builder.step(kind, (self.ty(), &self.shape()), &operands, move |_, x| match add {
-            true => x[0].scatter_add(axis, x[1], x[2]),
-            false => x[0].scatter(axis, x[1], x[2]),
-        })
+    /// A copy with each of `values` put where [`Self::gather`] would take it from.
+    pub(crate) fn scatter(self, axis: usize, index: Self, values: Self) -> Self {
+        self.scattered(axis, index, values, None)
     }
 
     /// Like [`Self::scatter`], combining each of `values` with what is there.
@@ -164,6 +184,10 @@ impl<'b> Value<'b> {
         values: Self,
         how: ScatterReduce,
     ) -> Self {
+        self.scattered(axis, index, values, Some(how))
+    }
+
+    fn scattered(self, axis: usize, index: Self, values: Self, how: Option<ScatterReduce>) -> Self {
         let operands = [
             self,
             self.fitted_index(axis, index),
@@ -172,9 +196,10 @@ impl<'b> Value<'b> {
         if index.numel() == 0 {
             return self;
         }
-        let result = (self.ty(), &self.shape()[..]);
-        self.builder.step(Kind::Other, result, &operands, move |_, x| {
-            x[0].scatter_reduce(axis, x[1], x[2], how, true)
+        let kind = if how.is_some() { Kind::Other } else { Kind::Move };
+        self.builder.step(kind, (self.ty(), &self.shape()), &operands, move |_, x| match how {
+            Some(how) => x[0].scatter_reduce(axis, x[1], x[2], how, true),
+            None => x[0].scatter(axis, x[1], x[2]),
         })
     }
 

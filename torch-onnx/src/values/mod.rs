@@ -11,6 +11,7 @@ mod containers;
 mod elementwise;
 mod indexing;
 mod magnitude;
+mod overflow;
 pub(crate) mod patterns;
 mod products;
 mod reductions;
@@ -77,6 +78,7 @@ pub(crate) enum Kind {
     Sub,
     Mul,
     Div,
+    Remainder,
     Sqrt,
     Atan,
     Erf,

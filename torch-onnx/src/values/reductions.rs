@@ -61,6 +61,11 @@ impl Value<'_> {
         (sizes, count)
     }
 
+    /// Whether its sums wrap around. Those of `int64` raise a fault where the GPU's would.
+    fn wraps(self) -> bool {
+        self.ty().is_integer() && !self.ty().is_narrowed()
+    }
+
     /// Drops `axes`, whose sizes are 1.
     pub(crate) fn squeeze(self, axes: &[usize]) -> Self {
         let kept = (0..self.rank()).filter(|axis| !axes.contains(axis));
@@ -70,6 +75,7 @@ impl Value<'_> {
     /// The reduced dimensions stay, with size 1.
     pub(crate) fn reduce(self, how: Reduction, axes: &[usize]) -> Self {
         let ((sizes, count), axes) = (self.reduced(axes), axes.to_vec());
+        let wraps = self.wraps();
         match (count, self.host()) {
             (0, _) => self.builder.full(self.ty(), &sizes, how.identity(self)),
             (1, _) => self,
@@ -77,12 +83,16 @@ impl Value<'_> {
             (_, Some(array)) if count == self.numel() && !array.ty.is_float() => {
                 self.builder.array(array.ty, &sizes, [how.of_ints(&array)])
             }
-            _ => self.then(Kind::Other, &sizes, move |x| match how {
-                Reduction::Sum => x.sum_dim(&axes, true),
-                Reduction::Prod => x.prod_dim(&axes, true),
-                Reduction::Max => x.max_dim(&axes, true),
-                Reduction::Min => x.min_dim(&axes, true),
-            }),
+            _ => self
+                .then(Kind::Other, &sizes, move |x| match how {
+                    Reduction::Sum if wraps => x.wrapping_sum_dim(&axes, true),
+                    Reduction::Prod if wraps => x.wrapping_prod_dim(&axes, true),
+                    Reduction::Sum => x.sum_dim(&axes, true),
+                    Reduction::Prod => x.prod_dim(&axes, true),
+                    Reduction::Max => x.max_dim(&axes, true),
+                    Reduction::Min => x.min_dim(&axes, true),
+                })
+                .wrapped(),
         }
     }
 
@@ -93,7 +103,9 @@ impl Value<'_> {
     pub(crate) fn mean(self, axes: &[usize]) -> Self {
         let ((sizes, count), axes) = (self.reduced(axes), axes.to_vec());
         if count <= 1 || !self.ty().is_float() {
-            return self.sum(&axes) / count;
+            // The sum of a narrow type must not wrap on the way.
+            let terms = if self.wraps() { self.cast(I64) } else { self };
+            return (terms.sum(&axes) / count).cast(self.ty());
         }
         let kind = if axes == [self.rank() - 1] { Kind::RowMean } else { Kind::Other };
         self.then(kind, &sizes, move |x| x.mean_dim(&axes, true))
@@ -125,6 +137,9 @@ impl Value<'_> {
     pub(crate) fn cumsum(self, axis: usize) -> Self {
         match (self.size(axis), self.ty()) {
             (_, Bool) => self.fail("it takes numbers, not bool".to_owned()),
+            _ if self.wraps() => {
+                self.then(Kind::Other, &self.shape(), move |x| x.wrapping_cumsum(axis)).wrapped()
+            }
             _ => self.then(Kind::Other, &self.shape(), move |x| x.cumsum(axis)),
         }
     }

@@ -118,30 +118,31 @@ impl<'s> Temp<'s> {
             ScatterReduce::Amax => a.maximum(b),
             _ => a.minimum(b),
         };
-        // This checks the indices, against our shape now and against our size on the GPU.
-        let own = self.gather(axis, index);
+        // This also checks the shape of the indices.
+        let own = self.gather_or_zero(axis, index);
         // Indices that many lines share are sorted once.
         let (shape, strides) = (index.shape(), index.layout().strides);
         let shared = (0..shape.len()).filter(|&other| other != axis && strides[other] == 0);
         let lines = shared.fold(index, |lines, other| lines.narrow(other, 0, 1));
-        let (sorted, order) = lines.to_dtype(DType::I32).sort(axis, false);
+        let (sorted, order) =
+            lines.checked_below(self.size(axis)).to_dtype(DType::I32).sort(axis, false);
         let (at, last) = (sorted.positions(axis), shape[axis] - 1);
 
-        let mut values = source.gather(axis, order.expand(shape));
+        let mut values = source.gather_or_zero(axis, order.expand(shape));
         for reach in (0..31).map(|bits| 1_usize << bits).take_while(|&reach| reach <= last) {
-            let before = (at - reach).clamp_min(0);
-            let is_in_run = at.ge(reach) & sorted.gather(axis, before).eq(sorted);
-            let earlier = values.gather(axis, before.expand(shape));
+            let before = at - reach;
+            let is_in_run = at.ge(reach) & sorted.gather_or_zero(axis, before).eq(sorted);
+            let earlier = values.gather_or_zero(axis, before.expand(shape));
             // Outside a run, a factor of 1 keeps another run's infinity out of this one's gradient.
             let neutral =
                 if reduce == ScatterReduce::Prod { values.detach().ones_like() } else { values };
             values = combine(values, is_in_run.where_cond(earlier, neutral));
         }
-        let is_last = at.eq(last) | sorted.gather(axis, (at + 1).clamp_max(last)).ne(sorted);
+        let is_last = at.eq(last) | sorted.gather_or_zero(axis, at + 1).ne(sorted);
         if include_self {
             // What is not written has a gradient of 0, which must not meet an infinity.
             let totals = is_last.where_cond(values, 1);
-            values = combine(own.gather(axis, order.expand(shape)), totals);
+            values = combine(own.gather_or_zero(axis, order.expand(shape)), totals);
         }
         self.scatter_or_skip(axis, is_last.where_cond(sorted, -1).expand(shape), values)
     }

@@ -140,11 +140,7 @@ fn turned<'b>(
     tables: [Value<'b>; 2],
     interleaved: bool,
 ) -> Value<'b> {
-    rotated(
-        x,
-        tables.map(|table| table.take(0, positions.within(table.size(0))).unsqueeze(1)),
-        interleaved,
-    )
+    rotated(x, tables.map(|table| table.take(0, positions).unsqueeze(1)), interleaved)
 }
 
 fn rotary_embedding<'b>(call: &Call<'b>) -> Lowered<'b> {
@@ -189,7 +185,7 @@ fn group_query<'b>(call: &Call<'b>) -> Lowered<'b> {
     }
 
     let total = size(call.scalar(6)?.ok_or("it has no total_sequence_length")?)?;
-    let (is_prompt, lengths) = (total == new, call.input(5).cast(I64).reshape(&[batch, 1]) + 1);
+    let (is_prompt, lengths) = (total == new, call.input(5).within(total).reshape(&[batch, 1]) + 1);
     let cached = if is_prompt { lengths.like(0).expand(&[batch, 1]) } else { lengths - new };
     let places = cached + call.builder.iota(new);
     if call.flag("do_rotary") {
@@ -205,8 +201,8 @@ fn group_query<'b>(call: &Call<'b>) -> Lowered<'b> {
             None => padded(fresh),
             Some(past) => {
                 let kept = padded(past.positions(2).lt(cached.along(0, 4)).choose(past, 0));
-                let index = places.within(room).reshape(&[batch, 1, new, 1]).expand(&fresh.shape());
-                kept.scatter(2, index, fresh, false)
+                let index = places.reshape(&[batch, 1, new, 1]).expand(&fresh.shape());
+                kept.scatter(2, index, fresh)
             }
         }
     });

@@ -74,8 +74,7 @@ fn embed_and_normalise<'b>(
 ) -> Lowered<'b> {
     let (words, [batch, _]) = (call.input(0), call.input(0).sizes()?);
     let ids = [Some(words), Some(positions.unwrap_or(words.positions(1))), call.optional(1)];
-    let rows =
-        (2..).zip(ids).filter_map(|(at, ids)| Some(row(at, ids?.within(call.input(at).size(0)))));
+    let rows = (2..).zip(ids).filter_map(|(at, ids)| Some(row(at, ids?)));
     let sum = rows.reduce(|sum, rows| sum + rows).unwrap_or(words);
     let y = normalised(sum, 2, true, call.float("epsilon", 1e-12), weights).cast(sum.ty());
     let lengths = call.optional(7).map(|mask| mask.eq(1).cast(I32).sum(&[1]).reshape(&[batch]));
