@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 
-use crate::{BlockWeight, DType, Param, Temp, Tensor, f16};
+use crate::{BlockWeight, DType, Param, Temp, Tensor, escape, f16, lift};
 
 /// Anything that holds [`Param`]s under names. Derive it.
 #[diagnostic::on_unimplemented(
@@ -27,7 +27,7 @@ pub trait Module {
     }
 
     /// Copies the values of a [`state_dict`](Self::state_dict) into this module, on the GPU, converting
-    /// them to its dtypes. Files are loaded by a `Checkpoint`.
+    /// them to its dtypes. A value that is too large for halves raises a [fault](crate::Fault). Files are loaded by a `Checkpoint`.
     ///
     /// # Panics
     /// If the names or shapes differ, before anything is changed. The message lists them all.
@@ -52,7 +52,10 @@ pub trait Module {
         let Some(first) = values.first() else { return };
         crate::scope!(crate = crate, device = first.device(), {
             for (param, value) in own.values().zip(&values) {
-                param.assign(value);
+                match (value.dtype(), param.dtype()) {
+                    (DType::F32, DType::F16) => param.assign(checked_for_halves(lift!(value))),
+                    _ => param.assign(value),
+                }
             }
         });
     }
@@ -74,13 +77,14 @@ pub trait Module {
     }
 
     /// Converts each float parameter and buffer to `F16`, in place. Running statistics, the scales of blocks and
-    /// whatever else [keeps its dtype](Param::keep_dtype) stay as they are. So does a tensor whose largest finite
-    /// value would become infinite or 0, and to find those it waits for the GPU.
+    /// whatever else [keeps its dtype](Param::keep_dtype) stay as they are. So do a tensor with a value that would
+    /// become infinite, and a buffer that would become all zeros. To find those it waits for the GPU. A browser
+    /// cannot wait, so there a value that is too large raises a [fault](crate::Fault).
     #[track_caller]
     fn half(&self) {
         let mut state = self.state_dict();
         state.retain(|(_, param)| {
-            param.dtype() == DType::F32 && !param.keeps_dtype() && fits_halves(&param.tensor())
+            param.dtype() == DType::F32 && !param.keeps_dtype() && may_become_halves(param)
         });
         convert(state, DType::F16);
     }
@@ -107,19 +111,30 @@ pub trait Module {
     }
 }
 
-/// Where nothing can be read, as in a browser, it is taken to fit.
-fn fits_halves(values: &Tensor) -> bool {
-    let largest = || {
+#[track_caller]
+fn checked_for_halves(values: Temp<'_>) -> Temp<'_> {
+    // From here on a value rounds to infinity.
+    let is_too_large = values.isfinite() & values.abs().ge(65520.0);
+    values.fault_where(is_too_large, values, "a value is too large for f16")
+}
+
+fn may_become_halves(param: &Param) -> bool {
+    let values: Tensor = crate::no_grad(|| param.tensor());
+    if values.numel() == 0 {
+        return true;
+    }
+    let largest = crate::scope!(crate = crate, device = values.device(), {
+        escape!(lift!(values).isfinite().where_cond(lift!(values).abs(), 0).max())
+    });
+    let Ok(largest) = largest.try_item::<f32>() else {
         crate::scope!(crate = crate, device = values.device(), {
-            let values = crate::lift!(values);
-            crate::escape!(values.isfinite().where_cond(values.abs(), 0).max())
-        })
+            param.assign(checked_for_halves(lift!(values)));
+        });
+        return true;
     };
-    values.numel() == 0
-        || largest().try_item::<f32>().ok().is_none_or(|largest| {
-            let rounded = f16::from_f32(largest);
-            rounded.is_finite() && (largest == 0.0 || rounded != f16::ZERO)
-        })
+    // A bias that has all but vanished is common, and as `F32` it would widen its layer's results.
+    let rounded = f16::from_f32(largest);
+    rounded.is_finite() && !(param.is_buffer() && largest > 0.0 && rounded == f16::ZERO)
 }
 
 #[track_caller]

@@ -3,7 +3,7 @@
 use torch::prelude::*;
 
 use crate::fixtures::values;
-use crate::support::{alone, assert_within};
+use crate::support::{alone, assert_says, assert_within};
 
 fn half_one() -> Param {
     Param::new(torch::ones([2]).to_dtype(DType::F16))
@@ -112,6 +112,15 @@ fn half_leaves_what_halves_cannot_hold() {
         own.half();
         use DType::{F16, F32};
         assert_eq!(own.map(|it| it.dtype()), [F32, F32, F32, F16, F16]);
+        let bias = Param::new(torch::full([2], 1e-9));
+        bias.half();
+        assert_eq!(bias.dtype(), F16);
+
+        bias.load_state_dict(&Param::new(torch::full([2], 65519.0)).state_dict());
+        assert_eq!(values(&bias.tensor()), [65504.0; 2]);
+        bias.load_state_dict(&Param::new(torch::full([2], 7e4)).state_dict());
+        let error = bias.tensor().try_to_vec::<f32>().unwrap_err();
+        assert_says(&error.to_string(), &["too large for f16", "70000"]);
     });
 }
 
