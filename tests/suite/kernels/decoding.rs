@@ -36,7 +36,7 @@ fn what_a_cache_holds_past_the_position_reaches_no_result() {
     let [q, k, v] =
         [[1, 2, 1, 8], [1, 2, 5, 8], [1, 2, 5, 8]].map(|it| Dense::random(&it, &mut rng));
     let expected = q.matmul(&k.transpose(2, 3)).map(|it| it / 8f64.sqrt()).softmax(3).matmul(&v);
-    alone(|| {
+    let check = || {
         for stale in [200, 1100] {
             let [k, v] = [&k, &v].map(|it| it.upload().pad(&[0, 0, 0, stale], f32::NAN));
             let options = Attention::causal_at(torch::tensor(&[4], [1]));
@@ -46,7 +46,10 @@ fn what_a_cache_holds_past_the_position_reaches_no_result() {
                 1e-5,
             );
         }
-    });
+    };
+    alone(check);
+    // There, the fused kernel has no binding for the positions.
+    crate::limits::least::on_downlevel(check);
 }
 
 #[test]
