@@ -55,13 +55,20 @@ const OVERFLOWED: i32 = 2;
 struct Marks {
     /// The value of every mark, which nothing reads.
     blank: Tensor,
-    /// Each parameter with its mark, in the order that they were seen, and their positions.
-    known: Mutex<(Vec<[Param; 2]>, HashMap<Param, usize>)>,
+    known: Mutex<Known>,
+}
+
+#[derive(Debug, Default)]
+struct Known {
+    /// Each parameter with its mark, in the order that they were seen.
+    all: Vec<[Param; 2]>,
+    positions: HashMap<Param, usize>,
 }
 
 impl Marks {
     fn of(&self, param: &Param) -> Param {
-        let (all, positions) = &mut *self.known.lock().unwrap_or_else(PoisonError::into_inner);
+        let Known { all, positions } =
+            &mut *self.known.lock().unwrap_or_else(PoisonError::into_inner);
         let at = *positions.entry(param.clone()).or_insert_with(|| {
             all.push([param.clone(), Param::buffer(self.blank.clone())]);
             all.len() - 1
@@ -70,7 +77,7 @@ impl Marks {
     }
 
     fn all(&self) -> Vec<[Param; 2]> {
-        self.known.lock().unwrap_or_else(PoisonError::into_inner).0.clone()
+        self.known.lock().unwrap_or_else(PoisonError::into_inner).all.clone()
     }
 
     /// Scales what is left of the unscaled gradients again, so that scaled ones can be added to them.

@@ -18,7 +18,9 @@ fn step(weight: &Param, optimizer: &mut dyn Optimizer) {
     });
 }
 
-fn optimizers() -> [fn(&Param) -> Box<dyn Optimizer>; 2] {
+type NewOptimizer = fn(&Param) -> Box<dyn Optimizer>;
+
+fn optimizers() -> [NewOptimizer; 2] {
     [|it| Box::new(optim::Adam::new(it, 1e-4)), |it| Box::new(optim::Sgd::new(it, 1e-4))]
 }
 
