@@ -140,22 +140,35 @@ impl<'a> Emitter<'a> {
 
     /// Makes the stores of one level, for item 0, where `condition` holds.
     pub(crate) fn stores(&mut self, level: Level, condition: &str) {
-        let statement = self.guarded_stores(level, 0, condition);
+        let statement = self.guarded_stores(0, condition, &|store| store.level == level);
         self.line(statement);
     }
 
     /// Makes the element stores of each item `n` for which `inside{n}` holds.
     pub(crate) fn stores_of_items(&mut self, items: u32) {
-        let guarded = |item| self.guarded_stores(Level::Element, item, &format!("inside{item}"));
-        let statements: Vec<_> = (0..items).map(guarded).collect();
-        statements.iter().for_each(|statement| self.line(statement));
+        self.some_stores_of_items(items, &|_| true);
+    }
+
+    /// The same for the stores that are `chosen`, if there are any.
+    pub(crate) fn some_stores_of_items(&mut self, items: u32, chosen: &dyn Fn(&Store) -> bool) {
+        let chosen = |store: &Store| store.level == Level::Element && chosen(store);
+        if self.program.stores.iter().any(chosen) {
+            let guarded = |item| self.guarded_stores(item, &format!("inside{item}"), &chosen);
+            let statements: Vec<_> = (0..items).map(guarded).collect();
+            statements.iter().for_each(|statement| self.line(statement));
+        }
     }
 
     /// Computes the values, and gives the statement that stores them. That comes after all values,
     /// since a store may overwrite what another one loads, and no load can be moved ahead of it.
-    fn guarded_stores(&mut self, level: Level, item: u32, condition: &str) -> String {
+    fn guarded_stores(
+        &mut self,
+        item: u32,
+        condition: &str,
+        chosen: &dyn Fn(&Store) -> bool,
+    ) -> String {
         let program = self.program;
-        let stores = program.stores.iter().filter(|store| store.level == level);
+        let stores = program.stores.iter().filter(|store| chosen(store));
         let statements: Vec<_> = stores.flat_map(|store| self.store(store, item)).collect();
         format!("if {condition} {{ {} }}", statements.join(" "))
     }

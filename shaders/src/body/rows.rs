@@ -6,7 +6,7 @@ use super::params;
 use super::team::{team_entry, team_reduction};
 use crate::emit::Emitter;
 use crate::template::Vars;
-use crate::{DType, Expr, Level, Program, ReduceOp, ValueId};
+use crate::{DType, Destination, Expr, Level, Program, ReduceOp, Store, ValueId};
 
 params! {
     /// The sizes of a [`Body::Rows`](super::Body::Rows), whose elements have the shape
@@ -70,6 +70,13 @@ fn over_a_row(
 ) -> String {
     let depths = depths(program);
     let last = depths.iter().copied().max().unwrap_or(0);
+    // A fault is raised in the first pass that has its values, so that it needs no pass of its own.
+    let pass_of = |store: &Store| match store.to {
+        Destination::Fault { condition, .. } => {
+            depths[usize::from(condition)].max(depths[usize::from(store.value)])
+        }
+        _ => last,
+    };
     let mut functions = BTreeMap::new();
     let mut emitter = Emitter::new(program);
     if let RowTraversal::InRegisters(items) = passes {
@@ -92,15 +99,16 @@ fn over_a_row(
             }
         }
         if depth < last {
-            reduce(&mut emitter, passes, &reductions);
+            reduce(&mut emitter, passes, &reductions, &|store| pass_of(store) == depth);
         }
         for reduction @ Reduction { op, dtype, .. } in &reductions {
             let (name, combine) = (reduction.function(), op.wgsl(*dtype, "a", "b"));
             functions.insert(name.clone(), team_reduction(vars, &name, dtype.register(), &combine));
         }
     }
-    if program.stores.iter().any(|store| store.level == Level::Element) {
-        pass(&mut emitter, passes, Emitter::stores_of_items);
+    let is_last = |store: &Store| store.level == Level::Element && pass_of(store) == last;
+    if program.stores.iter().any(is_last) {
+        pass(&mut emitter, passes, |emitter, items| emitter.some_stores_of_items(items, &is_last));
     }
     emitter.stores(Level::Row, "live && thread.lane == 0u");
 
@@ -125,8 +133,13 @@ fn depths(program: &Program) -> Vec<u32> {
     depths
 }
 
-/// One pass that makes every one of `reductions`.
-fn reduce(emitter: &mut Emitter, passes: RowTraversal, reductions: &[Reduction]) {
+/// One pass that makes every one of `reductions`, and the `stores` that are chosen.
+fn reduce(
+    emitter: &mut Emitter,
+    passes: RowTraversal,
+    reductions: &[Reduction],
+    stores: &dyn Fn(&Store) -> bool,
+) {
     for Reduction { id, op, dtype, .. } in reductions {
         emitter.line(format!("var partial{id} = {};", op.identity(*dtype)));
     }
@@ -142,6 +155,7 @@ fn reduce(emitter: &mut Emitter, passes: RowTraversal, reductions: &[Reduction])
                 emitter.line(format!("{partial} = {};", op.wgsl(*dtype, &partial, &share)));
             }
         }
+        emitter.some_stores_of_items(items, stores);
     });
     for reduction @ Reduction { id, .. } in reductions {
         emitter.line(format!(

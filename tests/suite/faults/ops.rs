@@ -9,6 +9,8 @@ use super::{assert_fault, fault_of, floats, ints};
 use crate::embedding::Host;
 use crate::support::{alone, assert_says, counted, on_both_paths, seeded};
 
+type Draw = fn(Temp) -> Temp;
+
 const OUTSIDE: &str = "out of range for a dimension of size 3";
 
 #[test]
@@ -35,6 +37,14 @@ fn an_index_out_of_range_is_a_fault_in_every_op() {
             assert_fault(scores.cross_entropy_with(&at, &CrossEntropy::default()), "cross_entropy_with", value, OUTSIDE);
         }
         assert_fault(line.gather(0, torch::tensor(&[u32::MAX], [1])), "gather", u32::MAX.into(), OUTSIDE);
+
+        // Inside a reduction of short rows, of long ones, and of columns.
+        for (count, dim) in [(3, 1), (9000, 1), (9000, 0)] {
+            let mut at = torch::full([count], 1);
+            at.assign_at(0, count - 2, 3);
+            let sums = scope!(<table, at> { escape!(at.embedding(table).t().sum_dim(dim, false)) });
+            assert_eq!(fault_of(&sums).value, 3.0);
+        }
 
         // So many that they are sorted first.
         let mut many = torch::arange(4096);
@@ -163,7 +173,7 @@ fn weights_that_are_no_distribution_are_a_fault() {
         let odd = floats(&[0.5, 1.5]);
         assert_fault(odd.binary_cross_entropy(1, Reduction::Sum), "binary_cross_entropy", 1.5, "from 0 to 1");
 
-        let draws: [(f32, fn(Temp) -> Temp); 9] = [
+        let draws: [(f32, Draw); 9] = [
             (f32::NAN, |x| Categorical::from_logits(x).sample()),
             (f32::NAN, |x| Categorical::from_logits(x).mode()),
             (f32::INFINITY, |x| Categorical::from_logits(x).sample()),
@@ -194,7 +204,7 @@ fn a_check_joins_the_kernel_that_it_is_in() {
             |_, at| at.floor_divide(at + 1),
             |_, at| at.sum(),
             |_, at| at.cumsum(0),
-            |table, at| table.narrow(0, 0, 2).cross_entropy(at, Reduction::None),
+            |table, at| at.embedding(table).sum_dim(0, false),
         ];
         for (number, work) in works.into_iter().enumerate() {
             let run = || drop(scope!(<table, at> { escape!(work(table, at)) }));

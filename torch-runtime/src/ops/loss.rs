@@ -151,13 +151,11 @@ impl<'s> Temp<'s> {
         }
         // Picking by comparison, not by a gather, keeps this in the softmax's kernel.
         let (target, size) = (target.to_dtype(DType::I32), self.size(classes));
-        let spread = target.unsqueeze(classes).expand(self.at_least_1d().shape());
-        // The check is on the comparison, which the gradient uses too.
-        let is_wrong = spread.ne(IGNORED) & spread.to_dtype(DType::U32).ge(size);
-        let is_picked = self.positions(classes).eq(spread);
-        let is_picked = is_picked.checked(is_wrong, spread, Reason::Index(size as u32));
-        let losses = -is_picked.where_cond(self.widened(), 0).sum_dim(classes, false);
         let counted = target.ne(IGNORED);
+        let is_wrong = counted & target.to_dtype(DType::U32).ge(size);
+        let target = target.checked(is_wrong, target, Reason::Index(size as u32));
+        let is_picked = self.positions(classes).eq(target.unsqueeze(classes));
+        let losses = -is_picked.where_cond(self.widened(), 0).sum_dim(classes, false);
         match reduction {
             Reduction::Mean => (losses.sum() / counted.sum()).to_dtype(self.dtype()),
             _ => self.reduced(losses, reduction),
