@@ -36,37 +36,29 @@ enum Frame {
     StarvedWaiting(u64),
 }
 
-/// Says whether an allocation failed.
+/// Says whether it was told of a failed allocation. That of a read can come a frame late.
 fn play(dialogue: &mut Dialogue, frame: Frame, budget: Duration) -> bool {
-    let (device, mut advance) =
-        (Device::current().unwrap(), || record(|| dialogue.advance(budget)));
-    let outcome = match frame {
-        Frame::Submitted => advance(),
-        Frame::Dropped => return advance().1.map(|()| false).unwrap(),
+    let device = Device::current().unwrap();
+    if let Frame::Starved(allowed) | Frame::StarvedWaiting(allowed) = frame {
+        device.fail_allocations_after(Some(allowed));
+    }
+    let mut outcomes = Vec::new();
+    let mut advance = || record(|| outcomes.push(dialogue.advance(budget))).0;
+    match frame {
+        Frame::Submitted | Frame::Starved(_) => submit(advance()),
+        Frame::Dropped => drop(advance()),
         Frame::DroppedLate => {
             let (first, second) = (advance(), advance());
-            first.1.unwrap();
-            second
+            drop(first);
+            submit(second);
         }
-        Frame::Starved(allowed) => {
-            device.fail_allocations_after(Some(allowed));
-            advance()
-        }
-        Frame::StarvedWaiting(allowed) => {
-            let (encoder, ()) = record(|| ());
-            device.fail_allocations_after(Some(allowed));
-            (encoder, dialogue.wait())
-        }
-    };
-    device.fail_allocations_after(None);
-    submit(outcome.0);
-    match (outcome.1, frame) {
-        (
-            Err(Error::Torch(torch::Error::OutOfMemory { .. })),
-            Frame::Starved(_) | Frame::StarvedWaiting(_),
-        ) => true,
-        (other, _) => other.map(|()| false).unwrap(),
+        Frame::StarvedWaiting(_) => outcomes.push(dialogue.wait()),
     }
+    device.fail_allocations_after(None);
+    let errors: Vec<_> = outcomes.into_iter().filter_map(Result::err).collect();
+    let is_memory = |error| matches!(error, &Error::Torch(torch::Error::OutOfMemory { .. }));
+    assert!(errors.iter().all(is_memory), "{frame:?} gives {errors:?}");
+    !errors.is_empty()
 }
 
 /// The prompts share a start, so that it is copied between seats. `variant` makes one that no cache has.
@@ -126,8 +118,7 @@ fn one_mishap_at_each_point_changes_no_reply() {
         };
         let mut failures = 0;
         for at in 0..with(0, Frame::Submitted).0 {
-            with(at, Frame::Dropped);
-            with(at, Frame::DroppedLate);
+            assert!(!with(at, Frame::Dropped).1 && !with(at, Frame::DroppedLate).1);
             failures += (0..).take_while(|&allowed| with(at, Frame::Starved(allowed)).1).count();
         }
         assert!(failures >= 10, "only {failures} allocations failed");
@@ -150,6 +141,9 @@ fn random_mishaps_change_no_reply_and_leave_nothing_behind() {
                 (state >> 33) as usize % count
             };
             let mut dialogue = Dialogue::new(&model, limits(3)).unwrap();
+            // A frame that was recorded on top of one that is then dropped may have had to copy a cache.
+            let late = if seed % 2 == 0 { Frame::DroppedLate } else { Frame::Dropped };
+            let before = torch::counters();
             // Each seat's conversation, the request that it is answering, and the text that it has streamed.
             let mut seats: [Option<(Conversation, usize, String)>; 3] = Default::default();
             let (mut finished, mut frames) = (0, 0..MAX_FRAMES);
@@ -171,12 +165,8 @@ fn random_mishaps_change_no_reply_and_leave_nothing_behind() {
                     _ => {}
                 }
                 let allowed = below(6) as u64;
-                let mishaps = [
-                    Frame::Dropped,
-                    Frame::DroppedLate,
-                    Frame::Starved(allowed),
-                    Frame::StarvedWaiting(allowed),
-                ];
+                let mishaps =
+                    [Frame::Dropped, late, Frame::Starved(allowed), Frame::StarvedWaiting(allowed)];
                 let frame = mishaps.get(below(20)).copied().unwrap_or(Frame::Submitted);
                 play(&mut dialogue, frame, BUDGETS[usize::from(below(4) < seed as usize - 1)]);
 
@@ -195,6 +185,8 @@ fn random_mishaps_change_no_reply_and_leave_nothing_behind() {
                     seat.take_if(|_| now.2.is_some());
                 }
             }
+            let extra = |it: torch::Counters| (it.pipelines_compiled, it.writes_not_in_place);
+            assert!(seed % 2 == 0 || extra(torch::counters()) == extra(before), "seed {seed}");
             drop((seats, dialogue));
             assert_eq!(torch::memory_stats().active_bytes, weights, "seed {seed}");
         }
