@@ -154,6 +154,43 @@ fn only_a_players_text_is_kept_from_becoming_control_tokens() {
 }
 
 #[test]
+fn a_damaged_tokenizer_is_refused_with_its_fault() {
+    let around = |piece| json!({ "type": "TemplateProcessing", "single": [piece], "pair": [], "special_tokens": {} });
+    let erasing = json!({ "type": "Replace", "pattern": { "String": "Zoë" }, "content": "" });
+    for (key, value, cause) in [
+        (
+            "model",
+            json!({ "type": "BPE", "vocab": { "a": 0, "b": 1 }, "merges": ["a b"] }),
+            "\"a b\"",
+        ),
+        (
+            "post_processor",
+            around(json!({ "SpecialToken": { "id": "s", "type_id": 0 } })),
+            "TemplateProcessing",
+        ),
+        (
+            "post_processor",
+            around(json!({ "Sequence": { "id": "B", "type_id": 0 } })),
+            "TemplateProcessing",
+        ),
+        ("decoder", json!({ "type": "Strip", "content": "a", "start": 1, "stop": 1 }), "Strip"),
+        (
+            "normalizer",
+            json!({ "type": "Precompiled", "precompiled_charsmap": "AA" }),
+            "Precompiled",
+        ),
+        ("normalizer", erasing, "Zoë"),
+    ] {
+        let files = json!({
+            "config.json": { "model_type": "llama" }, "added_tokens.json": { "Zoë": 999 },
+            "tokenizer.json": merged(&TEXT_FIXTURES["bases"]["bytes"], &json!({ key: value })),
+        });
+        let error = open(&json!({ "base": "bytes", "files": files })).0.err().unwrap();
+        assert!(error.contains(cause), "{error}");
+    }
+}
+
+#[test]
 fn the_template_is_transformers() {
     alone(|| {
         let prompt = model("llama")

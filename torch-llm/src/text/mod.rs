@@ -1,5 +1,6 @@
 //! Between text and tokens: the model's own tokenizer and chat template.
 
+mod check;
 mod jinja;
 mod pieces;
 mod sentence_piece;

@@ -12,7 +12,7 @@ use tokenizers::{
 };
 
 use super::pieces::Spelling;
-use super::{Reference, sentence_piece};
+use super::{Reference, check, sentence_piece};
 use crate::{Error, Result};
 
 pub(crate) struct Tokenizer {
@@ -32,6 +32,7 @@ pub(crate) struct Tokenizer {
 impl Tokenizer {
     /// From the contents of a `tokenizer.json`.
     pub(crate) fn new(json: &Value, reference: Reference) -> Result<Self, String> {
+        check::check(json)?;
         let mut inner: tokenizers::Tokenizer = json.to_string().parse().map_err(unreadable)?;
         inner.with_padding(None).with_truncation(None).map_err(unreadable)?;
         Ok(Self {
@@ -55,7 +56,15 @@ impl Tokenizer {
 
     /// Has these matched whole. One that the vocabulary lacks gets the next id.
     pub(crate) fn add(&mut self, tokens: Vec<AddedToken>) -> Result<(), String> {
-        self.inner.add_tokens(tokens).map(drop).map_err(unreadable)
+        self.inner.add_tokens(tokens).map_err(unreadable)?;
+        let added = self.inner.get_added_vocabulary();
+        let is_erased = |id: u32| added.simple_id_to_token(id).is_some_and(|it| it.is_empty());
+        match added.get_vocab().iter().find(|(_, id)| is_erased(**id)) {
+            Some((token, _)) => {
+                Err(format!("its tokenizer's normalizer erases the token {token:?}"))
+            }
+            None => Ok(()),
+        }
     }
 
     pub(crate) fn is_added(&self, token: &str) -> bool {
