@@ -81,9 +81,18 @@ fn start(which: usize, bytes: &[u8]) -> torch_llm::Result<Loading> {
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let Some((first, rest)) = bytes.split_first() else { return };
-    let outcome = start(usize::from(first % 8), rest).and_then(|loading| {
+    let which = usize::from(first % 8);
+    // Loading the weights is most of the time, and only a tokenizer that may have changed is worth it.
+    let tokenizes = which > 1 && serde_json::from_slice::<Value>(rest).is_ok();
+    if which == FILES.len() && !tokenizes {
+        return;
+    }
+    let outcome = start(which, rest).and_then(|loading| {
+        if !tokenizes {
+            return Ok(());
+        }
         let model = loading.finish()?;
-        model.decode(&[model.encode(" ab é<s>")?, (0..300).collect()].concat())
+        model.decode(&[model.encode(" ab é<s>")?, (0..300).collect()].concat()).map(drop)
     });
     if let Err(Error::Torch(error)) = outcome {
         torch_fuzz::accepted::<()>(Err(error));
