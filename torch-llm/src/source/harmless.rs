@@ -1,4 +1,4 @@
-//! What a model's files may have that nothing reads. Any other key or tensor is refused.
+//! What a model's files may have that nothing reads. Any other setting of the model, or tensor, is refused.
 //!
 //! A name belongs here only if transformers, or llama.cpp for GGUF, gives the same scores and tokens without it.
 //! A `*` at either end stands for any text.
@@ -6,14 +6,15 @@
 const KEYS: &[&str] = &[
     // Where the file came from, and notes for other programs.
     "_* *_version architectures auto_map name_or_path model_name base_model* is_llama_config",
-    "is_local local_files_only backend from_slow use_fast processor_class custom_pipelines",
+    "processor_class custom_pipelines",
     "transformers.js_config unsloth* neuron* llamafactory* license* comment* description",
     // How transformers loads and runs it, and what else it returns.
     "dtype torch_dtype use_bfloat16 bf16 fp16 torchscript tf_legacy_loss use_cache cache_* max_cache_len",
     "attn_implementation use_flash_att* flash_att* pretraining_tp chunk_size_feed_forward device_map",
     "output_attentions output_hidden_states output_scores output_logits return_dict* num_return_sequences",
     "compile_config disable_compile low_memory prefill_chunk_size is_decoder tie_encoder_decoder",
-    "trust_remote_code use_mrope",
+    "trust_remote_code use_mrope use_fused_* fuse_* tensor_parallel_* sequence_parallel",
+    "attention_softmax_in_fp32 masked_softmax_fusion output_router_logits",
     // Training, and heads for other tasks.
     "initializer_range *dropout *_pdrop *dropout_prob gradient_checkpointing neftune_noise_alpha",
     "id2label label2id num_labels problem_type finetuning_task task_specific_params prefix",
@@ -28,11 +29,8 @@ const KEYS: &[&str] = &[
     // For beams, encoders and drafts, each of which another key would have to turn on.
     "early_stopping length_penalty diversity_penalty encoder_* assistant_* num_assistant_* is_assistant",
     "target_lookbehind prompt_lookup_num_tokens max_matching_ngram_size",
-    // A tokenizer's padding and truncation, and what transformers does not apply to a tokenizer.json.
-    "padding* pad_* truncation* stride max_len model_input_names *_file errors sp_model_kwargs",
-    "add_bos_token add_eos_token clean_up_tokenization_spaces* spaces_between_special_tokens",
-    "use_default_system_prompt do_lower_case trim_offsets response_schema response_template",
-    "sanitize_control_tokens chat_control_tokens",
+    // Notes on the tokenizer, which has files of its own.
+    "tokenizer_model_max_length tokenizer_padding_side tokenizer_name padding_side add_bos_token add_eos_token",
     // GGUF's that llama.cpp has no use for in these families.
     "*.vocab_size *.tensor_data_layout *.pooling_type *.attention.sliding_window",
     "*.attention.layer_norm_epsilon *.rope.scaling.original_context_length *.rope.scaling.finetuned",

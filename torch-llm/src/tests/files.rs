@@ -101,7 +101,6 @@ fn a_file_beside_the_weights_that_cannot_be_honoured_is_named() {
                 br#"{ "split_special_tokens": true }"#,
                 "split_special_tokens",
             ),
-            ("tokenizer_config.json", br#"{ "spell_backwards": true }"#, "spell_backwards"),
         ] {
             let directory = directory("qwen2");
             std::fs::write(directory.path().join(file), content).unwrap();

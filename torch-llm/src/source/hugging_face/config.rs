@@ -43,7 +43,14 @@ fn config(own: &mut Settings) -> Result<Config, String> {
         return Err(own.unsupported("hidden_act", other));
     }
     own.only("is_causal", true)?;
-    for key in ["is_encoder_decoder", "add_cross_attention", "rope_interleaved"] {
+    for key in [
+        "is_encoder_decoder",
+        "add_cross_attention",
+        "rope_interleaved",
+        "rope_traditional",
+        "bias",
+        "use_bias",
+    ] {
         own.only(key, false)?;
     }
     own.only("pruned_heads", json!({}))?;

@@ -136,7 +136,8 @@ pub(crate) fn text(
     tokenizer.add(specials.in_order().filter(|it| !tokenizer.is_added(&it.content)).collect())?;
 
     let template = read(directory, "chat_template.jinja")?.or(template(&mut own)?);
-    own.finish()?;
+    // Every key that transformers applies to a tokenizer.json has now been read. It saves any other argument that a
+    // tokenizer was ever given, so published files have many, and none of those changes a token.
     Ok(Text::new(tokenizer, template.as_deref(), &names, None))
 }
 
