@@ -7,7 +7,7 @@ ONNX Runtime rounds activations there that we keep. Check FOLDER/exact/* with --
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,13 +19,17 @@ from spellings import RANDOM, codes, floats
 
 
 class Case(NamedTuple):
-    """One node. An input that is a `Given` is fed, an array is a weight, and None is left out."""
+    """One node. An input that is a `Given` is fed, an array is a weight, and None is left out.
+
+    Where ONNX Runtime has no kernel for a CPU, `twin` spells the node out, with its inputs named x0, x1 and so on.
+    """
 
     name: str
     op: str
     inputs: list["Given | Array | TensorProto | None"]
-    attributes: dict[str, object] = {}  # noqa: RUF012
+    attributes: Mapping[str, object] = {}
     outputs: str = "y"
+    twin: str = ""
 
 
 class Given(NamedTuple):
@@ -124,6 +128,9 @@ def fusions() -> Iterator[Case]:
     yield Case("quick_gelu", "QuickGelu", [x(3, 8)])
     yield Case("bias_gelu", "BiasGelu", [x(3, 8), floats(8)])
     yield Case("fast_gelu", "FastGelu", [x(3, 8), floats(8)])
+    yield Case("transposed", "TransposeMatMul", [x(4, 3), x(4, 5)], {"transA": 1})
+    yield Case("triangle", "Trilu", [x(4, 4)])
+    yield Case("grid", "GridSample", [x(1, 2, 4, 4), x(1, 3, 3, 2)], {"mode": "nearest"})
     yield Case("product", "FusedMatMul", [x(2, 4, 3), x(5, 4)], {"alpha": 0.5, "transA": 1, "transB": 1})
     batches = {"transBatchA": 1, "transBatchB": 1, "transB": 1}
     yield Case("product_batches", "FusedMatMul", [x(4, 2, 3, 5), x(6, 2, 3, 5)], batches)
@@ -131,8 +138,12 @@ def fusions() -> Iterator[Case]:
     yield Case("gemm", "FusedGemm", [x(3, 4), floats(5, 4), floats(5)], leaky)
     for name, numbers in {"Relu": [], "Clip": [-0.2, 0.4], "HardSigmoid": [0.3, 0.1]}.items():
         attributes = {"activation": name, "pads": [1] * 4} | ({"activation_params": numbers} if numbers else {})
-        yield Case(f"conv_{name}", "FusedConv", [x(1, 2, 4, 4), floats(3, 2, 3, 3), floats(3), x(1, 3, 4, 4)], attributes)
-    yield Case("pool_last", "NhwcMaxPool", [Given(codes(np.int8, 1, 5, 4, 3))], {"kernel_shape": [2, 3], "pads": [1] * 4})
+        yield Case(
+            f"conv_{name}", "FusedConv", [x(1, 2, 4, 4), floats(3, 2, 3, 3), floats(3), x(1, 3, 4, 4)], attributes
+        )
+    yield Case(
+        "pool_last", "NhwcMaxPool", [Given(codes(np.int8, 1, 5, 4, 3))], {"kernel_shape": [2, 3], "pads": [1] * 4}
+    )
 
 
 def quantisation() -> Iterator[Case]:
@@ -142,7 +153,7 @@ def quantisation() -> Iterator[Case]:
         unit = [scale(1 / 256), np.array(np.iinfo(dtype).min, dtype)]
         window = {"kernel_shape": [2, 3], "pads": [1, 0, 0, 1]}
         last = {"channels_last": 1}
-        for name, op, inputs, attributes in [
+        forms: list[tuple[str, str, list[Given | Array], Mapping[str, object]]] = [
             ("add", "Add", [*a, *b, *result], {}),
             ("mul", "Mul", [*a, *b, *result], {}),
             ("sigmoid", "Sigmoid", [*a, *unit], {}),
@@ -154,10 +165,18 @@ def quantisation() -> Iterator[Case]:
             ("pool", "AveragePool", [*image, *result], window),
             ("pool_last", "AveragePool", [*image, *result], window | last | {"count_include_pad": 1}),
             ("global", "GlobalAveragePool", [*image, scale(0.005), result[1]], last),
-            ("conv", "Conv", [*image, codes(np.int8, 2, 5, 2, 2), scale(0.002, 2), np.zeros(2, np.int8), *result], last),
-        ]:
+            (
+                "conv",
+                "Conv",
+                [*image, codes(np.int8, 2, 5, 2, 2), scale(0.002, 2), np.zeros(2, np.int8), *result],
+                last,
+            ),
+        ]
+        for name, op, inputs, attributes in forms:
             yield Case(f"{name}_{kind}_codes", f"QLinear{op}", inputs, attributes)
 
+    yield Case("to_codes", "QuantizeLinear", [x(3, 4), scale(), np.array(3, np.int8)])
+    yield Case("from_bytes", "DequantizeLinear", [*quantised(3, 4)])
     for depth in [8, 96]:
         a, weight = quantised(3, depth), [codes(np.int8, depth, 64), scale(0.002, 64), codes(np.int8, 64) // 8]
         bias = codes(np.int16, 64).astype(np.int32)
@@ -182,7 +201,9 @@ def quantisation() -> Iterator[Case]:
             inputs = [*inputs, codes(np.uint8, rows, (3 * bits + 7) // 8)]
             yield Case(f"rows_{rows}_{bits}_zeros", "GatherBlockQuantized", inputs, blocks | {"bits": bits})
         for kind in [TensorProto.INT4, TensorProto.UINT4]:
-            table, zeros = (helper.make_tensor("", kind, [rows, it], RANDOM.bytes(rows * it // 2), True) for it in [32, 2])
+            table, zeros = (
+                helper.make_tensor("", kind, [rows, it], RANDOM.bytes(rows * it // 2), True) for it in [32, 2]
+            )
             inputs = [table, picks, floats(rows, 2)]
             yield Case(f"rows_{rows}_type_{kind}", "GatherBlockQuantized", inputs, blocks)
             yield Case(f"rows_{rows}_type_{kind}_zeros", "GatherBlockQuantized", [*inputs, zeros], blocks)
@@ -191,7 +212,50 @@ def quantisation() -> Iterator[Case]:
         sizes = {"K": 90, "N": 101, "block_size": 64, "quant_type": kind}
         yield Case(f"bnb4_{kind}", "MatMulBnb4", [x(3, 90), codes(np.uint8, 4545), floats(143)], sizes)
     sizes = {"K": 64, "N": 80, "block_size": 32, "weight_prepacked": 0}
-    yield Case("bits", "MatMulNBits", [x(3, 64), codes(np.uint8, 80, 2, 16), floats(80, 2), None, None, floats(80)], sizes)
+    yield Case(
+        "bits", "MatMulNBits", [x(3, 64), codes(np.uint8, 80, 2, 16), floats(80, 2), None, None, floats(80)], sizes
+    )
+
+
+def for_gpus() -> Iterator[Case]:
+    def shaped(name: str, source: str, *sizes: int) -> str:
+        return f"{name}_sizes = Constant<value_ints={list(sizes)}>() {name} = Reshape({source}, {name}_sizes) "
+
+    first, last = "Transpose<perm=[0,3,1,2]>", "Transpose<perm=[0,2,3,1]>"
+    norm = f"a = {first}(s) n = GroupNormalization<num_groups=2>(a, x1, x2) e = Sigmoid(n) g = Mul(n, e) y = {last}(g)"
+    image, groups = [x(2, 3, 3, 4), floats(4), floats(4)], {"groups": 2, "activation": 1}
+    yield Case("group_norm", "GroupNorm", image, groups, twin="s = Identity(x0) " + norm)
+    skip = shaped("k", "x3", 2, 1, 1, 4) + "s = Sum(x0, k, x4) "
+    yield Case("group_norm_skip", "SkipGroupNorm", [*image, x(2, 4), floats(4)], groups, "y s", skip + norm)
+    yield Case("bias_add", "BiasAdd", [x(2, 3, 8), floats(8), x(2, 3, 8)], twin="y = Sum(x0, x1, x2)")
+    twin = "s = Add(x0, x1) a, b = Split<axis=2, num_outputs=2>(s) g = Gelu(b) y = Mul(a, g)"
+    yield Case("split_gelu", "BiasSplitGelu", [x(2, 3, 8), floats(8)], twin=twin)
+    twin = f"a = {first}(x0) w = {first}(x1) c = Conv(a, w, x2) y = {last}(c)"
+    yield Case("conv_last", "NhwcConv", [x(1, 4, 5, 2), floats(3, 2, 3, 2), floats(3)], twin=twin)
+    twin = 'p = Gemm(x0, x1, x2) y = Gelu<approximate="tanh">(p)'
+    yield Case("gemm_gelu", "GemmFastGelu", [x(3, 4), floats(4, 5), floats(5)], twin=twin)
+    twin = "a = DequantizeLinear(x0, x1, x2) k = Constant<value_ints=[1]>() m = ReduceMean(a, k) "
+    twin += "y = QuantizeLinear(m, x3, x4)"
+    inputs = [*quantised(3, 4), *quantised()[1:]]
+    yield Case("mean_codes", "QLinearReduceMean", inputs, {"axes": [1], "keepdims": 1}, twin=twin)
+
+    heads, attend = {"num_heads": 2}, "y = com.microsoft.MultiHeadAttention<num_heads=2>(q, k, v)"
+    pair = shaped("k", "b", 2, 3, 8) + shaped("v", "c", 2, 3, 8) + attend
+    twin = "a, b, c = Split<axis=3, num_outputs=3>(x0) " + shaped("q", "a", 2, 3, 8) + pair
+    yield Case("heads_packed", "MultiHeadAttention", [x(2, 3, 2, 3, 4)], heads, twin=twin)
+    twin = "q = Identity(x0) b, c = Split<axis=3, num_outputs=2>(x1) " + pair
+    yield Case("heads_packed_keys", "MultiHeadAttention", [x(2, 3, 8), x(2, 3, 2, 2, 4)], heads, twin=twin)
+    twin = ""
+    for name, source, weight in [("q", "x0", "x14"), ("k", "x1", "x15")]:
+        twin += shaped(f"{name}1", source, 1, 3, -1, 16)
+        twin += f"{name}2 = SimplifiedLayerNormalization<epsilon=0.1>({name}1, {weight}) "
+        twin += shaped(name, f"{name}2", 1, 3, -1)
+    twin += "y, keys, values = com.microsoft.GroupQueryAttention<num_heads=2, kv_num_heads=1, do_rotary=1>"
+    twin += "(q, k, x2, x3, x4, x5, x6, x7, x8)"
+    inputs = [x(1, 3, 32), x(1, 3, 16), x(1, 3, 16), x(1, 1, 2, 16), x(1, 1, 2, 16), ids(4), ids(5)]
+    inputs += [floats(8, 8), floats(8, 8), *[None] * 5, floats(16), floats(16)]
+    normed = heads | {"kv_num_heads": 1, "do_rotary": 1, "qk_norm_epsilon": 0.1}
+    yield Case("groups_normed", "GroupQueryAttention", inputs, normed, "y keys values", twin)
 
 
 def write(case: Case, folder: Path) -> None:
@@ -203,7 +267,9 @@ def write(case: Case, folder: Path) -> None:
             feed[name] = value.array
         elif value is not None:
             weights.append(TensorProto())
-            weights[-1].CopyFrom(value if isinstance(value, TensorProto) else numpy_helper.from_array(np.asarray(value)))
+            weights[-1].CopyFrom(
+                value if isinstance(value, TensorProto) else numpy_helper.from_array(np.asarray(value))
+            )
             weights[-1].name = name
     outputs = [name.strip("-") for name in case.outputs.split()]
     node = helper.make_node(case.op, names, outputs, domain="com.microsoft", **case.attributes)
@@ -211,14 +277,19 @@ def write(case: Case, folder: Path) -> None:
     ports = [helper.make_tensor_value_info(name, types[name], array.shape) for name, array in feed.items()]
     results = [helper.make_empty_tensor_value_info(name) for name in outputs if name]
     opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
-    graph = helper.make_graph([node], case.name, ports, results, weights)
+
+    def save(nodes: Sequence[onnx.NodeProto]) -> None:
+        graph = helper.make_graph(nodes, case.name, ports, results, weights)
+        onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=10), folder / "model.onnx")
+
     folder.mkdir(parents=True, exist_ok=True)
-    onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=10), folder / "model.onnx")
+    save(onnx.parser.parse_graph(f"twin () => () {{{case.twin}}}").node or [node])
     write_expected(folder, [feed])
+    save([node])
 
 
 if __name__ == "__main__":
-    for family in [attention, norms, fusions, quantisation]:
+    for family in [attention, norms, fusions, quantisation, for_gpus]:
         for each in family():
             group = next((it for it in ["codes", "rounded"] if each.name.endswith(it)), "exact")
             write(each, Path(sys.argv[1]) / group / each.name)

@@ -70,19 +70,23 @@ CASES: dict[str, tuple[int, str, str, dict[str, Array]]] = {
             {"w": codes(np.int8, 96, 67), "s": floats(67, scale=0.01), "z": codes(np.int8, 67)}),
     "integer_product": (11, "float[3,96] x", "{q, s, z = DynamicQuantizeLinear(x) p = MatMulInteger(q, w, z, k) "
                         "y = Cast<to=1>(p)}", {"w": codes(np.uint8, 96, 64), "k": codes(np.uint8)}),
-    "integer_sums": (14, "float[3,2048] x", "<uint8 k={200}, int32 d={1000}>{a = Cast<to=9>(x) b = Cast<to=2>(a) c = Mul(b, k) "
-                     "p = MatMulInteger(c, w) r = Mod(p, d) y = Cast<to=1>(r)}", {"w": codes(np.uint8, 2048, 8)}),
+    "integer_sums": (14, "float[3,2048] x", "<uint8 k={200}, int32 d={1000}>{a = Cast<to=9>(x) b = Cast<to=2>(a) "
+                     "c = Mul(b, k) p = MatMulInteger(c, w) r = Mod(p, d) y = Cast<to=1>(r)}",
+                     {"w": codes(np.uint8, 2048, 8)}),
     "empty_auto_pad": (11, IMAGE, '{c = Conv<auto_pad="", pads=[1,1,1,1]>(x, w) '
-                       'y = MaxPool<auto_pad="", kernel_shape=[2,2], strides=[2,2], ceil_mode=1>(c)}', {"w": floats(2, 3, 3, 3)}),
-    "sequence": (13, IMAGE, "<int64 k={2}, int64 z={0}, int64 m={-2}>{s = SplitToSequence<axis=2>(x, k) a = SequenceAt(s, m) "
-                 "t = SequenceErase(s, z) b = Neg(a) u = SequenceInsert(t, b, z) v = SequenceInsert(u, a) "
-                 "y = ConcatFromSequence<axis=2>(v)}", {}),
-    "sequence_in_a_loop": (13, IMAGE, "<bool t={1}, float k={40}, int64 n={99}>{e = SequenceEmpty() z, all = Loop(n, t, x, e)"
-                           "<body = b (int64 i, bool c, float[] s, seq(float[]) l) => (bool d, float[] u, seq(float[]) m) "
-                           "{u = Add(s, s) v = Tanh(s) m = SequenceInsert(l, v) h = ReduceMax<keepdims=0>(u) d = Less(h, k)}> "
+                       'y = MaxPool<auto_pad="", kernel_shape=[2,2], strides=[2,2], ceil_mode=1>(c)}',
+                       {"w": floats(2, 3, 3, 3)}),
+    "sequence": (13, IMAGE, "<int64 k={2}, int64 z={0}, int64 m={-2}>{s = SplitToSequence<axis=2>(x, k) "
+                 "a = SequenceAt(s, m) t = SequenceErase(s, z) b = Neg(a) u = SequenceInsert(t, b, z) "
+                 "v = SequenceInsert(u, a) y = ConcatFromSequence<axis=2>(v)}", {}),
+    "sequence_in_a_loop": (13, IMAGE, "<bool t={1}, float k={40}, int64 n={99}>{e = SequenceEmpty() "
+                           "z, all = Loop(n, t, x, e)<body = b (int64 i, bool c, float[] s, seq(float[]) l) => "
+                           "(bool d, float[] u, seq(float[]) m) {u = Add(s, s) v = Tanh(s) m = SequenceInsert(l, v) "
+                           "h = ReduceMax<keepdims=0>(u) d = Less(h, k)}> "
                            "y = ConcatFromSequence<axis=1, new_axis=1>(all)}", {}),
-    "sequence_map": (17, IMAGE, "{s = SplitToSequence<axis=1, keepdims=0>(x) t = SequenceMap(s, w)<body = b (float[] p, float[] q) "
-                     "=> (float[] r) {r = Mul(p, q)}> y = ConcatFromSequence<axis=0>(t)}", {"w": floats(6)}),
+    "sequence_map": (17, IMAGE, "{s = SplitToSequence<axis=1, keepdims=0>(x) t = SequenceMap(s, w)"
+                     "<body = b (float[] p, float[] q) => (float[] r) {r = Mul(p, q)}> "
+                     "y = ConcatFromSequence<axis=0>(t)}", {"w": floats(6)}),
     "regions": (16, IMAGE, '<int64[3] n={1,0,1}, float[3,4] r={0,1,9,7, 3,3,4,4, -3,2,14,11}>'
                 "{y = RoiAlign<output_height=2, output_width=3, spatial_scale=0.5>(x, r, n)}", {}),
     "regions_10": (10, IMAGE, '<int64[3] n={1,0,1}, float[3,4] r={0,1,5,4, 3,3,3,3, -3,2,8,6}>'
@@ -94,7 +98,8 @@ CASES: dict[str, tuple[int, str, str, dict[str, Array]]] = {
 for placing in ["asymmetric", "half_pixel", "pytorch_half_pixel", "align_corners"]:
     for rounding in ["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"]:
         resize = f'Resize<coordinate_transformation_mode="{placing}", nearest_mode="{rounding}">'
-        body = f"<float[4] s={{1, 0.8, 1.2, 0.6}}, int64[4] n={{1, 20, 14, 25}}>{{a = {resize}(x, , s) y = {resize}(a, , , n)}}"
+        constants = "<float[4] s={1, 0.8, 1.2, 0.6}, int64[4] n={1, 20, 14, 25}>"
+        body = f"{constants}{{a = {resize}(x, , s) y = {resize}(a, , , n)}}"
         CASES[f"nearest_{placing}_{rounding}"] = (13, "float[1,30,35,25] x", body, {})
 
 

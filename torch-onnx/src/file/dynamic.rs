@@ -97,15 +97,40 @@ impl Finder<'_> {
     fn spelt_out(&self, scaling: &Node, [sums, scales]: [usize; 2]) -> Option<Product> {
         let cast =
             self.made_by(scaling.input(sums), "Cast").filter(|it| it.int("to") == Some(1))?;
+        let biased = self.made_by(cast.input(0), "Add");
+        let sums = biased.map_or(cast.input(0), |add| add.input(0));
         let (op, node) = [("MatMul", "MatMulInteger"), ("Conv", "ConvInteger")]
             .into_iter()
-            .find_map(|(op, integer)| Some((op, self.made_by(cast.input(0), integer)?.clone())))?;
+            .find_map(|(op, integer)| Some((op, self.made_by(sums, integer)?.clone())))?;
+        let rest = match biased {
+            Some(add) if op == "Conv" => {
+                vec![Some(self.unrounded_bias(add.input(1), scaling.input(scales))?)]
+            }
+            Some(_) => return None,
+            None => Vec::new(),
+        };
         let scales = self.made_by(scaling.input(scales), "Mul")?;
         let (x, scale) = [[0, 1], [1, 0]].into_iter().find_map(|[own, weights]| {
             let x = self.unrounded([node.input(0), scales.input(own), node.input(2)])?;
             Some((x, scales.input(weights)))
         })?;
         let weight = [node.input(1), scale, node.input(3)];
-        Some(Product { op, node, x, weight, rest: Vec::new(), bias: None })
+        Some(Product { op, node, x, weight, rest, bias: None })
+    }
+
+    /// The bias of a convolution, from its codes: `Reshape(Cast(Floor(Div(bias, scale))), [1, -1, 1, …])`.
+    fn unrounded_bias(&self, codes: Option<Name>, scale: Option<Name>) -> Option<Name> {
+        let reshape = self.made_by(codes, "Reshape")?;
+        let sizes = self.file.weights.get(&reshape.input(1)?)?;
+        let is_per_channel =
+            sizes.numbers().enumerate().all(|(at, size)| at == 1 || size.int() == 1);
+        let steps = ["Cast", "Floor"]
+            .into_iter()
+            .try_fold(reshape.input(0), |name, op| Some(self.made_by(name, op)?.input(0)))?;
+        let division = self.made_by(steps, "Div").filter(|it| it.input(1) == scale)?;
+        let channels = self.file.weights.get(&division.input(0)?)?.shape;
+        division
+            .input(0)
+            .filter(|_| is_per_channel && sizes.shape.numel() > 2 && channels.len() == 1)
     }
 }

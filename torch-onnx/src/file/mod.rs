@@ -199,7 +199,7 @@ type Rewriter<'a> = dyn FnMut(&mut File, &Arc<Node>) -> Option<Vec<Node>> + 'a;
 
 impl File {
     /// The ops that rewrites take out of a graph or put into it.
-    pub(crate) const QUANTISED_OPS: &str = "Add Attention Cast Conv ConvInteger DequantizeLinear \
+    pub(crate) const QUANTISED_OPS: &str = "Add Attention Cast Conv ConvInteger DequantizeLinear Div Floor \
         DynamicQuantizeLinear DynamicQuantizeMatMul Gather GatherBlockQuantized MatMul MatMulInteger \
         MatMulIntegerToFloat MatMulNBits Mul QAttention QGemm QLinearMatMul Reshape Transpose";
 

@@ -91,19 +91,23 @@ fn scattered<'b>(
     index: Value<'b>,
     values: Value<'b>,
 ) -> Result<Value<'b>, Stop> {
-    let how = match call.choice("reduction", &["none", "add", "mul", "max", "min"])? {
-        "none" => return Ok(x.scatter(axis, index, values)),
-        "add" => ScatterReduce::Sum,
-        "mul" => ScatterReduce::Prod,
-        "max" => ScatterReduce::Amax,
-        _ => ScatterReduce::Amin,
+    let combined = |x: Value<'b>, values, how| x.scatter_reduce(axis, index, values, how);
+    let checked = |x: Value<'b>, values: Value<'b>, how| {
+        combined(x, values, how).unless_wrapped(|| combined(x.wide(), values.wide(), how))
     };
-    let combined = |x: Value<'b>, values| x.scatter_reduce(axis, index, values, how);
-    Ok(match how {
-        ScatterReduce::Sum | ScatterReduce::Prod => {
-            combined(x, values).unless_wrapped(|| combined(x.wide(), values.wide()))
+    Ok(match call.choice("reduction", &["none", "add", "mul", "max", "min", "mean"])? {
+        "none" => x.scatter(axis, index, values),
+        "add" => checked(x, values, ScatterReduce::Sum),
+        "mul" => checked(x, values, ScatterReduce::Prod),
+        "max" => combined(x, values, ScatterReduce::Amax),
+        "min" => combined(x, values, ScatterReduce::Amin),
+        _ if x.ty().is_float() => combined(x, values, ScatterReduce::Mean),
+        _ => {
+            let sums = checked(x.cast(I64), values.cast(I64), ScatterReduce::Sum);
+            let counts =
+                combined(sums.like(1).expand(&x.shape()), sums.like(1), ScatterReduce::Sum);
+            ((sums - sums.remainder(counts)) / counts).cast(x.ty())
         }
-        _ => combined(x, values),
     })
 }
 

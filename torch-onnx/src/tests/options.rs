@@ -42,6 +42,8 @@ fn a_files_own_bytes_stay_bytes_and_a_lookup_unpacks_only_its_rows() {
             .collect();
         assert_near(&model.run([("ids", &ids)]).unwrap()[0], &expected, 0.0);
         assert!(torch::dry_run(|| model.run([("ids", &ids)])).arena_bytes() < 4096);
+        // One counts the indices from the start, and one does the rest.
+        assert_eq!(dispatches(|| model.run([("ids", &ids)])), 2);
     });
 }
 

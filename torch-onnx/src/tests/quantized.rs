@@ -43,6 +43,26 @@ fn a_large_dynamic_product_is_one_dispatch() {
 }
 
 #[test]
+fn a_large_dynamic_convolution_keeps_its_bias_in_floats() {
+    alone(|| {
+        let mut all = nodes(
+            "q s z = DynamicQuantizeLinear x; p = ConvInteger q codes z zero; both = Mul s scale; d = Div bias both; \
+             whole = Floor d; r = Reshape i sizes; sums = Add p r; y = Mul f both",
+        );
+        all.extend([node("i = Cast whole").int("to", 6), node("f = Cast sums").int("to", 1)]);
+        let others = vec![floats("bias", &[256], noise(2)), ints("sizes", &[3], &[1, -1, 1])];
+        let model = load(graph("x -> y", all, [parts(&[256, 256, 1]), others].concat()));
+        let sum = |(row, bias): (usize, f32)| {
+            let terms =
+                noise(1).take(256).enumerate().map(|(k, x)| f64::from(x) * weight(row * 256 + k));
+            terms.sum::<f64>() + f64::from(bias)
+        };
+        let expected: Vec<_> = noise(2).take(256).enumerate().map(sum).collect();
+        assert_near(&model.run([("x", noisy(1, &[1, 256, 1]))]).unwrap()[0], &expected, 1e-5);
+    });
+}
+
+#[test]
 fn a_table_that_is_also_a_products_weight_is_stored_once_and_never_unpacked() {
     alone(|| {
         let text = "picked = Gather codes ids; rows = DequantizeLinear picked scale zero; turned = Transpose codes; \

@@ -36,6 +36,8 @@ impl Sequence {
 
 impl Builder {
     pub(crate) fn sequence(&self, items: Vec<Id>) -> Value<'_> {
+        // Sixteen items take the memory of a value, and count as one toward the limit.
+        (0..items.len() / 16).for_each(|_| _ = self.absent());
         let (len, origin) = (items.len(), self.slots.borrow().len());
         self.add(F32, &[], |_| {
             Source::Sequence(Sequence { shared: Arc::new(items.into()), len, origin })

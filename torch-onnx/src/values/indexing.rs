@@ -1,6 +1,6 @@
 //! Ops that go by position. An index out of range is an error: at once if it is known, or else a fault on the GPU.
 
-use torch::{DType, ScatterReduce};
+use torch::{DType, ScatterReduce, Temp};
 
 use super::{Constant, Kind, Operand, Source, Value};
 use crate::ElementType::{self, I64, U32};
@@ -35,7 +35,7 @@ impl<'b> Value<'b> {
             return index;
         }
         index.then(Kind::Other, &index.shape(), move |x| {
-            x.fault_where(x.lt(0) | x.ge(size), x, "an index is out of range")
+            x.fault_where(x.lt(0) | x.gt(size as i64 - 1), x, "an index is out of range")
         })
     }
 
@@ -120,8 +120,15 @@ impl<'b> Value<'b> {
         let words = self
             .operand_of(Kind::Unpack)
             .filter(|_| width % (32 / self.ty().bits() as usize) == 0)?;
-        let picked = words.reshape(&[rows, words.numel() / rows]).take(0, index);
-        Some(picked.unpack(Kind::Other, self.ty(), &[count, width]))
+        // Each word is picked once for each of its codes, so that the lookup and the unpacking are one kernel.
+        let (ty, per_word) = (self.ty(), 32 / self.ty().bits() as usize);
+        let words =
+            words.reshape(&[rows, width / per_word, 1]).expand(&[rows, width / per_word, per_word]);
+        let picked = [words.take(0, index.flatten())];
+        Some(
+            self.builder
+                .step(Kind::Other, (ty, &picked[0].shape()), &picked, move |_, x| fields(x[0], ty)),
+        )
     }
 
     /// The quantised matrix that it is, whether it is its transpose, and a bound on its values.
@@ -147,16 +154,11 @@ impl<'b> Value<'b> {
     }
 
     /// The integers of the type `ty` that these 32-bit words hold, the first in the lowest bits.
-    pub(super) fn unpack(self, kind: Kind, ty: ElementType, sizes: &[usize]) -> Self {
-        let (words, bits, per_word) = (self.numel(), ty.bits() as usize, 32 / ty.bits() as usize);
+    pub(super) fn unpack(self, ty: ElementType, sizes: &[usize]) -> Self {
+        let (words, per_word) = (self.numel(), 32 / ty.bits() as usize);
         let (sizes, count) = (sizes.to_vec(), sizes.iter().product());
-        self.builder.step(kind, (ty, &sizes.clone()), &[self.of_type(U32)], move |scope, x| {
-            let words = x[0].reshape([words, 1]).expand([words, per_word]);
-            let fields = scope.arange(per_word).expand(words.shape()) * bits;
-            let codes = match ty.is_signed() {
-                true => words.to_dtype(DType::I32) << (-fields + (32 - bits)) >> (32 - bits),
-                false => words.to_dtype(DType::I32) >> fields & ((1 << bits) - 1),
-            };
+        self.builder.step(Kind::Unpack, (ty, &sizes.clone()), &[self.of_type(U32)], move |_, x| {
+            let codes = fields(x[0].reshape([words, 1]).expand([words, per_word]), ty);
             codes.reshape(-1).narrow(0, 0, count).reshape(&sizes)
         })
     }
@@ -165,7 +167,7 @@ impl<'b> Value<'b> {
     pub(crate) fn split_bytes(self, ty: ElementType) -> Self {
         let (bytes, per_byte) = (self.of_type(ElementType::U8), 8 / ty.bits() as usize);
         if let Some(words) = bytes.operand_of(Kind::Unpack) {
-            return words.unpack(Kind::Unpack, ty, &[bytes.numel() * per_byte]);
+            return words.unpack(ty, &[bytes.numel() * per_byte]);
         }
         let shifts = self.builder.iota(per_byte) * ty.bits() as usize;
         (bytes.flatten().unsqueeze(1).cast(I64) >> shifts).cast(ty).flatten()
@@ -214,5 +216,15 @@ impl<'b> Value<'b> {
         let result = (I64, &self.shape_with(axis, &[count])[..]);
         self.builder
             .step(Kind::Other, result, &[self], move |_, x| x[0].topk(count, axis, largest).1)
+    }
+}
+
+/// `words` repeats each word along its last dimension. This gives the integer of the type `ty` at each place in it.
+fn fields(words: Temp<'_>, ty: ElementType) -> Temp<'_> {
+    let bits = ty.bits() as usize;
+    let starts = words.scope().arange(words.size(-1)).expand(words.shape()) * bits;
+    match ty.is_signed() {
+        true => words.to_dtype(DType::I32) << (-starts + (32 - bits)) >> (32 - bits),
+        false => words.to_dtype(DType::I32) >> starts & ((1 << bits) - 1),
     }
 }

@@ -247,7 +247,7 @@ impl Builder {
         if let Constant::Packed { words, .. } = &*constant {
             let words =
                 self.add(ElementType::U32, &words.shape(), |_| Source::Constant(constant.clone()));
-            return words.unpack(Kind::Unpack, ty, &shape);
+            return words.unpack(ty, &shape);
         }
         self.add(ty, &shape, |_| Source::Constant(constant))
     }

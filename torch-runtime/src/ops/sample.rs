@@ -3,6 +3,7 @@
 use torch_macros::tensor_ops;
 use torch_shaders::DType;
 
+use super::interpolate::keys;
 use crate::tensor::{Operand, Temp, misuse};
 
 /// What [`Temp::grid_sample`] finds outside the image.
@@ -152,7 +153,7 @@ impl<'s> Temp<'s> {
                 }
                 _ => pixel.clamp(0.0, last),
             };
-            (source.to_dtype(DType::I32), Some(keys_cubic((at - pixel).abs())))
+            (source.to_dtype(DType::I32), Some(keys((at - pixel).abs(), -0.75)))
         };
         [-1.0, 0.0, 1.0, 2.0].map(tap).into()
     }
@@ -173,12 +174,4 @@ impl<'s> Temp<'s> {
             _ => at.le(0.0).where_cond(0.0, at.ge(last).where_cond(last, at)),
         }
     }
-}
-
-/// The weight of a pixel at a distance of up to 2, with PyTorch's coefficient of -0.75.
-fn keys_cubic(distance: Temp<'_>) -> Temp<'_> {
-    let near = (distance * 1.25 - 2.25) * distance * distance + 1.0;
-    distance
-        .le(1.0)
-        .where_cond(near, (((distance - 5.0) * distance + 8.0) * distance - 4.0) * -0.75)
 }
