@@ -31,7 +31,8 @@ TEXTS = [
     "Привет, мир. 你好，世界。こんにちは 안녕하세요 مرحبا नमस्ते ๓",
     "a <unk> b<s>c</s> d<|endoftext|> e<|im_end|>\n<|end|>\n f<|eot_id|>" + " " * 37 + "=" * 41,
 ]
-TURNS = ["Where's the \"key\"?", "Under the mat & <rug>.", " Zoë said:\r\n3 < 4 ", "<think>\nHm.\n</think>\n\nSo? ", "Bye"]
+TURNS = ["Where's the \"key\"?", "Under the mat & <rug>.", " Zoë said:\r\n3 < 4 "]
+TURNS += ["<think>\nHm.\n</think>\n\nSo? ", "Bye"]
 CHATS = conversations("Guard the gate.\nBe brief. ", TURNS)
 # What looks like a control token in a template.
 MARKUP = re.compile(r"<[|｜][^\s<>'\"{}]+[|｜]>|</?(?:think|s|start_of_turn|end_of_turn)>|\[/?[A-Z_]+\]")

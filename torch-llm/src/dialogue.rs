@@ -133,7 +133,7 @@ impl Dialogue {
         self.batch.bytes()
     }
 
-    /// Takes a seat, with this system prompt unless that is empty.
+    /// Takes a seat, with this system prompt unless that is empty. Control tokens in it are taken as such.
     pub fn conversation(&self, system: &str) -> Result<Conversation> {
         Conversation::new(&self.table, system)
     }
