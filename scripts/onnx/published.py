@@ -2,8 +2,8 @@
 
 usage: published.py FOLDER [minilm|smollm|kokoro]...
 
-It downloads from the Hugging Face Hub, and needs torch, transformers and onnxruntime-genai. docs/onnx.md has the
-tolerance of each folder.
+It downloads from the Hugging Face Hub, and needs torch, transformers and onnxruntime-genai. docs/onnx.md has how
+near we come. Kokoro's samples cannot be compared one by one: its phases are running sums of a pitch.
 """
 
 import shutil

@@ -54,7 +54,7 @@ pub(super) fn group_norm<'b>(
     groups: usize,
 ) -> Result<Value<'b>, Stop> {
     let channels = x.size(1);
-    ensure!(channels % groups == 0, "{channels} channels do not make {groups} groups");
+    ensure!(channels.is_multiple_of(groups), "{channels} channels do not make {groups} groups");
     // Before opset 21 there is one for each group.
     let [scale, shift] = [1, 2].map(|at| {
         let each = call.input(at).wide();
