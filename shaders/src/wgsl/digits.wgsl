@@ -16,8 +16,8 @@ struct Digits {
 fn digits_of(values: mat2x4f) -> Digits {
     let sizes = max(bitcast<vec4u>(values[0]) & vec4(0x7fffffffu), bitcast<vec4u>(values[1]) & vec4(0x7fffffffu));
     let largest = max(max(sizes.x, sizes.y), max(sizes.z, sizes.w));
-    // With a little headroom, so that nothing is rounded up to 2¹⁵.
-    let exponent = max((largest + 0x10000u) >> 23u, 15u);
+    // With a little headroom, so that nothing is rounded up past 0x7f7f, which is the most that two digits hold.
+    let exponent = max((largest + 0x20000u) >> 23u, 15u);
     let per_unit = vec4(bitcast<f32>((268u - exponent) << 23u));
     // Floats of this size are integers. Their two low bytes are then the digits, each plus 128.
     const BIAS = 0x4b408080u;

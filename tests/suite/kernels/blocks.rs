@@ -145,6 +145,25 @@ fn few_rows_of_any_size_keep_fifteen_bits_of_each_eight_elements() {
 }
 
 #[test]
+fn an_element_just_under_a_power_of_two_keeps_its_sign() {
+    // In steps of a quarter of a unit, across the edge of what two digits hold.
+    let sizes: Vec<f64> = (0..1024).map(|at| (32_512.0 + f64::from(at) / 4.0) / 16_384.0).collect();
+    on_both_paths(|| {
+        let (codes, scales) = (vec![129; 260 * 256], torch::ones([260, 8]));
+        let weight =
+            BlockWeight::affine([260, 256], Quantization::Int8, &codes, scales, &[128; 260 * 8]);
+        let (weight, x) = (weight.unwrap(), torch::tensor(&sizes, [4, 256]));
+        let x = x.unsqueeze(2).pad(&[0, 7], 0).reshape([32, 256]);
+        for (rows, sizes) in x.chunk(8, 0).iter().zip(sizes.chunks(128)) {
+            let sums = rows.linear_blocks(&weight).select(1, 0).to_vec::<f64>();
+            for (sum, sizes) in sums.into_iter().zip(sizes.chunks(32)) {
+                assert!((sum - sizes.iter().sum::<f64>()).abs() < 0.01, "{sum} from {sizes:?}");
+            }
+        }
+    });
+}
+
+#[test]
 fn what_is_not_finite_spoils_its_own_row_alone() {
     let mut rng = Rng::new(7);
     let (values, weight) = large_weight([260, 256], 4, 32, &mut rng);
