@@ -82,7 +82,8 @@ pub(super) async fn run(checks: &mut Checks) {
         let early = try_scope!(<source> { escape!(source * 2) });
         expect(matches!(early, Err(Error::NotSubmitted { .. })), true)?;
         let derived = device.record(&mut second, || &source * 2);
-        [second, first].map(submit);
+        submit(second);
+        submit(first);
         expect((&source * 2).read::<f32>().await?, vec![4.0; 2])?;
         expect(matches!(derived.read::<f32>().await, Err(Error::OutOfOrder { .. })), true)?;
 
