@@ -88,8 +88,9 @@ fn score(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) t
     let lowered = select(scores, select(scores * penalty, scores / penalty, scores > vec4f()), is_penalised);
     let all_keys = vec4(key_of(lowered.x), key_of(lowered.y), key_of(lowered.z), key_of(lowered.w));
     let usable = select(vec4u(), all_keys, is_permitted & (tokens < vec4(sizes.vocabulary)));
-    let exponent = vec4(0x7f800000u);
-    let own = select(usable, vec4(NOT_FINITE), (bitcast<vec4u>(scores) & exponent) == exponent);
+    // Every bit of the exponent is set. Metal's fast maths would delete a test that names an infinity's bits.
+    let is_wild = (bitcast<vec4u>(scores) << vec4(1u)) >= vec4(0xff000000u);
+    let own = select(usable, vec4(NOT_FINITE), is_wild);
     keys[(seat * sizes.chunks * CHUNK + first) / 4u + thread] = own;
     atomicMax(&highest[chunk], max(max(own.x, own.y), max(own.z, own.w)));
     workgroupBarrier();
