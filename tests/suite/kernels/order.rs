@@ -107,7 +107,7 @@ fn an_ordered_sum_keeps_each_position_to_itself_and_has_gradients() {
         let (table, source) = (table.upload(), source.upload());
         let (actual, slope) = scope!(<table, source> {
             let (index, source) = (torch::tensor(&index, [count, 1]), source.with_grad());
-            let actual = table.scatter_add(0, index.expand([count, width]), source);
+            let actual = table.scatter_add_or_skip(0, index.expand([count, width]), source);
             let [slope] = torch::autograd::grad((actual * table).sum(), [source]);
             escape!((actual.detach(), slope))
         });
