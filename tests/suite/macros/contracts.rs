@@ -2,8 +2,6 @@
 
 use torch::prelude::*;
 
-use crate::support::{assert_says, panic_of};
-
 fn widened(x: Temp<'_>) -> Temp<'_> {
     x.repeat([1, 2])
 }
@@ -154,6 +152,9 @@ fn sizes(#[shape(n, 3)] x: &Tensor, config: &Config, declared: usize) -> Vec<usi
 fn a_new_name_binds_wherever_it_stands_and_one_that_a_macro_declared_is_checked() {
     let x = torch::ones([2, 3]);
     assert_eq!(sizes(&x, &Config { hidden: 0 }, 2), [3, 2, 3, 3, 3]);
-    assert_says(&panic_of(|| sizes(&x, &Config { hidden: 0 }, 5)), &["but `bound` is 5"]);
-    assert_says(&panic_of(|| sizes(&x, &Config { hidden: 1 }, 2)), &["but `side` is 2"]);
+    for (hidden, declared, says) in [(0, 5, "but `bound` is 5"), (1, 2, "but `side` is 2")] {
+        let call = std::panic::AssertUnwindSafe(|| sizes(&x, &Config { hidden }, declared));
+        let message = std::panic::catch_unwind(call).unwrap_err().downcast::<String>().unwrap();
+        assert!(message.contains(says), "{message}");
+    }
 }
