@@ -119,7 +119,7 @@ fn an_indexed_write_touches_only_its_rows() {
                 torch::tensor(&[999, -1, 2], [3]),
                 torch::arange(9).reshape([3, 3]).to_dtype(dtype),
             );
-            scope!({ cache.assign(lift!(cache).index_copy(0, &rows, &new)) });
+            scope!({ cache.assign(lift!(cache).index_copy_or_skip(0, &rows, &new)) });
             let all = values(&cache);
             assert_eq!(
                 (&all[6..9], &all[2997..], all.iter().sum::<f64>()),
