@@ -212,7 +212,8 @@ fn the_sine_of_any_angle_is_right() {
     let angles: Vec<f32> = sizes.flat_map(|it| [it as f32, -it as f32]).collect();
     crate::support::on_both_paths(|| {
         let x = torch::tensor(&angles, [angles.len()]);
-        for (actual, exact) in [(x.sin(), f64::sin as fn(f64) -> f64), (x.cos(), f64::cos)] {
+        // MinGW's own `f64::sin` loses digits past 2⁴⁰.
+        for (actual, exact) in [(x.sin(), libm::sin as fn(f64) -> f64), (x.cos(), libm::cos)] {
             let expected: Vec<_> = angles.iter().map(|&it| exact(it.into())).collect();
             crate::support::assert_within("the sine", &actual.to_vec(), &expected, 2e-7);
         }
