@@ -253,7 +253,7 @@ fn floor_divide_f32(a: f32, b: f32) -> f32 {
     return select(round(div_f32(a - rest, b)) - f32(opposes(rest, b)), a / b, b == 0.0);
 }
 
-// Division by zero gives 0: a kernel cannot raise an error.
+// Division by zero gives 0 here. The op that divides checks for it, and raises a fault.
 fn floor_divide_u32(a: u32, b: u32) -> u32 {
     return select(a / max(b, 1u), 0u, b == 0u);
 }
