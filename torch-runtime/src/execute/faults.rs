@@ -187,7 +187,7 @@ impl Executor {
             }
             let entries = table.map_or(ENTRIES, |full| 2 * full.entries());
             let larger =
-                FaultTable::new(&self.memory, entries.max(nodes.len().next_power_of_two()))?;
+                FaultTable::new(&self.memory, entries, nodes.len(), self.target().page_bytes)?;
             // A warm loop must not find later that it needs these.
             let bytes = larger.transfer.buffer.size();
             self.faults.staging.release_idle();

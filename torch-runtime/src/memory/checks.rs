@@ -17,7 +17,7 @@ use wgpu::BufferUsages;
 
 use super::ranges::FreeRanges;
 use super::{BufferId, Memory, Transfer};
-use crate::error::{Fault, Result};
+use crate::error::{Error, Fault, Result};
 use crate::gpu::expect_callbacks;
 use crate::util::lock;
 
@@ -32,9 +32,19 @@ pub(crate) struct FaultTable {
 }
 
 impl FaultTable {
-    pub(crate) fn new(memory: &Arc<Memory>, entries: usize) -> Result<Self> {
-        let (bytes, usage) =
-            (entries as u64 * ENTRY_BYTES, BufferUsages::STORAGE | BufferUsages::COPY_SRC);
+    /// A table with `wanted` entries, as far as one binding of `page_bytes` allows, and at least those `needed`.
+    pub(crate) fn new(
+        memory: &Arc<Memory>,
+        wanted: usize,
+        needed: usize,
+        page_bytes: u32,
+    ) -> Result<Self> {
+        let (needed, limit) = (needed as u64 * ENTRY_BYTES, page_bytes.into());
+        if needed > limit {
+            return Err(Error::TooLarge { needed, limit });
+        }
+        let bytes = (wanted as u64 * ENTRY_BYTES).max(needed.next_power_of_two()).min(limit);
+        let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC;
         Ok(Self {
             transfer: Transfer::new(memory, "torch-scope faults", bytes, usage)?,
             id: super::id_outside_pool(),
