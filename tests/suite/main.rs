@@ -50,3 +50,17 @@ mod time;
 mod toolbox;
 #[cfg(feature = "files")]
 mod weights;
+
+/// Most tests open a device of their own, and NVIDIA's driver gives one process only a few dozen. So no more
+/// than eight run at once, unless more are asked for.
+#[ctor::ctor(unsafe)]
+fn limit_threads() {
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    if std::env::var_os("RUST_TEST_THREADS").is_none() && cores > 8 {
+        // SAFETY: this runs before `main`, while there is no other thread.
+        #[allow(unsafe_code)]
+        unsafe {
+            std::env::set_var("RUST_TEST_THREADS", "8");
+        }
+    }
+}
