@@ -322,8 +322,9 @@ impl Shared {
     /// Adds to a part of the gradient that can be had without waiting, or else makes a new one.
     #[track_caller]
     pub(crate) fn accumulate(&self, grad: Temp) {
+        // A part from another thread's scope may fail at any moment, so having an outcome is not enough.
         let is_at_hand = |part: &&mut Tensor| {
-            !part.0.is_pending()
+            matches!(part.0.outcome(), Some(Ok(_)))
                 || with_stack(|stack| stack.is_pending_in(grad.scope().id, &part.0))
         };
         self.with_grad(|state| {
