@@ -29,7 +29,7 @@ impl State {
             value,
             grad,
             more_grads: Vec::new(),
-            pub(super) set_aside: Vec::new(),
+            set_aside: Vec::new(),
             grad_was_read: None,
             replayer: None,
             is_awaited: false,
