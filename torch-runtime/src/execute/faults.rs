@@ -84,6 +84,13 @@ struct Ledger {
     last_audit: Option<Instant>,
 }
 
+impl Ledger {
+    /// Drops the runs that have their verdict.
+    fn forget_judged(&mut self) {
+        self.runs.retain(|(run, _)| run.verdict().is_none());
+    }
+}
+
 impl Faults {
     pub(super) fn new(staging: Staging) -> Self {
         Self { ledger: Mutex::default(), is_busy: AtomicBool::new(false), staging: staging.into() }
@@ -111,7 +118,7 @@ impl Faults {
         arrived.iter().for_each(|audit| drop(audit.wait_for_audit()));
         let mut ledger = lock(&self.ledger);
         if !arrived.is_empty() {
-            ledger.runs.retain(|(run, _)| run.verdict().is_none());
+            ledger.forget_judged();
         }
         self.is_busy.store(!ledger.runs.is_empty() || !ledger.audits.is_empty(), Relaxed);
     }
@@ -136,7 +143,7 @@ impl Faults {
         is_due: impl Fn(&Ledger) -> bool,
     ) -> Option<Readback> {
         let mut ledger = Some(lock(&self.ledger)).filter(|ledger| is_due(ledger))?;
-        ledger.runs.retain(|(run, _)| run.verdict().is_none());
+        ledger.forget_judged();
         let is_earlier = |held: &Arc<Hold>| {
             held.fate().is_some() || hold.is_some_and(|own| Arc::ptr_eq(own, held))
         };
@@ -157,7 +164,7 @@ impl Faults {
 
     pub(super) fn release_idle(&self) {
         let mut ledger = lock(&self.ledger);
-        ledger.runs.retain(|(run, _)| run.verdict().is_none());
+        ledger.forget_judged();
         if ledger.runs.is_empty() {
             ledger.table = None;
             self.staging.release_idle();
