@@ -86,6 +86,7 @@ pub(super) fn lower(node: Instance<Conv>, problem: &Problem, cx: Context) -> Res
         .set_each(["EACH", "TOGETHER", "GROUPS"], [each, together, blocks[1] / together])
         .set_each(["LINE", "PITCH"], [("line", line), ("pitch", pitch)].map(size))
         .set_each(["STRIDED", "HAS_GAPS"], [phases > 1, phases * taps > window_y * window_x])
+        .set_each(["HAS_SPARE_CHANNELS"], [16 * chunks > inputs * phases])
         .set_each(["WINDOW_Y", "WINDOW_X", "UNITS"], [window_y, window_x, tiling.subgroups()])
         .set_each(["WEIGHT_TOUCHES"], [(tile_blocks * taps).div_ceil(2 * tiling.subgroups())])
         .set_each(["UNITS_M", "UNITS_N"], units)

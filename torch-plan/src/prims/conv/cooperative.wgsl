@@ -154,6 +154,7 @@ fn main(
             }
             #end
             #end
+            #if HAS_SPARE_CHANNELS
             // Channels past the last have weights of 0, but may repeat an infinity. Clearing them in registers is slower.
             if real < $CHANNELS {
                 #for f in FETCHES
@@ -165,6 +166,7 @@ fn main(
                 #end
                 #end
             }
+            #end
             #if HAS_GAPS
             // Each subgroup tells the others, in the padding of a slot.
             if chunk == args.chunks {
