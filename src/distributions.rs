@@ -22,7 +22,7 @@ use crate::{DType, Operand, Reduction, Temp};
 /// A choice among the positions of the last dimension.
 ///
 /// A choice whose logit is minus infinity, or whose probability is 0, is masked: it is never drawn, and leaves
-/// the entropy and every gradient finite. If all of a row are masked, all are equally likely.
+/// the entropy and every gradient finite. A row with every choice masked is no distribution, and raises a fault.
 #[derive(Clone, Copy, Debug)]
 pub struct Categorical<'s> {
     log_probs: Temp<'s>,
@@ -36,7 +36,8 @@ impl<'s> Categorical<'s> {
         let logits =
             logits.fault_where(!logits.lt(f32::INFINITY), logits, "a logit is NaN or infinity");
         let is_stuck = logits.eq(f32::NEG_INFINITY).all_dim(-1, true);
-        Self { log_probs: is_stuck.where_cond(0, logits).log_softmax(-1) }
+        let logits = logits.fault_where(is_stuck, logits, "every choice is masked, with the logit");
+        Self { log_probs: logits.log_softmax(-1) }
     }
 
     /// From weights that need not add up to 1.

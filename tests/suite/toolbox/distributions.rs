@@ -62,15 +62,30 @@ fn draws_follow_their_distributions() {
 #[test]
 fn masked_actions_spoil_nothing() {
     alone(|| {
-        let probs = Param::new(torch::tensor(&[0.0f32, 2.0, 2.0, 0.0, 0.0, 0.0], [2, 3]));
+        let probs = Param::new(torch::tensor(&[0.0f32, 2.0, 2.0, 0.0, 5.0, 0.0], [2, 3]));
         let (entropies, of_none) = scope!(<probs> {
             let policy = Categorical::from_probs(probs);
             (policy.entropy() + policy.log_prob(policy.sample())).sum().backward();
             escape!((policy.entropy().detach(), policy.log_prob(torch::tensor(&[0, 3], [2])).detach()))
         });
-        assert_within("entropies", &values(&entropies), &[2f64.ln(), 3f64.ln()], 1e-6);
+        assert_within("entropies", &values(&entropies), &[2f64.ln(), 0.0], 1e-6);
         assert_eq!(values(&of_none), [f64::NEG_INFINITY; 2]);
         assert!(values(&probs.grad().unwrap()).iter().all(|it| it.is_finite()));
+    });
+}
+
+#[test]
+fn a_row_with_every_choice_masked_is_a_fault() {
+    alone(|| {
+        let probs = torch::tensor(&[0.0f32, 2.0, 0.0, 0.0], [2, 2]);
+        let choices = scope!(<probs> {
+            let [by_probs, by_logits] = [Categorical::from_probs(probs), Categorical::from_logits(probs.log())];
+            escape!([by_probs.sample(), by_logits.sample(), by_logits.mode()])
+        });
+        for choice in choices {
+            let error = choice.try_to_vec::<i32>().unwrap_err().to_string();
+            assert!(error.contains("every choice is masked"), "{error}");
+        }
     });
 }
 
