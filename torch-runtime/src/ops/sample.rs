@@ -87,12 +87,15 @@ impl<'s> Temp<'s> {
                 padding,
                 align_corners,
             );
-            for (index, _) in &mut taps {
-                *index = match padding {
-                    GridPadding::Zeros => {
+            for (tap, (index, _)) in taps.iter_mut().enumerate() {
+                // On the last pixel, a blend's second one is outside. Its weight is 0, which must not meet an infinity.
+                let may_be_outside =
+                    padding == GridPadding::Zeros || (mode == GridMode::Bilinear && tap == 1);
+                *index = match may_be_outside {
+                    true => {
                         index.to_dtype(DType::U32).lt(size).where_cond(*index * stride, outside)
                     }
-                    _ => index.clamp_max(size - 1) * stride,
+                    false => index.clamp_max(size - 1) * stride,
                 };
             }
             axes.push(taps);
