@@ -45,6 +45,8 @@ mod sampler;
 mod shapes;
 #[cfg(feature = "files")]
 mod state;
+#[cfg(feature = "files")]
+mod stored_blocks;
 mod support;
 mod time;
 mod toolbox;
