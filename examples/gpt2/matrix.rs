@@ -3,6 +3,7 @@
 use std::str::FromStr;
 
 use torch::prelude::*;
+use torch::weights::Weight;
 use torch::{Quantization, Quantized};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,6 +18,14 @@ impl Precision {
         match self {
             Self::Float(dtype) => dtype,
             Self::Quantized(_) => DType::F32,
+        }
+    }
+
+    /// A matrix of the shape `[outputs, inputs]` in this precision.
+    pub(crate) fn matrix(self, floats: &Tensor) -> Weight {
+        match self {
+            Self::Float(dtype) => Weight::Float(floats.to_dtype(dtype)),
+            Self::Quantized(codes) => Weight::Blocks(Quantized::new(floats, codes)),
         }
     }
 
@@ -39,35 +48,6 @@ impl FromStr for Precision {
             "int8" => Ok(Self::Quantized(Quantization::Int8)),
             "int4" => Ok(Self::Quantized(Quantization::Int4)),
             _ => Err("it is one of f32, f16, int8 and int4"),
-        }
-    }
-}
-
-/// `[outputs, inputs]`.
-pub(crate) enum Matrix {
-    Float(Tensor),
-    Quantized(Quantized),
-}
-
-impl Matrix {
-    pub(crate) fn new(weight: &Tensor, precision: Precision) -> Self {
-        match precision {
-            Precision::Float(dtype) => Self::Float(weight.to_dtype(dtype)),
-            Precision::Quantized(codes) => Self::Quantized(Quantized::new(weight, codes)),
-        }
-    }
-
-    pub(crate) fn apply<'s>(&self, x: Temp<'s>) -> Temp<'s> {
-        match self {
-            Self::Float(weight) => x.linear(weight),
-            Self::Quantized(weight) => x.linear_quantized(weight),
-        }
-    }
-
-    pub(crate) fn rows<'s>(&self, indices: Temp<'s>) -> Temp<'s> {
-        match self {
-            Self::Float(weight) => indices.embedding(weight),
-            Self::Quantized(weight) => indices.embedding_quantized(weight),
         }
     }
 }

@@ -1,8 +1,9 @@
 //! GPT-2, with a key-value cache. Parameters have Hugging Face's names.
 
 use torch::prelude::*;
+use torch::weights::Weight;
 
-use crate::matrix::{Matrix, Precision};
+use crate::matrix::Precision;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Config {
@@ -41,13 +42,13 @@ impl Norm {
 }
 
 struct Projection {
-    weight: Matrix,
+    weight: Weight,
     bias: Tensor,
 }
 
 impl Projection {
     fn project<'s>(&self, x: Temp<'s>) -> Temp<'s> {
-        self.weight.apply(x) + &self.bias
+        x.linear(&self.weight) + &self.bias
     }
 }
 
@@ -104,7 +105,7 @@ pub(crate) struct Cache {
 
 pub(crate) struct Gpt2 {
     pub(crate) config: Config,
-    token_embedding: Matrix,
+    token_embedding: Weight,
     position_embedding: Tensor,
     blocks: Vec<Block>,
     final_norm: Norm,
@@ -128,7 +129,7 @@ impl Gpt2 {
         };
         // The file has `[inputs, outputs]`.
         let projection = |name: &str, shape: [usize; 2]| -> torch::Result<_> {
-            let weight = Matrix::new(&source(&format!("{name}.weight"), &shape)?.t(), precision);
+            let weight = precision.matrix(&source(&format!("{name}.weight"), &shape)?.t());
             Ok(Projection { weight, bias: plain(&format!("{name}.bias"), &shape[1..])? })
         };
         let block = |layer: usize| {
@@ -142,10 +143,8 @@ impl Gpt2 {
                 mlp_out: projection(&name("mlp.c_proj"), [4 * width, width])?,
             })
         };
-        let tokens = Matrix::new(
-            &source("wte.weight", &[config.vocabulary, width])?,
-            precision.for_tokens(),
-        );
+        let tokens =
+            precision.for_tokens().matrix(&source("wte.weight", &[config.vocabulary, width])?);
         Ok(Self {
             config,
             token_embedding: tokens,
@@ -167,7 +166,8 @@ impl Gpt2 {
         let mut x = {
             profile_span!("embedding");
             let positions = tokens.scope().lift(&self.position_embedding);
-            self.token_embedding.rows(tokens) + positions.narrow(0, cache.len, tokens.numel())
+            tokens.embedding(&self.token_embedding).to_dtype(positions.dtype())
+                + positions.narrow(0, cache.len, tokens.numel())
         };
         for (layer, (block, cached)) in self.blocks.iter().zip(&mut cache.layers).enumerate() {
             profile_span!("layer {layer}");
@@ -181,7 +181,7 @@ impl Gpt2 {
     #[profiled]
     fn head<'s>(&self, hidden: Temp<'s>) -> Temp<'s> {
         let normal = self.final_norm.normalise(hidden, &self.config);
-        self.token_embedding.apply(normal).to_dtype(DType::F32)
+        normal.linear(&self.token_embedding).to_dtype(DType::F32)
     }
 
     /// Adds `tokens` to the cache, and gives the scores of the token after them.

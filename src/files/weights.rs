@@ -13,13 +13,12 @@
 //! # Ok::<(), torch::Error>(())
 //! ```
 
+pub use torch_runtime::Weight;
+
 use self::sealed::{Encoding, InFile};
 use super::source::Bytes;
 use crate::__private::FileVersion;
-use crate::{
-    BlockFormat, BlockWeight, DType, Error, MAX_RANK, Quantization, Quantized, Result, Shape, Temp,
-    Tensor,
-};
+use crate::{BlockFormat, DType, Error, MAX_RANK, Quantization, Quantized, Result, Shape, Tensor};
 use crate::{escape, lift, try_scope};
 
 /// A piece has at most this many elements, and at most a share of its weight unless that is small.
@@ -57,44 +56,6 @@ pub enum Storage {
     Float(DType),
     /// Blocks. This takes a matrix whose rows are a multiple of 32 long.
     Quantized(Quantization),
-}
-
-/// A tensor of floats, or a matrix in blocks.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub enum Weight {
-    /// Floats.
-    Float(Tensor),
-    /// Blocks.
-    Blocks(BlockWeight),
-}
-
-impl Weight {
-    /// Its shape.
-    pub fn shape(&self) -> Shape {
-        match self {
-            Self::Float(tensor) => tensor.shape(),
-            Self::Blocks(blocks) => blocks.shape(),
-        }
-    }
-
-    /// `x · selfᵀ`. With floats, `x` is converted to their dtype, which the result has too.
-    #[track_caller]
-    pub fn linear<'s>(&self, x: Temp<'s>) -> Temp<'s> {
-        match self {
-            Self::Float(tensor) => x.to_dtype(tensor.dtype()).linear(tensor),
-            Self::Blocks(blocks) => x.linear_blocks(blocks),
-        }
-    }
-
-    /// The rows that `indices` names, as `F32`.
-    #[track_caller]
-    pub fn embedding<'s>(&self, indices: Temp<'s>) -> Temp<'s> {
-        match self {
-            Self::Float(tensor) => indices.embedding(tensor).to_dtype(DType::F32),
-            Self::Blocks(blocks) => indices.embedding_blocks(blocks),
-        }
-    }
 }
 
 /// A weight on its way to the default device. Give each call the same file.
@@ -177,7 +138,7 @@ impl Loading {
             (None, Storage::Float(dtype)) => Weight::Float(try_scope!(crate = crate, {
                 escape!(crate::scalar(0).to_dtype(dtype).expand(shape))
             })?),
-            (format, _) => Weight::Blocks(BlockWeight::zeros(
+            (format, _) => Weight::Blocks(Quantized::zeros(
                 format.expect("it is quantised"),
                 [rows, shape[1]],
             )?),
@@ -288,7 +249,7 @@ impl Loading {
         let rows = match (piece.encoding, self.storage) {
             (Encoding::Blocks(format), _) => {
                 let shape = [piece.shape[0], piece.shape[1]];
-                Weight::Blocks(BlockWeight::from_bytes(format, shape, &piece.bytes.read()?)?)
+                Weight::Blocks(Quantized::from_bytes(format, shape, &piece.bytes.read()?)?)
             }
             (Encoding::Plain(stored), storage) => {
                 if let Storage::Float(dtype) = storage
@@ -306,7 +267,7 @@ impl Loading {
         try_scope!(crate = crate, {
             let rows = match (&rows, self.storage) {
                 (Weight::Float(floats), Storage::Quantized(how)) => {
-                    Weight::Blocks(Quantized::new(floats, how).into())
+                    Weight::Blocks(Quantized::new(floats, how))
                 }
                 _ => rows.clone(),
             };

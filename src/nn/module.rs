@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 
-use crate::{BlockWeight, DType, Param, Temp, Tensor, escape, f16, lift};
+use crate::{DType, Param, Quantized, Temp, Tensor, escape, f16, lift};
 
 /// Anything that holds [`Param`]s under names. Derive it.
 #[diagnostic::on_unimplemented(
@@ -252,7 +252,7 @@ impl Module for Param {
     }
 }
 
-impl Module for BlockWeight {
+impl Module for Quantized {
     fn visit(&self, path: &str, visitor: &mut dyn FnMut(&str, &Param)) {
         self.buffers().for_each(|(name, buffer)| visitor(&child(path, &name), buffer));
     }

@@ -1,7 +1,7 @@
 //! Layers whose matrix is in blocks. It does not learn, but gradients pass through it.
 
 use super::{Forward, LayerName, Module, biased};
-use crate::{BlockWeight, Param, Temp, profile_span};
+use crate::{Param, Quantized, Temp, profile_span};
 
 /// [`Linear`](super::Linear) with a quantised weight.
 ///
@@ -15,23 +15,23 @@ use crate::{BlockWeight, Param, Temp, profile_span};
 #[module(crate = crate)]
 pub struct QuantizedLinear {
     /// `[outputs, inputs]`.
-    pub weight: BlockWeight,
+    pub weight: Quantized,
     /// `[outputs]`.
     pub bias: Option<Param>,
     name: LayerName,
 }
 
 impl QuantizedLinear {
-    /// From a [`BlockWeight`] or a [`Quantized`](crate::Quantized).
-    pub fn new(weight: impl Into<BlockWeight>, bias: Option<Param>) -> Self {
-        Self { weight: weight.into(), bias, name: LayerName::new("QuantizedLinear") }
+    /// A layer with this weight and bias.
+    pub fn new(weight: Quantized, bias: Option<Param>) -> Self {
+        Self { weight, bias, name: LayerName::new("QuantizedLinear") }
     }
 }
 
 impl Forward for QuantizedLinear {
     fn forward<'s>(&self, x: Temp<'s>) -> Temp<'s> {
         profile_span!("{}", self.name);
-        let y = x.linear_blocks(&self.weight);
+        let y = x.linear(&self.weight);
         match &self.bias {
             Some(bias) => biased(y, x.scope().lift(bias)),
             None => y,
@@ -44,20 +44,20 @@ impl Forward for QuantizedLinear {
 #[module(crate = crate)]
 pub struct QuantizedEmbedding {
     /// `[count, width]`.
-    pub weight: BlockWeight,
+    pub weight: Quantized,
     name: LayerName,
 }
 
 impl QuantizedEmbedding {
-    /// From a [`BlockWeight`] or a [`Quantized`](crate::Quantized).
-    pub fn new(weight: impl Into<BlockWeight>) -> Self {
-        Self { weight: weight.into(), name: LayerName::new("QuantizedEmbedding") }
+    /// A layer with this table.
+    pub fn new(weight: Quantized) -> Self {
+        Self { weight, name: LayerName::new("QuantizedEmbedding") }
     }
 }
 
 impl Forward for QuantizedEmbedding {
     fn forward<'s>(&self, indices: Temp<'s>) -> Temp<'s> {
         profile_span!("{}", self.name);
-        indices.embedding_blocks(&self.weight)
+        indices.embedding(&self.weight)
     }
 }

@@ -4,7 +4,7 @@ use torch::checkpoint::Checkpoint;
 use torch::gguf::{Gguf, Value};
 use torch::prelude::*;
 use torch::weights::{Loading, Storage, Weight};
-use torch::{BlockWeight, Quantization, Quantized};
+use torch::{Quantization, Quantized};
 
 use crate::fixtures::values;
 use crate::reference::Dense;
@@ -37,10 +37,10 @@ fn every_format_has_the_packages_values_in_every_op() {
             expected.assert_matches(name, &file.load(name).unwrap(), 1e-6);
             let weight = Loading::new(&file, &[name; 2], FLOATS).unwrap().finish(&file).unwrap();
             let twice = expected.take(0, &[0, 1, 2, 0, 1, 2]);
-            let picked = scope!({ escape!(weight.embedding(torch::tensor(&[5, 0], [2]))) });
+            let picked = scope!({ escape!(torch::tensor(&[5, 0], [2]).embedding(&weight)) });
             twice.take(0, &[5, 0]).assert_matches(name, &picked, 1e-6);
             for x in &inputs {
-                let product = scope!({ escape!(weight.linear(lift!(x.upload()))) });
+                let product = scope!({ escape!(lift!(x.upload()).linear(&weight)) });
                 x.matmul(&twice.transpose(0, 1)).assert_matches(name, &product, 1e-4);
             }
         }
@@ -59,7 +59,7 @@ fn every_format_in_a_large_product() {
             let expected = x.matmul(&own.transpose(0, 1)).take(1, &[0, 1, 2].repeat(COPIES));
             let weight =
                 Loading::new(&file, &[*name; COPIES], FLOATS).unwrap().finish(&file).unwrap();
-            let product = scope!({ escape!(weight.linear(lift!(x.upload()).to_dtype(dtype))) });
+            let product = scope!({ escape!(lift!(x.upload()).to_dtype(dtype).linear(&weight)) });
             assert_within(
                 name,
                 &values(&product),
@@ -92,7 +92,7 @@ fn rows_can_be_loaded_in_another_order() {
             let start = || Loading::new(&file, &names, storage).unwrap();
             let rows = |weight: Weight, picked: &[usize; 6]| {
                 values(&scope!({
-                    escape!(weight.embedding(torch::tensor(&picked.map(|it| it as i32), [6])))
+                    escape!(torch::tensor(&picked.map(|it| it as i32), [6]).embedding(&weight))
                 }))
             };
             let mut reordered = start().reordered(place);
@@ -137,14 +137,13 @@ fn blocks_take_their_own_size_and_go_through_a_checkpoint() {
             );
 
             Checkpoint::new(&nn::QuantizedLinear::new(weight.clone(), None)).save(&path).unwrap();
-            let layer =
-                nn::QuantizedLinear::new(BlockWeight::zeros(format, [3, 512]).unwrap(), None);
+            let layer = nn::QuantizedLinear::new(Quantized::zeros(format, [3, 512]).unwrap(), None);
             Checkpoint::new(&layer).load(&path).unwrap();
             assert_eq!(values(&layer.weight.dequantize()), values(&weight.dequantize()));
         }
         // It has the planes of the last one, and other values.
         let other = nn::QuantizedEmbedding::new(
-            BlockWeight::zeros(torch::BlockFormat::Q4_0, [3, 512]).unwrap(),
+            Quantized::zeros(torch::BlockFormat::Q4_0, [3, 512]).unwrap(),
         );
         assert_says(
             &Checkpoint::new(&other).load(&path).unwrap_err().to_string(),

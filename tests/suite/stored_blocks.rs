@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use torch::checkpoint::Checkpoint;
 use torch::prelude::*;
 use torch::safetensors::SafeTensors;
-use torch::{BlockFormat, BlockWeight, Quantization, Quantized};
+use torch::{BlockFormat, Quantization, Quantized};
 
 use crate::fixtures::values;
 use crate::reference::Dense;
@@ -30,19 +30,19 @@ fn affine_values(bits: usize, block: usize, zero_point: impl Fn(usize) -> usize)
 }
 
 /// The name of each layer, a weight of zeros in its format, and the values that were saved.
-fn layers() -> Vec<(String, BlockWeight, Dense)> {
+fn layers() -> Vec<(String, Quantized, Dense)> {
     use BlockFormat::*;
     let by_gguf_package = torch::npy::load("tests/fixtures/files/formats.npy").unwrap();
     let mut layers = Vec::new();
     for (at, format) in [Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4K, Q5K, Q6K, Iq4Nl].into_iter().enumerate()
     {
         let saved = Dense { shape: vec![3, 512], data: values(&by_gguf_package.select(0, at + 3)) };
-        layers.push((format.to_string(), BlockWeight::zeros(format, [3, 512]).unwrap(), saved));
+        layers.push((format.to_string(), Quantized::zeros(format, [3, 512]).unwrap(), saved));
     }
     for (name, quantization, bits) in INTEGERS {
         let middle = 1 << (bits - 1);
         let affine = |scales, zero_points: &[u8]| {
-            BlockWeight::affine([2, 64], quantization, &vec![0; 16 * bits], scales, zero_points)
+            Quantized::affine([2, 64], quantization, &vec![0; 16 * bits], scales, zero_points)
         };
         let kinds = [
             (
@@ -57,7 +57,7 @@ fn layers() -> Vec<(String, BlockWeight, Dense)> {
             ),
             (
                 "rounded",
-                BlockWeight::zeros(quantization.format(), [2, 64]),
+                Quantized::zeros(quantization.format(), [2, 64]),
                 affine_values(bits, 32, |_| middle),
             ),
         ];

@@ -62,7 +62,7 @@ impl<'s> Input<'s> {
         const PIECE: usize = 1 << 24;
         let halves = match weight {
             Weight::Float(it) if self.is_f32 && it.dtype() == DType::F16 => self.x.scope().lift(it),
-            _ => return weight.linear(self.x),
+            _ => return self.x.linear(weight),
         };
         let (rows, most) = (halves.size(0), PIECE.div_ceil(halves.size(1)));
         let pieces = (0..rows).step_by(most).map(|first| {

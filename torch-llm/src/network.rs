@@ -256,7 +256,7 @@ impl Network {
 
     /// What the first layer takes.
     pub(crate) fn embedded<'s>(&self, tokens: Temp<'s>) -> Temp<'s> {
-        self.weights[self.table].embedding(tokens)
+        tokens.embedding(&self.weights[self.table])
     }
 
     /// Takes each token through some `layers`. The sum that runs through them is `F32`, since some models' would

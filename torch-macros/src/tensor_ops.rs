@@ -11,7 +11,7 @@ use syn::{FnArg, ImplItem, ImplItemFn, ItemImpl, Signature, Visibility, parse_qu
 #[rustfmt::skip]
 const IN_HALVES: &[&str] = &[
     "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "linear",
-    "linear_blocks", "linear_quantized", "matmul", "scaled_dot_product_attention",
+    "matmul", "scaled_dot_product_attention",
 ];
 
 /// Those that it runs in `F32`, since their results need its range. It converts their receivers, and a recurrent
@@ -58,7 +58,9 @@ fn autocast(sig: &Signature, name: &str) -> Option<syn::Stmt> {
     let argument = |input: &FnArg| {
         let FnArg::Typed(syn::PatType { pat, ty, .. }) = input else { return None };
         let ty = ty.to_token_stream().to_string();
-        Some(if in_halves && ty.contains("Operand") {
+        Some(if in_halves && ty.contains("WeightOperand") {
+            quote!(#pat.weight_arg().floats_as(self.scope(), #dtype))
+        } else if in_halves && ty.contains("Operand") {
             quote!(self.scope().lift(#pat).floats_as(#dtype))
         } else if ty.contains("Self") || ty.contains("Recurrence") {
             quote!(#pat.floats_as(#dtype))

@@ -5,9 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::{fmt, io};
 
-use torch::{
-    BlockWeight, DType, Device, Param, Quantization, Quantized, Temp, Tensor, escape, try_scope,
-};
+use torch::{DType, Device, Param, Quantization, Quantized, Temp, Tensor, escape, try_scope};
 
 use crate::custom::CustomOp;
 use crate::element::Number;
@@ -215,10 +213,7 @@ impl Options {
                 let weight = try_scope!(<matrix> {
                     Quantized::new(&escape!(if transposed { matrix.t() } else { matrix }), quantization)
                 });
-                Operand::Quantized {
-                    weight: weight.map_err(UploadError::Torch)?.into(),
-                    transposed,
-                }
+                Operand::Quantized { weight: weight.map_err(UploadError::Torch)?, transposed }
             }
             None => Operand::Tensor(uploaded(
                 raw,
@@ -229,11 +224,10 @@ impl Options {
     }
 }
 
-fn block_weight(blocks: Blocks) -> Result<BlockWeight, UploadError> {
+fn block_weight(blocks: Blocks) -> Result<Quantized, UploadError> {
     let Blocks { shape, quantization, codes, scales, zero_points } = blocks;
     let scales = uploaded(&scales, scales.ty.dtype())?;
-    BlockWeight::affine(shape, quantization, &codes, scales, &zero_points)
-        .map_err(UploadError::Torch)
+    Quantized::affine(shape, quantization, &codes, scales, &zero_points).map_err(UploadError::Torch)
 }
 
 fn uploaded(raw: &Raw, dtype: DType) -> Result<Tensor, UploadError> {

@@ -206,7 +206,7 @@ pub enum Error {
         /// What is wrong with it.
         reason: String,
     },
-    /// The parts of a [`Quantized`](crate::Quantized) or a [`BlockWeight`](crate::BlockWeight) do not fit each other.
+    /// The parts of a [`Quantized`](crate::Quantized) weight do not fit each other.
     #[error("they make no quantised weight: {reason}")]
     #[non_exhaustive]
     Quantized {

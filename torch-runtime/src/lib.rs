@@ -43,9 +43,10 @@ pub use gpu::{Counters, DeviceOptions, ShaderCompiler, SubmitPause};
 pub use interop::{BufferRange, ColorSpace, ImageLayout, TextureOptions};
 pub use memory::{LiveTensor, MemorySnapshot, MemoryStats};
 pub use ops::{
-    Attention, BlockFormat, BlockWeight, Conv, Conv3, CrossEntropy, GridMode, GridPadding, Index,
-    Indices, Interpolation, Joinable, Pair, Quantization, Quantized, Recurrence, Reduction,
-    RotaryPairs, ScatterReduce, Stft, Triple, Window, Window3, cat, einsum, einsum_shape, stack,
+    Attention, BlockFormat, Conv, Conv3, CrossEntropy, GridMode, GridPadding, Index, Indices,
+    Interpolation, Joinable, Pair, Quantization, Quantized, Recurrence, Reduction, RotaryPairs,
+    ScatterReduce, Stft, Triple, Weight, WeightOperand, Window, Window3, cat, einsum, einsum_shape,
+    stack,
 };
 pub use scope::{DryRun, dry_run, synchronize};
 pub use self_test::{Check, CheckOutcome, SelfTest};

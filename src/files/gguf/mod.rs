@@ -20,7 +20,7 @@ use self::header::{Entry, Header};
 use super::source::Source;
 use super::weights::WeightFile;
 use super::weights::sealed::{Encoding, File, InFile};
-use crate::{BlockFormat, BlockWeight, Error, Result, Tensor, escape, lift, try_scope};
+use crate::{BlockFormat, Error, Quantized, Result, Tensor, escape, lift, try_scope};
 
 /// An open GGUF file, or all the parts of a split one.
 ///
@@ -127,7 +127,7 @@ impl Gguf {
             Encoding::Blocks(format) => format,
         };
         let blocks = [bytes.len() / format.block_bytes(), format.block_len()];
-        let weight = BlockWeight::from_bytes(format, blocks, &bytes.read()?)?;
+        let weight = Quantized::from_bytes(format, blocks, &bytes.read()?)?;
         try_scope!(crate = crate, { escape!(lift!(weight.dequantize()).reshape(shape)) })
     }
 }

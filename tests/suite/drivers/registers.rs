@@ -38,10 +38,10 @@ fn workloads() -> Vec<(String, Work)> {
         all.push((format!("narrow layers {dtype}"), Box::new(layers)));
         for rows in [1, 8] {
             let product = move || {
-                let weight = torch::BlockWeight::zeros(torch::BlockFormat::Q4K, [8192, 4096]);
-                drop(ones(&[rows, 4096]).linear_blocks(&weight.unwrap()));
+                let weight = torch::Quantized::zeros(torch::BlockFormat::Q4K, [8192, 4096]);
+                drop(ones(&[rows, 4096]).linear(weight.unwrap()));
             };
-            all.push((format!("linear_blocks {dtype} {rows} rows"), Box::new(product)));
+            all.push((format!("quantised linear {dtype} {rows} rows"), Box::new(product)));
         }
         for [inputs, outputs, side, window, stride] in [
             [3, 16, 1024, 3, 1],

@@ -22,7 +22,7 @@ fn an_index_out_of_range_is_a_fault_in_every_op() {
         for bad in [3, -1, i32::MIN] {
             let (at, value) = (ints(&[0, bad]), bad.into());
             assert_fault(at.embedding(&table), "embedding", value, OUTSIDE);
-            assert_fault(at.embedding_quantized(&packed), "embedding_quantized", value, OUTSIDE);
+            assert_fault(at.embedding(&packed), "embedding", value, OUTSIDE);
             assert_fault(table.index_select(0, &at), "index_select", value, OUTSIDE);
             assert_fault(table.index_copy(0, &at, &rows), "index_copy", value, OUTSIDE);
             assert_fault(at.one_hot(3), "one_hot", value, OUTSIDE);

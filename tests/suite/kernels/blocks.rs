@@ -1,7 +1,7 @@
 //! Block weights, against the formula that their constructor states.
 
 use torch::prelude::*;
-use torch::{BlockWeight, Device, FastPath, Quantization};
+use torch::{Device, FastPath, Quantization, Quantized};
 
 use crate::reference::Dense;
 use crate::support::{
@@ -29,14 +29,14 @@ fn products_and_lookups_unpack_any_block() {
         let inputs = [1, 5, 70].map(|count| Dense::random(&[count, cols], &mut rng));
         on_both_paths(|| {
             let weight =
-                BlockWeight::affine([rows, cols], format, &bytes, scales.upload(), &zeros).unwrap();
+                Quantized::affine([rows, cols], format, &bytes, scales.upload(), &zeros).unwrap();
             values.assert_matches("dequantize", &weight.dequantize(), 1e-6);
-            let picked = torch::tensor(&[36, 2], [2]).embedding_blocks(&weight);
+            let picked = torch::tensor(&[36, 2], [2]).embedding(&weight);
             values.take(0, &[36, 2]).assert_matches("lookup", &picked, 1e-6);
             for x in &inputs {
                 let expected = x.matmul(&values.transpose(0, 1));
                 for (dtype, tolerance) in [(DType::F32, 1e-5), (DType::F16, 1e-2)] {
-                    let y = x.upload().to_dtype(dtype).linear_blocks(&weight);
+                    let y = x.upload().to_dtype(dtype).linear(&weight);
                     expected.assert_matches(
                         &format!("{format:?} in {block}s, {dtype}"),
                         &y,
@@ -53,7 +53,7 @@ fn zero_points_take_memory_only_if_they_are_off_the_middle() {
     for (zero, bytes) in [(8, 0), (7, 2)] {
         alone(|| {
             let scales = torch::ones([64, 8]);
-            let _weight = BlockWeight::affine(
+            let _weight = Quantized::affine(
                 [64, 256],
                 Quantization::Int4,
                 &[0; 64 * 128],
@@ -71,7 +71,7 @@ fn parts_that_do_not_fit_are_refused() {
         let refusal = |shape, codes, scales: [usize; 2], zeros| {
             let (codes, zeros) = (vec![0; codes], vec![0; zeros]);
             let weight =
-                BlockWeight::affine(shape, Quantization::Int4, &codes, torch::ones(scales), &zeros);
+                Quantized::affine(shape, Quantization::Int4, &codes, torch::ones(scales), &zeros);
             weight.unwrap_err().to_string()
         };
         assert_says(&refusal([2, 16], 15, [2, 2], 4), &["16 bytes of codes, not 15"]);
@@ -88,7 +88,7 @@ pub(super) fn large_weight(
     bits: usize,
     block: usize,
     rng: &mut Rng,
-) -> (Dense, impl Fn() -> BlockWeight + use<>) {
+) -> (Dense, impl Fn() -> Quantized + use<>) {
     let ([rows, cols], is_centred) = (shape, rng.below(2) == 0);
     let codes: Vec<_> = (0..rows * cols).map(|_| rng.below(1 << bits) as u8).collect();
     let zero = |_| if is_centred { 1 << (bits - 1) } else { rng.below(1 << bits) as u8 };
@@ -104,7 +104,7 @@ pub(super) fn large_weight(
     };
     let dtype = *rng.pick(&[DType::F16, DType::F32]);
     let upload = move || {
-        BlockWeight::affine(shape, format, &bytes, scales.upload().to_dtype(dtype), &zeros).unwrap()
+        Quantized::affine(shape, format, &bytes, scales.upload().to_dtype(dtype), &zeros).unwrap()
     };
     (values, upload)
 }
@@ -133,7 +133,7 @@ fn few_rows_of_any_size_keep_fifteen_bits_of_each_eight_elements() {
         let check = || {
             let is_rounded =
                 Device::current().unwrap().fast_paths().contains(&FastPath::IntegerProducts);
-            let actual = x.upload().linear_blocks(&weight()).to_vec::<f64>();
+            let actual = x.upload().linear(weight()).to_vec::<f64>();
             for (at, actual) in actual.into_iter().enumerate() {
                 let error = (actual - expected.data[at]).abs();
                 let allowed = room.data[at] * 2f64.powi(if is_rounded { -15 } else { -20 });
@@ -151,11 +151,11 @@ fn an_element_just_under_a_power_of_two_keeps_its_sign() {
     on_both_paths(|| {
         let (codes, scales) = (vec![129; 260 * 256], torch::ones([260, 8]));
         let weight =
-            BlockWeight::affine([260, 256], Quantization::Int8, &codes, scales, &[128; 260 * 8]);
+            Quantized::affine([260, 256], Quantization::Int8, &codes, scales, &[128; 260 * 8]);
         let (weight, x) = (weight.unwrap(), torch::tensor(&sizes, [4, 256]));
         let x = x.unsqueeze(2).pad(&[0, 7], 0).reshape([32, 256]);
         for (rows, sizes) in x.chunk(8, 0).iter().zip(sizes.chunks(128)) {
-            let sums = rows.linear_blocks(&weight).select(1, 0).to_vec::<f64>();
+            let sums = rows.linear(&weight).select(1, 0).to_vec::<f64>();
             for (sum, sizes) in sums.into_iter().zip(sizes.chunks(32)) {
                 assert!((sum - sizes.iter().sum::<f64>()).abs() < 0.01, "{sum} from {sizes:?}");
             }
@@ -172,7 +172,7 @@ fn what_is_not_finite_spoils_its_own_row_alone() {
     let expected = x.narrow(0, 1, 2).matmul(&values.transpose(0, 1));
     (x.data[77], x.data[3 * 256]) = (f64::NAN, f64::NEG_INFINITY);
     on_both_paths(|| {
-        let product = x.upload().linear_blocks(&weight());
+        let product = x.upload().linear(weight());
         expected.assert_matches("the finite rows", &product.narrow(0, 1, 2), 1e-5);
         for row in [0, 3] {
             assert!(
@@ -197,7 +197,7 @@ fn a_product_of_codes_computes_its_own_vector() {
             let (x, gain, weight) = (x.upload(), gain.upload(), weight());
             torch::synchronize();
             let work = counted(|| {
-                let y = scope!(<x> { escape!(x.rms_norm(&gain, 1e-5).linear_blocks(&weight)) });
+                let y = scope!(<x> { escape!(x.rms_norm(&gain, 1e-5).linear(&weight)) });
                 assert_within(&format!("{n}x{k}"), &y.to_vec(), &expected.data, 2e-3);
             });
             work.dispatches
@@ -217,7 +217,7 @@ fn few_rows_of_halves_on_matrix_units() {
         let x = Dense::random(&[m, k], &mut rng);
         let expected = x.matmul(&values.transpose(0, 1));
         on_matrix_units(|| {
-            let y = x.upload().to_dtype(DType::F16).linear_blocks(&weight());
+            let y = x.upload().to_dtype(DType::F16).linear(weight());
             assert_within(&format!("{m}x{k}x{n}"), &y.to_vec(), &expected.data, 2e-2);
         });
     }

@@ -85,12 +85,12 @@ fn an_element_of_a_row_times_a_large_weight() {
         on_both_paths(|| {
             let (x, weight) = (x.upload(), weight());
             // With one row, the kernel computes it in a prologue.
-            let y = scope!(<x> { escape!((x * 1).linear_blocks(&weight)) });
+            let y = scope!(<x> { escape!((x * 1).linear(&weight)) });
             assert_within(&what, &y.to_vec(), &expected, 1e-3);
             assert_within(&what, &x.linear(values.upload()).to_vec(), &expected, 1e-3);
         });
         on_matrix_units(|| {
-            assert_within(&what, &halves(&x).linear_blocks(&weight()).to_vec(), &expected, 2e-2);
+            assert_within(&what, &halves(&x).linear(weight()).to_vec(), &expected, 2e-2);
         });
     }
 }

@@ -4,7 +4,7 @@
 
 use torch::prelude::*;
 use torch::wgpu::{DeviceDescriptor, Limits};
-use torch::{BlockFormat, BlockWeight, CheckOutcome, Device, Error, Kernel, Recurrence};
+use torch::{BlockFormat, CheckOutcome, Device, Error, Kernel, Quantized, Recurrence};
 
 use crate::custom::{AXPY, axpy};
 use crate::embedding::Host;
@@ -81,11 +81,11 @@ fn weights_in_every_block_format() {
         let bytes = 9 * 256 / format.block_len() * format.block_bytes();
         let bytes: Vec<_> = (0..bytes).map(|_| rng.below(256) as u8 & 0x97).collect();
         assert_same_as_on_a_large_device(&format.to_string(), 1e-4, || {
-            let weight = BlockWeight::from_bytes(format, [9, 256], &bytes).unwrap();
+            let weight = Quantized::from_bytes(format, [9, 256], &bytes).unwrap();
             let (x, bias) = (torch::rand([2, 256]), torch::rand([9]));
             scope!(<x> {
-                let x = x + torch::tensor(&[8, 0], [2]).embedding_blocks(&weight);
-                escape!(x.linear_blocks(&weight) + &bias)
+                let x = x + torch::tensor(&[8, 0], [2]).embedding(&weight);
+                escape!(x.linear(&weight) + &bias)
             })
         });
     }
@@ -96,8 +96,8 @@ fn a_k_format_is_unpacked_a_strip_at_a_time() {
     on_downlevel(|| {
         let dry = torch::dry_run(|| {
             // As floats it would take 1 GB, which is four times the largest buffer.
-            let weight = BlockWeight::zeros(BlockFormat::Q6K, [128_256, 2048]).unwrap();
-            torch::ones([1, 2048]).linear_blocks(&weight)
+            let weight = Quantized::zeros(BlockFormat::Q6K, [128_256, 2048]).unwrap();
+            torch::ones([1, 2048]).linear(&weight)
         });
         assert!((1..64 << 20).contains(&dry.arena_bytes()), "{}", dry.arena_bytes());
     });

@@ -136,7 +136,7 @@ fn statistics_and_block_scales_never_become_halves() {
         assert_within("the variance", &values(&norm.running_var.tensor()), &[200_000.9], 1e-6);
 
         let (scales, int8) = (torch::tensor(&[1e-8f32, 1.0], [2, 1]), torch::Quantization::Int8);
-        let weight = torch::BlockWeight::affine([2, 4], int8, &[3; 8], scales, &[2; 2]).unwrap();
+        let weight = torch::Quantized::affine([2, 4], int8, &[3; 8], scales, &[2; 2]).unwrap();
         weight.half();
         assert_eq!(weight.dequantize().to_vec::<f32>(), [[1e-8; 4], [1.0; 4]].concat());
     });

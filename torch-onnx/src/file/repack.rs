@@ -1,7 +1,7 @@
-//! Lays out a file's quantised matrix as [`BlockWeight::affine`] takes it.
+//! Lays out a file's quantised matrix as [`Quantized::affine`] takes it.
 
 use prost::bytes::Bytes;
-use torch::{BlockWeight, Quantization};
+use torch::{Quantization, Quantized};
 
 use super::Raw;
 use crate::ElementType::{I4, I8, U4, U8};
@@ -85,8 +85,7 @@ fn affine(
     };
     let are_alike =
         zeros.is_none_or(|it| (it.ty, it.shape.numel()) == (codes.ty, scales.shape.numel()));
-    (fits && are_alike && rows > 0 && BlockWeight::takes(quantization, cols, block))
-        .then_some(())?;
+    (fits && are_alike && rows > 0 && Quantized::takes(quantization, cols, block)).then_some(())?;
 
     // Where a matrix of the file has each element of `[rows, width]`.
     let places = |width: usize| {
@@ -129,7 +128,7 @@ fn in_bits(
     let (blocks, per_byte) = (cols / block, 8 / ty.bits() as usize);
     let has = |raw: &Raw, each: usize| rows.checked_mul(each) == Some(raw.shape.numel());
     let fits = rows > 0
-        && BlockWeight::takes(quantization, cols, block)
+        && Quantized::takes(quantization, cols, block)
         && (codes.ty == U8 && has(codes, cols / per_byte))
         && has(scales, blocks)
         && zeros.is_none_or(|it| it.ty == U8 && has(it, blocks.div_ceil(per_byte)));

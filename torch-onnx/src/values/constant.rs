@@ -2,7 +2,7 @@
 
 use std::sync::OnceLock;
 
-use torch::{BlockWeight, DType, Param, Scope, Shape, Temp, Tensor, f16};
+use torch::{DType, Param, Quantized, Scope, Shape, Temp, Tensor, f16};
 
 use super::{Array, Magnitude};
 use crate::ElementType;
@@ -26,7 +26,7 @@ pub(crate) enum Operand {
     Param(Param),
     /// A matrix, or if `transposed`, its transpose.
     Quantized {
-        weight: BlockWeight,
+        weight: Quantized,
         transposed: bool,
     },
 }

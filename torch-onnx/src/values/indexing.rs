@@ -114,7 +114,7 @@ impl<'b> Value<'b> {
                 Kind::Other,
                 (self.ty(), &[count, width]),
                 &operands,
-                move |_, x| x[0].embedding_blocks(&weight),
+                move |_, x| x[0].embedding(&weight),
             ));
         }
         let words = self
@@ -132,7 +132,7 @@ impl<'b> Value<'b> {
     }
 
     /// The quantised matrix that it is, whether it is its transpose, and a bound on its values.
-    pub(super) fn quantized(self) -> Option<(torch::BlockWeight, bool, f64)> {
+    pub(super) fn quantized(self) -> Option<(torch::Quantized, bool, f64)> {
         if let Some(source) =
             self.operand_of(Kind::Transpose).filter(|it| it.operand_of(Kind::Transpose).is_none())
         {

@@ -31,7 +31,7 @@ impl Value<'_> {
         }
         match other.quantized() {
             Some((weight, true, largest)) => {
-                self.then(Kind::Linear { largest }, &sizes, move |x| x.linear_blocks(&weight))
+                self.then(Kind::Linear { largest }, &sizes, move |x| x.linear(&weight))
             }
             _ => self
                 .builder

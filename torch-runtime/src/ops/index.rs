@@ -6,6 +6,7 @@ use torch_shaders::DType;
 
 use self::OutOfRange::{Faults, Passes};
 use super::axis;
+use super::weight::{WeightArg, WeightOperand};
 use crate::scope::with_stack;
 use crate::shape::Int;
 use crate::shape::ShapeEdits;
@@ -357,17 +358,29 @@ impl<'s> Temp<'s> {
         index.reshape(line).expand(shape)
     }
 
-    /// For each index in `self`, that row of the matrix `weight`.
-    pub fn embedding(self, weight: impl Operand<'s>) -> Self {
-        self.looked_up(self.scope().lift(weight), Faults)
+    /// For each index in `self`, that row of the matrix `weight`. A [`Quantized`](crate::Quantized) weight gives
+    /// `F32`, and only the rows that are picked are unpacked.
+    pub fn embedding(self, weight: impl WeightOperand<'s>) -> Self {
+        self.looked_up(weight.weight_arg(), Faults)
     }
 
     /// Like [`embedding`](Self::embedding), where an index out of range gives a row of zeros.
-    pub fn embedding_or_zero(self, weight: impl Operand<'s>) -> Self {
-        self.looked_up(self.scope().lift(weight), Passes)
+    pub fn embedding_or_zero(self, weight: impl WeightOperand<'s>) -> Self {
+        self.looked_up(weight.weight_arg(), Passes)
     }
 
-    fn looked_up(self, weight: Self, outside: OutOfRange) -> Self {
+    pub(super) fn looked_up(self, weight: WeightArg, outside: OutOfRange) -> Self {
+        match weight {
+            WeightArg::Plain(table) => self.rows_of(table, outside),
+            WeightArg::Loaded(table) => {
+                self.rows_of(Arg::Tensor(table), outside).to_dtype(DType::F32)
+            }
+            WeightArg::Quantized(quantized) => quantized.planes().look_up(self, outside),
+        }
+    }
+
+    fn rows_of(self, table: Arg, outside: OutOfRange) -> Self {
+        let weight = self.scope().innermost(&[table]).bring(table);
         let [_, width] = weight.shape()[..] else {
             misuse!("the weight must be a matrix, not of the shape {}", weight.shape())
         };

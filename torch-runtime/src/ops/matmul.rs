@@ -2,6 +2,7 @@
 
 use torch_macros::tensor_ops;
 
+use super::weight::{WeightArg, WeightOperand};
 use crate::shape::Shape;
 use crate::shape::ShapeEdits;
 use crate::tensor::operand::Arg;
@@ -21,8 +22,17 @@ impl<'s> Temp<'s> {
     }
 
     /// `self · weightᵀ`, for a `weight` of the shape `[out, in]`. A bias added to it joins its kernel.
-    pub fn linear(self, weight: impl Operand<'s>) -> Self {
-        self.product(weight.arg(), true)
+    ///
+    /// A [`Quantized`](crate::Quantized) weight is multiplied in this value's own dtype. It is never unpacked in
+    /// memory, except for a gradient.
+    pub fn linear(self, weight: impl WeightOperand<'s>) -> Self {
+        match weight.weight_arg() {
+            WeightArg::Plain(floats) => self.product(floats, true),
+            WeightArg::Loaded(floats) => {
+                self.to_dtype(floats.dtype()).product(Arg::Tensor(floats), true)
+            }
+            WeightArg::Quantized(quantized) => quantized.planes().multiply(self),
+        }
     }
 
     /// The outer product of two vectors.

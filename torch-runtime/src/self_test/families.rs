@@ -4,9 +4,7 @@ use torch_shaders::DType::{self, F16, F32, I32};
 
 use crate::autograd::{GradMode, grad};
 use crate::error::Result;
-use crate::ops::{
-    Attention, BlockFormat, BlockWeight, Conv, Quantization, Quantized, Recurrence, Window,
-};
+use crate::ops::{Attention, BlockFormat, Conv, Quantization, Quantized, Recurrence, Window};
 use crate::shape::Shape;
 use crate::tensor::{Escape, Scope, Temp};
 
@@ -220,7 +218,7 @@ fn quantized<const N: usize>(scope: Scope, dtype: DType) -> Job {
     let scales = (input(scope, 2, [N, K / 32], F16) * 64).floor() / 64;
     let weight = Quantized::from_parts(codes.escape(), scales.escape(), Quantization::Int4);
     let weight = weight.expect("the parts have the shapes of one weight");
-    job(input(scope, 0, [3, K], dtype).linear_quantized(&weight), K, |at| {
+    job(input(scope, 0, [3, K], dtype).linear(&weight), K, |at| {
         let weight =
             |at: usize| (f64::from(code(at)) - 8.0) * (value(2, at / 32) * 64.0).floor() / 64.0;
         (0..K).map(|step| value(0, at / N * K + step) * weight(at % N * K + step)).sum()
@@ -263,9 +261,9 @@ fn normed_blocks(scope: Scope<'_>) -> Job<'_> {
         let code = (block[16 + part / 2 * 32 + at % 32] >> (part % 2 * 4)) & 15;
         scale * f64::from(own_scale) * f64::from(code) - offset * f64::from(own_offset)
     };
-    let upload = || BlockWeight::from_bytes(BlockFormat::Q4K, [ROWS, NORMED], &bytes);
+    let upload = || Quantized::from_bytes(BlockFormat::Q4K, [ROWS, NORMED], &bytes);
     let (weight, (vector, elements)) = (scope.device().with(upload)?, normed(scope));
-    job(vector.linear_blocks(&weight), NORMED, |row| {
+    job(vector.linear(&weight), NORMED, |row| {
         (0..NORMED).map(|step| elements[step] * weight_at(row * NORMED + step)).sum()
     })
 }

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 use torch::prelude::*;
-use torch::{BlockWeight, Quantization, Quantized};
+use torch::{Quantization, Quantized};
 
 use super::cases::{CASES, Op};
 use super::fixtures::{dense, lines, tensor};
@@ -46,10 +46,10 @@ pub(super) async fn run(checks: &mut Checks) {
     }
     let with_zero_points = async {
         let (codes, scales) = ([0x21, 0x43, 0x65, 0x87], torch::tensor(&[1.0f32, 0.5], [1, 2]));
-        let weight = BlockWeight::affine([1, 8], Quantization::Int4, &codes, scales, &[1, 9])?;
+        let weight = Quantized::affine([1, 8], Quantization::Int4, &codes, scales, &[1, 9])?;
         let sums = Dense { shape: vec![40, 1], data: vec![6.0 - 5.0; 40] };
-        compare(&torch::ones([40, 8]).linear_blocks(&weight), &sums, 0.0).await?;
-        compare(&torch::ones([1, 8]).linear_blocks(&weight), &sums.narrow(0, 0, 1), 0.0).await
+        compare(&torch::ones([40, 8]).linear(&weight), &sums, 0.0).await?;
+        compare(&torch::ones([1, 8]).linear(&weight), &sums.narrow(0, 0, 1), 0.0).await
     };
     checks.run("blocks with zero points", with_zero_points).await;
     let sampled = async {
@@ -112,7 +112,7 @@ async fn quantised(quantization: Quantization, [rows, cols]: [usize; 2]) -> Outc
         _ => (rng.below(15) as f64 - 7.0) / 8.0,
     });
     let x = Dense::random(&[rows, 256], &mut Rng::new(3));
-    let product = x.upload().linear_quantized(&Quantized::new(&weight.upload(), quantization));
+    let product = x.upload().linear(Quantized::new(&weight.upload(), quantization));
     compare(&product, &x.matmul(&weight.transpose(0, 1)), TOLERANCE).await
 }
 

@@ -40,6 +40,8 @@ pub(crate) struct Shared {
     is_converted: AtomicBool,
     keeps_dtype: AtomicBool,
     is_buffer: bool,
+    /// Whether a capture computed its first value. Each replay makes that again, so nothing stands in for it.
+    is_part_of_capture: bool,
     requires_grad: AtomicBool,
     state: Mutex<State>,
     /// Told when a replay has put its results in `state`.
@@ -60,15 +62,21 @@ impl Param {
             "a `Param` learns floats, not {}; use `Param::buffer`",
             value.dtype()
         );
-        Self::with(value, false)
+        Self::with(value, false, false)
     }
 
     /// State that is saved with a module but never learns, such as a running mean.
     pub fn buffer(value: Tensor) -> Self {
-        Self::with(value, true)
+        Self::with(value, true, false)
     }
 
-    fn with(value: Tensor, is_buffer: bool) -> Self {
+    /// A buffer of a quantised weight. Unlike other state, such a weight can be made and used within one capture.
+    pub(crate) fn plane(value: Tensor) -> Self {
+        let has_contents = value.0.outcome().is_some_and(|it| it.is_ok_and(|it| !it.is_stand_in()));
+        Self::with(value, true, crate::gpu::is_capturing() && !has_contents).keep_dtype()
+    }
+
+    fn with(value: Tensor, is_buffer: bool, is_part_of_capture: bool) -> Self {
         let (shape, dtype, requires_grad) =
             (value.shape(), value.dtype(), AtomicBool::new(!is_buffer));
         Self(Arc::new_cyclic(|this| Shared {
@@ -77,6 +85,7 @@ impl Param {
             is_converted: AtomicBool::new(false),
             keeps_dtype: AtomicBool::new(false),
             is_buffer,
+            is_part_of_capture,
             requires_grad,
             state: Mutex::new(State::new(value, None)),
             replayed: Condvar::new(),
@@ -287,7 +296,8 @@ impl Shared {
 
     /// Uses the state, or in a capture the one that stands in for it there.
     fn with<R>(&self, f: impl FnOnce(&mut State) -> R) -> R {
-        match crate::gpu::is_capturing().then(|| self.this.upgrade()).flatten() {
+        let has_shadow = crate::gpu::is_capturing() && !self.is_part_of_capture;
+        match has_shadow.then(|| self.this.upgrade()).flatten() {
             Some(this) => f(&mut capture::shadow_of(Param(this)).borrow_mut()),
             None => f(&mut self.lock()),
         }

@@ -5,6 +5,8 @@ use smallvec::SmallVec;
 use torch_plan::{Layout, prims};
 use torch_shaders::{Blocks, Coding, DType};
 
+use crate::ops::OutOfRange;
+use crate::ops::weight::AsWeight;
 use crate::scope::Call;
 use crate::shape::{Shape, ShapeEdits};
 use crate::tensor::guard::Guard;
@@ -98,11 +100,11 @@ impl Planes<Tensor> {
 
     /// The values of the rows that `indices` names.
     #[track_caller]
-    pub(crate) fn look_up<'s>(&self, indices: Temp<'s>) -> Temp<'s> {
+    pub(crate) fn look_up<'s>(&self, indices: Temp<'s>, outside: OutOfRange) -> Temp<'s> {
         indices.expect_indices();
         let (mut shape, rows) = (indices.shape(), indices.reshape([indices.numel()]));
         shape.push(self.shape(Tensor::shape)[1]);
-        self.map(|plane| rows.embedding(plane)).values().reshape(shape)
+        self.map(|plane| rows.looked_up(plane.weight_arg(), outside)).values().reshape(shape)
     }
 }
 

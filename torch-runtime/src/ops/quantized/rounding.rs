@@ -1,13 +1,10 @@
-//! Weights as small integers, which kernels unpack as they multiply.
+//! Rounds floats to codes of 8 or 4 bits.
 
-use torch_macros::tensor_ops;
 use torch_shaders::DType;
 
-use super::blocks::Planes;
-use super::{BlockFormat, BlockWeight};
+use super::{BlockFormat, Planes, Quantized};
 use crate::error::{Error, Result};
 use crate::scope::Call;
-use crate::shape::Shape;
 use crate::tensor::guard::Guard;
 use crate::tensor::{Temp, Tensor, misuse};
 
@@ -69,25 +66,10 @@ impl Quantization {
     }
 }
 
-/// A weight of the shape `[out, in]` in a quarter or a seventh of the memory that `F32` takes.
-///
-/// Each 32 neighbours in a row share an `F16` scale, and a value is `(code - 2^(bits - 1)) * scale`.
-/// [`Temp::linear_quantized`] and [`Temp::embedding_quantized`] use it as it lies. Clones share memory.
-///
-/// ```
-/// use torch::{Quantization, Quantized};
-///
-/// let weight = Quantized::new(&torch::full([8, 64], 0.5), Quantization::Int4);
-/// assert_eq!(torch::ones([64]).linear_quantized(&weight).to_vec::<f32>(), [32.0; 8]);
-/// ```
-#[derive(Clone, Debug)]
-pub struct Quantized {
-    planes: Planes<Tensor>,
-    quantization: Quantization,
-}
-
 impl Quantized {
     /// Rounds a float matrix, whose rows are a multiple of 32 long, to the nearest codes.
+    ///
+    /// Each 32 neighbours in a row share an `F16` scale, and a value is `(code - 2^(bits - 1)) * scale`.
     #[track_caller]
     pub fn new(weight: &Tensor, quantization: Quantization) -> Self {
         let _call = Call::enter("Quantized::new");
@@ -115,7 +97,7 @@ impl Quantized {
             pieces.1.push(scales);
         }
         let whole =
-            |pieces: Vec<_>| if let [only] = pieces[..] { only } else { super::cat(&pieces, 0) };
+            |pieces: Vec<_>| if let [only] = pieces[..] { only } else { crate::cat(&pieces, 0) };
         let (codes, scales) = guard.finish_op((whole(pieces.0), whole(pieces.1)));
         Self::of(codes, scales, quantization)
     }
@@ -143,52 +125,7 @@ impl Quantized {
     }
 
     fn of(codes: Tensor, scales: Tensor, quantization: Quantization) -> Self {
-        Self { planes: Planes::plain(quantization.format().blocks(), codes, scales), quantization }
-    }
-
-    /// The codes as `U32` words, the first in the lowest bits: `[out, in * bits / 32]`.
-    pub fn codes(&self) -> &Tensor {
-        &self.planes.codes
-    }
-
-    /// The `F16` scales: `[out, in / 32]`.
-    pub fn scales(&self) -> &Tensor {
-        &self.planes.scales
-    }
-
-    /// The size of its codes.
-    pub fn quantization(&self) -> Quantization {
-        self.quantization
-    }
-
-    /// `[out, in]`.
-    pub fn shape(&self) -> Shape {
-        self.planes.shape(Tensor::shape)
-    }
-
-    /// The values that it stands for, as `F32`.
-    #[track_caller]
-    pub fn dequantize(&self) -> Tensor {
-        self.planes.dequantize()
-    }
-}
-
-impl From<Quantized> for BlockWeight {
-    fn from(quantized: Quantized) -> Self {
-        Self::new(quantized.planes, Some(quantized.quantization.format()))
-    }
-}
-
-#[tensor_ops]
-impl<'s> Temp<'s> {
-    /// [`linear`](Self::linear) with a quantised weight, in this value's own dtype. The weight is never
-    /// unpacked in memory, except for a gradient.
-    pub fn linear_quantized(self, weight: &Quantized) -> Self {
-        weight.planes.multiply(self)
-    }
-
-    /// [`embedding`](Self::embedding) from a quantised table, as `F32`.
-    pub fn embedding_quantized(self, weight: &Quantized) -> Self {
-        weight.planes.look_up(self)
+        let format = quantization.format();
+        Self::of_planes(Planes::plain(format.blocks(), codes, scales), Some(format))
     }
 }
