@@ -214,7 +214,7 @@ impl State {
             heads
                 .queries()
                 .unsqueeze(2)
-                .scaled_dot_product_attention(keys, values, Attention::causal_at(positions))
+                .scaled_dot_product_attention(keys, values, Attention::causal_from(positions))
                 .squeeze(2)
         });
         let history = lift!(self.history).reshape([seats, context]);

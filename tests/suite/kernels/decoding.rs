@@ -21,7 +21,7 @@ fn each_sequence_sees_the_keys_up_to_its_own_position_and_length() {
         });
         let expected = hidden.softmax(3).map(|it| if it.is_nan() { 0.0 } else { it }).matmul(&v);
         on_both_paths(|| {
-            let options = Attention::causal_at(torch::tensor(&positions, [4]));
+            let options = Attention::causal_from(torch::tensor(&positions, [4]));
             let options =
                 if has_lengths { options.lengths(torch::tensor(&lengths, [4])) } else { options };
             let mixed = q.upload().scaled_dot_product_attention(k.upload(), v.upload(), options);
@@ -39,7 +39,7 @@ fn what_a_cache_holds_past_the_position_reaches_no_result() {
     let check = || {
         for stale in [200, 1100] {
             let [k, v] = [&k, &v].map(|it| it.upload().pad(&[0, 0, 0, stale], f32::NAN));
-            let options = Attention::causal_at(torch::tensor(&[4], [1]));
+            let options = Attention::causal_from(torch::tensor(&[4], [1]));
             expected.assert_matches(
                 "a cache",
                 &q.upload().scaled_dot_product_attention(k, v, options),
@@ -80,7 +80,7 @@ fn grouped_heads_at_their_own_positions_in_a_long_cache() {
     });
     let expected = hidden.softmax(3).map(|it| if it.is_nan() { 0.0 } else { it }).matmul(&v);
     on_both_paths(|| {
-        let options = Attention::causal_at(torch::tensor(&positions, [3]));
+        let options = Attention::causal_from(torch::tensor(&positions, [3]));
         let mixed = q.upload().scaled_dot_product_attention(k.upload(), v.upload(), options);
         crate::support::assert_within("grouped heads", &values(&mixed), &expected.data, 1e-6);
     });

@@ -99,7 +99,7 @@ impl<'b> Value<'b> {
             move |_, x| {
                 let options = match first {
                     Some(first) => Attention::causal_from(first),
-                    None if has_positions => Attention::causal_at(x[3]),
+                    None if has_positions => Attention::causal_from(x[3]),
                     None => Attention::default(),
                 };
                 let options = x[3 + usize::from(has_positions)..]

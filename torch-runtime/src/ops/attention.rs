@@ -4,9 +4,9 @@ use torch_macros::tensor_ops;
 use torch_shaders::DType;
 
 use super::flash::as_primitive;
+use super::kept::Kept;
 use crate::shape::{Shape, ShapeEdits};
-use crate::tensor::operand::{Arg, Scalar};
-use crate::tensor::{Operand, Param, Temp, Tensor, misuse};
+use crate::tensor::{Operand, Temp, misuse};
 use torch_plan::prims;
 
 /// The options of [`Temp::scaled_dot_product_attention`]. By default every query sees every key.
@@ -19,41 +19,11 @@ use torch_plan::prims;
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Attention<'a> {
-    causal_from: Option<usize>,
+    causal_from: Option<Kept<'a>>,
     mask: Option<Kept<'a>>,
-    positions: Option<Kept<'a>>,
     lengths: Option<Kept<'a>>,
     scale: Option<f64>,
     dropout: f64,
-}
-
-/// An operand, kept until the op is called.
-#[derive(Clone, Debug)]
-enum Kept<'a> {
-    InScope(Temp<'a>),
-    Owned(Tensor),
-    Learnt(Param),
-    Number(Scalar),
-}
-
-impl<'a> Kept<'a> {
-    fn new(operand: impl Operand<'a>) -> Self {
-        match operand.arg() {
-            Arg::Temp(temp) => Self::InScope(Temp::new(temp.handle)),
-            Arg::Tensor(tensor) => Self::Owned(tensor.clone()),
-            Arg::Param(param) => Self::Learnt(param.clone()),
-            Arg::Number(number) => Self::Number(number),
-        }
-    }
-
-    fn arg(&self) -> Arg<'_> {
-        match self {
-            Self::InScope(temp) => Arg::Temp(*temp),
-            Self::Owned(tensor) => Arg::Tensor(tensor),
-            Self::Learnt(param) => Arg::Param(param),
-            Self::Number(number) => Arg::Number(*number),
-        }
-    }
 }
 
 impl<'a> Attention<'a> {
@@ -63,8 +33,14 @@ impl<'a> Attention<'a> {
     }
 
     /// Query `i` sees the keys up to `position + i`, as when `position` keys were cached before it.
-    pub fn causal_from(position: usize) -> Self {
-        Self { causal_from: Some(position), ..Self::default() }
+    ///
+    /// `position` is a number, or a tensor with one for each sequence: integers whose shape is that of the dimensions
+    /// before the heads. A position of -1 hides every key from the first query.
+    ///
+    /// With a tensor, up to eight queries with no mask read no key that they cannot see. So a cache can be passed
+    /// whole, and every step of decoding is the same work.
+    pub fn causal_from(position: impl Operand<'a>) -> Self {
+        Self { causal_from: Some(Kept::new(position)), ..Self::default() }
     }
 
     /// A mask that broadcasts to `[…, queries, keys]`. A `Bool` one is true where a query may look,
@@ -83,16 +59,7 @@ impl<'a> Attention<'a> {
         Self { mask: Some(Kept::new(mask)), ..self }
     }
 
-    /// Like [`causal_from`](Self::causal_from), with a position for each sequence: integers whose shape is that of
-    /// the dimensions before the heads. A position of -1 hides every key from the first query.
-    ///
-    /// Up to eight queries with no mask then read no key that they cannot see, so a cache can be passed whole,
-    /// and every step of decoding is the same work.
-    pub fn causal_at(positions: impl Operand<'a>) -> Self {
-        Self { positions: Some(Kept::new(positions)), ..Self::default() }
-    }
-
-    /// How many keys each sequence has, shaped as for [`causal_at`](Self::causal_at). The rest are hidden.
+    /// How many keys each sequence has, shaped as for [`causal_from`](Self::causal_from). The rest are hidden.
     pub fn lengths(self, lengths: impl Operand<'a>) -> Self {
         Self { lengths: Some(Kept::new(lengths)), ..self }
     }
@@ -138,8 +105,11 @@ impl<'s> Temp<'s> {
             ),
         };
 
-        let kept = [&options.mask, &options.positions, &options.lengths]
-            .map(|it| it.as_ref().map(Kept::arg));
+        // A kernel takes one position for all sequences as an argument, and reads any other from memory.
+        let causal_from = options.causal_from.as_ref().and_then(Kept::as_count);
+        let positions = options.causal_from.as_ref().filter(|_| causal_from.is_none());
+        let kept = [options.mask.as_ref(), positions, options.lengths.as_ref()]
+            .map(|it| it.map(Kept::arg));
         let mut scope = self.scope().innermost(&[key.into(), value.into()]);
         let mut given = [None; 3];
         scope = kept.iter().fold(scope, |scope, arg| scope.innermost(arg.as_slice()));
@@ -160,7 +130,7 @@ impl<'s> Temp<'s> {
         let scale = options.scale.unwrap_or((size as f64).powf(-0.5));
         let mut operands =
             [scope.bring(self.into()), scope.bring(key.into()), scope.bring(value.into())];
-        let position = options.causal_from.unwrap_or(keys).min(keys);
+        let position = causal_from.unwrap_or(keys).min(keys);
         let may_fuse = options.dropout == 0.0;
         if let (true, None, Some(positions), None) = (may_fuse, mask, positions, lengths)
             && prims::Attention::takes_positions(queries)
@@ -198,7 +168,7 @@ impl<'s> Temp<'s> {
                 value.dtype()
             );
         }
-        Self::attention_by_scores(operands, mask, scale, options.causal_from, options.dropout)
+        Self::attention_by_scores(operands, mask, scale, causal_from, options.dropout)
     }
 
     /// Attention as a composition, which stores its scores.

@@ -20,6 +20,7 @@ mod flash;
 mod index;
 mod interpolate;
 mod join;
+mod kept;
 mod loss;
 mod matmul;
 mod norm;

@@ -65,7 +65,7 @@ pub(super) async fn run(checks: &mut Checks) {
         let mut rng = Rng::new(4);
         let [q, k, v] = [1, 5, 5].map(|rows| Dense::random(&[1, 2, rows, 8], &mut rng));
         let [keys, values] = [&k, &v].map(|it| it.upload().pad(&[0, 0, 0, 200], 1e30));
-        let options = Attention::causal_at(torch::tensor(&[4], [1]));
+        let options = Attention::causal_from(torch::tensor(&[4], [1]));
         let mixed = q.upload().scaled_dot_product_attention(keys, values, options);
         compare(&mixed, &plain_attention(&q, &k, &v), TOLERANCE).await
     };
