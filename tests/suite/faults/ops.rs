@@ -34,7 +34,7 @@ fn an_index_out_of_range_is_a_fault_in_every_op() {
             let scores = torch::ones([2, 3]);
             assert_fault(scores.nll_loss(&at, Reduction::Sum), "nll_loss", value, OUTSIDE);
             assert_fault(scores.cross_entropy(&at, Reduction::Mean), "cross_entropy", value, OUTSIDE);
-            assert_fault(scores.cross_entropy_with(&at, &CrossEntropy::default()), "cross_entropy_with", value, OUTSIDE);
+            assert_fault(scores.cross_entropy(&at, CrossEntropy::default().label_smoothing(0.1)), "cross_entropy", value, OUTSIDE);
         }
         assert_fault(line.gather(0, torch::tensor(&[u32::MAX], [1])), "gather", u32::MAX.into(), OUTSIDE);
 

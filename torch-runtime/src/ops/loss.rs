@@ -23,7 +23,7 @@ pub enum Reduction {
     None,
 }
 
-/// The options of [`Temp::cross_entropy_with`]. By default it is the plain mean.
+/// The options of [`Temp::cross_entropy`], which also takes a bare [`Reduction`]. By default it is the plain mean.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct CrossEntropy {
@@ -46,6 +46,18 @@ impl CrossEntropy {
     /// What is done with the samples' losses.
     pub fn reduction(self, reduction: Reduction) -> Self {
         Self { reduction, ..self }
+    }
+}
+
+impl From<Reduction> for CrossEntropy {
+    fn from(reduction: Reduction) -> Self {
+        Self::default().reduction(reduction)
+    }
+}
+
+impl From<&Self> for CrossEntropy {
+    fn from(options: &Self) -> Self {
+        options.clone()
     }
 }
 
@@ -92,53 +104,64 @@ impl<'s> Temp<'s> {
 
     /// The cross-entropy of these scores: `[classes]`, or `[batch, classes, …]`. `target` has either
     /// a class for each sample, where -100 leaves the sample out, or a probability for each score.
-    pub fn cross_entropy(self, target: impl Operand<'s>, reduction: Reduction) -> Self {
-        let (classes, target) = (usize::from(self.dim() > 1), self.scope().lift(target));
-        let logs = self.widened().log_softmax(classes);
-        match target.dtype().is_floating_point() {
-            true => self.reduced(-(logs * self.target(target)).sum_dim(classes, false), reduction),
-            false => logs.nll_loss(target, reduction).to_dtype(self.dtype()),
-        }
-    }
-
-    /// [`cross_entropy`](Self::cross_entropy) with weights for the classes, or with label smoothing.
-    pub fn cross_entropy_with(self, target: impl Operand<'s>, options: &CrossEntropy) -> Self {
+    ///
+    /// `options` is a [`Reduction`], or a [`CrossEntropy`] with weights for the classes or label smoothing.
+    pub fn cross_entropy(self, target: impl Operand<'s>, options: impl Into<CrossEntropy>) -> Self {
+        let CrossEntropy { weight, label_smoothing: smoothing, reduction } = options.into();
         let (axis, target) = (usize::from(self.dim() > 1), self.scope().lift(target));
-        let (classes, smoothing) = (self.size(axis), options.label_smoothing);
-        let weight = match &options.weight {
-            Some(weight) => self.scope().lift(weight).to_dtype(DType::F32),
-            None => self.scope().ones([classes]),
-        };
-        if weight.shape() != [classes] {
-            misuse!("the weight has the shape {}, and there are {classes} classes", weight.shape());
-        }
         if !(0.0..=1.0).contains(&smoothing) {
             misuse!("the label smoothing must be from 0 to 1, not {smoothing}");
         }
-        let logs = self.widened().log_softmax(axis) * weight.along(axis, self.dim());
+        let (classes, mut logs) = (self.at_least_1d().size(axis), self.widened().log_softmax(axis));
+        if let Some(weight) = &weight {
+            if weight.shape() != [classes] {
+                misuse!(
+                    "the weight has the shape {}, and there are {classes} classes",
+                    weight.shape()
+                );
+            }
+            logs *= self.scope().lift(weight).to_dtype(DType::F32).along(axis, self.dim());
+        }
         let spread = smoothing / classes as f64;
         if target.dtype().is_floating_point() {
-            let shares = self.target(target) * (1.0 - smoothing) + spread;
-            return self.reduced(-(logs * shares).sum_dim(axis, false), options.reduction);
+            let mut shares = self.target(target);
+            if smoothing > 0.0 {
+                shares = shares * (1.0 - smoothing) + spread;
+            }
+            return self.reduced(-(logs * shares).sum_dim(axis, false), reduction);
         }
-        let mut losses = logs.nll_loss(target, Reduction::None);
+        let (mut losses, is_counted) = logs.picked(target);
         if smoothing > 0.0 {
-            let even =
-                target.to_dtype(DType::I32).ne(IGNORED).where_cond(logs.sum_dim(axis, false), 0);
+            let even = is_counted.where_cond(logs.sum_dim(axis, false), 0);
             losses = losses * (1.0 - smoothing) - even * spread;
         }
-        match options.reduction {
-            // The class that is left out reads as 0.
-            Reduction::Mean => (losses.sum()
-                / weight.index_select_or_zero(0, target.reshape([target.numel()])).sum())
-            .to_dtype(self.dtype()),
-            reduction => self.reduced(losses, reduction),
+        if reduction != Reduction::Mean {
+            return self.reduced(losses, reduction);
         }
+        let total = losses.sum();
+        let count = match &weight {
+            // The class that is left out reads as 0.
+            Some(weight) => {
+                let weight = self.scope().lift(weight).to_dtype(DType::F32);
+                weight.index_select_or_zero(0, target.reshape([target.numel()])).sum()
+            }
+            None => is_counted.sum(),
+        };
+        (total / count).to_dtype(self.dtype())
     }
 
     /// Like [`cross_entropy`](Self::cross_entropy) with classes, for the logarithms of probabilities.
     pub fn nll_loss(self, target: impl Operand<'s>, reduction: Reduction) -> Self {
-        let (classes, target) = (usize::from(self.dim() > 1), self.scope().lift(target));
+        let (losses, is_counted) = self.picked(self.scope().lift(target));
+        match reduction {
+            Reduction::Mean => (losses.sum() / is_counted.sum()).to_dtype(self.dtype()),
+            _ => self.reduced(losses, reduction),
+        }
+    }
+
+    /// For each sample, minus the logarithm at its class as `F32`, and whether the sample counts.
+    fn picked(self, target: Self) -> (Self, Self) {
+        let classes = usize::from(self.dim() > 1);
         target.expect_indices();
         let mut samples = self.at_least_1d().shape();
         samples.remove(classes);
@@ -155,11 +178,7 @@ impl<'s> Temp<'s> {
         let is_wrong = counted & target.to_dtype(DType::U32).ge(size);
         let target = target.checked(is_wrong, target, Reason::Index(size as u32));
         let is_picked = self.positions(classes).eq(target.unsqueeze(classes));
-        let losses = -is_picked.where_cond(self.widened(), 0).sum_dim(classes, false);
-        match reduction {
-            Reduction::Mean => (losses.sum() / counted.sum()).to_dtype(self.dtype()),
-            _ => self.reduced(losses, reduction),
-        }
+        (-is_picked.where_cond(self.widened(), 0).sum_dim(classes, false), counted)
     }
 
     /// Broadcasting a target is almost always a bug, so it is refused.
