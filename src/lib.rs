@@ -43,13 +43,13 @@ pub use torch_runtime::{
     Dispatch, DryRun, Element, Error, Escape, FastPath, Fault, GridMode, GridPadding, ImageLayout,
     Index, Indices, Int, Interpolation, Ints, Job, Joinable, Kernel, LiveTensor, MAX_RANK,
     MemorySnapshot, MemoryStats, NotInPlace, Number, Operand, Pair, Param, Quantization, Quantized,
-    Read, Recurrence, Reduction, Residence, Result, RotaryPairs, ScatterReduce, Scope, SelfTest,
-    Setting, ShaderCompiler, Shape, Steps, Stft, SubmitPause, Temp, Tensor, TextureOptions, Triple,
-    Uniform, WeightOperand, Window, Window3, arange, arenas, assert_no_leaks, autocast, autograd,
-    capture, cat, counters, dry_run, einsum, einsum_shape, empty_cache, eye, full, get_rng_state,
-    is_autocast_enabled, job, labelled, linspace, manual_seed, memory_snapshot, memory_stats,
-    memory_summary, ones, profiler, rand, randint, randn, randperm, reset_peak_memory_stats,
-    scalar, stack, synchronize, tensor, wgpu, zeros,
+    Read, Recurrence, Reduction, Residence, Result, Rotary, RotaryPairs, ScatterReduce, Scope,
+    SelfTest, Setting, ShaderCompiler, Shape, Steps, Stft, SubmitPause, Temp, Tensor,
+    TextureOptions, Triple, Uniform, WeightOperand, Window, Window3, arange, arenas,
+    assert_no_leaks, autocast, autograd, capture, cat, counters, dry_run, einsum, einsum_shape,
+    empty_cache, eye, full, get_rng_state, is_autocast_enabled, job, labelled, linspace,
+    manual_seed, memory_snapshot, memory_stats, memory_summary, ones, profiler, rand, randint,
+    randn, randperm, reset_peak_memory_stats, scalar, stack, synchronize, tensor, wgpu, zeros,
 };
 
 /// What most programs need. It leaves out `Device`, `Error` and `Result`, which engines' preludes

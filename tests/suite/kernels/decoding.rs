@@ -1,6 +1,5 @@
 //! What a batch of sequences at their own positions needs: attention, rotation, cache writes and top-k.
 
-use torch::RotaryPairs;
 use torch::prelude::*;
 
 use crate::fixtures::values;
@@ -84,30 +83,6 @@ fn grouped_heads_at_their_own_positions_in_a_long_cache() {
         let mixed = q.upload().scaled_dot_product_attention(k.upload(), v.upload(), options);
         crate::support::assert_within("grouped heads", &values(&mixed), &expected.data, 1e-6);
     });
-}
-
-#[test]
-fn both_kinds_of_pair_turn_by_a_table() {
-    let (x, positions, frequencies) =
-        (Dense::random(&[2, 3, 6], &mut Rng::new(2)), [7, 1000], [1.0, 0.25, 0.001_953_125]);
-    for layout in [RotaryPairs::Halves, RotaryPairs::Interleaved] {
-        let expected = Dense::from_fn(&x.shape, |at| {
-            let (pair, partner) = if layout == RotaryPairs::Halves {
-                (at[2] % 3, (at[2] + 3) % 6)
-            } else {
-                (at[2] / 2, at[2] ^ 1)
-            };
-            let (sin, cos) = (f64::from(positions[at[0]]) * frequencies[pair]).sin_cos();
-            x.get(at) * cos
-                + x.get(&[at[0], at[1], partner]) * if partner > at[2] { -sin } else { sin }
-        });
-        let turned = x.upload().rotary_embedding_at(
-            torch::tensor(&positions, [2, 1]),
-            torch::tensor(&frequencies, [3]),
-            layout,
-        );
-        expected.assert_matches(&format!("{layout:?}"), &turned, 1e-5);
-    }
 }
 
 #[test]

@@ -15,6 +15,7 @@ mod pairs;
 mod products;
 mod quantized;
 mod recurrent;
+mod rotary;
 mod tuning;
 
 use torch::DType;

@@ -54,7 +54,7 @@ pub use loss::{CrossEntropy, Reduction};
 pub use quantized::{BlockFormat, Quantization, Quantized};
 pub use ranges::{Index, Indices};
 pub use recurrent::Recurrence;
-pub use rotary::RotaryPairs;
+pub use rotary::{Rotary, RotaryPairs};
 pub use sample::{GridMode, GridPadding};
 pub use scatter_reduce::ScatterReduce;
 pub use volume::{Conv3, Triple, Window3};
