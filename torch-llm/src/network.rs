@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use torch::RotaryPairs;
 use torch::prelude::*;
 use torch::weights::Weight;
+use torch::{Rotary, RotaryPairs};
 
 use crate::Precision;
 use crate::arithmetic::{Arithmetic, InF32, Input};
@@ -199,16 +199,10 @@ impl Network {
         self.biased(x.times(&self.weights[projection.weight]), projection, |all| all)
     }
 
-    /// What rotary embedding multiplies each element by, and its partner by, as `[2, tokens, 1, size]`.
-    fn rotations<'s>(&self, positions: Temp<'s>) -> Temp<'s> {
-        let (scope, shape) = (positions.scope(), [2, positions.size(0), self.head / 2, 2]);
-        let frequencies = scope.lift(self.frequencies.as_ref().expect("it is loaded"));
-        let positions = positions.unsqueeze(1).unsqueeze(2).expand(shape).to_dtype(DType::F32);
-        let (angles, either) = (positions * frequencies.unsqueeze(1), scope.arange(2));
-        let sines = angles.sin() * (either.expand(shape) * 2 - 1);
-        let is_own = either.reshape([2, 1, 1, 1]).expand(shape).eq(0);
-        let both = is_own.where_cond(angles.cos(), sines).reshape([2, shape[1], 1, self.head]);
-        if self.config.rotary.magnitude == 1.0 { both } else { both * self.config.rotary.magnitude }
+    /// The angles of these tokens, which every layer's queries and keys share.
+    fn rotary<'s>(&self, positions: Temp<'s>) -> Rotary<'s> {
+        let frequencies = self.frequencies.as_ref().expect("it is loaded");
+        Rotary::table(positions, frequencies, RotaryPairs::Interleaved).position_dim(0)
     }
 
     /// One projection's heads as `[tokens, heads, size]`, turned unless they are values.
@@ -217,7 +211,7 @@ impl Network {
         x: Input<'s>,
         layer: &Layer,
         projection: &Projection,
-        rotations: Temp<'s>,
+        rotary: &Rotary<'s>,
     ) -> Temp<'s> {
         let (product, x) = (x.times(&self.weights[projection.weight]), x.x);
         let shape = [x.size(0), projection.rows.len() / self.head, self.head];
@@ -226,20 +220,28 @@ impl Network {
             let own = end.saturating_sub(projection.rows.start / self.head);
             x.scope().arange(shape[1]).unsqueeze(1).expand(shape).lt(own)
         };
-        let [own, partner] = [false, true].map(|is_swapped| {
-            let view = |all: Temp<'s>| match is_swapped {
-                true => all.unflatten(-1, [all.size(-1) / 2, 2]).flip(-1).reshape(shape),
-                false => all.reshape(shape),
-            };
-            let heads = self.biased(product, projection, view);
-            let Some(norms) = layer.head_norms else { return [heads; 2] };
-            let [query, key] = norms.map(|id| view(x.scope().lift(self.vector(id)).expand(shape)));
-            let scaled = heads * (heads.square().mean_dim(2, true) + self.config.eps).rsqrt();
-            [heads, scaled * is_before(self.config.heads).where_cond(query, key)]
-        });
-        let turned = own[1] * rotations.select(0, 0) + partner[1] * rotations.select(0, 1);
-        let is_turned = is_before(self.config.heads + self.config.kv_heads);
-        is_turned.where_cond(turned, own[0])
+        let own = self.biased(product, projection, |all| all.reshape(shape));
+        // A rotation is linear, so the bias is turned by itself and a norm's divisor comes last. The product is then
+        // turned as it is, which takes no kernel of its own.
+        let turn = |rotary: &Rotary<'s>| {
+            let turn =
+                |all: Temp<'s>| all.reshape(shape).rotary_embedding(0, rotary).to_dtype(DType::F32);
+            let bias =
+                projection.bias.map(|id| x.scope().lift(self.vector(id)).expand(product.shape()));
+            bias.into_iter().fold(turn(product), |turned, bias| turned + turn(bias))
+        };
+        let mut turned = match layer.head_norms {
+            None => turn(rotary),
+            Some(norms) => {
+                let [queries, keys] = norms.map(|id| turn(&rotary.clone().gains(self.vector(id))));
+                is_before(self.config.heads).where_cond(queries, keys)
+                    * (own.square().mean_dim(2, true) + self.config.eps).rsqrt()
+            }
+        };
+        if self.config.rotary.magnitude != 1.0 {
+            turned *= self.config.rotary.magnitude;
+        }
+        is_before(self.config.heads + self.config.kv_heads).where_cond(turned, own)
     }
 
     fn gated<'s>(&self, x: Input<'s>, widen: &[Projection]) -> Temp<'s> {
@@ -274,7 +276,7 @@ impl Network {
         expect_shape!(x, [let count, _]);
         expect_shape!(positions, [count]);
         let (queries, keys) = (self.config.heads, self.config.kv_heads);
-        let rotations = self.rotations(positions);
+        let rotary = self.rotary(positions);
         let input = |x| arithmetic.input(x, InF32::Everything);
         for (at, layer) in layers.clone().zip(&self.layers[layers]) {
             {
@@ -284,8 +286,7 @@ impl Network {
                     let heads = it.rows.start / self.head..it.rows.end / self.head;
                     (
                         heads,
-                        self.heads(normed, layer, it, rotations)
-                            .to_dtype(arithmetic.in_f32.heads()),
+                        self.heads(normed, layer, it, &rotary).to_dtype(arithmetic.in_f32.heads()),
                     )
                 });
                 let mixed = attend(at, &Heads { products: products.collect(), queries, keys });
