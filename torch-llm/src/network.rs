@@ -34,16 +34,16 @@ pub(crate) struct Network {
 }
 
 struct Layer {
-    attention_norm: Id,
+    attn_norm: Id,
     /// The queries, keys and values. The two elements that turn together are side by side, whatever the file has.
-    heads: Vec<Projection>,
-    /// Qwen3's, for each query and each key.
-    head_norms: Option<[Id; 2]>,
-    mix: Projection,
-    feed_norm: Id,
-    /// The gate, and what it lets through. Where they are one matrix, their rows alternate.
-    widen: Vec<Projection>,
-    narrow: Projection,
+    qkv_proj: Vec<Projection>,
+    /// The norms of each query's head and each key's, in a family that has them.
+    qk_norms: Option<[Id; 2]>,
+    o_proj: Projection,
+    ffn_norm: Id,
+    /// The gate and the up projection. Where they are one matrix, their rows alternate.
+    gate_up_proj: Vec<Projection>,
+    down_proj: Projection,
 }
 
 impl Network {
@@ -72,12 +72,12 @@ impl Network {
         };
         let (mut layers, parts) = (Vec::new(), config.parts);
         for at in (0..config.layers).map(Some) {
-            let [wide, _] = plan.sizes(at, "ffn_gate")?;
+            let [ffn_width, _] = plan.sizes(at, "ffn_gate")?;
             for (size, key, stated) in &config.stated {
                 let found = match size {
                     Size::Vocabulary => vocabulary,
                     Size::Width => width,
-                    Size::FeedForward => wide,
+                    Size::FeedForward => ffn_width,
                     Size::Head => head,
                 };
                 if found != *stated {
@@ -91,37 +91,37 @@ impl Network {
                 all.map(|mut all| all.remove(0))
             };
             layers.push(Layer {
-                attention_norm: plan.vector(at, "attn_norm", width, Pairing::NONE)?,
-                heads: plan.projections(
+                attn_norm: plan.vector(at, "attn_norm", width, Pairing::NONE)?,
+                qkv_proj: plan.projections(
                     at,
                     width,
                     &[("attn_q", queries), ("attn_k", keys), ("attn_v", keys)],
-                    parts.head_biases,
+                    parts.qkv_biases,
                     |rows| turned((queries + keys).saturating_sub(rows.start)),
                 )?,
-                head_norms: match config.family == Family::Qwen3 {
+                qk_norms: match config.family == Family::Qwen3 {
                     true => Some([
                         plan.vector(at, "attn_q_norm", head, turned(head))?,
                         plan.vector(at, "attn_k_norm", head, turned(head))?,
                     ]),
                     false => None,
                 },
-                mix: one(&mut plan, queries, "attn_output", parts.mix_bias)?,
-                feed_norm: plan.vector(at, "ffn_norm", width, Pairing::NONE)?,
-                widen: plan.projections(
+                o_proj: one(&mut plan, queries, "attn_output", parts.o_bias)?,
+                ffn_norm: plan.vector(at, "ffn_norm", width, Pairing::NONE)?,
+                gate_up_proj: plan.projections(
                     at,
                     width,
-                    &[("ffn_gate", wide), ("ffn_up", wide)],
-                    parts.feed_biases,
+                    &[("ffn_gate", ffn_width), ("ffn_up", ffn_width)],
+                    parts.ffn_biases,
                     |rows| {
-                        if rows.len() > wide {
-                            Pairing { block: 2 * wide, rows: 2 * wide }
+                        if rows.len() > ffn_width {
+                            Pairing { block: 2 * ffn_width, rows: 2 * ffn_width }
                         } else {
                             Pairing::NONE
                         }
                     },
                 )?,
-                narrow: one(&mut plan, wide, "ffn_down", parts.feed_biases)?,
+                down_proj: one(&mut plan, ffn_width, "ffn_down", parts.ffn_biases)?,
             });
         }
         let norm = plan.vector(None, "output_norm", width, Pairing::NONE)?;
@@ -230,7 +230,7 @@ impl Network {
                 projection.bias.map(|id| x.scope().lift(self.vector(id)).expand(product.shape()));
             bias.into_iter().fold(turn(product), |turned, bias| turned + turn(bias))
         };
-        let mut turned = match layer.head_norms {
+        let mut turned = match layer.qk_norms {
             None => turn(rotary),
             Some(norms) => {
                 let [queries, keys] = norms.map(|id| turn(&rotary.clone().gains(self.vector(id))));
@@ -244,8 +244,8 @@ impl Network {
         is_before(self.config.heads + self.config.kv_heads).where_cond(turned, own)
     }
 
-    fn gated<'s>(&self, x: Input<'s>, widen: &[Projection]) -> Temp<'s> {
-        let [gate, wide] = match widen {
+    fn gated<'s>(&self, x: Input<'s>, gate_up_proj: &[Projection]) -> Temp<'s> {
+        let [gate, up] = match gate_up_proj {
             [both] => {
                 let product = x.times(&self.weights[both.weight]);
                 let pairs = |all: Temp<'s>| all.unflatten(1, [both.rows.len() / 2, 2]);
@@ -253,7 +253,7 @@ impl Network {
             }
             apart => [0, 1].map(|which| self.project(x, &apart[which])),
         };
-        gate.silu() * wide
+        gate.silu() * up
     }
 
     /// What the first layer takes.
@@ -281,8 +281,8 @@ impl Network {
         for (at, layer) in layers.clone().zip(&self.layers[layers]) {
             {
                 profile_span!("attention");
-                let normed = input(self.normed(x, layer.attention_norm));
-                let products = layer.heads.iter().map(|it| {
+                let normed = input(self.normed(x, layer.attn_norm));
+                let products = layer.qkv_proj.iter().map(|it| {
                     let heads = it.rows.start / self.head..it.rows.end / self.head;
                     (
                         heads,
@@ -290,11 +290,11 @@ impl Network {
                     )
                 });
                 let mixed = attend(at, &Heads { products: products.collect(), queries, keys });
-                x += self.project(input(mixed.flatten(1, 2)), &layer.mix);
+                x += self.project(input(mixed.flatten(1, 2)), &layer.o_proj);
             }
             profile_span!("feed_forward");
-            let wide = self.gated(input(self.normed(x, layer.feed_norm)), &layer.widen);
-            x += self.project(arithmetic.input(wide, InF32::Gated), &layer.narrow);
+            let gated = self.gated(input(self.normed(x, layer.ffn_norm)), &layer.gate_up_proj);
+            x += self.project(arithmetic.input(gated, InF32::Gated), &layer.down_proj);
         }
         x
     }

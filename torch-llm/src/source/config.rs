@@ -54,10 +54,10 @@ pub(crate) enum Size {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Parts {
     /// The biases of the queries, keys and values.
-    pub(crate) head_biases: Need,
+    pub(crate) qkv_biases: Need,
     /// The bias of attention's last product.
-    pub(crate) mix_bias: Need,
-    pub(crate) feed_biases: Need,
+    pub(crate) o_bias: Need,
+    pub(crate) ffn_biases: Need,
     /// A matrix for the scores, apart from the table of tokens.
     pub(crate) output: Need,
     pub(crate) output_bias: Need,

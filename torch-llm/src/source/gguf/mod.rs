@@ -70,9 +70,9 @@ fn config(file: &Gguf) -> Result<Config, String> {
             magnitude: own.positive(&key("rope.scaling.attn_factor"), Some(1.0))?,
         },
         parts: Parts {
-            head_biases: Need::Optional,
-            mix_bias: Need::Optional.when(is_llama),
-            feed_biases: Need::Optional.when(is_llama),
+            qkv_biases: Need::Optional,
+            o_bias: Need::Optional.when(is_llama),
+            ffn_biases: Need::Optional.when(is_llama),
             output: Need::Optional,
             output_bias: Need::Optional.when(family == Family::Qwen2),
             divisors: Need::Optional.when(is_llama),

@@ -93,9 +93,9 @@ fn parts(own: &mut Settings, family: Family) -> Result<Parts, String> {
     let mut flag = |key| own.take::<bool>(key).map(Option::unwrap_or_default);
     let (in_attention, in_feed) = (flag("attention_bias")?, flag("mlp_bias")?);
     Ok(Parts {
-        head_biases: Need::Required.when(in_attention || family == Family::Qwen2),
-        mix_bias: Need::Required.when(in_attention && family != Family::Qwen2),
-        feed_biases: Need::Required.when(in_feed && family == Family::Llama),
+        qkv_biases: Need::Required.when(in_attention || family == Family::Qwen2),
+        o_bias: Need::Required.when(in_attention && family != Family::Qwen2),
+        ffn_biases: Need::Required.when(in_feed && family == Family::Llama),
         output: if flag("tie_word_embeddings")? { Need::Optional } else { Need::Required },
         output_bias: Need::Never,
         divisors: Need::Never,
