@@ -17,6 +17,7 @@
 //! | Part | Job |
 //! |---|---|
 //! | `source`, `text` | What a file or a directory says: sizes, names of weights, the tokenizer and the chat template |
+//! | `families` | What sets Llama, Qwen2 and Qwen3 apart, in a file each |
 //! | `model`, `loading`, `network`, `arithmetic` | The weights, the transformer as ops, and which of those are in halves |
 //! | `batch`, `sampler` | The GPU's state for all seats, and the work on it |
 //! | `seat`, `said`, `dialogue`, `conversation` | The host's view of each seat, which work comes next, and the user's handles |
@@ -26,6 +27,7 @@ mod batch;
 mod conversation;
 mod dialogue;
 mod error;
+mod families;
 mod heads;
 mod loading;
 mod model;

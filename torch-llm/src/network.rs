@@ -1,4 +1,4 @@
-//! The transformer that Llama, Qwen2 and Qwen3 share. They differ only in which weights they have.
+//! The transformer that all the families share. They differ only in which weights they have.
 
 use std::ops::Range;
 
@@ -10,7 +10,7 @@ use crate::Precision;
 use crate::arithmetic::{Arithmetic, InF32, Input};
 use crate::heads::Heads;
 use crate::requests::{Id, Pairing, Planner, Projection, Request};
-use crate::source::{Config, Family, Size, Weights};
+use crate::source::{Config, Size, Weights};
 
 pub(crate) struct Network {
     pub(crate) config: Config,
@@ -99,7 +99,7 @@ impl Network {
                     parts.qkv_biases,
                     |rows| turned((queries + keys).saturating_sub(rows.start)),
                 )?,
-                qk_norms: match config.family == Family::Qwen3 {
+                qk_norms: match config.family.has_qk_norms {
                     true => Some([
                         plan.vector(at, "attn_q_norm", head, turned(head))?,
                         plan.vector(at, "attn_k_norm", head, turned(head))?,

@@ -4,32 +4,14 @@ use std::f64::consts::TAU;
 
 use torch::RotaryPairs;
 
+use crate::families::Family;
+
 const MAX_LAYERS: usize = 1024;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Family {
-    Llama,
-    Qwen2,
-    Qwen3,
-}
-
-impl Family {
-    pub(crate) fn named(name: &str) -> Result<Self, String> {
-        match name {
-            "llama" => Ok(Self::Llama),
-            "qwen2" => Ok(Self::Qwen2),
-            "qwen3" => Ok(Self::Qwen3),
-            _ => Err(format!(
-                "its architecture is {name:?}, and only llama, qwen2 and qwen3 are supported"
-            )),
-        }
-    }
-}
 
 /// The sizes of a transformer. Its widths and its vocabulary are those of its weights.
 #[derive(Clone, Debug)]
 pub(crate) struct Config {
-    pub(crate) family: Family,
+    pub(crate) family: &'static Family,
     pub(crate) layers: usize,
     pub(crate) heads: usize,
     pub(crate) kv_heads: usize,
@@ -71,12 +53,6 @@ pub(crate) enum Need {
     Never,
     Optional,
     Required,
-}
-
-impl Need {
-    pub(super) fn when(self, condition: bool) -> Self {
-        if condition { self } else { Self::Never }
-    }
 }
 
 #[derive(Clone, Debug)]

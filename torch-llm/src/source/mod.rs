@@ -13,7 +13,7 @@ use torch::gguf::Gguf;
 use torch::safetensors::SafeTensors;
 use torch::weights::WeightFile;
 
-pub(crate) use self::config::{Config, Family, Need, Size};
+pub(crate) use self::config::{Config, Need, Parts, Size};
 use crate::Result;
 use crate::text::Text;
 

@@ -4,10 +4,9 @@ use serde::Deserialize;
 use torch::gguf::Gguf;
 
 use super::*;
+use crate::families::Family;
 use crate::said::Said;
-use crate::source::{
-    Family, gguf::tokenizer as from_gguf, hugging_face::tokenizer as from_directory,
-};
+use crate::source::{gguf::tokenizer as from_gguf, hugging_face::tokenizer as from_directory};
 use crate::text::{Message, Text};
 
 fn message(role: &str, content: &str) -> Message {
@@ -25,7 +24,7 @@ fn open(case: &Value) -> (Result<Text, String>, Vec<u32>) {
     let of_directory = |path: &Path, family| (from_directory::text(path, family, None), Vec::new());
     if let Some(path) = case["path"].as_str().map(Path::new) {
         return if path.is_dir() {
-            of_directory(path, Family::Llama)
+            of_directory(path, Family::named("llama").unwrap())
         } else {
             of_file(Gguf::open(path).unwrap())
         };

@@ -3,12 +3,12 @@
 mod splits;
 pub(crate) mod tokenizer;
 
-use torch::RotaryPairs;
 use torch::gguf::{Gguf, Value};
 
-use super::config::{Parts, Rotary, Scaling, unsupported_scaling};
+use super::config::{Rotary, Scaling, unsupported_scaling};
 use super::settings::Settings;
-use super::{Config, Family, Need, Size, Source, Weights};
+use super::{Config, Size, Source, Weights};
+use crate::families::Family;
 use crate::{Error, Result};
 
 /// The keys that start with `prefix`. A list is left empty, for whoever wants it to take from the file.
@@ -54,7 +54,7 @@ fn config(file: &Gguf) -> Result<Config, String> {
     ] {
         stated.extend(own.take(&key(name))?.map(|value| (size, key(name), value)));
     }
-    let (heads, is_llama) = (own.need(&key("attention.head_count"))?, family == Family::Llama);
+    let heads = own.need(&key("attention.head_count"))?;
     let config = Config {
         family,
         layers: own.need(&key("block_count"))?,
@@ -65,18 +65,10 @@ fn config(file: &Gguf) -> Result<Config, String> {
         rotary: Rotary {
             base: own.positive(&key("rope.freq_base"), Some(1e4))?,
             scaling: scaling(&mut own, &key("rope"))?,
-            // The converter puts a Llama's pairs side by side.
-            pairs: if is_llama { RotaryPairs::Interleaved } else { RotaryPairs::Halves },
+            pairs: family.gguf.pairs,
             magnitude: own.positive(&key("rope.scaling.attn_factor"), Some(1.0))?,
         },
-        parts: Parts {
-            qkv_biases: Need::Optional,
-            o_bias: Need::Optional.when(is_llama),
-            ffn_biases: Need::Optional.when(is_llama),
-            output: Need::Optional,
-            output_bias: Need::Optional.when(family == Family::Qwen2),
-            divisors: Need::Optional.when(is_llama),
-        },
+        parts: family.gguf.parts,
         stated,
     };
     own.finish()?;

@@ -7,9 +7,10 @@ use serde_json::json;
 use torch::RotaryPairs;
 
 use super::settings;
+use crate::families::{Bias, Family};
 use crate::source::config::{Parts, Rotary, Scaling, unsupported_scaling};
 use crate::source::settings::Settings;
-use crate::source::{Config, Family, Need, Size};
+use crate::source::{Config, Need, Size};
 
 /// What holds for every reply, however it is drawn.
 pub(super) struct Generation {
@@ -72,8 +73,7 @@ fn config(own: &mut Settings) -> Result<Config, String> {
         stated.extend(own.take(key)?.map(|value| (size, key.to_owned(), value)));
     }
     let (layers, heads) = (own.need("num_hidden_layers")?, own.need("num_attention_heads")?);
-    let usual_context = if family == Family::Llama { 2048 } else { 32768 };
-    let context = own.take("max_position_embeddings")?.unwrap_or(usual_context);
+    let context = own.take("max_position_embeddings")?.unwrap_or(family.directory.default_context);
     refuse_window(own, family, layers, context)?;
     let config = Config {
         family,
@@ -89,13 +89,17 @@ fn config(own: &mut Settings) -> Result<Config, String> {
     config.checked()
 }
 
-fn parts(own: &mut Settings, family: Family) -> Result<Parts, String> {
+fn parts(own: &mut Settings, family: &Family) -> Result<Parts, String> {
     let mut flag = |key| own.take::<bool>(key).map(Option::unwrap_or_default);
     let (in_attention, in_feed) = (flag("attention_bias")?, flag("mlp_bias")?);
+    let need = |bias, is_set| match (bias, is_set) {
+        (Bias::Always, _) | (Bias::BySetting, true) => Need::Required,
+        _ => Need::Never,
+    };
     Ok(Parts {
-        qkv_biases: Need::Required.when(in_attention || family == Family::Qwen2),
-        o_bias: Need::Required.when(in_attention && family != Family::Qwen2),
-        ffn_biases: Need::Required.when(in_feed && family == Family::Llama),
+        qkv_biases: need(family.directory.qkv_biases, in_attention),
+        o_bias: need(family.directory.o_bias, in_attention),
+        ffn_biases: need(family.directory.ffn_biases, in_feed),
         output: if flag("tie_word_embeddings")? { Need::Optional } else { Need::Required },
         output_bias: Need::Never,
         divisors: Need::Never,
@@ -105,7 +109,7 @@ fn parts(own: &mut Settings, family: Family) -> Result<Parts, String> {
 /// Refuses a sliding window, unless no layer has it or it spans the whole context.
 fn refuse_window(
     own: &mut Settings,
-    family: Family,
+    family: &Family,
     layers: usize,
     context: usize,
 ) -> Result<(), String> {
@@ -116,9 +120,9 @@ fn refuse_window(
     let window: Option<usize> = own.take("sliding_window")?;
     let (is_used, first) = (own.take("use_sliding_window")?, own.take("max_window_layers")?);
     let has_window = kinds.is_empty()
-        && match family {
-            Family::Llama => window.is_some(),
-            _ => is_used == Some(true) && first.unwrap_or(28) < layers,
+        && match family.directory.has_window_switch {
+            false => window.is_some(),
+            true => is_used == Some(true) && first.unwrap_or(28) < layers,
         };
     match window.unwrap_or(4096) {
         window if has_window && window < context => Err(format!(

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use tokenizers::AddedToken;
 
 use super::{json, read, settings};
-use crate::source::Family;
+use crate::families::Family;
 use crate::source::settings::Settings;
 use crate::text::{Reference, Text, Tokenizer};
 
@@ -103,7 +103,7 @@ impl Specials {
 /// `class` is the one that `config.json` names.
 pub(crate) fn text(
     directory: &Path,
-    family: Family,
+    family: &Family,
     class: Option<String>,
 ) -> Result<Text, String> {
     const CONFIG: &str = "tokenizer_config.json";
@@ -192,17 +192,14 @@ fn template(own: &mut Settings) -> Result<Option<String>, String> {
 fn rebuild(
     file: &mut Value,
     own: &mut Settings,
-    family: Family,
+    family: &Family,
     class: Option<&str>,
 ) -> Result<&'static [(&'static str, &'static str)], String> {
     const END: &str = "<|endoftext|>";
     let (is_legacy, adds_space) = (own.take("legacy")?, own.take::<bool>("add_prefix_space")?);
     let steps = format!("{} {}", file["pre_tokenizer"], file["decoder"]);
     let bytes = |cuts: bool| json!({ "type": "ByteLevel", "add_prefix_space": adds_space == Some(true), "trim_offsets": true, "use_regex": cuts });
-    let class = match (family, class) {
-        (Family::Qwen2, _) | (Family::Qwen3, None) => "Qwen2Tokenizer",
-        (_, class) => class.unwrap_or("").trim_end_matches("Fast"),
-    };
+    let class = (family.directory.tokenizer_class)(class).unwrap_or("").trim_end_matches("Fast");
     let is_bpe = file["model"].get("merges").is_some();
     if is_bpe {
         // Dropout is for training, and would cut a text differently each time.
