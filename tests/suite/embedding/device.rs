@@ -28,6 +28,17 @@ fn any_host_from_downlevel_limits_up_gives_the_same_results() {
     }
 }
 
+/// This tells the two apart only on a GPU that has matrix units.
+#[test]
+fn a_raised_device_has_every_fast_path_without_its_adapter() {
+    let host = Host::raised();
+    let (device, queue) = (&host.device, &host.queue);
+    let without = Device::from_wgpu(device.clone(), queue.clone());
+    let with =
+        Device::from_wgpu_with(device.clone(), queue.clone(), Some(&adapter()), Default::default());
+    assert_eq!(without.unwrap().fast_paths(), with.unwrap().fast_paths());
+}
+
 #[test]
 fn the_host_keeps_its_handlers_and_outlives_us() {
     let host = Host::plain();

@@ -92,7 +92,7 @@ impl Device {
     ///
     /// The device's error handlers stay as they are, and it may outlive this handle. Tensors go on it
     /// once it is [the default](Self::set_default). [`raise_descriptor`](Self::raise_descriptor) asks
-    /// for what the fast kernels need.
+    /// for what the fast kernels need, matrix units included.
     ///
     /// It fails if a limit is too low for any kernel, as WebGL's are.
     pub fn from_wgpu(device: wgpu::Device, queue: wgpu::Queue) -> Result<Self> {
@@ -100,7 +100,8 @@ impl Device {
     }
 
     /// Like [`Device::from_wgpu`], with switches, and with the device's adapter if it is at hand.
-    /// Only the adapter can tell whether `F16` products may use the GPU's matrix units.
+    /// An engine that asks for cooperative matrices without [`raise_descriptor`](Self::raise_descriptor)
+    /// has to give the adapter, since only that knows the sizes of the GPU's matrix units.
     pub fn from_wgpu_with(
         device: wgpu::Device,
         queue: wgpu::Queue,

@@ -1,8 +1,9 @@
 //! The features and limits that we need of a device, and those that make it faster.
 
 use torch_shaders::THREADS;
-use wgpu::{CooperativeScalarType, Features, Limits};
+use wgpu::{Features, Limits};
 
+use super::offer::Offer;
 use super::{DeviceOptions, IN_BROWSER};
 use crate::error::{Error, Result};
 use torch_plan::{ALIGNMENT, MAX_ARG_BYTES};
@@ -34,7 +35,7 @@ pub(super) fn features(offered: Features, options: &DeviceOptions) -> Features {
 /// device that has them, so they are left out unless we would use them.
 pub(super) fn wanted(adapter: &wgpu::Adapter, options: &DeviceOptions) -> Features {
     let features = features(adapter.features(), options);
-    match cooperative_f16(features, adapter) {
+    match cooperative_f16(features, Offer::of(adapter)) {
         true => features,
         false => features - Features::EXPERIMENTAL_COOPERATIVE_MATRIX,
     }
@@ -67,6 +68,7 @@ pub(crate) fn raise(descriptor: &mut wgpu::DeviceDescriptor, adapter: &wgpu::Ada
     let options = DeviceOptions::default();
     let (features, offered) = (wanted(adapter, &options), limits(adapter.limits(), &options));
     require(descriptor, features);
+    Offer::of(adapter).note(adapter.get_info());
     let asked = &mut descriptor.required_limits;
     macro_rules! raise {
         ($($limit:ident),*) => { $(asked.$limit = asked.$limit.max(offered.$limit);)* };
@@ -87,17 +89,9 @@ pub(crate) fn raise(descriptor: &mut wgpu::DeviceDescriptor, adapter: &wgpu::Ada
     }
 }
 
-/// Whether products of 16×16 tiles of `f16`, summed in `f32`, can use the matrix units, in
-/// subgroups of 32.
-pub(super) fn cooperative_f16(features: Features, adapter: &wgpu::Adapter) -> bool {
-    let info = adapter.get_info();
-    features.contains(COOPERATIVE_F16)
-        && [info.subgroup_min_size, info.subgroup_max_size] == [32; 2]
-        && adapter.cooperative_matrix_properties().iter().any(|tile| {
-            [tile.m_size, tile.n_size, tile.k_size] == [16; 3]
-                && tile.ab_type == CooperativeScalarType::F16
-                && tile.cr_type == CooperativeScalarType::F32
-        })
+/// Whether products of `f16` can use the matrix units, on a device with these `features`.
+pub(super) fn cooperative_f16(features: Features, offer: Offer) -> bool {
+    features.contains(COOPERATIVE_F16) && offer.has_f16_tiles
 }
 
 /// Refuses limits that no choice of kernels fits. wgpu's `downlevel_defaults` pass.

@@ -5,6 +5,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use wgpu::{Backend, Features};
 
+use super::offer::Offer;
+
 /// What compiles a device's kernels, from [`Device::shader_compiler`](crate::Device::shader_compiler).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -18,18 +20,18 @@ pub enum ShaderCompiler {
     /// The old compiler that Windows comes with. It is slow, and has no subgroups or halves.
     Fxc,
     /// One of those two. An engine's device that has no subgroups does not tell which, unless its
-    /// adapter is given too. Kernels are chosen as for FXC.
+    /// adapter is given too or its descriptor was raised. Kernels are chosen as for FXC.
     FxcOrDxc,
 }
 
 impl ShaderCompiler {
     /// wgpu does not say which one DX12 uses, but only with DXC does it offer subgroups.
-    pub(super) fn of(device: &wgpu::Device, adapter: Option<&wgpu::Adapter>) -> Self {
-        let offered = adapter.map_or_else(|| device.features(), wgpu::Adapter::features);
+    pub(super) fn of(device: &wgpu::Device, offer: Option<Offer>) -> Self {
+        let offered = offer.map_or_else(|| device.features(), |offer| offer.features);
         let compiler = match device.adapter_info().backend {
             Backend::BrowserWebGpu => Self::Browser,
             Backend::Dx12 if offered.contains(Features::SUBGROUP) => Self::Dxc,
-            Backend::Dx12 if adapter.is_some() => Self::Fxc,
+            Backend::Dx12 if offer.is_some() => Self::Fxc,
             Backend::Dx12 => Self::FxcOrDxc,
             _ => Self::Driver,
         };

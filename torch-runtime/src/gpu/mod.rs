@@ -7,6 +7,7 @@ mod compiler;
 mod exit;
 mod failure;
 mod gate;
+mod offer;
 mod options;
 #[cfg_attr(target_family = "wasm", path = "browser.rs")]
 #[cfg_attr(not(target_family = "wasm"), path = "native.rs")]
@@ -175,11 +176,11 @@ impl Gpu {
         // drivers report a reset as a lost device.
         let reports_resets = info.device_type == wgpu::DeviceType::DiscreteGpu
             && matches!(info.backend, wgpu::Backend::Vulkan | wgpu::Backend::Dx12);
+        let offer = offer::Offer::find(&device, adapter);
         let gpu = Self {
             wants_receipts: !reports_resets || options.metal_rules || options.bounds_checks,
-            cooperative_f16: adapter
-                .is_some_and(|adapter| abilities::cooperative_f16(features, adapter)),
-            compiler: ShaderCompiler::of(&device, adapter),
+            cooperative_f16: offer.is_some_and(|offer| abilities::cooperative_f16(features, offer)),
+            compiler: ShaderCompiler::of(&device, offer),
             metal_rules: options.metal_rules || info.backend == wgpu::Backend::Metal,
             catches_panics: options.catch_panics || IN_BROWSER,
             features,
