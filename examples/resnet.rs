@@ -158,9 +158,11 @@ fn logits_match_pytorch() {
         image::Rgb([x * y / 64, (x / 16 + y / 16) % 2 * 200, x + 3 * y].map(|level| level as u8))
     });
     let model = resnet18(&torch_hub::fetch(REPOSITORY, &["model.safetensors"]).unwrap()).unwrap();
-    let expected =
-        torch::npy::load(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/resnet_logits.npy"))
-            .unwrap();
+    let expected = torch::npy::load(concat!(
+        env!("CARGO_MANIFEST_DIR"),
+        "/../tests/fixtures/resnet_logits.npy"
+    ))
+    .unwrap();
     let error = (logits(&model, &image) - expected).abs().max().item::<f32>();
     assert!(error < 1e-3, "the logits are off by {error}");
 }

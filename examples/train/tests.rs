@@ -14,10 +14,12 @@ fn text() -> Text {
 
 #[test]
 fn the_first_losses_match_pytorch_and_memory_stays_flat() {
-    let expected =
-        torch::npy::load(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/train_losses.npy"))
-            .unwrap()
-            .to_vec::<f32>();
+    let expected = torch::npy::load(concat!(
+        env!("CARGO_MANIFEST_DIR"),
+        "/../tests/fixtures/train_losses.npy"
+    ))
+    .unwrap()
+    .to_vec::<f32>();
     torch::Device::with_options(torch::DeviceOptions::default().poison(true)).unwrap().with(|| {
         let text = text();
         let model = Model::new(text.alphabet.len(), SMALL);
