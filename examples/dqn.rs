@@ -12,11 +12,14 @@ const MOVES: [(isize, isize, char); 4] = [(1, 0, '→'), (0, 1, '↓'), (-1, 0, 
 
 const AGENTS: usize = 32;
 const MEMORY: usize = 128 * AGENTS;
-const BATCH: usize = 128;
-const DISCOUNT: f32 = 0.9;
-const LEARNING_RATE: f64 = 1e-2;
+const BATCH: usize = 256;
+const DISCOUNT: f32 = 0.85;
+const LEARNING_RATE: f64 = 4e-3;
 const STEPS: usize = 400;
-const STEPS_PER_TARGET: usize = 5;
+const STEPS_PER_TARGET: usize = 2;
+/// The chance of a random move falls from 1 to this. It stays high, so that the memory keeps every move from the
+/// farthest cells, which differ little in worth.
+const LEAST_EXPLORING: f64 = 0.7;
 
 fn tile(cell: usize) -> u8 {
     WORLD[cell / SIDE][cell % SIDE]
@@ -98,7 +101,7 @@ fn train() -> Learner {
         }
         let left = 1.0 - step as f64 / STEPS as f64;
         learner.adam.set_lr(LEARNING_RATE * left);
-        let actions = learner.act(&cells, 0.3 + 0.7 * left);
+        let actions = learner.act(&cells, LEAST_EXPLORING + (1.0 - LEAST_EXPLORING) * left);
         let play = |(cell, action): (&mut usize, usize)| {
             let next = moved(*cell, action);
             let reward = i32::from(tile(next) == b'G') - i32::from(tile(next) == b'O');
@@ -126,7 +129,6 @@ fn main() -> torch::Result<()> {
 
 #[test]
 fn it_learns_a_short_way_from_every_cell() {
-    // About one seed in three leaves one of the farthest cells, whose moves differ little in worth, wrong.
     torch::manual_seed(2);
     let policy = train().act(&Vec::from_iter(0..CELLS), 0.0);
     let mut distances: Vec<_> =

@@ -10,8 +10,9 @@ use self::carts::{ACTIONS, FEATURES};
 
 const CARTS: usize = 64;
 const STEPS: usize = 32;
+const HIDDEN: usize = 32;
 const ROUNDS: usize = 40;
-const EPOCHS: usize = 3;
+const EPOCHS: usize = 4;
 const MINIBATCH: usize = 512;
 const LEARNING_RATE: f64 = 5e-3;
 const DISCOUNT: f32 = 0.98;
@@ -28,19 +29,22 @@ struct Agent {
 
 impl Agent {
     fn new() -> Self {
-        let network = |outputs| {
+        let network = |last: nn::Linear| {
             nn::Sequential::new()
-                .then(nn::Linear::new(FEATURES, 32))
+                .then(nn::Linear::new(FEATURES, HIDDEN))
                 .then_fn(|x| x.tanh())
-                .then(nn::Linear::new(32, outputs))
+                .then(last)
         };
-        Self { actor: network(ACTIONS), critic: network(1) }
+        // The first policy is a fair coin, so that no chance preference has to be unlearnt.
+        let choice = nn::Linear::new(HIDDEN, ACTIONS);
+        choice.parameters().iter().for_each(|param| param.assign(0));
+        Self { actor: network(choice), critic: network(nn::Linear::new(HIDDEN, 1)) }
     }
 
     /// What to do in each state, and what the state is worth.
     fn judge<'s>(&self, states: Temp<'s>) -> (Categorical<'s>, Temp<'s>) {
-        // This brings the angle and the speeds to about one size.
-        let seen = states * states.scope().tensor(&[1.0f32, 1.0, 10.0, 1.0], [FEATURES]);
+        // This brings the position, the angle and the speeds to about one size.
+        let seen = states * states.scope().tensor(&[2.0f32, 2.0, 10.0, 1.0], [FEATURES]);
         let [logits, values] =
             torch::autocast(true, || [&self.actor, &self.critic].map(|it| it.forward(seen)));
         (Categorical::from_logits(logits), values.squeeze(-1).to_dtype(DType::F32))
