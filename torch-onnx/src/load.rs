@@ -13,7 +13,7 @@ use crate::file::{BlockUse, Blocks, DataSource, File, Raw, beside, read_model};
 use crate::model::Loaded;
 use crate::precision::fits_halves;
 use crate::values::{Array, Constant, HOST_ELEMENTS, Magnitude, Operand, UploadError, upload};
-use crate::{CustomCall, ElementType, Error, Model, Result, Unsupported, ops};
+use crate::{CustomCall, ElementType, Error, Model, Port, Result, Unsupported, ops};
 
 type Choice = Arc<dyn Fn(&str) -> bool + Send + Sync>;
 
@@ -164,6 +164,9 @@ impl Options {
             }
             constants[at] = Some(Arc::new(constant));
         }
+        for (name, port) in file.graph.outputs.iter().filter(|(_, port)| port.is_unmade) {
+            constants[*name] = Some(Arc::new(unmade_output(port)?));
+        }
         let File { graph, metadata, optional_inputs, .. } = file;
         let (input_names, inputs) = graph.inputs.iter().cloned().chain(optional_inputs).unzip();
         Ok(Model::new(Loaded {
@@ -222,6 +225,22 @@ impl Options {
         };
         Ok(Constant::Weight { ty, shape, operand, magnitude })
     }
+}
+
+/// What stands for an output that no node makes: a number with a fault that names the output. Whatever is computed
+/// from it has the fault too, and a run that does not use it is none the worse.
+fn unmade_output(port: &Port) -> Result<Constant> {
+    let ty = port.element.unwrap_or(ElementType::F32);
+    let tensor = try_scope!({
+        let zero = torch::zeros([]).to_dtype(ty.dtype());
+        escape!(torch::labelled(&port.name.as_str().into(), || {
+            zero.fault_where(zero.eq(zero), 0, "no node of the model makes this output")
+        }))
+    })?;
+    // This read takes the fault from those of `Device::take_faults`, since nothing has gone wrong yet.
+    let _ = tensor.to_dtype(DType::F32).try_to_vec::<f32>();
+    let (shape, operand) = (tensor.shape(), Operand::Tensor(tensor));
+    Ok(Constant::Weight { ty, shape, operand, magnitude: Magnitude::UNKNOWN })
 }
 
 fn block_weight(blocks: Blocks) -> Result<Quantized, UploadError> {

@@ -119,7 +119,11 @@ fn run(arguments: &Arguments, model: &torch_onnx::Model, files: &[(&str, &str)])
     let outputs = model.run(inputs.collect::<Result<Vec<_>>>()?)?;
     std::fs::create_dir_all(&arguments.out)?;
     let mut written = Vec::new();
-    for (name, tensor) in outputs.iter() {
+    for (port, (name, tensor)) in model.outputs().iter().zip(outputs.iter()) {
+        if port.is_unmade {
+            println!("{port}");
+            continue;
+        }
         // A name from the file must not choose the folder, or be taken for another's.
         let mut stem = name.replace(|c: char| !c.is_alphanumeric() && !"-_.".contains(c), "_");
         while written.contains(&stem.to_lowercase()) {

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use torch::profiler::GroupBy;
 use torch::{DType, Tensor, f16};
-use torch_onnx::{Axis, Model, Port};
+use torch_onnx::{Axis, Model, Outputs, Port};
 
 use crate::{Arguments, Result};
 
@@ -74,6 +74,12 @@ fn read(output: &Tensor) -> torch::Result<()> {
     }
 }
 
+/// All but those that no node makes.
+fn made_outputs<'a, T>(model: &'a Model, outputs: &'a Outputs<T>) -> impl Iterator<Item = &'a T> {
+    let is_made = |name: &str| !model.outputs().iter().any(|it| it.is_unmade && it.name == name);
+    outputs.iter().filter(move |(name, _)| is_made(name)).map(|(_, output)| output)
+}
+
 /// The median time of a warm call, in microseconds.
 fn micros(mut call: impl FnMut() -> Result<()>) -> Result<f64> {
     call()?;
@@ -101,14 +107,16 @@ pub(crate) fn profile(arguments: &Arguments, model: &Model, sizes: &[(&str, &str
     let upload = || made.iter().map(Made::upload).collect::<torch::Result<Vec<_>>>();
     let names = || model.inputs().iter().map(|port| port.name.as_str());
     let call = || {
-        Ok(model.run(names().zip(upload()?))?.iter().try_for_each(|(_, output)| read(output))?)
+        let outputs = model.run(names().zip(upload()?))?;
+        Ok(made_outputs(model, &outputs).try_for_each(read)?)
     };
     let recorded = micros(call)?;
 
     // A model that reads back cannot be captured.
     let (examples, mut is_whole) = (upload()?, true);
     let capture = torch::capture(&names().zip(&examples).collect::<Vec<_>>(), |inputs| {
-        model.run(names().zip(inputs)).inspect_err(|_| is_whole = false).into_iter().flatten()
+        let outputs = model.run(names().zip(inputs)).inspect_err(|_| is_whole = false);
+        outputs.iter().flat_map(|all| made_outputs(model, all)).cloned().collect::<Vec<_>>()
     });
     let mut capture = is_whole.then_some(capture).transpose()?;
     let replayed = capture.as_mut().map(|capture| {

@@ -15,6 +15,8 @@ pub struct Port {
     pub element: Option<ElementType>,
     /// Its dimensions.
     pub axes: Option<Vec<Axis>>,
+    /// Whether it is an output that no node makes. To read that, or anything computed from it, is an error.
+    pub is_unmade: bool,
 }
 
 /// One dimension of a [`Port`].
@@ -31,7 +33,7 @@ pub enum Axis {
 
 impl Port {
     pub(super) fn undeclared(name: &str) -> Self {
-        Self { name: name.to_owned(), element: None, axes: None }
+        Self { name: name.to_owned(), element: None, axes: None, is_unmade: false }
     }
 
     pub(super) fn of(info: &proto::ValueInfo) -> Self {
@@ -45,6 +47,7 @@ impl Port {
             name: info.name.clone(),
             element: tensor.and_then(|it| ElementType::from_code(it.elem_type.into()).ok()),
             axes: tensor.and_then(|it| Some(it.shape.as_ref()?.dim.iter().map(axis).collect())),
+            is_unmade: false,
         }
     }
 
@@ -63,6 +66,7 @@ impl Port {
 
 impl fmt::Display for Port {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {}", self.name.escape_debug(), self.signature())
+        let remark = if self.is_unmade { ", which no node makes" } else { "" };
+        write!(f, "{}: {}{remark}", self.name.escape_debug(), self.signature())
     }
 }

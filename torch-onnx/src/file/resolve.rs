@@ -85,22 +85,21 @@ impl File {
             Some(names) => names.iter().map(|name| Port::undeclared(name)).collect(),
             None => declared.collect(),
         };
-        let mut absent = 0;
         for port in ports {
             match find(&visible, &port.name) {
                 Ok(Some(name)) => graph.outputs.push((name, port)),
                 _ if outputs.is_some() => return Err(format!("it has no value {:?}", port.name)),
-                // Unity's ML-Agents has written such files. An empty output keeps the others in their places.
+                // Unity's ML-Agents has written such files. The output stays, so that the others keep their places.
                 _ => {
-                    log::warn!(target: "torch", "nothing produces the output {:?}, so it is empty", port.name);
                     let name = resolver.define(&mut visible, "");
-                    resolver.weights.insert(name, Raw::of_floats([0].into(), std::iter::empty()));
-                    graph.outputs.push((name, Port::undeclared(&port.name)));
-                    absent += 1;
+                    graph.outputs.push((name, Port { is_unmade: true, ..port }));
                 }
             }
         }
-        ensure!(graph.outputs.len() > absent, "it has no output that anything produces");
+        ensure!(
+            graph.outputs.iter().any(|(_, port)| !port.is_unmade),
+            "it has no output that anything produces"
+        );
 
         // Before IR version 4, every weight had to be listed as an input.
         let listed = main.input.iter().filter(|_| model.ir_version >= 4).map(Port::of);

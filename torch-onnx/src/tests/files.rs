@@ -155,11 +155,25 @@ fn a_fault_before_a_cast_to_4_bits_is_an_error() {
 }
 
 #[test]
-fn an_output_that_nothing_produces_is_empty_and_moves_no_other() {
+fn an_output_that_no_node_makes_moves_no_other_and_is_an_error_to_read() {
     alone(|| {
-        let model = load(graph("x -> lost y", [node("y = Neg x")], []));
-        let outputs = model.run([("x", torch::ones([1]))]).unwrap();
-        assert_eq!([0, 1].map(|at| outputs[at].to_vec::<f32>()), [vec![], vec![-1.0]]);
+        let (model, x) = (load(graph("x -> lost y", [node("y = Neg x")], [])), torch::ones([1]));
+        assert_eq!(model.outputs()[0].to_string(), "lost: float32[..], which no node makes");
+        let plain = model.run([("x", &x)]).unwrap();
+        let scoped = torch::scope!(<x> { torch::escape!(model.run([("x", x)]).unwrap()) });
+        let mut capture =
+            torch::capture(&[("x", &x)], |x| model.run([("x", &x[0])]).unwrap()).unwrap();
+        let replayed = capture.replay(&[&x]).unwrap().to_vec();
+        torch::synchronize();
+        assert!(Device::current().unwrap().take_faults().is_empty());
+
+        for outputs in [plain.into_iter().collect(), scoped.into_iter().collect(), replayed] {
+            assert_eq!(outputs[1].to_vec::<f32>(), [-1.0]);
+            for used in [&outputs[0], &(&outputs[0] + &outputs[1])] {
+                let read = used.try_to_vec::<f32>().map_err(Into::into);
+                assert_fails(read, &["`lost`", "no node of the model makes this output"]);
+            }
+        }
     });
 }
 
