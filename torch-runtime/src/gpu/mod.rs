@@ -75,6 +75,7 @@ pub(crate) struct Tally {
     pub(crate) layouts_built: AtomicU64,
     pub(crate) writes_not_in_place: AtomicU64,
     pub(crate) buffers_created: AtomicU64,
+    pub(crate) blocking_reads: AtomicU64,
 }
 
 impl Tally {

@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
 use torch_plan::FaultEntries;
-use torch_plan::prims::Alarm;
+use torch_plan::prims::{Alarm, Reason};
 use torch_shaders::DType;
 use wgpu::BufferUsages;
 
@@ -166,11 +166,14 @@ pub(super) struct Reports {
     untaken: Vec<((u64, u32), Fault)>,
     /// A fault in every frame is logged once.
     logged: FxHashSet<(&'static Location<'static>, Option<Arc<str>>)>,
+    /// How many there have been.
+    seen: u64,
 }
 
 impl Reports {
     /// Tells whether the fault is one to log.
     fn add(&mut self, run: u64, (check, fault): &(u32, Fault)) -> bool {
+        self.seen += 1;
         if self.untaken.len() < UNTAKEN {
             self.untaken.push(((run, *check), fault.clone()));
         }
@@ -181,5 +184,13 @@ impl Reports {
 impl Memory {
     pub(crate) fn take_faults(&self) -> Vec<Fault> {
         lock(&self.reports).untaken.drain(..).map(|(_, fault)| fault).collect()
+    }
+
+    pub(crate) fn faults_seen(&self) -> u64 {
+        lock(&self.reports).seen
+    }
+
+    pub(crate) fn dismiss_faults(&self, reason: &'static str) {
+        lock(&self.reports).untaken.retain(|(_, fault)| fault.reason != Reason::Other(reason));
     }
 }

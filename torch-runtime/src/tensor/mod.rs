@@ -15,6 +15,7 @@ mod owned;
 pub(crate) mod param;
 mod pod;
 mod read;
+pub(crate) mod redo;
 mod setting;
 mod temp;
 

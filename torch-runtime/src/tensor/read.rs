@@ -3,6 +3,7 @@
 use std::any::type_name;
 use std::fmt;
 use std::pin::Pin;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, Waker};
 
 use torch_shaders::DType;
@@ -75,6 +76,7 @@ impl Tensor {
     }
 
     pub(crate) fn read_now<T>(&self, convert: Convert<T>) -> Result<Vec<T>> {
+        self.0.device.executor().gpu.tally.blocking_reads.fetch_add(1, Relaxed);
         let value = self.copyable()?.0;
         value.expect_read();
         let block = value.block()?;
