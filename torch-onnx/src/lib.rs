@@ -13,16 +13,18 @@
 //! |---|---|---|
 //! | At load | Names are resolved, functions inlined, batch norms folded and weights uploaded | `file`, `load` |
 //! | For new input shapes | Each node is checked and lowered to the library's ops. Arithmetic on shapes is done on the host, patterns are matched, and halves are placed | `lowering`, `ops`, `values`, `precision` |
-//! | At each call | Those ops are recorded into a scope | `stage`, `run` |
+//! | At each call | Those ops are recorded into a scope, and again in `F32` if halves overflow | `stage`, `run`, `widening` |
 
 mod custom;
 mod element;
 mod error;
 mod file;
+mod input;
 mod load;
 mod lowering;
 mod model;
 mod ops;
+mod outputs;
 mod precision;
 mod run;
 mod stage;
@@ -30,15 +32,18 @@ mod summary;
 #[cfg(test)]
 mod tests;
 mod values;
+mod widening;
 
 pub use custom::CustomCall;
 pub use element::ElementType;
 pub use error::{Error, Result, Unsupported};
 pub use file::{Axis, Port};
+pub use input::Input;
 pub use load::{Options, tensor_from_bytes};
 pub use model::Model;
 pub use ops::supported_ops;
-pub use run::{Input, Outputs, Run};
+pub use outputs::Outputs;
+pub use run::Run;
 pub use summary::Summary;
 
 /// Compiles the code in its page of the manual, and in the README, which uses both packages.

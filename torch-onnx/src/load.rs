@@ -180,6 +180,7 @@ impl Options {
             params,
             metadata,
             half: self.half,
+            widening: Default::default(),
             custom_ops: self.custom_ops.clone(),
             first_stages: Default::default(),
         }))

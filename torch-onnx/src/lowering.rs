@@ -14,6 +14,7 @@ use crate::ops::control::{self, Next, Rounds};
 use crate::ops::{Call, Stop};
 use crate::stage::Stage;
 use crate::values::{Array, Builder, Constant, Id, Slot, Source};
+use crate::widening::Widened;
 use crate::{ElementType, Error, Result};
 
 /// The most times that one run may enter a graph inside another.
@@ -33,6 +34,7 @@ pub(crate) struct Lowering {
     rounds: usize,
     /// How many items earlier pauses have had held, of the sequences that have each origin.
     held_items: HashMap<Id, usize>,
+    widened: Widened,
 }
 
 #[derive(Clone)]
@@ -82,6 +84,7 @@ impl Lowering {
     pub(crate) fn start(
         model: &Loaded,
         inputs: &[Option<(ElementType, Shape)>],
+        widened: Widened,
     ) -> Result<Lowered> {
         let mut lowering = Self {
             slots: vec![Slot::stand_in()],
@@ -91,6 +94,7 @@ impl Lowering {
             first_of_node: 0,
             rounds: 0,
             held_items: HashMap::new(),
+            widened,
         };
         for (&name, input) in model.input_names.iter().zip(inputs) {
             let Some((ty, shape)) = *input else {
@@ -123,7 +127,7 @@ impl Lowering {
             match (outcome, node) {
                 (Ok(None), _) => self.answers.clear(),
                 (Ok(Some(outputs)), _) => {
-                    let stage = Stage::new(&mut self.slots, outputs, &model.name, model.half)?;
+                    let stage = Stage::new(&mut self.slots, outputs, model, &self.widened)?;
                     return Ok(Lowered { stage, pause: None });
                 }
                 (Err(Stop::Read(wanted)), Some(node)) => return self.pause(model, node, &wanted),
@@ -234,7 +238,7 @@ impl Lowering {
         gives.sort_unstable();
         gives.dedup();
 
-        let stage = Stage::new(&mut self.slots, gives, &model.name, model.half)?;
+        let stage = Stage::new(&mut self.slots, gives, model, &self.widened)?;
         stage.gives.iter().for_each(|&id| self.slots[id].source = Source::Given);
         let wanted = wanted.iter().map(|&id| (id, self.slots[id].ty)).collect();
         Ok(Lowered { stage, pause: Some(Pause { node, wanted, live, held, rest: self }) })

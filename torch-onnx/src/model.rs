@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::{fmt, io};
 
 use torch::{DType, Device, Param, Shape};
@@ -11,6 +11,7 @@ use crate::custom::CustomOp;
 use crate::file::{Graph, Name, checked_shape};
 use crate::lowering::{Lowered, Lowering};
 use crate::values::Constant;
+use crate::widening::{Pass, Widened, Widening};
 use crate::{Axis, ElementType, Error, Options, Port, Result};
 
 /// How many sets of input shapes a model remembers.
@@ -36,6 +37,7 @@ pub(crate) struct Loaded {
     pub(crate) params: Vec<(String, Param)>,
     pub(crate) metadata: Vec<(String, String)>,
     pub(crate) half: bool,
+    pub(crate) widening: Widening,
     pub(crate) custom_ops: HashMap<String, CustomOp>,
     /// The latest first. Later stages depend on values, so they are lowered at each run.
     pub(crate) first_stages: Mutex<Vec<(Signature, Arc<Lowered>)>>,
@@ -88,6 +90,7 @@ impl Loaded {
     pub(crate) fn first_stage(
         &self,
         inputs: impl Iterator<Item = Option<(DType, Shape)>>,
+        pass: Pass,
     ) -> Result<Arc<Lowered>> {
         let checked = self
             .inputs
@@ -95,19 +98,27 @@ impl Loaded {
             .zip(inputs)
             .map(|(port, given)| given.map(|it| check_input(port, it)).transpose());
         let signature: Signature = checked.collect::<Result<_>>()?;
-        let known = || self.first_stages.lock().unwrap_or_else(PoisonError::into_inner);
+        let lower =
+            |widened| self.device.with(|| Lowering::start(self, &signature, widened)).map(Arc::new);
+        if pass == Pass::Survey {
+            return lower(Widened::All);
+        }
 
-        let mut stages = known();
+        let mut stages = self.known_stages();
         if let Some(at) = stages.iter().position(|(shapes, _)| *shapes == signature) {
             stages[..=at].rotate_right(1);
             return Ok(stages[0].1.clone());
         }
         drop(stages);
-        let lowered = Arc::new(self.device.with(|| Lowering::start(self, &signature))?);
-        let mut stages = known();
+        let lowered = lower(self.widening.widened())?;
+        let mut stages = self.known_stages();
         stages.truncate(REMEMBERED_SHAPES - 1);
         stages.insert(0, (signature, lowered.clone()));
         Ok(lowered)
+    }
+
+    pub(crate) fn known_stages(&self) -> MutexGuard<'_, Vec<(Signature, Arc<Lowered>)>> {
+        self.first_stages.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

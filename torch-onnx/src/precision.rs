@@ -9,16 +9,18 @@
 //! | fits, as after a norm | it is made in halves |
 //! | may be up to 64 times too large | its input is scaled down by a constant, and its result up again in `F32` |
 //! | has no bound, and is a matrix product's | each row of its input is scaled by its own largest element |
-//! | has no bound, and is a convolution's | it is made in halves, and an overflow is an error that names the node |
+//! | has no bound, and is a convolution's, or in a `float16` file has no fixed weight | it is made in halves and checked, or in `F32` once it has [overflowed](crate::widening) |
 //!
 //! A product that halves would not speed up, or whose weight does not fit in them, is made in `F32`.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use torch::{DType, Temp};
 
 use crate::ElementType;
 use crate::values::{Constant, HOST_ELEMENTS, Kind, Magnitude, Operand, Record, Slot, Source};
+use crate::widening::{OVERFLOW, Widened};
 
 /// The largest half, less a margin for rounding.
 const LARGEST: f64 = 60_000.0;
@@ -28,9 +30,6 @@ const SMALLEST: f64 = 1.0 / 1024.0;
 const LEAST_SCALE: f64 = 1.0 / 64.0;
 /// Up to this many multiplications, a product takes no longer than its dispatch does.
 const SMALL_WORK: usize = 1 << 24;
-
-const OVERFLOW: &str =
-    "a convolution of halves is not finite; if its input is, load the model without `half`";
 
 /// Whether a weight keeps its digits as halves.
 pub(crate) fn fits_halves(weight: Magnitude) -> bool {
@@ -49,6 +48,8 @@ pub(crate) struct Entry<'a> {
 pub(crate) struct Precision {
     pub(crate) dtype: DType,
     guard: Option<Guard>,
+    /// Whether it is a product that a survey measures.
+    pub(crate) is_surveyed: bool,
 }
 
 /// How a step is made in halves.
@@ -58,7 +59,7 @@ enum Guard {
     Plain,
     /// Attention's mask keeps its range.
     Unmasked,
-    /// An overflow is an error.
+    /// An overflow raises a fault.
     Checked,
     /// Its input is multiplied by this.
     Scaled(f64),
@@ -84,8 +85,17 @@ struct Chooser<'a> {
 }
 
 /// One for each entry. `results` are the entries that the stage gives.
-pub(crate) fn choose(entries: &[Entry], results: &[usize], half: bool) -> Vec<Precision> {
-    let plain = |entry: &Entry| Precision { dtype: entry.slot.ty.computed_as(), guard: None };
+pub(crate) fn choose(
+    entries: &[Entry],
+    results: &[usize],
+    half: bool,
+    widened: &Widened,
+) -> Vec<Precision> {
+    let plain = |entry: &Entry| Precision {
+        dtype: entry.slot.ty.computed_as(),
+        guard: None,
+        is_surveyed: false,
+    };
     let mut chosen: Vec<_> = entries.iter().map(plain).collect();
     if !half && entries.iter().all(|entry| entry.slot.ty != ElementType::F16) {
         return chosen;
@@ -105,9 +115,15 @@ pub(crate) fn choose(entries: &[Entry], results: &[usize], half: bool) -> Vec<Pr
         let Wants { all_in_halves, some_in_halves, f32 } = wants[at];
         let is_wanted = chooser.may_be_halves(entry) && (all_in_halves || (some_in_halves && !f32));
         let is_halves = chooser.is_stored[at] || is_wanted;
-        let guard = chooser.guard(entry, is_halves);
-        chosen[at] =
-            Precision { dtype: if is_halves { DType::F16 } else { chosen[at].dtype }, guard };
+        let (guard, is_surveyed) = match (chooser.guard(entry, is_halves), widened) {
+            (Some(Guard::Checked), Widened::All) => (None, true),
+            (Some(Guard::Checked), Widened::Nodes(labels)) if is_among(entry, labels) => {
+                (None, false)
+            }
+            (guard, _) => (guard, false),
+        };
+        let dtype = if is_halves { DType::F16 } else { chosen[at].dtype };
+        chosen[at] = Precision { dtype, guard, is_surveyed };
         for (position, &operand) in entry.operands.iter().enumerate() {
             match (kind(entry), guard.filter(|&guard| guard.rounds(position))) {
                 (_, None) => wants[operand].f32 = true,
@@ -122,6 +138,10 @@ pub(crate) fn choose(entries: &[Entry], results: &[usize], half: bool) -> Vec<Pr
 
 fn kind(entry: &Entry) -> Kind {
     if let Source::Step(step) = &entry.slot.source { step.kind } else { Kind::Other }
+}
+
+fn is_among(entry: &Entry, labels: &HashSet<Arc<str>>) -> bool {
+    matches!(&entry.slot.source, Source::Step(step) if labels.contains(&step.label))
 }
 
 impl<'a> Chooser<'a> {
@@ -177,10 +197,10 @@ impl<'a> Chooser<'a> {
         let scale = (room / input.largest).log2().floor().exp2();
         match kind {
             _ if weight.largest <= LARGEST && scale >= 1.0 => Some(Guard::Plain),
-            _ if !weight.is_fixed => is_files_own.then_some(Guard::Plain),
+            _ if !weight.is_fixed => is_files_own.then_some(Guard::Checked),
             _ if scale >= LEAST_SCALE => Some(Guard::Scaled(scale)),
             _ if room < LEAST_SCALE => None,
-            Kind::Conv { .. } => Some(if is_files_own { Guard::Plain } else { Guard::Checked }),
+            Kind::Conv { .. } => Some(Guard::Checked),
             _ => Some(Guard::RowsTo(room)),
         }
     }
@@ -198,9 +218,13 @@ impl Guard {
 }
 
 impl Precision {
+    pub(crate) fn is_checked(self) -> bool {
+        self.guard == Some(Guard::Checked)
+    }
+
     /// `record`, with its operands and its result converted. `has_halves` tells whether any operand is halves.
     pub(crate) fn applied_to(self, record: Record, has_halves: bool) -> Record {
-        let Self { dtype, guard } = self;
+        let Self { dtype, guard, .. } = self;
         if guard.is_none() && !has_halves && dtype != DType::F16 {
             return record;
         }

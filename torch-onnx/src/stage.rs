@@ -5,8 +5,10 @@ use std::sync::Arc;
 
 use torch::{DType, Scope, Temp};
 
-use crate::precision::{self, Entry};
+use crate::model::Loaded;
+use crate::precision::{self, Entry, Precision};
 use crate::values::{Id, Operand, Record, Slot, Source, Step, UploadError, patterns};
+use crate::widening::{Pass, Widened, peak, witness};
 use crate::{Error, Result};
 
 pub(crate) struct Stage {
@@ -16,12 +18,16 @@ pub(crate) struct Stage {
     instructions: Vec<(Instruction, DType)>,
     /// The instruction that makes each of `gives`, and the dtype that its type has.
     results: Vec<(usize, DType)>,
+    /// The positions among the results of those that an overflow of halves would spoil.
+    at_risk: Vec<usize>,
+    /// The labels of the products that it measures, if it is part of a survey.
+    pub(crate) surveyed: Vec<Arc<str>>,
 }
 
 enum Instruction {
     Take(usize),
     Lift(Operand),
-    Record { record: Record, operands: Vec<usize>, label: Arc<str> },
+    Record { record: Record, operands: Vec<usize>, label: Arc<str>, is_surveyed: bool },
 }
 
 /// The values that `gives` need, each with how many uses it has.
@@ -45,7 +51,12 @@ fn in_order(uses: &HashMap<Id, usize>) -> Vec<Id> {
 
 impl Stage {
     /// Matches patterns, and uploads the constants that it needs to the default device.
-    pub(crate) fn new(slots: &mut [Slot], gives: Vec<Id>, model: &str, half: bool) -> Result<Self> {
+    pub(crate) fn new(
+        slots: &mut [Slot],
+        gives: Vec<Id>,
+        model: &Loaded,
+        widened: &Widened,
+    ) -> Result<Self> {
         let uses = count_uses(slots, &gives);
         // From the end, so that a pattern still finds its earlier steps as they were.
         for id in in_order(&uses).into_iter().rev() {
@@ -65,13 +76,15 @@ impl Stage {
         };
         let (entries, results): (Vec<_>, Vec<_>) =
             (needed.iter().map(entry).collect(), gives.iter().map(position).collect());
-        let precisions = precision::choose(&entries, &results, half);
+        let precisions = precision::choose(&entries, &results, model.half, widened);
 
         let (mut takes, mut instructions) = (Vec::new(), Vec::new());
+        let (mut is_at_risk, mut surveyed) = (Vec::new(), Vec::new());
         for ((&id, Entry { operands, .. }), precision) in
             needed.iter().zip(entries).zip(&precisions)
         {
-            let dtype = precision.dtype;
+            let Precision { dtype, is_surveyed, .. } = *precision;
+            is_at_risk.push(precision.is_checked() || operands.iter().any(|&at| is_at_risk[at]));
             let instruction = match &slots[id].source {
                 Source::Given => {
                     takes.push(id);
@@ -84,7 +97,7 @@ impl Stage {
                             _ => None,
                         });
                         error.about(
-                            model,
+                            &model.name,
                             &user.map_or("an output".to_owned(), |node| {
                                 format!("the node {node:?}")
                             }),
@@ -94,37 +107,59 @@ impl Stage {
                 Source::Step(Step { record, label, .. }) => {
                     let has_halves = operands.iter().any(|&at| precisions[at].dtype == DType::F16);
                     let record = precision.applied_to(record.clone(), has_halves);
-                    Instruction::Record { record, operands, label: label.clone() }
+                    surveyed.extend(is_surveyed.then(|| label.clone()));
+                    Instruction::Record { record, operands, label: label.clone(), is_surveyed }
                 }
                 Source::Sequence(_) | Source::Absent => {
                     let reason = "a sequence or an empty optional value is not supported as an output, \
                                   or where a tensor is needed";
-                    return Err(Error::File { name: model.to_owned(), reason: reason.to_owned() });
+                    return Err(Error::File {
+                        name: model.name.to_string(),
+                        reason: reason.to_owned(),
+                    });
                 }
             };
             instructions.push((instruction, dtype));
         }
+        let at_risk = (0..results.len()).filter(|&at| is_at_risk[results[at]]).collect();
         let results =
             results.into_iter().zip(gives.iter().map(|&id| slots[id].ty.dtype())).collect();
-        Ok(Self { takes, results, gives, instructions })
+        Ok(Self { takes, results, gives, instructions, at_risk, surveyed })
     }
 
-    pub(crate) fn record<'s>(&self, scope: Scope<'s>, taken: &[Temp<'s>]) -> Vec<Temp<'s>> {
+    /// A value for each of `gives`. A report follows them if the pass has anything to report: a watched run's
+    /// [`witness`], or a survey's [`peak`] for each of `surveyed`.
+    pub(crate) fn record<'s>(
+        &self,
+        scope: Scope<'s>,
+        taken: &[Temp<'s>],
+        pass: Pass,
+    ) -> Vec<Temp<'s>> {
         let mut values: Vec<Temp> = Vec::with_capacity(self.instructions.len());
-        let mut arguments = Vec::new();
+        let (mut arguments, mut peaks) = (Vec::new(), Vec::new());
         for (instruction, dtype) in &self.instructions {
             values.push(match instruction {
                 Instruction::Take(at) => taken[*at].to_dtype(*dtype),
                 Instruction::Lift(operand) => operand.lift(scope, *dtype),
-                Instruction::Record { record, operands, label } => {
+                Instruction::Record { record, operands, label, is_surveyed } => {
                     arguments.clear();
                     arguments.extend(operands.iter().map(|&at| values[at]));
-                    torch::labelled(label, || record(scope, &arguments))
+                    let result = torch::labelled(label, || record(scope, &arguments));
+                    peaks.extend(is_surveyed.then(|| peak(&arguments, result)));
+                    result
                 }
             });
             debug_assert_eq!(values[values.len() - 1].dtype(), *dtype);
         }
-        self.results.iter().map(|&(at, dtype)| values[at].to_dtype(dtype)).collect()
+        let mut results: Vec<_> =
+            self.results.iter().map(|&(at, dtype)| values[at].to_dtype(dtype)).collect();
+        let report = match pass {
+            Pass::Unwatched => None,
+            Pass::Watched => witness(self.at_risk.iter().map(|&at| results[at])),
+            Pass::Survey => (!peaks.is_empty()).then(|| torch::stack(&peaks, 0)),
+        };
+        results.extend(report);
+        results
     }
 }
 

@@ -122,16 +122,3 @@ fn an_int64_that_leaves_32_bits() {
         );
     });
 }
-
-#[test]
-fn a_large_convolution_that_overflows_in_halves() {
-    alone(|| {
-        let main = graph("x -> y", nodes("y = Conv x w"), [floats("w", &[32, 32, 3, 3], noise(1))]);
-        let model = load_with(&Options::default().half(true), &file(main)).unwrap();
-        let run = |scale: f64| -> Result<_> {
-            Ok(model.run([("x", noisy(2, &[1, 32, 48, 48]) * scale)])?[0].try_to_vec::<f32>()?)
-        };
-        run(1.0).unwrap();
-        assert_fails(run(5e4), &["`y`", "without `half`"]);
-    });
-}

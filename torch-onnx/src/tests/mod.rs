@@ -10,6 +10,7 @@ mod quantized;
 mod random_nodes;
 mod scopes;
 mod values;
+mod widening;
 
 use prost::Message;
 use torch::{Device, DeviceOptions};

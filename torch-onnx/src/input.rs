@@ -1,0 +1,113 @@
+//! The two kinds of tensor that a model takes, and how a stage is recorded for each.
+
+use torch::__private::in_open_scope;
+use torch::{DType, Device, Escape, Shape, Temp, Tensor, escape, scope, try_scope};
+
+use crate::model::Loaded;
+use crate::stage::Stage;
+use crate::widening::Pass;
+use crate::{Error, Result};
+
+/// What a model takes: `Tensor`s, which give `Tensor`s, or `Temp`s, which give `Temp`s of their scope.
+pub trait Input: sealed::Input {}
+
+pub(crate) mod sealed {
+    use super::{DType, Device, Loaded, Pass, Result, Shape, Stage, Tensor};
+
+    pub trait Input {
+        type Value: Value;
+
+        fn into_value(self) -> Self::Value;
+    }
+
+    /// Hides the crate's own types from the signatures of a public trait.
+    pub struct Work<'a>(pub(crate) &'a Loaded, pub(crate) &'a Stage, pub(crate) Pass);
+
+    pub trait Value: Clone {
+        fn describe(&self) -> (DType, Shape, Device);
+        fn to_tensor(&self) -> Tensor;
+        /// `anchor` is any input of the run.
+        fn run(work: Work, anchor: Option<&Self>, taken: &[Self]) -> Result<Vec<Self>>;
+    }
+}
+use sealed::{Value, Work};
+
+macro_rules! inputs {
+    ($($input:ty => $value:ty;)*) => {$(
+        #[allow(clippy::extra_unused_lifetimes)]
+        impl<'s> Input for $input {}
+        #[allow(clippy::extra_unused_lifetimes)]
+        impl<'s> sealed::Input for $input {
+            type Value = $value;
+
+            fn into_value(self) -> $value {
+                <$value>::clone(&self)
+            }
+        }
+    )*};
+}
+
+inputs! {
+    Tensor => Tensor;
+    &Tensor => Tensor;
+    Temp<'s> => Temp<'s>;
+    &Temp<'s> => Temp<'s>;
+}
+
+impl Value for Tensor {
+    fn describe(&self) -> (DType, Shape, Device) {
+        (self.dtype(), self.shape(), self.device())
+    }
+
+    fn to_tensor(&self) -> Tensor {
+        self.clone()
+    }
+
+    fn run(Work(model, stage, pass): Work, _: Option<&Self>, taken: &[Self]) -> Result<Vec<Self>> {
+        fn record<'s>(
+            stage: &Stage,
+            pass: Pass,
+            scope: torch::Scope<'s>,
+            taken: &[Tensor],
+        ) -> Vec<Temp<'s>> {
+            let taken: Vec<_> = taken.iter().map(|tensor| scope.lift(tensor)).collect();
+            stage.record(scope, &taken, pass)
+        }
+        let device = &model.device;
+        if !model.params.is_empty()
+            && let Some(results) = in_open_scope(device, |scope| record(stage, pass, scope, taken))
+        {
+            return Ok(results);
+        }
+        // A plain scope joins the one around it, which then reports any failure.
+        torch::labelled(&model.name, || match device.is_in_scope() {
+            true => Ok(scope!(device = device, {
+                escape!(record(stage, pass, torch::zeros([]).scope(), taken))
+            })),
+            false => Ok(try_scope!(device = device, {
+                escape!(torch::no_grad(|| record(stage, pass, torch::zeros([]).scope(), taken)))
+            })?),
+        })
+    }
+}
+
+impl Value for Temp<'_> {
+    fn describe(&self) -> (DType, Shape, Device) {
+        (self.dtype(), self.shape(), self.device())
+    }
+
+    fn to_tensor(&self) -> Tensor {
+        self.escape()
+    }
+
+    fn run(
+        Work(model, stage, pass): Work,
+        anchor: Option<&Self>,
+        taken: &[Self],
+    ) -> Result<Vec<Self>> {
+        let reason =
+            "it has no inputs, so it cannot tell which scope to give `Temp`s of".to_owned();
+        let anchor = anchor.ok_or(Error::File { name: model.name.to_string(), reason })?;
+        Ok(stage.record(anchor.scope(), taken, pass))
+    }
+}
