@@ -14,13 +14,16 @@ Feed: TypeAlias = dict[str, Array]
 
 
 def write_set(folder: Path, number: int, inputs: Sequence[object], outputs: Sequence[object]) -> None:
-    """Each value is an array or a TensorProto."""
+    """Each value is an array, a TensorProto, or a list of arrays for a sequence."""
     data = folder / f"test_data_set_{number}"
     data.mkdir(parents=True, exist_ok=True)
     for kind, values in {"input": inputs, "output": outputs}.items():
         for at, value in enumerate(values):
-            tensor = value if isinstance(value, onnx.TensorProto) else numpy_helper.from_array(np.asarray(value))
-            (data / f"{kind}_{at}.pb").write_bytes(tensor.SerializeToString())
+            if isinstance(value, list):
+                message = numpy_helper.from_list(value)
+            else:
+                message = value if isinstance(value, onnx.TensorProto) else numpy_helper.from_array(np.asarray(value))
+            (data / f"{kind}_{at}.pb").write_bytes(message.SerializeToString())
 
 
 def write_expected(folder: Path, feeds: Sequence[Feed]) -> None:

@@ -31,7 +31,7 @@ LEAST_SHARE_PASSING = 0.79
 
 
 def write(folder: Path, every: int) -> None:
-    """Leaves out what has no place on a GPU: training, random numbers, text, 8-bit floats, and sequences as data."""
+    """Leaves out what has no place on a GPU: training, random numbers, text, 8-bit floats, and optional values as data."""
     import onnx
     from cases import write_set
     from onnx.backend.test.loader import load_model_tests
@@ -40,7 +40,7 @@ def write(folder: Path, every: int) -> None:
     foreign = re.compile(
         r"ai\.onnx\.ml|preview\.training|Bernoulli|Random|Multinomial|ImageDecoder|TfIdf"
         # The type of a value, and not that of an attribute, which is printed as `mode: string = "linear"`.
-        r"|\b(string|float[468]e\w+|complex\d+|seq|optional|map)\b[\[( ](?!=)"
+        r"|\b(string|float[468]e\w+|complex\d+|optional|map)\b[\[( ](?!=)"
     )
     for case in sorted(load_model_tests(kind="node"), key=lambda case: case.name)[::every]:
         if "training" in case.name or foreign.search(onnx.printer.to_text(case.model)):

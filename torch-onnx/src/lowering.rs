@@ -6,14 +6,13 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use torch::Shape;
-
 use crate::file::{Graph, Name, Node};
-use crate::model::Loaded;
+use crate::model::{Given, Loaded};
 use crate::ops::control::{self, Next, Rounds};
 use crate::ops::{Call, Stop};
+use crate::outputs::Place;
 use crate::stage::Stage;
-use crate::values::{Array, Builder, Constant, Id, Slot, Source};
+use crate::values::{Array, Builder, Constant, Id, MAX_VALUES, Slot, Source};
 use crate::widening::Widened;
 use crate::{ElementType, Error, Result};
 
@@ -45,10 +44,17 @@ struct Frame {
     rounds: Rounds,
 }
 
-/// A stage, and what follows it. If nothing does, it gives the model's outputs.
+/// A stage, and what follows it.
 pub(crate) struct Lowered {
     pub(crate) stage: Stage,
-    pub(crate) pause: Option<Pause>,
+    pub(crate) end: End,
+}
+
+#[derive(Clone)]
+pub(crate) enum End {
+    Pause(Box<Pause>),
+    /// The stage gives the model's outputs, which have these places among its results.
+    Outputs(Arc<[Place]>),
 }
 
 #[derive(Clone)]
@@ -80,12 +86,8 @@ impl Pause {
 }
 
 impl Lowering {
-    /// The first stage. The model's input `n` is the value `n + 1`, and its optional inputs follow the others.
-    pub(crate) fn start(
-        model: &Loaded,
-        inputs: &[Option<(ElementType, Shape)>],
-        widened: Widened,
-    ) -> Result<Lowered> {
+    /// The first stage. The tensor `inputs[n]` is the value `n + 1`.
+    pub(crate) fn start(model: &Loaded, inputs: &[Given], widened: Widened) -> Result<Lowered> {
         let mut lowering = Self {
             slots: vec![Slot::stand_in()],
             values: vec![None; model.constants.len()],
@@ -96,18 +98,24 @@ impl Lowering {
             held_items: HashMap::new(),
             widened,
         };
-        for (&name, input) in model.input_names.iter().zip(inputs) {
-            let Some((ty, shape)) = *input else {
-                lowering.slots.push(Slot::stand_in());
-                continue;
-            };
-            lowering.values[name] = Some(lowering.slots.len());
+        let mut items = vec![Vec::new(); model.inputs.len()];
+        for &Given { port, ty, shape } in inputs {
+            items[port].push(lowering.slots.len());
             let empty = || {
                 Source::Constant(Constant::host(Array { ty, shape, numbers: Vec::new() }).into())
             };
             let source = if shape.numel() == 0 { empty() } else { Source::Given };
             lowering.slots.push(Slot { ty, shape, source });
         }
+        let builder = Builder::new(std::mem::take(&mut lowering.slots), model.name.clone());
+        for ((&name, port), items) in model.input_names.iter().zip(&model.inputs).zip(items) {
+            lowering.values[name] = match port.is_sequence {
+                true => Some(builder.sequence(items).id),
+                false => items.first().copied(),
+            };
+        }
+        builder.check().map_err(|reason| Error::File { name: model.name.to_string(), reason })?;
+        lowering.slots = builder.into_slots();
         lowering.next_stage(model)
     }
 
@@ -126,10 +134,7 @@ impl Lowering {
             self.slots = builder.into_slots();
             match (outcome, node) {
                 (Ok(None), _) => self.answers.clear(),
-                (Ok(Some(outputs)), _) => {
-                    let stage = Stage::new(&mut self.slots, outputs, model, &self.widened)?;
-                    return Ok(Lowered { stage, pause: None });
-                }
+                (Ok(Some(outputs)), _) => return self.finish(model, &outputs),
                 (Err(Stop::Read(wanted)), Some(node)) => return self.pause(model, node, &wanted),
                 (Err(Stop::Fault(reason)), Some(node)) => {
                     return Err(Error::Node {
@@ -217,6 +222,27 @@ impl Lowering {
         Ok(None)
     }
 
+    /// The last stage, which gives each tensor among `outputs` and each item of the sequences.
+    fn finish(mut self, model: &Loaded, outputs: &[Id]) -> Result<Lowered> {
+        let (mut gives, mut places) = (Vec::new(), Vec::new());
+        for &id in outputs {
+            let first = gives.len();
+            if let Source::Sequence(sequence) = &self.slots[id].source {
+                gives.extend(sequence.items_from(0));
+                places.push(Place::Sequence(first..gives.len()));
+            } else {
+                gives.push(id);
+                places.push(Place::Tensor(first));
+            }
+            if gives.len() > MAX_VALUES {
+                let reason = format!("its outputs are past the limit of {MAX_VALUES} values");
+                return Err(Error::File { name: model.name.to_string(), reason });
+            }
+        }
+        let stage = Stage::new(&mut self.slots, gives, model, &self.widened)?;
+        Ok(Lowered { stage, end: End::Outputs(places.into()) })
+    }
+
     fn pause(mut self, model: &Loaded, node: Arc<Node>, wanted: &[Id]) -> Result<Lowered> {
         let mut live: HashSet<Id> = wanted.iter().copied().collect();
         let mut held = Vec::new();
@@ -241,6 +267,9 @@ impl Lowering {
         let stage = Stage::new(&mut self.slots, gives, model, &self.widened)?;
         stage.gives.iter().for_each(|&id| self.slots[id].source = Source::Given);
         let wanted = wanted.iter().map(|&id| (id, self.slots[id].ty)).collect();
-        Ok(Lowered { stage, pause: Some(Pause { node, wanted, live, held, rest: self }) })
+        Ok(Lowered {
+            stage,
+            end: End::Pause(Pause { node, wanted, live, held, rest: self }.into()),
+        })
     }
 }

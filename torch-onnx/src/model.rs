@@ -21,8 +21,16 @@ const REMEMBERED_SHAPES: usize = 64;
 #[derive(Clone)]
 pub struct Model(pub(crate) Arc<Loaded>);
 
-/// The type and shape of each input that is given.
-type Signature = Vec<Option<(ElementType, Shape)>>;
+/// One of the tensors that a run is given.
+#[derive(PartialEq)]
+pub(crate) struct Given {
+    /// The position of its input among the model's.
+    pub(crate) port: usize,
+    pub(crate) ty: ElementType,
+    pub(crate) shape: Shape,
+}
+
+type Signature = Vec<Given>;
 
 pub(crate) struct Loaded {
     pub(crate) name: Arc<str>,
@@ -86,17 +94,15 @@ impl Model {
 }
 
 impl Loaded {
-    /// The first stage for inputs of these dtypes and shapes, in the file's order.
+    /// The first stage for these tensors, in the file's order. Each has its input's position, a dtype and a shape.
     pub(crate) fn first_stage(
         &self,
-        inputs: impl Iterator<Item = Option<(DType, Shape)>>,
+        inputs: impl Iterator<Item = (usize, DType, Shape)>,
         pass: Pass,
     ) -> Result<Arc<Lowered>> {
-        let checked = self
-            .inputs
-            .iter()
-            .zip(inputs)
-            .map(|(port, given)| given.map(|it| check_input(port, it)).transpose());
+        let checked = inputs.map(|(port, dtype, shape)| {
+            check_input(&self.inputs[port], dtype, shape).map(|ty| Given { port, ty, shape })
+        });
         let signature: Signature = checked.collect::<Result<_>>()?;
         let lower =
             |widened| self.device.with(|| Lowering::start(self, &signature, widened)).map(Arc::new);
@@ -123,7 +129,7 @@ impl Loaded {
 }
 
 /// Floats of either width are taken for floats, and integers of either sign for integers.
-fn check_input(port: &Port, (dtype, shape): (DType, Shape)) -> Result<(ElementType, Shape)> {
+fn check_input(port: &Port, dtype: DType, shape: Shape) -> Result<ElementType> {
     let kind = |dtype: DType| (dtype.is_floating_point(), dtype == DType::Bool);
     let fits = |(axis, &size): (&Axis, &usize)| !matches!(*axis, Axis::Fixed(own) if own != size);
     let has_shape =
@@ -133,7 +139,7 @@ fn check_input(port: &Port, (dtype, shape): (DType, Shape)) -> Result<(ElementTy
         (Some(ty), _)
             if kind(ty.dtype()) == kind(dtype) && port.axes.as_ref().is_none_or(has_shape) =>
         {
-            return Ok((ty, shape));
+            return Ok(ty);
         }
         _ => format!("must be {}, not {dtype}{shape}", port.signature()),
     };

@@ -1,28 +1,62 @@
 //! What a run gives.
 
-use std::ops::Index;
+use std::ops::{Index, Range};
 use std::sync::Arc;
 
 use torch::{Escape, Tensor};
 
 use crate::Port;
 
-/// A model's results, in the order of [`Model::outputs`]. Index it by name or by position.
+/// A model's results, in the order of [`Model::outputs`](crate::Model::outputs). Index it by name or by position.
 #[derive(Clone, Debug)]
 pub struct Outputs<T = Tensor> {
     pub(crate) ports: Arc<[Port]>,
+    pub(crate) places: Arc<[Place]>,
     pub(crate) values: Vec<T>,
 }
 
+/// Where an output lies among a run's tensors.
+#[derive(Clone, Debug)]
+pub(crate) enum Place {
+    Tensor(usize),
+    Sequence(Range<usize>),
+}
+
+impl Place {
+    fn end(&self) -> usize {
+        match self {
+            Self::Tensor(at) => at + 1,
+            Self::Sequence(items) => items.end,
+        }
+    }
+}
+
 impl<T> Outputs<T> {
-    /// The output of this name.
+    /// The output of this name, if it is one tensor.
     pub fn get(&self, name: &str) -> Option<&T> {
-        self.iter().find(|&(known, _)| known == name).map(|(_, value)| value)
+        match self.places[self.position(name)?] {
+            Place::Tensor(at) => Some(&self.values[at]),
+            Place::Sequence(_) => None,
+        }
     }
 
-    /// Each output, with its name.
+    /// The items of the output of this name, if it is a sequence.
+    pub fn sequence(&self, name: &str) -> Option<&[T]> {
+        match &self.places[self.position(name)?] {
+            Place::Tensor(_) => None,
+            Place::Sequence(items) => Some(&self.values[items.clone()]),
+        }
+    }
+
+    /// Each tensor, with its output's name. A sequence gives each of its items, as [`Model::run`](crate::Model::run)
+    /// takes them.
     pub fn iter(&self) -> impl ExactSizeIterator<Item = (&str, &T)> {
-        self.ports.iter().map(|port| port.name.as_str()).zip(&self.values)
+        let port = |at| &self.ports[self.places.partition_point(|place| place.end() <= at)];
+        self.values.iter().enumerate().map(move |(at, value)| (port(at).name.as_str(), value))
+    }
+
+    fn position(&self, name: &str) -> Option<usize> {
+        self.ports.iter().position(|port| port.name == name)
     }
 }
 
@@ -31,8 +65,8 @@ impl<T> Index<&str> for Outputs<T> {
 
     #[track_caller]
     fn index(&self, name: &str) -> &T {
-        match self.get(name) {
-            Some(value) => value,
+        match self.position(name) {
+            Some(at) => &self[at],
             None => panic!("there is no output {name:?} among {:?}", names(&self.ports)),
         }
     }
@@ -43,7 +77,15 @@ impl<T> Index<usize> for Outputs<T> {
 
     #[track_caller]
     fn index(&self, at: usize) -> &T {
-        &self.values[at]
+        match self.places[at] {
+            Place::Tensor(at) => &self.values[at],
+            Place::Sequence(_) => {
+                panic!(
+                    "the output {:?} is a sequence; ask for it with `sequence`",
+                    self.ports[at].name
+                )
+            }
+        }
     }
 }
 
@@ -60,7 +102,7 @@ impl<T: Escape> Escape for Outputs<T> {
     type Owned = Outputs<T::Owned>;
 
     fn escape(self) -> Self::Owned {
-        Outputs { ports: self.ports, values: self.values.escape() }
+        Outputs { ports: self.ports, places: self.places, values: self.values.escape() }
     }
 }
 

@@ -11,18 +11,18 @@ use torch::{Read, Tensor};
 
 use crate::element::Number;
 use crate::input::sealed::{self, Value, Work};
-use crate::lowering::{Lowered, Pause};
+use crate::lowering::{End, Lowered, Pause};
 use crate::outputs::names;
 use crate::stage::Stage;
 use crate::values::{Array, Id};
 use crate::widening::{OVERFLOW, Pass, is_overflow};
-use crate::{Error, Input, Model, Outputs, Result};
+use crate::{Error, Input, Model, Outputs, Port, Result};
 
 /// A run that has begun.
 struct Progress<V> {
     model: Model,
-    /// What was given for each of the model's inputs.
-    inputs: Vec<Option<V>>,
+    /// What was given, in the order of the model's inputs, and each with its input's position.
+    inputs: Vec<(usize, V)>,
     pass: Pass,
     /// The inputs and the results of earlier stages that are still needed.
     values: HashMap<Id, V>,
@@ -59,22 +59,28 @@ impl<V: Value> Progress<V> {
         watches: bool,
     ) -> Result<(Self, State<V>)> {
         let (ports, device) = (&model.0.inputs, &model.0.device);
-        let mut inputs = vec![None; ports.len()];
+        let (mut inputs, mut is_given) = (Vec::new(), vec![false; ports.len()]);
         for (name, input) in given {
             let (name, value) = (name.as_ref(), input.into_value());
             let (at, own) = (ports.iter().position(|port| port.name == name), value.describe().2);
-            let reason = match at.map(|at| inputs[at].replace(value)) {
+            let reason = match at {
                 None => format!("is not among the model's, which are {:?}", names(ports)),
-                Some(Some(_)) => "is given twice".to_owned(),
-                Some(None) if own == *device => continue,
-                Some(None) => {
+                Some(at) if is_given[at] && !ports[at].is_sequence => "is given twice".to_owned(),
+                Some(at) if own == *device => {
+                    is_given[at] = true;
+                    inputs.push((at, value));
+                    continue;
+                }
+                Some(_) => {
                     own.check().and(device.check())?;
                     format!("is on {own:?}, and the model on {device:?}")
                 }
             };
             return Err(Error::Input { name: name.to_owned(), reason });
         }
-        if let Some((port, _)) = model.inputs().iter().zip(&inputs).find(|(_, it)| it.is_none()) {
+        inputs.sort_by_key(|&(at, _)| at);
+        let is_missing = |(port, is_given): &(&Port, bool)| !is_given && !port.is_sequence;
+        if let Some((port, _)) = model.inputs().iter().zip(is_given).find(is_missing) {
             let reason = format!("is missing; it must be {}", port.signature());
             return Err(Error::Input { name: port.name.clone(), reason });
         }
@@ -88,13 +94,14 @@ impl<V: Value> Progress<V> {
     }
 
     fn run_from_the_start(&mut self) -> Result<State<V>> {
-        let described = self.inputs.iter().map(|input| input.as_ref().map(V::describe));
-        let described = described.map(|it| it.map(|(dtype, shape, _)| (dtype, shape)));
-        let Lowered { stage, pause } = &*self.model.0.first_stage(described, self.pass)?;
-        self.values =
-            (1..).zip(&self.inputs).filter_map(|(id, it)| Some((id, it.clone()?))).collect();
+        let described = self.inputs.iter().map(|(at, input)| {
+            let (dtype, shape, _) = input.describe();
+            (*at, dtype, shape)
+        });
+        let Lowered { stage, end } = &*self.model.0.first_stage(described, self.pass)?;
+        self.values = (1..).zip(self.inputs.iter().map(|(_, input)| input.clone())).collect();
         (self.held, self.reports) = Default::default();
-        self.run(stage, pause.clone())
+        self.run(stage, end.clone())
     }
 
     fn value(&self, id: &Id) -> &V {
@@ -121,8 +128,8 @@ impl<V: Value> Progress<V> {
                         numbers,
                     })
                     .collect();
-                let Lowered { stage, pause } = model.device.with(|| pause.resume(model, arrays))?;
-                self.run(&stage, pause)
+                let Lowered { stage, end } = model.device.with(|| pause.resume(model, arrays))?;
+                self.run(&stage, end)
             }
             (Wait::Reports(outputs), arrival) => {
                 let numbers = match arrival {
@@ -140,30 +147,36 @@ impl<V: Value> Progress<V> {
         }
     }
 
-    fn run(&mut self, stage: &Stage, pause: Option<Pause>) -> Result<State<V>> {
+    fn run(&mut self, stage: &Stage, end: End) -> Result<State<V>> {
         let model = &*self.model.0;
-        if let Some(Pause { node, .. }) = pause.as_ref().filter(|_| !model.device.can_read()) {
+        if let End::Pause(pause) = &end
+            && !model.device.can_read()
+        {
+            let node = &pause.node;
             return Err(Error::MustRead { node: node.label.to_string(), op: node.op.clone() });
         }
         let taken: Vec<V> = stage.takes.iter().map(|id| self.value(id).clone()).collect();
-        let anchor = self.inputs.iter().flatten().next();
+        let anchor = self.inputs.first().map(|(_, input)| input);
         let mut values = V::run(Work(model, stage, self.pass), anchor, &taken)?;
         self.reports.extend(values.drain(stage.gives.len()..).map(|report| report.to_tensor()));
         self.surveyed.extend_from_slice(&stage.surveyed);
-        let Some(pause) = pause else {
-            (self.values, self.held) = Default::default();
-            let outputs = Outputs { ports: model.outputs.clone(), values };
-            return Ok(match self.reports.is_empty() {
-                true => State::Done(outputs),
-                false => State::Waiting(Wait::Reports(outputs), std::mem::take(&mut self.reports)),
-            });
+        let pause = match end {
+            End::Pause(pause) => pause,
+            End::Outputs(places) => {
+                (self.values, self.held) = Default::default();
+                let outputs = Outputs { ports: model.outputs.clone(), places, values };
+                return Ok(match std::mem::take(&mut self.reports) {
+                    reports if reports.is_empty() => State::Done(outputs),
+                    reports => State::Waiting(Wait::Reports(outputs), reports),
+                });
+            }
         };
         self.values.extend(stage.gives.iter().copied().zip(values));
         self.held.extend(pause.held.iter().filter_map(|id| self.values.remove_entry(id)));
         self.values.retain(|id, _| pause.live.contains(id));
         let wanted = pause.wanted.iter().map(|(id, _)| self.value(id).to_tensor()).collect();
         let stored = stage.gives.iter().map(|id| self.value(id).to_tensor()).collect();
-        Ok(State::Waiting(Wait::Values(pause.into(), stored), wanted))
+        Ok(State::Waiting(Wait::Values(pause, stored), wanted))
     }
 }
 
@@ -186,7 +199,8 @@ fn read_now(tensor: &Tensor) -> torch::Result<Vec<Number>> {
 }
 
 impl Model {
-    /// Runs it on `inputs`, given by name. Inside a scope it joins that scope.
+    /// Runs it on `inputs`, given by name. A sequence's items each have its name, and one that is not named is empty.
+    /// Inside a scope it joins that scope.
     ///
     /// Most models only record, and do not wait for the GPU. One whose shapes or branches depend on its
     /// data blocks while it reads them; [`start`](Self::start) does not.

@@ -111,8 +111,8 @@ impl Stage {
                     Instruction::Record { record, operands, label: label.clone(), is_surveyed }
                 }
                 Source::Sequence(_) | Source::Absent => {
-                    let reason = "a sequence or an empty optional value is not supported as an output, \
-                                  or where a tensor is needed";
+                    let reason = "an empty optional value is not supported as an output, nor that or \
+                                  a sequence where a tensor is needed";
                     return Err(Error::File {
                         name: model.name.to_string(),
                         reason: reason.to_owned(),

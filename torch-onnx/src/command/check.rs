@@ -1,12 +1,13 @@
 //! Runs folders in the layout of ONNX's tests: `model.onnx`, and `test_data_set_N/{input,output}_K.pb`.
 
 use std::ffi::OsString;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use prost::Message;
 use torch::Tensor;
+use torch_onnx::Port;
 
-use crate::{Arguments, Result};
+use crate::{Arguments, Result, named_tensors};
 
 /// An element passes if it is within `absolute + relative * |expected|`, or for an integer, `absolute`.
 pub(crate) struct Tolerance {
@@ -42,17 +43,30 @@ struct Named {
     name: String,
 }
 
-/// The tensors `KIND_0.pb`, `KIND_1.pb` and so on, with the names that they have.
-fn tensors(set: &Path, kind: &str) -> Result<Vec<(String, Tensor)>> {
+/// A `SequenceProto`, with each of its tensors as bytes.
+#[derive(Message)]
+struct Sequence {
+    #[prost(string, tag = "1")]
+    name: String,
+    #[prost(bytes = "vec", repeated, tag = "3")]
+    tensor_values: Vec<Vec<u8>>,
+}
+
+/// What each of `KIND_0.pb`, `KIND_1.pb` and so on holds: a name, and one tensor or the items of a sequence.
+fn values(set: &Path, kind: &str, ports: &[Port]) -> Result<Vec<(String, Vec<Tensor>)>> {
     let paths =
         (0..).map(|at| set.join(format!("{kind}_{at}.pb"))).take_while(|path| path.exists());
-    paths
-        .map(|path| {
-            let bytes = std::fs::read(&path)?;
-            let tensor = torch_onnx::tensor_from_bytes(&path.display().to_string(), &bytes[..])?;
-            Ok((Named::decode(&bytes[..])?.name, tensor))
-        })
-        .collect()
+    let value = |(at, path): (usize, PathBuf)| {
+        let bytes = std::fs::read(&path)?;
+        let Sequence { name, tensor_values } = match ports.get(at).is_some_and(|it| it.is_sequence)
+        {
+            true => Sequence::decode(&bytes[..])?,
+            false => Sequence { name: Named::decode(&bytes[..])?.name, tensor_values: vec![bytes] },
+        };
+        let upload = |bytes| torch_onnx::tensor_from_bytes(&path.display().to_string(), bytes);
+        Ok((name, tensor_values.into_iter().map(upload).collect::<torch_onnx::Result<_>>()?))
+    };
+    paths.enumerate().map(value).collect()
 }
 
 fn check(arguments: &Arguments, folder: &Path) -> Result<()> {
@@ -65,7 +79,8 @@ fn check(arguments: &Arguments, folder: &Path) -> Result<()> {
         return Err("it has no folder test_data_set_0".into());
     }
     for set in sets {
-        let (inputs, expected) = (tensors(&set, "input")?, tensors(&set, "output")?);
+        let inputs = values(&set, "input", model.inputs())?;
+        let expected = values(&set, "output", model.outputs())?;
         let counts = [model.inputs().len(), model.outputs().len()];
         let ports: Vec<_> =
             model.inputs().iter().chain(model.optional_inputs()).map(|it| &it.name).collect();
@@ -81,14 +96,24 @@ fn check(arguments: &Arguments, folder: &Path) -> Result<()> {
         // Only names can tell which optional inputs are given.
         let goes_by_name =
             inputs.len() > counts[0] && inputs.iter().all(|(name, _)| ports.contains(&name));
-        let inputs = inputs
-            .iter()
-            .zip(ports)
-            .map(|((own, tensor), port)| (if goes_by_name { own } else { port }, tensor));
+        let inputs = inputs.iter().zip(ports).flat_map(|((own, tensors), port)| {
+            tensors.iter().map(move |tensor| (if goes_by_name { own } else { port }, tensor))
+        });
         let outputs = model.run(inputs)?;
-        for ((name, actual), (_, expected)) in outputs.iter().zip(&expected) {
-            compare(actual, expected, &arguments.tolerance)
-                .map_err(|why| format!("wrong output {name:?}: {why}"))?;
+        for (port, (_, expected)) in
+            model.outputs().iter().zip(&expected).filter(|it| !it.0.is_unmade)
+        {
+            let actual = named_tensors(port, &outputs);
+            if actual.len() != expected.len() {
+                let (name, count, wanted) = (&port.name, actual.len(), expected.len());
+                return Err(
+                    format!("wrong output {name:?}: it has {count} tensors, not {wanted}").into()
+                );
+            }
+            for ((name, actual), expected) in actual.into_iter().zip(expected) {
+                compare(actual, expected, &arguments.tolerance)
+                    .map_err(|why| format!("wrong output {name:?}: {why}"))?;
+            }
         }
     }
     Ok(())

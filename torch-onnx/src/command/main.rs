@@ -9,7 +9,7 @@ use std::process::ExitCode;
 
 use lexopt::prelude::*;
 use torch::Quantization;
-use torch_onnx::Options;
+use torch_onnx::{Options, Outputs, Port};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
@@ -24,6 +24,7 @@ Usage:
 Options of each:
   --half                 compute float32 in halves
   --weights int8|int4    quantise the weights of products
+  --round-activations    round the activations of dynamically quantised products, as a CPU does
   --output NAME          give this value in place of the declared outputs; may be repeated";
 
 #[derive(Default)]
@@ -58,6 +59,9 @@ fn parse() -> Result<Option<Arguments>> {
             Long("rtol") => arguments.tolerance.relative = parser.value()?.parse()?,
             Long("atol") => arguments.tolerance.absolute = parser.value()?.parse()?,
             Long("half") => arguments.options = arguments.options.half(true),
+            Long("round-activations") => {
+                arguments.options = arguments.options.round_activations(true)
+            }
             Long("output") => outputs.push(parser.value()?.string()?),
             Long("weights") => {
                 arguments.options =
@@ -114,16 +118,23 @@ fn pairs(words: &[OsString]) -> Result<Vec<(&str, &str)>> {
         .collect()
 }
 
+/// The tensors of one output that can be read. A sequence's items are called `NAME.0`, `NAME.1` and so on.
+fn named_tensors<'a, T>(port: &Port, outputs: &'a Outputs<T>) -> Vec<(String, &'a T)> {
+    let name = &port.name;
+    match outputs.sequence(name) {
+        _ if port.is_unmade => Vec::new(),
+        Some(items) => (0..).zip(items).map(|(at, item)| (format!("{name}.{at}"), item)).collect(),
+        None => vec![(name.clone(), &outputs[name.as_str()])],
+    }
+}
+
 fn run(arguments: &Arguments, model: &torch_onnx::Model, files: &[(&str, &str)]) -> Result<()> {
     let inputs = files.iter().map(|&(name, path)| Ok((name, torch::npy::load(path)?)));
     let outputs = model.run(inputs.collect::<Result<Vec<_>>>()?)?;
     std::fs::create_dir_all(&arguments.out)?;
     let mut written = Vec::new();
-    for (port, (name, tensor)) in model.outputs().iter().zip(outputs.iter()) {
-        if port.is_unmade {
-            println!("{port}");
-            continue;
-        }
+    model.outputs().iter().filter(|port| port.is_unmade).for_each(|port| println!("{port}"));
+    for (name, tensor) in model.outputs().iter().flat_map(|port| named_tensors(port, &outputs)) {
         // A name from the file must not choose the folder, or be taken for another's.
         let mut stem = name.replace(|c: char| !c.is_alphanumeric() && !"-_.".contains(c), "_");
         while written.contains(&stem.to_lowercase()) {

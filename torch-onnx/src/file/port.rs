@@ -15,6 +15,8 @@ pub struct Port {
     pub element: Option<ElementType>,
     /// Its dimensions.
     pub axes: Option<Vec<Axis>>,
+    /// Whether it is a sequence of tensors. The type and the dimensions are then those of each item.
+    pub is_sequence: bool,
     /// Whether it is an output that no node makes. To read that, or anything computed from it, is an error.
     pub is_unmade: bool,
 }
@@ -33,11 +35,17 @@ pub enum Axis {
 
 impl Port {
     pub(super) fn undeclared(name: &str) -> Self {
-        Self { name: name.to_owned(), element: None, axes: None, is_unmade: false }
+        Self {
+            name: name.to_owned(),
+            element: None,
+            axes: None,
+            is_sequence: false,
+            is_unmade: false,
+        }
     }
 
     pub(super) fn of(info: &proto::ValueInfo) -> Self {
-        let tensor = info.ty.as_ref().and_then(|ty| ty.tensor_type.as_ref());
+        let tensor = info.tensor_type();
         let axis = |dim: &proto::Dimension| match (dim.dim_value, &dim.dim_param) {
             (Some(size @ 1..), _) => Axis::Fixed(usize::try_from(size).unwrap_or(usize::MAX)),
             (_, Some(name)) if !name.is_empty() => Axis::Named(name.clone()),
@@ -47,6 +55,7 @@ impl Port {
             name: info.name.clone(),
             element: tensor.and_then(|it| ElementType::from_code(it.elem_type.into()).ok()),
             axes: tensor.and_then(|it| Some(it.shape.as_ref()?.dim.iter().map(axis).collect())),
+            is_sequence: info.is_sequence(),
             is_unmade: false,
         }
     }
@@ -67,6 +76,7 @@ impl Port {
 impl fmt::Display for Port {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let remark = if self.is_unmade { ", which no node makes" } else { "" };
-        write!(f, "{}: {}{remark}", self.name.escape_debug(), self.signature())
+        let many = if self.is_sequence { "a sequence of " } else { "" };
+        write!(f, "{}: {many}{}{remark}", self.name.escape_debug(), self.signature())
     }
 }

@@ -151,6 +151,30 @@ pub(crate) struct ValueInfo {
 pub(crate) struct Type {
     #[prost(message, optional, tag = "1")]
     pub(crate) tensor_type: Option<TensorType>,
+    #[prost(message, optional, tag = "4")]
+    pub(crate) sequence_type: Option<SequenceType>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub(crate) struct SequenceType {
+    #[prost(message, optional, boxed, tag = "1")]
+    pub(crate) elem_type: Option<Box<Type>>,
+}
+
+impl ValueInfo {
+    pub(crate) fn is_sequence(&self) -> bool {
+        self.ty.as_ref().is_some_and(|ty| ty.sequence_type.is_some())
+    }
+
+    /// Its type if it is a tensor, or that of its items if it is a sequence of tensors.
+    pub(crate) fn tensor_type(&self) -> Option<&TensorType> {
+        let ty = self.ty.as_ref()?;
+        ty.sequence_type
+            .as_ref()
+            .map_or(Some(ty), |it| it.elem_type.as_deref())?
+            .tensor_type
+            .as_ref()
+    }
 }
 
 #[derive(Clone, PartialEq, Message)]

@@ -67,12 +67,11 @@ impl File {
         let mut visible = Visible::new();
         let mut graph = resolver.body(main, &mut visible, &context)?;
         for input in &main.input {
-            let (name, tensor) =
-                (&input.name, input.ty.as_ref().and_then(|it| it.tensor_type.as_ref()));
+            let (name, tensor) = (&input.name, input.tensor_type());
             if graph.inputs.iter().any(|(_, port)| port.name == *name && port.element.is_none()) {
                 let tensor = tensor.ok_or_else(|| {
                     format!(
-                        "the input {name:?} is no tensor, and sequences are not supported as inputs"
+                        "the input {name:?} is no tensor or sequence of tensors, and other inputs are not supported"
                     )
                 })?;
                 ElementType::from_code(tensor.elem_type.into())
@@ -105,7 +104,9 @@ impl File {
         let listed = main.input.iter().filter(|_| model.ir_version >= 4).map(Port::of);
         let optional_inputs = listed
             .filter_map(|port| Some((find(&visible, &port.name).ok()??, port)))
-            .filter(|(name, port)| resolver.weights.contains_key(name) && port.element.is_some())
+            .filter(|(name, port)| {
+                resolver.weights.contains_key(name) && port.element.is_some() && !port.is_sequence
+            })
             .collect();
 
         let Resolver { names, weights, unreadable, .. } = resolver;

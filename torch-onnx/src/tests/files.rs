@@ -279,3 +279,36 @@ fn an_input_with_an_initializer_may_be_given() {
         assert_near(&model.run([("gain", &gain), ("x", &x)]).unwrap()[0], &[15.0], 0.0);
     });
 }
+
+/// A sequence of floats of any shape.
+fn sequence_port(name: &str) -> ValueInfo {
+    let sequence_type = Some(proto::SequenceType { elem_type: port(name, 1).ty.map(Box::new) });
+    ValueInfo { name: name.into(), ty: Some(proto::Type { tensor_type: None, sequence_type }) }
+}
+
+#[test]
+fn a_sequence_goes_in_and_comes_out_as_tensors_of_one_name() {
+    alone(|| {
+        // `NonZero` reads back, so the items have to outlive a stage.
+        let text = "found = NonZero x; y = Neg x; log = SequenceInsert log y";
+        let mut main = graph("x -> found log y", nodes(text), []);
+        main.input.insert(0, sequence_port("log"));
+        let model = load(main);
+        assert_eq!(model.inputs()[0].to_string(), "log: a sequence of float32[..]");
+
+        let mut log = Vec::new();
+        for size in 1..=3 {
+            let (x, items) = (torch::full([size], 2.0), log.iter().map(|item| ("log", item)));
+            let outputs = model.run([("x", &x)].into_iter().chain(items)).unwrap();
+            assert_eq!(outputs[2].to_vec::<f32>(), vec![-2.0; size]);
+            let names: Vec<_> = outputs.iter().map(|(name, _)| name).collect();
+            assert_eq!(names, [vec!["found"], vec!["log"; size], vec!["y"]].concat());
+            assert!(outputs.get("log").is_none() && outputs.sequence("y").is_none());
+            log = outputs.sequence("log").unwrap().to_vec();
+        }
+        let items: Vec<_> = log.iter().map(|item| item.to_vec::<f32>()).collect();
+        assert_eq!(items, [1, 2, 3].map(|size| vec![-2.0; size]));
+        let wrong = [("x", torch::ones([1])), ("log", torch::arange(2))];
+        assert_fails(model.run(wrong), &["\"log\"", "must be float32"]);
+    });
+}

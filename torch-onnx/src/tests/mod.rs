@@ -106,7 +106,7 @@ fn noise(seed: u32) -> impl Iterator<Item = f32> {
 /// Of any shape. `elem_type` is ONNX's number for it.
 fn port(name: &str, elem_type: i32) -> ValueInfo {
     let tensor_type = Some(proto::TensorType { elem_type, shape: None });
-    ValueInfo { name: name.into(), ty: Some(proto::Type { tensor_type }) }
+    ValueInfo { name: name.into(), ty: Some(proto::Type { tensor_type, sequence_type: None }) }
 }
 
 /// `ports` is text such as `a b -> y`, and all are floats.

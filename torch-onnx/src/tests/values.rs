@@ -71,10 +71,9 @@ fn a_loop_that_reads_back_can_grow_a_sequence() {
             &[6.0, 12.0, 24.0],
             0.0,
         );
-        assert_fails(
-            with("x -> all").run([("x", torch::scalar(3.0))]),
-            &["a sequence", "as an output"],
-        );
+        let outputs = with("x -> all").run([("x", torch::scalar(3.0))]).unwrap();
+        let items = outputs.sequence("all").unwrap().iter().map(|item| item.item::<f32>());
+        assert_eq!(items.collect::<Vec<_>>(), [6.0, 12.0, 24.0]);
         let misused =
             load(graph("x -> y", nodes("list = SequenceConstruct x; y = Shape list"), []));
         assert_fails(misused.run([("x", torch::scalar(3.0))]), &["(Shape)", "no tensor"]);

@@ -36,7 +36,7 @@ use crate::file::checked_shape;
 /// Constants up to this many elements are kept on the host, and ops on them are done there.
 pub(crate) const HOST_ELEMENTS: usize = 4096;
 /// The most values that one run may have, with its loops unrolled.
-const MAX_VALUES: usize = 1 << 20;
+pub(crate) const MAX_VALUES: usize = 1 << 20;
 
 /// A position among the slots.
 pub(crate) type Id = usize;
