@@ -26,11 +26,17 @@ def write_set(folder: Path, number: int, inputs: Sequence[object], outputs: Sequ
             (data / f"{kind}_{at}.pb").write_bytes(message.SerializeToString())
 
 
-def write_expected(folder: Path, feeds: Sequence[Feed]) -> None:
-    """Adds what ONNX Runtime gives for each feed to a folder that has a model.onnx."""
+def session_of(model: Path | bytes) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 3
-    session = onnxruntime.InferenceSession(folder / "model.onnx", options, providers=["CPUExecutionProvider"])
+    # Each thread of a DynamicQuantizeLSTM rounds its own share of a batch, so results depend on how many there are.
+    options.intra_op_num_threads = 1
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def write_expected(folder: Path, feeds: Sequence[Feed]) -> None:
+    """Adds what ONNX Runtime gives for each feed to a folder that has a model.onnx."""
+    session = session_of(folder / "model.onnx")
     for number, feed in enumerate(feeds):
         write_set(folder, number, [feed[port.name] for port in session.get_inputs()], session.run(None, feed))

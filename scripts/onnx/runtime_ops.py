@@ -3,7 +3,8 @@
 usage: runtime_ops.py FOLDER
 
 Check FOLDER/codes/* with --atol 1, as a tie may round either way. Check FOLDER/rounded/* with --atol 0.03, as
-ONNX Runtime rounds activations there that we keep. Check FOLDER/exact/* with --atol 1e-5.
+ONNX Runtime rounds activations there that we keep; with --round-activations it is as exact as the rest. Check
+FOLDER/exact/* with --atol 1e-5.
 """
 
 import sys
@@ -215,6 +216,11 @@ def quantisation() -> Iterator[Case]:
     yield Case(
         "bits", "MatMulNBits", [x(3, 64), codes(np.uint8, 80, 2, 16), floats(80, 2), None, None, floats(80)], sizes
     )
+    for bits, depth, block in [(4, 64, 32), (4, 80, 32), (4, 48, 16), (4, 256, 128), (8, 64, 32), (2, 64, 32)]:
+        count = -(-depth // block)
+        inputs = [x(2, 3, depth), codes(np.uint8, 80, count, block * bits // 8), floats(80, count, scale=0.01)]
+        sizes = {"K": depth, "N": 80, "block_size": block, "bits": bits, "accuracy_level": 4}
+        yield Case(f"bits_{bits}_by_bytes_{depth}_{block}", "MatMulNBits", inputs, sizes)
 
 
 def for_gpus() -> Iterator[Case]:

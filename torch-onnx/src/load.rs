@@ -137,6 +137,7 @@ impl Options {
             if !self.rounds_activations {
                 file.keep_activations_in_floats();
             }
+            file.spell_out_rounding(self.rounds_activations);
             blocks = file.take_blocks(HOST_ELEMENTS, &|name| !may_change(name));
         }
 

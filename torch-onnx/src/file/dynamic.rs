@@ -4,12 +4,16 @@
 //! costs a pass for its range and a pass to round it, and gains nothing, since products read a weight's bytes as
 //! they lie. So `Mul(Cast(MatMulInteger(DynamicQuantizeLinear(x), codes)), scales)` and its fused forms become
 //! `MatMul(x, DequantizeLinear(codes))`, which is nearer to the model that was quantised.
+//!
+//! `DynamicQuantizeLSTM` rounds too, and so does `MatMulNBits` at an `accuracy_level` of 4. Their ops here take floats,
+//! so where that rounding is kept, it is put in.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::{File, Name, Node};
+use super::{Attribute, File, Name, Node};
 use crate::ElementType::F32;
+use crate::ops::rounding::{ROUND_BLOCKS, ROUNDING_LSTM};
 
 /// A product with a smaller weight is cheap either way, and is computed as the file spells it.
 const LEAST_WEIGHTS: usize = 1 << 16;
@@ -44,6 +48,31 @@ impl File {
             let mut product = source.part(op, &inputs, &node.outputs);
             product.attributes.clone_from(&source.attributes);
             Some([vec![dequantize], file.with_bias(product, bias)].concat())
+        });
+    }
+
+    /// Spells out the rounding that is inside ONNX Runtime's ops. Unless it is to be `everywhere`, that is only for a
+    /// small `MatMulNBits`: a recurrent layer that rounds has to be unrolled.
+    pub(crate) fn spell_out_rounding(&mut self, everywhere: bool) {
+        self.rewrite_nodes(&mut |file, node| match &*node.op {
+            "com.microsoft.DynamicQuantizeLSTM" if everywhere => {
+                Some(vec![Node { op: ROUNDING_LSTM.to_owned(), ..Node::clone(node) }])
+            }
+            "com.microsoft.MatMulNBits" if node.int("accuracy_level") == Some(4) => {
+                // ONNX Runtime has kernels of bytes for these alone, and takes floats for the rest.
+                let sizes = if node.int("bits") == Some(2) { 32..=128 } else { 16..=256 };
+                let block = node.int("block_size").filter(|size| sizes.contains(size))?;
+                let weights = node.int("N")?.saturating_mul(node.int("K")?);
+                (everywhere || weights < LEAST_WEIGHTS as i64).then_some(())?;
+
+                let rounded = Some(file.add_name(format!("the rounded input of {}", node.label)));
+                let mut rounding = node.part(ROUND_BLOCKS, &[Some(node.input(0)?)], &[rounded]);
+                rounding.attributes.push(("block_size".to_owned(), Attribute::Int(block)));
+                let mut product = Node::clone(node);
+                product.inputs[0] = rounded;
+                Some(vec![rounding, product])
+            }
+            _ => None,
         });
     }
 }

@@ -200,8 +200,8 @@ type Rewriter<'a> = dyn FnMut(&mut File, &Arc<Node>) -> Option<Vec<Node>> + 'a;
 impl File {
     /// The ops that rewrites take out of a graph or put into it.
     pub(crate) const QUANTISED_OPS: &str = "Add Attention Cast Conv ConvInteger DequantizeLinear Div Floor \
-        DynamicQuantizeLinear DynamicQuantizeMatMul Gather GatherBlockQuantized MatMul MatMulInteger \
-        MatMulIntegerToFloat MatMulNBits Mul QAttention QGemm QLinearMatMul Reshape Transpose";
+        DynamicQuantizeLinear DynamicQuantizeLSTM DynamicQuantizeMatMul Gather GatherBlockQuantized MatMul \
+        MatMulInteger MatMulIntegerToFloat MatMulNBits Mul QAttention QGemm QLinearMatMul Reshape Transpose";
 
     /// Rewrites the nodes of every graph, and drops what is then unused.
     fn rewrite_nodes(&mut self, rewrite: &mut Rewriter) {

@@ -69,6 +69,11 @@ impl<'b> Call<'b> {
         }
     }
 
+    /// The same node, on other inputs.
+    pub(super) fn with_inputs(&self, inputs: &[Option<Value<'b>>]) -> Self {
+        Self::new(self.node.clone(), self.builder, inputs.into(), Vec::new())
+    }
+
     /// Lowers one of ONNX's own ops on these inputs, with those of this node's attributes that it knows.
     pub(super) fn lower_as(&self, op: &str, inputs: &[Option<Value<'b>>]) -> Lowered<'b> {
         let known = super::find(&Node::new(self.node.label.clone(), op, Vec::new(), Vec::new()))?;

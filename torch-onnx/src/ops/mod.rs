@@ -17,6 +17,7 @@ mod random;
 mod recurrent;
 mod reduce;
 mod resize;
+pub(crate) mod rounding;
 mod sample;
 mod select;
 mod sequence;
@@ -147,7 +148,12 @@ pub fn supported_ops() -> impl Iterator<Item = (&'static str, &'static str)> {
 /// The op that lowers `node`, or else what is unsupported.
 pub(crate) fn find(node: &Node) -> Result<&'static Op, String> {
     static BY_NAME: LazyLock<HashMap<&str, &Op>> = LazyLock::new(|| {
-        FAMILIES.iter().flat_map(|(_, ops)| *ops).map(|op| (op.name, op)).collect()
+        FAMILIES
+            .iter()
+            .flat_map(|(_, ops)| *ops)
+            .chain(rounding::OPS)
+            .map(|op| (op.name, op))
+            .collect()
     });
     let (name, opset) = (&node.op, node.opset);
     let op = *BY_NAME.get(name.as_str()).ok_or_else(|| name.clone())?;

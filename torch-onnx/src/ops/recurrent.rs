@@ -4,6 +4,7 @@ use torch::Recurrence;
 
 use super::index::reversed_sequences;
 use super::math::{elu, hard_sigmoid, leaky_relu};
+use super::rounding::{ROUNDING_LSTM, through_bytes};
 use super::{Call, Lowered, Op, Stop, op};
 use crate::ElementType::I64;
 use crate::error::ensure;
@@ -16,9 +17,18 @@ pub(super) const LSTM: &str =
 
 pub(super) const OPS: &[Op] = &[
     op("GRU", 3..=6, GRU, |call| recurrent(call, Cell::Gru)),
-    op("LSTM", 3..=8, LSTM, |call| recurrent(call, Cell::Lstm)),
+    op("LSTM", 3..=8, LSTM, lstm),
     op("RNN", 3..=6, RNN, |call| recurrent(call, Cell::Plain)),
 ];
+
+pub(super) fn lstm<'b>(call: &Call<'b>) -> Lowered<'b> {
+    recurrent(call, Cell::Lstm)
+}
+
+/// An input or a state, as the node's weights are multiplied by it.
+fn as_factor<'b>(call: &Call, x: Value<'b>) -> Value<'b> {
+    if call.node.op == ROUNDING_LSTM { through_bytes(x) } else { x }
+}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Cell {
@@ -89,7 +99,8 @@ impl<'b> Direction<'_, 'b> {
             all.narrow(all.rank().saturating_sub(1), at * hidden, hidden)
         };
         let through = |x: Value<'b>, first, count| {
-            x.matmul(self.weight.narrow(0, first * hidden, count * hidden).transposed())
+            as_factor(self.call, x)
+                .matmul(self.weight.narrow(0, first * hidden, count * hidden).transposed())
         };
         match self.cell {
             Cell::Plain => [self.activate(0, input + through(state, 0, 1)), memory],
@@ -132,6 +143,7 @@ fn is_pytorchs(call: &Call, cell: Cell, defaults: &[&str]) -> bool {
         && call.node.float("clip").is_none()
         && call.optional(7).is_none()
         && !call.flag("input_forget")
+        && call.node.op != ROUNDING_LSTM
         && (cell != Cell::Gru || call.flag("linear_before_reset"))
 }
 
@@ -238,7 +250,7 @@ fn recurrent<'b>(call: &Call<'b>, cell: Cell) -> Lowered<'b> {
             None => x.flip(0),
         };
         let (mut inputs, mut late_bias) =
-            (x.matmul(call.input(1).select(0, at).transposed()), None);
+            (as_factor(call, x).matmul(call.input(1).select(0, at).transposed()), None);
         if let Some(biases) = call.optional(3).map(|all| all.select(0, at).reshape(&[2, rows])) {
             let mut second = biases.select(0, 1);
             if cell == Cell::Gru && call.flag("linear_before_reset") {

@@ -96,3 +96,42 @@ fn integer_sums_past_the_digits_of_a_float_are_exact() {
         assert_eq!(y.to_vec::<i32>(), (0..4).map(sum).collect::<Vec<i32>>());
     });
 }
+
+#[test]
+fn a_product_in_bits_rounds_its_activations_if_it_is_small_or_the_option_says_so() {
+    const DEPTH: usize = 256;
+    let x: Vec<_> = noise(1).take(DEPTH).map(f64::from).collect();
+    let in_bytes = |block: &[f64]| {
+        let step = block.iter().fold(0.0, |all, it| it.abs().max(all)) / 127.0;
+        block.iter().map(|it| (it / step).round() * step).collect::<Vec<_>>()
+    };
+    let rounded: Vec<_> = x.chunks(32).flat_map(in_bytes).collect();
+    let code = |at: usize| ((at / 2 * 37 % 251) >> (at % 2 * 4) & 15) as f64 - 8.0;
+    for (columns, level, option, seen) in [
+        (256, 4, false, &x),
+        (256, 4, true, &rounded),
+        (256, 0, true, &x),
+        (32, 4, false, &rounded),
+    ] {
+        alone(|| {
+            let product = node("y = com.microsoft.MatMulNBits x codes scales");
+            let sizes = [
+                ("K", DEPTH as i64),
+                ("N", columns),
+                ("block_size", 32),
+                ("accuracy_level", level),
+            ];
+            let product =
+                sizes.into_iter().fold(product, |node, (name, size)| node.int(name, size));
+            let weights = [
+                bytes("codes", &[columns, 8, 16]),
+                floats("scales", &[columns, 8], std::iter::repeat(0.5)),
+            ];
+            let options = Options::default().round_activations(option);
+            let model = load_with(&options, &file(graph("x -> y", [product], weights))).unwrap();
+            let sum = |column| (0..DEPTH).map(|k| seen[k] * code(column * DEPTH + k) / 2.0).sum();
+            let expected: Vec<_> = (0..columns as usize).map(sum).collect();
+            assert_near(&model.run([("x", noisy(1, &[1, DEPTH]))]).unwrap()[0], &expected, 1e-3);
+        });
+    }
+}

@@ -9,7 +9,7 @@ mod quantized;
 pub(super) use attention::OPS as ATTENTION;
 pub(super) use fused::OPS as FUSED;
 pub(super) use norm::OPS as NORMS;
-pub(super) use quantized::OPS as QUANTIZED;
+pub(super) use quantized::{OPS as QUANTIZED, quantized_lstm};
 
 use crate::values::Value;
 

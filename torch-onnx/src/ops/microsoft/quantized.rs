@@ -14,7 +14,7 @@ pub(crate) const OPS: &[Op] = &[
     op("com.microsoft.DequantizeLinear", 2..=3, "axis", |call| {
         call.lower_as("DequantizeLinear", &first::<3>(call))
     }),
-    op("com.microsoft.DynamicQuantizeLSTM", 3..=12, recurrent::LSTM, lstm),
+    op("com.microsoft.DynamicQuantizeLSTM", 3..=12, recurrent::LSTM, quantized_lstm),
     op("com.microsoft.DynamicQuantizeMatMul", 3..=5, "", |call| {
         let [codes, scale, zero] = dynamic_range(call.input(0).floats());
         let sums = centred(codes, Some(zero)).matmul(centred(call.input(1), call.optional(3)));
@@ -141,8 +141,8 @@ fn gemm<'b>(call: &Call<'b>) -> Lowered<'b> {
     one(if call.optional(7).is_some() { codes(call, y, 7, 0) } else { y.cast(F32) })
 }
 
-/// Its weights are `[directions, inputs, gates]`. The steps work on floats, which are not rounded to codes.
-fn lstm<'b>(call: &Call<'b>) -> Lowered<'b> {
+/// Its weights are `[directions, inputs, gates]`.
+pub(crate) fn quantized_lstm<'b>(call: &Call<'b>) -> Lowered<'b> {
     let mut inputs = first::<8>(call);
     for (at, scale) in [(1, 8), (2, 10)] {
         let directions = call.input(at).size(0);
@@ -156,7 +156,7 @@ fn lstm<'b>(call: &Call<'b>) -> Lowered<'b> {
                 .cast(call.input(0).ty()),
         );
     }
-    call.lower_as("LSTM", &inputs)
+    recurrent::lstm(&call.with_inputs(&inputs))
 }
 
 /// The type of the codes that share a byte.
