@@ -135,3 +135,67 @@ fn a_product_in_bits_rounds_its_activations_if_it_is_small_or_the_option_says_so
         });
     }
 }
+
+/// Nodes from `x#` to `x@`, and their weights. In a name, `#` is the layer's number and `@` the next one's.
+type Layer = (Vec<Node>, Vec<proto::Tensor>);
+
+/// The memory that the weights and the arena of two such layers take.
+fn bytes_of_two(layer: Layer, input: &[usize]) -> u64 {
+    let numbered = |at: usize| {
+        let (mut all, mut weights) = layer.clone();
+        let values = all.iter_mut().flat_map(|node| node.input.iter_mut().chain(&mut node.output));
+        for name in values.chain(weights.iter_mut().map(|weight| &mut weight.name)) {
+            *name = name.replace('#', &at.to_string()).replace('@', &(at + 1).to_string());
+        }
+        (all, weights)
+    };
+    let (all, weights): (Vec<_>, Vec<_>) = (0..2).map(numbered).unzip();
+    let mut bytes = 0;
+    alone(|| {
+        let (model, x) =
+            (load(graph("x0 -> x2", all.concat(), weights.concat())), torch::zeros(input));
+        bytes = active_bytes() + torch::dry_run(|| model.run([("x0", &x)]).unwrap()).arena_bytes();
+    });
+    bytes
+}
+
+#[test]
+fn layers_whose_weights_a_run_unpacks_take_less_memory_than_their_float_twins() {
+    let weight = |name, dims: &[i64]| floats(name, dims, noise(1));
+    let coded =
+        |dims: &[i64]| vec![bytes("w#", dims), floats("s#", &[], [SCALE]), bytes("z#", &[])];
+    let filters = [256, 256, 3];
+    let convolution = (nodes("x@ = Conv x# w#"), vec![weight("w#", &filters)]);
+    let in_codes = "q# = QuantizeLinear x# s# z#; c# = QLinearConv q# s# z# w# s# z# s# z#; x@ = DequantizeLinear c# s# z#";
+
+    let squeezed = |text: &str| nodes(&format!("y# = {text}; x@ = Squeeze y# axis#"));
+    let (axis, gates, turned) = (ints("axis#", &[1], &[1]), [1, 1024, 256], [1, 256, 1024]);
+    let lstm =
+        (squeezed("LSTM x# w# r#"), vec![weight("w#", &gates), weight("r#", &gates), axis.clone()]);
+    let quantized_lstm = (
+        squeezed("com.microsoft.DynamicQuantizeLSTM x# w# r# - - - - - s# z# s# z#"),
+        [coded(&turned), vec![bytes("r#", &turned), axis]].concat(),
+    );
+
+    let product = (nodes("x@ = MatMul x# w#"), vec![weight("w#", &[512, 512])]);
+    let bnb4 = node("x@ = com.microsoft.MatMulBnb4 x# w# s#").int("K", 512).int("N", 512);
+    let bnb4 = (
+        vec![bnb4.int("block_size", 64).int("quant_type", 1)],
+        vec![bytes("w#", &[512 * 256]), weight("s#", &[4096])],
+    );
+
+    for (twin, quantized, input) in [
+        (
+            convolution.clone(),
+            (nodes("f# = DequantizeLinear w# s# z#; x@ = Conv x# f#"), coded(&filters)),
+            &[1, 256, 32][..],
+        ),
+        (convolution, (nodes(in_codes), coded(&filters)), &[1, 256, 32]),
+        (lstm, quantized_lstm, &[4, 1, 256]),
+        (product, bnb4, &[1, 512]),
+    ] {
+        let ops: Vec<_> = quantized.0.iter().map(|node| node.op_type.clone()).collect();
+        let [twin, quantized] = [twin, quantized].map(|layer| bytes_of_two(layer, input));
+        assert!(quantized < twin, "{ops:?} take {quantized} bytes, and their twin {twin}");
+    }
+}

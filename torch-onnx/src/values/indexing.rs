@@ -173,6 +173,23 @@ impl<'b> Value<'b> {
         (bytes.flatten().unsqueeze(1).cast(I64) >> shifts).cast(ty).flatten()
     }
 
+    /// Splits each of these bytes into two integers of 4 bits, the higher first, as one vector.
+    pub(crate) fn split_bytes_from_the_top(self) -> Self {
+        let (bytes, count) = (self.of_type(ElementType::U8), 2 * self.numel());
+        let Some(words) = bytes.operand_of(Kind::Unpack) else {
+            return bytes
+                .split_bytes(ElementType::U4)
+                .reshape(&[self.numel(), 2])
+                .flip(1)
+                .flatten();
+        };
+        // To turn the codes round once they are unpacked would store them all, at 32 bits each.
+        let swapped = words.then(Kind::Other, &words.shape(), |words| {
+            (words & 0x0f0f_0f0f) << 4 | (words >> 4) & 0x0f0f_0f0f
+        });
+        swapped.unpack(ElementType::U4, &[count])
+    }
+
     /// A copy with each of `values` put where [`Self::gather`] would take it from.
     pub(crate) fn scatter(self, axis: usize, index: Self, values: Self) -> Self {
         self.scattered(axis, index, values, None)

@@ -255,9 +255,8 @@ fn bnb4_product<'b>(call: &Call<'b>) -> Lowered<'b> {
         Some(1) => call.builder.array(F64, &[16], NF4),
         _ => return Err("its quant_type is not 0 or 1".into()),
     };
-    let (count, bytes) = (columns.saturating_mul(depth), call.input(1).numel());
-    let codes =
-        call.input(1).split_bytes(U4).reshape(&[bytes, 2]).flip(1).flatten().narrow(0, 0, count);
+    let count = columns.saturating_mul(depth);
+    let codes = call.input(1).split_bytes_from_the_top().narrow(0, 0, count);
     let scales = call.input(2).flatten().repeat(0, block.min(count), true).narrow(0, 0, count);
     let weight = (levels.take(0, codes.cast(I64)) * scales.wide()).cast(x.ty());
     one(x.matmul(weight.reshape(&[columns, depth]).transposed()))
