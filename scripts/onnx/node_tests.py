@@ -31,7 +31,7 @@ LEAST_SHARE_PASSING = 0.79
 
 
 def write(folder: Path, every: int) -> None:
-    """Leaves out what has no place on a GPU: training, random numbers, text, 8-bit floats, and optional values as data."""
+    """Leaves out what has no place on a GPU: training, random numbers, text, 8-bit floats, and optional values."""
     import onnx
     from cases import write_set
     from onnx.backend.test.loader import load_model_tests

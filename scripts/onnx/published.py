@@ -84,7 +84,7 @@ def spectrum(waveform: Array) -> Array:
 
 
 def pin(source: Path, feed: Feed, value: str, target: Path) -> Feed:
-    """Saves a model with one of its float values as an input. It gives a feed that has ONNX Runtime's value for that."""
+    """Saves a model with one of its float values as an input. It gives a feed with ONNX Runtime's value of that."""
     model = onnx.load(source)
     model.graph.node.remove(next(node for node in model.graph.node if value in node.output))
     model.graph.input.append(onnx.helper.make_tensor_value_info(value, onnx.TensorProto.FLOAT, None))
