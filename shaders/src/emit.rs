@@ -233,6 +233,18 @@ impl<'a> Emitter<'a> {
     }
 }
 
+impl Program {
+    /// Its last value, which is a float, as a WGSL function of one [`Expr::Product`] and its column.
+    pub fn function(&self, name: &str) -> String {
+        let mut emitter = Emitter::new(self);
+        let result = emitter.lanes(self.values.len() as ValueId - 1, 0, Level::Element).concat();
+        format!(
+            "fn {name}(product0: f32, col0: u32) -> f32 {{\n{}    return {result};\n}}\n",
+            emitter.finish()
+        )
+    }
+}
+
 fn quad(lanes: &[String]) -> String {
     format!("vec4({})", lanes.join(", "))
 }

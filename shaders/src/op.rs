@@ -74,6 +74,16 @@ pub enum MapOp {
 }
 
 impl MapOp {
+    /// Whether it is an instruction or two, and no call of a function.
+    pub fn is_simple(self) -> bool {
+        use MapOp::{
+            Abs, Add, And, Cast, Eq, Floor, Le, Lt, Mul, Neg, Not, Or, Round, Sub, Trunc, Where,
+            Xor,
+        };
+        matches!(self, Cast | Neg | Abs | Floor | Round | Trunc | Add | Sub | Mul)
+            || matches!(self, Not | And | Or | Xor | Eq | Lt | Le | Where)
+    }
+
     /// The WGSL for this op on the operands `x`, the first of which has the dtype `from`.
     pub(crate) fn wgsl(self, from: DType, to: DType, x: &[String]) -> String {
         let call = |name: &str| format!("{name}({})", x.join(", "));

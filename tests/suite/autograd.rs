@@ -56,7 +56,7 @@ fn no_grad_detach_and_freezing_stop_gradients() {
 fn a_scope_without_backward_pays_nothing_for_its_params() {
     alone(|| {
         let (x, w) = (torch::randn([32, 8]), torch::randn([8, 8]));
-        let param = Param::new(w.clone());
+        let (param, w) = (Param::new(w.clone()), Param::buffer(w));
         drop(scope!(<x> { escape!(x.matmul(&w).gelu().matmul(&w).softmax(1)) }));
         let learning = counted(|| {
             drop(scope!(<x> { escape!(x.matmul(&param).gelu().matmul(&param).softmax(1)) }))

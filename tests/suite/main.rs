@@ -11,15 +11,16 @@ mod checkpoints;
 mod contract;
 mod custom;
 mod custom_errors;
+#[cfg(target_os = "linux")]
 #[path = "../../torch-llm/src/tests/draws.rs"]
 mod draws;
-#[cfg(target_os = "linux")]
 mod drivers;
 mod embedding;
 mod exits;
 mod faults;
 mod fixtures;
 mod formula;
+mod frames;
 mod fusion;
 #[cfg(feature = "files")]
 mod gguf;
@@ -40,6 +41,7 @@ mod random_training;
 mod reentry;
 mod reference;
 mod reports;
+mod rules;
 #[path = "../../torch-llm/src/sampler.rs"]
 mod sampler;
 mod shapes;

@@ -1,4 +1,4 @@
-//! A plan as text, with a line for each step and one for each of its nodes.
+//! A plan as text, with a line for each rule that fired, each step, and each of its nodes.
 //!
 //! ```text
 //! step 0: matmul 32x32x32-threads8x8x2 in 8 workgroups
@@ -23,6 +23,9 @@ impl Plan {
             self.arena.bytes(),
             self.output_bytes
         );
+        for (name, changes) in &trace.rules {
+            let _ = writeln!(text, "rule {name}: {changes} changed");
+        }
         for (at, (group, step)) in self.schedule.groups.iter().zip(&self.steps).enumerate() {
             let launches: Vec<_> = step.launches.iter().map(launch).collect();
             let _ = writeln!(text, "step {at}: {}", launches.join(", then "));

@@ -1,7 +1,8 @@
 //! The planner of torch-scope: pure functions from a [`Trace`] to kernels and a memory layout.
 //!
-//! A [`TraceBuilder`] makes a trace of [`prims`]. Its [`Schedule`] depends on the structure alone, so
-//! it is found once. A [`Plan`] adds sizes, and is remade from its predecessor when they change.
+//! A [`TraceBuilder`] makes a trace of [`prims`], and [`rewrite`] makes a better one of that, which the device has
+//! kernels for. Its [`Schedule`] depends on the structure alone, so it is found once. A [`Plan`] adds sizes, and is
+//! remade from its predecessor when they change.
 //!
 //! This crate is internal to torch-scope and has no stable interface of its own.
 
@@ -12,11 +13,14 @@ mod choices;
 mod display;
 mod error;
 mod fast_paths;
+mod graph;
 mod ir;
 mod lower;
 mod passes;
 mod plan;
 pub mod prims;
+mod rewrite;
+mod select;
 mod shape;
 mod target;
 mod validate;
@@ -24,6 +28,7 @@ mod validate;
 pub use choices::{Choices, Trial, without_op_count};
 pub use error::PlanError;
 pub use fast_paths::{FastPath, FastPaths};
+pub use graph::{Rewritten, Shaped};
 pub use ir::{
     Axis, Class, Geometry, Invocation, Invocations, Layout, NewNode, Node, NodeId, ReduceShape,
     Rows, Shader, Sharing, Strides, Trace, TraceBuilder, View,
@@ -32,6 +37,7 @@ pub use lower::{Code, FaultEntries, Launch, Place, Step};
 pub use passes::{ArenaLayout, Group, Home, Lease, NotInPlace, Schedule, Slot, SlotId, Spot};
 pub use plan::Plan;
 pub use prims::Prim;
+pub use rewrite::{Rules, rewrite};
 pub use shape::{MAX_RANK, Shape, ShapeEdits, product};
 pub use target::{
     ALIGNMENT, MAX_ARG_BYTES, PORTABLE_WORKGROUP_BYTES, Passes, Profile, Target, size_class,

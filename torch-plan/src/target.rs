@@ -2,7 +2,7 @@
 
 use torch_shaders::DType;
 
-use crate::{FastPath, FastPaths};
+use crate::{FastPath, FastPaths, Rules};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Target {
@@ -50,6 +50,7 @@ impl Profile {
 /// A switch for each optimisation, so that a test can compare a plan with and without it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Passes {
+    pub rules: Rules,
     /// Equal nodes are computed once.
     pub merge: bool,
     /// Nodes share a kernel. Without it, every primitive has its own.
@@ -62,7 +63,8 @@ pub struct Passes {
 
 impl Passes {
     pub const fn all(on: bool) -> Self {
-        Self { merge: on, fuse: on, combine: on, reuse_slots: on }
+        let rules = if on { Rules::ALL } else { Rules::NONE };
+        Self { rules, merge: on, fuse: on, combine: on, reuse_slots: on }
     }
 }
 

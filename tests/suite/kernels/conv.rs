@@ -84,8 +84,8 @@ fn padding_cat_and_upsampling_before_it_are_not_stored() {
         (|_, large| large.pad(&[0, 1, 0, 1], 0), 1),
         (|_, large| large.pad(&[0, 1, 0, 1], 1), 3),
         (|_, large| large.pad(&[1, 1, 0, 0, 1, 0], 0), 3),
-        (|_, large| torch::cat(&[large, large], 2), 3),
-        (|_, large| torch::cat(&[large, large, large], 1), 4),
+        (|_, large| torch::cat(&[large, large], 2), 2),
+        (|_, large| torch::cat(&[large, large, large], 1), 1),
         (|small, _| small.upsample_nearest2d([18, 10]), 2),
     ];
     let conv = Conv::default().padding(1);

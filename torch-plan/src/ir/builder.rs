@@ -9,7 +9,7 @@ use super::{
 };
 use crate::Target;
 use crate::passes::Merger;
-use crate::prims::{Matmul, Op, Prim, Sizes};
+use crate::prims::{Matmul, Op, Prim, Sizes, Tenure};
 
 /// An operand: a view of an earlier node's result.
 #[derive(Clone, Copy)]
@@ -47,6 +47,10 @@ impl TraceBuilder {
     #[inline]
     pub fn trace(&self) -> &Trace {
         &self.trace
+    }
+
+    pub(crate) fn finish(self) -> Trace {
+        self.trace
     }
 
     pub fn clear(&mut self) {
@@ -99,7 +103,7 @@ impl TraceBuilder {
     /// Lets the run overwrite an input.
     pub fn donate(&mut self, input: NodeId) {
         debug_assert!(matches!(self.trace.node(input).op, Op::Input(_)));
-        self.trace.nodes[input as usize].op = Op::Input(true);
+        self.trace.nodes[input as usize].op = Op::Input(Tenure::Donated);
     }
 }
 
@@ -166,6 +170,18 @@ impl<'a> Describer<'a> {
     pub(crate) fn rest_pointwise(&mut self) {
         while self.edges.len() < self.views.len() {
             self.pointwise();
+        }
+    }
+
+    /// Each operand that is left is read from memory with all of its axes, unless it is a constant.
+    #[inline]
+    pub(crate) fn rest_shaped(&mut self) {
+        while let Some(View { node, layout, .. }) = self.views.get(self.edges.len()) {
+            match self.builder.trace.node(*node).op {
+                Op::Constant(()) if layout.shape.numel() == 1 => self.whole(),
+                _ => self
+                    .in_memory(&[layout.unmerged(layout.shape.len()).aligned_to(layout.offset, 4)]),
+            }
         }
     }
 

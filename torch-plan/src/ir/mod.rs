@@ -2,6 +2,7 @@
 
 mod builder;
 mod class;
+mod compose;
 mod layout;
 mod reduce_shape;
 mod shader;

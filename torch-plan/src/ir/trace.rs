@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 use torch_shaders::DType;
 
 use super::{Class, Shader, Strides};
-use crate::prims::{Alarm, Op, Sizes};
+use crate::prims::{Alarm, Hidden, Op, Sizes, Tenure};
 
 /// A position in [`Trace::nodes`].
 pub type NodeId = u32;
@@ -26,6 +26,8 @@ pub struct Trace {
     pub values: Vec<u32>,
     /// The users' shaders that its nodes run.
     pub(crate) shaders: Vec<Arc<Shader>>,
+    /// The rules that made it, each with how many nodes it changed.
+    pub(crate) rules: Vec<(&'static str, u32)>,
 }
 
 /// One primitive, without its sizes.
@@ -49,6 +51,16 @@ impl Node {
     #[inline]
     pub fn class(&self) -> Class {
         self.op.class()
+    }
+
+    /// Whether it is an input that is expected to stay as it is from run to run.
+    pub(crate) fn is_weight(&self) -> bool {
+        self.op == Op::Input(Tenure::Weight)
+    }
+
+    /// Whether it is an instruction or two in a kernel. Rounding to a half may take a dozen.
+    pub(crate) fn is_simple(&self) -> bool {
+        matches!(self.op, Op::Map(op) if op.is_simple()) && self.dtype != DType::F16
     }
 
     /// The node whose result is its operand at `position`.
@@ -102,6 +114,8 @@ pub struct Geometry {
     pub(crate) extents: Vec<Extent>,
     /// Those of each edge in turn.
     pub(crate) strides: Vec<Strides>,
+    /// The hidden layers of each [`FusedMlp`](crate::prims::FusedMlp).
+    pub(crate) mlps: Vec<Arc<[Hidden]>>,
 }
 
 /// The sizes of one node.
@@ -129,7 +143,9 @@ impl Geometry {
 
     /// Whether a node has the same sizes in `other`, which has the same structure.
     pub(crate) fn agrees_on(&self, other: &Self, node: NodeId) -> bool {
-        self.extent(node) == other.extent(node) && self.strides_of(node) == other.strides_of(node)
+        self.extent(node) == other.extent(node)
+            && self.strides_of(node) == other.strides_of(node)
+            && (!matches!(self.extent(node).sizes, Sizes::FusedMlp(_)) || self.mlps == other.mlps)
     }
 }
 

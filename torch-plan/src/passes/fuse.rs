@@ -11,8 +11,11 @@ use crate::ir::{Class, Node, NodeId, Rows};
 
 /// The kernels of a trace, each after those that it waits for.
 pub(super) fn fuse(nodes: &[Node], graph: &Dependencies, target: &Target) -> Vec<Group> {
-    // Values of several pages can fill the bindings of a group that has yet to take them in.
-    if nodes.iter().any(|node| node.pages > 1) {
+    // Values of several pages, or the components of a vector, can fill the bindings of a group that has yet to take them in.
+    if nodes
+        .iter()
+        .any(|node| node.pages > 1 || (node.class() == Class::Write && node.operands.len() > 3))
+    {
         let hopeful = fuse_within(nodes, graph, target, 4 * target.max_bindings);
         if hopeful.iter().all(|group| group.fits(nodes, graph, target.max_bindings)) {
             return hopeful;

@@ -7,6 +7,9 @@ use crate::ir::{Class, Link, Node, NodeId, Rows};
 
 /// Bounds on one kernel. They keep compile times short and arguments within `MAX_ARG_BYTES`.
 const MAX_NODES: usize = 64;
+/// A kernel of elementwise work alone can have this many simple nodes in the place of each.
+const SIMPLE_NODES: usize = 4;
+const MAX_CONSTANTS: usize = 128;
 const MAX_NODES_OF_PARTS: usize = 128;
 const MAX_STRIDED: usize = 32;
 
@@ -49,7 +52,8 @@ impl Group {
         graph: &Dependencies,
         max_bindings: u32,
     ) -> Option<Self> {
-        if self.nodes.len() + other.nodes.len() > MAX_NODES {
+        let count = self.nodes.len() + other.nodes.len();
+        if count > MAX_NODES && !is_short_all_the_same([self, other], nodes) {
             return None;
         }
         let mut members = [&self.nodes[..], &other.nodes[..]].concat();
@@ -129,6 +133,17 @@ impl Group {
         pages + u32::from(scratch) + u32::from(self.raises(nodes)) <= max_bindings
             && edges().filter(|edge| edge.link != Link::Same).count() <= MAX_STRIDED
     }
+}
+
+/// Whether groups with many nodes would still make a short kernel. A body with an epilogue repeats that many times.
+fn is_short_all_the_same(groups: [&Group; 2], nodes: &[Node]) -> bool {
+    let members = || groups.iter().flat_map(|group| &group.nodes).map(|&id| &nodes[id as usize]);
+    let length = |node: &Node| if node.is_simple() { 1 } else { SIMPLE_NODES };
+    let operands = members().flat_map(Node::sources);
+    groups.iter().all(|group| !nodes[group.anchor as usize].class().is_anchor())
+        && members().map(length).sum::<usize>() <= SIMPLE_NODES * MAX_NODES
+        && operands.filter(|&id| nodes[id as usize].class() == Class::Virtual).count()
+            <= MAX_CONSTANTS
 }
 
 /// One product, one split reduction, or any number of whole reductions of one shape.

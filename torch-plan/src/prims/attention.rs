@@ -18,7 +18,7 @@ pub struct Attention {
     position: u32,
 }
 
-/// Its run-time values are the scale, the position and the number of keys.
+/// How many run-time values it has.
 const VALUES: usize = 3;
 /// Past this many keys, decoding splits them among workgroups, at the cost of a second dispatch.
 const MANY_KEYS: usize = 1024;
@@ -26,26 +26,26 @@ const MANY_KEYS: usize = 1024;
 const SHORT: u32 = 384;
 
 impl Attention {
+    /// The positions of its run-time values.
+    pub(crate) const SCALE: u32 = 0;
+    pub(crate) const POSITION: u32 = 1;
+    pub(crate) const KEYS: u32 = 2;
+
+    #[inline]
+    pub fn new(scale: f32, position: u32) -> Self {
+        Self { scale: scale.to_bits(), position }
+    }
+
     /// Whether its kernel for this many queries can read positions from a tensor.
     pub fn takes_positions(queries: usize) -> bool {
         queries <= Form::DECODE_QUERIES as usize
     }
 
-    /// `None` if no kernel takes heads of this `size`, and tensors of this many `pages` in all.
-    #[inline]
-    pub fn choose(
-        [queries, size]: [usize; 2],
-        pages: u64,
-        scale: f32,
-        position: u32,
-        target: &Target,
-    ) -> Option<Self> {
-        let fits = target.has(FastPath::FusedAttention)
-            && size % 4 == 0
-            && pages <= target.max_bindings.into();
+    /// Whether the device has a kernel for heads of this `size`.
+    pub(crate) fn suits([queries, size]: [usize; 2], target: &Target) -> bool {
         let mut forms =
             Form::ranked(queries as u32, (size / 4) as u32, target.workgroup_bytes(), false);
-        (fits && forms.next().is_some()).then_some(Self { scale: scale.to_bits(), position })
+        target.has(FastPath::FusedAttention) && forms.next().is_some()
     }
 
     fn describe_operands(&self, node: &mut Describer) -> Batch {
@@ -149,10 +149,12 @@ pub struct AttentionGradient {
 impl AttentionGradient {
     /// Whether its kernels take these sizes, and tensors of this many `pages` in all. Short sequences would
     /// leave their tiles mostly empty, and have few scores to store.
-    pub fn suits([queries, keys, size]: [usize; 3], pages: u64, target: &Target) -> bool {
+    pub(crate) fn suits([queries, keys, size]: [usize; 3], pages: u64, target: &Target) -> bool {
         let mut forms =
             Form::ranked_for_gradients((size / 4) as u32, target.workgroup_bytes(), false);
-        queries >= 16 && keys > 32 && pages <= target.max_bindings.into() && forms.next().is_some()
+        let is_long = queries >= 16 && keys > 32;
+        let fits = pages <= target.max_bindings.into() && forms.next().is_some();
+        target.has(FastPath::FusedAttention) && is_long && fits
     }
 }
 

@@ -1,4 +1,4 @@
-//! Fourier transforms that are short enough for one workgroup. Ops compose the longer ones from these.
+//! Fourier transforms. The kernel takes those that are short enough for one workgroup, and selection composes the rest.
 
 use torch_shaders::{THREADS, Template, Width};
 
@@ -9,7 +9,7 @@ use crate::ir::{Class, Describer};
 use crate::lower::{Builder, Context, Step, params};
 
 /// Its operand is `[…, length, 1]` or, with imaginary parts, `[…, length, 2]`. It gives `[…, bins, 2]`,
-/// with no scaling.
+/// with no scaling. The length's prime factors are small.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Fft {
     pub is_inverse: bool,
@@ -17,7 +17,7 @@ pub struct Fft {
 
 impl Fft {
     /// The most points that a workgroup holds. It has two copies of each, of 8 bytes.
-    pub fn max_length(target: &Target) -> usize {
+    pub(crate) fn max_length(target: &Target) -> usize {
         if target.workgroup_bytes() >= 16 * 1024 { 1024 } else { 512 }
     }
 }

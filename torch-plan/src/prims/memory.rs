@@ -8,19 +8,31 @@ use crate::lower::Builder;
 
 /// Memory that exists already.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Input;
+pub struct Input {
+    /// Whether it is a parameter, or an op takes it as its weight.
+    pub is_weight: bool,
+}
+
+/// What a run may do with an input.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Tenure {
+    Read,
+    /// Read it, and keep what it computes from weights alone.
+    Weight,
+    /// Overwrite it.
+    Donated,
+}
 
 impl Primitive for Input {
-    /// Whether the run may overwrite it.
-    type Structure = bool;
+    type Structure = Tenure;
     type Sizes = ();
 
-    fn describe(&self, _: &mut Describer) -> (bool, ()) {
-        (false, ())
+    fn describe(&self, _: &mut Describer) -> (Tenure, ()) {
+        (if self.is_weight { Tenure::Weight } else { Tenure::Read }, ())
     }
 
-    fn class(donated: bool) -> Class {
-        Class::Input { donated }
+    fn class(tenure: Tenure) -> Class {
+        Class::Input { donated: tenure == Tenure::Donated }
     }
 }
 

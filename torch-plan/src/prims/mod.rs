@@ -7,13 +7,15 @@ mod attention;
 mod check;
 mod conv;
 mod custom;
+mod dequantize;
 mod fft;
 mod gather;
 mod image;
-mod layers;
+mod join;
 mod map;
 mod matmul;
 mod memory;
+mod mlp;
 mod numbers;
 mod recurrent;
 mod reduce;
@@ -31,7 +33,9 @@ use torch_shaders::{Expr, Level};
 pub use self::check::{Alarm, Reason};
 pub use self::conv::Interleave;
 pub use self::image::{Pooling, Sampling};
-pub use self::layers::Hidden;
+pub use self::join::PadMode;
+pub(crate) use self::memory::Tenure;
+pub(crate) use self::mlp::{Hidden, Term};
 pub use self::numbers::Supply;
 pub use self::recurrent::Cell;
 pub use self::write::Writing;
@@ -134,6 +138,8 @@ macro_rules! primitives {
         })*
 
         impl Prim {
+            pub const NAMES: &[&str] = &[$(stringify!($name),)*];
+
             #[inline]
             pub(crate) fn describe(&self, node: &mut Describer) -> (Op, Sizes) {
                 match self {
@@ -197,17 +203,21 @@ primitives! {
     check::Check,
     conv::Conv,
     custom::Custom,
+    dequantize::Dequantize,
     fft::Fft,
     gather::Gather,
     image::Pool,
     image::Resize,
-    layers::Layers,
+    join::Cat,
+    join::Pad,
+    join::Stack,
     map::Map,
     matmul::Matmul,
     memory::Claim,
     memory::Empty,
     memory::Input,
     memory::ResultOf,
+    mlp::FusedMlp,
     numbers::Constant,
     numbers::Iota,
     recurrent::Recurrent,
@@ -223,5 +233,17 @@ impl Prim {
     #[inline]
     pub fn is_virtual(&self) -> bool {
         matches!(self, Self::Constant(_) | Self::Iota(_))
+    }
+
+    /// Whether its kernel can go on to do elementwise work on its results.
+    pub(crate) fn has_epilogue(&self) -> bool {
+        use Prim::{
+            Attention, AttentionGradient, Conv, Fft, FusedMlp, Matmul, Pool, Recurrent, Resize,
+            Scan,
+        };
+        matches!(
+            self,
+            Attention(_) | AttentionGradient(_) | Conv(_) | Fft(_) | FusedMlp(_) | Matmul(_)
+        ) || matches!(self, Pool(_) | Recurrent(_) | Resize(_) | Scan(_))
     }
 }

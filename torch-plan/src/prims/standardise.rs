@@ -3,7 +3,6 @@
 use torch_shaders::{DType, Expr, Level, MapOp, ReduceOp};
 
 use super::{Instance, Primitive};
-use crate::Target;
 use crate::error::Result;
 use crate::ir::{Class, Describer, ReduceShape, Rows};
 use crate::lower::{Builder, Context, Step, rows};
@@ -11,18 +10,17 @@ use crate::lower::{Builder, Context, Step, rows};
 /// Divides each row by its root mean square.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Standardise {
-    shape: ReduceShape,
-    centred: bool,
+    pub(crate) shape: ReduceShape,
+    pub(crate) centred: bool,
     /// The bits of what is added to the variance: its one run-time value.
     eps: u32,
 }
 
 impl Standardise {
-    /// With `centred`, each row's mean is taken off first. `None` where the composition is better.
+    /// With `centred`, each row's mean is taken off first.
     #[inline]
-    pub fn choose(shape: ReduceShape, centred: bool, eps: f32, target: &Target) -> Option<Self> {
-        let suits = target.passes.fuse && shape.parts(target.profile) == 1;
-        suits.then_some(Self { shape, centred, eps: eps.to_bits() })
+    pub fn new(shape: ReduceShape, centred: bool, eps: f32) -> Self {
+        Self { shape, centred, eps: eps.to_bits() }
     }
 }
 

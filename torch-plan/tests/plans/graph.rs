@@ -2,10 +2,13 @@
 
 use std::sync::Arc;
 
-use torch_plan::prims::{Claim, Constant, Empty, Input, Map, Matmul, Reduce, Write};
+use torch_plan::prims::{
+    Cat, Claim, Constant, Conv, Empty, Input, Map, Matmul, Pad, PadMode, Reduce, Resize, Sampling,
+    Write,
+};
 use torch_plan::{
-    Choices, Invocations, Layout, NewNode, Plan, PlanError, Prim, ReduceShape, Schedule, Shape,
-    Target, Trace, TraceBuilder, View,
+    Choices, Invocations, Layout, NewNode, NodeId, Plan, PlanError, Prim, ReduceShape, Schedule,
+    Shape, Shaped, Target, Trace, TraceBuilder, View,
 };
 use torch_shaders::{DType, MapOp, ReduceOp};
 
@@ -36,7 +39,8 @@ impl Value {
 
 struct Recorded {
     prim: Prim,
-    numel: u32,
+    dtype: DType,
+    shape: Shape,
     operands: Vec<Value>,
     is_output: bool,
     is_donated: bool,
@@ -44,13 +48,47 @@ struct Recorded {
 
 pub(crate) struct Graph {
     pub(crate) target: Target,
+    /// That of the nodes that are added from now on.
     pub(crate) dtype: DType,
+    pub(crate) invocations: Invocations,
     nodes: Vec<Recorded>,
+}
+
+/// The recorded node behind each node of a trace.
+struct Origins<'a>(Vec<&'a Recorded>);
+
+impl Shaped for Origins<'_> {
+    fn prim(&self, id: NodeId) -> Prim {
+        self.0[id as usize].prim
+    }
+
+    fn shape(&self, id: NodeId) -> Shape {
+        self.0[id as usize].shape
+    }
+
+    fn layout(&self, id: NodeId, position: usize) -> Layout {
+        self.0[id as usize].operands[position].layout
+    }
 }
 
 impl Graph {
     pub(crate) fn new(target: Target) -> Self {
-        Self { target, dtype: DType::F32, nodes: Vec::new() }
+        Self { target, dtype: DType::F32, invocations: Invocations::default(), nodes: Vec::new() }
+    }
+
+    /// Adds nodes of another dtype.
+    pub(crate) fn in_dtype<R>(&mut self, dtype: DType, add: impl FnOnce(&mut Self) -> R) -> R {
+        let own = std::mem::replace(&mut self.dtype, dtype);
+        let result = add(self);
+        self.dtype = own;
+        result
+    }
+
+    /// The name of each node's primitive.
+    pub(crate) fn prims(&self) -> impl Iterator<Item = String> {
+        self.nodes
+            .iter()
+            .map(|node| format!("{:?}", node.prim).split('(').next().unwrap().to_owned())
     }
 
     pub(crate) fn push(
@@ -60,13 +98,23 @@ impl Graph {
         operands: &[Value],
     ) -> Value {
         let (prim, shape, operands) = (prim.into(), shape.into(), operands.to_vec());
-        let numel = shape.numel() as u32;
-        self.nodes.push(Recorded { prim, numel, operands, is_output: false, is_donated: false });
+        self.nodes.push(Recorded {
+            prim,
+            dtype: self.dtype,
+            shape,
+            operands,
+            is_output: false,
+            is_donated: false,
+        });
         Value { node: self.nodes.len() - 1, layout: Layout::contiguous(shape) }
     }
 
     pub(crate) fn input(&mut self, shape: impl Into<Shape>) -> Value {
-        self.push(Input, shape, &[])
+        self.push(Input { is_weight: false }, shape, &[])
+    }
+
+    pub(crate) fn weight(&mut self, shape: impl Into<Shape>) -> Value {
+        self.push(Input { is_weight: true }, shape, &[])
     }
 
     /// An input that the run may overwrite.
@@ -102,6 +150,48 @@ impl Graph {
         self.push(Matmul::PLAIN, [a.shape()[0], b.shape()[1]], &[a, b])
     }
 
+    /// A 3×3 convolution.
+    pub(crate) fn conv(
+        &mut self,
+        x: Value,
+        outputs: usize,
+        stride: usize,
+        padding: usize,
+    ) -> Value {
+        let [batch, inputs, height, width] = x.shape()[..] else { panic!("it takes images") };
+        let [height, width] = [height, width].map(|size| (size + 2 * padding - 3) / stride + 1);
+        let weight = self.weight([outputs, inputs, 3, 3]);
+        let conv = Conv::new([stride as u32; 2], [[padding as u32; 2]; 2], [1; 2]);
+        self.push(conv, [batch, outputs, height, width], &[x, weight])
+    }
+
+    /// Adds a pixel all around.
+    pub(crate) fn pad(&mut self, x: Value, mode: PadMode) -> Value {
+        let (mut shape, filling) = (x.shape(), self.number(0.0));
+        shape[2..].iter_mut().for_each(|size| *size += 2);
+        let operands =
+            if let PadMode::Zeros | PadMode::Number = mode { &[x, filling][..] } else { &[x] };
+        self.push(Pad { mode, last: 3, counts: [[1; 2], [1; 2], [0; 2], [0; 2]] }, shape, operands)
+    }
+
+    /// Doubles each side of some images.
+    pub(crate) fn upsample(&mut self, x: Value, sampling: Sampling) -> Value {
+        let mut shape = x.shape();
+        shape[2..].iter_mut().for_each(|size| *size *= 2);
+        let to = [shape[2] as u32, shape[3] as u32];
+        self.push(
+            Resize { sampling, is_adjoint: false, step: [0.5f32.to_bits(); 2], to },
+            shape,
+            &[x],
+        )
+    }
+
+    pub(crate) fn cat(&mut self, parts: &[Value], axis: usize) -> Value {
+        let mut shape = parts[0].shape();
+        shape[axis] = parts.iter().map(|part| part.shape()[axis]).sum();
+        self.push(Cat { axis: axis as u8 }, shape, parts)
+    }
+
     /// `whole` with `values` in a region of it. Without a `whole`, the rest has no contents.
     pub(crate) fn write(
         &mut self,
@@ -126,7 +216,7 @@ impl Graph {
         self.nodes[value.node].is_output = true;
     }
 
-    /// The nodes that the outputs need.
+    /// The nodes that the outputs need, rewritten.
     pub(crate) fn trace(&self) -> Trace {
         let mut is_needed: Vec<_> = self.nodes.iter().map(|node| node.is_output).collect();
         for (at, node) in self.nodes.iter().enumerate().rev() {
@@ -135,26 +225,30 @@ impl Graph {
             }
         }
         let (mut builder, mut ids) = (TraceBuilder::default(), vec![0; self.nodes.len()]);
+        let mut origins = Origins(Vec::new());
         for (at, node) in self.nodes.iter().enumerate().filter(|&(at, _)| is_needed[at]) {
             let views = node.operands.iter().map(|it| View {
                 node: ids[it.node],
                 layout: &it.layout,
                 is_whole: false,
             });
-            let Recorded { prim, numel, is_output: output, .. } = node;
+            let Recorded { prim, dtype, shape, is_output: output, .. } = node;
             let new = NewNode {
                 prim,
-                dtype: self.dtype,
-                numel: *numel,
+                dtype: *dtype,
+                numel: shape.numel() as u32,
                 output: *output,
                 operands: &views.collect::<Vec<_>>(),
             };
-            ids[at] = builder.push(new, &self.target, &Invocations::default());
+            ids[at] = builder.push(new, &self.target, &self.invocations);
+            origins.0.extend((ids[at] as usize == origins.0.len()).then_some(node));
             if node.is_donated {
                 builder.donate(ids[at]);
             }
         }
-        builder.trace().clone()
+        let rewritten =
+            torch_plan::rewrite(builder.trace(), &origins, &self.invocations, &self.target);
+        rewritten.map_or_else(|| builder.trace().clone(), |it| it.trace)
     }
 
     pub(crate) fn try_plan(&self) -> Result<(Trace, Plan), PlanError> {

@@ -2,6 +2,8 @@
 
 mod graph;
 mod merging;
+mod primitives;
 mod random;
+mod rules;
 mod snapshots;
 mod validators;

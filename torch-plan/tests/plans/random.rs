@@ -4,32 +4,38 @@ use proptest::prelude::*;
 use proptest::sample::Index;
 use proptest::test_runner::{Config, RngSeed};
 use torch_plan::prims::Standardise;
-use torch_plan::{FastPaths, Layout, Passes, PlanError, Profile, ReduceShape, Target};
+use torch_plan::{
+    FastPath, FastPaths, Layout, Passes, PlanError, Profile, ReduceShape, Rules, Target,
+};
 use torch_shaders::{DType, MapOp, ReduceOp};
 
 use crate::graph::{Graph, Value};
 
 prop_compose! {
-    fn targets()(
+    pub(crate) fn targets()(
         max_bindings in 4u32..=16,
         page_bits in 14..28u32,
         buffer_pages in 1..16u64,
         workgroup_kib in 16..=64u32,
         max_immediate_bytes in prop::sample::select(vec![0, 128, 256]),
-        fast_paths in 0..1u16 << 12,
+        fast_paths in prop::collection::vec(prop::bool::weighted(0.7), u16::BITS as usize),
         cores in 1..200u32,
-        [merge, fuse, combine, reuse_slots] in prop::array::uniform4(prop::bool::weighted(0.8)),
+        [has_rules, merge, fuse, combine, reuse_slots] in prop::array::uniform5(prop::bool::weighted(0.8)),
     ) -> Target {
-        let fast_paths = FastPaths(fast_paths);
+        let mut fast_paths = FastPaths::of(FastPaths(u16::MAX).iter().zip(fast_paths));
+        if !fast_paths.has(FastPath::NativeHalves) || !fast_paths.has(FastPath::Subgroups) {
+            fast_paths = fast_paths.without(FastPath::MatrixUnits.into());
+        }
+        let rules = if has_rules { Rules::ALL } else { Rules::NONE };
         Target {
             max_bindings,
             page_bytes: 1 << page_bits,
             buffer_bytes: buffer_pages << page_bits,
             max_workgroup_bytes: workgroup_kib << 10,
             max_immediate_bytes,
-            fast_paths: fast_paths.without(FastPaths(!fast_paths.0)),
+            fast_paths,
             profile: Profile { cores },
-            passes: Passes { merge, fuse, combine, reuse_slots },
+            passes: Passes { rules, merge, fuse, combine, reuse_slots },
             bounds_checks: false,
             forces_matrix_units: false,
             emulates_matrix_units: false,
@@ -57,8 +63,9 @@ fn apply(graph: &mut Graph, op: u8, [a, b]: [Value; 2]) -> Value {
         }
         7 => {
             let rows = ReduceShape { outer: side as u32, cols: side as u32, inner: 1 };
-            Standardise::choose(rows, true, 0.0, &graph.target)
-                .map_or(a, |it| graph.push(it, shape, &[a]))
+            graph.in_dtype(DType::F32, |graph| {
+                graph.push(Standardise::new(rows, true, 0.0), shape, &[a])
+            })
         }
         8 => graph.write(Some(a), shape, a.layout, b),
         _ => graph.write(Some(a), shape, top(a.layout), b.view(top)),
@@ -71,7 +78,7 @@ proptest! {
     #[test]
     fn plans_are_legal(
         target in targets(),
-        side in prop::sample::select(vec![1, 3, 16, 40, 64, 129]),
+        side in prop::sample::select(vec![1, 3, 16, 40, 64, 129, 600]),
         is_half: bool,
         ops in prop::collection::vec((0..10u8, any::<[Index; 2]>(), prop::bool::weighted(0.2)), 1..40),
     ) {
@@ -82,7 +89,8 @@ proptest! {
         for (at, (op, operands, is_output)) in ops.into_iter().enumerate() {
             let recent = &values[values.len().saturating_sub(6)..];
             let value = apply(&mut graph, op, operands.map(|index| *index.get(recent)));
-            if op != 7 && (is_output || at + 1 == count) {
+            let value = if op == 7 { graph.map(MapOp::Cast, &[value]) } else { value };
+            if is_output || at + 1 == count {
                 graph.output(value);
             }
             values.push(value);

@@ -1,14 +1,14 @@
 //! The plans of whole models, so that a change to any pass shows in a diff.
 
 use expect_test::{ExpectFile, expect_file};
-use torch_plan::prims::{Attention, Conv, Map, Standardise};
-use torch_plan::{Layout, ReduceShape, Shape, Target};
-use torch_shaders::MapOp::{self, Add, Cast, Div, Exp, Gelu, Mul, Relu, Sub};
+use torch_plan::prims::{Attention, Sampling, Standardise};
+use torch_plan::{Layout, ReduceShape, Target};
+use torch_shaders::MapOp::{self, Add, Div, Exp, Gelu, Mul, Relu, Sub};
 use torch_shaders::ReduceOp::{Max, Sum};
 
 use crate::graph::{Graph, Value};
 
-fn check(snapshot: ExpectFile, model: impl FnOnce(&mut Graph) -> Value) {
+pub(crate) fn check(snapshot: ExpectFile, model: impl FnOnce(&mut Graph) -> Value) {
     let mut graph = Graph::new(Target::portable());
     let result = model(&mut graph);
     graph.output(result);
@@ -48,7 +48,7 @@ fn transformer_block() {
     let (tokens, heads, size, width) = (128, 4, 64, 256);
     let norm = |graph: &mut Graph, x: Value| {
         let rows = ReduceShape { outer: tokens as u32, cols: width as u32, inner: 1 };
-        let prim = Standardise::choose(rows, true, 1e-5, &graph.target).unwrap();
+        let prim = Standardise::new(rows, true, 1e-5);
         let (plain, weight) = (graph.push(prim, x.shape(), &[x]), graph.input([width]));
         graph.map(Mul, &[plain, weight])
     };
@@ -61,7 +61,7 @@ fn transformer_block() {
                 |it: Layout| it.narrow(1, at * width, width).reshape([tokens, heads, size].into());
             all.view(|it| split(it).unwrap().transpose(0, 1))
         });
-        let prim = Attention::choose([tokens, size], 4, 0.125, 0, &graph.target).unwrap();
+        let prim = Attention::new(0.125, 0);
         let mixed = graph.push(prim, [tokens, width], &operands);
         let projected = linear(graph, mixed, width);
         let x = graph.map(Add, &[x, projected]);
@@ -76,16 +76,7 @@ fn transformer_block() {
 #[test]
 fn u_net() {
     let conv = |graph: &mut Graph, x: Value, outputs: usize, stride: usize| {
-        let (weight, side) = (graph.input([outputs, x.shape()[1], 3, 3]), x.shape()[2] / stride);
-        let prim = Conv {
-            growth: [[0; 2]; 2],
-            interleave: torch_plan::prims::Interleave::NONE,
-            stride: [stride as u32; 2],
-            padding: [1; 2],
-            end_padding: [1; 2],
-            dilation: [1; 2],
-        };
-        let sums = graph.push(prim, [1, outputs, side, side], &[x, weight]);
+        let sums = graph.conv(x, outputs, stride, 1);
         graph.map(Relu, &[sums])
     };
     check(expect_file!["snapshots/u_net.txt"], |graph| {
@@ -93,11 +84,8 @@ fn u_net() {
         let skip = conv(graph, image, 16, 1);
         let half = conv(graph, skip, 32, 2);
         let low = conv(graph, half, 16, 1);
-        let doubled = low.view(|it| it.insert(4, 2).insert(3, 2));
-        let up = graph.push(Map(Cast), skip.shape(), &[doubled]);
-        let both = Shape::from([1, 32, 256, 256]);
-        let first = graph.write(None, both, Layout::contiguous(both).narrow(1, 0, 16), skip);
-        let joined = graph.write(Some(first), both, Layout::contiguous(both).narrow(1, 16, 16), up);
+        let up = graph.upsample(low, Sampling::Linear);
+        let joined = graph.cat(&[skip, up], 1);
         conv(graph, joined, 3, 1)
     });
 }

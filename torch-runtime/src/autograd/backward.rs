@@ -91,10 +91,7 @@ pub(super) fn backpropagate<'s>(
                 let operands: smallvec::SmallVec<[Temp; 3]> =
                     operands.into_iter().map(Temp::new).collect();
                 let (result, grad) = (Temp::new(result), shares.total(Temp::new(result)));
-                for (position, _) in
-                    operands.iter().enumerate().filter(|(_, operand)| operand.requires_grad())
-                {
-                    let (to, share) = rules::share(prim, position, &operands, result, grad);
+                for (to, share) in rules::shares(prim, &operands, result, grad) {
                     pass.send(to, share);
                 }
             }

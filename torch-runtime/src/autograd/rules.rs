@@ -8,12 +8,29 @@ use torch_shaders::{DType, MapOp, ReduceOp};
 use super::is_grad_enabled;
 use crate::ops::OutOfRange;
 use crate::tensor::Temp;
-use torch_plan::prims::{Gather, Map, Reduce, Write, Writing};
+use torch_plan::prims::{Cat, Gather, Map, Reduce, Write, Writing};
 use torch_plan::{Layout, Prim, ReduceShape};
 
-/// What the operand at `position` gets of `grad`, the gradient of `result`: the view that it goes to,
-/// and the share.
-pub(super) fn share<'s>(
+/// What each operand that needs a gradient gets of `grad`, the gradient of `result`: the view that it goes to, and
+/// the share.
+pub(super) fn shares<'s>(
+    prim: Prim,
+    operands: &[Temp<'s>],
+    result: Temp<'s>,
+    grad: Temp<'s>,
+) -> impl Iterator<Item = (Temp<'s>, Temp<'s>)> {
+    let mut end = 0;
+    operands.iter().enumerate().filter_map(move |(position, &own)| match prim {
+        Prim::Cat(Cat { axis }) => {
+            let len = own.size(usize::from(axis));
+            end += len;
+            own.requires_grad().then(|| (own, grad.narrow(usize::from(axis), end - len, len)))
+        }
+        _ => own.requires_grad().then(|| share(prim, position, operands, result, grad)),
+    })
+}
+
+fn share<'s>(
     prim: Prim,
     position: usize,
     x: &[Temp<'s>],
@@ -35,6 +52,7 @@ pub(super) fn share<'s>(
         Prim::Conv(conv) => (own, grad.convolution_gradient(conv, [x[0], x[1]], position)),
         Prim::Pool(pool) => (own, grad.pooling_gradient(pool, own)),
         Prim::Resize(resize) => (own, grad.resizing_gradient(resize, own)),
+        Prim::Pad(pad) => (own, grad.padding_gradient(pad)),
         Prim::Claim(_) => (own, grad),
         Prim::Gather(picks @ Gather { dim: axis, axis: picked, .. }) => {
             let table = own.relayout(own.layout().restore(axis.into(), picked));

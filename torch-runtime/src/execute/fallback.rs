@@ -60,7 +60,7 @@ impl Executor {
         let compiles = |step: Step| {
             step.launches.iter().all(|launch| self.pipelines.get(&self.gpu, launch).is_ok())
         };
-        // Its twin is other ops, which only the next call of the scope can record.
+        // Its twin is other nodes, which only a new rewrite can select.
         let recorded =
             FastPaths::of([(FastPath::FusedAttention, taken.has(FastPath::FusedAttention))]);
         let works = |&paths: &FastPaths| {

@@ -15,6 +15,7 @@ mod pipelines;
 mod placement;
 mod plans;
 mod readback;
+mod rewrites;
 mod scratch;
 mod slices;
 #[cfg(test)]
@@ -40,6 +41,7 @@ pub(crate) use self::plans::CompiledPlan;
 use self::plans::Plans;
 pub(crate) use self::readback::Readback;
 use self::readback::Staging;
+use self::rewrites::Rewrite;
 pub(crate) use self::scratch::Scratch;
 use self::slices::JobTimings;
 pub(crate) use self::texels::{Plane, Texel};
@@ -50,7 +52,7 @@ use crate::gpu::{DeviceOptions, Gpu};
 use crate::memory::{Block, Hold, Memory, MemoryStats, Purpose, Route, Use};
 use crate::util::lock;
 use torch_plan::{ALIGNMENT, FastPath, FastPaths, PORTABLE_WORKGROUP_BYTES, Passes, Target};
-use torch_plan::{NodeId, Shader, Trace};
+use torch_plan::{NodeId, Rewritten, Shader, Trace};
 
 /// Kernels index with 32 bits, and need room past the end for partial workgroups.
 const MAX_ELEMENTS: u64 = 1 << 31;
@@ -124,7 +126,10 @@ impl Executor {
                 (FastPath::FloatAtomics, features.contains(wgpu::Features::SHADER_FLOAT32_ATOMIC)),
             ]),
             profile: gpu.profile(),
-            passes: Passes::all(options.fusion),
+            passes: match options.fusion {
+                true => Passes { rules: options.rules, ..Passes::all(true) },
+                false => Passes::all(false),
+            },
             bounds_checks: options.bounds_checks,
             forces_matrix_units: options.force_matrix_units,
             emulates_matrix_units,
@@ -163,7 +168,19 @@ impl Executor {
         }
     }
 
-    /// The plan of `trace`, from the cache if it is there.
+    /// The plan of what a scope has recorded. If that is rewritten first, it is the plan of what comes with it.
+    /// `rewrite` is called only if the cache has neither.
+    pub(crate) fn plan_recorded(
+        &self,
+        recorded: &Trace,
+        target: &Target,
+        rewrite: impl FnOnce() -> Option<Rewritten>,
+    ) -> Result<(Arc<CompiledPlan>, Option<Arc<Rewrite>>)> {
+        self.gpu.check()?;
+        self.plans.find_recorded(recorded, target, &self.gpu, rewrite)
+    }
+
+    /// The plan of a trace that is ready to run, from the cache if it is there.
     pub(crate) fn plan(&self, trace: &Trace) -> Result<Arc<CompiledPlan>> {
         self.gpu.check()?;
         self.plans.find(trace, &self.target(), &self.gpu)

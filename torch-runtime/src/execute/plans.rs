@@ -1,15 +1,16 @@
-//! The plan cache: schedules by structure, and under each the plans of its latest sizes.
+//! The plan cache: schedules by structure, and under each the plans and the rewrites of its latest sizes.
 
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use super::costs::submit_starts;
 use super::pipelines::{Pipeline, Pipelines};
+use super::rewrites::Rewrite;
 use crate::error::{Error, Result};
 use crate::gpu::Gpu;
 use crate::util::{Cache, lock};
 use torch_plan::{Choices, FastPaths, Launch, Plan, Schedule, Target};
-use torch_plan::{Node, Trace};
+use torch_plan::{Node, Rewritten, Trace};
 use torch_shaders::ArgSpace;
 
 const SCHEDULES: usize = 512;
@@ -34,6 +35,8 @@ pub(crate) struct CompiledPlan {
     fast_paths: FastPaths,
     /// How many times the tuned choices had changed when it was made.
     generation: u32,
+    /// Whether its trace is known to need no rewriting.
+    is_as_recorded: AtomicBool,
 }
 
 /// A step whose kernel did not compile.
@@ -42,10 +45,26 @@ pub(super) struct Refusal {
     pub(super) error: Error,
 }
 
+/// Each list has the most recently used first.
+#[derive(Default)]
 struct CachedStructure {
-    schedule: Arc<Schedule>,
-    /// The most recently used first.
+    /// A structure that is always rewritten has none.
+    schedule: OnceLock<Arc<Schedule>>,
     sizes: Mutex<Vec<Arc<CompiledPlan>>>,
+    rewrites: Mutex<Vec<Arc<Rewrite>>>,
+}
+
+/// The first of `recent` that is `wanted`, which moves to the front.
+fn recall<T>(recent: &mut [Arc<T>], wanted: impl Fn(&T) -> bool) -> Option<Arc<T>> {
+    let at = recent.iter().position(|it| wanted(it))?;
+    recent[..=at].rotate_right(1);
+    Some(recent[0].clone())
+}
+
+fn remember<T>(recent: &mut Vec<Arc<T>>, new: T) -> Arc<T> {
+    recent.truncate(SIZES_PER_SCHEDULE - 1);
+    recent.insert(0, Arc::new(new));
+    recent[0].clone()
 }
 
 pub(super) struct Plans {
@@ -71,11 +90,50 @@ impl Plans {
     pub(super) fn set_choices(&self, choices: Choices) {
         *lock(&self.choices) = Arc::new(choices);
         self.generation.fetch_add(1, Relaxed);
-        lock(&self.families).values().for_each(|family| lock(&family.sizes).clear());
+        for family in lock(&self.families).values() {
+            lock(&family.sizes).clear();
+            lock(&family.rewrites).clear();
+        }
     }
 
     pub(super) fn is_current(&self, plan: &CompiledPlan, target: &Target) -> bool {
         (plan.fast_paths, plan.generation) == (target.fast_paths, self.generation.load(Relaxed))
+    }
+
+    /// See [`Executor::plan_recorded`](super::Executor::plan_recorded).
+    pub(super) fn find_recorded(
+        &self,
+        recorded: &Trace,
+        target: &Target,
+        gpu: &Gpu,
+        rewrite: impl FnOnce() -> Option<Rewritten>,
+    ) -> Result<(Arc<CompiledPlan>, Option<Arc<Rewrite>>)> {
+        let family = self.family(recorded);
+        let is_own = |it: &CompiledPlan| {
+            it.is_as_recorded.load(Relaxed)
+                && it.fast_paths == target.fast_paths
+                && it.plan.geometry == recorded.geometry
+        };
+        if let Some(plan) = recall(&mut lock(&family.sizes), is_own) {
+            return Ok((plan, None));
+        }
+        let suits = |it: &Rewrite| {
+            it.plan.fast_paths == target.fast_paths
+                && it.geometry == recorded.geometry
+                && it.rewritten.suits(recorded)
+        };
+        if let Some(rewrite) = recall(&mut lock(&family.rewrites), suits) {
+            return Ok((rewrite.plan.clone(), Some(rewrite)));
+        }
+
+        let Some(rewritten) = rewrite() else {
+            let plan = self.size(&family, recorded, target, gpu)?;
+            plan.is_as_recorded.store(true, Relaxed);
+            return Ok((plan, None));
+        };
+        let plan = self.find(&rewritten.trace, target, gpu)?;
+        let rewrite = Rewrite::new(recorded, rewritten, plan.clone());
+        Ok((plan, Some(remember(&mut lock(&family.rewrites), rewrite))))
     }
 
     pub(super) fn find(
@@ -84,56 +142,66 @@ impl Plans {
         target: &Target,
         gpu: &Gpu,
     ) -> Result<Arc<CompiledPlan>> {
-        let tally = &gpu.tally;
-        let known = lock(&self.families).get(&trace.nodes);
-        let family = known.unwrap_or_else(|| {
-            tally.plans_built.fetch_add(1, Relaxed);
-            let schedule = Arc::new(Schedule::new(&trace.nodes, target));
-            let family = Arc::new(CachedStructure { schedule, sizes: Mutex::default() });
-            lock(&self.families).insert(trace.nodes.clone(), family.clone());
-            family
-        });
+        self.size(&self.family(trace), trace, target, gpu)
+    }
 
+    fn family(&self, trace: &Trace) -> Arc<CachedStructure> {
+        let mut families = lock(&self.families);
+        families.get(&trace.nodes).unwrap_or_else(|| {
+            let family = Arc::<CachedStructure>::default();
+            families.insert(trace.nodes.clone(), family.clone());
+            family
+        })
+    }
+
+    /// The plan of a trace of this family.
+    fn size(
+        &self,
+        family: &CachedStructure,
+        trace: &Trace,
+        target: &Target,
+        gpu: &Gpu,
+    ) -> Result<Arc<CompiledPlan>> {
+        let schedule = family.schedule.get_or_init(|| {
+            gpu.tally.plans_built.fetch_add(1, Relaxed);
+            Arc::new(Schedule::new(&trace.nodes, target))
+        });
         let mut sizes = lock(&family.sizes);
         if sizes.first().is_some_and(|latest| latest.fast_paths != target.fast_paths) {
             sizes.clear();
         }
-        if let Some(at) = sizes.iter().position(|replay| replay.plan.geometry == trace.geometry) {
-            sizes[..=at].rotate_right(1);
-        } else {
-            tally.layouts_built.fetch_add(1, Relaxed);
-            let previous = sizes.first();
-            let plan = Plan::new(
-                family.schedule.clone(),
-                trace,
-                target,
-                &self.choices(),
-                previous.map(|replay| &replay.plan),
-            )?;
-            let inherited = |(at, step): (usize, _)| match previous {
-                Some(previous) if Arc::ptr_eq(&previous.plan.steps[at], step) => {
-                    previous.pipelines[at].clone()
-                }
-                _ => StepPipelines::default(),
-            };
-            let pipelines = plan.steps.iter().enumerate().map(inherited).collect();
-            sizes.truncate(SIZES_PER_SCHEDULE - 1);
-            sizes.insert(
-                0,
-                Arc::new(CompiledPlan {
-                    is_trial: plan.steps.iter().any(|step| step.trial.is_some()),
-                    has_uniforms: (plan.steps.iter().flat_map(|step| &step.launches))
-                        .any(|launch| launch.kernel.arg_space() == ArgSpace::Uniform),
-                    submit_starts: submit_starts(&plan, trace, gpu.info.device_type),
-                    fast_paths: target.fast_paths,
-                    generation: self.generation.load(Relaxed),
-                    plan,
-                    pipelines,
-                    compiled: OnceLock::new(),
-                }),
-            );
+        if let Some(known) = recall(&mut sizes, |it| it.plan.geometry == trace.geometry) {
+            return Ok(known);
         }
-        Ok(sizes[0].clone())
+
+        gpu.tally.layouts_built.fetch_add(1, Relaxed);
+        let previous = sizes.first();
+        let plan = Plan::new(
+            schedule.clone(),
+            trace,
+            target,
+            &self.choices(),
+            previous.map(|it| &it.plan),
+        )?;
+        let inherited = |(at, step): (usize, _)| match previous {
+            Some(previous) if Arc::ptr_eq(&previous.plan.steps[at], step) => {
+                previous.pipelines[at].clone()
+            }
+            _ => StepPipelines::default(),
+        };
+        let compiled = CompiledPlan {
+            pipelines: plan.steps.iter().enumerate().map(inherited).collect(),
+            is_trial: plan.steps.iter().any(|step| step.trial.is_some()),
+            has_uniforms: (plan.steps.iter().flat_map(|step| &step.launches))
+                .any(|launch| launch.kernel.arg_space() == ArgSpace::Uniform),
+            submit_starts: submit_starts(&plan, trace, gpu.info.device_type),
+            fast_paths: target.fast_paths,
+            generation: self.generation.load(Relaxed),
+            is_as_recorded: AtomicBool::new(false),
+            plan,
+            compiled: OnceLock::new(),
+        };
+        Ok(remember(&mut sizes, compiled))
     }
 }
 

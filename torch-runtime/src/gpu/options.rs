@@ -1,6 +1,6 @@
 //! The switches of a device.
 
-use torch_plan::{FastPath, FastPaths};
+use torch_plan::{FastPath, FastPaths, Rules};
 
 /// How to open a [`Device`](crate::Device). Each switch changes speed or memory, and a result only
 /// in its rounding.
@@ -9,6 +9,7 @@ use torch_plan::{FastPath, FastPaths};
 pub struct DeviceOptions {
     pub(crate) portable: bool,
     pub(crate) fusion: bool,
+    pub(crate) rules: Rules,
     pub(crate) poison: bool,
     pub(crate) timestamps: bool,
     pub(crate) binding_limit: Option<u64>,
@@ -34,6 +35,7 @@ impl Default for DeviceOptions {
             fusion: switch("TORCH_SCOPE_FUSION", true),
             poison: switch("TORCH_SCOPE_POISON", false),
             bounds_checks: switch("TORCH_SCOPE_BOUNDS_CHECKS", false),
+            rules: Rules::ALL,
             timestamps: true,
             binding_limit: None,
             without: FastPaths::NONE,
@@ -54,6 +56,22 @@ impl DeviceOptions {
     /// With `false`, every primitive op is a kernel of its own.
     pub fn fusion(self, fusion: bool) -> Self {
         Self { fusion, ..self }
+    }
+
+    /// Leaves off one of the planner's rules, by the name that [`DryRun::describe`](crate::DryRun::describe) gives it. This is
+    /// for finding a fault. The names may change in any release.
+    ///
+    /// # Panics
+    /// If no rule has that name.
+    #[track_caller]
+    pub fn without_rule(self, name: &str) -> Self {
+        let Some(rules) = self.rules.without(name) else {
+            panic!(
+                "without_rule: there is no rule {name:?}, only {:?}",
+                Rules::names().collect::<Vec<_>>()
+            )
+        };
+        Self { rules, ..self }
     }
 
     /// Fills memory with NaN as it leaves the pool, so that a read of stale data shows.

@@ -128,22 +128,11 @@ impl<'s> Temp<'s> {
                 (Some(positions.map_or(own - 1, |it| it.minimum(own - 1))), None);
         }
         let scale = options.scale.unwrap_or((size as f64).powf(-0.5));
-        let mut operands =
+        let operands =
             [scope.bring(self.into()), scope.bring(key.into()), scope.bring(value.into())];
         let position = causal_from.unwrap_or(keys).min(keys);
-        let may_fuse = options.dropout == 0.0;
-        if let (true, None, Some(positions), None) = (may_fuse, mask, positions, lengths)
-            && prims::Attention::takes_positions(queries)
-            && let Some(mixed) = as_primitive(operands, Some(positions), scale, position)
-        {
-            return mixed;
-        }
-        if let (None, Some(positions), None) = (mask, positions, lengths)
-            && prims::Attention::takes_positions(queries)
-        {
-            // A cache may hold anything past the position, and a weight of 0 does not hide a NaN.
-            let is_written = scope.arange(keys).unsqueeze(1).lt(positions + queries);
-            operands[2] = is_written.where_cond(operands[2], 0);
+        if (mask.is_none() && lengths.is_none()) && prims::Attention::takes_positions(queries) {
+            mask = positions.take();
         }
         let last_keys =
             [positions.map(|it| it + scope.arange(queries).unsqueeze(1)), lengths.map(|it| it - 1)];
@@ -155,7 +144,9 @@ impl<'s> Temp<'s> {
                 Some(mask) => is_seen.where_cond(mask, f32::NEG_INFINITY),
             });
         }
-        if may_fuse && let Some(mixed) = as_primitive(operands, mask, scale, position) {
+        if options.dropout == 0.0
+            && let Some(mixed) = as_primitive(operands, mask, scale, position)
+        {
             return mixed;
         }
 
@@ -171,15 +162,21 @@ impl<'s> Temp<'s> {
         Self::attention_by_scores(operands, mask, scale, causal_from, options.dropout)
     }
 
-    /// Attention as a composition, which stores its scores.
+    /// Attention as a composition, which stores its scores. A `mask` of `I32` is each sequence's position.
     pub(super) fn attention_by_scores(
-        [query, key, value]: [Self; 3],
-        mask: Option<Self>,
+        [query, key, mut value]: [Self; 3],
+        mut mask: Option<Self>,
         scale: f64,
         causal_from: Option<usize>,
         dropout: f64,
     ) -> Self {
         let (queries, keys) = (query.size(-2), key.size(-2));
+        if let Some(positions) = mask.filter(|mask| mask.dtype() == DType::I32) {
+            let [of_keys, of_queries] = [keys, queries].map(|count| query.scope().arange(count));
+            // A cache may hold anything past the position, and a weight of 0 does not hide a NaN.
+            value = of_keys.unsqueeze(1).lt(positions + queries).where_cond(value, 0);
+            mask = Some(of_keys.le(positions + of_queries.unsqueeze(1)));
+        }
         let mut scores = query.widened().grouped_matmul(key.widened().transpose(-1, -2)) * scale;
         if let Some(mask) = mask {
             let mask = mask.expand(scores.shape());

@@ -84,17 +84,7 @@ impl<'s> Temp<'s> {
     pub(super) fn checked(self, is_wrong: Self, reported: Self, reason: Reason) -> Self {
         let (shape, dtype) = self.describe();
         let operands = [self, is_wrong, reported].map(|it| it.detach().broadcast_to(shape));
-        let (scope, [values, flags, shown]) = (self.scope(), operands);
-        let target = scope.target();
-        let pages =
-            operands.iter().map(|it| it.pages()).sum::<u64>() + target.pages(shape.numel(), dtype);
-        // On a device with few bindings, one kernel may have to check and another to pass the values on.
-        let checked = match pages < target.max_bindings.into() {
-            true => scope.record(Check(reason), dtype, shape, &operands),
-            false => scope
-                .record(Check(reason), DType::Bool, shape, &[flags, flags, shown])
-                .where_cond(values, values),
-        };
+        let checked = self.scope().record(Check(reason), dtype, shape, &operands);
         // The gradient is as wrong as the values are, and the rule may never look at those.
         checked.with_backward(
             [self, is_wrong, reported.detach()],

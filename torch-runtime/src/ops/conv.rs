@@ -4,7 +4,6 @@ use torch_macros::tensor_ops;
 
 use super::window::{narrowed, width_only};
 use super::{Pair, Window};
-use crate::autograd::is_grad_enabled;
 use crate::shape::Shape;
 use crate::tensor::{Operand, Temp, misuse};
 use torch_plan::prims;
@@ -114,8 +113,7 @@ impl Conv {
         let Window { stride, padding, end_padding, dilation, .. } = self.window;
         let [stride, padding, end_padding, dilation] =
             [stride, padding, end_padding, dilation].map(narrowed);
-        let (growth, interleave) = ([[0; 2]; 2], prims::Interleave::NONE);
-        prims::Conv { stride, padding, end_padding, dilation, growth, interleave }
+        prims::Conv::new(stride, [padding, end_padding], dilation)
     }
 
     #[track_caller]
@@ -198,7 +196,7 @@ impl<'s> Temp<'s> {
                 weight.shape()
             ),
         }
-        (x, weight, conv)
+        (x, weight.as_weight(), conv)
     }
 
     pub(super) fn convolved(self, weight: Self, conv: Conv) -> Self {
@@ -213,17 +211,11 @@ impl<'s> Temp<'s> {
             );
         }
         conv.window.expect_short_sides(self.shape());
-        let prim = conv.primitive();
-        let (prim, first, second) = match self.requires_grad() || weight.requires_grad() {
-            true if is_grad_enabled() => (prim, self, None),
-            _ => self.folded_into(prim, weight),
-        };
-        let operands = [first, weight].map(Self::in_memory);
-        match second.map(Self::in_memory) {
-            Some(second) => {
-                self.scope().record(prim, self.dtype(), shape, &[operands[0], operands[1], second])
-            }
-            None => self.scope().record(prim, self.dtype(), shape, &operands),
-        }
+        self.scope().record(
+            conv.primitive(),
+            self.dtype(),
+            shape,
+            &[self.in_memory(), weight.in_memory()],
+        )
     }
 }

@@ -3,6 +3,7 @@
 use smallvec::SmallVec;
 use torch_macros::tensor_ops;
 use torch_plan::{Layout, prims};
+use torch_shaders::DType;
 
 use super::{Conv, Window};
 use crate::shape::{Shape, ShapeEdits};
@@ -162,7 +163,7 @@ impl<'s> Temp<'s> {
         phases.reshape(planes).gather_or_zero(2, sources.flatten(2, 3)).reshape(shape)
     }
 
-    /// The same in one kernel, which puts each phase's results in their places. That takes phases of one length.
+    /// The same as one node, which puts each phase's results in their places. That takes phases of one length.
     fn interleaved(
         self,
         weight: Self,
@@ -188,9 +189,8 @@ impl<'s> Temp<'s> {
         let (x, prim) =
             (self.detach().in_memory(), prims::Conv { interleave, ..plain.primitive() });
         plain.window.expect_short_sides(x.shape());
-        let (pages, target) = (x.pages() + turned.pages(), self.scope().target());
-        let shape = Shape::from([x.size(0), weight.size(1), size[0], size[1]]);
-        (x.numel() > 0 && prim.takes_parts(x.shape(), turned.shape(), x.dtype(), pages, &target))
+        let shape = Shape::from([x.size(0), conv.group_count() * weight.size(1), size[0], size[1]]);
+        (x.numel() > 0)
             .then(|| self.scope().record(prim, x.dtype(), shape, &[x, turned.in_memory()]))
     }
 
@@ -229,20 +229,19 @@ impl<'s> Temp<'s> {
         (turned, plain)
     }
 
-    /// The adjoint of [`Self::convolved`] in its weight, as `F32`. It is one product for each sample, so that even a
-    /// small kernel's gradient fills the GPU.
+    /// The adjoint of [`Self::convolved`] in its weight, as `F32` so that its sum is rounded once. It is one product for each
+    /// sample, so that even a small kernel's gradient fills the GPU.
     fn weight_gradient(self, grad: Self, conv: Conv) -> Self {
         let groups = conv.group_count();
-        // Halves are widened, so that the sum over the samples is rounded once.
-        let patches = self.widened().in_groups(groups).in_memory().windows(conv.window, 0.0);
+        let patches = self.in_groups(groups).in_memory().windows(conv.window, 0.0);
         // `[batch, groups, rows, columns, in / groups, kernel rows, kernel columns]`.
         let patches = patches.permute([0, 1, 5, 6, 2, 3, 4]);
-        let rows = grad.widened().in_memory().in_groups(groups).detach();
+        let rows = grad.in_memory().in_groups(groups).detach();
         let taps = patches.shape()[4..].iter().product();
         let shape = Shape::from([self.size(0), groups, rows.size(2), taps]);
         let [height, width] = conv.window.size;
         self.scope()
-            .record(prims::Matmul::over([1, 2, 2, 3]), rows.dtype(), shape, &[rows, patches])
+            .record(prims::Matmul::over([1, 2, 2, 3]), DType::F32, shape, &[rows, patches])
             .sum_dim(0, false)
             .reshape([grad.size(1), self.size(1) / groups, height, width])
             .with_backward([self, grad], move |weight, [x, grad], _| {

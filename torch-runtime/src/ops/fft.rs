@@ -10,7 +10,7 @@ use torch_plan::prims::Fft;
 use torch_shaders::DType;
 
 use super::{Pair, axis, stack};
-use crate::shape::{Int, Shape, ShapeEdits};
+use crate::shape::{Int, Shape};
 use crate::tensor::{Operand, Temp, misuse};
 
 /// The kernel's cost and its error both grow with the largest prime factor of a length.
@@ -179,11 +179,8 @@ impl<'s> Temp<'s> {
         let signal = lines.detach();
         let spectra = if has_large_prime(length) {
             signal.by_chirps(direction).narrow(last, 0, bins)
-        } else if length > self.kernel_length() {
-            signal.by_factors(direction).narrow(last, 0, bins)
         } else {
-            let prim = Fft { is_inverse: direction == Direction::Inverse };
-            self.scope().record(prim, DType::F32, shape, &[signal.in_memory()])
+            signal.by_small_factors(bins, direction)
         };
         let spectra = spectra.with_backward([lines], move |grad, [lines], _| {
             let all_bins = grad.pad(&[0, 0, 0, length - bins], 0);
@@ -192,18 +189,12 @@ impl<'s> Temp<'s> {
         spectra.transpose(axis, last)
     }
 
-    /// The four-step method, on `[…, length, parts]`: as a matrix, transform the columns, turn each
-    /// element by the product of its row and column, and transform the rows.
-    fn by_factors(self, direction: Direction) -> Self {
-        let (length, parts) = (self.size(-2), self.size(-1));
-        let mut factors = (2..=length.isqrt().min(self.kernel_length())).rev();
-        let rows = factors.find(|&it| length.is_multiple_of(it)).expect("its primes are small");
-        let cols = length / rows;
-        let matrices = self.reshape([self.numel() / (length * parts), rows, cols, parts]);
-        let grid = self.scope().zeros([rows, cols]);
-        let twiddles = roots(grid.positions(0) * grid.positions(1), length, direction);
-        let turned = matrices.transform(1, rows, direction).complex_mul(twiddles);
-        turned.transform(2, cols, direction).transpose(1, 2).reshape(self.with_pairs())
+    /// The first `bins` of `[…, length, parts]`, for a length with no large prime. It may be past [`MAX_LENGTH`].
+    fn by_small_factors(self, bins: usize, direction: Direction) -> Self {
+        let mut shape = self.shape();
+        shape[self.dim() - 2..].copy_from_slice(&[bins, 2]);
+        let prim = Fft { is_inverse: direction == Direction::Inverse };
+        self.scope().record(prim, DType::F32, shape, &[self.in_memory()])
     }
 
     /// Bluestein's method, on `[…, length, parts]`. Since 2jk = j² + k² - (k - j)², the transform is a
@@ -218,29 +209,9 @@ impl<'s> Temp<'s> {
         let own = chirp(at, direction);
         let signal = if self.size(-1) == 1 { self * own } else { self.complex_mul(own) };
         let signal = signal.pad(&[0, 0, 0, padded - length], 0);
-        let product = signal.power_of_two(direction).complex_mul(filter.power_of_two(direction));
-        let convolved = product.power_of_two(direction.opposite()).narrow(-2, 0, length);
-        convolved.complex_mul(own) / padded
-    }
-
-    /// The transform of `[…, length, 2]`, for a power of two that may be past [`MAX_LENGTH`].
-    fn power_of_two(self, direction: Direction) -> Self {
-        match self.size(-2) <= self.kernel_length() {
-            true => self.transform(self.dim() - 2, self.size(-2), direction),
-            false => self.by_factors(direction),
-        }
-    }
-
-    /// The longest transform that is one kernel.
-    fn kernel_length(self) -> usize {
-        Fft::max_length(&self.scope().target())
-    }
-
-    fn with_pairs(self) -> Shape {
-        let mut shape = self.shape();
-        shape.remove(self.dim() - 1);
-        shape.push(2);
-        shape
+        let spectrum = signal.by_small_factors(padded, direction);
+        let product = spectrum.complex_mul(filter.by_small_factors(padded, direction));
+        product.by_small_factors(length, direction.opposite()).complex_mul(own) / padded
     }
 }
 

@@ -12,7 +12,7 @@ use crate::tensor::Temp;
 /// The queries, keys and values, and perhaps a mask or positions, as the primitives take them.
 type Views<'s> = SmallVec<[Temp<'s>; 6]>;
 
-/// `None` if the kernels cannot take these operands. Those that do not fit each other are left for the
+/// `None` if the primitives cannot take these operands. Those that do not fit each other are left for the
 /// composition to report.
 #[track_caller]
 pub(super) fn as_primitive<'s>(
@@ -22,40 +22,36 @@ pub(super) fn as_primitive<'s>(
     position: usize,
 ) -> Option<Temp<'s>> {
     let [query, key, value] = operands;
-    let (target, shape, dtype) = (query.scope().target(), query.shape(), query.dtype());
-    let (rank, keys) = (shape.len(), key.size(-2));
-    let (queries, size) = (shape[rank - 2], shape[rank - 1]);
+    let (shape, dtype) = query.describe();
+    let (rank, size) = (shape.len(), query.size(-1));
     let all = || operands.into_iter().chain(mask);
-    let pages = all().map(Temp::pages).sum::<u64>() + target.pages(shape.numel(), dtype);
     let fits = dtype.is_floating_point()
+        && size.is_multiple_of(4)
         && (key.dtype(), value.dtype(), value.size(-1)) == (dtype, dtype, size)
         && all().all(|operand| operand.numel() > 0 && operand.dim() < crate::MAX_RANK);
     if !fits {
         return None;
     }
-    let learns = is_grad_enabled() && all().any(Temp::requires_grad);
-    if learns {
-        let heads = shape.numel() / (queries * size);
-        let results = [queries * (size + 4), 2 * keys * size];
-        let more = results.map(|each| target.pages(heads.saturating_mul(each), DType::F32));
-        let suits =
-            AttentionGradient::suits([queries, keys, size], pages + more[0] + more[1], &target);
-        if !suits || mask.is_some_and(Temp::requires_grad) {
-            return None;
-        }
-    }
-    let prim = Attention::choose([queries, size], pages, scale as f32, position as u32, &target)?;
+    let prim = Attention::new(scale as f32, position as u32);
 
     // The heads of a query lie side by side, as the projection that follows wants them.
     let heads = rank.saturating_sub(3);
     let stored = Layout::contiguous(shape).transpose(heads, rank - 2).shape;
     let mixed = query.scope().record(prim, dtype, stored, &views(operands, mask)?);
     let in_order = Layout::contiguous(stored).transpose(heads, rank - 2);
-    if !learns {
+    if !is_grad_enabled() || !all().any(Temp::requires_grad) {
         return Some(mixed.relayout(in_order));
     }
     let has_mask = mask.is_some();
     let inputs = [query, key, value, mask.unwrap_or(query.detach())];
+    // The gradients' primitives take no positions, and give nothing to a mask.
+    if mask.is_some_and(|mask| mask.requires_grad() || mask.dtype() == DType::I32) {
+        let mixed = mixed.differentiated_as(inputs, move |[query, key, value, mask]| {
+            Temp::attention_by_scores([query, key, value], Some(mask), scale, Some(position), 0.0)
+                .transpose(heads, rank - 2)
+        });
+        return Some(mixed.relayout(in_order));
+    }
     let mixed = mixed.with_backward(inputs, move |grad, [query, key, value, mask], mixed| {
         let views = views([query, key, value], has_mask.then_some(mask));
         let views = views.expect("they fitted on the way forward");

@@ -57,25 +57,14 @@ impl<'s> Temp<'s> {
         let scope = self.scope().innermost(&[index]);
         let (table, index) = (scope.bring(self.into()).in_memory(), scope.bring(index));
         let axis = table.indexed_axis(dim, index);
-        let pages = table.pages() + scope.target().pages(index.numel(), table.dtype());
-        let (index, picks, region) = table.picks(axis, index, outside, pages);
+        let (picks, region) = table.picks(axis, index, outside);
         scope.record(picks, table.dtype(), index.shape(), &[table.relayout(region), index])
     }
 
-    /// What a kernel that binds this many other `pages` needs to pick from `axis` by `index`. If it
-    /// has no binding to spare for faults, the indices are checked before it.
-    fn picks(
-        self,
-        axis: usize,
-        index: Self,
-        outside: OutOfRange,
-        pages: u64,
-    ) -> (Self, prims::Gather, Layout) {
-        let is_checked =
-            outside == Faults && pages + index.pages() < self.scope().target().max_bindings.into();
-        let index = if is_checked { index } else { index.checked_once(self.size(axis), outside) };
+    /// What a kernel needs to pick from `axis` by `index`.
+    fn picks(self, axis: usize, index: Self, outside: OutOfRange) -> (prims::Gather, Layout) {
         let (region, picked) = self.layout().indexed(axis, index.shape());
-        (index, prims::Gather { dim: axis as u8, axis: picked, is_checked }, region)
+        (prims::Gather { dim: axis as u8, axis: picked, is_checked: outside == Faults }, region)
     }
 
     /// These indices into a dimension of `size`, checked before they are broadcast.
@@ -224,8 +213,7 @@ impl<'s> Temp<'s> {
         outside: OutOfRange,
     ) -> Self {
         let memory = Self::new(with_stack(|stack| stack.claim(self.handle, true)));
-        let (index, picks, region) =
-            memory.picks(axis, index, outside, memory.pages() + source.pages());
+        let (picks, region) = memory.picks(axis, index, outside);
         self.scope().record(
             prims::Write { writing, picks },
             self.dtype(),

@@ -7,10 +7,10 @@ use torch_shaders::DType;
 use self::sealed::Joining;
 use super::axis;
 use crate::scope::{Call, with_stack};
-use crate::shape::{Int, Ints, MAX_RANK, Shape};
+use crate::shape::{Int, Ints, Shape};
 use crate::tensor::guard::Guard;
 use crate::tensor::operand::{Arg, promote};
-use crate::tensor::{Number, Scope, Temp, Tensor, misuse};
+use crate::tensor::{Scope, Temp, Tensor, misuse};
 use torch_plan::Layout;
 use torch_plan::prims;
 
@@ -120,11 +120,13 @@ impl<'s> Scope<'s> {
             }
             shape[axis] = shape[axis].saturating_add(own[axis]);
         }
-        let pieces = parts.into_iter().scan(0usize, |end, part| {
-            let start = std::mem::replace(end, end.saturating_add(part.size(axis)));
-            Some((Layout::contiguous(shape).narrow(axis, start, part.size(axis)), part))
-        });
-        empty.into_iter().fold(self.assemble(dtype, shape, pieces), Temp::beside_empty)
+        parts.retain(|part| part.numel() > 0);
+        let joined = match parts[..] {
+            [] => self.record(prims::Constant::ZERO, dtype, shape, &[]),
+            [only] => only,
+            _ => self.record(prims::Cat { axis: axis as u8 }, dtype, shape, &parts),
+        };
+        empty.into_iter().fold(joined, Temp::beside_empty)
     }
 
     /// A value whose regions hold these pieces of this scope. What they do not cover is unwritten.
@@ -152,42 +154,6 @@ impl<'s> Scope<'s> {
 
 #[tensor_ops]
 impl<'s> Temp<'s> {
-    /// Adds `value` around the last dimensions. `padding` has the counts before and after the last,
-    /// then those of the one before it, and so on.
-    pub fn pad(self, padding: &[usize], value: impl Number) -> Self {
-        let mut shape = self.shape();
-        let sides = self.sides(padding);
-        for &(axis, before, after) in &sides {
-            shape[axis] = shape[axis].saturating_add(before).saturating_add(after);
-        }
-        if shape == self.shape() {
-            return self;
-        }
-        let region = sides.iter().fold(Layout::contiguous(shape), |region, &(axis, before, _)| {
-            region.narrow(axis, before, self.size(axis))
-        });
-        self.scope().constant(value.scalar(), self.dtype(), shape).written(region, self)
-    }
-
-    /// Like [`pad`](Self::pad), repeating the edge.
-    pub fn pad_replicate(self, padding: &[usize]) -> Self {
-        self.pad_by(padding, |_, _| true, |at, last| at.clamp(0, last))
-    }
-
-    /// Like [`pad`](Self::pad), mirroring what lies inside the edge.
-    pub fn pad_reflect(self, padding: &[usize]) -> Self {
-        self.pad_by(
-            padding,
-            |count, size| count < size,
-            |at, last| -((at.abs() - last).abs() - last),
-        )
-    }
-
-    /// Like [`pad`](Self::pad), wrapping around.
-    pub fn pad_circular(self, padding: &[usize]) -> Self {
-        self.pad_by(padding, |count, size| count <= size, |at, last| at % (last + 1))
-    }
-
     /// Tiles the tensor `counts` times along each dimension. Extra counts add leading dimensions.
     pub fn repeat(self, counts: impl Ints) -> Self {
         let counts = counts.list();
@@ -218,48 +184,5 @@ impl<'s> Temp<'s> {
             0 => self.beside_empty(values),
             _ => Self::new(with_stack(|stack| stack.write(self.handle, region, values.handle))),
         }
-    }
-
-    /// Each padded axis, with the counts before and after it.
-    fn sides(self, padding: &[usize]) -> SmallVec<[(usize, usize, usize); MAX_RANK]> {
-        if !padding.len().is_multiple_of(2) || padding.len() / 2 > self.dim() {
-            misuse!(
-                "{padding:?} is not a pair of counts for some last dimensions of the shape {}",
-                self.shape()
-            );
-        }
-        (0..self.dim())
-            .rev()
-            .zip(padding.chunks(2))
-            .map(|(axis, pair)| (axis, pair[0], pair[1]))
-            .collect()
-    }
-
-    /// Pads with what `source` picks for each position, given the last position that exists.
-    fn pad_by(
-        self,
-        padding: &[usize],
-        allowed: fn(usize, usize) -> bool,
-        source: fn(Self, usize) -> Self,
-    ) -> Self {
-        let mut padded = self;
-        for (axis, before, after) in self.sides(padding) {
-            let size = self.size(axis);
-            if size == 0 || !allowed(before.max(after), size) {
-                misuse!(
-                    "dimension {axis} of the shape {} is too short to pad by {}",
-                    self.shape(),
-                    before.max(after)
-                );
-            }
-            padded = padded.index_select_or_zero(
-                axis,
-                source(
-                    self.scope().arange(size.saturating_add(before).saturating_add(after)) - before,
-                    size - 1,
-                ),
-            );
-        }
-        padded
     }
 }

@@ -112,12 +112,6 @@ impl<'s> Temp<'s> {
             (left, batch, m) = (rows, Shape::default(), tall);
             right = right.only(rank - 2..rank);
         }
-        if batch.is_empty()
-            && prims::Layers::takes([m, k, n])
-            && let Some(product) = a.chained(m, b.relayout(right))
-        {
-            return product.relayout(Layout::contiguous(shape));
-        }
         let matrices = |rows, cols| {
             let mut shape = batch;
             shape.push(rows);

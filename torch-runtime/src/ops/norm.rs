@@ -107,9 +107,8 @@ impl<'s> Temp<'s> {
         if dtype.is_floating_point()
             && (1..=i32::MAX as usize).contains(&shape.numel())
             && !(self.requires_grad() && is_grad_enabled())
-            && let Some(prim) =
-                prims::Standardise::choose(rows, centred, eps as f32, &self.scope().target())
         {
+            let prim = prims::Standardise::new(rows, centred, eps as f32);
             return self.scope().record(prim, DType::F32, shape, &[self]);
         }
         let x = self.widened();

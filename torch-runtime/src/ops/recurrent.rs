@@ -6,7 +6,6 @@ use torch_shaders::DType;
 
 use super::{cat, stack};
 use crate::autocast::Floats;
-use crate::autograd::is_grad_enabled;
 use crate::tensor::{Temp, misuse};
 
 /// The weights and options of one direction of one recurrent layer, with the gates in PyTorch's order.
@@ -67,8 +66,8 @@ impl Floats for Recurrence<'_> {
     }
 }
 
-/// These have no twins on `Tensor`, since a [`Recurrence`] belongs to a scope. Without a gradient, each
-/// has one plan for any number of steps.
+/// These have no twins on `Tensor`, since a [`Recurrence`] belongs to a scope. Each has one plan for any number
+/// of steps, unless its gradient is taken.
 #[tensor_ops(no_twins)]
 impl<'s> Temp<'s> {
     /// A long short-term memory over `[steps, batch, inputs]`, from a hidden and a cell state of
@@ -112,23 +111,23 @@ impl<'s> Temp<'s> {
             carried = carried.zeros_like();
         }
 
-        let mut all = layer.operands().chain(states).chain([self]);
-        let states = [states[0].widened(), carried];
-        if added.numel() == 0 || (is_grad_enabled() && all.any(Temp::requires_grad)) {
-            let [outputs, hidden, carried] = added.unrolled(cell, layer, states);
-            return [outputs, hidden, carried].map(|it| it.to_dtype(self.dtype()));
-        }
+        let (states, is_reversed) = (stack(&[states[0].widened(), carried], 0), layer.is_reversed);
         let lengths = layer.lengths.map(|it| it.to_dtype(DType::I32));
-        let given = [added, layer.weight_hh, stack(&states, 0), lengths.unwrap_or(added)];
+        let given = [added, layer.weight_hh, states, lengths.unwrap_or(added.detach())];
         let scope = self.scope().innermost(&given.map(Into::into));
-        let operands = given.map(|it| scope.bring(it.into()).detach().in_memory());
-        let rows = steps + if cell == Cell::Lstm { 2 } else { 1 };
-        let results = scope.record(
-            prims::Recurrent { cell, is_reversed: layer.is_reversed },
-            self.dtype(),
-            [rows, batch, hidden].into(),
-            &operands[..3 + usize::from(lengths.is_some())],
-        );
+        let (given, has_lengths) = (given.map(|it| scope.bring(it.into())), lengths.is_some());
+        let results = if added.numel() == 0 {
+            Self::unrolled(given, cell, is_reversed, has_lengths).to_dtype(self.dtype())
+        } else {
+            let operands = given.map(|it| it.detach().in_memory());
+            let shape = [steps + if cell == Cell::Lstm { 2 } else { 1 }, batch, hidden];
+            let prim = prims::Recurrent { cell, is_reversed };
+            scope
+                .record(prim, self.dtype(), shape.into(), &operands[..3 + usize::from(has_lengths)])
+                .differentiated_as(given, move |given| {
+                    Temp::unrolled(given, cell, is_reversed, has_lengths)
+                })
+        };
         [results.narrow(0, 0, steps), results.select(0, steps), results.select(0, -1)]
     }
 
@@ -172,15 +171,21 @@ impl<'s> Temp<'s> {
     }
 
     /// What the primitive gives, from its own operands.
-    fn unrolled(self, cell: Cell, layer: Recurrence<'s>, mut states: [Self; 2]) -> [Self; 3] {
-        let (steps, weight) = (self.size(0), layer.weight_hh.widened());
+    fn unrolled(
+        [added, weight, states, lengths]: [Self; 4],
+        cell: Cell,
+        is_reversed: bool,
+        has_lengths: bool,
+    ) -> Self {
+        let (steps, weight, mut states) =
+            (added.size(0), weight.widened(), [0, 1].map(|at| states.select(0, at)));
         let size = weight.size(1);
         let gate = |all: Self, at: usize| all.narrow(1, at * size, size);
-        let mut outputs = vec![self.narrow(0, 0, 0).narrow(2, 0, size)];
+        let mut outputs = vec![added.narrow(0, 0, 0).narrow(2, 0, size)];
         for step in 0..steps {
-            let time = if layer.is_reversed { steps - 1 - step } else { step };
+            let time = if is_reversed { steps - 1 - step } else { step };
             let [hidden, carried] = states;
-            let (input, own) = (self.select(0, time), hidden.linear(weight));
+            let (input, own) = (added.select(0, time), hidden.linear(weight));
             let next = match cell {
                 Cell::Tanh => [(input + own).tanh(), carried],
                 Cell::Relu => [(input + own).relu(), carried],
@@ -192,19 +197,21 @@ impl<'s> Temp<'s> {
                 }
                 Cell::Lstm => {
                     let all = input + own;
-                    let [admit, keep, show] = [0, 1, 3].map(|at| gate(all, at).sigmoid());
-                    let memory = keep * carried + admit * gate(all, 2).tanh();
-                    [show * memory.tanh(), memory]
+                    let [input, forget, output] = [0, 1, 3].map(|at| gate(all, at).sigmoid());
+                    let memory = forget * carried + input * gate(all, 2).tanh();
+                    [output * memory.tanh(), memory]
                 }
             };
-            let is_running = layer.lengths.map(|it| it.gt(time).unsqueeze(1));
+            let is_running = has_lengths.then(|| lengths.gt(time).unsqueeze(1));
             outputs.push(is_running.map_or(next[0], |it| it.where_cond(next[0], 0)).unsqueeze(0));
             states =
                 is_running.map_or(next, |it| [0, 1].map(|at| it.where_cond(next[at], states[at])));
         }
-        if layer.is_reversed {
+        if is_reversed {
             outputs.reverse();
         }
-        [cat(&outputs, 0), states[0], states[1]]
+        outputs
+            .extend(states[..1 + usize::from(cell == Cell::Lstm)].iter().map(|it| it.unsqueeze(0)));
+        cat(&outputs, 0)
     }
 }

@@ -177,7 +177,7 @@ impl<'s> Temp<'s> {
     pub(super) fn reduce(self, op: ReduceOp, dims: impl Ints, keepdim: bool) -> Self {
         let (shape, dtype) = self.describe();
         let reduced = self.sorted_axes(dims);
-        let (Some(&first), Some(&last)) = (reduced.first(), reduced.last()) else { return self };
+        let Some(&last) = reduced.last() else { return self };
 
         let result = reduced_shape(shape, reduced, keepdim);
         let cols = product(reduced.iter().map(|&axis| shape[axis]));
@@ -190,12 +190,6 @@ impl<'s> Temp<'s> {
             }
             let identity = prims::Constant::of(Scalar::Bool(op == ReduceOp::Prod).bits(dtype));
             return self.scope().record(identity, dtype, result, &[self]);
-        }
-
-        if first == last
-            && let Some(reduced) = self.reduce_by_components(op, first)
-        {
-            return reduced.reshape(result);
         }
 
         let (operand, now) = self.as_rows(reduced);

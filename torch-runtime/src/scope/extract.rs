@@ -132,7 +132,8 @@ impl Extraction {
             Entry::Vacant(first) => {
                 first.insert(self.recorded.len() as NodeId);
                 self.memory.inputs.push(block.clone());
-                self.append(from, at, &Prim::Input(Input), &[]);
+                let is_weight = from.nodes[at as usize].prim == Input { is_weight: true }.into();
+                self.append(from, at, &Input { is_weight }.into(), &[]);
             }
         }
     }
@@ -140,7 +141,7 @@ impl Extraction {
     fn emit(&mut self, from: &Recordings, at: u32) {
         let node = &from.nodes[at as usize];
         debug_assert!(
-            node.prim != Prim::Input(Input),
+            !matches!(node.prim, Prim::Input(_)),
             "an input is stored while it can be reached"
         );
         let mut operands = SmallVec::<[_; 4]>::new();

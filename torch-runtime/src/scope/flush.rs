@@ -3,20 +3,16 @@
 use std::sync::Arc;
 
 use rustc_hash::FxHashSet;
-use smallvec::SmallVec;
 use torch_plan::Prim;
-use torch_plan::prims::Supply;
 
 use super::ScopeId;
 use super::extract::Recordings;
-use super::reads::take_expected;
 use super::recording::{Before, Lists, Recording};
 use super::value::Value;
 use crate::error::{Error, Result};
 use crate::gpu::{expect_callbacks, is_capturing};
 use crate::memory::Block;
-use crate::replay::{Origin, Run, Sink};
-use crate::util::lock;
+use crate::replay::Sink;
 
 impl Recording {
     /// Computes every live escape, and the node `wanted`. A failure fails the whole recording.
@@ -130,54 +126,21 @@ impl Recording {
                         && block.may_be_overwritten()
                         && block.may_be_staked(is_at_risk)))
         });
-        let (trace, memory) = (extraction.builder.trace(), &mut extraction.memory);
-        if trace.nodes.is_empty() {
+        if extraction.builder.trace().nodes.is_empty() {
             return Ok(());
         }
 
         live.iter().for_each(|(value, _)| value.mark_running());
-        let origin = |id: u32| {
-            let node = &nodes[extraction.recorded[id as usize] as usize];
-            let supply = if let Prim::Constant(it) = node.prim { it.supply } else { Supply::Fixed };
-            Origin { site: &node.site, shape: &views[node.view as usize].layout.shape, supply }
-        };
-        let run = Run {
-            device: &self.device,
-            root: self.root,
-            label: &self.label,
-            trace,
-            origin: &origin,
-        };
-        let mut send = || {
-            if is_beside_a_capture {
-                return Err(Error::capture(
-                    "it takes only scopes on its own device that begin inside it",
-                ));
+        let outcome = match is_beside_a_capture {
+            true => {
+                Err(Error::capture("it takes only scopes on its own device that begin inside it"))
             }
-            let prepared = run.prepare(None, &self.sink, &mut self.budget)?;
-            let expected = match self.sink {
-                Sink::Queue => take_expected(&self.device, live, &extraction.recorded),
-                _ => SmallVec::new(),
-            };
-            let to_read: SmallVec<[_; 1]> = expected.iter().map(|&(_, node)| node).collect();
-            let copies = prepared.send(&self.sink, memory, &mut self.budget, &to_read)?;
-            expected.iter().zip(copies).for_each(|((value, _), copy)| *lock(&value.copy) = copy);
-            Ok(())
+            false => self.send(live),
         };
-        let outcome = send();
+        let memory = &mut self.lists.extraction.memory;
         memory.inputs.clear();
-        let mut outputs = memory.outputs.drain(..);
-        outcome?;
-
-        extraction.merged.iter().for_each(|&at| nodes[at as usize].ran = true);
-        for (node, &at) in trace.nodes.iter().zip(&extraction.recorded) {
-            let recorded = &mut nodes[at as usize];
-            recorded.ran = true;
-            if node.output {
-                recorded.stored = outputs.next().flatten();
-            }
-        }
-        Ok(())
+        memory.outputs.clear();
+        outcome
     }
 
     /// Lets go of what finished scopes recorded. Nothing can reach it once their escapes have run.

@@ -67,11 +67,13 @@ impl Stack {
         if is_virtual { self.copy(of) } else { of }
     }
 
-    /// The storage bindings that a kernel needs for a view's node.
-    pub(crate) fn pages(&self, handle: Handle) -> u64 {
-        let recording = &self.recordings[self.position(handle.scope)];
-        let node = recording.node(recording.view(handle.view).node);
-        recording.device.executor().target().pages(node.numel as usize, node.dtype)
+    /// Says that a value is a weight. If it is a view of a tensor, what is computed from that alone may be kept.
+    pub(crate) fn mark_weight(&mut self, handle: Handle) {
+        let recording = self.recording(handle.scope);
+        let node = recording.view(handle.view).node;
+        if let Prim::Input(input) = &mut recording.lists.nodes[node as usize].prim {
+            input.is_weight = true;
+        }
     }
 
     pub(crate) fn is_whole(&self, handle: Handle) -> bool {
@@ -91,7 +93,8 @@ impl Stack {
         dtype: DType,
         shape: Shape,
     ) -> Handle {
-        let prim = if block.is_ok() { Input.into() } else { Constant::ZERO.into() };
+        let prim =
+            if block.is_ok() { Input { is_weight: false }.into() } else { Constant::ZERO.into() };
         let handle = self.push(scope, prim, dtype, shape, &[]);
         let recording = self.recording(scope);
         match (block, recording.lists.nodes.last_mut()) {

@@ -19,11 +19,11 @@ use torch_plan::NodeId;
 const MAX_BYTES: u64 = 1 << 20;
 
 /// Those of a run's escapes that are expected to be read, each with its node in the trace.
-/// `recorded` has the recorded node behind each of those.
+/// `outputs` has the recorded node behind each of the trace's outputs, and that output.
 pub(super) fn take_expected<'a>(
     device: &Device,
     live: &'a [(Arc<Value>, u32)],
-    recorded: &[u32],
+    outputs: impl Iterator<Item = (u32, NodeId)> + Clone,
 ) -> SmallVec<[(&'a Value, NodeId); 1]> {
     let expected = device.expected_reads();
     // In an engine's encoder a read costs no submit.
@@ -32,7 +32,7 @@ pub(super) fn take_expected<'a>(
     }
     let find = |(value, node): &'a (Arc<Value>, u32)| {
         value.escape().filter(|&escape| expected.remove(escape))?;
-        Some((&**value, recorded.iter().position(|at| at == node)? as NodeId))
+        Some((&**value, outputs.clone().find(|(recorded, _)| recorded == node)?.1))
     };
     live.iter().filter_map(find).collect()
 }

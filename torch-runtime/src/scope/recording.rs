@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use smallvec::SmallVec;
-use torch_plan::prims::{Constant, Input};
+use torch_plan::prims::Constant;
 use torch_plan::{Invocations, Layout, Prim};
 use torch_shaders::DType;
 
@@ -191,7 +191,7 @@ impl Recording {
             numel = 0;
         }
         // No kernel ever sees a size of zero. The operands stay, to be given their gradients.
-        if numel == 0 && prim != Prim::Input(Input) {
+        if numel == 0 && !matches!(prim, Prim::Input(_)) {
             prim = Constant::ZERO.into();
         }
         let (numel, layout) = match prim {

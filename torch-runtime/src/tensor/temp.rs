@@ -3,6 +3,7 @@
 use std::fmt;
 use std::marker::PhantomData;
 
+use smallvec::SmallVec;
 use torch_shaders::DType;
 
 use super::operand::{Arg, Operand};
@@ -12,7 +13,6 @@ use crate::scope::{Call, Handle, ScopeId, View, ViewId, with_stack};
 use crate::shape::Shape;
 use torch_plan::Layout;
 use torch_plan::Prim;
-use torch_plan::Target;
 use torch_plan::prims;
 
 /// Ties a handle to a scope and to its thread: covariant in `'s`, and neither `Send` nor `Sync`.
@@ -106,9 +106,10 @@ impl<'s> Temp<'s> {
         with_stack(|stack| stack.is_whole(self.handle))
     }
 
-    /// The storage bindings that a kernel needs to read it.
-    pub(crate) fn pages(self) -> u64 {
-        with_stack(|stack| stack.pages(self.handle))
+    /// The same value, which is expected to stay as it is from call to call.
+    pub(crate) fn as_weight(self) -> Self {
+        with_stack(|stack| stack.mark_weight(self.handle));
+        self
     }
 
     /// The same values in a node that has memory, for ops that read their operands from there.
@@ -125,11 +126,6 @@ impl<'s> Scope<'s> {
     /// The device that it runs on.
     pub fn device(self) -> Device {
         with_stack(|stack| stack.device(self.id).clone())
-    }
-
-    /// What its device can do.
-    pub(crate) fn target(self) -> Target {
-        with_stack(|stack| stack.device(self.id).executor().target())
     }
 
     /// Brings a tensor into the scope, as `lift!` does. A number becomes a 0-dimensional value.
@@ -186,7 +182,7 @@ impl<'s> Scope<'s> {
         self.record(prims::Constant::ZERO, dtype, shape, &[])
     }
 
-    /// Records a primitive on up to twelve values of this scope.
+    /// Records a primitive on values of this scope.
     pub(crate) fn record(
         self,
         prim: impl Into<Prim>,
@@ -195,12 +191,8 @@ impl<'s> Scope<'s> {
         operands: &[Temp],
     ) -> Temp<'s> {
         debug_assert!(operands.iter().all(|operand| operand.handle.scope == self.id));
-        let prim = prim.into();
-        let mut views: [ViewId; 12] = [0; 12];
-        views.iter_mut().zip(operands).for_each(|(view, operand)| *view = operand.handle.view);
-        Temp::new(with_stack(|stack| {
-            stack.push(self.id, prim, dtype, shape, &views[..operands.len()])
-        }))
+        let views: SmallVec<[ViewId; 8]> = operands.iter().map(|it| it.handle.view).collect();
+        Temp::new(with_stack(|stack| stack.push(self.id, prim.into(), dtype, shape, &views)))
     }
 }
 

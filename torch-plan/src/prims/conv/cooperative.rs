@@ -9,7 +9,7 @@ use std::fmt;
 
 use torch_shaders::{Binding, DType, Space, THREADS, Template, Width};
 
-use super::{Conv, Instance, Problem, axes, bind_images};
+use super::{Conv, Instance, PadMode, Problem, axes, bind_images, bounds, parts};
 use crate::error::Result;
 use crate::lower::{Builder, Context, Place, Step, params};
 use crate::{FastPath, Target};
@@ -37,9 +37,7 @@ pub(super) fn suits(problem: &Problem, dtype: DType, target: &Target) -> bool {
 
 pub(super) fn lower(node: Instance<Conv>, problem: &Problem, cx: Context) -> Result<Step> {
     let &Problem { conv, inputs, outputs, window: [window_y, window_x], .. } = problem;
-    let first_inputs = axes(node, 0)[1].0;
-    let first_chunks = problem.chunks(first_inputs);
-    let chunks = first_chunks + problem.chunks(inputs - first_inputs);
+    let chunks = parts(node).map(|position| problem.chunks(axes(node, position)[1].0)).sum::<u32>();
     let mut ranked: Vec<_> = Tiling::all(problem, cx.target).collect();
     // Those that would leave cores idle come last, with the most workgroups first.
     ranked.sort_by_key(|it| cx.target.profile.shortfall(it.workgroups(problem)));
@@ -53,6 +51,7 @@ pub(super) fn lower(node: Instance<Conv>, problem: &Problem, cx: Context) -> Res
         Template::new(wgsl)
             .with_quads(&[weights])
             .set_each(["WEIGHTS"], [weights])
+            .set_each(["BOUNDS"], [bounds(node, builder, |channels| problem.chunks(channels))])
             .set_each(["PHASES_Y", "PHASES_X"], problem.phases())
             .set_each(["TAPS_Y", "TAPS_X"], problem.taps())
             .set_each(["STRIDE_Y", "STRIDE_X"], conv.stride)
@@ -60,6 +59,7 @@ pub(super) fn lower(node: Instance<Conv>, problem: &Problem, cx: Context) -> Res
 
     let mut builder = Builder::new(cx);
     let template = start(&mut builder, include_str!("fragments.wgsl"))
+        .set_each(["PARTS"], [parts(node).count()])
         .set_each(["WEIGHT"], [builder.bind_node(node.operand(1))])
         .set_each(["WEIGHT_OFFSET"], [builder.offset_arg(node.id, 1)]);
     builder.start_program(cx.group, Width::Quad);
@@ -68,8 +68,7 @@ pub(super) fn lower(node: Instance<Conv>, problem: &Problem, cx: Context) -> Res
     let [weight_n, weight_c, weight_y, weight_x] = axes(node, 1).map(|(_, stride)| stride);
     #[rustfmt::skip]
     let params = params![
-        quads, chunks, first_chunks, first_inputs, inputs, outputs, window_y, window_x,
-        weight_n, weight_c, weight_y, weight_x,
+        quads, chunks, outputs, window_y, window_x, weight_n, weight_c, weight_y, weight_x,
     ];
     let params = [&params[..], &[("blocks", tile_blocks)]].concat();
     let copy = builder.finish_template(template, &params, quads.div_ceil(THREADS))?;
@@ -97,7 +96,7 @@ pub(super) fn lower(node: Instance<Conv>, problem: &Problem, cx: Context) -> Res
     let (template, mut params) = bind_images(node, problem, &mut builder, template);
     let (rows, strips, output_tiles) =
         (problem.rows(), problem.out_size[1].div_ceil(line), tiling.output_tiles(problem));
-    params.extend(params![chunks, first_chunks, line, pitch, rows, strips, output_tiles]);
+    params.extend(params![chunks, line, pitch, rows, strips, output_tiles]);
     let phases = conv.interleave.steps.map(u32::from).iter().product::<u32>();
     builder.channels = Some([outputs / phases, problem.result_size().iter().product()]);
     builder.add_program(cx.group, width);
@@ -121,10 +120,13 @@ impl Problem {
         (self.taps()[axis] - 1) * self.conv.dilation[axis]
     }
 
-    /// The slots in a column or a row of one image. The padding before the next also serves as this one's end.
+    /// The slots in a column or a row of one image. The zeros before the next also serve as this one's end.
     fn span(&self, axis: usize) -> u32 {
         let (stride, padding) = (self.conv.stride[axis], self.conv.padding[axis]);
         let whole = self.out_size[axis] + self.reach(axis);
+        if self.conv.border != PadMode::Zeros {
+            return whole;
+        }
         let after = whole.saturating_sub((self.size[axis] + padding).div_ceil(stride));
         whole - (padding / stride).min(after).min(self.reach(axis))
     }
@@ -184,7 +186,9 @@ impl Tiling {
             .min_by_key(|it| {
                 u64::from(it.workgroups(problem)) * u64::from(it.slots + 2 * positions)
             })
-            .filter(|it| it.weight_bytes(problem, 1) <= target.page_bytes.into())
+            .filter(|it| {
+                it.weight_bytes(problem, Conv::MAX_PARTS as u32 - 1) <= target.page_bytes.into()
+            })
         })
     }
 
@@ -210,7 +214,7 @@ impl Tiling {
         self.output_tiles(problem) * problem.out_size[1].div_ceil(self.line) * down
     }
 
-    /// The size of the weight's copy. An image in two parts may take a chunk more.
+    /// The size of the weight's copy. Each part of an image after the first may take a chunk more.
     fn weight_bytes(self, problem: &Problem, more_chunks: u32) -> u64 {
         let blocks = self.output_tiles(problem) * self.units[0] * self.blocks[0];
         let [down, across] = problem.taps();

@@ -2,6 +2,8 @@
 // time and with the channels last. Each tap is then a product of its weights with those same pixels, a few
 // slots further on. `cooperative.rs` says what the positions, the slots and the phases of a stride are.
 
+$BOUNDS
+$IMAGES
 const PHASES = ${PHASES_Y}u * $PHASES_X;
 // A slot has four quads, and two more that keep neighbours in different banks.
 const SLOT = 6u;
@@ -27,19 +29,24 @@ fn pixel_in(slot: u32, strip: u32) -> vec3u {
 }
 
 fn is_inside(pixel: vec3u) -> bool {
+#if HAS_ZEROS
     return all(pixel < vec3(args.images, args.height, args.width));
-}
-
-// Its distance from the start of a part of the images, or 0 if it is outside.
-fn distance_to(pixel: vec3u, is_second: bool) -> u32 {
-#if IN_PARTS
-    let growth = select(vec3(0u, args.first_down, args.first_across), vec3(0u, args.second_down, args.second_across), is_second);
-    let strides = select(vec3(args.image_n, args.image_y, args.image_x), vec3(args.second_n, args.second_y, args.second_x), is_second);
-    return select(0u, dot(pixel >> growth, strides), is_inside(pixel));
 #else
-    return select(0u, dot(pixel, vec3(args.image_n, args.image_y, args.image_x)), is_inside(pixel));
+    return pixel.x < args.images;
 #end
 }
+
+#for p in PARTS
+// A pixel's distance from the start of a part of the images, or 0 if it is outside.
+fn distance_in_$p(pixel: vec3u) -> u32 {
+    #if HAS_ZEROS
+    let shown = pixel;
+    #else
+    let shown = vec3(pixel.x, within(pixel.y, args.height), within(pixel.z, args.width));
+    #end
+    return select(0u, dot(shown >> vec3(0u, growth_$p()), strides_$p().xzw), is_inside(pixel));
+}
+#end
 
 #if HAS_GAPS
 // One of a chunk's 16 channels at a pixel, as one tap sees it: 0 where the tap has no weight for it.
@@ -47,16 +54,13 @@ fn seen_by(tap: vec2u, chunk: u32, lane: u32, first_phase: vec3u) -> f16 {
     let phase = vec2(lane % PHASES / $PHASES_X, lane % $PHASES_X);
     let pixel = first_phase + vec3(0u, phase);
     if !is_inside(pixel) || any(tap * vec2u($STRIDE_Y, $STRIDE_X) + phase >= vec2u($WINDOW_Y, $WINDOW_X)) { return 0h; }
-    #if IN_PARTS
-    if chunk >= args.first_chunks {
-        let channel = (16u * (chunk - args.first_chunks) + lane) / PHASES;
-        if channel >= args.inputs - args.first_inputs { return 0h; }
-        return f16(load_$SECOND(args.a$SECOND_OFFSET + channel * args.second_c + distance_to(pixel, true)));
+    #for p in PARTS
+    let channel$p = (16u * (chunk - start_$p().y) + lane) / PHASES;
+    if chunk >= start_$p().y && channel$p < end_$p().x - start_$p().x {
+        return f16(pixel_of_$p(origin_$p() + channel$p * strides_$p().y + distance_in_$p(pixel)));
     }
     #end
-    let channel = (16u * chunk + lane) / PHASES;
-    if channel >= args.first_inputs { return 0h; }
-    return f16(load_$IMAGE(args.a$IMAGE_OFFSET + channel * args.image_c + distance_to(pixel, false)));
+    return 0h;
 }
 #end
 
@@ -98,7 +102,7 @@ fn main(
     let pixel$f = pixel_in(first_slot + slot$f, strip);
     #for p in PHASES
     let pixel_${f}_$p = pixel$f + vec3u(0, $p / $PHASES_X, $p % $PHASES_X);
-    var distance_${f}_$p = distance_to(pixel_${f}_$p, false);
+    var distance_${f}_$p = distance_in_0(pixel_${f}_$p);
     #end
     var fetched$f: array<f16, 8>;
     #end
@@ -176,41 +180,30 @@ fn main(
             #end
         }
         // Channels past the last repeat it.
-        if chunk < args.first_chunks {
-            let channel = (2u * chunk + octet) * (8u / PHASES);
-            real = args.first_inputs - min(channel, args.first_inputs);
-            #for c in CHANNELS
-            let plane$c = args.a$IMAGE_OFFSET + min(channel + $c, args.first_inputs - 1u) * args.image_c;
-            #for f in FETCHES
-            #for p in PHASES
-            fetched$f[$c * PHASES + $p] = f16(load_$IMAGE(plane$c + distance_${f}_$p));
-            #end
-            #end
-            #end
-        }
-        #if IN_PARTS
-        else if chunk < args.chunks {
-            if chunk == args.first_chunks {
+        #for n in PARTS
+        if chunk < end_$n().y {
+            if $n > 0 && chunk == start_$n().y {
                 #for f in FETCHES
                 let again$f = pixel_in(first_slot + slot$f + args.zero, strip);
                 #for p in PHASES
-                distance_${f}_$p = distance_to(again$f + vec3u(0, $p / $PHASES_X, $p % $PHASES_X), true);
+                distance_${f}_$p = distance_in_$n(again$f + vec3u(0, $p / $PHASES_X, $p % $PHASES_X));
                 #end
                 #end
             }
-            let channel = (2u * (chunk - args.first_chunks) + octet) * (8u / PHASES);
-            let inputs = args.inputs - args.first_inputs;
+            let channel = (2u * (chunk - start_$n().y) + octet) * (8u / PHASES);
+            let inputs = end_$n().x - start_$n().x;
             real = inputs - min(channel, inputs);
             #for c in CHANNELS
-            let plane$c = args.a$SECOND_OFFSET + min(channel + $c, inputs - 1u) * args.second_c;
+            let plane$c = origin_$n() + min(channel + $c, inputs - 1u) * strides_$n().y;
             #for f in FETCHES
             #for p in PHASES
-            fetched$f[$c * PHASES + $p] = f16(load_$SECOND(plane$c + distance_${f}_$p));
+            fetched$f[$c * PHASES + $p] = f16(pixel_of_$n(plane$c + distance_${f}_$p));
             #end
             #end
             #end
-        }
+        } else
         #end
+        {}
         if chunk > 0u {
             #for i in BLOCKS_M
             let down$i = subgroup / $UNITS_N * $BLOCKS_M + $i;

@@ -4,7 +4,7 @@ use std::fmt;
 
 use torch_shaders::{DType, Template};
 
-use super::{Conv, Instance, Interleave, Problem, axes, bind_images};
+use super::{Conv, Instance, Interleave, Problem, axes, bind_images, bounds};
 use crate::error::Result;
 use crate::lower::{Builder, Context, Step, params};
 use crate::{FastPath, Target};
@@ -61,6 +61,7 @@ pub(super) fn lower(node: Instance<Conv>, problem: &Problem, cx: Context) -> Res
         .set_each(["STRIDE_Y", "STRIDE_X"], stride)
         .set_each(["DILATION_Y", "DILATION_X"], dilation)
         .set_each(["WINDOW_Y", "SPAN_X"], held.span())
+        .set_each(["BOUNDS"], [bounds(node, &mut builder, |_| 0)])
         .set_each(["BY_ROWS", "INTERLEAVED"], [by_rows, conv.interleave != Interleave::NONE]);
     let (template, mut params) = bind_images(node, problem, &mut builder, template);
     params.extend(params![groups, out_height, out_width, weight_n, weight_c, weight_y, weight_x]);

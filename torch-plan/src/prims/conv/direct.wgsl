@@ -1,7 +1,9 @@
 // Direct convolution, for few channels or large images. A thread computes CHANNELS outputs for ROWS
 // rows of four pixels. Weights come from workgroup memory, and pixels through the cache.
-// With IN_PARTS, the channels come from two images in turn, whose pixels may each stand for several.
+// The channels come from PARTS images in turn, whose pixels may each stand for several.
 
+$BOUNDS
+$IMAGES
 const TAPS = ${KERNEL_Y}u * $KERNEL_X;
 const CHANNEL_QUADS = (${CHANNELS}u + 3u) / 4u;
 
@@ -50,7 +52,7 @@ fn main(
     let row = own / col_quads * $ROWS;
     let col = own % col_quads * 4u;
 
-    // A position in the padding wraps around to a large number. It loads a real pixel, unused.
+    // A position in the padding wraps around to a large number. Among zeros it loads a real pixel, unused.
     #for y in WINDOW_Y
     let y$y = row * $STRIDE_Y + $y - args.padding_y;
     #end
@@ -64,23 +66,30 @@ fn main(
     #end
     #end
 
-    var origin = args.a$IMAGE_OFFSET + image * args.image_n + group * args.inputs * args.image_c;
+    var origin = origin_0() + image * strides_0().x + group * args.inputs * strides_0().y;
     #if IN_PARTS
     var inputs = 0u;
     for (var first_input = 0u; first_input < args.inputs; first_input += inputs) {
-        let is_second = first_input >= args.first_inputs;
-        if first_input == args.first_inputs { origin = args.a$SECOND_OFFSET + image * args.second_n; }
-        inputs = min(${CHUNK}u, select(args.first_inputs, args.inputs, is_second) - first_input);
-        let strides = select(vec3(args.image_c, args.image_y, args.image_x), vec3(args.second_c, args.second_y, args.second_x), is_second);
-        let growth = select(vec2(args.first_down, args.first_across), vec2(args.second_down, args.second_across), is_second);
+        var end = 0u;
+        var strides = vec3u();
+        var growth = vec2u();
+        #for p in PARTS
+        if first_input == start_$p().x { origin = origin_$p() + image * strides_$p().x; }
+        if first_input >= start_$p().x {
+            end = end_$p().x;
+            strides = strides_$p().yzw;
+            growth = growth_$p();
+        }
+        #end
+        inputs = min(${CHUNK}u, end - first_input);
     #else
     for (var first_input = 0u; first_input < args.inputs; first_input += $CHUNK) {
         let inputs = min(${CHUNK}u, args.inputs - first_input);
-        let strides = vec3(args.image_c, args.image_y, args.image_x);
-        const growth = vec2u();
+        let strides = strides_0().yzw;
+        let growth = growth_0();
     #end
         #for x in SPAN_X
-        let col_at$x = (min(x$x, args.width - 1u) >> growth.y) * strides.z;
+        let col_at$x = (within(x$x, args.width) >> growth.y) * strides.z;
         #end
         for (var at = thread; at < inputs * TAPS * CHANNEL_QUADS; at += $THREADS) {
             let tap = at / CHANNEL_QUADS % TAPS;
@@ -106,7 +115,7 @@ fn main(
                 const top = 0u;
             #end
                 #for y in WINDOW_Y
-                let row_at$y = (min(y$y + top * $DILATION_Y, args.height - 1u) >> growth.x) * strides.y;
+                let row_at$y = (within(y$y + top * $DILATION_Y, args.height) >> growth.x) * strides.y;
                 let inside$y = y$y + top * $DILATION_Y < args.height;
                 #end
                 #if IN_PARTS
@@ -115,20 +124,23 @@ fn main(
                 var pixel_${y}_$x: f32;
                 #end
                 #end
-                if is_second {
+                #for p in LAST_PART
+                if first_input < end_$p().x {
                     #for y in WINDOW_Y
                     #for x in SPAN_X
-                    pixel_${y}_$x = load_$SECOND(origin + row_at$y + col_at$x);
+                    pixel_${y}_$x = pixel_of_$p(origin + row_at$y + col_at$x);
                     #end
                     #end
-                } else {
+                } else
+                #end
+                {
                 #end
                     #for y in WINDOW_Y
                     #for x in SPAN_X
                     #if IN_PARTS
-                    pixel_${y}_$x = load_$IMAGE(origin + row_at$y + col_at$x);
+                    pixel_${y}_$x = pixel_of_$LAST_PART(origin + row_at$y + col_at$x);
                     #else
-                    let pixel_${y}_$x = load_$IMAGE(origin + row_at$y + col_at$x);
+                    let pixel_${y}_$x = pixel_of_0(origin + row_at$y + col_at$x);
                     #end
                     #end
                     #end
@@ -139,7 +151,11 @@ fn main(
                     #for y in WINDOW_Y
                     array(
                         #for x in SPAN_X
+                        #if HAS_ZEROS
                         select(0.0, pixel_${y}_$x, inside$y & (x$x < args.width)),
+                        #else
+                        pixel_${y}_$x,
+                        #end
                         #end
                     ),
                     #end

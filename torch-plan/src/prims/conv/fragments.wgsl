@@ -1,6 +1,7 @@
 // Copies a convolution's weight into the order that `cooperative.wgsl` reads it in: for each tile of outputs,
 // each chunk of 16 channels, each 16 outputs and each tap, a fragment. What the weight lacks is 0. A thread writes a quad.
 
+$BOUNDS
 const PHASES = ${PHASES_Y}u * $PHASES_X;
 const TAPS = ${TAPS_Y}u * $TAPS_X;
 
@@ -18,7 +19,11 @@ fn main(
     let fragments = own / TAPS / 64u;
     let chunk = fragments / args.blocks % args.chunks;
     let output = (fragments / args.blocks / args.chunks * args.blocks + fragments % args.blocks) * 16u + quad / 4u;
-    let part = select(vec3(0u, 0u, args.first_inputs), vec3(args.first_chunks, args.first_inputs, args.inputs), chunk >= args.first_chunks);
+    // The first chunk of its part of the images, and that part's first and last channels.
+    var part = vec3u();
+    #for p in PARTS
+    if chunk >= start_$p().y { part = vec3(start_$p().yx, end_$p().x); }
+    #end
     #for e in 4
     let channel$e = 16u * (chunk - part.x) + quad % 4u * 4u + $e;
     let place$e = vec4(

@@ -7,7 +7,7 @@ mod direct;
 use torch_shaders::{DType, MatmulParams, Template, Width};
 
 use super::matmul::{Elements, Gemm, Matrix};
-use super::{Instance, Primitive};
+use super::{Instance, PadMode, Primitive};
 use crate::error::Result;
 use crate::ir::{Class, Describer, Strides};
 use crate::lower::{Builder, Context, Step, params};
@@ -15,16 +15,18 @@ use crate::{Shape, Target, product};
 
 /// Operands: the images and the weight, neither of them empty. Each pair is for the height and the width.
 ///
-/// Where it [takes parts](Self::takes_parts), a third operand may hold the later channels of the images.
+/// Where it [has its own kernel](Self::has_own_kernel), further operands may hold the later channels of the images.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Conv {
     pub stride: [u32; 2],
-    /// The zeros before the first pixel, and after the last.
+    /// The pixels before the first, and after the last.
     pub padding: [u32; 2],
     pub end_padding: [u32; 2],
+    /// What those hold. It is never a number.
+    pub border: PadMode,
     pub dilation: [u32; 2],
     /// For each part, how many times each side is doubled by repeating pixels. Other images have 0.
-    pub growth: [[u8; 2]; 2],
+    pub growth: [[u8; 2]; Self::MAX_PARTS],
     pub interleave: Interleave,
 }
 
@@ -42,24 +44,46 @@ impl Interleave {
 }
 
 impl Conv {
-    /// Whether the kernel that suits these shapes can read its images in parts, and interleave its results. The
-    /// images and the weight take this many `pages`.
-    pub fn takes_parts(
+    /// Each part has its own loads in the kernel.
+    pub const MAX_PARTS: usize = 4;
+
+    /// One that reads one image with zeros around it.
+    pub fn new(
+        stride: [u32; 2],
+        [padding, end_padding]: [[u32; 2]; 2],
+        dilation: [u32; 2],
+    ) -> Self {
+        let (border, growth) = (PadMode::Zeros, [[0; 2]; Self::MAX_PARTS]);
+        Self {
+            stride,
+            padding,
+            end_padding,
+            border,
+            dilation,
+            growth,
+            interleave: Interleave::NONE,
+        }
+    }
+
+    /// Whether the kernel that suits these shapes is no product. Only such a one can read its images in parts or
+    /// with another border than zeros, and interleave its results.
+    pub(crate) fn has_own_kernel(
         self,
         images: Shape,
         weight: Shape,
         dtype: DType,
-        pages: u64,
         target: &Target,
     ) -> bool {
         let [images, weight] =
             [images, weight].map(|shape| std::array::from_fn(|at| shape[at] as u32));
         let problem = Problem::new(self, images, weight);
-        let pages = pages + target.pages(problem.results() as usize, dtype);
-        problem.groups == 1
-            && pages <= target.max_bindings.into()
-            && (direct::suits(&problem, dtype, target)
-                || (cooperative::suits(&problem, dtype, target) && direct::takes(&problem)))
+        direct::suits(&problem, dtype, target)
+            || (cooperative::suits(&problem, dtype, target) && direct::takes(&problem))
+    }
+
+    /// Whether a node with this many operands reads anything but one image as it lies.
+    pub(crate) fn has_parts(self, operands: usize) -> bool {
+        operands > 2 || self.growth[0] != [0; 2]
     }
 }
 
@@ -87,7 +111,9 @@ impl Primitive for Conv {
 
     fn lower(node: Instance<Self>, cx: Context) -> Result<Step> {
         let problem = Problem::of(node);
-        let needs_own_kernel = is_in_parts(node) || node.sizes.interleave != Interleave::NONE;
+        let needs_own_kernel = is_in_parts(node)
+            || node.sizes.interleave != Interleave::NONE
+            || node.sizes.border != PadMode::Zeros;
         if cooperative::suits(&problem, node.dtype(), cx.target)
             && cx.pages() < cx.target.max_bindings
         {
@@ -101,12 +127,33 @@ impl Primitive for Conv {
 }
 
 fn is_in_parts(node: Instance<Conv>) -> bool {
-    node.trace.node(node.id).operands.len() == 3 || node.sizes.growth[0] != [0; 2]
+    node.sizes.has_parts(node.trace.node(node.id).operands.len())
+}
+
+/// The positions of the operands that hold the images' channels.
+fn parts(node: Instance<Conv>) -> impl Iterator<Item = usize> {
+    (0..node.trace.node(node.id).operands.len()).filter(|&position| position != 1)
 }
 
 /// The size and the stride of each axis of an operand.
 fn axes(node: Instance<Conv>, position: usize) -> [(u32, u32); 4] {
     node.trace.strides(node.id, position)[0].each()
+}
+
+/// The WGSL that tells each part's channels and chunks. `chunks` gives how many of those some channels take.
+fn bounds(node: Instance<Conv>, builder: &mut Builder, chunks: impl Fn(u32) -> u32) -> String {
+    let (mut start, mut so_far) = ("vec2u()".to_owned(), [0, 0]);
+    let section = |(number, position)| {
+        let channels =
+            if is_in_parts(node) { axes(node, position)[1].0 } else { axes(node, 1)[1].0 };
+        so_far = [so_far[0] + channels, so_far[1] + chunks(channels)];
+        let at = builder.push_args(&so_far);
+        let end = format!("vec2(args.a{at}, args.a{})", at + 1);
+        let start = std::mem::replace(&mut start, end.clone());
+        let section = Template::new(include_str!("bounds.wgsl")).set_each(["PART"], [number]);
+        section.set_each(["START", "END"], [start, end]).text()
+    };
+    parts(node).enumerate().map(section).collect()
 }
 
 /// Binds the images of a kernel that is no product, and gives what it needs to know of them and of its result.
@@ -120,29 +167,44 @@ fn bind_images(
     let ([padding_y, padding_x], [result_height, result_width]) =
         (conv.padding, problem.result_size());
     let [crop_y, crop_x] = conv.interleave.crop[0].map(u32::from);
-    let [(_, image_n), (first_inputs, image_c), (_, image_y), (_, image_x)] = axes(node, 0);
     #[rustfmt::skip]
-    let mut params = Vec::from(params![
-        images, inputs, first_inputs, outputs, height, width, padding_y, padding_x, image_n, image_c, image_y, image_x,
-        result_height, result_width, crop_y, crop_x,
+    let params = Vec::from(params![
+        images, inputs, outputs, height, width, padding_y, padding_x, result_height, result_width, crop_y, crop_x,
     ]);
-    let mut template = template
-        .set_each(["IMAGE"], [builder.bind_node(node.operand(0))])
-        .set_each(["IMAGE_OFFSET"], [builder.offset_arg(node.id, 0)])
+    let section = |(number, position): (usize, usize)| {
+        let mut words = |words: &[u32]| {
+            let first = usize::from(builder.push_args(words));
+            (first..first + words.len())
+                .map(|at| format!("args.a{at}"))
+                .collect::<Vec<_>>()
+                .join(", ")
+        };
+        let strides = words(&axes(node, position).map(|(_, stride)| stride));
+        let growth = if is_in_parts(node) {
+            words(&conv.growth[number].map(u32::from))
+        } else {
+            String::new()
+        };
+        let (binding, offset) =
+            (builder.bind_node(node.operand(position)), builder.offset_arg(node.id, position));
+        Template::new(include_str!("part.wgsl"))
+            .set_each(["PART", "IMAGE", "OFFSET"], [number, binding.into(), offset.into()])
+            .set_each(["STRIDES", "GROWTH"], [strides, growth])
+            .text()
+    };
+    let sections: String = parts(node).enumerate().map(section).collect();
+    let border = Template::new(include_str!("border.wgsl"))
+        .set_each(
+            ["REFLECTS", "WRAPS"],
+            [PadMode::Reflect, PadMode::Circular].map(|it| conv.border == it),
+        )
+        .set_each(["IS_ZEROS"], [conv.border == PadMode::Zeros]);
+    let count = parts(node).count();
+    let template = template
+        .set_each(["IMAGES"], [sections + &border.text()])
+        .set_each(["PARTS", "LAST_PART"], [count, count - 1])
         .set_each(["STEPS_Y", "STEPS_X"], conv.interleave.steps)
-        .set_each(["IN_PARTS"], [is_in_parts(node)]);
-    if is_in_parts(node) {
-        // With no second part, the first has all the channels.
-        let second = if node.trace.node(node.id).operands.len() == 3 { 2 } else { 0 };
-        let [second_n, second_c, second_y, second_x] = axes(node, second).map(|(_, stride)| stride);
-        let [[first_down, first_across], [second_down, second_across]] =
-            conv.growth.map(|it| it.map(u32::from));
-        params.extend(params![first_down, first_across, second_down, second_across]);
-        params.extend(params![second_n, second_c, second_y, second_x]);
-        template = template
-            .set_each(["SECOND"], [builder.bind_node(node.operand(second))])
-            .set_each(["SECOND_OFFSET"], [builder.offset_arg(node.id, second)]);
-    }
+        .set_each(["IN_PARTS", "HAS_ZEROS"], [count > 1, conv.border == PadMode::Zeros]);
     (template, params)
 }
 
@@ -242,6 +304,7 @@ fn implicit_gemm(node: Instance<Conv>, problem: &Problem) -> Gemm {
             steps(weight_c, both(window, tap, [1; 2])),
         ],
         elements: Elements::Plain,
+        dtype: node.trace.node(node.operand(1)).dtype,
     };
     let args = [[out_size[1], image_c], conv.stride, conv.padding, conv.dilation, size, pixel];
     let windows = Matrix {
@@ -255,6 +318,7 @@ fn implicit_gemm(node: Instance<Conv>, problem: &Problem) -> Gemm {
             [[0, 0], [0, 0]] => Elements::Plain,
             _ => Elements::Padded(window, std::array::from_fn(|at| args[at / 2][at % 2])),
         },
+        dtype: node.trace.node(node.operand(0)).dtype,
     };
     let sizes = MatmulParams {
         batch: images * groups,

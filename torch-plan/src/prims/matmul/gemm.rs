@@ -24,6 +24,8 @@ pub(crate) struct Matrix {
     /// Those of its batch, of its lines (rows on the left, columns on the right), and of its steps of `k`.
     pub(crate) strides: [Strides; 3],
     pub(crate) elements: Elements,
+    /// An `F32` product may read halves.
+    pub(crate) dtype: DType,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -82,6 +84,7 @@ impl Gemm {
         let (along_k, run) = self.orientation(1);
         let cell = match self.matrices[1].elements {
             Elements::Codes(blocks) => blocks.cell()?,
+            _ if self.matrices[1].dtype != self.dtype => return None,
             _ => Some(16 / self.dtype.size() as u32).filter(|&cell| cell <= run)?,
         };
         (along_k && self.sizes.k.is_multiple_of(cell)).then_some(cell)
@@ -93,7 +96,7 @@ impl Gemm {
         side: usize,
         longest_run: u32,
     ) -> MatrixOperand {
-        let Matrix { position, strides: [batch, line, step], elements } = self.matrices[side];
+        let Matrix { position, strides: [batch, line, step], elements, .. } = self.matrices[side];
         let (node, (along_k, run)) = (builder.cx.trace.node(self.id), self.orientation(side));
         let batch = builder.strided(&batch, Some((self.id, position)));
         let (mut packing, mut padded) = (None, None);

@@ -121,7 +121,7 @@ impl Primitive for Matmul {
         let right = structure.blocks.map_or(Elements::Plain, Elements::Codes);
         let matrices = [(0, Elements::Plain), (1, right)].map(|(position, elements)| {
             let strides = [0, 1, 2].map(|part| trace.strides(id, position)[part]);
-            Matrix { position, strides, elements }
+            Matrix { position, strides, elements, dtype: trace.node(node.operand(position)).dtype }
         });
         Gemm { id, dtype: node.dtype(), sizes, matrices }.lower(cx)
     }

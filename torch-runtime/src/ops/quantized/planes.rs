@@ -1,9 +1,8 @@
-//! The tensors that a weight in blocks is made of, and the ops on them. `shaders/src/wgsl/blocks.wgsl` unpacks
-//! them in a product as [`Planes::values`] does here.
+//! The tensors that a weight in blocks is made of, and the ops on them.
 
 use smallvec::SmallVec;
 use torch_plan::{Layout, prims};
-use torch_shaders::{Blocks, Coding, DType};
+use torch_shaders::{Blocks, DType};
 
 use crate::ops::OutOfRange;
 use crate::ops::weight::AsWeight;
@@ -89,10 +88,7 @@ impl Planes<Tensor> {
         shape[x.dim() - 1] = own[0];
         let prim = prims::Matmul { ranks: [1; 4], blocks: Some(self.blocks) };
         let weight = self.clone();
-        let product = match operands.len() < x.scope().target().max_bindings as usize {
-            true => x.scope().record(prim, x.dtype(), shape, &operands),
-            false => planes.multiply_unpacked(rows).reshape(shape),
-        };
+        let product = x.scope().record(prim, x.dtype(), shape, &operands);
         product.with_backward([x], move |grad, _, _| {
             [grad.matmul(weight.lift(grad.scope()).values().to_dtype(grad.dtype()))]
         })
@@ -109,62 +105,11 @@ impl Planes<Tensor> {
 }
 
 impl<'s> Planes<Temp<'s>> {
-    /// `rows · selfᵀ` on a device that cannot bind every plane to one kernel. The weight is unpacked in strips.
-    #[track_caller]
-    fn multiply_unpacked(&self, rows: Temp<'s>) -> Temp<'s> {
-        const STRIP_ELEMENTS: usize = 1 << 22;
-        let (count, step) = (self.codes.size(0), (STRIP_ELEMENTS / rows.size(1)).max(1));
-        let strips = (0..count.max(1)).step_by(step).map(|first| {
-            let strip = self.map(|plane| plane.narrow(0, first, step.min(count - first)));
-            rows.widened().linear(strip.values()).to_dtype(rows.dtype())
-        });
-        crate::cat(&strips.collect::<Vec<_>>(), 1)
-    }
-
     /// What they stand for, as an `F32` matrix.
     #[track_caller]
     fn values(&self) -> Temp<'s> {
-        let (Blocks { bits, high_bits, coding, .. }, shape) =
-            (self.blocks, self.shape(|it| it.shape()));
-        // A number for each code, from one for each of its blocks.
-        let spread = |each: Temp<'s>| {
-            let blocks = [shape[0], each.size(1), shape[1] / each.size(1)];
-            each.unsqueeze(2).expand(blocks).reshape(shape).to_dtype(DType::F32)
-        };
-        let mut codes = fields(self.codes, bits);
-        if let Some(high) = self.high {
-            codes |= fields(high, high_bits).bitwise_left_shift(u32::from(bits));
-        }
-        let steps = match (coding, self.zero_points) {
-            (_, Some(zero_points)) => codes.to_dtype(DType::F32) - spread(zero_points),
-            (Coding::Offset, _) => codes.to_dtype(DType::F32),
-            (Coding::Levels, _) => {
-                let levels = codes.scope().tensor(&Blocks::LEVELS.map(f32::from), [16]);
-                levels.index_select_or_zero(0, codes.flatten(0, 1)).reshape(shape)
-            }
-            _ => codes.to_dtype(DType::F32) - self.blocks.middle(),
-        };
-        let subscales = self.subscales.map(|words| fields(words, 8));
-        if coding != Coding::Offset {
-            let signed = subscales.map(|bytes| (bytes ^ 128).to_dtype(DType::I32) - 128);
-            return steps
-                * signed.map_or(spread(self.scales), |it| spread(self.scales) * spread(it));
-        }
-        let [scale, offset] = [0, 1].map(|which| {
-            let own = |pairs: Temp<'s>| {
-                spread(pairs.unflatten(1, [pairs.size(1) / 2, 2]).select(2, which))
-            };
-            subscales.map_or(own(self.scales), |it| own(self.scales) * own(it))
-        });
-        steps * scale + offset
+        let planes: SmallVec<[Temp; 5]> = self.named().map(|(_, it)| it.detach()).collect();
+        let prim = prims::Dequantize { blocks: self.blocks };
+        self.codes.scope().record(prim, DType::F32, self.shape(|it| it.shape()), &planes)
     }
-}
-
-/// Cuts each word of a matrix into fields of this many bits.
-#[track_caller]
-fn fields(words: Temp<'_>, bits: u8) -> Temp<'_> {
-    let (bits, sizes) = (u32::from(bits), [words.size(0), words.size(1), 32 / usize::from(bits)]);
-    let words = words.unsqueeze(2).expand(sizes);
-    let shifts = (words.positions(2) * bits).to_dtype(DType::U32);
-    (words.bitwise_right_shift(shifts) & ((1 << bits) - 1)).flatten(1, 2)
 }

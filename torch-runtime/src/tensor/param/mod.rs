@@ -263,7 +263,7 @@ impl Param {
     /// Its value in `scope`, with gradients flowing back here.
     #[track_caller]
     pub(crate) fn leaf_in<'s>(&self, scope: Scope<'s>) -> Temp<'s> {
-        let value = scope.bring(Arg::Tensor(&self.value()));
+        let value = scope.bring(Arg::Tensor(&self.value())).as_weight();
         // State that was assigned from a value with a gradient is a cut. A parameter starts anew.
         let value = if self.is_buffer() { value } else { value.detach() };
         match crate::autograd::is_grad_enabled() && self.requires_grad() {

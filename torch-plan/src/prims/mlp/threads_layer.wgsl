@@ -25,7 +25,7 @@
         for (var col = 4u * quad$q; col < 4u * quad$q + 4u + args.zero; col++) {
             values[16u * col + band] = select(vec4f(), vec4(
                 #for r in 4
-                $ROUND($ACTIVATION($ROUND($ROUND(sums$q[0][$r]) + biases$q.x))),
+                $ROUND(activation_$LAYER($ROUND($ROUND(sums$q[0][$r]) + biases$q.x), min(col, ${OUTPUTS}u - 1u))),
                 #end
             ), col < $OUTPUTS);
             sums$q = mat4x4(sums$q[1], sums$q[2], sums$q[3], sums$q[0]);

@@ -8,6 +8,7 @@ var<workgroup> sums: array<vec4f, $UNITS * TURNS * 16 * 5>;
 var<workgroup> halves: array<vec4h, $UNITS * TURNS * 16 * 6>;
 
 $INPUT_QUAD
+$ACTIVATIONS
 @compute @workgroup_size(32 * $UNITS)
 fn main(
     @builtin(subgroup_id) subgroup: u32,

@@ -4,6 +4,7 @@
 var<workgroup> values: array<vec4f, 64 * 16>;
 
 $INPUT_QUAD
+$ACTIVATIONS
 @compute @workgroup_size(128)
 fn main(
     @builtin(local_invocation_index) thread: u32,

@@ -25,7 +25,11 @@
         #end
         #for t in 2
         #for q in 2
-        let y_${t}_$q = vec4h(vec4($ACTIVATION(x_${t}_$q.x), $ACTIVATION(x_${t}_$q.y), $ACTIVATION(x_${t}_$q.z), $ACTIVATION(x_${t}_$q.w)));
+        let y_${t}_$q = vec4h(vec4(
+            #for e in 4
+            activation_$LAYER(x_${t}_$q[$e], min(16u * $n + line, ${OUTPUTS}u - 1u)),
+            #end
+        ));
         halves[halves$t + 6u * line + 2u * side + $q] = select(vec4h(), y_${t}_$q, 16u * $n + 16u <= $OUTPUTS || 16u * $n + line < $OUTPUTS);
         #end
         #end

@@ -1,78 +1,84 @@
-//! A chain of narrow linear layers in one kernel, which keeps what passes between them out of memory.
+//! Narrow linear layers in one kernel, which keeps what passes between them out of memory.
 //!
 //! A first dispatch copies the weights and biases into scratch, padded with zeros to multiples of 16.
 
-use torch_shaders::{Binding, DType, MapOp, Space, THREADS, Template, Width};
+use torch_shaders::{
+    Addressing, Binding, DType, Expr, Instruction, Level, MapOp, Program, Space, THREADS, Template,
+    Width,
+};
 
 use super::{Instance, Primitive};
+use crate::Target;
 use crate::error::Result;
-use crate::ir::{Class, Describer, Layout};
+use crate::ir::{Class, Describer};
 use crate::lower::{Builder, Context, Launch, Place, Step, params};
+use crate::prims::Op;
 
-/// Operands: the input `[rows, in]`, and then each layer's weight `[in, out]` and, if it has one, its bias `[out]`.
-/// The last layer has neither bias nor activation: those are the epilogue's.
+/// Operands: the input `[rows, in]`, and then for each layer its weight `[in, out]`, any bias `[out]`, and the numbers
+/// and vectors of its activation. The last layer has only a weight: what follows it is the epilogue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Layers {
-    /// All but the last.
-    hidden: [Option<Hidden>; Self::MAX_HIDDEN],
+pub struct FusedMlp {
+    /// Which of the trace's lists of [`Hidden`] layers is its own.
+    pub(crate) number: u32,
 }
 
-/// What follows a layer's product.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Hidden {
-    pub has_bias: bool,
-    pub activation: Option<MapOp>,
+/// What follows the product of any layer but the last.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Hidden {
+    pub(crate) has_bias: bool,
+    /// Its activation, whose result is the last.
+    pub(crate) terms: Vec<Term>,
 }
 
-/// The functions that can stand between two layers, each with its name in WGSL.
-const ACTIVATIONS: [(MapOp, &str); 6] = [
-    (MapOp::Relu, "relu_f32"),
-    (MapOp::Tanh, "tanh_f32"),
-    (MapOp::Sigmoid, "sigmoid_f32"),
-    (MapOp::Gelu, "gelu_f32"),
-    (MapOp::GeluTanh, "gelu_tanh_f32"),
-    (MapOp::Sin, "sin_f32"),
-];
+/// One value of an activation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Term {
+    /// The layer's product, with its bias.
+    Product,
+    /// The layer's next operand.
+    Operand,
+    /// A function of `count` earlier terms.
+    Apply { op: MapOp, dtype: DType, terms: [u8; 3], count: u8 },
+}
 
-impl Layers {
-    const MAX_HIDDEN: usize = 5;
-    /// A page must hold this much.
-    pub const MAX_SCRATCH_BYTES: u32 = 4 * 65 * 64 * (Self::MAX_HIDDEN as u32 + 1);
-    /// The workgroup memory that holds what passes between layers.
-    pub const WORKGROUP_BYTES: u32 = 16 << 10;
-    /// One layer alone, which is only there to be [`extended`](Self::extended).
-    pub const FIRST: Self = Self { hidden: [None; Self::MAX_HIDDEN] };
+impl Hidden {
+    /// An activation is written out many times in the kernel.
+    pub(crate) const MAX_TERMS: usize = 24;
 
-    /// Whether a product of these sizes can be in a chain. With fewer rows, the cache holds what passes between.
-    #[inline]
-    pub fn takes([rows, inputs, outputs]: [usize; 3]) -> bool {
+    fn operands(&self) -> usize {
+        usize::from(self.has_bias)
+            + self.terms.iter().filter(|&&term| term == Term::Operand).count()
+    }
+}
+
+impl FusedMlp {
+    pub(crate) const MAX_HIDDEN: usize = 5;
+
+    /// Whether a page holds its largest scratch, and a workgroup what passes between layers.
+    pub(crate) fn suits(target: &Target) -> bool {
+        target.page_bytes >= 4 * 65 * 64 * (Self::MAX_HIDDEN as u32 + 1)
+            && target.workgroup_bytes() >= 16 << 10
+    }
+
+    /// Whether a product of these sizes can be a layer. With fewer rows, the cache holds what passes between.
+    pub(crate) fn takes([rows, inputs, outputs]: [usize; 3]) -> bool {
         rows >= 4096 && inputs.max(outputs) <= 64
-    }
-
-    pub fn takes_activation(op: MapOp) -> bool {
-        ACTIVATIONS.iter().any(|&(known, _)| known == op)
-    }
-
-    /// With `last` after its last layer, and then one more. `None` if that is too many.
-    pub fn extended(mut self, last: Hidden) -> Option<Self> {
-        *self.hidden.iter_mut().find(|it| it.is_none())? = Some(last);
-        Some(self)
     }
 }
 
 /// One layer, as it is lowered.
 #[derive(Clone, Copy)]
-struct Layer {
+struct Layer<'a> {
     /// The position of its weight among the operands.
     position: usize,
-    hidden: Option<Hidden>,
+    hidden: Option<&'a Hidden>,
     inputs: u32,
     outputs: u32,
     /// The quads of scratch before its weight, which its bias follows.
     start: u32,
 }
 
-impl Layer {
+impl Layer<'_> {
     /// Its inputs and outputs, in blocks of 16.
     fn blocks(self) -> [u32; 2] {
         [self.inputs, self.outputs].map(|size| size.div_ceil(16))
@@ -88,8 +94,6 @@ impl Layer {
 
     /// Its part of a kernel.
     fn section(self, wgsl: &'static str, number: usize, scratch: u8) -> Template {
-        let activation = self.hidden.and_then(|it| it.activation);
-        let function = ACTIVATIONS.iter().find(|&&(op, _)| Some(op) == activation);
         Template::new(wgsl)
             .set_each(["LAYER", "NEXT", "SCRATCH"], [number, number + 1, scratch.into()])
             .set_each(["INPUTS", "OUTPUTS"], [self.inputs, self.outputs])
@@ -97,33 +101,68 @@ impl Layer {
             .set_each(["START", "BIAS_START", "END"], [self.start, self.bias_start(), self.end()])
             .set_each(["HIDDEN"], [self.hidden.is_some()])
             .set_each(["HAS_BIAS"], [self.hidden.is_some_and(|it| it.has_bias)])
-            .set_each(["ACTIVATION"], [function.map_or("f32", |&(_, name)| name)])
+    }
+
+    /// The WGSL of its activation: a function of a result and its column, which leaves its last rounding to the caller.
+    fn activation(
+        self,
+        node: Instance<FusedMlp>,
+        builder: &mut Builder,
+        number: usize,
+    ) -> Option<String> {
+        let (hidden, mut program) = (self.hidden?, Program::default());
+        let mut positions = self.position + 1 + usize::from(hidden.has_bias)..;
+        for (at, &term) in hidden.terms.iter().enumerate() {
+            let (expr, dtype) = match term {
+                Term::Product => (Expr::Product, DType::F32),
+                Term::Operand => {
+                    let position = positions.next()?;
+                    let source = node.trace.node(node.operand(position));
+                    let expr = match source.op {
+                        Op::Constant(()) => {
+                            Expr::Arg(builder.value_args(node.operand(position), 1))
+                        }
+                        _ => {
+                            let address: Addressing = builder.addresses(node.id, position, 0);
+                            Expr::LoadByColumn(builder.bind_node(node.operand(position)), address)
+                        }
+                    };
+                    (expr, source.dtype)
+                }
+                Term::Apply { op, dtype, terms, count } => {
+                    let operands = terms[..count.into()].iter().map(|&term| term.into()).collect();
+                    (
+                        Expr::Apply(op, operands),
+                        if at + 1 == hidden.terms.len() { DType::F32 } else { dtype },
+                    )
+                }
+            };
+            program.values.push(Instruction { expr, dtype, level: Level::Element });
+        }
+        Some(program.function(&format!("activation_{number}")))
     }
 }
 
-fn layers(node: Instance<Layers>) -> Vec<Layer> {
+fn layers<'a>(node: Instance<'a, FusedMlp>) -> Vec<Layer<'a>> {
     let (mut position, mut start) = (1, 0);
-    let all = node.sizes.hidden.into_iter().flatten().map(Some).chain([None]);
+    let all = node.trace.geometry.mlps[node.sizes.number as usize].iter().map(Some).chain([None]);
     all.map(|hidden| {
         let [inputs, outputs] =
             node.trace.strides(node.id, position)[0].each().map(|(size, _)| size);
         let layer = Layer { position, hidden, inputs, outputs, start };
-        position += 1 + usize::from(hidden.is_some_and(|it| it.has_bias));
+        position += 1 + hidden.map_or(0, Hidden::operands);
         start = layer.end();
         layer
     })
     .collect()
 }
 
-impl Primitive for Layers {
+impl Primitive for FusedMlp {
     type Structure = ();
     type Sizes = Self;
 
     fn describe(&self, node: &mut Describer) -> ((), Self) {
-        for position in 0..node.operands() {
-            let view: &Layout = node.layout(position);
-            node.in_memory(&[view.unmerged(view.shape.len()).aligned_to(view.offset, 4)]);
-        }
+        node.rest_shaped();
         ((), *self)
     }
 
@@ -179,7 +218,12 @@ impl Primitive for Layers {
             );
             section.set_each(["WIDE"], [width == Width::Quad]).text()
         });
+        let activations = layers
+            .iter()
+            .enumerate()
+            .filter_map(|(number, it)| it.activation(node, &mut builder, number));
         let mut template = Template::new(main)
+            .set_each(["ACTIVATIONS"], [activations.collect::<String>()])
             .with_quads(&[scratch, input][..1 + usize::from(in_quads)])
             .finishing(items)
             .set_each(["LAYERS"], [sections.collect::<String>()])
@@ -209,7 +253,12 @@ impl std::fmt::Display for Bands {
     }
 }
 
-fn input_quad(builder: &mut Builder, node: Instance<Layers>, input: u8, in_quads: bool) -> String {
+fn input_quad(
+    builder: &mut Builder,
+    node: Instance<FusedMlp>,
+    input: u8,
+    in_quads: bool,
+) -> String {
     let [_, (inputs, _)] = node.trace.strides(node.id, 0)[0].each();
     Template::new(include_str!("input.wgsl"))
         .set_each(
@@ -221,7 +270,7 @@ fn input_quad(builder: &mut Builder, node: Instance<Layers>, input: u8, in_quads
 }
 
 fn copy_weights(
-    node: Instance<Layers>,
+    node: Instance<FusedMlp>,
     cx: Context,
     layers: &[Layer],
     binding: Binding,

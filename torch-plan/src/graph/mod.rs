@@ -1,0 +1,355 @@
+//! What the user said, as nodes with shapes that [rules](crate::rewrite) and [`select`](crate::select) can change.
+//!
+//! A graph is made only when a recorded trace has a new structure or geometry. What it becomes is kept, and is used
+//! for every later trace that has the same. So nothing here may depend on a run-time value without leaving a
+//! [condition](conditions).
+
+mod build;
+mod conditions;
+mod rewritten;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+use torch_shaders::{DType, MapOp};
+
+use self::conditions::Condition;
+pub use self::rewritten::Rewritten;
+use crate::ir::{Class, Layout, NodeId, Trace};
+use crate::prims::{Hidden, Input, Map, Prim};
+use crate::{Shape, Target};
+
+/// What a recorded trace has left out of its nodes.
+pub trait Shaped {
+    /// The primitive of a node that is no input.
+    fn prim(&self, id: NodeId) -> Prim;
+    fn shape(&self, id: NodeId) -> Shape;
+    fn layout(&self, id: NodeId, position: usize) -> Layout;
+}
+
+/// A view of a node's result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Value {
+    pub(crate) node: NodeId,
+    pub(crate) layout: Layout,
+    /// The run-time value that its offset moves with.
+    follows: Option<u32>,
+}
+
+impl Value {
+    pub(crate) fn shape(self) -> Shape {
+        self.layout.shape
+    }
+
+    pub(crate) fn numel(self) -> usize {
+        self.layout.shape.numel()
+    }
+
+    /// Another view of the same node. `change` may move the offset only by a fixed amount.
+    pub(crate) fn view(self, change: impl FnOnce(Layout) -> Layout) -> Self {
+        Self { layout: change(self.layout), ..self }
+    }
+
+    pub(crate) fn narrow(self, axis: usize, start: usize, len: usize) -> Self {
+        self.view(|it| it.narrow(axis, start, len))
+    }
+
+    pub(crate) fn transpose(self, a: usize, b: usize) -> Self {
+        self.view(|it| it.transpose(a, b))
+    }
+
+    /// `None` if that would take a copy.
+    pub(crate) fn reshape(self, shape: impl Into<Shape>) -> Option<Self> {
+        Some(Self { layout: self.layout.reshape(shape.into())?, ..self })
+    }
+
+    pub(crate) fn expand(self, shape: impl Into<Shape>) -> Self {
+        self.view(|it| it.expand(shape.into()).expect("it broadcasts"))
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Node {
+    pub(crate) prim: Prim,
+    pub(crate) dtype: DType,
+    pub(crate) shape: Shape,
+    pub(crate) numel: u32,
+    output: bool,
+    /// Its part of [`Graph::operands`].
+    operands: Range<usize>,
+    /// The recorded node that it is, or does some of the work of.
+    origin: NodeId,
+    /// Where its own run-time values start among the recorded ones, unless they are fixed.
+    values: Option<u32>,
+}
+
+pub(crate) struct Graph<'a> {
+    pub(crate) target: &'a Target,
+    recorded: &'a Trace,
+    nodes: Vec<Node>,
+    operands: Vec<Value>,
+    /// The inputs and the nodes that an output needs, each after its operands.
+    order: Vec<NodeId>,
+    /// For each node as the pass began, the operands that view it, and one more if it is an output.
+    uses: Vec<u32>,
+    /// The node that the pass is at.
+    current: NodeId,
+    /// How many nodes the pass has changed.
+    changes: u32,
+    conditions: Vec<Condition>,
+    /// The hidden layers of each [`FusedMlp`](crate::prims::FusedMlp).
+    pub(crate) mlps: Vec<Arc<[Hidden]>>,
+}
+
+impl<'a> Graph<'a> {
+    pub(crate) fn new(recorded: &'a Trace, shaped: &impl Shaped, target: &'a Target) -> Self {
+        let mut operands = Vec::with_capacity(2 * recorded.nodes.len());
+        let node = |(id, node): (NodeId, &crate::ir::Node)| {
+            let (first, mut next) = (operands.len(), recorded.geometry.extent(id).first_value);
+            for (position, edge) in node.operands.iter().enumerate() {
+                let follows = (edge.parts > 0).then_some(next);
+                next += u32::from(follows.is_some());
+                operands.push(Value {
+                    node: edge.node,
+                    layout: shaped.layout(id, position),
+                    follows,
+                });
+            }
+            Node {
+                prim: match node.class() {
+                    Class::Input { .. } => Input { is_weight: node.is_weight() }.into(),
+                    _ => shaped.prim(id),
+                },
+                dtype: node.dtype,
+                shape: shaped.shape(id),
+                numel: recorded.geometry.extent(id).numel,
+                output: node.output,
+                operands: first..operands.len(),
+                origin: id,
+                values: Some(next),
+            }
+        };
+        let nodes: Vec<_> = (0..).zip(&recorded.nodes).map(node).collect();
+        let order = (0..nodes.len() as NodeId).collect();
+        let (uses, conditions, mlps) = Default::default();
+        let mut graph = Self {
+            target,
+            recorded,
+            nodes,
+            operands,
+            order,
+            uses,
+            current: 0,
+            changes: 0,
+            conditions,
+            mlps,
+        };
+        graph.prune();
+        graph
+    }
+
+    pub(crate) fn node(&self, id: NodeId) -> &Node {
+        &self.nodes[id as usize]
+    }
+
+    pub(crate) fn prim(&self, id: NodeId) -> Prim {
+        self.node(id).prim
+    }
+
+    pub(crate) fn operands(&self, id: NodeId) -> &[Value] {
+        &self.operands[self.node(id).operands.clone()]
+    }
+
+    /// A copy of a node's operands, to use while the graph changes.
+    pub(crate) fn operands_of(&self, id: NodeId) -> SmallVec<[Value; 4]> {
+        self.operands(id).into()
+    }
+
+    /// The nodes in order.
+    pub(crate) fn order(&self) -> &[NodeId] {
+        &self.order
+    }
+
+    /// One more than the largest id.
+    pub(crate) fn len(&self) -> usize {
+        self.nodes.len()
+    }
+
+    /// How many operands viewed a node as this pass began. Being an output counts as one, and so does being new.
+    pub(crate) fn uses(&self, id: NodeId) -> u32 {
+        self.uses.get(id as usize).copied().unwrap_or(1)
+    }
+
+    /// Whether this pass has added a node.
+    pub(crate) fn is_new(&self, id: NodeId) -> bool {
+        id as usize >= self.uses.len()
+    }
+
+    /// Whether a value is all of its node's result, in order.
+    pub(crate) fn is_whole(&self, value: Value) -> bool {
+        let node = self.node(value.node);
+        !node.prim.is_virtual() && value.layout.covers(node.numel)
+    }
+
+    /// If a value is all that an elementwise node gives, its function.
+    pub(crate) fn map_behind(&self, value: Value) -> Option<MapOp> {
+        match self.prim(value.node) {
+            Prim::Map(Map(op)) if self.is_whole(value) => Some(op),
+            _ => None,
+        }
+    }
+
+    /// The kernel with an epilogue that a value could be computed in, such as the product before a bias.
+    pub(crate) fn producer_of(&self, value: Value) -> Option<NodeId> {
+        /// Epilogues are seldom longer.
+        const STEPS: usize = 16;
+        let mut values = SmallVec::<[_; STEPS]>::from_slice(&[value]);
+        for at in 0..STEPS {
+            let value = *values.get(at)?;
+            match self.prim(value.node) {
+                _ if !self.is_whole(value) => {}
+                Prim::Map(_) => values.extend_from_slice(self.operands(value.node)),
+                prim if prim.has_epilogue() => return Some(value.node),
+                _ => {}
+            }
+        }
+        None
+    }
+
+    /// The storage bindings that a kernel needs for these nodes.
+    pub(crate) fn pages(&self, nodes: impl IntoIterator<Item = NodeId>) -> u64 {
+        let mut nodes: SmallVec<[_; 8]> = nodes.into_iter().collect();
+        nodes.sort_unstable();
+        nodes.dedup();
+        let in_memory = nodes.iter().map(|&id| self.node(id)).filter(|it| !it.prim.is_virtual());
+        in_memory.map(|it| self.target.pages(it.numel as usize, it.dtype)).sum()
+    }
+
+    /// The bindings that are left in a kernel which reads `operands` and stores the result of `id`.
+    pub(crate) fn spare_bindings(&self, id: NodeId, operands: &[Value]) -> i64 {
+        let pages = self.pages(operands.iter().map(|it| it.node).chain([id]));
+        i64::from(self.target.max_bindings) - pages as i64
+    }
+
+    /// Adds a node before the one that the pass is at, and gives all of its result.
+    pub(crate) fn push(
+        &mut self,
+        prim: impl Into<Prim>,
+        dtype: DType,
+        shape: impl Into<Shape>,
+        operands: &[Value],
+    ) -> Value {
+        let (prim, shape, first) = (prim.into(), shape.into(), self.operands.len());
+        self.operands.extend_from_slice(operands);
+        self.nodes.push(Node {
+            prim,
+            dtype,
+            shape,
+            numel: shape.numel() as u32,
+            output: false,
+            operands: first..self.operands.len(),
+            origin: self.node(self.current).origin,
+            values: None,
+        });
+        let node = self.nodes.len() as NodeId - 1;
+        Value { node, layout: Layout::contiguous(shape), follows: None }
+    }
+
+    /// Has a node read another value, which has the same elements.
+    pub(crate) fn set_operand(&mut self, id: NodeId, position: usize, value: Value) {
+        let at = self.node(id).operands.start + position;
+        self.changes += u32::from(std::mem::replace(&mut self.operands[at], value) != value);
+    }
+
+    /// Makes `value`, which has the same elements in the same order, the result of the node `id`.
+    pub(crate) fn replace(&mut self, id: NodeId, mut value: Value) {
+        let old = self.node(id).clone();
+        debug_assert_eq!(value.numel(), old.numel as usize);
+        let is_last = value.node as usize + 1 == self.len() && self.is_new(value.node);
+        if !is_last || !self.is_whole(value) || self.node(value.node).dtype != old.dtype {
+            value = self.cast(value, old.dtype);
+        }
+        let Node { prim, operands, values, .. } = self.node(value.node).clone();
+        self.nodes[id as usize] = Node { prim, operands, values, ..old };
+        self.changes += 1;
+    }
+
+    /// Says that an input is a weight, so that what is computed from it alone may be kept.
+    pub(crate) fn mark_weight(&mut self, id: NodeId) {
+        if let Prim::Input(input) = &mut self.nodes[id as usize].prim {
+            input.is_weight = true;
+        }
+    }
+
+    /// One pass: gives each node in turn to `visit`, which may change it and add nodes before it.
+    pub(crate) fn visit(&mut self, mut visit: impl FnMut(&mut Self, NodeId)) {
+        let mut added = Vec::new();
+        for at in 0..self.order.len() {
+            let (id, before) = (self.order[at], self.len());
+            self.current = id;
+            visit(self, id);
+            added.extend((before..self.len()).map(|new| (at, new as NodeId)));
+        }
+        if !added.is_empty() {
+            let (mut order, mut added) = (Vec::new(), added.into_iter().peekable());
+            for (at, &id) in self.order.iter().enumerate() {
+                order.extend(std::iter::from_fn(|| added.next_if(|it| it.0 == at)).map(|it| it.1));
+                order.push(id);
+            }
+            self.order = order;
+        }
+    }
+
+    /// A pass that replaces each node for which `better` gives a value. Where that gives none, it leaves no trace.
+    pub(crate) fn replace_each(
+        &mut self,
+        mut better: impl FnMut(&mut Self, NodeId) -> Option<Value>,
+    ) {
+        self.visit(|graph, id| {
+            let before = (graph.len(), graph.conditions.len());
+            match better(graph, id) {
+                Some(value) => graph.replace(id, value),
+                None => {
+                    graph.nodes.truncate(before.0);
+                    graph.conditions.truncate(before.1);
+                }
+            }
+        });
+    }
+
+    /// Ends a pass, and says how many nodes it changed.
+    pub(crate) fn settle(&mut self) -> u32 {
+        if self.changes > 0 || self.uses.len() < self.len() {
+            self.prune();
+        }
+        std::mem::take(&mut self.changes)
+    }
+
+    /// Drops the nodes that no output needs, and counts the uses of the rest.
+    fn prune(&mut self) {
+        let Self { nodes, operands, order, uses, .. } = self;
+        uses.clear();
+        uses.extend(nodes.iter().map(|node| u32::from(node.output)));
+        for &id in order.iter().rev() {
+            if uses[id as usize] > 0 {
+                let own = &operands[nodes[id as usize].operands.clone()];
+                own.iter().for_each(|value| uses[value.node as usize] += 1);
+            }
+        }
+        // The caller has memory for each input, in order.
+        order.retain(|&id| {
+            uses[id as usize] > 0 || matches!(nodes[id as usize].prim, Prim::Input(_))
+        });
+    }
+}
+
+/// The axis of `shape` that has `size` positions, each `inner` elements from the next.
+pub(crate) fn axis_of(shape: Shape, size: usize, inner: usize) -> Option<usize> {
+    (0..shape.len()).find(|&axis| (shape[axis], elements_after(shape, axis)) == (size, inner))
+}
+
+/// The product of the sizes after `axis`.
+pub(crate) fn elements_after(shape: Shape, axis: usize) -> usize {
+    shape[axis + 1..].iter().product()
+}

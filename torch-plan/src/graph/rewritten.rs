@@ -1,0 +1,119 @@
+//! A changed graph as a trace, which every later call can run with its own numbers and offsets.
+
+use smallvec::SmallVec;
+
+use super::conditions::Condition;
+use super::{Graph, Value};
+use crate::ir::{Class, Invocations, Link, NewNode, NodeId, Trace, TraceBuilder, View};
+use crate::prims::Prim;
+use crate::{Passes, Shape, Target};
+
+/// What runs in place of a recorded trace. It has the same inputs in the same order, and the same outputs.
+pub struct Rewritten {
+    /// Its run-time values are those of the call that it was made for.
+    pub trace: Trace,
+    /// For each node, the recorded node that it does the work of, and its own shape.
+    pub origins: Vec<(NodeId, Shape)>,
+    followers: Vec<Follower>,
+    conditions: Vec<Condition>,
+}
+
+/// A run-time value that is a recorded one plus `distance`.
+struct Follower {
+    at: u32,
+    recorded: u32,
+    distance: u32,
+}
+
+impl Rewritten {
+    /// Whether it can stand for a trace that has the structure and the geometry of the one it was made for.
+    #[inline]
+    pub fn suits(&self, recorded: &Trace) -> bool {
+        self.conditions.iter().all(|condition| condition.holds(&recorded.values))
+    }
+
+    /// Gives a copy of [`Self::trace`] the run-time values of such a trace.
+    #[inline]
+    pub fn follow(&self, recorded: &Trace, copy: &mut Trace) {
+        for it in &self.followers {
+            copy.values[it.at as usize] =
+                recorded.values[it.recorded as usize].wrapping_add(it.distance);
+        }
+    }
+}
+
+impl Graph<'_> {
+    /// `rules` are those that fired, each with how many nodes it changed.
+    pub(crate) fn finish(
+        mut self,
+        rules: Vec<(&'static str, u32)>,
+        invocations: &Invocations,
+    ) -> Rewritten {
+        // The recorded trace is merged already. Nodes that only seem equal here may differ in the next call.
+        let target =
+            Target { passes: Passes { merge: false, ..self.target.passes }, ..*self.target };
+        let (mut builder, mut ids) = (TraceBuilder::default(), vec![0; self.len()]);
+        let (mut followers, mut conditions) = (Vec::new(), std::mem::take(&mut self.conditions));
+        let recorded = &self.recorded.values;
+        for &old in &self.order {
+            let (node, operands) = (self.node(old), self.operands(old));
+            let view = |it| View::of(it, &ids);
+            let views: SmallVec<[_; 4]> = operands.iter().map(view).collect();
+            let (prim, dtype, numel, output) = (&node.prim, node.dtype, node.numel, node.output);
+            let id = builder.push(
+                NewNode { prim, dtype, numel, output, operands: &views },
+                &target,
+                invocations,
+            );
+            ids[old as usize] = id;
+            if matches!(prim, Prim::Input(_))
+                && self.recorded.node(node.origin).class() == (Class::Input { donated: true })
+            {
+                builder.donate(id);
+            }
+
+            let trace = builder.trace();
+            let mut follow = |at: usize, from: u32| {
+                let distance = trace.values[at].wrapping_sub(recorded[from as usize]);
+                followers.push(Follower { at: at as u32, recorded: from, distance });
+            };
+            for (position, (value, edge)) in
+                operands.iter().zip(&trace.node(id).operands).enumerate()
+            {
+                let Some(from) = value.follows else { continue };
+                // The bits of the offset that the new structure or geometry depends on.
+                let mask = match (edge.link, trace.strides(id, position).first()) {
+                    (Link::Strided | Link::Range, Some(strides)) => {
+                        strides.alignment().saturating_sub(1)
+                    }
+                    _ if matches!(self.prim(value.node), Prim::Constant(_)) => 0,
+                    _ => u32::MAX,
+                };
+                conditions
+                    .extend((mask > 0).then(|| Condition::keeping(recorded, from, None, mask)));
+                if edge.parts > 0 {
+                    follow(trace.offset_at(id, position), from);
+                }
+            }
+            if let Some(first) = node.values {
+                (trace.values_at(id)..trace.values.len())
+                    .zip(first..)
+                    .for_each(|(at, from)| follow(at, from));
+            }
+        }
+        conditions.sort_unstable();
+        conditions.dedup();
+        let origins =
+            self.order.iter().map(|&id| (self.node(id).origin, self.node(id).shape)).collect();
+        let mut trace = builder.finish();
+        (trace.geometry.mlps, trace.rules) = (self.mlps, rules);
+        Rewritten { trace, origins, followers, conditions }
+    }
+}
+
+impl<'a> View<'a> {
+    /// `ids` has each graph node's id in the trace.
+    fn of(value: &'a Value, ids: &[NodeId]) -> Self {
+        Self { node: ids[value.node as usize], layout: &value.layout, is_whole: false }
+    }
+}

@@ -1,0 +1,34 @@
+//! A transposed convolution whose kernel cannot put each phase's results in their places.
+
+use crate::graph::{Graph, Value};
+use crate::ir::{Layout, NodeId};
+use crate::prims::{Conv, Interleave};
+
+/// The phases are stored as channels, and then copied into order.
+pub(super) fn interleaved(graph: &mut Graph, id: NodeId, conv: Conv) -> Option<Value> {
+    let (dtype, shape, operands) =
+        (graph.node(id).dtype, graph.node(id).shape, graph.operands_of(id));
+    let [images, weight] = [0, 1].map(|at| operands[at].shape());
+    // A rule has checked any that reads parts.
+    let has_kernel = || {
+        conv.has_parts(operands.len())
+            || (images[1] == weight[1]
+                && graph.spare_bindings(id, &operands) >= 0
+                && conv.has_own_kernel(images, weight, dtype, graph.target))
+    };
+    if conv.interleave == Interleave::NONE || has_kernel() {
+        return None;
+    }
+    let Interleave { steps, crop: [before, after] } = conv.interleave;
+    let [down, across] = steps.map(usize::from);
+    let [height, width] = [0, 1].map(|axis| {
+        (shape[2 + axis] + usize::from(before[axis]) + usize::from(after[axis]))
+            / usize::from(steps[axis])
+    });
+    let plain = Conv { interleave: Interleave::NONE, ..conv };
+    let phases = graph.push(plain, dtype, [shape[0], weight[0], height, width], &operands);
+    let apart = Layout::contiguous([shape[0], shape[1], down, across, height, width].into());
+    let in_order = phases.view(|_| apart.permute(&[0, 1, 4, 2, 5, 3]));
+    let whole = graph.reshape(in_order, [shape[0], shape[1], height * down, width * across]);
+    Some(whole.narrow(2, before[0].into(), shape[2]).narrow(3, before[1].into(), shape[3]))
+}

@@ -1,0 +1,94 @@
+//! A plan that each rule makes, and the same program with that rule off.
+
+use expect_test::expect_file;
+use torch_plan::prims::{Map, PadMode, Reduce, Sampling};
+use torch_plan::{Passes, ReduceShape, Rules, Shape, Target};
+use torch_shaders::MapOp::{Add, Cast, Div, Mul, Sigmoid, Sqrt, Sub};
+use torch_shaders::{DType, ReduceOp};
+
+use crate::graph::{Graph, Value};
+
+fn example(rule: &str, graph: &mut Graph) -> Value {
+    match rule {
+        "conv_padding" => {
+            let image = graph.input([1, 3, 64, 64]);
+            let padded = graph.pad(image, PadMode::Reflect);
+            graph.conv(padded, 8, 1, 0)
+        }
+        "conv_parts" => {
+            let [colour, depth, low] = [[3, 64], [1, 64], [8, 32]]
+                .map(|[channels, side]| graph.input([1, channels, side, side]));
+            let grown = graph.upsample(low, Sampling::Nearest);
+            let all = graph.cat(&[colour, depth, grown], 1);
+            graph.conv(all, 8, 1, 1)
+        }
+        "folded_norm" => {
+            let x = graph.input([1, 8, 32, 32]);
+            let [mean, variance, weight, bias] =
+                [0; 4].map(|_| graph.weight([8, 1, 1]).expand(x.shape()));
+            let deviation = graph.map(Sqrt, &[variance]);
+            let steps = [(Sub, mean), (Div, deviation), (Mul, weight), (Add, bias)];
+            steps.into_iter().fold(x, |x, (op, other)| graph.map(op, &[x, other]))
+        }
+        "fused_mlp" => {
+            let (x, [first, bias, second]) = (
+                graph.input([8192, 16]),
+                [&[16, 32][..], &[32], &[32, 4]].map(|it| graph.input(it)),
+            );
+            let product = graph.matmul(x, first);
+            let sum = graph.map(Add, &[bias.expand(product.shape()), product]);
+            let gate = graph.map(Sigmoid, &[sum]);
+            let hidden = graph.map(Mul, &[sum, gate]);
+            graph.matmul(hidden, second)
+        }
+        "all_pairs" => {
+            let (points, pairs) = (graph.input([512, 3]), Shape::from([512, 512, 3]));
+            let apart =
+                graph.map(Sub, &[points.view(|it| it.insert(1, 512)), points.expand(pairs)]);
+            let squares = graph.map(Mul, &[apart, apart]);
+            let shape = ReduceShape { outer: 512 * 512, cols: 3, inner: 1 };
+            let distances = graph.push(Reduce { op: ReduceOp::Sum, shape }, [512, 512], &[squares]);
+            graph.reduce(ReduceOp::Max, distances, 1)
+        }
+        "short_axis" => {
+            let (points, two) = (graph.input([1000, 2]), graph.number(2.0));
+            let turn = |graph: &mut Graph, it: Value| {
+                let [x, y] = [0, 1].map(|at| it.view(|it| it.narrow(1, at, 1)));
+                let parts = [Sub, Add].map(|op| graph.map(op, &[x, y]));
+                let turned = graph.cat(&parts, 1);
+                graph.map(Div, &[turned, two])
+            };
+            let once = turn(graph, points);
+            turn(graph, once)
+        }
+        "widened_reads" => {
+            let (halves, floats) =
+                (graph.in_dtype(DType::F16, |graph| graph.input([64, 64])), graph.input([64, 64]));
+            let wide = graph.push(Map(Cast), halves.shape(), &[halves]);
+            graph.matmul(floats, wide)
+        }
+        _ => panic!("{rule} has no example"),
+    }
+}
+
+#[test]
+fn each_rule_has_a_snapshot_and_a_switch() {
+    for rule in Rules::names() {
+        let [with, without] = [Rules::ALL, Rules::ALL.without(rule).unwrap()].map(|rules| {
+            let mut graph = Graph::new(Target {
+                passes: Passes { rules, ..Passes::all(true) },
+                ..Target::portable()
+            });
+            let result = example(rule, &mut graph);
+            graph.output(result);
+            let (trace, plan) = graph.plan();
+            plan.display(&trace)
+        });
+        assert_eq!(
+            [&with, &without].map(|plan| plan.contains(&format!("rule {rule}:"))),
+            [true, false]
+        );
+        expect_file![format!("snapshots/rules/{rule}.txt")]
+            .assert_eq(&format!("{with}\nWithout it:\n{without}"));
+    }
+}

@@ -1,0 +1,50 @@
+//! A trace that the planner has rewritten, kept for later calls that record the same.
+
+use std::ops::Deref;
+use std::sync::{Arc, Mutex};
+
+use torch_plan::{Geometry, Rewritten, Trace};
+
+use super::CompiledPlan;
+use crate::util::lock;
+
+pub(crate) struct Rewrite {
+    /// That of the recorded trace.
+    pub(super) geometry: Geometry,
+    pub(crate) rewritten: Rewritten,
+    pub(super) plan: Arc<CompiledPlan>,
+    /// A copy of the new trace for the next call to put its own numbers in, unless a call has it now.
+    spare: Mutex<Option<Trace>>,
+}
+
+/// The new trace with one call's numbers and offsets.
+pub(crate) struct Following<'a> {
+    of: &'a Rewrite,
+    trace: Trace,
+}
+
+impl Rewrite {
+    pub(super) fn new(recorded: &Trace, rewritten: Rewritten, plan: Arc<CompiledPlan>) -> Self {
+        Self { geometry: recorded.geometry.clone(), rewritten, plan, spare: Mutex::default() }
+    }
+
+    pub(crate) fn following(&self, recorded: &Trace) -> Following<'_> {
+        let mut trace = lock(&self.spare).take().unwrap_or_else(|| self.rewritten.trace.clone());
+        self.rewritten.follow(recorded, &mut trace);
+        Following { of: self, trace }
+    }
+}
+
+impl Deref for Following<'_> {
+    type Target = Trace;
+
+    fn deref(&self) -> &Trace {
+        &self.trace
+    }
+}
+
+impl Drop for Following<'_> {
+    fn drop(&mut self) {
+        *lock(&self.of.spare) = Some(std::mem::take(&mut self.trace));
+    }
+}
