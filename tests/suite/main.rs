@@ -12,6 +12,7 @@ mod contract;
 mod custom;
 mod custom_errors;
 #[cfg(target_os = "linux")]
+mod derived;
 #[path = "../../torch-llm/src/tests/draws.rs"]
 mod draws;
 mod drivers;

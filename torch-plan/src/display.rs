@@ -5,7 +5,8 @@
 //!     %3 = Matmul f32[4096] %0~ %1~
 //!     %4 = Add f32[4096] %3 %2~ -> arena 0
 //! ```
-//! A `~` marks a strided view, and a `^` a value that is spread over its row.
+//! A `~` marks a strided view, and a `^` a value that is spread over its row. A launch that is `(kept)` depends only on
+//! weights and constants, and is left out while those stay as they are.
 
 use std::fmt::Write as _;
 
@@ -27,7 +28,13 @@ impl Plan {
             let _ = writeln!(text, "rule {name}: {changes} changed");
         }
         for (at, (group, step)) in self.schedule.groups.iter().zip(&self.steps).enumerate() {
-            let launches: Vec<_> = step.launches.iter().map(launch).collect();
+            let kept = |position| {
+                if self.derivations.of_launch(at, position).is_some() { " (kept)" } else { "" }
+            };
+            let launches: Vec<_> = (0..)
+                .zip(&step.launches)
+                .map(|(position, it)| launch(it) + kept(position))
+                .collect();
             let _ = writeln!(text, "step {at}: {}", launches.join(", then "));
             group.nodes.iter().for_each(|&id| _ = writeln!(text, "    {}", self.node(trace, id)));
         }

@@ -34,7 +34,10 @@ pub use ir::{
     Rows, Shader, Sharing, Strides, Trace, TraceBuilder, View,
 };
 pub use lower::{Code, FaultEntries, Launch, Place, Step};
-pub use passes::{ArenaLayout, Group, Home, Lease, NotInPlace, Schedule, Slot, SlotId, Spot};
+pub use passes::{
+    ArenaLayout, Derivation, Derivations, Group, Home, Lease, NotInPlace, Schedule, Slot, SlotId,
+    Spot,
+};
 pub use plan::Plan;
 pub use prims::Prim;
 pub use rewrite::{Rules, rewrite};

@@ -6,7 +6,7 @@ use crate::NodeId;
 use crate::error::{PlanError, Result};
 use crate::ir::{Geometry, Trace};
 use crate::lower::{Code, Context, Place, Step};
-use crate::passes::{ArenaLayout, Lease, Spot};
+use crate::passes::{ArenaLayout, Derivations, Lease, Spot};
 use crate::{ALIGNMENT, Choices, Home, Schedule, Target, size_class};
 
 /// Slots below this are rounded up coarsely, so that a size which creeps upward (a decoder's
@@ -16,6 +16,8 @@ const COARSE_BYTES: u64 = 256 << 10;
 /// Everything needed to replay a trace with one geometry.
 pub struct Plan {
     pub schedule: Arc<Schedule>,
+    /// The steps of the structure's own schedule in the order that this has them, if that is another.
+    order: Option<Vec<usize>>,
     pub geometry: Geometry,
     /// One for each group.
     pub steps: Vec<Arc<Step>>,
@@ -23,6 +25,7 @@ pub struct Plan {
     pub arena: Arc<ArenaLayout>,
     /// The memory of the results that outlive the run.
     pub output_bytes: u64,
+    pub derivations: Derivations,
     /// The steps of users' kernels that have read-only bindings.
     pub read_only_steps: Vec<usize>,
 }
@@ -40,6 +43,14 @@ impl Plan {
         if largest > target.buffer_bytes {
             return Err(PlanError::TooLarge { needed: largest, limit: target.buffer_bytes });
         }
+
+        let order = target.passes.reorder.then(|| schedule.leaner_order(trace)).flatten();
+        let previous = previous.filter(|old| old.order == order);
+        let schedule = match (previous, &order) {
+            (Some(old), _) => old.schedule.clone(),
+            (None, Some(order)) => Arc::new(schedule.in_order(order, &trace.nodes, target)),
+            (None, None) => schedule,
+        };
 
         let mut steps = Vec::with_capacity(schedule.groups.len());
         for (at, group) in schedule.groups.iter().enumerate() {
@@ -74,6 +85,7 @@ impl Plan {
             last: at,
         });
         let leases: Vec<Lease> = slots.chain(scratch).collect();
+        let derivations = Derivations::find(&schedule, &steps, &leases, trace);
         let arena = match previous.filter(|old| old.arena.leases == leases) {
             Some(old) => old.arena.clone(),
             None => Arc::new(ArenaLayout::new(leases, target.buffer_bytes)),
@@ -85,7 +97,16 @@ impl Plan {
         let reads_only = |&at: &usize| matches!(&steps[at].launches[0].kernel, Code::Custom { shader, .. } if shader.read_only != 0);
         let read_only_steps = (0..steps.len()).filter(reads_only).collect();
         let geometry = trace.geometry.clone();
-        let plan = Self { schedule, geometry, steps, arena, output_bytes, read_only_steps };
+        let plan = Self {
+            schedule,
+            order,
+            geometry,
+            steps,
+            arena,
+            output_bytes,
+            derivations,
+            read_only_steps,
+        };
         if cfg!(debug_assertions) {
             plan.validate(trace, target)
                 .unwrap_or_else(|why| panic!("{why} in:\n{}", plan.display(trace)));
@@ -155,11 +176,17 @@ impl Plan {
     /// Where in the arena a place of the step `step` lies, and its size.
     #[inline]
     pub fn spot(&self, step: usize, place: Place) -> (Spot, u64) {
-        let lease = match place {
+        let lease = self.lease(step, place);
+        (self.arena.spots[lease], self.arena.leases[lease].bytes)
+    }
+
+    /// The position among the arena's leases of a place of the step `step`.
+    #[inline]
+    pub fn lease(&self, step: usize, place: Place) -> usize {
+        match place {
             Place::Slot(slot) => slot as usize,
             Place::Scratch => self.schedule.slots.len() + step,
             Place::Faults => unreachable!("the table of faults is not in the arena"),
-        };
-        (self.arena.spots[lease], self.arena.leases[lease].bytes)
+        }
     }
 }

@@ -57,6 +57,8 @@ pub struct Passes {
     pub fuse: bool,
     /// Independent kernels share a dispatch.
     pub combine: bool,
+    /// Kernels run in another order than the program's, where that saves memory.
+    pub reorder: bool,
     /// A result takes the memory of an operand that dies.
     pub reuse_slots: bool,
 }
@@ -64,7 +66,7 @@ pub struct Passes {
 impl Passes {
     pub const fn all(on: bool) -> Self {
         let rules = if on { Rules::ALL } else { Rules::NONE };
-        Self { rules, merge: on, fuse: on, combine: on, reuse_slots: on }
+        Self { rules, merge: on, fuse: on, combine: on, reorder: on, reuse_slots: on }
     }
 }
 

@@ -45,6 +45,8 @@ pub struct Rows {
     /// Whether rows are so long that it takes two dispatches.
     pub(crate) split: bool,
     pub(crate) one_row: bool,
+    /// Whether keeping its operand alive costs more than a dispatch is worth.
+    pub(crate) is_large: bool,
     /// How many times its team meets.
     pub(crate) reductions: u8,
     /// Whether its result has one value for each row. If not, it has one for each element.

@@ -24,6 +24,10 @@ impl ReduceShape {
         self.outer * self.inner
     }
 
+    pub(crate) fn is_large(self) -> bool {
+        u64::from(self.rows()) * u64::from(self.cols) >= 1 << 18
+    }
+
     /// Whether `strides` spread each row's value back over its columns.
     pub(crate) fn is_spread_by(self, strides: &Strides) -> bool {
         let axes = [(self.outer, self.inner), (self.cols, 0), (self.inner, 1)];

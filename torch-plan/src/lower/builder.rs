@@ -391,6 +391,7 @@ impl<'a> Builder<'a> {
             places,
             workgroups,
             fast_paths,
+            is_packing: false,
             args,
             run_time_args,
         })

@@ -67,6 +67,7 @@ fn as_one(launches: &[Launch], target: &Target) -> Option<Launch> {
         places,
         workgroups: launches.iter().map(|launch| launch.workgroups).sum(),
         fast_paths: fast_paths.with(FastPaths::of(own)),
+        is_packing: false,
         args,
         run_time_args,
     })

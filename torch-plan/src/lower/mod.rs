@@ -8,6 +8,7 @@ pub(crate) mod bundle;
 mod elementwise;
 pub(crate) mod rows;
 
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use smallvec::SmallVec;
@@ -39,6 +40,8 @@ pub struct Launch {
     pub workgroups: u32,
     /// The fast paths that its kernel takes.
     pub fast_paths: FastPaths,
+    /// Whether it is the first of its step, and only puts weights into scratch for the rest to read.
+    pub(crate) is_packing: bool,
     args: Vec<u32>,
     run_time_args: Vec<RunTimeArgs>,
 }
@@ -119,12 +122,36 @@ impl Launch {
             places: cx.trace.node(id).operands.iter().map(|edge| cx.place_of(edge.node)).collect(),
             workgroups: grid.into_iter().fold(1, u32::saturating_mul),
             fast_paths: FastPaths::NONE,
+            is_packing: false,
             args: vec![0; len.into()],
             run_time_args: vec![RunTimeArgs {
                 arg: 0,
                 source: Source::Values { at: cx.trace.values_at(id) as u32, len },
             }],
         }
+    }
+
+    pub(crate) fn packing(self) -> Self {
+        Self { is_packing: true, ..self }
+    }
+
+    /// Hashes all that decides what a generated kernel does, but for its memory and its run-time values.
+    pub(crate) fn hash_work(&self, hasher: &mut impl Hasher) {
+        if let Code::Generated(kernel) = &self.kernel {
+            (kernel, &self.args, self.workgroups).hash(hasher);
+        }
+        self.run_time_args.iter().for_each(|it| it.arg.hash(hasher));
+    }
+
+    /// The trace's values that it takes as arguments.
+    pub(crate) fn run_time_values(&self, trace: &Trace) -> impl Iterator<Item = u32> {
+        self.run_time_args
+            .iter()
+            .flat_map(|it| match it.source {
+                Source::Values { at, len } => &trace.values[at as usize..][..len.into()],
+                Source::Faults => &[],
+            })
+            .copied()
     }
 
     /// Appends this run's argument words to `out`, for a dispatch from `first_workgroup` on.

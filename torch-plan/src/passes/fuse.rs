@@ -35,6 +35,12 @@ fn fuse_within(
         nodes,
         graph,
         max_bindings,
+        heavy_before: (nodes.iter())
+            .scan(0, |count, node| {
+                *count += u32::from(matches!(node.class(), Class::Epilogue { .. }));
+                Some(*count)
+            })
+            .collect(),
         owner: ids.clone().collect(),
         groups: ids
             .clone()
@@ -76,6 +82,8 @@ struct Partition<'a> {
     nodes: &'a [Node],
     graph: &'a Dependencies,
     max_bindings: u32,
+    /// For each node, how many kernels with an epilogue come before it.
+    heavy_before: Vec<u32>,
     owner: Vec<NodeId>,
     groups: Vec<Option<Group>>,
 }
@@ -117,6 +125,14 @@ impl Partition<'_> {
         ranks.try_raise(others, ranks.of(to), |group| self.successors(group), |group| group == to)
     }
 
+    /// Whether one kernel for both would hold back a large reduction, and so keep its operand alive, while products
+    /// or convolutions make the other's. The gradients of a bias over several parts of a batch are such.
+    fn would_wait_long(&self, groups: [&Group; 2]) -> bool {
+        let is_large = |group: &Group| matches!(self.nodes[group.anchor as usize].class(), Class::Rows(rows) if rows.is_large);
+        let [a, b] = groups.map(|group| self.heavy_before[group.anchor as usize]);
+        a != b && groups.into_iter().all(is_large)
+    }
+
     /// Merges a node's group with each of its users' groups that is `allowed` and fits.
     fn merge_along(&mut self, id: NodeId, mut allowed: impl FnMut(&Self, NodeId) -> bool) {
         for &(next, bond) in &self.graph.later[id as usize] {
@@ -128,6 +144,9 @@ impl Partition<'_> {
             else {
                 continue;
             };
+            if self.would_wait_long([a, b]) {
+                continue;
+            }
             let union = a.union(b, self.nodes, self.graph, self.max_bindings);
             if let Some(union) = union.filter(|_| allowed(self, other)) {
                 union.nodes.iter().for_each(|&member| self.owner[member as usize] = other);

@@ -1,20 +1,23 @@
 //! The passes, in the order that they run: `merge` as a trace is built, then `dependencies`, `fuse`,
-//! `combine` and `schedule` for each structure, and `arena` for each geometry.
+//! `combine` and `schedule` for each structure, and `order`, `arena` and `derived` for each geometry.
 //!
 //! They see only a node's [`Class`](crate::Class), and each takes time near linear in the trace.
 
 mod arena;
 mod combine;
 mod dependencies;
+mod derived;
 mod fuse;
 mod group;
 mod merge;
+mod order;
 mod ranks;
 mod reach;
 mod schedule;
 
 pub use arena::{ArenaLayout, Lease, Spot};
 pub use dependencies::NotInPlace;
+pub use derived::{Derivation, Derivations};
 pub use group::Group;
 pub(crate) use merge::Merger;
 pub use schedule::{Home, Schedule, Slot, SlotId};

@@ -6,11 +6,13 @@ use torch_shaders::Level;
 
 use super::combine::combine;
 use super::dependencies::{Dependencies, NotInPlace};
+use super::derived::fixed_work;
 use super::fuse::fuse;
 use super::group::Group;
+use super::order::{Flow, LEAST_SAVING};
 use super::reach::Reach;
 use crate::Target;
-use crate::ir::{Class, Link, Node, NodeId};
+use crate::ir::{Class, Link, Node, NodeId, Trace};
 
 /// A position in [`Schedule::slots`].
 pub type SlotId = u32;
@@ -28,7 +30,11 @@ pub struct Schedule {
     pub not_in_place: Vec<(NodeId, NotInPlace)>,
     /// The nodes that can raise a fault, in order.
     pub checks: Vec<NodeId>,
+    /// Whether each step, and each slot, depends only on weights and constants.
+    pub(super) fixed_steps: Vec<bool>,
+    pub(super) fixed_slots: Vec<bool>,
     reach: OnceLock<Reach>,
+    flow: OnceLock<Flow>,
 }
 
 /// Memory that holds one value, or several in turn that each overwrite the last.
@@ -60,6 +66,37 @@ impl Schedule {
         if target.passes.combine {
             groups = combine(groups, nodes, &graph, target.max_bindings);
         }
+        Self::of_groups(groups, nodes, &graph, target.passes.reuse_slots)
+    }
+
+    /// Its steps in an order that keeps less alive with these sizes, if there is one.
+    pub(crate) fn leaner_order(&self, trace: &Trace) -> Option<Vec<usize>> {
+        let in_arena = self.slots.iter().filter(|slot| slot.is_in_arena());
+        if in_arena.map(|slot| trace.bytes(slot.node)).sum::<u64>() <= LEAST_SAVING {
+            return None;
+        }
+        let flow = self.flow.get_or_init(|| {
+            let graph = Dependencies::of(&trace.nodes);
+            Flow::of(
+                &Self::of_groups(self.groups.clone(), &trace.nodes, &graph, false),
+                &trace.nodes,
+                &graph,
+            )
+        });
+        flow.leaner_order(trace)
+    }
+
+    pub(crate) fn in_order(&self, order: &[usize], nodes: &[Node], target: &Target) -> Self {
+        let groups = order.iter().map(|&step| self.groups[step].clone()).collect();
+        Self::of_groups(groups, nodes, &Dependencies::of(nodes), target.passes.reuse_slots)
+    }
+
+    fn of_groups(
+        groups: Vec<Group>,
+        nodes: &[Node],
+        graph: &Dependencies,
+        reuses_slots: bool,
+    ) -> Self {
         let refused = |(id, node): (NodeId, &Node)| {
             let writes = matches!(node.class(), Class::Write | Class::ResultOf);
             Some((id, graph.claims[writes.then(|| node.operand(0))? as usize]?.err()?))
@@ -76,15 +113,19 @@ impl Schedule {
                 .filter(|(_, node)| node.op.raises())
                 .map(|(id, _)| id)
                 .collect(),
+            fixed_steps: Vec::new(),
+            fixed_slots: Vec::new(),
             reach: OnceLock::new(),
+            flow: OnceLock::new(),
         };
-        schedule.assign_slots(nodes, &graph);
+        schedule.assign_slots(nodes, graph);
         schedule.find_live_ranges(nodes);
-        if target.passes.reuse_slots {
+        if reuses_slots {
             schedule.overwrite_dying_values(nodes);
         }
         let outputs = nodes.iter().zip(&schedule.slot_of).filter(|(node, _)| node.output);
         schedule.outputs = outputs.map(|(_, slot)| slot.expect("an output is stored")).collect();
+        (schedule.fixed_steps, schedule.fixed_slots) = fixed_work(&schedule, nodes);
         schedule
     }
 
@@ -151,12 +192,12 @@ impl Schedule {
     }
 
     /// Puts a kernel's result where one of its operands dies, when each thread overwrites only
-    /// what it has read itself.
+    /// what it has read itself. If that result is an output, the operand lies in the output's memory from the start.
     fn overwrite_dying_values(&mut self, nodes: &[Node]) {
         let mut moved: Vec<SlotId> = (0..self.slots.len() as SlotId).collect();
         for (step, group) in (0..).zip(&self.groups) {
             let slot_of =
-                |moved: &[SlotId], id: NodeId| Some(moved[self.slot_of[id as usize]? as usize]);
+                |moved: &[SlotId], id: NodeId| Some(latest(moved, self.slot_of[id as usize]?));
             let members = || {
                 let parts = group.parts().iter().enumerate();
                 parts.flat_map(|(at, part)| part.members().map(move |(id, level)| (at, id, level)))
@@ -179,7 +220,7 @@ impl Schedule {
             for (at, id, level) in members() {
                 let Some(new) = slot_of(&moved, id) else { continue };
                 let slot = self.slots[new as usize];
-                if level == Level::Row || slot.home != Home::Arena || slot.node != id {
+                if level == Level::Row || matches!(slot.home, Home::Input(_)) || slot.node != id {
                     continue;
                 }
                 let dying = reads.iter().map(|&(old, _)| old).find(|old| {
@@ -192,14 +233,23 @@ impl Schedule {
                 });
                 if let Some(old) = dying {
                     taken.push(old);
-                    moved[new as usize] = old;
-                    self.slots[old as usize].last = slot.last;
-                    self.slots[new as usize].first = u32::MAX;
+                    let (kept, given_up) =
+                        if slot.home == Home::Output { (new, old) } else { (old, new) };
+                    moved[given_up as usize] = kept;
+                    let first = self.slots[old as usize].first;
+                    self.slots[kept as usize] =
+                        Slot { first, last: slot.last, ..self.slots[kept as usize] };
+                    self.slots[given_up as usize].first = u32::MAX;
                 }
             }
         }
-        self.slot_of.iter_mut().flatten().for_each(|slot| *slot = moved[*slot as usize]);
+        self.slot_of.iter_mut().flatten().for_each(|slot| *slot = latest(&moved, *slot));
     }
+}
+
+/// Where a slot's values lie once `moved` has been followed. Only an output's slot takes in one that took in others.
+fn latest(moved: &[SlotId], slot: SlotId) -> SlotId {
+    moved[moved[slot as usize] as usize]
 }
 
 impl Slot {

@@ -23,6 +23,7 @@ impl Primitive for Reduce {
             shape: node.number(self.shape),
             split: self.shape.parts(node.target.profile) > 1,
             one_row: self.shape.rows() == 1,
+            is_large: self.shape.is_large(),
             reductions: 1,
             per_row: true,
         };

@@ -35,6 +35,7 @@ impl Primitive for Standardise {
             shape: node.number(self.shape),
             split: false,
             one_row: self.shape.rows() == 1,
+            is_large: false,
             reductions: 1 + u8::from(self.centred),
             per_row: false,
         };

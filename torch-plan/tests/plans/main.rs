@@ -2,6 +2,7 @@
 
 mod graph;
 mod merging;
+mod order;
 mod primitives;
 mod random;
 mod rules;

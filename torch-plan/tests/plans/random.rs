@@ -20,7 +20,7 @@ prop_compose! {
         max_immediate_bytes in prop::sample::select(vec![0, 128, 256]),
         fast_paths in prop::collection::vec(prop::bool::weighted(0.7), u16::BITS as usize),
         cores in 1..200u32,
-        [has_rules, merge, fuse, combine, reuse_slots] in prop::array::uniform5(prop::bool::weighted(0.8)),
+        [has_rules, merge, fuse, combine, reorder, reuse_slots] in prop::array::uniform6(prop::bool::weighted(0.8)),
     ) -> Target {
         let mut fast_paths = FastPaths::of(FastPaths(u16::MAX).iter().zip(fast_paths));
         if !fast_paths.has(FastPath::NativeHalves) || !fast_paths.has(FastPath::Subgroups) {
@@ -35,7 +35,7 @@ prop_compose! {
             max_immediate_bytes,
             fast_paths,
             profile: Profile { cores },
-            passes: Passes { rules, merge, fuse, combine, reuse_slots },
+            passes: Passes { rules, merge, fuse, combine, reorder, reuse_slots },
             bounds_checks: false,
             forces_matrix_units: false,
             emulates_matrix_units: false,

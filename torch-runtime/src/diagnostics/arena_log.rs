@@ -125,6 +125,9 @@ impl RunMap {
                     let before: u64 = plan.arena.buffer_bytes[..spot.buffer as usize].iter().sum();
                     Residence::Arena { offset: before + spot.offset, live: slot.first..=slot.last }
                 }
+                Some((_, slot)) if slot.home == Home::Output && *id < slot.node => {
+                    Residence::InResult
+                }
                 Some(_) => Residence::Escaped,
             };
             slots.push(ArenaSlot {

@@ -80,6 +80,8 @@ pub enum Residence {
     },
     /// In a tensor that outlived the run.
     Escaped,
+    /// In the memory of a result, until that took its place.
+    InResult,
 }
 
 impl Deref for Arenas {
@@ -120,6 +122,7 @@ impl fmt::Display for Arena {
             let (offset, live) = match &slot.residence {
                 Residence::Fused => ("fused".to_owned(), String::new()),
                 Residence::Escaped => ("escaped".to_owned(), String::new()),
+                Residence::InResult => ("in a result".to_owned(), String::new()),
                 Residence::Arena { offset, live } => (offset.to_string(), format!("{live:?}")),
             };
             let place = match slot.location.file() {

@@ -132,6 +132,7 @@ impl Executor {
             encode(commands.encoder.commands());
             Ok(())
         })?;
+        writes.iter().for_each(|block| block.note_change());
         self.keep(uses);
         Ok(())
     }

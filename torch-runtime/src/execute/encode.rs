@@ -10,6 +10,7 @@ use torch_shaders::ArgSpace;
 use super::Executor;
 use super::bind_groups::{BindGroups, Page};
 use super::commands::{Commands, EncoderResources};
+use super::derived::Derived;
 use super::pipelines::Pipeline;
 use super::placement::{Placed, Placement};
 use super::plans::CompiledPlan;
@@ -37,6 +38,7 @@ pub(super) struct Slice<'a> {
     pub(super) trace: &'a Trace,
     pub(super) placement: &'a Placement,
     pub(super) scratch: &'a Scratch,
+    pub(super) derived: &'a Derived,
     pub(super) steps: Range<usize>,
     /// The workgroups of its first step that ran before it, and the one of its last that it stops
     /// at. They count through all of a step's launches.
@@ -49,7 +51,7 @@ impl<'a> Slice<'a> {
         scratch: &'a Scratch,
     ) -> Self {
         let (steps, workgroups) = (0..compiled.plan.steps.len(), [0, u64::MAX]);
-        Self { compiled, trace, placement, scratch, steps, workgroups }
+        Self { compiled, trace, placement, scratch, derived: Derived::none(), steps, workgroups }
     }
 
     /// Its launches that take their arguments from a uniform buffer, each with its first workgroup.
@@ -74,11 +76,16 @@ impl<'a> Slice<'a> {
         let first = if at == self.steps.start { self.workgroups[0] } else { 0 };
         let mut window =
             [first, if at + 1 == self.steps.end { self.workgroups[1] } else { u64::MAX }];
-        self.compiled.launches(at).filter_map(move |(launch, pipeline)| {
+        let (plan, derived) = (&self.compiled.plan, self.derived);
+        self.compiled.launches(at).enumerate().filter_map(move |(position, (launch, pipeline))| {
             let all = u64::from(launch.workgroups);
             let [start, end] = window.map(|edge| edge.min(all) as u32);
             window = window.map(|edge| edge.saturating_sub(all));
-            (start < end || all == 0).then_some((launch, pipeline, start..end))
+            ((start < end || all == 0) && !derived.has_done(plan, at, position)).then_some((
+                launch,
+                pipeline,
+                start..end,
+            ))
         })
     }
 }
@@ -170,7 +177,7 @@ impl Commands {
         uniform_offset: &mut u32,
     ) {
         let Self { encoder, resources: EncoderResources { arguments, immediates, .. } } = self;
-        let Slice { compiled, trace, placement, scratch, .. } = slice;
+        let Slice { compiled, trace, placement, scratch, derived, .. } = slice;
         let (gpu, plan, pass) = (&executor.gpu, &compiled.plan, encoder.pass());
         let most_groups = gpu.limits.max_compute_workgroups_per_dimension;
         let (mut bind_groups, mut dispatches) = (lock(&executor.bind_groups), 0);
@@ -178,7 +185,7 @@ impl Commands {
         for at in steps {
             for (launch, pipeline, workgroups) in slice.dispatches(at) {
                 let mut pages = SmallVec::<[Page; 8]>::new();
-                placement.pages(scratch, plan, at, launch, &mut pages);
+                placement.pages((scratch, derived), plan, at, launch, &mut pages);
                 if matches!(&launch.kernel, Code::Generated(it) if it.features.bounds_checks) {
                     let buffer = gpu.receipts.buffer();
                     pages.push(Page { buffer, id: BufferId::MAX, offset: 0, bytes: buffer.size() });

@@ -5,6 +5,7 @@ mod bind_groups;
 mod commands;
 mod costs;
 mod custom;
+mod derived;
 mod encode;
 mod encoder;
 mod engine;
@@ -70,6 +71,7 @@ pub(crate) struct Executor {
     faults: Faults,
     bind_groups: Mutex<BindGroups>,
     encoder_resources: Mutex<EncoderResourcePool>,
+    spare_derived: Mutex<Vec<derived::Derived>>,
     job_timings: Mutex<JobTimings>,
     /// The jobs that nobody will advance, and that may still have to be finished.
     orphans: Mutex<Vec<JobWork>>,
@@ -145,6 +147,7 @@ impl Executor {
             bind_groups: Mutex::new(BindGroups::new()),
             encoder_resources: Mutex::default(),
             job_timings: Mutex::new(JobTimings::new(gpu.is_software())),
+            spare_derived: Mutex::default(),
             orphans: Mutex::default(),
             unsubmitted: Mutex::default(),
             has_unsubmitted: AtomicBool::new(false),
@@ -224,8 +227,9 @@ impl Executor {
         timed: Timed,
     ) -> Result<Outcome> {
         let (plan, doubts) = (&compiled.plan, placement.doubts(&compiled.plan, trace));
+        let derived = self.recall(run);
         let ((timings, mut copies), submission) = self.encode(|commands| {
-            let slice = Slice::whole(run, scratch);
+            let slice = Slice { derived: &derived, ..Slice::whole(run, scratch) };
             let timings = match compiled.is_trial {
                 true => self.trials.dispatch(self, commands, &slice).map(|()| None)?,
                 false => commands.dispatch(self, &slice, timed)?,
@@ -241,8 +245,9 @@ impl Executor {
         })?;
         placement.commit(self, plan, &doubts, self.hold().as_ref());
         // Nothing in an arena outlives the run, so it does not matter whether it was written.
-        let sources =
-            self.keep(placement.uses().chain(scratch.blocks().map(|block| (block, Use::Read))));
+        let arena = scratch.blocks().map(|block| (block, Use::Read));
+        let sources = self.keep(placement.uses().chain(arena).chain(derived.uses()));
+        self.retain(run, derived);
         for copy in copies.iter_mut().flatten() {
             (copy.submission, copy.sources) = (submission.clone(), sources.clone());
         }
@@ -263,6 +268,9 @@ impl Executor {
                 if self.gpu.is_recording() { self.gpu.tick() } else { self.synchronize() }?;
                 self.memory.allocate(bytes, purpose)
             }
+            Err(Error::OverBudget { .. }) if self.memory.release_derived() => {
+                self.memory.allocate(bytes, purpose)
+            }
             block => block,
         };
         self.forget_released();
@@ -277,6 +285,7 @@ impl Executor {
     }
 
     pub(crate) fn empty_cache(&self) {
+        self.memory.release_derived();
         self.settle();
         self.memory.release_idle();
         self.staging.release_idle();
@@ -285,6 +294,7 @@ impl Executor {
     }
 
     pub(crate) fn set_budget(&self, bytes: u64) {
+        self.memory.release_derived();
         self.memory.set_budget(bytes);
         self.forget_released();
     }

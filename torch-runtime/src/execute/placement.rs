@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use smallvec::SmallVec;
 
 use super::bind_groups::Page;
+use super::derived::Derived;
 use super::encoder::Encoder;
 use super::scratch::Scratch;
 use super::{CompiledPlan, Executor};
@@ -13,7 +14,7 @@ use crate::error::{Error, Result};
 use crate::memory::{Block, CheckSite, Checks, Doubts, Hold, Purpose, Use};
 use crate::util::lock;
 use torch_plan::{Class, NodeId, Trace};
-use torch_plan::{FaultEntries, Home, Launch, Place, Plan};
+use torch_plan::{FaultEntries, Home, Launch, Place, Plan, SlotId};
 
 /// What goes into a run and comes out of it. It is reused, so that a warm run allocates nothing.
 #[derive(Default)]
@@ -137,6 +138,11 @@ impl Placement {
         self.blocks.iter().flatten()
     }
 
+    /// The memory of an input or an output.
+    pub(super) fn block(&self, slot: SlotId) -> &Block {
+        &self.blocks[slot as usize].as_ref().expect("it lies outside the arena").0
+    }
+
     pub(super) fn uses(&self) -> impl Iterator<Item = (&Block, Use)> + Clone {
         self.blocks().map(|(block, access)| (&**block, *access))
     }
@@ -175,6 +181,9 @@ impl Placement {
                 block.doubt(doubts.get(at), hold.filter(|_| *access == Use::Update));
             }
         }
+        self.uses()
+            .filter(|&(_, access)| access != Use::Read)
+            .for_each(|(block, _)| block.note_change());
         executor.faults.expect(self.checks.as_ref(), hold);
         if let refused @ 1.. = plan.schedule.not_in_place.len() {
             executor.gpu.tally.writes_not_in_place.fetch_add(refused as u64, Relaxed);
@@ -194,7 +203,7 @@ impl Placement {
     /// Appends the ranges that a launch of the step `step` binds.
     pub(super) fn pages<'a>(
         &'a self,
-        scratch: &'a Scratch,
+        (scratch, derived): (&'a Scratch, &'a Derived),
         plan: &Plan,
         step: usize,
         launch: &Launch,
@@ -211,8 +220,11 @@ impl Placement {
                     continue;
                 }
             };
+            let own = own
+                .map(|(block, _)| &**block)
+                .or_else(|| derived.block(plan, plan.lease(step, place)));
             let (block, start, bytes) =
-                own.map(|(block, _)| (&**block, 0, block.bytes())).unwrap_or_else(|| {
+                own.map(|block| (block, 0, block.bytes())).unwrap_or_else(|| {
                     let (spot, bytes) = plan.spot(step, place);
                     (&scratch.arena[spot.buffer as usize], spot.offset, bytes)
                 });

@@ -7,6 +7,7 @@ use torch_plan::{ALIGNMENT, Code, Launch};
 
 use super::Executor;
 use super::bind_groups::Page;
+use super::derived::Derived;
 use super::pipelines::Pipeline;
 use super::placement::Placed;
 use crate::error::Result;
@@ -38,7 +39,7 @@ impl Scratch {
             let plan = &compiled.plan;
             for &at in &plan.read_only_steps {
                 let (launch, mut pages) = (&plan.steps[at].launches[0], SmallVec::new());
-                placement.pages(&scratch, plan, at, launch, &mut pages);
+                placement.pages((&scratch, Derived::none()), plan, at, launch, &mut pages);
                 let clashing = clashing(launch, &pages).into_iter();
                 most =
                     most.max(clashing.map(|at| pages[at].bytes.next_multiple_of(ALIGNMENT)).sum());

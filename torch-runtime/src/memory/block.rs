@@ -1,7 +1,7 @@
 //! The memory of one tensor or arena.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use wgpu::BufferUsages;
@@ -32,6 +32,10 @@ pub(crate) struct Block {
     doubts: Mutex<History>,
     /// The references to it that do not mind a write in place. See [`Spare`].
     spare_references: AtomicUsize,
+    /// Names its present contents, or is 0 if nothing has asked.
+    version: AtomicU64,
+    /// Whether something that was derived from those may be kept.
+    has_derived: AtomicBool,
     memory: Arc<Memory>,
 }
 
@@ -53,6 +57,8 @@ impl Block {
             is_doubted: AtomicBool::new(false),
             doubts: Mutex::default(),
             spare_references: AtomicUsize::new(0),
+            version: AtomicU64::new(0),
+            has_derived: AtomicBool::new(false),
             memory: memory.clone(),
         }
     }
@@ -144,7 +150,40 @@ impl Block {
 
     /// Uploads whole words, `at` bytes into a block that no encoder has used.
     pub(crate) fn write(&self, at: u64, bytes: &[u8]) -> Result<()> {
+        self.note_change();
         self.memory.gpu.write(self.buffer(), self.offset() + at, bytes)
+    }
+
+    /// A number that no other contents, of this block or any other, ever have.
+    pub(crate) fn version(&self) -> u64 {
+        static LATEST: AtomicU64 = AtomicU64::new(0);
+        if self.version.load(Relaxed) == 0 {
+            // If another thread has been quicker, its number stands.
+            let _ = self.version.compare_exchange(
+                0,
+                LATEST.fetch_add(1, Relaxed) + 1,
+                Relaxed,
+                Relaxed,
+            );
+        }
+        self.version.load(Relaxed)
+    }
+
+    pub(crate) fn note_derived(&self) {
+        self.has_derived.store(true, Relaxed);
+    }
+
+    /// Ends its version, and lets go of what was derived from that.
+    #[inline]
+    pub(crate) fn note_change(&self) {
+        if self.version.load(Relaxed) != 0 {
+            let version = self.version.swap(0, Relaxed);
+            let gone = self
+                .has_derived
+                .swap(false, Relaxed)
+                .then(|| lock(&self.memory.derived).forget(version));
+            drop(gone);
+        }
     }
 
     /// The checks that its contents were computed through, unless all have passed.
@@ -198,7 +237,7 @@ impl Block {
     }
 
     /// The unsubmitted work without which it has no contents.
-    pub(super) fn makers(&self) -> Sources {
+    pub(crate) fn makers(&self) -> Sources {
         if self.is_held.load(Relaxed) { lock(&self.holds).makers() } else { Sources::default() }
     }
 
@@ -268,6 +307,7 @@ impl Drop for Spare {
 
 impl Drop for Block {
     fn drop(&mut self) {
+        self.note_change();
         let purpose = match self.owner {
             Owner::Pool(purpose) => purpose,
             Owner::Engine(_) => return lock(&self.memory.pool).note_released(self.loan.id),

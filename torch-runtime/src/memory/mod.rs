@@ -2,6 +2,7 @@
 
 mod block;
 mod checks;
+mod derived;
 mod doubts;
 mod forecast;
 mod hold;
@@ -20,6 +21,8 @@ use wgpu::BufferUsages;
 pub(crate) use self::block::{Block, Spare};
 use self::checks::Reports;
 pub(crate) use self::checks::{CheckSite, Checks, FaultTable};
+use self::derived::Derived;
+pub(crate) use self::derived::{Key, Results};
 pub(crate) use self::doubts::Doubts;
 pub(crate) use self::forecast::{Forecast, Peaks};
 use self::hold::Holds;
@@ -50,6 +53,7 @@ pub(crate) struct Memory {
     /// It counts as active.
     parked: Mutex<Vec<Parked>>,
     provisional: Mutex<Vec<Weak<dyn Provisional>>>,
+    pub(crate) derived: Mutex<Derived>,
     poison: bool,
     pub(crate) census: Mutex<Census>,
     reports: Mutex<Reports>,
@@ -80,6 +84,7 @@ impl Memory {
             pool: Mutex::new(Pool::new(buffer_limit, alignment)),
             parked: Mutex::default(),
             provisional: Mutex::default(),
+            derived: Mutex::default(),
             poison,
             census: Mutex::default(),
             reports: Mutex::default(),
@@ -136,6 +141,12 @@ impl Memory {
             }
             !parked.holds.is_empty()
         });
+    }
+
+    /// Gives the pool what was derived from weights, and says whether there was any.
+    pub(crate) fn release_derived(&self) -> bool {
+        let gone = lock(&self.derived).clear();
+        !gone.is_empty()
     }
 
     pub(crate) fn release_idle(&self) {

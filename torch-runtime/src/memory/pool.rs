@@ -34,6 +34,8 @@ pub(crate) enum Purpose {
     Arena,
     /// For one run, in a buffer that nothing else shares.
     Apart,
+    /// Like a tensor, but it is given back when anything else needs the room.
+    Derived,
 }
 
 #[derive(Clone)]
@@ -43,12 +45,13 @@ pub(super) struct Loan<B> {
     pub(super) offset: u64,
     pub(super) bytes: u64,
     size: u64,
+    is_derived: bool,
 }
 
 impl<B> Loan<B> {
     /// A range of a buffer that is not the pool's, and never comes back to it.
     pub(super) fn outside(buffer: B, id: BufferId, offset: u64, bytes: u64) -> Self {
-        Self { buffer, id, offset, bytes, size: 0 }
+        Self { buffer, id, offset, bytes, size: 0, is_derived: false }
     }
 }
 
@@ -82,6 +85,7 @@ pub(super) struct Pool<B> {
     /// The most that was active since the pool was last emptied.
     high_water: u64,
     next_id: BufferId,
+    /// Here, derived bytes are among the active ones. [`Self::stats`] moves them.
     stats: MemoryStats,
 }
 
@@ -108,7 +112,7 @@ impl<B: Clone> Pool<B> {
         Pool {
             slabs: self.slabs.iter().map(|(&id, it)| (id, slab(it))).collect(),
             next_id: self.next_id,
-            stats: MemoryStats { pooled_bytes: 0, ..self.stats },
+            stats: MemoryStats { pooled_bytes: 0, derived_bytes: 0, ..self.stats() },
             ..Pool::new(self.buffer_limit, self.alignment)
         }
     }
@@ -127,12 +131,14 @@ impl<B: Clone> Pool<B> {
             return Err(Error::TooLarge { needed: bytes, limit: self.buffer_limit });
         }
         let bytes = bytes.max(1).next_multiple_of(ALIGNMENT);
-        let loan = match bytes > SMALL_BYTES || purpose == Purpose::Apart {
+        let mut loan = match bytes > SMALL_BYTES || purpose == Purpose::Apart {
             true => self.lend_large(bytes, purpose, create)?,
             false => self.lend_small(bytes, create)?,
         };
         self.stats.slack_bytes -= bytes;
         self.stats.active_bytes += bytes;
+        loan.is_derived = purpose == Purpose::Derived;
+        self.stats.derived_bytes += if loan.is_derived { bytes } else { 0 };
         self.stats.total_allocs += 1;
         self.raise_peaks();
         Ok(loan)
@@ -140,6 +146,7 @@ impl<B: Clone> Pool<B> {
 
     pub(super) fn take_back(&mut self, loan: &Loan<B>) {
         self.stats.active_bytes -= loan.bytes;
+        self.stats.derived_bytes -= if loan.is_derived { loan.bytes } else { 0 };
         self.stats.slack_bytes += loan.bytes;
         if let Some(slab) = self.slabs.get_mut(&loan.id) {
             slab.free.give(loan.offset..loan.offset + loan.bytes);
@@ -171,10 +178,20 @@ impl<B: Clone> Pool<B> {
         purpose: Purpose,
         create: impl Fn(u64) -> Result<B>,
     ) -> Result<Loan<B>> {
-        let whole = |Idle { buffer, id, size }| Loan { buffer, id, offset: 0, bytes, size };
+        let whole = |Idle { buffer, id, size }| Loan {
+            buffer,
+            id,
+            offset: 0,
+            bytes,
+            size,
+            is_derived: false,
+        };
         let class = size_class(bytes, CLASS_BITS).min(self.buffer_limit);
-        let largest =
-            if purpose == Purpose::Tensor { class.max(bytes + bytes / 8) } else { u64::MAX };
+        let largest = if matches!(purpose, Purpose::Tensor | Purpose::Derived) {
+            class.max(bytes + bytes / 8)
+        } else {
+            u64::MAX
+        };
         if let Some(idle) = self.take_idle(bytes..=largest) {
             return Ok(whole(idle));
         }
@@ -299,7 +316,8 @@ impl<B: Clone> Pool<B> {
 
     fn raise_peaks(&mut self) {
         let stats = &mut self.stats;
-        stats.peak_active_bytes = stats.peak_active_bytes.max(stats.active_bytes);
+        stats.peak_active_bytes =
+            stats.peak_active_bytes.max(stats.active_bytes - stats.derived_bytes);
         stats.peak_bytes = stats.peak_bytes.max(stats.active_bytes + stats.pooled_bytes);
         self.high_water = self.high_water.max(stats.active_bytes);
     }
@@ -310,14 +328,26 @@ impl<B: Clone> Pool<B> {
     }
 
     pub(super) fn stats(&self) -> MemoryStats {
-        self.stats
+        let MemoryStats { active_bytes, pooled_bytes, derived_bytes, .. } = self.stats;
+        MemoryStats {
+            active_bytes: active_bytes - derived_bytes,
+            pooled_bytes: pooled_bytes + derived_bytes,
+            ..self.stats
+        }
     }
 }
 
 impl<B: Clone> Slab<B> {
     fn lend(&mut self, id: BufferId, bytes: u64) -> Option<Loan<B>> {
         let offset = self.free.take(bytes)?;
-        Some(Loan { buffer: self.buffer.clone(), id, offset, bytes, size: self.size })
+        Some(Loan {
+            buffer: self.buffer.clone(),
+            id,
+            offset,
+            bytes,
+            size: self.size,
+            is_derived: false,
+        })
     }
 }
 

@@ -13,6 +13,8 @@ pub struct MemoryStats {
     pub active_bytes: u64,
     /// Idle and held for reuse. [`empty_cache`](crate::empty_cache) takes it to 0.
     pub pooled_bytes: u64,
+    /// The part of `pooled_bytes` that keeps what was computed from weights and constants alone, such as packed weights.
+    pub derived_bytes: u64,
     /// The unused parts of buffers that hold something active.
     pub slack_bytes: u64,
     /// The buffers that carry kernel arguments, timestamps and reads.

@@ -240,9 +240,13 @@ impl<'s> Temp<'s> {
         let taps = patches.shape()[4..].iter().product();
         let shape = Shape::from([self.size(0), groups, rows.size(2), taps]);
         let [height, width] = conv.window.size;
-        self.scope()
-            .record(prims::Matmul::over([1, 2, 2, 3]), DType::F32, shape, &[rows, patches])
-            .sum_dim(0, false)
+        let each = self.scope().record(
+            prims::Matmul::over([1, 2, 2, 3]),
+            DType::F32,
+            shape,
+            &[rows, patches],
+        );
+        if self.size(0) == 1 { each } else { each.sum_dim(0, false) }
             .reshape([grad.size(1), self.size(1) / groups, height, width])
             .with_backward([self, grad], move |weight, [x, grad], _| {
                 let (weight, size) = (weight.to_dtype(x.dtype()), [x.size(2), x.size(3)]);

@@ -102,7 +102,7 @@ pub(super) fn lower(node: Instance<Conv>, problem: &Problem, cx: Context) -> Res
     builder.add_program(cx.group, width);
     builder.takes(FastPath::DirectConvolution.into());
     let product = builder.finish_template(template, &params, tiling.workgroups(problem))?;
-    Ok(Step { launches: vec![copy, product], scratch_bytes, trial })
+    Ok(Step { launches: vec![copy.packing(), product], scratch_bytes, trial })
 }
 
 impl Problem {

@@ -238,7 +238,7 @@ impl Primitive for FusedMlp {
         builder.add_program(cx.group, width);
         let params = params![rows, input_row, input_column];
         let chain = builder.finish_template(template, &params, rows.div_ceil(tile_rows))?;
-        let launches = vec![copy_weights(node, cx, &layers, binding)?, chain];
+        let launches = vec![copy_weights(node, cx, &layers, binding)?.packing(), chain];
         Ok(Step { launches, scratch_bytes, trial })
     }
 }
