@@ -49,7 +49,10 @@ fn layer_recorder() -> impl Fn(usize) {
             let mut x = torch::zeros([3, 4]);
             for _ in 0..layers {
                 x = lstm.forward(gru.forward(x, x), (x, x)).0;
-                x = attention.attend(attention.forward(x), x, x, Attention::default());
+                // Attention that could learn keeps its rule on the heap.
+                x = torch::no_grad(|| {
+                    attention.attend(attention.forward(x), x, x, Attention::default())
+                });
                 let call = scale.on(x.scope()).uniform("factor", 2.0);
                 [x] = call.update("x", norm.forward(x)).run([1]);
             }

@@ -98,6 +98,20 @@ fn a_mask_of_constants_is_kept_from_its_second_call_and_random_numbers_never() {
 }
 
 #[test]
+fn one_kernel_can_read_two_that_are_equal() {
+    alone(|| {
+        let x = torch::ones([2, 4, 4]);
+        for _ in 0..3 {
+            let both = scope!(<x> {
+                let sums = || torch::ones([4, 4]).cumsum(0);
+                escape!(x * sums() + sums())
+            });
+            assert_eq!(values(&both)[..5], [2.0, 2.0, 2.0, 2.0, 4.0]);
+        }
+    });
+}
+
+#[test]
 fn a_replay_keeps_it_too_and_follows_a_new_weight() {
     alone(|| {
         let (x, gain) = (torch::ones([8, 4]), gain(3.0));

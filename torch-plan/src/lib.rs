@@ -30,8 +30,8 @@ pub use error::PlanError;
 pub use fast_paths::{FastPath, FastPaths};
 pub use graph::{Rewritten, Shaped};
 pub use ir::{
-    Axis, Class, Geometry, Invocation, Invocations, Layout, NewNode, Node, NodeId, ReduceShape,
-    Rows, Shader, Sharing, Strides, Trace, TraceBuilder, View,
+    Axis, Class, Geometry, Invocation, Invocations, Layout, NewNode, Node, NodeId, Pairing,
+    ReduceShape, Rows, Shader, Sharing, Strides, Trace, TraceBuilder, View,
 };
 pub use lower::{Code, FaultEntries, Launch, Place, Step};
 pub use passes::{

@@ -6,7 +6,7 @@ use crate::NodeId;
 use crate::error::{PlanError, Result};
 use crate::ir::{Geometry, Trace};
 use crate::lower::{Code, Context, Place, Step};
-use crate::passes::{ArenaLayout, Derivations, Lease, Spot};
+use crate::passes::{ArenaLayout, Derivations, Lease, Savings, Spot};
 use crate::{ALIGNMENT, Choices, Home, Schedule, Target, size_class};
 
 /// Slots below this are rounded up coarsely, so that a size which creeps upward (a decoder's
@@ -16,8 +16,8 @@ const COARSE_BYTES: u64 = 256 << 10;
 /// Everything needed to replay a trace with one geometry.
 pub struct Plan {
     pub schedule: Arc<Schedule>,
-    /// The steps of the structure's own schedule in the order that this has them, if that is another.
-    order: Option<Vec<usize>>,
+    /// How that differs from the structure's own schedule.
+    savings: Savings,
     pub geometry: Geometry,
     /// One for each group.
     pub steps: Vec<Arc<Step>>,
@@ -44,12 +44,12 @@ impl Plan {
             return Err(PlanError::TooLarge { needed: largest, limit: target.buffer_bytes });
         }
 
-        let order = target.passes.reorder.then(|| schedule.leaner_order(trace)).flatten();
-        let previous = previous.filter(|old| old.order == order);
-        let schedule = match (previous, &order) {
-            (Some(old), _) => old.schedule.clone(),
-            (None, Some(order)) => Arc::new(schedule.in_order(order, &trace.nodes, target)),
-            (None, None) => schedule,
+        let savings = schedule.savings(trace, target);
+        let previous = previous.filter(|old| old.savings == savings);
+        let schedule = match previous {
+            Some(old) => old.schedule.clone(),
+            None if savings == Savings::default() => schedule,
+            None => Arc::new(schedule.with(&savings, &trace.nodes, target)),
         };
 
         let mut steps = Vec::with_capacity(schedule.groups.len());
@@ -99,7 +99,7 @@ impl Plan {
         let geometry = trace.geometry.clone();
         let plan = Self {
             schedule,
-            order,
+            savings,
             geometry,
             steps,
             arena,

@@ -3,6 +3,7 @@
 mod convolutions;
 mod folded_norm;
 mod fused_mlp;
+mod products;
 mod reuse;
 mod vectors;
 mod widened_reads;

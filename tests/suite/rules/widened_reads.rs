@@ -30,6 +30,7 @@ fn every_kind_of_reader_takes_the_halves() {
                         6 => wide.upsample_bilinear2d([side + 3, 7], false),
                         7 => wide.rfft(-1),
                         8 => halves.transpose(2, 3).to_dtype(DType::F32).transpose(1, 2) * 2.0,
+                        _ if seed > 10 => wide.to_dtype(DType::F16).transpose(2, 3).matmul(halves).to_dtype(DType::F32),
                         _ => torch::cat(&[wide, floats, wide.narrow(1, 1, 1)], 1),
                     };
                     escape!(result + 64.0)

@@ -16,7 +16,7 @@ use torch_shaders::{DType, MapOp};
 
 use self::conditions::Condition;
 pub use self::rewritten::Rewritten;
-use crate::ir::{Class, Layout, NodeId, Trace};
+use crate::ir::{Class, Layout, NodeId, Pairing, Trace};
 use crate::prims::{Hidden, Input, Map, Prim};
 use crate::{Shape, Target};
 
@@ -35,9 +35,15 @@ pub(crate) struct Value {
     pub(crate) layout: Layout,
     /// The run-time value that its offset moves with.
     follows: Option<u32>,
+    /// Set if its reader may take it from the registers of the product that it views.
+    pairing: Option<Pairing>,
 }
 
 impl Value {
+    pub(crate) fn paired(self, pairing: Pairing) -> Self {
+        Self { pairing: Some(pairing), ..self }
+    }
+
     pub(crate) fn shape(self) -> Shape {
         self.layout.shape
     }
@@ -48,7 +54,8 @@ impl Value {
 
     /// Another view of the same node. `change` may move the offset only by a fixed amount.
     pub(crate) fn view(self, change: impl FnOnce(Layout) -> Layout) -> Self {
-        Self { layout: change(self.layout), ..self }
+        let layout = change(self.layout);
+        Self { layout, pairing: self.pairing.filter(|_| layout == self.layout), ..self }
     }
 
     pub(crate) fn narrow(self, axis: usize, start: usize, len: usize) -> Self {
@@ -61,11 +68,16 @@ impl Value {
 
     /// `None` if that would take a copy.
     pub(crate) fn reshape(self, shape: impl Into<Shape>) -> Option<Self> {
-        Some(Self { layout: self.layout.reshape(shape.into())?, ..self })
+        self.layout.reshape(shape.into()).map(|layout| self.view(|_| layout))
     }
 
     pub(crate) fn expand(self, shape: impl Into<Shape>) -> Self {
-        self.view(|it| it.expand(shape.into()).expect("it broadcasts"))
+        let shape = shape.into();
+        if shape == self.shape() {
+            self
+        } else {
+            self.view(|it| it.expand(shape).expect("it broadcasts"))
+        }
     }
 }
 
@@ -114,6 +126,7 @@ impl<'a> Graph<'a> {
                     node: edge.node,
                     layout: shaped.layout(id, position),
                     follows,
+                    pairing: None,
                 });
             }
             Node {
@@ -253,7 +266,13 @@ impl<'a> Graph<'a> {
             values: None,
         });
         let node = self.nodes.len() as NodeId - 1;
-        Value { node, layout: Layout::contiguous(shape), follows: None }
+        Value { node, layout: Layout::contiguous(shape), follows: None, pairing: None }
+    }
+
+    /// Gives a node another primitive, which has the same results and run-time values.
+    pub(crate) fn set_prim(&mut self, id: NodeId, prim: impl Into<Prim>) {
+        self.nodes[id as usize].prim = prim.into();
+        self.changes += 1;
     }
 
     /// Has a node read another value, which has the same elements.

@@ -57,8 +57,7 @@ impl Graph<'_> {
         let recorded = &self.recorded.values;
         for &old in &self.order {
             let (node, operands) = (self.node(old), self.operands(old));
-            let view = |it| View::of(it, &ids);
-            let views: SmallVec<[_; 4]> = operands.iter().map(view).collect();
+            let views: SmallVec<[_; 4]> = operands.iter().map(|it| self.view(it, &ids)).collect();
             let (prim, dtype, numel, output) = (&node.prim, node.dtype, node.numel, node.output);
             let id = builder.push(
                 NewNode { prim, dtype, numel, output, operands: &views },
@@ -109,11 +108,11 @@ impl Graph<'_> {
         (trace.geometry.mlps, trace.rules) = (self.mlps, rules);
         Rewritten { trace, origins, followers, conditions }
     }
-}
 
-impl<'a> View<'a> {
-    /// `ids` has each graph node's id in the trace.
-    fn of(value: &'a Value, ids: &[NodeId]) -> Self {
-        Self { node: ids[value.node as usize], layout: &value.layout, is_whole: false }
+    /// `ids` has each node's id in the trace.
+    fn view<'a>(&self, value: &'a Value, ids: &[NodeId]) -> View<'a> {
+        // Selection may have spelt the product out.
+        let pairing = value.pairing.filter(|_| matches!(self.prim(value.node), Prim::Matmul(_)));
+        View { node: ids[value.node as usize], layout: &value.layout, is_whole: false, pairing }
     }
 }

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::Target;
 use crate::passes::Merger;
-use crate::prims::{Matmul, Op, Prim, Sizes, Tenure};
+use crate::prims::{Op, Prim, Tenure};
 
 /// An operand: a view of an earlier node's result.
 #[derive(Clone, Copy)]
@@ -18,6 +18,17 @@ pub struct View<'a> {
     pub layout: &'a Layout,
     /// Set if it is known to show the whole result in order, which saves finding that out.
     pub is_whole: bool,
+    /// Set if a rule has found that it keeps within the pairs of results that a thread has together.
+    pub pairing: Option<Pairing>,
+}
+
+/// What a view shows of each two neighbouring results.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pairing {
+    First,
+    Second,
+    /// Both, each in the other's place.
+    Partner,
 }
 
 /// A node to add.
@@ -38,8 +49,6 @@ pub struct TraceBuilder {
     shape_numbers: FxHashMap<ReduceShape, u32>,
     /// For each node that has a value for each row of an unsplit reduction, its shape's number.
     rows_of: Vec<Option<u32>>,
-    /// The operands of the latest kernels that could share a dispatch, and whether each followed another.
-    shared_operands: SmallVec<[([NodeId; 2], bool); 4]>,
     merger: Merger,
 }
 
@@ -58,7 +67,6 @@ impl TraceBuilder {
         self.reduce_shapes.clear();
         self.shape_numbers.clear();
         self.rows_of.clear();
-        self.shared_operands.clear();
         self.merger.clear();
     }
 
@@ -131,7 +139,7 @@ impl<'a> Describer<'a> {
     /// Whether an operand is all of its node's result, in order.
     #[inline]
     pub(crate) fn is_whole(&self, position: usize) -> bool {
-        let View { node, layout, is_whole } = self.views[position];
+        let View { node, layout, is_whole, .. } = self.views[position];
         is_whole || layout.covers(self.builder.trace.geometry.extent(node).numel)
     }
 
@@ -145,7 +153,7 @@ impl<'a> Describer<'a> {
     #[inline]
     pub(crate) fn pointwise_or(&mut self, other: impl FnOnce(&Strides) -> Link) {
         let position = self.edges.len();
-        let View { node, layout, is_whole } = self.views[position];
+        let View { node, layout, is_whole, pairing } = self.views[position];
         let rows = self.builder.rows_of[node as usize];
         let is_constant = || matches!(self.builder.trace.node(node).op, Op::Constant(()));
         if is_whole || is_constant() || self.is_whole(position) {
@@ -156,9 +164,11 @@ impl<'a> Describer<'a> {
         let spreads = |&rows: &u32| {
             layout.offset == 0 && self.builder.reduce_shapes[rows as usize].is_spread_by(&strides)
         };
-        let paired = || match self.builder.trace.geometry.extent(node).sizes {
-            Sizes::Matmul(sizes) => Matmul::link_to_pairs(sizes, layout.offset, &strides),
-            _ => None,
+        let paired = || {
+            pairing.map(|pairing| match pairing {
+                Pairing::Partner => Link::Partner,
+                half => Link::Half { second: half == Pairing::Second },
+            })
         };
         let link = rows.filter(spreads).map(Link::Spread).or_else(paired);
         let link = link.unwrap_or_else(|| other(&strides));
@@ -215,20 +225,6 @@ impl<'a> Describer<'a> {
     pub(crate) fn values(&mut self, values: &[u32]) {
         debug_assert_eq!(self.edges.len(), self.views.len());
         self.builder.trace.values.extend_from_slice(values);
-    }
-
-    /// Offers to share a dispatch, and says whether a recent node with the same first operand did.
-    pub(crate) fn share_first_operand(&mut self) -> bool {
-        let (recent, own) =
-            (&mut self.builder.shared_operands, [0, 1].map(|at| self.views[at].node));
-        // One that may be equal to an earlier one gets the same answer, so that the two can be merged.
-        if let Some(&(_, follows)) = recent.iter().find(|(operands, _)| *operands == own) {
-            return follows;
-        }
-        let follows = recent.iter().any(|(operands, _)| operands[0] == own[0]);
-        recent.truncate(recent.inline_size() - 1);
-        recent.insert(0, (own, follows));
-        follows
     }
 
     /// The number that this shape has within the trace.

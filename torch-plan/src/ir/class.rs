@@ -33,7 +33,7 @@ pub enum Sharing {
     Never,
     /// Later ones could join it.
     Leads,
-    /// It leaves most of the GPU idle, as an earlier one does. Only a trace with two such depends on their sizes.
+    /// A small product with the same input as an earlier small one, as K after Q. It may join that dispatch.
     Follows,
 }
 

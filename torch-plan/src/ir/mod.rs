@@ -10,7 +10,7 @@ mod strides;
 mod trace;
 
 pub(crate) use builder::Describer;
-pub use builder::{NewNode, TraceBuilder, View};
+pub use builder::{NewNode, Pairing, TraceBuilder, View};
 pub use class::{Class, Rows, Sharing};
 pub use layout::{Axis, Layout};
 pub use reduce_shape::ReduceShape;

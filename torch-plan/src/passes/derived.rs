@@ -53,6 +53,8 @@ pub struct Derivation {
     pub sources: Vec<SlotId>,
     /// The leases that other launches read.
     pub results: Vec<usize>,
+    /// Sets it apart from the others that some launch reads beside it, since no kernel may bind one range twice.
+    colour: usize,
     recipe: OnceLock<[u64; 2]>,
 }
 
@@ -138,6 +140,15 @@ impl Derivations {
                 .enumerate()
                 .for_each(|(at, &lease)| of_lease[lease] = Some((number, at)));
         }
+        let mut neighbours = vec![Vec::new(); all.len()];
+        for (_, _, launch) in launches() {
+            let read = || slots(launch).filter_map(|slot| of_lease[slot]).map(|(number, _)| number);
+            read().for_each(|own| neighbours[own].extend(read().filter(|&other| other < own)));
+        }
+        for (number, earlier) in neighbours.iter().enumerate() {
+            all[number].colour =
+                earlier.iter().map(|&other| all[other].colour + 1).max().unwrap_or(0);
+        }
         Self { all, of_step, of_lease }
     }
 
@@ -162,7 +173,7 @@ impl Derivation {
             [0u8, 1].map(|half| {
                 let (mut hasher, mut seen) =
                     (DefaultHasher::new(), rustc_hash::FxHashMap::default());
-                half.hash(&mut hasher);
+                (half, self.colour).hash(&mut hasher);
                 // Memory is numbered in the order of its first use.
                 let mut number = |lease: usize| {
                     let next = seen.len();

@@ -20,4 +20,5 @@ pub use dependencies::NotInPlace;
 pub use derived::{Derivation, Derivations};
 pub use group::Group;
 pub(crate) use merge::Merger;
+pub(crate) use schedule::Savings;
 pub use schedule::{Home, Schedule, Slot, SlotId};

@@ -37,6 +37,15 @@ pub struct Schedule {
     flow: OnceLock<Flow>,
 }
 
+/// What a schedule can do to take less memory, once sizes are known.
+#[derive(Default, PartialEq, Eq)]
+pub(crate) struct Savings {
+    /// Its steps in a better order.
+    order: Option<Vec<usize>>,
+    /// The large outputs, whose memory can hold an intermediate until they are computed.
+    lenders: Vec<NodeId>,
+}
+
 /// Memory that holds one value, or several in turn that each overwrite the last.
 #[derive(Clone, Copy, Debug)]
 pub struct Slot {
@@ -66,19 +75,29 @@ impl Schedule {
         if target.passes.combine {
             groups = combine(groups, nodes, &graph, target.max_bindings);
         }
-        Self::of_groups(groups, nodes, &graph, target.passes.reuse_slots)
+        Self::of_groups(groups, nodes, &graph, target.passes.reuse_slots.then_some(&[]))
     }
 
-    /// Its steps in an order that keeps less alive with these sizes, if there is one.
-    pub(crate) fn leaner_order(&self, trace: &Trace) -> Option<Vec<usize>> {
+    /// How it could keep less alive with these sizes.
+    pub(crate) fn savings(&self, trace: &Trace, target: &Target) -> Savings {
         let in_arena = self.slots.iter().filter(|slot| slot.is_in_arena());
-        if in_arena.map(|slot| trace.bytes(slot.node)).sum::<u64>() <= LEAST_SAVING {
-            return None;
+        if in_arena.map(|slot| trace.bytes(slot.node)).sum::<u64>() < LEAST_SAVING {
+            return Savings::default();
         }
+        let outputs =
+            self.slots.iter().filter(|slot| slot.home == Home::Output).map(|slot| slot.node);
+        let lenders = outputs.filter(|&id| trace.bytes(id) >= LEAST_SAVING).collect();
+        Savings {
+            order: target.passes.reorder.then(|| self.leaner_order(trace)).flatten(),
+            lenders,
+        }
+    }
+
+    fn leaner_order(&self, trace: &Trace) -> Option<Vec<usize>> {
         let flow = self.flow.get_or_init(|| {
             let graph = Dependencies::of(&trace.nodes);
             Flow::of(
-                &Self::of_groups(self.groups.clone(), &trace.nodes, &graph, false),
+                &Self::of_groups(self.groups.clone(), &trace.nodes, &graph, None),
                 &trace.nodes,
                 &graph,
             )
@@ -86,16 +105,29 @@ impl Schedule {
         flow.leaner_order(trace)
     }
 
-    pub(crate) fn in_order(&self, order: &[usize], nodes: &[Node], target: &Target) -> Self {
-        let groups = order.iter().map(|&step| self.groups[step].clone()).collect();
-        Self::of_groups(groups, nodes, &Dependencies::of(nodes), target.passes.reuse_slots)
+    pub(crate) fn with(
+        &self,
+        Savings { order, lenders }: &Savings,
+        nodes: &[Node],
+        target: &Target,
+    ) -> Self {
+        let reordered =
+            |order: &Vec<usize>| order.iter().map(|&step| self.groups[step].clone()).collect();
+        let groups = order.as_ref().map_or_else(|| self.groups.clone(), reordered);
+        Self::of_groups(
+            groups,
+            nodes,
+            &Dependencies::of(nodes),
+            target.passes.reuse_slots.then_some(lenders),
+        )
     }
 
+    /// Without a list of `lenders`, no slot is reused.
     fn of_groups(
         groups: Vec<Group>,
         nodes: &[Node],
         graph: &Dependencies,
-        reuses_slots: bool,
+        lenders: Option<&[NodeId]>,
     ) -> Self {
         let refused = |(id, node): (NodeId, &Node)| {
             let writes = matches!(node.class(), Class::Write | Class::ResultOf);
@@ -120,8 +152,8 @@ impl Schedule {
         };
         schedule.assign_slots(nodes, graph);
         schedule.find_live_ranges(nodes);
-        if reuses_slots {
-            schedule.overwrite_dying_values(nodes);
+        if let Some(lenders) = lenders {
+            schedule.overwrite_dying_values(nodes, lenders);
         }
         let outputs = nodes.iter().zip(&schedule.slot_of).filter(|(node, _)| node.output);
         schedule.outputs = outputs.map(|(_, slot)| slot.expect("an output is stored")).collect();
@@ -192,8 +224,8 @@ impl Schedule {
     }
 
     /// Puts a kernel's result where one of its operands dies, when each thread overwrites only
-    /// what it has read itself. If that result is an output, the operand lies in the output's memory from the start.
-    fn overwrite_dying_values(&mut self, nodes: &[Node]) {
+    /// what it has read itself. If that result is one of the `lenders`, the operand lies in its memory from the start.
+    fn overwrite_dying_values(&mut self, nodes: &[Node], lenders: &[NodeId]) {
         let mut moved: Vec<SlotId> = (0..self.slots.len() as SlotId).collect();
         for (step, group) in (0..).zip(&self.groups) {
             let slot_of =
@@ -220,7 +252,8 @@ impl Schedule {
             for (at, id, level) in members() {
                 let Some(new) = slot_of(&moved, id) else { continue };
                 let slot = self.slots[new as usize];
-                if level == Level::Row || matches!(slot.home, Home::Input(_)) || slot.node != id {
+                let may_move = slot.home == Home::Arena || lenders.binary_search(&id).is_ok();
+                if level == Level::Row || !may_move || slot.node != id {
                     continue;
                 }
                 let dying = reads.iter().map(|&(old, _)| old).find(|old| {

@@ -22,6 +22,8 @@ rules! {
     all_pairs,
     short_axis,
     widened_reads,
+    paired_results,
+    shared_input,
 }
 
 /// A set of rules.

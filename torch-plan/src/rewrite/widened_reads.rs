@@ -2,21 +2,36 @@
 //!
 //! ```text
 //! gather(widen(image), at)      becomes      gather(image, at), which gives F32
+//! narrow(widen(x)) · w          becomes      x · w
 //! ```
 
 use torch_shaders::{DType, MapOp};
 
-use crate::graph::Graph;
+use crate::graph::{Graph, Value};
 use crate::prims::{Map, Matmul, Prim};
 
 pub(super) fn apply(graph: &mut Graph) {
     graph.visit(|graph, id| {
+        // Each of these has to be memory of its own.
+        if !matches!(graph.prim(id), Prim::Claim(_) | Prim::Custom(_) | Prim::Sort(_) | Prim::ResultOf(_)) {
+            for position in 0..graph.operands(id).len() {
+                let narrow = graph.operands(id)[position];
+                if let Some(value) = before_round_trip(graph, narrow).and_then(|it| graph.through(narrow, it)) {
+                    graph.set_operand(id, position, value);
+                }
+            }
+        }
         let is_pointwise = match graph.prim(id) {
             Prim::Map(_) | Prim::Reduce(_) | Prim::Standardise(_) | Prim::Cat(_) => true,
             Prim::Matmul(Matmul { blocks: None, .. }) | Prim::Conv(_) => false,
             Prim::Gather(_) | Prim::Pool(_) | Prim::Resize(_) | Prim::Fft(_) => false,
             _ => return,
         };
+        // A round trip is left whole, for its readers to find.
+        let is_cast = graph.prim(id) == Map(MapOp::Cast).into();
+        if is_cast && graph.node(id).dtype == DType::F16 && graph.is_whole(graph.operands(id)[0]) {
+            return;
+        }
         for position in 0..graph.operands(id).len() {
             let wide = graph.operands(id)[position];
             if graph.prim(wide.node) != Map(MapOp::Cast).into() || graph.dtype(wide) != DType::F32 {
@@ -36,4 +51,13 @@ pub(super) fn apply(graph: &mut Graph) {
             }
         }
     });
+}
+
+/// If a value views halves that were widened and then narrowed again, all of the first ones.
+fn before_round_trip(graph: &Graph, narrow: Value) -> Option<Value> {
+    let source = |value: Value, dtype: DType| {
+        let is_cast = graph.prim(value.node) == Map(MapOp::Cast).into() && graph.dtype(value) == dtype;
+        is_cast.then(|| graph.operands(value.node)[0]).filter(|&it| graph.is_whole(it))
+    };
+    source(source(narrow, DType::F16)?, DType::F32).filter(|&halves| graph.dtype(halves) == DType::F16)
 }

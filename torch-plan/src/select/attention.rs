@@ -6,10 +6,10 @@ use torch_shaders::{DType, MapOp, ReduceOp};
 use super::join::cat;
 use crate::graph::{Graph, Value};
 use crate::ir::NodeId;
-use crate::prims::{Attention, AttentionGradient};
+use crate::prims::{Attention, AttentionGradient, Empty, Write};
 use crate::{Shape, ShapeEdits};
 
-/// The weights of the keys and the slopes of the scores, by the node of the queries' gradient that computed them.
+/// The weights of the keys and the slopes of the scores, by the node of the queries' gradient that has computed them.
 pub(super) type Slopes = FxHashMap<NodeId, [Value; 2]>;
 
 pub(super) fn forward(graph: &mut Graph, id: NodeId) -> Option<Value> {
@@ -25,7 +25,7 @@ pub(super) fn forward(graph: &mut Graph, id: NodeId) -> Option<Value> {
     Some(mixed.transpose(rank.saturating_sub(3), rank - 2))
 }
 
-/// It gives what the kernels do, but that each query's statistics are only its mean.
+/// It gives what the kernels do, but for the queries' statistics, which it neither reads nor writes.
 pub(super) fn gradient(
     graph: &mut Graph,
     id: NodeId,
@@ -43,15 +43,15 @@ pub(super) fn gradient(
     let results = [grad.numel() / size * (size + 4), 2 * forward[1].numel()];
     let pages = graph.pages(forward.iter().map(|it| it.node).chain([grad.node]))
         + results.iter().map(|&numel| graph.target.pages(numel, DType::F32)).sum::<u64>();
-    if AttentionGradient::suits([queries, keys, size], pages, graph.target) {
+    let follows_scores = prim.of_keys && known.contains_key(&statistics.node);
+    if !follows_scores && AttentionGradient::suits([queries, keys, size], pages, graph.target) {
         return None;
     }
 
     let heads = Heads::of(graph, id, forward);
     let (grad, last) = (heads.batched(graph, grad), heads.query.shape().len() - 1);
-    let mean = heads.batched(graph, statistics).narrow(last, if prim.of_keys { 2 } else { 0 }, 1);
     let shared = known.get(&statistics.node).filter(|_| prim.of_keys).copied();
-    let [weights, slopes] = shared.unwrap_or_else(|| heads.slopes(graph, grad, mean));
+    let [weights, slopes] = shared.unwrap_or_else(|| heads.slopes(graph, grad));
     let turned = |matrices: Value| matrices.transpose(last - 1, last);
     if prim.of_keys {
         let both = [[slopes, heads.query], [weights, grad]].map(|[left, right]| {
@@ -61,9 +61,10 @@ pub(super) fn gradient(
         return Some(cat(graph, &both, 0, DType::F32));
     }
     known.insert(id, [weights, slopes]);
-    let (of_queries, mut quad) = (graph.matmul(slopes, heads.key), mean.shape());
-    quad[last] = 4;
-    Some(cat(graph, &[of_queries, mean.expand(quad)], last, DType::F32))
+    let (of_queries, mut wider) = (graph.matmul(slopes, heads.key), grad.shape());
+    wider[last] += 4;
+    let memory = graph.push(Empty, DType::F32, wider, &[]);
+    Some(graph.push(Write::REGION, DType::F32, wider, &[memory.narrow(last, 0, size), of_queries]))
 }
 
 /// The operands of attention, with one batch shape.
@@ -146,10 +147,12 @@ impl Heads {
     }
 
     /// The weights, and the gradients of the products of queries and keys.
-    fn slopes(&self, graph: &mut Graph, grad: Value, mean: Value) -> [Value; 2] {
+    fn slopes(&self, graph: &mut Graph, grad: Value) -> [Value; 2] {
         let (weights, values, last) =
             (self.weights(graph), self.written_values(graph), grad.shape().len() - 1);
         let of_weights = graph.matmul(grad, values.transpose(last - 1, last));
+        let terms = graph.map(MapOp::Mul, &[weights, of_weights]);
+        let mean = graph.reduce(ReduceOp::Sum, terms, last);
         let centred = graph.map(MapOp::Sub, &[of_weights, mean]);
         let of_scores = graph.map(MapOp::Mul, &[weights, centred]);
         [weights, graph.map(MapOp::Mul, &[of_scores, self.scale])]

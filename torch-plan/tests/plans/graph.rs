@@ -231,6 +231,7 @@ impl Graph {
                 node: ids[it.node],
                 layout: &it.layout,
                 is_whole: false,
+                pairing: None,
             });
             let Recorded { prim, dtype, shape, is_output: output, .. } = node;
             let new = NewNode {

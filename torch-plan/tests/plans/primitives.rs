@@ -102,7 +102,7 @@ fn blocks(graph: &mut Graph, size: usize, form: usize) -> Value {
     }
     planes[0] = planes[0].view(|_| Layout::contiguous([outputs, inputs].into()).transpose(0, 1));
     planes.insert(0, graph.input([size, inputs]));
-    graph.push(Matmul { ranks: [1; 4], blocks: Some(blocks) }, [size, outputs], &planes)
+    graph.push(Matmul::by_blocks(blocks), [size, outputs], &planes)
 }
 
 fn check(graph: &mut Graph, size: usize, _: usize) -> Value {

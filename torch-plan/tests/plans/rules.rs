@@ -67,6 +67,20 @@ fn example(rule: &str, graph: &mut Graph) -> Value {
             let wide = graph.push(Map(Cast), halves.shape(), &[halves]);
             graph.matmul(floats, wide)
         }
+        "paired_results" => {
+            let (x, weight, bias) =
+                (graph.input([4, 64]), graph.input([64, 256]), graph.input([256]));
+            let product = graph.matmul(x, weight);
+            let sum = graph.map(Add, &[product, bias]);
+            let [gate, up] = [0, 1].map(|at| sum.view(|it| it.narrow(1, at, 255).step(1, 2)));
+            let gate = graph.map(Sigmoid, &[gate]);
+            graph.map(Mul, &[gate, up])
+        }
+        "shared_input" => {
+            let (x, weights) = (graph.input([4, 64]), [0; 2].map(|_| graph.input([64, 64])));
+            let [queries, keys] = weights.map(|weight| graph.matmul(x, weight));
+            graph.matmul(queries, keys.t())
+        }
         _ => panic!("{rule} has no example"),
     }
 }

@@ -152,6 +152,7 @@ impl Extraction {
                 node: self.marks[*source as usize].id,
                 layout,
                 is_whole,
+                pairing: None,
             });
         }
         self.append(from, at, &node.prim, &operands);

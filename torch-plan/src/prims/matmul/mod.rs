@@ -13,9 +13,9 @@ use torch_shaders::{Blocks, DType, MatmulParams, THREADS};
 pub(super) use self::gemm::{Elements, Gemm, Matrix};
 use super::{Instance, Primitive};
 use crate::error::Result;
-use crate::ir::{Class, Describer, Layout, Link, Sharing, Strides};
+use crate::ir::{Class, Describer, Layout, Sharing};
 use crate::lower::{Context, Step, bundle};
-use crate::{Target, product};
+use crate::{Shape, Target, product};
 
 /// Operands: the left and right matrices, and for a packed right one its other planes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,13 +25,19 @@ pub struct Matmul {
     pub ranks: [u8; 4],
     /// Set if the right operand is codes. Its view then counts in codes.
     pub blocks: Option<Blocks>,
+    /// Whether it may join the dispatch of an earlier product of the same left operand.
+    pub(crate) follows: bool,
 }
 
 impl Matmul {
     pub const PLAIN: Self = Self::over([1; 4]);
 
     pub const fn over(ranks: [u8; 4]) -> Self {
-        Self { ranks, blocks: None }
+        Self { ranks, blocks: None, follows: false }
+    }
+
+    pub const fn by_blocks(blocks: Blocks) -> Self {
+        Self { blocks: Some(blocks), ..Self::PLAIN }
     }
 
     /// Whether a product of these sizes gains more from rows that start at aligned quads than a copy costs.
@@ -39,16 +45,16 @@ impl Matmul {
         m.min(n).min(k) >= 512
     }
 
-    /// The link of a view of its result, if that keeps within the neighbouring pairs which a thread has together.
-    #[inline]
-    pub(crate) fn link_to_pairs(sizes: MatmulParams, offset: u32, view: &Strides) -> Option<Link> {
-        let (pairs, backwards) = ((sizes.batch * sizes.m * sizes.n / 2, 2), (2, u32::MAX));
-        match offset {
-            _ if !sizes.n.is_multiple_of(8) => None,
-            0 | 1 if view.axes().eq([pairs]) => Some(Link::Half { second: offset == 1 }),
-            1 if view.axes().eq([pairs, backwards]) => Some(Link::Partner),
-            _ => None,
-        }
+    /// The batch, the rows and `k` of a left operand of this shape.
+    pub(crate) fn left_sizes(self, left: Shape) -> [usize; 3] {
+        let (rest, k) = left.split_at(left.len() - usize::from(self.ranks[1]));
+        let (batch, rows) = rest.split_at(rest.len() - usize::from(self.ranks[0]));
+        [batch, rows, k].map(|sizes| sizes.iter().product())
+    }
+
+    /// The columns of a right operand of this shape.
+    pub(crate) fn columns(self, right: Shape) -> usize {
+        right[right.len() - usize::from(self.ranks[3])..].iter().product()
     }
 }
 
@@ -87,10 +93,7 @@ impl Primitive for Matmul {
         let sizes = MatmulParams { batch, m, n, k };
         let vector =
             has_room_for_vector(sizes, right.strides[start] == 1, node.target) && node.is_whole(0);
-        let weights = u64::from(n) * u64::from(k);
-        let is_small = batch == 1 && m <= 256 && weights <= 1 << if m <= 16 { 22 } else { 19 };
-        let follows = is_small && node.is_whole(0) && node.share_first_operand();
-        let sharing = if follows { Sharing::Follows } else { Sharing::Leads };
+        let sharing = if self.follows { Sharing::Follows } else { Sharing::Leads };
         (Kind { blocks: self.blocks, vector, sharing }, sizes)
     }
 

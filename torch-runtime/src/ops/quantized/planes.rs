@@ -86,7 +86,7 @@ impl Planes<Tensor> {
             [rows].into_iter().chain(planes.named().map(|(_, &it)| it)).collect();
         operands[1] = planes.codes.relayout(Layout::contiguous(own).transpose(0, 1));
         shape[x.dim() - 1] = own[0];
-        let prim = prims::Matmul { ranks: [1; 4], blocks: Some(self.blocks) };
+        let prim = prims::Matmul::by_blocks(self.blocks);
         let weight = self.clone();
         let product = x.scope().record(prim, x.dtype(), shape, &operands);
         product.with_backward([x], move |grad, _, _| {

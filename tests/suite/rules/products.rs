@@ -1,0 +1,66 @@
+//! `paired_results` and `shared_input`.
+
+use torch::DeviceOptions;
+use torch::prelude::*;
+
+use super::{Trial, noise};
+use crate::support::{Rng, alone, counted};
+
+/// A gate or a rotation, after a product and perhaps more.
+fn combined<'s>(product: Temp<'s>, vector: Temp<'s>, before: usize, is_gate: bool) -> Temp<'s> {
+    let y = match before {
+        0 => product,
+        1 => vector + product,
+        _ => (product * vector + 0.5).tanh(),
+    };
+    let pairs = y.unflatten(-1, [-1, 2]);
+    match is_gate {
+        true => pairs.select(-1, 0).silu() * pairs.select(-1, 1),
+        false => pairs * 0.5 - pairs.flip(-1),
+    }
+}
+
+#[test]
+fn neighbouring_results_meet_in_their_products_kernel() {
+    let trial = Trial::of("paired_results", DeviceOptions::default());
+    for seed in 0..18 {
+        let dtype = if seed % 4 == 3 { DType::F16 } else { DType::F32 };
+        let program = |rng: &mut Rng, data: &mut Rng| {
+            let (rows, inputs, outputs) =
+                (*rng.pick(&[1, 5, 40]), 1 + rng.below(40), 8 + 8 * rng.below(5));
+            let [x, weight, vector] = [&[rows, inputs][..], &[outputs, inputs], &[outputs]]
+                .map(|shape| noise(data, shape, dtype));
+            vec![
+                scope!(<x, weight, vector> { escape!(combined(x.linear(weight), vector, seed as usize % 3, seed % 2 == 0) + 16.0) }),
+            ]
+        };
+        assert!(
+            trial.compare(seed, if dtype == DType::F16 { 2e-3 } else { 1e-5 }, program),
+            "seed {seed}"
+        );
+    }
+    alone(|| {
+        let (x, weight, bias) = (torch::ones([3, 16]), torch::ones([32, 16]), torch::ones([32]));
+        for is_gate in [false, true] {
+            let work = counted(|| {
+                drop(scope!(<x, bias> { escape!(combined(x.linear(&weight), bias, 1, is_gate)) }))
+            });
+            assert_eq!(work.dispatches, 1);
+        }
+    });
+}
+
+#[test]
+fn small_products_of_one_input_share_a_dispatch() {
+    let trial = Trial::of("shared_input", DeviceOptions::default());
+    for seed in 0..8 {
+        let program = |rng: &mut Rng, data: &mut Rng| {
+            let x = noise(data, &[*rng.pick(&[1, 7, 33]), 1 + rng.below(40)], DType::F32);
+            let weights: Vec<_> = (0..2 + rng.below(3))
+                .map(|_| noise(data, &[1 + rng.below(40), x.size(1)], DType::F32))
+                .collect();
+            scope!(<x> { escape!(weights.iter().map(|weight| x.linear(weight) + 16.0).collect::<Vec<_>>()) })
+        };
+        assert!(trial.compare(seed, 1e-6, program), "seed {seed}");
+    }
+}

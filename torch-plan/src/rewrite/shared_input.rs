@@ -1,0 +1,28 @@
+//! Small products of one input, as attention's queries, keys and values are, each leave most of the GPU idle. This
+//! marks the later ones, and [`combine`](crate::passes) puts those in the dispatch of the first.
+
+use std::collections::VecDeque;
+
+use crate::graph::Graph;
+use crate::prims::{Matmul, Prim};
+
+/// How many products back a first one may lie.
+const RECENT: usize = 4;
+
+pub(super) fn apply(graph: &mut Graph) {
+    let mut recent = VecDeque::new();
+    graph.visit(|graph, id| {
+        let Prim::Matmul(matmul) = graph.prim(id) else { return };
+        let [input, weight] = [0, 1].map(|at| graph.operands(id)[at]);
+        let [batch, rows, _] = matmul.left_sizes(input.shape());
+        let is_small = batch == 1 && rows <= 256 && weight.numel() <= 1 << if rows <= 16 { 22 } else { 19 };
+        if !is_small || !graph.is_whole(input) {
+            return;
+        }
+        if recent.contains(&input.node) {
+            graph.set_prim(id, Matmul { follows: true, ..matmul });
+        }
+        recent.truncate(RECENT - 1);
+        recent.push_front(input.node);
+    });
+}
