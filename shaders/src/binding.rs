@@ -1,7 +1,7 @@
 //! A tensor's memory as a kernel sees it: typed `load` and `store` functions over its pages.
 
 use crate::template::Vars;
-use crate::{DType, Features};
+use crate::{DType, Features, wgsl};
 
 /// One tensor bound to a kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -103,9 +103,9 @@ impl Binding {
             .set("IN_WORDS", in_words)
             .set("HALF", packed)
             .set("WORD", word)
-            .set_both(["ATOMIC", "ATOMIC_HALVES"], [atomic, atomic && packed])
+            .set_each(["ATOMIC", "ATOMIC_HALVES"], [atomic, atomic && packed])
             .set("CHECKED", features.bounds_checks)
-            .render(include_str!("wgsl/binding.wgsl"));
+            .render(wgsl::common::BINDING);
         (functions, quad)
     }
 }

@@ -4,6 +4,7 @@
 //! must reach the same subgroup operations.
 
 use crate::template::Vars;
+use crate::wgsl;
 
 /// The source with a function call in place of each operation on fragments or subgroups.
 pub(crate) fn without_matrix_units(source: &str) -> String {
@@ -37,9 +38,8 @@ pub(crate) fn without_matrix_units(source: &str) -> String {
     let cases = arrays.iter().enumerate().map(|(number, array)| {
         format!("    if source == {number}u {{ quad = vec4f({array}[at]); }}\n")
     });
-    let functions = Vars::default()
-        .set("CASES", cases.collect::<String>())
-        .render(include_str!("wgsl/emulation.wgsl"));
+    let functions =
+        Vars::default().set("CASES", cases.collect::<String>()).render(wgsl::common::EMULATION);
     let (before, main) = rewritten.split_once("fn main(").expect("it is a kernel");
     let main = main
         .replace("@builtin(subgroup_invocation_id) lane: u32,", "")

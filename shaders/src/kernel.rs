@@ -4,7 +4,7 @@ use crate::binding::Usage;
 use crate::template::Vars;
 use crate::{
     Addressing, Binding, Body, CooperativeLinear, DType, Destination, Expr, Level, Linear, Program,
-    QuadLayout, Width, emulation, math,
+    QuadLayout, Width, emulation, math, wgsl,
 };
 
 /// The argument words that end every kernel's: a 0 that no compiler can see, and the first of the
@@ -79,7 +79,7 @@ impl KernelSpec {
     pub fn wgsl(&self) -> String {
         let vars =
             Vars::default().set("CHECKED", self.features.bounds_checks).set("PAGES", self.pages());
-        let mut source = self.args() + &vars.render(include_str!("wgsl/entry.wgsl"));
+        let mut source = self.args() + &vars.render(wgsl::common::ENTRY);
         let (mut page, mut quads) = (0, Vec::new());
         for (position, (binding, usage)) in self.bindings.iter().zip(self.usages()).enumerate() {
             let (functions, quad) = binding.wgsl(position, page, usage, self.features);
@@ -91,7 +91,7 @@ impl KernelSpec {
         if self.features.emulated && self.body.is_cooperative() {
             source = emulation::without_matrix_units(&source);
         } else if self.features.cooperative && !self.features.emulated && self.has_native_halves() {
-            source += include_str!("wgsl/native_rounding.wgsl");
+            source += wgsl::common::NATIVE_ROUNDING;
         }
         self.directives() + &math::functions_called_by(&source) + &source
     }

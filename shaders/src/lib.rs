@@ -1,6 +1,6 @@
 //! The kernel library of torch-scope: a [`KernelSpec`] in, WGSL out.
 //!
-//! A kernel is a template body from `wgsl/` around a generated, fused [`Program`]. It holds
+//! A kernel is a template body from [`wgsl`] around a generated, fused [`Program`]. It holds
 //! no sizes: those arrive as argument words, so one pipeline serves every shape.
 //!
 //! This crate is internal to torch-scope and has no stable interface of its own.
@@ -16,6 +16,7 @@ mod math;
 mod op;
 mod program;
 mod template;
+pub mod wgsl;
 
 pub use binding::{Binding, Space};
 pub use body::{
@@ -31,4 +32,4 @@ pub use program::{
     Addressing, Destination, Expr, Indexed, Instruction, Level, Program, QuadLayout, Store,
     ValueId, Width, reciprocal,
 };
-pub use template::Template;
+pub use template::{Template, Vars};

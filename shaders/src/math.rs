@@ -1,10 +1,9 @@
-//! Picks from `wgsl/math.wgsl` the functions that a kernel calls, so that it compiles no others.
+//! Picks from `common/math.wgsl` the functions that a kernel calls, so that it compiles no others.
 
 use std::collections::HashSet;
 
 use crate::template::is_word;
-
-const LIBRARY: &str = include_str!("wgsl/math.wgsl");
+use crate::wgsl;
 
 /// The library functions that `source` calls, directly or not, and does not define itself.
 pub(crate) fn functions_called_by(source: &str) -> String {
@@ -12,7 +11,7 @@ pub(crate) fn functions_called_by(source: &str) -> String {
     let mut named: HashSet<&str> = words(source).filter(|word| !word.is_empty()).collect();
     let mut picked = String::new();
     // A function stands after those that it calls, so one backward sweep finds them all.
-    for function in LIBRARY.rsplit("\nfn ") {
+    for function in wgsl::common::MATH.rsplit("\nfn ") {
         let name = words(function).next().unwrap_or_default();
         if !name.is_empty() && named.contains(name) && !source.contains(&format!("fn {name}(")) {
             let end = function.find("\n}").map_or(function.len(), |at| at + 2);

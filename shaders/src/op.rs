@@ -1,5 +1,5 @@
 //! The scalar operations that programs are made of, each with its WGSL.
-//! Anything longer than an expression is a function in `wgsl/math.wgsl`.
+//! Anything longer than an expression is a function in `common/math.wgsl`.
 
 use crate::DType;
 

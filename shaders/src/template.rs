@@ -13,7 +13,7 @@
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Template {
     wgsl: &'static str,
-    values: Vec<(&'static str, String)>,
+    vars: Vars,
     pub(crate) params: Vec<&'static str>,
     pub(crate) quads: Vec<u8>,
     /// How many results `finish_all` takes, if it has that.
@@ -23,20 +23,10 @@ pub struct Template {
 }
 
 impl Template {
-    /// One with no values yet.
-    pub fn new(wgsl: &'static str) -> Self {
-        let (values, params, quads) = (Vec::new(), Vec::new(), Vec::new());
-        Self { wgsl, values, params, quads, batch: None, cooperative_bytes: None }
-    }
-
-    /// Gives each `$NAME` a value. Other values make another pipeline.
-    pub fn set_each<const N: usize>(
-        mut self,
-        names: [&'static str; N],
-        values: [impl ToString; N],
-    ) -> Self {
-        self.values.extend(names.into_iter().zip(values.map(|value| value.to_string())));
-        self
+    /// A body from one of the [templates](crate::wgsl). Other `vars` make another pipeline.
+    pub fn new(wgsl: &'static str, vars: Vars) -> Self {
+        let (params, quads) = (Vec::new(), Vec::new());
+        Self { wgsl, vars, params, quads, batch: None, cooperative_bytes: None }
     }
 
     /// Names the first argument words, which it reads as `args.NAME`.
@@ -60,32 +50,36 @@ impl Template {
         Self { cooperative_bytes: Some(workgroup_bytes), ..self }
     }
 
-    /// Its WGSL with its own values alone, as a part of another.
-    pub fn text(&self) -> String {
-        self.render(Vars::default())
-    }
-
-    pub(crate) fn render(&self, mut vars: Vars) -> String {
-        vars.0.extend(self.values.iter().cloned());
-        vars.render(self.wgsl)
+    /// The body's WGSL. Its own values hide those of `common` that have the same name.
+    pub(crate) fn render(&self, mut common: Vars) -> String {
+        common.0.extend(self.vars.0.iter().cloned());
+        common.render(self.wgsl)
     }
 }
 
 /// The values that a template may name.
-#[derive(Clone, Default)]
-pub(crate) struct Vars(Vec<(&'static str, String)>);
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+#[must_use]
+pub struct Vars(Vec<(&'static str, String)>);
 
 impl Vars {
-    pub(crate) fn set(mut self, name: &'static str, value: impl ToString) -> Self {
+    /// Gives `$NAME` a value, in place of any that it had.
+    pub fn set(mut self, name: &'static str, value: impl ToString) -> Self {
         self.0.push((name, value.to_string()));
         self
     }
 
-    pub(crate) fn set_both(self, names: [&'static str; 2], values: [impl ToString; 2]) -> Self {
+    /// Sets several names whose values have one type.
+    pub fn set_each<const N: usize>(
+        self,
+        names: [&'static str; N],
+        values: [impl ToString; N],
+    ) -> Self {
         names.into_iter().zip(values).fold(self, |vars, (name, value)| vars.set(name, value))
     }
 
-    pub(crate) fn render(mut self, template: &'static str) -> String {
+    /// Fills a template in.
+    pub fn render(mut self, template: &'static str) -> String {
         let mut out = String::new();
         self.expand(&template.lines().collect::<Vec<_>>(), &mut out);
         out

@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::{THREADS, epilogue, params};
 use crate::template::Vars;
-use crate::{Addressing, DType, Features, Program};
+use crate::{Addressing, DType, Features, Program, wgsl};
 
 params! {
     /// The sizes of a [`Body::Attention`](super::Body::Attention).
@@ -251,12 +251,12 @@ pub(super) fn wgsl(
     let is_positioned = mask.is_some_and(|(_, dtype)| dtype == DType::I32);
     let vars = vars
         .set("QUADS", quads)
-        .set_both(["SCALE", "POSITION"], [args, args + 1])
+        .set_each(["SCALE", "POSITION"], [args, args + 1])
         .set("KEY_COUNT", args + 2)
         .set("QUERY", query.binding)
-        .set_both(["KEY", "VALUE"], [key.binding, value.binding])
+        .set_each(["KEY", "VALUE"], [key.binding, value.binding])
         .set("QUERY_ORIGIN", query.origin.wgsl("head"))
-        .set_both(
+        .set_each(
             ["KEY_ORIGIN", "VALUE_ORIGIN"],
             [key, value].map(|heads| heads.origin.wgsl("head")),
         )
@@ -274,56 +274,56 @@ pub(super) fn wgsl(
             .set("IN_PARTS", false)
             .set("OF_KEYS", of_keys)
             .set("SIDES", if of_keys { 2 } else { 1 })
-            .set_both(["GRADIENT", "STATISTICS"], operands.map(|heads| heads.binding))
-            .set_both(
+            .set_each(["GRADIENT", "STATISTICS"], operands.map(|heads| heads.binding))
+            .set_each(
                 ["GRADIENT_ORIGIN", "STATISTICS_ORIGIN"],
                 operands.map(|heads| heads.origin.wgsl("head")),
             )
-            .set_both(["GRADIENT_STRIDE", "STATISTICS_STRIDE"], [strides, strides + 1]),
+            .set_each(["GRADIENT_STRIDE", "STATISTICS_STRIDE"], [strides, strides + 1]),
     };
-    let shared = epilogue(program) + &vars.clone().render(include_str!("../wgsl/attention.wgsl"));
+    let shared = epilogue(program) + &vars.clone().render(wgsl::attention::SCORES);
     shared
         + &match form {
             Form::Gradient { bands, each } => {
                 let hidden =
                     if features.rolled_loops || features.lean { " + args.zero" } else { "" };
                 vars.set("THREADS", 16 * bands)
-                    .set_both(["BANDS", "EACH"], [bands, each])
+                    .set_each(["BANDS", "EACH"], [bands, each])
                     .set("QUADS_EACH", quads.div_ceil(16))
-                    .set_both(
+                    .set_each(
                         ["QUAD_BOUND", "OTHER_BOUND"],
                         ["QUADS", "OTHERS"].map(|it| it.to_owned() + hidden),
                     )
-                    .render(include_str!("../wgsl/attention_gradient.wgsl"))
+                    .render(wgsl::attention::GRADIENT)
             }
             Form::Decode => {
                 // Most parts have nothing to load, where the position is early.
                 let waits =
                     [role == Role::Whole, role != Role::Whole].map(|it| it && is_positioned);
-                decode(vars.set_both(["LOADS_BLINDLY", "WAITS_FOR_POSITION"], waits), quads, role)
+                decode(vars.set_each(["LOADS_BLINDLY", "WAITS_FOR_POSITION"], waits), quads, role)
             }
             Form::ResidentGradient { bands } => vars
-                .set_both(["THREADS", "BANDS"], [32 * bands, bands])
-                .set_both(["PAIRS", "FETCHES"], [quads / 8, quads.div_ceil(bands)])
-                .render(include_str!("../wgsl/attention_resident_gradient.wgsl")),
+                .set_each(["THREADS", "BANDS"], [32 * bands, bands])
+                .set_each(["PAIRS", "FETCHES"], [quads / 8, quads.div_ceil(bands)])
+                .render(wgsl::attention::RESIDENT_GRADIENT),
             Form::Resident { bands, keys } => vars
-                .set_both(["THREADS", "BANDS"], [32 * bands, bands])
-                .set_both(["KEYS", "STEPS"], [keys, keys / 32])
+                .set_each(["THREADS", "BANDS"], [32 * bands, bands])
+                .set_each(["KEYS", "STEPS"], [keys, keys / 32])
                 .set("PAIRS", quads / 8)
                 .set("FETCHES", (keys * quads).div_ceil(32 * bands))
-                .render(include_str!("../wgsl/attention_resident.wgsl")),
+                .render(wgsl::attention::RESIDENT),
             Form::Cooperative { bands, shares, keys } => vars
                 .set("THREADS", 32 * bands * shares)
-                .set_both(["BANDS", "SHARES"], [bands, shares])
+                .set_each(["BANDS", "SHARES"], [bands, shares])
                 .set("SIDE_BITS", (2 * shares).ilog2())
                 .set("KEYS", keys)
                 .set("WIDEST", quads.max(keys / 4))
-                .set_both(["HEAD_BLOCKS", "KEY_BLOCKS"], [quads / 4, keys / 16])
+                .set_each(["HEAD_BLOCKS", "KEY_BLOCKS"], [quads / 4, keys / 16])
                 .set("HEAD_BLOCKS_EACH", quads / 4 / shares)
                 .set("KEY_BLOCKS_EACH", keys / 16 / shares)
-                .set_both(["QUADS_EACH", "KEY_QUADS_EACH"], [quads / 2 / shares, keys / 8 / shares])
+                .set_each(["QUADS_EACH", "KEY_QUADS_EACH"], [quads / 2 / shares, keys / 8 / shares])
                 .set("FETCHES", (keys * quads).div_ceil(32 * bands * shares))
-                .render(include_str!("../wgsl/attention_cooperative.wgsl")),
+                .render(wgsl::attention::COOPERATIVE),
             Form::Prefill { bands, keys_each } => vars
                 .set("THREADS", 16 * bands)
                 .set("BANDS", bands)
@@ -332,7 +332,7 @@ pub(super) fn wgsl(
                 .set("AHEAD", !features.lean && !features.rolled_loops)
                 .set("QUADS_EACH", quads.div_ceil(16))
                 .set("FETCHES", (keys_each * quads).div_ceil(bands))
-                .render(include_str!("../wgsl/attention_prefill.wgsl")),
+                .render(wgsl::attention::PREFILL),
         }
 }
 
@@ -343,16 +343,16 @@ fn decode(vars: Vars, quads: u32, role: Role) -> String {
     // A thread holds four quads of each query. More keys in a round would make code that takes longer to fetch.
     let (sharers, each) = (lanes / 4, if group > 1 { 4 } else { 8 });
     let vars = vars
-        .set_both(["LANES", "BANDS"], [lanes, bands])
-        .set_both(["GROUP", "EACH"], [group, each])
+        .set_each(["LANES", "BANDS"], [lanes, bands])
+        .set_each(["GROUP", "EACH"], [group, each])
         .set("GROUPED", group > 1)
         .set("PER_HEAD", if group > 1 { format!("vec{group}f") } else { "f32".to_owned() })
-        .set_both(["SHARERS", "SHARE_QUADS"], [sharers, quads.div_ceil(sharers)])
+        .set_each(["SHARERS", "SHARE_QUADS"], [sharers, quads.div_ceil(sharers)])
         .set("KEYS_EACH", each / 4)
         .set("PARTS_EACH", Form::MAX_PARTS / bands);
-    vars.clone().render(include_str!("../wgsl/attention_bands.wgsl"))
+    vars.clone().render(wgsl::attention::BANDS)
         + &vars.render(match role {
-            Role::Join { .. } => include_str!("../wgsl/attention_join.wgsl"),
-            _ => include_str!("../wgsl/attention_decode.wgsl"),
+            Role::Join { .. } => wgsl::attention::JOIN,
+            _ => wgsl::attention::DECODE,
         })
 }

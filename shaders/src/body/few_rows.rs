@@ -1,11 +1,11 @@
 //! The bodies for products of few rows, which are bound by reading the right matrix once.
 
-use super::matmul::OPERAND;
 use super::team::{team_entry, team_reduction};
 use super::{Coding, MatrixOperand, THREADS, epilogue, rows};
 use crate::Program;
 use crate::emit::Emitter;
 use crate::template::Vars;
+use crate::wgsl;
 
 /// The division of a product with few rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -34,21 +34,13 @@ pub(super) fn matvec(
         .set("ROWS", rows)
         .set("BLOCKS", blocks)
         .set("B_ALONG_K", b.along_k)
-        .set_both(["A_FETCHED", "B_FETCHED"], [a, b].map(|operand| operand.quad("f32", quads)))
+        .set_each(["A_FETCHED", "B_FETCHED"], [a, b].map(|operand| operand.quad("f32", quads)))
         // With more rows, it would take too many registers.
         .set("LEFT_AHEAD", *rows == 1 && prologue.is_none());
     epilogue(&programs[0])
         + &team_entry(&vars)
         + &team_reduction(&vars, "team_sum", "vec4f", "a + b")
-        + &few_rows(
-            vars,
-            programs,
-            [a, b],
-            *prologue,
-            1,
-            quads,
-            include_str!("../wgsl/matvec.wgsl"),
-        )
+        + &few_rows(vars, programs, [a, b], *prologue, 1, quads, wgsl::matmul::MATVEC)
 }
 
 /// The division of a product of few rows and one large matrix that lies along `k`.
@@ -99,8 +91,7 @@ pub(super) fn linear(
     let Linear { operands: [a, b], size, lanes, cells, many_rounds, whole, prologue, in_digits } =
         linear;
     let digits = b.packing.filter(|_| *in_digits);
-    let digits =
-        digits.map(|it| it.vars(b.binding, true).render(include_str!("../wgsl/digits.wgsl")));
+    let digits = digits.map(|it| it.vars(b.binding, true).render(wgsl::matmul::INT8_DOT));
     // A part of a cell is a word or an octet, unless all of it makes short code.
     let parts = match b.packing {
         Some(_) if !in_digits => 4,
@@ -109,33 +100,25 @@ pub(super) fn linear(
     };
     let has_no_offsets = b.packing.is_some_and(|it| it.blocks.coding != Coding::Offset);
     let vars = vars
-        .set_both(["ROWS", "COLS"], *size)
-        .set_both(["LANES", "LANE_QUADS"], [*lanes, lanes / 4])
+        .set_each(["ROWS", "COLS"], *size)
+        .set_each(["LANES", "LANE_QUADS"], [*lanes, lanes / 4])
         .set("NEAR", 8)
         .set("IN_DIGITS", in_digits)
-        .set_both(["PARTS", "PART_OCTETS"], [parts, b.run / 8 / parts])
-        .set_both(["CELLS", "STEPS"], [*cells, b.run])
+        .set_each(["PARTS", "PART_OCTETS"], [parts, b.run / 8 / parts])
+        .set_each(["CELLS", "STEPS"], [*cells, b.run])
         .set("WORD_QUADS", b.run / if b.packing.is_some() { 16 } else { 4 })
-        .set_both(["MANY_ROUNDS", "WHOLE"], [many_rounds, whole])
+        .set_each(["MANY_ROUNDS", "WHOLE"], [many_rounds, whole])
         .set("LEFT_FETCHES", (size[0] * linear.round() / 8).div_ceil(THREADS))
-        .set_both(["A", "B"], [a.binding, b.binding])
-        .set_both(
+        .set_each(["A", "B"], [a.binding, b.binding])
+        .set_each(
             ["B_PACKED", "SCALES_LAST"],
             [b.packing.is_some(), has_no_offsets && size[0] == 1],
         )
         .set("A_FETCHED", a.quad("f32", quads))
-        .set_both(["B_FETCH", "B_FETCHED"], [b.fetch(), &b.fetched("f32", quads)]);
+        .set_each(["B_FETCH", "B_FETCHED"], [b.fetch(), &b.fetched("f32", quads)]);
     team_entry(&vars)
         + &digits.unwrap_or_default()
-        + &few_rows(
-            vars,
-            programs,
-            [a, b],
-            *prologue,
-            1,
-            quads,
-            include_str!("../wgsl/linear.wgsl"),
-        )
+        + &few_rows(vars, programs, [a, b], *prologue, 1, quads, wgsl::matmul::LINEAR)
 }
 
 /// The same division for up to 16 rows of halves, on matrix units.
@@ -174,16 +157,16 @@ pub(super) fn cooperative_linear(
 ) -> String {
     let CooperativeLinear { operands: [a, b], size: [rows, cols], depth, ahead, whole } = *linear;
     let vars = vars
-        .set_both(["ROWS", "COLS"], [rows, cols])
-        .set_both(["DEPTH", "AHEAD"], [depth, ahead])
-        .set_both(["BLOCKS", "SHARE_STEPS"], [cols / 16, depth / 128 * cols / 16])
-        .set_both(["STEPS", "CELL_OCTETS"], [b.run, b.run / 8])
+        .set_each(["ROWS", "COLS"], [rows, cols])
+        .set_each(["DEPTH", "AHEAD"], [depth, ahead])
+        .set_each(["BLOCKS", "SHARE_STEPS"], [cols / 16, depth / 128 * cols / 16])
+        .set_each(["STEPS", "CELL_OCTETS"], [b.run, b.run / 8])
         .set("AT_ONCE", linear.at_once())
-        .set_both(["TURNS", "TURN_SHARERS"], [8 / linear.at_once(), linear.at_once() * 16 / cols])
+        .set_each(["TURNS", "TURN_SHARERS"], [8 / linear.at_once(), linear.at_once() * 16 / cols])
         .set("IN_HALVES", b.packing.is_some_and(|it| it.has_half_scales && it.blocks.is_nibbles()))
         .set("LEFT_FETCHES", rows * depth / 8 / THREADS)
         .set("FETCHES", cols * depth / b.run / THREADS)
-        .set_both(["WHOLE", "B_PACKED"], [whole, b.packing.is_some()])
+        .set_each(["WHOLE", "B_PACKED"], [whole, b.packing.is_some()])
         .set("B_FETCHED", b.fetched("f32", quads));
     few_rows(
         vars,
@@ -192,7 +175,7 @@ pub(super) fn cooperative_linear(
         None,
         (rows * cols).div_ceil(THREADS),
         quads,
-        include_str!("../wgsl/linear_cooperative.wgsl"),
+        wgsl::matmul::LINEAR_COOPERATIVE,
     )
 }
 
@@ -211,14 +194,14 @@ fn few_rows(
     let loads = emitter.take();
     emitter.stores_of_items(items);
     let vars = vars
-        .set_both(["LOADS", "PROGRAM"], [loads, emitter.finish()])
+        .set_each(["LOADS", "PROGRAM"], [loads, emitter.finish()])
         .set("ITEMS", items)
         .set("PARTNERS", programs[0].takes_partners())
         .set("SHARE", programs[0].share())
         .set("PROLOGUE", prologue.is_some());
     [
-        a.vars(&vars, 0, "f32", quads).render(OPERAND),
-        b.vars(&vars, 1, "f32", quads).render(OPERAND),
+        a.vars(&vars, 0, "f32", quads).render(wgsl::matmul::OPERAND),
+        b.vars(&vars, 1, "f32", quads).render(wgsl::matmul::OPERAND),
         prologue.map(|own| rows::prologue(&vars, &programs[1], own)).unwrap_or_default(),
         vars.render(work),
     ]

@@ -3,7 +3,7 @@
 use super::THREADS;
 use crate::emit::Emitter;
 use crate::template::Vars;
-use crate::{Program, Width};
+use crate::{Program, Width, wgsl};
 
 /// The side of the tiles of [`Order::Tiles`].
 const TILE: u32 = 32;
@@ -57,8 +57,8 @@ pub(super) fn wgsl(vars: &Vars, parts: &[MapPart], programs: &[Program]) -> Stri
             .set("ITEMS", order.items())
             .set("WIDTH", program.width.elements())
             .set("PROGRAM", emitter.finish())
-            .render(include_str!("../wgsl/map_part.wgsl"))
+            .render(wgsl::map::PART)
     };
     parts.iter().zip(programs).enumerate().map(part).collect::<String>()
-        + &vars.clone().set("PARTS", parts.len()).render(include_str!("../wgsl/map.wgsl"))
+        + &vars.clone().set("PARTS", parts.len()).render(wgsl::map::MAIN)
 }

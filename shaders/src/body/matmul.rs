@@ -3,7 +3,7 @@
 use super::{Tile, Unit, epilogue, params};
 use crate::emit::Emitter;
 use crate::template::Vars;
-use crate::{Addressing, Program, Width};
+use crate::{Addressing, Program, Width, wgsl};
 
 params! {
     /// The sizes of a batch of `[m, k] × [k, n]` products.
@@ -132,7 +132,7 @@ impl Blocks {
 }
 
 impl Packing {
-    /// What `blocks.wgsl` and `digits.wgsl` name, for codes in the binding `codes`.
+    /// What `blocks.wgsl` and `int8_dot.wgsl` name, for codes in the binding `codes`.
     pub(super) fn vars(self, codes: u8, in_cells: bool) -> Vars {
         let Self { blocks, planes: [scales, second, third], has_half_scales } = self;
         let levels = Blocks::LEVELS.as_chunks().0.iter().map(|quad| {
@@ -147,11 +147,11 @@ impl Packing {
             Coding::Centred | Coding::ZeroPoint => blocks.middle(),
         };
         Vars::default()
-            .set_both(["CODES", "SCALES"], [codes, scales])
-            .set_both(["ZEROS", "HIGH"], [second; 2])
+            .set_each(["CODES", "SCALES"], [codes, scales])
+            .set_each(["ZEROS", "HIGH"], [second; 2])
             .set("SUBSCALES", if blocks.high_bits > 0 { third } else { second })
-            .set_both(["BITS", "HIGH_BITS"], [blocks.bits, blocks.high_bits])
-            .set_both(["HAS_HIGH", "HAS_SUBSCALES"], [blocks.high_bits > 0, blocks.has_subscales])
+            .set_each(["BITS", "HIGH_BITS"], [blocks.bits, blocks.high_bits])
+            .set_each(["HAS_HIGH", "HAS_SUBSCALES"], [blocks.high_bits > 0, blocks.has_subscales])
             .set("IN_BLOCKS", blocks.length.is_some())
             .set("BLOCK", blocks.length.unwrap_or(0))
             .set("SCALE", if has_half_scales { "f16" } else { "f32" })
@@ -182,13 +182,13 @@ impl MatrixOperand {
         let pair = |at| format!("vec2(args.a{}, args.a{})", args + at, args + at + 1);
         vars.clone()
             .set("PADDED", self.padded.is_some())
-            .set_both(["WINDOW_Y", "WINDOW_X"], size)
-            .set_both(
+            .set_each(["WINDOW_Y", "WINDOW_X"], size)
+            .set_each(
                 ["WINDOWS_IN_ROW", "CHANNEL"],
                 [0, 1].map(|at| format!("args.a{}", args + at)),
             )
-            .set_both(["STRIDE", "PADDING"], [2, 4].map(pair))
-            .set_both(["DILATION", "IMAGE_SIZE"], [6, 8].map(pair))
+            .set_each(["STRIDE", "PADDING"], [2, 4].map(pair))
+            .set_each(["DILATION", "IMAGE_SIZE"], [6, 8].map(pair))
             .set("IMAGE_STRIDES", pair(10))
             .set("SIDE", ["a", "b"][side])
             .set("EXTENT", ["args.m", "args.n"][side])
@@ -205,12 +205,7 @@ impl MatrixOperand {
             .set("IN_CELLS", self.run > 8)
             .set("FETCH", self.fetch())
             .set("PACKED", self.packing.is_some())
-            .set(
-                "PACKING",
-                packing
-                    .map(|it| it.render(include_str!("../wgsl/blocks.wgsl")))
-                    .unwrap_or_default(),
-            )
+            .set("PACKING", packing.map(|it| it.render(wgsl::matmul::BLOCKS)).unwrap_or_default())
             .set("E", element)
             .set("QUAD", &quad)
             .set("FETCHED", self.fetched(element, quads))
@@ -246,8 +241,6 @@ impl MatrixOperand {
     }
 }
 
-pub(super) const OPERAND: &str = include_str!("../wgsl/operand.wgsl");
-
 pub(super) fn tiled(
     vars: Vars,
     program: &Program,
@@ -261,9 +254,9 @@ pub(super) fn tiled(
         .set("THREADS", threads)
         .set("DEPTH", depth)
         .set("WHOLE", whole)
-        .set_both(["TILE_M", "TILE_N"], tile.size())
-        .set_both(["UNITS_M", "UNITS_N"], tile.units)
-        .set_both(["BLOCKS_M", "BLOCKS_N"], tile.blocks)
+        .set_each(["TILE_M", "TILE_N"], tile.size())
+        .set_each(["UNITS_M", "UNITS_N"], tile.units)
+        .set_each(["BLOCKS_M", "BLOCKS_N"], tile.blocks)
         .set("HALVED", program.halved)
         .set("SHARE", program.share())
         .set("WIDE", program.width == Width::Quad);
@@ -274,24 +267,21 @@ pub(super) fn tiled(
             let mut emitter = Emitter::new(program);
             emitter.stores_of_items(quads);
             let finishing = vars.clone().set("QUADS", quads).set("PROGRAM", emitter.finish());
-            finishing.render(include_str!("../wgsl/tile_epilogue.wgsl"))
+            finishing.render(wgsl::matmul::TILE_EPILOGUE)
         }
         Width::Scalar => epilogue(program),
     };
-    source += &vars.clone().render(include_str!("../wgsl/tile.wgsl"));
+    source += &vars.clone().render(wgsl::matmul::TILE);
     for (side, (operand, lines)) in operands.iter().zip(tile.size()).enumerate() {
         // What a thread fetches at once is a unit: a run, or a block of four that it transposes.
         let (element, across, unit_quads, template) = match tile.unit {
-            Unit::Thread(_) => (
-                "f32",
-                lines / 4,
-                if operand.along_k { 4 } else { 1 },
-                include_str!("../wgsl/matmul_stage.wgsl"),
-            ),
+            Unit::Thread(_) => {
+                ("f32", lines / 4, if operand.along_k { 4 } else { 1 }, wgsl::matmul::TILED_STAGE)
+            }
             Unit::Subgroup => {
                 let run = operand.run.max(4);
                 let across = if operand.along_k { depth } else { lines } / run;
-                ("f16", across, run / 4, include_str!("../wgsl/cooperative_stage.wgsl"))
+                ("f16", across, run / 4, wgsl::matmul::COOPERATIVE_STAGE)
             }
         };
         let units = lines * depth / 4 / unit_quads;
@@ -302,7 +292,7 @@ pub(super) fn tiled(
             .set("SPARE_THREADS", units < threads)
             .set("FETCHES", units.div_ceil(threads))
             .set("FETCHED_QUADS", units.div_ceil(threads) * unit_quads);
-        source += &(vars.clone().render(OPERAND) + &vars.render(template));
+        source += &(vars.clone().render(wgsl::matmul::OPERAND) + &vars.render(template));
     }
     let load = |row_major| if row_major { "coopLoadT" } else { "coopLoad" };
     source
@@ -315,14 +305,14 @@ pub(super) fn tiled(
                 .set("SLICED", slices > 1)
                 .set("OTHER_SLICES", slices - 1)
                 .set("SLICE_DEPTH", depth / slices)
-                .render(include_str!("../wgsl/matmul.wgsl")),
+                .render(wgsl::matmul::TILED),
             Unit::Subgroup => vars
                 .set("STEPS", depth / 16)
-                .set_both(
+                .set_each(
                     ["LOAD_A", "LOAD_B"],
                     [operands[0].along_k, !operands[1].along_k].map(load),
                 )
-                .render(include_str!("../wgsl/cooperative.wgsl")),
+                .render(wgsl::matmul::COOPERATIVE),
         }
 }
 
@@ -331,7 +321,5 @@ pub(super) fn partials(vars: Vars, program: &Program, binding: u8) -> String {
     let [sum, load] = if width == Width::Quad { ["vec4f", "load4"] } else { ["f32", "load"] };
     let vars = vars.set("WIDTH", width.elements()).set("SUM", sum).set("HALVED", program.halved);
     epilogue(program)
-        + &vars
-            .set("LOAD", format!("{load}_{binding}"))
-            .render(include_str!("../wgsl/partials.wgsl"))
+        + &vars.set("LOAD", format!("{load}_{binding}")).render(wgsl::matmul::PARTIALS)
 }

@@ -21,7 +21,7 @@ pub use tile::{Tile, Unit};
 
 use crate::emit::Emitter;
 use crate::template::{Template, Vars};
-use crate::{Bundled, Expr, Features, Level, Program, Width, bundle};
+use crate::{Bundled, Expr, Features, Level, Program, Width, bundle, wgsl};
 
 /// The workgroup size of every body that does not choose its own.
 pub const THREADS: u32 = 256;
@@ -169,7 +169,7 @@ fn epilogue(program: &Program) -> String {
         .set("PARTNERS", program.takes_partners())
         .set("SHARE", program.share())
         .set("T", product.map_or("f32", |value| value.dtype.register()));
-    vars.set("PROGRAM", emitter.finish()).render(include_str!("../wgsl/epilogue.wgsl"))
+    vars.set("PROGRAM", emitter.finish()).render(wgsl::common::EPILOGUE)
 }
 
 /// Declares `finish_all`, which does the same for this many results at once.
@@ -180,7 +180,7 @@ fn batch_epilogue(program: &Program, items: u32) -> String {
         .set("ITEMS", items)
         .set("T", if program.width == Width::Quad { "vec4f" } else { "f32" })
         .set("PROGRAM", emitter.finish())
-        .render(include_str!("../wgsl/batch_epilogue.wgsl"))
+        .render(wgsl::common::BATCH_EPILOGUE)
 }
 
 /// Declares a struct of argument words, which the WGSL knows by the same names.

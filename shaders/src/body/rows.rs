@@ -6,7 +6,7 @@ use super::params;
 use super::team::{team_entry, team_reduction};
 use crate::emit::Emitter;
 use crate::template::Vars;
-use crate::{DType, Destination, Expr, Level, Program, ReduceOp, Store, ValueId};
+use crate::{DType, Destination, Expr, Level, Program, ReduceOp, Store, ValueId, wgsl};
 
 params! {
     /// The sizes of a [`Body::Rows`](super::Body::Rows), whose elements have the shape
@@ -49,17 +49,12 @@ pub enum RowTraversal {
 }
 
 pub(super) fn wgsl(vars: &Vars, program: &Program, passes: RowTraversal) -> String {
-    team_entry(vars) + &over_a_row(vars, program, passes, include_str!("../wgsl/rows.wgsl"))
+    team_entry(vars) + &over_a_row(vars, program, passes, wgsl::reduce::ROWS)
 }
 
 /// Declares `fn prologue`, in which the whole workgroup runs `program` on one row of `k`.
 pub(super) fn prologue(vars: &Vars, program: &Program, items: u32) -> String {
-    over_a_row(
-        vars,
-        program,
-        RowTraversal::InRegisters(items),
-        include_str!("../wgsl/prologue.wgsl"),
-    )
+    over_a_row(vars, program, RowTraversal::InRegisters(items), wgsl::matmul::PROLOGUE)
 }
 
 fn over_a_row(
@@ -119,7 +114,7 @@ fn over_a_row(
         .set("IN_REGISTERS", items > 0)
         .set("SURE", items.saturating_sub(4))
         .set("WIDTH", program.width.elements())
-        .set_both(["LOADS", "PROGRAM"], [loads, emitter.finish()]);
+        .set_each(["LOADS", "PROGRAM"], [loads, emitter.finish()]);
     functions.into_values().collect::<String>() + &vars.render(template)
 }
 

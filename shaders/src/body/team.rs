@@ -2,6 +2,7 @@
 
 use super::{THREADS, params};
 use crate::template::Vars;
+use crate::wgsl;
 
 params! {
     /// Which threads of a workgroup share one result. These words follow the body's own.
@@ -40,10 +41,10 @@ impl Team {
 /// Declares `fn {name}(value, thread, lanes)`, which combines a value over a team.
 pub(super) fn team_reduction(vars: &Vars, name: &str, register: &str, combine: &str) -> String {
     let vars = vars.clone().set("NAME", name).set("T", register).set("COMBINE", combine);
-    vars.render(include_str!("../wgsl/team_reduce.wgsl"))
+    vars.render(wgsl::common::TEAM_REDUCE)
 }
 
 /// Declares `main`, which calls `work(thread, lanes)`.
 pub(super) fn team_entry(vars: &Vars) -> String {
-    vars.clone().render(include_str!("../wgsl/team.wgsl"))
+    vars.clone().render(wgsl::common::TEAM)
 }

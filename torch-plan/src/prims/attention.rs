@@ -138,7 +138,7 @@ impl Primitive for Attention {
 }
 
 /// Its operands are those of its [`Attention`], then the result's gradient in aligned quads, and statistics of
-/// each query. `attention_gradient.wgsl` says what those are, and what it gives.
+/// each query. `attention/gradient.wgsl` says what those are, and what it gives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct AttentionGradient {
     pub of: Attention,

@@ -1,6 +1,6 @@
 //! Fourier transforms. The kernel takes those that are short enough for one workgroup, and selection composes the rest.
 
-use torch_shaders::{THREADS, Template, Width};
+use torch_shaders::{THREADS, Template, Vars, Width, wgsl};
 
 use super::{Instance, Primitive};
 use crate::Target;
@@ -58,12 +58,13 @@ impl Primitive for Fft {
         let (bins, is_inverse) = (node.numel() / (2 * lines), u32::from(is_inverse));
         let capacity = Self::max_length(cx.target) as u32;
         let mut builder = Builder::new(cx);
-        let template = Template::new(include_str!("fft.wgsl"))
-            .set_each(["SIGNAL"], [builder.bind_node(node.operand(0))])
-            .set_each(["ADDRESS"], [builder.addresses(node.id, 0, 0).wgsl("at")])
-            .set_each(["CAPACITY"], [capacity])
-            .set_each(["THREADS"], [THREADS])
-            .set_each(["IS_COMPLEX"], [is_complex]);
+        let vars = Vars::default()
+            .set("SIGNAL", builder.bind_node(node.operand(0)))
+            .set("ADDRESS", builder.addresses(node.id, 0, 0).wgsl("at"))
+            .set("CAPACITY", capacity)
+            .set("THREADS", THREADS)
+            .set("IS_COMPLEX", is_complex);
+        let template = Template::new(wgsl::fft::STOCKHAM, vars);
         builder.add_program(cx.group, Width::Scalar);
         let workgroups = lines.div_ceil(capacity / length);
         let params = params![lines, length, bins, is_inverse];

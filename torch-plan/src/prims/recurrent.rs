@@ -1,6 +1,6 @@
 //! A recurrent layer over a sequence. It is one node at any length, and one dispatch for each time step.
 
-use torch_shaders::{Binding, DType, QuadLayout, Space, THREADS, Template, Width};
+use torch_shaders::{Binding, DType, QuadLayout, Space, THREADS, Template, Vars, Width, wgsl};
 
 use super::{Instance, Primitive};
 use crate::error::Result;
@@ -89,46 +89,47 @@ impl Primitive for Recurrent {
         let is_copied = cx.pages() + u32::from(pages(3 * plane)) > cx.target.max_bindings;
         let scratch = if is_copied { 5 * plane + batch as usize } else { 3 * plane };
         let binding = Binding { dtype: DType::F32, space: Space::Pages(pages(scratch)) };
-        let bind_start = |builder: &mut Builder, template: Template| {
+        let bind_start = |builder: &mut Builder, vars: Vars| {
             let flat = [2, if has_lengths { 3 } else { 2 }];
-            template
-                .set_each(
-                    ["INITIAL", "LENGTHS"],
-                    flat.map(|at| builder.bind_node(node.operand(at))),
-                )
-                .set_each(
-                    ["INITIAL_ADDRESS", "LENGTHS_ADDRESS"],
-                    flat.map(|at| builder.addresses(node.id, at, 0).wgsl("at")),
-                )
+            vars.set_each(
+                ["INITIAL", "LENGTHS"],
+                flat.map(|at| builder.bind_node(node.operand(at))),
+            )
+            .set_each(
+                ["INITIAL_ADDRESS", "LENGTHS_ADDRESS"],
+                flat.map(|at| builder.addresses(node.id, at, 0).wgsl("at")),
+            )
         };
         let copy = || {
             let mut builder = Builder::new(cx);
-            let template =
-                bind_start(&mut builder, Template::new(include_str!("recurrent_start.wgsl")))
-                    .set_each(["SCRATCH"], [builder.bind(Place::Scratch, binding)])
-                    .set_each(["HAS_LENGTHS"], [has_lengths]);
+            let vars = bind_start(&mut builder, Vars::default())
+                .set("SCRATCH", builder.bind(Place::Scratch, binding))
+                .set("HAS_LENGTHS", has_lengths);
             builder.start_program(cx.group, Width::Scalar);
             let workgroups = (2 * batch * hidden).div_ceil(THREADS);
-            builder.finish_template(template, &params![batch, hidden], workgroups)
+            builder.finish_template(
+                Template::new(wgsl::recurrent::START, vars),
+                &params![batch, hidden],
+                workgroups,
+            )
         };
 
         let launch = |step: u32| {
             let mut builder = Builder::new(cx);
             let weight = builder.bind_node(node.operand(1));
-            let mut template = Template::new(include_str!("recurrent.wgsl"));
+            let mut vars = Vars::default();
             if !is_copied {
-                template = bind_start(&mut builder, template);
+                vars = bind_start(&mut builder, vars);
             }
-            let template = template
-                .with_quads(&[weight][..usize::from(in_quads)])
-                .set_each(["ADDED"], [builder.bind_node(node.operand(0))])
-                .set_each(["ADDED_ADDRESS"], [builder.addresses(node.id, 0, 0).wgsl("at")])
-                .set_each(["WEIGHT"], [weight])
-                .set_each(["WEIGHT_OFFSET"], [builder.offset_arg(node.id, 1)])
-                .set_each(["SCRATCH"], [builder.bind(Place::Scratch, binding)])
+            let vars = vars
+                .set("ADDED", builder.bind_node(node.operand(0)))
+                .set("ADDED_ADDRESS", builder.addresses(node.id, 0, 0).wgsl("at"))
+                .set("WEIGHT", weight)
+                .set("WEIGHT_OFFSET", builder.offset_arg(node.id, 1))
+                .set("SCRATCH", builder.bind(Place::Scratch, binding))
                 .set_each(["UNITS", "LANES", "THREADS"], [UNITS, LANES, UNITS * LANES])
-                .set_each(["GATES"], [cell.gates()])
-                .set_each(["WHOLE"], [hidden.is_multiple_of(16 * LANES)])
+                .set("GATES", cell.gates())
+                .set("WHOLE", hidden.is_multiple_of(16 * LANES))
                 .set_each(
                     ["HAS_LENGTHS", "IN_QUADS", "IS_COPIED"],
                     [has_lengths, in_quads, is_copied],
@@ -137,6 +138,8 @@ impl Primitive for Recurrent {
                     ["TANH", "RELU", "GRU", "LSTM"],
                     [Cell::Tanh, Cell::Relu, Cell::Gru, Cell::Lstm].map(|it| it == cell),
                 );
+            let template = Template::new(wgsl::recurrent::STEP, vars)
+                .with_quads(&[weight][..usize::from(in_quads)]);
             builder.add_program(cx.group, Width::Scalar);
             let time = if is_reversed { steps - 1 - step } else { step };
             let params = params![steps, step, time, batch, hidden, weight_row, weight_column];

@@ -3,7 +3,9 @@
 //! Long lines are cut into segments. One dispatch finds what each segment comes to, and a second scans
 //! them all again from there. No workgroup waits for another, which WebGPU does not promise to allow.
 
-use torch_shaders::{Binding, QuadLayout, Space, THREADS, Template, Width, register_type};
+use torch_shaders::{
+    Binding, QuadLayout, Space, THREADS, Template, Vars, Width, register_type, wgsl,
+};
 
 use super::{Instance, Primitive};
 use crate::error::Result;
@@ -56,29 +58,31 @@ impl Primitive for Scan {
         let is_run = |at| node.trace.strides(node.id, at)[0].run() == QuadLayout::Contiguous;
         let loads_quads = is_wide && is_run(0) && is_run(last);
         let dtype = node.dtype().accumulator();
-        let launch = |finishes: bool| {
-            let mut builder = Builder::new(cx);
-            let operands = [0, last].map(|at| builder.bind_node(node.operand(at)));
-            let binding = Binding { dtype, space: Space::Pages(1) };
-            let scratch = if segments > 1 { builder.bind(Place::Scratch, binding) } else { 0 };
-            let template = Template::new(include_str!("scan.wgsl"))
-                .set_each(["TERMS", "FACTORS", "SCRATCH"], [operands[0], operands[1], scratch])
-                .set_each(
-                    ["TERM_ADDRESS", "FACTOR_ADDRESS"],
-                    [0, last].map(|at| builder.addresses(node.id, at, 0).wgsl("at")),
-                )
-                .set_each(["T"], [register_type(dtype)])
-                .set_each(["HAS_FACTORS", "LOADS_QUADS"], [last > 0, loads_quads])
-                .set_each(["FINISHES", "IS_WIDE", "IS_CUT"], [finishes, is_wide, segments > 1])
-                .with_quads(if loads_quads { &operands } else { &[] });
-            let width = if is_wide { Width::Quad } else { Width::Scalar };
-            match finishes {
-                true => builder.add_program(cx.group, width),
-                false => builder.start_program(cx.group, width),
-            }
-            let params = params![lines, len, inner, lanes, apart, segments, segment];
-            builder.finish_template(template, &params, blocks * segments)
-        };
+        let launch =
+            |finishes: bool| {
+                let mut builder = Builder::new(cx);
+                let operands = [0, last].map(|at| builder.bind_node(node.operand(at)));
+                let binding = Binding { dtype, space: Space::Pages(1) };
+                let scratch = if segments > 1 { builder.bind(Place::Scratch, binding) } else { 0 };
+                let vars = Vars::default()
+                    .set_each(["TERMS", "FACTORS", "SCRATCH"], [operands[0], operands[1], scratch])
+                    .set_each(
+                        ["TERM_ADDRESS", "FACTOR_ADDRESS"],
+                        [0, last].map(|at| builder.addresses(node.id, at, 0).wgsl("at")),
+                    )
+                    .set("T", register_type(dtype))
+                    .set_each(["HAS_FACTORS", "LOADS_QUADS"], [last > 0, loads_quads])
+                    .set_each(["FINISHES", "IS_WIDE", "IS_CUT"], [finishes, is_wide, segments > 1]);
+                let template = Template::new(wgsl::scan::SEGMENTS, vars)
+                    .with_quads(if loads_quads { &operands } else { &[] });
+                let width = if is_wide { Width::Quad } else { Width::Scalar };
+                match finishes {
+                    true => builder.add_program(cx.group, width),
+                    false => builder.start_program(cx.group, width),
+                }
+                let params = params![lines, len, inner, lanes, apart, segments, segment];
+                builder.finish_template(template, &params, blocks * segments)
+            };
         if segments == 1 {
             return Ok(launch(true)?.into());
         }

@@ -1,4 +1,4 @@
-//! Weights in blocks, unpacked by elementwise work. `blocks.wgsl` does the same inside a product.
+//! Weights in blocks, unpacked by elementwise work. `matmul/blocks.wgsl` does the same inside a product.
 
 use torch_shaders::{Blocks, Coding, DType, MapOp};
 

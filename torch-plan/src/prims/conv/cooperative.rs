@@ -7,7 +7,7 @@
 
 use std::fmt;
 
-use torch_shaders::{Binding, DType, Space, THREADS, Template, Width};
+use torch_shaders::{Binding, DType, Space, THREADS, Template, Vars, Width, wgsl};
 
 use super::{Conv, Instance, PadMode, Problem, axes, bind_images, bounds, parts};
 use crate::error::Result;
@@ -45,23 +45,25 @@ pub(super) fn lower(node: Instance<Conv>, problem: &Problem, cx: Context) -> Res
     let Tiling { units, blocks, line, pitch, slots } = tiling;
     let (tile_blocks, taps) = (units[0] * blocks[0], problem.taps().iter().product::<u32>());
 
-    let start = |builder: &mut Builder, wgsl| {
+    let start = |builder: &mut Builder| {
         let weights =
             builder.bind(Place::Scratch, Binding { dtype: DType::F16, space: Space::Pages(1) });
-        Template::new(wgsl)
-            .with_quads(&[weights])
-            .set_each(["WEIGHTS"], [weights])
-            .set_each(["BOUNDS"], [bounds(node, builder, |channels| problem.chunks(channels))])
+        let vars = Vars::default()
+            .set("WEIGHTS", weights)
+            .set("BOUNDS", bounds(node, builder, |channels| problem.chunks(channels)))
             .set_each(["PHASES_Y", "PHASES_X"], problem.phases())
             .set_each(["TAPS_Y", "TAPS_X"], problem.taps())
-            .set_each(["STRIDE_Y", "STRIDE_X"], conv.stride)
+            .set_each(["STRIDE_Y", "STRIDE_X"], conv.stride);
+        (vars, weights)
     };
 
     let mut builder = Builder::new(cx);
-    let template = start(&mut builder, include_str!("fragments.wgsl"))
-        .set_each(["PARTS"], [parts(node).count()])
-        .set_each(["WEIGHT"], [builder.bind_node(node.operand(1))])
-        .set_each(["WEIGHT_OFFSET"], [builder.offset_arg(node.id, 1)]);
+    let (vars, weights) = start(&mut builder);
+    let vars = vars
+        .set("PARTS", parts(node).count())
+        .set("WEIGHT", builder.bind_node(node.operand(1)))
+        .set("WEIGHT_OFFSET", builder.offset_arg(node.id, 1));
+    let template = Template::new(wgsl::conv::FRAGMENTS, vars).with_quads(&[weights]);
     builder.start_program(cx.group, Width::Quad);
     let scratch_bytes = tiling.weight_bytes(problem, chunks - problem.chunks(inputs));
     let quads = (scratch_bytes / 8) as u32;
@@ -79,21 +81,24 @@ pub(super) fn lower(node: Instance<Conv>, problem: &Problem, cx: Context) -> Res
     // Strips have few widths, which are worth a pipeline each.
     let size =
         |(name, size)| if line == pitch { format!("args.{name}") } else { format!("{size}u") };
-    let template = start(&mut builder, include_str!("cooperative.wgsl"))
-        .on_matrix_units(tiling.workgroup_bytes())
-        .finishing(each * together)
+    let (vars, weights) = start(&mut builder);
+    let vars = vars
         .set_each(["EACH", "TOGETHER", "GROUPS"], [each, together, blocks[1] / together])
         .set_each(["LINE", "PITCH"], [("line", line), ("pitch", pitch)].map(size))
         .set_each(["STRIDED", "HAS_GAPS"], [phases > 1, phases * taps > window_y * window_x])
-        .set_each(["HAS_SPARE_CHANNELS"], [16 * chunks > inputs * phases])
+        .set("HAS_SPARE_CHANNELS", 16 * chunks > inputs * phases)
         .set_each(["WINDOW_Y", "WINDOW_X", "UNITS"], [window_y, window_x, tiling.subgroups()])
-        .set_each(["WEIGHT_TOUCHES"], [(tile_blocks * taps).div_ceil(2 * tiling.subgroups())])
+        .set("WEIGHT_TOUCHES", (tile_blocks * taps).div_ceil(2 * tiling.subgroups()))
         .set_each(["UNITS_M", "UNITS_N"], units)
         .set_each(["BLOCKS_M", "BLOCKS_N"], blocks)
         .set_each(["DILATION_Y", "DILATION_X"], conv.dilation)
         .set_each(["PHASES", "CHANNELS"], [phases, 8 / phases])
         .set_each(["SLOTS", "FETCHES"], [slots, tiling.fetches()]);
-    let (template, mut params) = bind_images(node, problem, &mut builder, template);
+    let (vars, mut params) = bind_images(node, problem, &mut builder, vars);
+    let template = Template::new(wgsl::conv::COOPERATIVE, vars)
+        .with_quads(&[weights])
+        .on_matrix_units(tiling.workgroup_bytes())
+        .finishing(each * together);
     let (rows, strips, output_tiles) =
         (problem.rows(), problem.out_size[1].div_ceil(line), tiling.output_tiles(problem));
     params.extend(params![chunks, line, pitch, rows, strips, output_tiles]);

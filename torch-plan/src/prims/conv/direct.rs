@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use torch_shaders::{DType, Template};
+use torch_shaders::{DType, Template, Vars, wgsl};
 
 use super::{Conv, Instance, Interleave, Problem, axes, bind_images, bounds};
 use crate::error::Result;
@@ -52,18 +52,19 @@ pub(super) fn lower(node: Instance<Conv>, problem: &Problem, cx: Context) -> Res
     let by_rows = (is_lean || !cx.target.has(FastPath::UnrolledLoops)) && rows > 1;
     let held = ThreadTile { size: [if by_rows { 1 } else { rows }, cols], ..tile };
     let chunk = STAGED_WEIGHTS / (rows * cols * tile.channels.next_multiple_of(4));
-    let template = Template::new(include_str!("direct.wgsl"))
-        .set_each(["WEIGHT"], [builder.bind_node(node.operand(1))])
-        .set_each(["WEIGHT_OFFSET"], [builder.offset_arg(node.id, 1)])
+    let vars = Vars::default()
+        .set("WEIGHT", builder.bind_node(node.operand(1)))
+        .set("WEIGHT_OFFSET", builder.offset_arg(node.id, 1))
         .set_each(["THREADS", "ROWS", "CHUNK"], [THREADS, tile.rows, chunk.clamp(1, 32)])
         .set_each(["CHANNELS", "CHANNEL_QUADS"], [tile.channels, tile.channels.div_ceil(4)])
         .set_each(["KERNEL_Y", "KERNEL_X", "TAPS_Y"], [rows, cols, held.size[0]])
         .set_each(["STRIDE_Y", "STRIDE_X"], stride)
         .set_each(["DILATION_Y", "DILATION_X"], dilation)
         .set_each(["WINDOW_Y", "SPAN_X"], held.span())
-        .set_each(["BOUNDS"], [bounds(node, &mut builder, |_| 0)])
+        .set("BOUNDS", bounds(node, &mut builder, |_| 0))
         .set_each(["BY_ROWS", "INTERLEAVED"], [by_rows, conv.interleave != Interleave::NONE]);
-    let (template, mut params) = bind_images(node, problem, &mut builder, template);
+    let (vars, mut params) = bind_images(node, problem, &mut builder, vars);
+    let template = Template::new(wgsl::conv::DIRECT, vars);
     params.extend(params![groups, out_height, out_width, weight_n, weight_c, weight_y, weight_x]);
     builder.add_program(cx.group, problem.width());
     builder.takes_tiles(FastPath::DirectConvolution.into());

@@ -4,7 +4,7 @@
 mod cooperative;
 mod direct;
 
-use torch_shaders::{DType, MatmulParams, Template, Width};
+use torch_shaders::{DType, MatmulParams, Vars, Width, wgsl};
 
 use super::matmul::{Elements, Gemm, Matrix};
 use super::{Instance, PadMode, Primitive};
@@ -150,8 +150,8 @@ fn bounds(node: Instance<Conv>, builder: &mut Builder, chunks: impl Fn(u32) -> u
         let at = builder.push_args(&so_far);
         let end = format!("vec2(args.a{at}, args.a{})", at + 1);
         let start = std::mem::replace(&mut start, end.clone());
-        let section = Template::new(include_str!("bounds.wgsl")).set_each(["PART"], [number]);
-        section.set_each(["START", "END"], [start, end]).text()
+        let section = Vars::default().set("PART", number);
+        section.set_each(["START", "END"], [start, end]).render(wgsl::conv::BOUNDS)
     };
     parts(node).enumerate().map(section).collect()
 }
@@ -161,8 +161,8 @@ fn bind_images(
     node: Instance<Conv>,
     problem: &Problem,
     builder: &mut Builder,
-    template: Template,
-) -> (Template, Vec<(&'static str, u32)>) {
+    vars: Vars,
+) -> (Vars, Vec<(&'static str, u32)>) {
     let &Problem { conv, images, inputs, outputs, size: [height, width], .. } = problem;
     let ([padding_y, padding_x], [result_height, result_width]) =
         (conv.padding, problem.result_size());
@@ -187,25 +187,25 @@ fn bind_images(
         };
         let (binding, offset) =
             (builder.bind_node(node.operand(position)), builder.offset_arg(node.id, position));
-        Template::new(include_str!("part.wgsl"))
+        Vars::default()
             .set_each(["PART", "IMAGE", "OFFSET"], [number, binding.into(), offset.into()])
             .set_each(["STRIDES", "GROWTH"], [strides, growth])
-            .text()
+            .render(wgsl::conv::PART)
     };
     let sections: String = parts(node).enumerate().map(section).collect();
-    let border = Template::new(include_str!("border.wgsl"))
+    let border = Vars::default()
         .set_each(
             ["REFLECTS", "WRAPS"],
             [PadMode::Reflect, PadMode::Circular].map(|it| conv.border == it),
         )
-        .set_each(["IS_ZEROS"], [conv.border == PadMode::Zeros]);
+        .set("IS_ZEROS", conv.border == PadMode::Zeros);
     let count = parts(node).count();
-    let template = template
-        .set_each(["IMAGES"], [sections + &border.text()])
+    let vars = vars
+        .set("IMAGES", sections + &border.render(wgsl::conv::BORDER))
         .set_each(["PARTS", "LAST_PART"], [count, count - 1])
         .set_each(["STEPS_Y", "STEPS_X"], conv.interleave.steps)
         .set_each(["IN_PARTS", "HAS_ZEROS"], [count > 1, conv.border == PadMode::Zeros]);
-    (template, params)
+    (vars, params)
 }
 
 /// The sizes of one convolution. Channels are counted within a group.

@@ -1,6 +1,6 @@
 //! Pooling, and its gradients.
 
-use torch_shaders::{Template, register_type};
+use torch_shaders::{Vars, register_type, wgsl};
 
 use super::{Instance, Primitive, describe_planes, lower_planes};
 use crate::FastPath;
@@ -89,21 +89,20 @@ impl Primitive for Pool {
 
         let mut builder = Builder::new(cx);
         let last = node.trace.node(node.id).operands.len() - 1;
-        let template =
-            Template::new(concat!(include_str!("pool.wgsl"), include_str!("plane.wgsl")))
-                .set_each(window.map(|(name, _)| name), spelt)
-                .set_each(
-                    ["SUM", "MAX", "SPREAD"],
-                    [Pooling::Sum, Pooling::Max, Pooling::Spread].map(|it| it == pooling),
-                )
-                .set_each(
-                    ["HAS_WINNERS", "BY_TAPS"],
-                    [last == 1, pooling == Pooling::Spread && taps < cover],
-                )
-                .set_each(["WINNERS"], [builder.bind_node(node.operand(last))])
-                .set_each(["WINNER_ADDRESS"], [builder.addresses(node.id, last, 0).wgsl("at")])
-                .set_each(["RESULT"], [register_type(node.dtype())]);
+        let vars = Vars::default()
+            .set_each(window.map(|(name, _)| name), spelt)
+            .set_each(
+                ["SUM", "MAX", "SPREAD"],
+                [Pooling::Sum, Pooling::Max, Pooling::Spread].map(|it| it == pooling),
+            )
+            .set_each(
+                ["HAS_WINNERS", "BY_TAPS"],
+                [last == 1, pooling == Pooling::Spread && taps < cover],
+            )
+            .set("WINNERS", builder.bind_node(node.operand(last)))
+            .set("WINNER_ADDRESS", builder.addresses(node.id, last, 0).wgsl("at"))
+            .set("RESULT", register_type(node.dtype()));
         let params = [&window[..], &params![padding_y, padding_x]].concat();
-        lower_planes(node, builder, template, to, false, &params)
+        lower_planes(node, builder, (wgsl::image::POOL, vars), to, false, &params)
     }
 }

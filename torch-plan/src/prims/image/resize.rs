@@ -1,6 +1,6 @@
 //! Nearest and bilinear resizing in one pass, and their gradients.
 
-use torch_shaders::Template;
+use torch_shaders::{Vars, wgsl};
 
 use super::{Instance, Primitive, describe_planes, lower_planes};
 use crate::error::Result;
@@ -62,10 +62,16 @@ impl Primitive for Resize {
             Sampling::NearestCentre => ["0.5", "0.0"],
             Sampling::Linear => ["0.5", "0.5"],
         };
-        let wgsl = concat!(include_str!("resize.wgsl"), include_str!("plane.wgsl"));
-        let template = Template::new(wgsl)
+        let vars = Vars::default()
             .set_each(["CENTRE", "SHIFT"], [centre, shift])
             .set_each(["BLENDS", "IS_ADJOINT"], [sampling.blends(), is_adjoint]);
-        lower_planes(node, Builder::new(cx), template, to, !is_adjoint, &params![step_y, step_x])
+        lower_planes(
+            node,
+            Builder::new(cx),
+            (wgsl::image::RESIZE, vars),
+            to,
+            !is_adjoint,
+            &params![step_y, step_x],
+        )
     }
 }

@@ -4,7 +4,7 @@
 
 use torch_shaders::{
     Addressing, Binding, DType, Expr, Instruction, Level, MapOp, Program, Space, THREADS, Template,
-    Width,
+    Vars, Width, wgsl,
 };
 
 use super::{Instance, Primitive};
@@ -92,15 +92,15 @@ impl Layer<'_> {
         self.bias_start() + 4 * self.blocks()[1]
     }
 
-    /// Its part of a kernel.
-    fn section(self, wgsl: &'static str, number: usize, scratch: u8) -> Template {
-        Template::new(wgsl)
+    /// The values for this layer's part of a kernel.
+    fn vars(self, number: usize, scratch: u8) -> Vars {
+        Vars::default()
             .set_each(["LAYER", "NEXT", "SCRATCH"], [number, number + 1, scratch.into()])
             .set_each(["INPUTS", "OUTPUTS"], [self.inputs, self.outputs])
             .set_each(["BLOCKS_IN", "BLOCKS_OUT"], self.blocks())
             .set_each(["START", "BIAS_START", "END"], [self.start, self.bias_start(), self.end()])
-            .set_each(["HIDDEN"], [self.hidden.is_some()])
-            .set_each(["HAS_BIAS"], [self.hidden.is_some_and(|it| it.has_bias)])
+            .set("HIDDEN", self.hidden.is_some())
+            .set("HAS_BIAS", self.hidden.is_some_and(|it| it.has_bias))
     }
 
     /// The WGSL of its activation: a function of a result and its column, which leaves its last rounding to the caller.
@@ -201,37 +201,38 @@ impl Primitive for FusedMlp {
             cx.choices.pick(name, &shapes[..if cooperative { shapes.len() } else { 1 }]);
         let (main, section, tile_rows, items) = match cooperative {
             true => (
-                include_str!("cooperative.wgsl"),
-                include_str!("cooperative_layer.wgsl"),
+                wgsl::mlp::COOPERATIVE,
+                wgsl::mlp::COOPERATIVE_LAYER,
                 16 * bands * subgroups,
                 last.outputs.min(16).div_ceil(2 * width.elements()),
             ),
-            false => (include_str!("threads.wgsl"), include_str!("threads_layer.wgsl"), 64, 4),
+            false => (wgsl::mlp::THREADS, wgsl::mlp::THREADS_LAYER, 64, 4),
         };
         let sections = layers.iter().enumerate().map(|(number, layer)| {
             let quads_each = layer.outputs.div_ceil(32);
             let rounding = if node.dtype() == DType::F16 { "round_to_f16" } else { "f32" };
-            let section = layer.section(section, number, scratch).set_each(["ROUND"], [rounding]);
-            let section = section.set_each(
+            let vars = layer.vars(number, scratch).set("ROUND", rounding);
+            let vars = vars.set_each(
                 ["BANDS", "PAIRS", "ITEMS", "QUADS_EACH"],
                 [bands, bands / 2, items, quads_each],
             );
-            section.set_each(["WIDE"], [width == Width::Quad]).text()
+            vars.set("WIDE", width == Width::Quad).render(section)
         });
         let activations = layers
             .iter()
             .enumerate()
             .filter_map(|(number, it)| it.activation(node, &mut builder, number));
-        let mut template = Template::new(main)
-            .set_each(["ACTIVATIONS"], [activations.collect::<String>()])
-            .with_quads(&[scratch, input][..1 + usize::from(in_quads)])
-            .finishing(items)
-            .set_each(["LAYERS"], [sections.collect::<String>()])
-            .set_each(["INPUT_QUAD"], [input_quad(&mut builder, node, input, in_quads)])
+        let vars = Vars::default()
+            .set("ACTIVATIONS", activations.collect::<String>())
+            .set("LAYERS", sections.collect::<String>())
+            .set("INPUT_QUAD", input_quad(&mut builder, node, input, in_quads))
             .set_each(
                 ["INPUTS", "BLOCKS_IN", "UNITS", "BANDS"],
                 [inputs, inputs.div_ceil(16), subgroups, bands],
             );
+        let mut template = Template::new(main, vars)
+            .with_quads(&[scratch, input][..1 + usize::from(in_quads)])
+            .finishing(items);
         if cooperative {
             template = template.on_matrix_units(subgroups * 4096);
         }
@@ -260,13 +261,13 @@ fn input_quad(
     in_quads: bool,
 ) -> String {
     let [_, (inputs, _)] = node.trace.strides(node.id, 0)[0].each();
-    Template::new(include_str!("input.wgsl"))
+    Vars::default()
         .set_each(
             ["INPUT", "INPUT_OFFSET", "INPUTS"],
             [input.into(), builder.offset_arg(node.id, 0).into(), inputs],
         )
-        .set_each(["IN_QUADS"], [in_quads])
-        .text()
+        .set("IN_QUADS", in_quads)
+        .render(wgsl::mlp::INPUT)
 }
 
 fn copy_weights(
@@ -281,18 +282,17 @@ fn copy_weights(
         let has_bias = layer.hidden.is_some_and(|it| it.has_bias);
         let positions = [layer.position, layer.position + usize::from(has_bias)];
         layer
-            .section(include_str!("weights_layer.wgsl"), number, scratch)
+            .vars(number, scratch)
             .set_each(["WEIGHT", "BIAS"], positions.map(|at| builder.bind_node(node.operand(at))))
             .set_each(
                 ["WEIGHT_ADDRESS", "BIAS_ADDRESS"],
                 positions.map(|at| builder.addresses(node.id, at, 0).wgsl("at")),
             )
-            .set_each(["IN_FRAGMENTS"], [binding.dtype == DType::F16])
-            .text()
+            .set("IN_FRAGMENTS", binding.dtype == DType::F16)
+            .render(wgsl::mlp::WEIGHTS_LAYER)
     });
-    let template = Template::new(include_str!("weights.wgsl"))
-        .with_quads(&[scratch])
-        .set_each(["LAYERS"], [sections.collect::<String>()]);
+    let vars = Vars::default().set("LAYERS", sections.collect::<String>());
+    let template = Template::new(wgsl::mlp::WEIGHTS, vars).with_quads(&[scratch]);
     builder.start_program(cx.group, Width::Quad);
     builder.finish_template(template, &[], layers[layers.len() - 1].end().div_ceil(THREADS))
 }

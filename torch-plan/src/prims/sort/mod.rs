@@ -3,7 +3,7 @@
 //! They pass on two matrices of words: keys whose rising order is the one that is wanted, and the position
 //! that each came from. Rows are padded to whole quads, with keys and positions that come last.
 
-use torch_shaders::{THREADS, Template, Width, register_type};
+use torch_shaders::{THREADS, Template, Vars, Width, register_type, wgsl};
 
 use super::{Instance, Primitive};
 use crate::error::Result;
@@ -93,19 +93,18 @@ impl Primitive for Sort {
         let operands = node.trace.node(node.id).operands.iter();
         let bound: Vec<_> = operands.map(|edge| builder.bind_node(edge.node)).collect();
         let (inputs, results) = bound.split_at(if first.is_some() { 1 } else { 2 });
-        let template = |wgsl| {
-            Template::new(wgsl)
-                .set_each(["KEYS", "POSITIONS"], [inputs[0], inputs[inputs.len() - 1]])
-                .set_each(["NEW_POSITIONS", "NEW_KEYS"], [results[0], results[results.len() - 1]])
-                .set_each(["IS_FIRST", "GIVES_KEYS"], [first.is_some(), !is_last])
-                .with_quads(results)
-        };
+        let vars = Vars::default()
+            .set_each(["KEYS", "POSITIONS"], [inputs[0], inputs[inputs.len() - 1]])
+            .set_each(["NEW_POSITIONS", "NEW_KEYS"], [results[0], results[results.len() - 1]])
+            .set_each(["IS_FIRST", "GIVES_KEYS"], [first.is_some(), !is_last]);
         builder.start_program(cx.group, Width::Scalar);
         let launch = match pass {
             Pass::Spans { span, keep } => {
-                let template = template(include_str!("spans.wgsl"))
-                    .set_each(["T"], [register_type(node.trace.node(node.operand(0)).dtype)])
-                    .set_each(["IS_TIGHT"], [cx.target.workgroup_bytes() < 8 * TILE])
+                let vars = vars
+                    .set("T", register_type(node.trace.node(node.operand(0)).dtype))
+                    .set("IS_TIGHT", cx.target.workgroup_bytes() < 8 * TILE);
+                let template = Template::new(wgsl::sort::SPANS, vars)
+                    .with_quads(results)
                     .with_quads(if first.is_some() { &[] } else { inputs });
                 let flip = if first == Some(true) { u32::MAX } else { 0 };
                 let workgroups = (rows * len.div_ceil(span)).div_ceil(TILE / span);
@@ -113,7 +112,7 @@ impl Primitive for Sort {
                 builder.finish_template(template, &params, workgroups)
             }
             Pass::Merge { run } => builder.finish_template(
-                template(include_str!("merge.wgsl")),
+                Template::new(wgsl::sort::MERGE, vars).with_quads(results),
                 &params![rows, len, pitch, run],
                 (rows * (pitch / 4)).div_ceil(THREADS),
             ),

@@ -1,6 +1,6 @@
 // Convolution of halves on matrix units. A workgroup stages the pixels under its tile, 16 channels at a
 // time and with the channels last. Each tap is then a product of its weights with those same pixels, a few
-// slots further on. `cooperative.rs` says what the positions, the slots and the phases of a stride are.
+// slots further on. `prims/conv/cooperative.rs` says what the positions, the slots and the phases of a stride are.
 
 $BOUNDS
 $IMAGES

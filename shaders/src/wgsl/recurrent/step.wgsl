@@ -1,7 +1,7 @@
 // One time step of a recurrent layer: the state times the weight, the gates, and the new state.
 // A workgroup has UNITS hidden units of four samples, and each unit's LANES threads share out its sums.
 // The scratch has two planes of hidden states, which steps read and write in turn, and one of cells.
-// If IS_COPIED, what `recurrent_start.wgsl` has put there follows.
+// If IS_COPIED, what `start.wgsl` has put there follows.
 
 // The part of the state that is staged at once: four quads for each lane.
 const ROUND = 16u * $LANES;

@@ -1,4 +1,4 @@
-// The gradients of attention on matrix units, with the results of `attention_gradient.wgsl`. A subgroup keeps its
+// The gradients of attention on matrix units, with the results of `gradient.wgsl`. A subgroup keeps its
 // own 16 rows and their gradients in fragments, and goes through the others 32 at a time. The queries' kernel
 // does that twice, first only for each one's highest score and sum of weights.
 

@@ -1,0 +1,98 @@
+//! All of the library's WGSL templates, in a folder for each primitive. `common/` has what kernels share.
+//!
+//! `conv/direct.wgsl` is [`conv::DIRECT`]. [`Vars`](crate::Vars) fills a template in.
+
+/// Declares a module for each folder, with a constant for each template. A template may join several files.
+macro_rules! templates {
+    ($($visibility:vis $folder:ident { $($name:ident: $($file:literal)+,)* })*) => {$(
+        #[doc = concat!("The templates in `", stringify!($folder), "/`.")]
+        $visibility mod $folder {$(
+            #[doc = concat!($("`", $file, ".wgsl` "),+)]
+            $visibility const $name: &str =
+                concat!($(include_str!(concat!(stringify!($folder), "/", $file, ".wgsl"))),+);
+        )*}
+    )*};
+}
+
+templates! {
+    pub(crate) attention {
+        BANDS: "bands",
+        COOPERATIVE: "cooperative",
+        DECODE: "decode",
+        GRADIENT: "gradient",
+        JOIN: "join",
+        PREFILL: "prefill",
+        RESIDENT: "resident",
+        RESIDENT_GRADIENT: "resident_gradient",
+        SCORES: "scores",
+    }
+    pub(crate) common {
+        BATCH_EPILOGUE: "batch_epilogue",
+        BINDING: "binding",
+        EMULATION: "emulation",
+        ENTRY: "entry",
+        EPILOGUE: "epilogue",
+        MATH: "math",
+        NATIVE_ROUNDING: "native_rounding",
+        TEAM: "team",
+        TEAM_REDUCE: "team_reduce",
+    }
+    pub conv {
+        BORDER: "border",
+        BOUNDS: "bounds",
+        COOPERATIVE: "cooperative",
+        DIRECT: "direct",
+        FRAGMENTS: "fragments",
+        PART: "part",
+    }
+    pub fft {
+        STOCKHAM: "stockham",
+    }
+    pub image {
+        POOL: "pool" "plane",
+        RESIZE: "resize" "plane",
+    }
+    pub(crate) map {
+        MAIN: "main",
+        PART: "part",
+    }
+    pub(crate) matmul {
+        BLOCKS: "blocks",
+        COOPERATIVE: "cooperative",
+        COOPERATIVE_STAGE: "cooperative_stage",
+        INT8_DOT: "int8_dot",
+        LINEAR: "linear",
+        LINEAR_COOPERATIVE: "linear_cooperative",
+        MATVEC: "matvec",
+        OPERAND: "operand",
+        PARTIALS: "partials",
+        PROLOGUE: "prologue",
+        TILE: "tile",
+        TILE_EPILOGUE: "tile_epilogue",
+        TILED: "tiled",
+        TILED_STAGE: "tiled_stage",
+    }
+    pub mlp {
+        COOPERATIVE: "cooperative",
+        COOPERATIVE_LAYER: "cooperative_layer",
+        INPUT: "input",
+        THREADS: "threads",
+        THREADS_LAYER: "threads_layer",
+        WEIGHTS: "weights",
+        WEIGHTS_LAYER: "weights_layer",
+    }
+    pub recurrent {
+        START: "start",
+        STEP: "step",
+    }
+    pub(crate) reduce {
+        ROWS: "rows",
+    }
+    pub scan {
+        SEGMENTS: "segments",
+    }
+    pub sort {
+        MERGE: "merge",
+        SPANS: "spans",
+    }
+}
