@@ -132,10 +132,12 @@ fn warm_runs_of_a_program_that_never_blocks_do_not_either_and_mend_themselves_af
 }
 
 #[test]
-fn an_input_that_is_no_number_passes_through_and_widens_nothing() {
+fn an_input_that_is_not_finite_passes_through_and_widens_nothing() {
     alone(|| {
         let model = plain_network();
-        assert!(run(&model, f64::NAN).isnan().all().item::<bool>());
-        assert!(widened(&model).is_empty());
+        for scale in [f64::NAN, f64::INFINITY] {
+            assert!(!run(&model, scale).isfinite().any().item::<bool>());
+            assert!(widened(&model).is_empty());
+        }
     });
 }
