@@ -8,7 +8,11 @@ use torch::{Error, Result};
 pub fn file(name: &str, contents: impl AsRef<[u8]>) -> PathBuf {
     let folder = std::env::var_os("FUZZ_SCRATCH").expect("scripts/fuzz names a folder");
     let path = PathBuf::from(folder).join(name);
-    std::fs::write(&path, contents).unwrap();
+    if !std::fs::read(&path).is_ok_and(|old| old == contents.as_ref()) {
+        // ext4 sends a file that is overwritten to the disk at once, and the next overwrite waits for that.
+        let _ = std::fs::remove_file(&path);
+        std::fs::write(&path, contents).unwrap();
+    }
     path
 }
 
