@@ -15,7 +15,10 @@ fn zeros(port: &Port) -> Option<(&str, torch::Tensor)> {
 }
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    if let Ok(model) = Options::default().from_bytes("input", bytes, |_| Ok(vec![1; 16])) {
+    // Any edit may change the length, so each model is soon tried with each option.
+    let options =
+        Options::default().half(bytes.len() % 4 == 1).round_activations(bytes.len() % 4 == 2);
+    if let Ok(model) = options.from_bytes("input", bytes, |_| Ok(vec![1; 16])) {
         torch::dry_run(|| {
             let inputs: Option<Vec<_>> = model.inputs().iter().map(zeros).collect();
             inputs.map(|inputs| model.run(inputs).map(drop))
