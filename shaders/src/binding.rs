@@ -3,12 +3,12 @@
 use crate::template::Vars;
 use crate::{DType, Features, wgsl};
 
-/// One tensor bound to a kernel.
+/// A tensor that is bound to a kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Binding {
     /// The type of its elements.
     pub dtype: DType,
-    /// Where they are.
+    /// Where its elements are.
     pub space: Space,
 }
 
@@ -32,7 +32,7 @@ pub(crate) struct Usage {
 }
 
 impl Usage {
-    /// That of two kernels which share it.
+    /// The usage of a binding that two kernels share.
     pub(crate) fn and(self, other: Self) -> Self {
         Self {
             quads: self.quads | other.quads,
@@ -44,7 +44,7 @@ impl Usage {
 }
 
 impl Binding {
-    /// The storage bindings that it takes.
+    /// The storage bindings that the tensor takes.
     pub fn pages(self) -> u32 {
         match self.space {
             Space::Pages(pages) => pages.into(),
@@ -68,7 +68,7 @@ impl Binding {
         let half = self.dtype == DType::F16 && self.pages() > 0;
         let packed = half && !features.f16;
         let scalar = if half { "f16" } else { register };
-        let (cell, elements) = match (packed, quads) {
+        let (raw, elements) = match (packed, quads) {
             _ if usage.octets => ("vec4u".to_owned(), 8),
             (false, true) => (format!("vec4<{scalar}>"), 4),
             (false, false) => (scalar.to_owned(), 1),
@@ -78,10 +78,10 @@ impl Binding {
         let in_words = usage.octets || (packed && quads);
         let quad = match quads {
             _ if in_words => "vec2u".to_owned(),
-            true => cell.clone(),
+            true => raw.clone(),
             false => format!("vec4<{register}>"),
         };
-        let cell_bytes = elements * self.dtype.size() as u32;
+        let raw_bytes = elements * self.dtype.size() as u32;
         let atomic = usage.adds || (packed && usage.scalar_stores);
         let adds_at_once = usage.adds && (features.float_atomics || self.dtype != DType::F32);
         let word = if adds_at_once { register } else { "u32" };
@@ -92,11 +92,11 @@ impl Binding {
             .set("LAST", self.pages().saturating_sub(1))
             .set("SHARED", self.pages() == 0)
             .set("SHARED_QUADS", if let Space::Workgroup(quads) = self.space { quads } else { 0 })
-            .set("PAGE_CELLS", features.page_bytes / cell_bytes)
+            .set("PAGE_LENGTH", features.page_bytes / raw_bytes)
             .set("T", register)
-            .set("STORED", if atomic { format!("atomic<{word}>") } else { cell.clone() })
+            .set("STORED", if atomic { format!("atomic<{word}>") } else { raw.clone() })
             .set("ADDS_AT_ONCE", adds_at_once)
-            .set("CELL", &cell)
+            .set("RAW", &raw)
             .set("QUADS", quads)
             .set("QUAD", &quad)
             .set("OCTETS", usage.octets)

@@ -1,25 +1,25 @@
 //! Several small kernels as one, each on a range of its workgroups.
 //!
-//! Each keeps its own source, with its top-level names, its arguments and its bindings renamed.
+//! Each kernel keeps its own source, with its top-level names, its arguments and its bindings renamed.
 
 use std::collections::{BTreeMap, HashMap};
 
 use crate::template::is_word;
 use crate::{KernelSpec, LAST_ARGS};
 
-/// One kernel of a [`Body::Bundle`](crate::Body::Bundle). Its argument words follow those of the one before: the
+/// A kernel in a [`Body::Bundle`](crate::Body::Bundle). Its argument words follow those of the previous kernel: the
 /// number of its workgroups, and then its own but for [`LAST_ARGS`].
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Bundled {
-    /// Its workgroups have as many threads as the others'.
+    /// The kernel. All kernels of a bundle have the same workgroup size.
     pub kernel: KernelSpec,
-    /// Where each of its bindings is among the bundle's.
+    /// Where each of the kernel's bindings is among the bundle's.
     pub bindings: Vec<u8>,
 }
 
 /// What `binding.wgsl` declares for bodies and programs, each with a binding's number after it.
 const ACCESSORS: [&str; 10] = [
-    "cell",
+    "raw",
     "fetch4",
     "gather",
     "load",

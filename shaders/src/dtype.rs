@@ -54,7 +54,7 @@ impl DType {
         self.facts().is_float
     }
 
-    /// The dtype that its sums are made in, before they are rounded once: `F32` for `F16`.
+    /// The dtype that this dtype's sums are made in, before they are rounded once: `F32` for `F16`.
     #[inline]
     pub const fn accumulator(self) -> Self {
         self.facts().accumulator

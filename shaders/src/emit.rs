@@ -149,7 +149,7 @@ impl<'a> Emitter<'a> {
         self.some_stores_of_items(items, &|_| true);
     }
 
-    /// The same for the stores that are `chosen`, if there are any.
+    /// Like [`Self::stores_of_items`], for the stores that are `chosen`, if there are any.
     pub(crate) fn some_stores_of_items(&mut self, items: u32, chosen: &dyn Fn(&Store) -> bool) {
         let chosen = |store: &Store| store.level == Level::Element && chosen(store);
         if self.program.stores.iter().any(chosen) {
@@ -234,7 +234,7 @@ impl<'a> Emitter<'a> {
 }
 
 impl Program {
-    /// Its last value, which is a float, as a WGSL function of one [`Expr::Product`] and its column.
+    /// The program's last value, which is a float, as a WGSL function of one [`Expr::Product`] and its column.
     pub fn function(&self, name: &str) -> String {
         let mut emitter = Emitter::new(self);
         let result = emitter.lanes(self.values.len() as ValueId - 1, 0, Level::Element).concat();

@@ -24,7 +24,7 @@ pub struct KernelSpec {
     pub arg_words: u16,
     /// Where the argument words are.
     pub arg_space: ArgSpace,
-    /// What it may use of the device.
+    /// What the kernel may use of the device.
     pub features: Features,
 }
 
@@ -33,16 +33,16 @@ pub struct KernelSpec {
 pub struct Features {
     /// The size of a full page of a binding: a multiple of 16.
     pub page_bytes: u32,
-    /// Whether it has subgroup operations.
+    /// Whether the device has subgroup operations.
     pub subgroups: bool,
-    /// Whether it has the type `f16`. Without it, halves are packed in words.
+    /// Whether the device has the type `f16`. Without it, halves are packed in words.
     pub f16: bool,
-    /// Whether it has matrix units. Such devices convert to `f16` by rounding to the nearest,
-    /// which WGSL does not promise.
+    /// Whether the device has matrix units. Such devices convert to `f16` by rounding to the nearest, which WGSL does
+    /// not promise.
     pub cooperative: bool,
     /// Whether those matrix units are plain WGSL, for tests.
     pub emulated: bool,
-    /// Whether it can add to an `f32` atomically.
+    /// Whether the device can add to an `f32` atomically.
     pub float_atomics: bool,
     /// Whether long loops stay loops. FXC takes many seconds over the unrolled ones.
     pub rolled_loops: bool,
@@ -62,7 +62,7 @@ pub enum ArgSpace {
 }
 
 impl KernelSpec {
-    /// The number of storage bindings that its tensors take.
+    /// The number of storage bindings that the kernel's tensors take.
     pub fn pages(&self) -> u32 {
         self.bindings.iter().map(|binding| binding.pages()).sum()
     }
@@ -74,8 +74,8 @@ impl KernelSpec {
 
     /// The kernel's source, with the entry point `main`.
     ///
-    /// It reads and writes only inside its bindings, and every loop ends, provided that the
-    /// argument words describe the tensors that are bound.
+    /// The kernel reads and writes only inside its bindings, and every loop ends, provided that the argument words
+    /// describe the tensors that are bound.
     pub fn wgsl(&self) -> String {
         let vars =
             Vars::default().set("CHECKED", self.features.bounds_checks).set("PAGES", self.pages());
@@ -96,12 +96,12 @@ impl KernelSpec {
         self.directives() + &math::functions_called_by(&source) + &source
     }
 
-    /// Whether it uses the type `f16`.
+    /// Whether the kernel uses the type `f16`.
     pub fn has_native_halves(&self) -> bool {
         self.features.f16 && self.bindings.iter().any(|binding| binding.dtype == DType::F16)
     }
 
-    /// Whether it adds to an `f32` atomically.
+    /// Whether the kernel adds to an `f32` atomically.
     pub fn has_float_atomics(&self) -> bool {
         let mut stores = self.programs.iter().flat_map(|program| &program.stores);
         self.features.float_atomics
@@ -199,7 +199,7 @@ mod tests {
 
     use crate::*;
 
-    /// No adapter without matrix units ever compiles these, so they are translated here.
+    /// No adapter without matrix units ever compiles the kernels for them, so they are translated here.
     #[test]
     fn kernels_for_matrix_units_translate_and_fit_the_memory_that_they_claim() {
         let matrix = |binding, along_k, run| {

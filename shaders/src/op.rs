@@ -74,7 +74,7 @@ pub enum MapOp {
 }
 
 impl MapOp {
-    /// Whether it is an instruction or two, and no call of a function.
+    /// Whether the op is an instruction or two, and no call of a function.
     pub fn is_simple(self) -> bool {
         use MapOp::{
             Abs, Add, And, Cast, Eq, Floor, Le, Lt, Mul, Neg, Not, Or, Round, Sub, Trunc, Where,
@@ -180,7 +180,7 @@ pub enum ReduceOp {
     Prod,
     Max,
     Min,
-    /// The maximum of floats, in a fifth of the instructions. With a NaN among them, it is any value.
+    /// The maximum of floats, in a fifth of the instructions. With a NaN among them, the result is unspecified.
     Peak,
 }
 

@@ -14,13 +14,13 @@ pub struct Program {
     pub stores: Vec<Store>,
     /// How many neighbouring elements a thread takes at once.
     pub width: Width,
-    /// Whether it has one element for each two neighbouring results of the product that it finishes. The first
+    /// Whether the program has one element for each two neighbouring results of the product that it finishes. The first
     /// of those is [`Expr::Product`], and the second [`Expr::Partner`].
     pub halved: bool,
 }
 
 impl Program {
-    /// How many results of its product there are for each of its elements.
+    /// How many results of the product there are for each element of the program.
     pub(crate) fn share(&self) -> u32 {
         1 + u32::from(self.halved)
     }
@@ -33,10 +33,10 @@ impl Program {
 /// How many neighbouring elements a thread takes at once.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Width {
-    /// One.
+    /// A single element.
     #[default]
     Scalar,
-    /// Four, starting at a multiple of four.
+    /// Four elements, starting at a multiple of four.
     Quad,
 }
 
@@ -58,7 +58,7 @@ pub enum Level {
     Row,
 }
 
-/// One value of a program.
+/// A value of a program.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[allow(missing_docs)]
 pub struct Instruction {
@@ -76,8 +76,8 @@ pub enum Expr {
     Address(Addressing),
     /// An element of the binding at this position.
     Load(u8, Addressing),
-    /// The same from a vector that every row shares, such as a bias. The access takes the element's
-    /// column, which saves a division. Tiled products of quads and reducing kernels know it.
+    /// A load from a vector that every row shares, such as a bias. The access takes the element's column, which saves a
+    /// division. Tiled products of quads and reducing kernels know it.
     LoadByColumn(u8, Addressing),
     /// An element of the binding at this position, or zero when the index is out of range.
     Gather(u8, Indexed),
@@ -202,7 +202,7 @@ pub struct Store {
 pub enum Destination {
     /// An address of the element's own.
     Own(Addressing),
-    /// The same for a range of the elements alone.
+    /// An address of the element's own, for a range of the elements alone.
     Range {
         /// From a position in the range to its address.
         access: Addressing,
@@ -211,9 +211,9 @@ pub enum Destination {
     },
     /// An indexed address, which other elements may store to as well.
     Scatter(Indexed),
-    /// The same, adding to what is there. The dtype is a number of 32 bits.
+    /// An indexed address, adding to what is there. The dtype is a number of 32 bits.
     ScatterAdd(Indexed),
-    /// An entry of the table of faults, where a condition holds. It gets the run's stamp and the value's bits.
+    /// An entry of the table of faults, where a condition holds. The entry gets the run's stamp and the value's bits.
     Fault {
         /// A truth value.
         condition: ValueId,

@@ -8,17 +8,17 @@
 
 /// WGSL with an entry point `main`, and the values that it names.
 ///
-/// It may call `workgroup_index`, each binding's `load_N` and `store_N`, and `finish` or
-/// `finish_quad`, which run the kernel's program on its results.
+/// The WGSL may call `workgroup_index`, each binding's `load_N` and `store_N`, and `finish` or `finish_quad`, which run
+/// the kernel's program on its results.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Template {
     wgsl: &'static str,
     vars: Vars,
     pub(crate) params: Vec<&'static str>,
     pub(crate) quads: Vec<u8>,
-    /// How many results `finish_all` takes, if it has that.
+    /// How many results `finish_all` takes, if the body calls it.
     pub(crate) batch: Option<u32>,
-    /// If it runs on matrix units, its workgroup memory.
+    /// The workgroup memory of a body that runs on matrix units.
     pub(crate) cooperative_bytes: Option<u32>,
 }
 
@@ -29,23 +29,23 @@ impl Template {
         Self { wgsl, vars, params, quads, batch: None, cooperative_bytes: None }
     }
 
-    /// Names the first argument words, which it reads as `args.NAME`.
+    /// Names the first argument words, which the body reads as `args.NAME`.
     pub fn with_params(self, params: Vec<&'static str>) -> Self {
         Self { params, ..self }
     }
 
-    /// Names bindings whose aligned quads it moves whole, with `load4_N` and `store4_N`. They have no `store_N`.
+    /// Names bindings whose aligned quads the body moves whole, with `load4_N` and `store4_N`. They have no `store_N`.
     pub fn with_quads(mut self, bindings: &[u8]) -> Self {
         self.quads.extend(bindings);
         self
     }
 
-    /// Gives it `finish_all`, which takes this many indices and as many results. If `WIDE` is set, those are quads.
+    /// Declares `finish_all`, which takes this many indices and as many results. If `WIDE` is set, those are quads.
     pub fn finishing(self, results: u32) -> Self {
         Self { batch: Some(results), ..self }
     }
 
-    /// Says that it uses cooperative matrices, and this much workgroup memory.
+    /// Says that the body uses cooperative matrices, and this much workgroup memory.
     pub fn on_matrix_units(self, workgroup_bytes: u32) -> Self {
         Self { cooperative_bytes: Some(workgroup_bytes), ..self }
     }

@@ -7,7 +7,7 @@ use std::fmt::Display;
 #[derive(Clone, Debug, Default)]
 pub struct Choices {
     pub chosen: BTreeMap<String, String>,
-    /// While variants are being timed, the rank of the one that all other work is to try.
+    /// While variants are being timed, the rank of the variant that all other work is to try.
     pub on_trial: Option<usize>,
 }
 
@@ -19,8 +19,8 @@ pub struct Trial {
 }
 
 impl Choices {
-    /// One of `ranked`, whose first is the best by estimate. A chosen variant that is not among
-    /// them, as one from another release may not be, is passed over.
+    /// Picks a variant from `ranked`, whose first is the best by estimate. A stored choice that is not in `ranked`,
+    /// such as one from another release, is ignored.
     pub(crate) fn pick<T: Copy + Display>(
         &self,
         work: impl FnOnce() -> String,

@@ -86,7 +86,7 @@ fn launch(launch: &Launch) -> String {
             Body::Matvec(_) => "matvec".to_owned(),
             Body::Attention(attention) => format!("attention {}", attention.form),
             Body::Bundle(parts) => format!("{} products", parts.len()),
-            Body::Linear(_) => "rows by a weight in cells".to_owned(),
+            Body::Linear(_) => "rows by a weight in packets".to_owned(),
             Body::CooperativeLinear(_) => "a product of few rows on matrix units".to_owned(),
             Body::Template(_) => "a kernel of its own".to_owned(),
         },

@@ -2,9 +2,9 @@
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PlanError {
-    /// One value takes more bytes than a buffer can have.
+    /// A value takes more bytes than a buffer can have.
     TooLarge { needed: u64, limit: u64 },
-    /// One primitive's tensors take more storage bindings than a kernel can have.
+    /// A primitive's tensors take more storage bindings than a kernel can have.
     TooManyBindings { needed: u32, limit: u32 },
 }
 

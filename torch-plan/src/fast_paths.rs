@@ -28,17 +28,18 @@ pub enum FastPath {
     NativeHalves,
     /// Arguments in push constants. Its twin has them in a uniform buffer.
     Immediates,
-    /// Adding to a float in one atomic step, as `scatter_add` does. Its twin retries until no one came between.
+    /// Adding to a float in one atomic step, as `scatter_add` does. Its twin retries until no other thread has written
+    /// meanwhile.
     FloatAtomics,
     /// Products of 64 bits in place of the divisions that turn an index into an address.
     LongProducts,
-    /// Multiplying a few rows by quantised weights as integers, four bytes to an instruction. Each eight elements of
-    /// a row are first rounded to 15 bits of their largest. Its twin unpacks the weights to floats.
+    /// Multiplying a few rows by quantised weights with int8 dot products, four bytes to an instruction. Each eight
+    /// elements of a row are first rounded to 15 bits of their largest. Its twin unpacks the weights to floats.
     IntegerProducts,
 }
 
 impl FastPath {
-    /// From those that few kernels use to those that many do.
+    /// Every path, from those that few kernels use to those that many do.
     const ALL: [Self; 13] = [
         Self::IntegerProducts,
         Self::FloatAtomics,
@@ -105,7 +106,7 @@ impl FastPaths {
         Self(self.0 & !others.with(Self::of([(FastPath::MatrixUnits, breaks)])).0)
     }
 
-    /// From those that few kernels use to those that many do.
+    /// The paths in the set, from those that few kernels use to those that many do.
     pub fn iter(self) -> impl DoubleEndedIterator<Item = FastPath> {
         FastPath::ALL.into_iter().filter(move |&path| self.has(path))
     }

@@ -1,12 +1,12 @@
 //! The planner of torch-scope: pure functions from a [`Trace`] to kernels and a memory layout.
 //!
-//! A [`TraceBuilder`] makes a trace of [`prims`], and [`rewrite`] makes a better one of that, which the device has
-//! kernels for. Its [`Schedule`] depends on the structure alone, so it is found once. A [`Plan`] adds sizes, and is
-//! remade from its predecessor when they change.
+//! A [`TraceBuilder`] makes a trace of [`prims`], and [`rewrite`] turns that into a better trace, which the device has
+//! kernels for. A trace's [`Schedule`] depends on the structure alone, so it is found once. A [`Plan`] adds sizes, and
+//! is remade from its predecessor when they change.
 //!
 //! This crate is internal to torch-scope and has no stable interface of its own.
 
-// What users see of it is documented, and `torch-scope`'s own lint checks that.
+// What users see of this crate is documented, and `torch-scope`'s own lint checks that.
 #![allow(missing_docs)]
 
 mod choices;

@@ -16,10 +16,10 @@ const COARSE_BYTES: u64 = 256 << 10;
 /// Everything needed to replay a trace with one geometry.
 pub struct Plan {
     pub schedule: Arc<Schedule>,
-    /// How that differs from the structure's own schedule.
+    /// How this plan's schedule differs from the structure's own.
     savings: Savings,
     pub geometry: Geometry,
-    /// One for each group.
+    /// A step for each group.
     pub steps: Vec<Arc<Step>>,
     /// Has a lease for each slot, and then one for each step's scratch.
     pub arena: Arc<ArenaLayout>,
@@ -138,8 +138,8 @@ impl Plan {
         (self.schedule.groups[at].nodes.iter().map(|&id| trace.flops(id)).sum(), bytes.sum())
     }
 
-    /// The node that a step's time is likeliest to go to: its product or reduction, or else one of
-    /// the call with the most arithmetic. `call` tells which call a node is part of.
+    /// The node that a step's time is likeliest to go to: its product or reduction, or else a node of the call with the
+    /// most arithmetic. `call` tells which call a node is part of.
     pub fn costliest(&self, at: usize, trace: &Trace, call: impl Fn(NodeId) -> u32) -> NodeId {
         let group = &self.schedule.groups[at];
         if trace.node(group.anchor).class().is_anchor() {

@@ -26,7 +26,7 @@ pub trait ShapeEdits {
     fn insert(&mut self, at: usize, size: usize);
     fn push(&mut self, size: usize);
     fn remove(&mut self, at: usize);
-    /// The shape that both broadcast to, if there is one.
+    /// The shape that both shapes broadcast to, if there is one.
     fn broadcast(&self, other: &Self) -> Option<Shape>;
 }
 

@@ -24,7 +24,7 @@ pub struct Target {
     pub emulates_matrix_units: bool,
 }
 
-/// The size of a GPU, which estimates of time need. No API gives it, so it goes by the kind of device.
+/// The size of a GPU, which estimates of time need. No API gives the size, so it is guessed from the kind of device.
 #[derive(Clone, Copy, Debug)]
 pub struct Profile {
     /// NVIDIA's streaming multiprocessors, AMD's compute units or Apple's cores.

@@ -85,7 +85,7 @@ impl Plan {
             };
             ensure(trace.bytes(id) <= room, || format!("%{id} is larger than its slot"))?;
         }
-        // At each step, those that end before it leave, and then those that start in it come.
+        // At each step, the leases that have ended leave, and then the leases that start in that step are added.
         let leases = arena.leases.iter().zip(&arena.spots).filter(|(lease, _)| lease.bytes > 0);
         let mut events: Vec<_> = leases
             .flat_map(|(lease, &spot)| {

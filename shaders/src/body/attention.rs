@@ -12,7 +12,7 @@ params! {
     AttentionParams {
         /// The number of heads in all samples together.
         batch,
-        /// Those in one sample.
+        /// The number of heads in one sample.
         heads,
         queries,
         /// The distances between rows, which are multiples of four.
@@ -21,10 +21,10 @@ params! {
     }
 }
 
-/// One operand of attention.
+/// An operand of attention.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Heads {
-    /// Its binding.
+    /// The operand's binding.
     pub binding: u8,
     /// From a head's number to its first element.
     pub origin: Addressing,
@@ -45,7 +45,7 @@ pub struct Attention {
     pub quads: u32,
     /// How the work is divided.
     pub form: Form,
-    /// What it computes.
+    /// What the kernel computes.
     pub role: Role,
 }
 
@@ -59,12 +59,12 @@ pub enum Role {
     /// which have one query each, and the same keys, values and position.
     #[allow(missing_docs)]
     Parts { scratch: u8, parts: u16, group: u32 },
-    /// The result, from those parts.
+    /// The result, joined from what [`Self::Parts`] has stored.
     #[allow(missing_docs)]
     Join { scratch: u8, parts: u16 },
-    /// In [`Form::Gradient`]: that of the queries, or those of the keys and values.
+    /// In [`Form::Gradient`]: the gradient of the queries, or those of the keys and values.
     Gradient {
-        /// Which of those.
+        /// True for the keys and values, and false for the queries.
         of_keys: bool,
         /// The result's gradient, and the statistics of each query.
         operands: [Heads; 2],
@@ -92,16 +92,16 @@ pub enum Form {
     /// A workgroup for each `4 * bands` queries, which takes `16 * keys_each` keys at a time.
     #[allow(missing_docs)]
     Prefill { bands: u32, keys_each: u32 },
-    /// The same for halves, on matrix units: `shares` subgroups of 32 for each band of 16 queries.
+    /// Prefill for halves, on matrix units: `shares` subgroups of 32 for each band of 16 queries.
     #[allow(missing_docs)]
     Cooperative { bands: u32, shares: u32, keys: u32 },
-    /// The same with one subgroup for each band, whose results stay in fragments.
+    /// Prefill on matrix units with one subgroup for each band, whose results stay in fragments.
     #[allow(missing_docs)]
     Resident { bands: u32, keys: u32 },
     /// A workgroup for each `4 * bands` queries or keys, which takes `16 * each` of the others at a time.
     #[allow(missing_docs)]
     Gradient { bands: u32, each: u32 },
-    /// The same on matrix units, with a subgroup for each band of 16.
+    /// The gradients on matrix units, with a subgroup for each band of 16.
     #[allow(missing_docs)]
     ResidentGradient { bands: u32 },
 }
@@ -152,7 +152,7 @@ impl Form {
         })
     }
 
-    /// The same for the gradients.
+    /// Like [`Self::ranked`], for the gradients' kernels.
     pub fn ranked_for_gradients(
         quads: u32,
         workgroup_bytes: u32,
@@ -168,7 +168,7 @@ impl Form {
             .filter(move |form| quads <= 64 && form.tile_bytes(quads) <= workgroup_bytes)
     }
 
-    /// Whether it was the quickest of its kind for a few hundred queries.
+    /// Whether this form was measured as the quickest of its kind for a few hundred queries.
     pub fn suits_short_sequences(self, quads: u32) -> bool {
         quads <= 16
             && matches!(
@@ -179,7 +179,7 @@ impl Form {
             )
     }
 
-    /// Whether it runs on matrix units.
+    /// Whether this form runs on matrix units.
     pub fn is_cooperative(self) -> bool {
         matches!(
             self,
@@ -187,7 +187,7 @@ impl Form {
         )
     }
 
-    /// The workgroup memory for its tiles of queries, keys and scores.
+    /// The workgroup memory for this form's tiles of queries, keys and scores.
     pub(super) fn tile_bytes(self, quads: u32) -> u32 {
         match self {
             Self::Decode => 0,
@@ -206,7 +206,7 @@ impl Form {
         }
     }
 
-    /// The workgroups for one head, which has this many queries, or keys where it is their gradient.
+    /// The workgroups for one head with this many queries. For the keys' gradient, `queries` counts keys.
     pub fn workgroups(self, queries: u32) -> u32 {
         match self {
             Self::Decode => queries,

@@ -35,7 +35,7 @@ pub(super) fn matvec(
         .set("BLOCKS", blocks)
         .set("B_ALONG_K", b.along_k)
         .set_each(["A_FETCHED", "B_FETCHED"], [a, b].map(|operand| operand.quad("f32", quads)))
-        // With more rows, it would take too many registers.
+        // With more rows, fetching the left matrix ahead would take too many registers.
         .set("LEFT_AHEAD", *rows == 1 && prologue.is_none());
     epilogue(&programs[0])
         + &team_entry(&vars)
@@ -46,28 +46,28 @@ pub(super) fn matvec(
 /// The division of a product of few rows and one large matrix that lies along `k`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Linear {
-    /// The left matrix in quads, and the right one in cells of 16 bytes.
+    /// The left matrix in quads, and the right one in packets of 16 bytes.
     pub operands: [MatrixOperand; 2],
     /// The rows that a workgroup computes, and the columns for each of its teams: each up to 4.
     pub size: [u32; 2],
     /// The threads in a team: 8, 16 or 32.
     pub lanes: u32,
-    /// The cells of each column that a thread loads in a round.
-    pub cells: u32,
+    /// The packets of each column that a thread loads in a round.
+    pub packets: u32,
     /// Whether `k` takes more than one round.
     pub many_rounds: bool,
-    /// Whether it is a whole number of rounds.
+    /// Whether `k` is a whole number of rounds.
     pub whole: bool,
     /// As in a [`Matvec`].
     pub prologue: Option<u32>,
-    /// Whether codes are multiplied as integers, by a left matrix that is rounded to 16 bits.
-    pub in_digits: bool,
+    /// Whether codes are multiplied by int8 dot products, with a left matrix that is quantised to 16 bits.
+    pub int8_dots: bool,
 }
 
 impl Linear {
     /// The steps of `k` in a round.
     pub fn round(&self) -> u32 {
-        self.lanes * self.cells * self.operands[1].run
+        self.lanes * self.packets * self.operands[1].run
     }
 
     /// The columns that a workgroup computes.
@@ -75,7 +75,7 @@ impl Linear {
         THREADS / self.lanes * self.size[1]
     }
 
-    /// The workgroup memory that it needs beside a prologue's.
+    /// The workgroup memory that the product needs beside a prologue's.
     pub fn workgroup_bytes(&self) -> u32 {
         let left = if self.prologue.is_some() { 0 } else { self.round() };
         4 * self.size[0] * (left + self.columns() * (self.lanes + 4))
@@ -88,13 +88,13 @@ pub(super) fn linear(
     linear: &Linear,
     quads: &[String],
 ) -> String {
-    let Linear { operands: [a, b], size, lanes, cells, many_rounds, whole, prologue, in_digits } =
+    let Linear { operands: [a, b], size, lanes, packets, many_rounds, whole, prologue, int8_dots } =
         linear;
-    let digits = b.packing.filter(|_| *in_digits);
-    let digits = digits.map(|it| it.vars(b.binding, true).render(wgsl::matmul::INT8_DOT));
-    // A part of a cell is a word or an octet, unless all of it makes short code.
+    let int8_dot = b.packing.filter(|_| *int8_dots);
+    let int8_dot = int8_dot.map(|it| it.vars(b.binding, true).render(wgsl::matmul::INT8_DOT));
+    // A packet is multiplied a word or an octet at a time, unless the code for a whole packet is short.
     let parts = match b.packing {
-        Some(_) if !in_digits => 4,
+        Some(_) if !int8_dots => 4,
         Some(_) if size[0] > 1 || size[1] > 2 => b.run / 8,
         _ => 1,
     };
@@ -103,9 +103,9 @@ pub(super) fn linear(
         .set_each(["ROWS", "COLS"], *size)
         .set_each(["LANES", "LANE_QUADS"], [*lanes, lanes / 4])
         .set("NEAR", 8)
-        .set("IN_DIGITS", in_digits)
+        .set("INT8_DOTS", int8_dots)
         .set_each(["PARTS", "PART_OCTETS"], [parts, b.run / 8 / parts])
-        .set_each(["CELLS", "STEPS"], [*cells, b.run])
+        .set_each(["PACKETS", "STEPS"], [*packets, b.run])
         .set("WORD_QUADS", b.run / if b.packing.is_some() { 16 } else { 4 })
         .set_each(["MANY_ROUNDS", "WHOLE"], [many_rounds, whole])
         .set("LEFT_FETCHES", (size[0] * linear.round() / 8).div_ceil(THREADS))
@@ -117,18 +117,18 @@ pub(super) fn linear(
         .set("A_FETCHED", a.quad("f32", quads))
         .set_each(["B_FETCH", "B_FETCHED"], [b.fetch(), &b.fetched("f32", quads)]);
     team_entry(&vars)
-        + &digits.unwrap_or_default()
+        + &int8_dot.unwrap_or_default()
         + &few_rows(vars, programs, [a, b], *prologue, 1, quads, wgsl::matmul::LINEAR)
 }
 
-/// The same division for up to 16 rows of halves, on matrix units.
+/// The division of a [`Linear`] product for up to 16 rows of halves, on matrix units.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct CooperativeLinear {
-    /// Both matrices in cells of 16 bytes.
+    /// Both matrices in packets of 16 bytes.
     pub operands: [MatrixOperand; 2],
     /// The rows, which are 8 or 16, and the columns that a workgroup computes, which are 16 or 32.
     pub size: [u32; 2],
-    /// The steps of `k` in a stage: 256 or 512, for which each thread has whole cells to load.
+    /// The steps of `k` in a stage: 256 or 512, for which each thread has whole packets to load.
     pub depth: u32,
     /// The stages that are in flight, which make a round.
     pub ahead: u32,
@@ -137,12 +137,13 @@ pub struct CooperativeLinear {
 }
 
 impl CooperativeLinear {
-    /// The subgroups that store their sums at a time. With 32 columns it is few, so that a core holds two workgroups.
+    /// The subgroups that store their sums at a time. With 32 columns they are few, so that a core holds two
+    /// workgroups.
     fn at_once(&self) -> u32 {
         if self.size[1] > 16 { 2 } else { 8 }
     }
 
-    /// That of a stage and of those sums.
+    /// The workgroup memory for a stage and for the sums that are stored at a time.
     pub fn workgroup_bytes(&self) -> u32 {
         let [rows, cols] = self.size;
         2 * (rows + cols) * self.depth + 16 * (16 + cols) + 1024 * self.at_once()
@@ -160,7 +161,7 @@ pub(super) fn cooperative_linear(
         .set_each(["ROWS", "COLS"], [rows, cols])
         .set_each(["DEPTH", "AHEAD"], [depth, ahead])
         .set_each(["BLOCKS", "SHARE_STEPS"], [cols / 16, depth / 128 * cols / 16])
-        .set_each(["STEPS", "CELL_OCTETS"], [b.run, b.run / 8])
+        .set_each(["STEPS", "PACKET_OCTETS"], [b.run, b.run / 8])
         .set("AT_ONCE", linear.at_once())
         .set_each(["TURNS", "TURN_SHARERS"], [8 / linear.at_once(), linear.at_once() * 16 / cols])
         .set("IN_HALVES", b.packing.is_some_and(|it| it.has_half_scales && it.blocks.is_nibbles()))

@@ -8,7 +8,7 @@ use crate::{Program, Width, wgsl};
 /// The side of the tiles of [`Order::Tiles`].
 const TILE: u32 = 32;
 
-/// One program of a [`Body::Map`](super::Body::Map).
+/// A program of a [`Body::Map`](super::Body::Map).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct MapPart {
     /// The position of its argument words, which [`Order::words`] gives.
@@ -20,7 +20,7 @@ pub struct MapPart {
 /// The order in which threads take elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Order {
-    /// That of memory, with this many elements or quads for each thread.
+    /// The order of memory, with this many elements or quads for each thread.
     Linear(u32),
     /// Square tiles of the result as a matrix, for a transposed operand. The program is scalar.
     Tiles,

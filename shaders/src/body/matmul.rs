@@ -32,7 +32,7 @@ params! {
     PartialsParams {
         /// The elements of the product.
         count,
-        /// How many parts each has.
+        /// How many parts each element's sum has.
         parts,
     }
 }
@@ -40,7 +40,7 @@ params! {
 /// How one matrix of a product is read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct MatrixOperand {
-    /// Its binding.
+    /// The matrix's binding.
     pub binding: u8,
     /// From the batch index to its first element.
     pub batch: Addressing,
@@ -49,13 +49,13 @@ pub struct MatrixOperand {
     /// From a step of `k` to its distance from the first. With several axes here and in `line`, the
     /// matrix can be the windows of an image, which makes the product a convolution.
     pub step: Addressing,
-    /// Whether it is read in runs along `k`, or else across lines.
+    /// Whether the matrix is read in runs along `k`, or else across lines.
     pub along_k: bool,
-    /// How many aligned neighbours one load takes: 1, 4, or a cell of 16 bytes, which is 8 halves or more codes.
+    /// How many aligned neighbours one load takes: 1, 4, or a *packet* of 16 bytes, which is 8 halves or more codes.
     pub run: u32,
-    /// Set if the binding holds codes, not values. It is then read in quads or cells along `k`.
+    /// Set if the binding holds codes, not values. It is then read in quads or packets along `k`.
     pub packing: Option<Packing>,
-    /// Set for windows that reach past their image. It then stands for `line` and `step`.
+    /// Set for windows that reach past their image. `line` and `step` are then unused.
     pub padded: Option<PaddedWindows>,
 }
 
@@ -64,7 +64,7 @@ pub struct MatrixOperand {
 pub struct PaddedWindows {
     /// The height and width of a window.
     pub size: [u32; 2],
-    /// The first argument. They are the windows in a row and the distance between channels, and then
+    /// The position of the argument words, which are the windows in a row and the distance between channels, and then
     /// pairs for y and x: the stride, padding and dilation, the image's size, and its own strides.
     pub args: u16,
 }
@@ -72,9 +72,9 @@ pub struct PaddedWindows {
 /// The bindings of a matrix in [`Blocks`], beside that of its codes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Packing {
-    /// What they hold.
+    /// The format of the planes.
     pub blocks: Blocks,
-    /// The scales, and then those of the zero points, the high bits and the subscales that it has.
+    /// The bindings of the scales, and then of whichever the format has of zero points, high bits and subscales.
     pub planes: [u8; 3],
     /// Whether the scales are halves, and the device has that type.
     pub has_half_scales: bool,
@@ -85,7 +85,7 @@ pub struct Packing {
 pub struct Blocks {
     /// The size of a code, or of its low part: 4 or 8.
     pub bits: u8,
-    /// How many more bits it has, in a plane of their own: 0, 1 or 2.
+    /// How many more bits a code has, in a plane of their own: 0, 1 or 2.
     pub high_bits: u8,
     /// How many neighbours along `k` share a scale, which is a multiple of 4. `None` is a whole line.
     pub length: Option<u16>,
@@ -114,8 +114,8 @@ impl Blocks {
     pub const LEVELS: [i8; 16] =
         [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
 
-    /// The codes in 16 bytes, if those are sure to share a block.
-    pub fn cell(self) -> Option<u32> {
+    /// The codes in a packet of 16 bytes, if those are sure to share a block.
+    pub fn packet(self) -> Option<u32> {
         let codes = 128 / u32::from(self.bits);
         self.length.is_none_or(|length| u32::from(length).is_multiple_of(codes)).then_some(codes)
     }
@@ -133,7 +133,7 @@ impl Blocks {
 
 impl Packing {
     /// What `blocks.wgsl` and `int8_dot.wgsl` name, for codes in the binding `codes`.
-    pub(super) fn vars(self, codes: u8, in_cells: bool) -> Vars {
+    pub(super) fn vars(self, codes: u8, in_packets: bool) -> Vars {
         let Self { blocks, planes: [scales, second, third], has_half_scales } = self;
         let levels = Blocks::LEVELS.as_chunks().0.iter().map(|quad| {
             format!(
@@ -156,7 +156,7 @@ impl Packing {
             .set("BLOCK", blocks.length.unwrap_or(0))
             .set("SCALE", if has_half_scales { "f16" } else { "f32" })
             .set("MIDDLE", middle)
-            .set("IN_CELLS", in_cells)
+            .set("IN_PACKETS", in_packets)
             .set("IS_PLAIN", blocks.high_bits == 0 && blocks.coding != Coding::Levels)
             .set("HAS_ZEROS", blocks.coding == Coding::ZeroPoint)
             .set("HAS_OFFSETS", blocks.coding == Coding::Offset)
@@ -167,7 +167,7 @@ impl Packing {
 }
 
 impl MatrixOperand {
-    /// What its templates name. Kernels compute with the type `element`.
+    /// The values that an operand's templates name. Kernels compute with the type `element`.
     pub(super) fn vars(
         &self,
         vars: &Vars,
@@ -202,7 +202,7 @@ impl MatrixOperand {
             .set("RUN", self.run.max(4))
             .set("OCTETS", self.run == 8)
             .set("RUN_QUADS", self.run.div_ceil(4))
-            .set("IN_CELLS", self.run > 8)
+            .set("IN_PACKETS", self.run > 8)
             .set("FETCH", self.fetch())
             .set("PACKED", self.packing.is_some())
             .set("PACKING", packing.map(|it| it.render(wgsl::matmul::BLOCKS)).unwrap_or_default())
@@ -215,8 +215,8 @@ impl MatrixOperand {
     pub(super) fn fetch(&self) -> &'static str {
         match (self.packing, self.run) {
             (Some(_), ..=4) => "fetch_packed",
-            (Some(_), _) => "fetch_packed_cell",
-            (None, 8) => "cell",
+            (Some(_), _) => "fetch_packet",
+            (None, 8) => "raw",
             (None, _) => "fetch4",
         }
     }
@@ -225,7 +225,7 @@ impl MatrixOperand {
     pub(super) fn fetched(&self, element: &str, quads: &[String]) -> String {
         match self.run {
             8 => "vec4u".to_owned(),
-            9.. => "PackedCell".to_owned(),
+            9.. => "Packet".to_owned(),
             _ => self.quad(element, quads),
         }
     }

@@ -47,9 +47,9 @@ pub enum Body {
     /// A product with few rows, in which a team shares each sum. Its epilogue is one scalar wide.
     /// Takes [`MatmulParams`] and a [`Team`].
     Matvec(Matvec),
-    /// The same for one large right matrix that lies along `k`. Its team is the whole workgroup.
+    /// A product of few rows and one large right matrix that lies along `k`. Its team is the whole workgroup.
     Linear(Linear),
-    /// The same on matrix units. Takes [`MatmulParams`].
+    /// [`Self::Linear`] on matrix units. Takes [`MatmulParams`].
     CooperativeLinear(CooperativeLinear),
     /// A body that a primitive brings along, with the program as its epilogue.
     Template(Template),
@@ -73,7 +73,7 @@ impl Body {
         }
     }
 
-    /// The bindings that it loads quads from, apart from its programs.
+    /// The bindings that the body loads quads from, apart from its programs.
     pub(crate) fn quad_bindings(&self, width: Width) -> Vec<u8> {
         match self {
             Self::Matmul { operands, .. }
@@ -91,7 +91,7 @@ impl Body {
         }
     }
 
-    /// The workgroup memory of its tiles, if it has a choice of them.
+    /// The workgroup memory of the body's tiles, if it has a choice of them.
     pub fn tile_bytes(&self) -> u32 {
         match self {
             Self::Matmul { tile, .. } => tile.workgroup_bytes(),
@@ -110,7 +110,7 @@ impl Body {
         if let Self::Matmul { tile, .. } = self { tile.threads() } else { THREADS }
     }
 
-    /// Whether it runs on matrix units.
+    /// Whether the body runs on matrix units.
     pub fn is_cooperative(&self) -> bool {
         match self {
             Self::Matmul { tile, .. } => tile.unit == Unit::Subgroup,
@@ -172,7 +172,7 @@ fn epilogue(program: &Program) -> String {
     vars.set("PROGRAM", emitter.finish()).render(wgsl::common::EPILOGUE)
 }
 
-/// Declares `finish_all`, which does the same for this many results at once.
+/// Declares `finish_all`, which runs such a program on this many results at once.
 fn batch_epilogue(program: &Program, items: u32) -> String {
     let mut emitter = Emitter::new(program);
     emitter.stores_of_items(items);

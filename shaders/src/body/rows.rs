@@ -14,9 +14,9 @@ params! {
     RowsParams {
         /// The number of results.
         rows,
-        /// The elements combined into each.
+        /// The elements that are combined into each result.
         cols,
-        /// The distance between them.
+        /// The distance between a row's elements.
         inner,
         /// How many teams share a row. Row values are stored as `[parts, rows]`.
         parts,
@@ -41,10 +41,10 @@ impl Reduction {
 /// How a thread goes through its share of a row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum RowTraversal {
-    /// It keeps this many elements or quads in registers, which are all that it has. The row is
-    /// contiguous, and only the last four items can be past its end.
+    /// The thread keeps its whole share, this many elements or quads, in registers. The row is contiguous, and only the
+    /// last four items can be past its end.
     InRegisters(u32),
-    /// It loops, taking this many each round, and loads them again in each pass.
+    /// The thread loops, taking this many each round, and loads them again in each pass.
     Looped(u32),
 }
 
@@ -128,7 +128,7 @@ fn depths(program: &Program) -> Vec<u32> {
     depths
 }
 
-/// One pass that makes every one of `reductions`, and the `stores` that are chosen.
+/// Writes a pass that makes all `reductions`, and the `stores` that are chosen.
 fn reduce(
     emitter: &mut Emitter,
     passes: RowTraversal,

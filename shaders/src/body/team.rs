@@ -9,8 +9,7 @@ params! {
     Team {
         /// A team has `1 << lane_bits` lanes.
         lane_bits,
-        /// Its lanes are `1 << lane_shift` threads apart: 0, or whatever spreads them over the
-        /// whole workgroup.
+        /// A team's lanes are `1 << lane_shift` threads apart: 0, or whatever spreads them over the whole workgroup.
         lane_shift,
     }
 }

@@ -13,8 +13,8 @@ pub struct Tile {
     pub blocks: [u32; 2],
     /// The part of `k` staged in workgroup memory at once.
     pub depth: u32,
-    /// Whether the stage avoids bank conflicts by its order, and has no padding. That takes more
-    /// arithmetic, and pays where a core then holds another workgroup. It needs threads in eights.
+    /// Whether the stage avoids bank conflicts by a swizzle, and has no padding. That takes more arithmetic, and pays
+    /// where a core then holds another workgroup. The threads must come in eights.
     pub dense: bool,
 }
 
@@ -46,7 +46,7 @@ impl Tile {
         matches!(self.unit, Unit::Thread(_)) && self.blocks[0] * self.blocks[1] >= 8
     }
 
-    /// The most workgroup memory that it needs, in bytes.
+    /// The most workgroup memory that the tile needs, in bytes.
     pub fn workgroup_bytes(self) -> u32 {
         let ([rows, cols], depth) = (self.size(), self.depth);
         let units = self.units[0] * self.units[1];

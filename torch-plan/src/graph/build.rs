@@ -37,7 +37,8 @@ impl Graph<'_> {
         self.push(Map(op), dtype, shape, &operands)
     }
 
-    /// The same for a comparison, or in the dtype of the last operand. Halves give `F32`.
+    /// An elementwise function that gives `Bool` if it compares, and otherwise its last operand's dtype. Halves give
+    /// `F32`.
     pub(crate) fn map(&mut self, op: MapOp, operands: &[Value]) -> Value {
         let dtype = match op {
             MapOp::Eq | MapOp::Ne | MapOp::Lt | MapOp::Le => DType::Bool,
@@ -64,12 +65,12 @@ impl Graph<'_> {
         self.cast(value, self.dtype(value))
     }
 
-    /// The same elements in a node that has memory.
+    /// `value` in a node that has memory: a copy, if its own node is virtual.
     pub(crate) fn in_memory(&mut self, value: Value) -> Value {
         if self.prim(value.node).is_virtual() { self.copy(value) } else { value }
     }
 
-    /// The same elements under `shape`, copied if they must be.
+    /// `value` under another shape, copied if strides cannot express that.
     pub(crate) fn reshape(&mut self, value: Value, shape: impl Into<Shape>) -> Value {
         let shape = shape.into();
         value.reshape(shape).unwrap_or_else(|| self.copy(value).view(|_| Layout::contiguous(shape)))

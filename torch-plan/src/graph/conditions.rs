@@ -1,7 +1,7 @@
 //! What a rewrite has assumed of the run-time values: the numbers and offsets, which are no part of its key.
 //!
-//! Most of those pass through to the new trace. A rewrite that looks at one leaves a condition, and a call that
-//! breaks it is rewritten anew.
+//! Most run-time values pass through to the new trace. A rewrite that looks at a value leaves a condition, and a call
+//! that breaks the condition is rewritten anew.
 
 use torch_shaders::DType;
 
@@ -57,8 +57,8 @@ impl Graph<'_> {
         constant
     }
 
-    /// The elements of `outer`, which views a copy of `inner`, where `inner` has them. It assumes the offset of `outer`
-    /// unless `inner` is a whole result.
+    /// `outer` views a copy of `inner`. This gives the same elements as a view of `inner`'s node. Unless `inner` is a
+    /// whole result, the offset of `outer` is assumed to stay as it is.
     pub(crate) fn through(&mut self, outer: Value, inner: Value) -> Option<Value> {
         if self.is_whole(inner) {
             return Some(Value { node: inner.node, ..outer });
@@ -70,7 +70,7 @@ impl Graph<'_> {
         Some(Value { layout, ..inner })
     }
 
-    /// The same view, assuming that its offset stays as it is.
+    /// Assumes that a view's offset stays as it is, and gives the view with that fixed offset.
     pub(crate) fn pin_offset(&mut self, value: Value) -> Value {
         if let Some(at) = value.follows {
             self.assume(at, None);
@@ -78,7 +78,7 @@ impl Graph<'_> {
         Value { follows: None, ..value }
     }
 
-    /// Whether two values have the same elements in the same order. If so, it assumes that they always will.
+    /// Whether two values have the same elements in the same order. If so, a condition holds later calls to that.
     pub(crate) fn are_same(&mut self, a: Value, b: Value) -> bool {
         let are_same = (a.node, a.layout.offset) == (b.node, b.layout.offset)
             && a.layout.merged() == b.layout.merged();

@@ -1,7 +1,7 @@
 //! What the user said, as nodes with shapes that [rules](crate::rewrite) and [`select`](crate::select) can change.
 //!
-//! A graph is made only when a recorded trace has a new structure or geometry. What it becomes is kept, and is used
-//! for every later trace that has the same. So nothing here may depend on a run-time value without leaving a
+//! A graph is made only when a recorded trace has a new structure or geometry. The rewritten trace is kept, and serves
+//! every later trace with that structure and geometry. So nothing here may depend on a run-time value without leaving a
 //! [condition](conditions).
 
 mod build;
@@ -33,9 +33,9 @@ pub trait Shaped {
 pub(crate) struct Value {
     pub(crate) node: NodeId,
     pub(crate) layout: Layout,
-    /// The run-time value that its offset moves with.
+    /// The run-time value that the view's offset moves with.
     follows: Option<u32>,
-    /// Set if its reader may take it from the registers of the product that it views.
+    /// Set if the view's reader may take the elements from the registers of the product that computes them.
     pairing: Option<Pairing>,
 }
 
@@ -66,7 +66,7 @@ impl Value {
         self.view(|it| it.transpose(a, b))
     }
 
-    /// `None` if that would take a copy.
+    /// The view under another shape, or `None` if that would take a copy.
     pub(crate) fn reshape(self, shape: impl Into<Shape>) -> Option<Self> {
         self.layout.reshape(shape.into()).map(|layout| self.view(|_| layout))
     }
@@ -88,11 +88,11 @@ pub(crate) struct Node {
     pub(crate) shape: Shape,
     pub(crate) numel: u32,
     output: bool,
-    /// Its part of [`Graph::operands`].
+    /// The node's part of [`Graph::operands`].
     operands: Range<usize>,
-    /// The recorded node that it is, or does some of the work of.
+    /// The recorded node that this node is, or does some of the work of.
     origin: NodeId,
-    /// Where its own run-time values start among the recorded ones, unless they are fixed.
+    /// Where the node's own run-time values start among the recorded ones, unless they are fixed.
     values: Option<u32>,
 }
 
@@ -184,7 +184,7 @@ impl<'a> Graph<'a> {
         &self.order
     }
 
-    /// One more than the largest id.
+    /// The number of ids in use, pruned nodes included.
     pub(crate) fn len(&self) -> usize {
         self.nodes.len()
     }
@@ -205,7 +205,7 @@ impl<'a> Graph<'a> {
         !node.prim.is_virtual() && value.layout.covers(node.numel)
     }
 
-    /// If a value is all that an elementwise node gives, its function.
+    /// The function of the elementwise node whose whole result `value` is, if there is such a node.
     pub(crate) fn map_behind(&self, value: Value) -> Option<MapOp> {
         match self.prim(value.node) {
             Prim::Map(Map(op)) if self.is_whole(value) => Some(op),
@@ -301,7 +301,7 @@ impl<'a> Graph<'a> {
         }
     }
 
-    /// One pass: gives each node in turn to `visit`, which may change it and add nodes before it.
+    /// Runs a pass: gives each node in turn to `visit`, which may change the node and add others before it.
     pub(crate) fn visit(&mut self, mut visit: impl FnMut(&mut Self, NodeId)) {
         let mut added = Vec::new();
         for at in 0..self.order.len() {
@@ -320,7 +320,8 @@ impl<'a> Graph<'a> {
         }
     }
 
-    /// A pass that replaces each node for which `better` gives a value. Where that gives none, it leaves no trace.
+    /// A pass that replaces each node for which `better` gives a value. Where `better` gives none, the nodes and
+    /// conditions that it added are dropped.
     pub(crate) fn replace_each(
         &mut self,
         mut better: impl FnMut(&mut Self, NodeId) -> Option<Value>,

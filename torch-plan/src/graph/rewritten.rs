@@ -10,7 +10,7 @@ use crate::{Passes, Shape, Target};
 
 /// What runs in place of a recorded trace. It has the same inputs in the same order, and the same outputs.
 pub struct Rewritten {
-    /// Its run-time values are those of the call that it was made for.
+    /// The new trace, with the run-time values of the call that it was made for.
     pub trace: Trace,
     /// For each node, the recorded node that it does the work of, and its own shape.
     pub origins: Vec<(NodeId, Shape)>,
@@ -26,13 +26,14 @@ struct Follower {
 }
 
 impl Rewritten {
-    /// Whether it can stand for a trace that has the structure and the geometry of the one it was made for.
+    /// Whether this rewrite's conditions hold for `recorded`, which has the structure and geometry that it was made
+    /// for.
     #[inline]
     pub fn suits(&self, recorded: &Trace) -> bool {
         self.conditions.iter().all(|condition| condition.holds(&recorded.values))
     }
 
-    /// Gives a copy of [`Self::trace`] the run-time values of such a trace.
+    /// Gives a copy of [`Self::trace`] the run-time values of `recorded`.
     #[inline]
     pub fn follow(&self, recorded: &Trace, copy: &mut Trace) {
         for it in &self.followers {

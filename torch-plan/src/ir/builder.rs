@@ -1,4 +1,4 @@
-//! Builds a [`Trace`], a node at a time. It is reused, so a warm scope allocates nothing here.
+//! Builds a [`Trace`], a node at a time. The builder is reused, so a warm scope allocates nothing here.
 
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
@@ -16,9 +16,9 @@ use crate::prims::{Op, Prim, Tenure};
 pub struct View<'a> {
     pub node: NodeId,
     pub layout: &'a Layout,
-    /// Set if it is known to show the whole result in order, which saves finding that out.
+    /// Set if the view is known to show the whole result in order, which saves finding that out.
     pub is_whole: bool,
-    /// Set if a rule has found that it keeps within the pairs of results that a thread has together.
+    /// Set if a rule has found that the view keeps within the pairs of results that a thread has together.
     pub pairing: Option<Pairing>,
 }
 
@@ -27,7 +27,7 @@ pub struct View<'a> {
 pub enum Pairing {
     First,
     Second,
-    /// Both, each in the other's place.
+    /// Both results, each in the other's place.
     Partner,
 }
 
@@ -37,7 +37,7 @@ pub struct NewNode<'a> {
     pub prim: &'a Prim,
     pub dtype: DType,
     pub numel: u32,
-    /// Whether its result outlives the run.
+    /// Whether the node's result outlives the run.
     pub output: bool,
     pub operands: &'a [View<'a>],
 }
@@ -115,7 +115,7 @@ impl TraceBuilder {
     }
 }
 
-/// What a primitive tells how it uses each operand in turn, and then its run-time values.
+/// Through this, a primitive says how it uses each operand in turn, and then gives its run-time values.
 pub(crate) struct Describer<'a> {
     builder: &'a mut TraceBuilder,
     pub(crate) target: &'a Target,
@@ -123,7 +123,7 @@ pub(crate) struct Describer<'a> {
     pub(crate) dtype: DType,
     views: &'a [View<'a>],
     edges: SmallVec<[Edge; 4]>,
-    /// The reduction whose rows its operands follow.
+    /// The reduction whose rows the node's operands follow.
     rows: Option<u32>,
 }
 

@@ -9,11 +9,11 @@ pub enum Class {
     Virtual,
     /// Memory with no contents yet.
     Empty,
-    /// Its operand's memory, or failing that new memory. With `keep`, the old contents are needed.
+    /// The operand's memory, or failing that new memory. With `keep`, the old contents are needed.
     Claim { keep: bool },
-    /// Stores its second operand into its first, which is an `Empty` or a `Claim`.
+    /// Stores the second operand into the first, which is an `Empty` or a `Claim`.
     Write,
-    /// One thread computes each element. With `indexes`, the first operand has to be in memory.
+    /// Each element has a thread of its own. With `indexes`, the first operand has to be in memory.
     Pointwise { indexes: bool },
     /// A team of threads reduces each row.
     Rows(Rows),
@@ -23,7 +23,7 @@ pub enum Class {
     /// Kernels of its own that fuse with nothing. It has no value: it writes the `Empty` and `Claim`
     /// nodes among its operands, and a `ResultOf` stands for each. So it can have several results.
     Opaque,
-    /// What its first operand holds, once its second, an `Opaque` node, has run.
+    /// What the first operand holds, once the second, an `Opaque` node, has run.
     ResultOf,
 }
 
@@ -31,9 +31,9 @@ pub enum Class {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Sharing {
     Never,
-    /// Later ones could join it.
+    /// A matmul whose dispatch later ones may join.
     Leads,
-    /// A small product with the same input as an earlier small one, as K after Q. It may join that dispatch.
+    /// A small matmul with the same input as an earlier small one, as K after Q. It may join that dispatch.
     Follows,
 }
 
@@ -42,26 +42,26 @@ pub enum Sharing {
 pub struct Rows {
     /// Nodes with the same number reduce the same [`ReduceShape`](super::ReduceShape).
     pub(crate) shape: u32,
-    /// Whether rows are so long that it takes two dispatches.
+    /// Whether rows are so long that the reduction takes two dispatches.
     pub(crate) split: bool,
     pub(crate) one_row: bool,
-    /// Whether keeping its operand alive costs more than a dispatch is worth.
+    /// Whether keeping the reduction's operand alive costs more than a dispatch is worth.
     pub(crate) is_large: bool,
-    /// How many times its team meets.
+    /// How many times the threads of a team exchange their partial results.
     pub(crate) reductions: u8,
-    /// Whether its result has one value for each row. If not, it has one for each element.
+    /// Whether the result has one value for each row, and not one for each element.
     pub(crate) per_row: bool,
 }
 
 impl Class {
     pub(crate) const EPILOGUE: Self = Self::Epilogue { prologue: false, sharing: Sharing::Never };
 
-    /// Whether its kernel has its values in registers, where another node could use them.
+    /// Whether the node's kernel has its values in registers, where another node could use them.
     pub(crate) fn gives_registers(self) -> bool {
         matches!(self, Self::Pointwise { .. } | Self::Rows(_) | Self::Epilogue { .. })
     }
 
-    /// Whether it could take the operand at `position` from a register.
+    /// Whether the node could take the operand at `position` from a register.
     pub(crate) fn takes_register(self, position: usize) -> bool {
         match self {
             Self::Pointwise { indexes: false } | Self::Rows(_) => true,
@@ -70,17 +70,17 @@ impl Class {
         }
     }
 
-    /// Whether it decides which kind of kernel its group is.
+    /// Whether the node decides which kind of kernel its group is.
     pub(crate) fn is_anchor(self) -> bool {
         matches!(self, Self::Rows(_) | Self::Epilogue { .. })
     }
 
-    /// Whether its result has one value for each row of a reduction.
+    /// Whether the node's result has one value for each row of a reduction.
     pub(crate) fn is_per_row(self) -> bool {
         matches!(self, Self::Rows(Rows { per_row: true, .. }))
     }
 
-    /// The number of the shape that it reduces within one dispatch.
+    /// The number of the shape that the node reduces within one dispatch.
     pub(crate) fn whole_rows(self) -> Option<u32> {
         match self {
             Self::Rows(Rows { shape, split: false, .. }) => Some(shape),
@@ -88,7 +88,7 @@ impl Class {
         }
     }
 
-    /// Whether it stands for a value of the user's, and not only for memory or a number.
+    /// Whether the node stands for a value of the user's, and not only for memory or a number.
     pub fn is_computed(self) -> bool {
         !matches!(self, Self::Input { .. } | Self::Virtual | Self::Empty | Self::Claim { .. })
     }

@@ -12,10 +12,11 @@ use super::Layout;
 use crate::MAX_RANK;
 
 impl Layout {
-    /// Where this view's elements lie, if it looks at a contiguous copy of `inner`. `None` if strides cannot say.
+    /// Where this view's elements lie, if it looks at a contiguous copy of `inner`. `None` if strides cannot express
+    /// that.
     pub(crate) fn through(&self, inner: &Self) -> Option<Self> {
         let runs: SmallVec<[_; MAX_RANK]> = inner.merged().axes().rev().collect();
-        // An address in the copy has a digit for each run of `inner`, innermost first.
+        // An address in the copy is a mixed-radix number, with a digit for each run of `inner`, innermost first.
         let digits = |mut address: u32| -> SmallVec<[u32; MAX_RANK]> {
             let digit = |&(size, _): &(u32, u32)| {
                 let digit = address % size;
@@ -51,7 +52,7 @@ impl Layout {
         reached.iter().zip(&runs).all(never_carries).then_some(both)
     }
 
-    /// How many elements it shows, counting each once.
+    /// How many distinct elements the view shows.
     pub(crate) fn distinct(&self) -> usize {
         let axes = self.shape.iter().zip(self.strides);
         axes.filter(|&(_, stride)| stride != 0).map(|(size, _)| size).product()

@@ -26,7 +26,7 @@ impl Layout {
         Self { shape, strides, offset: 0 }
     }
 
-    /// One element, seen at every position.
+    /// A single element, seen at every position.
     #[inline]
     pub fn repeated(shape: Shape) -> Self {
         Self { shape, strides: [0; MAX_RANK], offset: 0 }
@@ -45,7 +45,7 @@ impl Layout {
         self.offset == 0 && expected == u64::from(numel)
     }
 
-    /// Whether its last axis is contiguous, and always starts at a multiple of four.
+    /// Whether the view's last axis is contiguous, and always starts at a multiple of four.
     #[inline]
     pub fn has_rows_of_quads(&self) -> bool {
         let last = self.shape.len() - 1;
@@ -107,7 +107,7 @@ impl Layout {
         self
     }
 
-    /// Only these axes, at position 0 of the others.
+    /// The view with only these axes, at position 0 of the others.
     #[inline]
     pub fn only(&self, axes: Range<usize>) -> Self {
         let mut layout =
@@ -170,7 +170,7 @@ impl Layout {
         Some(layout)
     }
 
-    /// The lowest and the highest address that it shows, unless it is empty.
+    /// The lowest and the highest address that the view shows, unless it is empty.
     pub fn addresses(&self) -> Option<RangeInclusive<i64>> {
         let start = i64::from(self.offset);
         let mut axes = self.shape.iter().zip(self.strides);

@@ -40,8 +40,8 @@ impl ReduceShape {
         if self.inner == 1 {
             return Team::adjacent(lanes);
         }
-        // Neighbouring threads take neighbouring rows: a cache sector's worth, or a line's.
-        // Small work is mostly latency, and does better with long teams.
+        // Neighbouring threads take neighbouring rows: enough to fill a cache sector or a cache line. Small work is
+        // mostly latency, and does better with long teams.
         let side_by_side = match u64::from(self.rows()) * u64::from(self.cols) {
             _ if self.rows() >= 8 * profile.full_grid() => 32,
             0..=0x1_0000 => 1,

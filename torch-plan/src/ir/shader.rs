@@ -25,11 +25,11 @@ impl Shader {
     pub const LENGTH_WORDS: usize = 64;
 }
 
-/// One call of a shader.
+/// A call of a shader.
 #[derive(Clone, Copy)]
 pub struct Invocation<'a> {
     pub shader: &'a Arc<Shader>,
-    /// In workgroups.
+    /// The size of the dispatch, in workgroups.
     pub grid: [u32; 3],
     pub args: &'a [u32],
 }

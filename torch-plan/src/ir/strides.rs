@@ -7,11 +7,11 @@ use torch_shaders::QuadLayout;
 use super::Layout;
 use crate::shape::MAX_RANK;
 
-/// The offset is a run-time value, so only its alignment is here.
+/// The axes of a view. Its offset is a run-time value, so only the offset's alignment is here.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Strides {
     rank: u8,
-    /// The longest run that its kernel could load at once, given the offset.
+    /// The longest run that a kernel could load at once, given the offset.
     alignment: u8,
     sizes: [u32; MAX_RANK],
     strides: [u32; MAX_RANK],
@@ -38,7 +38,7 @@ impl Strides {
         merged
     }
 
-    /// The same strides, from an offset that is as aligned as that of `other`.
+    /// These strides, from an offset that is as aligned as the offset of `other`.
     pub(crate) fn aligned_as(self, other: &Self) -> Self {
         Self { alignment: other.alignment, ..self }
     }
@@ -50,7 +50,7 @@ impl Strides {
         Self { alignment: fits.unwrap_or(1), ..self }
     }
 
-    /// The same strides, for axes whose sizes are run-time arguments.
+    /// These strides without their sizes, for axes whose sizes are run-time arguments.
     pub(crate) fn without_sizes(self) -> Self {
         Self { sizes: [0; MAX_RANK], ..self }
     }
@@ -59,23 +59,23 @@ impl Strides {
         self.alignment.into()
     }
 
-    /// Whether it goes through neighbouring addresses in order.
+    /// Whether the view goes through neighbouring addresses in order.
     pub(crate) fn is_range(&self) -> bool {
         self.rank == 1 && self.strides[0] == 1
     }
 
-    /// Whether it goes through one row of `cols` elements again and again.
+    /// Whether the view goes through one row of `cols` elements again and again.
     pub(crate) fn repeats_row(&self, cols: u32) -> bool {
         self.rank == 2 && self.strides[0] == 0 && self.sizes[1] == cols
     }
 
-    /// Its other axes, if the innermost repeats each address `count` times.
+    /// The view's other axes, if the innermost repeats each address `count` times.
     pub(crate) fn without_repeats(&self, count: u32) -> Option<Self> {
         let mut axes = self.axes();
         (self.rank > 1 && axes.next_back() == Some((count, 0))).then(|| Self::merging(axes))
     }
 
-    /// If it has one value for each of `channels` planes of `area` elements, the distance between those.
+    /// If the view has one value for each of `channels` planes of `area` elements, the distance between those.
     pub(crate) fn stride_of_channels(&self, [channels, area]: [u32; 2]) -> Option<u32> {
         let mut axes = self.axes().rev();
         let (plane, (count, stride)) = (axes.next()?, axes.next()?);
@@ -88,7 +88,7 @@ impl Strides {
         (0..usize::from(self.rank)).map(|axis| (self.sizes[axis], self.strides[axis]))
     }
 
-    /// The size and stride of each of its `N` axes.
+    /// The size and stride of each of the view's `N` axes.
     pub(crate) fn each<const N: usize>(&self) -> [(u32, u32); N] {
         std::array::from_fn(|axis| (self.sizes[axis], self.strides[axis]))
     }
@@ -127,14 +127,14 @@ impl Layout {
         self.strides_of(0..self.shape.len()).aligned_to(self.offset, 4)
     }
 
-    /// The same for some of its axes, from address 0.
+    /// Like [`Self::merged`], for some of the axes, and from address 0.
     #[inline]
     pub(crate) fn strides_of(&self, axes: Range<usize>) -> Strides {
         let axes = self.shape[axes.clone()].iter().zip(&self.strides[axes]);
         Strides::merging(axes.map(|(&size, &stride)| (size as u32, stride)))
     }
 
-    /// The strides of each of its last `rank` axes, as they are.
+    /// The strides of each of the last `rank` axes, as they are.
     #[inline]
     pub(crate) fn unmerged(&self, rank: usize) -> Strides {
         let mut merged = Strides { rank: rank as u8, ..Strides::default() };

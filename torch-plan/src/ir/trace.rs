@@ -1,4 +1,4 @@
-//! One run's live nodes, in three parts that change at different rates.
+//! The live nodes of a run, in three parts that change at different rates.
 //!
 //! The *structure* decides fusion and keys the plan cache. The *geometry* holds sizes, which decide
 //! kernels' arguments and the memory layout. The *run-time values* are numbers, seeds and offsets,
@@ -24,26 +24,26 @@ pub struct Trace {
     pub geometry: Geometry,
     /// For each node, the offset of each operand that has strides, and then its own values.
     pub values: Vec<u32>,
-    /// The users' shaders that its nodes run.
+    /// The users' shaders that the nodes run.
     pub(crate) shaders: Vec<Arc<Shader>>,
-    /// The rules that made it, each with how many nodes it changed.
+    /// The rules that made this trace, each with how many nodes it changed.
     pub(crate) rules: Vec<(&'static str, u32)>,
 }
 
-/// One primitive, without its sizes.
+/// A primitive with its operands, and without its sizes.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Node {
     pub(crate) op: Op,
     pub dtype: DType,
-    /// The storage bindings that its result takes.
+    /// The storage bindings that the node's result takes.
     pub(crate) pages: u8,
-    /// Whether its result outlives the run.
+    /// Whether the node's result outlives the run.
     pub output: bool,
     pub(crate) operands: SmallVec<[Edge; 4]>,
 }
 
 impl Node {
-    /// The nodes that its operands are views of.
+    /// The nodes that this node's operands are views of.
     pub fn sources(&self) -> impl Iterator<Item = NodeId> {
         self.operands.iter().map(|edge| edge.node)
     }
@@ -53,17 +53,17 @@ impl Node {
         self.op.class()
     }
 
-    /// Whether it is an input that is expected to stay as it is from run to run.
+    /// Whether the node is an input that is expected to stay as it is from run to run.
     pub(crate) fn is_weight(&self) -> bool {
         self.op == Op::Input(Tenure::Weight)
     }
 
-    /// Whether it is an instruction or two in a kernel. Rounding to a half may take a dozen.
+    /// Whether the node takes an instruction or two in a kernel. Rounding to a half may take a dozen.
     pub(crate) fn is_simple(&self) -> bool {
         matches!(self.op, Op::Map(op) if op.is_simple()) && self.dtype != DType::F16
     }
 
-    /// The node whose result is its operand at `position`.
+    /// The node whose result is this node's operand at `position`.
     #[inline]
     pub fn operand(&self, position: usize) -> NodeId {
         self.operands[position].node
@@ -93,7 +93,7 @@ pub(crate) struct Edge {
 /// How a user's index relates to its operand's, as far as fusion cares.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Link {
-    /// They are equal, or the operand is a constant.
+    /// The indices are equal, or the operand is a constant.
     Same,
     /// The operand has a value for each row of the reduction whose shape has this number.
     Spread(u32),
@@ -101,7 +101,8 @@ pub(crate) enum Link {
     Range,
     /// The operand is a product, and the user takes the other result of each neighbouring pair, as a rotation does.
     Partner,
-    /// The same where the user has one element for each pair, and takes the first or the `second`, as a gate does.
+    /// The operand is a product, and the user has one element for each neighbouring pair. It takes the first or the
+    /// `second` of the pair, as a gate does.
     Half { second: bool },
     /// Any other view.
     Strided,
@@ -110,9 +111,9 @@ pub(crate) enum Link {
 /// The sizes of a trace.
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct Geometry {
-    /// One for each node.
+    /// An extent for each node.
     pub(crate) extents: Vec<Extent>,
-    /// Those of each edge in turn.
+    /// The strides of each edge in turn.
     pub(crate) strides: Vec<Strides>,
     /// The hidden layers of each [`FusedMlp`](crate::prims::FusedMlp).
     pub(crate) mlps: Vec<Arc<[Hidden]>>,
@@ -121,10 +122,10 @@ pub struct Geometry {
 /// The sizes of one node.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Extent {
-    /// The elements of its result.
+    /// The elements of the node's result.
     pub(crate) numel: u32,
     pub(crate) sizes: Sizes,
-    /// Where its part of [`Geometry::strides`] starts, and its part of [`Trace::values`].
+    /// Where the node's part of [`Geometry::strides`] starts, and its part of [`Trace::values`].
     pub(crate) first_strides: u32,
     pub(crate) first_value: u32,
 }

@@ -20,13 +20,13 @@ pub(crate) struct Builder<'a> {
     /// The nodes of the last program, which is the one being built.
     part: &'a Group,
     programs: Vec<Program>,
-    /// Each with its memory, unless that is the workgroup's.
+    /// Each binding, with its place unless it lies in workgroup memory.
     bindings: Vec<(Binding, Option<Place>)>,
     /// The node that lies in workgroup memory, and its binding.
     in_workgroup: Option<(NodeId, u8)>,
     /// The length of a row, if the body knows each element's column.
     pub(crate) cols: Option<u32>,
-    /// Whether it also has values for each of those rows.
+    /// Whether the program also has a value for each row of `cols` elements.
     pub(crate) has_rows: bool,
     /// For a body that knows each element's channel in place of its column: the channels, and the elements of each.
     pub(crate) channels: Option<[u32; 2]>,
@@ -233,7 +233,7 @@ impl<'a> Builder<'a> {
         access
     }
 
-    /// Where that operand's quads lie. A kernel that takes no quads must not vary with it.
+    /// Where the quads of an operand of `user` lie. The source of a kernel that takes no quads must not depend on that.
     fn run(&mut self, user: NodeId, position: usize, level: Level) -> QuadLayout {
         let wide = self.program().width == Width::Quad && level == Level::Element;
         match self.cx.trace.strides(user, position).first() {
@@ -262,7 +262,7 @@ impl<'a> Builder<'a> {
             None => self.push_args(&[0]),
         };
         self.args.extend(view.axes().flat_map(|(size, stride)| [size, stride]).skip(1));
-        // With more axes, they could take a kernel past its most arguments.
+        // With more axes, the reciprocals could take a kernel past its most arguments.
         let has_reciprocals =
             (2..=5).contains(&view.axes().len()) && self.cx.target.has(FastPath::LongProducts);
         if has_reciprocals {

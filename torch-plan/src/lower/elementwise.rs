@@ -48,7 +48,7 @@ fn arrange(cx: Context, group: &Group, count: u32) -> (Width, Order, u32) {
         count.is_multiple_of(4) && strided.all(|view| view.run() != QuadLayout::Scattered);
     let width = if pads || (count >= LARGE_WORK && in_runs) { Width::Quad } else { Width::Scalar };
 
-    // It takes 16 bytes in flight for each thread to reach the memory's bandwidth.
+    // Each thread needs 16 bytes in flight to reach the memory's bandwidth.
     let bytes = width.elements() * cx.trace.node(group.anchor).dtype.size() as u32;
     (width, Order::Linear(if count < HUGE_WORK { 1 } else { (16 / bytes).min(4) }), 0)
 }

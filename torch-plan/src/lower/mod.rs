@@ -26,21 +26,21 @@ pub(crate) const LARGE_WORK: u32 = 1 << 16;
 /// The dispatches of one group.
 pub struct Step {
     pub launches: Vec<Launch>,
-    /// Memory that they pass between them.
+    /// Memory that the launches pass between them.
     pub scratch_bytes: u64,
-    /// Set while kernel variants are being timed, if it has several.
+    /// Set while kernel variants are being timed, if the step has several.
     pub trial: Option<Trial>,
 }
 
-/// One dispatch.
+/// A dispatch.
 pub struct Launch {
     pub kernel: Code,
     /// The memory behind each of the kernel's bindings.
     pub places: SmallVec<[Place; 8]>,
     pub workgroups: u32,
-    /// The fast paths that its kernel takes.
+    /// The fast paths that the kernel takes.
     pub fast_paths: FastPaths,
-    /// Whether it is the first of its step, and only puts weights into scratch for the rest to read.
+    /// Whether this launch is the first of its step, and only puts weights into scratch for the rest to read.
     pub(crate) is_packing: bool,
     args: Vec<u32>,
     run_time_args: Vec<RunTimeArgs>,
@@ -107,7 +107,7 @@ impl Code {
 }
 
 impl Step {
-    /// The fast paths that its kernels take.
+    /// The fast paths that the step's kernels take.
     pub fn fast_paths(&self) -> FastPaths {
         self.launches.iter().fold(FastPaths::NONE, |all, it| all.with(it.fast_paths))
     }
@@ -143,7 +143,7 @@ impl Launch {
         self.run_time_args.iter().for_each(|it| it.arg.hash(hasher));
     }
 
-    /// The trace's values that it takes as arguments.
+    /// The trace's values that the launch takes as arguments.
     pub(crate) fn run_time_values(&self, trace: &Trace) -> impl Iterator<Item = u32> {
         self.run_time_args
             .iter()

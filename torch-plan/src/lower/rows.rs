@@ -8,7 +8,7 @@ use crate::ir::{Edge, Link, ReduceShape};
 
 /// The elements or quads of a row that a thread keeps in registers, unless the work is large.
 const ITEMS: u32 = 4;
-/// The most elements that it keeps there.
+/// The most elements that a thread keeps in registers.
 const REGISTERS: u32 = 32;
 
 /// Lowers a group whose rows each fit in one workgroup.

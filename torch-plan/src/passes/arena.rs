@@ -1,5 +1,5 @@
-//! Lays out an arena: offsets for sized live ranges, so that only values never alive together
-//! share bytes. It knows no graph and no device.
+//! Lays out an arena: offsets for sized live ranges, so that only values never alive together share bytes. This pass
+//! knows no graph and no device.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -11,7 +11,7 @@ const MOST_OVERLAPS: u64 = 256;
 /// Memory that is needed from one step to another, both included.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Lease {
-    /// With 0, nothing is needed.
+    /// The size. A lease of 0 bytes needs no memory.
     pub bytes: u64,
     pub first: u32,
     pub last: u32,
@@ -67,10 +67,10 @@ impl ArenaLayout {
         Self { leases, spots, buffer_bytes }
     }
 
-    /// Places the largest first, each in the lowest gap among those that it overlaps in time.
+    /// Places the largest lease first, each in the lowest gap between the leases that it overlaps in time.
     fn by_size(leases: Vec<Lease>, buffer_limit: u64) -> Self {
         let steps = leases.iter().map(|lease| lease.last as usize + 1).max().unwrap_or(0);
-        // Those that overlap a lease are alive at its first step, or start during it.
+        // The leases that overlap a lease are alive at its first step, or start during it.
         let mut alive: Vec<Vec<usize>> = vec![Vec::new(); steps];
         let mut starting = alive.clone();
         let mut spots = vec![Spot::default(); leases.len()];

@@ -1,4 +1,4 @@
-//! Saves dispatches that fusion cannot: it puts whole groups side by side in one kernel.
+//! Saves dispatches that fusion cannot, by putting whole groups side by side in one kernel.
 
 use torch_shaders::Level;
 
@@ -9,10 +9,10 @@ use crate::ir::{Class, Node, NodeId, Rows, Sharing};
 /// Each reduction in a prologue takes workgroup memory, and a product leaves room for this many.
 const PROLOGUE_REDUCTIONS: usize = 4;
 const BUNDLE_PARTS: usize = 16;
-/// As many as attention has projections.
+/// The most products that share a kernel: as many as attention has projections.
 const PRODUCT_PARTS: usize = 3;
 
-/// Takes groups in order, and gives fewer in order.
+/// Takes groups in the order of their steps, and gives fewer groups that are in order too.
 pub(super) fn combine(
     groups: Vec<Group>,
     nodes: &[Node],

@@ -12,17 +12,17 @@ use crate::ir::{Class, Link, Node, NodeId};
 /// How two dependent nodes could share a kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Bond {
-    /// The later one uses the earlier one's value at its own index, or at the other of its pair.
+    /// The later node uses the earlier node's value at its own index, or at the other index of its pair.
     Same,
-    /// The later one uses the earlier one's value for its row of the reduction with this number.
+    /// The later node uses the earlier node's value for its row of the reduction with this number.
     Spread(u32),
-    /// The later one writes a range of the earlier one's values.
+    /// The later node writes a range of the earlier node's values.
     Range,
-    /// The later one has an element for each two of the earlier one's values.
+    /// The later node has an element for each two of the earlier node's values.
     Half,
-    /// The later one overwrites the element that the earlier one has just read.
+    /// The later node overwrites the element that the earlier node has just read.
     Overwrite,
-    /// They cannot.
+    /// The nodes cannot share a kernel.
     None,
 }
 
@@ -64,7 +64,7 @@ pub(super) struct Dependencies {
     pub(super) users: Vec<SmallVec<[NodeId; 3]>>,
     /// For each claim, whether it is its operand's own memory.
     pub(super) claims: Vec<Option<Result<(), NotInPlace>>>,
-    /// For each node, whether an output needs it. Merging leaves some that none does.
+    /// For each node, whether an output needs it. Merging can leave nodes that no output needs.
     is_live: Vec<bool>,
 }
 
@@ -84,7 +84,7 @@ impl Dependencies {
                 graph.users[edge.node as usize].push(id);
             }
         }
-        // Backwards, so that the last of several writes to one value is the one made in place.
+        // Goes backwards, so that the last of several writes to one value is the one made in place.
         let mut ranks = Ranks::new((0..nodes.len() as u32).collect());
         let mut is_taken = vec![false; nodes.len()];
         for (id, node) in nodes.iter().enumerate().rev() {

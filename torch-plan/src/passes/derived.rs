@@ -1,7 +1,7 @@
 //! Finds the work that depends only on weights and constants: packed weights, folded norms, masks and tables.
 //!
-//! Such work has its steps and its place in the arena like any other. A run that has kept its results from an
-//! earlier one binds those in their place, and leaves its launches out. So keeping them changes no kernel.
+//! Such work has its steps and its place in the arena like any other. A run that finds the results kept from an earlier
+//! run binds those, and leaves the work's launches out. So keeping results changes no kernel.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::{Arc, OnceLock};
@@ -13,7 +13,7 @@ use crate::prims::Op;
 
 /// Results are kept if they take at most twice the memory of their weights, and this much more.
 const ALLOWANCE_BYTES: u64 = 1 << 20;
-/// The same for those that are made of constants alone.
+/// Results that are made of constants alone are kept up to this size.
 const TABLE_BYTES: u64 = 8 << 20;
 
 /// The steps that read only weights and each other's results, and the slots that nothing else writes.
@@ -22,7 +22,8 @@ pub(super) fn fixed_work(schedule: &Schedule, nodes: &[Node]) -> (Vec<bool>, Vec
         |slot: &super::Slot| slot.home == Home::Arena || nodes[slot.node as usize].is_weight();
     let mut slots: Vec<_> = schedule.slots.iter().map(may_be_fixed).collect();
     let mut steps = vec![true; schedule.groups.len()];
-    // A later step that overwrites a slot undoes the earlier one that filled it, so this may take several rounds.
+    // A later step that overwrites a slot makes the earlier step that filled it unfit to keep, so this may take several
+    // rounds.
     let mut has_changed = true;
     while std::mem::take(&mut has_changed) {
         for (group, is_fixed) in
@@ -47,13 +48,14 @@ pub(super) fn fixed_work(schedule: &Schedule, nodes: &[Node]) -> (Vec<bool>, Vec
 /// Launches that turn some weights into what the rest of a plan reads of them.
 #[derive(Default)]
 pub struct Derivation {
-    /// Each as its step and its position there.
+    /// Each launch, as its step and its position in that step.
     launches: Vec<(usize, usize)>,
     /// The slots of the weights.
     pub sources: Vec<SlotId>,
     /// The leases that other launches read.
     pub results: Vec<usize>,
-    /// Sets it apart from the others that some launch reads beside it, since no kernel may bind one range twice.
+    /// A number that differs between derivations which one launch reads together, since no kernel may bind one range
+    /// twice.
     colour: usize,
     recipe: OnceLock<[u64; 2]>,
 }
@@ -62,7 +64,7 @@ pub struct Derivation {
 #[derive(Default)]
 pub struct Derivations {
     pub all: Vec<Derivation>,
-    /// For each step, the derivation that has it, and whether that has all its launches or only the first.
+    /// For each step, the derivation that it belongs to, and whether all of its launches do or only the first.
     of_step: Vec<Option<(usize, bool)>>,
     /// For each lease that is a result, its derivation and its position there.
     of_lease: Vec<Option<(usize, usize)>>,
@@ -88,7 +90,8 @@ impl Derivations {
             return Self::default();
         }
 
-        // Launches that share memory in the arena belong together. Each step stands for itself by its scratch.
+        // Launches that share memory in the arena belong to one derivation. In the sets, a step's scratch stands for
+        // the step.
         let scratch = |step: usize| schedule.slots.len() + step;
         let is_in_arena = |&slot: &usize| schedule.slots[slot].home == Home::Arena;
         let (mut sets, mut is_result) =
@@ -159,7 +162,7 @@ impl Derivations {
         (has_all || position == 0).then_some(number)
     }
 
-    /// The derivation that a lease is a result of, and which.
+    /// The derivation that a lease is a result of, and the lease's position among its results.
     #[inline]
     pub fn of_lease(&self, lease: usize) -> Option<(usize, usize)> {
         *self.of_lease.get(lease)?
@@ -167,7 +170,8 @@ impl Derivations {
 }
 
 impl Derivation {
-    /// Equal for derivations of any plan that do the same to their sources, given the same run-time values.
+    /// A hash that is equal for derivations of any plan that do the same to their sources, given the same run-time
+    /// values.
     pub fn recipe(&self, plan: &crate::Plan) -> [u64; 2] {
         *self.recipe.get_or_init(|| {
             [0u8, 1].map(|half| {
@@ -193,7 +197,7 @@ impl Derivation {
         })
     }
 
-    /// The run-time values that its launches take.
+    /// The run-time values that the derivation's launches take.
     pub fn values<'a>(
         &'a self,
         plan: &'a crate::Plan,

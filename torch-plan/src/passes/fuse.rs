@@ -11,7 +11,8 @@ use crate::ir::{Class, Node, NodeId, Rows};
 
 /// The kernels of a trace, each after those that it waits for.
 pub(super) fn fuse(nodes: &[Node], graph: &Dependencies, target: &Target) -> Vec<Group> {
-    // Values of several pages, or the components of a vector, can fill the bindings of a group that has yet to take them in.
+    // A value of several pages, or the components of a vector, can fill a group's bindings before the group has
+    // absorbed the nodes that free them. So first try with more bindings than the device has.
     if nodes
         .iter()
         .any(|node| node.pages > 1 || (node.class() == Class::Write && node.operands.len() > 3))
@@ -118,15 +119,15 @@ impl Partition<'_> {
             )
     }
 
-    /// Puts the other groups that wait for `from` after `to`. That fails if one lies on a path between
-    /// the two, which then cannot be one kernel.
+    /// Puts the other groups that wait for `from` after `to`. That fails if such a group lies on a path between the
+    /// two, which then cannot be one kernel.
     fn clear_the_way(&self, from: NodeId, to: NodeId, ranks: &mut Ranks) -> bool {
         let others = self.successors(from).filter(|&next| next != to);
         ranks.try_raise(others, ranks.of(to), |group| self.successors(group), |group| group == to)
     }
 
-    /// Whether one kernel for both would hold back a large reduction, and so keep its operand alive, while products
-    /// or convolutions make the other's. The gradients of a bias over several parts of a batch are such.
+    /// Whether one kernel for both would hold back a large reduction, and so keep its operand alive, while products or
+    /// convolutions make the other's. An example is a bias's gradient, summed over several parts of a batch.
     fn would_wait_long(&self, groups: [&Group; 2]) -> bool {
         let is_large = |group: &Group| matches!(self.nodes[group.anchor as usize].class(), Class::Rows(rows) if rows.is_large);
         let [a, b] = groups.map(|group| self.heavy_before[group.anchor as usize]);

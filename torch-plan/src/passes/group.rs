@@ -7,7 +7,7 @@ use crate::ir::{Class, Link, Node, NodeId, Rows};
 
 /// Bounds on one kernel. They keep compile times short and arguments within `MAX_ARG_BYTES`.
 const MAX_NODES: usize = 64;
-/// A kernel of elementwise work alone can have this many simple nodes in the place of each.
+/// A kernel of elementwise work alone can have this many times as many nodes, if they are simple.
 const SIMPLE_NODES: usize = 4;
 const MAX_CONSTANTS: usize = 128;
 const MAX_NODES_OF_PARTS: usize = 128;
@@ -16,14 +16,14 @@ const MAX_STRIDED: usize = 32;
 /// The nodes of one kernel.
 #[derive(Clone, Debug)]
 pub struct Group {
-    /// In trace order.
+    /// The members, in trace order.
     pub nodes: Vec<NodeId>,
     /// The level of each node.
     pub(crate) levels: Vec<Level>,
-    /// The user's kernel, the matrix product or the first reduction, or else the last node.
-    /// With several parts, that of the first.
+    /// The user's kernel, the matrix product or the first reduction, or else the last node. With several parts, it is
+    /// the first part's anchor.
     pub anchor: NodeId,
-    /// Empty, unless it is several groups that each keep a program of their own.
+    /// Empty, unless this group is several groups that each keep a program of their own.
     parts: Vec<Group>,
 }
 
@@ -81,8 +81,8 @@ impl Group {
             .then_some(group)
     }
 
-    /// One for each of the kernel's programs: a product and then the producer of its vector, or
-    /// independent groups of one kind, or else this one.
+    /// The groups behind each of the kernel's programs: a product and then the producer of its vector, or independent
+    /// groups of one kind, or else this group alone.
     pub(crate) fn parts(&self) -> &[Self] {
         if self.parts.is_empty() { std::slice::from_ref(self) } else { &self.parts }
     }
@@ -91,13 +91,13 @@ impl Group {
         self.nodes.binary_search(&id).is_ok()
     }
 
-    /// Whether its program has one element for each two results of its product.
+    /// Whether the group's program has one element for each two results of its product.
     pub(crate) fn is_halved(&self, nodes: &[Node]) -> bool {
         let mut edges = self.nodes.iter().flat_map(|&id| &nodes[id as usize].operands);
         edges.any(|edge| matches!(edge.link, Link::Half { .. }) && self.contains(edge.node))
     }
 
-    /// Whether its kernel binds the table of faults.
+    /// Whether the group's kernel binds the table of faults.
     pub(crate) fn raises(&self, nodes: &[Node]) -> bool {
         self.nodes.iter().any(|&id| nodes[id as usize].op.raises())
     }
@@ -135,7 +135,8 @@ impl Group {
     }
 }
 
-/// Whether groups with many nodes would still make a short kernel. A body with an epilogue repeats that many times.
+/// Whether groups with many nodes would still make a short kernel. A body with an epilogue repeats the epilogue many
+/// times.
 fn is_short_all_the_same(groups: [&Group; 2], nodes: &[Node]) -> bool {
     let members = || groups.iter().flat_map(|group| &group.nodes).map(|&id| &nodes[id as usize]);
     let length = |node: &Node| if node.is_simple() { 1 } else { SIMPLE_NODES };
@@ -146,7 +147,8 @@ fn is_short_all_the_same(groups: [&Group; 2], nodes: &[Node]) -> bool {
             <= MAX_CONSTANTS
 }
 
-/// One product, one split reduction, or any number of whole reductions of one shape.
+/// The anchor of some members, which may have one product, one split reduction, or any number of whole reductions of
+/// one shape.
 fn anchor(members: &[NodeId], nodes: &[Node]) -> Option<NodeId> {
     let class = |id: NodeId| nodes[id as usize].class();
     let mut heavy = members.iter().copied().filter(|&id| class(id).is_anchor());
@@ -172,7 +174,7 @@ fn levels(
     };
     let mut known: Vec<_> =
         (0..members.len()).filter(|&at| reduces(at)).map(|at| (at, Level::Row)).collect();
-    // A program with half as many elements as its product can neither store that nor use it in another way.
+    // A program with half as many elements as its product can neither store the product nor use it in another way.
     let is_only_halved = || {
         let mut uses = graph.later[anchor as usize].iter();
         !nodes[anchor as usize].output

@@ -22,7 +22,7 @@ pub(crate) struct Merger(Vec<Entry>);
 /// Each node is in a list under the latest of its operands.
 #[derive(Clone, Copy)]
 struct Entry {
-    /// The first node that is equal to it, which may be itself.
+    /// The first node that is equal to this node, which may be itself.
     original: NodeId,
     last_user: NodeId,
     previous: NodeId,

@@ -1,7 +1,7 @@
 //! The passes, in the order that they run: `merge` as a trace is built, then `dependencies`, `fuse`,
 //! `combine` and `schedule` for each structure, and `order`, `arena` and `derived` for each geometry.
 //!
-//! They see only a node's [`Class`](crate::Class), and each takes time near linear in the trace.
+//! The passes see only a node's [`Class`](crate::Class), and each takes time near linear in the trace.
 
 mod arena;
 mod combine;

@@ -1,4 +1,5 @@
-//! Looks for an order of the steps that keeps less alive than the program's own. It needs sizes, so it runs for each geometry.
+//! Looks for an order of the steps that keeps less memory alive than the program's own order. This pass needs sizes, so
+//! it runs for each geometry.
 //!
 //! ```text
 //! a = f(x);  b = g(x);  sum(a);  sum(b)      becomes      a = f(x);  sum(a);  b = g(x);  sum(b)
@@ -13,7 +14,8 @@ use super::dependencies::Dependencies;
 use super::{Home, Schedule};
 use crate::ir::{Node, NodeId, Trace};
 
-/// A new order has to save this much, and an eighth of the peak. The program's own is easier to follow in a profile.
+/// A new order has to save this much, and an eighth of the peak. The program's own order is easier to follow in a
+/// profile.
 pub(super) const LEAST_SAVING: u64 = 1 << 20;
 
 /// What a schedule's steps wait for, and the memory in the arena that they use.
@@ -26,7 +28,7 @@ pub(super) struct Flow {
 }
 
 impl Flow {
-    /// No slot of `schedule` may be reused yet.
+    /// The flow of a schedule in which no slot has been reused yet.
     pub(super) fn of(schedule: &Schedule, nodes: &[Node], graph: &Dependencies) -> Self {
         let (count, mut step_of) = (schedule.groups.len(), vec![None; nodes.len()]);
         for (step, group) in schedule.groups.iter().enumerate() {
@@ -78,11 +80,11 @@ impl Flow {
         peak
     }
 
-    /// Each step just before the first that needs it.
+    /// An order that runs each step just before the first step that needs it.
     fn on_demand(&self) -> Vec<usize> {
         let (mut order, mut is_met) = (Vec::new(), vec![false; self.slots.len()]);
         let last_steps = (0..self.slots.len()).filter(|&step| self.later[step].is_empty());
-        // Each with how many of the steps that it waits for have been looked at.
+        // The steps of a depth-first search, each with how many of the steps that it waits for have been visited.
         let mut path: Vec<_> = last_steps.rev().map(|step| (step, 0)).collect();
         while let Some((step, seen)) = path.pop() {
             let Some(&next) = self.earlier[step].get(seen) else {
@@ -95,7 +97,7 @@ impl Flow {
         order
     }
 
-    /// The same order, but that a step which frees more than it takes runs as soon as it can.
+    /// `order`, except that a step which frees more memory than it takes runs as soon as it can.
     fn freeing_early(&self, order: &[usize], bytes: &[u64]) -> Vec<usize> {
         let mut ranks = vec![0; order.len()];
         order.iter().enumerate().for_each(|(rank, &step)| ranks[step] = rank);
@@ -119,7 +121,7 @@ impl Flow {
             better.push(step);
             self.slots[step].iter().for_each(|&slot| left[slot] -= 1);
             self.later[step].iter().for_each(|&next| waits[next] -= 1);
-            // A slot's last user may now be one that frees.
+            // A step that is now the last user of a slot would free it, and so is looked at again.
             let dying = self.slots[step].iter().filter(|&&slot| left[slot] == 1);
             let changed = dying.flat_map(|&slot| &self.users[slot].1).chain(&self.later[step]);
             ready.extend(

@@ -10,7 +10,7 @@
 /// a dispatch, where going on would make planning quadratic.
 const MOST_EDGES: usize = 2048;
 
-/// No edge leads to a lower rank.
+/// A rank for each vertex. No edge leads to a lower rank.
 pub(super) struct Ranks {
     ranks: Vec<u32>,
     /// For each vertex, the last search that reached it.

@@ -19,7 +19,7 @@ pub type SlotId = u32;
 
 /// A trace's kernels in order, and the memory between them.
 pub struct Schedule {
-    /// One for each step.
+    /// A group for each step.
     pub groups: Vec<Group>,
     pub slots: Vec<Slot>,
     /// Where each node's value lies, unless it is fused away.
@@ -40,7 +40,7 @@ pub struct Schedule {
 /// What a schedule can do to take less memory, once sizes are known.
 #[derive(Default, PartialEq, Eq)]
 pub(crate) struct Savings {
-    /// Its steps in a better order.
+    /// The schedule's steps in a better order.
     order: Option<Vec<usize>>,
     /// The large outputs, whose memory can hold an intermediate until they are computed.
     lenders: Vec<NodeId>,
@@ -52,7 +52,7 @@ pub struct Slot {
     pub home: Home,
     /// A node with the slot's size.
     pub node: NodeId,
-    /// The first and last step that use it.
+    /// The first and the last step that use the slot.
     pub first: u32,
     pub last: u32,
 }
@@ -78,7 +78,7 @@ impl Schedule {
         Self::of_groups(groups, nodes, &graph, target.passes.reuse_slots.then_some(&[]))
     }
 
-    /// How it could keep less alive with these sizes.
+    /// How the schedule could keep less alive with these sizes.
     pub(crate) fn savings(&self, trace: &Trace, target: &Target) -> Savings {
         let in_arena = self.slots.iter().filter(|slot| slot.is_in_arena());
         if in_arena.map(|slot| trace.bytes(slot.node)).sum::<u64>() < LEAST_SAVING {
@@ -161,7 +161,7 @@ impl Schedule {
         schedule
     }
 
-    /// Which outputs are computed from each input and check. `nodes` are those that it was made for.
+    /// Which outputs are computed from each input and check. `nodes` are those that the schedule was made for.
     pub fn reach(&self, nodes: &[Node]) -> &Reach {
         self.reach.get_or_init(|| Reach::new(nodes, &self.checks))
     }
@@ -280,7 +280,8 @@ impl Schedule {
     }
 }
 
-/// Where a slot's values lie once `moved` has been followed. Only an output's slot takes in one that took in others.
+/// Where a slot's values lie once `moved` has been followed. Only an output's slot absorbs a slot that has absorbed
+/// others.
 fn latest(moved: &[SlotId], slot: SlotId) -> SlotId {
     moved[moved[slot as usize] as usize]
 }

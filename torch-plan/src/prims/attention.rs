@@ -8,8 +8,8 @@ use crate::ir::{Class, Describer};
 use crate::lower::{Builder, Context, Launch, Place, Step};
 use crate::{FastPath, FastPaths, Target};
 
-/// Operands: queries, keys, values, and perhaps a mask, or in its place each sequence's position as `I32`. The
-/// rows of the first three are made of aligned quads. It gives `[…, queries, heads, size]`.
+/// Operands: queries, keys, values, and perhaps a mask, or in its place each sequence's position as `I32`. The rows of
+/// the first three are made of aligned quads. The result is `[…, queries, heads, size]`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Attention {
     /// The bits of what scores are multiplied by.
@@ -18,7 +18,7 @@ pub struct Attention {
     position: u32,
 }
 
-/// How many run-time values it has.
+/// How many run-time values the node has.
 const VALUES: usize = 3;
 /// Past this many keys, decoding splits them among workgroups, at the cost of a second dispatch.
 const MANY_KEYS: usize = 1024;
@@ -36,7 +36,7 @@ impl Attention {
         Self { scale: scale.to_bits(), position }
     }
 
-    /// Whether its kernel for this many queries can read positions from a tensor.
+    /// Whether the kernel for this many queries can read positions from a tensor.
     pub fn takes_positions(queries: usize) -> bool {
         queries <= Form::DECODE_QUERIES as usize
     }
@@ -70,7 +70,7 @@ impl Attention {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Batch {
     all_heads: u32,
-    /// Those in one sample.
+    /// The number of heads in one sample.
     heads: u32,
     splits_keys: bool,
 }
@@ -112,7 +112,7 @@ impl Primitive for Attention {
         } else {
             1
         };
-        // Half as many of a group's workgroups fit on a core.
+        // A core holds half as many workgroups when each takes a group of heads.
         let room = cx.target.profile.full_grid() / if group > 1 { 4 } else { 2 };
         let parts = (room * group / workgroups).min(Form::MAX_PARTS);
         if !node.sizes.splits_keys || parts < 2 || cx.pages() >= cx.target.max_bindings {
@@ -137,17 +137,17 @@ impl Primitive for Attention {
     }
 }
 
-/// Its operands are those of its [`Attention`], then the result's gradient in aligned quads, and statistics of
-/// each query. `attention/gradient.wgsl` says what those are, and what it gives.
+/// A gradient of attention. Operands: those of its [`Attention`], then the result's gradient in aligned quads, and
+/// statistics of each query. `attention/gradient.wgsl` says what the statistics and the results are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct AttentionGradient {
     pub of: Attention,
-    /// Whether it is that of the keys and values, and not of the queries.
+    /// Whether this is the gradient of the keys and values, and not of the queries.
     pub of_keys: bool,
 }
 
 impl AttentionGradient {
-    /// Whether its kernels take these sizes, and tensors of this many `pages` in all. Short sequences would
+    /// Whether the gradients' kernels take these sizes, and tensors of this many `pages` in all. Short sequences would
     /// leave their tiles mostly empty, and have few scores to store.
     pub(crate) fn suits([queries, keys, size]: [usize; 3], pages: u64, target: &Target) -> bool {
         let mut forms =
@@ -203,7 +203,8 @@ impl Primitive for AttentionGradient {
     }
 }
 
-/// Short sequences are mostly their first round, which small tiles overlap, with more workgroups on a core.
+/// A short sequence spends most of its time in the first round. Small tiles put more workgroups on a core, which
+/// overlaps those rounds.
 fn prefer_small_tiles_if_short(forms: &mut [Form], queries: u32, size: u32) {
     if queries <= SHORT {
         forms.sort_by_key(|form| (!form.is_cooperative(), !form.suits_short_sequences(size / 4)));

@@ -6,14 +6,15 @@ use super::{Instance, Primitive};
 use crate::ir::{Class, Describer};
 use crate::lower::Builder;
 
-/// Operands: the values that it gives, where they are wrong, and what to report there. All have one shape.
+/// Operands: the values to pass on, a truth value that is set where they are wrong, and what to report there. All have
+/// one shape.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Check(pub Reason);
 
 /// What is wrong with the value that a fault reports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reason {
-    /// It is no position in a dimension of this size.
+    /// The value is no position in a dimension of this size.
     Index(u32),
     Other(&'static str),
 }
@@ -22,7 +23,7 @@ pub enum Reason {
 #[derive(Clone, Copy, Debug)]
 pub struct Alarm {
     pub reason: Reason,
-    /// That of the value that it reports.
+    /// The dtype of the value that the fault reports.
     pub dtype: DType,
 }
 

@@ -5,11 +5,11 @@ use crate::error::Result;
 use crate::ir::{Class, Describer};
 use crate::lower::{Context, Launch, Step};
 
-/// Its operands are its bindings: whole values to read, and an `Empty` or a `Claim` for each that it
-/// writes. Its run-time values are its arguments.
+/// A call of a user's kernel. The operands are its bindings: whole values to read, and an `Empty` or a `Claim` for each
+/// that it writes. Its run-time values are its arguments.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Custom {
-    /// Its position among the [`Invocations`](crate::Invocations).
+    /// The call's position among the [`Invocations`](crate::Invocations).
     pub call: u32,
 }
 

@@ -1,12 +1,12 @@
-//! The values of a weight in blocks. Selection spells it out.
+//! The values of a weight in blocks. Selection composes them of elementwise work.
 
 use torch_shaders::Blocks;
 
 use super::Primitive;
 use crate::ir::{Class, Describer};
 
-/// Operands: the words of the codes, the scales, and whichever it has of zero points, words of high bits and words
-/// of subscales. Each is a matrix with a row for each of the weight's. It gives `F32`.
+/// Operands: the words of the codes, the scales, and whichever it has of zero points, words of high bits and words of
+/// subscales. Each is a matrix with a row for each of the weight's. The result is `F32`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Dequantize {
     pub blocks: Blocks,

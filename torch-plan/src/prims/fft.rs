@@ -8,15 +8,15 @@ use crate::error::Result;
 use crate::ir::{Class, Describer};
 use crate::lower::{Builder, Context, Step, params};
 
-/// Its operand is `[…, length, 1]` or, with imaginary parts, `[…, length, 2]`. It gives `[…, bins, 2]`,
-/// with no scaling. The length's prime factors are small.
+/// The operand is `[…, length, 1]` or, with imaginary parts, `[…, length, 2]`. The result is `[…, bins, 2]`, with no
+/// scaling. The length's prime factors are small.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Fft {
     pub is_inverse: bool,
 }
 
 impl Fft {
-    /// The most points that a workgroup holds. It has two copies of each, of 8 bytes.
+    /// The most points that a workgroup holds. Each point is held twice, and takes 8 bytes.
     pub(crate) fn max_length(target: &Target) -> usize {
         if target.workgroup_bytes() >= 16 * 1024 { 1024 } else { 512 }
     }
@@ -47,7 +47,7 @@ impl Primitive for Fft {
         Class::EPILOGUE
     }
 
-    /// As it is usually counted: 5 n log₂ n.
+    /// The usual count for an FFT: 5 n log₂ n.
     fn flops(node: Instance<Self>) -> u64 {
         let Lines { lines, length, .. } = node.sizes;
         5 * u64::from(lines) * u64::from(length * length.next_power_of_two().ilog2())

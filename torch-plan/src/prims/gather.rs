@@ -19,7 +19,7 @@ pub struct Gather {
 }
 
 impl Primitive for Gather {
-    /// Whether it is checked.
+    /// Whether the indices are checked.
     type Structure = bool;
     type Sizes = Axis;
 

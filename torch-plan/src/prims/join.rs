@@ -37,13 +37,13 @@ impl Primitive for Cat {
     }
 }
 
-/// Operands: what is padded, which is not empty, and for zeros or a number that constant.
+/// Operands: what is padded, which is not empty, and the constant if the padding is zeros or a number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Pad {
     pub mode: PadMode,
-    /// The last axis that it pads.
+    /// The last axis that is padded.
     pub last: u8,
-    /// The positions that are added before and after that axis, and then those before it.
+    /// The positions that are added before and after the axis `last`, and then the same for each earlier axis.
     pub counts: [[u32; 2]; Self::MAX_AXES],
 }
 
@@ -86,8 +86,8 @@ impl Primitive for Pad {
     }
 }
 
-/// A `Cat` of parts that have one shape, as one kernel. Operands: a region of an `Empty` for each part, and then
-/// the parts. It gives the whole.
+/// A `Cat` of parts that have one shape, as one kernel. Operands: a region of an `Empty` for each part, and then the
+/// parts. The result is the whole `Empty`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Stack;
 

@@ -9,7 +9,7 @@ use crate::lower::Builder;
 /// Memory that exists already.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Input {
-    /// Whether it is a parameter, or an op takes it as its weight.
+    /// Whether the input is a parameter, or an op takes it as its weight.
     pub is_weight: bool,
 }
 
@@ -17,9 +17,9 @@ pub struct Input {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Tenure {
     Read,
-    /// Read it, and keep what it computes from weights alone.
+    /// Read the input, and keep what is computed from weights alone.
     Weight,
-    /// Overwrite it.
+    /// Overwrite the input.
     Donated,
 }
 
@@ -53,7 +53,7 @@ impl Primitive for Empty {
     }
 }
 
-/// Its operand's memory, or failing that new memory, for one write.
+/// The operand's memory, or failing that new memory, for one write.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Claim {
     /// Whether the old contents are needed.
@@ -77,14 +77,14 @@ impl Primitive for Claim {
         node.numel().into()
     }
 
-    /// It is in a kernel only if it has to be a copy.
+    /// A claim is in a kernel only if it has to be a copy.
     fn emit(node: Instance<Self>, builder: &mut Builder, level: Level) {
         let old = builder.operand(node.id, 0, level);
         builder.define(node.id, old, level);
     }
 }
 
-/// One of several results. Operands: an [`Empty`] or a [`Claim`], and the node that writes it.
+/// A result of a node that has several. Operands: an [`Empty`] or a [`Claim`], and the node that writes it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ResultOf;
 

@@ -43,20 +43,20 @@ use crate::error::Result;
 use crate::ir::{Class, Describer, Layout, NodeId, Trace};
 use crate::lower::{self, Builder, Context, Step};
 
-/// One kind of node. `Self` holds its arguments as an op records them.
+/// A kind of node. `Self` holds its arguments as an op records them.
 pub(crate) trait Primitive: Copy {
-    /// What of it can change fusion. It is part of the plan cache's key.
+    /// The arguments that can change fusion. They are part of the plan cache's key.
     type Structure: Copy + Debug + Eq + Hash;
-    /// What of it can change its kernel or that kernel's arguments.
+    /// The arguments that can change the kernel, or the words that are passed to it.
     type Sizes: Copy + Debug + Eq;
 
-    /// Splits its arguments into structure, sizes and run-time values, and says how it uses each
-    /// operand. This runs in every call of a scope, and the rest only when a plan is made.
+    /// Splits the primitive's arguments into structure, sizes and run-time values, and says how it uses each operand.
+    /// This runs in every call of a scope, and the rest only when a plan is made.
     fn describe(&self, node: &mut Describer) -> (Self::Structure, Self::Sizes);
 
     fn class(structure: Self::Structure) -> Class;
 
-    /// Whether its kernel can raise a fault, which takes one more binding.
+    /// Whether the primitive's kernel can raise a fault, which takes one more binding.
     fn raises(_structure: Self::Structure) -> bool {
         false
     }
@@ -66,33 +66,33 @@ pub(crate) trait Primitive: Copy {
         None
     }
 
-    /// Its arithmetic: two for each multiply-add, and one for each element of any other op.
+    /// The node's arithmetic: two for each multiply-add, and one for each element of any other op.
     fn flops(_node: Instance<Self>) -> u64 {
         0
     }
 
-    /// The elements that its kernel computes.
+    /// The elements that the node's kernel computes.
     fn count(node: Instance<Self>) -> u32 {
         node.numel()
     }
 
-    /// The addresses that it may touch through the view at `position`.
+    /// The addresses that the node may touch through the view at `position`.
     fn reach(&self, _position: usize, view: &Layout) -> Option<RangeInclusive<i64>> {
         view.addresses()
     }
 
-    /// The dispatches of a group that it is the anchor of.
+    /// The dispatches of a group whose anchor is this node.
     fn lower(_node: Instance<Self>, cx: Context) -> Result<Step> {
         lower::pointwise(cx)
     }
 
-    /// Adds it to the program of its group. By default it is what the kernel's body has computed.
+    /// Adds the node to the program of its group. By default, its value is what the kernel's body has computed.
     fn emit(node: Instance<Self>, builder: &mut Builder, level: Level) {
         builder.compute(node.id, Expr::Product, level);
     }
 }
 
-/// One node of a trace, with the types of its primitive.
+/// A node of a trace, with the types of its primitive.
 #[derive(Clone, Copy)]
 pub(crate) struct Instance<'a, P: Primitive> {
     trace: &'a Trace,
@@ -229,13 +229,13 @@ primitives! {
 }
 
 impl Prim {
-    /// Whether kernels compute it where it is used, so that it never has memory.
+    /// Whether kernels compute the node where it is used, so that it never has memory.
     #[inline]
     pub fn is_virtual(&self) -> bool {
         matches!(self, Self::Constant(_) | Self::Iota(_))
     }
 
-    /// Whether its kernel can go on to do elementwise work on its results.
+    /// Whether the node's kernel can go on to do elementwise work on its results.
     pub(crate) fn has_epilogue(&self) -> bool {
         use Prim::{
             Attention, AttentionGradient, Conv, Fft, FusedMlp, Matmul, Pool, Recurrent, Resize,

@@ -3,7 +3,7 @@
 use super::Primitive;
 use crate::ir::{Class, Describer};
 
-/// One number, which is a run-time value.
+/// A number, which is a run-time value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Constant {
     pub bits: u32,
@@ -13,11 +13,11 @@ pub struct Constant {
 /// Where a capture's replay gets a constant from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Supply {
-    /// Its bits.
+    /// The constant's own bits.
     Fixed,
-    /// A new random key. Its bits say which word of which key.
+    /// A new random key. The constant's bits say which word of which key.
     Seed,
-    /// A number on the host. Its bits say which.
+    /// A number on the host. The constant's bits say which.
     Setting,
 }
 

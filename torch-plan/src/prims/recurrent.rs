@@ -1,4 +1,4 @@
-//! A recurrent layer over a sequence. It is one node at any length, and one dispatch for each time step.
+//! A recurrent layer over a sequence. The layer is one node at any length, and one dispatch for each time step.
 
 use torch_shaders::{Binding, DType, QuadLayout, Space, THREADS, Template, Vars, Width, wgsl};
 
@@ -11,13 +11,13 @@ use crate::lower::{Builder, Context, Place, Step, params};
 const UNITS: u32 = 8;
 const LANES: u32 = 16;
 
-/// Its operands, none of them empty, are:
+/// Operands, none of them empty:
 /// 1. what the input and the biases add to the gates, `[steps, batch, gates * hidden]`;
 /// 2. the state's weight, `[gates * hidden, hidden]`;
 /// 3. `[2, batch, hidden]`: the first state, and an LSTM's first cell or the bias inside a GRU's reset gate;
 /// 4. perhaps each sample's length, as `I32`.
 ///
-/// It gives `[steps + states, batch, hidden]`: each step's output, the last state, and an LSTM's last cell.
+/// The result is `[steps + states, batch, hidden]`: the outputs, the last state, and an LSTM's last cell state.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Recurrent {
     pub cell: Cell,

@@ -17,7 +17,7 @@ const ABREAST: u32 = 32;
 /// A segment has this many rounds at least, to be worth the second dispatch.
 const MIN_ROUNDS: u32 = 4;
 
-/// Operands: the terms, and perhaps factors of the same shape and dtype. It runs along the columns.
+/// Operands: the terms, and perhaps factors of the same shape and dtype. The scan runs along the columns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Scan(pub ReduceShape);
 

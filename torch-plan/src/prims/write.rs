@@ -8,8 +8,8 @@ use super::{Alarm, Gather, Instance, Primitive, Reason};
 use crate::ir::{Axis, Class, Describer, Layout, Link};
 use crate::lower::Builder;
 
-/// Operands: a region of an `Empty` or a `Claim`, what to put there, and for a scatter the indices.
-/// It gives the whole.
+/// Operands: a region of an `Empty` or a `Claim`, what to put there, and for a scatter the indices. The result is the
+/// whole tensor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Write {
     pub writing: Writing,
@@ -39,7 +39,7 @@ pub(crate) struct Written {
 }
 
 impl Primitive for Write {
-    /// With whether its indices are checked.
+    /// The kind of write, and whether its indices are checked.
     type Structure = (Writing, bool);
     type Sizes = Written;
 

@@ -19,7 +19,7 @@ use crate::prims::{Prim, Reduce};
 /// The longest vector that is taken apart, and the most ops that are repeated for each component.
 const MAX_COMPONENTS: usize = 4;
 const MAX_OPS: u32 = 12;
-/// Below this many elements, storing them costs no more than the longer kernel.
+/// Below this many elements, storing the pairs costs no more than the longer kernel.
 const MIN_ELEMENTS: usize = 1 << 16;
 
 pub(super) fn apply(graph: &mut Graph) {
@@ -37,7 +37,7 @@ fn by_components(graph: &mut Graph, id: NodeId, made: &mut Components) -> Option
     if op == ReduceOp::Peak || !dtype.is_floating_point() || pairs.numel() < MIN_ELEMENTS {
         return None;
     }
-    // The shape that the work was done in tells the two points of a pair apart.
+    // The two points of a pair have an axis each only in the shape of the elementwise node, so that shape is used.
     graph.map_behind(pairs)?;
     let shape = graph.operands(pairs.node)[0].shape();
     let (pairs, axis) = (pairs.reshape(shape)?, axis_of(shape, rows.cols as usize, rows.inner as usize)?);
@@ -67,7 +67,8 @@ struct Sources {
 }
 
 impl Sources {
-    /// `None` if there is too much work, or if some of it cannot be seen in this shape.
+    /// Notes the sources of `value`. `None` if there is too much work behind it, or if some of that work cannot be
+    /// viewed in this shape.
     fn find(&mut self, graph: &Graph, value: Value, short: usize) -> Option<()> {
         if graph.map_behind(value).is_some() {
             self.ops += 1;
@@ -84,17 +85,18 @@ impl Sources {
     }
 }
 
-/// What has been made so far, which later reductions of the same pairs share.
+/// The components that have been made so far, which later reductions of the same pairs share.
 #[derive(Default)]
 struct Components {
-    /// By the node, the size of the short axis, the elements after it, and the position along it.
+    /// Each component, keyed by its node, the size of the short axis, the elements after that axis, and the position
+    /// along it.
     maps: FxHashMap<(NodeId, [usize; 3]), Value>,
     /// Points, each with its packed copy.
     copies: Vec<[Value; 2]>,
 }
 
 impl Components {
-    /// Position `at` of the axis `short`, which stays with size 1.
+    /// The component of `value` at position `at` of the axis `short`, which stays with size 1.
     fn of(&mut self, graph: &mut Graph, value: Value, short: usize, at: usize) -> Value {
         let Some(op) = graph.map_behind(value) else {
             return self.packed(graph, value, short).narrow(short, at, 1);
@@ -111,7 +113,7 @@ impl Components {
         *self.maps.entry(key).or_insert(graph.map_to(op, graph.dtype(value), &operands))
     }
 
-    /// A copy with each component's values side by side, if the innermost loop goes through those again and again.
+    /// A copy with each component's values side by side, if the innermost loop reads those values again and again.
     fn packed(&mut self, graph: &mut Graph, value: Value, short: usize) -> Value {
         /// How many of the latest copies are looked through.
         const RECENT: usize = 16;

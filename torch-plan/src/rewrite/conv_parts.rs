@@ -8,7 +8,7 @@ use crate::graph::{Graph, Value, elements_after};
 use crate::ir::NodeId;
 use crate::prims::{Cat, Conv, Prim, Resize, Sampling};
 
-/// Some of the channels, and how often each of their sides is doubled.
+/// Some of a convolution's input channels, and how often their height and width are doubled.
 #[derive(Clone, Copy, PartialEq)]
 struct Part {
     images: Value,
@@ -16,7 +16,7 @@ struct Part {
 }
 
 pub(super) fn apply(graph: &mut Graph) {
-    // What something else needs is stored anyway, and its parts are best written straight into it.
+    // A value that something else needs is stored anyway, and its parts are best written straight into it.
     let mut convolved = vec![0; graph.len()];
     for &id in graph.order().iter().filter(|&&id| matches!(graph.prim(id), Prim::Conv(_))) {
         convolved[graph.operands(id)[0].node as usize] += 1;
@@ -46,7 +46,7 @@ pub(super) fn apply(graph: &mut Graph) {
 
 /// Appends what `part` is made of.
 fn split(graph: &Graph, part: Part, parts: &mut Vec<Part>) {
-    /// With more than this, the rest is stored.
+    /// Past this many parts, the rest are not split.
     const MOST: usize = 64;
     match pieces(graph, part).filter(|pieces| parts.len() + pieces.len() <= MOST) {
         Some(pieces) => pieces.into_iter().for_each(|piece| match is_unshared(graph, piece) {
@@ -106,7 +106,7 @@ fn within_limits(graph: &mut Graph, id: NodeId, mut parts: Vec<Part>) -> Option<
         let alike = (1..parts.len()).filter(|&at| parts[at - 1].growth == parts[at].growth);
         let at = alike.min_by_key(|&at| parts[at - 1].images.numel() + parts[at].images.numel())?;
         let both = [parts[at - 1].images, parts.remove(at).images];
-        // What was joined a moment ago is taken in whole, so that each piece is copied once.
+        // A `cat` that this rule has just made is replaced by its own pieces, so that each piece is copied once.
         let pieces = both.iter().flat_map(|it| match graph.is_new(it.node) {
             true => graph.operands(it.node),
             false => std::slice::from_ref(it),

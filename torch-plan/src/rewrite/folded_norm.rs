@@ -1,5 +1,5 @@
 //! Steps that scale and shift each channel by weights become one multiply-add, as a batch norm's do outside training.
-//! Its two vectors depend on weights alone, so they are computed once.
+//! The scale and the shift depend on weights alone, so they are computed once.
 //!
 //! ```text
 //! (x - mean) / sqrt(variance + eps) * weight + bias      becomes      x * scale + shift
@@ -16,7 +16,7 @@ const LEAST_ELEMENTS: u32 = 1 << 12;
 /// Two steps are a multiply-add already.
 const LEAST_STEPS: usize = 3;
 
-/// One step, which is `x op other`.
+/// A step of a norm, which is `x op other`.
 #[derive(Clone, Copy)]
 struct Step {
     op: MapOp,
@@ -57,7 +57,7 @@ fn is_inside(graph: &Graph, value: Value) -> bool {
     graph.is_whole(value) && graph.uses(value.node) == 1
 }
 
-/// Halves are left alone, since each of their steps rounds.
+/// The step that a node is, if any. Halves are left alone, since each of their steps rounds.
 fn step(graph: &Graph, id: NodeId, is_fixed: &[bool]) -> Option<Step> {
     let (node, &[a, b]) = (graph.node(id), graph.operands(id)) else { return None };
     let Prim::Map(Map(op)) = node.prim else { return None };
@@ -70,7 +70,7 @@ fn step(graph: &Graph, id: NodeId, is_fixed: &[bool]) -> Option<Step> {
     }
 }
 
-/// `steps` come last first.
+/// A multiply-add in place of `steps`, which are listed from the last to the first.
 fn fold(graph: &mut Graph, steps: &[Step]) -> Option<Value> {
     let (shape, x) = (steps[0].x.shape(), steps[steps.len() - 1].x);
     let (mut scale, mut shift) = (graph.float(1.0), graph.float(0.0));
@@ -81,7 +81,7 @@ fn fold(graph: &mut Graph, steps: &[Step]) -> Option<Value> {
             scale = graph.map(step.op, &[scale, other]);
         }
     }
-    // Both are spread over the channels, so that one kernel computes them.
+    // The scale and the shift are both spread over the channels, so that one kernel computes them.
     let channels = shift.shape();
     (channels.numel() > 1 && 8 * channels.numel() <= shape.numel()).then_some(())?;
     let scale = graph.copy(scale.expand(channels));
@@ -89,7 +89,7 @@ fn fold(graph: &mut Graph, steps: &[Step]) -> Option<Value> {
     Some(graph.map(MapOp::Add, &[scaled, shift]))
 }
 
-/// The same values with size 1 along each axis that repeats them. Elementwise work on those is done at that size.
+/// `value` with size 1 along each axis that repeats them. Elementwise work on those is done at that size.
 fn unrepeated(graph: &mut Graph, value: Value, depth: u32) -> Option<Value> {
     let Some(op) = graph.map_behind(value) else {
         let repeated = (0..value.shape().len()).filter(|&axis| value.layout.strides[axis] == 0);

@@ -1,5 +1,5 @@
-//! Narrow linear layers over many rows become one kernel, which keeps what passes between them out of memory.
-//! Any elementwise work on a layer's result, on numbers and on vectors of its width may stand between two.
+//! Narrow linear layers over many rows become one kernel, which keeps what passes between them out of memory. Any
+//! elementwise work on a layer's result, on numbers and on vectors of its width may stand between two layers.
 //!
 //! ```text
 //! relu(bias + x · w₁) · w₂      becomes      mlp(x, w₁, bias, w₂)
@@ -21,7 +21,7 @@ pub(super) fn apply(graph: &mut Graph) {
         let mut between = Between { sizes: [x.shape()[0], x.shape()[1]], ..Between::default() };
         between.add(graph, x)?;
         let (first, dtype) = (between.first?, graph.node(id).dtype);
-        // What anything else needs, such as a gradient, has to be stored.
+        // A value that anything else needs, such as a gradient, has to be stored.
         let is_enclosed = between.uses.iter().all(|(&node, &uses)| graph.uses(node) == uses);
         (is_enclosed && graph.node(first).dtype == dtype && graph.dtype(x) == dtype).then_some(())?;
 
@@ -59,9 +59,9 @@ fn layer(graph: &Graph, id: NodeId) -> Option<[Value; 2]> {
 /// The elementwise work between two layers.
 #[derive(Default)]
 struct Between {
-    /// The rows, and the width.
+    /// The number of rows, and the width of the values between the layers.
     sizes: [usize; 2],
-    /// The layer before it.
+    /// The earlier of the two layers.
     first: Option<NodeId>,
     terms: Vec<Term>,
     /// A number or a vector for each [`Term::Operand`], in order.

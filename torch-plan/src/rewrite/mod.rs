@@ -1,6 +1,6 @@
 //! The rules: each changes a graph into one with the same results that is quicker or smaller.
 //!
-//! A rule is a file with a function `apply`. To add one, write that and name it below. Rules run once each, in
+//! A rule is a file with a function `apply`. To add a rule, write its file and name it below. Rules run once each, in
 //! that order, and none is needed for a graph to run.
 
 use crate::graph::{Graph, Rewritten, Shaped};
@@ -38,7 +38,7 @@ impl Rules {
         RULES.iter().map(|&(name, _)| name)
     }
 
-    /// `None` if no rule has this name.
+    /// The set without the rule of this name, or `None` if there is no such rule.
     pub fn without(self, name: &str) -> Option<Self> {
         Self::names().position(|known| known == name).map(|at| Self(self.0 & !(1 << at)))
     }

@@ -11,7 +11,7 @@ use crate::graph::{Graph, Value};
 use crate::ir::{NodeId, Pairing};
 use crate::prims::Prim;
 
-/// The most ops between a product and its reader. Each is done once more.
+/// The most ops between a product and its reader. Each op is repeated for the other result of the pair.
 const MAX_OPS: usize = 4;
 
 pub(super) fn apply(graph: &mut Graph) {
@@ -26,7 +26,7 @@ pub(super) fn apply(graph: &mut Graph) {
         for position in 0..graph.operands(id).len() {
             let operand = graph.operands(id)[position];
             let Some(pairing) = pairing(graph, operand) else { continue };
-            // What is also needed whole is stored, and is best read from there.
+            // A result that is also needed whole is stored, and is best read from memory.
             let is_stored = pairing != Pairing::Partner && halved[operand.node as usize] < graph.uses(operand.node);
             if let Some(paired) = (!is_stored).then(|| from_product(graph, operand, pairing, &mut 0)).flatten() {
                 graph.set_operand(id, position, paired);
@@ -44,7 +44,7 @@ fn product_of(graph: &Graph, id: NodeId) -> Option<NodeId> {
     }
 }
 
-/// Which of each pair a value shows, if it views the results of a product whose rows are whole octets.
+/// Which result of each pair a value shows, if it views the results of a product whose rows are whole octets.
 fn pairing(graph: &Graph, value: Value) -> Option<Pairing> {
     (value.layout.offset <= 1 && value.layout.strides.contains(&2)).then_some(())?;
     let (view, pairs) = (value.layout.merged(), (graph.node(value.node).numel / 2, 2));
@@ -59,7 +59,7 @@ fn pairing(graph: &Graph, value: Value) -> Option<Pairing> {
     matmul.columns(graph.operands(product)[1].shape()).is_multiple_of(8).then_some(pairing)
 }
 
-/// The same elements, computed from that side of the product's pairs.
+/// The elements of `value`, computed again from the results of the product that `pairing` picks.
 fn from_product(graph: &mut Graph, value: Value, pairing: Pairing, ops: &mut usize) -> Option<Value> {
     let op: MapOp = match graph.prim(value.node) {
         Prim::Matmul(_) => return Some(value.paired(pairing)),

@@ -1,12 +1,12 @@
-//! Small products of one input, as attention's queries, keys and values are, each leave most of the GPU idle. This
-//! marks the later ones, and [`combine`](crate::passes) puts those in the dispatch of the first.
+//! Horizontal fusion. Small matmuls of one input, as attention's queries, keys and values are, each leave most of the
+//! GPU idle. This rule marks the later ones, and [`combine`](crate::passes) puts those in the dispatch of the first.
 
 use std::collections::VecDeque;
 
 use crate::graph::Graph;
 use crate::prims::{Matmul, Prim};
 
-/// How many products back a first one may lie.
+/// A matmul is marked if one of this many small ones before it has the same left operand.
 const RECENT: usize = 4;
 
 pub(super) fn apply(graph: &mut Graph) {

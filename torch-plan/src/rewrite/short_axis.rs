@@ -16,8 +16,8 @@ use crate::ir::{Layout, NodeId};
 use crate::prims::{Cat, Map, Prim, Reduce};
 
 const SHORT: std::ops::RangeInclusive<usize> = 2..=4;
-/// After this many ops, the next vector that is alone in being needed later is stored. Fusion would otherwise cut
-/// a long chain wherever its kernel is full, with many scalars to pass on.
+/// After this many ops, a vector is stored as soon as it is the only one that later nodes need. Fusion would otherwise
+/// cut a long chain wherever its kernel is full, with many scalars to pass on.
 const OPS_IN_A_KERNEL: usize = 112;
 
 type Components = SmallVec<[Value; 4]>;
@@ -70,7 +70,7 @@ fn short_axis(graph: &Graph, id: NodeId) -> Option<usize> {
 struct Pass {
     /// The vectors in registers that a later node needs.
     open: Vec<NodeId>,
-    /// The nodes that are to share a kernel with those.
+    /// The nodes that are to share a kernel with the `open` vectors.
     stretch: FxHashSet<NodeId>,
     /// The vectors that are read from memory.
     stored: FxHashSet<NodeId>,

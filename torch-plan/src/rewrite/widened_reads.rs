@@ -12,7 +12,7 @@ use crate::prims::{Map, Matmul, Prim};
 
 pub(super) fn apply(graph: &mut Graph) {
     graph.visit(|graph, id| {
-        // Each of these has to be memory of its own.
+        // The operand of such a node has to be memory of its own.
         if !matches!(graph.prim(id), Prim::Claim(_) | Prim::Custom(_) | Prim::Sort(_) | Prim::ResultOf(_)) {
             for position in 0..graph.operands(id).len() {
                 let narrow = graph.operands(id)[position];
@@ -27,7 +27,7 @@ pub(super) fn apply(graph: &mut Graph) {
             Prim::Gather(_) | Prim::Pool(_) | Prim::Resize(_) | Prim::Fft(_) => false,
             _ => return,
         };
-        // A round trip is left whole, for its readers to find.
+        // A round trip from halves to `F32` and back is left whole, so that its readers can skip both casts.
         let is_cast = graph.prim(id) == Map(MapOp::Cast).into();
         if is_cast && graph.node(id).dtype == DType::F16 && graph.is_whole(graph.operands(id)[0]) {
             return;
@@ -38,9 +38,9 @@ pub(super) fn apply(graph: &mut Graph) {
                 continue;
             }
             let halves = graph.operands(wide.node)[0];
-            // Fusion keeps a copy with one such reader in a register.
+            // A copy with a single pointwise reader is never stored, since fusion keeps it in a register.
             let is_fused = is_pointwise && graph.is_whole(wide) && graph.uses(wide.node) == 1;
-            // A view of a view has a fixed offset. One of 0 is likely to stay.
+            // Reading through two views pins the outer view's offset. An offset of 0 is likely to stay as it is.
             let can_be_read = graph.is_whole(halves) || (is_pointwise && wide.layout.offset == 0);
             if graph.dtype(halves) == DType::F16
                 && !is_fused
@@ -53,7 +53,7 @@ pub(super) fn apply(graph: &mut Graph) {
     });
 }
 
-/// If a value views halves that were widened and then narrowed again, all of the first ones.
+/// If a value views halves that were widened and then narrowed again, the whole of the original halves.
 fn before_round_trip(graph: &Graph, narrow: Value) -> Option<Value> {
     let source = |value: Value, dtype: DType| {
         let is_cast = graph.prim(value.node) == Map(MapOp::Cast).into() && graph.dtype(value) == dtype;

@@ -1,4 +1,4 @@
-//! Attention and its gradients where flash attention has no kernel. They store their scores.
+//! Attention and its gradients where flash attention has no kernel. These compositions store their scores.
 
 use rustc_hash::FxHashMap;
 use torch_shaders::{DType, MapOp, ReduceOp};
@@ -25,7 +25,7 @@ pub(super) fn forward(graph: &mut Graph, id: NodeId) -> Option<Value> {
     Some(mixed.transpose(rank.saturating_sub(3), rank - 2))
 }
 
-/// It gives what the kernels do, but for the queries' statistics, which it neither reads nor writes.
+/// A gradient of attention, laid out as its kernel would give it. The queries' statistics are neither read nor written.
 pub(super) fn gradient(
     graph: &mut Graph,
     id: NodeId,
@@ -81,7 +81,7 @@ struct Heads {
 
 impl Heads {
     fn of(graph: &mut Graph, id: NodeId, operands: &[Value]) -> Self {
-        // To the kernels, the number of keys is no size.
+        // The number of keys is a run-time value to the kernels, but this composition's shapes depend on it.
         graph.pin(id, Attention::KEYS);
         let scale = graph.run_time_value(id, Attention::SCALE, DType::F32);
         let position = graph.run_time_value(id, Attention::POSITION, DType::I32);
@@ -159,7 +159,7 @@ impl Heads {
     }
 }
 
-/// The same matrices, with the batch shape of `like`.
+/// `matrices` with the batch shape of `like`.
 fn with_batch(graph: &mut Graph, matrices: Value, like: Shape) -> Value {
     let mut shape = Shape::from(&like[..like.len() - 2]);
     matrices.shape()[matrices.shape().len() - 2..].iter().for_each(|&size| shape.push(size));

@@ -27,7 +27,7 @@ pub(super) fn product(graph: &mut Graph, id: NodeId, blocks: Blocks) -> Option<V
     Some(cat(graph, &strips, 1, graph.node(id).dtype))
 }
 
-/// The `F32` matrix that `planes` stand for. They are those of a [`Dequantize`](crate::prims::Dequantize).
+/// The `F32` matrix that `planes` stand for. The planes are the operands of a [`Dequantize`](crate::prims::Dequantize).
 pub(super) fn dequantize(graph: &mut Graph, planes: &[Value], blocks: Blocks) -> Value {
     let Blocks { bits, high_bits, coding, has_subscales, .. } = blocks;
     let (words, scales, mut others) = (planes[0], planes[1], planes[2..].iter().copied());

@@ -1,4 +1,4 @@
-//! Checks on a device that has no binding to spare for the table of faults. They get a kernel of their own.
+//! Checks on a device that has no binding to spare for the table of faults. Such checks get a kernel of their own.
 
 use torch_shaders::{DType, MapOp};
 
@@ -10,7 +10,7 @@ fn has_room(graph: &Graph, id: NodeId) -> bool {
     graph.spare_bindings(id, graph.operands(id)) > 0
 }
 
-/// One kernel checks, and another passes the values on.
+/// Splits a check into a kernel that checks and another that passes the values on.
 pub(super) fn check(graph: &mut Graph, id: NodeId, check: Check) -> Option<Value> {
     let (false, &[values, is_wrong, reported]) = (has_room(graph, id), graph.operands(id)) else {
         return None;

@@ -9,7 +9,7 @@ pub(super) fn interleaved(graph: &mut Graph, id: NodeId, conv: Conv) -> Option<V
     let (dtype, shape, operands) =
         (graph.node(id).dtype, graph.node(id).shape, graph.operands_of(id));
     let [images, weight] = [0, 1].map(|at| operands[at].shape());
-    // A rule has checked any that reads parts.
+    // A convolution reads parts only if a rule has found that it has its own kernel.
     let has_kernel = || {
         conv.has_parts(operands.len())
             || (images[1] == weight[1]

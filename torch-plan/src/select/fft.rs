@@ -52,7 +52,7 @@ fn by_factors(graph: &mut Graph, signal: Value, fft: Fft) -> Value {
     graph.reshape(spectra, [lines, length, 2])
 }
 
-/// The two parts of the root of 1 for each row and column, as `[rows, cols, 1]`.
+/// The real and imaginary parts of the twiddle factor for each row and column, as `[rows, cols, 1]`.
 fn twiddles(graph: &mut Graph, [rows, cols]: [usize; 2], fft: Fft) -> [Value; 2] {
     let places = [0, 1].map(|axis| graph.positions([rows, cols, 1].into(), axis, DType::I32));
     let (counts, length) = (graph.map(MapOp::Mul, &places), (rows * cols) as u32);

@@ -1,6 +1,6 @@
 //! Selection: gives each node a kernel that the device has, or else a composition of nodes that have one.
 //!
-//! Ops record what was asked for, and know nothing of the device. All that they would need to know is here.
+//! Ops record what was asked for, and know nothing of the device. Every choice that depends on the device is made here.
 
 mod attention;
 mod blocks;

@@ -126,10 +126,11 @@ impl Request<'_> {
         let (uniforms, uniform_bytes) = uniform.unwrap_or_default();
 
         let tensors = bindings.len() as u32;
-        let slot = |name: &str| (0..).zip(&bindings).find(|(_, it)| it.name == name).map(|it| it.0);
+        let number_of =
+            |name: &str| (0..).zip(&bindings).find(|(_, it)| it.name == name).map(|it| it.0);
         let own = given
             .iter()
-            .map(|(_, it)| (name_of(it), (0, slot(name_of(it)).unwrap_or(tensors + 1))));
+            .map(|(_, it)| (name_of(it), (0, number_of(name_of(it)).unwrap_or(tensors + 1))));
         // What only other entry points use goes in a group that is never bound.
         let apart = others.iter().filter(|(_, global)| global.binding.is_some());
         let apart = (0..).zip(apart).map(|(at, (_, global))| (name_of(global), (1, at)));
@@ -140,7 +141,7 @@ impl Request<'_> {
         let numbering = Numbering {
             keeps_access,
             bindings: own.chain(apart).collect(),
-            lengths: self.lengths(&module, slot)?,
+            lengths: self.lengths(&module, number_of)?,
             lengths_at: tensors,
         };
         let source = rewrite(self.source, &numbering);
@@ -253,11 +254,11 @@ impl Request<'_> {
         parts.take_while(|&text| text != ";").collect::<String>().replace(',', ", ")
     }
 
-    /// Finds each `arrayLength` of a binding that has a `slot`.
+    /// Finds each `arrayLength` of a binding that `number_of` knows.
     fn lengths(
         &self,
         module: &Module,
-        slot: impl Fn(&str) -> Option<u32>,
+        number_of: impl Fn(&str) -> Option<u32>,
     ) -> Result<FxHashMap<usize, u32>> {
         let functions = module.functions.iter().map(|(_, function)| function);
         let mut lengths = FxHashMap::default();
@@ -278,8 +279,9 @@ impl Request<'_> {
                         "`arrayLength` has to name its binding; pass the length in instead";
                     return Err(self.error(at, reason.to_owned()));
                 };
-                lengths
-                    .extend(slot(name_of(&module.global_variables[global])).map(|slot| (at, slot)));
+                lengths.extend(
+                    number_of(name_of(&module.global_variables[global])).map(|number| (at, number)),
+                );
             }
         }
         Ok(lengths)

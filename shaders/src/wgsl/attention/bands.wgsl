@@ -12,7 +12,7 @@ struct Mix {
 var<workgroup> band_quads: array<vec4f, $GROUP * $THREADS>;
 var<workgroup> band_softmaxes: array<vec2f, $GROUP * BANDS>;
 
-// Every thread must call it. Each of the first GROUP bands gets one of the results.
+// Every thread of the workgroup must call this. Each of the first GROUP bands gets one of the results.
 fn join_bands(own: array<Mix, $GROUP>, thread: u32) -> Mix {
     #for g in GROUP
     band_quads[$g * $THREADS + thread] = own[$g].quad;

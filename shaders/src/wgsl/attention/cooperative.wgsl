@@ -4,7 +4,7 @@
 
 const ROWS = 16u * $BANDS;
 const SUBGROUP_ROWS = 16u / $SHARES;
-// In quads. What is added keeps the rows in different banks.
+// The length of a staged row, in quads. Its padding keeps the rows in different banks.
 const PITCH = QUADS + 2u;
 const LEFT_PITCH = ${WIDEST}u + 2u;
 const RESULT_PITCH = ${WIDEST}u + 1u;

@@ -1,7 +1,7 @@
-// Attention for one query at a time, or one of each of GROUP heads that share their keys. It is bound by the
-// latency of reading the keys and values. A workgroup takes KEYS keys a round, with all their loads in flight at
-// once unless it is LEAN. SHARERS threads share each key's product; then each band of LANES threads mixes EACH
-// values under a softmax of its own.
+// Attention for one query at a time, or one of each of GROUP heads that share their keys. Decoding is bound by the
+// latency of reading the keys and values. A workgroup takes KEYS keys a round, with all their loads in flight at once
+// unless it is LEAN. SHARERS threads share each key's product; then each band of LANES threads mixes EACH values under
+// a softmax of its own.
 
 const KEYS = $EACH * BANDS;
 

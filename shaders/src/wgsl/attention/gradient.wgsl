@@ -12,7 +12,7 @@ const ROWS = 4u * $BANDS;
 const OTHERS = 16u * $EACH;
 const PITCH = QUADS | 1u;
 
-// Its own queries and then their results' gradients, or its own keys and then their values.
+// The workgroup's own rows: queries and then their results' gradients, or keys and then their values.
 var<workgroup> own: array<vec4f, 2u * ROWS * PITCH>;
 var<workgroup> staged: array<vec4f, OTHERS * PITCH>;
 var<workgroup> weights: array<vec4f, $BANDS * (OTHERS + 1u)>;
@@ -39,7 +39,7 @@ fn quad_of(of_keys: bool, side: u32, row: u32, quad: u32) -> vec4f {
     return gradient_quad(row, quad);
 }
 
-// Waits until the rows before are done with.
+// Stages one side's next rows, once every thread is done with the rows before.
 fn stage(side: u32, first: u32, thread: u32) {
     workgroupBarrier();
     for (var at = thread; at < OTHERS * QUADS; at += $THREADS) {
@@ -68,7 +68,7 @@ fn products(side: u32, thread: u32) -> mat4x4f {
 }
 
 #for side in SIDES
-// The gradient of that side's four rows, a column for each, in this thread's quads.
+// The gradient of one side's four rows, a column for each, in this thread's quads.
 #for c in QUADS_EACH
 var<private> sums_${side}_$c: mat4x4f;
 #end
@@ -117,7 +117,7 @@ fn main(
     }
 
     #if OF_KEYS
-    // Under a causal mask, the queries before these see none of its keys.
+    // Under a causal mask, earlier queries see none of this workgroup's keys.
     for (var first = block.y - min(block.y, args.a$POSITION); first < args.queries; first += OTHERS) {
         stage(0u, first, thread);
         var shares = products(0u, thread);
@@ -207,7 +207,7 @@ fn main(
     #end
 }
 
-// An index that varies would move the matrix out of registers.
+// Picks a column without indexing, since an index that varies would move the matrix out of registers.
 fn column(matrix: mat4x4f, at: u32) -> vec4f {
     return select(select(matrix[0], matrix[1], at == 1u), select(matrix[2], matrix[3], at == 3u), at >= 2u);
 }

@@ -1,6 +1,6 @@
-// Attention for many queries, with a running softmax (Dao et al., 2022), so that scores never leave
-// the workgroup. It takes ROWS queries of one head through the keys, KEYS at a time.
-// Each 16 threads share four queries, which are the lanes of their vectors.
+// Attention for many queries, with a running softmax (Dao et al., 2022), so that scores never leave the workgroup. A
+// workgroup takes ROWS queries of one head through the keys, KEYS at a time. Each 16 threads share four queries, which
+// are the lanes of their vectors.
 
 const ROWS = 4u * $BANDS;
 const KEYS = 16u * $KEYS_EACH;
@@ -8,7 +8,7 @@ const KEYS = 16u * $KEYS_EACH;
 const PITCH = QUADS | 1u;
 
 var<workgroup> queries: array<vec4f, ROWS * PITCH>;
-// Keys and values in turn.
+// Holds a round's keys, and then its values.
 var<workgroup> staged: array<vec4f, KEYS * PITCH>;
 var<workgroup> weights: array<vec4f, $BANDS * (KEYS + 1u)>;
 var<workgroup> exchange: array<vec4f, $THREADS>;
@@ -17,7 +17,7 @@ fn stage(at: u32, quad: vec4f) {
     if at < KEYS * QUADS { staged[at / QUADS * PITCH + at % QUADS] = quad; }
 }
 
-// These have four loads in flight at once. The bound is opaque, so that a compiler adds no more.
+// Staging has four loads in flight at once. The loop's bound is opaque, so that a compiler adds no more.
 fn stage_keys(origin: vec4u, first_key: u32, thread: u32) {
     for (var first = thread; first < KEYS * QUADS + args.zero; first += 4u * $THREADS) {
         #for f in 4

@@ -2,9 +2,9 @@
 // fragment's rows takes a trip through memory, so weights are relative to an earlier highest score until a
 // new one is HEADROOM above that. A thread has half the scores of one query, 32 keys at a time.
 
-// Weights then stay under 3,000, well within a half's range.
+// With this headroom, weights stay under 3,000, well within a half's range.
 const HEADROOM = 8.0;
-// In quads. What is added keeps the rows in different banks.
+// The length of a staged row, in quads. Its padding keeps the rows in different banks.
 const PITCH = QUADS + 2u;
 
 var<workgroup> keys: array<vec4h, $KEYS * PITCH>;

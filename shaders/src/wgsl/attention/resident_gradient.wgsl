@@ -2,10 +2,10 @@
 // own 16 rows and their gradients in fragments, and goes through the others 32 at a time. The queries' kernel
 // does that twice, first only for each one's highest score and sum of weights.
 
-// In quads. What is added keeps the rows in different banks.
+// The length of a staged row, in quads. Its padding keeps the rows in different banks.
 const PITCH = QUADS + 2u;
 
-// The other rows of each side.
+// The staged rows of each side, which are not the workgroup's own.
 var<workgroup> others0: array<vec4h, 32 * PITCH>;
 var<workgroup> others1: array<vec4h, 32 * PITCH>;
 var<workgroup> query_statistics: array<f32, 32 * 4>;
@@ -38,7 +38,7 @@ fn main(
     #if OF_KEYS
     let block = vec2(workgroup % args.batch, workgroup / args.batch * (16u * $BANDS));
     let count = args.a$KEY_COUNT;
-    // Under a causal mask, the queries before these see none of its keys.
+    // Under a causal mask, earlier queries see none of this workgroup's keys.
     let start = block.y - min(block.y, args.a$POSITION);
     let end = args.queries;
     #else

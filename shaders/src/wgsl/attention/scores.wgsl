@@ -22,7 +22,7 @@ fn scale() -> f32 {
     return bitcast<f32>(args.a$SCALE);
 }
 
-// Past an edge, these repeat the last row.
+// Past an edge, these loads repeat the last row.
 fn unscaled_query_quad(origin: vec4u, query: u32, quad: u32) -> vec4f {
     return load4_$QUERY(origin.x + min(query, args.queries - 1u) * args.query_stride + 4u * quad);
 }

@@ -8,7 +8,7 @@ fn finish_all(indices: array<u32, $ITEMS>, products: array<$T, $ITEMS>) {
     finish_in_channels(indices, array<u32, $ITEMS>(), products);
 }
 
-// For a kernel whose program was told that it knows each result's channel.
+// `finish_all` for a program that is given each result's channel.
 fn finish_in_channels(indices: array<u32, $ITEMS>, channels: array<u32, $ITEMS>, products: array<$T, $ITEMS>) {
     #for n in ITEMS
     let col$n = channels[$n];

@@ -1,16 +1,17 @@
-// One tensor: `load`, `load4`, `store`, `store4`, `gather` and `scatter`, all addressed in elements.
-// `load4` is `fetch4`, which takes a quad's number and waits for nothing, and then `widen`.
-// A tensor past the binding limit is bound as several pages, and only `cell` and `set_cell` know.
+// The accessors of a bound tensor: `load`, `load4`, `store`, `store4`, `gather` and `scatter`, all addressed in
+// elements. `load4` is `fetch4`, which takes a quad's number and waits for nothing, and then `widen`. `raw` and
+// `set_raw` move one item of the array as it is declared. Only they know that a tensor past the binding limit is bound
+// as several pages.
 
 #for p in PAGES
 @group(0) @binding($FIRST_PAGE + $p) var<storage, read_write> page${B}_$p: array<$STORED>;
 #end
 #if SHARED
-// Words, since a product in digits puts integers in the place of these floats.
+// The array holds words, since int8 dot products replace these floats with integers.
 var<workgroup> page${B}_0: array<vec4u, $SHARED_QUADS>;
 #end
 
-// In workgroup memory each eight cells have their own order, so that threads which are eight apart meet different banks.
+// Swizzles each eight quads of workgroup memory, so that threads which read eight apart meet different banks.
 fn place_$B(index: u32) -> u32 {
 #if SHARED
     return index ^ ((index >> 3u) & 7u);
@@ -24,20 +25,20 @@ fn length_$B() -> u32 {
     #if SHARED
     return $SHARED_QUADS;
     #else
-    return $LAST * $PAGE_CELLS + arrayLength(&page${B}_$LAST);
+    return $LAST * $PAGE_LENGTH + arrayLength(&page${B}_$LAST);
     #end
 }
 #end
 
 #if ATOMIC
-fn cell_$B(at: u32) -> $WORD {
+fn raw_$B(at: u32) -> $WORD {
     #if CHECKED
     check_bounds(at, length_$B());
     #end
     #for p in LAST
-    if at < ($p + 1u) * $PAGE_CELLS { return atomicLoad(&page${B}_$p[at - $p * $PAGE_CELLS]); }
+    if at < ($p + 1u) * $PAGE_LENGTH { return atomicLoad(&page${B}_$p[at - $p * $PAGE_LENGTH]); }
     #end
-    return atomicLoad(&page${B}_$LAST[at - $LAST * $PAGE_CELLS]);
+    return atomicLoad(&page${B}_$LAST[at - $LAST * $PAGE_LENGTH]);
 }
 
 #if ADDS_AT_ONCE
@@ -48,7 +49,7 @@ fn scatter_add_$B(base: u32, index: u32, size: u32, stride: u32, value: $T) {
     check_bounds(at, length_$B());
     #end
     #for p in PAGES
-    if at / $PAGE_CELLS == $p { atomicAdd(&page${B}_$p[at % $PAGE_CELLS], value); }
+    if at / $PAGE_LENGTH == $p { atomicAdd(&page${B}_$p[at % $PAGE_LENGTH], value); }
     #end
 }
 #else
@@ -58,22 +59,22 @@ fn set_bits_$B(at: u32, mask: u32, bits: u32) {
     check_bounds(at, length_$B());
     #end
     #for p in PAGES
-    if at / $PAGE_CELLS == $p {
-        atomicAnd(&page${B}_$p[at % $PAGE_CELLS], ~mask);
-        atomicOr(&page${B}_$p[at % $PAGE_CELLS], bits & mask);
+    if at / $PAGE_LENGTH == $p {
+        atomicAnd(&page${B}_$p[at % $PAGE_LENGTH], ~mask);
+        atomicOr(&page${B}_$p[at % $PAGE_LENGTH], bits & mask);
     }
     #end
 }
 
-// Without float atomics, this retries until no other thread came between.
+// Without float atomics, this retries until no other thread has written the word meanwhile.
 fn scatter_add_$B(base: u32, index: u32, size: u32, stride: u32, value: $T) {
     if index >= size || bitcast<u32>(value) == 0u { return; }
     let at = base + index * stride;
-    var old = cell_$B(at);
+    var old = raw_$B(at);
     #for p in PAGES
-    while at / $PAGE_CELLS == $p {
+    while at / $PAGE_LENGTH == $p {
         let sum = bitcast<u32>(bitcast<$T>(old) + value);
-        let outcome = atomicCompareExchangeWeak(&page${B}_$p[at % $PAGE_CELLS], old, sum);
+        let outcome = atomicCompareExchangeWeak(&page${B}_$p[at % $PAGE_LENGTH], old, sum);
         if outcome.exchanged { return; }
         old = outcome.old_value;
     }
@@ -81,33 +82,33 @@ fn scatter_add_$B(base: u32, index: u32, size: u32, stride: u32, value: $T) {
 }
 #end
 #else
-fn cell_$B(index: u32) -> $CELL {
+fn raw_$B(index: u32) -> $RAW {
     let at = place_$B(index);
     #if CHECKED
     check_bounds(at, length_$B());
     #end
     #for p in LAST
-    if at < ($p + 1u) * $PAGE_CELLS { return page${B}_$p[at - $p * $PAGE_CELLS]; }
+    if at < ($p + 1u) * $PAGE_LENGTH { return page${B}_$p[at - $p * $PAGE_LENGTH]; }
     #end
     #if SHARED
-    return bitcast<$CELL>(page${B}_0[at]);
+    return bitcast<$RAW>(page${B}_0[at]);
     #else
-    return page${B}_$LAST[at - $LAST * $PAGE_CELLS];
+    return page${B}_$LAST[at - $LAST * $PAGE_LENGTH];
     #end
 }
 
-fn set_cell_$B(index: u32, value: $CELL) {
+fn set_raw_$B(index: u32, value: $RAW) {
     let at = place_$B(index);
     #if CHECKED
     check_bounds(at, length_$B());
     #end
     #for p in LAST
-    if at < ($p + 1u) * $PAGE_CELLS { page${B}_$p[at - $p * $PAGE_CELLS] = value; return; }
+    if at < ($p + 1u) * $PAGE_LENGTH { page${B}_$p[at - $p * $PAGE_LENGTH] = value; return; }
     #end
     #if SHARED
     page${B}_0[at] = bitcast<vec4u>(value);
     #else
-    page${B}_$LAST[at - $LAST * $PAGE_CELLS] = value;
+    page${B}_$LAST[at - $LAST * $PAGE_LENGTH] = value;
     #end
 }
 #end
@@ -123,10 +124,10 @@ fn widen_$B(quad: $QUAD) -> vec4<$T> {
 #if QUADS
 fn fetch4_$B(quad: u32) -> $QUAD {
     #if OCTETS
-    let cell = cell_$B(quad / 2u);
-    return select(cell.xy, cell.zw, (quad & 1u) != 0u);
+    let raw = raw_$B(quad / 2u);
+    return select(raw.xy, raw.zw, (quad & 1u) != 0u);
     #else
-    return cell_$B(quad);
+    return raw_$B(quad);
     #end
 }
 
@@ -144,21 +145,21 @@ fn load_$B(at: u32) -> $T {
 #else
 fn store4_$B(at: u32, value: vec4<$T>) {
     #if HALF
-    set_cell_$B(at / 4u, vec2(pack_halves(value.xy), pack_halves(value.zw)));
+    set_raw_$B(at / 4u, vec2(pack_halves(value.xy), pack_halves(value.zw)));
     #else
-    set_cell_$B(at / 4u, $CELL(value));
+    set_raw_$B(at / 4u, $RAW(value));
     #end
 }
 #end
 #else
 fn load_$B(at: u32) -> $T {
     #if HALF
-    return unpack2x16float(cell_$B(at / 2u) >> (16u * (at & 1u))).x;
+    return unpack2x16float(raw_$B(at / 2u) >> (16u * (at & 1u))).x;
     #else
     #if ATOMIC
-    return bitcast<$T>(cell_$B(at));
+    return bitcast<$T>(raw_$B(at));
     #else
-    return $T(cell_$B(at));
+    return $T(raw_$B(at));
     #end
     #end
 }
@@ -178,7 +179,7 @@ fn store_$B(at: u32, value: $T) {
     set_bits_$B(at / 2u, 0xffffu << (16u * (at & 1u)), pack_halves(vec2(value)));
     #end
     #else
-    set_cell_$B(at, $CELL(value));
+    set_raw_$B(at, $RAW(value));
     #end
 }
 
@@ -188,11 +189,11 @@ fn scatter_$B(base: u32, index: u32, size: u32, stride: u32, value: $T) {
     if index >= size { return; }
     let at = base + index * stride;
     let mask = 0xffffu << (16u * (at & 1u));
-    var old = cell_$B(at / 2u);
+    var old = raw_$B(at / 2u);
     #for p in PAGES
-    while at / 2u / $PAGE_CELLS == $p {
+    while at / 2u / $PAGE_LENGTH == $p {
         let word = (old & ~mask) | (pack_halves(vec2(f32(value))) & mask);
-        let outcome = atomicCompareExchangeWeak(&page${B}_$p[at / 2u % $PAGE_CELLS], old, word);
+        let outcome = atomicCompareExchangeWeak(&page${B}_$p[at / 2u % $PAGE_LENGTH], old, word);
         if outcome.exchanged { return; }
         old = outcome.old_value;
     }

@@ -88,7 +88,7 @@ fn shuffle_xor(value: f32, mask: u32) -> f32 {
     return other;
 }
 
-// Of the whole workgroup, so that all go the same way.
+// Votes over the whole workgroup, so that all of its subgroups take the same branch.
 fn any_thread(holds: bool) -> bool {
     if own_thread == 0u { shuffled[0] = 0.0; }
     workgroupBarrier();

@@ -1,4 +1,4 @@
-// What every kernel has.
+// The declarations that every kernel starts with.
 
 // A workgroup's position among all of a kernel's. A grid has several rows where one would pass the
 // device's limit, and a job may dispatch only some of the workgroups at a time.

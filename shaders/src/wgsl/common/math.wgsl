@@ -1,8 +1,8 @@
 // Scalar functions with PyTorch's results where WGSL's are undefined, or differ between drivers.
 // Each stands after those that it calls, and ends with a brace in the first column.
 
-// The same bits, which a compiler cannot see. Metal's assumes that no float is infinite or NaN, and
-// deletes the code in which it sees one.
+// The same bits, which a compiler cannot see. Metal's compiler assumes that no float is infinite or NaN, and deletes
+// the code in which it sees one.
 fn opaque(bits: u32) -> u32 {
     return bits | args.zero;
 }
@@ -33,8 +33,8 @@ fn differs(a: f32, b: f32) -> bool {
     return (a != b) | is_nan(a) | is_nan(b);
 }
 
-// To nearest, ties to even, in integers: drivers differ in how they round a conversion, and may
-// drop one that is converted straight back.
+// Rounds to nearest, ties to even, in integers: drivers differ in how they round a conversion, and may drop one that is
+// converted straight back.
 fn round_to_f16(x: f32) -> f32 {
     let bits = bitcast<u32>(x);
     let size = bits & 0x7fffffffu;
@@ -76,8 +76,8 @@ fn is_finite(x: f32) -> bool {
     return (bitcast<u32>(x) & 0x7fffffffu) < opaque(0x7f800000u);
 }
 
-// A GPU's quotient or root may be off in its last place, which `floor` would make a whole step. It
-// divides through the reciprocal, which past 2¹²⁶ is too small to keep.
+// A GPU's quotient or root may be off in its last place, which `floor` would make a whole step. A GPU also divides
+// through the reciprocal, which past 2¹²⁶ is too small to keep.
 fn div_f32(a: f32, b: f32) -> f32 {
     let scale = select(1.0, 0.25, abs(b) > 8e37);
     let quotient = (a * scale) / (b * scale);
@@ -90,14 +90,14 @@ fn sqrt_f32(x: f32) -> f32 {
     return select(sqrt(x), whole, whole * whole == x);
 }
 
-// From the nearer end, so that both ends are exact.
+// Interpolates from the nearer end, so that both ends are exact.
 fn lerp_f32(start: f32, end: f32, weight: f32) -> f32 {
     let near = abs(weight) < 0.5;
     return select(end, start, near) + select(weight - 1.0, weight, near) * (end - start);
 }
 
-// log(1 + x) for x from -0.3 to 0.42, as the series of 2·atanh(x / (2 + x)). WGSL's own has an error
-// there that does not shrink with the result.
+// log(1 + x) for x from -0.3 to 0.42, as the series of 2·atanh(x / (2 + x)). WGSL's `log` has an error there that does
+// not shrink with the result.
 fn log_near_one(x: f32) -> f32 {
     let z = x / (2.0 + x);
     let s = z * z;
@@ -125,7 +125,7 @@ fn log2_f32(x: f32) -> f32 {
     return log_or_edge(x, f32(exponent) + log_near_one(mantissa - 1.0) * 1.4426950409);
 }
 
-// By squaring, so that small powers are exact.
+// Raises to an integer power by squaring, so that small powers are exact.
 fn whole_power(base: f32, power: f32) -> f32 {
     var result = 1.0;
     var factor = base;
@@ -136,14 +136,14 @@ fn whole_power(base: f32, power: f32) -> f32 {
     return select(result, 1.0 / result, power < 0.0);
 }
 
-// Exact at powers of ten, from the nearest of which it counts.
+// Exact at powers of ten, since the logarithm is counted from the nearest power.
 fn log10_f32(x: f32) -> f32 {
     let exponent = clamp(round(log2(select(1.0, x, x > 0.0)) * 0.3010299957), -37.0, 37.0);
     let power = whole_power(10.0, exponent);
     return log_or_edge(x, exponent + log_f32(div_f32(x, power)) * 0.4342944819);
 }
 
-// SwiftShader's turn a NaN into a number.
+// SwiftShader's exponentials turn a NaN into a number, so these pass it on themselves.
 fn exp_f32(x: f32) -> f32 {
     return select(exp(x), x, is_nan(x));
 }
@@ -157,8 +157,8 @@ fn expm1_f32(x: f32) -> f32 {
     return select(exp_f32(x) - 1.0, near, abs(x) < 0.25);
 }
 
-// The fraction of a turn in an angle of 2¹³ or more, in 32 bits (Payne and Hanek's reduction). It
-// multiplies the mantissa by those 64 bits of 1 / 2π that give neither whole turns nor too little to matter.
+// The fraction of a turn in an angle of 2¹³ or more, in 32 bits (Payne and Hanek's reduction). The mantissa is
+// multiplied by those 64 bits of 1 / 2π that give neither whole turns nor too little to matter.
 fn fraction_of_turn(x: f32) -> u32 {
     let bits = bitcast<u32>(x);
     let first = ((bits >> 23u) & 255u) - 118u;
@@ -173,9 +173,9 @@ fn fraction_of_turn(x: f32) -> u32 {
     return select(turn, 0u - turn, x < 0.0);
 }
 
-// The sine of an angle below 2¹³ and some quarter turns. WGSL's own may be off by 2⁻¹¹, and by any amount
-// past one turn. Quarter turns are taken away in three parts, of which the first two are short enough to
-// multiply exactly, and the rest is a Taylor series.
+// The sine of an angle below 2¹³ and some quarter turns. WGSL's `sin` may be off by 2⁻¹¹, and by any amount past one
+// turn. Quarter turns are taken away in three parts, of which the first two are short enough to multiply exactly, and
+// the rest is a Taylor series.
 fn near_sine(x: f32, shift: i32) -> f32 {
     let quarters = round(x * 0.6366197724);
     let r = fma(quarters, -7.549789955e-8, fma(quarters, -4.837512970e-4, fma(quarters, -1.5703125, x)));
@@ -187,7 +187,7 @@ fn near_sine(x: f32, shift: i32) -> f32 {
     return select(size, -size, (quadrant & 2) != 0);
 }
 
-// The same for any angle.
+// `near_sine` for an angle of any size.
 fn shifted_sine(x: f32, shift: i32) -> f32 {
     var near = x;
     var quarters = shift;
@@ -207,7 +207,7 @@ fn cos_f32(x: f32) -> f32 {
     return shifted_sine(x, 1);
 }
 
-// WGSL's own may be off by 4096 units in the last place. This is the Taylor series within π/8.
+// WGSL's `atan2` may be off by 4096 units in the last place. This is the Taylor series within π/8.
 fn atan2_f32(y: f32, x: f32) -> f32 {
     let small = min(abs(x), abs(y));
     let large = max(abs(x), abs(y));
@@ -223,7 +223,7 @@ fn atan2_f32(y: f32, x: f32) -> f32 {
     return select(angle, not_a_number(), is_nan(x) | is_nan(y));
 }
 
-// Exact, by long division of the mantissas, eight bits at a time.
+// An exact remainder, by long division of the mantissas, eight bits at a time.
 fn fmod_f32(a: f32, b: f32) -> f32 {
     let sizes = bitcast<vec2u>(vec2(a, b)) & vec2(0x7fffffffu);
     let exponents = max(sizes >> vec2(23u), vec2(1u));
@@ -407,7 +407,7 @@ fn threefry(counter: u32, k0: u32, k1: u32) -> vec2u {
     return threefry_rounds(x, odd) + vec2(k2, k0 + 5u);
 }
 
-// A division takes some twenty instructions, and this four. `program.rs` has the reciprocal.
+// Divides by multiplying, in four instructions where a division takes some twenty. `program.rs` has the reciprocal.
 fn quotient_by(x: u32, divisor: u32, reciprocal: u32) -> u32 {
     return u32((u64(x) * u64(reciprocal)) >> (63u - countLeadingZeros(divisor - 1u)));
 }

@@ -2,7 +2,7 @@
 // The team's size is an argument, so one pipeline serves short rows and long ones.
 
 struct Thread {
-    // The position in the workgroup.
+    // The thread's position in the workgroup.
     index: u32,
     // The team's position in the dispatch, and the thread's position in the team.
     team: u32,

@@ -1,5 +1,5 @@
-// The row or column that a position shows. One before the first has wrapped around to a large number. The result is
-// always inside, even for a position past the padding.
+// The row or column that a position shows. A position before the image has wrapped around to a large number. The result
+// is always inside, even for a position past the padding.
 fn within(at: u32, size: u32) -> u32 {
 #if IS_ZEROS
     let shown = at;

@@ -1,30 +1,30 @@
 // Convolution of halves on matrix units. A workgroup stages the pixels under its tile, 16 channels at a
 // time and with the channels last. Each tap is then a product of its weights with those same pixels, a few
-// slots further on. `prims/conv/cooperative.rs` says what the positions, the slots and the phases of a stride are.
+// sites further on. `prims/conv/cooperative.rs` says what the positions, the sites and the phases of a stride are.
 
 $BOUNDS
 $IMAGES
 const PHASES = ${PHASES_Y}u * $PHASES_X;
-// A slot has four quads, and two more that keep neighbours in different banks.
-const SLOT = 6u;
+// A site has four quads, and two more that keep neighbours in different banks.
+const SITE = 6u;
 const TAPS = ${TAPS_Y}u * $TAPS_X;
 // The quads of one chunk's weights for 16 outputs, and for the whole tile.
 const BLOCK_WEIGHTS = 64u * TAPS;
 const TILE_WEIGHTS = BLOCK_WEIGHTS * $UNITS_M * $BLOCKS_M;
 const THREADS = 32u * $UNITS_M * $UNITS_N;
 
-var<workgroup> pixels: array<vec4h, $SLOTS * SLOT>;
+var<workgroup> pixels: array<vec4h, $SITES * SITE>;
 // A fragment's elements can be reached only through memory. Each subgroup has 16 rows of 4 quads.
 var<workgroup> results: array<vec4f, $UNITS_M * $UNITS_N * 64>;
 
-fn slot_of(position: u32) -> u32 {
+fn site_of(position: u32) -> u32 {
     return position / $LINE * $PITCH + position % $LINE;
 }
 
-// The image, row and column of the first phase in a slot. In the padding, they wrap around to large numbers.
-fn pixel_in(slot: u32, strip: u32) -> vec3u {
-    let row = slot / $PITCH;
-    let place = vec2(row % args.rows, strip * $LINE + slot % $PITCH) * vec2u($STRIDE_Y, $STRIDE_X);
+// The image, row and column of the first phase in a site. In the padding, they wrap around to large numbers.
+fn pixel_in(site: u32, strip: u32) -> vec3u {
+    let row = site / $PITCH;
+    let place = vec2(row % args.rows, strip * $LINE + site % $PITCH) * vec2u($STRIDE_Y, $STRIDE_X);
     return vec3(row / args.rows, place - vec2(args.padding_y, args.padding_x));
 }
 
@@ -49,7 +49,7 @@ fn distance_in_$p(pixel: vec3u) -> u32 {
 #end
 
 #if HAS_GAPS
-// One of a chunk's 16 channels at a pixel, as one tap sees it: 0 where the tap has no weight for it.
+// The channel `lane` of a chunk at a pixel, as a tap sees it: 0 where the tap has no weight for it.
 fn seen_by(tap: vec2u, chunk: u32, lane: u32, first_phase: vec3u) -> f16 {
     let phase = vec2(lane % PHASES / $PHASES_X, lane % $PHASES_X);
     let pixel = first_phase + vec3(0u, phase);
@@ -93,13 +93,13 @@ fn main(
     let first = workgroup / args.output_tiles / args.strips * (16u * $UNITS_N * $BLOCKS_N);
     if first >= args.images * args.rows * $LINE { return; }
     let own = first + subgroup % $UNITS_N * (16u * $BLOCKS_N);
-    let first_slot = slot_of(first);
+    let first_site = site_of(first);
 
-    // A thread fetches 8 of the 16 channels, for some slots.
+    // A thread fetches 8 of the 16 channels, for some sites.
     let octet = subgroup % 2u;
     #for f in FETCHES
-    let slot$f = subgroup / 2u * 32u + lane + $f * (16u * $UNITS_M * $UNITS_N);
-    let pixel$f = pixel_in(first_slot + slot$f, strip);
+    let site$f = subgroup / 2u * 32u + lane + $f * (16u * $UNITS_M * $UNITS_N);
+    let pixel$f = pixel_in(first_site + site$f, strip);
     #for p in PHASES
     let pixel_${f}_$p = pixel$f + vec3u(0, $p / $PHASES_X, $p % $PHASES_X);
     var distance_${f}_$p = distance_in_0(pixel_${f}_$p);
@@ -109,27 +109,27 @@ fn main(
     var inside = 0u;
     #for f in FETCHES
     #for p in PHASES
-    inside |= u32(is_inside(pixel_${f}_$p) && slot$f < $SLOTS) << ($f * PHASES + $p);
+    inside |= u32(is_inside(pixel_${f}_$p) && site$f < $SITES) << ($f * PHASES + $p);
     #end
-    if slot$f < $SLOTS {
-        pixels[slot$f * SLOT + 2u * octet] = vec4h();
-        pixels[slot$f * SLOT + 2u * octet + 1u] = vec4h();
+    if site$f < $SITES {
+        pixels[site$f * SITE + 2u * octet] = vec4h();
+        pixels[site$f * SITE + 2u * octet + 1u] = vec4h();
     }
     #end
 
     #for j in BLOCKS_N
-    let start$j = (slot_of(own + 16u * $j) - first_slot) * SLOT;
+    let start$j = (site_of(own + 16u * $j) - first_site) * SITE;
     #for i in BLOCKS_M
     var sum_${i}_$j = coop_mat16x16<f32, C>();
     #end
     #end
 
-    // Each round fetches a chunk of channels, and meanwhile multiplies the one before.
+    // Each round fetches a chunk of channels, and meanwhile multiplies the chunk before.
     var chunk = 0u;
     let thread = 32u * subgroup + lane;
     let tile_weights = workgroup % args.output_tiles * args.chunks * TILE_WEIGHTS;
     var touched = 0h;
-    // How many channels there are from the first that this thread has fetched.
+    // How many of the channels that this thread has fetched exist, counted from its first.
     var real = 0u;
     // Zero times each pixel, which is NaN unless all are finite.
     var probe = vec4h();
@@ -137,14 +137,14 @@ fn main(
         if chunk > 0u {
             #for f in FETCHES
             #if STRIDED
-            if slot$f < $SLOTS {
+            if site$f < $SITES {
                 #for q in 2
                 let quad$q = vec4(
                     #for e in 4
                     select(0h, fetched$f[4 * $q + $e], ((inside >> ($f * PHASES + $e % PHASES)) & 1u) != 0u),
                     #end
                 );
-                pixels[slot$f * SLOT + 2u * octet + $q] = quad$q;
+                pixels[site$f * SITE + 2u * octet + $q] = quad$q;
                 #if HAS_GAPS
                 probe = fma(quad$q, vec4(f16(args.zero)), probe);
                 #end
@@ -153,7 +153,7 @@ fn main(
             #else
             if ((inside >> $f) & 1u) != 0u {
                 #for q in 2
-                pixels[slot$f * SLOT + 2u * octet + $q] = vec4(fetched$f[4 * $q], fetched$f[4 * $q + 1], fetched$f[4 * $q + 2], fetched$f[4 * $q + 3]);
+                pixels[site$f * SITE + 2u * octet + $q] = vec4(fetched$f[4 * $q], fetched$f[4 * $q + 1], fetched$f[4 * $q + 2], fetched$f[4 * $q + 3]);
                 #end
             }
             #end
@@ -163,8 +163,8 @@ fn main(
             if real < $CHANNELS {
                 #for f in FETCHES
                 #for q in 2
-                if slot$f < $SLOTS {
-                    let at = slot$f * SLOT + 2u * octet + $q;
+                if site$f < $SITES {
+                    let at = site$f * SITE + 2u * octet + $q;
                     pixels[at] = select(vec4h(), pixels[at], vec4(0u, 1u, 2u, 3u) + 4u * $q < vec4(real * PHASES));
                 }
                 #end
@@ -172,19 +172,19 @@ fn main(
             }
             #end
             #if HAS_GAPS
-            // Each subgroup tells the others, in the padding of a slot.
+            // Each subgroup tells the others whether it met a pixel that is not finite, through the padding of a site.
             if chunk == args.chunks {
                 let is_spoilt = subgroupAny(is_nan(f32((probe.x + probe.y) + (probe.z + probe.w))));
-                if lane == 0u { pixels[subgroup * SLOT + 4u] = vec4(f16(is_spoilt)); }
+                if lane == 0u { pixels[subgroup * SITE + 4u] = vec4(f16(is_spoilt)); }
             }
             #end
         }
-        // Channels past the last repeat it.
+        // Channels past the last repeat the last channel.
         #for n in PARTS
         if chunk < end_$n().y {
             if $n > 0 && chunk == start_$n().y {
                 #for f in FETCHES
-                let again$f = pixel_in(first_slot + slot$f + args.zero, strip);
+                let again$f = pixel_in(first_site + site$f + args.zero, strip);
                 #for p in PHASES
                 distance_${f}_$p = distance_in_$n(again$f + vec3u(0, $p / $PHASES_X, $p % $PHASES_X));
                 #end
@@ -210,7 +210,7 @@ fn main(
             #end
             // Fragments are loaded straight from storage, so this draws the next chunk's into the cache.
             #for f in WEIGHT_TOUCHES
-            let touch$f = cell_$WEIGHTS(tile_weights + min(chunk, args.chunks - 1u) * TILE_WEIGHTS + 4u * min(thread + $f * THREADS, TILE_WEIGHTS / 4u - 1u));
+            let touch$f = raw_$WEIGHTS(tile_weights + min(chunk, args.chunks - 1u) * TILE_WEIGHTS + 4u * min(thread + $f * THREADS, TILE_WEIGHTS / 4u - 1u));
             #end
             workgroupBarrier();
             #for y in TAPS_Y
@@ -220,7 +220,7 @@ fn main(
                 let a$i = coopLoadT<coop_mat16x16<f16, A>>(&page${WEIGHTS}_0[tile_weights + (chunk - 1u) * TILE_WEIGHTS + down$i * BLOCK_WEIGHTS + 64u * ($y * $TAPS_X + $x)], 4u);
                 #end
                 #for j in BLOCKS_N
-                let b$j = coopLoad<coop_mat16x16<f16, B>>(&pixels[start$j + ($y * $DILATION_Y * $PITCH + $x * $DILATION_X) * SLOT], SLOT);
+                let b$j = coopLoad<coop_mat16x16<f16, B>>(&pixels[start$j + ($y * $DILATION_Y * $PITCH + $x * $DILATION_X) * SITE], SITE);
                 #for i in BLOCKS_M
                 sum_${i}_$j = coopMultiplyAdd(a$i, b$j, sum_${i}_$j);
                 #end
@@ -242,7 +242,7 @@ fn main(
     // then spoilt results whose window it is not in. Such a tile is summed again, with pixels staged for each tap.
     var spoilt = 0h;
     #for s in UNITS
-    spoilt += pixels[$s * SLOT + 4u].x;
+    spoilt += pixels[$s * SITE + 4u].x;
     #end
     if spoilt != 0h {
         #for j in BLOCKS_N
@@ -253,9 +253,9 @@ fn main(
         for (var round = 0u; round < args.chunks * TAPS; round++) {
             let tap = vec2(round % TAPS / $TAPS_X, round % $TAPS_X);
             workgroupBarrier();
-            for (var at = thread; at < 4u * $SLOTS + args.zero; at += THREADS) {
-                let pixel = pixel_in(first_slot + at / 4u, strip);
-                pixels[at / 4u * SLOT + at % 4u] = vec4(
+            for (var at = thread; at < 4u * $SITES + args.zero; at += THREADS) {
+                let pixel = pixel_in(first_site + at / 4u, strip);
+                pixels[at / 4u * SITE + at % 4u] = vec4(
                     #for e in 4
                     seen_by(tap, round / TAPS, at % 4u * 4u + $e, pixel),
                     #end
@@ -267,7 +267,7 @@ fn main(
             let a$i = coopLoadT<coop_mat16x16<f16, A>>(&page${WEIGHTS}_0[weights + (subgroup / $UNITS_N * $BLOCKS_M + $i) * BLOCK_WEIGHTS], 4u);
             #end
             #for j in BLOCKS_N
-            let b$j = coopLoad<coop_mat16x16<f16, B>>(&pixels[start$j + (tap.x * $DILATION_Y * $PITCH + tap.y * $DILATION_X) * SLOT], SLOT);
+            let b$j = coopLoad<coop_mat16x16<f16, B>>(&pixels[start$j + (tap.x * $DILATION_Y * $PITCH + tap.y * $DILATION_X) * SITE], SITE);
             #for i in BLOCKS_M
             sum_${i}_$j = coopMultiplyAdd(a$i, b$j, sum_${i}_$j);
             #end
@@ -276,7 +276,7 @@ fn main(
     }
     #end
 
-    // It never happens, but keeps those loads.
+    // This branch is never taken, but keeps a compiler from dropping the loads that warm the cache.
     if args.zero != 0u { results[0] = vec4(f32(touched)); }
 
     // A thread takes two quads of each fragment, eight outputs apart. Where rows do not start at quads, it takes

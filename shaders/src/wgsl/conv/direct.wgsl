@@ -52,7 +52,8 @@ fn main(
     let row = own / col_quads * $ROWS;
     let col = own % col_quads * 4u;
 
-    // A position in the padding wraps around to a large number. Among zeros it loads a real pixel, unused.
+    // A position in the padding wraps around to a large number. With zero padding, such a position loads a real pixel,
+    // unused.
     #for y in WINDOW_Y
     let y$y = row * $STRIDE_Y + $y - args.padding_y;
     #end
@@ -107,7 +108,7 @@ fn main(
         workgroupBarrier();
 
         for (var input = 0u; input < inputs; input++) {
-            // A thread holds its whole window of pixels, or else that of one row of taps at a time.
+            // A thread holds its whole window of pixels, or else the pixels of one row of taps at a time.
             #if BY_ROWS
             for (var top = 0u; top < $KERNEL_Y + args.zero; top++) {
             #else

@@ -19,7 +19,7 @@ fn main(
     let fragments = own / TAPS / 64u;
     let chunk = fragments / args.blocks % args.chunks;
     let output = (fragments / args.blocks / args.chunks * args.blocks + fragments % args.blocks) * 16u + quad / 4u;
-    // The first chunk of its part of the images, and that part's first and last channels.
+    // The first chunk of this chunk's part of the images, and that part's first and last channels.
     var part = vec3u();
     #for p in PARTS
     if chunk >= start_$p().y { part = vec3(start_$p().yx, end_$p().x); }

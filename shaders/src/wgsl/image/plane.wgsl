@@ -4,7 +4,7 @@ fn origin_of(plane: u32) -> u32 {
     return $ORIGIN;
 }
 
-// Past an edge, or before one, these are pixels of the last row or column.
+// Loads four pixels of a row. A position outside the image gives a pixel of the last row or column.
 fn pixels(origin: u32, row: u32, cols: vec4u) -> vec4<$T> {
     let at = origin + min(row, args.height - 1u) * args.row_stride + min(cols, vec4(args.width - 1u)) * args.col_stride;
     return vec4(load_$IMAGE(at.x), load_$IMAGE(at.y), load_$IMAGE(at.z), load_$IMAGE(at.w));

@@ -1,5 +1,5 @@
-// One elementwise program. A thread takes ITEMS elements or quads, and loads them all before it
-// stores any. A last, partial quad runs into the tensors' padding.
+// Runs an elementwise program. A thread takes ITEMS elements or quads, and loads them all before it stores any. A last,
+// partial quad runs into the tensors' padding.
 
 fn workgroups_$P() -> u32 {
     return args.a$WORKGROUPS;
@@ -8,9 +8,9 @@ fn workgroups_$P() -> u32 {
 fn part_$P(group: u32, thread: u32) {
     let count = args.a$COUNT;
 #if TILED
-    // The result as a matrix, down whose columns an operand is contiguous. A workgroup takes 32 by
-    // 32 elements and each 32 threads 4 by 8, so that loads and stores both use whole cache sectors.
-    // Where rows do not start at one, they take 2 by 16.
+    // The result as a matrix, down whose columns an operand is contiguous. A workgroup takes 32 by 32 elements and each
+    // 32 threads 4 by 8, so that loads and stores both use whole cache sectors. Where rows do not start at a sector,
+    // the 32 threads take 2 by 16.
     let cols = args.a$COLS;
     let across = (cols + 31u) / 32u;
     let bits = select(4u, 3u, cols % 8u == 0u);

@@ -1,6 +1,7 @@
 // A matrix of small integers, four at a time. `Blocks` in `body/matmul.rs` describes its planes.
 
-// The words that four neighbouring codes need, as they were loaded. To widen a scale is to wait for it.
+// The words that four neighbouring codes need, as they were loaded. Scales stay narrow, since widening one would wait
+// for its load.
 struct Packed {
     codes: u32,
     scale: $SCALE,
@@ -18,7 +19,7 @@ struct Packed {
 #end
 }
 
-// `quad` counts through the whole matrix. The codes are not loaded.
+// Loads all of a `Packed` but its codes. `quad` counts through the whole matrix.
 fn fetch_scales(quad: u32, line: u32) -> Packed {
 #if IN_BLOCKS
     let block = quad / (${BLOCK}u / 4u);
@@ -45,49 +46,49 @@ fn fetch_scales(quad: u32, line: u32) -> Packed {
     );
 }
 
-#if IN_CELLS
-// The same for 16 bytes of codes.
-struct PackedCell {
+#if IN_PACKETS
+// A packet of codes, which is 16 bytes, with the high bits and scales that those need.
+struct Packet {
     codes: vec4u,
     high: vec2u,
     scales: Packed,
 }
 
-fn fetch_packed_cell(cell: u32, line: u32) -> PackedCell {
+fn fetch_packet(packet: u32, line: u32) -> Packet {
     var high = vec2u();
     #for w in HIGH_BITS
-    high[$w] = load_$HIGH(cell * $HIGH_BITS + $w);
+    high[$w] = load_$HIGH(packet * $HIGH_BITS + $w);
     #end
-    return PackedCell(fetch4_$CODES(cell), high, fetch_scales(cell * (32u / $BITS), line));
+    return Packet(fetch4_$CODES(packet), high, fetch_scales(packet * (32u / $BITS), line));
 }
 
-// One of its quads, in the lowest bits.
-fn packed_quad(cell: PackedCell, quad: u32) -> Packed {
-    var packed = cell.scales;
-    packed.codes = cell.codes[quad * $BITS / 8u] >> (4u * quad * $BITS % 32u);
+// A quad of a packet, with its codes in the lowest bits.
+fn packed_quad(packet: Packet, quad: u32) -> Packed {
+    var packed = packet.scales;
+    packed.codes = packet.codes[quad * $BITS / 8u] >> (4u * quad * $BITS % 32u);
     #if HAS_HIGH
-    packed.high = cell.high[quad * $HIGH_BITS / 8u] >> (4u * quad * $HIGH_BITS % 32u);
+    packed.high = packet.high[quad * $HIGH_BITS / 8u] >> (4u * quad * $HIGH_BITS % 32u);
     #end
     return packed;
 }
 
-// The cell, with the codes of one of its words first.
-fn from_word(cell: PackedCell, word: u32) -> PackedCell {
-    var moved = cell;
-    let pair = select(cell.codes.xy, cell.codes.zw, word >= 2u);
+// The packet, with the codes of `word` moved to the front.
+fn from_word(packet: Packet, word: u32) -> Packet {
+    var moved = packet;
+    let pair = select(packet.codes.xy, packet.codes.zw, word >= 2u);
     moved.codes.x = select(pair.x, pair.y, word % 2u == 1u);
     #if HAS_HIGH
-    moved.high.x = select(cell.high.x, cell.high.y, word * $HIGH_BITS >= 4u) >> (8u * word * $HIGH_BITS % 32u);
+    moved.high.x = select(packet.high.x, packet.high.y, word * $HIGH_BITS >= 4u) >> (8u * word * $HIGH_BITS % 32u);
     #end
     return moved;
 }
 
-// The cell, or one whose values are 0.
-fn muted(cell: PackedCell, is_kept: bool) -> PackedCell {
-    var kept = cell;
-    kept.scales.scale = select($SCALE(), cell.scales.scale, is_kept);
+// The packet if `is_kept`, and otherwise a packet whose values are 0.
+fn muted(packet: Packet, is_kept: bool) -> Packet {
+    var kept = packet;
+    kept.scales.scale = select($SCALE(), packet.scales.scale, is_kept);
     #if HAS_OFFSETS
-    kept.scales.offset = select($SCALE(), cell.scales.offset, is_kept);
+    kept.scales.offset = select($SCALE(), packet.scales.offset, is_kept);
     #end
     return kept;
 }
@@ -107,7 +108,7 @@ fn fields(word: u32, bits: u32) -> vec4u {
 }
 
 // The integers in the lowest bits, less what stands for 0. A code under the exponent of 2²³ is a float, which is
-// quicker than converting it. So is one that is `n` bits further up, under 2²³⁻ⁿ, and that saves its shift.
+// quicker than converting it. So is a code that is `n` bits further up, under 2²³⁻ⁿ, and that saves its shift.
 fn steps_of(packed: Packed) -> vec4f {
 #if IS_PLAIN
     const UP = vec4(0u, 1u, 2u, 3u) * $BITS % 16u;
@@ -155,7 +156,7 @@ fn scales_of(packed: Packed, k: u32) -> vec2f {
 // The values from the step `k` on.
 fn unpack(fetched: Packed, k: u32) -> vec4f {
     var packed = fetched;
-#if IN_CELLS
+#if IN_PACKETS
 #else
     packed.codes >>= k * $BITS % 32u;
     #if HAS_HIGH

@@ -1,8 +1,8 @@
-// The product of halves on matrix units, with sums in f32. It is staged like the register-tiled
-// one, and each subgroup of 32 holds BLOCKS_M by BLOCKS_N fragments of 16 by 16 results.
+// The product of halves on matrix units, with sums in f32. Its matrices are staged as in `tiled.wgsl`, and each
+// subgroup of 32 holds BLOCKS_M by BLOCKS_N fragments of 16 by 16 results.
 
-// A fragment's elements can be reached only through memory. Each subgroup has 16 rows of 4 quads.
-// With padding, a core would hold one workgroup of 128 by 128 where it holds two.
+// A fragment's elements can be reached only through memory. Each subgroup has 16 rows of 4 quads. The rows have no
+// padding, since a core would then hold only one workgroup of 128 by 128, and not two.
 var<workgroup> results: array<vec4f, $UNITS_M * $UNITS_N * 64>;
 
 @compute @workgroup_size($THREADS)

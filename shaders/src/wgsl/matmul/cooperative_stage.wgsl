@@ -8,14 +8,14 @@ var<workgroup> staged_$SIDE: array<vec4h, $UNITS / $ACROSS * PITCH_$SIDE>;
 fn spot_$SIDE(thread: u32, fetch: u32) -> vec2u {
     let unit = thread + fetch * $THREADS % $ACROSS;
     var row = unit / $ACROSS;
-    // Two rows of 32 halves are written at once. Those that are four apart share no bank.
+    // Two rows of 32 halves are written at once. Rows that are four apart share no bank.
     if $ACROSS * $RUN == 32 && $THREADS % (8 * $ACROSS) == 0 {
         row = row / 8u * 8u + row % 2u * 4u + row % 8u / 2u;
     }
     return vec2(row + fetch * $THREADS / $ACROSS, unit % $ACROSS * $RUN);
 }
 
-// Its line and step.
+// The line and the step of `k` at which one of a thread's runs starts.
 fn place_$SIDE(thread: u32, fetch: u32) -> vec2u {
     let spot = spot_$SIDE(thread, fetch);
     return select(spot.yx, spot, $ALONG_K);

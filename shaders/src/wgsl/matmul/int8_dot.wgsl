@@ -1,25 +1,25 @@
-// Multiplies codes as integers, four bytes to an instruction. Each eight floats of the left matrix become integers of
-// 16 bits that share a power of two, and are multiplied a byte at a time: as two digits.
+// Multiplies codes by int8 dot products (DP4a), four bytes to an instruction. Each eight floats of the left matrix are
+// quantised to 16-bit integers that share a power of two, and their low and high bytes are multiplied in turn.
 
 // What stands for 0 in a code as `octet_of` gives it, unless there are zero points.
 const TOP = select(0, 128, $BITS == 8);
 const MIDDLE = $MIDDLE - TOP;
 
-// Eight floats as words. A driver may flush or change a float, so no integer is ever held in one.
-struct Digits {
-    // The low and the high digits, in the order of `Octet.codes`.
+// Eight quantised activations, as words. A driver may flush or change a float, so no integer is ever held in one.
+struct Quantized {
+    // The low and the high bytes, in the order of `Octet.codes`.
     bytes: vec4u,
-    // The value of a unit, what the integers give with codes that are all -MIDDLE, and their sum as a float.
+    // The integers' scale, their dot product with codes that are all -MIDDLE, and their sum as a float.
     sums: vec4u,
 }
 
-fn digits_of(values: mat2x4f) -> Digits {
+fn quantize(values: mat2x4f) -> Quantized {
     let sizes = max(bitcast<vec4u>(values[0]) & vec4(0x7fffffffu), bitcast<vec4u>(values[1]) & vec4(0x7fffffffu));
     let largest = max(max(sizes.x, sizes.y), max(sizes.z, sizes.w));
-    // With a little headroom, so that nothing is rounded up past 0x7f7f, which is the most that two digits hold.
+    // The exponent has a little headroom, so that nothing rounds up past 0x7f7f, the most that two signed bytes hold.
     let exponent = max((largest + 0x20000u) >> 23u, 15u);
     let per_unit = vec4(bitcast<f32>((268u - exponent) << 23u));
-    // Floats of this size are integers. Their two low bytes are then the digits, each plus 128.
+    // Floats of this size are integers. Their two low bytes are then the int8 halves of a value, each plus 128.
     const BIAS = 0x4b408080u;
     #for h in 2
     let whole$h = bitcast<vec4u>(fma(values[$h], per_unit, vec4(f32(0xc08080u))));
@@ -37,14 +37,14 @@ fn digits_of(values: mat2x4f) -> Digits {
     let sum = dot(whole0 + whole1, vec4(1u)) - 8u * (BIAS + args.zero);
 
     // An infinity's low bytes are 0, which stands for -0x8080, and the others beside it round to 0. So a unit of the
-    // opposite infinity gives the right products, with no branch. Where it is alone, `sum` has its bits less BIAS.
-    // Two may cancel, so they give NaN.
+    // opposite infinity gives the right products, with no branch. Where an infinity is alone, `sum` has its bits less
+    // BIAS. Two may cancel, so they give NaN.
     let sign = sum + BIAS - (255u << 23u);
     let infinite_unit = select(0xffffffffu, sign ^ (511u << 23u), (sign << 1u) == 0u);
     let is_finite = largest < (255u << 23u);
     let unit = select(infinite_unit, (exponent - 14u) << 23u, is_finite);
     let total = select(-0x8080, bitcast<i32>(sum), is_finite);
-    return Digits(
+    return Quantized(
         vec4(low0, low1, high0, high1) ^ vec4(0x80808080u),
         vec4(unit, bitcast<u32>(-MIDDLE * total), bitcast<u32>(f32(total)), 0u),
     );
@@ -57,10 +57,10 @@ struct Octet {
     offset: f32,
 }
 
-// `k` is its first step.
-fn octet_of(cell: PackedCell, octet: u32, k: u32) -> Octet {
+// Unpacks one octet of a packet, whose first step is `k`.
+fn octet_of(packet: Packet, octet: u32, k: u32) -> Octet {
 #if IN_NIBBLES
-    let word = from_word(cell, octet);
+    let word = from_word(packet, octet);
     var codes = (vec2(word.codes.x) >> vec2(0u, 4u)) & vec2(0x0f0f0f0fu);
     #if HAS_HIGH
     // Every other field is moved to a byte of its own, by halving the distances that are left.
@@ -70,20 +70,20 @@ fn octet_of(cell: PackedCell, octet: u32, k: u32) -> Octet {
     codes |= high << vec2(4u);
     #end
 #else
-    let codes = select(cell.codes.xy, cell.codes.zw, octet == 1u) ^ vec2(0x80808080u);
+    let codes = select(packet.codes.xy, packet.codes.zw, octet == 1u) ^ vec2(0x80808080u);
 #end
-    let scales = scales_of(cell.scales, k);
+    let scales = scales_of(packet.scales, k);
 #if HAS_ZEROS
-    return Octet(codes, scales.x, (f32(MIDDLE + TOP) - f32(cell.scales.zero)) * scales.x);
+    return Octet(codes, scales.x, (f32(MIDDLE + TOP) - f32(packet.scales.zero)) * scales.x);
 #else
     return Octet(codes, scales.x, scales.y);
 #end
 }
 
-fn add_octet(sum: f32, octet: Octet, left: Digits) -> f32 {
-    let digits = left.bytes;
-    let low = bitcast<i32>(left.sums.y) + dot4I8Packed(octet.codes.x, digits.x) + dot4I8Packed(octet.codes.y, digits.y);
-    let high = dot4I8Packed(octet.codes.x, digits.z) + dot4I8Packed(octet.codes.y, digits.w);
+fn add_octet(sum: f32, octet: Octet, left: Quantized) -> f32 {
+    let bytes = left.bytes;
+    let low = bitcast<i32>(left.sums.y) + dot4I8Packed(octet.codes.x, bytes.x) + dot4I8Packed(octet.codes.y, bytes.y);
+    let high = dot4I8Packed(octet.codes.x, bytes.z) + dot4I8Packed(octet.codes.y, bytes.w);
     let product = f32(256 * high + low);
     let unit = bitcast<f32>(left.sums.x);
     if $HAS_ZEROS || $HAS_OFFSETS {

@@ -1,53 +1,54 @@
-// The product of few rows and a large weight that lies along k, which is bound by reading the weight once.
-// LANES threads share COLS columns. In a round each loads CELLS cells of 16 bytes from each of those, while it
-// multiplies the cells of the round before. NEAR neighbouring threads read neighbouring cells.
+// The product of few rows and a large weight that lies along k, which is bound by reading the weight once. A packet is
+// 16 bytes of the weight, loaded at once. LANES threads share COLS columns. In a round each thread loads PACKETS
+// packets from each column, while it multiplies those of the round before. NEAR neighbouring threads read neighbouring
+// packets.
 
-const CELL_QUADS = ${STEPS}u / 4u;
-const ROUND = ${LANES}u * $CELLS;
-const ROUND_QUADS = ROUND * CELL_QUADS;
+const PACKET_QUADS = ${STEPS}u / 4u;
+const ROUND = ${LANES}u * $PACKETS;
+const ROUND_QUADS = ROUND * PACKET_QUADS;
 const TEAMS = ${THREADS}u / $LANES;
 const RESULTS = TEAMS * $COLS;
 #if PROLOGUE
 #else
-// A round of the left matrix: the bits of floats, or `Digits`.
+// A round of the left matrix: the bits of floats, or `Quantized`.
 var<workgroup> staged: array<vec4u, $ROWS * ROUND_QUADS>;
 #end
 // Each lane's share of each result, and then the result itself.
 const PITCH = ${LANES}u + 4u;
 var<workgroup> shares: array<f32, $ROWS * RESULTS * PITCH>;
 
-// So that threads which read eight quads apart meet different banks.
-fn twisted(quad: u32) -> u32 {
+// Permutes each eight quads, so that threads which read eight quads apart meet different banks.
+fn swizzle(quad: u32) -> u32 {
     return quad ^ ((quad >> 3u) & ($NEAR - 1u));
 }
 
-// Past the end, it repeats the last cell.
-fn fetch_round(lines: array<vec2u, $COLS>, first: u32) -> array<$B_FETCHED, $CELLS * $COLS> {
-    #for u in CELLS
-    let cell$u = select(min(first + $LANES * $u, args.k / $STEPS - 1u), first + $LANES * $u, $WHOLE);
+// Loads a thread's packets for one round. Past the end of k, the last packet is repeated.
+fn fetch_round(lines: array<vec2u, $COLS>, first: u32) -> array<$B_FETCHED, $PACKETS * $COLS> {
+    #for u in PACKETS
+    let packet$u = select(min(first + $LANES * $u, args.k / $STEPS - 1u), first + $LANES * $u, $WHOLE);
     #end
     return array(
-        #for u in CELLS
+        #for u in PACKETS
         #for c in COLS
         #if B_PACKED
-        fetch_packed_cell(lines[$c].y + cell$u, lines[$c].x),
+        fetch_packet(lines[$c].y + packet$u, lines[$c].x),
         #else
-        ${B_FETCH}_$B(lines[$c].y + cell$u),
+        ${B_FETCH}_$B(lines[$c].y + packet$u),
         #end
         #end
         #end
     );
 }
 
-// The bits of one quad of the left matrix, at the steps of a cell that has the place `in_round`. If IN_DIGITS, each
-// two are `Digits`.
+// The bits of one quad of the left matrix, at the steps of a packet that has the place `in_round`. With INT8_DOTS, each
+// two quads are one `Quantized`.
 #if PROLOGUE
-fn left_quad(row: u32, cell: u32, in_round: u32, quad: u32) -> vec4u {
-    return page${A}_0[place_$A(CELL_QUADS * cell + quad)];
+fn left_quad(row: u32, packet: u32, in_round: u32, quad: u32) -> vec4u {
+    return page${A}_0[place_$A(PACKET_QUADS * packet + quad)];
 }
 #else
-fn left_quad(row: u32, cell: u32, in_round: u32, quad: u32) -> vec4u {
-    return staged[twisted(CELL_QUADS * in_round + quad) + row * ROUND_QUADS];
+fn left_quad(row: u32, packet: u32, in_round: u32, quad: u32) -> vec4u {
+    return staged[swizzle(PACKET_QUADS * in_round + quad) + row * ROUND_QUADS];
 }
 
 // A thread takes two neighbouring quads at a time.
@@ -69,14 +70,14 @@ fn stage_left(left: array<$A_FETCHED, 2 * $LEFT_FETCHES>, thread: u32) {
     let quad$f = 2u * (thread + $f * $THREADS);
     if 2u * ($f + 1u) * $THREADS <= $ROWS * ROUND_QUADS || quad$f < $ROWS * ROUND_QUADS {
         let values = mat2x4(widen_$A(left[2 * $f]), widen_$A(left[2 * $f + 1]));
-        #if IN_DIGITS
-        let digits = digits_of(values);
-        let octet = array(digits.bytes, digits.sums);
+        #if INT8_DOTS
+        let quantized = quantize(values);
+        let octet = array(quantized.bytes, quantized.sums);
         #else
         let octet = array(bitcast<vec4u>(values[0]), bitcast<vec4u>(values[1]));
         #end
         #for h in 2
-        staged[twisted(quad$f % ROUND_QUADS + $h) + quad$f / ROUND_QUADS * ROUND_QUADS] = octet[$h];
+        staged[swizzle(quad$f % ROUND_QUADS + $h) + quad$f / ROUND_QUADS * ROUND_QUADS] = octet[$h];
         #end
     }
     #end
@@ -91,11 +92,11 @@ fn work(thread: Thread, lanes: Lanes) {
     let corner = place * vec2($ROWS, RESULTS);
     let lane = thread.index / 32u % ($LANES / $NEAR) * $NEAR + thread.index % $NEAR;
     let own = thread.index / 32u / ($LANES / $NEAR) * (32u / $NEAR) + thread.index % 32u / $NEAR;
-    let cells = args.k / $STEPS;
+    let packets = args.k / $STEPS;
     #for c in COLS
     let line$c = min(corner.y + own + TEAMS * $c, args.n - 1u);
     #end
-    // Each with its first cell.
+    // The thread's columns, each with the number of its first packet.
     let lines = array(
         #for c in COLS
         vec2(line$c, (origin_b(0u) + line_b(line$c)) / $STEPS),
@@ -114,11 +115,11 @@ $LOADS
 
     #if PROLOGUE
     prologue(thread.index, lanes.subgroup_size);
-    #if IN_DIGITS
+    #if INT8_DOTS
     for (var at = 8u * thread.index; at < args.k; at += 8u * $THREADS) {
-        let digits = digits_of(mat2x4(load4_$A(at), load4_$A(at + 4u)));
-        page${A}_0[place_$A(at / 4u)] = digits.bytes;
-        page${A}_0[place_$A(at / 4u + 1u)] = digits.sums;
+        let quantized = quantize(mat2x4(load4_$A(at), load4_$A(at + 4u)));
+        page${A}_0[place_$A(at / 4u)] = quantized.bytes;
+        page${A}_0[place_$A(at / 4u + 1u)] = quantized.sums;
     }
     workgroupBarrier();
     #end
@@ -127,8 +128,8 @@ $LOADS
     var sums = array<f32, $ROWS * $COLS>();
     var first = 0u;
     loop {
-        let is_last = !$MANY_ROUNDS || first + ROUND >= cells;
-        var next: array<$B_FETCHED, $CELLS * $COLS>;
+        let is_last = !$MANY_ROUNDS || first + ROUND >= packets;
+        var next: array<$B_FETCHED, $PACKETS * $COLS>;
         if !is_last { next = fetch_round(lines, first + ROUND + lane); }
         #if PROLOGUE
         #else
@@ -136,26 +137,26 @@ $LOADS
         if !is_last { left = fetch_left(corner.x, first + ROUND, thread.index); }
         #end
 
-        // A cell of codes is taken in parts, in a loop. Longer code would have to wait to be fetched.
+        // A packet of codes is multiplied in parts, in a loop. Unrolled code would be slower to fetch.
         var part = 0u;
         loop {
-            #for u in CELLS
-            // A cell past the end is skipped. Multiplying it by 0 would turn an infinity into NaN.
-            if $WHOLE || first + lane + $LANES * $u < cells {
+            #for u in PACKETS
+            // A packet past the end is skipped. Multiplying it by 0 would turn an infinity into NaN.
+            if $WHOLE || first + lane + $LANES * $u < packets {
                 let in_round = lane + $LANES * $u;
-                let cell = first + in_round;
+                let packet = first + in_round;
                 #for c in COLS
                 let run$c = current[$u * $COLS + $c];
                 #end
-                #if IN_DIGITS
+                #if INT8_DOTS
                 #for o in PART_OCTETS
                 {
                     let octet = $PART_OCTETS * part + $o;
                     #for c in COLS
-                    let codes$c = octet_of(run$c, octet, $STEPS * cell + 8u * octet);
+                    let codes$c = octet_of(run$c, octet, $STEPS * packet + 8u * octet);
                     #end
                     #for r in ROWS
-                    let x$r = Digits(left_quad($r, cell, in_round, 2u * octet), left_quad($r, cell, in_round, 2u * octet + 1u));
+                    let x$r = Quantized(left_quad($r, packet, in_round, 2u * octet), left_quad($r, packet, in_round, 2u * octet + 1u));
                     #for c in COLS
                     sums[$r * $COLS + $c] = add_octet(sums[$r * $COLS + $c], codes$c, x$r);
                     #end
@@ -174,9 +175,9 @@ $LOADS
                 #for q in WORD_QUADS
                 {
                     let quad = $WORD_QUADS * part + $q;
-                    let k = $STEPS * cell + 4u * quad;
+                    let k = $STEPS * packet + 4u * quad;
                     #for r in ROWS
-                    let x$r = bitcast<vec4f>(left_quad($r, cell, in_round, quad));
+                    let x$r = bitcast<vec4f>(left_quad($r, packet, in_round, quad));
                     #end
                     #for c in COLS
                     #if SCALES_LAST
@@ -209,7 +210,7 @@ $LOADS
         workgroupBarrier();
         #end
         current = next;
-        // A stride that it cannot see keeps a compiler from unrolling this.
+        // Adding a run-time 0 to the stride keeps a compiler from unrolling this loop.
         first += ROUND + args.zero;
     }
 

@@ -1,11 +1,11 @@
-// The product of up to 16 rows of halves and a large weight that lies along k, on matrix units. A workgroup has
-// COLS columns, and its eight subgroups share out each stage of DEPTH steps. The loads of AHEAD stages are in flight.
-// It is bound by its trips through workgroup memory, which is the only way to fill a fragment.
+// The product of up to 16 rows of halves and a large weight that lies along k, on matrix units. A workgroup has COLS
+// columns, and its eight subgroups share out each stage of DEPTH steps. The loads of AHEAD stages are in flight. The
+// kernel is bound by its trips through workgroup memory, which is the only way to fill a fragment.
 
 // Stages are made of octets, which are two quads of halves. One more octet keeps the rows in different banks.
 const OCTETS = ${DEPTH}u / 8u;
-// The cells of 16 bytes that a column has in a stage.
-const ACROSS = OCTETS / $CELL_OCTETS;
+// The packets of 16 bytes that a column has in a stage.
+const ACROSS = OCTETS / $PACKET_OCTETS;
 // Eight rows fill a fragment by being folded: its last eight have the second half of their steps.
 const LEFT_OCTETS = OCTETS * $ROWS / 16u;
 // Where the right matrix starts.
@@ -22,7 +22,7 @@ struct Stage {
     right: array<$B_FETCHED, $FETCHES>,
 }
 
-// Past the end, it repeats the last cell.
+// Loads a thread's share of one stage. Past the end of k, the last packet is repeated.
 fn fetch_stage(col: u32, k: u32, thread: u32) -> Stage {
     let left_step = min(k + thread % OCTETS * 8u, args.k - 8u);
     let right_step = min(k + thread % ACROSS * $STEPS, args.k - $STEPS);
@@ -40,10 +40,10 @@ fn fetch_stage(col: u32, k: u32, thread: u32) -> Stage {
     );
 }
 
-// Where a row has one octet of a cell. Any order gives the same sums. In this one neighbouring threads write to
-// different banks, whether they have neighbouring cells or neighbouring octets.
-fn place_of(cell: u32, octet: u32) -> u32 {
-    return octet * ACROSS + (cell ^ (octet * 8u / $CELL_OCTETS));
+// Where a staged row has one octet of a packet. Any order gives the same sums. This swizzle has neighbouring threads
+// write to different banks, whether they hold neighbouring packets or neighbouring octets.
+fn place_of(packet: u32, octet: u32) -> u32 {
+    return octet * ACROSS + (packet ^ (octet * 8u / $PACKET_OCTETS));
 }
 
 fn store_octet(at: u32, low: vec4h, high: vec4h) {
@@ -55,9 +55,9 @@ fn halves_in(words: vec2u) -> vec4h {
     return vec4h(vec4(unpack2x16float(words.x), unpack2x16float(words.y)));
 }
 
-// Past the end, it stores zeros.
+// Stores a fetched stage in workgroup memory, with zeros past the end of k.
 fn store_stage(stage: Stage, k: u32, thread: u32) {
-    let place = place_of(thread % OCTETS / $CELL_OCTETS, thread % $CELL_OCTETS);
+    let place = place_of(thread % OCTETS / $PACKET_OCTETS, thread % $PACKET_OCTETS);
     #for f in LEFT_FETCHES
     let left$f = select(vec4u(), stage.left[$f], $WHOLE || k + thread % OCTETS * 8u < args.k);
     let row$f = (thread + $f * $THREADS) / OCTETS + place / LEFT_OCTETS * 8u;
@@ -66,28 +66,28 @@ fn store_stage(stage: Stage, k: u32, thread: u32) {
     let step = k + thread % ACROSS * $STEPS;
     #for f in FETCHES
     #if B_PACKED
-    let cell$f = muted(stage.right[$f], $WHOLE || step < args.k);
+    let packet$f = muted(stage.right[$f], $WHOLE || step < args.k);
     #else
-    let cell$f = select(vec4u(), stage.right[$f], $WHOLE || step < args.k);
+    let packet$f = select(vec4u(), stage.right[$f], $WHOLE || step < args.k);
     #end
-    #for o in CELL_OCTETS
+    #for o in PACKET_OCTETS
     {
         #if IN_HALVES
-        // A nibble under the exponent of 1024 is a half, and two of those are scaled by one instruction. Every
-        // other one lies four bits further up, and so is 16 times too large.
-        let words = vec2(cell$f.codes[$o]) >> vec2(0u, 8u);
+        // A nibble under the exponent of 1024 is a half, and two of those are scaled by one instruction. Every other
+        // nibble lies four bits further up, and so is 16 times too large.
+        let words = vec2(packet$f.codes[$o]) >> vec2(0u, 8u);
         let bits = (words.xxyy & vec2(0x000f000fu, 0x00f000f0u).xyxy) | vec4(0x64006400u + args.zero);
         #for e in 4
         const UNIT$e = select(1.0, 1.0 / 16.0, $e % 2 == 1);
         let steps$e = fma(vec2h(unpack2x16float(bits[$e])), vec2h(UNIT$e), vec2h(-1024.0 * UNIT$e - 8.0));
-        let pair$e = steps$e * cell$f.scales.scale;
+        let pair$e = steps$e * packet$f.scales.scale;
         #end
         #for h in 2
         let quad$h = vec4(pair0[$h], pair1[$h], pair2[$h], pair3[$h]);
         #end
         #else
         #for h in 2
-        let quad$h = vec4h(unchecked_b(quad_of_b(cell$f, 2u * $o + $h), step + 8u * $o + 4u * $h));
+        let quad$h = vec4h(unchecked_b(quad_of_b(packet$f, 2u * $o + $h), step + 8u * $o + 4u * $h));
         #end
         #end
         let col = (thread + $f * $THREADS) / ACROSS;

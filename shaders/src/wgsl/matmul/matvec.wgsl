@@ -1,6 +1,6 @@
-// The product for few rows, which is bound by reading the right matrix once.
-// A team computes ROWS rows of four columns. Its lanes share out k, in BLOCKS blocks of 4 a round.
-// Most such products are one round, and mostly latency, so all that can be is loaded at the start.
+// The product for few rows, which is bound by reading the right matrix once. A team computes ROWS rows of four columns.
+// Its lanes share out k, in BLOCKS blocks of 4 a round. Most such products are one round, and mostly latency, so loads
+// start as early as they can.
 
 fn fetch_left(origin: u32, k: u32, step: u32) -> array<$A_FETCHED, $BLOCKS> {
     return array(
@@ -27,7 +27,7 @@ fn fetch_right(origin: u32, col: u32, k: u32, step: u32) -> array<$B_FETCHED, 4 
 fn work(thread: Thread, lanes: Lanes) {
     let col_quads = (args.n + 3u) / 4u;
     var place = vec3(0u, 0u, thread.team);
-    // One vector needs no division. Teams past the end take part in barriers, on the last matrix.
+    // A single vector needs no division. Teams past the end take part in barriers, on the last matrix.
     if thread.team >= col_quads {
         let row_blocks = (args.m + $ROWS - 1u) / $ROWS;
         let outer = thread.team / col_quads;
@@ -45,7 +45,7 @@ fn work(thread: Thread, lanes: Lanes) {
 #if LEFT_AHEAD
     var left = fetch_left(origins.x, own_k, step);
 #end
-    // Every lane will have every sum, so the lanes share out the epilogue too. It takes scalars.
+    // Every lane will have every sum, so the lanes share out the epilogue too. The epilogue is one scalar wide.
     let start = (batch * args.m + row) * args.n + col;
     let size = select(vec2u(), min(vec2u($ROWS, 4u), vec2(args.m - row, args.n - col)), live);
     let inside0 = all(vec2(thread.lane / 4u, thread.lane % 4u) < size) && thread.lane % $SHARE == 0u;
@@ -60,13 +60,13 @@ $LOADS
     var k = 0u;
     loop {
         #if LEFT_AHEAD
-        // Without this, a compiler that saves registers waits for a few loads at a time.
+        // Without this barrier, a compiler that saves registers waits for a few loads at a time.
         workgroupBarrier();
         #end
         #for u in BLOCKS
         {
             let at = k + own_k + $u * step;
-            // One for each step of k.
+            // The block has a quad for each step of k.
             var block = mat4x4(
                 #for e in 4
                 values_b(right[4 * $u + $e], at + select(${e}u, 0u, $B_ALONG_K)),
@@ -113,7 +113,7 @@ $PROGRAM
     }
 }
 
-// An index that is not constant would put the sums in memory.
+// Picks a sum without indexing, since an index that is not constant would put the sums in memory.
 fn pick(sums: array<vec4f, $ROWS>, e: u32) -> f32 {
     var quad = vec4f();
     #for r in ROWS

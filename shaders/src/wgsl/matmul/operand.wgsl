@@ -1,13 +1,13 @@
-// One matrix of a product, read in runs as it lies in memory: four or eight steps of k in one line
-// (a row of the left matrix, or a column of the right), or as many lines at one step.
+// Reads a matrix of a product, read in runs as it lies in memory: four or eight steps of k in one line (a row of the
+// left matrix, or a column of the right), or as many lines at one step.
 
 $PACKING
 fn origin_$SIDE(batch: u32) -> u32 {
     return $ORIGIN;
 }
 
-// Past an edge, these repeat the last line or step. A branch there would make the thread wait
-// for each load, and that halves a tiled product's speed.
+// Past an edge, loads repeat the last line or step. A branch there would make the thread wait for each load, and that
+// halves a tiled product's speed.
 fn line_$SIDE(wanted: u32) -> u32 {
     let line = min(wanted, $EXTENT - 1u);
     return $LINE;
@@ -33,7 +33,7 @@ struct Pixels {
     inside: u32,
 }
 
-// The address of one pixel of a window, and 1. In the padding, they are `origin` and 0.
+// The address of one pixel of a window, and a flag of 1. In the padding, the address is `origin` and the flag 0.
 fn pixel(origin: u32, line: u32, step: u32) -> vec2u {
     let window = min(line, $EXTENT - 1u);
     let corner = vec2(window / $WINDOWS_IN_ROW, window % $WINDOWS_IN_ROW) * $STRIDE - $PADDING;
@@ -83,12 +83,12 @@ fn fetch_$SIDE(origin: u32, line: u32, k: u32) -> $FETCHED {
 #end
 }
 
-// One quad of a run.
+// Picks a quad out of a fetched run.
 fn quad_of_$SIDE(run: $FETCHED, quad: u32) -> $QUAD {
 #if OCTETS
     return select(run.xy, run.zw, quad == 1u);
 #else
-    #if IN_CELLS
+    #if IN_PACKETS
     return packed_quad(run, quad);
     #else
     return run;
@@ -113,7 +113,7 @@ fn unchecked_$SIDE(fetched: $QUAD, k: u32) -> vec4<$E> {
 #end
 }
 
-// The same, with zeros past the last step.
+// The values of a quad that was fetched at `k`, with zeros past the last step.
 fn values_$SIDE(fetched: $QUAD, k: u32) -> vec4<$E> {
 #if WHOLE
     return unchecked_$SIDE(fetched, k);

@@ -11,7 +11,7 @@ fn prologue(index: u32, subgroup_size: u32) {
     let i$n = select(0u, (thread.index + $n * $THREADS) * $WIDTH, inside$n);
     #end
 $LOADS
-    // Without this, a compiler starts the loads of the weight only when the vector has arrived.
+    // Without this barrier, a compiler starts the loads of the weight only when the vector has arrived.
     workgroupBarrier();
 $PROGRAM
     workgroupBarrier();

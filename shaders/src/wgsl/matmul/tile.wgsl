@@ -15,7 +15,7 @@ fn own_tile(workgroup: u32) -> Tile {
     const BAND = 8u;
     let size = vec2u($TILE_M, $TILE_N);
     let tiles = (vec2(args.m, args.n) + size - 1u) / size;
-    // A division takes a hundred cycles, and most small products need only the last.
+    // A division takes a hundred cycles, so those that most small products do not need are skipped.
     var tile = workgroup;
     var matrix = 0u;
     var batch = 0u;
@@ -39,8 +39,8 @@ fn own_tile(workgroup: u32) -> Tile {
     );
 }
 
-// The stage to fetch while that at `k` is worked on. A WHOLE product clamps no single step, so it
-// fetches its last stage twice.
+// The stage to fetch while the stage at `k` is worked on. A WHOLE product clamps no single step, so it fetches its last
+// stage twice.
 fn stage_after(k: u32) -> u32 {
     return select(k + $DEPTH, min(k + $DEPTH, args.k - $DEPTH), $WHOLE);
 }

@@ -47,7 +47,7 @@ fn main(
     );
     let skipped = slice * (K_QUADS / $SLICES);
     let starts = (vec2(0u, B_START) + own + skipped * (4u * vec2(A_QUADS, B_QUADS) + PADDING))
-        ^ (vec2(skipped) & vec2(TWIST_a, TWIST_b));
+        ^ (vec2(skipped) & vec2(SWIZZLE_a, SWIZZLE_b));
 
     #for i in BLOCKS_M
     #for j in BLOCKS_N
@@ -71,15 +71,15 @@ fn main(
         a_next = fetch_stage_a(tile.origins.x, tile.corner.x, stage_after(k), thread);
         b_next = fetch_stage_b(tile.origins.y, tile.corner.y, stage_after(k), thread);
     #end
-        // The loads stay above this. Otherwise a compiler puts them off, to save registers.
+        // This barrier keeps the loads above it. Otherwise a compiler puts them off, to save registers.
         workgroupBarrier();
 
         #loop s in SLICE_DEPTH
             #for i in BLOCKS_M
-            let a$i = staged[(starts.x ^ (($s / 4) & TWIST_a)) + ($s * A_QUADS + $s / 4 * PADDING + $i * $UNITS_M)];
+            let a$i = staged[(starts.x ^ (($s / 4) & SWIZZLE_a)) + ($s * A_QUADS + $s / 4 * PADDING + $i * $UNITS_M)];
             #end
             #for j in BLOCKS_N
-            let b${j}_0 = staged[(starts.y ^ (($s / 4) & TWIST_b)) + ($s * B_QUADS + $s / 4 * PADDING + $j * $UNITS_N)];
+            let b${j}_0 = staged[(starts.y ^ (($s / 4) & SWIZZLE_b)) + ($s * B_QUADS + $s / 4 * PADDING + $j * $UNITS_N)];
             let b${j}_1 = b${j}_0.wzyx;
             let b${j}_2 = b${j}_0;
             let b${j}_3 = b${j}_1;
@@ -111,7 +111,7 @@ fn main(
     #for i in BLOCKS_M
     #for j in BLOCKS_N
     #if CROWDED
-    // Times one. Sums that are stored as they are must lie in aligned registers all through the loop.
+    // Multiply by a run-time 1, so that the vector store does not pin the accumulators to aligned registers.
     #for r in 4
     sum_${i}_${j}_$r *= f32(min(args.batch, 1u));
     #end

@@ -1,7 +1,7 @@
-// Moves DEPTH steps of one matrix from storage to the register-tiled product's stage, which has a
-// line of ACROSS quads for each step. So that threads which store along k meet different banks,
-// every four lines are shifted by PADDING more quads, or else have their own order in each eight.
-const TWIST_$SIDE = select(0u, 7u, $ALONG_K && PADDING == 0u);
+// Moves DEPTH steps of one matrix from storage to the register-tiled product's stage, which has a line of ACROSS quads
+// for each step. So that threads which store along k meet different banks, every four lines are shifted by PADDING more
+// quads, or else each eight quads are swizzled.
+const SWIZZLE_$SIDE = select(0u, 7u, $ALONG_K && PADDING == 0u);
 
 // A matrix that lies along k is fetched in blocks of 4 by 4, which are transposed in registers.
 fn fetch_stage_$SIDE(origin: u32, corner: u32, k: u32, thread: u32) -> array<$FETCHED, $FETCHED_QUADS> {
@@ -31,7 +31,7 @@ fn stage_$SIDE(start: u32, fetched: array<$FETCHED, $FETCHED_QUADS>, k: u32, thr
             values_$SIDE(fetched[4 * $f + $e], k + thread % K_QUADS * 4u),
             #end
         ));
-        let across = (unit / K_QUADS) ^ ((thread % K_QUADS) & TWIST_$SIDE);
+        let across = (unit / K_QUADS) ^ ((thread % K_QUADS) & SWIZZLE_$SIDE);
         #for e in 4
         staged[start + thread % K_QUADS * (4u * $ACROSS + PADDING) + across + $e * $ACROSS] = block[$e];
         #end

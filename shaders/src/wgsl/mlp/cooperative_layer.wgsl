@@ -1,4 +1,4 @@
-// One layer's part of `cooperative.wgsl`.
+// The part of `cooperative.wgsl` that is repeated for each layer.
     #for n in BLOCKS_OUT
     #for b in BANDS
     var sum_${LAYER}_${b}_$n = coop_mat16x16<f32, C>();
@@ -10,7 +10,8 @@
     #end
     #end
     #if HIDDEN
-    // By columns, so that a thread needs one bias. Adding it also keeps the rounding from being dropped.
+    // Sums are stored by columns, so that a thread needs one bias. Adding the bias also keeps the rounding from being
+    // dropped.
     let bias_${LAYER}_$n = f16(load_$SCRATCH(4u * $BIAS_START + 16u * $n + line));
     #for p in PAIRS
     #for t in 2

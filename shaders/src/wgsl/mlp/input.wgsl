@@ -1,4 +1,4 @@
-// Four inputs of the first layer. Past the last row it repeats that, and past the last column it gives 0.
+// Four inputs of the first layer. Rows past the last repeat the last row, and columns past the last are 0.
 fn input_quad(row: u32, col: u32) -> vec4f {
     let start = args.a$INPUT_OFFSET + min(row, args.rows - 1u) * args.input_row;
     let cols = col + vec4(0u, 1u, 2u, 3u);

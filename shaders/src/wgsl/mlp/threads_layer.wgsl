@@ -1,4 +1,4 @@
-// One layer's part of `threads.wgsl`.
+// The part of `threads.wgsl` that is repeated for each layer.
     {
         #for q in QUADS_EACH
         let quad$q = thread / 16u + 8u * $q;
@@ -21,7 +21,7 @@
         workgroupBarrier();
         #for q in QUADS_EACH
         var biases$q = load4_$SCRATCH(4u * ($BIAS_START + own$q));
-        // As a loop, since FXC takes seconds over a copy for each sum.
+        // This stays a loop, since FXC takes seconds over a copy of the activation for each sum.
         for (var col = 4u * quad$q; col < 4u * quad$q + 4u + args.zero; col++) {
             values[16u * col + band] = select(vec4f(), vec4(
                 #for r in 4

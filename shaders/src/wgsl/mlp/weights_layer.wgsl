@@ -1,5 +1,5 @@
-// One layer's part of `weights.wgsl`. The weight is in fragments of 16 outputs by 16 inputs, or else has a row
-// for each input.
+// The part of `weights.wgsl` that is repeated for each layer. The weight is in fragments of 16 outputs by 16 inputs, or
+// else has a row for each input.
     if own >= $START && own < $END {
         let quad = own - $START;
         var values = vec4f();

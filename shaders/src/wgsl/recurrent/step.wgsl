@@ -1,12 +1,12 @@
-// One time step of a recurrent layer: the state times the weight, the gates, and the new state.
-// A workgroup has UNITS hidden units of four samples, and each unit's LANES threads share out its sums.
-// The scratch has two planes of hidden states, which steps read and write in turn, and one of cells.
-// If IS_COPIED, what `start.wgsl` has put there follows.
+// A time step of a recurrent layer: the state times the weight, the gates, and the new state. A workgroup has UNITS
+// hidden units of four samples, and each unit's LANES threads share out its sums. The scratch has two planes of hidden
+// states, which steps read and write in turn, and one of an LSTM's cell states. If IS_COPIED, what `start.wgsl` has put
+// there follows.
 
 // The part of the state that is staged at once: four quads for each lane.
 const ROUND = 16u * $LANES;
 
-// Each lane's four neighbours are a quarter of it apart, which keeps the lanes in different banks.
+// Each lane's four neighbours are a quarter of a round apart, which keeps the lanes in different banks.
 var<workgroup> state: array<vec4f, ROUND>;
 var<workgroup> partial: array<vec4f, $THREADS * $GATES>;
 
@@ -27,7 +27,7 @@ fn hidden_before(at: u32) -> f32 {
     return load_$SCRATCH(args.step % 2u * args.batch * args.hidden + at);
 }
 
-// Past the end of the row, it repeats weights.
+// Loads a quad of the weight. Past the end of the row, weights are repeated.
 fn weight_quad(row: u32, k: u32) -> vec4f {
 #if IN_QUADS
     return load4_$WEIGHT(row + min(k, args.hidden - 4u));
@@ -65,7 +65,8 @@ fn main(
     var sum$g = vec4f();
     #end
 
-    // Four lanes of each unit finish it, with a sample each. A step is mostly latency, so they load now.
+    // Four lanes of each unit compute its gates, with a sample each. A step is mostly latency, so their loads start
+    // now.
     let member = min(first_sample + lane % 4u, args.batch - 1u);
     let plane = args.batch * args.hidden;
     let at = member * args.hidden + min(unit, args.hidden - 1u);

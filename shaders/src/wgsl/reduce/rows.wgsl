@@ -18,7 +18,7 @@ fn work(thread: Thread, lanes: Lanes) {
     // The first SURE items are in every row, which then has the whole workgroup.
     let step = select(${WIDTH}u << args.lane_bits, ${WIDTH}u * $THREADS, $SURE > 0);
 
-    // Items that stay in registers across passes. One outside the row loads column 0, unused.
+    // Items that stay in registers across passes. An item outside the row loads column 0, unused.
     #for n in ITEMS
     let inside$n = select((first + $n * step < end), live, $SURE > $n);
     let col$n = select(0u, first + $n * step, inside$n || $SURE > $n);

@@ -2,7 +2,7 @@
 // each takes four neighbouring elements. A stretch of a line is summed up as what it does to the value before it.
 
 #if HAS_FACTORS
-// It multiplies by `x`, and then adds `y`.
+// A stretch multiplies the value before it by `x`, and then adds `y`.
 const NOTHING = vec2<$T>(1, 0);
 var<workgroup> exchange: array<vec2<$T>, 2 * $THREADS>;
 
@@ -15,7 +15,7 @@ fn then(a: vec2<$T>, b: vec2<$T>) -> vec2<$T> {
     return vec2(times(a.x, b.x), times(a.y, b.x) + b.y);
 }
 #else
-// It adds `y`. Only that is exchanged.
+// A stretch adds `y` to the value before it. Lanes exchange only `y`.
 const NOTHING = vec2<$T>(0, 0);
 var<workgroup> exchange: array<$T, 2 * $THREADS>;
 
@@ -33,7 +33,7 @@ fn share(at: u32, stretch: vec2<$T>) {
     workgroupBarrier();
 }
 
-// From each lane's own stretch: all those before it in `xy`, and all of them in `zw`.
+// Scans the lanes' stretches. `xy` joins those of the lanes before this one, and `zw` those of all lanes.
 fn over_lanes(own: vec2<$T>, thread: u32, lane: u32) -> vec4<$T> {
     var sum = own;
     // Steps take turns with the halves of `exchange`, so that one barrier is enough for each.

@@ -1,5 +1,5 @@
-// Batcher's bitonic network, over as many spans as fit in workgroup memory. A thread compares two quads
-// in each step, and the steps within a quad stay in its registers. Positions break ties, so it is stable.
+// Batcher's bitonic network, over as many spans as fit in workgroup memory. A thread compares two quads in each step,
+// and the steps within a quad stay in its registers. Positions break ties, so the sort is stable.
 
 struct Quad { keys: vec4u, positions: vec4u }
 
@@ -54,7 +54,7 @@ fn reversed(quad: Quad) -> Quad {
     return Quad(quad.keys.wzyx, quad.positions.wzyx);
 }
 
-// Puts each neighbouring two in order.
+// Sorts the first two elements of a quad, and the last two.
 fn order_pairs(quad: Quad) -> Quad {
     let other = Quad(quad.keys.yxwz, quad.positions.yxwz);
     return choose(quad, other, precedes(other, quad).xxzz);

@@ -2,7 +2,7 @@
 //!
 //! A stride of 2 becomes a stride of 1 over four times the channels: each pixel of a 2×2 block is a *phase*, and
 //! counts as a channel. The result is cut into *strips* of columns. In a strip, the rows of all images follow each
-//! other, and a workgroup takes a run of those *positions*. The input under a strip is numbered in *slots* in the
+//! other, and a workgroup takes a run of those *positions*. The input under a strip is numbered in *sites* in the
 //! same way, with longer rows.
 
 use std::fmt;
@@ -14,9 +14,9 @@ use crate::error::Result;
 use crate::lower::{Builder, Context, Place, Step, params};
 use crate::{FastPath, Target};
 
-/// Each tap is written out.
+/// The most taps in a window. The kernel has a copy of its code for each.
 const MAX_TAPS: u32 = 25;
-/// With fewer results than this, its tiles would leave cores idle, where a product can split its sums.
+/// With fewer results than this, this kernel's tiles would leave cores idle, where a product can split its sums.
 const LEAST_RESULTS: u32 = 1 << 17;
 
 pub(super) fn suits(problem: &Problem, dtype: DType, target: &Target) -> bool {
@@ -39,10 +39,10 @@ pub(super) fn lower(node: Instance<Conv>, problem: &Problem, cx: Context) -> Res
     let &Problem { conv, inputs, outputs, window: [window_y, window_x], .. } = problem;
     let chunks = parts(node).map(|position| problem.chunks(axes(node, position)[1].0)).sum::<u32>();
     let mut ranked: Vec<_> = Tiling::all(problem, cx.target).collect();
-    // Those that would leave cores idle come last, with the most workgroups first.
+    // Tilings that would leave cores idle come last, with the most workgroups first.
     ranked.sort_by_key(|it| cx.target.profile.shortfall(it.workgroups(problem)));
     let (tiling, trial) = cx.choices.pick(|| problem.name(node.dtype()), &ranked);
-    let Tiling { units, blocks, line, pitch, slots } = tiling;
+    let Tiling { units, blocks, line, pitch, sites } = tiling;
     let (tile_blocks, taps) = (units[0] * blocks[0], problem.taps().iter().product::<u32>());
 
     let start = |builder: &mut Builder| {
@@ -93,7 +93,7 @@ pub(super) fn lower(node: Instance<Conv>, problem: &Problem, cx: Context) -> Res
         .set_each(["BLOCKS_M", "BLOCKS_N"], blocks)
         .set_each(["DILATION_Y", "DILATION_X"], conv.dilation)
         .set_each(["PHASES", "CHANNELS"], [phases, 8 / phases])
-        .set_each(["SLOTS", "FETCHES"], [slots, tiling.fetches()]);
+        .set_each(["SITES", "FETCHES"], [sites, tiling.fetches()]);
     let (vars, mut params) = bind_images(node, problem, &mut builder, vars);
     let template = Template::new(wgsl::conv::COOPERATIVE, vars)
         .with_quads(&[weights])
@@ -120,12 +120,12 @@ impl Problem {
         [0, 1].map(|axis| self.window[axis].div_ceil(self.conv.stride[axis]))
     }
 
-    /// The slots from a window's first to its last.
+    /// The distance in sites from a window's first tap to its last.
     fn reach(&self, axis: usize) -> u32 {
         (self.taps()[axis] - 1) * self.conv.dilation[axis]
     }
 
-    /// The slots in a column or a row of one image. The zeros before the next also serve as this one's end.
+    /// The sites in a column or a row of one image. The zeros before the next image also pad the end of this image.
     fn span(&self, axis: usize) -> u32 {
         let (stride, padding) = (self.conv.stride[axis], self.conv.padding[axis]);
         let whole = self.out_size[axis] + self.reach(axis);
@@ -151,16 +151,17 @@ struct Tiling {
     /// The subgroups, and the fragments of each.
     units: [u32; 2],
     blocks: [u32; 2],
-    /// The positions in a strip's row, and the slots. No fragment runs past the end of a row unless they are equal.
+    /// The positions in a strip's row, and the sites in it. No fragment runs past the end of a row unless the two are
+    /// equal.
     line: u32,
     pitch: u32,
-    /// How many a workgroup stages.
-    slots: u32,
+    /// How many sites a workgroup stages.
+    sites: u32,
 }
 
 impl Tiling {
     fn all(problem: &Problem, target: &Target) -> impl Iterator<Item = Self> {
-        /// From the quickest on most shapes.
+        /// The subgroups and fragments to choose from, first those that are quickest on most shapes.
         const SHAPES: [([u32; 2], [u32; 2]); 4] =
             [([2, 2], [2, 4]), ([2, 2], [2, 8]), ([1, 4], [1, 4]), ([2, 2], [1, 2])];
         let all_blocks = problem.outputs.div_ceil(16);
@@ -175,13 +176,13 @@ impl Tiling {
             let cuts = strips.chain([(whole, whole)]).filter_map(|(line, pitch)| {
                 let own =
                     if line == pitch { positions + reach[1] } else { positions / line * pitch };
-                let slots = reach[0].checked_mul(pitch)?.checked_add(own)?;
-                (slots <= 1024).then(|| Self {
+                let sites = reach[0].checked_mul(pitch)?.checked_add(own)?;
+                (sites <= 1024).then(|| Self {
                     units,
                     blocks: [down, across],
                     line,
                     pitch,
-                    slots: slots.next_multiple_of(32),
+                    sites: sites.next_multiple_of(32),
                 })
             });
             let phases: u32 = problem.phases().iter().product();
@@ -189,7 +190,7 @@ impl Tiling {
                 it.workgroup_bytes() <= target.workgroup_bytes() && it.fetches() * phases <= 32
             })
             .min_by_key(|it| {
-                u64::from(it.workgroups(problem)) * u64::from(it.slots + 2 * positions)
+                u64::from(it.workgroups(problem)) * u64::from(it.sites + 2 * positions)
             })
             .filter(|it| {
                 it.weight_bytes(problem, Conv::MAX_PARTS as u32 - 1) <= target.page_bytes.into()
@@ -202,11 +203,11 @@ impl Tiling {
     }
 
     fn fetches(self) -> u32 {
-        self.slots.div_ceil(16 * self.subgroups())
+        self.sites.div_ceil(16 * self.subgroups())
     }
 
     fn workgroup_bytes(self) -> u32 {
-        48 * self.slots + 1024 * self.subgroups()
+        48 * self.sites + 1024 * self.subgroups()
     }
 
     fn output_tiles(self, problem: &Problem) -> u32 {

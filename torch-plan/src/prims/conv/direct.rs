@@ -18,7 +18,7 @@ pub(super) fn suits(problem: &Problem, dtype: DType, target: &Target) -> bool {
     let &Problem { images, groups, inputs, outputs, window, out_size, .. } = problem;
     let pixels = images * out_size[0] * out_size[1];
     let is_better = match window {
-        // A thread would wait for one input at a time.
+        // With a 1×1 window, a thread would wait for one input at a time.
         [1, 1] => {
             inputs <= 4
                 || (outputs <= 32 && pixels >= 1 << 17 && !target.has_matrix_units_for(dtype))
@@ -32,7 +32,7 @@ pub(super) fn suits(problem: &Problem, dtype: DType, target: &Target) -> bool {
     target.has(FastPath::DirectConvolution) && takes(problem) && (groups > 1 || is_better)
 }
 
-/// Whether the window is small enough.
+/// Whether the window is small enough for a thread's registers.
 pub(super) fn takes(problem: &Problem) -> bool {
     ThreadTile::ranked(problem.conv, problem.window, problem.outputs).next().is_some()
 }
@@ -100,12 +100,12 @@ impl ThreadTile {
         })
     }
 
-    /// Whether its sums and a row of pixels for each of its rows leave too few of 128 registers.
+    /// Whether the tile's sums and a row of pixels for each of its rows leave too few of 128 registers.
     fn is_crowded(self) -> bool {
         u64::from(self.rows) * (u64::from(4 * self.channels) + self.span()[1]) > 88
     }
 
-    /// The height and width of the input that it reads.
+    /// The height and width of the input that the tile reads.
     fn span(self) -> [u64; 2] {
         [(0, self.rows), (1, 4)].map(|(axis, count)| {
             u64::from(count - 1) * u64::from(self.conv.stride[axis])

@@ -15,14 +15,15 @@ use crate::{Shape, Target, product};
 
 /// Operands: the images and the weight, neither of them empty. Each pair is for the height and the width.
 ///
-/// Where it [has its own kernel](Self::has_own_kernel), further operands may hold the later channels of the images.
+/// Where the convolution [has its own kernel](Self::has_own_kernel), further operands may hold the later channels of
+/// the images.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Conv {
     pub stride: [u32; 2],
     /// The pixels before the first, and after the last.
     pub padding: [u32; 2],
     pub end_padding: [u32; 2],
-    /// What those hold. It is never a number.
+    /// What the padding holds: never a number other than 0.
     pub border: PadMode,
     pub dilation: [u32; 2],
     /// For each part, how many times each side is doubled by repeating pixels. Other images have 0.
@@ -47,7 +48,7 @@ impl Conv {
     /// Each part has its own loads in the kernel.
     pub const MAX_PARTS: usize = 4;
 
-    /// One that reads one image with zeros around it.
+    /// A convolution that reads one image with zeros around it.
     pub fn new(
         stride: [u32; 2],
         [padding, end_padding]: [[u32; 2]; 2],
@@ -65,7 +66,7 @@ impl Conv {
         }
     }
 
-    /// Whether the kernel that suits these shapes is no product. Only such a one can read its images in parts or
+    /// Whether the kernel that suits these shapes is no product. Only such a kernel can read its images in parts or
     /// with another border than zeros, and interleave its results.
     pub(crate) fn has_own_kernel(
         self,
@@ -140,7 +141,7 @@ fn axes(node: Instance<Conv>, position: usize) -> [(u32, u32); 4] {
     node.trace.strides(node.id, position)[0].each()
 }
 
-/// The WGSL that tells each part's channels and chunks. `chunks` gives how many of those some channels take.
+/// The WGSL that tells each part's channels and chunks. `chunks` gives how many chunks a number of channels takes.
 fn bounds(node: Instance<Conv>, builder: &mut Builder, chunks: impl Fn(u32) -> u32) -> String {
     let (mut start, mut so_far) = ("vec2u()".to_owned(), [0, 0]);
     let section = |(number, position)| {
@@ -156,7 +157,8 @@ fn bounds(node: Instance<Conv>, builder: &mut Builder, chunks: impl Fn(u32) -> u
     parts(node).enumerate().map(section).collect()
 }
 
-/// Binds the images of a kernel that is no product, and gives what it needs to know of them and of its result.
+/// Binds the images of a kernel that is no product, and gives the values and arguments that describe the images and the
+/// result.
 fn bind_images(
     node: Instance<Conv>,
     problem: &Problem,
@@ -283,7 +285,7 @@ impl Problem {
     }
 }
 
-/// One product for each image and group: the weight's rows times a column for each window.
+/// Lowers a convolution as a product for each image and group: the weight's rows times a column for each window.
 fn implicit_gemm(node: Instance<Conv>, problem: &Problem) -> Gemm {
     let &Problem { conv, images, groups, inputs, outputs, size, window, out_size } = problem;
     let [[image_n, image_c, pixel @ ..], [weight_n, weight_c, tap @ ..]] =

@@ -27,8 +27,8 @@ pub enum Pooling {
     Max,
     /// The tap that is largest, as `I32`: the first of equals, or the last NaN.
     ArgMax,
-    /// The gradient of the others: each pixel gets the sum of the operand over the windows that it is in.
-    /// A second operand of the same shape, from `ArgMax`, leaves out the windows that it did not win.
+    /// The gradient of pooling: each pixel gets the sum of the operand over the windows that it is in. A second operand
+    /// of the same shape, from `ArgMax`, leaves out the windows that it did not win.
     Spread,
 }
 

@@ -11,7 +11,7 @@ use crate::lower::{Builder, Context, Step, params};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Resize {
     pub sampling: Sampling,
-    /// Whether it is the gradient: each old pixel gets its share of the new ones that were made of it.
+    /// Whether this is the gradient: each old pixel gets its share of the new ones that were made of it.
     pub is_adjoint: bool,
     /// The bits of the `f32` number of old pixels between two new ones.
     pub step: [u32; 2],

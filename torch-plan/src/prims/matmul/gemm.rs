@@ -14,14 +14,15 @@ pub(crate) struct Gemm {
     pub(crate) id: NodeId,
     pub(crate) dtype: DType,
     pub(crate) sizes: MatmulParams,
-    /// The left and the right one.
+    /// The left and the right matrix.
     pub(crate) matrices: [Matrix; 2],
 }
 
 pub(crate) struct Matrix {
-    /// Which of the node's operands holds it.
+    /// Which of the node's operands holds the matrix.
     pub(crate) position: usize,
-    /// Those of its batch, of its lines (rows on the left, columns on the right), and of its steps of `k`.
+    /// The strides of the matrix's batch, of its lines (rows on the left, columns on the right), and of its steps of
+    /// `k`.
     pub(crate) strides: [Strides; 3],
     pub(crate) elements: Elements,
     /// An `F32` product may read halves.
@@ -79,15 +80,15 @@ impl Gemm {
         (along_k, [8, 4].into_iter().find(fits).unwrap_or(1))
     }
 
-    /// The elements in 16 bytes of the right matrix, if it is made of such cells along `k`.
-    pub(super) fn right_cell(&self) -> Option<u32> {
+    /// The elements in 16 bytes of the right matrix, if it is made of such packets along `k`.
+    pub(super) fn right_packet(&self) -> Option<u32> {
         let (along_k, run) = self.orientation(1);
-        let cell = match self.matrices[1].elements {
-            Elements::Codes(blocks) => blocks.cell()?,
+        let packet = match self.matrices[1].elements {
+            Elements::Codes(blocks) => blocks.packet()?,
             _ if self.matrices[1].dtype != self.dtype => return None,
-            _ => Some(16 / self.dtype.size() as u32).filter(|&cell| cell <= run)?,
+            _ => Some(16 / self.dtype.size() as u32).filter(|&packet| packet <= run)?,
         };
-        (along_k && self.sizes.k.is_multiple_of(cell)).then_some(cell)
+        (along_k && self.sizes.k.is_multiple_of(packet)).then_some(packet)
     }
 
     pub(super) fn operand(

@@ -6,7 +6,7 @@ use torch_shaders::{
     Body, CooperativeLinear, Linear, MatmulParams, MatrixOperand, Matvec, THREADS, Team, Width,
 };
 
-use super::{Gemm, cells};
+use super::{Gemm, packets};
 use crate::error::Result;
 use crate::lower::{Builder, Context, LARGE_WORK, Step};
 use crate::{FastPath, FastPaths};
@@ -43,7 +43,7 @@ pub(super) fn lower(gemm: &Gemm, cx: Context) -> Result<Step> {
         if b.along_k { Team::adjacent(lanes) } else { Team::interleaved(lanes.min(THREADS / 2)) }
     };
     let sharing = |blocks: u32, fewer: u32| {
-        // Each workgroup computes the prologue, so a wide product has half as many.
+        // Each workgroup computes the prologue, so a wide product has half as many workgroups.
         let fewer = if n > 8192 && prologue.is_some() { 2 * fewer } else { fewer };
         // More lanes give more loads in flight, until there are threads enough without them.
         let lanes = k
@@ -62,19 +62,19 @@ pub(super) fn lower(gemm: &Gemm, cx: Context) -> Result<Step> {
         .iter()
         .map(|&(blocks, fewer)| sharing(blocks, fewer))
         .collect();
-    let cell =
-        gemm.right_cell().filter(|_| large && batch == 1 && a.run > 1 && gemm.orientation(0).0);
-    if let Some(run) = cell {
+    let packet =
+        gemm.right_packet().filter(|_| large && batch == 1 && a.run > 1 && gemm.orientation(0).0);
+    if let Some(run) = packet {
         let b = MatrixOperand { run, ..b };
-        // One row by plain floats is at the speed of memory without cells.
+        // A single row by a weight of floats reaches the speed of memory without packets, so those variants rank lower.
         let at = if b.packing.is_some() || m > 1 { 0 } else { 2 };
-        let on_threads = cells::on_threads([a, b], prologue, sizes, cx.target);
-        ranked.splice(at..at, on_threads.into_iter().map(Division::Cells));
+        let on_threads = packets::on_threads([a, b], prologue, sizes, cx.target);
+        ranked.splice(at..at, on_threads.into_iter().map(Division::Packets));
         if cx.target.has_matrix_units_for(gemm.dtype) && m > 1 && gemm.orientation(0).1 == 8 {
             let operands = [MatrixOperand { run: 8, ..a }, b];
             ranked.splice(
                 ..0,
-                cells::on_matrix_units(operands, sizes, cx.target).map(Division::MatrixUnits),
+                packets::on_matrix_units(operands, sizes, cx.target).map(Division::MatrixUnits),
             );
         }
     }
@@ -88,12 +88,12 @@ pub(super) fn lower(gemm: &Gemm, cx: Context) -> Result<Step> {
                 team.workgroups(teams),
             )
         }
-        Division::Cells(linear) => {
-            builder.takes(FastPaths::of([(FastPath::IntegerProducts, linear.in_digits)]));
+        Division::Packets(linear) => {
+            builder.takes(FastPaths::of([(FastPath::IntegerProducts, linear.int8_dots)]));
             (
                 Body::Linear(linear),
                 Team::adjacent(THREADS).words(),
-                cells::workgroups(&linear, sizes),
+                packets::workgroups(&linear, sizes),
             )
         }
         Division::MatrixUnits(linear) => {
@@ -108,7 +108,7 @@ pub(super) fn lower(gemm: &Gemm, cx: Context) -> Result<Step> {
 #[derive(Clone, Copy, PartialEq)]
 enum Division {
     Lanes { blocks: u32, team: Team },
-    Cells(Linear),
+    Packets(Linear),
     MatrixUnits(CooperativeLinear),
 }
 
@@ -116,8 +116,9 @@ impl fmt::Display for Division {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Lanes { blocks, team } => write!(f, "lanes{}-blocks{blocks}", team.lanes()),
-            Self::Cells(Linear { size: [rows, cols], lanes, cells, .. }) => {
-                write!(f, "rows{rows}-columns{cols}-lanes{lanes}-cells{cells}")
+            Self::Packets(Linear { size: [rows, cols], lanes, packets, .. }) => {
+                // Stored tuning files know packets as `cells`.
+                write!(f, "rows{rows}-columns{cols}-lanes{lanes}-cells{packets}")
             }
             Self::MatrixUnits(CooperativeLinear { size: [rows, cols], depth, ahead, .. }) => {
                 write!(f, "fragments{rows}x{cols}-depth{depth}-ahead{ahead}")

@@ -1,8 +1,8 @@
 //! The batched matrix product.
 
-mod cells;
 mod gemm;
 mod matvec;
+mod packets;
 mod tiled;
 mod tiling;
 
@@ -25,7 +25,7 @@ pub struct Matmul {
     pub ranks: [u8; 4],
     /// Set if the right operand is codes. Its view then counts in codes.
     pub blocks: Option<Blocks>,
-    /// Whether it may join the dispatch of an earlier product of the same left operand.
+    /// Whether this product may join the dispatch of an earlier product of the same left operand.
     pub(crate) follows: bool,
 }
 
@@ -74,7 +74,7 @@ impl Primitive for Matmul {
         let [rows, left_k, right_k, cols] = self.ranks.map(usize::from);
         let (left, right) = (node.layout(0), node.layout(1));
         let start = left.shape.len() - rows - left_k;
-        // Each has its batch, then its rows or columns, and then its steps of `k`.
+        // Each matrix has its batch, then its rows or columns, and then its steps of `k`.
         let left_axes = [0..start, start..start + rows, start + rows..start + rows + left_k];
         let right_axes =
             [0..start, start + right_k..start + right_k + cols, start..start + right_k];
@@ -130,8 +130,8 @@ impl Primitive for Matmul {
     }
 }
 
-/// Whether each workgroup of a product can afford to compute the left operand for itself.
-/// There are fewer of them where the right matrix lies `along_k`.
+/// Whether each workgroup of a product can afford to compute the left operand for itself. There are fewer workgroups
+/// where the right matrix lies `along_k`.
 fn has_room_for_vector(
     MatmulParams { batch, m, n, k }: MatmulParams,
     along_k: bool,

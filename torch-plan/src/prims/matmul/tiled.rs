@@ -19,12 +19,12 @@ pub(super) fn lower(gemm: &Gemm, cx: Context) -> Result<Step> {
     builder.takes_tiles(FastPaths::NONE);
     let longest_run = if tile.unit == Unit::Subgroup && !is_small(sizes) { 8 } else { 4 };
     let mut operands = [0, 1].map(|side| gemm.operand(&mut builder, side, longest_run));
-    // Codes are fetched in cells, where each thread then has as many.
-    if let Some(cell) =
-        gemm.right_cell().filter(|_| operands[1].packing.is_some() && tile.unit == Unit::Subgroup)
-        && (tile.size()[1] * tile.depth / cell).is_multiple_of(tile.threads())
+    // Codes are fetched in packets, if a stage's packets divide evenly among the threads.
+    if let Some(packet) =
+        gemm.right_packet().filter(|_| operands[1].packing.is_some() && tile.unit == Unit::Subgroup)
+        && (tile.size()[1] * tile.depth / packet).is_multiple_of(tile.threads())
     {
-        operands[1].run = cell;
+        operands[1].run = packet;
     }
     // Leaving out the check of `k` pays only in the tiles that are short of registers.
     let whole = (tile.unit == Unit::Subgroup || tile.size()[1] > 64)

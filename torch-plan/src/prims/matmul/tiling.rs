@@ -12,8 +12,8 @@ use crate::{FastPath, Target};
 const SMALL_WORK: u64 = 1 << 26;
 const LONG_SUM: u32 = 1024;
 
-/// Each tile in use takes its time to compile, so a rare one must promise to save this share of
-/// the time, or its toll in nanoseconds.
+/// Each tile in use takes its time to compile, so a rare tile must promise to save this share of the time, or its toll
+/// in nanoseconds.
 const RARE_SAVING: f32 = 0.25;
 const TOLL: f32 = 35_000.0;
 
@@ -31,9 +31,10 @@ const fn subgroups(units: [u32; 2], blocks: [u32; 2], depth: u32) -> Tile {
 /// What a tile takes on one core, in nanoseconds. The figures are fitted to timings of many shapes.
 #[derive(Clone, Copy)]
 struct Cost {
-    /// The core's own time for one step of `k`. Where it holds one workgroup, that is part of the wait.
+    /// The core's own time for one step of `k`. Where a core holds only one workgroup, this time is counted in
+    /// `latency`.
     work: f32,
-    /// The wait in each step, and that in starting and storing a tile.
+    /// The wait in each step, and the wait in starting and storing a tile.
     latency: [f32; 2],
     /// The workgroups that a core holds at once, and whose waits overlap.
     resident: u32,
@@ -49,7 +50,7 @@ const fn rare(work: f32, step: f32, ends: f32, resident: u32) -> Cost {
     Cost { toll: TOLL, ..usual(work, step, ends, resident) }
 }
 
-/// Each kind from large to small.
+/// The tiles for threads and then for matrix units, each kind from large to small.
 const TILES: &[(Tile, Cost)] = &[
     (threads([8, 32], [4, 2], 1, 16), Cost { toll: 3.0 * TOLL, ..usual(0.0, 169.0, 10500.0, 1) }),
     (threads([8, 16], [4, 2], 1, 16), Cost { toll: 3.0 * TOLL, ..usual(50.7, 143.0, 10500.0, 2) }),
@@ -72,7 +73,7 @@ const TILES: &[(Tile, Cost)] = &[
     (subgroups([2, 2], [1, 1], 64), usual(2.7, 7.2, 1000.0, 3)),
 ];
 
-/// One way to run a product.
+/// A way to run a product.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Tiling {
     pub(super) tile: Tile,

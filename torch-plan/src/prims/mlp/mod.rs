@@ -18,7 +18,7 @@ use crate::prims::Op;
 /// and vectors of its activation. The last layer has only a weight: what follows it is the epilogue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct FusedMlp {
-    /// Which of the trace's lists of [`Hidden`] layers is its own.
+    /// Which of the trace's lists of [`Hidden`] layers belongs to this node.
     pub(crate) number: u32,
 }
 
@@ -26,11 +26,11 @@ pub struct FusedMlp {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Hidden {
     pub(crate) has_bias: bool,
-    /// Its activation, whose result is the last.
+    /// The layer's activation, whose result is the last term.
     pub(crate) terms: Vec<Term>,
 }
 
-/// One value of an activation.
+/// A value in an activation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Term {
     /// The layer's product, with its bias.
@@ -42,7 +42,7 @@ pub(crate) enum Term {
 }
 
 impl Hidden {
-    /// An activation is written out many times in the kernel.
+    /// The most terms in an activation, which is written out many times in the kernel.
     pub(crate) const MAX_TERMS: usize = 24;
 
     fn operands(&self) -> usize {
@@ -54,32 +54,32 @@ impl Hidden {
 impl FusedMlp {
     pub(crate) const MAX_HIDDEN: usize = 5;
 
-    /// Whether a page holds its largest scratch, and a workgroup what passes between layers.
+    /// Whether a page holds the largest scratch, and workgroup memory holds what passes between layers.
     pub(crate) fn suits(target: &Target) -> bool {
         target.page_bytes >= 4 * 65 * 64 * (Self::MAX_HIDDEN as u32 + 1)
             && target.workgroup_bytes() >= 16 << 10
     }
 
-    /// Whether a product of these sizes can be a layer. With fewer rows, the cache holds what passes between.
+    /// Whether a product of these sizes can be a layer. With fewer rows, the cache holds what passes between layers.
     pub(crate) fn takes([rows, inputs, outputs]: [usize; 3]) -> bool {
         rows >= 4096 && inputs.max(outputs) <= 64
     }
 }
 
-/// One layer, as it is lowered.
+/// A layer, as it is lowered.
 #[derive(Clone, Copy)]
 struct Layer<'a> {
-    /// The position of its weight among the operands.
+    /// The position of the layer's weight among the operands.
     position: usize,
     hidden: Option<&'a Hidden>,
     inputs: u32,
     outputs: u32,
-    /// The quads of scratch before its weight, which its bias follows.
+    /// The quads of scratch before the layer's weight. Its bias follows the weight.
     start: u32,
 }
 
 impl Layer<'_> {
-    /// Its inputs and outputs, in blocks of 16.
+    /// The layer's inputs and outputs, in blocks of 16.
     fn blocks(self) -> [u32; 2] {
         [self.inputs, self.outputs].map(|size| size.div_ceil(16))
     }
@@ -103,7 +103,8 @@ impl Layer<'_> {
             .set("HAS_BIAS", self.hidden.is_some_and(|it| it.has_bias))
     }
 
-    /// The WGSL of its activation: a function of a result and its column, which leaves its last rounding to the caller.
+    /// The WGSL of the layer's activation: a function of a result and its column, which leaves its last rounding to the
+    /// caller.
     fn activation(
         self,
         node: Instance<FusedMlp>,

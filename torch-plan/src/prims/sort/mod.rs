@@ -1,7 +1,7 @@
 //! The passes of a stable merge sort. Each is a node, so that the arena holds what lies between them.
 //!
-//! They pass on two matrices of words: keys whose rising order is the one that is wanted, and the position
-//! that each came from. Rows are padded to whole quads, with keys and positions that come last.
+//! The passes hand on two matrices of words: keys whose rising order is the one that is wanted, and the position that
+//! each came from. Rows are padded to whole quads, with keys and positions that come last.
 
 use torch_shaders::{THREADS, Template, Vars, Width, register_type, wgsl};
 
@@ -16,7 +16,7 @@ use crate::lower::{Builder, Context, Step, params};
 pub struct Sort {
     pass: Pass,
     rows: u32,
-    /// The length of the rows that it reads, and of those that it writes.
+    /// The length of the rows that the pass reads, and of those that it writes.
     len: u32,
     pub pitch: u32,
     /// In the first pass: whether the order is descending.
@@ -77,7 +77,7 @@ impl Primitive for Sort {
         Class::Opaque
     }
 
-    /// One for each comparison.
+    /// A comparison counts as one operation.
     fn flops(node: Instance<Self>) -> u64 {
         let Self { pass, rows, len, pitch, .. } = node.sizes;
         let (elements, each) = match pass {

@@ -1,4 +1,4 @@
-//! The ways to divide a product of few rows whose weight is read in cells of 16 bytes.
+//! The ways to divide a product of few rows whose weight is read in packets of 16 bytes.
 //!
 //! Such a product takes a few microseconds, and each wave of workgroups adds the latency of memory to that. So the
 //! narrowest workgroups that all fit on the cores at once come first.
@@ -7,7 +7,7 @@ use torch_shaders::{Coding, CooperativeLinear, Linear, MatmulParams, MatrixOpera
 
 use crate::{FastPath, Target};
 
-/// From the likeliest to be quickest.
+/// The variants that multiply in ordinary threads, from the likeliest to be quickest.
 pub(super) fn on_threads(
     operands: [MatrixOperand; 2],
     prologue: Option<u32>,
@@ -15,10 +15,10 @@ pub(super) fn on_threads(
     target: &Target,
 ) -> Vec<Linear> {
     let MatmulParams { m, k, .. } = sizes;
-    let (cell, packing, cores) = (operands[1].run, operands[1].packing, target.profile.cores);
-    let in_digits = target.has(FastPath::IntegerProducts)
+    let (packet, packing, cores) = (operands[1].run, operands[1].packing, target.profile.cores);
+    let int8_dots = target.has(FastPath::IntegerProducts)
         && packing.is_some_and(|it| it.blocks.coding != Coding::Levels);
-    // A prologue has its vector, and what its reductions exchange.
+    // A prologue needs workgroup memory for its vector, and for what its reductions exchange.
     let memory = |linear: &Linear| {
         linear.workgroup_bytes() + prologue.map_or(0, |items| 4 * THREADS * (4 * items + 4))
     };
@@ -32,25 +32,28 @@ pub(super) fn on_threads(
     for fewer in [1, 2] {
         let mut ranked = Vec::new();
         for &[cols, lanes] in teams {
-            let with = |cells: u32| {
-                let (round, size) = (lanes * cells * cell, [rows, cols]);
+            let with = |packets: u32| {
+                let (round, size) = (lanes * packets * packet, [rows, cols]);
                 let (many_rounds, whole) = (k > round, k.is_multiple_of(round));
-                Linear { operands, size, lanes, cells, many_rounds, whole, prologue, in_digits }
+                Linear { operands, size, lanes, packets, many_rounds, whole, prologue, int8_dots }
             };
-            let (count, each) = (workgroups(&with(1), sizes), k.div_ceil(lanes * cell));
-            // Bounds on a thread's registers and on the length of its code. Past one round, it holds two.
+            let (count, each) = (workgroups(&with(1), sizes), k.div_ceil(lanes * packet));
+            // The packets in flight are bounded by a thread's registers and by the length of its code. With more than
+            // one round, a thread holds two rounds at once.
             let in_flight = match target.has(FastPath::ManyRegisters) {
-                true if in_digits && count <= cores && rows * cols * each <= 16 => 16,
+                true if int8_dots && count <= cores && rows * cols * each <= 16 => 16,
                 true if rows * cols * each <= 8 => 8,
                 _ => 4,
             };
             let room = target.workgroup_bytes() / count.div_ceil(cores).min(2);
-            let most = (1..=in_flight / (rows * cols)).rfind(|&cells| memory(&with(cells)) <= room);
+            let most =
+                (1..=in_flight / (rows * cols)).rfind(|&packets| memory(&with(packets)) <= room);
             let rounds = each.div_ceil(most.unwrap_or(1)) * fewer;
             let linear = with(each.div_ceil(rounds));
             let resident = (target.workgroup_bytes() / memory(&linear)).min(2);
             if resident > 0 && !all.contains(&linear) {
-                // Where none fits in one wave, a prologue is worth the widest, and else one round is.
+                // If no variant fits in one wave, prefer the fewest workgroups. With no prologue, first prefer one pass
+                // over k.
                 let order = match count <= resident * cores {
                     true => (0, linear.many_rounds, linear.columns()),
                     false => (1, linear.many_rounds && prologue.is_none(), count),
@@ -68,16 +71,16 @@ pub(super) fn workgroups(linear: &Linear, MatmulParams { m, n, .. }: MatmulParam
     m.div_ceil(linear.size[0]) * n.div_ceil(linear.columns())
 }
 
-/// From the likeliest to be quickest.
+/// The variants for matrix units, from the likeliest to be quickest.
 pub(super) fn on_matrix_units(
     operands: [MatrixOperand; 2],
     MatmulParams { m, n, k, .. }: MatmulParams,
     target: &Target,
 ) -> impl Iterator<Item = CooperativeLinear> {
-    /// The weights in a stage: a cell of nibbles for each thread.
+    /// The weights in a stage: a packet of nibbles for each thread.
     const STAGE: u32 = 32 * THREADS;
     let columns = if n.div_ceil(16) <= target.profile.cores { [16, 32] } else { [32, 16] };
-    // Each thread has four cells in flight, or two.
+    // Each thread has four packets in flight, or two.
     let most = operands[1].run / 8;
     let variants = [most, most / 2].into_iter().filter(|&ahead| ahead > 0).flat_map(move |ahead| {
         columns.map(|cols| {
