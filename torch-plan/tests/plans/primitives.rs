@@ -174,7 +174,7 @@ fn custom(graph: &mut Graph, size: usize, _: usize) -> Value {
 
 fn sort(graph: &mut Graph, size: usize, form: usize) -> Value {
     let (len, mut given) = (100 * size as u32, vec![graph.input([2, 100 * size])]);
-    for pass in Sort::passes([2, len, if form < 3 { len } else { 5 }], form % 2 == 0) {
+    for pass in Sort::passes([2, len, if form < 3 { len } else { 5 }], form.is_multiple_of(2)) {
         let results =
             [DType::I32, DType::U32].map(|dtype| (dtype, Shape::from([2, pass.pitch as usize])));
         given = with_results(graph, pass, &given, &results[..if pass.is_last { 1 } else { 2 }]);
@@ -226,8 +226,8 @@ fn mlp(graph: &mut Graph, size: usize, form: usize) -> Value {
     [64, 17, 1 + form].into_iter().fold(x, |x, outputs| {
         let (weight, slopes) = (graph.weight([x.shape()[1], outputs]), graph.weight([outputs]));
         let product = graph.matmul(x, weight);
-        let scaled =
-            graph.map(if form % 2 == 0 { MapOp::Add } else { MapOp::Mul }, &[product, slopes]);
+        let scaled = graph
+            .map(if form.is_multiple_of(2) { MapOp::Add } else { MapOp::Mul }, &[product, slopes]);
         graph.map(MapOp::Tanh, &[scaled])
     })
 }
@@ -255,7 +255,7 @@ fn rows(graph: &mut Graph, size: usize, form: usize) -> Value {
     let (x, cols) = (graph.input([size, 30 << (2 * form)]), 30 << (2 * form));
     graph.dtype = DType::F32;
     let shape = ReduceShape { outer: size as u32, cols, inner: 1 };
-    let normal = graph.push(Standardise::new(shape, form % 2 == 0, 1e-5), x.shape(), &[x]);
+    let normal = graph.push(Standardise::new(shape, form.is_multiple_of(2), 1e-5), x.shape(), &[x]);
     graph.reduce(ReduceOp::Max, normal, form % 2)
 }
 
