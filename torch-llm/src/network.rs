@@ -182,21 +182,10 @@ impl Network {
         x.rms_norm(self.vector(norm), self.config.eps)
     }
 
-    /// Some `view` of a projection's result with its bias, as `F32`. The view is of the product itself, and so
-    /// stays in its kernel.
-    fn biased<'s>(
-        &self,
-        product: Temp<'s>,
-        projection: &Projection,
-        view: impl Fn(Temp<'s>) -> Temp<'s>,
-    ) -> Temp<'s> {
-        let own = view(product).to_dtype(DType::F32);
-        let bias = |id| view(product.scope().lift(self.vector(id)).expand(product.shape()));
-        projection.bias.map_or(own, |id| own + bias(id))
-    }
-
+    /// A projection's result with its bias, as `F32`.
     fn project<'s>(&self, x: Input<'s>, projection: &Projection) -> Temp<'s> {
-        self.biased(x.times(&self.weights[projection.weight]), projection, |all| all)
+        let product = x.times(&self.weights[projection.weight]).to_dtype(DType::F32);
+        projection.bias.map_or(product, |id| product + self.vector(id))
     }
 
     /// The angles of these tokens, which every layer's queries and keys share.
@@ -213,27 +202,21 @@ impl Network {
         projection: &Projection,
         rotary: &Rotary<'s>,
     ) -> Temp<'s> {
-        let (product, x) = (x.times(&self.weights[projection.weight]), x.x);
-        let shape = [x.size(0), projection.rows.len() / self.head, self.head];
+        let own = self
+            .project(x, projection)
+            .unflatten(1, [projection.rows.len() / self.head, self.head]);
+        let heads = own.scope().arange(own.size(1)).unsqueeze(1).expand(own.shape());
         // Whether each element's head comes before the one with this number.
         let is_before = |end: usize| {
-            let own = end.saturating_sub(projection.rows.start / self.head);
-            x.scope().arange(shape[1]).unsqueeze(1).expand(shape).lt(own)
-        };
-        let own = self.biased(product, projection, |all| all.reshape(shape));
-        // A rotation is linear, so the bias is turned by itself and a norm's divisor comes last. The product is then
-        // turned as it is, which takes no kernel of its own.
-        let turn = |rotary: &Rotary<'s>| {
-            let turn =
-                |all: Temp<'s>| all.reshape(shape).rotary_embedding(0, rotary).to_dtype(DType::F32);
-            let bias =
-                projection.bias.map(|id| x.scope().lift(self.vector(id)).expand(product.shape()));
-            bias.into_iter().fold(turn(product), |turned, bias| turned + turn(bias))
+            let count = end.saturating_sub(projection.rows.start / self.head);
+            heads.lt(count)
         };
         let mut turned = match layer.qk_norms {
-            None => turn(rotary),
+            None => own.rotary_embedding(0, rotary),
             Some(norms) => {
-                let [queries, keys] = norms.map(|id| turn(&rotary.clone().gains(self.vector(id))));
+                // A rotation is linear, so the norm's divisor can come last. The rotation then joins the product's kernel.
+                let [queries, keys] =
+                    norms.map(|id| (own * self.vector(id)).rotary_embedding(0, rotary));
                 is_before(self.config.heads).where_cond(queries, keys)
                     * (own.square().mean_dim(2, true) + self.config.eps).rsqrt()
             }
@@ -247,9 +230,8 @@ impl Network {
     fn gated<'s>(&self, x: Input<'s>, gate_up_proj: &[Projection]) -> Temp<'s> {
         let [gate, up] = match gate_up_proj {
             [both] => {
-                let product = x.times(&self.weights[both.weight]);
-                let pairs = |all: Temp<'s>| all.unflatten(1, [both.rows.len() / 2, 2]);
-                [0, 1].map(|which| self.biased(product, both, |all| pairs(all).select(2, which)))
+                let pairs = self.project(x, both).unflatten(1, [both.rows.len() / 2, 2]);
+                [0, 1].map(|which| pairs.select(2, which))
             }
             apart => [0, 1].map(|which| self.project(x, &apart[which])),
         };

@@ -65,24 +65,6 @@ fn frequencies_stay_exact_at_a_late_position() {
 }
 
 #[test]
-fn gains_come_before_the_turn() {
-    let mut rng = Rng::new(4);
-    let [x, gains] = [&[2, 3, 6][..], &[6]].map(|it| Dense::random(it, &mut rng));
-    let scaled = Dense::from_fn(&x.shape, |at| x.get(at) * gains.get(&at[2..]));
-    for pairs in [RotaryPairs::Halves, RotaryPairs::Interleaved] {
-        let rotary = Rotary::base(BASE, pairs).gains(gains.upload());
-        let actual = x.upload().to_dtype(DType::F16).rotary_embedding(5, rotary);
-        assert_eq!(actual.dtype(), DType::F32);
-        assert_within(
-            "gains",
-            &actual.to_vec(),
-            &turned(&scaled, pairs, |at| 5 + at[1]).data,
-            1e-5,
-        );
-    }
-}
-
-#[test]
 fn interleaved_pairs_turn_in_the_kernel_of_their_product() {
     alone(|| {
         for dtype in [DType::F32, DType::F16] {
@@ -117,7 +99,6 @@ fn what_does_not_fit_is_named() {
         (panic_of(|| x.rotary_embedding(torch::arange(2), BASE)), "positions of the shape [2]"),
         (panic_of(|| x.rotary_embedding(0, too_few)), "frequencies of the shape [2]"),
         (panic_of(|| x.rotary_embedding(0, last)), "cannot count positions"),
-        (panic_of(|| x.rotary_embedding(0, Rotary::from(BASE).gains(&x))), "gains of the shape"),
         (by_table(2, 3), "3 positions from 2 do not fit in a table of 4 rows"),
         (by_table(-1, 3), "from -1"),
         (by_table(0, 2), "a table of 2 frequencies"),

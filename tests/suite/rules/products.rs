@@ -1,7 +1,7 @@
 //! `paired_results` and `shared_input`.
 
-use torch::DeviceOptions;
 use torch::prelude::*;
+use torch::{DeviceOptions, Rotary, RotaryPairs};
 
 use super::{Trial, noise};
 use crate::support::{Rng, alone, counted};
@@ -47,6 +47,31 @@ fn neighbouring_results_meet_in_their_products_kernel() {
             });
             assert_eq!(work.dispatches, 1);
         }
+    });
+}
+
+/// As in Qwen2, which has a bias, and Qwen3, which has a norm's weight on each head.
+#[test]
+fn a_bias_and_a_scale_before_a_rotary_embedding_take_no_dispatch() {
+    let program = |_: &mut Rng, data: &mut Rng| {
+        let [x, weight, bias, scale] =
+            [&[3, 16][..], &[32, 16], &[32], &[8]].map(|shape| noise(data, shape, DType::F16));
+        vec![scope!(<x, weight, bias, scale> {
+            let heads = (x.linear(weight).to_dtype(DType::F32) + bias).unflatten(1, [4, 8]);
+            let rotary = Rotary::base(100.0, RotaryPairs::Interleaved).position_dim(0);
+            escape!((heads * scale).rotary_embedding(5, rotary) + 16.0)
+        })]
+    };
+    assert!(Trial::of("paired_results", DeviceOptions::default()).compare(0, 1e-5, program));
+    alone(|| {
+        let (x, weight, scale) = (torch::ones([3, 16]), torch::ones([32, 16]), torch::ones([32]));
+        let rotary = || Rotary::base(100.0, RotaryPairs::Interleaved);
+        let work = counted(|| {
+            drop(scope!(<x, scale> {
+                escape!(((x.linear(&weight) + scale) * scale).rotary_embedding(5, rotary()))
+            }))
+        });
+        assert_eq!(work.dispatches, 1);
     });
 }
 

@@ -7,7 +7,7 @@ use super::axis;
 use super::kept::Kept;
 use crate::scope::Call;
 use crate::shape::{Int, Shape, ShapeEdits};
-use crate::tensor::operand::{Arg, Scalar, promote};
+use crate::tensor::operand::{Arg, Scalar};
 use crate::tensor::{Operand, Temp, misuse};
 
 /// Which elements of a head turn together.
@@ -62,7 +62,6 @@ pub struct Rotary<'a> {
     angles: Angles<'a>,
     pairs: RotaryPairs,
     position_dim: i64,
-    gains: Option<Kept<'a>>,
 }
 
 #[derive(Clone, Debug)]
@@ -75,7 +74,7 @@ enum Angles<'a> {
 
 impl<'a> Rotary<'a> {
     fn new(angles: Angles<'a>, pairs: RotaryPairs) -> Self {
-        Self { angles, pairs, position_dim: -2, gains: None }
+        Self { angles, pairs, position_dim: -2 }
     }
 
     /// Pair `i` turns by its position times `base^(-2i / size)`.
@@ -114,12 +113,6 @@ impl<'a> Rotary<'a> {
     /// `[…, heads, tokens, size]`.
     pub fn position_dim(self, dim: impl Int) -> Self {
         Self { position_dim: dim.get(), ..self }
-    }
-
-    /// Turns `x * gains` in place of `x`, and never stores that. `gains` is `[size]`, such as the weight of a norm on
-    /// each head. The result has the dtype of that product.
-    pub fn gains(self, gains: impl Operand<'a>) -> Self {
-        Self { gains: Some(Kept::new(gains)), ..self }
     }
 }
 
@@ -162,7 +155,7 @@ impl<'s> Temp<'s> {
         positions: impl Operand<'s>,
         rotary: impl Into<Rotary<'s>>,
     ) -> Self {
-        let (Rotary { angles, pairs, position_dim, gains }, shape) = (rotary.into(), self.shape());
+        let (Rotary { angles, pairs, position_dim }, shape) = (rotary.into(), self.shape());
         let (split, within) = pairs.split(shape);
         let positions = self.rotary_positions(positions.arg(), position_dim);
         let [cosines, sines] = match angles {
@@ -185,20 +178,8 @@ impl<'s> Temp<'s> {
                 self.factors(positions * pairs.for_each_element(frequencies), within)
             }
         };
-        // The partners are a view of this value as it is, which the kernel of a product can take from its registers.
-        let with_partners = |x: Self| [x, x.reshape(split).flip(within).reshape(shape)];
-        let ([own, partners], mut dtype) = (with_partners(self), self.dtype());
-        let (mut own, mut partners) = (own.widened(), partners.widened());
-        if let Some(kept) = gains {
-            let gains = self.scope().innermost(&[kept.arg()]).bring(kept.arg());
-            if gains.shape() != [self.size(-1)] {
-                misuse!("gains of the shape {} do not fit the shape {shape}", gains.shape());
-            }
-            let [own_gains, partner_gains] = with_partners(gains.expand(shape));
-            (own, partners) = (own * own_gains, partners * partner_gains);
-            dtype = promote(&[self.into(), gains.into()]);
-        }
-        (own * cosines + partners * sines).to_dtype(dtype)
+        let partners = self.reshape(split).flip(within).reshape(shape);
+        (self.widened() * cosines + partners.widened() * sines).to_dtype(self.dtype())
     }
 
     fn rotary_positions(self, given: Arg, dim: i64) -> Positions<'s> {
