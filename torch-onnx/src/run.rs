@@ -86,6 +86,10 @@ impl<V: Value> Progress<V> {
         }
 
         let pass = if watches && device.can_read() { Pass::Watched } else { Pass::Unwatched };
+        let cannot_wait = !device.can_read() || (cfg!(target_family = "wasm") && !watches);
+        if model.0.widening.hear(device, cannot_wait) {
+            model.0.known_stages().clear();
+        }
         let (values, held, reports, surveyed) = Default::default();
         let mut progress =
             Self { model: model.clone(), inputs, pass, values, held, reports, surveyed };

@@ -2,16 +2,17 @@
 //!
 //! A product with no bound is made in halves, and raises a fault if its result is not finite. That costs no dispatch.
 //! A [watched](Pass::Watched) run waits to hear of that fault, and then starts again as a [survey](Pass::Survey).
+//! A run that cannot wait goes by the faults that earlier runs have raised.
 
 use std::collections::HashSet;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use torch::__private::{blocking_reads, faults_seen};
+use torch::__private::{blocking_reads, faults_seen, labels_of_faults};
 use torch::{DType, Device, Temp};
 
 /// The reason of the fault.
-pub(crate) const OVERFLOW: &str = "a product of halves is not finite; a run of the model with such inputs, outside \
-                                   any capture, job or `record`, makes it in F32 from then on";
+pub(crate) const OVERFLOW: &str =
+    "a product of halves is not finite; later runs and new captures make it in F32";
 
 /// A product that comes this near to the largest half may pass it with the next input.
 const TOO_NEAR: f64 = 65_504.0 / 4.0;
@@ -44,6 +45,8 @@ struct Learnt {
     nodes: Arc<HashSet<Arc<str>>>,
     /// The device's counts at the end of the last run that was watched.
     last_watch: Option<Counts>,
+    /// How many faults the device had seen at the start of the last run.
+    faults_heard: Option<u64>,
 }
 
 #[derive(Clone, Copy)]
@@ -79,6 +82,21 @@ impl Widening {
 
     pub(crate) fn note_watch(&self, device: &Device) {
         self.learnt().last_watch = Some(Counts::of(device));
+    }
+
+    /// Starts a run, and tells whether any node is to be widened. If the run `cannot_wait`, those are the nodes that
+    /// have overflowed since the last one, and the later ones that their infinities reached.
+    pub(crate) fn hear(&self, device: &Device, cannot_wait: bool) -> bool {
+        let now = faults_seen(device);
+        let earlier =
+            self.learnt().faults_heard.replace(now).filter(|&then| cannot_wait && then != now);
+        earlier.is_some_and(|then| {
+            let (labels, known) =
+                (labels_of_faults(device, OVERFLOW, then), self.learnt().nodes.clone());
+            self.learn(
+                labels.into_iter().filter(|it| !known.contains(it)).map(|it| (it, f64::INFINITY)),
+            )
+        })
     }
 
     /// Takes in a survey: each node's label, with its [`peak`]. It tells whether any node is to be widened.

@@ -69,7 +69,9 @@ pub mod __private {
     pub use crate::tensor::contract::{ShapeEntry, check_shape};
     pub use crate::tensor::expansion::{FromError, Itself, Leave, Lift, escape, first, never};
     pub use crate::tensor::guard::{Guard, Options};
-    pub use crate::tensor::redo::{blocking_reads, dismiss_faults, faults_seen, read_uncounted};
+    pub use crate::tensor::redo::{
+        blocking_reads, dismiss_faults, faults_seen, labels_of_faults, read_uncounted,
+    };
     pub use crate::unchanged::{FileVersion, UnchangedFile, read_file};
 }
 

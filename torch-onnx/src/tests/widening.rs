@@ -132,6 +132,25 @@ fn warm_runs_of_a_program_that_never_blocks_do_not_either_and_mend_themselves_af
 }
 
 #[test]
+fn a_model_that_is_only_ever_run_where_it_cannot_wait_mends_itself_too() {
+    alone(|| {
+        let (model, x) = (plain_network(), image(LARGE));
+        let in_a_job = || {
+            let mut job = torch::job(|| model.run([("x", &x)]).unwrap()[0].clone()).unwrap();
+            std::iter::repeat_with(|| job.advance(std::time::Duration::from_secs(1)).unwrap())
+                .flatten()
+                .next()
+                .unwrap()
+        };
+        assert_fails(
+            in_a_job().try_to_vec::<f32>().map_err(Into::into),
+            &["`first`", "later runs"],
+        );
+        assert_right(&in_a_job(), LARGE);
+    });
+}
+
+#[test]
 fn an_input_that_is_not_finite_passes_through_and_widens_nothing() {
     alone(|| {
         let model = plain_network();

@@ -8,7 +8,7 @@ use std::panic::Location;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 use torch_plan::FaultEntries;
 use torch_plan::prims::{Alarm, Reason};
@@ -24,6 +24,8 @@ use crate::util::lock;
 const ENTRY_BYTES: u64 = 8;
 /// The most faults that wait to be taken. Later ones are left out until those are.
 const UNTAKEN: usize = 256;
+/// The most labels whose latest fault is remembered.
+const LABELS: usize = 4096;
 
 pub(crate) struct FaultTable {
     pub(crate) transfer: Transfer,
@@ -168,11 +170,19 @@ pub(super) struct Reports {
     logged: FxHashSet<(&'static Location<'static>, Option<Arc<str>>)>,
     /// How many there have been.
     seen: u64,
+    /// For each reason and label that a fault has had, how many faults came before the latest such one.
+    latest: FxHashMap<(&'static str, Arc<str>), u64>,
 }
 
 impl Reports {
     /// Tells whether the fault is one to log.
     fn add(&mut self, run: u64, (check, fault): &(u32, Fault)) -> bool {
+        if let (Reason::Other(reason), Some(label)) = (fault.reason, &fault.label) {
+            if self.latest.len() >= LABELS {
+                self.latest.clear();
+            }
+            self.latest.insert((reason, label.clone()), self.seen);
+        }
         self.seen += 1;
         if self.untaken.len() < UNTAKEN {
             self.untaken.push(((run, *check), fault.clone()));
@@ -188,6 +198,12 @@ impl Memory {
 
     pub(crate) fn faults_seen(&self) -> u64 {
         lock(&self.reports).seen
+    }
+
+    pub(crate) fn labels_of_faults(&self, reason: &str, first: u64) -> Vec<Arc<str>> {
+        let latest = &lock(&self.reports).latest;
+        let wanted = latest.iter().filter(|&(&(own, _), &number)| own == reason && number >= first);
+        wanted.map(|((_, label), _)| label.clone()).collect()
     }
 
     pub(crate) fn dismiss_faults(&self, reason: &'static str) {

@@ -1,5 +1,6 @@
 //! For a library that does its work again in another way after a fault, as `torch-onnx` does when halves overflow.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::device::Device;
@@ -21,6 +22,11 @@ pub fn read_uncounted(tensor: &Tensor) -> Result<Vec<f64>> {
 /// How many of the faults that were raised on `device` have reached the host.
 pub fn faults_seen(device: &Device) -> u64 {
     device.executor().memory.faults_seen()
+}
+
+/// The labels of the faults with this reason that have reached the host since [`faults_seen`] gave `first`.
+pub fn labels_of_faults(device: &Device, reason: &str, first: u64) -> Vec<Arc<str>> {
+    device.executor().memory.labels_of_faults(reason, first)
 }
 
 /// Keeps the waiting faults that have this reason from [`Device::take_faults`].
