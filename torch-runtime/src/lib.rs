@@ -11,6 +11,7 @@ pub extern crate wgpu31 as wgpu;
 
 mod autocast;
 pub mod autograd;
+mod capture;
 mod custom;
 mod device;
 mod diagnostics;
@@ -32,6 +33,7 @@ mod unchanged;
 mod util;
 
 pub use autocast::{autocast, is_autocast_enabled};
+pub use capture::{Capture, capture};
 pub use custom::{Dispatch, Kernel, Uniform};
 pub use device::{
     Device, arenas, assert_no_leaks, counters, empty_cache, get_rng_state, manual_seed,
@@ -52,9 +54,8 @@ pub use scope::{DryRun, dry_run, synchronize};
 pub use self_test::{Check, CheckOutcome, SelfTest};
 pub use shape::{Int, Ints, MAX_RANK, Shape};
 pub use tensor::{
-    Capture, Element, Escape, Job, Number, Operand, Param, Read, Scope, Setting, Steps, Temp,
-    Tensor, arange, capture, eye, full, job, linspace, ones, rand, randint, randn, randperm,
-    scalar, tensor, zeros,
+    Element, Escape, Job, Number, Operand, Param, Read, Scope, Setting, Steps, Temp, Tensor,
+    arange, eye, full, job, linspace, ones, rand, randint, randn, randperm, scalar, tensor, zeros,
 };
 pub use torch_plan::{FastPath, NotInPlace};
 pub use torch_shaders::DType;

@@ -13,8 +13,8 @@ pub use self::dispatch::{Dispatch, Uniform};
 use self::reflect::Checked;
 use crate::device::Device;
 use crate::error::Result;
+use crate::replay::assumptions::{self, Assumption};
 use crate::tensor::Scope;
-use crate::tensor::capture::{self, Assumption};
 use crate::util::lock;
 
 /// A compute shader of your own, which a scope runs like any op: planned, replayed, and profiled
@@ -84,7 +84,7 @@ impl Kernel {
     /// Starts a call in `scope`.
     pub fn on<'s>(&self, scope: Scope<'s>) -> Dispatch<'s> {
         let checked = self.checked();
-        capture::assume(Arc::as_ptr(&self.0) as usize, || {
+        assumptions::assume(Arc::as_ptr(&self.0) as usize, || {
             let (this, then) = (self.clone(), checked.clone());
             Assumption::new(move || {
                 (!Arc::ptr_eq(&this.checked(), &then)).then(|| {

@@ -1,6 +1,7 @@
 //! A prepared run, and the places that it can go: the queue or the engine's encoder, a job, a dry run,
 //! or a capture.
 
+pub(crate) mod assumptions;
 mod budget;
 mod captured;
 mod job_queue;

@@ -1,7 +1,6 @@
 //! What users hold: the owned [`Tensor`], the scoped [`Temp`] and the shared [`Param`].
 
 mod assign;
-pub(crate) mod capture;
 pub(crate) mod contract;
 pub(crate) mod create;
 mod display;
@@ -18,8 +17,8 @@ mod read;
 pub(crate) mod redo;
 mod setting;
 mod temp;
+mod watch;
 
-pub use capture::{Capture, capture};
 pub use create::{
     Steps, arange, eye, full, linspace, ones, rand, randint, randn, randperm, scalar, tensor, zeros,
 };

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use torch_shaders::DType;
 
 use super::Temp;
-use super::capture::Watch;
+use super::watch::Watch;
 use crate::device::Device;
 use crate::scope::Value;
 use crate::shape::{Int, Shape};

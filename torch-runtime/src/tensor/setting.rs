@@ -7,9 +7,9 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use torch_plan::prims::{Constant, Supply};
 use torch_shaders::DType;
 
-use super::capture::{self, Assumption};
 use super::{Scope, Temp};
 use crate::replay::Sink;
+use crate::replay::assumptions::{self, Assumption};
 use crate::scope::{Call, with_stack};
 use crate::shape::Shape;
 
@@ -50,7 +50,7 @@ impl Setting {
     /// Its value, for the host to decide by. A capture that calls this holds only while the value does.
     pub fn get(&self) -> f64 {
         let value = self.peek();
-        capture::assume(self.address(), || {
+        assumptions::assume(self.address(), || {
             let this = self.clone();
             Assumption::new(move || {
                 (this.peek().to_bits() != value.to_bits())
@@ -67,7 +67,7 @@ impl Setting {
 
     /// Changes it, for every clone. Where a capture's own function does so, its replays use that value.
     pub fn set(&self, value: f64) {
-        capture::decide(self.address(), self.clone());
+        assumptions::decide(self.address(), self.clone());
         self.0.bits.store(value.to_bits(), Relaxed);
     }
 
@@ -82,7 +82,7 @@ impl Setting {
         let (_call, this) = (Call::enter("lift"), self.clone());
         let bits = move || (convert(this.peek()) as f32).to_bits();
         let constant = match with_stack(|stack| stack.sink.clone()) {
-            Sink::Capture(runs) if !capture::is_decided(self.address()) => {
+            Sink::Capture(runs) if !assumptions::is_decided(self.address()) => {
                 Constant { bits: runs.borrow_mut().follow(Box::new(bits)), supply: Supply::Setting }
             }
             _ => Constant::of(bits()),

@@ -1,5 +1,6 @@
 //! The shared, mutable tensor that learns.
 
+pub(crate) mod shadows;
 mod state;
 
 use std::fmt;
@@ -10,10 +11,10 @@ use std::thread;
 
 use torch_shaders::DType;
 
-pub(crate) use self::state::State;
-use super::capture::{self, Assumption};
+use self::state::State;
 use super::operand::Arg;
 use super::{Operand, Scope, Temp, Tensor};
+use crate::replay::assumptions::{self, Assumption};
 use crate::scope::{Call, Learner, Parts, SetAside, Undo, Value, rehearsal, with_stack};
 use crate::shape::{Int, Shape};
 use crate::util::lock;
@@ -152,7 +153,7 @@ impl Param {
     /// Whether `backward` gives it a gradient.
     pub fn requires_grad(&self) -> bool {
         let learns = self.0.requires_grad.load(Relaxed);
-        capture::assume(self.address(), || {
+        assumptions::assume(self.address(), || {
             let this = self.clone();
             let check = move || {
                 (this.0.requires_grad.load(Relaxed) != learns).then(|| {
@@ -170,7 +171,7 @@ impl Param {
 
     /// Freezes or thaws it. A buffer stays frozen.
     pub fn set_requires_grad(&self, requires_grad: bool) {
-        capture::decide(self.address(), self.clone());
+        assumptions::decide(self.address(), self.clone());
         self.0.requires_grad.store(requires_grad && !self.is_buffer(), Relaxed);
     }
 
@@ -298,7 +299,7 @@ impl Shared {
     fn with<R>(&self, f: impl FnOnce(&mut State) -> R) -> R {
         let has_shadow = crate::gpu::is_capturing() && !self.is_part_of_capture;
         match has_shadow.then(|| self.this.upgrade()).flatten() {
-            Some(this) => f(&mut capture::shadow_of(Param(this)).borrow_mut()),
+            Some(this) => f(&mut shadows::shadow_of(Param(this)).borrow_mut()),
             None => f(&mut self.lock()),
         }
     }

@@ -25,7 +25,7 @@ impl Assumption {
         Self { is_for_gradients: true, ..self }
     }
 
-    pub(super) fn broken(&self) -> Option<String> {
+    pub(crate) fn broken(&self) -> Option<String> {
         (self.check)()
     }
 }
@@ -68,7 +68,7 @@ pub(crate) fn is_decided(address: usize) -> bool {
 }
 
 /// Ends the collection, and gives those that matter to a capture that `has_gradients` or has none.
-pub(super) fn take(has_gradients: bool) -> Vec<Assumption> {
+pub(crate) fn take(has_gradients: bool) -> Vec<Assumption> {
     let mut assumptions = COLLECTED.take().assumptions;
     assumptions.retain(|it| has_gradients || !it.is_for_gradients);
     assumptions

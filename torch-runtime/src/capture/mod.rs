@@ -1,29 +1,23 @@
 //! Records scopes once, to replay them without running their bodies.
 
-mod assumptions;
 mod replay;
-mod watch;
 
 use std::cell::RefCell;
 use std::fmt;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
-
-pub(crate) use self::assumptions::{Assumption, assume, decide, is_decided};
-pub(crate) use self::watch::Watch;
-use super::guard::Guard;
-use super::param::State;
-use super::{Param, Tensor};
 use crate::autocast::is_autocast_enabled;
 use crate::autograd::is_grad_enabled;
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::gpu::{is_capturing, start_capturing};
-use crate::memory::Block;
+use crate::replay::assumptions::{self, Assumption};
 use crate::replay::{CapturedRuns, Sink};
-use crate::scope::{Call, Value, with_sink};
+use crate::scope::with_sink;
+use crate::tensor::guard::Guard;
+use crate::tensor::param::shadows::{Shadows, stand_in};
+use crate::tensor::{Param, Tensor};
 use crate::{DType, Shape};
 
 /// Scopes that were recorded once, from [`capture`].
@@ -64,22 +58,6 @@ struct ParamUse {
 struct TensorUse {
     load: Option<usize>,
     store: Option<usize>,
-}
-
-/// What a capture's function sees in place of a parameter's state, with the registers that it began in.
-struct Shadow {
-    state: Rc<RefCell<State>>,
-    value: usize,
-    grad: Option<usize>,
-}
-
-struct InProgress {
-    runs: Rc<RefCell<CapturedRuns>>,
-    shadows: FxHashMap<Param, Shadow>,
-}
-
-thread_local! {
-    static IN_PROGRESS: RefCell<Option<InProgress>> = const { RefCell::new(None) };
 }
 
 /// Records the scopes and ops in `f` on the default device, and compiles them. It runs none of them,
@@ -135,23 +113,19 @@ pub fn capture<R: IntoIterator<Item = Tensor>>(
         stand_ins.push(tensor);
     }
 
-    struct End(Option<InProgress>);
+    struct End;
     impl Drop for End {
         fn drop(&mut self) {
-            IN_PROGRESS.set(self.0.take());
             drop(assumptions::take(false));
         }
     }
-    let _end =
-        End(IN_PROGRESS
-            .replace(Some(InProgress { runs: runs.clone(), shadows: FxHashMap::default() })));
+    let (_end, shadows) = (End, Shadows::start(runs.clone()));
     let outputs: Vec<Tensor> = with_sink(Sink::Capture(runs.clone()), || {
         let (_capturing, guard) = (start_capturing(), Guard::for_job(device.clone()));
         guard.finish(f(&stand_ins).into_iter().collect())
     })?;
-    #[allow(clippy::mutable_key_type, reason = "a `Param` is hashed by its address")]
-    let shadows = IN_PROGRESS.take().map(|it| it.shadows).unwrap_or_default();
-    let has_gradients = shadows.values().any(|it| it.state.borrow().grad_was_read.is_some());
+    let shadows = shadows.finish();
+    let has_gradients = shadows.iter().any(|(_, it)| it.state.borrow().grad_was_read.is_some());
     let mut assumptions = assumptions::take(has_gradients);
     assumptions.extend(modes(has_gradients));
     let mut runs = runs.replace(CapturedRuns::new(device));
@@ -218,29 +192,6 @@ fn result(tensor: &Tensor, runs: &mut CapturedRuns) -> Result<usize> {
     let register = runs.register(&tensor.0.block()?);
     runs.registers[register].is_result = true;
     Ok(register)
-}
-
-/// A tensor like `tensor` that has no contents, and its register.
-#[track_caller]
-fn stand_in(tensor: &Tensor, runs: &RefCell<CapturedRuns>) -> (Tensor, usize) {
-    let (_call, device) = (Call::enter("capture"), tensor.device());
-    let block = Block::stand_in(&device.executor().memory);
-    let register = runs.borrow_mut().register(&block);
-    (Tensor::of(Value::ready(device, tensor.shape(), tensor.dtype(), Ok(block))), register)
-}
-
-/// The state that stands in for a parameter's in this thread's capture.
-pub(super) fn shadow_of(param: Param) -> Rc<RefCell<State>> {
-    IN_PROGRESS.with_borrow_mut(|capture| {
-        let InProgress { runs, shadows } = capture.as_mut().expect("this thread is capturing");
-        let shadow = shadows.entry(param).or_insert_with_key(|param| {
-            let mut real = param.0.lock();
-            let (tensor, value) = stand_in(&real.value, runs);
-            let (grad_tensor, grad) = real.grad().map(|grad| stand_in(grad, runs)).unzip();
-            Shadow { state: Rc::new(RefCell::new(State::new(tensor, grad_tensor))), value, grad }
-        });
-        shadow.state.clone()
-    })
 }
 
 impl Capture {

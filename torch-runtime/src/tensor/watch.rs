@@ -3,9 +3,9 @@
 use std::panic::Location;
 use std::sync::{Arc, OnceLock};
 
-use super::{Assumption, assume};
+use super::Tensor;
 use crate::gpu::is_capturing;
-use crate::tensor::Tensor;
+use crate::replay::assumptions::{Assumption, assume};
 
 /// Where the tensor was assigned to, once it has been.
 type Assigned = Arc<OnceLock<&'static Location<'static>>>;

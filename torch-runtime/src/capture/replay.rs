@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use super::{Assumption, Capture, Input, ParamUse, TensorUse};
+use super::{Capture, Input, ParamUse, TensorUse};
 use crate::error::{Error, Result};
 use crate::gpu::is_capturing;
 use crate::memory::{Block, Hold, Purpose};
+use crate::replay::assumptions::Assumption;
 use crate::replay::{Budget, CapturedRuns, Register, Sink};
 use crate::scope::{Call, SetAside, Value, with_stack};
 use crate::tensor::Tensor;
