@@ -28,7 +28,7 @@ mod validate;
 pub use choices::{Choices, Trial, without_op_count};
 pub use error::PlanError;
 pub use fast_paths::{FastPath, FastPaths};
-pub use graph::{Rewritten, Shaped};
+pub use graph::{Rewritten, Shaped, shapes};
 pub use ir::{
     Axis, Class, Geometry, Invocation, Invocations, Layout, NewNode, Node, NodeId, Pairing,
     ReduceShape, Rows, Shader, Sharing, Strides, Trace, TraceBuilder, View,

@@ -26,8 +26,6 @@ pub trait ShapeEdits {
     fn insert(&mut self, at: usize, size: usize);
     fn push(&mut self, size: usize);
     fn remove(&mut self, at: usize);
-    /// The shape that both shapes broadcast to, if there is one.
-    fn broadcast(&self, other: &Self) -> Option<Shape>;
 }
 
 #[doc(hidden)]
@@ -52,20 +50,6 @@ impl ShapeEdits for Shape {
     fn remove(&mut self, at: usize) {
         self.sizes.copy_within(at + 1.., at);
         self.rank -= 1;
-    }
-
-    #[inline]
-    fn broadcast(&self, other: &Self) -> Option<Self> {
-        let (mut long, short) =
-            if self.len() < other.len() { (*other, self) } else { (*self, other) };
-        for (size, &other) in long.iter_mut().rev().zip(short.iter().rev()) {
-            if *size == 1 {
-                *size = other;
-            } else if other != 1 && other != *size {
-                return None;
-            }
-        }
-        Some(long)
     }
 }
 

@@ -60,9 +60,12 @@ pub use tensor::{
 pub use torch_plan::{FastPath, NotInPlace};
 pub use torch_shaders::DType;
 
-/// What the macros expand to. Not for direct use, and not stable.
+/// What the macros expand to, and what `torch-onnx` shares with the runtime. Not for direct use, and not stable.
 #[doc(hidden)]
 pub mod __private {
+    pub use torch_plan::prims::PadMode;
+    pub use torch_plan::shapes;
+
     pub use crate::diagnostics::{ScopeInfo, Variable};
     pub use crate::profiler::span::{Instrumented, Span};
     pub use crate::replace::{copy_permissions, replace_file};

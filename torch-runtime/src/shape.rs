@@ -1,7 +1,7 @@
 //! The small traits that let callers write dimensions as PyTorch does.
 
 pub use torch_plan::{MAX_RANK, Shape};
-pub(crate) use torch_plan::{ShapeEdits, product};
+pub(crate) use torch_plan::{ShapeEdits, product, shapes};
 
 mod sealed {
     use smallvec::SmallVec;
@@ -69,9 +69,7 @@ int_lists! {
 
 /// `index` as a position among `count`, where -1 is the last.
 pub(crate) fn position(index: impl Int, count: usize) -> Option<usize> {
-    let index = index.get();
-    let at = if index < 0 { index.checked_add_unsigned(count as u64)? } else { index };
-    usize::try_from(at).ok().filter(|&at| at < count)
+    shapes::position(index.get(), count)
 }
 
 pub(crate) fn list(ints: impl Ints) -> smallvec::SmallVec<[i64; MAX_RANK]> {

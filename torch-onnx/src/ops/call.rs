@@ -3,6 +3,8 @@
 use std::cell::Cell;
 use std::sync::Arc;
 
+use torch::__private::shapes::position;
+
 use super::{Lowered, Op, Reads};
 use crate::ElementType;
 use crate::error::ensure;
@@ -229,7 +231,7 @@ pub(super) fn sizes(ints: &[i64]) -> Result<Vec<usize>, Stop> {
 pub(super) fn axes(axes: &[i64], rank: usize) -> Result<Vec<usize>, Stop> {
     let mut found = Vec::new();
     for &axis in axes {
-        let at = crate::values::position(axis, rank).filter(|at| !found.contains(at));
+        let at = position(axis, rank).filter(|at| !found.contains(at));
         found.push(at.ok_or_else(|| format!("{axes:?} are not distinct axes among {rank}"))?);
     }
     Ok(found)

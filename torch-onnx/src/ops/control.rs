@@ -2,13 +2,15 @@
 
 use std::sync::Arc;
 
+use torch::__private::shapes::position;
+
 use super::{Call, Lowered, MANY, Op, Stop, op};
 use crate::Axis;
 use crate::ElementType::{Bool, F32, I64};
 use crate::error::ensure;
 use crate::file::Graph;
 use crate::lowering::MAX_ROUNDS;
-use crate::values::{Id, Value, position};
+use crate::values::{Id, Value};
 
 const SCAN: &str = "body num_scan_inputs scan_input_axes scan_input_directions scan_output_axes scan_output_directions";
 

@@ -1,5 +1,6 @@
 //! Convolutions and their transposes.
 
+use torch::__private::shapes;
 use torch::{Conv, Conv3, ScatterReduce};
 
 use super::window::{Slide, auto_pad, each, halves, spatial_sizes};
@@ -28,33 +29,24 @@ pub(super) fn biased<'b>(y: Value<'b>, bias: Option<Value<'b>>) -> Value<'b> {
     bias.map_or(y, |bias| y + bias.reshape(&[y.size(1)]).along(1, y.rank()))
 }
 
-/// The number of groups and the kernel's sizes, once the weight is known to fit.
+/// The number of groups, the channels of the result and the kernel's sizes, once the weight is known to fit.
 fn checked(
     call: &Call,
     x: Value,
     weight: Value,
     is_transposed: bool,
-) -> Result<(usize, Vec<usize>), Stop> {
+) -> Result<(usize, usize, Vec<usize>), Stop> {
     let (groups, shape) =
         (super::call::size(call.int("group", 1))?, weight.of_type(x.floats().ty()).shape());
-    let fits = match shape[..] {
-        [first, second, _, ..] if groups > 0 && first % groups == 0 && shape.numel() > 0 => {
-            x.size(1) == if is_transposed { first } else { second * groups }
-        }
-        _ => false,
-    };
-    ensure!(
-        fits,
-        "the shape {} does not fit a weight of the shape {shape} in {groups} groups",
-        x.shape()
-    );
+    let axes = shape.len().max(3) - 2;
+    let channels = shapes::convolution(&x.shape(), &shape, axes, groups, is_transposed)?;
     let declared = call.node.ints("kernel_shape").map(super::call::sizes).transpose()?;
     ensure!(
         declared.is_none_or(|it| it == shape[2..]),
         "its kernel_shape is not that of a weight of the shape {shape}"
     );
     ensure!(shape.len() <= 5, "more than three spatial axes are not supported");
-    Ok((groups, shape[2..].to_vec()))
+    Ok((groups, channels, shape[2..].to_vec()))
 }
 
 /// The library's options, as `Conv` or as `Conv3`.
@@ -73,10 +65,10 @@ pub(super) fn convolved<'b>(
     x: Value<'b>,
     weight: Value<'b>,
 ) -> Result<Value<'b>, Stop> {
-    let (groups, kernel) = checked(call, x, weight, false)?;
+    let (groups, channels, kernel) = checked(call, x, weight, false)?;
     let slides = Slide::over(call, x, &kernel)?;
     let sizes: Vec<_> =
-        [x.size(0), weight.size(0)].into_iter().chain(slides.iter().map(|it| it.count)).collect();
+        [x.size(0), channels].into_iter().chain(slides.iter().map(|it| it.count)).collect();
     let (flat, deep) = (options!(Conv, &slides, groups), options!(Conv3, &slides, groups));
     let kind = Kind::Conv { depth: weight.numel() / weight.size(0) };
     Ok(x.builder.step(kind, (x.ty(), &sizes), &[x, weight], move |_, x| match x[0].dim() {
@@ -88,22 +80,25 @@ pub(super) fn convolved<'b>(
 
 fn transposed<'b>(call: &Call<'b>) -> Lowered<'b> {
     let (x, weight, mode) = (call.input(0), call.input(1), auto_pad(call)?);
-    let (groups, kernel) = checked(call, x, weight, true)?;
+    let (groups, channels, kernel) = checked(call, x, weight, true)?;
     let mut slides = Slide::declared(call, x, &kernel)?;
     let extra = spatial_sizes(call, "output_padding", kernel.len(), 0)?;
     let wanted = call.node.ints("output_shape").map(super::call::sizes).transpose()?;
 
     // The library cuts the same from both sides of the whole result. What is left to cut or add follows.
-    let (mut sizes, mut rest) = (vec![x.size(0), weight.size(1) * groups], Vec::new());
+    let (mut sizes, mut rest) = (vec![x.size(0), channels], Vec::new());
     for (at, slide) in slides.iter_mut().enumerate() {
         let size = x.size(2 + at) as i64;
-        let whole = (size - 1) * slide.stride as i64 + slide.reach() as i64;
-        ensure!(
-            size > 0 && whole < 1 << 30,
-            "axis {} of the shape {} is empty, or grows past 2³⁰",
+        let uncut = shapes::Slide { pads: [0; 2], ..slide.for_rules() };
+        let whole = shapes::transposed_size(
+            &x.shape(),
             2 + at,
-            x.shape()
-        );
+            uncut,
+            0,
+            &format_args!("a kernel of {kernel:?}"),
+        )?;
+        ensure!(whole < 1 << 30, "axis {} of the shape {} grows past 2³⁰", 2 + at, x.shape());
+        let whole = whole as i64;
         let given = wanted.as_ref().and_then(|all| all.iter().rev().nth(kernel.len() - 1 - at));
         let same = mode.starts_with("SAME").then_some(size * slide.stride as i64);
         let cuts = match given

@@ -1,5 +1,6 @@
 //! Ops that read or write by position.
 
+use torch::__private::shapes::position;
 use torch::ScatterReduce;
 
 use super::call::size;
@@ -7,7 +8,7 @@ use super::shape::as_matrix;
 use super::{Call, Lowered, Op, Stop, one, op};
 use crate::ElementType::I64;
 use crate::error::ensure;
-use crate::values::{Value, position};
+use crate::values::Value;
 
 pub(super) const OPS: &[Op] = &[
     op("Gather", 2..=2, "axis", |call| {

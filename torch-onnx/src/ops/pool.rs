@@ -1,5 +1,6 @@
 //! Pooling. Where the library's own does not fit, it is done one axis at a time.
 
+use torch::__private::shapes;
 use torch::{Window, Window3};
 
 use super::call::sizes;
@@ -48,7 +49,7 @@ fn norm<'b>(call: &Call<'b>, sum: impl FnOnce(Value<'b>) -> Value<'b>) -> Value<
 /// The library's pooling, if it has these windows.
 fn by_library<'b>(call: &Call<'b>, slides: &[Slide], is_max: bool) -> Option<Value<'b>> {
     let x = call.input(0);
-    let is_usual = |it: &Slide| it.pads[0] + it.pads[1] <= it.reach();
+    let is_usual = |it: &Slide| shapes::pooling(it.for_rules(), &it.kernel).is_ok();
     (slides.len() <= 3 && x.ty().is_float() && x.numel() > 0 && slides.iter().all(is_usual))
         .then_some(())?;
     let is_padded_by_hand = auto_pad(call).is_ok_and(|mode| mode == "NOTSET");

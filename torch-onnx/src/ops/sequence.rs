@@ -1,10 +1,12 @@
 //! Sequences of tensors, and optional values. `SequenceMap` is with the loops.
 
+use torch::__private::shapes::position;
+
 use super::call::{size, sizes};
 use super::{Call, Lowered, MANY, Op, Stop, one, op};
 use crate::ElementType::{Bool, I64};
 use crate::error::ensure;
-use crate::values::{Sequence, Value, position};
+use crate::values::{Sequence, Value};
 
 /// The most tensors that one is split into.
 const MAX_PIECES: usize = 1 << 17;

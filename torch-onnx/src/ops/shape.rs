@@ -1,10 +1,13 @@
 //! Ops that give shapes, make values of a shape, or rearrange elements.
 
+use torch::__private::shapes;
+
 use super::call::{axes, size, sizes};
 use super::{Call, Lowered, MANY, Op, Stop, one, op};
 use crate::ElementType::{F32, I64};
 use crate::element::Number;
 use crate::error::ensure;
+use crate::file::checked_shape;
 use crate::values::Value;
 
 pub(super) const OPS: &[Op] = &[
@@ -21,8 +24,8 @@ pub(super) const OPS: &[Op] = &[
     .reading(&[0]),
     op("DepthToSpace", 1..=1, "blocksize mode", depth_to_space),
     op("Expand", 2..=2, "", |call| {
-        let (x, wanted) = (call.input(0), call.shape_input(1)?);
-        one(x.expand(&crate::values::broadcast(&x.shape(), &wanted).unwrap_or(wanted)))
+        let (x, wanted) = (call.input(0), checked_shape(&call.shape_input(1)?)?);
+        one(x.expand(&shapes::broadcast(&x.shape(), &wanted)?))
     })
     .reading(&[1]),
     op("EyeLike", 1..=1, "dtype k", |call| {
@@ -104,18 +107,11 @@ fn clamped(bound: i64, size: usize, least: i64) -> i64 {
 fn reshape<'b>(call: &Call<'b>) -> Lowered<'b> {
     let (x, wanted) = (call.input(0), call.list(1, "")?.unwrap_or_default());
     let own = |(axis, &given): (usize, &i64)| match given {
-        0 if !call.flag("allowzero") => Ok(x.size(axis)),
-        -1 => Ok(1),
-        _ => size(given),
+        0 if !call.flag("allowzero") => x.size(axis) as i64,
+        _ => given,
     };
-    let mut sizes: Vec<_> = wanted.iter().enumerate().map(own).collect::<Result<_, _>>()?;
-    if let Some(rest) = wanted.iter().position(|&size| size == -1) {
-        let others = sizes.iter().fold(1, |all: usize, &size| all.saturating_mul(size));
-        let fits = others > 0 && x.numel() % others == 0 && !wanted[rest + 1..].contains(&-1);
-        ensure!(fits, "the shape {} cannot become {wanted:?}", x.shape());
-        sizes[rest] = x.numel() / others;
-    }
-    one(x.reshape(&sizes))
+    let sizes: Vec<_> = wanted.iter().enumerate().map(own).collect();
+    one(x.reshape(&shapes::reshape(&x.shape(), &sizes)?))
 }
 
 fn slice<'b>(call: &Call<'b>) -> Lowered<'b> {

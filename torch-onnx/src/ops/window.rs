@@ -1,5 +1,7 @@
 //! How a kernel slides along each spatial axis, which convolution and pooling share.
 
+use torch::__private::shapes;
+
 use super::call::sizes;
 use super::{Call, Stop};
 use crate::error::ensure;
@@ -76,35 +78,29 @@ impl Slide {
     /// Like [`Self::declared`], with `auto_pad` applied and the windows counted.
     pub(super) fn over(call: &Call, x: Value, kernel: &[usize]) -> Result<Vec<Self>, Stop> {
         let (mut slides, mode) = (Self::declared(call, x, kernel)?, auto_pad(call)?);
-        for (slide, &size) in slides.iter_mut().zip(&x.shape()[2..]) {
-            let Self { stride, .. } = *slide;
-            match mode {
-                "NOTSET" => {}
-                "VALID" => slide.pads = [0; 2],
-                _ => {
-                    let end = size.div_ceil(stride).saturating_sub(1) * stride + slide.reach();
-                    slide.pads =
-                        halves(end.saturating_sub(size) as i64, mode).map(|pad| pad as usize);
-                }
-            }
-            let (padded, rounds_up) =
-                (size + slide.pads[0] + slide.pads[1], call.flag("ceil_mode") && mode == "NOTSET");
-            let room = (padded + if rounds_up { stride - 1 } else { 0 }).checked_sub(slide.reach());
-            slide.count = room.ok_or_else(|| {
-                format!("a kernel of {kernel:?} is larger than the shape {}", x.shape())
-            })? / stride
-                + 1;
-            // A window that is added by rounding up must not start in the padding.
-            if rounds_up && (slide.count - 1) * stride >= size + slide.pads[0] {
-                slide.count -= 1;
-            }
+        let (shape, rounds_up) = (x.shape(), call.flag("ceil_mode") && mode == "NOTSET");
+        for (axis, slide) in (2..).zip(&mut slides) {
+            slide.pads = match mode {
+                "NOTSET" => slide.pads,
+                "VALID" => [0; 2],
+                _ => halves(slide.for_rules().same_padding(shape[axis]) as i64, mode)
+                    .map(|pad| pad as usize),
+            };
+            slide.count = shapes::window_count(
+                &shape,
+                axis as i64,
+                slide.for_rules(),
+                rounds_up,
+                &format_args!("a kernel of {kernel:?}"),
+            )?;
         }
         Ok(slides)
     }
 
-    /// The distance from the first element of a window to just past its last.
-    pub(super) fn reach(&self) -> usize {
-        (self.kernel - 1) * self.dilation + 1
+    /// The same windows, as the shape rules take them.
+    pub(super) fn for_rules(&self) -> shapes::Slide {
+        let Self { kernel, stride, dilation, pads, .. } = *self;
+        shapes::Slide { kernel, stride, dilation, pads }
     }
 
     /// For each window and each of its elements, the position in the unpadded axis.

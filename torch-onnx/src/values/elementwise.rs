@@ -2,10 +2,11 @@
 
 use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Neg, Not, Shl, Shr, Sub};
 
-use torch::Temp;
+use torch::__private::shapes;
+use torch::{Shape, Temp};
 
 use super::overflow::{estimate, unless_wrapped};
-use super::{Kind, Value, broadcast};
+use super::{Kind, Value};
 use crate::ElementType::{self, Bool, F64};
 use crate::element::Number;
 
@@ -233,10 +234,10 @@ impl<'b> Value<'b> {
     }
 
     /// The shape that all broadcast to.
-    fn joint_shape(values: &[Self]) -> Vec<usize> {
-        values.iter().fold(Vec::new(), |so_far, value| {
-            broadcast(&so_far, &value.shape()).unwrap_or_else(|| {
-                value.fail(format!("the shapes {so_far:?} and {} do not broadcast", value.shape()));
+    fn joint_shape(values: &[Self]) -> Shape {
+        values.iter().fold(Shape::default(), |so_far, value| {
+            shapes::broadcast(&so_far, &value.shape()).unwrap_or_else(|cause| {
+                value.fail(cause);
                 so_far
             })
         })

@@ -1,5 +1,6 @@
 //! Ops that go by position. An index out of range is an error: at once if it is known, or else a fault on the GPU.
 
+use torch::__private::shapes;
 use torch::{DType, ScatterReduce, Temp};
 
 use super::{Constant, Kind, Operand, Source, Value};
@@ -41,14 +42,9 @@ impl<'b> Value<'b> {
 
     /// Checks `index` for [`Self::gather`] or [`Self::scatter`].
     fn fitted_index(self, axis: usize, index: Self) -> Self {
-        let (own, shape) = (self.shape(), index.shape());
-        let is_within =
-            (0..own.len().min(shape.len())).all(|at| at == axis || shape[at] <= own[at]);
-        match own.len() == shape.len() && is_within && (self.size(axis) > 0 || shape.numel() == 0) {
-            true => index.known_within(0, self.size(axis)),
-            false => self.fail(format!(
-                "indices of the shape {shape} do not fit axis {axis} of the shape {own}"
-            )),
+        match shapes::gather(&self.shape(), &index.shape(), axis) {
+            Ok(()) => index.known_within(0, self.size(axis)),
+            Err(cause) => self.fail(cause),
         }
     }
 

@@ -1,9 +1,9 @@
 //! The values of a graph while it is lowered, with the library's ops as their methods.
 //!
-//! Each method checks what the library would panic over, and works out its result's shape. If its
-//! operands are small and known, it computes the result on the host. Otherwise it adds a [`Step`], which
-//! a later run records. The first fault is kept by the [`Builder`], and the methods after it do nothing,
-//! so that an op reads as its formula does.
+//! Each method checks what the library would panic over, and gets its result's shape from the library's
+//! shape rules. If its operands are small and known, it computes the result on the host. Otherwise it adds a
+//! [`Step`], which a later run records. The first fault is kept by the [`Builder`], and the methods after it
+//! do nothing, so that an op reads as its formula does.
 
 mod array;
 mod constant;
@@ -26,8 +26,8 @@ pub(crate) use containers::Sequence;
 pub(crate) use magnitude::Magnitude;
 pub(crate) use products::{Causal, Sight};
 pub(crate) use reductions::Reduction;
+use torch::__private::shapes;
 use torch::{Scope, Shape, Temp};
-pub(crate) use views::broadcast;
 
 use crate::ElementType;
 use crate::element::Number;
@@ -307,7 +307,7 @@ impl<'b> Value<'b> {
 
     pub(crate) fn size(self, axis: usize) -> usize {
         self.shape().get(axis).copied().unwrap_or_else(|| {
-            self.fail(format!("the shape {} has no axis {axis}", self.shape()));
+            self.fail(format!("the shape {} has no dimension {axis}", self.shape()));
             1
         })
     }
@@ -320,8 +320,7 @@ impl<'b> Value<'b> {
 
     /// `axis` as a position among its dimensions, where -1 is the last.
     pub(crate) fn axis(self, axis: i64) -> Result<usize, String> {
-        position(axis, self.rank())
-            .ok_or_else(|| format!("the shape {} has no axis {axis}", self.shape()))
+        Ok(shapes::axis(&self.shape(), axis)?)
     }
 
     /// Its elements, if they are known on the host.
@@ -333,8 +332,8 @@ impl<'b> Value<'b> {
         self.slot(|slot| slot.host().is_some())
     }
 
-    fn fail(self, reason: String) -> Self {
-        self.builder.fail(reason)
+    fn fail(self, reason: impl Into<String>) -> Self {
+        self.builder.fail(reason.into())
     }
 
     fn kind(self) -> Option<Kind> {
@@ -363,11 +362,4 @@ impl<'b> Value<'b> {
     pub(crate) fn like(self, number: impl Into<Number>) -> Self {
         self.builder.array(self.ty(), &[], [number])
     }
-}
-
-/// `index` as a position among `count`, where -1 is the last.
-pub(crate) fn position(index: i64, count: usize) -> Option<usize> {
-    usize::try_from(if index < 0 { index + count as i64 } else { index })
-        .ok()
-        .filter(|&at| at < count)
 }

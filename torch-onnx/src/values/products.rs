@@ -1,8 +1,9 @@
 //! Matrix products, and attention.
 
+use torch::__private::shapes;
 use torch::Attention;
 
-use super::{Kind, Value, broadcast};
+use super::{Kind, Value};
 use crate::ElementType::Bool;
 use crate::error::ensure;
 
@@ -10,19 +11,15 @@ impl Value<'_> {
     /// As NumPy's: leading dimensions broadcast, and a vector stands for a row or a column.
     pub(crate) fn matmul(self, other: Self) -> Self {
         let (left, right) = (self.shape(), other.of_type(self.ty()).shape());
-        let sizes = match (&left[..], &right[..]) {
-            ([_], [_, ..]) => {
-                let product = self.unsqueeze(0).matmul(other);
-                return product.squeeze(&[product.rank().saturating_sub(right.len().min(2))]);
+        let sizes = match shapes::matmul(&left, &right) {
+            Err(cause) => return self.fail(cause),
+            Ok(sizes) if left.len() == 1 => {
+                return self.unsqueeze(0).matmul(other).reshape(&sizes.result);
             }
-            ([_, ..], [_]) => return self.matmul(other.unsqueeze(1)).squeeze(&[left.len() - 1]),
-            ([a @ .., rows, depth], [b @ .., same, columns]) if depth == same => {
-                broadcast(a, b).map(|batch| [batch, vec![*rows, *columns]].concat())
+            Ok(sizes) if right.len() == 1 => {
+                return self.matmul(other.unsqueeze(1)).reshape(&sizes.result);
             }
-            _ => None,
-        };
-        let Some(sizes) = sizes else {
-            return self.fail(format!("the shapes {left} and {right} cannot be multiplied"));
+            Ok(sizes) => sizes.result,
         };
         if !self.ty().is_float() {
             let (terms, depth) =
@@ -67,13 +64,16 @@ impl<'b> Value<'b> {
     ) -> Result<Self, String> {
         let ([batch, heads, queries, size], [_, shared, count, width]) =
             (self.sizes()?, values.sizes()?);
+        shapes::attention(&self.shape(), &keys.shape(), &values.shape())?;
+        // Unlike the library's attention, ONNX's broadcasts neither sequences nor heads.
         ensure!(
-            keys.shape() == [batch, shared, count, size]
+            keys.shape().starts_with(&[batch, shared])
+                && keys.rank() == 4
                 && values.size(0) == batch
                 && shared > 0
                 && heads % shared == 0
                 && count * size > 0,
-            "queries {}, keys {} and values {} do not fit each other",
+            "queries {}, keys {} and values {} are empty, or do not have the same sequences and groups of heads",
             self.shape(),
             keys.shape(),
             values.shape()

@@ -1,21 +1,15 @@
 //! Ops that rearrange elements.
 
+use torch::__private::{PadMode, shapes};
 use torch::Shape;
 
 use super::{Kind, Value};
 use crate::element::Number;
 use crate::file::checked_shape;
 
-/// The shape that both broadcast to, if there is one.
-pub(crate) fn broadcast(a: &[usize], b: &[usize]) -> Option<Vec<usize>> {
-    let (mut long, short) = if a.len() < b.len() { (b.to_vec(), a) } else { (a.to_vec(), b) };
-    for (size, &other) in long.iter_mut().rev().zip(short.iter().rev()) {
-        *size = match (*size, other) {
-            (1, size) | (size, 1) => size,
-            (size, _) => Some(size).filter(|&size| size == other)?,
-        };
-    }
-    Some(long)
+/// Sizes as the shape rules take them.
+fn signed(shape: Shape) -> Vec<i64> {
+    shape.iter().map(|&size| size as i64).collect()
 }
 
 impl<'b> Value<'b> {
@@ -32,12 +26,12 @@ impl<'b> Value<'b> {
     }
 
     pub(crate) fn reshape(self, sizes: &[usize]) -> Self {
-        match (checked_shape(sizes), self.host()) {
+        let shape =
+            checked_shape(sizes).and_then(|to| Ok(shapes::reshape(&self.shape(), &signed(to))?));
+        match (shape, self.host()) {
             (Err(reason), _) => self.fail(reason),
             (Ok(shape), _) if shape == self.shape() => self,
-            (Ok(shape), _) if shape.numel() != self.numel() => {
-                self.fail(format!("the shape {} cannot become {shape}", self.shape()))
-            }
+
             (Ok(_), Some(array)) => self.builder.array(array.ty, sizes, array.numbers),
             (Ok(shape), None) => self.then(Kind::Move, sizes, move |x| x.reshape(shape)),
         }
@@ -70,15 +64,14 @@ impl<'b> Value<'b> {
     }
 
     pub(crate) fn permute(self, order: &[usize]) -> Self {
-        let shape = self.shape();
-        if order.len() != shape.len() || !(0..shape.len()).all(|axis| order.contains(&axis)) {
-            return self.fail(format!("{order:?} is no order of the axes of the shape {shape}"));
-        }
+        let sizes = match shapes::permute(&self.shape(), order) {
+            Ok(sizes) => sizes,
+            Err(cause) => return self.fail(cause),
+        };
         if order.is_sorted() {
             return self;
         }
-        let (sizes, order): (Vec<_>, Shape) =
-            (order.iter().map(|&it| shape[it]).collect(), order.into());
+        let order = Shape::from(order);
         let source = |at: Shape| {
             let mut source = at;
             order.iter().zip(at.iter()).for_each(|(&axis, &at)| source[axis] = at);
@@ -102,12 +95,10 @@ impl<'b> Value<'b> {
     }
 
     pub(crate) fn expand(self, sizes: &[usize]) -> Self {
-        match checked_shape(sizes) {
+        match checked_shape(sizes).and_then(|to| Ok(shapes::expand(&self.shape(), &signed(to))?)) {
             Err(reason) => self.fail(reason),
             Ok(shape) if shape == self.shape() => self,
-            Ok(shape) if broadcast(&self.shape(), sizes).is_none_or(|both| both != sizes) => {
-                self.fail(format!("the shape {} does not broadcast to {shape}", self.shape()))
-            }
+
             Ok(shape) => self
                 .folded_view(sizes, |at| at)
                 .unwrap_or_else(|| self.then(Kind::Move, sizes, move |x| x.expand(shape))),
@@ -171,18 +162,12 @@ impl<'b> Value<'b> {
     /// Joins values end to end. There is at least one.
     pub(crate) fn cat(parts: &[Self], axis: usize) -> Self {
         let first = parts[0];
-        let mut total = 0_usize;
-        for part in parts {
-            if part.of_type(first.ty()).shape_with(axis, &[0]) != first.shape_with(axis, &[0]) {
-                return first.fail(format!(
-                    "the shapes {} and {} differ outside axis {axis}",
-                    first.shape(),
-                    part.shape()
-                ));
-            }
-            total = total.saturating_add(part.size(axis));
-        }
-        let result = (first.ty(), &first.shape_with(axis, &[total])[..]);
+        let sizes =
+            match shapes::cat(parts.iter().map(|part| part.of_type(first.ty()).shape()), axis) {
+                Ok(sizes) => sizes,
+                Err(cause) => return first.fail(cause),
+            };
+        let result = (first.ty(), &sizes[..]);
         let parts: Vec<_> = parts.iter().copied().filter(|part| part.numel() > 0).collect();
         if let [only] = parts[..] {
             return only;
@@ -205,29 +190,23 @@ impl<'b> Value<'b> {
 
     /// Adds `fill` before and after each of the last dimensions. A negative count cuts instead.
     pub(crate) fn pad(self, counts: &[[i64; 2]], fill: impl Into<Number>) -> Self {
-        let Some(first) = self.rank().checked_sub(counts.len()) else {
-            return self.fail(format!(
-                "the shape {} has no {} axes to pad",
-                self.shape(),
-                counts.len()
-            ));
+        let each = || counts.iter().rev().map(|sides| sides.map(|it| it.clamp(-1 << 31, 1 << 31)));
+        let padding: Vec<_> = each().flatten().map(|count| count.max(0) as usize).collect();
+        let (mut kept, mut sizes) = match shapes::pad(&self.shape(), &padding, PadMode::Number) {
+            Ok(sizes) => (self, sizes),
+            Err(cause) => return self.fail(cause),
         };
-        let (mut kept, mut sizes, mut padding) = (self, self.shape().to_vec(), Vec::new());
-        for (axis, &sides) in (first..).zip(counts) {
-            let ([before, after], size) =
-                (sides.map(|it| it.clamp(-1 << 31, 1 << 31)), sizes[axis] as i64);
-            let total = size + before + after;
-            if total < 0 {
+        for (axis, sides) in (0..self.rank()).rev().zip(each()) {
+            let [before, after] = sides.map(|count| count.min(0).unsigned_abs() as usize);
+            let cut = before.saturating_add(after);
+            let Some(total) = sizes[axis].checked_sub(cut) else {
                 return self.fail(format!(
                     "{sides:?} cuts more than axis {axis} of the shape {} has",
                     self.shape()
                 ));
-            }
-            let left = (size + before.min(0) + after.min(0)).max(0);
-            kept = kept.narrow(axis, before.min(0).unsigned_abs() as usize, left as usize);
-            sizes[axis] = total as usize;
-            let [before, after] = [before, after].map(|count| count.max(0) as usize);
-            padding.splice(0..0, [before, after]);
+            };
+            kept = kept.narrow(axis, before, self.size(axis).saturating_sub(cut));
+            sizes[axis] = total;
         }
         let (ty, fill) = (self.ty(), fill.into().to(self.ty()));
         let kind = if fill.float() == 0.0 { Kind::Move } else { Kind::Other };

@@ -3,10 +3,10 @@
 use smallvec::SmallVec;
 use torch_shaders::{DType, MapOp, ReduceOp};
 
-use super::{Graph, Value, elements_after};
+use super::{Graph, Value, elements_after, shapes};
+use crate::Shape;
 use crate::ir::{Layout, ReduceShape};
 use crate::prims::{Cat, Constant, Iota, Map, Matmul, Reduce};
-use crate::{Shape, ShapeEdits};
 
 impl Graph<'_> {
     pub(crate) fn dtype(&self, value: Value) -> DType {
@@ -31,7 +31,7 @@ impl Graph<'_> {
 
     /// An elementwise function that gives `dtype`. Its operands are broadcast.
     pub(crate) fn map_to(&mut self, op: MapOp, dtype: DType, operands: &[Value]) -> Value {
-        let both = |a: Shape, b: Shape| a.broadcast(&b).expect("the operands broadcast");
+        let both = |a: Shape, b: Shape| shapes::broadcast(&a, &b).expect("the operands broadcast");
         let shape = operands.iter().map(|it| it.shape()).fold(Shape::default(), both);
         let operands: SmallVec<[_; 3]> = operands.iter().map(|it| it.expand(shape)).collect();
         self.push(Map(op), dtype, shape, &operands)
@@ -91,8 +91,9 @@ impl Graph<'_> {
 
     /// The products of matrices that have one batch shape, in `F32`.
     pub(crate) fn matmul(&mut self, left: Value, right: Value) -> Value {
-        let (mut shape, last) = (left.shape(), left.shape().len() - 1);
-        shape[last] = right.shape()[last];
+        let shape = shapes::matmul(&left.shape(), &right.shape())
+            .expect("the matrices fit each other")
+            .result;
         self.push(Matmul::PLAIN, DType::F32, shape, &[left, right])
     }
 

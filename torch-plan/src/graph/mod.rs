@@ -7,6 +7,7 @@
 mod build;
 mod conditions;
 mod rewritten;
+pub mod shapes;
 
 use std::ops::Range;
 use std::sync::Arc;

@@ -3,9 +3,9 @@
 use torch_shaders::{Destination, Level};
 
 use super::{Instance, Primitive};
-use crate::Shape;
 use crate::ir::{Class, Describer};
 use crate::lower::Builder;
+use crate::{Shape, shapes};
 
 /// Joins its operands end to end. None of them is empty.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,11 +15,7 @@ pub struct Cat {
 
 impl Cat {
     pub(crate) fn shape(parts: impl Iterator<Item = Shape>, axis: usize) -> Shape {
-        let join = |mut all: Shape, part: Shape| {
-            all[axis] += part[axis];
-            all
-        };
-        parts.reduce(join).expect("it has a part")
+        shapes::cat(parts, axis).expect("the parts fit each other")
     }
 }
 

@@ -6,5 +6,6 @@ mod order;
 mod primitives;
 mod random;
 mod rules;
+mod shapes;
 mod snapshots;
 mod validators;

@@ -3,8 +3,10 @@
 use torch_macros::tensor_ops;
 use torch_shaders::DType;
 
+use super::fitted;
 use super::flash::as_primitive;
 use super::kept::Kept;
+use crate::shape::shapes::{self, AttentionSizes};
 use crate::shape::{Shape, ShapeEdits};
 use crate::tensor::{Operand, Temp, misuse};
 use torch_plan::prims;
@@ -90,20 +92,8 @@ impl<'s> Temp<'s> {
         options: Attention<'s>,
     ) -> Self {
         let (key, value) = (self.scope().lift(key), self.scope().lift(value));
-        let shapes = [self.shape(), key.shape(), value.shape()];
-        let (queries, keys, size) = match shapes.each_ref().map(|shape| &shape[..]) {
-            [[.., queries, size], [.., keys, key_size], [.., values, _]]
-                if size == key_size && keys == values =>
-            {
-                (*queries, *keys, *size)
-            }
-            _ => misuse!(
-                "queries {}, keys {} and values {} do not fit each other",
-                shapes[0],
-                shapes[1],
-                shapes[2]
-            ),
-        };
+        let AttentionSizes { queries, keys, size } =
+            fitted(shapes::attention(&self.shape(), &key.shape(), &value.shape()));
 
         // A kernel takes one position for all sequences as an argument, and reads any other from memory.
         let causal_from = options.causal_from.as_ref().and_then(Kept::as_count);

@@ -3,8 +3,8 @@
 use torch_macros::tensor_ops;
 
 use super::window::{narrowed, width_only};
-use super::{Pair, Window};
-use crate::shape::Shape;
+use super::{Pair, Window, fitted};
+use crate::shape::{Shape, shapes};
 use crate::tensor::{Operand, Temp, misuse};
 use torch_plan::prims;
 
@@ -22,7 +22,7 @@ pub struct Conv {
     /// Its size comes from the weight.
     pub(super) window: Window,
     groups: usize,
-    output_padding: [usize; 2],
+    pub(super) output_padding: [usize; 2],
     /// Whether the padding follows from the sizes of the input and the weight.
     is_same: bool,
 }
@@ -88,25 +88,9 @@ impl Conv {
         if transposed {
             misuse!("a transposed convolution cannot take `padding_same`");
         }
-        let both = [0, 1].map(|axis| {
-            let (size, stride) = (shape[shape.len() - 2 + axis], window.stride[axis].max(1));
-            let last = size.saturating_sub(1) / stride * stride;
-            last.saturating_add(window.reach(axis)).saturating_sub(size)
-        });
+        let both =
+            [0, 1].map(|axis| window.slide(axis).same_padding(shape[shape.len() - 2 + axis]));
         window.uneven_padding(both.map(|it| it / 2), both.map(|it| it.div_ceil(2)))
-    }
-
-    /// The size along `axis` of the transpose's result, if it has one.
-    pub(super) fn transposed_size(
-        &self,
-        window: Window,
-        axis: usize,
-        from: usize,
-    ) -> Option<usize> {
-        let (stride, extra) = (window.stride[axis], self.output_padding[axis]);
-        let whole = from.checked_sub(1)?.checked_mul(stride)?.checked_add(window.reach(axis))?;
-        let size = whole.checked_add(extra)?.checked_sub(window.both_paddings(axis))?;
-        (size > 0 && extra < stride).then_some(size)
     }
 
     pub(super) fn primitive(&self) -> prims::Conv {
@@ -142,11 +126,16 @@ impl<'s> Temp<'s> {
             return self.unsqueeze(0).conv_transpose2d(weight, conv).squeeze(0);
         }
         let (x, weight, conv) = self.convolution_operands(weight, conv, true);
-        let size = [0, 1].map(|axis| conv.transposed_size(conv.window, axis, x.size(2 + axis)));
-        let [Some(height), Some(width)] = size else {
-            misuse!("{conv:?} does not fit the shape {}", x.shape())
+        let size = |axis| {
+            shapes::transposed_size(
+                &x.shape(),
+                2 + axis,
+                conv.window.slide(axis),
+                conv.output_padding[axis],
+                &conv,
+            )
         };
-        x.convolved_back(weight, conv, [height, width])
+        x.convolved_back(weight, conv, [fitted(size(0)), fitted(size(1))])
     }
 
     /// Convolves `[batch, in, length]` with a `weight` of `[out, in / groups, kernel]`.
@@ -180,22 +169,9 @@ impl<'s> Temp<'s> {
                 weight.dtype()
             );
         }
-        match (&x.shape()[..], &weight.shape()[..]) {
-            (&[_, channels, _, _], &[first, second, height, width])
-                if groups > 0
-                    && first % groups == 0
-                    && weight.numel() > 0
-                    && channels
-                        == if transposed { first } else { second.saturating_mul(groups) } =>
-            {
-                conv.window = conv.window_for([height, width], x.shape(), transposed);
-            }
-            _ => misuse!(
-                "an input of the shape {} does not fit a weight of the shape {} in {groups} groups",
-                x.shape(),
-                weight.shape()
-            ),
-        }
+        let (input, kernel) = (x.shape(), weight.shape());
+        fitted(shapes::convolution(&input, &kernel, 2, groups, transposed));
+        conv.window = conv.window_for([kernel[2], kernel[3]], input, transposed);
         (x, weight.as_weight(), conv)
     }
 

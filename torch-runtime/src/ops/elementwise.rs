@@ -2,9 +2,9 @@
 
 use torch_shaders::{DType, MapOp};
 
+use super::fitted;
 use crate::scope::{Stack, with_stack};
-use crate::shape::Shape;
-use crate::shape::ShapeEdits;
+use crate::shape::{Shape, shapes};
 use crate::tensor::operand::{Arg, Promotion};
 use crate::tensor::{Scope, Temp, misuse};
 use torch_plan::prims;
@@ -117,9 +117,7 @@ impl<'s> Scope<'s> {
             if position == 0 {
                 shape = other;
             } else if other != shape {
-                let Some(both) = shape.broadcast(&other) else {
-                    misuse!("the shapes {shape} and {other} do not broadcast")
-                };
+                let both = fitted(shapes::broadcast(&shape, &other));
                 own[position].1 = both == other;
                 if both != shape {
                     own[..position].iter_mut().for_each(|(_, fits)| *fits = false);

@@ -5,11 +5,11 @@ use torch_macros::tensor_ops;
 use torch_shaders::DType;
 
 use self::OutOfRange::{Faults, Passes};
-use super::axis;
 use super::weight::{WeightArg, WeightOperand};
+use super::{axis, fitted};
 use crate::scope::with_stack;
-use crate::shape::Int;
 use crate::shape::ShapeEdits;
+use crate::shape::{Int, shapes};
 use crate::tensor::operand::Arg;
 use crate::tensor::{Operand, Temp, misuse};
 use torch_plan::Layout;
@@ -224,19 +224,9 @@ impl<'s> Temp<'s> {
 
     /// `dim` as an axis, once `index` is known to fit.
     fn indexed_axis(self, dim: impl Int, index: Self) -> usize {
-        let (own, shape) = (self.shape(), index.shape());
-        let axis = axis(dim, own);
+        let axis = axis(dim, self.shape());
         index.expect_indices();
-        if shape.len() != own.len()
-            || (0..shape.len()).any(|other| other != axis && shape[other] > own[other])
-        {
-            misuse!(
-                "indices of the shape {shape} do not fit the shape {own} outside dimension {axis}"
-            );
-        }
-        if own[axis] == 0 && shape.numel() > 0 {
-            misuse!("dimension {axis} of the shape {own} has nothing to pick");
-        }
+        fitted(shapes::gather(&self.shape(), &index.shape(), axis));
         axis
     }
 

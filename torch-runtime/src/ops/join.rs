@@ -5,9 +5,9 @@ use torch_macros::tensor_ops;
 use torch_shaders::DType;
 
 use self::sealed::Joining;
-use super::axis;
+use super::{axis, fitted};
 use crate::scope::{Call, with_stack};
-use crate::shape::{Int, Ints, Shape};
+use crate::shape::{Int, Ints, Shape, shapes};
 use crate::tensor::guard::Guard;
 use crate::tensor::operand::{Arg, promote};
 use crate::tensor::{Scope, Temp, Tensor, misuse};
@@ -109,17 +109,12 @@ impl<'s> Scope<'s> {
         let empty: SmallVec<[Temp; 2]> =
             parts.iter().copied().filter(|it| it.numel() == 0).collect();
         parts.retain(|part| part.shape() != [0]);
-        let (axis, mut shape) = (axis(dim, first), first);
-        shape[axis] = 0;
-        for part in &parts {
-            let own = part.shape();
-            if own.len() != first.len()
-                || (0..own.len()).any(|other| other != axis && own[other] != first[other])
-            {
-                misuse!("the shapes {first} and {own} differ outside dimension {axis}");
-            }
-            shape[axis] = shape[axis].saturating_add(own[axis]);
-        }
+        let axis = axis(dim, first);
+        let shape = if parts.is_empty() {
+            first
+        } else {
+            fitted(shapes::cat(parts.iter().map(|part| part.shape()), axis))
+        };
         parts.retain(|part| part.numel() > 0);
         let joined = match parts[..] {
             [] => self.record(prims::Constant::ZERO, dtype, shape, &[]),

@@ -2,9 +2,10 @@
 
 use torch_macros::tensor_ops;
 
+use super::fitted;
 use super::weight::{WeightArg, WeightOperand};
-use crate::shape::Shape;
-use crate::shape::ShapeEdits;
+use crate::shape::shapes::{self, MatmulSizes};
+use crate::shape::{Shape, ShapeEdits};
 use crate::tensor::operand::Arg;
 use crate::tensor::{Operand, Temp, misuse};
 use torch_plan::Layout;
@@ -76,27 +77,13 @@ impl<'s> Temp<'s> {
             3.. if transposed => misuse!("the weight {} has more than two dimensions", right.shape),
             _ => {}
         }
-        let given = [left.shape, right.shape];
+        let MatmulSizes { mut batch, mut m, k, n, result: shape } =
+            fitted(shapes::matmul(&left.shape, &right.shape));
         if left.shape.len() == 1 {
             left = left.insert(0, 1);
         }
         if right.shape.len() == 1 {
             right = right.insert(1, 1);
-        }
-        let sizes = match (&left.shape[..], &right.shape[..]) {
-            ([a @ .., m, k], [b @ .., other_k, n]) if k == other_k => {
-                Shape::from(a).broadcast(&b.into()).map(|batch| (batch, *m, *k, *n))
-            }
-            _ => None,
-        };
-        let Some((mut batch, mut m, k, n)) = sizes else {
-            misuse!("the shapes {} and {} cannot be multiplied", given[0], given[1])
-        };
-        let mut shape = batch;
-        for (operand, size) in [(&given[0], m), (&given[1], n)] {
-            if operand.len() > 1 {
-                shape.push(size);
-            }
         }
         if k == 0 || shape.numel() == 0 {
             return scope.record(prims::Constant::ZERO, dtype, shape, &[a, b]);

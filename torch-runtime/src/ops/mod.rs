@@ -59,16 +59,24 @@ pub use volume::{Conv3, Triple, Window3};
 pub use weight::{Weight, WeightOperand};
 pub use window::{Pair, Window};
 
+use crate::shape::shapes::{self, ShapeError};
 use crate::shape::{Int, Ints, MAX_RANK, Shape, position};
 use crate::tensor::misuse;
+
+/// What a shape rule gives. If the shapes do not fit, that is a misuse of the op.
+#[inline]
+#[track_caller]
+fn fitted<T>(outcome: Result<T, ShapeError>) -> T {
+    match outcome {
+        Ok(value) => value,
+        Err(cause) => misuse!("{cause}"),
+    }
+}
 
 /// `dim` as an axis of `shape`.
 #[track_caller]
 pub(crate) fn axis(dim: impl Int, shape: Shape) -> usize {
-    match position(dim, shape.len()) {
-        Some(axis) => axis,
-        None => misuse!("the shape {shape} has no dimension {}", dim.get()),
-    }
+    fitted(shapes::axis(&shape, dim.get()))
 }
 
 /// `dims` as axes of `shape`, each at most once.

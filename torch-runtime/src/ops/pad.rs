@@ -4,8 +4,9 @@ use smallvec::SmallVec;
 use torch_macros::tensor_ops;
 use torch_plan::prims::{Pad, PadMode};
 
-use crate::shape::MAX_RANK;
-use crate::tensor::{Number, Temp, misuse};
+use super::fitted;
+use crate::shape::{MAX_RANK, shapes};
+use crate::tensor::{Number, Temp};
 
 #[tensor_ops]
 impl<'s> Temp<'s> {
@@ -35,29 +36,13 @@ impl<'s> Temp<'s> {
 
     fn padded(self, padding: &[usize], mode: PadMode, filling: Option<Self>) -> Self {
         let (mut shape, mut padded) = (self.shape(), self);
-        if !padding.len().is_multiple_of(2) || padding.len() / 2 > shape.len() {
-            misuse!(
-                "{padding:?} is not a pair of counts for some last dimensions of the shape {shape}"
-            );
-        }
+        let whole = fitted(shapes::pad(&shape, padding, mode));
         let sides: SmallVec<[_; MAX_RANK]> =
             (0..shape.len()).rev().zip(padding.chunks(2)).collect();
-        for &(axis, pair) in &sides {
-            let (size, count) = (shape[axis], pair[0].max(pair[1]));
-            let fits = match mode {
-                PadMode::Zeros | PadMode::Number => true,
-                PadMode::Replicate => size > 0,
-                PadMode::Reflect => count < size,
-                PadMode::Circular => size > 0 && count <= size,
-            };
-            if !fits {
-                misuse!("dimension {axis} of the shape {shape} is too short to pad by {count}");
-            }
-        }
         for sides in sides.chunks(Pad::MAX_AXES) {
             let mut pad = Pad { mode, last: sides[0].0 as u8, counts: Default::default() };
             for (counts, &(axis, pair)) in pad.counts.iter_mut().zip(sides) {
-                shape[axis] = shape[axis].saturating_add(pair[0]).saturating_add(pair[1]);
+                shape[axis] = whole[axis];
                 // With counts past 32 bits, the result is empty or too large.
                 *counts = [pair[0] as u32, pair[1] as u32];
             }

@@ -6,7 +6,8 @@ use torch_plan::prims::{Pool, Pooling};
 use torch_shaders::DType;
 
 use super::window::narrowed;
-use super::{Pair, Window};
+use super::{Pair, Window, fitted};
+use crate::shape::shapes;
 use crate::tensor::{Temp, misuse};
 
 #[tensor_ops]
@@ -82,8 +83,8 @@ impl<'s> Temp<'s> {
         if !self.dtype().is_floating_point() {
             misuse!("it takes floats, not {}; convert with `to_dtype`", self.dtype());
         }
-        if (0..2).any(|axis| window.both_paddings(axis) > window.reach(axis)) {
-            misuse!("the padding of {window:?} is more than half its size");
+        for axis in 0..2 {
+            fitted(shapes::pooling(window.slide(axis), &window));
         }
         let to = window.counts(self.shape());
         window.expect_short_sides(self.shape());
@@ -176,7 +177,7 @@ impl<'s> Temp<'s> {
         let (counts, first) = (window.counts(self.shape()), self.dim() - 2);
         let sizes = [self.size(first), self.size(first + 1)];
         let is_whole = |axis: usize| {
-            (window.counts_padding || window.both_paddings(axis) == 0)
+            (window.counts_padding || window.slide(axis).both_pads() == 0)
                 && window.overhang(axis, sizes[axis], counts[axis]) == 0
         };
         if is_whole(0) && is_whole(1) {

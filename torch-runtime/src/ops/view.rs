@@ -4,9 +4,9 @@
 use torch_macros::tensor_ops;
 use torch_shaders::MapOp;
 
-use super::{axes, axis, start_of};
+use super::{axes, axis, fitted, start_of};
 use crate::shape::ShapeEdits;
-use crate::shape::{Int, Ints, Shape, position, product};
+use crate::shape::{Int, Ints, position, product, shapes};
 use crate::tensor::{Temp, misuse};
 use torch_plan::Layout;
 use torch_plan::prims;
@@ -15,22 +15,8 @@ use torch_plan::prims;
 impl<'s> Temp<'s> {
     /// The same elements in the same order under a new shape. One size may be -1, for the rest.
     pub fn reshape(self, sizes: impl Ints) -> Self {
-        let (layout, sizes) = (self.layout(), sizes.list());
-        let mut shape = Shape::default();
-        for &size in &sizes {
-            shape.push(usize::try_from(size).unwrap_or(1));
-        }
-        let negatives = sizes.iter().filter(|&&size| size < 0).count();
-        let rest = sizes
-            .iter()
-            .position(|&size| size == -1)
-            .filter(|_| negatives == 1 && shape.numel() > 0);
-        if let Some(rest) = rest {
-            shape[rest] = layout.shape.numel() / shape.numel();
-        }
-        if shape.numel() != layout.shape.numel() || (negatives > 0 && rest.is_none()) {
-            misuse!("the shape {} cannot become {:?}", layout.shape, &sizes[..]);
-        }
+        let layout = self.layout();
+        let shape = fitted(shapes::reshape(&layout.shape, &sizes.list()));
         match layout.reshape(shape) {
             Some(layout) => self.relayout(layout),
             None => self.contiguous().relayout(Layout::contiguous(shape)),
@@ -102,9 +88,7 @@ impl<'s> Temp<'s> {
     pub fn permute(self, dims: impl Ints) -> Self {
         let layout = self.layout();
         let order = axes(dims, layout.shape);
-        if order.len() != layout.shape.len() {
-            misuse!("{:?} does not name every dimension of the shape {}", &order[..], layout.shape);
-        }
+        fitted(shapes::permute(&layout.shape, &order));
         self.relayout(layout.permute(&order))
     }
 
@@ -128,19 +112,10 @@ impl<'s> Temp<'s> {
 
     /// Repeats dimensions of size 1, and adds leading ones, to reach `sizes`. -1 keeps a size.
     pub fn expand(self, sizes: impl Ints) -> Self {
-        let (layout, sizes) = (self.layout(), sizes.list());
-        let mut shape = Shape::default();
-        for (at, &size) in sizes.iter().enumerate() {
-            let own =
-                (at + layout.shape.len()).checked_sub(sizes.len()).map(|axis| layout.shape[axis]);
-            if let Some(size) = if size == -1 { own } else { usize::try_from(size).ok() } {
-                shape.push(size);
-            }
-        }
-        match layout.expand(shape).filter(|_| shape.len() == sizes.len()) {
-            Some(_) if shape == layout.shape => self,
-            Some(layout) => self.relayout(layout),
-            None => misuse!("the shape {} cannot be expanded to {:?}", layout.shape, &sizes[..]),
+        let layout = self.layout();
+        match fitted(shapes::expand(&layout.shape, &sizes.list())) {
+            shape if shape == layout.shape => self,
+            shape => self.relayout(layout.expand(shape).expect("the rule has checked it")),
         }
     }
 

@@ -2,7 +2,8 @@
 
 use torch_macros::tensor_ops;
 
-use super::{Conv, Window};
+use super::{Conv, Window, fitted};
+use crate::shape::shapes;
 use crate::tensor::{Operand, Temp, misuse};
 
 /// One size for the depth, the height and the width, or `[depth, height, width]`.
@@ -137,9 +138,8 @@ impl<'s> Temp<'s> {
         let weight = self.scope().lift(weight);
         let window = self.depth_window(weight, conv, true);
         let (depth, taps) = (self.size(2), weight.size(2));
-        let Some(size) = conv.depth.transposed_size(window, 0, depth) else {
-            misuse!("{conv:?} does not fit the shape {}", self.shape())
-        };
+        let extra = conv.depth.output_padding[0];
+        let size = fitted(shapes::transposed_size(&self.shape(), 2, window.slide(0), extra, &conv));
         // Each plane gives one for each tap, and those that land at one depth are added up.
         let images = self.widened().transpose(1, 2).flatten(0, 1);
         let planes = images.conv_transpose2d(weight.widened().flatten(1, 2), conv.plane);
@@ -167,22 +167,17 @@ impl<'s> Temp<'s> {
     /// The windows along the depth, once the weight is known to fit.
     fn depth_window(self, weight: Self, conv: Conv3, transposed: bool) -> Window {
         let groups = conv.group_count();
-        match (&self.shape()[..], &weight.shape()[..]) {
-            (&[_, channels, depth, _, _], &[first, second, taps, _, _])
-                if weight.numel() > 0
-                    && weight.dtype() == self.dtype()
-                    && channels
-                        == if transposed { first } else { second.saturating_mul(groups) } =>
-            {
-                conv.depth.window_for([taps, 1], [depth, 1].into(), transposed)
-            }
-            _ => misuse!(
+        if weight.dtype() != self.dtype()
+            || shapes::convolution(&self.shape(), &weight.shape(), 3, groups, transposed).is_err()
+        {
+            misuse!(
                 "{} of the shape {} does not fit a weight of {} and the shape {} in {groups} groups",
                 self.dtype(),
                 self.shape(),
                 weight.dtype(),
                 weight.shape()
-            ),
+            );
         }
+        conv.depth.window_for([weight.size(2), 1], [self.size(2), 1].into(), transposed)
     }
 }

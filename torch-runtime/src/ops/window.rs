@@ -2,7 +2,9 @@
 
 use torch_macros::tensor_ops;
 
+use super::fitted;
 use crate::shape::Shape;
+use crate::shape::shapes::{self, Slide};
 use crate::tensor::{Scope, Temp, misuse};
 
 /// One size for both the height and the width, or `[height, width]`.
@@ -108,46 +110,37 @@ impl Window {
     /// How many places it has along the last two dimensions of `shape`.
     #[track_caller]
     pub(super) fn counts(&self, shape: Shape) -> [usize; 2] {
-        if shape.len() < 2 || [self.size, self.stride, self.dilation].as_flattened().contains(&0) {
-            misuse!("{self:?} does not fit the shape {shape}");
-        }
-        let counts = [0, 1].map(|axis| {
-            let (size, stride) = (shape[shape.len() - 2 + axis], self.stride[axis]);
-            let padded = size.saturating_add(self.both_paddings(axis));
-            if !self.ceil_mode {
-                return Some(padded.checked_sub(self.reach(axis))? / stride + 1);
-            }
-            let last = padded.saturating_add(stride - 1).checked_sub(self.reach(axis))? / stride;
-            Some(last + usize::from(last * stride < size.saturating_add(self.padding[axis])))
-        });
-        match counts {
-            [Some(rows), Some(cols)] => [rows, cols],
-            _ => misuse!("{self:?} is larger than the shape {shape}"),
-        }
+        let count = |axis| {
+            shapes::window_count(&shape, axis as i64 - 2, self.slide(axis), self.ceil_mode, self)
+        };
+        [fitted(count(0)), fitted(count(1))]
     }
 
     /// Kernels find places in 32 bits, with a sign.
     #[track_caller]
     pub(super) fn expect_short_sides(&self, shape: Shape) {
-        let padded = |axis| self.both_paddings(axis).saturating_add(shape[shape.len() - 2 + axis]);
+        let padded =
+            |axis| self.slide(axis).both_pads().saturating_add(shape[shape.len() - 2 + axis]);
         if (padded(0) | padded(1)) >> 31 != 0 {
             misuse!("with its padding, each side of {shape} must be under 2^31");
         }
     }
 
-    /// The distance from the first element of a window to just past its last.
-    pub(super) fn reach(&self, axis: usize) -> usize {
-        self.dilation[axis].saturating_mul(self.size[axis].saturating_sub(1)).saturating_add(1)
-    }
-
-    pub(super) fn both_paddings(&self, axis: usize) -> usize {
-        self.padding[axis].saturating_add(self.end_padding[axis])
+    /// How it slides along the height, which is axis 0, or along the width.
+    pub(super) fn slide(&self, axis: usize) -> Slide {
+        Slide {
+            kernel: self.size[axis],
+            stride: self.stride[axis],
+            dilation: self.dilation[axis],
+            pads: [self.padding[axis], self.end_padding[axis]],
+        }
     }
 
     /// How far the last of `count` windows reaches past the padding of an axis of this `size`.
     pub(super) fn overhang(&self, axis: usize, size: usize, count: usize) -> usize {
-        let end = (count.saturating_sub(1) * self.stride[axis]).saturating_add(self.reach(axis));
-        end.saturating_sub(size.saturating_add(self.both_paddings(axis)))
+        let end =
+            (count.saturating_sub(1) * self.stride[axis]).saturating_add(self.slide(axis).reach());
+        end.saturating_sub(size.saturating_add(self.slide(axis).both_pads()))
     }
 
     /// For each of `count` windows and each of its elements, the position along the unpadded `axis`.
