@@ -15,8 +15,7 @@ use crate::{Shape, Target, product};
 
 /// Operands: the images and the weight, neither of them empty. Each pair is for the height and the width.
 ///
-/// Where the convolution [has its own kernel](Self::has_own_kernel), further operands may hold the later channels of
-/// the images.
+/// Where the convolution has its own kernel, further operands may hold the later channels of the images.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Conv {
     pub stride: [u32; 2],
