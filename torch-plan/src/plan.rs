@@ -6,7 +6,7 @@ use crate::NodeId;
 use crate::error::{PlanError, Result};
 use crate::ir::{Geometry, Trace};
 use crate::lower::{Code, Context, Place, Step};
-use crate::passes::{ArenaLayout, Derivations, Lease, Savings, Spot};
+use crate::passes::{ArenaLayout, Derivations, Lease, Repeats, Savings, Spot};
 use crate::{ALIGNMENT, Choices, Home, Schedule, Target, size_class};
 
 /// Slots below this are rounded up coarsely, so that a size which creeps upward (a decoder's
@@ -21,6 +21,8 @@ pub struct Plan {
     pub geometry: Geometry,
     /// A step for each group.
     pub steps: Vec<Arc<Step>>,
+    /// For each step, the earlier step that it took its kernels from as this plan was made.
+    pub originals: Vec<Option<usize>>,
     /// Has a lease for each slot, and then one for each step's scratch.
     pub arena: Arc<ArenaLayout>,
     /// The memory of the results that outlive the run.
@@ -52,17 +54,27 @@ impl Plan {
             None => Arc::new(schedule.with(&savings, &trace.nodes, target)),
         };
 
-        let mut steps = Vec::with_capacity(schedule.groups.len());
+        let mut steps: Vec<Arc<Step>> = Vec::with_capacity(schedule.groups.len());
+        let mut repeats = Repeats::new(&schedule, trace);
+        let mut originals = vec![None; schedule.groups.len()];
         for (at, group) in schedule.groups.iter().enumerate() {
             let unchanged = |old: &&Self| {
                 group.nodes.iter().all(|&id| old.geometry.agrees_on(&trace.geometry, id))
             };
-            steps.push(match previous.filter(unchanged) {
-                Some(old) => old.steps[at].clone(),
-                None => Arc::new(trace.lower(
-                    group.anchor,
-                    Context { group, schedule: &schedule, trace, target, choices },
-                )?),
+            let cx = Context { group, schedule: &schedule, trace, target, choices };
+            steps.push(if let Some(old) = previous.filter(unchanged) {
+                old.steps[at].clone()
+            } else if let Some(original) = repeats.original_of(at) {
+                let step = repeats.repeat(&steps[original], original, at);
+                debug_assert!(
+                    trace.lower(group.anchor, cx).is_ok_and(|own| own.launches == step.launches
+                        && own.scratch_bytes == step.scratch_bytes),
+                    "step {at} does not repeat step {original}"
+                );
+                originals[at] = Some(original);
+                Arc::new(step)
+            } else {
+                Arc::new(trace.lower(group.anchor, cx)?)
             });
         }
 
@@ -102,6 +114,7 @@ impl Plan {
             savings,
             geometry,
             steps,
+            originals,
             arena,
             output_bytes,
             derivations,

@@ -144,7 +144,9 @@ impl<'a> Graph<'a> {
                 values: Some(next),
             }
         };
-        let nodes: Vec<_> = (0..).zip(&recorded.nodes).map(node).collect();
+        // Rules and selection add some.
+        let mut nodes = Vec::with_capacity(recorded.nodes.len() * 3 / 2);
+        nodes.extend((0..).zip(&recorded.nodes).map(node));
         let order = (0..nodes.len() as NodeId).collect();
         let (uses, conditions, mlps) = Default::default();
         let mut graph = Self {
@@ -183,6 +185,11 @@ impl<'a> Graph<'a> {
     /// The nodes in order.
     pub(crate) fn order(&self) -> &[NodeId] {
         &self.order
+    }
+
+    /// Whether any node is `wanted`. A rule that needs some kind of node asks this first.
+    pub(crate) fn has(&self, wanted: impl Fn(&Node) -> bool) -> bool {
+        self.nodes.iter().any(wanted)
     }
 
     /// The number of ids in use, pruned nodes included.

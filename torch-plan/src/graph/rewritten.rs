@@ -25,6 +25,13 @@ struct Follower {
     distance: u32,
 }
 
+impl Follower {
+    #[inline]
+    fn value(&self, recorded: &Trace) -> u32 {
+        recorded.values[self.recorded as usize].wrapping_add(self.distance)
+    }
+}
+
 impl Rewritten {
     /// Whether this rewrite's conditions hold for `recorded`, which has the structure and geometry that it was made
     /// for.
@@ -33,12 +40,17 @@ impl Rewritten {
         self.conditions.iter().all(|condition| condition.holds(&recorded.values))
     }
 
+    /// Whether [`Self::trace`] has the run-time values of `recorded` already.
+    #[inline]
+    pub fn has_values_of(&self, recorded: &Trace) -> bool {
+        self.followers.iter().all(|it| self.trace.values[it.at as usize] == it.value(recorded))
+    }
+
     /// Gives a copy of [`Self::trace`] the run-time values of `recorded`.
     #[inline]
     pub fn follow(&self, recorded: &Trace, copy: &mut Trace) {
         for it in &self.followers {
-            copy.values[it.at as usize] =
-                recorded.values[it.recorded as usize].wrapping_add(it.distance);
+            copy.values[it.at as usize] = it.value(recorded);
         }
     }
 }
@@ -53,9 +65,12 @@ impl Graph<'_> {
         // The recorded trace is merged already. Nodes that only seem equal here may differ in the next call.
         let target =
             Target { passes: Passes { merge: false, ..self.target.passes }, ..*self.target };
-        let (mut builder, mut ids) = (TraceBuilder::default(), vec![0; self.len()]);
-        let (mut followers, mut conditions) = (Vec::new(), std::mem::take(&mut self.conditions));
-        let recorded = &self.recorded.values;
+        let strides = self.recorded.geometry.strides.len() + self.len() - self.recorded.nodes.len();
+        let mut builder = TraceBuilder::with_capacity(self.order.len(), strides);
+        let (recorded, mut ids) = (&self.recorded.values, vec![0; self.len()]);
+        let mut followers = Vec::with_capacity(recorded.len());
+        let mut conditions = std::mem::take(&mut self.conditions);
+        conditions.reserve(recorded.len());
         for &old in &self.order {
             let (node, operands) = (self.node(old), self.operands(old));
             let views: SmallVec<[_; 4]> = operands.iter().map(|it| self.view(it, &ids)).collect();

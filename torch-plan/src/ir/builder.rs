@@ -53,6 +53,17 @@ pub struct TraceBuilder {
 }
 
 impl TraceBuilder {
+    /// A builder with room for this many nodes and strides.
+    pub(crate) fn with_capacity(nodes: usize, strides: usize) -> Self {
+        let mut builder = Self::default();
+        builder.trace.nodes.reserve(nodes);
+        builder.trace.values.reserve(nodes + strides);
+        builder.trace.geometry.extents.reserve(nodes);
+        builder.trace.geometry.strides.reserve(strides);
+        builder.rows_of.reserve(nodes);
+        builder
+    }
+
     #[inline]
     pub fn trace(&self) -> &Trace {
         &self.trace

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 /// A checked shader whose bindings are numbered our way: its tensors from 0, then
 /// one uniform for their lengths and one for its scalars.
+#[derive(PartialEq)]
 pub struct Shader {
     /// Equal for equal shaders, which then share plans and pipelines.
     pub id: u64,

@@ -5,6 +5,7 @@
 //! which are copied into arguments and decide nothing.
 
 use std::hash::{Hash, Hasher};
+use std::ops::Range;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
@@ -142,6 +143,14 @@ impl Geometry {
         &self.strides[self.extent(node).first_strides as usize..end]
     }
 
+    /// Whether two nodes with one structure have the same sizes and strides.
+    pub(crate) fn have_one_size(&self, a: NodeId, b: NodeId) -> bool {
+        let [first, second] = [a, b].map(|id| self.extent(id));
+        first.numel == second.numel
+            && first.sizes == second.sizes
+            && self.strides_of(a) == self.strides_of(b)
+    }
+
     /// Whether a node has the same sizes in `other`, which has the same structure.
     pub(crate) fn agrees_on(&self, other: &Self, node: NodeId) -> bool {
         self.extent(node) == other.extent(node)
@@ -183,6 +192,13 @@ impl Trace {
     /// Where in [`Self::values`] a node's own values start.
     pub fn values_at(&self, id: NodeId) -> usize {
         self.offset_at(id, self.node(id).operands.len())
+    }
+
+    /// A node's part of [`Self::values`].
+    pub(crate) fn values_of(&self, id: NodeId) -> Range<u32> {
+        let next = self.geometry.extents.get(id as usize + 1);
+        let end = next.map_or(self.values.len() as u32, |next| next.first_value);
+        self.geometry.extent(id).first_value..end
     }
 
     pub(crate) fn clear(&mut self) {

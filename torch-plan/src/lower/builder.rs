@@ -48,7 +48,7 @@ impl<'a> Builder<'a> {
             cols: None,
             has_rows: false,
             channels: None,
-            args: Vec::new(),
+            args: Vec::with_capacity(32),
             run_time_args: Vec::new(),
             fast_paths: FastPaths::NONE,
             values: FxHashMap::default(),
@@ -294,7 +294,8 @@ impl<'a> Builder<'a> {
     }
 
     fn run_time_args(&mut self, value: usize, len: usize) -> u16 {
-        let arg = self.push_args(&vec![0; len]);
+        let arg = self.args.len() as u16;
+        self.args.resize(self.args.len() + len, 0);
         self.run_time_args.push(RunTimeArgs {
             arg,
             source: Source::Values { at: value as u32, len: len as u16 },
@@ -387,7 +388,7 @@ impl<'a> Builder<'a> {
             (FastPath::FloatAtomics, kernel.has_float_atomics()),
         ]));
         Ok(Launch {
-            kernel: Code::Generated(kernel),
+            kernel: Code::Generated(kernel.into()),
             places,
             workgroups,
             fast_paths,

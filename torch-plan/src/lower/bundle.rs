@@ -31,7 +31,7 @@ fn as_one(launches: &[Launch], target: &Target) -> Option<Launch> {
                 places.len() - 1
             }) as u8
         });
-        parts.push(Bundled { kernel: kernel.clone(), bindings: shared.collect() });
+        parts.push(Bundled { kernel: KernelSpec::clone(kernel), bindings: shared.collect() });
         args.push(launch.workgroups);
         let moved = launch
             .run_time_args
@@ -56,14 +56,14 @@ fn as_one(launches: &[Launch], target: &Target) -> Option<Launch> {
         (FastPath::UnrolledLoops, true),
     ];
     (is_possible && body.tile_bytes() <= target.workgroup_bytes()).then(|| Launch {
-        kernel: Code::Generated(KernelSpec {
+        kernel: Code::Generated(std::sync::Arc::new(KernelSpec {
             body,
             programs: Vec::new(),
             bindings,
             arg_words: args.len() as u16,
             arg_space: if immediate { ArgSpace::Immediate } else { ArgSpace::Uniform },
             features,
-        }),
+        })),
         places,
         workgroups: launches.iter().map(|launch| launch.workgroups).sum(),
         fast_paths: fast_paths.with(FastPaths::of(own)),

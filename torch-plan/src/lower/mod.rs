@@ -33,6 +33,7 @@ pub struct Step {
 }
 
 /// A dispatch.
+#[derive(Clone, PartialEq)]
 pub struct Launch {
     pub kernel: Code,
     /// The memory behind each of the kernel's bindings.
@@ -47,8 +48,9 @@ pub struct Launch {
 }
 
 /// What a dispatch runs.
+#[derive(Clone, PartialEq)]
 pub enum Code {
-    Generated(KernelSpec),
+    Generated(Arc<KernelSpec>),
     /// A user's shader.
     Custom {
         shader: Arc<Shader>,
@@ -74,13 +76,13 @@ pub struct FaultEntries {
 }
 
 /// Arguments that each run fills in.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 struct RunTimeArgs {
     arg: u16,
     source: Source,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 enum Source {
     /// A range of the trace's values.
     Values { at: u32, len: u16 },
@@ -107,6 +109,28 @@ impl Code {
 }
 
 impl Step {
+    /// The same step on other slots and other run-time values.
+    pub(crate) fn repeated(
+        &self,
+        slot: impl Fn(SlotId) -> SlotId,
+        value: impl Fn(u32) -> u32,
+    ) -> Self {
+        let mut launches = self.launches.clone();
+        for Launch { places, run_time_args, .. } in &mut launches {
+            for place in places {
+                if let Place::Slot(it) = place {
+                    *it = slot(*it);
+                }
+            }
+            for RunTimeArgs { source, .. } in run_time_args {
+                if let Source::Values { at, .. } = source {
+                    *at = value(*at);
+                }
+            }
+        }
+        Self { launches, trial: self.trial.clone(), ..*self }
+    }
+
     /// The fast paths that the step's kernels take.
     pub fn fast_paths(&self) -> FastPaths {
         self.launches.iter().fold(FastPaths::NONE, |all, it| all.with(it.fast_paths))

@@ -1,5 +1,5 @@
 //! The passes, in the order that they run: `merge` as a trace is built, then `dependencies`, `fuse`,
-//! `combine` and `schedule` for each structure, and `order`, `arena` and `derived` for each geometry.
+//! `combine` and `schedule` for each structure, and `order`, `repeats`, `arena` and `derived` for each geometry.
 //!
 //! The passes see only a node's [`Class`](crate::Class), and each takes time near linear in the trace.
 
@@ -13,6 +13,7 @@ mod merge;
 mod order;
 mod ranks;
 mod reach;
+mod repeats;
 mod schedule;
 
 pub use arena::{ArenaLayout, Lease, Spot};
@@ -20,5 +21,6 @@ pub use dependencies::NotInPlace;
 pub use derived::{Derivation, Derivations};
 pub use group::Group;
 pub(crate) use merge::Merger;
+pub(crate) use repeats::Repeats;
 pub(crate) use schedule::Savings;
 pub use schedule::{Home, Schedule, Slot, SlotId};

@@ -11,6 +11,7 @@ use super::fuse::fuse;
 use super::group::Group;
 use super::order::{Flow, LEAST_SAVING};
 use super::reach::Reach;
+use super::repeats::Patterns;
 use crate::Target;
 use crate::ir::{Class, Link, Node, NodeId, Trace};
 
@@ -35,6 +36,7 @@ pub struct Schedule {
     pub(super) fixed_slots: Vec<bool>,
     reach: OnceLock<Reach>,
     flow: OnceLock<Flow>,
+    patterns: OnceLock<Patterns>,
 }
 
 /// What a schedule can do to take less memory, once sizes are known.
@@ -149,6 +151,7 @@ impl Schedule {
             fixed_slots: Vec::new(),
             reach: OnceLock::new(),
             flow: OnceLock::new(),
+            patterns: OnceLock::new(),
         };
         schedule.assign_slots(nodes, graph);
         schedule.find_live_ranges(nodes);
@@ -164,6 +167,10 @@ impl Schedule {
     /// Which outputs are computed from each input and check. `nodes` are those that the schedule was made for.
     pub fn reach(&self, nodes: &[Node]) -> &Reach {
         self.reach.get_or_init(|| Reach::new(nodes, &self.checks))
+    }
+
+    pub(super) fn patterns(&self, nodes: &[Node]) -> &Patterns {
+        self.patterns.get_or_init(|| Patterns::of(self, nodes))
     }
 
     /// The first step that changes the memory of an input.

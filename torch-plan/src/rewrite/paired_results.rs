@@ -15,9 +15,15 @@ use crate::prims::Prim;
 const MAX_OPS: usize = 4;
 
 pub(super) fn apply(graph: &mut Graph) {
-    let mut halved = vec![0; graph.len()];
+    let (mut halved, mut has_pairs) = (vec![0; graph.len()], false);
     for &operand in graph.order().iter().flat_map(|&id| graph.operands(id)) {
-        halved[operand.node as usize] += u32::from(matches!(pairing(graph, operand), Some(Pairing::First | Pairing::Second)));
+        if let Some(pairing) = pairing(graph, operand) {
+            halved[operand.node as usize] += u32::from(pairing != Pairing::Partner);
+            has_pairs = true;
+        }
+    }
+    if !has_pairs {
+        return;
     }
     graph.visit(|graph, id| {
         if !matches!(graph.prim(id), Prim::Map(_) | Prim::Cat(_) | Prim::Write(_)) {
@@ -45,6 +51,7 @@ fn product_of(graph: &Graph, id: NodeId) -> Option<NodeId> {
 }
 
 /// Which result of each pair a value shows, if it views the results of a product whose rows are whole octets.
+#[inline]
 fn pairing(graph: &Graph, value: Value) -> Option<Pairing> {
     (value.layout.offset <= 1 && value.layout.strides.contains(&2)).then_some(())?;
     let (view, pairs) = (value.layout.merged(), (graph.node(value.node).numel / 2, 2));

@@ -11,6 +11,9 @@ use crate::graph::{Graph, Value};
 use crate::prims::{Map, Matmul, Prim};
 
 pub(super) fn apply(graph: &mut Graph) {
+    if !graph.has(|node| node.dtype == DType::F32 && matches!(node.prim, Prim::Map(Map(MapOp::Cast)))) {
+        return;
+    }
     graph.visit(|graph, id| {
         // The operand of such a node has to be memory of its own.
         if !matches!(graph.prim(id), Prim::Claim(_) | Prim::Custom(_) | Prim::Sort(_) | Prim::ResultOf(_)) {

@@ -5,6 +5,7 @@ mod merging;
 mod order;
 mod primitives;
 mod random;
+mod repeats;
 mod rules;
 mod shapes;
 mod snapshots;

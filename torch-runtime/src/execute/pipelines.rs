@@ -71,7 +71,7 @@ impl Pipelines {
                     custom: false,
                     read_only: 0,
                 };
-                self.find(gpu, &self.compiled, kernel, signature, |layout| {
+                self.find(gpu, &self.compiled, &**kernel, signature, |layout| {
                     gpu.check()?;
                     gpu.compile(|| compile(gpu, kernel, layout)).map_err(|why| {
                         if gpu.check().is_err() {
@@ -92,7 +92,7 @@ impl Pipelines {
         let mut seen = rustc_hash::FxHashSet::default();
         let new: Vec<&Launch> = launches
             .filter(|launch| {
-                matches!(&launch.kernel, Code::Generated(kernel) if lock(&self.compiled).get(kernel).is_none() && seen.insert(kernel))
+                matches!(&launch.kernel, Code::Generated(kernel) if lock(&self.compiled).get(&**kernel).is_none() && seen.insert(kernel))
             })
             .collect();
         if new.len() < 2 {

@@ -183,14 +183,15 @@ impl Plans {
             &self.choices(),
             previous.map(|it| &it.plan),
         )?;
-        let inherited = |(at, step): (usize, _)| match previous {
-            Some(previous) if Arc::ptr_eq(&previous.plan.steps[at], step) => {
-                previous.pipelines[at].clone()
-            }
-            _ => StepPipelines::default(),
-        };
+        let mut pipelines: Vec<StepPipelines> = Vec::with_capacity(plan.steps.len());
+        for (at, step) in plan.steps.iter().enumerate() {
+            let kept = previous.filter(|old| Arc::ptr_eq(&old.plan.steps[at], step));
+            let repeated = plan.originals[at].map(|original| &pipelines[original]);
+            let known = kept.map(|old| &old.pipelines[at]).or(repeated);
+            pipelines.push(known.cloned().unwrap_or_default());
+        }
         let compiled = CompiledPlan {
-            pipelines: plan.steps.iter().enumerate().map(inherited).collect(),
+            pipelines,
             is_trial: plan.steps.iter().any(|step| step.trial.is_some()),
             has_uniforms: (plan.steps.iter().flat_map(|step| &step.launches))
                 .any(|launch| launch.kernel.arg_space() == ArgSpace::Uniform),
@@ -219,7 +220,8 @@ impl CompiledPlan {
         }
         let steps = self.plan.steps.iter().zip(&self.pipelines).enumerate();
         let missing = steps.filter(|(_, (_, pipelines))| pipelines.get().is_none());
-        let launches = missing.clone().flat_map(|(_, (step, _))| &step.launches);
+        let originals = missing.clone().filter(|&(at, _)| self.plan.originals[at].is_none());
+        let launches = originals.flat_map(|(_, (step, _))| &step.launches);
         cache.compile_ahead(gpu, launches);
         for (at, (step, pipelines)) in missing {
             let compiled = step.launches.iter().map(|launch| cache.get(gpu, launch));

@@ -20,7 +20,8 @@ pub(crate) struct Rewrite {
 /// The new trace with one call's numbers and offsets.
 pub(crate) struct Following<'a> {
     of: &'a Rewrite,
-    trace: Trace,
+    /// `None` if they are those of the call that it was made for.
+    trace: Option<Trace>,
 }
 
 impl Rewrite {
@@ -29,8 +30,11 @@ impl Rewrite {
     }
 
     pub(crate) fn following(&self, recorded: &Trace) -> Following<'_> {
-        let mut trace = lock(&self.spare).take().unwrap_or_else(|| self.rewritten.trace.clone());
-        self.rewritten.follow(recorded, &mut trace);
+        let trace = (!self.rewritten.has_values_of(recorded)).then(|| {
+            let mut copy = lock(&self.spare).take().unwrap_or_else(|| self.rewritten.trace.clone());
+            self.rewritten.follow(recorded, &mut copy);
+            copy
+        });
         Following { of: self, trace }
     }
 }
@@ -39,12 +43,14 @@ impl Deref for Following<'_> {
     type Target = Trace;
 
     fn deref(&self) -> &Trace {
-        &self.trace
+        self.trace.as_ref().unwrap_or(&self.of.rewritten.trace)
     }
 }
 
 impl Drop for Following<'_> {
     fn drop(&mut self) {
-        *lock(&self.of.spare) = Some(std::mem::take(&mut self.trace));
+        if let Some(copy) = self.trace.take() {
+            *lock(&self.of.spare) = Some(copy);
+        }
     }
 }
