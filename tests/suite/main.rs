@@ -11,10 +11,10 @@ mod checkpoints;
 mod contract;
 mod custom;
 mod custom_errors;
-#[cfg(target_os = "linux")]
 mod derived;
 #[path = "../../torch-llm/src/tests/draws.rs"]
 mod draws;
+#[cfg(target_os = "linux")]
 mod drivers;
 mod embedding;
 mod exits;
