@@ -117,7 +117,8 @@ pub(crate) struct Graph<'a> {
 
 impl<'a> Graph<'a> {
     pub(crate) fn new(recorded: &'a Trace, shaped: &impl Shaped, target: &'a Target) -> Self {
-        let mut operands = Vec::with_capacity(2 * recorded.nodes.len());
+        let edges: usize = recorded.nodes.iter().map(|node| node.operands.len()).sum();
+        let mut operands = Vec::with_capacity(edges * 3 / 2);
         let node = |(id, node): (NodeId, &crate::ir::Node)| {
             let (first, mut next) = (operands.len(), recorded.geometry.extent(id).first_value);
             for (position, edge) in node.operands.iter().enumerate() {
@@ -316,12 +317,17 @@ impl<'a> Graph<'a> {
             let (id, before) = (self.order[at], self.len());
             self.current = id;
             visit(self, id);
-            added.extend((before..self.len()).map(|new| (at, new as NodeId)));
+            for new in before..self.len() {
+                added.push((at, new as NodeId));
+            }
         }
         if !added.is_empty() {
-            let (mut order, mut added) = (Vec::new(), added.into_iter().peekable());
+            let mut order = Vec::with_capacity(self.order.len() + added.len());
+            let mut added = added.into_iter().peekable();
             for (at, &id) in self.order.iter().enumerate() {
-                order.extend(std::iter::from_fn(|| added.next_if(|it| it.0 == at)).map(|it| it.1));
+                while let Some((_, new)) = added.next_if(|it| it.0 == at) {
+                    order.push(new);
+                }
                 order.push(id);
             }
             self.order = order;

@@ -8,12 +8,13 @@
 use rustc_hash::FxHashMap;
 use torch_shaders::MapOp;
 
-use crate::graph::{Graph, Value};
+use crate::graph::{Graph, Node, Value};
 use crate::ir::NodeId;
 use crate::prims::{FusedMlp, Hidden, Map, Matmul, Prim, Term};
 
 pub(super) fn apply(graph: &mut Graph) {
-    if !FusedMlp::suits(graph.target) {
+    let is_tall = |node: &Node| matches!(node.prim, Prim::Matmul(_)) && node.numel as usize >= FusedMlp::MIN_ROWS;
+    if !FusedMlp::suits(graph.target) || !graph.has(is_tall) {
         return;
     }
     graph.replace_each(|graph, id| {

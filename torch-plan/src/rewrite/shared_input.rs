@@ -13,7 +13,7 @@ pub(super) fn apply(graph: &mut Graph) {
     let mut recent = VecDeque::new();
     graph.visit(|graph, id| {
         let Prim::Matmul(matmul) = graph.prim(id) else { return };
-        let [input, weight] = [0, 1].map(|at| graph.operands(id)[at]);
+        let (input, weight) = (graph.operands(id)[0], &graph.operands(id)[1]);
         let [batch, rows, _] = matmul.left_sizes(input.shape());
         let is_small = batch == 1 && rows <= 256 && weight.numel() <= 1 << if rows <= 16 { 22 } else { 19 };
         if !is_small || !graph.is_whole(input) {

@@ -98,7 +98,7 @@ impl Tiling {
             usable.clone().map(|&(tile, _)| tile).rfind(filled).filter(|_| is_small(sizes));
         let room = MAX_SCRATCH_BYTES.min(target.page_bytes.into());
         let spills = |tile: Tile| tile.is_crowded() && !target.has(FastPath::ManyRegisters);
-        let mut all = Vec::new();
+        let mut all = Vec::with_capacity(TILES.len() * PARTS.len());
         for &(tile, mut cost) in usable {
             match right {
                 // A quantised model has few shapes, which are worth a tile each.
@@ -107,7 +107,9 @@ impl Tiling {
                 Elements::Padded(..) if tile.size()[0] < 32 => cost.work *= 2.0,
                 _ => {}
             }
-            for tiling in PARTS.map(|parts| Self { tile, parts }) {
+            let steps = sizes.k.div_ceil(tile.depth).max(1);
+            for parts in PARTS.into_iter().take_while(|&parts| parts <= steps) {
+                let tiling = Self { tile, parts };
                 let is_split = tiling.parts > 1;
                 let has_empty_part = sizes.k.div_ceil(tiling.part_k(sizes)) < tiling.parts;
                 if !is_split || (tiling.scratch_bytes(sizes) <= room && !has_empty_part) {

@@ -52,6 +52,8 @@ impl Hidden {
 }
 
 impl FusedMlp {
+    pub(crate) const MIN_ROWS: usize = 4096;
+
     pub(crate) const MAX_HIDDEN: usize = 5;
 
     /// Whether a page holds the largest scratch, and workgroup memory holds what passes between layers.
@@ -62,7 +64,7 @@ impl FusedMlp {
 
     /// Whether a product of these sizes can be a layer. With fewer rows, the cache holds what passes between layers.
     pub(crate) fn takes([rows, inputs, outputs]: [usize; 3]) -> bool {
-        rows >= 4096 && inputs.max(outputs) <= 64
+        rows >= Self::MIN_ROWS && inputs.max(outputs) <= 64
     }
 }
 
