@@ -80,6 +80,12 @@ impl Hash for Node {
             self.operands.iter().fold(0u64, |all, edge| all.rotate_left(19) ^ u64::from(edge.node));
         state.write_u64(sources << 4 | (self.dtype as u64) << 1 | u64::from(self.output));
     }
+
+    /// A long trace is told apart by a sample of its nodes. The last is among them, and names its operands by position.
+    fn hash_slice<H: Hasher>(nodes: &[Self], state: &mut H) {
+        const SAMPLES: usize = 64;
+        nodes.iter().rev().step_by(1 + nodes.len() / SAMPLES).for_each(|node| node.hash(state));
+    }
 }
 
 /// A use of one node by another.

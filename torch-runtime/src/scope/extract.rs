@@ -132,7 +132,8 @@ impl Extraction {
             Entry::Vacant(first) => {
                 first.insert(self.recorded.len() as NodeId);
                 self.memory.inputs.push(block.clone());
-                let is_weight = from.nodes[at as usize].prim == Input { is_weight: true }.into();
+                let is_weight =
+                    matches!(from.nodes[at as usize].prim, Prim::Input(Input { is_weight: true }));
                 self.append(from, at, &Input { is_weight }.into(), &[]);
             }
         }

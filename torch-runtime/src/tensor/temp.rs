@@ -191,7 +191,11 @@ impl<'s> Scope<'s> {
         operands: &[Temp],
     ) -> Temp<'s> {
         debug_assert!(operands.iter().all(|operand| operand.handle.scope == self.id));
-        let views: SmallVec<[ViewId; 8]> = operands.iter().map(|it| it.handle.view).collect();
+        // This loop is much quicker than `collect`, and every op comes through here.
+        let mut views = SmallVec::<[ViewId; 8]>::new();
+        for operand in operands {
+            views.push(operand.handle.view);
+        }
         Temp::new(with_stack(|stack| stack.push(self.id, prim.into(), dtype, shape, &views)))
     }
 }
