@@ -1,12 +1,14 @@
 //! Times the benchmark workloads through the public API, and checks each result.
 
 mod compared;
+#[path = "../common/kernels.rs"]
 mod kernels;
 mod models;
 mod ops;
 mod ragged;
 mod shapes;
 mod training;
+mod trials;
 mod workload;
 
 use std::process::ExitCode;
@@ -99,7 +101,7 @@ fn parse_arguments() -> Result<Arguments> {
 fn run(arguments: &Arguments, mut start: Instant) -> Result<()> {
     eprintln!("{}", torch::Device::current()?.name());
     if arguments.kernels {
-        kernels::show_trials();
+        trials::show();
     }
     for name in &arguments.names {
         match workloads().find(|workload| workload.name == name) {
@@ -145,7 +147,7 @@ fn measure(workload: &Workload, arguments: &Arguments, start: Instant) -> Result
     let (name, plain) = (workload.name, workload.time(&mut prepared.call)?);
     let (dispatches, peak_bytes) = prepared.costs();
     if arguments.kernels {
-        kernels::list(&mut prepared);
+        kernels::list(|| drop((prepared.call)()));
     }
     if arguments.profile {
         profile(&mut prepared, workload.calls_per_batch);

@@ -1,0 +1,112 @@
+//! Times an ONNX model in halves, and compares its result with a reference. `benches/published_models.py` runs this.
+
+#[path = "common/kernels.rs"]
+mod kernels;
+
+use std::time::{Duration, Instant};
+
+use lexopt::prelude::*;
+use torch::prelude::*;
+use torch::{Device, DeviceOptions, FastPath, wgpu};
+
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+const USAGE: &str = "\
+Usage: published [--device native|no-matrix-units|portable] [--kernels | --plan] STEM
+
+Runs STEM.onnx on STEM.in.npy, compares with STEM.out.npy, and prints a line of JSON.
+  --kernels   also prints the GPU time of each kernel
+  --plan      prints the plan, and runs nothing";
+
+const WARM_UP: Duration = Duration::from_millis(250);
+const BATCHES: usize = 9;
+const CALLS_PER_BATCH: u32 = 10;
+
+fn main() -> Result<()> {
+    let start = Instant::now();
+    let (mut device, mut stem) = ("native".to_owned(), None);
+    let (mut lists_kernels, mut only_plans) = (false, false);
+    let mut parser = lexopt::Parser::from_env();
+    while let Some(argument) = parser.next()? {
+        match argument {
+            Long("device") => device = parser.value()?.string()?,
+            Long("kernels") => lists_kernels = true,
+            Long("plan") => only_plans = true,
+            Value(path) => stem = Some(path.string()?),
+            _ => return Err(format!("{}\n\n{USAGE}", argument.unexpected()).into()),
+        }
+    }
+    let stem = stem.ok_or(USAGE)?;
+    open(&device)?.set_default();
+
+    let x = torch::npy::load(format!("{stem}.in.npy"))?.to_dtype(DType::F16);
+    let model = torch_onnx::Options::default().half(true).open(format!("{stem}.onnx"))?;
+    let call = |x: &Tensor| model.run([("x", x)]).map(|outputs| outputs[0].clone());
+    if only_plans {
+        println!("{}", torch::dry_run(|| call(&x)).describe());
+        return Ok(());
+    }
+    let result = call(&x)?.try_to_vec::<f32>()?;
+    let cold_seconds = start.elapsed().as_secs_f64();
+    let error = distance(&result, &torch::npy::load(format!("{stem}.out.npy"))?.try_to_vec()?);
+
+    let micros = time(|| Ok(call(&x).map(drop)?))?;
+    let before = torch::counters().dispatches;
+    call(&x)?;
+    let dispatches = torch::counters().dispatches - before;
+    let mut capture = torch::capture(&[("x", &x)], |inputs| Vec::from_iter(call(&inputs[0])))?;
+    let graph_micros = time(|| Ok(capture.replay(&[&x]).map(drop)?))?;
+    if lists_kernels {
+        kernels::list(|| drop(call(&x)));
+    }
+    let figures = serde_json::json!({
+        "micros": micros, "graph_micros": graph_micros, "dispatches": dispatches,
+        "cold_seconds": cold_seconds, "error": error,
+    });
+    println!("{figures}");
+    Ok(())
+}
+
+/// `no-matrix-units` is what DX12, AMD, Intel and Apple give: subgroups, halves and 32 KiB of workgroup memory.
+fn open(kind: &str) -> Result<Device> {
+    let options = DeviceOptions::default();
+    match kind {
+        "native" => return Ok(Device::with_options(options)?),
+        "portable" => return Ok(Device::with_options(options.portable(true))?),
+        "no-matrix-units" => {}
+        _ => return Err(format!("there is no device {kind:?}\n\n{USAGE}").into()),
+    }
+    let instance =
+        wgpu::Instance::new(wgpu::InstanceDescriptor::new_without_display_handle_from_env());
+    let adapter = pollster::block_on(instance.request_adapter(&wgpu::RequestAdapterOptions {
+        power_preference: wgpu::PowerPreference::HighPerformance,
+        ..Default::default()
+    }))?;
+    let mut descriptor = Device::raise_descriptor(&adapter, Default::default());
+    let bytes = &mut descriptor.required_limits.max_compute_workgroup_storage_size;
+    *bytes = (*bytes).min(32 << 10);
+    let (device, queue) = pollster::block_on(adapter.request_device(&descriptor))?;
+    let options = options.without(FastPath::MatrixUnits);
+    Ok(Device::from_wgpu_with(device, queue, Some(&adapter), options)?)
+}
+
+/// The microseconds of a warm call: the median of batches that each end in a sync.
+fn time(mut call: impl FnMut() -> Result<()>) -> Result<f64> {
+    let (mut times, start) = (Vec::new(), Instant::now());
+    while times.len() < BATCHES {
+        let began = Instant::now();
+        (0..CALLS_PER_BATCH).try_for_each(|_| call())?;
+        torch::synchronize();
+        times.extend((began - start > WARM_UP).then(|| began.elapsed() / CALLS_PER_BATCH));
+    }
+    times.sort();
+    Ok(times[BATCHES / 2].as_secs_f64() * 1e6)
+}
+
+/// ‖result − expected‖ / ‖expected‖.
+fn distance(result: &[f32], expected: &[f32]) -> f64 {
+    assert_eq!(result.len(), expected.len(), "the result has another size than the reference");
+    let square = |value: f32| f64::from(value).powi(2);
+    let apart: f64 = result.iter().zip(expected).map(|(a, b)| square(a - b)).sum();
+    (apart / expected.iter().copied().map(square).sum::<f64>()).sqrt()
+}
