@@ -1,4 +1,4 @@
-//! The recurrent kernel against an LSTM in `f64`, and against the steps that a gradient spells out.
+//! The recurrent kernel against an LSTM in `f64`, and its gradients against those of the steps spelt out.
 
 use torch::Recurrence;
 use torch::prelude::*;
@@ -50,22 +50,96 @@ fn a_reversed_lstm_stops_at_each_length() {
     });
 }
 
-#[test]
-fn a_gru_is_the_same_with_a_gradient() {
-    alone(|| {
-        let [x, into, within, bias, first] =
-            [&[4, 5, 3][..], &[60, 3], &[60, 20], &[2, 60], &[5, 20]].map(torch::randn);
-        for is_reversed in [false, true] {
-            let [fused, spelt_out] = scope!(<x, into, within, bias, first> {
-                let layer = Recurrence::new(into, within * 0.2).bias(bias.i(0), bias.i(1));
-                let layer = layer.reverse(is_reversed).lengths(torch::tensor(&LENGTHS, [5]));
-                escape!([x, x.with_grad()].map(|x| {
-                    let (all, last) = x.gru(layer, first);
-                    torch::cat(&[all, last.unsqueeze(0)], 0).detach()
-                }))
-            });
-            assert_close("a GRU", &values(&fused), &values(&spelt_out), 1e-5);
+/// A layer's outputs and last states as one tensor, a step at a time. `gates` tells its kind, and 0 is `relu`.
+fn spelt_out<'s>(
+    gates: usize,
+    [x, into, within, bias, first]: [Temp<'s>; 5],
+    is_reversed: bool,
+) -> Temp<'s> {
+    let (mut states, mut all) = ([first.i(0), first.i(1)], vec![first.i(0); 4]);
+    let gate = |all: Temp<'s>, at: usize| all.narrow(1, 6 * at, 6);
+    for time in (0..4).map(|step| if is_reversed { 3 - step } else { step }) {
+        let [hidden, cell] = states;
+        let (input, own) = (x.i(time).linear(into) + bias.i(0), hidden.linear(within) + bias.i(1));
+        let opened = |at| gate(input + own, at).sigmoid();
+        let next = match gates {
+            0 => [(input + own).relu(), cell],
+            1 => [(input + own).tanh(), cell],
+            3 => [(gate(input, 2) + opened(0) * gate(own, 2)).tanh().lerp(hidden, opened(1)), cell],
+            _ => {
+                let cell = opened(1) * cell + opened(0) * gate(input + own, 2).tanh();
+                [opened(3) * cell.tanh(), cell]
+            }
+        };
+        let is_running = x.scope().tensor(&LENGTHS, [5, 1]).gt(time);
+        all[time] = is_running.where_cond(next[0], 0);
+        states = [0, 1].map(|at| is_running.where_cond(next[at], states[at]));
+    }
+    all.extend(&states[..if gates == 4 { 2 } else { 1 }]);
+    torch::stack(&all, 0)
+}
+
+fn as_one_node<'s>(
+    gates: usize,
+    [x, into, within, bias, first]: [Temp<'s>; 5],
+    is_reversed: bool,
+) -> Temp<'s> {
+    let layer = Recurrence::new(into, within).bias(bias.i(0), bias.i(1)).reverse(is_reversed);
+    let layer = layer.lengths(x.scope().tensor(&LENGTHS, [5]));
+    let (all, last) = match gates {
+        0 => x.rnn_relu(layer, first.i(0)),
+        1 => x.rnn_tanh(layer, first.i(0)),
+        3 => x.gru(layer, first.i(0)),
+        _ => {
+            let (all, (hidden, cell)) = x.lstm(layer, (first.i(0), first.i(1)));
+            return torch::cat(&[all, torch::stack(&[hidden, cell], 0)], 0);
         }
+    };
+    torch::cat(&[all, last.unsqueeze(0)], 0)
+}
+
+#[test]
+fn first_and_second_gradients_are_those_of_the_steps() {
+    for (gates, is_reversed) in [(0, false), (1, true), (3, false), (4, true)] {
+        let (rows, mut rng) = (6 * usize::max(gates, 1), Rng::new(2));
+        let given = [&[4, 5, 3][..], &[rows, 3], &[rows, 6], &[2, rows], &[2, 5, 6]]
+            .map(|shape| Dense::random(shape, &mut rng).map(|it| it / 2.0));
+        let [ours, expected] = [as_one_node, spelt_out].map(|layer| {
+            alone(|| {
+                let params = given.each_ref().map(|it| Param::new(it.upload()));
+                let results = scope!({
+                    let mut operands = params.each_ref().map(|it| lift!(it));
+                    operands[0] = operands[0].with_grad();
+                    let results = layer(gates, operands, is_reversed);
+                    let loss = (results.cumsum(0) + 0.5).square().sum();
+                    let [slope] = torch::autograd::grad(loss, [operands[0]]);
+                    (loss + slope.square().sum()).backward();
+                    escape!(results.detach())
+                });
+                let grads = params.iter().flat_map(|it| values(&it.grad().unwrap()));
+                grads.chain(values(&results)).collect::<Vec<_>>()
+            })
+        });
+        assert_close(&format!("{gates} gates, {is_reversed}"), &ours, &expected, 1e-4);
+    }
+}
+
+#[test]
+fn a_training_step_takes_three_dispatches_for_each_time_step() {
+    alone(|| {
+        let [into, within] = [4, 8].map(|cols| Param::new(torch::ones([32, cols])));
+        let run = |steps: usize| {
+            let x = torch::ones([steps, 20, 4]);
+            let work = counted(|| {
+                scope!(<x, into, within> {
+                    let zeros = torch::zeros([20, 8]);
+                    x.lstm(Recurrence::new(into, within), (zeros, zeros)).0.sum().backward();
+                })
+            });
+            work.dispatches
+        };
+        run(30);
+        assert_eq!(run(60) - run(30), 90);
     });
 }
 

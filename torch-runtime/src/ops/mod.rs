@@ -28,6 +28,7 @@ mod pool;
 mod quantized;
 mod ranges;
 mod recurrent;
+mod recurrent_back;
 mod reduce;
 mod resize;
 mod rotary;

@@ -1,9 +1,10 @@
-//! Recurrent layers over sequences: one primitive, or for a gradient, each step spelt out.
+//! Recurrent layers over sequences, each one primitive.
 
 use torch_macros::tensor_ops;
 use torch_plan::prims::{self, Cell};
 use torch_shaders::DType;
 
+use super::recurrent_back::gradients;
 use super::{cat, stack};
 use crate::autocast::Floats;
 use crate::tensor::{Temp, misuse};
@@ -116,18 +117,24 @@ impl<'s> Temp<'s> {
         let given = [added, layer.weight_hh, states, lengths.unwrap_or(added.detach())];
         let scope = self.scope().innermost(&given.map(Into::into));
         let (given, has_lengths) = (given.map(|it| scope.bring(it.into())), lengths.is_some());
+        let last_states = if cell == Cell::Lstm { 2 } else { 1 };
         let results = if added.numel() == 0 {
-            Self::unrolled(given, cell, is_reversed, has_lengths).to_dtype(self.dtype())
+            cat(&[given[0].narrow(2, 0, hidden), given[2].narrow(0, 0, last_states)], 0)
         } else {
             let operands = given.map(|it| it.detach().in_memory());
-            let shape = [steps + if cell == Cell::Lstm { 2 } else { 1 }, batch, hidden];
+            let (operands, shape) =
+                (&operands[..3 + usize::from(has_lengths)], [steps + last_states, batch, hidden]);
             let prim = prims::Recurrent { cell, is_reversed };
-            scope
-                .record(prim, self.dtype(), shape.into(), &operands[..3 + usize::from(has_lengths)])
-                .differentiated_as(given, move |given| {
-                    Temp::unrolled(given, cell, is_reversed, has_lengths)
-                })
+            scope.record(prim, DType::F32, shape.into(), operands).with_backward(
+                given,
+                move |grad, [added, weight, states, lengths], results| {
+                    let (operands, own) = ([added, weight, states], has_lengths.then_some(lengths));
+                    let [added, weight, states] = gradients(prim, operands, own, [results, grad]);
+                    [added, weight, states, lengths]
+                },
+            )
         };
+        let results = results.to_dtype(self.dtype());
         [results.narrow(0, 0, steps), results.select(0, steps), results.select(0, -1)]
     }
 
@@ -168,50 +175,5 @@ impl<'s> Temp<'s> {
             }
         }
         [steps, batch, hidden]
-    }
-
-    /// What the primitive gives, from its own operands.
-    fn unrolled(
-        [added, weight, states, lengths]: [Self; 4],
-        cell: Cell,
-        is_reversed: bool,
-        has_lengths: bool,
-    ) -> Self {
-        let (steps, weight, mut states) =
-            (added.size(0), weight.widened(), [0, 1].map(|at| states.select(0, at)));
-        let size = weight.size(1);
-        let gate = |all: Self, at: usize| all.narrow(1, at * size, size);
-        let mut outputs = vec![added.narrow(0, 0, 0).narrow(2, 0, size)];
-        for step in 0..steps {
-            let time = if is_reversed { steps - 1 - step } else { step };
-            let [hidden, carried] = states;
-            let (input, own) = (added.select(0, time), hidden.linear(weight));
-            let next = match cell {
-                Cell::Tanh => [(input + own).tanh(), carried],
-                Cell::Relu => [(input + own).relu(), carried],
-                Cell::Gru => {
-                    let [reset, update] =
-                        [0, 1].map(|at| (gate(input, at) + gate(own, at)).sigmoid());
-                    let candidate = (gate(input, 2) + reset * (gate(own, 2) + carried)).tanh();
-                    [candidate + update * (hidden - candidate), carried]
-                }
-                Cell::Lstm => {
-                    let all = input + own;
-                    let [input, forget, output] = [0, 1, 3].map(|at| gate(all, at).sigmoid());
-                    let memory = forget * carried + input * gate(all, 2).tanh();
-                    [output * memory.tanh(), memory]
-                }
-            };
-            let is_running = has_lengths.then(|| lengths.gt(time).unsqueeze(1));
-            outputs.push(is_running.map_or(next[0], |it| it.where_cond(next[0], 0)).unsqueeze(0));
-            states =
-                is_running.map_or(next, |it| [0, 1].map(|at| it.where_cond(next[at], states[at])));
-        }
-        if is_reversed {
-            outputs.reverse();
-        }
-        outputs
-            .extend(states[..1 + usize::from(cell == Cell::Lstm)].iter().map(|it| it.unsqueeze(0)));
-        cat(&outputs, 0)
     }
 }
