@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 
+use crate::math::Imports;
 use crate::op::rounded;
 use crate::{
     Addressing, Destination, Expr, Indexed, Level, Program, QuadLayout, Store, ValueId, Width,
@@ -17,15 +18,17 @@ pub(crate) struct Emitter<'a> {
     program: &'a Program,
     done: HashSet<(ValueId, u32)>,
     text: String,
+    pub(crate) imports: Imports,
 }
 
 impl<'a> Emitter<'a> {
     pub(crate) fn new(program: &'a Program) -> Self {
-        Self { program, done: HashSet::new(), text: String::new() }
+        Self { program, done: HashSet::new(), text: String::new(), imports: Imports::default() }
     }
 
+    /// The statements that were not taken, after the imports of all.
     pub(crate) fn finish(self) -> String {
-        self.text
+        self.imports.line() + &self.text
     }
 
     /// Gives the statements so far. Those that follow still use their values.
@@ -97,15 +100,16 @@ impl<'a> Emitter<'a> {
         };
         let lanes = match &value.expr {
             Expr::Arg(_) => unreachable!("arguments are used in place"),
-            Expr::Reduce(..) => vec![rounded(value.dtype, format!("reduced{id}"))],
+            Expr::Reduce(..) => {
+                vec![rounded(value.dtype, format!("reduced{id}"), &mut self.imports)]
+            }
             Expr::Product | Expr::Partner => {
                 let name = if value.expr == Expr::Product { "product" } else { "partner" };
-                match wide {
-                    true => LANES
-                        .map(|lane| rounded(value.dtype, format!("{name}{item}.{lane}")))
-                        .into(),
-                    false => vec![rounded(value.dtype, format!("{name}{item}"))],
-                }
+                let lanes = match wide {
+                    true => LANES.map(|lane| format!("{name}{item}.{lane}")).into(),
+                    false => vec![format!("{name}{item}")],
+                };
+                lanes.into_iter().map(|it| rounded(value.dtype, it, &mut self.imports)).collect()
             }
             Expr::Address(access) => {
                 let typed = |address| format!("{}({address})", value.dtype.register());
@@ -130,7 +134,7 @@ impl<'a> Emitter<'a> {
                     .collect();
                 let lane = |lane: usize| {
                     let scalars: Vec<_> = operands.iter().map(|all| all[lane].clone()).collect();
-                    op.wgsl(from, value.dtype, &scalars)
+                    op.wgsl(from, value.dtype, &scalars, &mut self.imports)
                 };
                 (0..operands[0].len()).map(lane).collect()
             }

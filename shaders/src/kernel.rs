@@ -4,7 +4,7 @@ use crate::binding::Usage;
 use crate::template::Vars;
 use crate::{
     Addressing, Binding, Body, CooperativeLinear, DType, Destination, Expr, Level, Linear, Program,
-    QuadLayout, Width, emulation, math, wgsl,
+    QuadLayout, Width, math, wgsl,
 };
 
 /// The argument words that end every kernel's: a 0 that no compiler can see, and the first of the
@@ -44,6 +44,8 @@ pub struct Features {
     pub emulated: bool,
     /// Whether the device can add to an `f32` atomically.
     pub float_atomics: bool,
+    /// Whether the kernel's addresses divide by [reciprocals](crate::reciprocal), in products of 64 bits.
+    pub reciprocals: bool,
     /// Whether long loops stay loops. FXC takes many seconds over the unrolled ones.
     pub rolled_loops: bool,
     /// Whether a thread has only about 128 registers, and so loads nothing ahead of its use.
@@ -77,8 +79,10 @@ impl KernelSpec {
     /// The kernel reads and writes only inside its bindings, and every loop ends, provided that the argument words
     /// describe the tensors that are bound.
     pub fn wgsl(&self) -> String {
-        let vars =
-            Vars::default().set("CHECKED", self.features.bounds_checks).set("PAGES", self.pages());
+        let Features { bounds_checks, reciprocals, cooperative, emulated, .. } = self.features;
+        let vars = Vars::default()
+            .set_each(["CHECKED", "RECIPROCALS"], [bounds_checks, reciprocals])
+            .set("PAGES", self.pages());
         let mut source = self.args() + &vars.render(wgsl::common::ENTRY);
         let (mut page, mut quads) = (0, Vec::new());
         for (position, (binding, usage)) in self.bindings.iter().zip(self.usages()).enumerate() {
@@ -88,12 +92,9 @@ impl KernelSpec {
             page += binding.pages();
         }
         source += &self.body.wgsl(&self.programs, &quads, self.features);
-        if self.features.emulated && self.body.is_cooperative() {
-            source = emulation::without_matrix_units(&source);
-        } else if self.features.cooperative && !self.features.emulated && self.has_native_halves() {
-            source += wgsl::common::NATIVE_ROUNDING;
-        }
-        self.directives() + &math::functions_called_by(&source) + &source
+        let rounds_natively = cooperative && !emulated && self.has_native_halves();
+        let own = if rounds_natively { wgsl::common::NATIVE_ROUNDING } else { "" };
+        self.directives() + &math::linked(&source, own)
     }
 
     /// Whether the kernel uses the type `f16`.
@@ -248,6 +249,7 @@ mod tests {
                     cooperative: true,
                     emulated: false,
                     float_atomics: false,
+                    reciprocals: false,
                     rolled_loops: false,
                     lean: false,
                     bounds_checks: false,

@@ -10,7 +10,6 @@ mod body;
 mod bundle;
 mod dtype;
 mod emit;
-mod emulation;
 mod kernel;
 mod math;
 mod op;

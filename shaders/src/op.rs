@@ -2,6 +2,7 @@
 //! Anything longer than an expression is a function in `common/math.wgsl`.
 
 use crate::DType;
+use crate::math::Imports;
 
 /// An operation on one, two or three scalars. The variants are named after PyTorch's ops.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -85,21 +86,28 @@ impl MapOp {
     }
 
     /// The WGSL for this op on the operands `x`, the first of which has the dtype `from`.
-    pub(crate) fn wgsl(self, from: DType, to: DType, x: &[String]) -> String {
+    pub(crate) fn wgsl(
+        self,
+        from: DType,
+        to: DType,
+        x: &[String],
+        imports: &mut Imports,
+    ) -> String {
         let call = |name: &str| format!("{name}({})", x.join(", "));
-        let typed = |name: &str| call(&format!("{name}_{}", from.register()));
+        let mut library = |name: &str| imports.call(name, x);
+        let typed = |name: &str| format!("{name}_{}", from.register());
         let infix = |sign: &str| format!("{} {sign} {}", x[0], x[1]);
         let float = from.is_floating_point();
         let result = match self {
             Self::Cast if from == to => return x[0].clone(),
-            Self::Cast if to == DType::Bool && float => format!("u32({})", call("is_nonzero")),
+            Self::Cast if to == DType::Bool && float => format!("u32({})", library("is_nonzero")),
             Self::Cast if to == DType::Bool => format!("u32({} != 0)", x[0]),
             Self::Cast => call(to.register()),
             Self::Neg if from == DType::U32 => format!("0u - {}", x[0]),
             Self::Neg => format!("-{}", x[0]),
             Self::Abs => call("abs"),
             Self::Sign if from == DType::U32 => format!("min({}, 1u)", x[0]),
-            Self::Sign if float => typed("sign"),
+            Self::Sign if float => library(&typed("sign")),
             Self::Sign => call("sign"),
             Self::Floor | Self::Round | Self::Trunc if !float => x[0].clone(),
             Self::Floor => call("floor"),
@@ -107,67 +115,67 @@ impl MapOp {
             Self::Trunc => call("trunc"),
             Self::Not if from == DType::Bool => format!("{} ^ 1u", x[0]),
             Self::Not => format!("~{}", x[0]),
-            Self::Exp => typed("exp"),
-            Self::Exp2 => typed("exp2"),
-            Self::Log2 => typed("log2"),
-            Self::Log10 => typed("log10"),
-            Self::Expm1 => typed("expm1"),
-            Self::Log1p => typed("log1p"),
-            Self::Log => typed("log"),
-            Self::Sqrt => typed("sqrt"),
+            Self::Exp => library(&typed("exp")),
+            Self::Exp2 => library(&typed("exp2")),
+            Self::Log2 => library(&typed("log2")),
+            Self::Log10 => library(&typed("log10")),
+            Self::Expm1 => library(&typed("expm1")),
+            Self::Log1p => library(&typed("log1p")),
+            Self::Log => library(&typed("log")),
+            Self::Sqrt => library(&typed("sqrt")),
             Self::Rsqrt => call("inverseSqrt"),
-            Self::Sin => typed("sin"),
-            Self::Cos => typed("cos"),
-            Self::Tanh => typed("tanh"),
-            Self::Erf => typed("erf"),
-            Self::Sigmoid => typed("sigmoid"),
-            Self::Relu if float => typed("relu"),
+            Self::Sin => library(&typed("sin")),
+            Self::Cos => library(&typed("cos")),
+            Self::Tanh => library(&typed("tanh")),
+            Self::Erf => library(&typed("erf")),
+            Self::Sigmoid => library(&typed("sigmoid")),
+            Self::Relu if float => library(&typed("relu")),
             Self::Relu => format!("max({}, 0)", x[0]),
-            Self::Gelu => typed("gelu"),
-            Self::GeluTanh => typed("gelu_tanh"),
-            Self::IsNan if float => format!("u32({})", call("is_nan")),
+            Self::Gelu => library(&typed("gelu")),
+            Self::GeluTanh => library(&typed("gelu_tanh")),
+            Self::IsNan if float => format!("u32({})", library("is_nan")),
             Self::IsNan => "0u".to_owned(),
             Self::Add if to == DType::Bool => infix("|"),
             Self::Add => infix("+"),
             Self::Sub => infix("-"),
             Self::Mul => infix("*"),
-            Self::Div => typed("div"),
-            Self::Fmod => typed("fmod"),
-            Self::Remainder => typed("remainder"),
-            Self::FloorDivide => typed("floor_divide"),
-            Self::Pow => typed("pow"),
-            Self::Atan2 => typed("atan2"),
+            Self::Div => library(&typed("div")),
+            Self::Fmod => library(&typed("fmod")),
+            Self::Remainder => library(&typed("remainder")),
+            Self::FloorDivide => library(&typed("floor_divide")),
+            Self::Pow => library(&typed("pow")),
+            Self::Atan2 => library(&typed("atan2")),
             Self::And => infix("&"),
             Self::Or => infix("|"),
             Self::Xor => infix("^"),
-            Self::ShiftLeft => typed("shift_left"),
-            Self::ShiftRight => typed("shift_right"),
-            Self::Maximum | Self::ClampMin if float => typed("max"),
+            Self::ShiftLeft => library(&typed("shift_left")),
+            Self::ShiftRight => library(&typed("shift_right")),
+            Self::Maximum | Self::ClampMin if float => library(&typed("max")),
             Self::Maximum | Self::ClampMin => call("max"),
-            Self::Minimum | Self::ClampMax if float => typed("min"),
+            Self::Minimum | Self::ClampMax if float => library(&typed("min")),
             Self::Minimum | Self::ClampMax => call("min"),
             Self::Eq => format!("u32({})", infix("==")),
             // Ordered `!=` is false for NaN on some backends.
-            Self::Ne if float => format!("u32({})", call("differs")),
+            Self::Ne if float => format!("u32({})", library("differs")),
             Self::Ne => format!("u32({})", infix("!=")),
             Self::Lt => format!("u32({})", infix("<")),
             Self::Le => format!("u32({})", infix("<=")),
             Self::Where => format!("select({}, {}, {} != 0u)", x[2], x[1], x[0]),
-            Self::Lerp if float => typed("lerp"),
+            Self::Lerp if float => library(&typed("lerp")),
             Self::Lerp => format!("{0} + {2} * ({1} - {0})", x[0], x[1], x[2]),
-            Self::RandomBits => call("threefry") + ".x",
-            Self::FractionOf => call("fraction_of"),
-            Self::Uniform => call("random_uniform"),
-            Self::Normal => call("random_normal"),
+            Self::RandomBits => library("threefry") + ".x",
+            Self::FractionOf => library("fraction_of"),
+            Self::Uniform => library("random_uniform"),
+            Self::Normal => library("random_normal"),
         };
-        rounded(to, result)
+        rounded(to, result, imports)
     }
 }
 
 /// Rounds a register to what `dtype` can store, so that fusing changes no result.
-pub(crate) fn rounded(dtype: DType, value: String) -> String {
+pub(crate) fn rounded(dtype: DType, value: String, imports: &mut Imports) -> String {
     match dtype {
-        DType::F16 => format!("round_to_f16({value})"),
+        DType::F16 => imports.call("round_to_f16", &[value]),
         _ => value,
     }
 }
@@ -186,7 +194,7 @@ pub enum ReduceOp {
 
 impl ReduceOp {
     /// The WGSL that combines two partial results.
-    pub(crate) fn wgsl(self, dtype: DType, a: &str, b: &str) -> String {
+    pub(crate) fn wgsl(self, dtype: DType, a: &str, b: &str, imports: &mut Imports) -> String {
         let op = match self {
             Self::Sum => MapOp::Add,
             Self::Prod => MapOp::Mul,
@@ -195,10 +203,10 @@ impl ReduceOp {
             Self::Peak => return format!("max({a}, {b})"),
         };
         let exact = dtype.accumulator();
-        op.wgsl(exact, exact, &[a.to_owned(), b.to_owned()])
+        op.wgsl(exact, exact, &[a.to_owned(), b.to_owned()], imports)
     }
 
-    /// The WGSL for the value that changes no result.
+    /// The WGSL for the value that changes no result. It may call `infinity`.
     pub(crate) fn identity(self, dtype: DType) -> &'static str {
         match (self, dtype) {
             (Self::Sum, DType::F32 | DType::F16) => "0.0f",

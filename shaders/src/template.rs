@@ -5,6 +5,12 @@
 //! whatever a driver decides about unrolling. `#for i in COUNT turning NAME` counts down where
 //! `NAME` is odd. `#loop i in COUNT` … `#end` does the same with each round in a block, or if `ROLLED`
 //! is set, writes a loop whose bound no compiler knows.
+//!
+//! `#each NAME in LIST` … `#end` repeats text for each word of a value, whose position is `INDEX`. `#include folder/file`
+//! fills in another template, and any words after that are its `ARRAYS`. `#import` names the functions of
+//! `common/math.wgsl` that a template calls.
+
+use crate::wgsl;
 
 /// WGSL with an entry point `main`, and the values that it names.
 ///
@@ -45,9 +51,10 @@ impl Template {
         Self { batch: Some(results), ..self }
     }
 
-    /// Says that the body uses cooperative matrices, and this much workgroup memory.
-    pub fn on_matrix_units(self, workgroup_bytes: u32) -> Self {
-        Self { cooperative_bytes: Some(workgroup_bytes), ..self }
+    /// Says that the body uses cooperative matrices, in this many subgroups and with this much workgroup memory.
+    pub fn on_matrix_units(self, subgroups: u32, workgroup_bytes: u32) -> Self {
+        let vars = self.vars.set("THREADS", 32 * subgroups);
+        Self { vars, cooperative_bytes: Some(workgroup_bytes), ..self }
     }
 
     /// The body's WGSL. Its own values hide those of `common` that have the same name.
@@ -134,6 +141,23 @@ impl Vars {
                         *out += "}\n";
                     }
                 }
+                ["#each", name, "in", list] => {
+                    let (body, _) = take_block(&mut lines);
+                    for (index, word) in self.get(list).to_owned().split_whitespace().enumerate() {
+                        self.0.extend([(name, word.to_owned()), ("INDEX", index.to_string())]);
+                        self.expand(body, out);
+                        self.0.truncate(self.0.len() - 2);
+                    }
+                }
+                ["#include", path, ref arrays @ ..] => {
+                    let found = wgsl::ALL.iter().find(|&&(known, _)| known == path);
+                    let (_, template) = found.expect("an included template exists");
+                    let mut names = String::new();
+                    self.substitute(&arrays.join(" "), &mut names);
+                    self.0.push(("ARRAYS", names.trim_end().to_owned()));
+                    self.expand(&template.lines().collect::<Vec<_>>(), out);
+                    self.0.pop();
+                }
                 [first, ..] if first.starts_with("//") => {}
                 _ => self.substitute(line, out),
             }
@@ -170,7 +194,7 @@ fn take_block<'a, T: AsRef<str>>(lines: &mut &'a [T]) -> (&'a [T], &'a [T]) {
     let (mut depth, mut middle) = (0, None);
     for (at, line) in all.iter().enumerate() {
         match line.as_ref().split_whitespace().next() {
-            Some("#if" | "#for" | "#loop") => depth += 1,
+            Some("#if" | "#for" | "#each" | "#loop") => depth += 1,
             Some("#else") if depth == 0 => middle = Some(at),
             Some("#end") if depth > 0 => depth -= 1,
             Some("#end") => {

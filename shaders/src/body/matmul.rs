@@ -294,7 +294,7 @@ pub(super) fn tiled(
             .set("FETCHED_QUADS", units.div_ceil(threads) * unit_quads);
         source += &(vars.clone().render(wgsl::matmul::OPERAND) + &vars.render(template));
     }
-    let load = |row_major| if row_major { "coopLoadT" } else { "coopLoad" };
+    let order = |row_major| if row_major { "rows" } else { "columns" };
     source
         + &match tile.unit {
             Unit::Thread(slices) => vars
@@ -309,8 +309,8 @@ pub(super) fn tiled(
             Unit::Subgroup => vars
                 .set("STEPS", depth / 16)
                 .set_each(
-                    ["LOAD_A", "LOAD_B"],
-                    [operands[0].along_k, !operands[1].along_k].map(load),
+                    ["A_ORDER", "B_ORDER"],
+                    [operands[0].along_k, !operands[1].along_k].map(order),
                 )
                 .render(wgsl::matmul::COOPERATIVE),
         }

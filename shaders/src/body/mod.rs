@@ -132,6 +132,7 @@ impl Body {
         let vars = Vars::default()
             .set("THREADS", THREADS)
             .set("SUBGROUPS", features.subgroups)
+            .set("EMULATED", features.emulated)
             .set("ROLLED", features.rolled_loops)
             .set("LEAN", features.lean);
         let program = || &programs[0];

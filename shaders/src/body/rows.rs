@@ -97,7 +97,8 @@ fn over_a_row(
             reduce(&mut emitter, passes, &reductions, &|store| pass_of(store) == depth);
         }
         for reduction @ Reduction { op, dtype, .. } in &reductions {
-            let (name, combine) = (reduction.function(), op.wgsl(*dtype, "a", "b"));
+            let (name, combine) =
+                (reduction.function(), op.wgsl(*dtype, "a", "b", &mut emitter.imports));
             functions.insert(name.clone(), team_reduction(vars, &name, dtype.register(), &combine));
         }
     }
@@ -142,12 +143,14 @@ fn reduce(
         for Reduction { id, op, operand, dtype } in reductions {
             for item in 0..items {
                 let lanes = emitter.lanes(*operand, item, Level::Element).into_iter();
-                let total = lanes.reduce(|a, b| format!("({})", op.wgsl(*dtype, &a, &b)));
+                let mut combine = |a: &str, b: &str| op.wgsl(*dtype, a, b, &mut emitter.imports);
+                let total = lanes.reduce(|a, b| format!("({})", combine(&a, &b)));
                 let (partial, identity) = (format!("partial{id}"), op.identity(*dtype));
                 // A branch here would draw the loads into it, and make each wait for the last.
                 let share =
                     format!("select({identity}, {}, inside{item})", total.unwrap_or_default());
-                emitter.line(format!("{partial} = {};", op.wgsl(*dtype, &partial, &share)));
+                let statement = format!("{partial} = {};", combine(&partial, &share));
+                emitter.line(statement);
             }
         }
         emitter.some_stores_of_items(items, stores);

@@ -2,16 +2,24 @@
 //!
 //! `conv/direct.wgsl` is [`conv::DIRECT`]. [`Vars`](crate::Vars) fills a template in.
 
-/// Declares a module for each folder, with a constant for each template. A template may join several files.
+/// Declares a module for each folder, with a constant for each template. A file with no name is only included by others.
 macro_rules! templates {
-    ($($visibility:vis $folder:ident { $($name:ident: $($file:literal)+,)* })*) => {$(
-        #[doc = concat!("The templates in `", stringify!($folder), "/`.")]
-        $visibility mod $folder {$(
-            #[doc = concat!($("`", $file, ".wgsl` "),+)]
-            $visibility const $name: &str =
-                concat!($(include_str!(concat!(stringify!($folder), "/", $file, ".wgsl"))),+);
-        )*}
-    )*};
+    ($($visibility:vis $folder:ident { $($($name:ident:)? $file:literal,)* })*) => {
+        $(
+            #[doc = concat!("The templates in `", stringify!($folder), "/`.")]
+            $visibility mod $folder {$($(
+                #[doc = concat!("`", $file, ".wgsl`")]
+                $visibility const $name: &str =
+                    include_str!(concat!(stringify!($folder), "/", $file, ".wgsl"));
+            )?)*}
+        )*
+
+        /// Each template, with its path as `#include` spells it.
+        pub(crate) const ALL: &[(&str, &str)] = &[$($((
+            concat!(stringify!($folder), "/", $file),
+            include_str!(concat!(stringify!($folder), "/", $file, ".wgsl")),
+        ),)*)*];
+    };
 }
 
 templates! {
@@ -29,7 +37,6 @@ templates! {
     pub(crate) common {
         BATCH_EPILOGUE: "batch_epilogue",
         BINDING: "binding",
-        EMULATION: "emulation",
         ENTRY: "entry",
         EPILOGUE: "epilogue",
         MATH: "math",
@@ -48,9 +55,16 @@ templates! {
     pub fft {
         STOCKHAM: "stockham",
     }
+    pub(crate) fragments {
+        "emulation",
+        "entry",
+        "factors",
+        "sums",
+    }
     pub image {
-        POOL: "pool" "plane",
-        RESIZE: "resize" "plane",
+        "plane",
+        POOL: "pool",
+        RESIZE: "resize",
     }
     pub(crate) map {
         MAIN: "main",

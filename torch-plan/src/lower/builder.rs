@@ -367,6 +367,7 @@ impl<'a> Builder<'a> {
                 cooperative: target.has(FastPath::MatrixUnits),
                 emulated: target.emulates_matrix_units,
                 float_atomics: target.has(FastPath::FloatAtomics),
+                reciprocals: self.fast_paths.has(FastPath::LongProducts),
                 rolled_loops: !target.has(FastPath::UnrolledLoops),
                 lean: !target.has(FastPath::ManyRegisters),
                 bounds_checks: target.bounds_checks,

@@ -42,7 +42,8 @@ fn as_one(launches: &[Launch], target: &Target) -> Option<Launch> {
     }
     args.extend([0; LAST_ARGS.len()]);
 
-    let (threads, features) = (parts[0].kernel.body.threads(), parts[0].kernel.features);
+    let (threads, mut features) = (parts[0].kernel.body.threads(), parts[0].kernel.features);
+    features.reciprocals = parts.iter().any(|it| it.kernel.features.reciprocals);
     // FXC's compile time grows with the length of a kernel.
     let is_possible = parts.iter().all(|it| it.kernel.body.threads() == threads)
         && !features.rolled_loops

@@ -55,6 +55,7 @@ fn row_sums(size: u32, filled: u32) -> String {
             cooperative: false,
             emulated: false,
             float_atomics: false,
+            reciprocals: false,
             rolled_loops: false,
             lean: false,
             bounds_checks: false,

@@ -2,6 +2,10 @@
 // has SHARES subgroups of 32. A fragment's elements can be reached only through memory, so the running
 // softmax and the running mix are kept by threads: 2 * SHARES for each query, each with part of every row.
 
+#include fragments/entry
+#include fragments/factors keys left values
+#include fragments/sums results
+
 const ROWS = 16u * $BANDS;
 const SUBGROUP_ROWS = 16u / $SHARES;
 // The length of a staged row, in quads. Its padding keeps the rows in different banks.
@@ -15,14 +19,8 @@ var<workgroup> values: array<vec4h, $KEYS * PITCH>;
 var<workgroup> left: array<vec4h, ROWS * LEFT_PITCH>;
 var<workgroup> results: array<vec4f, ROWS * RESULT_PITCH>;
 
-@compute @workgroup_size($THREADS)
-fn main(
-    @builtin(subgroup_id) subgroup: u32,
-    @builtin(subgroup_invocation_id) lane: u32,
-    @builtin(workgroup_id) id: vec3u,
-    @builtin(num_workgroups) groups: vec3u,
-) {
-    let block = own_block(workgroup_index(id, groups), ROWS);
+fn work(subgroup: u32, lane: u32, workgroup: u32) {
+    let block = own_block(workgroup, ROWS);
     let head = block.x;
     let first_query = block.y;
     if first_query >= args.queries { return; }
@@ -47,7 +45,7 @@ fn main(
     #end
     workgroupBarrier();
     #for d in HEAD_BLOCKS
-    let queries$d = coopLoadT<coop_mat16x16<f16, A>>(&left[band * LEFT_PITCH + 4u * $d], LEFT_PITCH);
+    let queries$d = left_rows_left(band * LEFT_PITCH + 4u * $d, LEFT_PITCH);
     #end
 
     var highest = LOWEST;
@@ -66,14 +64,14 @@ fn main(
         #end
 
         #for j in KEY_BLOCKS_EACH
-        var products$j = coop_mat16x16<f32, C>();
+        var products$j = no_sums();
         #for d in HEAD_BLOCKS
-        let keys_${j}_$d = coopLoad<coop_mat16x16<f16, B>>(&keys[16u * (key_block + $j) * PITCH + 4u * $d], PITCH);
+        let keys_${j}_$d = right_columns_keys(16u * (key_block + $j) * PITCH + 4u * $d, PITCH);
         products$j = coopMultiplyAdd(queries$d, keys_${j}_$d, products$j);
         #end
         #end
         #for j in KEY_BLOCKS_EACH
-        coopStoreT(products$j, &results[band * RESULT_PITCH + 4u * (key_block + $j)], RESULT_PITCH);
+        store_rows_results(products$j, band * RESULT_PITCH + 4u * (key_block + $j), RESULT_PITCH);
         #end
         workgroupBarrier();
 
@@ -103,17 +101,17 @@ fn main(
         workgroupBarrier();
 
         #for d in HEAD_BLOCKS_EACH
-        var mix$d = coop_mat16x16<f32, C>();
+        var mix$d = no_sums();
         #end
         #for j in KEY_BLOCKS
-        let weighted$j = coopLoadT<coop_mat16x16<f16, A>>(&left[band * LEFT_PITCH + 4u * $j], LEFT_PITCH);
+        let weighted$j = left_rows_left(band * LEFT_PITCH + 4u * $j, LEFT_PITCH);
         #for d in HEAD_BLOCKS_EACH
-        let values_${j}_$d = coopLoadT<coop_mat16x16<f16, B>>(&values[16u * $j * PITCH + 4u * (head_block + $d)], PITCH);
+        let values_${j}_$d = right_rows_values(16u * $j * PITCH + 4u * (head_block + $d), PITCH);
         mix$d = coopMultiplyAdd(weighted$j, values_${j}_$d, mix$d);
         #end
         #end
         #for d in HEAD_BLOCKS_EACH
-        coopStoreT(mix$d, &results[band * RESULT_PITCH + 4u * (head_block + $d)], RESULT_PITCH);
+        store_rows_results(mix$d, band * RESULT_PITCH + 4u * (head_block + $d), RESULT_PITCH);
         #end
         workgroupBarrier();
         #for c in QUADS_EACH

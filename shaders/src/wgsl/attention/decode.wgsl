@@ -3,6 +3,8 @@
 // unless it is LEAN. SHARERS threads share each key's product; then each band of LANES threads mixes EACH values under
 // a softmax of its own.
 
+#import infinity
+
 const KEYS = $EACH * BANDS;
 
 // The shares of each key's product.

@@ -2,6 +2,11 @@
 // fragment's rows takes a trip through memory, so weights are relative to an earlier highest score until a
 // new one is HEADROOM above that. A thread has half the scores of one query, 32 keys at a time.
 
+#include fragments/entry
+#include fragments/factors halves keys values
+#include fragments/sums sums
+#import subgroup_barrier
+
 // With this headroom, weights stay under 3,000, well within a half's range.
 const HEADROOM = 8.0;
 // The length of a staged row, in quads. Its padding keeps the rows in different banks.
@@ -13,14 +18,8 @@ var<workgroup> values: array<vec4h, $KEYS * PITCH>;
 var<workgroup> sums: array<vec4f, $BANDS * 16 * 9>;
 var<workgroup> halves: array<vec4h, $BANDS * 16 * 10>;
 
-@compute @workgroup_size($THREADS)
-fn main(
-    @builtin(subgroup_id) subgroup: u32,
-    @builtin(subgroup_invocation_id) lane: u32,
-    @builtin(workgroup_id) id: vec3u,
-    @builtin(num_workgroups) groups: vec3u,
-) {
-    let block = own_block(workgroup_index(id, groups), 16u * $BANDS);
+fn work(subgroup: u32, lane: u32, workgroup: u32) {
+    let block = own_block(workgroup, 16u * $BANDS);
     let head = block.x;
     if block.y >= args.queries { return; }
     let origin = origins(head);
@@ -49,8 +48,8 @@ fn main(
     #end
     subgroup_barrier();
     #for h in 2
-    let queries_${p}_$h = coopLoadT<coop_mat16x16<f16, A>>(&halves[band_halves + 4u * $h], 10u);
-    var mix_${p}_$h = coop_mat16x16<f32, C>();
+    let queries_${p}_$h = left_rows_halves(band_halves + 4u * $h, 10u);
+    var mix_${p}_$h = no_sums();
     #end
     subgroup_barrier();
     #end
@@ -73,18 +72,18 @@ fn main(
         #for s in STEPS
         {
             #for j in 2
-            var products$j = coop_mat16x16<f32, C>();
+            var products$j = no_sums();
             #end
             #for p in PAIRS
             #for h in 2
             #for j in 2
-            let keys_${j}_${p}_$h = coopLoad<coop_mat16x16<f16, B>>(&keys[(32u * $s + 16u * $j) * PITCH + 8u * $p + 4u * $h], PITCH);
+            let keys_${j}_${p}_$h = right_columns_keys((32u * $s + 16u * $j) * PITCH + 8u * $p + 4u * $h, PITCH);
             products$j = coopMultiplyAdd(queries_${p}_$h, keys_${j}_${p}_$h, products$j);
             #end
             #end
             #end
             #for j in 2
-            coopStoreT(products$j, &sums[band_sums + 4u * $j], 9u);
+            store_rows_sums(products$j, band_sums + 4u * $j, 9u);
             #end
             subgroup_barrier();
             #for c in 4
@@ -109,7 +108,7 @@ fn main(
                 #for p in PAIRS
                 subgroup_barrier();
                 #for h in 2
-                coopStoreT(mix_${p}_$h, &sums[band_sums + 4u * $h], 9u);
+                store_rows_sums(mix_${p}_$h, band_sums + 4u * $h, 9u);
                 #end
                 subgroup_barrier();
                 #for c in 4
@@ -117,7 +116,7 @@ fn main(
                 #end
                 subgroup_barrier();
                 #for h in 2
-                mix_${p}_$h = coopLoadT<coop_mat16x16<f32, C>>(&sums[band_sums + 4u * $h], 9u);
+                mix_${p}_$h = load_rows_sums(band_sums + 4u * $h, 9u);
                 #end
                 #end
             }
@@ -129,10 +128,10 @@ fn main(
             total += dot((weights0 + weights1) + (weights2 + weights3), vec4(1.0));
             subgroup_barrier();
             #for j in 2
-            let weighted$j = coopLoadT<coop_mat16x16<f16, A>>(&halves[band_halves + 4u * $j], 10u);
+            let weighted$j = left_rows_halves(band_halves + 4u * $j, 10u);
             #for p in PAIRS
             #for h in 2
-            let values_${j}_${p}_$h = coopLoadT<coop_mat16x16<f16, B>>(&values[(32u * $s + 16u * $j) * PITCH + 8u * $p + 4u * $h], PITCH);
+            let values_${j}_${p}_$h = right_rows_values((32u * $s + 16u * $j) * PITCH + 8u * $p + 4u * $h, PITCH);
             mix_${p}_$h = coopMultiplyAdd(weighted$j, values_${j}_${p}_$h, mix_${p}_$h);
             #end
             #end
@@ -148,7 +147,7 @@ fn main(
     #for p in PAIRS
     subgroup_barrier();
     #for h in 2
-    coopStoreT(mix_${p}_$h, &sums[band_sums + 4u * $h], 9u);
+    store_rows_sums(mix_${p}_$h, band_sums + 4u * $h, 9u);
     #end
     subgroup_barrier();
     if query < args.queries {

@@ -2,6 +2,11 @@
 // own 16 rows and their gradients in fragments, and goes through the others 32 at a time. The queries' kernel
 // does that twice, first only for each one's highest score and sum of weights.
 
+#include fragments/entry
+#include fragments/factors halves others0 others1
+#include fragments/sums sums
+#import subgroup_barrier
+
 // The length of a staged row, in quads. Its padding keeps the rows in different banks.
 const PITCH = QUADS + 2u;
 
@@ -27,14 +32,7 @@ fn quad_of(head: u32, origin: vec4u, of_keys: bool, side: u32, row: u32, quad: u
     return vec4h(load4_$GRADIENT($GRADIENT_ORIGIN + min(row, args.queries - 1u) * args.a$GRADIENT_STRIDE + 4u * quad));
 }
 
-@compute @workgroup_size($THREADS)
-fn main(
-    @builtin(subgroup_id) subgroup: u32,
-    @builtin(subgroup_invocation_id) lane: u32,
-    @builtin(workgroup_id) id: vec3u,
-    @builtin(num_workgroups) groups: vec3u,
-) {
-    let workgroup = workgroup_index(id, groups);
+fn work(subgroup: u32, lane: u32, workgroup: u32) {
     #if OF_KEYS
     let block = vec2(workgroup % args.batch, workgroup / args.batch * (16u * $BANDS));
     let count = args.a$KEY_COUNT;
@@ -76,8 +74,8 @@ fn main(
     #end
     subgroup_barrier();
     #for h in 2
-    let own_${s}_${p}_$h = coopLoadT<coop_mat16x16<f16, A>>(&halves[band_halves + 4u * $h], 10u);
-    var gradient_${s}_${p}_$h = coop_mat16x16<f32, C>();
+    let own_${s}_${p}_$h = left_rows_halves(band_halves + 4u * $h, 10u);
+    var gradient_${s}_${p}_$h = no_sums();
     #end
     subgroup_barrier();
     #end
@@ -114,16 +112,16 @@ fn main(
         #end
         if $s == 0 || !is_counting {
             #for j in 2
-            var sum$j = coop_mat16x16<f32, C>();
+            var sum$j = no_sums();
             #for p in PAIRS
             #for h in 2
-            let other_${j}_${p}_$h = coopLoad<coop_mat16x16<f16, B>>(&others$s[16u * $j * PITCH + 8u * $p + 4u * $h], PITCH);
+            let other_${j}_${p}_$h = right_columns_others$s(16u * $j * PITCH + 8u * $p + 4u * $h, PITCH);
             sum$j = coopMultiplyAdd(own_${s}_${p}_$h, other_${j}_${p}_$h, sum$j);
             #end
             #end
             #end
             #for j in 2
-            coopStoreT(sum$j, &sums[band_sums + 4u * $j], 9u);
+            store_rows_sums(sum$j, band_sums + 4u * $j, 9u);
             #end
             subgroup_barrier();
             #for c in 4
@@ -174,10 +172,10 @@ fn main(
             #end
             subgroup_barrier();
             #for j in 2
-            let weighted_${s}_$j = coopLoadT<coop_mat16x16<f16, A>>(&halves[band_halves + 4u * $j], 10u);
+            let weighted_${s}_$j = left_rows_halves(band_halves + 4u * $j, 10u);
             #for p in PAIRS
             #for h in 2
-            let rows_${s}_${j}_${p}_$h = coopLoadT<coop_mat16x16<f16, B>>(&others$s[16u * $j * PITCH + 8u * $p + 4u * $h], PITCH);
+            let rows_${s}_${j}_${p}_$h = right_rows_others$s(16u * $j * PITCH + 8u * $p + 4u * $h, PITCH);
             gradient_${s}_${p}_$h = coopMultiplyAdd(weighted_${s}_$j, rows_${s}_${j}_${p}_$h, gradient_${s}_${p}_$h);
             #end
             #end
@@ -206,7 +204,7 @@ fn main(
     #for s in SIDES
     #for p in PAIRS
     #for h in 2
-    coopStoreT(gradient_${s}_${p}_$h, &sums[band_sums + 4u * $h], 9u);
+    store_rows_sums(gradient_${s}_${p}_$h, band_sums + 4u * $h, 9u);
     #end
     subgroup_barrier();
     for (var quad = 0u; quad < select(0u, 4u + args.zero, row < count); quad++) {

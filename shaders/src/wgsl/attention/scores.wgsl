@@ -1,5 +1,7 @@
 // What all forms of attention share: their operands, and the score of one query and key.
 
+#import infinity
+
 // The quads in a head.
 const QUADS = ${QUADS}u;
 // A running maximum starts here, not at minus infinity, so that a hidden key's weight is always 0.

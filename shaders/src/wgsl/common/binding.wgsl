@@ -3,6 +3,8 @@
 // `set_raw` move one item of the array as it is declared. Only they know that a tensor past the binding limit is bound
 // as several pages.
 
+#import pack_halves
+
 #for p in PAGES
 @group(0) @binding($FIRST_PAGE + $p) var<storage, read_write> page${B}_$p: array<$STORED>;
 #end

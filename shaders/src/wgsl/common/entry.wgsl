@@ -1,5 +1,9 @@
 // The declarations that every kernel starts with.
 
+#if RECIPROCALS
+#import quotient_by rest_by
+#end
+
 // A workgroup's position among all of a kernel's. A grid has several rows where one would pass the
 // device's limit, and a job may dispatch only some of the workgroups at a time.
 fn workgroup_index(id: vec3u, groups: vec3u) -> u32 {

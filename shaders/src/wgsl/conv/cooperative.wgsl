@@ -2,6 +2,11 @@
 // time and with the channels last. Each tap is then a product of its weights with those same pixels, a few
 // sites further on. `prims/conv/cooperative.rs` says what the positions, the sites and the phases of a stride are.
 
+#include fragments/entry
+#include fragments/factors page${WEIGHTS}_0 pixels
+#include fragments/sums results
+#import is_nan subgroup_barrier
+
 $BOUNDS
 $IMAGES
 const PHASES = ${PHASES_Y}u * $PHASES_X;
@@ -79,15 +84,8 @@ fn index_of(place: vec3u, output: u32) -> u32 {
     return select(NOWHERE, (plane * args.result_height + pixel.x) * args.result_width + pixel.y, exists);
 }
 
-@compute @workgroup_size(32 * $UNITS_M * $UNITS_N)
-fn main(
-    @builtin(subgroup_id) subgroup: u32,
-    @builtin(subgroup_invocation_id) lane: u32,
-    @builtin(workgroup_id) id: vec3u,
-    @builtin(num_workgroups) groups: vec3u,
-) {
+fn work(subgroup: u32, lane: u32, workgroup: u32) {
     // Workgroups that read the same pixels are neighbours.
-    let workgroup = workgroup_index(id, groups);
     let block = (workgroup % args.output_tiles * $UNITS_M + subgroup / $UNITS_N) * $BLOCKS_M;
     let strip = workgroup / args.output_tiles % args.strips;
     let first = workgroup / args.output_tiles / args.strips * (16u * $UNITS_N * $BLOCKS_N);
@@ -120,7 +118,7 @@ fn main(
     #for j in BLOCKS_N
     let start$j = (site_of(own + 16u * $j) - first_site) * SITE;
     #for i in BLOCKS_M
-    var sum_${i}_$j = coop_mat16x16<f32, C>();
+    var sum_${i}_$j = no_sums();
     #end
     #end
 
@@ -217,10 +215,10 @@ fn main(
             #for x in TAPS_X
             {
                 #for i in BLOCKS_M
-                let a$i = coopLoadT<coop_mat16x16<f16, A>>(&page${WEIGHTS}_0[tile_weights + (chunk - 1u) * TILE_WEIGHTS + down$i * BLOCK_WEIGHTS + 64u * ($y * $TAPS_X + $x)], 4u);
+                let a$i = left_rows_page${WEIGHTS}_0(tile_weights + (chunk - 1u) * TILE_WEIGHTS + down$i * BLOCK_WEIGHTS + 64u * ($y * $TAPS_X + $x), 4u);
                 #end
                 #for j in BLOCKS_N
-                let b$j = coopLoad<coop_mat16x16<f16, B>>(&pixels[start$j + ($y * $DILATION_Y * $PITCH + $x * $DILATION_X) * SITE], SITE);
+                let b$j = right_columns_pixels(start$j + ($y * $DILATION_Y * $PITCH + $x * $DILATION_X) * SITE, SITE);
                 #for i in BLOCKS_M
                 sum_${i}_$j = coopMultiplyAdd(a$i, b$j, sum_${i}_$j);
                 #end
@@ -247,7 +245,7 @@ fn main(
     if spoilt != 0h {
         #for j in BLOCKS_N
         #for i in BLOCKS_M
-        sum_${i}_$j = coop_mat16x16<f32, C>();
+        sum_${i}_$j = no_sums();
         #end
         #end
         for (var round = 0u; round < args.chunks * TAPS; round++) {
@@ -264,10 +262,10 @@ fn main(
             workgroupBarrier();
             let weights = tile_weights + round / TAPS * TILE_WEIGHTS + 64u * (round % TAPS);
             #for i in BLOCKS_M
-            let a$i = coopLoadT<coop_mat16x16<f16, A>>(&page${WEIGHTS}_0[weights + (subgroup / $UNITS_N * $BLOCKS_M + $i) * BLOCK_WEIGHTS], 4u);
+            let a$i = left_rows_page${WEIGHTS}_0(weights + (subgroup / $UNITS_N * $BLOCKS_M + $i) * BLOCK_WEIGHTS, 4u);
             #end
             #for j in BLOCKS_N
-            let b$j = coopLoad<coop_mat16x16<f16, B>>(&pixels[start$j + (tap.x * $DILATION_Y * $PITCH + tap.y * $DILATION_X) * SITE], SITE);
+            let b$j = right_columns_pixels(start$j + (tap.x * $DILATION_Y * $PITCH + tap.y * $DILATION_X) * SITE, SITE);
             #for i in BLOCKS_M
             sum_${i}_$j = coopMultiplyAdd(a$i, b$j, sum_${i}_$j);
             #end
@@ -292,7 +290,7 @@ fn main(
         {
             #for j in TOGETHER
             #for i in BLOCKS_M
-            if down == $i { coopStoreT(sum_${i}_${TOGETHER*g+j}, &results[64u * subgroup], 4u); }
+            if down == $i { store_rows_results(sum_${i}_${TOGETHER*g+j}, 64u * subgroup, 4u); }
             #end
             subgroup_barrier();
             #for r in EACH

@@ -2,6 +2,8 @@
 // Each stage has a radix r, and makes transforms r times as long as those of the stage before.
 // A thread works out single results, so one kernel serves every length and every radix.
 
+#import near_sine
+
 const CAPACITY = ${CAPACITY}u;
 
 // Stages read one half and write the other.

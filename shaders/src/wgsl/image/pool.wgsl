@@ -1,5 +1,7 @@
 // Pooling, or its gradient. A position in the padding wraps around to a large number.
 
+#import infinity is_nan
+
 #if SPREAD
 #if HAS_WINNERS
 fn winner(at: u32) -> u32 {
@@ -93,3 +95,5 @@ fn compute(plane: u32, row: u32, cols: vec4u) -> vec4<$RESULT> {
     #end
 }
 #end
+
+#include image/plane

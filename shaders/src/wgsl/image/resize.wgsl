@@ -79,3 +79,5 @@ fn compute(plane: u32, row: u32, cols: vec4u) -> vec4<$T> {
     #end
 }
 #end
+
+#include image/plane

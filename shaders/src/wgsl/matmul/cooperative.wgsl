@@ -1,25 +1,24 @@
 // The product of halves on matrix units, with sums in f32. Its matrices are staged as in `tiled.wgsl`, and each
 // subgroup of 32 holds BLOCKS_M by BLOCKS_N fragments of 16 by 16 results.
 
+#include fragments/entry
+#include fragments/factors staged_a staged_b
+#include fragments/sums results
+#import subgroup_barrier
+
 // A fragment's elements can be reached only through memory. Each subgroup has 16 rows of 4 quads. The rows have no
 // padding, since a core would then hold only one workgroup of 128 by 128, and not two.
 var<workgroup> results: array<vec4f, $UNITS_M * $UNITS_N * 64>;
 
-@compute @workgroup_size($THREADS)
-fn main(
-    @builtin(subgroup_id) subgroup: u32,
-    @builtin(subgroup_invocation_id) lane: u32,
-    @builtin(workgroup_id) group: vec3u,
-    @builtin(num_workgroups) groups: vec3u,
-) {
-    let tile = own_tile(workgroup_index(group, groups));
+fn work(subgroup: u32, lane: u32, workgroup: u32) {
+    let tile = own_tile(workgroup);
     if tile.first >= args.k { return; }
     let thread = 32u * subgroup + lane;
     let own = 16u * vec2(subgroup / $UNITS_N * $BLOCKS_M, subgroup % $UNITS_N * $BLOCKS_N);
 
     #for i in BLOCKS_M
     #for j in BLOCKS_N
-    var sum_${i}_$j = coop_mat16x16<f32, C>();
+    var sum_${i}_$j = no_sums();
     #end
     #end
 
@@ -37,10 +36,10 @@ fn main(
         #for s in STEPS
         {
             #for i in BLOCKS_M
-            let a$i = $LOAD_A<coop_mat16x16<f16, A>>(&staged_a[fragment_a(own.x, 0u) + fragment_a(16u * $i, 16u * $s)], PITCH_a);
+            let a$i = left_${A_ORDER}_staged_a(fragment_a(own.x, 0u) + fragment_a(16u * $i, 16u * $s), PITCH_a);
             #end
             #for j in BLOCKS_N
-            let b$j = $LOAD_B<coop_mat16x16<f16, B>>(&staged_b[fragment_b(own.y, 0u) + fragment_b(16u * $j, 16u * $s)], PITCH_b);
+            let b$j = right_${B_ORDER}_staged_b(fragment_b(own.y, 0u) + fragment_b(16u * $j, 16u * $s), PITCH_b);
             #for i in BLOCKS_M
             sum_${i}_$j = coopMultiplyAdd(a$i, b$j, sum_${i}_$j);
             #end
@@ -60,7 +59,7 @@ fn main(
     #for i in BLOCKS_M
     {
         #for j in BLOCKS_N
-        coopStoreT(sum_${i}_$j, &results[64u * subgroup], 4u);
+        store_rows_results(sum_${i}_$j, 64u * subgroup, 4u);
         subgroup_barrier();
         let upper$j = results[result];
         let lower$j = results[result + select(32u, 1u, $HALVED)];
@@ -85,7 +84,7 @@ fn main(
 #else
     #for i in BLOCKS_M
     #for j in BLOCKS_N
-    coopStoreT(sum_${i}_$j, &results[64u * subgroup], 4u);
+    store_rows_results(sum_${i}_$j, 64u * subgroup, 4u);
     finish_fragment(tile, own + 16u * vec2u($i, $j), 64u * subgroup, lane);
     #end
     #end

@@ -2,6 +2,10 @@
 // columns, and its eight subgroups share out each stage of DEPTH steps. The loads of AHEAD stages are in flight. The
 // kernel is bound by its trips through workgroup memory, which is the only way to fill a fragment.
 
+#include fragments/entry
+#include fragments/factors staged
+#include fragments/sums results
+
 // Stages are made of octets, which are two quads of halves. One more octet keeps the rows in different banks.
 const OCTETS = ${DEPTH}u / 8u;
 // The packets of 16 bytes that a column has in a stage.
@@ -97,15 +101,9 @@ fn store_stage(stage: Stage, k: u32, thread: u32) {
     #end
 }
 
-@compute @workgroup_size($THREADS)
-fn main(
-    @builtin(subgroup_id) subgroup: u32,
-    @builtin(subgroup_invocation_id) lane: u32,
-    @builtin(workgroup_id) group: vec3u,
-    @builtin(num_workgroups) groups: vec3u,
-) {
+fn work(subgroup: u32, lane: u32, workgroup: u32) {
     let thread = 32u * subgroup + lane;
-    let col = workgroup_index(group, groups) * $COLS;
+    let col = workgroup * $COLS;
     if col >= args.n { return; }
     #for a in AHEAD
     var stage$a = fetch_stage(col, $a * $DEPTH, thread);
@@ -118,7 +116,7 @@ fn main(
     #end
 $LOADS
 
-    var sum = coop_mat16x16<f32, C>();
+    var sum = no_sums();
     let own = subgroup / $BLOCKS * (OCTETS / SHARERS);
     let right = RIGHT + subgroup % $BLOCKS * 16u * (OCTETS + 1u) + own;
     var k = 0u;
@@ -129,8 +127,8 @@ $LOADS
             if k + $AHEAD * $DEPTH < args.k { stage$a = fetch_stage(col, k + $AHEAD * $DEPTH, thread); }
             workgroupBarrier();
             #for s in SHARE_STEPS
-            let a$s = coopLoadT<coop_mat16x16<f16, A>>(&staged[2u * (own % LEFT_OCTETS) + 4u * $s], 2u * (LEFT_OCTETS + 1u));
-            let b$s = coopLoad<coop_mat16x16<f16, B>>(&staged[2u * right + 4u * $s], 2u * (OCTETS + 1u));
+            let a$s = left_rows_staged(2u * (own % LEFT_OCTETS) + 4u * $s, 2u * (LEFT_OCTETS + 1u));
+            let b$s = right_columns_staged(2u * right + 4u * $s, 2u * (OCTETS + 1u));
             #end
             #for s in SHARE_STEPS
             sum = coopMultiplyAdd(a$s, b$s, sum);
@@ -145,7 +143,7 @@ $LOADS
     var quads = array<vec4f, $ITEMS>();
     #for t in TURNS
     if $t > 0 { workgroupBarrier(); }
-    if subgroup / $AT_ONCE == $t { coopStoreT(sum, &results[64u * (subgroup % $AT_ONCE)], 4u); }
+    if subgroup / $AT_ONCE == $t { store_rows_results(sum, 64u * (subgroup % $AT_ONCE), 4u); }
     workgroupBarrier();
     #for s in TURN_SHARERS
     #for n in ITEMS

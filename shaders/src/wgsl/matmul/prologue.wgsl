@@ -1,6 +1,8 @@
 // The left operand of a matrix-vector product, which every workgroup computes for itself, in
 // workgroup memory. That takes less time than a dispatch of its own.
 
+#import infinity
+
 fn prologue(index: u32, subgroup_size: u32) {
     let thread = Thread(index, 0u, index);
     let lanes = Lanes(firstTrailingBit(${THREADS}u), 0u, subgroup_size);

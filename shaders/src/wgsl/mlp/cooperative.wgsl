@@ -2,6 +2,11 @@
 // one layer to the next. A fragment's elements can be reached only through memory, so each result passes through
 // `sums` to the threads, and back through `halves`. Two bands make that trip together.
 
+#include fragments/entry
+#include fragments/factors halves page${SCRATCH}_0
+#include fragments/sums sums
+#import subgroup_barrier
+
 const TURNS = 2u;
 // Lines are longer than 4 quads, to keep them in different banks.
 var<workgroup> sums: array<vec4f, $UNITS * TURNS * 16 * 5>;
@@ -9,14 +14,8 @@ var<workgroup> halves: array<vec4h, $UNITS * TURNS * 16 * 6>;
 
 $INPUT_QUAD
 $ACTIVATIONS
-@compute @workgroup_size(32 * $UNITS)
-fn main(
-    @builtin(subgroup_id) subgroup: u32,
-    @builtin(subgroup_invocation_id) lane: u32,
-    @builtin(workgroup_id) id: vec3u,
-    @builtin(num_workgroups) groups: vec3u,
-) {
-    let corner = workgroup_index(id, groups) * (16u * $BANDS * $UNITS);
+fn work(subgroup: u32, lane: u32, workgroup: u32) {
+    let corner = workgroup * (16u * $BANDS * $UNITS);
     if corner >= args.rows { return; }
     let first = corner + subgroup * (16u * $BANDS);
     // A thread has half a line of a fragment.
@@ -37,7 +36,7 @@ fn main(
     halves[halves$b + 6u * (lane / 4u + 8u * $q) + lane % 4u] = input_${b}_${k}_$q;
     #end
     subgroup_barrier();
-    let x_0_${b}_$k = coopLoadT<coop_mat16x16<f16, A>>(&halves[halves$b], 6u);
+    let x_0_${b}_$k = left_rows_halves(halves$b, 6u);
     subgroup_barrier();
     #end
     #end

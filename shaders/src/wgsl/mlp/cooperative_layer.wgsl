@@ -1,10 +1,13 @@
 // The part of `cooperative.wgsl` that is repeated for each layer.
+
+#import subgroup_barrier
+
     #for n in BLOCKS_OUT
     #for b in BANDS
-    var sum_${LAYER}_${b}_$n = coop_mat16x16<f32, C>();
+    var sum_${LAYER}_${b}_$n = no_sums();
     #end
     #for k in BLOCKS_IN
-    let weights_${LAYER}_${n}_$k = coopLoad<coop_mat16x16<f16, B>>(&page${SCRATCH}_0[$START + 64u * ($n * $BLOCKS_IN + $k)], 4u);
+    let weights_${LAYER}_${n}_$k = right_columns_page${SCRATCH}_0($START + 64u * ($n * $BLOCKS_IN + $k), 4u);
     #for b in BANDS
     sum_${LAYER}_${b}_$n = coopMultiplyAdd(x_${LAYER}_${b}_$k, weights_${LAYER}_${n}_$k, sum_${LAYER}_${b}_$n);
     #end
@@ -15,7 +18,7 @@
     let bias_${LAYER}_$n = f16(load_$SCRATCH(4u * $BIAS_START + 16u * $n + line));
     #for p in PAIRS
     #for t in 2
-    coopStore(sum_${LAYER}_${2*p+t}_$n, &sums[sums$t], 5u);
+    store_columns_sums(sum_${LAYER}_${2*p+t}_$n, sums$t, 5u);
     #end
     subgroup_barrier();
     {
@@ -37,13 +40,13 @@
     }
     subgroup_barrier();
     #for t in 2
-    let x_${NEXT}_${2*p+t}_$n = coopLoad<coop_mat16x16<f16, A>>(&halves[halves$t], 6u);
+    let x_${NEXT}_${2*p+t}_$n = left_columns_halves(halves$t, 6u);
     #end
     #end
     #else
     #for b in BANDS
     {
-        coopStoreT(sum_${LAYER}_${b}_$n, &sums[sums$b], 5u);
+        store_rows_sums(sum_${LAYER}_${b}_$n, sums$b, 5u);
         subgroup_barrier();
         let row = first + 16u * $b + line;
         #for i in ITEMS

@@ -1,4 +1,5 @@
 // The part of `threads.wgsl` that is repeated for each layer.
+#import $ROUND
     {
         #for q in QUADS_EACH
         let quad$q = thread / 16u + 8u * $q;

@@ -3,6 +3,8 @@
 // states, which steps read and write in turn, and one of an LSTM's cell states. If IS_COPIED, what `start.wgsl` has put
 // there follows.
 
+#import relu_f32 sigmoid_f32 tanh_f32
+
 // The part of the state that is staged at once: four quads for each lane.
 const ROUND = 16u * $LANES;
 

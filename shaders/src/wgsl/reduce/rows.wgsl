@@ -1,5 +1,7 @@
 // A team for each row, or for each part of a long one. Softmax and the norms are programs in here.
 
+#import infinity
+
 fn work(thread: Thread, lanes: Lanes) {
     let team = thread.team;
     // Teams past the end still take part in barriers, with no columns.

@@ -1,6 +1,8 @@
 // Batcher's bitonic network, over as many spans as fit in workgroup memory. A thread compares two quads in each step,
 // and the steps within a quad stay in its registers. Positions break ties, so the sort is stable.
 
+#import sort_key_$T
+
 struct Quad { keys: vec4u, positions: vec4u }
 
 const QUADS = 2u * $THREADS;

@@ -97,7 +97,7 @@ pub(super) fn lower(node: Instance<Conv>, problem: &Problem, cx: Context) -> Res
     let (vars, mut params) = bind_images(node, problem, &mut builder, vars);
     let template = Template::new(wgsl::conv::COOPERATIVE, vars)
         .with_quads(&[weights])
-        .on_matrix_units(tiling.workgroup_bytes())
+        .on_matrix_units(tiling.subgroups(), tiling.workgroup_bytes())
         .finishing(each * together);
     let (rows, strips, output_tiles) =
         (problem.rows(), problem.out_size[1].div_ceil(line), tiling.output_tiles(problem));

@@ -227,6 +227,7 @@ impl Primitive for FusedMlp {
             .filter_map(|(number, it)| it.activation(node, &mut builder, number));
         let vars = Vars::default()
             .set("ACTIVATIONS", activations.collect::<String>())
+            .set("SCRATCH", scratch)
             .set("LAYERS", sections.collect::<String>())
             .set("INPUT_QUAD", input_quad(&mut builder, node, input, in_quads))
             .set_each(
@@ -237,7 +238,7 @@ impl Primitive for FusedMlp {
             .with_quads(&[scratch, input][..1 + usize::from(in_quads)])
             .finishing(items);
         if cooperative {
-            template = template.on_matrix_units(subgroups * 4096);
+            template = template.on_matrix_units(subgroups, subgroups * 4096);
         }
         builder.add_program(cx.group, width);
         let params = params![rows, input_row, input_column];
