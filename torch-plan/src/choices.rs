@@ -1,4 +1,4 @@
-//! The kernel variants that timing has chosen, which take the place of the estimate's.
+//! The kernels that timing has chosen, which take the place of the estimate's.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -7,22 +7,41 @@ use std::fmt::Display;
 #[derive(Clone, Debug, Default)]
 pub struct Choices {
     pub chosen: BTreeMap<String, String>,
-    /// While variants are being timed, the rank of the variant that all other work is to try.
-    pub on_trial: Option<usize>,
+    /// While variants are being timed, the rank of the variant that all other work is to try, for each [`Decision`].
+    pub on_trial: Option<[usize; 2]>,
 }
 
-/// A step's work, and the variant that it tries.
+/// What a variant decides. They are timed in this order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Decision {
+    /// Whether a node gets a kernel of its own, or is spelt out in other nodes.
+    Selection,
+    /// The kernel of a step.
+    Kernel,
+}
+
+/// Some work, and the variant that it tries.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Trial {
+    pub decision: Decision,
     pub work: String,
     pub variant: String,
 }
 
 impl Choices {
-    /// Picks a variant from `ranked`, whose first is the best by estimate. A stored choice that is not in `ranked`,
-    /// such as one from another release, is ignored.
+    /// Picks a step's kernel from `ranked`, whose first is the best by estimate. A stored choice that is not in
+    /// `ranked`, such as one from another release, is ignored.
     pub(crate) fn pick<T: Copy + Display>(
         &self,
+        work: impl FnOnce() -> String,
+        ranked: &[T],
+    ) -> (T, Option<Trial>) {
+        self.decide(Decision::Kernel, work, ranked)
+    }
+
+    pub(crate) fn decide<T: Copy + Display>(
+        &self,
+        decision: Decision,
         work: impl FnOnce() -> String,
         ranked: &[T],
     ) -> (T, Option<Trial>) {
@@ -37,9 +56,9 @@ impl Choices {
         ) {
             (Some(&variant), _) => (variant, None),
             (None, None) => (ranked[0], None),
-            (None, Some(rank)) => {
-                let variant = ranked[rank % ranked.len()];
-                (variant, Some(Trial { work, variant: variant.to_string() }))
+            (None, Some(ranks)) => {
+                let variant = ranked[ranks[decision as usize] % ranked.len()];
+                (variant, Some(Trial { decision, work, variant: variant.to_string() }))
             }
         }
     }

@@ -25,7 +25,7 @@ mod shape;
 mod target;
 mod validate;
 
-pub use choices::{Choices, Trial, without_op_count};
+pub use choices::{Choices, Decision, Trial, without_op_count};
 pub use error::PlanError;
 pub use fast_paths::{FastPath, FastPaths};
 pub use graph::{Rewritten, Shaped, shapes};

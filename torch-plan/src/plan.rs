@@ -7,7 +7,7 @@ use crate::error::{PlanError, Result};
 use crate::ir::{Geometry, Trace};
 use crate::lower::{Code, Context, Place, Step};
 use crate::passes::{ArenaLayout, Derivations, Lease, Repeats, Savings, Spot};
-use crate::{ALIGNMENT, Choices, Home, Schedule, Target, size_class};
+use crate::{ALIGNMENT, Choices, Home, Schedule, Target, Trial, size_class};
 
 /// Slots below this are rounded up coarsely, so that a size which creeps upward (a decoder's
 /// scores) seldom changes the layout or the bind groups.
@@ -59,7 +59,7 @@ impl Plan {
         let mut originals = vec![None; schedule.groups.len()];
         for (at, group) in schedule.groups.iter().enumerate() {
             let unchanged = |old: &&Self| {
-                group.nodes.iter().all(|&id| old.geometry.agrees_on(&trace.geometry, id))
+                group.nodes.iter().all(|&id| old.geometry.has_sizes_of(id, &trace.geometry, id))
             };
             let cx = Context { group, schedule: &schedule, trace, target, choices };
             steps.push(if let Some(old) = previous.filter(unchanged) {
@@ -125,6 +125,13 @@ impl Plan {
                 .unwrap_or_else(|why| panic!("{why} in:\n{}", plan.display(trace)));
         }
         Ok(plan)
+    }
+
+    /// The variants that the step `at` tries, while those are being timed.
+    pub fn trials<'a>(&'a self, at: usize, trace: &'a Trace) -> impl Iterator<Item = &'a Trial> {
+        let members = self.schedule.groups[at].nodes.iter();
+        let selection = members.filter_map(|id| trace.selections.get(id)).take(1);
+        selection.chain(&self.steps[at].trial)
     }
 
     /// The memory that a run takes from the pool.

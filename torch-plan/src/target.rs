@@ -24,7 +24,8 @@ pub struct Target {
     pub emulates_matrix_units: bool,
 }
 
-/// The size of a GPU, which estimates of time need. No API gives the size, so it is guessed from the kind of device.
+/// The size of a GPU, which estimates of time need. No API gives the size, so it is guessed from the kind of device
+/// until tuning has measured it.
 #[derive(Clone, Copy, Debug)]
 pub struct Profile {
     /// NVIDIA's streaming multiprocessors, AMD's compute units or Apple's cores.
@@ -34,6 +35,7 @@ pub struct Profile {
 impl Profile {
     pub const DISCRETE: Self = Self { cores: 132 };
     pub const INTEGRATED: Self = Self { cores: 32 };
+    pub const MAX_CORES: u32 = 1024;
 
     /// Enough workgroups to keep every core busy while some wait for memory.
     #[inline]

@@ -12,6 +12,7 @@ pub extern crate wgpu31 as wgpu;
 mod autocast;
 pub mod autograd;
 mod capture;
+mod cores;
 mod custom;
 mod device;
 mod diagnostics;

@@ -9,6 +9,7 @@ use torch_plan::without_op_count;
 
 use crate::device::Device;
 use crate::error::{Error, Result};
+use crate::execute::CORES;
 use crate::gpu::IN_BROWSER;
 use crate::replace::{copy_permissions, replace_file};
 
@@ -18,9 +19,10 @@ const MAX_FILE_BYTES: u64 = 16 << 20;
 
 impl Device {
     /// Times the kernel variants for the products, convolutions and attention in `work`, and uses the
-    /// quickest from then on. Without this, an estimate chooses.
+    /// quickest from then on. Without this, an estimate chooses. The first call also counts the GPU's cores,
+    /// which makes the estimate better for all other work.
     ///
-    /// It blocks, compiles, and calls `work` about 50 times with this device as the default, so it
+    /// It blocks, compiles, and calls `work` about 60 times with this device as the default, so it
     /// belongs on a loading screen. Where all of the work has been timed already, or the device has no
     /// timestamps, it calls `work` once. A variant may add in another order, which changes the last
     /// bits of a result.
@@ -42,6 +44,12 @@ impl Device {
             return Err(Error::WouldBlock { instead: "leave out `tune`" });
         }
         self.run_pending()?;
+        let mut chosen = self.executor().chosen();
+        // A software adapter counts as a large GPU.
+        if !chosen.contains_key(CORES) && !self.executor().gpu.is_software() {
+            chosen.extend(crate::cores::count(self)?.map(|it| (CORES.to_owned(), it.to_string())));
+            self.executor().set_chosen(chosen);
+        }
         self.executor().tune(|| {
             // A result that is dropped before it has run is never computed.
             let _result = self.with(&mut work);
@@ -90,7 +98,8 @@ impl Device {
         if adapter != self.adapter() {
             return Ok(0);
         }
-        let (count, mut chosen) = (loaded.len(), self.executor().chosen());
+        let count = loaded.keys().filter(|&work| work != CORES).count();
+        let mut chosen = self.executor().chosen();
         chosen.extend(
             loaded.into_iter().map(|(work, variant)| (without_op_count(&work).to_owned(), variant)),
         );

@@ -176,6 +176,43 @@ fn every_tile_on_trial_is_right_on_a_real_gpu() {
 }
 
 #[test]
+fn a_selection_is_timed_both_ways_and_can_be_chosen() {
+    let check = Case { queries: 12, keys: 20, size: 8, ..Case::PLAIN }.checker();
+    let file = tempfile::NamedTempFile::new().unwrap();
+    alone(|| {
+        let (device, mut counts) = (Device::current().unwrap(), std::collections::BTreeSet::new());
+        device.tune(|| counts.insert(counted(&check).dispatches)).unwrap();
+        assert!(counts.len() > 1, "only {counts:?} dispatches were tried");
+        device.save_tuning(file.path()).unwrap();
+        let saved = std::fs::read_to_string(file.path()).unwrap();
+        assert_says(&saved, &["attend-f32-4x12x20x8 "]);
+        assert_eq!(saved.contains("\ncores "), !device.is_software(), "{saved}");
+
+        let [flash, scores] = ["flash", "scores"].map(|variant| {
+            write(file.path(), &format!("attend-f32-4x12x20x8 {variant}"));
+            device.load_tuning(file.path()).unwrap();
+            counted(&check).dispatches
+        });
+        assert!(flash < scores);
+    });
+}
+
+#[test]
+fn the_counted_cores_decide_how_work_is_split() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    alone(|| {
+        let x = torch::ones([64, 1 << 15]);
+        let sums = || assert_eq!(x.sum_dim(1, false).to_vec::<f32>(), [32768.0; 64]);
+        let dispatches = ["132", "8", "0", "many"].map(|cores| {
+            write(file.path(), &format!("cores {cores}"));
+            assert_eq!(Device::current().unwrap().load_tuning(file.path()).unwrap(), 0);
+            counted(sums).dispatches
+        });
+        assert_eq!(dispatches, [2, 1, 2, 2]);
+    });
+}
+
+#[test]
 fn a_panic_ends_the_trials() {
     alone(|| {
         let (device, check) = (Device::current().unwrap(), product(2, 384, 200, DType::F32));

@@ -18,7 +18,7 @@ fn on_each_kernel(rule: &'static str, test: impl Fn(&Trial, DType, f64)) {
     }
 }
 
-fn padded<'s>(x: Temp<'s>, padding: &[usize], mode: u64) -> Temp<'s> {
+pub(super) fn padded<'s>(x: Temp<'s>, padding: &[usize], mode: u64) -> Temp<'s> {
     match mode % 4 {
         0 => x.pad(padding, 0),
         1 => x.pad_reflect(padding),

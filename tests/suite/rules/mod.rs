@@ -3,6 +3,7 @@
 mod convolutions;
 mod folded_norm;
 mod fused_mlp;
+mod indexed_reads;
 mod products;
 mod reuse;
 mod vectors;

@@ -6,7 +6,7 @@ use torch_shaders::{DType, MapOp, ReduceOp};
 use super::{Graph, Value, elements_after, shapes};
 use crate::Shape;
 use crate::ir::{Layout, ReduceShape};
-use crate::prims::{Cat, Constant, Iota, Map, Matmul, Reduce};
+use crate::prims::{Cat, Constant, Iota, Map, Matmul, PadMode, Reduce};
 
 impl Graph<'_> {
     pub(crate) fn dtype(&self, value: Value) -> DType {
@@ -27,6 +27,27 @@ impl Graph<'_> {
         line.fill(1);
         line[axis] = shape[axis];
         self.push(Iota, dtype, line, &[]).expand(shape)
+    }
+
+    /// From positions along an axis that has `before` positions of padding, to those of the `size` before padding.
+    /// Where the padding is a number, some lie outside.
+    pub(crate) fn unpadded(&mut self, at: Value, mode: PadMode, before: u32, size: u32) -> Value {
+        let at = self.map_with(MapOp::Sub, at, before);
+        match mode {
+            PadMode::Zeros | PadMode::Number => at,
+            PadMode::Circular => self.map_with(MapOp::Remainder, at, size),
+            PadMode::Reflect => {
+                let past_start = self.map(MapOp::Abs, &[at]);
+                let past_end = self.map_with(MapOp::Sub, past_start, size - 1);
+                let from_end = self.map(MapOp::Abs, &[past_end]);
+                let last = self.constant(size - 1, DType::I32);
+                self.map(MapOp::Sub, &[last, from_end])
+            }
+            PadMode::Replicate => {
+                let past_start = self.map_with(MapOp::Maximum, at, 0);
+                self.map_with(MapOp::Minimum, past_start, size - 1)
+            }
+        }
     }
 
     /// An elementwise function that gives `dtype`. Its operands are broadcast.

@@ -18,8 +18,8 @@ use torch_shaders::{DType, MapOp};
 use self::conditions::Condition;
 pub use self::rewritten::Rewritten;
 use crate::ir::{Class, Layout, NodeId, Pairing, Trace};
-use crate::prims::{Hidden, Input, Map, Prim};
-use crate::{Shape, Target};
+use crate::prims::{Hidden, Input, Kinds, Map, Prim};
+use crate::{Choices, Decision, Shape, Target, Trial};
 
 /// What a recorded trace has left out of its nodes.
 pub trait Shaped {
@@ -67,6 +67,12 @@ impl Value {
         self.view(|it| it.transpose(a, b))
     }
 
+    /// The view with size 1 along each axis that repeats its elements.
+    pub(crate) fn unrepeated(self) -> Self {
+        let repeated = (0..self.shape().len()).filter(|&axis| self.layout.strides[axis] == 0);
+        repeated.fold(self, |it, axis| it.narrow(axis, 0, 1))
+    }
+
     /// The view under another shape, or `None` if that would take a copy.
     pub(crate) fn reshape(self, shape: impl Into<Shape>) -> Option<Self> {
         self.layout.reshape(shape.into()).map(|layout| self.view(|_| layout))
@@ -99,8 +105,11 @@ pub(crate) struct Node {
 
 pub(crate) struct Graph<'a> {
     pub(crate) target: &'a Target,
+    choices: &'a Choices,
     recorded: &'a Trace,
     nodes: Vec<Node>,
+    /// The primitives of the nodes, pruned ones included.
+    kinds: Kinds,
     operands: Vec<Value>,
     /// The inputs and the nodes that an output needs, each after its operands.
     order: Vec<NodeId>,
@@ -111,12 +120,19 @@ pub(crate) struct Graph<'a> {
     /// How many nodes the pass has changed.
     changes: u32,
     conditions: Vec<Condition>,
+    /// The recorded nodes whose selection is being timed, in order.
+    trials: Vec<(NodeId, Trial)>,
     /// The hidden layers of each [`FusedMlp`](crate::prims::FusedMlp).
     pub(crate) mlps: Vec<Arc<[Hidden]>>,
 }
 
 impl<'a> Graph<'a> {
-    pub(crate) fn new(recorded: &'a Trace, shaped: &impl Shaped, target: &'a Target) -> Self {
+    pub(crate) fn new(
+        recorded: &'a Trace,
+        shaped: &impl Shaped,
+        target: &'a Target,
+        choices: &'a Choices,
+    ) -> Self {
         let edges: usize = recorded.nodes.iter().map(|node| node.operands.len()).sum();
         let mut operands = Vec::with_capacity(edges * 3 / 2);
         let node = |(id, node): (NodeId, &crate::ir::Node)| {
@@ -149,9 +165,13 @@ impl<'a> Graph<'a> {
         let mut nodes = Vec::with_capacity(recorded.nodes.len() * 3 / 2);
         nodes.extend((0..).zip(&recorded.nodes).map(node));
         let order = (0..nodes.len() as NodeId).collect();
-        let (uses, conditions, mlps) = Default::default();
+        let kinds = nodes.iter().fold(Kinds::default(), |all, it: &Node| all.with(it.prim.kind()));
+        let (uses, conditions, trials, mlps) = Default::default();
         let mut graph = Self {
             target,
+            choices,
+            kinds,
+            trials,
             recorded,
             nodes,
             operands,
@@ -188,7 +208,23 @@ impl<'a> Graph<'a> {
         &self.order
     }
 
-    /// Whether any node is `wanted`. A rule that needs some kind of node asks this first.
+    pub(crate) fn has_any(&self, kinds: Kinds) -> bool {
+        self.kinds.meets(kinds)
+    }
+
+    /// Picks a way to run the node that the pass is at: the one that tuning chose or is timing, or else the first.
+    pub(crate) fn choose(
+        &mut self,
+        work: impl FnOnce() -> String,
+        ranked: &[&'static str],
+    ) -> &'static str {
+        let (chosen, trial) = self.choices.decide(Decision::Selection, work, ranked);
+        self.changes += u32::from(trial.is_some());
+        self.trials.extend(trial.map(|trial| (self.node(self.current).origin, trial)));
+        chosen
+    }
+
+    /// Whether any node is `wanted`.
     pub(crate) fn has(&self, wanted: impl Fn(&Node) -> bool) -> bool {
         self.nodes.iter().any(wanted)
     }
@@ -264,6 +300,7 @@ impl<'a> Graph<'a> {
     ) -> Value {
         let (prim, shape, first) = (prim.into(), shape.into(), self.operands.len());
         self.operands.extend_from_slice(operands);
+        self.kinds = self.kinds.with(prim.kind());
         self.nodes.push(Node {
             prim,
             dtype,

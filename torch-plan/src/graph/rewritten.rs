@@ -118,9 +118,13 @@ impl Graph<'_> {
         }
         conditions.sort_unstable();
         conditions.dedup();
-        let origins =
+        let origins: Vec<_> =
             self.order.iter().map(|&id| (self.node(id).origin, self.node(id).shape)).collect();
         let mut trace = builder.finish();
+        for (origin, trial) in self.trials {
+            let own = (0..).zip(&origins).filter(|(_, it)| it.0 == origin);
+            trace.selections.extend(own.map(|(id, _)| (id, trial.clone())));
+        }
         (trace.geometry.mlps, trace.rules) = (self.mlps, rules);
         Rewritten { trace, origins, followers, conditions }
     }

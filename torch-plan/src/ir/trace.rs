@@ -4,6 +4,7 @@
 //! kernels' arguments and the memory layout. The *run-time values* are numbers, seeds and offsets,
 //! which are copied into arguments and decide nothing.
 
+use std::collections::BTreeMap;
 use std::hash::{Hash, Hasher};
 use std::ops::Range;
 use std::sync::Arc;
@@ -12,6 +13,7 @@ use smallvec::SmallVec;
 use torch_shaders::DType;
 
 use super::{Class, Shader, Strides};
+use crate::Trial;
 use crate::prims::{Alarm, Hidden, Op, Sizes, Tenure};
 
 /// A position in [`Trace::nodes`].
@@ -29,6 +31,8 @@ pub struct Trace {
     pub(crate) shaders: Vec<Arc<Shader>>,
     /// The rules that made this trace, each with how many nodes it changed.
     pub(crate) rules: Vec<(&'static str, u32)>,
+    /// The nodes that stand for a selection which is being timed.
+    pub(crate) selections: BTreeMap<NodeId, Trial>,
 }
 
 /// A primitive with its operands, and without its sizes.
@@ -149,19 +153,12 @@ impl Geometry {
         &self.strides[self.extent(node).first_strides as usize..end]
     }
 
-    /// Whether two nodes with one structure have the same sizes and strides.
-    pub(crate) fn have_one_size(&self, a: NodeId, b: NodeId) -> bool {
-        let [first, second] = [a, b].map(|id| self.extent(id));
-        first.numel == second.numel
-            && first.sizes == second.sizes
-            && self.strides_of(a) == self.strides_of(b)
-    }
-
-    /// Whether a node has the same sizes in `other`, which has the same structure.
-    pub(crate) fn agrees_on(&self, other: &Self, node: NodeId) -> bool {
-        self.extent(node) == other.extent(node)
-            && self.strides_of(node) == other.strides_of(node)
-            && (!matches!(self.extent(node).sizes, Sizes::FusedMlp(_)) || self.mlps == other.mlps)
+    /// Whether `node` has the sizes and strides that `twin` has in `other`. The two nodes have one structure.
+    pub(crate) fn has_sizes_of(&self, node: NodeId, other: &Self, twin: NodeId) -> bool {
+        let (own, theirs) = (self.extent(node), other.extent(twin));
+        (own.numel, own.sizes) == (theirs.numel, theirs.sizes)
+            && self.strides_of(node) == other.strides_of(twin)
+            && (!matches!(own.sizes, Sizes::FusedMlp(_)) || self.mlps == other.mlps)
     }
 }
 

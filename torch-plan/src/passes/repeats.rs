@@ -108,7 +108,7 @@ impl<'a> Repeats<'a> {
         let (groups, geometry) = (&self.schedule.groups, &self.trace.geometry);
         let original = lowered.iter().map(|&it| it as usize).find(|&other| {
             let mut pairs = groups[at].nodes.iter().zip(&groups[other].nodes);
-            pairs.all(|(&a, &b)| geometry.have_one_size(a, b))
+            pairs.all(|(&a, &b)| geometry.has_sizes_of(a, geometry, b))
         });
         if original.is_none() {
             lowered.truncate(RECENT - 1);

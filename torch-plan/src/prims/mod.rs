@@ -130,6 +130,10 @@ macro_rules! primitives {
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub(crate) enum Sizes { $($name(<$name as Primitive>::Sizes),)* }
 
+        /// A primitive without its arguments.
+        #[derive(Clone, Copy)]
+        pub(crate) enum Kind { $($name,)* }
+
         $(impl From<$name> for Prim {
             #[inline]
             fn from(prim: $name) -> Self {
@@ -139,6 +143,11 @@ macro_rules! primitives {
 
         impl Prim {
             pub const NAMES: &[&str] = &[$(stringify!($name),)*];
+
+            #[inline]
+            pub(crate) fn kind(&self) -> Kind {
+                match self { $(Self::$name(_) => Kind::$name,)* }
+            }
 
             #[inline]
             pub(crate) fn describe(&self, node: &mut Describer) -> (Op, Sizes) {
@@ -226,6 +235,27 @@ primitives! {
     sort::Sort,
     standardise::Standardise,
     write::Write,
+}
+
+/// A set of primitives.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Kinds(u64);
+
+impl Kinds {
+    pub(crate) const fn of(kinds: &[Kind]) -> Self {
+        match kinds {
+            [first, rest @ ..] => Self::of(rest).with(*first),
+            [] => Self(0),
+        }
+    }
+
+    pub(crate) const fn with(self, kind: Kind) -> Self {
+        Self(self.0 | 1 << kind as u8)
+    }
+
+    pub(crate) fn meets(self, other: Self) -> bool {
+        self.0 & other.0 != 0
+    }
 }
 
 impl Prim {

@@ -23,9 +23,6 @@ const MAX_OPS: u32 = 12;
 const MIN_ELEMENTS: usize = 1 << 16;
 
 pub(super) fn apply(graph: &mut Graph) {
-    if !graph.has(|node| matches!(node.prim, Prim::Reduce(_))) {
-        return;
-    }
     let mut components = Components::default();
     graph.visit(|graph, id| {
         if let Some(value) = by_components(graph, id, &mut components) {

@@ -9,9 +9,6 @@ use crate::ir::NodeId;
 use crate::prims::{Conv, Pad, PadMode, Prim};
 
 pub(super) fn apply(graph: &mut Graph) {
-    if !graph.has(|node| matches!(node.prim, Prim::Pad(_))) {
-        return;
-    }
     graph.replace_each(|graph, id| {
         let Prim::Conv(conv) = graph.prim(id) else { return None };
         let mut best = absorb(graph, id, conv, graph.operands(id)[0])?;

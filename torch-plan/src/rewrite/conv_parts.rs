@@ -16,9 +16,6 @@ struct Part {
 }
 
 pub(super) fn apply(graph: &mut Graph) {
-    if !graph.has(|node| matches!(node.prim, Prim::Conv(_))) {
-        return;
-    }
     // A value that something else needs is stored anyway, and its parts are best written straight into it.
     let mut convolved = vec![0; graph.len()];
     for &id in graph.order().iter().filter(|&&id| matches!(graph.prim(id), Prim::Conv(_))) {

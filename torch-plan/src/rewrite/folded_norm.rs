@@ -1,9 +1,12 @@
-//! Steps that scale and shift each channel by weights become one multiply-add, as a batch norm's do outside training.
-//! The scale and the shift depend on weights alone, so they are computed once.
+//! Steps that multiply or divide each channel by weights become one multiplication, as a batch norm's do outside
+//! training. The scale depends on weights alone, so it is computed once.
 //!
 //! ```text
-//! (x - mean) / sqrt(variance + eps) * weight + bias      becomes      x * scale + shift
+//! (x - mean) / sqrt(variance + eps) * weight + bias      becomes      (x - mean) * scale + bias
 //! ```
+//!
+//! Sums stay where they are. Folding the mean into the bias would lose the digits of a small `x - mean`, and would give
+//! NaN where a deviation of 0 gives an infinity.
 
 use torch_shaders::{DType, MapOp};
 
@@ -13,20 +16,17 @@ use crate::prims::{Input, Map, Prim};
 
 /// With fewer elements, the steps cost less than the dispatch that folds them.
 const LEAST_ELEMENTS: u32 = 1 << 12;
-/// Two steps are a multiply-add already.
-const LEAST_STEPS: usize = 3;
 
-/// A step of a norm, which is `x op other`.
+/// A step of a norm, which is `x op factor`.
 #[derive(Clone, Copy)]
 struct Step {
     op: MapOp,
     x: Value,
-    other: Value,
+    factor: Value,
 }
 
 pub(super) fn apply(graph: &mut Graph) {
-    let is_weight = |&id: &NodeId| graph.prim(id) == Input { is_weight: true }.into();
-    if !graph.order().iter().any(is_weight) {
+    if !graph.has(|node| matches!(node.prim, Prim::Input(Input { is_weight: true }))) {
         return;
     }
     let (mut is_fixed, mut is_continued) = (vec![false; graph.len()], vec![false; graph.len()]);
@@ -48,7 +48,7 @@ pub(super) fn apply(graph: &mut Graph) {
         {
             steps.push(earlier);
         }
-        (steps.len() >= LEAST_STEPS).then(|| fold(graph, &steps))?
+        (steps.len() > 1).then(|| fold(graph, &steps))?
     });
 }
 
@@ -64,37 +64,29 @@ fn step(graph: &Graph, id: NodeId, is_fixed: &[bool]) -> Option<Step> {
     let fixed = [a, b].map(|it| is_fixed.get(it.node as usize) == Some(&true));
     match (op, fixed) {
         _ if node.dtype != DType::F32 || node.numel < LEAST_ELEMENTS => None,
-        (MapOp::Add | MapOp::Sub | MapOp::Mul | MapOp::Div, [false, true]) => Some(Step { op, x: a, other: b }),
-        (MapOp::Add | MapOp::Mul, [true, false]) => Some(Step { op, x: b, other: a }),
+        (MapOp::Mul | MapOp::Div, [false, true]) => Some(Step { op, x: a, factor: b }),
+        (MapOp::Mul, [true, false]) => Some(Step { op, x: b, factor: a }),
         _ => None,
     }
 }
 
-/// A multiply-add in place of `steps`, which are listed from the last to the first.
+/// One multiplication in place of `steps`, which are listed from the last to the first.
 fn fold(graph: &mut Graph, steps: &[Step]) -> Option<Value> {
     let (shape, x) = (steps[0].x.shape(), steps[steps.len() - 1].x);
-    let (mut scale, mut shift) = (graph.float(1.0), graph.float(0.0));
+    let (mut scale, mut vectors) = (graph.float(1.0), 0);
     for step in steps.iter().rev() {
-        let other = unrepeated(graph, step.other.reshape(shape)?, 0)?;
-        shift = graph.map(step.op, &[shift, other]);
-        if matches!(step.op, MapOp::Mul | MapOp::Div) {
-            scale = graph.map(step.op, &[scale, other]);
-        }
+        let factor = unrepeated(graph, step.factor.reshape(shape)?, 0)?;
+        vectors += u32::from(factor.numel() > 1);
+        scale = graph.map(step.op, &[scale, factor]);
     }
-    // The scale and the shift are both spread over the channels, so that one kernel computes them.
-    let channels = shift.shape();
-    (channels.numel() > 1 && 8 * channels.numel() <= shape.numel()).then_some(())?;
-    let scale = graph.copy(scale.expand(channels));
-    let scaled = graph.map(MapOp::Mul, &[x.reshape(shape)?, scale]);
-    Some(graph.map(MapOp::Add, &[scaled, shift]))
+    // A number is an argument of the kernel, and costs no load.
+    (vectors > 1 && 8 * scale.numel() <= shape.numel()).then_some(())?;
+    Some(graph.map(MapOp::Mul, &[x.reshape(shape)?, scale]))
 }
 
 /// `value` with size 1 along each axis that repeats them. Elementwise work on those is done at that size.
 fn unrepeated(graph: &mut Graph, value: Value, depth: u32) -> Option<Value> {
-    let Some(op) = graph.map_behind(value) else {
-        let repeated = (0..value.shape().len()).filter(|&axis| value.layout.strides[axis] == 0);
-        return Some(repeated.fold(value, |it, axis| it.narrow(axis, 0, 1)));
-    };
+    let Some(op) = graph.map_behind(value) else { return Some(value.unrepeated()) };
     (depth < 4).then_some(())?;
     let mut operands = graph.operands_of(value.node);
     for operand in &mut operands {

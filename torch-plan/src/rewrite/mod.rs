@@ -1,29 +1,40 @@
 //! The rules: each changes a graph into one with the same results that is quicker or smaller.
 //!
-//! A rule is a file with a function `apply`. To add a rule, write its file and name it below. Rules run once each, in
-//! that order, and none is needed for a graph to run.
+//! A rule is a file with a function `apply`. To add a rule, write its file and name it below, with the primitives that it
+//! looks for. Rules run once each, in that order, and none is needed for a graph to run.
 
 use crate::graph::{Graph, Rewritten, Shaped};
 use crate::ir::{Invocations, Trace};
-use crate::{Target, select};
+use crate::prims::{Kind, Kinds};
+use crate::{Choices, Target, select};
+
+struct Rule {
+    name: &'static str,
+    /// A graph with none of these is passed over.
+    needs: Kinds,
+    apply: fn(&mut Graph),
+}
 
 macro_rules! rules {
-    ($($name:ident,)*) => {
+    ($($name:ident if $($kind:ident)|+,)*) => {
         $(mod $name;)*
-        const RULES: &[(&str, fn(&mut Graph))] = &[$((stringify!($name), $name::apply),)*];
+        const RULES: &[Rule] = &[$(
+            Rule { name: stringify!($name), needs: Kinds::of(&[$(Kind::$kind),+]), apply: $name::apply },
+        )*];
     };
 }
 
 rules! {
-    conv_padding,
-    conv_parts,
-    folded_norm,
-    fused_mlp,
-    all_pairs,
-    short_axis,
-    widened_reads,
-    paired_results,
-    shared_input,
+    conv_padding if Pad,
+    conv_parts if Conv,
+    folded_norm if Map,
+    fused_mlp if Matmul,
+    all_pairs if Reduce,
+    short_axis if Cat,
+    indexed_reads if Pad | Cat,
+    widened_reads if Map,
+    paired_results if Matmul,
+    shared_input if Matmul,
 }
 
 /// A set of rules.
@@ -35,7 +46,7 @@ impl Rules {
     pub const ALL: Self = Self((1 << RULES.len()) - 1);
 
     pub fn names() -> impl Iterator<Item = &'static str> {
-        RULES.iter().map(|&(name, _)| name)
+        RULES.iter().map(|rule| rule.name)
     }
 
     /// The set without the rule of this name, or `None` if there is no such rule.
@@ -51,12 +62,14 @@ pub fn rewrite(
     shaped: &impl Shaped,
     invocations: &Invocations,
     target: &Target,
+    choices: &Choices,
 ) -> Option<Rewritten> {
-    let (mut graph, mut fired) = (Graph::new(recorded, shaped, target), Vec::new());
-    let enabled = RULES.iter().enumerate().filter(|(at, _)| target.passes.rules.0 >> at & 1 != 0);
-    for (_, &(name, apply)) in enabled {
-        apply(&mut graph);
-        fired.extend(Some((name, graph.settle())).filter(|&(_, changes)| changes > 0));
+    let (mut graph, mut fired) = (Graph::new(recorded, shaped, target, choices), Vec::new());
+    for (at, rule) in RULES.iter().enumerate() {
+        if target.passes.rules.0 >> at & 1 != 0 && graph.has_any(rule.needs) {
+            (rule.apply)(&mut graph);
+            fired.extend(Some((rule.name, graph.settle())).filter(|&(_, changes)| changes > 0));
+        }
     }
     select::apply(&mut graph);
     (graph.settle() > 0 || !fired.is_empty()).then(|| graph.finish(fired, invocations))

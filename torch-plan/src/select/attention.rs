@@ -15,7 +15,9 @@ pub(super) type Slopes = FxHashMap<NodeId, [Value; 2]>;
 pub(super) fn forward(graph: &mut Graph, id: NodeId) -> Option<Value> {
     let operands = graph.operands_of(id);
     let [.., queries, size] = operands[0].shape()[..] else { return None };
-    if Attention::suits([queries, size], graph.target) && graph.spare_bindings(id, &operands) >= 0 {
+    let has_kernel =
+        Attention::suits([queries, size], graph.target) && graph.spare_bindings(id, &operands) >= 0;
+    if has_kernel && !is_quicker_by_scores(graph, &operands) {
         return None;
     }
     let heads = Heads::of(graph, id, &operands);
@@ -23,6 +25,22 @@ pub(super) fn forward(graph: &mut Graph, id: NodeId) -> Option<Value> {
     let mixed = graph.matmul(weights, values);
     let (mixed, rank) = (graph.reshape(mixed, operands[0].shape()), operands[0].shape().len());
     Some(mixed.transpose(rank.saturating_sub(3), rank - 2))
+}
+
+/// Whether tuning prefers the composition. Decoding never does, since its number of keys grows with every call.
+fn is_quicker_by_scores(graph: &mut Graph, operands: &[Value]) -> bool {
+    /// Tuning must not make an arena much larger.
+    const MAX_SCORES: usize = 1 << 20;
+    let (&[.., queries, size], &[.., keys, _]) =
+        (&operands[0].shape()[..], &operands[1].shape()[..])
+    else {
+        return false;
+    };
+    let (dtype, heads) = (graph.dtype(operands[0]), operands[0].numel() / (queries * size));
+    let name = || format!("attend-{dtype}-{heads}x{queries}x{keys}x{size}");
+    !Attention::takes_positions(queries)
+        && (heads * queries).saturating_mul(keys) <= MAX_SCORES
+        && graph.choose(name, &["flash", "scores"]) == "scores"
 }
 
 /// A gradient of attention, laid out as its kernel would give it. The queries' statistics are neither read nor written.

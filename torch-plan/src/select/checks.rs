@@ -40,8 +40,7 @@ fn unchecked(
 ) -> Value {
     let mut operands = graph.operands_of(id);
     let index = operands.pop().expect("it has indices");
-    let repeated = (0..index.shape().len()).filter(|&axis| index.layout.strides[axis] == 0);
-    let once = repeated.fold(index, |it, axis| it.narrow(axis, 0, 1));
+    let once = index.unrepeated();
     // A negative index is a large one without its sign.
     let (unsigned, size) =
         (graph.cast(once, DType::U32), graph.constant(picks.axis.size, DType::U32));

@@ -1,7 +1,7 @@
 //! `cat` and `pad`, which have no kernels of their own.
 
 use smallvec::SmallVec;
-use torch_shaders::{DType, MapOp};
+use torch_shaders::DType;
 
 use crate::Shape;
 use crate::graph::{Graph, Value};
@@ -51,17 +51,13 @@ pub(super) fn pad(graph: &mut Graph, id: NodeId, pad: Pad) -> Value {
             region.narrow(axis, before, padded.shape()[axis])
         };
         let region = pad.sides().fold(Layout::contiguous(shape), inside);
-        let filled = graph.cast(graph.operands(id)[1].expand(shape), dtype);
-        let memory = graph.push(Claim { keep: true }, dtype, shape, &[filled]);
-        return graph.push(Write::REGION, dtype, shape, &[memory.view(|_| region), padded]);
+        return filled_around(graph, [padded, graph.operands(id)[1]], shape, region);
     }
     for (axis, [before, _]) in pad.sides() {
         let (table, mut wider) = (graph.in_memory(padded), padded.shape());
         wider[axis] = shape[axis];
-        let mut line = wider;
-        line.fill(1);
-        line[axis] = shape[axis];
-        let index = sources(graph, pad.mode, line, axis, before as u32, table.shape()[axis] as u32);
+        let at = graph.positions(wider, axis, DType::I32).unrepeated();
+        let index = graph.unpadded(at, pad.mode, before as u32, table.shape()[axis] as u32);
         let (region, picked) = table.layout.indexed(axis, wider);
         let gather = Gather { dim: axis as u8, axis: picked, is_checked: false };
         padded = graph.push(gather, dtype, wider, &[table.view(|_| region), index.expand(wider)]);
@@ -69,29 +65,15 @@ pub(super) fn pad(graph: &mut Graph, id: NodeId, pad: Pad) -> Value {
     padded
 }
 
-/// For each position along `axis` of `line`, which of `size` positions it shows.
-fn sources(
+/// A value of `shape` that has `inner` in `region`, and the number `filling` elsewhere.
+pub(super) fn filled_around(
     graph: &mut Graph,
-    mode: PadMode,
-    line: Shape,
-    axis: usize,
-    before: u32,
-    size: u32,
+    [inner, filling]: [Value; 2],
+    shape: Shape,
+    region: Layout,
 ) -> Value {
-    let at = graph.positions(line, axis, DType::I32);
-    let at = graph.map_with(MapOp::Sub, at, before);
-    match mode {
-        PadMode::Circular => graph.map_with(MapOp::Remainder, at, size),
-        PadMode::Reflect => {
-            let past_start = graph.map(MapOp::Abs, &[at]);
-            let past_end = graph.map_with(MapOp::Sub, past_start, size - 1);
-            let from_end = graph.map(MapOp::Abs, &[past_end]);
-            let last = graph.constant(size - 1, DType::I32);
-            graph.map(MapOp::Sub, &[last, from_end])
-        }
-        _ => {
-            let past_start = graph.map_with(MapOp::Maximum, at, 0);
-            graph.map_with(MapOp::Minimum, past_start, size - 1)
-        }
-    }
+    let dtype = graph.dtype(inner);
+    let filled = graph.cast(filling.expand(shape), dtype);
+    let memory = graph.push(Claim { keep: true }, dtype, shape, &[filled]);
+    graph.push(Write::REGION, dtype, shape, &[memory.view(|_| region), inner])
 }

@@ -9,6 +9,7 @@ mod conv;
 mod fft;
 mod join;
 mod norm;
+mod pool;
 
 use crate::graph::Graph;
 use crate::prims::Prim;
@@ -30,6 +31,7 @@ pub(crate) fn apply(graph: &mut Graph) {
         Prim::Gather(picks) => checks::gather(graph, id, picks),
         Prim::Matmul(matmul) => blocks::product(graph, id, matmul.blocks?),
         Prim::Pad(pad) => Some(join::pad(graph, id, pad)),
+        Prim::Pool(pool) => pool::reduced(graph, id, pool),
         Prim::Standardise(rows) => norm::standardise(graph, id, rows),
         Prim::Write(write) => checks::scatter(graph, id, write),
         _ => None,

@@ -247,8 +247,9 @@ impl Graph {
                 builder.donate(ids[at]);
             }
         }
+        let (trace, choices) = (builder.trace(), Choices::default());
         let rewritten =
-            torch_plan::rewrite(builder.trace(), &origins, &self.invocations, &self.target);
+            torch_plan::rewrite(trace, &origins, &self.invocations, &self.target, &choices);
         rewritten.map_or_else(|| builder.trace().clone(), |it| it.trace)
     }
 

@@ -61,6 +61,12 @@ fn example(rule: &str, graph: &mut Graph) -> Value {
             let once = turn(graph, points);
             turn(graph, once)
         }
+        "indexed_reads" => {
+            let image = graph.input([1, 1, 64, 64]);
+            let padded = graph.pad(image, PadMode::Zeros);
+            let [left, right] = [0, 2].map(|at| padded.view(|it| it.narrow(3, at, 64)));
+            graph.map(Sub, &[right, left])
+        }
         "widened_reads" => {
             let (halves, floats) =
                 (graph.in_dtype(DType::F16, |graph| graph.input([64, 64])), graph.input([64, 64]));

@@ -27,7 +27,8 @@ impl Executor {
     /// What the planner may use now.
     #[inline]
     pub(crate) fn target(&self) -> Target {
-        self.offered.without(FastPaths(self.turned_off.load(Relaxed)))
+        let profile = torch_plan::Profile { cores: self.cores.load(Relaxed) };
+        Target { profile, ..self.offered.without(FastPaths(self.turned_off.load(Relaxed))) }
     }
 
     /// Later plans do without `paths`. `why` goes into the log.

@@ -47,13 +47,14 @@ pub(crate) use self::scratch::Scratch;
 use self::slices::JobTimings;
 pub(crate) use self::texels::{Plane, Texel};
 pub(crate) use self::timestamps::{Timed, Timings};
+pub(crate) use self::trials::CORES;
 use self::trials::Trials;
 use crate::error::{Error, Result};
 use crate::gpu::{DeviceOptions, Gpu};
 use crate::memory::{Block, Hold, Memory, MemoryStats, Purpose, Route, Use};
 use crate::util::lock;
 use torch_plan::{ALIGNMENT, FastPath, FastPaths, PORTABLE_WORKGROUP_BYTES, Passes, Target};
-use torch_plan::{NodeId, Rewritten, Shader, Trace};
+use torch_plan::{Choices, NodeId, Rewritten, Shader, Trace};
 
 /// Kernels index with 32 bits, and need room past the end for partial workgroups.
 const MAX_ELEMENTS: u64 = 1 << 31;
@@ -63,6 +64,8 @@ pub(crate) struct Executor {
     /// What the device offers, and the [`FastPaths`] among that which have been turned off.
     offered: Target,
     turned_off: AtomicU16,
+    /// The GPU's cores, as guessed or as tuning has counted them.
+    cores: AtomicU32,
     plans: Plans,
     trials: Trials,
     pipelines: Pipelines,
@@ -153,6 +156,7 @@ impl Executor {
             has_unsubmitted: AtomicBool::new(false),
             held_command_buffers: AtomicU32::new(0),
             offered: target,
+            cores: AtomicU32::new(target.profile.cores),
             turned_off: AtomicU16::new(options.without.with(fallback::fatal_paths(&gpu.info)).0),
             gpu,
             memory,
@@ -177,7 +181,7 @@ impl Executor {
         &self,
         recorded: &Trace,
         target: &Target,
-        rewrite: impl FnOnce() -> Option<Rewritten>,
+        rewrite: impl FnOnce(&Choices) -> Option<Rewritten>,
     ) -> Result<(Arc<CompiledPlan>, Option<Arc<Rewrite>>)> {
         self.gpu.check()?;
         self.plans.find_recorded(recorded, target, &self.gpu, rewrite)

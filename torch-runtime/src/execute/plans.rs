@@ -106,7 +106,7 @@ impl Plans {
         recorded: &Trace,
         target: &Target,
         gpu: &Gpu,
-        rewrite: impl FnOnce() -> Option<Rewritten>,
+        rewrite: impl FnOnce(&Choices) -> Option<Rewritten>,
     ) -> Result<(Arc<CompiledPlan>, Option<Arc<Rewrite>>)> {
         let family = self.family(recorded);
         let is_own = |it: &CompiledPlan| {
@@ -126,7 +126,7 @@ impl Plans {
             return Ok((rewrite.plan.clone(), Some(rewrite)));
         }
 
-        let Some(rewritten) = rewrite() else {
+        let Some(rewritten) = rewrite(&self.choices()) else {
             let plan = self.size(&family, recorded, target, gpu)?;
             plan.is_as_recorded.store(true, Relaxed);
             return Ok((plan, None));
@@ -192,7 +192,7 @@ impl Plans {
         }
         let compiled = CompiledPlan {
             pipelines,
-            is_trial: plan.steps.iter().any(|step| step.trial.is_some()),
+            is_trial: (0..plan.steps.len()).any(|at| plan.trials(at, trace).next().is_some()),
             has_uniforms: (plan.steps.iter().flat_map(|step| &step.launches))
                 .any(|launch| launch.kernel.arg_space() == ArgSpace::Uniform),
             submit_starts: submit_starts(&plan, trace, gpu.info.device_type),

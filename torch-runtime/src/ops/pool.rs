@@ -2,13 +2,16 @@
 
 use torch_macros::tensor_ops;
 use torch_plan::Prim;
-use torch_plan::prims::{Pool, Pooling};
+use torch_plan::prims::{Constant, Pool, Pooling};
 use torch_shaders::DType;
 
 use super::window::narrowed;
 use super::{Pair, Window, fitted};
 use crate::shape::shapes;
 use crate::tensor::{Temp, misuse};
+
+/// Larger windows must have under 2³¹ elements in all, so that no kernel runs for seconds.
+const MAX_TAPS: usize = 64;
 
 #[tensor_ops]
 impl<'s> Temp<'s> {
@@ -95,23 +98,21 @@ impl<'s> Temp<'s> {
 
     /// The same for options that are known to fit.
     fn through_windows(self, pool: Pool) -> Self {
-        let (Pool { pooling, to, .. }, window) = (pool, self.window_of(pool));
-        if pool.is_small() && self.numel() > 0 {
-            let dtype = if pooling == Pooling::Sum { DType::F32 } else { self.dtype() };
-            return self.planes_through(pool, to, dtype, None);
+        let is_sum = pool.pooling == Pooling::Sum;
+        let (dtype, mut shape) = (if is_sum { DType::F32 } else { self.dtype() }, self.shape());
+        shape[self.dim() - 2..].copy_from_slice(&pool.to.map(|size| size as usize));
+        if self.numel() == 0 {
+            let padding = if is_sum { 0.0 } else { f32::NEG_INFINITY };
+            return self.scope().record(Constant::of(padding.to_bits()), dtype, shape, &[self]);
         }
-        let reduced = match pooling {
-            Pooling::Sum => self.widened().windows(window, 0.0).sum_dim([-4, -3], false),
-            _ => self.windows(window, f64::NEG_INFINITY).max_dim([-4, -3], false),
-        };
-        reduced.with_backward([self], move |grad, [x], _| match pooling {
-            _ if x.numel() == 0 => [x.zeros_like()],
-            Pooling::Sum => [grad.spread(pool, x, None)],
-            _ => {
-                let taps = x.windows(window, f64::NEG_INFINITY).flatten(-4, -3);
-                [grad.spread(pool, x, Some(taps.argmax(-3, false)))]
-            }
-        })
+        if pool.taps() > MAX_TAPS && pool.taps().saturating_mul(shape.numel()) > i32::MAX as usize {
+            misuse!(
+                "windows of {:?} over the shape {} are past the limit of 2^31 elements in all",
+                pool.size,
+                self.shape()
+            );
+        }
+        self.planes_through(pool, pool.to, dtype, None)
     }
 
     /// From the gradient of the result of `pool`, that of its operand.

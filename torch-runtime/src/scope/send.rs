@@ -58,7 +58,9 @@ impl Recording {
         let origins = Origins { nodes, views, recorded: &extraction.recorded };
         loop {
             let target = executor.target();
-            let rewrite = || torch_plan::rewrite(recorded, &origins, invocations, &target);
+            let rewrite = |choices: &_| {
+                torch_plan::rewrite(recorded, &origins, invocations, &target, choices)
+            };
             let (plan, rewrite) = executor.plan_recorded(recorded, &target, rewrite)?;
             let following = rewrite.as_ref().map(|it| it.following(recorded));
             let trace = following.as_deref().unwrap_or(recorded);

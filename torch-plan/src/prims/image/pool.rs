@@ -35,10 +35,14 @@ pub enum Pooling {
 impl Pool {
     /// Up to this many taps, a window's sizes are compiled into its kernel. Past it, a team for each window
     /// does better than a thread.
-    pub const SMALL_WINDOW: usize = 64;
+    const SMALL_WINDOW: usize = 64;
 
-    pub fn is_small(self) -> bool {
-        (self.size[0] as usize).saturating_mul(self.size[1] as usize) <= Self::SMALL_WINDOW
+    pub fn taps(self) -> usize {
+        (self.size[0] as usize).saturating_mul(self.size[1] as usize)
+    }
+
+    pub(crate) fn is_small(self) -> bool {
+        self.taps() <= Self::SMALL_WINDOW
     }
 
     /// The most windows that one pixel is in, along each axis.
