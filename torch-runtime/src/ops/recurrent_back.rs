@@ -61,7 +61,7 @@ pub(super) fn gradients<'s>(
             cells.push(of_cell);
         }
         let of_product =
-            driven(slopes.of_product.select(0, step), of_hidden, cells.last().copied());
+            driven(cell, slopes.of_product.select(0, step), of_hidden, cells.last().copied());
         let earlier = of_product.flatten(1, 2).matmul(weight);
         of_hidden = slopes.kept.map_or(earlier, |kept| earlier + of_hidden * kept.select(0, step));
         of_cell = slopes.of_cell.map_or(of_cell, |[_, forget]| of_cell * forget.select(0, step));
@@ -70,8 +70,8 @@ pub(super) fn gradients<'s>(
     // Parts that are stacked in the order that they are computed in are stored straight into their places.
     let stacked = |all: &[Temp<'s>]| stack(all, 0).flip(0);
     let (hiddens, cells) = (stacked(&hiddens), (cell == Cell::Lstm).then(|| stacked(&cells)));
-    let of_products = driven(slopes.of_product, hiddens, cells);
-    let of_added = slopes.of_added.map_or(of_products, |own| driven(own, hiddens, cells));
+    let of_products = driven(cell, slopes.of_product, hiddens, cells);
+    let of_added = slopes.of_added.map_or(of_products, |own| driven(cell, own, hiddens, cells));
     let of_carried = match cell {
         Cell::Lstm => of_cell,
         Cell::Gru => of_products.select(2, 2).sum_dim(0, false),
@@ -89,8 +89,17 @@ fn one_step_later<'s>(first: Temp<'s>, all: Temp<'s>) -> Temp<'s> {
 
 /// Each gate's slope, times the gradient of the state that the gate acts on.
 #[track_caller]
-fn driven<'s>(slopes: Temp<'s>, of_hidden: Temp<'s>, of_cell: Option<Temp<'s>>) -> Temp<'s> {
+fn driven<'s>(
+    cell: Cell,
+    slopes: Temp<'s>,
+    of_hidden: Temp<'s>,
+    of_cell: Option<Temp<'s>>,
+) -> Temp<'s> {
     let of_hidden = of_hidden.unsqueeze(-2);
+    // A unit that is off stops even a gradient that is not finite.
+    if cell == Cell::Relu {
+        return slopes.eq(0).where_cond(0, of_hidden);
+    }
     let is_output_gate =
         |cell: Temp<'s>| slopes.positions(-2).eq(3).where_cond(of_hidden, cell.unsqueeze(-2));
     slopes * of_cell.map_or(of_hidden, is_output_gate)
@@ -111,7 +120,7 @@ impl<'s> Slopes<'s> {
         let plain = |of_product| Self { of_product, of_added: None, kept: None, of_cell: None };
         match cell {
             Cell::Tanh => plain(of_tanh(outputs).unsqueeze(2)),
-            Cell::Relu => plain(outputs.gt(0).to_dtype(outputs.dtype()).unsqueeze(2)),
+            Cell::Relu => plain((!outputs.le(0)).to_dtype(outputs.dtype()).unsqueeze(2)),
             Cell::Gru => {
                 let product = before.linear(weight);
                 let [reset, update] =
