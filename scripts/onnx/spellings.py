@@ -101,6 +101,22 @@ for placing in ["asymmetric", "half_pixel", "pytorch_half_pixel", "align_corners
         constants = "<float[4] s={1, 0.8, 1.2, 0.6}, int64[4] n={1, 20, 14, 25}>"
         body = f"{constants}{{a = {resize}(x, , s) y = {resize}(a, , , n)}}"
         CASES[f"nearest_{placing}_{rounding}"] = (13, "float[1,30,35,25] x", body, {})
+        body = f"<float[4] s={{1, 1, 2, 3}}>{{a = {resize}(x, , s) y = Conv(a, w)}}"
+        CASES[f"repeated_{placing}_{rounding}"] = (13, IMAGE, body, {"w": floats(2, 3, 3, 3)})
+    resize = f'Resize<coordinate_transformation_mode="{placing}", mode="linear">'
+    constants = "<float[4] s={1, 1, 2, 1.7}, int64[4] n={2, 3, 7, 13}, float[4] t={1, 1, 2, 2}>"
+    body = f"{constants}{{a = {resize}(x, , s) b = {resize}(a, , , n) y = {resize}(b, , t)}}"
+    CASES[f"linear_{placing}"] = (13, IMAGE, body, {})
+for mode in ["edge", "reflect", "wrap"]:
+    body = f'<int64[8] p={{0,0,2,1,0,0,-1,3}}>{{a = Pad<mode="{mode}">(x, p) y = Conv(a, w)}}'
+    CASES[f"conv_of_{mode}_padding"] = (19, IMAGE, body, {"w": floats(2, 3, 3, 3)})
+# A mask that is all zeros is left out, and any other is not.
+for fill in [0, 1]:
+    body = (
+        f"<bool t={{{fill}}}, float z={{0}}, int64[4] n={{1,1,5,5}}>{{c = Expand(t, n) m = Where(c, w, z) "
+        "k = Transpose<perm=[0,1,3,2]>(x) s = MatMul(x, k) a = Add(s, m) p = Softmax<axis=-1>(a) y = MatMul(p, x)}"
+    )
+    CASES[f"attention_mask_{fill}"] = (13, "float[1,2,5,8] x", body, {"w": floats(5, 5, scale=2)})
 
 
 def main() -> None:

@@ -1,10 +1,10 @@
-//! Resizing, one axis at a time.
+//! Resizing. Where the library's own does not fit, it is done one axis at a time.
 
 use super::call::{axes, size};
 use super::{Call, Lowered, Op, Stop, one, op};
 use crate::ElementType::{Bool, F64, I64};
 use crate::error::ensure;
-use crate::values::Value;
+use crate::values::{Kind, Value};
 
 const RESIZE: &str = "antialias axes coordinate_transformation_mode cubic_coeff_a exclude_outside \
                       extrapolation_value keep_aspect_ratio_policy mode nearest_mode";
@@ -119,20 +119,21 @@ impl Stretch {
         }
     }
 
-    fn nearest<'b>(&self, call: &Call, x: Value<'b>, sources: &[f64]) -> Result<Value<'b>, Stop> {
+    /// The pixel that each position shows, before it is kept within the axis.
+    fn nearest(&self, call: &Call, placing: &str) -> Result<impl Iterator<Item = f64>, Stop> {
         let rounding = call.choice(
             "nearest_mode",
             &["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"],
         )?;
-        let rounded = sources.iter().map(|&at| match rounding {
+        let sources = (0..self.to).map(move |at| self.source_of_nearest(placing, at));
+        Ok(sources.map(move |at| match rounding {
             _ if is_old(call) && self.scale < 1.0 => at.ceil(),
             _ if is_old(call) => at.floor(),
             "floor" => at.floor(),
             "ceil" => at.ceil(),
             "round_prefer_ceil" => (at + 0.5 + TIE).floor(),
             _ => (at - 0.5 - TIE).ceil(),
-        });
-        Ok(x.take(self.axis, self.indices(x, rounded)))
+        }))
     }
 
     fn indices<'b>(&self, x: Value<'b>, positions: impl Iterator<Item = f64>) -> Value<'b> {
@@ -190,6 +191,47 @@ impl Stretch {
     }
 }
 
+/// The library's resizing of the last two axes, if it gives the same pixels. It is one kernel, and a convolution can read
+/// through it.
+fn by_library<'b>(
+    call: &Call<'b>,
+    all: &[Stretch],
+    mode: &str,
+    placing: &str,
+) -> Option<Value<'b>> {
+    let x = call.input(0);
+    let changed = || all.iter().filter(|it| (it.from, it.scale) != (it.to, 1.0));
+    let is_usual = |it: &Stretch| {
+        let is_alike = match (mode, placing) {
+            ("nearest", _) => {
+                let repeated = (0..it.to).map(|at| at / (it.to / it.from).max(1));
+                let shown = it.nearest(call, placing).into_iter().flatten();
+                it.to.is_multiple_of(it.from)
+                    && shown.map(|at| (at as usize).min(it.from - 1)).eq(repeated)
+            }
+            ("cubic", _) => false,
+            _ if call.flag("antialias") && it.scale < 1.0 => false,
+            (_, "align_corners") => true,
+            (_, "half_pixel" | "pytorch_half_pixel" | "half_pixel_symmetric") => {
+                it.to > 1 && (it.scale * it.from as f64 - it.to as f64).abs() < 1e-9
+            }
+            _ => false,
+        };
+        it.axis + 2 >= x.rank() && is_alike
+    };
+    let has_pixels = x.numel() > 0 && changed().all(|it| (1..=MAX_WEIGHTS).contains(&it.to));
+    let is_image = x.rank() >= 3 && x.ty().is_float() && placing != "tf_crop_and_resize";
+    (is_image && has_pixels && changed().count() > 0 && changed().all(is_usual)).then_some(())?;
+    let mut sizes = x.shape();
+    changed().for_each(|it| sizes[it.axis] = it.to);
+    let (size, is_nearest, aligns) =
+        ([sizes[x.rank() - 2], sizes[x.rank() - 1]], mode == "nearest", placing == "align_corners");
+    Some(x.then(Kind::Move, &sizes, move |x| match is_nearest {
+        true => x.upsample_nearest2d(size),
+        false => x.upsample_bilinear2d(size, aligns),
+    }))
+}
+
 fn resize<'b>(call: &Call<'b>) -> Lowered<'b> {
     const PLACINGS: &[&str] = &[
         "half_pixel",
@@ -207,8 +249,11 @@ fn resize<'b>(call: &Call<'b>) -> Lowered<'b> {
     };
     let (mut x, mode) =
         (call.input(0), call.choice("mode", &["nearest", "linear", "bilinear", "cubic"])?);
-    let mut inside = Vec::new();
-    for stretch in stretches(call)? {
+    let (stretches, mut inside) = (stretches(call)?, Vec::new());
+    if let Some(resized) = by_library(call, &stretches, mode, placing) {
+        return one(resized);
+    }
+    for stretch in stretches {
         if (stretch.from, stretch.scale) == (stretch.to, 1.0)
             && (placing != "tf_crop_and_resize" || stretch.region == [0.0, 1.0])
         {
@@ -224,7 +269,7 @@ fn resize<'b>(call: &Call<'b>) -> Lowered<'b> {
         x = match mode {
             _ if stretch.to == 0 => x.narrow(stretch.axis, 0, 0),
             _ if stretch.from == 0 => return Err(format!("axis {} is empty", stretch.axis).into()),
-            "nearest" => stretch.nearest(call, x, &sources)?,
+            "nearest" => x.take(stretch.axis, stretch.indices(x, stretch.nearest(call, placing)?)),
             _ => stretch.filtered(call, x, &sources, mode == "cubic")?,
         };
         if placing == "tf_crop_and_resize" {

@@ -1,6 +1,6 @@
 //! Ops that give shapes, make values of a shape, or rearrange elements.
 
-use torch::__private::shapes;
+use torch::__private::{PadMode, shapes};
 
 use super::call::{axes, size, sizes};
 use super::{Call, Lowered, MANY, Op, Stop, one, op};
@@ -8,7 +8,7 @@ use crate::ElementType::{F32, I64};
 use crate::element::Number;
 use crate::error::ensure;
 use crate::file::checked_shape;
-use crate::values::Value;
+use crate::values::{Kind, Value};
 
 pub(super) const OPS: &[Op] = &[
     op("CenterCropPad", 2..=2, "axes", center_crop_pad).reading(&[1]),
@@ -205,6 +205,24 @@ fn pad<'b>(call: &Call<'b>) -> Lowered<'b> {
     }
     let mut padded =
         x.pad(&counts.iter().map(|sides| sides.map(|count| count.min(0))).collect::<Vec<_>>(), 0);
+    let padding: Vec<_> =
+        counts.iter().rev().flatten().map(|&it| it.clamp(0, 1 << 31) as usize).collect();
+    let own = match mode {
+        "edge" => PadMode::Replicate,
+        "wrap" => PadMode::Circular,
+        _ => PadMode::Reflect,
+    };
+    // The library's padding can join the convolution that reads it, but reaches no further than once over an axis.
+    if let (Ok(sizes), false) = (shapes::pad(&padded.shape(), &padding, own), padded.is_on_host()) {
+        let padding = padding
+            [..padding.iter().rposition(|&it| it > 0).map_or(0, |at| at / 2 * 2 + 2)]
+            .to_vec();
+        return one(padded.then(Kind::Move, &sizes, move |x| match own {
+            PadMode::Replicate => x.pad_replicate(&padding),
+            PadMode::Circular => x.pad_circular(&padding),
+            _ => x.pad_reflect(&padding),
+        }));
+    }
     for (axis, sides) in
         counts.into_iter().enumerate().filter(|(_, sides)| sides.iter().any(|&count| count > 0))
     {

@@ -74,7 +74,9 @@ impl Magnitude {
         let largest = |at: usize| operands[at].1.largest;
         let of_floats = operands.iter().filter(|(slot, _)| slot.ty.is_float());
         Self::at_most(match step.kind {
-            Kind::Transpose | Kind::Pick | Kind::Cast | Kind::Round => return operands[0].1,
+            Kind::Transpose | Kind::Expand | Kind::Pick | Kind::Cast | Kind::Round => {
+                return operands[0].1;
+            }
             Kind::Move if operands.len() == 1 => return operands[0].1,
             Kind::Move | Kind::Where => of_floats.fold(0.0, |all, (_, it)| it.largest.max(all)),
             Kind::Add | Kind::Sub => largest(0) + largest(1),

@@ -91,6 +91,7 @@ pub(crate) enum Kind {
     /// A file's own cast to halves.
     Round,
     Transpose,
+    Expand,
     /// Each element of its float operands reaches its result unchanged, or averaged with others.
     Move,
     /// Takes some of the elements of its first operand.
@@ -126,7 +127,7 @@ pub(crate) enum Kind {
 impl Kind {
     /// Whether the step works on floats of either width, and gives that width.
     pub(crate) fn moves(self) -> bool {
-        matches!(self, Self::Transpose | Self::Move | Self::Pick)
+        matches!(self, Self::Transpose | Self::Expand | Self::Move | Self::Pick)
     }
 }
 

@@ -72,6 +72,17 @@ impl Matcher<'_> {
         Some(self.slots[id].host()?.only_number()?.float())
     }
 
+    /// The number that fills a value which is made by spreading or choosing numbers.
+    fn filling(&self, id: Id, depth: usize) -> Option<f64> {
+        let Source::Step(step) = &self.slots[id].source else { return self.number(id) };
+        let of = |id: Id| (depth < MAX_CHAIN).then(|| self.filling(id, depth + 1))?;
+        match (step.kind, &step.operands[..]) {
+            (Kind::Where, &[condition, a, b]) => of(if of(condition)? != 0.0 { a } else { b }),
+            (Kind::Expand, &[only]) => of(only),
+            _ => None,
+        }
+    }
+
     fn is_alike(&self, a: Id, b: Id) -> bool {
         (self.slots[a].shape, self.slots[a].ty) == (self.slots[b].shape, self.slots[b].ty)
     }
@@ -255,6 +266,8 @@ impl Matcher<'_> {
             .iter()
             .all(|&it| batch(it) == batch(id) && self.slots[it].shape.numel() > 0);
         is_whole.then_some(())?;
+        // Exporters add zeros where a model has no mask.
+        let mask = mask.filter(|&mask| fills.is_some() || self.filling(mask, 0) != Some(0.0));
         let operands = [queries, keys, values].into_iter().chain(mask).collect();
         replaced(Kind::Attention, operands, move |_, x| {
             let mask =

@@ -101,7 +101,7 @@ impl<'b> Value<'b> {
 
             Ok(shape) => self
                 .folded_view(sizes, |at| at)
-                .unwrap_or_else(|| self.then(Kind::Move, sizes, move |x| x.expand(shape))),
+                .unwrap_or_else(|| self.then(Kind::Expand, sizes, move |x| x.expand(shape))),
         }
     }
 
