@@ -152,7 +152,7 @@ fn elementwise<'s>(
         MapOp::Lerp => grad * (operands[1] - a),
         MapOp::Where if position == 1 => a.where_cond(grad, 0),
         MapOp::Where => a.where_cond(0, grad),
-        MapOp::IsNan | MapOp::Eq | MapOp::Ne | MapOp::Lt | MapOp::Le => {
+        MapOp::IsNan | MapOp::IsFinite | MapOp::Eq | MapOp::Ne | MapOp::Lt | MapOp::Le => {
             unreachable!("{op:?} gives no floats")
         }
         MapOp::Not

@@ -91,7 +91,7 @@ impl<'s> Temp<'s> {
 
     /// Whether each element is neither infinite nor NaN.
     pub fn isfinite(self) -> Self {
-        !(self.isinf() | self.isnan())
+        self.unary(MapOp::IsFinite, Predicate)
     }
 
     /// NaN becomes `nan`, and the infinities become the largest finite values.
