@@ -4,6 +4,7 @@ mod convolutions;
 mod folded_norm;
 mod fused_mlp;
 mod indexed_reads;
+mod permuted_results;
 mod products;
 mod reuse;
 mod vectors;

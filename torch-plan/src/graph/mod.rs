@@ -213,11 +213,11 @@ impl<'a> Graph<'a> {
     }
 
     /// Picks a way to run the node that the pass is at: the one that tuning chose or is timing, or else the first.
-    pub(crate) fn choose(
+    pub(crate) fn choose<T: Copy + std::fmt::Display>(
         &mut self,
         work: impl FnOnce() -> String,
-        ranked: &[&'static str],
-    ) -> &'static str {
+        ranked: &[T],
+    ) -> T {
         let (chosen, trial) = self.choices.decide(Decision::Selection, work, ranked);
         self.changes += u32::from(trial.is_some());
         self.trials.extend(trial.map(|trial| (self.node(self.current).origin, trial)));
@@ -242,6 +242,16 @@ impl<'a> Graph<'a> {
     /// Whether this pass has added a node.
     pub(crate) fn is_new(&self, id: NodeId) -> bool {
         id as usize >= self.uses.len()
+    }
+
+    /// All of a node's result.
+    pub(crate) fn whole(&self, node: NodeId) -> Value {
+        Value {
+            node,
+            layout: Layout::contiguous(self.node(node).shape),
+            follows: None,
+            pairing: None,
+        }
     }
 
     /// Whether a value is all of its node's result, in order.
@@ -311,8 +321,7 @@ impl<'a> Graph<'a> {
             origin: self.node(self.current).origin,
             values: None,
         });
-        let node = self.nodes.len() as NodeId - 1;
-        Value { node, layout: Layout::contiguous(shape), follows: None, pairing: None }
+        self.whole(self.nodes.len() as NodeId - 1)
     }
 
     /// Gives a node another primitive, which has the same results and run-time values.
@@ -371,22 +380,31 @@ impl<'a> Graph<'a> {
         }
     }
 
-    /// A pass that replaces each node for which `better` gives a value. Where `better` gives none, the nodes and
-    /// conditions that it added are dropped.
+    /// A pass that replaces each node for which `better` gives a value.
     pub(crate) fn replace_each(
         &mut self,
         mut better: impl FnMut(&mut Self, NodeId) -> Option<Value>,
     ) {
         self.visit(|graph, id| {
-            let before = (graph.len(), graph.conditions.len());
-            match better(graph, id) {
-                Some(value) => graph.replace(id, value),
-                None => {
-                    graph.nodes.truncate(before.0);
-                    graph.conditions.truncate(before.1);
-                }
+            if let Some(value) = graph.attempt(|graph| better(graph, id)) {
+                graph.replace(id, value);
             }
         });
+    }
+
+    /// Runs `build`. If that gives nothing, the nodes and conditions that it added are dropped.
+    #[inline]
+    pub(crate) fn attempt(
+        &mut self,
+        build: impl FnOnce(&mut Self) -> Option<Value>,
+    ) -> Option<Value> {
+        let before = (self.len(), self.conditions.len());
+        let built = build(self);
+        if built.is_none() {
+            self.nodes.truncate(before.0);
+            self.conditions.truncate(before.1);
+        }
+        built
     }
 
     /// Ends a pass, and says how many nodes it changed.

@@ -33,6 +33,7 @@ rules! {
     short_axis if Cat,
     indexed_reads if Pad | Cat,
     widened_reads if Map,
+    permuted_results if Map,
     paired_results if Matmul,
     shared_input if Matmul,
 }

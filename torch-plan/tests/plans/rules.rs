@@ -73,6 +73,13 @@ fn example(rule: &str, graph: &mut Graph) -> Value {
             let wide = graph.push(Map(Cast), halves.shape(), &[halves]);
             graph.matmul(floats, wide)
         }
+        "permuted_results" => {
+            let [x, weight, bias, skip] =
+                [&[96, 16][..], &[16, 64], &[64], &[64, 96]].map(|it| graph.input(it));
+            let product = graph.matmul(x, weight);
+            let sum = graph.map(Add, &[product, bias]);
+            graph.map(Add, &[sum.t(), skip])
+        }
         "paired_results" => {
             let (x, weight, bias) =
                 (graph.input([4, 64]), graph.input([64, 256]), graph.input([256]));
