@@ -38,11 +38,18 @@ pub(crate) fn wgsl(parts: &[Bundled], quads: &[String]) -> String {
     for (number, Bundled { kernel, bindings }) in parts.iter().enumerate() {
         let own_quads: Vec<_> = bindings.iter().map(|&at| quads[usize::from(at)].clone()).collect();
         let text = kernel.body.wgsl(&kernel.programs, &own_quads, kernel.features);
-        let (text, inputs) = without_attributes(&text);
+        let (mut text, inputs) = without_attributes(&text);
 
         let declared = text.lines().filter_map(declared_name).chain(["workgroup_index"]);
         let mut names: HashMap<_, _> =
             declared.map(|name| (name.to_owned(), format!("{name}_of{number}"))).collect();
+        if number > 0 && kernel.body.has_memory_of(&parts[0].kernel.body) {
+            let (variables, rest): (Vec<_>, Vec<_>) =
+                text.split_inclusive('\n').partition(|line| line.starts_with("var<workgroup>"));
+            let shared = variables.into_iter().filter_map(declared_name);
+            names.extend(shared.map(|name| (name.to_owned(), format!("{name}_of0"))));
+            text = rest.concat();
+        }
         for (own, shared) in bindings.iter().enumerate() {
             names.extend(
                 ACCESSORS.map(|name| (format!("{name}_{own}"), format!("{name}_{shared}"))),

@@ -204,16 +204,22 @@ impl<'a> Emitter<'a> {
             }
             Destination::Fault { condition, args } => {
                 let [count, entry, stamp] = [0, 1, 2].map(|at| format!("args.a{}", args + at));
-                // The lanes of a last, partial quad hold whatever was in the padding.
-                let raise = |(at, (condition, lane)): (usize, (&String, &String))| {
-                    format!(
-                        "if {condition} != 0u && {index} + {at}u < {count} {{ \
-                         store_{binding}(2u * {entry}, {stamp}); \
-                         store_{binding}(2u * {entry} + 1u, bitcast<u32>({lane})); }}"
-                    )
-                };
                 let conditions = self.lanes(condition, item, level);
-                return conditions.iter().zip(&lanes).enumerate().map(raise).collect();
+                // The lanes of a last, partial quad hold whatever was in the padding.
+                let wrong: Vec<_> = (conditions.iter().enumerate())
+                    .map(|(at, condition)| {
+                        format!("(({condition} != 0u) & ({index} + {at}u < {count}))")
+                    })
+                    .collect();
+                let last_wrong =
+                    |earlier, (lane, wrong)| format!("select({earlier}, {lane}, {wrong})");
+                let reported = lanes.iter().zip(&wrong).skip(1).fold(lanes[0].clone(), last_wrong);
+                return vec![format!(
+                    "if ({}) != 0u {{ if {} {{ store_{binding}(2u * {entry}, {stamp}); \
+                     store_{binding}(2u * {entry} + 1u, bitcast<u32>({reported})); }} }}",
+                    conditions.join(" | "),
+                    wrong.join(" | "),
+                )];
             }
             Destination::Scatter(at) => ("scatter", self.indexed(at, &index, item, level)),
             Destination::ScatterAdd(at) => ("scatter_add", self.indexed(at, &index, item, level)),

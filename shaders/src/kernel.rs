@@ -207,12 +207,23 @@ mod tests {
             let (batch, line, step) = (Addressing::Flat, Addressing::Flat, Addressing::Flat);
             MatrixOperand { binding, batch, line, step, along_k, run, packing: None, padded: None }
         };
-        let tile =
-            Tile { unit: Unit::Subgroup, units: [4, 2], blocks: [2, 3], depth: 64, dense: false };
+        let tile = Tile {
+            unit: Unit::Subgroup,
+            units: [2, 2],
+            blocks: [2, 3],
+            slices: 2,
+            depth: 64,
+            ahead: 2,
+            dense: false,
+        };
         let products = [(1, 4, Width::Scalar), (4, 8, Width::Quad), (8, 1, Width::Quad)];
         let products = products.map(|(left, right, width)| {
             let operands = [matrix(0, true, left), matrix(1, false, right)];
-            (Body::Matmul { operands, tile, whole: left == 4 }, width, tile.workgroup_bytes())
+            (
+                Body::Matmul { operands, tile, whole: left == 4, by_rows: false },
+                width,
+                tile.workgroup_bytes(),
+            )
         });
         let attentions = [4, 12, 16, 32].into_iter().flat_map(|quads| {
             let operands = [0, 1, 1].map(|binding| Heads { binding, origin: Addressing::Flat });

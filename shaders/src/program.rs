@@ -48,6 +48,14 @@ impl Width {
             Self::Quad => 4,
         }
     }
+
+    /// The WGSL type of that many floats.
+    pub const fn float_type(self) -> &'static str {
+        match self {
+            Self::Scalar => "f32",
+            Self::Quad => "vec4f",
+        }
+    }
 }
 
 /// Whether a value exists once per element or, in a reducing kernel, once per row.

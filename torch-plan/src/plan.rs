@@ -61,7 +61,8 @@ impl Plan {
             let unchanged = |old: &&Self| {
                 group.nodes.iter().all(|&id| old.geometry.has_sizes_of(id, &trace.geometry, id))
             };
-            let cx = Context { group, schedule: &schedule, trace, target, choices };
+            let cx =
+                Context { group, schedule: &schedule, trace, target, choices, joint_columns: None };
             steps.push(if let Some(old) = previous.filter(unchanged) {
                 old.steps[at].clone()
             } else if let Some(original) = repeats.original_of(at) {
@@ -143,7 +144,10 @@ impl Plan {
     pub fn step_for(&self, at: usize, trace: &Trace, target: &Target) -> Result<Step> {
         let (schedule, choices) = (&*self.schedule, &Choices::default());
         let group = &schedule.groups[at];
-        trace.lower(group.anchor, Context { group, schedule, trace, target, choices })
+        trace.lower(
+            group.anchor,
+            Context { group, schedule, trace, target, choices, joint_columns: None },
+        )
     }
 
     /// The arithmetic of the step `at`, and the size of what it reads and writes.

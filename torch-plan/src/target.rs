@@ -13,6 +13,8 @@ pub struct Target {
     /// The largest buffer: a multiple of [`ALIGNMENT`].
     pub buffer_bytes: u64,
     pub max_workgroup_bytes: u32,
+    /// The threads in a workgroup: at least 256.
+    pub max_threads: u32,
     pub max_immediate_bytes: u32,
     pub fast_paths: FastPaths,
     pub profile: Profile,
@@ -85,6 +87,7 @@ impl Target {
             page_bytes: 128 << 20,
             buffer_bytes: 256 << 20,
             max_workgroup_bytes: PORTABLE_WORKGROUP_BYTES,
+            max_threads: 256,
             max_immediate_bytes: 0,
             fast_paths: FastPaths::of(paths.map(|path| (path, true))),
             profile: Profile::DISCRETE,

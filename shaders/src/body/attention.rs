@@ -95,9 +95,9 @@ pub enum Form {
     /// Prefill for halves, on matrix units: `shares` subgroups of 32 for each band of 16 queries.
     #[allow(missing_docs)]
     Cooperative { bands: u32, shares: u32, keys: u32 },
-    /// Prefill on matrix units with one subgroup for each band, whose results stay in fragments.
+    /// Prefill on matrix units whose results stay in fragments. Each band has a subgroup for each slice of the keys.
     #[allow(missing_docs)]
-    Resident { bands: u32, keys: u32 },
+    Resident { bands: u32, slices: u32, keys: u32 },
     /// A workgroup for each `4 * bands` queries or keys, which takes `16 * each` of the others at a time.
     #[allow(missing_docs)]
     Gradient { bands: u32, each: u32 },
@@ -121,12 +121,15 @@ impl Form {
         workgroup_bytes: u32,
         cooperative: bool,
     ) -> impl Iterator<Item = Self> {
-        const FORMS: [Form; 17] = [
+        const FORMS: [Form; 20] = [
             Form::Decode,
-            Form::Resident { bands: 8, keys: 64 },
-            Form::Resident { bands: 8, keys: 32 },
-            Form::Resident { bands: 4, keys: 64 },
-            Form::Resident { bands: 4, keys: 32 },
+            Form::Resident { bands: 8, slices: 1, keys: 64 },
+            Form::Resident { bands: 8, slices: 1, keys: 32 },
+            Form::Resident { bands: 4, slices: 1, keys: 64 },
+            Form::Resident { bands: 4, slices: 1, keys: 32 },
+            Form::Resident { bands: 6, slices: 2, keys: 64 },
+            Form::Resident { bands: 5, slices: 2, keys: 64 },
+            Form::Resident { bands: 4, slices: 2, keys: 64 },
             Form::Cooperative { bands: 4, shares: 2, keys: 64 },
             Form::Cooperative { bands: 2, shares: 4, keys: 64 },
             Form::Cooperative { bands: 2, shares: 2, keys: 64 },
@@ -173,7 +176,7 @@ impl Form {
         quads <= 16
             && matches!(
                 self,
-                Self::Resident { bands: 4, keys: 32 }
+                Self::Resident { bands: 4, slices: 1, keys: 32 }
                     | Self::Prefill { bands: 8, keys_each: 2 }
                     | Self::Gradient { bands: 4, each: 1 }
             )
@@ -188,7 +191,7 @@ impl Form {
     }
 
     /// The workgroup memory for this form's tiles of queries, keys and scores.
-    pub(super) fn tile_bytes(self, quads: u32) -> u32 {
+    pub fn tile_bytes(self, quads: u32) -> u32 {
         match self {
             Self::Decode => 0,
             Self::Prefill { bands, keys_each } => {
@@ -199,7 +202,9 @@ impl Form {
                 16 * ((8 * bands + 16 * each) * (quads | 1) + bands * (16 * each + 17))
             }
             Self::ResidentGradient { bands } => 512 * (quads + 3) + 3584 * bands,
-            Self::Resident { bands, keys } => 16 * keys * (quads + 2) + 3584 * bands,
+            Self::Resident { bands, slices, keys } => {
+                16 * keys * (quads + 2) + 2560 * bands * slices
+            }
             Self::Cooperative { bands, keys, .. } => {
                 16 * keys * (quads + 2) + 16 * bands * (24 * quads.max(keys / 4) + 32)
             }
@@ -231,7 +236,10 @@ impl fmt::Display for Form {
             Self::Cooperative { bands, shares, keys } => {
                 write!(f, "subgroups{bands}x{shares}-keys{keys}")
             }
-            Self::Resident { bands, keys } => write!(f, "resident{bands}-keys{keys}"),
+            Self::Resident { bands, slices: 1, keys } => write!(f, "resident{bands}-keys{keys}"),
+            Self::Resident { bands, slices, keys } => {
+                write!(f, "resident{bands}x{slices}-keys{keys}")
+            }
             Self::ResidentGradient { bands } => write!(f, "resident{bands}"),
             Self::Gradient { bands, each } => write!(f, "own{}-others{}", 4 * bands, 16 * each),
             Self::Prefill { bands, keys_each } => {
@@ -306,11 +314,12 @@ pub(super) fn wgsl(
                 .set_each(["THREADS", "BANDS"], [32 * bands, bands])
                 .set_each(["PAIRS", "FETCHES"], [quads / 8, quads.div_ceil(bands)])
                 .render(wgsl::attention::RESIDENT_GRADIENT),
-            Form::Resident { bands, keys } => vars
-                .set_each(["THREADS", "BANDS"], [32 * bands, bands])
-                .set_each(["KEYS", "STEPS"], [keys, keys / 32])
+            Form::Resident { bands, slices, keys } => vars
+                .set_each(["THREADS", "BANDS", "SLICES"], [32 * bands * slices, bands, slices])
+                .set("SLICED", slices > 1)
+                .set_each(["KEYS", "STEPS"], [keys, keys / 32 / slices])
                 .set("PAIRS", quads / 8)
-                .set("FETCHES", (keys * quads).div_ceil(32 * bands))
+                .set("FETCHES", (keys * quads).div_ceil(32 * bands * slices))
                 .render(wgsl::attention::RESIDENT),
             Form::Cooperative { bands, shares, keys } => vars
                 .set("THREADS", 32 * bands * shares)

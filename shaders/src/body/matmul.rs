@@ -1,6 +1,6 @@
 //! The tiled product, and how every product reads its matrices.
 
-use super::{Tile, Unit, epilogue, params};
+use super::{Fragments, Tile, Unit, epilogue, params};
 use crate::emit::Emitter;
 use crate::template::Vars;
 use crate::{Addressing, Program, Width, wgsl};
@@ -246,36 +246,38 @@ pub(super) fn tiled(
     program: &Program,
     operands: &[MatrixOperand; 2],
     tile: Tile,
-    whole: bool,
     quads: &[String],
 ) -> String {
-    let (threads, depth) = (tile.threads(), tile.depth);
-    let vars = vars
+    let (threads, Tile { slices, depth, .. }, width) = (tile.threads(), tile, program.width);
+    let fragments = Fragments { units: tile.units, blocks: tile.blocks, slices };
+    let spreads = tile.spreads_results() && !program.halved;
+    let vars = fragments
+        .vars(vars, width)
         .set("THREADS", threads)
         .set("DEPTH", depth)
-        .set("WHOLE", whole)
         .set_each(["TILE_M", "TILE_N"], tile.size())
-        .set_each(["UNITS_M", "UNITS_N"], tile.units)
-        .set_each(["BLOCKS_M", "BLOCKS_N"], tile.blocks)
-        .set("HALVED", program.halved)
-        .set("SHARE", program.share())
-        .set("WIDE", program.width == Width::Quad);
-    let mut source = match program.width {
-        Width::Quad => {
-            let quads =
-                if tile.unit == Unit::Subgroup { 2 * tile.blocks[1] / program.share() } else { 4 };
+        .set_each(["HALVED", "SPREADS"], [program.halved, spreads])
+        .set_each(["SHARE", "WIDTH"], [program.share(), width.elements()])
+        .set("WIDE", width == Width::Quad);
+    let items = match tile.unit {
+        Unit::Subgroup => Some(fragments.items(width) / program.share()),
+        Unit::Thread if spreads => Some((16 / width.elements()).div_ceil(slices)),
+        Unit::Thread => (width == Width::Quad).then_some(4),
+    };
+    let vars = vars.set("ITEMS", items.unwrap_or(0));
+    let mut source = match items {
+        Some(items) => {
             let mut emitter = Emitter::new(program);
-            emitter.stores_of_items(quads);
-            let finishing = vars.clone().set("QUADS", quads).set("PROGRAM", emitter.finish());
-            finishing.render(wgsl::matmul::TILE_EPILOGUE)
+            emitter.stores_of_items(items);
+            vars.clone().set("PROGRAM", emitter.finish()).render(wgsl::matmul::TILE_EPILOGUE)
         }
-        Width::Scalar => epilogue(program),
+        None => epilogue(program),
     };
     source += &vars.clone().render(wgsl::matmul::TILE);
     for (side, (operand, lines)) in operands.iter().zip(tile.size()).enumerate() {
-        // What a thread fetches at once is a unit: a run, or a block of four that it transposes.
+        // A thread fetches a run at once, or a block of four runs that it transposes.
         let (element, across, unit_quads, template) = match tile.unit {
-            Unit::Thread(_) => {
+            Unit::Thread => {
                 ("f32", lines / 4, if operand.along_k { 4 } else { 1 }, wgsl::matmul::TILED_STAGE)
             }
             Unit::Subgroup => {
@@ -288,7 +290,7 @@ pub(super) fn tiled(
         let vars = operand
             .vars(&vars, side, element, quads)
             .set("ACROSS", across)
-            .set("UNITS", units)
+            .set("RUNS", units)
             .set("SPARE_THREADS", units < threads)
             .set("FETCHES", units.div_ceil(threads))
             .set("FETCHED_QUADS", units.div_ceil(threads) * unit_quads);
@@ -297,17 +299,15 @@ pub(super) fn tiled(
     let order = |row_major| if row_major { "rows" } else { "columns" };
     source
         + &match tile.unit {
-            Unit::Thread(slices) => vars
+            Unit::Thread => vars
                 .set("WORKGROUP_BYTES", tile.workgroup_bytes())
                 .set("DENSE", tile.dense)
                 .set("CROWDED", tile.is_crowded())
-                .set("SLICES", slices)
-                .set("SLICED", slices > 1)
-                .set("OTHER_SLICES", slices - 1)
                 .set("SLICE_DEPTH", depth / slices)
                 .render(wgsl::matmul::TILED),
             Unit::Subgroup => vars
                 .set("STEPS", depth / 16)
+                .set("PLACES_EACH", 8 / width.elements() / program.share())
                 .set_each(
                     ["A_ORDER", "B_ORDER"],
                     [operands[0].along_k, !operands[1].along_k].map(order),

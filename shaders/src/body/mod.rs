@@ -17,7 +17,7 @@ pub use matmul::{
 };
 pub use rows::{RowTraversal, RowsParams};
 pub use team::Team;
-pub use tile::{Tile, Unit};
+pub use tile::{Fragments, Tile, Unit};
 
 use crate::emit::Emitter;
 use crate::template::{Template, Vars};
@@ -41,6 +41,8 @@ pub enum Body {
         tile: Tile,
         /// Whether `k` is a multiple of the tile's depth.
         whole: bool,
+        /// Whether the program's loads by column take the row, as those of a convolution's channels do.
+        by_rows: bool,
     },
     /// The sum of a split product's parts, which are in this binding. Takes [`PartialsParams`].
     Partials(u8),
@@ -100,9 +102,22 @@ impl Body {
             Self::Linear(linear) => linear.workgroup_bytes(),
             Self::CooperativeLinear(linear) => linear.workgroup_bytes(),
             Self::Matvec(_) => 16 * THREADS,
-            Self::Bundle(parts) => parts.iter().map(|part| part.kernel.body.tile_bytes()).sum(),
+            Self::Bundle(parts) => {
+                let others = parts[1..].iter().map(|part| &part.kernel.body);
+                let apart = others.filter(|body| !body.has_memory_of(&parts[0].kernel.body));
+                apart.map(Self::tile_bytes).sum::<u32>() + parts[0].kernel.body.tile_bytes()
+            }
             _ => 0,
         }
+    }
+
+    /// Whether two bodies declare the same workgroup memory, so that in a bundle they can share it.
+    pub(crate) fn has_memory_of(&self, other: &Self) -> bool {
+        let stages = |body: &Self| match body {
+            Self::Matmul { operands, tile, .. } => Some((*tile, operands.map(|it| it.along_k))),
+            _ => None,
+        };
+        stages(self).is_some() && stages(self) == stages(other)
     }
 
     /// The threads in a product's workgroup.
@@ -140,8 +155,9 @@ impl Body {
             Self::Bundle(parts) => bundle::wgsl(parts, quads),
             Self::Map(parts) => map::wgsl(&vars, parts, programs),
             Self::Rows(passes) => rows::wgsl(&vars, program(), *passes),
-            Self::Matmul { operands, tile, whole } => {
-                matmul::tiled(vars, program(), operands, *tile, *whole, quads)
+            Self::Matmul { operands, tile, whole, by_rows } => {
+                let vars = vars.set_each(["WHOLE", "BY_ROWS"], [whole, by_rows]);
+                matmul::tiled(vars, program(), operands, *tile, quads)
             }
             Self::Partials(binding) => matmul::partials(vars, program(), *binding),
             Self::Matvec(matvec) => few_rows::matvec(vars, programs, matvec, quads),
@@ -179,7 +195,7 @@ fn batch_epilogue(program: &Program, items: u32) -> String {
     emitter.stores_of_items(items);
     Vars::default()
         .set("ITEMS", items)
-        .set("T", if program.width == Width::Quad { "vec4f" } else { "f32" })
+        .set("T", program.width.float_type())
         .set("PROGRAM", emitter.finish())
         .render(wgsl::common::BATCH_EPILOGUE)
 }

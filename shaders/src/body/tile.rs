@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use crate::{Vars, Width};
+
 /// The shape of a workgroup's part of a product. Its threads share each stage evenly.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Tile {
@@ -11,6 +13,8 @@ pub struct Tile {
     pub units: [u32; 2],
     /// The blocks of results that each unit holds, along `m` and `n`.
     pub blocks: [u32; 2],
+    /// The sets of threads that share out each stage's steps, and add up their sums at the end. Subgroups have one.
+    pub slices: u32,
     /// The part of `k` staged in workgroup memory at once.
     pub depth: u32,
     /// Whether the stage avoids bank conflicts by a swizzle, and has no padding. That takes more arithmetic, and pays
@@ -21,8 +25,8 @@ pub struct Tile {
 /// What holds a block of results.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Unit {
-    /// A thread, with blocks of 4×4. This many sets of them share out each stage's steps.
-    Thread(u32),
+    /// A thread, with blocks of 4×4.
+    Thread,
     /// A subgroup of 32 threads, with cooperative matrices of 16×16. The operands are halves.
     Subgroup,
 }
@@ -36,14 +40,18 @@ impl Tile {
 
     /// The threads in a workgroup.
     pub const fn threads(self) -> u32 {
-        self.units[0]
-            * self.units[1]
-            * if let Unit::Thread(slices) = self.unit { slices } else { 32 }
+        let lanes = if matches!(self.unit, Unit::Subgroup) { 32 } else { 1 };
+        self.units[0] * self.units[1] * self.slices * lanes
+    }
+
+    /// Whether threads pass all their sums through workgroup memory, and then share out the epilogue.
+    pub fn spreads_results(self) -> bool {
+        self.unit == Unit::Thread && self.slices > 1 && self.blocks == [1; 2]
     }
 
     /// Whether each thread holds 128 sums or more.
     pub const fn is_crowded(self) -> bool {
-        matches!(self.unit, Unit::Thread(_)) && self.blocks[0] * self.blocks[1] >= 8
+        matches!(self.unit, Unit::Thread) && self.blocks[0] * self.blocks[1] >= 8
     }
 
     /// The most workgroup memory that the tile needs, in bytes.
@@ -51,10 +59,11 @@ impl Tile {
         let ([rows, cols], depth) = (self.size(), self.depth);
         let units = self.units[0] * self.units[1];
         match self.unit {
-            Unit::Thread(slices) => {
+            Unit::Thread => {
                 let padding = if self.dense { 0 } else { 2 * (depth / 4) * 16 };
                 let stage = (rows + cols) * depth * 4 + padding;
-                stage.max((slices - 1) * units * self.blocks[1] * 64)
+                let sharers = self.slices - u32::from(!self.spreads_results());
+                stage.max(sharers * units * self.blocks[1] * 64)
             }
             Unit::Subgroup => {
                 let stage = |lines: u32| 2 * (lines * depth + 8 * lines.max(depth));
@@ -68,11 +77,48 @@ impl Tile {
 impl fmt::Display for Tile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let ([rows, cols], [down, across], depth) = (self.size(), self.units, self.depth);
+        write!(f, "{rows}x{cols}x{depth}-")?;
         match self.unit {
-            Unit::Thread(slices) => {
-                write!(f, "{rows}x{cols}x{depth}-threads{down}x{across}x{slices}")
-            }
-            Unit::Subgroup => write!(f, "{rows}x{cols}x{depth}-subgroups{down}x{across}"),
+            Unit::Thread => write!(f, "threads{down}x{across}x{}", self.slices),
+            Unit::Subgroup => write!(f, "subgroups{down}x{across}"),
         }
+    }
+}
+
+/// How a workgroup on matrix units holds its sums. Pairs are for the rows and the columns.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Fragments {
+    /// The subgroups in a slice.
+    pub units: [u32; 2],
+    /// The fragments of a subgroup. Their number is a multiple of the slices'.
+    pub blocks: [u32; 2],
+    /// The sets of subgroups that each sum a share of the terms.
+    pub slices: u32,
+}
+
+impl Fragments {
+    /// The fragments that a subgroup finishes in one round.
+    fn together(self, width: Width) -> u32 {
+        let owned = self.blocks[0] * self.blocks[1] / self.slices;
+        let most = if width == Width::Quad { 4 } else { 1 };
+        (1..=most).rfind(|&count| owned.is_multiple_of(count)).unwrap_or(1)
+    }
+
+    /// The quads or single results that a thread finishes in one round.
+    pub fn items(self, width: Width) -> u32 {
+        self.together(width) * 8 / width.elements()
+    }
+
+    /// Adds what `fragments/results.wgsl` and `fragments/round.wgsl` name.
+    pub fn vars(self, vars: Vars, width: Width) -> Vars {
+        let Self { units, blocks, slices } = self;
+        let (count, together) = (blocks[0] * blocks[1], self.together(width));
+        vars.set_each(["UNITS_M", "UNITS_N", "UNITS"], [units[0], units[1], units[0] * units[1]])
+            .set_each(["BLOCKS_M", "BLOCKS_N", "FRAGMENTS"], [blocks[0], blocks[1], count])
+            .set_each(["SLICES", "OTHER_SLICES"], [slices, slices - 1])
+            .set_each(["SLICED", "HALVED"], [slices > 1, false])
+            .set("ITEM", width.float_type())
+            .set_each(["EACH", "TOGETHER"], [8 / width.elements(), together])
+            .set_each(["PER_ROUND", "ROUNDS"], [together * slices, count / (together * slices)])
     }
 }

@@ -51,6 +51,8 @@ templates! {
         DIRECT: "direct",
         FRAGMENTS: "fragments",
         PART: "part",
+        "places",
+        SMALL: "small",
     }
     pub fft {
         STOCKHAM: "stockham",
@@ -58,7 +60,10 @@ templates! {
     pub(crate) fragments {
         "emulation",
         "entry",
+        "exchange",
         "factors",
+        "results",
+        "round",
         "sums",
     }
     pub image {

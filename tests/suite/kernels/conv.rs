@@ -34,10 +34,12 @@ pub(super) fn checker(
     });
     let conv = Conv::default().stride(stride).padding(padding).dilation(dilation).groups(groups);
     move || {
-        // With the channels last in memory, as a texture has them.
-        let (x, w) = (x.transpose(1, 3).upload(), w.upload());
-        let y = scope!(<x> { escape!(x.transpose(1, 3).conv2d(&w, conv).maximum(-0.5)) });
-        expected.assert_matches(&format!("{image:?} with {weight:?}, {conv:?}"), &y, 1e-4);
+        // Also with the channels last in memory, as a texture has them.
+        for axis in [1, 3] {
+            let (x, w) = (x.transpose(1, axis).upload(), w.upload());
+            let y = scope!(<x> { escape!(x.transpose(1, axis).conv2d(&w, conv).maximum(-0.5)) });
+            expected.assert_matches(&format!("{image:?} with {weight:?}, {conv:?}"), &y, 1e-4);
+        }
     }
 }
 
@@ -53,6 +55,31 @@ fn few_channels() {
 fn groups_and_depthwise() {
     on_both_paths(checker([2, 6, 40, 52], [6, 1, 3, 3], [1, 1, 1]));
     on_both_paths(checker([1, 6, 13, 10], [15, 2, 3, 3], [2, 1, 1]));
+}
+
+#[test]
+fn one_pixel_and_patches_that_do_not_overlap() {
+    on_both_paths(checker([2, 24, 1, 1], [10, 24, 1, 1], [1, 0, 1]));
+    on_both_paths(checker([1, 5, 3, 3], [7, 5, 3, 3], [1, 0, 1]));
+    on_both_paths(checker([1, 3, 16, 24], [40, 3, 4, 4], [4, 0, 1]));
+    on_both_paths(checker([1, 72, 33, 36], [6, 72, 1, 1], [1, 0, 1]));
+}
+
+#[test]
+fn narrow_convolutions_drawn_at_random() {
+    for seed in 0..12 {
+        let mut rng = Rng::new(seed);
+        let (groups, inputs, outputs) = (1 + rng.below(4), 1 + rng.below(9), 1 + rng.below(4));
+        let (window, options) = (
+            [1 + rng.below(7), 1 + rng.below(9)],
+            [1 + rng.below(3), rng.below(6), 1 + rng.below(2)],
+        );
+        let sides = window.map(|side| {
+            (side * options[2] + rng.below(9)).next_multiple_of(1 + 3 * (seed as usize % 2))
+        });
+        let image = [1 + rng.below(2), groups * inputs, sides[0], sides[1]];
+        checker(image, [groups * outputs, inputs, window[0], window[1]], options)();
+    }
 }
 
 #[test]

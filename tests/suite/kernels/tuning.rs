@@ -6,9 +6,13 @@ use torch::prelude::*;
 use torch::{Device, DeviceOptions};
 
 use super::attention::Case;
+use super::matrix_units::convolved;
 use super::products::stored;
 use crate::reference::Dense;
-use crate::support::{Rng, alone, assert_says, counted, has_matrix_units, open, panic_of};
+use crate::support::{
+    Rng, alone, assert_says, assert_within, counted, has_matrix_units, on_matrix_units, open,
+    panic_of,
+};
 
 /// Two matrices and their product.
 fn matrices(m: usize, k: usize, n: usize) -> [Dense; 3] {
@@ -36,15 +40,21 @@ fn write(path: &Path, choices: &str) {
 
 /// Runs `check` with each variant, and fails if one was passed over.
 fn check_variants(work: &str, variants: &[&str], check: impl Fn()) {
-    let file = tempfile::NamedTempFile::new().unwrap();
     open(DeviceOptions::default().fusion(true).portable(false)).with(|| {
         check();
-        for variant in variants {
-            write(file.path(), &format!("{work} {variant}"));
-            assert_eq!(Device::current().unwrap().load_tuning(file.path()).unwrap(), 1);
-            assert!(counted(&check).pipelines_compiled > 0, "{variant} was not used");
-        }
+        check_choices(variants.iter().map(|variant| format!("{work} {variant}")), check);
     });
+}
+
+/// Runs `check` with each of these texts of a tuning file. Each must need a kernel that the default device lacks.
+fn check_choices(choices: impl IntoIterator<Item = String>, check: impl Fn()) {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    for choice in choices {
+        write(file.path(), &choice);
+        let loaded = Device::current().unwrap().load_tuning(file.path()).unwrap();
+        assert_eq!(loaded, choice.lines().count());
+        assert!(counted(&check).pipelines_compiled > 0, "{choice} was not used");
+    }
 }
 
 #[test]
@@ -58,6 +68,7 @@ fn every_tile() {
         "64x64x16-threads8x16x1-parts1",
         "32x64x32-threads8x8x2-parts3",
         "32x32x64-threads8x8x4-parts1",
+        "16x32x64-threads4x8x8-parts1",
         "16x32x128-threads4x8x8-parts1",
     ];
     check_variants("matmul-f32-1x131x140x76-KL-ops1", &tiles, product(131, 76, 140, DType::F32));
@@ -80,16 +91,58 @@ fn the_dense_tile_in_every_order() {
 }
 
 #[test]
-fn every_form_of_attention_and_patch_of_a_convolution() {
+fn every_form_of_attention() {
     let case = Case { queries: 70, size: 16, position: Some(0), ..Case::PLAIN };
     let forms = ["queries32-keys64", "queries16-keys32", "queries16-keys16", "queries8-keys16"];
     check_variants("attention-f32-4x70x16", &forms, case.checker());
-    let conv = super::conv::checker([1, 3, 9, 12], [12, 3, 3, 3], [1, 1, 1]);
-    check_variants(
-        "conv-f32-1x3x9x12-12x3x3x3-stride1x1-ops2",
-        &["channels6-rows2", "channels6-rows1"],
-        conv,
+}
+
+#[test]
+fn every_method_and_patch_of_a_convolution() {
+    let work = "conv-f32-1x9x9x12-12x9x3x3-stride1x1";
+    let direct = ["channels6-rows2", "channels6-rows1"]
+        .map(|patch| format!("method-{work} direct\n{work}-ops2 {patch}"));
+    let small = [[6, 4, 1], [4, 4, 4], [2, 4, 8], [6, 1, 8], [1, 1, 1]].map(
+        |[channels, pixels, slices]| {
+            let patch = format!("channels{channels}-pixels{pixels}-slices{slices}");
+            format!("method-{work} small\nsmall-{work}-ops2 {patch}")
+        },
     );
+    let all = direct.into_iter().chain(small).chain([format!("method-{work} product")]);
+    open(DeviceOptions::default().fusion(true).portable(false))
+        .with(|| check_choices(all, super::conv::checker([1, 9, 9, 12], [12, 9, 3, 3], [1, 1, 1])));
+}
+
+#[test]
+fn every_tiling_of_a_convolution_on_matrix_units() {
+    let mut rng = Rng::new(8);
+    for width in [12, 11] {
+        let [x, weight] =
+            [[1, 130, 5, width], [24, 130, 3, 1]].map(|it| Dense::random(&it, &mut rng));
+        let expected = convolved(&x, &weight, [[1; 2], [1, 0], [1, 0], [1; 2]]);
+        let choices = ["2x2-fragments1x2", "2x1-fragments1x2-slices2", "2x1-fragments1x4-slices4"]
+            .map(|it| format!("conv-f16-1x130x5x{width}-24x130x3x1-stride1x1-ops1 subgroups{it}"));
+        on_matrix_units(|| {
+            let [x, weight] = [&x, &weight].map(|it| it.upload().to_dtype(DType::F16));
+            check_choices(choices.clone(), || {
+                let actual = x.conv2d(&weight, Conv::default().padding([1, 0]));
+                assert_within("a tiling", &actual.to_vec(), &expected.data, 2e-3);
+            });
+        });
+    }
+}
+
+#[test]
+fn attention_on_matrix_units_with_and_without_slices_of_the_keys() {
+    let case =
+        Case { heads: [1, 1], queries: 70, keys: 100, size: 32, dtype: DType::F16, ..Case::PLAIN };
+    for case in [Case { position: Some(30), ..case }, Case { mask: Some(DType::Bool), ..case }] {
+        let choices = ["resident4-keys32", "resident4x2-keys64"];
+        let check = case.checker();
+        on_matrix_units(|| {
+            check_choices(choices.map(|it| format!("attention-f16-2x70x32 {it}")), &check)
+        });
+    }
 }
 
 #[test]
@@ -122,6 +175,8 @@ fn every_tile_for_matrix_units_in_every_order() {
         "64x64x128-subgroups4x2",
         "64x64x64-subgroups2x2",
         "64x48x128-subgroups4x1",
+        "32x128x32-subgroups1x4",
+        "32x32x32-subgroups2x2",
         "32x32x64-subgroups2x2",
     ];
     let file = tempfile::NamedTempFile::new().unwrap();

@@ -114,7 +114,23 @@ impl<'a> Builder<'a> {
         let is_kept = self.in_workgroup.is_some_and(|(kept, _)| kept == id);
         if is_kept || self.cx.schedule.slot_of[id as usize].is_some() {
             let binding = self.bind_node(id);
-            self.store(binding, value, level);
+            let stored = if is_kept { value } else { self.before_rounding(value) };
+            self.store(binding, stored, level);
+        }
+    }
+
+    /// What a value was before a cast to halves, if a store rounds it in the same way.
+    fn before_rounding(&mut self, value: ValueId) -> ValueId {
+        let target = self.cx.target;
+        let rounds = target.has(FastPath::MatrixUnits) && !target.emulates_matrix_units;
+        let values = &self.program().values;
+        match &values[usize::from(value)] {
+            Instruction { expr: Expr::Apply(MapOp::Cast, from), dtype: DType::F16, .. }
+                if rounds && values[usize::from(from[0])].dtype == DType::F32 =>
+            {
+                from[0]
+            }
+            _ => value,
         }
     }
 
@@ -275,6 +291,17 @@ impl<'a> Builder<'a> {
             rank: view.axes().len() as u8,
             run: QuadLayout::Scattered,
         }
+    }
+
+    /// The WGSL for the quotient and the remainder of an `x` under 2³¹.
+    pub(crate) fn division(&mut self, divisor: u32) -> String {
+        let at = self.push_args(&[divisor, torch_shaders::reciprocal(divisor)]);
+        if !self.cx.target.has(FastPath::LongProducts) {
+            return format!("vec2(x / args.a{at}, x % args.a{at})");
+        }
+        self.takes(FastPath::LongProducts.into());
+        let operands = format!("x, args.a{at}, args.a{}", at + 1);
+        format!("vec2(quotient_by({operands}), rest_by({operands}))")
     }
 
     /// Adds arguments that are the same in every run, and gives the position of the first.

@@ -7,14 +7,18 @@ use crate::error::Result;
 use crate::{FastPath, FastPaths, PORTABLE_WORKGROUP_BYTES, Target};
 
 /// Each of the group's parts is a product with its epilogue.
-pub(crate) fn lower(cx: Context) -> Result<Step> {
+pub(crate) fn lower(cx: Context, rows: u32) -> Result<Step> {
+    // FXC's compile time grows with the length of a kernel.
+    let can_share = cx.target.has(FastPath::UnrolledLoops) && !cx.target.emulates_matrix_units;
+    let results = cx.group.parts().iter().map(|part| cx.trace.geometry.extent(part.anchor).numel);
+    let cx = Context { joint_columns: can_share.then(|| results.sum::<u32>() / rows), ..cx };
     let steps =
         cx.group.parts().iter().map(|group| cx.trace.lower(group.anchor, Context { group, ..cx }));
     let steps = steps.collect::<Result<Vec<_>>>()?;
     let scratch_bytes = steps.iter().map(|step| step.scratch_bytes).max().unwrap_or(0);
     let trial = steps[0].trial.clone();
     let launches: Vec<_> = steps.into_iter().flat_map(|step| step.launches).collect();
-    let shared = if scratch_bytes == 0 { as_one(&launches, cx.target) } else { None };
+    let shared = if can_share && scratch_bytes == 0 { as_one(&launches, cx.target) } else { None };
     Ok(Step { launches: shared.map_or(launches, |one| vec![one]), scratch_bytes, trial })
 }
 
@@ -44,10 +48,7 @@ fn as_one(launches: &[Launch], target: &Target) -> Option<Launch> {
 
     let (threads, mut features) = (parts[0].kernel.body.threads(), parts[0].kernel.features);
     features.reciprocals = parts.iter().any(|it| it.kernel.features.reciprocals);
-    // FXC's compile time grows with the length of a kernel.
-    let is_possible = parts.iter().all(|it| it.kernel.body.threads() == threads)
-        && !features.rolled_loops
-        && !features.emulated;
+    let is_possible = parts.iter().all(|it| it.kernel.body.threads() == threads);
     let body = Body::Bundle(parts);
     let immediate =
         target.has(FastPath::Immediates) && args.len() * 4 <= target.max_immediate_bytes as usize;

@@ -219,6 +219,8 @@ pub(crate) struct Context<'a> {
     pub(crate) trace: &'a Trace,
     pub(crate) target: &'a Target,
     pub(crate) choices: &'a Choices,
+    /// If the group is a product that is to share its dispatch, the columns of all those products.
+    pub(crate) joint_columns: Option<u32>,
 }
 
 impl Context<'_> {

@@ -96,12 +96,14 @@ impl Primitive for Attention {
         let cooperative = cx.target.has_matrix_units_for(node.dtype());
         let mut forms: Vec<_> =
             Form::ranked(queries, size / 4, cx.target.workgroup_bytes(), cooperative).collect();
+        forms.retain(|form| subgroups(*form) * 32 <= cx.target.max_threads);
         prefer_small_tiles_if_short(&mut forms, queries, size);
         // Forms that would leave many cores idle come last, with the most workgroups first.
         let idle = |form: &Form| cx.target.profile.shortfall(batch * form.workgroups(queries));
         let on_matrix_units = forms.partition_point(|it| it.is_cooperative());
         if !cx.target.forces_matrix_units {
             forms[..on_matrix_units].sort_by_key(idle);
+            prefer_slices_if_few(&mut forms, [batch, queries, size], cx.target);
         }
         let name = || format!("attention-{}-{batch}x{queries}x{size}", node.dtype());
         let (form, trial) = cx.choices.pick(name, &forms);
@@ -208,6 +210,25 @@ impl Primitive for AttentionGradient {
 fn prefer_small_tiles_if_short(forms: &mut [Form], queries: u32, size: u32) {
     if queries <= SHORT {
         forms.sort_by_key(|form| (!form.is_cooperative(), !form.suits_short_sequences(size / 4)));
+    }
+}
+
+fn subgroups(form: Form) -> u32 {
+    if let Form::Resident { bands, slices, .. } = form { bands * slices } else { 1 }
+}
+
+/// Where all queries fit on the GPU at once, the time is that of one subgroup. Slices then halve it, and the fewest bands
+/// that leave no workgroup waiting share each core least.
+fn prefer_slices_if_few(forms: &mut [Form], [batch, queries, size]: [u32; 3], target: &Target) {
+    let fits_at_once = |form: &Form| {
+        let resident = target.workgroup_bytes() / form.tile_bytes(size / 4).max(1);
+        matches!(form, Form::Resident { slices: 2.., .. })
+            && batch * form.workgroups(queries) <= target.profile.cores * resident
+    };
+    // With fewer queries than this, the forms that share a band among more subgroups are quicker still.
+    let is_enough = batch * queries > 56 * target.profile.cores;
+    if let Some(at) = forms.iter().rposition(fits_at_once).filter(|_| is_enough) {
+        forms[..=at].rotate_right(1);
     }
 }
 

@@ -31,7 +31,7 @@ use std::ops::RangeInclusive;
 use torch_shaders::{Expr, Level};
 
 pub use self::check::{Alarm, Reason};
-pub use self::conv::Interleave;
+pub use self::conv::{Interleave, Method};
 pub use self::image::{Pooling, Sampling};
 pub use self::join::PadMode;
 pub(crate) use self::memory::Tenure;

@@ -15,7 +15,15 @@ pub(super) fn apply(graph: &mut Graph) {
         let Prim::Matmul(matmul) = graph.prim(id) else { return };
         let (input, weight) = (graph.operands(id)[0], &graph.operands(id)[1]);
         let [batch, rows, _] = matmul.left_sizes(input.shape());
-        let is_small = batch == 1 && rows <= 256 && weight.numel() <= 1 << if rows <= 16 { 22 } else { 19 };
+        let is_small = batch == 1
+            && match rows {
+                ..=16 => weight.numel() <= 1 << 22,
+                // The larger tiles of threads take too long to compile three times over.
+                _ if graph.target.has_matrix_units_for(graph.node(id).dtype) => {
+                    graph.node(id).numel <= 1 << 20 && weight.numel() <= 1 << 20
+                }
+                _ => rows <= 256 && weight.numel() <= 1 << 19,
+            };
         if !is_small || !graph.is_whole(input) {
             return;
         }

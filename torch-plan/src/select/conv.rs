@@ -1,11 +1,26 @@
-//! A transposed convolution whose kernel cannot put each phase's results in their places.
+//! Which kind of kernel a convolution gets.
 
 use crate::graph::{Graph, Value};
 use crate::ir::{Layout, NodeId};
 use crate::prims::{Conv, Interleave};
 
-/// The phases are stored as channels, and then copied into order.
-pub(super) fn interleaved(graph: &mut Graph, id: NodeId, conv: Conv) -> Option<Value> {
+pub(super) fn select(graph: &mut Graph, id: NodeId, conv: Conv) -> Option<Value> {
+    if let Some(copied) = interleaved(graph, id, conv) {
+        return Some(copied);
+    }
+    let (operands, dtype) = (graph.operands(id), graph.node(id).dtype);
+    let shapes = [0, 1].map(|at| operands[at].shape());
+    let (name, ranked) = conv.methods(shapes, operands.len(), dtype, graph.target);
+    let method = graph.choose(name, &ranked);
+    if method != ranked[0] {
+        graph.set_prim(id, Conv { method: Some(method), ..conv });
+    }
+    None
+}
+
+/// A transposed convolution whose kernel cannot put each phase's results in their places. The phases are stored as
+/// channels, and then copied into order.
+fn interleaved(graph: &mut Graph, id: NodeId, conv: Conv) -> Option<Value> {
     let (dtype, shape, operands) =
         (graph.node(id).dtype, graph.node(id).shape, graph.operands_of(id));
     let [images, weight] = [0, 1].map(|at| operands[at].shape());

@@ -23,7 +23,7 @@ pub(crate) fn apply(graph: &mut Graph) {
             Some(join::cat(graph, &graph.operands_of(id), cat.axis.into(), graph.node(id).dtype))
         }
         Prim::Check(check) => checks::check(graph, id, check),
-        Prim::Conv(conv) => conv::interleaved(graph, id, conv),
+        Prim::Conv(conv) => conv::select(graph, id, conv),
         Prim::Dequantize(prim) => {
             Some(blocks::dequantize(graph, &graph.operands_of(id), prim.blocks))
         }

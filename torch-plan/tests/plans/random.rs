@@ -32,6 +32,7 @@ prop_compose! {
             page_bytes: 1 << page_bits,
             buffer_bytes: buffer_pages << page_bits,
             max_workgroup_bytes: workgroup_kib << 10,
+            max_threads: if workgroup_kib > 16 { 1024 } else { 256 },
             max_immediate_bytes,
             fast_paths,
             profile: Profile { cores },

@@ -110,6 +110,8 @@ impl Executor {
             page_bytes: aligned(limits.max_storage_buffer_binding_size.min(i32::MAX as u64)) as u32,
             buffer_bytes: aligned(limits.max_buffer_size),
             max_workgroup_bytes: workgroup_bytes,
+            max_threads: (limits.max_compute_invocations_per_workgroup)
+                .min(limits.max_compute_workgroup_size_x),
             max_immediate_bytes: limits.max_immediate_size.min(256),
             fast_paths: FastPaths::of([
                 (FastPath::MatrixUnits, gpu.cooperative_f16 || emulates_matrix_units),

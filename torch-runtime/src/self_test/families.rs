@@ -46,6 +46,8 @@ pub(super) const FAMILIES: &[Family] = &[
     family("narrow layers, f16", |scope| layers(scope, F16)),
     family("convolution", |scope| convolution::<20>(scope, [3, 8], F32)),
     family("convolution, many channels", |scope| convolution::<20>(scope, [40, 48], F32)),
+    family("convolution, large", |scope| convolution::<520>(scope, [3, 8], F32)),
+    family("convolution, few pixels, f16", |scope| convolution::<32>(scope, [64, 32], F16)),
     family("convolution, f16", |scope| convolution::<64>(scope, [5, 32], F16)),
     family("attention, one query", |scope| attention(scope, [1, 90], F32)),
     family("attention", |scope| attention(scope, [70, 90], F32)),

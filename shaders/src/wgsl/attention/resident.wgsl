@@ -1,8 +1,10 @@
 // Attention of halves for many queries, whose results stay in fragments. Each subgroup has 16 queries. Scaling a
 // fragment's rows takes a trip through memory, so weights are relative to an earlier highest score until a
 // new one is HEADROOM above that. A thread has half the scores of one query, 32 keys at a time.
+// With several SLICES, as many subgroups share out the keys of each band, and join their results at the end.
 
 #include fragments/entry
+#include fragments/exchange
 #include fragments/factors halves keys values
 #include fragments/sums sums
 #import subgroup_barrier
@@ -11,12 +13,13 @@
 const HEADROOM = 8.0;
 // The length of a staged row, in quads. Its padding keeps the rows in different banks.
 const PITCH = QUADS + 2u;
+const SLICE_SUMS = ${BANDS}u * 16 * 5;
 
 var<workgroup> keys: array<vec4h, $KEYS * PITCH>;
 var<workgroup> values: array<vec4h, $KEYS * PITCH>;
-// For each subgroup, 16 rows of 32 on their way out of fragments, and into them.
-var<workgroup> sums: array<vec4f, $BANDS * 16 * 9>;
-var<workgroup> halves: array<vec4h, $BANDS * 16 * 10>;
+// For each subgroup, a fragment of sums on its way out, and two of halves on their way in.
+var<workgroup> sums: array<vec4f, $BANDS * $SLICES * 16 * 5>;
+var<workgroup> halves: array<vec4h, $BANDS * $SLICES * 16 * 10>;
 
 fn work(subgroup: u32, lane: u32, workgroup: u32) {
     let block = own_block(workgroup, 16u * $BANDS);
@@ -24,12 +27,15 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
     if block.y >= args.queries { return; }
     let origin = origins(head);
     let thread = 32u * subgroup + lane;
-    let first_query = block.y + 16u * subgroup;
+    let band = select(subgroup, subgroup % $BANDS, $SLICED);
+    let slice = select(0u, subgroup / $BANDS, $SLICED);
+    let first_query = block.y + 16u * band;
     let query = first_query + lane % 16u;
-    let side = lane / 16u * 4u;
-    let band_sums = subgroup * 16u * 9u;
+    // A thread has two quads of its row in each fragment.
+    let side = lane / 16u * 2u;
+    let band_sums = subgroup * 16u * 5u;
     let band_halves = subgroup * 16u * 10u;
-    let own_sums = band_sums + lane % 16u * 9u + side;
+    let own_sums = band_sums + lane % 16u * 5u + side;
     let own_halves = band_halves + lane % 16u * 10u + side;
 
     #for f in FETCHES
@@ -39,12 +45,12 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
     #end
     #for p in PAIRS
     #for c in 4
-    let query_${p}_$c = vec4h(unscaled_query_quad(origin, query, 8u * $p + side + $c));
+    let query_${p}_$c = vec4h(unscaled_query_quad(origin, query, 8u * $p + side + $c / 2 * 4 + $c % 2));
     #end
     #end
     #for p in PAIRS
     #for c in 4
-    halves[own_halves + $c] = query_${p}_$c;
+    halves[own_halves + $c / 2 * 4 + $c % 2] = query_${p}_$c;
     #end
     subgroup_barrier();
     #for h in 2
@@ -71,29 +77,31 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
 
         #for s in STEPS
         {
+            let own_key = 32u * ($STEPS * slice + $s);
             #for j in 2
             var products$j = no_sums();
             #end
             #for p in PAIRS
             #for h in 2
             #for j in 2
-            let keys_${j}_${p}_$h = right_columns_keys((32u * $s + 16u * $j) * PITCH + 8u * $p + 4u * $h, PITCH);
+            let keys_${j}_${p}_$h = right_columns_keys((own_key + 16u * $j) * PITCH + 8u * $p + 4u * $h, PITCH);
             products$j = coopMultiplyAdd(queries_${p}_$h, keys_${j}_${p}_$h, products$j);
             #end
             #end
             #end
             #for j in 2
-            store_rows_sums(products$j, band_sums + 4u * $j, 9u);
+            store_rows_sums(products$j, band_sums, 5u);
+            subgroup_barrier();
+            #for c in 2
+            var scores${2*j+c} = sums[own_sums + $c] * scale();
             #end
             subgroup_barrier();
-            #for c in 4
-            var scores$c = sums[own_sums + $c] * scale();
             #end
-            if $MASKED || first_key + 32u * ($s + 1u) > horizon(first_query) {
+            if $MASKED || first_key + own_key + 32u > horizon(first_query) {
                 #for c in 4
                 scores$c = vec4(
                     #for e in 4
-                    score(origin, query, first_key + 32u * $s + 4u * (side + $c) + $e, scores$c[$e]),
+                    score(origin, query, first_key + own_key + 4u * (side + $c / 2 * 4 + $c % 2) + $e, scores$c[$e]),
                     #end
                 );
                 #end
@@ -106,24 +114,22 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
                 let fade = select(1.0, exp(highest - raised), rises);
                 total *= fade;
                 #for p in PAIRS
-                subgroup_barrier();
                 #for h in 2
-                store_rows_sums(mix_${p}_$h, band_sums + 4u * $h, 9u);
-                #end
+                store_rows_sums(mix_${p}_$h, band_sums, 5u);
                 subgroup_barrier();
-                #for c in 4
+                #for c in 2
                 sums[own_sums + $c] *= fade;
                 #end
                 subgroup_barrier();
-                #for h in 2
-                mix_${p}_$h = load_rows_sums(band_sums + 4u * $h, 9u);
+                mix_${p}_$h = load_rows_sums(band_sums, 5u);
+                subgroup_barrier();
                 #end
                 #end
             }
             highest = select(highest, raised, rises);
             #for c in 4
             let weights$c = exp(scores$c - highest);
-            halves[own_halves + $c] = vec4h(weights$c);
+            halves[own_halves + $c / 2 * 4 + $c % 2] = vec4h(weights$c);
             #end
             total += dot((weights0 + weights1) + (weights2 + weights3), vec4(1.0));
             subgroup_barrier();
@@ -131,7 +137,7 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
             let weighted$j = left_rows_halves(band_halves + 4u * $j, 10u);
             #for p in PAIRS
             #for h in 2
-            let values_${j}_${p}_$h = right_rows_values((32u * $s + 16u * $j) * PITCH + 8u * $p + 4u * $h, PITCH);
+            let values_${j}_${p}_$h = right_rows_values((own_key + 16u * $j) * PITCH + 8u * $p + 4u * $h, PITCH);
             mix_${p}_$h = coopMultiplyAdd(weighted$j, values_${j}_${p}_$h, mix_${p}_$h);
             #end
             #end
@@ -144,16 +150,33 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
     }
 
     total += subgroupShuffleXor(total, 16u);
-    #for p in PAIRS
-    subgroup_barrier();
-    #for h in 2
-    store_rows_sums(mix_${p}_$h, band_sums + 4u * $h, 9u);
+    // The padding of a row tells the other slices what its sums are relative to.
+    let shared_row = (band * 16u + lane % 16u) * 5u;
+    if side == 0u { sums[own_sums + 4u] = vec4(highest, total, 0.0, 0.0); }
+    exchange_barrier();
+    #for s in SLICES
+    let softmax$s = sums[shared_row + $s * SLICE_SUMS + 4u].xy;
+    highest = max(highest, softmax$s.x);
     #end
-    subgroup_barrier();
-    if query < args.queries {
-        #for c in 4
-        put(head, query, 8u * $p + side + $c, sums[own_sums + $c], total);
+    total = 0.0;
+    #for s in SLICES
+    let share$s = select(1.0, exp(softmax$s.x - highest), $SLICED);
+    total += share$s * softmax$s.y;
+    #end
+    #for p in PAIRS
+    #for h in 2
+    store_rows_sums(mix_${p}_$h, band_sums, 5u);
+    exchange_barrier();
+    if query < args.queries && slice == (2u * $p + $h) % $SLICES {
+        #for c in 2
+        var mixed$c = vec4f();
+        #for s in SLICES
+        mixed$c += share$s * sums[shared_row + $s * SLICE_SUMS + side + $c];
+        #end
+        put(head, query, 8u * $p + 4u * $h + side + $c, mixed$c, total);
         #end
     }
+    exchange_barrier();
+    #end
     #end
 }

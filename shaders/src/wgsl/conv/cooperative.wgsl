@@ -1,11 +1,14 @@
 // Convolution of halves on matrix units. A workgroup stages the pixels under its tile, 16 channels at a
 // time and with the channels last. Each tap is then a product of its weights with those same pixels, a few
 // sites further on. `prims/conv/cooperative.rs` says what the positions, the sites and the phases of a stride are.
+//
+// With several SLICES, as many sets of subgroups each stage and multiply a chunk of their own.
 
 #include fragments/entry
 #include fragments/factors page${WEIGHTS}_0 pixels
-#include fragments/sums results
-#import is_nan subgroup_barrier
+#include fragments/results
+#include conv/places
+#import is_nan
 
 $BOUNDS
 $IMAGES
@@ -16,21 +19,27 @@ const TAPS = ${TAPS_Y}u * $TAPS_X;
 // The quads of one chunk's weights for 16 outputs, and for the whole tile.
 const BLOCK_WEIGHTS = 64u * TAPS;
 const TILE_WEIGHTS = BLOCK_WEIGHTS * $UNITS_M * $BLOCKS_M;
-const THREADS = 32u * $UNITS_M * $UNITS_N;
+const SLICE_THREADS = 32u * $UNITS;
 
-var<workgroup> pixels: array<vec4h, $SITES * SITE>;
-// A fragment's elements can be reached only through memory. Each subgroup has 16 rows of 4 quads.
-var<workgroup> results: array<vec4f, $UNITS_M * $UNITS_N * 64>;
+var<workgroup> pixels: array<vec4h, $SLICES * $SITES * SITE>;
+
+// Each gives the quotient and the remainder.
+fn by_line(x: u32) -> vec2u { return $BY_LINE; }
+fn by_pitch(x: u32) -> vec2u { return $BY_PITCH; }
+fn by_rows(x: u32) -> vec2u { return $BY_ROWS; }
+fn by_output_tiles(x: u32) -> vec2u { return $BY_OUTPUT_TILES; }
+fn by_strips(x: u32) -> vec2u { return $BY_STRIPS; }
 
 fn site_of(position: u32) -> u32 {
-    return position / $LINE * $PITCH + position % $LINE;
+    return dot(by_line(position), vec2($PITCH, 1u));
 }
 
 // The image, row and column of the first phase in a site. In the padding, they wrap around to large numbers.
 fn pixel_in(site: u32, strip: u32) -> vec3u {
-    let row = site / $PITCH;
-    let place = vec2(row % args.rows, strip * $LINE + site % $PITCH) * vec2u($STRIDE_Y, $STRIDE_X);
-    return vec3(row / args.rows, place - vec2(args.padding_y, args.padding_x));
+    let line = by_pitch(site);
+    let image = by_rows(line.x);
+    let place = vec2(image.y, strip * $LINE + line.y) * vec2u($STRIDE_Y, $STRIDE_X);
+    return vec3(image.x, place - vec2(args.padding_y, args.padding_x));
 }
 
 fn is_inside(pixel: vec3u) -> bool {
@@ -58,7 +67,7 @@ fn distance_in_$p(pixel: vec3u) -> u32 {
 fn seen_by(tap: vec2u, chunk: u32, lane: u32, first_phase: vec3u) -> f16 {
     let phase = vec2(lane % PHASES / $PHASES_X, lane % $PHASES_X);
     let pixel = first_phase + vec3(0u, phase);
-    if !is_inside(pixel) || any(tap * vec2u($STRIDE_Y, $STRIDE_X) + phase >= vec2u($WINDOW_Y, $WINDOW_X)) { return 0h; }
+    if !is_inside(pixel) || any(tap * vec2u($PHASES_Y, $PHASES_X) + phase >= vec2u($WINDOW_Y, $WINDOW_X)) { return 0h; }
     #for p in PARTS
     let channel$p = (16u * (chunk - start_$p().y) + lane) / PHASES;
     if chunk >= start_$p().y && channel$p < end_$p().x - start_$p().x {
@@ -71,32 +80,27 @@ fn seen_by(tap: vec2u, chunk: u32, lane: u32, first_phase: vec3u) -> f16 {
 
 // The image, row and column of the result at a position.
 fn result_at(position: u32, strip: u32) -> vec3u {
-    let row = position / $LINE;
-    return vec3(row / args.rows, row % args.rows, strip * $LINE + position % $LINE);
-}
-
-fn index_of(place: vec3u, output: u32) -> u32 {
-    let steps = vec2u($STEPS_Y, $STEPS_X);
-    let phases = steps.x * steps.y;
-    let pixel = place.yz * steps + vec2(output % phases / steps.y, output % steps.y) - vec2(args.crop_y, args.crop_x);
-    let exists = place.x < args.images && output < args.outputs && all(pixel < vec2(args.result_height, args.result_width));
-    let plane = place.x * (args.outputs / phases) + output / phases;
-    return select(NOWHERE, (plane * args.result_height + pixel.x) * args.result_width + pixel.y, exists);
+    let line = by_line(position);
+    return vec3(by_rows(line.x), strip * $LINE + line.y);
 }
 
 fn work(subgroup: u32, lane: u32, workgroup: u32) {
+    let unit = select(subgroup, subgroup % $UNITS, $SLICED);
+    let slice = select(0u, subgroup / $UNITS, $SLICED);
+    let own_pixels = slice * ($SITES * SITE);
     // Workgroups that read the same pixels are neighbours.
-    let block = (workgroup % args.output_tiles * $UNITS_M + subgroup / $UNITS_N) * $BLOCKS_M;
-    let strip = workgroup / args.output_tiles % args.strips;
-    let first = workgroup / args.output_tiles / args.strips * (16u * $UNITS_N * $BLOCKS_N);
+    let tile = by_output_tiles(workgroup);
+    let block = (tile.y * $UNITS_M + unit / $UNITS_N) * $BLOCKS_M;
+    let strip = by_strips(tile.x).y;
+    let first = by_strips(tile.x).x * (16u * $UNITS_N * $BLOCKS_N);
     if first >= args.images * args.rows * $LINE { return; }
-    let own = first + subgroup % $UNITS_N * (16u * $BLOCKS_N);
+    let own = first + unit % $UNITS_N * (16u * $BLOCKS_N);
     let first_site = site_of(first);
 
     // A thread fetches 8 of the 16 channels, for some sites.
-    let octet = subgroup % 2u;
+    let octet = unit % 2u;
     #for f in FETCHES
-    let site$f = subgroup / 2u * 32u + lane + $f * (16u * $UNITS_M * $UNITS_N);
+    let site$f = unit / 2u * 32u + lane + $f * (16u * $UNITS);
     let pixel$f = pixel_in(first_site + site$f, strip);
     #for p in PHASES
     let pixel_${f}_$p = pixel$f + vec3u(0, $p / $PHASES_X, $p % $PHASES_X);
@@ -110,29 +114,30 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
     inside |= u32(is_inside(pixel_${f}_$p) && site$f < $SITES) << ($f * PHASES + $p);
     #end
     if site$f < $SITES {
-        pixels[site$f * SITE + 2u * octet] = vec4h();
-        pixels[site$f * SITE + 2u * octet + 1u] = vec4h();
+        pixels[own_pixels + site$f * SITE + 2u * octet] = vec4h();
+        pixels[own_pixels + site$f * SITE + 2u * octet + 1u] = vec4h();
     }
     #end
 
     #for j in BLOCKS_N
-    let start$j = (site_of(own + 16u * $j) - first_site) * SITE;
+    let start$j = own_pixels + (site_of(own + 16u * $j) - first_site) * SITE;
     #for i in BLOCKS_M
-    var sum_${i}_$j = no_sums();
+    var sum_${BLOCKS_N*i+j} = no_sums();
     #end
     #end
 
     // Each round fetches a chunk of channels, and meanwhile multiplies the chunk before.
-    var chunk = 0u;
-    let thread = 32u * subgroup + lane;
-    let tile_weights = workgroup % args.output_tiles * args.chunks * TILE_WEIGHTS;
+    var done = 0u;
+    let thread = 32u * unit + lane;
+    let tile_weights = tile.y * args.chunks * TILE_WEIGHTS;
     var touched = 0h;
     // How many of the channels that this thread has fetched exist, counted from its first.
     var real = 0u;
     // Zero times each pixel, which is NaN unless all are finite.
     var probe = vec4h();
     loop {
-        if chunk > 0u {
+        let chunk = done + slice;
+        if done > 0u {
             #for f in FETCHES
             #if STRIDED
             if site$f < $SITES {
@@ -142,7 +147,7 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
                     select(0h, fetched$f[4 * $q + $e], ((inside >> ($f * PHASES + $e % PHASES)) & 1u) != 0u),
                     #end
                 );
-                pixels[site$f * SITE + 2u * octet + $q] = quad$q;
+                pixels[own_pixels + site$f * SITE + 2u * octet + $q] = quad$q;
                 #if HAS_GAPS
                 probe = fma(quad$q, vec4(f16(args.zero)), probe);
                 #end
@@ -151,7 +156,7 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
             #else
             if ((inside >> $f) & 1u) != 0u {
                 #for q in 2
-                pixels[site$f * SITE + 2u * octet + $q] = vec4(fetched$f[4 * $q], fetched$f[4 * $q + 1], fetched$f[4 * $q + 2], fetched$f[4 * $q + 3]);
+                pixels[own_pixels + site$f * SITE + 2u * octet + $q] = vec4(fetched$f[4 * $q], fetched$f[4 * $q + 1], fetched$f[4 * $q + 2], fetched$f[4 * $q + 3]);
                 #end
             }
             #end
@@ -162,7 +167,7 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
                 #for f in FETCHES
                 #for q in 2
                 if site$f < $SITES {
-                    let at = site$f * SITE + 2u * octet + $q;
+                    let at = own_pixels + site$f * SITE + 2u * octet + $q;
                     pixels[at] = select(vec4h(), pixels[at], vec4(0u, 1u, 2u, 3u) + 4u * $q < vec4(real * PHASES));
                 }
                 #end
@@ -171,7 +176,7 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
             #end
             #if HAS_GAPS
             // Each subgroup tells the others whether it met a pixel that is not finite, through the padding of a site.
-            if chunk == args.chunks {
+            if done >= args.chunks {
                 let is_spoilt = subgroupAny(is_nan(f32((probe.x + probe.y) + (probe.z + probe.w))));
                 if lane == 0u { pixels[subgroup * SITE + 4u] = vec4(f16(is_spoilt)); }
             }
@@ -180,7 +185,7 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
         // Channels past the last repeat the last channel.
         #for n in PARTS
         if chunk < end_$n().y {
-            if $n > 0 && chunk == start_$n().y {
+            if $n > 0 && chunk < start_$n().y + $SLICES {
                 #for f in FETCHES
                 let again$f = pixel_in(first_site + site$f + args.zero, strip);
                 #for p in PHASES
@@ -202,72 +207,77 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
         } else
         #end
         {}
-        if chunk > 0u {
+        if done > 0u {
             #for i in BLOCKS_M
-            let down$i = subgroup / $UNITS_N * $BLOCKS_M + $i;
+            let down$i = unit / $UNITS_N * $BLOCKS_M + $i;
             #end
             // Fragments are loaded straight from storage, so this draws the next chunk's into the cache.
             #for f in WEIGHT_TOUCHES
-            let touch$f = raw_$WEIGHTS(tile_weights + min(chunk, args.chunks - 1u) * TILE_WEIGHTS + 4u * min(thread + $f * THREADS, TILE_WEIGHTS / 4u - 1u));
+            let touch$f = raw_$WEIGHTS(tile_weights + min(chunk, args.chunks - 1u) * TILE_WEIGHTS + 4u * min(thread + $f * SLICE_THREADS, TILE_WEIGHTS / 4u - 1u));
             #end
             workgroupBarrier();
-            #for y in TAPS_Y
-            #for x in TAPS_X
-            {
-                #for i in BLOCKS_M
-                let a$i = left_rows_page${WEIGHTS}_0(tile_weights + (chunk - 1u) * TILE_WEIGHTS + down$i * BLOCK_WEIGHTS + 64u * ($y * $TAPS_X + $x), 4u);
-                #end
-                #for j in BLOCKS_N
-                let b$j = right_columns_pixels(start$j + ($y * $DILATION_Y * $PITCH + $x * $DILATION_X) * SITE, SITE);
-                #for i in BLOCKS_M
-                sum_${i}_$j = coopMultiplyAdd(a$i, b$j, sum_${i}_$j);
+            if !$SLICED || chunk - $SLICES < args.chunks {
+                let weights = tile_weights + (chunk - $SLICES) * TILE_WEIGHTS;
+                #loop y in TAPS_Y
+                #for x in TAPS_X
+                {
+                    #for i in BLOCKS_M
+                    let a$i = left_rows_page${WEIGHTS}_0(weights + down$i * BLOCK_WEIGHTS + 64u * ($y * $TAPS_X + $x), 4u);
+                    #end
+                    #for j in BLOCKS_N
+                    let b$j = right_columns_pixels(start$j + ($y * $SPACING_Y * $PITCH + $x * $SPACING_X) * SITE, SITE);
+                    #for i in BLOCKS_M
+                    sum_${BLOCKS_N*i+j} = coopMultiplyAdd(a$i, b$j, sum_${BLOCKS_N*i+j});
+                    #end
+                    #end
+                }
                 #end
                 #end
             }
-            #end
-            #end
             #for f in WEIGHT_TOUCHES
             touched += touch$f.x;
             #end
-            if chunk == args.chunks { break; }
+            if done >= args.chunks { break; }
             workgroupBarrier();
         }
-        chunk++;
+        done += $SLICES;
     }
 
     #if HAS_GAPS
     // The last taps of an odd window have weights of 0 for their second phase. A pixel there that is not finite has
     // then spoilt results whose window it is not in. Such a tile is summed again, with pixels staged for each tap.
     var spoilt = 0h;
-    #for s in UNITS
+    #for s in SUBGROUP_COUNT
     spoilt += pixels[$s * SITE + 4u].x;
     #end
     if spoilt != 0h {
         #for j in BLOCKS_N
         #for i in BLOCKS_M
-        sum_${i}_$j = no_sums();
+        sum_${BLOCKS_N*i+j} = no_sums();
         #end
         #end
-        for (var round = 0u; round < args.chunks * TAPS; round++) {
+        for (var round = 0u; round < (args.chunks + $SLICES - 1u) / $SLICES * TAPS; round++) {
+            let chunk = round / TAPS * $SLICES + slice;
             let tap = vec2(round % TAPS / $TAPS_X, round % $TAPS_X);
             workgroupBarrier();
-            for (var at = thread; at < 4u * $SITES + args.zero; at += THREADS) {
+            for (var at = thread; at < 4u * $SITES + args.zero; at += SLICE_THREADS) {
                 let pixel = pixel_in(first_site + at / 4u, strip);
-                pixels[at / 4u * SITE + at % 4u] = vec4(
+                pixels[own_pixels + at / 4u * SITE + at % 4u] = vec4(
                     #for e in 4
-                    seen_by(tap, round / TAPS, at % 4u * 4u + $e, pixel),
+                    seen_by(tap, chunk, at % 4u * 4u + $e, pixel),
                     #end
                 );
             }
             workgroupBarrier();
-            let weights = tile_weights + round / TAPS * TILE_WEIGHTS + 64u * (round % TAPS);
+            if chunk >= args.chunks { continue; }
+            let weights = tile_weights + chunk * TILE_WEIGHTS + 64u * (round % TAPS);
             #for i in BLOCKS_M
-            let a$i = left_rows_page${WEIGHTS}_0(weights + (subgroup / $UNITS_N * $BLOCKS_M + $i) * BLOCK_WEIGHTS, 4u);
+            let a$i = left_rows_page${WEIGHTS}_0(weights + (unit / $UNITS_N * $BLOCKS_M + $i) * BLOCK_WEIGHTS, 4u);
             #end
             #for j in BLOCKS_N
-            let b$j = right_columns_pixels(start$j + (tap.x * $DILATION_Y * $PITCH + tap.y * $DILATION_X) * SITE, SITE);
+            let b$j = right_columns_pixels(start$j + (tap.x * $SPACING_Y * $PITCH + tap.y * $SPACING_X) * SITE, SITE);
             #for i in BLOCKS_M
-            sum_${i}_$j = coopMultiplyAdd(a$i, b$j, sum_${i}_$j);
+            sum_${BLOCKS_N*i+j} = coopMultiplyAdd(a$i, b$j, sum_${BLOCKS_N*i+j});
             #end
             #end
         }
@@ -277,51 +287,31 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
     // This branch is never taken, but keeps a compiler from dropping the loads that warm the cache.
     if args.zero != 0u { results[0] = vec4(f32(touched)); }
 
-    // A thread takes two quads of each fragment, eight outputs apart. Where rows do not start at quads, it takes
-    // every other output of one position. This stays a loop, since code that runs once is slow to fetch.
-    #for j in BLOCKS_N
-    let place$j = result_at(own + 16u * $j + select(lane % 16u, lane % 4u * 4u, $WIDE), strip);
-    #end
-    for (var down = 0u; down < $BLOCKS_M + args.zero; down++) {
-        #for r in EACH
-        let output$r = 16u * (block + down) + select(lane / 16u + 2u * $r, lane / 4u + 8u * $r, $WIDE);
+    // This stays a loop, since code that runs once is slow to fetch.
+    var round = 0u;
+    loop {
+        #include fragments/round
+        #for t in TOGETHER
+        let fragment$t = finished_fragment(round, $t, slice);
+        let place$t = result_at(own + 16u * (fragment$t % $BLOCKS_N) + place_in_fragment(lane, 0u).y, strip);
+        #for e in EACH
+        let output_${t}_$e = 16u * (block + fragment$t / $BLOCKS_N) + place_in_fragment(lane, $e).x;
         #end
-        #for g in GROUPS
-        {
-            #for j in TOGETHER
-            #for i in BLOCKS_M
-            if down == $i { store_rows_results(sum_${i}_${TOGETHER*g+j}, 64u * subgroup, 4u); }
-            #end
-            subgroup_barrier();
-            #for r in EACH
-            #if WIDE
-            let product_${j}_$r = results[64u * subgroup + lane + 32u * $r];
-            #else
-            let product_${j}_$r = results[64u * subgroup + 4u * (lane / 16u + 2u * $r) + lane % 16u / 4u][lane % 4u];
-            #end
-            #end
-            subgroup_barrier();
-            #end
-            finish_in_channels(array(
-                #for j in TOGETHER
-                #for r in EACH
-                index_of(place${TOGETHER*g+j}, output$r),
-                #end
-                #end
-            ), array(
-                #for j in TOGETHER
-                #for r in EACH
-                min(output$r, args.outputs - 1u) / (${STEPS_Y}u * $STEPS_X),
-                #end
-                #end
-            ), array(
-                #for j in TOGETHER
-                #for r in EACH
-                product_${j}_$r,
-                #end
-                #end
-            ));
-        }
         #end
+        finish_in_channels(array(
+            #for t in TOGETHER
+            #for e in EACH
+            index_of(place$t, output_${t}_$e),
+            #end
+            #end
+        ), array(
+            #for t in TOGETHER
+            #for e in EACH
+            channel_of(output_${t}_$e),
+            #end
+            #end
+        ), products);
+        round++;
+        if $ROUNDS == 1 || round >= $ROUNDS + args.zero { break; }
     }
 }

@@ -29,8 +29,8 @@ fn main(
     let place$e = vec4(
         output,
         part.y + channel$e / PHASES,
-        tap / $TAPS_X * $STRIDE_Y + channel$e % PHASES / $PHASES_X,
-        tap % $TAPS_X * $STRIDE_X + channel$e % $PHASES_X,
+        tap / $TAPS_X * $PHASES_Y + channel$e % PHASES / $PHASES_X,
+        tap % $TAPS_X * $PHASES_X + channel$e % $PHASES_X,
     );
     let exists$e = all(place$e < vec4(args.outputs, part.z, args.window_y, args.window_x));
     let distance$e = dot(place$e, vec4(args.weight_n, args.weight_c, args.weight_y, args.weight_x));

@@ -2,11 +2,12 @@
 // as it lies in memory, in rows of ACROSS runs. Two more quads keep the rows in different banks.
 
 const PITCH_$SIDE = ${ACROSS}u * $RUN / 4u + 2u;
-var<workgroup> staged_$SIDE: array<vec4h, $UNITS / $ACROSS * PITCH_$SIDE>;
+var<workgroup> staged_$SIDE: array<vec4h, $RUNS / $ACROSS * PITCH_$SIDE>;
 
 // The row and column of one of a thread's runs.
 fn spot_$SIDE(thread: u32, fetch: u32) -> vec2u {
-    let unit = thread + fetch * $THREADS % $ACROSS;
+    // Spare threads repeat the work of others.
+    let unit = select(thread, thread % $RUNS, $SPARE_THREADS) + fetch * $THREADS % $ACROSS;
     var row = unit / $ACROSS;
     // Two rows of 32 halves are written at once. Rows that are four apart share no bank.
     if $ACROSS * $RUN == 32 && $THREADS % (8 * $ACROSS) == 0 {

@@ -15,6 +15,8 @@ const SLICE_THREADS = ${THREADS}u / $SLICES;
 
 var<workgroup> staged: array<vec4f, $WORKGROUP_BYTES / 16>;
 
+#if SPREADS
+#else
 // Runs the fused program on a block of four rows and four columns.
 fn finish_block(tile: Tile, block: vec2u, sums: array<vec4f, 4>) {
     let corner = 4u * block;
@@ -27,6 +29,7 @@ fn finish_block(tile: Tile, block: vec2u, sums: array<vec4f, 4>) {
     #end
     #end
 }
+#end
 
 @compute @workgroup_size($THREADS)
 fn main(
@@ -108,6 +111,34 @@ fn main(
     workgroupBarrier();
     #end
 
+#if SPREADS
+    // A thread has one block. All threads share out the tile's results, which keeps the epilogue of each short.
+    #for r in 4
+    staged[(slice * $TILE_M + 4u * own.x + $r) * B_QUADS + own.y] = select(sum_0_0_$r, sum_0_0_$r.wzyx, $r % 2 == 1);
+    #end
+    workgroupBarrier();
+    if thread * $WIDTH >= ${TILE_M}u * $TILE_N { return; }
+    #for n in ITEMS
+    let at$n = (thread + $n * $THREADS) * $WIDTH;
+    var total$n = $ITEM();
+    #for s in SLICES
+    #if WIDE
+    total$n += staged[$s * $TILE_M * B_QUADS + at$n / 4u];
+    #else
+    total$n += staged[$s * $TILE_M * B_QUADS + at$n / 4u][at$n % 4u];
+    #end
+    #end
+    #end
+    finish_in(tile, array(
+        #for n in ITEMS
+        vec2(at$n / $TILE_N, at$n % $TILE_N),
+        #end
+    ), array(
+        #for n in ITEMS
+        total$n,
+        #end
+    ));
+#else
     #for i in BLOCKS_M
     #for j in BLOCKS_N
     #if CROWDED
@@ -158,4 +189,5 @@ fn main(
         finish_block(tile, own + vec2(at / $BLOCKS_N * $UNITS_M, at % $BLOCKS_N * $UNITS_N), blocks[at]);
     }
     #end
+#end
 }

@@ -9,10 +9,10 @@ fn fetch_stage_$SIDE(origin: u32, corner: u32, k: u32, thread: u32) -> array<$FE
         #for f in FETCHES
         #if ALONG_K
         #for e in 4
-        fetch_$SIDE(origin, corner + (thread + $f * $THREADS) % $UNITS / K_QUADS * 4u + $e, k + thread % K_QUADS * 4u),
+        fetch_$SIDE(origin, corner + (thread + $f * $THREADS) % $RUNS / K_QUADS * 4u + $e, k + thread % K_QUADS * 4u),
         #end
         #else
-        fetch_$SIDE(origin, corner + thread % $ACROSS * 4u, k + (thread + $f * $THREADS) % $UNITS / $ACROSS),
+        fetch_$SIDE(origin, corner + thread % $ACROSS * 4u, k + (thread + $f * $THREADS) % $RUNS / $ACROSS),
         #end
         #end
     );
@@ -20,7 +20,7 @@ fn fetch_stage_$SIDE(origin: u32, corner: u32, k: u32, thread: u32) -> array<$FE
 
 fn stage_$SIDE(start: u32, fetched: array<$FETCHED, $FETCHED_QUADS>, k: u32, thread: u32) {
     #if SPARE_THREADS
-    if thread >= $UNITS { return; }
+    if thread >= $RUNS { return; }
     #end
     #for f in FETCHES
     {

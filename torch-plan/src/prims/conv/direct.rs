@@ -14,7 +14,7 @@ const THREADS: u32 = 128;
 const STAGED_WEIGHTS: u32 = 2560;
 
 /// A product is better with many channels, unless there are pixels enough to fill the GPU.
-pub(super) fn suits(problem: &Problem, dtype: DType, target: &Target) -> bool {
+pub(super) fn is_better_than_a_product(problem: &Problem, dtype: DType, target: &Target) -> bool {
     let &Problem { images, groups, inputs, outputs, window, out_size, .. } = problem;
     let pixels = images * out_size[0] * out_size[1];
     let is_better = match window {
@@ -29,7 +29,7 @@ pub(super) fn suits(problem: &Problem, dtype: DType, target: &Target) -> bool {
             few_channels || pixels * outputs / 2048 >= target.profile.full_grid()
         }
     };
-    target.has(FastPath::DirectConvolution) && takes(problem) && (groups > 1 || is_better)
+    groups > 1 || is_better
 }
 
 /// Whether the window is small enough for a thread's registers.

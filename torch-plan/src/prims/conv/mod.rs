@@ -3,9 +3,13 @@
 
 mod cooperative;
 mod direct;
+mod method;
+mod small;
 
+use smallvec::SmallVec;
 use torch_shaders::{DType, MatmulParams, Vars, Width, wgsl};
 
+pub use self::method::Method;
 use super::matmul::{Elements, Gemm, Matrix};
 use super::{Instance, PadMode, Primitive};
 use crate::error::Result;
@@ -28,6 +32,8 @@ pub struct Conv {
     /// For each part, how many times each side is doubled by repeating pixels. Other images have 0.
     pub growth: [[u8; 2]; Self::MAX_PARTS],
     pub interleave: Interleave,
+    /// The kind of kernel, if selection has chosen another than the likeliest.
+    pub method: Option<Method>,
 }
 
 /// Makes a convolution the phases of a transposed one: each `steps[0] * steps[1]` outputs are one channel of
@@ -62,6 +68,7 @@ impl Conv {
             dilation,
             growth,
             interleave: Interleave::NONE,
+            method: None,
         }
     }
 
@@ -74,11 +81,28 @@ impl Conv {
         dtype: DType,
         target: &Target,
     ) -> bool {
-        let [images, weight] =
-            [images, weight].map(|shape| std::array::from_fn(|at| shape[at] as u32));
-        let problem = Problem::new(self, images, weight);
-        direct::suits(&problem, dtype, target)
-            || (cooperative::suits(&problem, dtype, target) && direct::takes(&problem))
+        Method::ranked(&Problem::of_shapes(self, images, weight), dtype, target)[0]
+            != Method::Product
+    }
+
+    /// The name of the work, and the methods that can take a node with this many operands.
+    pub(crate) fn methods(
+        self,
+        [images, weight]: [Shape; 2],
+        operands: usize,
+        dtype: DType,
+        target: &Target,
+    ) -> (impl FnOnce() -> String + use<>, SmallVec<[Method; 4]>) {
+        let problem = Problem::of_operands(self, [images, weight].map(sizes), operands);
+        let mut ranked = Method::ranked(&problem, dtype, target);
+        ranked.retain(|it| *it != Method::Product || self.is_plain(operands));
+        (move || format!("method-{}", problem.name(dtype)), ranked)
+    }
+
+    /// Whether a product can do the work.
+    fn is_plain(self, operands: usize) -> bool {
+        !self.has_parts(operands)
+            && (self.interleave, self.border) == (Interleave::NONE, PadMode::Zeros)
     }
 
     /// Whether a node with this many operands reads anything but one image as it lies.
@@ -111,19 +135,26 @@ impl Primitive for Conv {
 
     fn lower(node: Instance<Self>, cx: Context) -> Result<Step> {
         let problem = Problem::of(node);
-        let needs_own_kernel = is_in_parts(node)
-            || node.sizes.interleave != Interleave::NONE
-            || node.sizes.border != PadMode::Zeros;
-        if cooperative::suits(&problem, node.dtype(), cx.target)
-            && cx.pages() < cx.target.max_bindings
-        {
-            cooperative::lower(node, &problem, cx)
-        } else if needs_own_kernel || direct::suits(&problem, node.dtype(), cx.target) {
-            direct::lower(node, &problem, cx)
-        } else {
-            implicit_gemm(node, &problem).lower(cx)
+        let is_plain = node.sizes.is_plain(node.trace.node(node.id).operands.len());
+        // The weight's copy takes a binding.
+        let is_possible = |method: &Method| match method {
+            Method::Cooperative => cx.pages() < cx.target.max_bindings,
+            Method::Direct | Method::Small => true,
+            Method::Product => is_plain,
+        };
+        let mut ranked = Method::ranked(&problem, node.dtype(), cx.target);
+        ranked.sort_by_key(|&method| Some(method) != node.sizes.method);
+        match ranked.into_iter().find(is_possible).unwrap_or(Method::Small) {
+            Method::Cooperative => cooperative::lower(node, &problem, cx),
+            Method::Direct => direct::lower(node, &problem, cx),
+            Method::Small => small::lower(node, &problem, cx),
+            Method::Product => implicit_gemm(node, &problem).lower(cx),
         }
     }
+}
+
+fn sizes(shape: Shape) -> [u32; 4] {
+    std::array::from_fn(|at| shape[at] as u32)
 }
 
 fn is_in_parts(node: Instance<Conv>) -> bool {
@@ -168,9 +199,10 @@ fn bind_images(
     let ([padding_y, padding_x], [result_height, result_width]) =
         (conv.padding, problem.result_size());
     let [crop_y, crop_x] = conv.interleave.crop[0].map(u32::from);
+    let all_outputs = problem.groups * outputs;
     #[rustfmt::skip]
     let params = Vec::from(params![
-        images, inputs, outputs, height, width, padding_y, padding_x, result_height, result_width, crop_y, crop_x,
+        images, inputs, outputs, all_outputs, height, width, padding_y, padding_x, result_height, result_width, crop_y, crop_x,
     ]);
     let section = |(number, position): (usize, usize)| {
         let mut words = |words: &[u32]| {
@@ -224,13 +256,25 @@ struct Problem {
 
 impl Problem {
     fn of(node: Instance<Conv>) -> Self {
-        let [[images, mut channels, height, width], weight] =
-            [0, 1].map(|position| axes(node, position).map(|(size, _)| size));
-        if is_in_parts(node) {
-            channels = weight[1];
-        }
-        let [down, across] = node.sizes.growth[0];
-        Self::new(node.sizes, [images, channels, height << down, width << across], weight)
+        let shapes = [0, 1].map(|position| axes(node, position).map(|(size, _)| size));
+        Self::of_operands(node.sizes, shapes, node.trace.node(node.id).operands.len())
+    }
+
+    /// From the sizes of a node's first two operands.
+    fn of_operands(conv: Conv, [first, weight]: [[u32; 4]; 2], operands: usize) -> Self {
+        let ([images, own, height, width], [down, across]) = (first, conv.growth[0]);
+        let channels = if conv.has_parts(operands) { weight[1] } else { own };
+        Self::new(conv, [images, channels, height << down, width << across], weight)
+    }
+
+    fn of_shapes(conv: Conv, images: Shape, weight: Shape) -> Self {
+        Self::new(conv, sizes(images), sizes(weight))
+    }
+
+    /// The channels of the result, and the pixels of each.
+    fn planes(&self) -> [u32; 2] {
+        let phases = self.conv.interleave.steps.map(u32::from).iter().product::<u32>();
+        [self.groups * self.outputs / phases, self.result_size().iter().product()]
     }
 
     fn new(conv: Conv, [images, channels, size @ ..]: [u32; 4], weight: [u32; 4]) -> Self {
@@ -327,5 +371,13 @@ fn implicit_gemm(node: Instance<Conv>, problem: &Problem) -> Gemm {
         n: out_size[0] * out_size[1],
         k: inputs * window[0] * window[1],
     };
-    Gemm { id: node.id, dtype: node.dtype(), sizes, matrices: [weight, windows] }
+    let (id, dtype) = (node.id, node.dtype());
+    match (sizes.n, windows.elements) {
+        // The matrix-vector kernel wants the vector on the left.
+        (1, Elements::Plain) => {
+            let sizes = MatmulParams { m: 1, n: outputs, ..sizes };
+            Gemm { id, dtype, sizes, matrices: [windows, weight], has_channels: false }
+        }
+        _ => Gemm { id, dtype, sizes, matrices: [weight, windows], has_channels: groups == 1 },
+    }
 }

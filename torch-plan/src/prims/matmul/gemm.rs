@@ -16,6 +16,8 @@ pub(crate) struct Gemm {
     pub(crate) sizes: MatmulParams,
     /// The left and the right matrix.
     pub(crate) matrices: [Matrix; 2],
+    /// Whether the rows of each result are the channels of an image.
+    pub(crate) has_channels: bool,
 }
 
 pub(crate) struct Matrix {
@@ -40,7 +42,9 @@ pub(crate) enum Elements {
 
 impl Gemm {
     pub(crate) fn lower(&self, cx: Context) -> Result<Step> {
-        if self.sizes.m <= matvec::MAX_ROWS {
+        // An image has pixels enough to fill tiles of few channels, and its sums are too short for teams.
+        let is_image = self.has_channels && self.sizes.n >= 1024;
+        if self.sizes.m <= matvec::MAX_ROWS && !is_image {
             matvec::lower(self, cx)
         } else {
             tiled::lower(self, cx)
@@ -48,8 +52,7 @@ impl Gemm {
     }
 
     /// What tells apart products whose quickest variants may differ.
-    pub(super) fn name(&self) -> String {
-        let MatmulParams { batch, m, n, k } = self.sizes;
+    pub(super) fn name(&self, MatmulParams { batch, m, n, k }: MatmulParams) -> String {
         let [a, b] = [0, 1].map(|side| match self.orientation(side) {
             (true, 1) => "k",
             (true, _) => "K",

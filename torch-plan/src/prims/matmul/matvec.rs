@@ -78,7 +78,7 @@ pub(super) fn lower(gemm: &Gemm, cx: Context) -> Result<Step> {
             );
         }
     }
-    let (chosen, trial) = cx.choices.pick(|| gemm.name(), &ranked);
+    let (chosen, trial) = cx.choices.pick(|| gemm.name(sizes), &ranked);
     let (body, team, workgroups) = match chosen {
         Division::Lanes { blocks, team } => {
             let whole = large && k.is_multiple_of(4 * blocks * team.lanes());

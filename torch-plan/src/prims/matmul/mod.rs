@@ -119,14 +119,14 @@ impl Primitive for Matmul {
             .get(1)
             .is_some_and(|part| matches!(trace.node(part.anchor).class(), Class::Epilogue { .. }))
         {
-            return bundle::lower(cx);
+            return bundle::lower(cx, sizes.m);
         }
         let right = structure.blocks.map_or(Elements::Plain, Elements::Codes);
         let matrices = [(0, Elements::Plain), (1, right)].map(|(position, elements)| {
             let strides = [0, 1, 2].map(|part| trace.strides(id, position)[part]);
             Matrix { position, strides, elements, dtype: trace.node(node.operand(position)).dtype }
         });
-        Gemm { id, dtype: node.dtype(), sizes, matrices }.lower(cx)
+        Gemm { id, dtype: node.dtype(), sizes, matrices, has_channels: false }.lower(cx)
     }
 }
 

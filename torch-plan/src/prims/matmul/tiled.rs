@@ -1,7 +1,8 @@
 //! Lowers a tiled matrix product and its epilogue.
 
 use torch_shaders::{
-    Binding, Body, DType, Expr, Level, PartialsParams, Space, SplitParams, THREADS, Unit, Width,
+    Binding, Body, DType, Expr, Level, MatmulParams, PartialsParams, Space, SplitParams, THREADS,
+    Unit, Width,
 };
 
 use super::Gemm;
@@ -30,13 +31,17 @@ pub(super) fn lower(gemm: &Gemm, cx: Context) -> Result<Step> {
     let whole = (tile.unit == Unit::Subgroup || tile.size()[1] > 64)
         && !is_small(sizes)
         && sizes.k.is_multiple_of(tile.depth);
-    let body = Body::Matmul { operands, tile, whole };
+    let body = Body::Matmul { operands, tile, whole, by_rows: gemm.has_channels };
     let params = [sizes.words(), SplitParams { part_k: tiling.part_k(sizes) }.words()].concat();
     let is_halved = cx.group.is_halved(&cx.trace.nodes);
     if parts == 1 {
         // Only on matrix units does a thread have the two neighbouring quads that make one of a halved program's.
         let width = if is_halved && tile.unit != Unit::Subgroup { Width::Scalar } else { width };
-        builder.cols = (width == Width::Quad).then_some(sizes.n >> u32::from(is_halved));
+        let knows_places = width == Width::Quad
+            || tile.unit == Unit::Subgroup
+            || (tile.spreads_results() && !is_halved);
+        builder.cols = knows_places.then_some(sizes.n >> u32::from(is_halved));
+        builder.channels = (knows_places && gemm.has_channels).then_some([sizes.m, sizes.n]);
         builder.add_program(cx.group, width);
         return Ok(Step {
             trial,
@@ -69,9 +74,11 @@ pub(super) fn lower(gemm: &Gemm, cx: Context) -> Result<Step> {
 /// The tiling that was timed as the quickest, or is on trial, or else the best by estimate.
 fn choose(gemm: &Gemm, cx: Context) -> (Tiling, Option<Trial>) {
     let cooperative = cx.target.has_matrix_units_for(gemm.dtype);
-    let mut ranked = Tiling::ranked(gemm.sizes, cooperative, gemm.matrices[1].elements, cx.target);
+    // Products that share a dispatch take one tile, and fill the GPU together.
+    let sizes = MatmulParams { n: cx.joint_columns.unwrap_or(gemm.sizes.n), ..gemm.sizes };
+    let mut ranked = Tiling::ranked(sizes, cooperative, gemm.matrices[1].elements, cx.target);
     // Scratch takes a binding, which either kernel of a split product may lack.
-    let has_room = cx.pages() < cx.target.max_bindings;
+    let has_room = cx.pages() < cx.target.max_bindings && cx.joint_columns.is_none();
     ranked.retain(|tiling| tiling.parts == 1 || has_room);
-    cx.choices.pick(|| gemm.name(), &ranked)
+    cx.choices.pick(|| gemm.name(sizes), &ranked)
 }

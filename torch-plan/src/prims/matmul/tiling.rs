@@ -21,11 +21,11 @@ const PARTS: [u32; 12] = [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64];
 const MAX_SCRATCH_BYTES: u64 = 16 << 20;
 
 const fn threads(units: [u32; 2], blocks: [u32; 2], slices: u32, depth: u32) -> Tile {
-    Tile { unit: Unit::Thread(slices), units, blocks, depth, dense: false }
+    Tile { unit: Unit::Thread, units, blocks, slices, depth, dense: false }
 }
 
 const fn subgroups(units: [u32; 2], blocks: [u32; 2], depth: u32) -> Tile {
-    Tile { unit: Unit::Subgroup, units, blocks, depth, dense: false }
+    Tile { unit: Unit::Subgroup, units, blocks, slices: 1, depth, dense: false }
 }
 
 /// What a tile takes on one core, in nanoseconds. The figures are fitted to timings of many shapes.
@@ -59,7 +59,8 @@ const TILES: &[(Tile, Cost)] = &[
     (threads([8, 16], [2, 1], 2, 32), rare(27.6, 26.2, 3400.0, 2)),
     (threads([8, 16], [2, 1], 1, 16), rare(27.4, 56.9, 1900.0, 5)),
     (threads([8, 8], [1, 2], 2, 32), usual(14.0, 29.4, 1700.0, 3)),
-    (threads([8, 8], [1, 1], 4, 64), rare(8.8, 10.4, 2200.0, 2)),
+    (Tile { dense: true, ..threads([8, 8], [1, 1], 4, 64) }, usual(10.3, 10.4, 1100.0, 3)),
+    (threads([4, 8], [1, 1], 8, 64), usual(7.7, 7.0, 1100.0, 3)),
     (threads([8, 8], [1, 1], 2, 32), usual(8.6, 22.7, 1100.0, 6)),
     (threads([4, 8], [1, 1], 8, 128), rare(7.7, 1.3, 3400.0, 2)),
     (subgroups([2, 4], [4, 4], 32), rare(14.6, 26.9, 9000.0, 1)),
@@ -70,6 +71,8 @@ const TILES: &[(Tile, Cost)] = &[
     (subgroups([4, 2], [1, 2], 128), rare(0.0, 7.9, 2000.0, 1)),
     (subgroups([2, 2], [2, 2], 64), usual(4.2, 9.1, 2900.0, 2)),
     (subgroups([4, 1], [1, 3], 128), usual(7.8, 0.3, 4700.0, 2)),
+    (subgroups([1, 4], [2, 2], 32), rare(4.0, 14.0, 2000.0, 3)),
+    (subgroups([2, 2], [1, 1], 32), usual(3.0, 24.0, 1000.0, 5)),
     (subgroups([2, 2], [1, 1], 64), usual(2.7, 7.2, 1000.0, 3)),
 ];
 
@@ -93,7 +96,7 @@ impl Tiling {
             (tile.unit == Unit::Subgroup) == cooperative
                 && tile.workgroup_bytes() <= target.workgroup_bytes()
         });
-        let filled = |tile: &Tile| tile.depth <= sizes.k.max(64);
+        let filled = |tile: &Tile| tile.depth <= sizes.k.max(32);
         let steady =
             usable.clone().map(|&(tile, _)| tile).rfind(filled).filter(|_| is_small(sizes));
         let room = MAX_SCRATCH_BYTES.min(target.page_bytes.into());
@@ -162,5 +165,5 @@ impl fmt::Display for Tiling {
 }
 
 pub(super) fn is_small(MatmulParams { batch, m, n, k }: MatmulParams) -> bool {
-    u64::from(batch * m * n) * u64::from(k) <= SMALL_WORK
+    u64::from(batch * m * n) * u64::from(k.max(256)) <= SMALL_WORK
 }
