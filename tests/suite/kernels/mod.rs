@@ -61,6 +61,31 @@ fn reductions_over_each_axis() {
     }
 }
 
+/// The rows are far from zero and drift, so that their pieces have different means.
+#[test]
+fn a_norm_of_a_few_long_rows_stores_no_wider_copy() {
+    for cols in [60_000, 60_001] {
+        let mut rng = Rng::new(9);
+        let x = Dense::from_fn(&[2, cols], |at| {
+            40.0 + (at[1] / 5000) as f64 + (rng.unit() * 16.0).round() / 8.0
+        });
+        let apart = x.zip(&x.sum(1), |x, sum| x - sum / cols as f64);
+        let expected = apart
+            .zip(&apart.map(|it| it * it).sum(1), |it, sum| it / (sum / cols as f64 + 1e-5).sqrt());
+        on_both_paths(|| {
+            let (x, ones) = (x.upload().to_dtype(DType::F16), torch::ones([cols]));
+            let norm = || scope!(<x, ones> { escape!((x.to_dtype(DType::F32) + 3).layer_norm(ones, ones * 0, 1e-5)) });
+            expected.assert_matches(&format!("{cols} columns"), &norm(), 1e-4);
+        });
+        alone(|| {
+            let (x, ones) = (x.upload().to_dtype(DType::F16), torch::ones([cols]));
+            let norm = || scope!(<x, ones> { escape!((x.to_dtype(DType::F32) + 3).layer_norm(ones, ones, 1e-5)) });
+            let plan = torch::dry_run(norm);
+            assert!(plan.arena_bytes() < 16 << 10, "{}", plan.describe());
+        });
+    }
+}
+
 #[test]
 fn a_nan_spoils_its_own_row_of_a_softmax() {
     for cols in [3, 64, 1025, 40_000] {
