@@ -78,6 +78,11 @@ pub mod __private {
         blocking_reads, dismiss_faults, faults_seen, labels_of_faults, read_uncounted,
     };
     pub use crate::unchanged::{FileVersion, UnchangedFile, read_file};
+
+    /// Says that a lifted tensor stays as it is from call to call, so that what is computed from it alone may be kept.
+    pub fn as_weight(value: crate::Temp<'_>) -> crate::Temp<'_> {
+        value.as_weight()
+    }
 }
 
 /// Property tests draw the same cases on every run.

@@ -15,6 +15,20 @@ fn nearest_resizing_takes_the_pixels_that_a_scale_means() {
 }
 
 #[test]
+fn a_table_that_a_model_makes_of_its_own_constants_is_made_once() {
+    alone(|| {
+        let steps = nodes("s = ScatterND w rows two; t = MatMul s w; u = MatMul t w; y = Add x u");
+        let [w, two] = [("w", 128), ("two", 2)]
+            .map(|(name, rows)| floats(name, &[rows, 128], vec![0.25; 128 * rows as usize]));
+        let model = load(graph("x -> y", steps, [w, two, ints("rows", &[2, 1], &[5, -1])]));
+        let x = torch::ones([128, 128]);
+        let run = || assert_near(&model.run([("x", &x)]).unwrap()[0], &[257.0; 128 * 128], 0.0);
+        let counts = [(); 3].map(|()| dispatches(run));
+        assert!(counts[0] > 1 && counts[2] == 1, "{counts:?}");
+    });
+}
+
+#[test]
 fn a_cubic_of_bytes_does_not_wrap() {
     alone(|| {
         let main = graph(

@@ -102,7 +102,7 @@ impl Operand {
     pub(crate) fn lift<'s>(&self, scope: Scope<'s>, dtype: DType) -> Temp<'s> {
         match self {
             Self::Filled(shape, number) => filled(scope, *shape, dtype, *number),
-            Self::Tensor(tensor) => scope.lift(tensor).to_dtype(dtype),
+            Self::Tensor(tensor) => torch::__private::as_weight(scope.lift(tensor)).to_dtype(dtype),
             Self::Param(param) => scope.lift(param).to_dtype(dtype),
             Self::Quantized { weight, transposed } => {
                 let matrix = scope.lift(weight.dequantize()).to_dtype(dtype);

@@ -11,10 +11,23 @@ impl<'b> Value<'b> {
     fn known_within(self, least: i64, size: usize) -> Self {
         let index = self.integers().cast(I64);
         let is_outside = |at: &i64| !(least..size as i64).contains(at);
-        match index.host().and_then(|array| array.ints().into_iter().find(is_outside)) {
+        match index
+            .before_expanding()
+            .host()
+            .and_then(|array| array.ints().into_iter().find(is_outside))
+        {
             Some(at) => self.fail(format!("the index {at} is outside a size of {size}")),
             None => index,
         }
+    }
+
+    fn before_expanding(self) -> Self {
+        self.operand_of(Kind::Expand).unwrap_or(self)
+    }
+
+    /// Whether the host has checked these indices. What uses them then raises no fault, so it can be done once for all runs.
+    fn are_known(self) -> bool {
+        self.integers().cast(I64).before_expanding().is_on_host()
     }
 
     /// These indices among `size` positions, with the negative ones counted from the end. One that is out of range
@@ -56,8 +69,12 @@ impl<'b> Value<'b> {
             at[axis] = x[1].get(&at).int() as usize;
             x[0].get(&at)
         });
+        let is_safe = index.are_known();
         folded.unwrap_or_else(|| {
-            self.builder.step(Kind::Pick, result, &operands, move |_, x| x[0].gather(axis, x[1]))
+            self.builder.step(Kind::Pick, result, &operands, move |_, x| match is_safe {
+                true => x[0].gather_or_zero(axis, x[1]),
+                false => x[0].gather(axis, x[1]),
+            })
         })
     }
 
@@ -211,9 +228,11 @@ impl<'b> Value<'b> {
         if index.numel() == 0 {
             return self;
         }
+        let is_safe = index.are_known();
         let kind = if how.is_some() { Kind::Other } else { Kind::Move };
         self.builder.step(kind, (self.ty(), &self.shape()), &operands, move |_, x| match how {
             Some(how) => x[0].scatter_reduce(axis, x[1], x[2], how, true),
+            None if is_safe => x[0].scatter_or_skip(axis, x[1], x[2]),
             None => x[0].scatter(axis, x[1], x[2]),
         })
     }
