@@ -25,6 +25,8 @@ pub(crate) const SHAPES: &[Workload] = &[
     Workload::new("matmul_batched", 20, |size| product([size.of(512), 64, size.of(256), 64])),
     Workload::new("conv_wide", 10, |size| conv([size.of(32), 64, 56, 56], 1)),
     Workload::new("conv_deep", 10, |size| conv([size.of(32), 512, 7, 7], 1)),
+    Workload::new("conv_540p", 10, |size| conv([1, 64, size.of(540), size.of(960)], 1)),
+    Workload::new("conv_135p", 10, |size| conv([1, 128, size.of(135), size.of(240)], 1)),
     Workload::new("conv_depthwise", 10, |size| conv([size.of(32), 96, 112, 112], 96)),
 ];
 

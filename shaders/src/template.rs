@@ -41,6 +41,7 @@ impl Template {
     }
 
     /// Names bindings whose aligned quads the body moves whole, with `load4_N` and `store4_N`. They have no `store_N`.
+    /// `FETCHED` is the type that `fetch4_N` gives for the first of them.
     pub fn with_quads(mut self, bindings: &[u8]) -> Self {
         self.quads.extend(bindings);
         self

@@ -11,7 +11,7 @@ pub enum FastPath {
     MatrixUnits,
     /// Attention in one kernel that stores no score. Its twin is two products and a softmax.
     FusedAttention,
-    /// A convolution kernel of its own for few channels. Its twin is a matrix product.
+    /// Kernels made for convolutions, Winograd's among them. Its twin is a matrix product.
     DirectConvolution,
     /// Elementwise kernels that go through a transposed operand in tiles.
     TiledTransposes,

@@ -169,7 +169,11 @@ impl Body {
                 let finish = template
                     .batch
                     .map_or_else(|| epilogue(program()), |items| batch_epilogue(program(), items));
-                finish + &template.render(vars.set("WIDE", program().width == Width::Quad))
+                let quad = template.quads.first().map_or("", |&first| &quads[usize::from(first)]);
+                finish
+                    + &template.render(
+                        vars.set("WIDE", program().width == Width::Quad).set("FETCHED", quad),
+                    )
             }
             Self::Attention(attention) => attention::wgsl(vars, program(), attention, features),
         }

@@ -53,6 +53,8 @@ templates! {
         PART: "part",
         "places",
         SMALL: "small",
+        WINOGRAD: "winograd",
+        WINOGRAD_WEIGHTS: "winograd_weights",
     }
     pub fft {
         STOCKHAM: "stockham",

@@ -88,6 +88,58 @@ fn many_channels_or_a_large_window() {
     on_both_paths(checker([1, 2, 30, 30], [3, 2, 13, 13], [2, 3, 1]));
 }
 
+/// The numbers are small integers, so that every way of summing them is exact.
+#[test]
+fn winograd_reads_parts_and_borders_and_keeps_a_nan_inside_its_windows() {
+    let mut rng = Rng::new(3);
+    for (width, mode, dtype) in [
+        (80, "reflect", DType::F32),
+        (76, "reflect", DType::F16),
+        (80, "zeros", DType::F16),
+        (80, "replicate", DType::F16),
+        (80, "circular", DType::F32),
+    ] {
+        let [small, mut large, weight] = [[1, 9, 36, width / 2], [1, 8, 72, width], [17, 17, 3, 3]]
+            .map(|it| Dense::from_fn(&it, |_| rng.below(5) as f64 - 2.0));
+        large.data[7 * 72 * width + 30 * width + 41] = f64::NAN;
+        let both = Dense::from_fn(&[1, 17, 74, width + 2], |at| {
+            let shown = |at: usize, size: usize| match mode {
+                "reflect" => size - 1 - at.abs_diff(1).abs_diff(size - 1),
+                "circular" => (at + size - 1) % size,
+                _ => at.clamp(1, size) - 1,
+            };
+            let (y, x) = (shown(at[2], 72), shown(at[3], width));
+            match at[1].checked_sub(9) {
+                _ if mode == "zeros" && (y + 1, x + 1) != (at[2], at[3]) => 0.0,
+                None => small.get(&[0, at[1], y / 2, x / 2]),
+                Some(channel) => large.get(&[0, channel, y, x]),
+            }
+        });
+        let expected =
+            super::matrix_units::convolved(&both, &weight, [[1; 2], [0; 2], [0; 2], [1; 2]]);
+        assert_eq!(expected.data.iter().filter(|it| it.is_nan()).count(), 9 * 17);
+        open(torch::DeviceOptions::default().fusion(true).portable(true)).with(|| {
+            let [small, large, weight] =
+                [&small, &large, &weight].map(|it| it.upload().to_dtype(dtype));
+            let layer = || {
+                scope!(<small, large> {
+                    let both = torch::cat(&[small.upsample_nearest2d([72, width]), large], 1);
+                    let padded = match mode {
+                        "reflect" => both.pad_reflect(&[1; 4]),
+                        "replicate" => both.pad_replicate(&[1; 4]),
+                        "circular" => both.pad_circular(&[1; 4]),
+                        _ => both.pad(&[1; 4], 0),
+                    };
+                    escape!(padded.conv2d(&weight, Conv::default()))
+                })
+            };
+            // The first transforms the weight.
+            assert_eq!(counted(|| drop(layer())).dispatches, 2);
+            expected.assert_matches(&format!("{width} of {dtype}, {mode}"), &layer(), 0.0);
+        });
+    }
+}
+
 #[test]
 fn padding_takes_no_copy() {
     alone(|| {

@@ -114,6 +114,19 @@ fn every_method_and_patch_of_a_convolution() {
 }
 
 #[test]
+fn winograd_with_every_patch() {
+    let patches = ["outputs32", "outputs64", "outputs24", "outputs16"];
+    for (width, padding, patches) in [(12, 1, &patches[..]), (11, 2, &patches[..1])] {
+        let work = format!("conv-f32-2x19x7x{width}-37x19x3x3-stride1x1");
+        let choices =
+            patches.iter().map(|it| format!("method-{work} winograd\nwinograd-{work}-ops2 {it}"));
+        let check = super::conv::checker([2, 19, 7, width], [37, 19, 3, 3], [1, padding, 1]);
+        open(DeviceOptions::default().fusion(true).portable(false))
+            .with(|| check_choices(choices, check));
+    }
+}
+
+#[test]
 fn every_tiling_of_a_convolution_on_matrix_units() {
     let mut rng = Rng::new(8);
     for width in [12, 11] {

@@ -46,6 +46,7 @@ pub(super) const FAMILIES: &[Family] = &[
     family("narrow layers, f16", |scope| layers(scope, F16)),
     family("convolution", |scope| convolution::<20>(scope, [3, 8], F32)),
     family("convolution, many channels", |scope| convolution::<20>(scope, [40, 48], F32)),
+    family("convolution, Winograd", |scope| convolution::<80>(scope, [16, 32], F32)),
     family("convolution, large", |scope| convolution::<520>(scope, [3, 8], F32)),
     family("convolution, few pixels, f16", |scope| convolution::<32>(scope, [64, 32], F16)),
     family("convolution, f16", |scope| convolution::<64>(scope, [5, 32], F16)),

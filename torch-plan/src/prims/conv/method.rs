@@ -5,12 +5,13 @@ use std::fmt;
 use smallvec::SmallVec;
 use torch_shaders::DType;
 
-use super::{Problem, cooperative, direct, small};
+use super::{Problem, cooperative, direct, small, winograd};
 use crate::{FastPath, Target};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Method {
     Cooperative,
+    Winograd,
     Direct,
     Small,
     /// An implicit GEMM. It cannot read images in parts or with another border than zeros, or interleave its results.
@@ -28,6 +29,10 @@ impl Method {
         let pixels = u64::from(images) * u64::from(out_size[0]) * u64::from(out_size[1]);
         let is_narrow = groups > 1 || outputs <= 4;
         let mut ranked = SmallVec::from_slice(&[Self::Product]);
+        let has_matrix_units = target.has_matrix_units_for(dtype);
+        ranked.extend(
+            (!has_matrix_units && winograd::takes(problem, target)).then_some(Self::Winograd),
+        );
         ranked.extend(direct::takes(problem).then_some(Self::Direct));
         ranked.extend((is_narrow || inputs <= 64 || pixels <= 1024).then_some(Self::Small));
         ranked.extend(cooperative::suits(problem, dtype, target).then_some(Self::Cooperative));
@@ -48,6 +53,7 @@ impl Method {
                 Self::Cooperative,
                 overlaps && ((fills_fragments && has_tiles_enough) || target.forces_matrix_units),
             ),
+            (Self::Winograd, winograd::suits(problem, target)),
             (Self::Direct, beats_a_product && fills_the_gpu && (groups == 1 || outputs > 4)),
             (Self::Small, beats_a_product || is_narrow),
             (Self::Direct, beats_a_product),
@@ -63,6 +69,7 @@ impl fmt::Display for Method {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Cooperative => "matrix-units",
+            Self::Winograd => "winograd",
             Self::Direct => "direct",
             Self::Small => "small",
             Self::Product => "product",

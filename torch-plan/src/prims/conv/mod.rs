@@ -5,6 +5,7 @@ mod cooperative;
 mod direct;
 mod method;
 mod small;
+mod winograd;
 
 use smallvec::SmallVec;
 use torch_shaders::{DType, MatmulParams, Vars, Width, wgsl};
@@ -138,7 +139,7 @@ impl Primitive for Conv {
         let is_plain = node.sizes.is_plain(node.trace.node(node.id).operands.len());
         // The weight's copy takes a binding.
         let is_possible = |method: &Method| match method {
-            Method::Cooperative => cx.pages() < cx.target.max_bindings,
+            Method::Cooperative | Method::Winograd => cx.pages() < cx.target.max_bindings,
             Method::Direct | Method::Small => true,
             Method::Product => is_plain,
         };
@@ -146,6 +147,7 @@ impl Primitive for Conv {
         ranked.sort_by_key(|&method| Some(method) != node.sizes.method);
         match ranked.into_iter().find(is_possible).unwrap_or(Method::Small) {
             Method::Cooperative => cooperative::lower(node, &problem, cx),
+            Method::Winograd => winograd::lower(node, &problem, cx),
             Method::Direct => direct::lower(node, &problem, cx),
             Method::Small => small::lower(node, &problem, cx),
             Method::Product => implicit_gemm(node, &problem).lower(cx),
