@@ -24,7 +24,7 @@ fn a_transposed_layer_is_computed_transposed_unless_it_is_also_needed_as_it_is()
             .map(|shape| noise(data, shape, DType::F32));
             scope!(<x, skip> {
                 let sums = x.linear(&weight) + &bias;
-                let layer = [sums, sums.relu() * &bias, sums * sums.sigmoid(), sums][seed as usize % 4];
+                let layer = [sums, sums.relu() * &bias, sums * sums.sigmoid(), sums.relu()][seed as usize % 4];
                 let result = layer.permute([0, 3, 1, 2]) + skip;
                 escape!(if is_kept { vec![result, sums * 2] } else { vec![result] })
             })
