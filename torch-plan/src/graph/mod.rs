@@ -135,11 +135,14 @@ impl<'a> Graph<'a> {
     ) -> Self {
         let edges: usize = recorded.nodes.iter().map(|node| node.operands.len()).sum();
         let mut operands = Vec::with_capacity(edges * 3 / 2);
+        let (mut uses, mut kinds) =
+            (Vec::with_capacity(recorded.nodes.len() * 3 / 2), Kinds::default());
         let node = |(id, node): (NodeId, &crate::ir::Node)| {
             let (first, mut next) = (operands.len(), recorded.geometry.extent(id).first_value);
             for (position, edge) in node.operands.iter().enumerate() {
                 let follows = (edge.parts > 0).then_some(next);
                 next += u32::from(follows.is_some());
+                uses[edge.node as usize] += 1;
                 operands.push(Value {
                     node: edge.node,
                     layout: shaped.layout(id, position),
@@ -147,11 +150,14 @@ impl<'a> Graph<'a> {
                     pairing: None,
                 });
             }
+            let prim = match node.class() {
+                Class::Input { .. } => Input { is_weight: node.is_weight() }.into(),
+                _ => shaped.prim(id),
+            };
+            uses.push(u32::from(node.output));
+            kinds = kinds.with(prim.kind());
             Node {
-                prim: match node.class() {
-                    Class::Input { .. } => Input { is_weight: node.is_weight() }.into(),
-                    _ => shaped.prim(id),
-                },
+                prim,
                 dtype: node.dtype,
                 shape: shaped.shape(id),
                 numel: recorded.geometry.extent(id).numel,
@@ -165,8 +171,8 @@ impl<'a> Graph<'a> {
         let mut nodes = Vec::with_capacity(recorded.nodes.len() * 3 / 2);
         nodes.extend((0..).zip(&recorded.nodes).map(node));
         let order = (0..nodes.len() as NodeId).collect();
-        let kinds = nodes.iter().fold(Kinds::default(), |all, it: &Node| all.with(it.prim.kind()));
-        let (uses, conditions, trials, mlps) = Default::default();
+        let has_unused_nodes = uses.contains(&0);
+        let (conditions, trials, mlps) = Default::default();
         let mut graph = Self {
             target,
             choices,
@@ -182,7 +188,9 @@ impl<'a> Graph<'a> {
             conditions,
             mlps,
         };
-        graph.prune();
+        if has_unused_nodes {
+            graph.prune();
+        }
         graph
     }
 
@@ -192,6 +200,11 @@ impl<'a> Graph<'a> {
 
     pub(crate) fn prim(&self, id: NodeId) -> Prim {
         self.node(id).prim
+    }
+
+    /// The operands of every node, and perhaps some that a rule has replaced.
+    pub(crate) fn all_operands(&self) -> &[Value] {
+        &self.operands
     }
 
     pub(crate) fn operands(&self, id: NodeId) -> &[Value] {

@@ -20,6 +20,9 @@ const SMALL: (u32, u32) = (1 << 18, 9);
 const MAX_PARTS: usize = 4;
 
 pub(super) fn apply(graph: &mut Graph) {
+    if !graph.order().iter().any(|&id| costs_a_copy(graph, id)) {
+        return;
+    }
     let is_reader = |prim| matches!(prim, Prim::Map(_) | Prim::Reduce(_));
     let mut readers = vec![0; graph.len()];
     for &id in graph.order().iter().filter(|&&id| is_reader(graph.prim(id))) {
@@ -48,21 +51,23 @@ pub(super) fn apply(graph: &mut Graph) {
     });
 }
 
-/// Whether a value views a `pad` or a `cat` that would cost a copy, in a way that strides can follow to its sources.
+/// Whether a node is a `pad`, or a `cat` of parts that are stored anyway. Any other part is written straight into its place.
+#[inline]
+fn costs_a_copy(graph: &Graph, id: NodeId) -> bool {
+    let is_stored = |part: &Value| matches!(graph.prim(part.node), Prim::Input(_)) || graph.uses(part.node) > 1;
+    match graph.node(id).prim {
+        Prim::Pad(_) => true,
+        Prim::Cat(_) => graph.operands(id).len() <= MAX_PARTS && graph.operands(id).iter().all(is_stored),
+        _ => false,
+    }
+}
+
+/// Whether a value views such a node in a way that strides can follow to its sources.
 fn can_index(graph: &Graph, value: Value) -> bool {
     let (node, operands) = (graph.node(value.node), graph.operands(value.node));
     let (axes, sources): (SmallVec<[_; 4]>, _) = match node.prim {
         Prim::Pad(pad) => (pad.sides().map(|(axis, _)| axis).collect(), &operands[..1]),
-        Prim::Cat(Cat { axis }) if operands.len() <= MAX_PARTS => {
-            // Any other part is written straight into its place.
-            let is_copied = |part: &Value| {
-                matches!(graph.prim(part.node), Prim::Input(_)) || graph.uses(part.node) > 1
-            };
-            if !operands.iter().all(is_copied) {
-                return false;
-            }
-            (SmallVec::from_slice(&[axis.into()]), operands)
-        }
+        Prim::Cat(Cat { axis }) if costs_a_copy(graph, value.node) => (SmallVec::from_slice(&[axis.into()]), operands),
         _ => return false,
     };
     let view = in_own_shape(graph, value).layout;

@@ -15,6 +15,9 @@ use crate::prims::Prim;
 const MAX_OPS: usize = 4;
 
 pub(super) fn apply(graph: &mut Graph) {
+    if !graph.all_operands().iter().any(may_be_paired) {
+        return;
+    }
     let (mut halved, mut has_pairs) = (vec![0; graph.len()], false);
     for &operand in graph.order().iter().flat_map(|&id| graph.operands(id)) {
         if let Some(pairing) = pairing(graph, operand) {
@@ -41,6 +44,11 @@ pub(super) fn apply(graph: &mut Graph) {
     });
 }
 
+#[inline]
+fn may_be_paired(value: &Value) -> bool {
+    value.layout.offset <= 1 && value.layout.strides.contains(&2)
+}
+
 /// The product that a node is, or is elementwise work on.
 fn product_of(graph: &Graph, id: NodeId) -> Option<NodeId> {
     match graph.prim(id) {
@@ -53,7 +61,7 @@ fn product_of(graph: &Graph, id: NodeId) -> Option<NodeId> {
 /// Which result of each pair a value shows, if it views the results of a product whose rows are whole octets.
 #[inline]
 fn pairing(graph: &Graph, value: Value) -> Option<Pairing> {
-    (value.layout.offset <= 1 && value.layout.strides.contains(&2)).then_some(())?;
+    may_be_paired(&value).then_some(())?;
     let (view, pairs) = (value.layout.merged(), (graph.node(value.node).numel / 2, 2));
     let pairing = match value.layout.offset {
         0 if view.axes().eq([pairs]) => Pairing::First,
