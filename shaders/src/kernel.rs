@@ -211,9 +211,8 @@ mod tests {
             unit: Unit::Subgroup,
             units: [2, 2],
             blocks: [2, 3],
-            slices: 2,
+            slices: 1,
             depth: 64,
-            ahead: 2,
             dense: false,
         };
         let products = [(1, 4, Width::Scalar), (4, 8, Width::Quad), (8, 1, Width::Quad)];

@@ -141,6 +141,21 @@ fn winograd_reads_parts_and_borders_and_keeps_a_nan_inside_its_windows() {
 }
 
 #[test]
+fn winograd_with_uneven_padding() {
+    let mut rng = Rng::new(4);
+    let [x, weight] = [[2, 16, 45, 60], [20, 16, 3, 3]].map(|it| Dense::random(&it, &mut rng));
+    for (before, after) in [([0, 1], [3, 0]), ([2, 1], [0, 5]), ([1, 0], [1, 2])] {
+        let expected = super::matrix_units::convolved(&x, &weight, [[1; 2], before, after, [1; 2]]);
+        alone(|| {
+            let (x, weight) = (x.upload(), weight.upload());
+            let layer = || x.conv2d(&weight, Conv::default().uneven_padding(before, after));
+            assert_eq!(counted(|| drop(layer())).dispatches, 2);
+            expected.assert_matches(&format!("{before:?}, {after:?}"), &layer(), 1e-4);
+        });
+    }
+}
+
+#[test]
 fn padding_takes_no_copy() {
     alone(|| {
         let (x, weight) = (torch::randn([1, 3, 32, 32]), torch::randn([8, 3, 3, 3]));
