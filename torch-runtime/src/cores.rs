@@ -68,18 +68,31 @@ fn last_before_the_step(time: impl Fn(u32) -> Result<Duration>) -> Result<Option
         let middle = within.midpoint(past);
         *(if is_past(middle)? { &mut past } else { &mut within }) = middle;
     }
-    Ok(Some(within))
+    // Other work on the GPU can feign a step. If this one is real, eight times the workgroups take about eight times as long.
+    let ratio = time(8 * within)?.div_duration_f32(time(1)?);
+    Ok((6.0..11.0).contains(&ratio).then_some(within))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    /// A software adapter's cores are the host's threads.
+    /// Whether there is a count depends on what else has the adapter.
     #[test]
-    fn this_adapter_has_some() {
-        let device = Device::new().unwrap();
-        assert!(count(&device).unwrap().is_some());
+    fn its_kernel_runs() {
+        count(&Device::new().unwrap()).unwrap();
+    }
+
+    #[test]
+    fn a_delay_by_other_work_is_no_step() {
+        for delayed in [2, 16, 64] {
+            let time = |workgroups: u32| {
+                Ok(Duration::from_millis(
+                    u64::from(workgroups.div_ceil(132)) + 5 * u64::from(workgroups == delayed),
+                ))
+            };
+            assert_eq!(last_before_the_step(time).unwrap(), None, "{delayed}");
+        }
     }
 
     #[test]
