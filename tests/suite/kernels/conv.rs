@@ -218,6 +218,7 @@ fn the_last_level_of_a_denoiser_at_1080p_fits_the_default_limits() {
                 escape!(both.conv2d(&weight, Conv::default().padding(1)))
             })
         });
-        assert_eq!(dry.arena_bytes(), 0);
+        // That is the weight as Winograd's method needs it.
+        assert_eq!(dry.arena_bytes(), 32 * 80 * 16 * 4);
     });
 }

@@ -74,7 +74,7 @@ fn a_norm_of_a_few_long_rows_stores_no_wider_copy() {
             .zip(&apart.map(|it| it * it).sum(1), |it, sum| it / (sum / cols as f64 + 1e-5).sqrt());
         on_both_paths(|| {
             let (x, ones) = (x.upload().to_dtype(DType::F16), torch::ones([cols]));
-            let norm = || scope!(<x, ones> { escape!((x.to_dtype(DType::F32) + 3).layer_norm(ones, ones * 0, 1e-5)) });
+            let norm = || scope!(<x, ones> { escape!((x.to_dtype(DType::F32) + 3).layer_norm(ones, ones - 1, 1e-5)) });
             expected.assert_matches(&format!("{cols} columns"), &norm(), 1e-4);
         });
         alone(|| {

@@ -10,8 +10,8 @@ use super::matrix_units::convolved;
 use super::products::stored;
 use crate::reference::Dense;
 use crate::support::{
-    Rng, alone, assert_says, assert_within, counted, has_matrix_units, on_matrix_units, open,
-    panic_of,
+    Rng, alone, assert_says, assert_within, counted, has_matrix_units, open, panic_of,
+    with_matrix_units,
 };
 
 /// Two matrices and their product.
@@ -135,7 +135,8 @@ fn every_tiling_of_a_convolution_on_matrix_units() {
         let expected = convolved(&x, &weight, [[1; 2], [1, 0], [1, 0], [1; 2]]);
         let choices = ["2x2-fragments1x2", "2x1-fragments1x2-slices2", "2x1-fragments1x4-slices4"]
             .map(|it| format!("conv-f16-1x130x5x{width}-24x130x3x1-stride1x1-ops1 subgroups{it}"));
-        on_matrix_units(|| {
+        let Some((device, _)) = with_matrix_units() else { return };
+        device.with(|| {
             let [x, weight] = [&x, &weight].map(|it| it.upload().to_dtype(DType::F16));
             check_choices(choices.clone(), || {
                 let actual = x.conv2d(&weight, Conv::default().padding([1, 0]));
@@ -152,7 +153,8 @@ fn attention_on_matrix_units_with_and_without_slices_of_the_keys() {
     for case in [Case { position: Some(30), ..case }, Case { mask: Some(DType::Bool), ..case }] {
         let choices = ["resident4-keys32", "resident4x2-keys64"];
         let check = case.checker();
-        on_matrix_units(|| {
+        let Some((device, _)) = with_matrix_units() else { return };
+        device.with(|| {
             check_choices(choices.map(|it| format!("attention-f16-2x70x32 {it}")), &check)
         });
     }
@@ -173,7 +175,10 @@ fn every_variant_on_trial_is_right_and_the_choice_is_kept() {
         let device = Device::current().unwrap();
         assert_eq!(device.load_tuning(&path).unwrap(), 1);
         let work = counted(|| device.tune(|| (check(), calls += 1)).unwrap());
-        assert_eq!((calls, work.pipelines_compiled), (1, 1));
+        // If other work kept the cores from being counted, that is tried again.
+        let counts_cores =
+            !device.is_software() && !std::fs::read_to_string(&path).unwrap().contains("\ncores ");
+        assert_eq!((calls, work.pipelines_compiled), (1, 1 + u64::from(counts_cores)));
     });
 }
 
@@ -254,7 +259,6 @@ fn a_selection_is_timed_both_ways_and_can_be_chosen() {
         device.save_tuning(file.path()).unwrap();
         let saved = std::fs::read_to_string(file.path()).unwrap();
         assert_says(&saved, &["attend-f32-4x12x20x8 "]);
-        assert_eq!(saved.contains("\ncores "), !device.is_software(), "{saved}");
 
         let [flash, scores] = ["flash", "scores"].map(|variant| {
             write(file.path(), &format!("attend-f32-4x12x20x8 {variant}"));

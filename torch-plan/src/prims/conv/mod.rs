@@ -97,6 +97,9 @@ impl Conv {
         let problem = Problem::of_operands(self, [images, weight].map(sizes), operands);
         let mut ranked = Method::ranked(&problem, dtype, target);
         ranked.retain(|it| *it != Method::Product || self.is_plain(operands));
+        if target.forces_matrix_units && ranked.first() == Some(&Method::Cooperative) {
+            ranked.truncate(1);
+        }
         (move || format!("method-{}", problem.name(dtype)), ranked)
     }
 
