@@ -23,7 +23,7 @@ import numpy as np
 import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parent / "peers"))
-import published  # noqa: E402
+import architectures  # noqa: E402
 import pytorch  # noqa: E402
 
 Figures = dict[str, float]
@@ -49,7 +49,7 @@ def time_pytorch(stem: Path, compiles: bool, all_ready: Barrier, turn: Lock) -> 
     torch.set_num_threads(1)
     torch.set_grad_enabled(False)
     try:
-        model, x = published.build(stem.name, "cuda")
+        model, x = architectures.build(stem.name, "cuda")
         expected = export(model, x, stem)
         model, x = model.cuda().half(), x.half()
         compiled = torch.compile(model) if compiles else model
@@ -102,12 +102,12 @@ def report(program: Path, stems: list[Path]) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("program", type=Path)
-    parser.add_argument("names", nargs="*", help=f"default: {' '.join(published.TUNED)}")
+    parser.add_argument("names", nargs="*", help=f"default: {' '.join(architectures.TUNED)}")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which takes minutes")
     parser.add_argument("--folder", type=Path, help="keep the exported models here")
     arguments = parser.parse_intermixed_args()
-    names = arguments.names or list(published.TUNED)
-    if unknown := set(names) - set(published.TUNED | published.OTHERS):
+    names = arguments.names or list(architectures.TUNED)
+    if unknown := set(names) - set(architectures.TUNED | architectures.OTHERS):
         parser.error(f"there is no model {min(unknown)}")
 
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "2")
