@@ -275,12 +275,14 @@ fn the_counted_cores_decide_how_work_is_split() {
     alone(|| {
         let x = torch::ones([64, 1 << 15]);
         let sums = || assert_eq!(x.sum_dim(1, false).to_vec::<f32>(), [32768.0; 64]);
+        // A count that makes no sense leaves the guess for this kind of adapter.
+        let guessed = counted(sums).dispatches;
         let dispatches = ["132", "8", "0", "many"].map(|cores| {
             write(file.path(), &format!("cores {cores}"));
             assert_eq!(Device::current().unwrap().load_tuning(file.path()).unwrap(), 0);
             counted(sums).dispatches
         });
-        assert_eq!(dispatches, [2, 1, 2, 2]);
+        assert_eq!(dispatches, [2, 1, guessed, guessed]);
     });
 }
 
