@@ -141,6 +141,23 @@ fn winograd_reads_parts_and_borders_and_keeps_a_nan_inside_its_windows() {
 }
 
 #[test]
+fn winograd_gives_an_infinite_pixel_the_sign_of_each_weight() {
+    let mut rng = Rng::new(5);
+    let [mut x, weight] = [[2, 16, 45, 60], [20, 16, 3, 3]].map(|it| Dense::random(&it, &mut rng));
+    let last = x.data.len() - 1;
+    (x.data[0], x.data[3 * 2700 + 1234], x.data[last]) =
+        (f64::INFINITY, f64::NEG_INFINITY, f64::INFINITY);
+    let expected = super::matrix_units::convolved(&x, &weight, [[1; 2]; 4]);
+    assert!(expected.data.iter().filter(|it| it.is_infinite()).count() > 300);
+    alone(|| {
+        let (x, weight) = (x.upload(), weight.upload());
+        let layer = || x.conv2d(&weight, Conv::default().padding(1));
+        assert_eq!(counted(|| drop(layer())).dispatches, 2);
+        expected.assert_matches("infinite pixels", &layer(), 1e-4);
+    });
+}
+
+#[test]
 fn winograd_with_uneven_padding() {
     let mut rng = Rng::new(4);
     let [x, weight] = [[2, 16, 45, 60], [20, 16, 3, 3]].map(|it| Dense::random(&it, &mut rng));

@@ -112,6 +112,30 @@ fn line_$y(fetched: Fetched, input: u32, row: u32, left: u32) -> Line {
 }
 #end
 
+// Four neighbouring results by the definition. The transforms subtract pixels, and so can turn an infinity into NaN.
+#import is_finite
+fn by_definition(place: vec3u, output: u32) -> vec4f {
+    var sums = vec4f();
+    #for p in PARTS
+    for (var at = 9u * start_$p().x; at < 9u * end_$p().x; at++) {
+        let tap = vec3(at / 9u, at / 3u % 3u, at % 3u);
+        let row = place.y + tap.y - args.padding_y;
+        let cols = place.z + tap.z - args.padding_x + vec4u(0, 1, 2, 3);
+        let strides = strides_$p();
+        let start = origin_$p() + dot(vec3(place.x, tap.x - start_$p().x, within(row, args.height) >> growth_$p().x), strides.xyz);
+        let pixels = vec4(
+            #for e in 4
+            pixel_of_$p(start + (within(cols[$e], args.width) >> growth_$p().y) * strides.w),
+            #end
+        );
+        let is_inside = vec4(!$HAS_ZEROS) | (vec4(row < args.height) & (cols < vec4(args.width)));
+        let weight = args.a$WEIGHT_OFFSET + output * args.weight_n + dot(tap, vec3(args.weight_c, args.weight_y, args.weight_x));
+        sums += load_$WEIGHT(weight) * select(vec4f(), pixels, is_inside);
+    }
+    #end
+    return sums;
+}
+
 @compute @workgroup_size(64 * $LANES)
 fn main(
     @builtin(local_invocation_index) thread: u32,
@@ -229,8 +253,11 @@ fn main(
         workgroupBarrier();
         let even = mixed0 + mixed1 + mixed2;
         let odd = mixed1 - mixed2 - mixed3;
-        let results = select(vec4(even.x, odd.x, even.y, odd.y), vec4(even.z, odd.z, even.w, odd.w), term_row >= 2u);
+        var results = select(vec4(even.x, odd.x, even.y, odd.y), vec4(even.z, odd.z, even.w, odd.w), term_row >= 2u);
         let output = 4u * (block.y * BLOCK_QUADS + round / 2u * $LANES + layer / 2u) + round % 2u * 2u + layer % 2u;
+        if !is_finite(results.x + results.y + results.z + results.w) {
+            results = by_definition(vec3(image, place.yz), min(output, args.outputs - 1u));
+        }
         let channel = channel_of(output);
         #if WIDE
         finish_in_channels(array(index_of(place, output)), array(channel), array(results));

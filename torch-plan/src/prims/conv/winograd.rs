@@ -63,6 +63,8 @@ pub(super) fn lower(node: Instance<Conv>, problem: &Problem, cx: Context) -> Res
         (is_in_quads(node, problem), problem.width(), grid(problem));
     let vars = Vars::default()
         .set_each(["WEIGHTS", "FIRST_IMAGE"], [weights, images[0]])
+        .set("WEIGHT", builder.bind_node(node.operand(1)))
+        .set("WEIGHT_OFFSET", builder.offset_arg(node.id, 1))
         .set("BINDINGS", images.iter().map(u8::to_string).collect::<Vec<_>>().join(" "))
         .set("BOUNDS", bounds(node, &mut builder, |_| 0))
         .set_each(
@@ -83,7 +85,7 @@ pub(super) fn lower(node: Instance<Conv>, problem: &Problem, cx: Context) -> Res
         .with_quads(&read_in_quads)
         .finishing(4 / width.elements());
     let spots = problem.images * rows * columns;
-    params.extend(params![spots, weight_rows]);
+    params.extend(params![spots, weight_rows, weight_n, weight_c, weight_y, weight_x]);
     builder.channels = Some(problem.planes());
     builder.add_program(cx.group, width);
     let is_large = patch.workgroup_bytes() > PORTABLE_WORKGROUP_BYTES;
