@@ -2,6 +2,8 @@
 
 #[path = "common/kernels.rs"]
 mod kernels;
+#[path = "common/trials.rs"]
+mod trials;
 
 use std::time::{Duration, Instant};
 
@@ -12,9 +14,10 @@ use torch::{Device, DeviceOptions, FastPath, wgpu};
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 const USAGE: &str = "\
-Usage: published [--device native|no-matrix-units|portable] [--kernels | --plan] STEM
+Usage: published [--device native|no-matrix-units|portable] [--tune] [--kernels | --plan] STEM
 
 Runs STEM.onnx on STEM.in.npy, compares with STEM.out.npy, and prints a line of JSON.
+  --tune      tunes first, and prints the time of each variant
   --kernels   also prints the GPU time of each kernel
   --plan      prints the plan, and runs nothing";
 
@@ -25,11 +28,12 @@ const CALLS_PER_BATCH: u32 = 10;
 fn main() -> Result<()> {
     let start = Instant::now();
     let (mut device, mut stem) = ("native".to_owned(), None);
-    let (mut lists_kernels, mut only_plans) = (false, false);
+    let (mut tunes, mut lists_kernels, mut only_plans) = (false, false, false);
     let mut parser = lexopt::Parser::from_env();
     while let Some(argument) = parser.next()? {
         match argument {
             Long("device") => device = parser.value()?.string()?,
+            Long("tune") => tunes = true,
             Long("kernels") => lists_kernels = true,
             Long("plan") => only_plans = true,
             Value(path) => stem = Some(path.string()?),
@@ -37,7 +41,8 @@ fn main() -> Result<()> {
         }
     }
     let stem = stem.ok_or(USAGE)?;
-    open(&device)?.set_default();
+    let device = open(&device)?;
+    device.set_default();
 
     let x = torch::npy::load(format!("{stem}.in.npy"))?.to_dtype(DType::F16);
     let model = torch_onnx::Options::default().half(true).open(format!("{stem}.onnx"))?;
@@ -48,6 +53,10 @@ fn main() -> Result<()> {
     }
     let result = call(&x)?.try_to_vec::<f32>()?;
     let cold_seconds = start.elapsed().as_secs_f64();
+    if tunes {
+        trials::show();
+        device.tune(|| call(&x))?;
+    }
     let error = distance(&result, &torch::npy::load(format!("{stem}.out.npy"))?.try_to_vec()?);
 
     let micros = time(|| Ok(call(&x).map(drop)?))?;

@@ -8,6 +8,7 @@ mod ops;
 mod ragged;
 mod shapes;
 mod training;
+#[path = "../common/trials.rs"]
 mod trials;
 mod workload;
 

@@ -47,7 +47,9 @@ impl Device {
         let mut chosen = self.executor().chosen();
         // A software adapter counts as a large GPU.
         if !chosen.contains_key(CORES) && !self.executor().gpu.is_software() {
-            chosen.extend(crate::cores::count(self)?.map(|it| (CORES.to_owned(), it.to_string())));
+            let cores = crate::cores::count(self)?;
+            log::debug!(target: "torch::tuning", "the count of cores is {cores:?}");
+            chosen.extend(cores.map(|it| (CORES.to_owned(), it.to_string())));
             self.executor().set_chosen(chosen);
         }
         self.executor().tune(|| {
