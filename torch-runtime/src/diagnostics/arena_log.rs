@@ -70,11 +70,13 @@ impl RunMap {
         origin: impl Fn(NodeId) -> (&'a Site, Shape),
     ) -> Self {
         let computed = (0..).zip(&trace.nodes).filter(|(_, node)| node.class().is_computed());
-        let values = computed.map(|(id, node)| {
+        // A scope whose sizes grow comes here on each call, and the list would be moved several times as it filled.
+        let mut values = Vec::with_capacity(computed.clone().count());
+        values.extend(computed.map(|(id, node)| {
             let (site, shape) = origin(id);
             (id, Site { span: None, ..site.clone() }, shape, node.dtype)
-        });
-        Self { root, label: label.clone(), compiled: compiled.clone(), values: values.collect() }
+        }));
+        Self { root, label: label.clone(), compiled: compiled.clone(), values }
     }
 
     pub(crate) fn outermost(&self) -> Option<Arena> {
