@@ -55,22 +55,22 @@ fn fuse_within(
         partition.groups[producer as usize].iter_mut().for_each(|group| group.push(id));
     }
     if target.passes.fuse {
-        // First the merges that leave a value out of memory altogether…
-        for id in ids.clone().rev() {
-            if let Some(sole) = partition.sole_successor(partition.owner(id)) {
-                partition.merge_along(id, |_, other| other == sole);
-            }
+        // First the merges that leave a value out of memory altogether. There can be more of those once a reduction is
+        // with the work that its result is spread over.
+        partition.merge_with_sole_successors();
+        let is_spread = |&id: &NodeId| {
+            let is_apart = |next| partition.owner(next) != partition.owner(id);
+            graph.later[id as usize]
+                .iter()
+                .any(|&(next, bond)| matches!(bond, Bond::Spread(_)) && is_apart(next))
+        };
+        let spread: Vec<_> = ids.clone().filter(is_spread).collect();
+        if !spread.is_empty() {
+            partition.merge_with_users(spread.into_iter());
+            partition.merge_with_sole_successors();
         }
-        // …then those that store it for others, but save a load and a dispatch.
-        let mut ranks = vec![0; nodes.len()];
-        (0..).zip(partition.order()).for_each(|(rank, group)| ranks[group as usize] = rank);
-        let mut ranks = Ranks::new(ranks);
-        for id in ids {
-            partition.merge_along(id, |partition, other| {
-                !partition.could_be_a_prologue(other)
-                    && partition.clear_the_way(partition.owner(id), other, &mut ranks)
-            });
-        }
+        // Then the merges that store a value for others, but save a load and a dispatch.
+        partition.merge_with_users(ids);
     }
     let order = partition.order();
     let groups = order.iter().filter_map(|&id| partition.groups[id as usize].take()).collect();
@@ -92,6 +92,26 @@ struct Partition<'a> {
 impl Partition<'_> {
     fn owner(&self, id: NodeId) -> NodeId {
         self.owner[id as usize]
+    }
+
+    fn merge_with_sole_successors(&mut self) {
+        for id in (0..self.nodes.len() as NodeId).rev() {
+            if let Some(sole) = self.sole_successor(self.owner(id)) {
+                self.merge_along(id, |_, other| other == sole);
+            }
+        }
+    }
+
+    fn merge_with_users(&mut self, ids: impl Iterator<Item = NodeId>) {
+        let mut ranks = vec![0; self.nodes.len()];
+        (0..).zip(self.order()).for_each(|(rank, group)| ranks[group as usize] = rank);
+        let mut ranks = Ranks::new(ranks);
+        for id in ids {
+            self.merge_along(id, |partition, other| {
+                !partition.could_be_a_prologue(other)
+                    && partition.clear_the_way(partition.owner(id), other, &mut ranks)
+            });
+        }
     }
 
     /// The other groups that wait for `group`, once for each edge.
