@@ -156,11 +156,19 @@ impl<'a> Emitter<'a> {
     /// Like [`Self::stores_of_items`], for the stores that are `chosen`, if there are any.
     pub(crate) fn some_stores_of_items(&mut self, items: u32, chosen: &dyn Fn(&Store) -> bool) {
         let chosen = |store: &Store| store.level == Level::Element && chosen(store);
-        if self.program.stores.iter().any(chosen) {
-            let guarded = |item| self.guarded_stores(item, &format!("inside{item}"), &chosen);
-            let statements: Vec<_> = (0..items).map(guarded).collect();
-            statements.iter().for_each(|statement| self.line(statement));
+        let is_fault = |store: &Store| matches!(store.to, Destination::Fault { .. });
+        let (program, mut statements) = (self.program, Vec::new());
+        if program.stores.iter().any(|store| chosen(store) && !is_fault(store)) {
+            let is_plain = |store: &Store| chosen(store) && !is_fault(store);
+            let guarded = |item| self.guarded_stores(item, &format!("inside{item}"), &is_plain);
+            statements.extend((0..items).map(guarded));
         }
+        // All items share one branch, which is never taken in a sound program.
+        for store in program.stores.iter().filter(|store| chosen(store) && is_fault(store)) {
+            let places = (0..items).map(|item| (item, format!("i{item}"), format!("inside{item}")));
+            statements.insert(0, self.fault(store, &places.collect::<Vec<_>>()));
+        }
+        statements.iter().for_each(|statement| self.line(statement));
     }
 
     /// Computes the values, and gives the statement that stores them. That comes after all values,
@@ -202,24 +210,8 @@ impl<'a> Emitter<'a> {
                 };
                 return lanes.iter().enumerate().map(guarded).collect();
             }
-            Destination::Fault { condition, args } => {
-                let [count, entry, stamp] = [0, 1, 2].map(|at| format!("args.a{}", args + at));
-                let conditions = self.lanes(condition, item, level);
-                // The lanes of a last, partial quad hold whatever was in the padding.
-                let wrong: Vec<_> = (conditions.iter().enumerate())
-                    .map(|(at, condition)| {
-                        format!("(({condition} != 0u) & ({index} + {at}u < {count}))")
-                    })
-                    .collect();
-                let last_wrong =
-                    |earlier, (lane, wrong)| format!("select({earlier}, {lane}, {wrong})");
-                let reported = lanes.iter().zip(&wrong).skip(1).fold(lanes[0].clone(), last_wrong);
-                return vec![format!(
-                    "if ({}) != 0u {{ if {} {{ store_{binding}(2u * {entry}, {stamp}); \
-                     store_{binding}(2u * {entry} + 1u, bitcast<u32>({reported})); }} }}",
-                    conditions.join(" | "),
-                    wrong.join(" | "),
-                )];
+            Destination::Fault { .. } => {
+                return vec![self.fault(store, &[(item, index, "true".to_owned())])];
             }
             Destination::Scatter(at) => ("scatter", self.indexed(at, &index, item, level)),
             Destination::ScatterAdd(at) => ("scatter_add", self.indexed(at, &index, item, level)),
@@ -229,6 +221,33 @@ impl<'a> Emitter<'a> {
             .zip(lanes)
             .map(|(place, lane)| format!("{function}_{binding}({place}, {lane});"))
             .collect()
+    }
+
+    /// The statement that raises a fault for some items, each with its index and the condition that it exists.
+    fn fault(&mut self, store: &Store, items: &[(u32, String, String)]) -> String {
+        let Store { binding, to: Destination::Fault { condition, args }, value, level } = *store
+        else {
+            unreachable!("the store is a fault's")
+        };
+        let [count, entry, stamp] = [0, 1, 2].map(|at| format!("args.a{}", args + at));
+        let (mut conditions, mut tests) = (Vec::new(), String::new());
+        for (item, index, exists) in items {
+            let (own, lanes) =
+                (self.lanes(condition, *item, level), self.lanes(value, *item, level));
+            // The lanes of a last, partial quad hold whatever was in the padding.
+            for (at, (condition, lane)) in own.iter().zip(lanes).enumerate() {
+                let is_wrong =
+                    format!("({condition} != 0u) & {exists} & ({index} + {at}u < {count})");
+                tests +=
+                    &format!("found = select(found, vec2(1u, bitcast<u32>({lane})), {is_wrong}); ");
+            }
+            conditions.push(format!("({})", own.join(" | ")));
+        }
+        format!(
+            "if ({}) != 0u {{ var found = vec2u(); {tests}if found.x != 0u {{ \
+             store_{binding}(2u * {entry}, {stamp}); store_{binding}(2u * {entry} + 1u, found.y); }} }}",
+            conditions.join(" | "),
+        )
     }
 
     /// For each lane, the arguments that name an indexed address.
