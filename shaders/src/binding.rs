@@ -97,6 +97,16 @@ impl Binding {
             .set("STORED", if atomic { format!("atomic<{word}>") } else { raw.clone() })
             .set("ADDS_AT_ONCE", adds_at_once)
             .set("RAW", &raw)
+            .set(
+                "FETCHED",
+                if quads {
+                    &quad
+                } else if atomic {
+                    word
+                } else {
+                    &raw
+                },
+            )
             .set("QUADS", quads)
             .set("QUAD", &quad)
             .set("OCTETS", usage.octets)

@@ -18,8 +18,10 @@ pub struct Bundled {
 }
 
 /// What `binding.wgsl` declares for bodies and programs, each with a binding's number after it.
-const ACCESSORS: [&str; 10] = [
+const ACCESSORS: [&str; 12] = [
     "raw",
+    "fetch",
+    "pick",
     "fetch4",
     "gather",
     "load",

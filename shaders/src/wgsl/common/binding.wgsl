@@ -1,7 +1,7 @@
 // The accessors of a bound tensor: `load`, `load4`, `store`, `store4`, `gather` and `scatter`, all addressed in
-// elements. `load4` is `fetch4`, which takes a quad's number and waits for nothing, and then `widen`. `raw` and
-// `set_raw` move one item of the array as it is declared. Only they know that a tensor past the binding limit is bound
-// as several pages.
+// elements. `load` is `fetch`, which waits for nothing, and then `pick`. Likewise `load4` is `fetch4`, which takes a quad's
+// number, and then `widen`. `raw` and `set_raw` move one item of the array as it is declared. Only they know that a tensor
+// past the binding limit is bound as several pages.
 
 #import pack_halves
 
@@ -137,8 +137,12 @@ fn load4_$B(at: u32) -> vec4<$T> {
     return widen_$B(fetch4_$B(at / 4u));
 }
 
-fn load_$B(at: u32) -> $T {
-    let quad = load4_$B(at);
+fn fetch_$B(at: u32) -> $FETCHED {
+    return fetch4_$B(at / 4u);
+}
+
+fn pick_$B(fetched: $FETCHED, at: u32) -> $T {
+    let quad = widen_$B(fetched);
     let pair = select(quad.xy, quad.zw, (at & 2u) != 0u);
     return select(pair.x, pair.y, (at & 1u) != 0u);
 }
@@ -154,14 +158,18 @@ fn store4_$B(at: u32, value: vec4<$T>) {
 }
 #end
 #else
-fn load_$B(at: u32) -> $T {
+fn fetch_$B(at: u32) -> $FETCHED {
+    return raw_$B(select(at, at / 2u, $HALF));
+}
+
+fn pick_$B(fetched: $FETCHED, at: u32) -> $T {
     #if HALF
-    return unpack2x16float(raw_$B(at / 2u) >> (16u * (at & 1u))).x;
+    return unpack2x16float(fetched >> (16u * (at & 1u))).x;
     #else
     #if ATOMIC
-    return bitcast<$T>(raw_$B(at));
+    return bitcast<$T>(fetched);
     #else
-    return $T(raw_$B(at));
+    return $T(fetched);
     #end
     #end
 }
@@ -211,6 +219,15 @@ fn store4_$B(at: u32, value: vec4<$T>) {
     #end
 }
 #end
+
+fn load_$B(at: u32) -> $T {
+    return pick_$B(fetch_$B(at), at);
+}
+
+// What a variable for the result of `fetch` starts as.
+fn unfetched_$B() -> $FETCHED {
+    return $FETCHED();
+}
 
 fn gather_$B(base: u32, index: u32, size: u32, stride: u32) -> $T {
     if index >= size { return $T(); }

@@ -29,7 +29,7 @@ alias Fetched = array<vec4f, 8>;
 
 // A position in the padding has wrapped around to a large number, and loads a real pixel.
 #each IMAGE in BINDINGS
-fn fetch_$INDEX(image: u32, input: u32, rows: vec2u, left: u32) -> Fetched {
+fn fetch_pixels_$INDEX(image: u32, input: u32, rows: vec2u, left: u32) -> Fetched {
     let strides = strides_$INDEX();
     let growth = growth_$INDEX();
     let origin = origin_$INDEX() + image * strides.x + (input - start_$INDEX().x) * strides.y;
@@ -67,9 +67,9 @@ fn fetch_$INDEX(image: u32, input: u32, rows: vec2u, left: u32) -> Fetched {
 fn fetch(image: u32, wanted: u32, rows: vec2u, left: u32) -> Fetched {
     let input = min(wanted, args.inputs - 1u);
     #for p in LAST_PART
-    if input < end_$p().x { return fetch_$p(image, input, rows, left); }
+    if input < end_$p().x { return fetch_pixels_$p(image, input, rows, left); }
     #end
-    return fetch_$LAST_PART(image, input, rows, left);
+    return fetch_pixels_$LAST_PART(image, input, rows, left);
 }
 
 struct Line { first: f32, low: vec4f, high: vec4f, last: f32 }
