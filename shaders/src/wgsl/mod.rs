@@ -52,7 +52,9 @@ templates! {
         FRAGMENTS: "fragments",
         PART: "part",
         "places",
+        "sites",
         SMALL: "small",
+        STAGED: "staged",
         WINOGRAD: "winograd",
         WINOGRAD_WEIGHTS: "winograd_weights",
     }

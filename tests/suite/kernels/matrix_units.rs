@@ -44,6 +44,7 @@ fn convolutions() {
         ([1, 5, 9, 140], [3, 3, 2], [one, [2, 0], [0, 1], [2, 1]]),
         ([2, 3, 21, 24], [33, 7, 7], [two, [3; 2], [3; 2], one]),
         ([2, 9, 9, 14], [16, 3, 3], [two, none, one, one]),
+        ([1, 35, 9, 31], [70, 3, 3], [two, one, one, one]),
         ([1, 3, 10, 22], [18, 9, 9], [one, [4; 2], [4; 2], one]),
         ([1, 6, 7, 12], [3, 6, 5], [one, [3, 0], [2, 4], one]),
         ([2, 10, 1, 75], [5, 1, 4], [[1, 2], [0, 2], [0, 5], one]),
@@ -90,6 +91,20 @@ fn convolutions_drawn_at_random() {
             1e-3,
         );
     }
+}
+
+#[test]
+fn a_tall_window_with_few_outputs_is_summed_by_rows() {
+    let mut rng = Rng::new(6);
+    let [x, weight] = [[2, 16, 7, 12], [3, 16, 5, 2]].map(|it| Dense::random(&it, &mut rng));
+    let expected = convolved(&x, &weight, [[1; 2], [2, 1], [1, 0], [1; 2]]);
+    on_matrix_units(|| {
+        let (x, weight) = (halves(&x), halves(&weight));
+        let layer = || x.conv2d(&weight, Conv::default().uneven_padding([2, 1], [1, 0]));
+        let plan = torch::dry_run(layer).describe();
+        assert!(plan.contains(&format!("Conv f16[{}]", 2 * 15 * 10 * 12)), "{plan}");
+        assert_within("by rows", &layer().to_vec(), &expected.data, 2e-3);
+    });
 }
 
 #[test]

@@ -114,6 +114,31 @@ fn every_method_and_patch_of_a_convolution() {
 }
 
 #[test]
+fn a_staged_convolution_with_every_kind_of_tiling() {
+    for (image, weight, options, tilings) in [
+        (
+            [2, 19, 9, 24],
+            [37, 19, 3, 3],
+            [2, 1, 1],
+            &[[16, 1, 4, 1, 1], [16, 1, 1, 1, 4], [8, 1, 2, 1, 2]][..],
+        ),
+        ([1, 9, 1, 301], [20, 9, 1, 7], [1, 0, 3], &[[16, 1, 2, 2, 1], [8, 1, 2, 1, 4]]),
+        ([2, 10, 11, 13], [18, 5, 4, 2], [3, 2, 1], &[[8, 1, 2, 1, 2]]),
+        ([1, 3, 12, 40], [3, 3, 9, 9], [1, 4, 1], &[[3, 2, 1, 2, 2]]),
+    ] {
+        let [sizes, window] = [image, weight].map(|it| it.map(|size| size.to_string()).join("x"));
+        let work = format!("conv-f32-{sizes}-{window}-stride{0}x{0}", options[0]);
+        let choices = tilings.iter().map(|[channels, quads, down, across, slices]| {
+            let tiling =
+                format!("channels{channels}-quads{quads}-units{down}x{across}-slices{slices}");
+            format!("method-{work} staged\nstaged-{work} {tiling}")
+        });
+        open(DeviceOptions::default().fusion(true).portable(false))
+            .with(|| check_choices(choices, super::conv::checker(image, weight, options)));
+    }
+}
+
+#[test]
 fn winograd_with_every_patch() {
     let patches = ["outputs32", "outputs64", "outputs24", "outputs16"];
     for (width, padding, patches) in [(12, 1, &patches[..]), (11, 2, &patches[..1])] {
@@ -133,7 +158,7 @@ fn every_tiling_of_a_convolution_on_matrix_units() {
         let [x, weight] =
             [[1, 130, 5, width], [24, 130, 3, 1]].map(|it| Dense::random(&it, &mut rng));
         let expected = convolved(&x, &weight, [[1; 2], [1, 0], [1, 0], [1; 2]]);
-        let choices = ["2x2-fragments1x2", "2x1-fragments1x2-slices2", "2x1-fragments1x4-slices4"]
+        let choices = ["2x2-fragments1x2", "2x1-fragments1x2-slices2", "2x4-fragments1x4"]
             .map(|it| format!("conv-f16-1x130x5x{width}-24x130x3x1-stride1x1-ops1 subgroups{it}"));
         let Some((device, _)) = with_matrix_units() else { return };
         device.with(|| {

@@ -40,6 +40,6 @@ fn absorb(graph: &Graph, id: NodeId, mut conv: Conv, images: Value) -> Option<(C
     conv.border = mode;
     let (inner, weight) = (graph.operands(images.node)[0].reshape(shape)?, graph.operands(id)[1]);
     let has_kernel = graph.spare_bindings(id, &[inner, weight]) >= 0
-        && (mode == PadMode::Zeros || conv.has_own_kernel(shape, weight.shape(), graph.node(id).dtype, graph.target));
+        && (mode == PadMode::Zeros || conv.has_own_kernel([shape, weight.shape()], 1, graph.node(id).dtype, graph.target));
     has_kernel.then_some((conv, inner))
 }

@@ -37,7 +37,7 @@ pub(super) fn apply(graph: &mut Graph) {
         }
         let growth = std::array::from_fn(|at| parts.get(at).map_or([0; 2], |part| part.growth));
         let conv = Conv { growth, ..conv };
-        conv.has_own_kernel(images.shape(), weight.shape(), dtype, graph.target).then_some(())?;
+        conv.has_own_kernel([images.shape(), weight.shape()], parts.len(), dtype, graph.target).then_some(())?;
         let mut operands: Vec<_> = parts.iter().map(|part| graph.in_memory(part.images)).collect();
         operands.insert(1, weight);
         Some(graph.push(conv, dtype, shape, &operands))

@@ -1,12 +1,13 @@
 // Convolution of halves on matrix units. A workgroup stages the pixels under its tile, 16 channels at a
 // time and with the channels last. Each tap is then a product of its weights with those same pixels, a few
-// sites further on. `prims/conv/cooperative.rs` says what the positions, the sites and the phases of a stride are.
+// sites further on. Where phases are FOLDED, they count as channels.
 //
 // With several SLICES, as many sets of subgroups each stage and multiply a chunk of their own.
 
 #include fragments/entry
 #include fragments/factors page${WEIGHTS}_0 pixels
 #include fragments/results
+#include conv/sites
 #include conv/places
 #import is_nan
 
@@ -21,46 +22,14 @@ const BLOCK_WEIGHTS = 64u * TAPS;
 const TILE_WEIGHTS = BLOCK_WEIGHTS * $UNITS_M * $BLOCKS_M;
 const SLICE_THREADS = 32u * $UNITS;
 
-var<workgroup> pixels: array<vec4h, $SLICES * $SITES * SITE>;
+var<workgroup> pixels: array<vec4h, $SLICES * SLOTS * SITE>;
 
-// Each gives the quotient and the remainder.
-fn by_line(x: u32) -> vec2u { return $BY_LINE; }
-fn by_pitch(x: u32) -> vec2u { return $BY_PITCH; }
-fn by_rows(x: u32) -> vec2u { return $BY_ROWS; }
 fn by_output_tiles(x: u32) -> vec2u { return $BY_OUTPUT_TILES; }
-fn by_strips(x: u32) -> vec2u { return $BY_STRIPS; }
 
-fn site_of(position: u32) -> u32 {
-    return dot(by_line(position), vec2($PITCH, 1u));
+// The distance in quads from a result's own site to the one that a tap reads.
+fn distance_of_tap(row: u32, col: u32) -> u32 {
+    return (plane_of(row, col) + row / $PLANES_Y * $SPACING_Y * $PITCH + col / $PLANES_X * $SPACING_X) * SITE;
 }
-
-// The image, row and column of the first phase in a site. In the padding, they wrap around to large numbers.
-fn pixel_in(site: u32, strip: u32) -> vec3u {
-    let line = by_pitch(site);
-    let image = by_rows(line.x);
-    let place = vec2(image.y, strip * $LINE + line.y) * vec2u($STRIDE_Y, $STRIDE_X);
-    return vec3(image.x, place - vec2(args.padding_y, args.padding_x));
-}
-
-fn is_inside(pixel: vec3u) -> bool {
-#if HAS_ZEROS
-    return all(pixel < vec3(args.images, args.height, args.width));
-#else
-    return pixel.x < args.images;
-#end
-}
-
-#for p in PARTS
-// A pixel's distance from the start of a part of the images, or 0 if it is outside.
-fn distance_in_$p(pixel: vec3u) -> u32 {
-    #if HAS_ZEROS
-    let shown = pixel;
-    #else
-    let shown = vec3(pixel.x, within(pixel.y, args.height), within(pixel.z, args.width));
-    #end
-    return select(0u, dot(shown >> vec3(0u, growth_$p()), strides_$p().xzw), is_inside(pixel));
-}
-#end
 
 #if HAS_GAPS
 // The channel `lane` of a chunk at a pixel, as a tap sees it: 0 where the tap has no weight for it.
@@ -78,16 +47,10 @@ fn seen_by(tap: vec2u, chunk: u32, lane: u32, first_phase: vec3u) -> f16 {
 }
 #end
 
-// The image, row and column of the result at a position.
-fn result_at(position: u32, strip: u32) -> vec3u {
-    let line = by_line(position);
-    return vec3(by_rows(line.x), strip * $LINE + line.y);
-}
-
 fn work(subgroup: u32, lane: u32, workgroup: u32) {
     let unit = select(subgroup, subgroup % $UNITS, $SLICED);
     let slice = select(0u, subgroup / $UNITS, $SLICED);
-    let own_pixels = slice * ($SITES * SITE);
+    let own_pixels = slice * (SLOTS * SITE);
     // Workgroups that read the same pixels are neighbours.
     let tile = by_output_tiles(workgroup);
     let block = (tile.y * $UNITS_M + unit / $UNITS_N) * $BLOCKS_M;
@@ -97,11 +60,13 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
     let own = first + unit % $UNITS_N * (16u * $BLOCKS_N);
     let first_site = site_of(first);
 
-    // A thread fetches 8 of the 16 channels, for some sites.
+    // A thread fetches 8 of the 16 channels, for some slots.
     let octet = unit % 2u;
     #for f in FETCHES
-    let site$f = unit / 2u * 32u + lane + $f * (16u * $UNITS);
-    let pixel$f = pixel_in(first_site + site$f, strip);
+    let slot$f = unit / 2u * 32u + lane + $f * (16u * $UNITS);
+    let in_stage$f = parts_of_slot(slot$f);
+    let spot$f = own_pixels + (plane_of(in_stage$f.y, in_stage$f.z) + in_stage$f.x) * SITE + 2u * octet;
+    let pixel$f = pixel_in(slot$f, first_site, strip);
     #for p in PHASES
     let pixel_${f}_$p = pixel$f + vec3u(0, $p / $PHASES_X, $p % $PHASES_X);
     var distance_${f}_$p = distance_in_0(pixel_${f}_$p);
@@ -111,11 +76,11 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
     var inside = 0u;
     #for f in FETCHES
     #for p in PHASES
-    inside |= u32(is_inside(pixel_${f}_$p) && site$f < $SITES) << ($f * PHASES + $p);
+    inside |= u32(is_inside(pixel_${f}_$p) && slot$f < SLOTS) << ($f * PHASES + $p);
     #end
-    if site$f < $SITES {
-        pixels[own_pixels + site$f * SITE + 2u * octet] = vec4h();
-        pixels[own_pixels + site$f * SITE + 2u * octet + 1u] = vec4h();
+    if slot$f < SLOTS {
+        pixels[spot$f] = vec4h();
+        pixels[spot$f + 1u] = vec4h();
     }
     #end
 
@@ -130,6 +95,17 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
     var done = 0u;
     let thread = 32u * unit + lane;
     let tile_weights = tile.y * args.chunks * TILE_WEIGHTS;
+    let own_weights = tile_weights + unit / $UNITS_N * $BLOCKS_M * BLOCK_WEIGHTS;
+    #if HOLDS_WEIGHTS
+    // Loads return in order. So a tap's weights are loaded a round ahead, and never wait behind the next chunk's pixels.
+    #for y in TAPS_Y
+    #for x in TAPS_X
+    #for i in BLOCKS_M
+    var held_${y}_${x}_$i = left_rows_page${WEIGHTS}_0(own_weights + slice * TILE_WEIGHTS + $i * BLOCK_WEIGHTS + 64u * ${TAPS_X*y+x}, 4u);
+    #end
+    #end
+    #end
+    #end
     var touched = 0h;
     // How many of the channels that this thread has fetched exist, counted from its first.
     var real = 0u;
@@ -139,15 +115,15 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
         let chunk = done + slice;
         if done > 0u {
             #for f in FETCHES
-            #if STRIDED
-            if site$f < $SITES {
+            #if FOLDED
+            if slot$f < SLOTS {
                 #for q in 2
                 let quad$q = vec4(
                     #for e in 4
                     select(0h, fetched$f[4 * $q + $e], ((inside >> ($f * PHASES + $e % PHASES)) & 1u) != 0u),
                     #end
                 );
-                pixels[own_pixels + site$f * SITE + 2u * octet + $q] = quad$q;
+                pixels[spot$f + $q] = quad$q;
                 #if HAS_GAPS
                 probe = fma(quad$q, vec4(f16(args.zero)), probe);
                 #end
@@ -156,7 +132,7 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
             #else
             if ((inside >> $f) & 1u) != 0u {
                 #for q in 2
-                pixels[own_pixels + site$f * SITE + 2u * octet + $q] = vec4(fetched$f[4 * $q], fetched$f[4 * $q + 1], fetched$f[4 * $q + 2], fetched$f[4 * $q + 3]);
+                pixels[spot$f + $q] = vec4(fetched$f[4 * $q], fetched$f[4 * $q + 1], fetched$f[4 * $q + 2], fetched$f[4 * $q + 3]);
                 #end
             }
             #end
@@ -166,8 +142,8 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
             if real < $CHANNELS {
                 #for f in FETCHES
                 #for q in 2
-                if site$f < $SITES {
-                    let at = own_pixels + site$f * SITE + 2u * octet + $q;
+                if slot$f < SLOTS {
+                    let at = spot$f + $q;
                     pixels[at] = select(vec4h(), pixels[at], vec4(0u, 1u, 2u, 3u) + 4u * $q < vec4(real * PHASES));
                 }
                 #end
@@ -187,7 +163,7 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
         if chunk < end_$n().y {
             if $n > 0 && chunk < start_$n().y + $SLICES {
                 #for f in FETCHES
-                let again$f = pixel_in(first_site + site$f + args.zero, strip);
+                let again$f = pixel_in(slot$f, first_site + args.zero, strip);
                 #for p in PHASES
                 distance_${f}_$p = distance_in_$n(again$f + vec3u(0, $p / $PHASES_X, $p % $PHASES_X));
                 #end
@@ -208,34 +184,47 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
         #end
         {}
         if done > 0u {
-            #for i in BLOCKS_M
-            let down$i = unit / $UNITS_N * $BLOCKS_M + $i;
-            #end
+            #if HOLDS_WEIGHTS
+            #else
             // Fragments are loaded straight from storage, so this draws the next chunk's into the cache.
             #for f in WEIGHT_TOUCHES
             let touch$f = raw_$WEIGHTS(tile_weights + min(chunk, args.chunks - 1u) * TILE_WEIGHTS + 4u * min(thread + $f * SLICE_THREADS, TILE_WEIGHTS / 4u - 1u));
             #end
+            #end
             workgroupBarrier();
             if !$SLICED || chunk - $SLICES < args.chunks {
-                let weights = tile_weights + (chunk - $SLICES) * TILE_WEIGHTS;
+                let weights = own_weights + select(chunk - $SLICES, min(chunk, args.chunks - 1u), $HOLDS_WEIGHTS) * TILE_WEIGHTS;
                 #loop y in TAPS_Y
                 #for x in TAPS_X
                 {
                     #for i in BLOCKS_M
-                    let a$i = left_rows_page${WEIGHTS}_0(weights + down$i * BLOCK_WEIGHTS + 64u * ($y * $TAPS_X + $x), 4u);
+                    let at$i = weights + $i * BLOCK_WEIGHTS + 64u * ($y * $TAPS_X + $x);
+                    #if HOLDS_WEIGHTS
+                    let a$i = held_${y}_${x}_$i;
+                    #else
+                    let a$i = left_rows_page${WEIGHTS}_0(at$i, 4u);
+                    #end
                     #end
                     #for j in BLOCKS_N
-                    let b$j = right_columns_pixels(start$j + ($y * $SPACING_Y * $PITCH + $x * $SPACING_X) * SITE, SITE);
+                    let b$j = right_columns_pixels(start$j + distance_of_tap($y, $x), SITE);
                     #for i in BLOCKS_M
                     sum_${BLOCKS_N*i+j} = coopMultiplyAdd(a$i, b$j, sum_${BLOCKS_N*i+j});
+                    #end
+                    #end
+                    #if HOLDS_WEIGHTS
+                    #for i in BLOCKS_M
+                    held_${y}_${x}_$i = left_rows_page${WEIGHTS}_0(at$i, 4u);
                     #end
                     #end
                 }
                 #end
                 #end
             }
+            #if HOLDS_WEIGHTS
+            #else
             #for f in WEIGHT_TOUCHES
             touched += touch$f.x;
+            #end
             #end
             if done >= args.chunks { break; }
             workgroupBarrier();
@@ -261,7 +250,7 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
             let tap = vec2(round % TAPS / $TAPS_X, round % $TAPS_X);
             workgroupBarrier();
             for (var at = thread; at < 4u * $SITES + args.zero; at += SLICE_THREADS) {
-                let pixel = pixel_in(first_site + at / 4u, strip);
+                let pixel = pixel_in(at / 4u, first_site, strip);
                 pixels[own_pixels + at / 4u * SITE + at % 4u] = vec4(
                     #for e in 4
                     seen_by(tap, chunk, at % 4u * 4u + $e, pixel),
@@ -270,12 +259,12 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
             }
             workgroupBarrier();
             if chunk >= args.chunks { continue; }
-            let weights = tile_weights + chunk * TILE_WEIGHTS + 64u * (round % TAPS);
+            let weights = own_weights + chunk * TILE_WEIGHTS + 64u * (round % TAPS);
             #for i in BLOCKS_M
-            let a$i = left_rows_page${WEIGHTS}_0(weights + (unit / $UNITS_N * $BLOCKS_M + $i) * BLOCK_WEIGHTS, 4u);
+            let a$i = left_rows_page${WEIGHTS}_0(weights + $i * BLOCK_WEIGHTS, 4u);
             #end
             #for j in BLOCKS_N
-            let b$j = right_columns_pixels(start$j + (tap.x * $SPACING_Y * $PITCH + tap.y * $SPACING_X) * SITE, SITE);
+            let b$j = right_columns_pixels(start$j + distance_of_tap(tap.x, tap.y), SITE);
             #for i in BLOCKS_M
             sum_${BLOCKS_N*i+j} = coopMultiplyAdd(a$i, b$j, sum_${BLOCKS_N*i+j});
             #end

@@ -23,11 +23,20 @@ fn main(
 ) {
     let slice = select(0u, thread / PATCHES, $SLICED);
     let wanted = workgroup_index(id, groups) * PATCHES + thread % PATCHES;
+    #if GROUPS_FIRST
+    let group = by_groups(min(wanted, args.patches - 1u));
+    let line = by_columns(group.x);
+    #else
     let line = by_columns(min(wanted, args.patches - 1u));
+    #end
     let plane = by_rows(line.x);
     let block = by_blocks(plane.x);
+    #if GROUPS_FIRST
+    let place = vec3(block.x, plane.y, line.y * $PIXELS);
+    #else
     let group = by_groups(block.x);
     let place = vec3(group.x, plane.y, line.y * $PIXELS);
+    #end
     // A position in the padding wraps around to a large number. With zero padding, such a position loads a real pixel,
     // unused.
     let top = place.y * $STRIDE_Y - args.padding_y;

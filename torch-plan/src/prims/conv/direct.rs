@@ -4,7 +4,7 @@ use std::fmt;
 
 use torch_shaders::{DType, Template, Vars, wgsl};
 
-use super::{Conv, Instance, Interleave, Problem, axes, bind_images, bounds};
+use super::{Conv, Instance, Interleave, Problem, bind_images, bind_weight, bounds};
 use crate::error::Result;
 use crate::lower::{Builder, Context, Step, params};
 use crate::{FastPath, Target};
@@ -41,7 +41,6 @@ pub(super) fn lower(node: Instance<Conv>, problem: &Problem, cx: Context) -> Res
     let &Problem { conv, images, groups, outputs, .. } = problem;
     let Conv { stride, dilation, .. } = conv;
     let ([rows, cols], [out_height, out_width]) = (problem.window, problem.out_size);
-    let [weight_n, weight_c, weight_y, weight_x] = axes(node, 1).map(|(_, stride)| stride);
 
     let is_lean = !cx.target.has(FastPath::ManyRegisters);
     let mut tiles: Vec<_> = ThreadTile::ranked(conv, [rows, cols], outputs).collect();
@@ -53,8 +52,6 @@ pub(super) fn lower(node: Instance<Conv>, problem: &Problem, cx: Context) -> Res
     let held = ThreadTile { size: [if by_rows { 1 } else { rows }, cols], ..tile };
     let chunk = STAGED_WEIGHTS / (rows * cols * tile.channels.next_multiple_of(4));
     let vars = Vars::default()
-        .set("WEIGHT", builder.bind_node(node.operand(1)))
-        .set("WEIGHT_OFFSET", builder.offset_arg(node.id, 1))
         .set_each(["THREADS", "ROWS", "CHUNK"], [THREADS, tile.rows, chunk.clamp(1, 32)])
         .set_each(["CHANNELS", "CHANNEL_QUADS"], [tile.channels, tile.channels.div_ceil(4)])
         .set_each(["KERNEL_Y", "KERNEL_X", "TAPS_Y"], [rows, cols, held.size[0]])
@@ -63,9 +60,10 @@ pub(super) fn lower(node: Instance<Conv>, problem: &Problem, cx: Context) -> Res
         .set_each(["WINDOW_Y", "SPAN_X"], held.span())
         .set("BOUNDS", bounds(node, &mut builder, |_| 0))
         .set_each(["BY_ROWS", "INTERLEAVED"], [by_rows, conv.interleave != Interleave::NONE]);
+    let (vars, strides) = bind_weight(node, &mut builder, vars);
     let (vars, mut params) = bind_images(node, problem, &mut builder, vars);
     let template = Template::new(wgsl::conv::DIRECT, vars);
-    params.extend(params![groups, out_height, out_width, weight_n, weight_c, weight_y, weight_x]);
+    params.extend(params![groups, out_height, out_width].into_iter().chain(strides));
     builder.add_program(cx.group, problem.width());
     builder.takes_tiles(FastPath::DirectConvolution.into());
     let per_plane = (out_height.div_ceil(tile.rows) * out_width.div_ceil(4)).div_ceil(THREADS);

@@ -5,13 +5,14 @@ use std::fmt;
 use smallvec::SmallVec;
 use torch_shaders::DType;
 
-use super::{Problem, cooperative, direct, small, winograd};
+use super::{Problem, cooperative, direct, small, staged, winograd};
 use crate::{FastPath, Target};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Method {
     Cooperative,
     Winograd,
+    Staged,
     Direct,
     Small,
     /// An implicit GEMM. It cannot read images in parts or with another border than zeros, or interleave its results.
@@ -32,6 +33,9 @@ impl Method {
         let has_matrix_units = target.has_matrix_units_for(dtype);
         ranked.extend(
             (!has_matrix_units && winograd::takes(problem, target)).then_some(Self::Winograd),
+        );
+        ranked.extend(
+            ((inputs > 1 || groups == 1) && staged::takes(problem, target)).then_some(Self::Staged),
         );
         ranked.extend(direct::takes(problem).then_some(Self::Direct));
         ranked.extend((is_narrow || inputs <= 64 || pixels <= 1024).then_some(Self::Small));
@@ -54,6 +58,7 @@ impl Method {
                 overlaps && ((fills_fragments && has_tiles_enough) || target.forces_matrix_units),
             ),
             (Self::Winograd, winograd::suits(problem, target)),
+            (Self::Staged, overlaps && staged::suits(problem)),
             (Self::Direct, beats_a_product && fills_the_gpu && (groups == 1 || outputs > 4)),
             (Self::Small, beats_a_product || is_narrow),
             (Self::Direct, beats_a_product),
@@ -70,6 +75,7 @@ impl fmt::Display for Method {
         f.write_str(match self {
             Self::Cooperative => "matrix-units",
             Self::Winograd => "winograd",
+            Self::Staged => "staged",
             Self::Direct => "direct",
             Self::Small => "small",
             Self::Product => "product",

@@ -4,7 +4,9 @@
 mod cooperative;
 mod direct;
 mod method;
+mod sites;
 mod small;
+mod staged;
 mod winograd;
 
 use smallvec::SmallVec;
@@ -77,13 +79,13 @@ impl Conv {
     /// with another border than zeros, and interleave its results.
     pub(crate) fn has_own_kernel(
         self,
-        images: Shape,
-        weight: Shape,
+        [images, weight]: [Shape; 2],
+        parts: usize,
         dtype: DType,
         target: &Target,
     ) -> bool {
-        Method::ranked(&Problem::of_shapes(self, images, weight), dtype, target)[0]
-            != Method::Product
+        let problem = Problem::new(self, sizes(images), sizes(weight), parts);
+        Method::ranked(&problem, dtype, target)[0] != Method::Product
     }
 
     /// The name of the work, and the methods that can take a node with this many operands.
@@ -143,7 +145,7 @@ impl Primitive for Conv {
         // The weight's copy takes a binding.
         let is_possible = |method: &Method| match method {
             Method::Cooperative | Method::Winograd => cx.pages() < cx.target.max_bindings,
-            Method::Direct | Method::Small => true,
+            Method::Staged | Method::Direct | Method::Small => true,
             Method::Product => is_plain,
         };
         let mut ranked = Method::ranked(&problem, node.dtype(), cx.target);
@@ -151,6 +153,7 @@ impl Primitive for Conv {
         match ranked.into_iter().find(is_possible).unwrap_or(Method::Small) {
             Method::Cooperative => cooperative::lower(node, &problem, cx),
             Method::Winograd => winograd::lower(node, &problem, cx),
+            Method::Staged => staged::lower(node, &problem, cx),
             Method::Direct => direct::lower(node, &problem, cx),
             Method::Small => small::lower(node, &problem, cx),
             Method::Product => implicit_gemm(node, &problem).lower(cx),
@@ -190,6 +193,19 @@ fn bounds(node: Instance<Conv>, builder: &mut Builder, chunks: impl Fn(u32) -> u
         section.set_each(["START", "END"], [start, end]).render(wgsl::conv::BOUNDS)
     };
     parts(node).enumerate().map(section).collect()
+}
+
+/// Binds the weight of a kernel that is no product, and gives the values and arguments that address it.
+fn bind_weight(
+    node: Instance<Conv>,
+    builder: &mut Builder,
+    vars: Vars,
+) -> (Vars, [(&'static str, u32); 4]) {
+    let [weight_n, weight_c, weight_y, weight_x] = axes(node, 1).map(|(_, stride)| stride);
+    let vars = vars
+        .set("WEIGHT", builder.bind_node(node.operand(1)))
+        .set("WEIGHT_OFFSET", builder.offset_arg(node.id, 1));
+    (vars, params![weight_n, weight_c, weight_y, weight_x])
 }
 
 /// Binds the images of a kernel that is no product, and gives the values and arguments that describe the images and the
@@ -253,6 +269,8 @@ struct Problem {
     groups: u32,
     inputs: u32,
     outputs: u32,
+    /// How many operands hold the images' channels.
+    parts: usize,
     /// The height and width of an image, of the weight, and of the result.
     size: [u32; 2],
     window: [u32; 2],
@@ -269,11 +287,7 @@ impl Problem {
     fn of_operands(conv: Conv, [first, weight]: [[u32; 4]; 2], operands: usize) -> Self {
         let ([images, own, height, width], [down, across]) = (first, conv.growth[0]);
         let channels = if conv.has_parts(operands) { weight[1] } else { own };
-        Self::new(conv, [images, channels, height << down, width << across], weight)
-    }
-
-    fn of_shapes(conv: Conv, images: Shape, weight: Shape) -> Self {
-        Self::new(conv, sizes(images), sizes(weight))
+        Self::new(conv, [images, channels, height << down, width << across], weight, operands - 1)
     }
 
     /// The channels of the result, and the pixels of each.
@@ -282,14 +296,29 @@ impl Problem {
         [self.groups * self.outputs / phases, self.result_size().iter().product()]
     }
 
-    fn new(conv: Conv, [images, channels, size @ ..]: [u32; 4], weight: [u32; 4]) -> Self {
+    fn new(
+        conv: Conv,
+        [images, channels, size @ ..]: [u32; 4],
+        weight: [u32; 4],
+        parts: usize,
+    ) -> Self {
         let [all_outputs, inputs, window @ ..] = weight;
         let groups = channels / inputs;
         let out_size = [0, 1].map(|axis| {
             let padded = size[axis] + conv.padding[axis] + conv.end_padding[axis];
             (padded - conv.dilation[axis] * (window[axis] - 1) - 1) / conv.stride[axis] + 1
         });
-        Self { conv, images, groups, inputs, outputs: all_outputs / groups, size, window, out_size }
+        Self {
+            conv,
+            images,
+            groups,
+            inputs,
+            outputs: all_outputs / groups,
+            parts,
+            size,
+            window,
+            out_size,
+        }
     }
 
     /// The height and width of the result, once it is interleaved.
@@ -335,7 +364,7 @@ impl Problem {
 
 /// Lowers a convolution as a product for each image and group: the weight's rows times a column for each window.
 fn implicit_gemm(node: Instance<Conv>, problem: &Problem) -> Gemm {
-    let &Problem { conv, images, groups, inputs, outputs, size, window, out_size } = problem;
+    let &Problem { conv, images, groups, inputs, outputs, size, window, out_size, .. } = problem;
     let [[image_n, image_c, pixel @ ..], [weight_n, weight_c, tap @ ..]] =
         [0, 1].map(|position| axes(node, position).map(|(_, stride)| stride));
     let both = |sizes: [u32; 2], strides: [u32; 2], apart: [u32; 2]| {

@@ -4,7 +4,9 @@ use std::fmt;
 
 use torch_shaders::{QuadLayout, Template, Vars, Width, wgsl};
 
-use super::{Conv, Instance, PadMode, Problem, axes, bind_images, bounds, is_in_parts, parts};
+use super::{
+    Conv, Instance, PadMode, Problem, axes, bind_images, bind_weight, bounds, is_in_parts, parts,
+};
 use crate::error::Result;
 use crate::lower::{Builder, Context, Step, params};
 use crate::{FastPath, Target};
@@ -27,7 +29,7 @@ pub(super) fn takes(problem: &Problem) -> bool {
 
 pub(super) fn lower(node: Instance<Conv>, problem: &Problem, cx: Context) -> Result<Step> {
     let &Problem { conv, groups, inputs, outputs, window: [rows, cols], out_size, .. } = problem;
-    let [weight_n, weight_c, weight_y, weight_x] = axes(node, 1).map(|(_, stride)| stride);
+    let [.., weight_y, weight_x] = axes(node, 1).map(|(_, stride)| stride);
     let lead = conv.padding[1].wrapping_neg() % 4;
     let quads = (lead + 3 * conv.stride[1] + (cols - 1) * conv.dilation[1]) / 4 + 1;
     let has_quads = node.trace.strides(node.id, 0)[0].run() == QuadLayout::Contiguous
@@ -56,8 +58,7 @@ pub(super) fn lower(node: Instance<Conv>, problem: &Problem, cx: Context) -> Res
         [out_size[1].div_ceil(width.elements()), out_size[0], outputs.div_ceil(channels), groups];
     let image = builder.bind_node(node.operand(0));
     let vars = Vars::default()
-        .set_each(["IMAGE", "WEIGHT"], [image, builder.bind_node(node.operand(1))])
-        .set("WEIGHT_OFFSET", builder.offset_arg(node.id, 1))
+        .set("IMAGE", image)
         .set_each(["WEIGHT_Y", "WEIGHT_X"], weight_steps)
         .set_each(
             ["BY_COLUMNS", "BY_ROWS", "BY_BLOCKS", "BY_GROUPS"],
@@ -74,18 +75,25 @@ pub(super) fn lower(node: Instance<Conv>, problem: &Problem, cx: Context) -> Res
             ["SLICED", "IN_QUADS", "ROLLED", "ONE_INPUT"],
             [slices > 1, in_quads, is_rolled, inputs == 1],
         )
+        .set("GROUPS_FIRST", is_depthwise_on_channels_last(node, problem))
         .set("BOUNDS", bounds(node, &mut builder, |_| 0));
+    let (vars, strides) = bind_weight(node, &mut builder, vars);
     let (vars, mut params) = bind_images(node, problem, &mut builder, vars);
     let template = Template::new(wgsl::conv::SMALL, vars)
         .with_quads(&[image][..usize::from(in_quads)])
         .finishing(channels);
     let patches = patch.count(problem);
-    params.extend(params![patches, weight_n, weight_c, weight_y, weight_x]);
+    params.extend(params![patches].into_iter().chain(strides));
     builder.channels = Some(problem.planes());
     builder.add_program(cx.group, width);
     builder.takes_tiles(FastPath::DirectConvolution.into());
     let workgroups = patches.div_ceil(THREADS / slices);
     Ok(Step { trial, ..builder.finish_template(template, &params, workgroups)?.into() })
+}
+
+/// Neighbouring threads then take neighbouring channels, so that their loads are neighbours too.
+fn is_depthwise_on_channels_last(node: Instance<Conv>, problem: &Problem) -> bool {
+    problem.inputs == 1 && problem.groups >= 8 && axes(node, 0)[1].1 == 1
 }
 
 /// What `slices` threads compute together: some output channels, for one pixel or a quad.

@@ -6,7 +6,7 @@ use std::fmt;
 
 use torch_shaders::{Binding, DType, QuadLayout, Space, THREADS, Template, Vars, Width, wgsl};
 
-use super::{Conv, Instance, PadMode, Problem, axes, bind_images, bounds, parts};
+use super::{Conv, Instance, PadMode, Problem, bind_images, bind_weight, bounds, parts};
 use crate::error::Result;
 use crate::lower::{Builder, Context, Place, Step, params};
 use crate::{FastPath, FastPaths, PORTABLE_WORKGROUP_BYTES, Target};
@@ -42,17 +42,12 @@ pub(super) fn lower(node: Instance<Conv>, problem: &Problem, cx: Context) -> Res
 
     let mut builder = Builder::new(cx);
     let weights = builder.bind(Place::Scratch, binding);
-    let vars = Vars::default()
-        .set_each(["WEIGHTS", "WEIGHT"], [weights, builder.bind_node(node.operand(1))])
-        .set("WEIGHT_OFFSET", builder.offset_arg(node.id, 1));
+    let (vars, strides) = bind_weight(node, &mut builder, Vars::default().set("WEIGHTS", weights));
     let template = Template::new(wgsl::conv::WINOGRAD_WEIGHTS, vars).with_quads(&[weights]);
     builder.start_program(cx.group, Width::Quad);
     let (quads, block_quads) = ((scratch_bytes / 16) as u32, patch.outputs() / 4);
-    let [weight_n, weight_c, weight_y, weight_x] = axes(node, 1).map(|(_, stride)| stride);
-    #[rustfmt::skip]
-    let params = params![
-        quads, block_quads, weight_rows, inputs, outputs, weight_n, weight_c, weight_y, weight_x,
-    ];
+    let params =
+        [&params![quads, block_quads, weight_rows, inputs, outputs][..], &strides].concat();
     let transform = builder.finish_template(template, &params, quads.div_ceil(THREADS))?;
 
     let mut builder = Builder::new(cx);
@@ -63,8 +58,6 @@ pub(super) fn lower(node: Instance<Conv>, problem: &Problem, cx: Context) -> Res
         (is_in_quads(node, problem), problem.width(), grid(problem));
     let vars = Vars::default()
         .set_each(["WEIGHTS", "FIRST_IMAGE"], [weights, images[0]])
-        .set("WEIGHT", builder.bind_node(node.operand(1)))
-        .set("WEIGHT_OFFSET", builder.offset_arg(node.id, 1))
         .set("BINDINGS", images.iter().map(u8::to_string).collect::<Vec<_>>().join(" "))
         .set("BOUNDS", bounds(node, &mut builder, |_| 0))
         .set_each(
@@ -79,13 +72,14 @@ pub(super) fn lower(node: Instance<Conv>, problem: &Problem, cx: Context) -> Res
             [PadMode::Reflect, PadMode::Replicate].map(|it| conv.border == it),
         )
         .set("HAS_SPARE_INPUTS", weight_rows > inputs);
+    let (vars, strides) = bind_weight(node, &mut builder, vars);
     let (vars, mut params) = bind_images(node, problem, &mut builder, vars);
     let read_in_quads = [if in_quads { &images[..] } else { &[] }, &[weights]].concat();
     let template = Template::new(wgsl::conv::WINOGRAD, vars)
         .with_quads(&read_in_quads)
         .finishing(4 / width.elements());
     let spots = problem.images * rows * columns;
-    params.extend(params![spots, weight_rows, weight_n, weight_c, weight_y, weight_x]);
+    params.extend(params![spots, weight_rows].into_iter().chain(strides));
     builder.channels = Some(problem.planes());
     builder.add_program(cx.group, width);
     let is_large = patch.workgroup_bytes() > PORTABLE_WORKGROUP_BYTES;
