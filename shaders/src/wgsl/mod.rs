@@ -104,6 +104,11 @@ templates! {
         WEIGHTS: "weights",
         WEIGHTS_LAYER: "weights_layer",
     }
+    pub pooled {
+        FIRST: "first",
+        SECOND: "second",
+        "team",
+    }
     pub recurrent {
         START: "start",
         STEP: "step",

@@ -5,6 +5,7 @@ mod folded_norm;
 mod fused_mlp;
 mod indexed_reads;
 mod permuted_results;
+mod pooled_layers;
 mod products;
 mod reuse;
 mod vectors;

@@ -4,6 +4,7 @@
 //! every later trace with that structure and geometry. So nothing here may depend on a run-time value without leaving a
 //! [condition](conditions).
 
+mod between;
 mod build;
 mod conditions;
 mod rewritten;
@@ -15,6 +16,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 use torch_shaders::{DType, MapOp};
 
+pub(crate) use self::between::Between;
 use self::conditions::Condition;
 pub use self::rewritten::Rewritten;
 use crate::ir::{Class, Layout, NodeId, Pairing, Trace};
@@ -122,7 +124,7 @@ pub(crate) struct Graph<'a> {
     conditions: Vec<Condition>,
     /// The recorded nodes whose selection is being timed, in order.
     trials: Vec<(NodeId, Trial)>,
-    /// The hidden layers of each [`FusedMlp`](crate::prims::FusedMlp).
+    /// The hidden layers of each [`FusedMlp`](crate::prims::FusedMlp) and [`PooledMlp`](crate::prims::PooledMlp).
     pub(crate) mlps: Vec<Arc<[Hidden]>>,
 }
 

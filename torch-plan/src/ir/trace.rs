@@ -126,7 +126,7 @@ pub struct Geometry {
     pub(crate) extents: Vec<Extent>,
     /// The strides of each edge in turn.
     pub(crate) strides: Vec<Strides>,
-    /// The hidden layers of each [`FusedMlp`](crate::prims::FusedMlp).
+    /// The hidden layers of each [`FusedMlp`](crate::prims::FusedMlp) and [`PooledMlp`](crate::prims::PooledMlp).
     pub(crate) mlps: Vec<Arc<[Hidden]>>,
 }
 
@@ -158,7 +158,8 @@ impl Geometry {
         let (own, theirs) = (self.extent(node), other.extent(twin));
         (own.numel, own.sizes) == (theirs.numel, theirs.sizes)
             && self.strides_of(node) == other.strides_of(twin)
-            && (!matches!(own.sizes, Sizes::FusedMlp(_)) || self.mlps == other.mlps)
+            && (!matches!(own.sizes, Sizes::FusedMlp(_) | Sizes::PooledMlp(_))
+                || self.mlps == other.mlps)
     }
 }
 

@@ -227,6 +227,7 @@ primitives! {
     memory::Input,
     memory::ResultOf,
     mlp::FusedMlp,
+    mlp::PooledMlp,
     numbers::Constant,
     numbers::Iota,
     recurrent::Recurrent,
@@ -268,12 +269,12 @@ impl Prim {
     /// Whether the node's kernel can go on to do elementwise work on its results.
     pub(crate) fn has_epilogue(&self) -> bool {
         use Prim::{
-            Attention, AttentionGradient, Conv, Fft, FusedMlp, Matmul, Pool, Recurrent, Resize,
-            Scan,
+            Attention, AttentionGradient, Conv, Fft, FusedMlp, Matmul, Pool, PooledMlp, Recurrent,
+            Resize, Scan,
         };
         matches!(
             self,
             Attention(_) | AttentionGradient(_) | Conv(_) | Fft(_) | FusedMlp(_) | Matmul(_)
-        ) || matches!(self, Pool(_) | Recurrent(_) | Resize(_) | Scan(_))
+        ) || matches!(self, Pool(_) | PooledMlp(_) | Recurrent(_) | Resize(_) | Scan(_))
     }
 }

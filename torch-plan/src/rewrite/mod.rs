@@ -29,6 +29,7 @@ rules! {
     conv_parts if Conv,
     folded_norm if Map,
     fused_mlp if Matmul,
+    pooled_layers if Reduce,
     all_pairs if Reduce,
     short_axis if Cat,
     indexed_reads if Pad | Cat,

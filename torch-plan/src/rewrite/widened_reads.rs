@@ -27,7 +27,7 @@ pub(super) fn apply(graph: &mut Graph) {
         let is_pointwise = match graph.prim(id) {
             Prim::Map(_) | Prim::Reduce(_) | Prim::Standardise(_) | Prim::Cat(_) => true,
             Prim::Matmul(Matmul { blocks: None, .. }) | Prim::Conv(_) => false,
-            Prim::Gather(_) | Prim::Pool(_) | Prim::Resize(_) | Prim::Fft(_) => false,
+            Prim::Gather(_) | Prim::Pool(_) | Prim::PooledMlp(_) | Prim::Resize(_) | Prim::Fft(_) => false,
             _ => return,
         };
         // A round trip from halves to `F32` and back is left whole, so that its readers can skip both casts.

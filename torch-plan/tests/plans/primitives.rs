@@ -31,6 +31,7 @@ const EXAMPLES: &[Example] = &[
     join,
     mlp,
     pool,
+    pooled_layers,
     recurrent,
     rows,
     scan,
@@ -242,6 +243,15 @@ fn pool(graph: &mut Graph, size: usize, form: usize) -> Value {
     graph.in_dtype(dtype, |graph| graph.push(pool, [3, size, size], &[x]))
 }
 
+fn pooled_layers(graph: &mut Graph, size: usize, form: usize) -> Value {
+    let (x, [first, second]) =
+        (graph.input([size, 7 + form]), [[size, 5], [5, 9]].map(|it| graph.weight(it)));
+    let sums = graph.reduce(ReduceOp::Sum, x, 1);
+    let product = graph.matmul(sums.t(), first);
+    let hidden = graph.map(MapOp::Tanh, &[product]);
+    graph.matmul(hidden, second)
+}
+
 fn recurrent(graph: &mut Graph, size: usize, form: usize) -> Value {
     let cell = [Cell::Tanh, Cell::Relu, Cell::Gru, Cell::Lstm][form % 4];
     let weight = graph.weight([cell.gates() * size, size]);
@@ -301,7 +311,7 @@ fn every_primitive_is_planned_and_every_fast_path_is_taken() {
                     .map_err(|error: PlanError| TestCaseError::fail(format!("{error:?}")))?;
                 prop_assert_eq!(plan.validate(&trace, &graph.target), Ok(()));
 
-                let selected = ["FusedMlp", "Stack"]
+                let selected = ["FusedMlp", "PooledMlp", "Stack"]
                     .into_iter()
                     .filter(|name| plan.display(&trace).contains(&format!("= {name} ")));
                 prims.borrow_mut().extend(graph.prims().chain(selected.map(str::to_owned)));

@@ -41,6 +41,18 @@ fn example(rule: &str, graph: &mut Graph) -> Value {
             let hidden = graph.map(Mul, &[sum, gate]);
             graph.matmul(hidden, second)
         }
+        "pooled_layers" => {
+            let (x, [first, bias, second]) = (
+                graph.input([24, 49]),
+                [&[24, 6][..], &[1, 6], &[6, 24]].map(|it| graph.input(it)),
+            );
+            let sums = graph.reduce(ReduceOp::Sum, x, 1);
+            let product = graph.matmul(sums.t(), first);
+            let hidden = graph.map(Add, &[product, bias]);
+            let product = graph.matmul(hidden, second);
+            let gates = graph.map(Sigmoid, &[product]);
+            graph.map(Mul, &[x, gates.t()])
+        }
         "all_pairs" => {
             let (points, pairs) = (graph.input([512, 3]), Shape::from([512, 512, 3]));
             let apart =

@@ -2,17 +2,19 @@
 //!
 //! A first dispatch copies the weights and biases into scratch, padded with zeros to multiples of 16.
 
-use torch_shaders::{
-    Addressing, Binding, DType, Expr, Instruction, Level, MapOp, Program, Space, THREADS, Template,
-    Vars, Width, wgsl,
-};
+mod activation;
+mod pooled;
 
+use torch_shaders::{Binding, DType, Space, THREADS, Template, Vars, Width, wgsl};
+
+use self::activation::Rounding;
+pub(crate) use self::activation::{Hidden, Term};
+pub use self::pooled::PooledMlp;
 use super::{Instance, Primitive};
 use crate::Target;
 use crate::error::Result;
 use crate::ir::{Class, Describer};
 use crate::lower::{Builder, Context, Launch, Place, Step, params};
-use crate::prims::Op;
 
 /// Operands: the input `[rows, in]`, and then for each layer its weight `[in, out]`, any bias `[out]`, and the numbers
 /// and vectors of its activation. The last layer has only a weight: what follows it is the epilogue.
@@ -20,35 +22,6 @@ use crate::prims::Op;
 pub struct FusedMlp {
     /// Which of the trace's lists of [`Hidden`] layers belongs to this node.
     pub(crate) number: u32,
-}
-
-/// What follows the product of any layer but the last.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Hidden {
-    pub(crate) has_bias: bool,
-    /// The layer's activation, whose result is the last term.
-    pub(crate) terms: Vec<Term>,
-}
-
-/// A value in an activation.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Term {
-    /// The layer's product, with its bias.
-    Product,
-    /// The layer's next operand.
-    Operand,
-    /// A function of `count` earlier terms.
-    Apply { op: MapOp, dtype: DType, terms: [u8; 3], count: u8 },
-}
-
-impl Hidden {
-    /// The most terms in an activation, which is written out many times in the kernel.
-    pub(crate) const MAX_TERMS: usize = 24;
-
-    fn operands(&self) -> usize {
-        usize::from(self.has_bias)
-            + self.terms.iter().filter(|&&term| term == Term::Operand).count()
-    }
 }
 
 impl FusedMlp {
@@ -103,46 +76,6 @@ impl Layer<'_> {
             .set_each(["START", "BIAS_START", "END"], [self.start, self.bias_start(), self.end()])
             .set("HIDDEN", self.hidden.is_some())
             .set("HAS_BIAS", self.hidden.is_some_and(|it| it.has_bias))
-    }
-
-    /// The WGSL of the layer's activation: a function of a result and its column, which leaves its last rounding to the
-    /// caller.
-    fn activation(
-        self,
-        node: Instance<FusedMlp>,
-        builder: &mut Builder,
-        number: usize,
-    ) -> Option<String> {
-        let (hidden, mut program) = (self.hidden?, Program::default());
-        let mut positions = self.position + 1 + usize::from(hidden.has_bias)..;
-        for (at, &term) in hidden.terms.iter().enumerate() {
-            let (expr, dtype) = match term {
-                Term::Product => (Expr::Product, DType::F32),
-                Term::Operand => {
-                    let position = positions.next()?;
-                    let source = node.trace.node(node.operand(position));
-                    let expr = match source.op {
-                        Op::Constant(()) => {
-                            Expr::Arg(builder.value_args(node.operand(position), 1))
-                        }
-                        _ => {
-                            let address: Addressing = builder.addresses(node.id, position, 0);
-                            Expr::LoadByColumn(builder.bind_node(node.operand(position)), address)
-                        }
-                    };
-                    (expr, source.dtype)
-                }
-                Term::Apply { op, dtype, terms, count } => {
-                    let operands = terms[..count.into()].iter().map(|&term| term.into()).collect();
-                    (
-                        Expr::Apply(op, operands),
-                        if at + 1 == hidden.terms.len() { DType::F32 } else { dtype },
-                    )
-                }
-            };
-            program.values.push(Instruction { expr, dtype, level: Level::Element });
-        }
-        Some(program.function(&format!("activation_{number}")))
     }
 }
 
@@ -221,10 +154,9 @@ impl Primitive for FusedMlp {
             );
             vars.set("WIDE", width == Width::Quad).render(section)
         });
-        let activations = layers
-            .iter()
-            .enumerate()
-            .filter_map(|(number, it)| it.activation(node, &mut builder, number));
+        let activations = layers.iter().enumerate().filter_map(|(number, it)| {
+            Some(it.hidden?.wgsl(number, (node, it.position + 1), Rounding::ByCaller, &mut builder))
+        });
         let vars = Vars::default()
             .set("ACTIVATIONS", activations.collect::<String>())
             .set("SCRATCH", scratch)
