@@ -92,6 +92,10 @@ pub enum Form {
     /// A workgroup for each `4 * bands` queries, which takes `16 * keys_each` keys at a time.
     #[allow(missing_docs)]
     Prefill { bands: u32, keys_each: u32 },
+    /// Prefill in which `sharers` threads hold `each` queries in registers. A band of 32 threads has a copy for each of
+    /// the `slices` of the keys, and takes `keys` of them at a time.
+    #[allow(missing_docs)]
+    Held { each: u32, sharers: u32, bands: u32, slices: u32, keys: u32 },
     /// Prefill for halves, on matrix units: `shares` subgroups of 32 for each band of 16 queries.
     #[allow(missing_docs)]
     Cooperative { bands: u32, shares: u32, keys: u32 },
@@ -148,10 +152,26 @@ impl Form {
             _ if form.tile_bytes(quads) > workgroup_bytes => false,
             Self::Decode
             | Self::Prefill { .. }
+            | Self::Held { .. }
             | Self::Gradient { .. }
             | Self::ResidentGradient { .. } => true,
             Self::Cooperative { shares, .. } => cooperative && quads.is_multiple_of(4 * shares),
             Self::Resident { .. } => cooperative && quads.is_multiple_of(8) && quads <= 32,
+        })
+    }
+
+    /// The forms that hold heads of `quads` quads in registers.
+    pub fn held(quads: u32, workgroup_bytes: u32) -> impl Iterator<Item = Self> {
+        /// The bands and the slices.
+        const SHAPES: [[u32; 2]; 3] = [[1, 4], [2, 2], [4, 1]];
+        // A thread has up to 8 quads of each of its two queries.
+        let sharers = quads.div_ceil(8).next_power_of_two();
+        let forms =
+            SHAPES.map(|[bands, slices]| Self::Held { each: 2, sharers, bands, slices, keys: 4 });
+        forms.into_iter().filter(move |form| {
+            sharers <= 2
+                && quads.is_multiple_of(sharers)
+                && form.tile_bytes(quads) <= workgroup_bytes
         })
     }
 
@@ -198,6 +218,9 @@ impl Form {
                 let keys = 16 * keys_each;
                 16 * ((4 * bands + keys) * (quads | 1) + bands * (keys + 17))
             }
+            Self::Held { each, bands, slices, keys, .. } => {
+                32 * keys * slices * (quads + 4 * bands * each)
+            }
             Self::Gradient { bands, each } => {
                 16 * ((8 * bands + 16 * each) * (quads | 1) + bands * (16 * each + 17))
             }
@@ -215,6 +238,9 @@ impl Form {
     pub fn workgroups(self, queries: u32) -> u32 {
         match self {
             Self::Decode => queries,
+            Self::Held { each, sharers, bands, .. } => {
+                queries.div_ceil(32 / sharers * each * bands)
+            }
             Self::Cooperative { bands, .. }
             | Self::Resident { bands, .. }
             | Self::ResidentGradient { bands } => queries.div_ceil(16 * bands),
@@ -240,6 +266,9 @@ impl fmt::Display for Form {
             Self::Resident { bands, slices, keys } => {
                 write!(f, "resident{bands}x{slices}-keys{keys}")
             }
+            Self::Held { each, sharers, bands, slices, keys } => {
+                write!(f, "held{each}by{sharers}-bands{bands}x{slices}-keys{keys}")
+            }
             Self::ResidentGradient { bands } => write!(f, "resident{bands}"),
             Self::Gradient { bands, each } => write!(f, "own{}-others{}", 4 * bands, 16 * each),
             Self::Prefill { bands, keys_each } => {
@@ -253,6 +282,7 @@ pub(super) fn wgsl(
     vars: Vars,
     program: &Program,
     attention: &Attention,
+    fetched: &[String],
     features: Features,
 ) -> String {
     let Attention { operands: [query, key, value], mask, args, quads, form, role } = *attention;
@@ -263,6 +293,10 @@ pub(super) fn wgsl(
         .set("KEY_COUNT", args + 2)
         .set("QUERY", query.binding)
         .set_each(["KEY", "VALUE"], [key.binding, value.binding])
+        .set_each(
+            ["FETCHED_KEY", "FETCHED_VALUE"],
+            [key, value].map(|it| &fetched[usize::from(it.binding)]),
+        )
         .set("QUERY_ORIGIN", query.origin.wgsl("head"))
         .set_each(
             ["KEY_ORIGIN", "VALUE_ORIGIN"],
@@ -333,6 +367,11 @@ pub(super) fn wgsl(
                 .set_each(["QUADS_EACH", "KEY_QUADS_EACH"], [quads / 2 / shares, keys / 8 / shares])
                 .set("FETCHES", (keys * quads).div_ceil(32 * bands * shares))
                 .render(wgsl::attention::COOPERATIVE),
+            Form::Held { each, sharers, bands, slices, keys } => vars
+                .set_each(["THREADS", "BANDS", "SLICES"], [32 * bands * slices, bands, slices])
+                .set_each(["EACH", "SHARERS", "SHARE_QUADS"], [each, sharers, quads / sharers])
+                .set_each(["KEY_QUADS", "FETCHES"], [keys / 4, (keys * quads).div_ceil(32 * bands)])
+                .render(wgsl::attention::HELD),
             Form::Prefill { bands, keys_each } => vars
                 .set("THREADS", 16 * bands)
                 .set("BANDS", bands)

@@ -175,7 +175,9 @@ impl Body {
                         vars.set("WIDE", program().width == Width::Quad).set("FETCHED", quad),
                     )
             }
-            Self::Attention(attention) => attention::wgsl(vars, program(), attention, features),
+            Self::Attention(attention) => {
+                attention::wgsl(vars, program(), attention, quads, features)
+            }
         }
     }
 }

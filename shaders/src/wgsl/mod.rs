@@ -28,6 +28,7 @@ templates! {
         COOPERATIVE: "cooperative",
         DECODE: "decode",
         GRADIENT: "gradient",
+        HELD: "held",
         JOIN: "join",
         PREFILL: "prefill",
         RESIDENT: "resident",

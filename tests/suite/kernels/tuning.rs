@@ -93,7 +93,14 @@ fn the_dense_tile_in_every_order() {
 #[test]
 fn every_form_of_attention() {
     let case = Case { queries: 70, size: 16, position: Some(0), ..Case::PLAIN };
-    let forms = ["queries32-keys64", "queries16-keys32", "queries16-keys16", "queries8-keys16"];
+    let forms = [
+        "held2by1-bands1x4-keys4",
+        "held2by1-bands2x2-keys4",
+        "queries32-keys64",
+        "queries16-keys32",
+        "queries16-keys16",
+        "queries8-keys16",
+    ];
     check_variants("attention-f32-4x70x16", &forms, case.checker());
 }
 

@@ -97,6 +97,18 @@ impl Primitive for Attention {
         let mut forms: Vec<_> =
             Form::ranked(queries, size / 4, cx.target.workgroup_bytes(), cooperative).collect();
         forms.retain(|form| subgroups(*form) * 32 <= cx.target.max_threads);
+        if cx.target.has(FastPath::ManyRegisters)
+            && cx.target.has(FastPath::UnrolledLoops)
+            && !Self::takes_positions(queries as usize)
+        {
+            let held = Form::held(size / 4, cx.target.workgroup_bytes());
+            let at = if queries > SHORT {
+                forms.partition_point(|it| it.is_cooperative())
+            } else {
+                forms.len()
+            };
+            forms.splice(at..at, held);
+        }
         prefer_small_tiles_if_short(&mut forms, queries, size);
         // Forms that would leave many cores idle come last, with the most workgroups first.
         let idle = |form: &Form| cx.target.profile.shortfall(batch * form.workgroups(queries));

@@ -33,12 +33,20 @@ fn query_quad(origin: vec4u, query: u32, quad: u32) -> vec4f {
     return unscaled_query_quad(origin, query, quad) * scale();
 }
 
+fn fetch_key(origin: vec4u, key: u32, quad: u32) -> $FETCHED_KEY {
+    return fetch4_$KEY((origin.y + min(key, args.a$KEY_COUNT - 1u) * args.key_stride) / 4u + quad);
+}
+
+fn fetch_value(origin: vec4u, key: u32, quad: u32) -> $FETCHED_VALUE {
+    return fetch4_$VALUE((origin.z + min(key, args.a$KEY_COUNT - 1u) * args.value_stride) / 4u + quad);
+}
+
 fn key_quad(origin: vec4u, key: u32, quad: u32) -> vec4f {
-    return load4_$KEY(origin.y + min(key, args.a$KEY_COUNT - 1u) * args.key_stride + 4u * quad);
+    return widen_$KEY(fetch_key(origin, key, quad));
 }
 
 fn value_quad(origin: vec4u, key: u32, quad: u32) -> vec4f {
-    return load4_$VALUE(origin.z + min(key, args.a$KEY_COUNT - 1u) * args.value_stride + 4u * quad);
+    return widen_$VALUE(fetch_value(origin, key, quad));
 }
 
 // How many keys a query may see, before the mask.
