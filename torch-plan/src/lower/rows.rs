@@ -5,6 +5,7 @@ use torch_shaders::{Body, RowTraversal, RowsParams, THREADS, Width};
 use super::{Builder, Context, LARGE_WORK, Launch, Step};
 use crate::error::Result;
 use crate::ir::{Edge, Link, ReduceShape};
+use crate::prims::Op;
 
 /// The elements or quads of a row that a thread keeps in registers, unless the work is large.
 const ITEMS: u32 = 4;
@@ -16,8 +17,11 @@ pub(crate) fn lower(cx: Context, shape: ReduceShape) -> Result<Step> {
     let mut builder = Builder::new(cx);
     builder.cols = (shape.inner == 1).then_some(shape.cols);
     builder.has_rows = true;
-    builder.add_program(cx.group, width(shape));
-    Ok(launch(builder, shape, width(shape), 1)?.into())
+    // A norm's rows never grow, and a thread can keep a long one in its registers only as quads.
+    let is_norm = matches!(cx.trace.node(cx.group.anchor).op, Op::Standardise(_));
+    let width = if is_norm && shape.cols > ITEMS * THREADS { widest(shape) } else { width(shape) };
+    builder.add_program(cx.group, width);
+    Ok(launch(builder, shape, width, 1)?.into())
 }
 
 /// The shape of a reduction that stayed in another kernel, read from a view that spreads its result.
@@ -41,9 +45,11 @@ pub(super) fn spread_shape(cx: Context) -> ReduceShape {
 }
 
 pub(crate) fn width(shape: ReduceShape) -> Width {
-    let quads =
-        shape.inner == 1 && shape.cols.is_multiple_of(4) && shape.rows() * shape.cols >= LARGE_WORK;
-    if quads { Width::Quad } else { Width::Scalar }
+    if shape.rows() * shape.cols >= LARGE_WORK { widest(shape) } else { Width::Scalar }
+}
+
+fn widest(shape: ReduceShape) -> Width {
+    if shape.inner == 1 && shape.cols.is_multiple_of(4) { Width::Quad } else { Width::Scalar }
 }
 
 pub(crate) fn launch(
