@@ -39,6 +39,8 @@ struct Layer {
     qkv_proj: Vec<Projection>,
     /// The norms of each query's head and each key's, in a family that has them.
     qk_norms: Option<[Id; 2]>,
+    /// Those norms' weights with a row for each head, once they are loaded. The values' rows are never used.
+    head_weights: Option<Tensor>,
     o_proj: Projection,
     ffn_norm: Id,
     /// The gate and the up projection. Where they are one matrix, their rows alternate.
@@ -106,6 +108,7 @@ impl Network {
                     ]),
                     false => None,
                 },
+                head_weights: None,
                 o_proj: one(&mut plan, queries, "attn_output", parts.o_bias)?,
                 ffn_norm: plan.vector(at, "ffn_norm", width, Pairing::NONE)?,
                 gate_up_proj: plan.projections(
@@ -162,6 +165,13 @@ impl Network {
     pub(crate) fn finish(&mut self) -> torch::Result<()> {
         let plain = torch::tensor(&self.config.rotary.frequencies(self.head), [self.head / 2]);
         self.frequencies = Some(escape!(self.divisors.map_or(plain, |id| plain / self.vector(id))));
+        let counts = [self.config.heads, 2 * self.config.kv_heads];
+        for at in 0..self.layers.len() {
+            let Some(norms) = self.layers[at].qk_norms else { continue };
+            let rows =
+                [0, 1].map(|it| lift!(self.vector(norms[it])).expand([counts[it], self.head]));
+            self.layers[at].head_weights = Some(escape!(torch::cat(&rows, 0)));
+        }
         if !self.suppressed.is_empty() {
             let mut mask = vec![false; self.vocabulary];
             let known = self.suppressed.iter().filter(|&&id| (id as usize) < self.vocabulary);
@@ -205,26 +215,25 @@ impl Network {
         let own = self
             .project(x, projection)
             .unflatten(1, [projection.rows.len() / self.head, self.head]);
+        let (first, turning) =
+            (projection.rows.start / self.head, self.config.heads + self.config.kv_heads);
+        if first >= turning {
+            return own;
+        }
         let heads = own.scope().arange(own.size(1)).unsqueeze(1).expand(own.shape());
-        // Whether each element's head comes before the one with this number.
-        let is_before = |end: usize| {
-            let count = end.saturating_sub(projection.rows.start / self.head);
-            heads.lt(count)
-        };
-        let mut turned = match layer.qk_norms {
+        let mut turned = match &layer.head_weights {
             None => own.rotary_embedding(0, rotary),
-            Some(norms) => {
-                // A rotation is linear, so the norm's divisor can come last. The rotation then joins the product's kernel.
-                let [queries, keys] =
-                    norms.map(|id| (own * self.vector(id)).rotary_embedding(0, rotary));
-                is_before(self.config.heads).where_cond(queries, keys)
+            Some(weights) => {
+                // A rotation is linear, so the norm's divisor can come last. One kernel then does both.
+                let weights = own.scope().lift(weights).narrow(0, first, own.size(1));
+                (own * weights).rotary_embedding(0, rotary)
                     * (own.square().mean_dim(2, true) + self.config.eps).rsqrt()
             }
         };
         if self.config.rotary.magnitude != 1.0 {
             turned *= self.config.rotary.magnitude;
         }
-        is_before(self.config.heads + self.config.kv_heads).where_cond(turned, own)
+        heads.lt(turning - first).where_cond(turned, own)
     }
 
     fn gated<'s>(&self, x: Input<'s>, gate_up_proj: &[Projection]) -> Temp<'s> {
