@@ -44,7 +44,11 @@ impl Gemm {
     pub(crate) fn lower(&self, cx: Context) -> Result<Step> {
         // An image has pixels enough to fill tiles of few channels, and its sums are too short for teams.
         let is_image = self.has_channels && self.sizes.n >= 1024;
-        if self.sizes.m <= matvec::MAX_ROWS && !is_image {
+        // Teams cannot split their sums, so a few very long ones would leave most cores idle.
+        let MatmulParams { batch, m, n, k } = self.sizes;
+        let is_deep =
+            k >= 1 << 14 && batch * n <= 256 && self.matrices[1].elements == Elements::Plain;
+        if m <= matvec::MAX_ROWS && !is_image && !(is_deep && m * n >= 32) {
             matvec::lower(self, cx)
         } else {
             tiled::lower(self, cx)
