@@ -45,14 +45,16 @@ pub(crate) fn wgsl(parts: &[Bundled], quads: &[String]) -> String {
         let declared = text.lines().filter_map(declared_name).chain(["workgroup_index"]);
         let mut names: HashMap<_, _> =
             declared.map(|name| (name.to_owned(), format!("{name}_of{number}"))).collect();
-        if number > 0 && kernel.body.has_memory_of(&parts[0].kernel.body) {
+        let owner = owner_of_memory(parts, number);
+        if owner != number {
             let (variables, rest): (Vec<_>, Vec<_>) =
                 text.split_inclusive('\n').partition(|line| line.starts_with("var<workgroup>"));
             let shared = variables.into_iter().filter_map(declared_name);
-            names.extend(shared.map(|name| (name.to_owned(), format!("{name}_of0"))));
+            names.extend(shared.map(|name| (name.to_owned(), format!("{name}_of{owner}"))));
             text = rest.concat();
         }
         for (own, shared) in bindings.iter().enumerate() {
+            names.insert(format!("page{own}_0"), format!("page{shared}_0"));
             names.extend(
                 ACCESSORS.map(|name| (format!("{name}_{own}"), format!("{name}_{shared}"))),
             );
@@ -86,6 +88,13 @@ pub(crate) fn wgsl(parts: &[Bundled], quads: &[String]) -> String {
          let workgroup = workgroup_index(workgroup_id, num_workgroups);\n    {calls}{{}}\n}}\n",
         parts[0].kernel.body.threads()
     )
+}
+
+/// The part whose workgroup memory the part `at` uses.
+pub(crate) fn owner_of_memory(parts: &[Bundled], at: usize) -> usize {
+    let body = |at: usize| &parts[at].kernel.body;
+    let alike = (0..parts.len()).filter(|&other| body(other).has_memory_like(body(at)));
+    alike.max_by_key(|&other| body(other).tile_bytes()).unwrap_or(at)
 }
 
 /// The source with `main` as a plain function, and the built-in value and the type of each of its parameters.

@@ -18,7 +18,7 @@ use crate::wgsl;
 /// the kernel's program on its results.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Template {
-    wgsl: &'static str,
+    pub(crate) wgsl: &'static str,
     vars: Vars,
     pub(crate) params: Vec<&'static str>,
     pub(crate) quads: Vec<u8>,
@@ -26,13 +26,15 @@ pub struct Template {
     pub(crate) batch: Option<u32>,
     /// The workgroup memory of a body that runs on matrix units.
     pub(crate) cooperative_bytes: Option<u32>,
+    /// The threads in a workgroup, for a body on matrix units.
+    pub(crate) threads: Option<u32>,
 }
 
 impl Template {
     /// A body from one of the [templates](crate::wgsl). Other `vars` make another pipeline.
     pub fn new(wgsl: &'static str, vars: Vars) -> Self {
         let (params, quads) = (Vec::new(), Vec::new());
-        Self { wgsl, vars, params, quads, batch: None, cooperative_bytes: None }
+        Self { wgsl, vars, params, quads, batch: None, cooperative_bytes: None, threads: None }
     }
 
     /// Names the first argument words, which the body reads as `args.NAME`.
@@ -55,7 +57,12 @@ impl Template {
     /// Says that the body uses cooperative matrices, in this many subgroups and with this much workgroup memory.
     pub fn on_matrix_units(self, subgroups: u32, workgroup_bytes: u32) -> Self {
         let vars = self.vars.set("THREADS", 32 * subgroups);
-        Self { vars, cooperative_bytes: Some(workgroup_bytes), ..self }
+        Self {
+            vars,
+            cooperative_bytes: Some(workgroup_bytes),
+            threads: Some(32 * subgroups),
+            ..self
+        }
     }
 
     /// The body's WGSL. Its own values hide those of `common` that have the same name.

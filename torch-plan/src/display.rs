@@ -85,7 +85,7 @@ fn launch(launch: &Launch) -> String {
             Body::Partials(_) => "partial sums".to_owned(),
             Body::Matvec(_) => "matvec".to_owned(),
             Body::Attention(attention) => format!("attention {}", attention.form),
-            Body::Bundle(parts) => format!("{} products", parts.len()),
+            Body::Bundle(parts) => format!("{} kernels", parts.len()),
             Body::Linear(_) => "rows by a weight in packets".to_owned(),
             Body::CooperativeLinear(_) => "a product of few rows on matrix units".to_owned(),
             Body::Template(_) => "a kernel of its own".to_owned(),

@@ -61,8 +61,7 @@ impl Plan {
             let unchanged = |old: &&Self| {
                 group.nodes.iter().all(|&id| old.geometry.has_sizes_of(id, &trace.geometry, id))
             };
-            let cx =
-                Context { group, schedule: &schedule, trace, target, choices, joint_columns: None };
+            let cx = Context::new(group, &schedule, trace, target, choices);
             steps.push(if let Some(old) = previous.filter(unchanged) {
                 old.steps[at].clone()
             } else if let Some(original) = repeats.original_of(at) {
@@ -144,10 +143,7 @@ impl Plan {
     pub fn step_for(&self, at: usize, trace: &Trace, target: &Target) -> Result<Step> {
         let (schedule, choices) = (&*self.schedule, &Choices::default());
         let group = &schedule.groups[at];
-        trace.lower(
-            group.anchor,
-            Context { group, schedule, trace, target, choices, joint_columns: None },
-        )
+        trace.lower(group.anchor, Context::new(group, schedule, trace, target, choices))
     }
 
     /// The arithmetic of the step `at`, and the size of what it reads and writes.
@@ -157,6 +153,7 @@ impl Plan {
             step.launches.iter().flat_map(|launch| &launch.places).map(|place| match place {
                 Place::Slot(slot) => trace.bytes(self.schedule.slots[*slot as usize].node),
                 Place::Scratch => step.scratch_bytes,
+                Place::PartOfScratch { bytes, .. } => u64::from(*bytes),
                 Place::Faults => 0,
             });
         (self.schedule.groups[at].nodes.iter().map(|&id| trace.flops(id)).sum(), bytes.sum())
@@ -209,7 +206,7 @@ impl Plan {
     pub fn lease(&self, step: usize, place: Place) -> usize {
         match place {
             Place::Slot(slot) => slot as usize,
-            Place::Scratch => self.schedule.slots.len() + step,
+            Place::Scratch | Place::PartOfScratch { .. } => self.schedule.slots.len() + step,
             Place::Faults => unreachable!("the table of faults is not in the arena"),
         }
     }

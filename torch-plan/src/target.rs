@@ -104,6 +104,11 @@ impl Target {
         dtype == DType::F16 && self.has(FastPath::MatrixUnits)
     }
 
+    /// Whether several kernels can be made into one. FXC's compile time grows with the length of a kernel.
+    pub(crate) fn can_share_dispatches(&self) -> bool {
+        self.has(FastPath::UnrolledLoops) && !self.emulates_matrix_units
+    }
+
     #[inline]
     pub fn has(&self, path: FastPath) -> bool {
         self.fast_paths.has(path)

@@ -57,7 +57,7 @@ pub enum Body {
     Template(Template),
     /// Attention, with a program of quads as its epilogue. Takes [`AttentionParams`].
     Attention(Attention),
-    /// Independent products, which have their own programs.
+    /// Independent products or convolutions, which have their own programs.
     Bundle(Vec<Bundled>),
 }
 
@@ -103,26 +103,38 @@ impl Body {
             Self::CooperativeLinear(linear) => linear.workgroup_bytes(),
             Self::Matvec(_) => 16 * THREADS,
             Self::Bundle(parts) => {
-                let others = parts[1..].iter().map(|part| &part.kernel.body);
-                let apart = others.filter(|body| !body.has_memory_of(&parts[0].kernel.body));
-                apart.map(Self::tile_bytes).sum::<u32>() + parts[0].kernel.body.tile_bytes()
+                let owners =
+                    (0..parts.len()).filter(|&at| bundle::owner_of_memory(parts, at) == at);
+                owners.map(|at| parts[at].kernel.body.tile_bytes()).sum()
             }
             _ => 0,
         }
     }
 
-    /// Whether two bodies declare the same workgroup memory, so that in a bundle they can share it.
-    pub(crate) fn has_memory_of(&self, other: &Self) -> bool {
-        let stages = |body: &Self| match body {
-            Self::Matmul { operands, tile, .. } => Some((*tile, operands.map(|it| it.along_k))),
-            _ => None,
-        };
-        stages(self).is_some() && stages(self) == stages(other)
+    /// Whether two bodies with as many threads declare the same workgroup memory, but for the length of one array. In a
+    /// bundle, both can then use that of the larger.
+    pub(crate) fn has_memory_like(&self, other: &Self) -> bool {
+        match (self, other) {
+            (
+                Self::Matmul { operands, tile, .. },
+                Self::Matmul { operands: theirs, tile: their_tile, .. },
+            ) => {
+                [tile.unit, their_tile.unit] == [Unit::Thread; 2]
+                    || (tile, operands.map(|it| it.along_k))
+                        == (their_tile, theirs.map(|it| it.along_k))
+            }
+            (Self::Template(own), Self::Template(theirs)) => own.wgsl == theirs.wgsl,
+            _ => false,
+        }
     }
 
-    /// The threads in a product's workgroup.
+    /// The threads in the workgroup of a body that can be in a bundle.
     pub fn threads(&self) -> u32 {
-        if let Self::Matmul { tile, .. } = self { tile.threads() } else { THREADS }
+        match self {
+            Self::Matmul { tile, .. } => tile.threads(),
+            Self::Template(template) => template.threads.unwrap_or(THREADS),
+            _ => THREADS,
+        }
     }
 
     /// Whether the body runs on matrix units.

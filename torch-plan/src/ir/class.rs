@@ -1,5 +1,7 @@
 //! All that the passes know of a primitive.
 
+use crate::prims::Method;
+
 /// How a node gets its memory, and what may share its kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Class {
@@ -27,7 +29,7 @@ pub enum Class {
     ResultOf,
 }
 
-/// Whether a kernel could share its dispatch with others that have the same first operand.
+/// Whether a kernel could share its dispatch with others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Sharing {
     Never,
@@ -35,6 +37,8 @@ pub enum Sharing {
     Leads,
     /// A small matmul with the same input as an earlier small one, as K after Q. It may join that dispatch.
     Follows,
+    /// A small convolution, which may join the dispatch of any other that has the same method.
+    Branch(Method),
 }
 
 /// What fusion needs to know of a reduction.

@@ -1,28 +1,115 @@
-//! Lowers independent small products, which share a dispatch where their kernels can.
+//! Lowers independent small products and convolutions, which share a dispatch where their kernels can.
+
+use std::cmp::Reverse;
 
 use torch_shaders::{ArgSpace, Body, Bundled, KernelSpec, LAST_ARGS};
 
-use super::{Code, Context, Launch, RunTimeArgs, Step};
+use super::{Code, Context, Launch, Place, RunTimeArgs, Step};
 use crate::error::Result;
-use crate::{FastPath, FastPaths, PORTABLE_WORKGROUP_BYTES, Target};
+use crate::{ALIGNMENT, Choices, FastPath, FastPaths, PORTABLE_WORKGROUP_BYTES, Target};
 
-/// Each of the group's parts is a product with its epilogue.
-pub(crate) fn lower(cx: Context, rows: u32) -> Result<Step> {
-    // FXC's compile time grows with the length of a kernel.
-    let can_share = cx.target.has(FastPath::UnrolledLoops) && !cx.target.emulates_matrix_units;
+/// How much of its dispatch a kernel has.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Share {
+    Whole,
+    /// It is one of some products of one input, which have this many columns in all.
+    Columns(u32),
+    /// It has these cores, and its workgroups need as many threads as the others', once that number is known.
+    Cores {
+        cores: u32,
+        threads: Option<u32>,
+    },
+}
+
+impl Share {
+    pub(crate) fn columns(self) -> Option<u32> {
+        if let Self::Columns(columns) = self { Some(columns) } else { None }
+    }
+
+    /// Keeps the variants whose workgroups are of the size that the dispatch has, if there are any.
+    pub(crate) fn keep_fitting<T>(self, variants: &mut Vec<T>, threads_of: impl Fn(&T) -> u32) {
+        if let Self::Cores { threads: Some(threads), .. } = self
+            && variants.iter().any(|it| threads_of(it) == threads)
+        {
+            variants.retain(|it| threads_of(it) == threads);
+        }
+    }
+}
+
+/// Each of the group's parts is a product of the same input, with its epilogue.
+pub(crate) fn products(cx: Context, rows: u32) -> Result<Step> {
+    if !cx.target.can_share_dispatches() {
+        return apart(cx);
+    }
     let results = cx.group.parts().iter().map(|part| cx.trace.geometry.extent(part.anchor).numel);
-    let cx = Context { joint_columns: can_share.then(|| results.sum::<u32>() / rows), ..cx };
-    let steps =
-        cx.group.parts().iter().map(|group| cx.trace.lower(group.anchor, Context { group, ..cx }));
-    let steps = steps.collect::<Result<Vec<_>>>()?;
-    let scratch_bytes = steps.iter().map(|step| step.scratch_bytes).max().unwrap_or(0);
+    let mut step = apart(Context { sharing: Share::Columns(results.sum::<u32>() / rows), ..cx })?;
+    if let Some(one) = as_one(&step.launches, cx.target) {
+        step.launches = vec![one];
+    }
+    Ok(step)
+}
+
+/// Each of the group's parts is a convolution with its epilogue. Either all of them pack their weights, or none does.
+pub(crate) fn branches(cx: Context) -> Result<Step> {
+    let flops = |part: &&crate::Group| cx.trace.flops(part.anchor);
+    let mut parts: Vec<_> = cx.group.parts().iter().collect();
+    // The longest workgroups start first.
+    parts.sort_by_key(|part| Reverse(flops(part)));
+    let (all, cores) = (parts.iter().map(flops).sum::<u64>(), cx.target.profile.cores);
+    // A timing of the dispatch would say little of one part.
+    let (untuned, mut threads, mut steps) = (Choices::default(), None, Vec::new());
+    for group in parts {
+        let cores = (u64::from(cores) * flops(&group)).div_ceil(all) as u32;
+        let sharing = Share::Cores { cores, threads };
+        let step =
+            cx.trace.lower(group.anchor, Context { group, sharing, choices: &untuned, ..cx })?;
+        threads = threads.or(step.launches.last().and_then(threads_of));
+        steps.push(step);
+    }
+    let (mut together, apart) = (in_turn(steps, cx.target), apart(cx)?);
+    let first = together.launches.len() - cx.group.parts().len();
+    let Some(one) = as_one(&together.launches[first..], cx.target) else { return Ok(apart) };
+    // A product alone may split its long sums, which fills the GPU better than a few neighbours do.
+    if apart.launches.len() > together.launches.len() && one.workgroups < cores * 3 / 4 {
+        return Ok(apart);
+    }
+    together.launches.splice(first.., [one]);
+    Ok(together)
+}
+
+fn threads_of(launch: &Launch) -> Option<u32> {
+    if let Code::Generated(kernel) = &launch.kernel { Some(kernel.body.threads()) } else { None }
+}
+
+/// The group's parts, one after another.
+fn apart(cx: Context) -> Result<Step> {
+    let lower = |group: &crate::Group| cx.trace.lower(group.anchor, Context { group, ..cx });
+    Ok(in_turn(cx.group.parts().iter().map(lower).collect::<Result<_>>()?, cx.target))
+}
+
+/// Several steps as one. Their packed weights lie side by side, and one launch packs them all, so that they can be kept.
+fn in_turn(steps: Vec<Step>, target: &Target) -> Step {
+    let (mut packings, mut launches, mut scratch_bytes) = (Vec::new(), Vec::new(), 0);
     let trial = steps[0].trial.clone();
-    let launches: Vec<_> = steps.into_iter().flat_map(|step| step.launches).collect();
-    let shared = if can_share && scratch_bytes == 0 { as_one(&launches, cx.target) } else { None };
-    Ok(Step { launches: shared.map_or(launches, |one| vec![one]), scratch_bytes, trial })
+    for mut step in steps {
+        if step.launches[0].is_packing {
+            let bytes = step.scratch_bytes.next_multiple_of(ALIGNMENT);
+            let own = Place::PartOfScratch { offset: scratch_bytes as u32, bytes: bytes as u32 };
+            let places = step.launches.iter_mut().flat_map(|launch| &mut launch.places);
+            places.filter(|place| **place == Place::Scratch).for_each(|place| *place = own);
+            packings.push(Launch { is_packing: false, ..step.launches.remove(0) });
+            scratch_bytes += bytes;
+        } else {
+            scratch_bytes = scratch_bytes.max(step.scratch_bytes);
+        }
+        launches.extend(step.launches);
+    }
+    let packings = as_one(&packings, target).map_or(packings, |one| vec![one.packing()]);
+    Step { launches: [packings, launches].concat(), scratch_bytes, trial }
 }
 
 fn as_one(launches: &[Launch], target: &Target) -> Option<Launch> {
+    launches.first()?;
     let (mut parts, mut bindings) = (Vec::new(), Vec::new());
     let (mut args, mut run_time_args) = (Vec::new(), Vec::new());
     let mut places = smallvec::SmallVec::new();
@@ -48,7 +135,9 @@ fn as_one(launches: &[Launch], target: &Target) -> Option<Launch> {
 
     let (threads, mut features) = (parts[0].kernel.body.threads(), parts[0].kernel.features);
     features.reciprocals = parts.iter().any(|it| it.kernel.features.reciprocals);
-    let is_possible = parts.iter().all(|it| it.kernel.body.threads() == threads);
+    let pages: u32 = bindings.iter().map(|it| it.pages()).sum();
+    let is_possible =
+        parts.iter().all(|it| it.kernel.body.threads() == threads) && pages <= target.max_bindings;
     let body = Body::Bundle(parts);
     let immediate =
         target.has(FastPath::Immediates) && args.len() * 4 <= target.max_immediate_bytes as usize;

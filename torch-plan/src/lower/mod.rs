@@ -15,6 +15,7 @@ use smallvec::SmallVec;
 use torch_shaders::{ArgSpace, KernelSpec, Level};
 
 pub(crate) use self::builder::Builder;
+pub(crate) use self::bundle::Share;
 use crate::error::Result;
 use crate::ir::{NodeId, Shader, Trace};
 use crate::passes::{Group, SlotId};
@@ -63,6 +64,11 @@ pub enum Code {
 pub enum Place {
     Slot(SlotId),
     Scratch,
+    /// The scratch of one of several kernels that share a step.
+    PartOfScratch {
+        offset: u32,
+        bytes: u32,
+    },
     /// The table that faults are raised in.
     Faults,
 }
@@ -219,11 +225,28 @@ pub(crate) struct Context<'a> {
     pub(crate) trace: &'a Trace,
     pub(crate) target: &'a Target,
     pub(crate) choices: &'a Choices,
-    /// If the group is a product that is to share its dispatch, the columns of all those products.
-    pub(crate) joint_columns: Option<u32>,
+    pub(crate) sharing: Share,
 }
 
-impl Context<'_> {
+impl<'a> Context<'a> {
+    pub(crate) fn new(
+        group: &'a Group,
+        schedule: &'a Schedule,
+        trace: &'a Trace,
+        target: &'a Target,
+        choices: &'a Choices,
+    ) -> Self {
+        Self { group, schedule, trace, target, choices, sharing: Share::Whole }
+    }
+
+    /// The cores that the group's kernel is to fill.
+    pub(crate) fn cores(self) -> u32 {
+        if let Share::Cores { cores, .. } = self.sharing {
+            cores
+        } else {
+            self.target.profile.cores
+        }
+    }
     fn place_of(self, id: NodeId) -> Place {
         Place::Slot(self.schedule.slot_of[id as usize].expect("what is bound has a slot"))
     }

@@ -9,8 +9,10 @@ use crate::ir::{Class, Node, NodeId, Rows, Sharing};
 /// Each reduction in a prologue takes workgroup memory, and a product leaves room for this many.
 const PROLOGUE_REDUCTIONS: usize = 4;
 const BUNDLE_PARTS: usize = 16;
-/// The most products that share a kernel: as many as attention has projections.
+/// The most products or convolutions that share a kernel: as many as attention has projections.
 const PRODUCT_PARTS: usize = 3;
+/// A convolution joins one of this many before it.
+const RECENT_BRANCHES: usize = 16;
 
 /// Takes groups in the order of their steps, and gives fewer groups that are in order too.
 pub(super) fn combine(
@@ -80,29 +82,33 @@ impl Combiner<'_> {
             && self.waiting(producer).eq([product])
     }
 
-    /// Makes one kernel of small products of the same input, where the later ones wait for nothing after the first.
+    /// Makes one kernel of small products of the same input, or of small convolutions, where the later ones wait for
+    /// nothing after the first.
     fn join_products(&self, groups: Vec<Group>) -> Vec<Group> {
         // For each node, how many groups must run before it. For each input, the group of its latest product.
         let (mut ready_after, mut latest) =
             (vec![0; self.nodes.len()], vec![None; self.nodes.len()]);
         let mut joined: Vec<Group> = Vec::with_capacity(groups.len());
+        let mut branches: Vec<(usize, Sharing)> = Vec::new();
         for group in groups {
             let sharing = match self.class(group.anchor) {
                 Class::Epilogue { sharing, .. } if group.parts().len() == 1 => sharing,
                 _ => Sharing::Never,
             };
-            let input = (sharing != Sharing::Never)
+            let input = matches!(sharing, Sharing::Leads | Sharing::Follows)
                 .then(|| self.nodes[group.anchor as usize].operand(0) as usize);
-            let is_ready =
-                |&at: &usize| group.nodes.iter().all(|&id| ready_after[id as usize] <= at);
-            let earlier = input
-                .filter(|_| sharing == Sharing::Follows)
-                .and_then(|input| latest[input])
-                .filter(is_ready);
-            let has_room = |&at: &usize| joined[at].parts().len() < PRODUCT_PARTS;
-            let both = earlier
-                .filter(has_room)
-                .and_then(|at| Some((at, self.joined(&joined[at], &group)?)));
+            let leader = input.filter(|_| sharing == Sharing::Follows).and_then(|it| latest[it]);
+            let recent = &branches[branches.len().saturating_sub(RECENT_BRANCHES)..];
+            let alike = recent.iter().filter(|it| it.1 == sharing).map(|it| it.0);
+            let can_take_it = |&at: &usize| {
+                joined[at].parts().len() < PRODUCT_PARTS
+                    && group.nodes.iter().all(|&id| ready_after[id as usize] <= at)
+            };
+            let mut earlier = leader.into_iter().chain(alike).filter(can_take_it);
+            let both = earlier.find_map(|at| Some((at, self.joined(&joined[at], &group)?)));
+            if both.is_none() && matches!(sharing, Sharing::Branch(_)) {
+                branches.push((joined.len(), sharing));
+            }
             let at = both.as_ref().map_or(joined.len(), |&(at, _)| at);
             for next in self.waiting(&group) {
                 ready_after[next as usize] = ready_after[next as usize].max(at + 1);

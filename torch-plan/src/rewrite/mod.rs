@@ -37,6 +37,7 @@ rules! {
     permuted_results if Map,
     paired_results if Matmul,
     shared_input if Matmul,
+    parallel_convs if Conv,
 }
 
 /// A set of rules.

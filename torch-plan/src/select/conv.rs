@@ -15,7 +15,7 @@ pub(super) fn select(graph: &mut Graph, id: NodeId, conv: Conv) -> Option<Value>
     let (name, ranked) = conv.methods(shapes, operands.len(), dtype, graph.target);
     let method = graph.choose(name, &ranked);
     if method != ranked[0] {
-        graph.set_prim(id, Conv { method: Some(method), ..conv });
+        graph.set_prim(id, Conv { method: Some(method), is_branch: false, ..conv });
     }
     None
 }
@@ -36,7 +36,7 @@ fn by_rows(graph: &mut Graph, id: NodeId, conv: Conv) -> Option<Value> {
         .then_some(())?;
 
     let weight = graph.reshape(weight.view(|it| it.permute(&[2, 0, 1, 3])), flat);
-    let sums = graph.push(conv, dtype, sums, &[images, weight]);
+    let sums = graph.push(Conv { is_branch: false, ..conv }, dtype, sums, &[images, weight]);
     let own = |row: usize| sums.narrow(1, row * outputs, outputs).narrow(2, row, shape[2]);
     Some(graph.combine(ReduceOp::Sum, &(0..rows).map(own).collect::<Vec<_>>(), DType::F32))
 }

@@ -23,6 +23,7 @@ const EXAMPLES: &[Example] = &[
     attention,
     attention_gradient,
     blocks,
+    branches,
     check,
     conv,
     custom,
@@ -250,6 +251,14 @@ fn pooled_layers(graph: &mut Graph, size: usize, form: usize) -> Value {
     let product = graph.matmul(sums.t(), first);
     let hidden = graph.map(MapOp::Tanh, &[product]);
     graph.matmul(hidden, second)
+}
+
+fn branches(graph: &mut Graph, size: usize, form: usize) -> Value {
+    let x = graph.input([1, 70, 8 + size / 4, 36 + form]);
+    let [a, b, c] = [70, 40, 130].map(|outputs| graph.conv(x, outputs, 1 + form / 4, 1));
+    graph.output(a);
+    graph.output(b);
+    c
 }
 
 fn recurrent(graph: &mut Graph, size: usize, form: usize) -> Value {

@@ -106,6 +106,15 @@ fn example(rule: &str, graph: &mut Graph) -> Value {
             let [queries, keys] = weights.map(|weight| graph.matmul(x, weight));
             graph.matmul(queries, keys.t())
         }
+        "parallel_convs" => {
+            let image = graph.input([1, 96, 8, 8]);
+            let branch = |graph: &mut Graph| {
+                let first = graph.conv(image, 96, 1, 1);
+                graph.conv(first, 96, 2, 1)
+            };
+            let branches = [branch(graph), branch(graph)];
+            graph.cat(&branches, 1)
+        }
         _ => panic!("{rule} has no example"),
     }
 }

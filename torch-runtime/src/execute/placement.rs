@@ -212,7 +212,7 @@ impl Placement {
         for &place in &launch.places {
             let own = match place {
                 Place::Slot(slot) => self.blocks[slot as usize].as_ref(),
-                Place::Scratch => None,
+                Place::Scratch | Place::PartOfScratch { .. } => None,
                 Place::Faults => {
                     let table = &self.checks.as_ref().expect("a run with checks has entries").table;
                     let buffer = &table.transfer.buffer;
@@ -228,6 +228,10 @@ impl Placement {
                     let (spot, bytes) = plan.spot(step, place);
                     (&scratch.arena[spot.buffer as usize], spot.offset, bytes)
                 });
+            let (start, bytes) = match place {
+                Place::PartOfScratch { offset, bytes } => (start + u64::from(offset), bytes.into()),
+                _ => (start, bytes),
+            };
             let mut at = 0;
             while at < bytes {
                 pages.push(Page::of(block, start + at, self.page_bytes.min(bytes - at)));

@@ -40,10 +40,10 @@ pub(super) fn lower(node: Instance<Conv>, problem: &Problem, cx: Context) -> Res
     let stage = Stage::of(problem).expect("it suits");
     let chunks = parts(node).map(|position| stage.chunks(axes(node, position)[1].0)).sum::<u32>();
     let mut ranked: Vec<_> = Tiling::all(stage, cx.target).collect();
+    cx.sharing.keep_fitting(&mut ranked, |it| 32 * it.subgroups());
     // The largest tile that has workgroups enough comes first. If none has, the smallest does.
-    let is_short = |it: &Tiling| {
-        100 * u64::from(it.workgroups(stage)) < u64::from(cx.target.profile.cores * it.least)
-    };
+    let is_short =
+        |it: &Tiling| 100 * u64::from(it.workgroups(stage)) < u64::from(cx.cores() * it.least);
     ranked.sort_by_key(|it| is_short(it).then(|| Reverse(it.workgroups(stage))));
     let (tiling, trial) = cx.choices.pick(|| problem.name(node.dtype()), &ranked);
     let Fragments { units, blocks, .. } = tiling.fragments;

@@ -8,7 +8,7 @@ use torch_shaders::DType;
 use super::{Problem, cooperative, direct, small, staged, winograd};
 use crate::{FastPath, Target};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Method {
     Cooperative,
     Winograd,

@@ -16,8 +16,8 @@ pub use self::method::Method;
 use super::matmul::{Elements, Gemm, Matrix};
 use super::{Instance, PadMode, Primitive};
 use crate::error::Result;
-use crate::ir::{Class, Describer, Strides};
-use crate::lower::{Builder, Context, Step, params};
+use crate::ir::{Class, Describer, Sharing, Strides};
+use crate::lower::{Builder, Context, Step, bundle, params};
 use crate::{Shape, Target, product};
 
 /// Operands: the images and the weight, neither of them empty. Each pair is for the height and the width.
@@ -37,6 +37,8 @@ pub struct Conv {
     pub interleave: Interleave,
     /// The kind of kernel, if selection has chosen another than the likeliest.
     pub method: Option<Method>,
+    /// Whether it may share a dispatch with others of that method.
+    pub is_branch: bool,
 }
 
 /// Makes a convolution the phases of a transposed one: each `steps[0] * steps[1]` outputs are one channel of
@@ -72,6 +74,7 @@ impl Conv {
             growth,
             interleave: Interleave::NONE,
             method: None,
+            is_branch: false,
         }
     }
 
@@ -118,20 +121,20 @@ impl Conv {
 }
 
 impl Primitive for Conv {
-    type Structure = ();
+    type Structure = Sharing;
     type Sizes = Self;
 
-    fn describe(&self, node: &mut Describer) -> ((), Self) {
+    fn describe(&self, node: &mut Describer) -> (Sharing, Self) {
         let run = if node.target.has_matrix_units_for(node.dtype) { 8 } else { 4 };
         for position in 0..node.operands() {
             let view = node.layout(position);
             node.in_memory(&[view.unmerged(4).aligned_to(view.offset, run)]);
         }
-        ((), *self)
+        (self.method.filter(|_| self.is_branch).map_or(Sharing::Never, Sharing::Branch), *self)
     }
 
-    fn class((): ()) -> Class {
-        Class::EPILOGUE
+    fn class(sharing: Sharing) -> Class {
+        Class::Epilogue { prologue: false, sharing }
     }
 
     fn flops(node: Instance<Self>) -> u64 {
@@ -140,6 +143,9 @@ impl Primitive for Conv {
     }
 
     fn lower(node: Instance<Self>, cx: Context) -> Result<Step> {
+        if cx.group.parts().len() > 1 {
+            return bundle::branches(cx);
+        }
         let problem = Problem::of(node);
         let is_plain = node.sizes.is_plain(node.trace.node(node.id).operands.len());
         // The weight's copy takes a binding.

@@ -119,7 +119,7 @@ impl Primitive for Matmul {
             .get(1)
             .is_some_and(|part| matches!(trace.node(part.anchor).class(), Class::Epilogue { .. }))
         {
-            return bundle::lower(cx, sizes.m);
+            return bundle::products(cx, sizes.m);
         }
         let right = structure.blocks.map_or(Elements::Plain, Elements::Codes);
         let matrices = [(0, Elements::Plain), (1, right)].map(|(position, elements)| {

@@ -8,8 +8,8 @@ use torch_shaders::{
 use super::Gemm;
 use super::tiling::{Tiling, is_small};
 use crate::error::Result;
-use crate::lower::{Builder, Context, Place, Step};
-use crate::{FastPaths, Trial};
+use crate::lower::{Builder, Context, Place, Share, Step};
+use crate::{FastPaths, Profile, Target, Trial};
 
 pub(super) fn lower(gemm: &Gemm, cx: Context) -> Result<Step> {
     let sizes = gemm.sizes;
@@ -75,10 +75,12 @@ pub(super) fn lower(gemm: &Gemm, cx: Context) -> Result<Step> {
 fn choose(gemm: &Gemm, cx: Context) -> (Tiling, Option<Trial>) {
     let cooperative = cx.target.has_matrix_units_for(gemm.dtype);
     // Products that share a dispatch take one tile, and fill the GPU together.
-    let sizes = MatmulParams { n: cx.joint_columns.unwrap_or(gemm.sizes.n), ..gemm.sizes };
-    let mut ranked = Tiling::ranked(sizes, cooperative, gemm.matrices[1].elements, cx.target);
+    let sizes = MatmulParams { n: cx.sharing.columns().unwrap_or(gemm.sizes.n), ..gemm.sizes };
+    let target = Target { profile: Profile { cores: cx.cores() }, ..*cx.target };
+    let mut ranked = Tiling::ranked(sizes, cooperative, gemm.matrices[1].elements, &target);
     // Scratch takes a binding, which either kernel of a split product may lack.
-    let has_room = cx.pages() < cx.target.max_bindings && cx.joint_columns.is_none();
+    let has_room = cx.pages() < cx.target.max_bindings && cx.sharing == Share::Whole;
     ranked.retain(|tiling| tiling.parts == 1 || has_room);
+    cx.sharing.keep_fitting(&mut ranked, |it| it.tile.threads());
     cx.choices.pick(|| gemm.name(sizes), &ranked)
 }
