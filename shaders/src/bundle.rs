@@ -115,7 +115,7 @@ fn without_attributes(text: &str) -> (String, Vec<(String, String)>) {
 }
 
 fn declared_name(line: &str) -> Option<&str> {
-    let mut rests = ["fn ", "const ", "struct ", "var<workgroup> "]
+    let mut rests = ["fn ", "const ", "struct ", "alias ", "var<private> ", "var<workgroup> "]
         .into_iter()
         .filter_map(|it| line.strip_prefix(it));
     rests.next()?.split(|c| !is_word(c)).next()

@@ -3,8 +3,8 @@
 use crate::binding::Usage;
 use crate::template::Vars;
 use crate::{
-    Addressing, Binding, Body, CooperativeLinear, DType, Destination, Expr, Level, Linear, Program,
-    QuadLayout, Width, math, wgsl,
+    Addressing, Binding, Body, CooperativeLinear, DType, Destination, Expr, Level, Linear,
+    MatrixUnits, Program, QuadLayout, Template, Width, math, wgsl,
 };
 
 /// The argument words that end every kernel's: a 0 that no compiler can see, and the first of the
@@ -37,11 +37,8 @@ pub struct Features {
     pub subgroups: bool,
     /// Whether the device has the type `f16`. Without it, halves are packed in words.
     pub f16: bool,
-    /// Whether the device has matrix units. Such devices convert to `f16` by rounding to the nearest, which WGSL does
-    /// not promise.
-    pub cooperative: bool,
-    /// Whether those matrix units are plain WGSL, for tests.
-    pub emulated: bool,
+    /// The device's matrix units, if they are in use.
+    pub matrix_units: Option<MatrixUnits>,
     /// Whether the device can add to an `f32` atomically.
     pub float_atomics: bool,
     /// Whether the kernel's addresses divide by [reciprocals](crate::reciprocal), in products of 64 bits.
@@ -52,6 +49,13 @@ pub struct Features {
     pub lean: bool,
     /// Whether an access outside a binding is reported, in one more binding after the last page.
     pub bounds_checks: bool,
+}
+
+impl Features {
+    /// Whether the device is known to convert to `f16` by rounding to the nearest, which WGSL does not promise.
+    pub fn rounds_natively(matrix_units: Option<MatrixUnits>) -> bool {
+        matrix_units == Some(MatrixUnits::Tiles16)
+    }
 }
 
 /// Where a kernel finds its argument words.
@@ -79,7 +83,7 @@ impl KernelSpec {
     /// The kernel reads and writes only inside its bindings, and every loop ends, provided that the argument words
     /// describe the tensors that are bound.
     pub fn wgsl(&self) -> String {
-        let Features { bounds_checks, reciprocals, cooperative, emulated, .. } = self.features;
+        let Features { bounds_checks, reciprocals, matrix_units, .. } = self.features;
         let vars = Vars::default()
             .set_each(["CHECKED", "RECIPROCALS"], [bounds_checks, reciprocals])
             .set("PAGES", self.pages());
@@ -92,7 +96,7 @@ impl KernelSpec {
             page += binding.pages();
         }
         source += &self.body.wgsl(&self.programs, &quads, self.features);
-        let rounds_natively = cooperative && !emulated && self.has_native_halves();
+        let rounds_natively = Features::rounds_natively(matrix_units) && self.has_native_halves();
         let own = if rounds_natively { wgsl::common::NATIVE_ROUNDING } else { "" };
         self.directives() + &math::linked(&source, own)
     }
@@ -118,9 +122,10 @@ impl KernelSpec {
             directives += "enable f16;\n";
         }
         if self.body.is_cooperative() {
+            if self.features.matrix_units != Some(MatrixUnits::Emulated) {
+                directives += "enable wgpu_cooperative_matrix;\n";
+            }
             // naga takes a subgroup's own fragment for a sign of divergence.
-            directives +=
-                if self.features.emulated { "" } else { "enable wgpu_cooperative_matrix;\n" };
             directives += "diagnostic(off, derivative_uniformity);\n";
         }
         directives
@@ -180,6 +185,10 @@ impl KernelSpec {
         }
         for binding in self.body.quad_bindings(self.programs[0].width) {
             usages[usize::from(binding)].quads = true;
+        }
+        if let Body::Template(Template { fragments: Some(binding), .. }) = self.body {
+            usages[usize::from(binding)].quads =
+                !self.features.matrix_units.is_some_and(MatrixUnits::needs_scalars);
         }
         if let Body::Matmul { operands, .. }
         | Body::Linear(Linear { operands, .. })
@@ -256,8 +265,7 @@ mod tests {
                     page_bytes: 1 << 20,
                     subgroups: true,
                     f16: true,
-                    cooperative: true,
-                    emulated: false,
+                    matrix_units: Some(MatrixUnits::Tiles16),
                     float_atomics: false,
                     reciprocals: false,
                     rolled_loops: false,

@@ -12,6 +12,7 @@ mod dtype;
 mod emit;
 mod kernel;
 mod math;
+mod matrix_units;
 mod op;
 mod program;
 mod template;
@@ -26,6 +27,7 @@ pub use body::{
 pub use bundle::Bundled;
 pub use dtype::{DType, register_type};
 pub use kernel::{ArgSpace, Features, KernelSpec, LAST_ARGS};
+pub use matrix_units::MatrixUnits;
 pub use op::{MapOp, ReduceOp};
 pub use program::{
     Addressing, Destination, Expr, Indexed, Instruction, Level, Program, QuadLayout, Store,

@@ -28,13 +28,24 @@ pub struct Template {
     pub(crate) cooperative_bytes: Option<u32>,
     /// The threads in a workgroup, for a body on matrix units.
     pub(crate) threads: Option<u32>,
+    /// The binding that such a body loads fragments from.
+    pub(crate) fragments: Option<u8>,
 }
 
 impl Template {
     /// A body from one of the [templates](crate::wgsl). Other `vars` make another pipeline.
     pub fn new(wgsl: &'static str, vars: Vars) -> Self {
         let (params, quads) = (Vec::new(), Vec::new());
-        Self { wgsl, vars, params, quads, batch: None, cooperative_bytes: None, threads: None }
+        Self {
+            wgsl,
+            vars,
+            params,
+            quads,
+            batch: None,
+            cooperative_bytes: None,
+            threads: None,
+            fragments: None,
+        }
     }
 
     /// Names the first argument words, which the body reads as `args.NAME`.
@@ -54,13 +65,15 @@ impl Template {
         Self { batch: Some(results), ..self }
     }
 
-    /// Says that the body uses cooperative matrices, in this many subgroups and with this much workgroup memory.
-    pub fn on_matrix_units(self, subgroups: u32, workgroup_bytes: u32) -> Self {
+    /// Says that the body uses cooperative matrices, in this many subgroups and with this much workgroup memory. It
+    /// loads fragments from the binding `weights`.
+    pub fn on_matrix_units(self, subgroups: u32, workgroup_bytes: u32, weights: u8) -> Self {
         let vars = self.vars.set("THREADS", 32 * subgroups);
         Self {
             vars,
             cooperative_bytes: Some(workgroup_bytes),
             threads: Some(32 * subgroups),
+            fragments: Some(weights),
             ..self
         }
     }

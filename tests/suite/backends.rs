@@ -102,7 +102,7 @@ fn is_emulated(source: &str) -> bool {
 
 /// The SPIR-V of a kernel, with the options that wgpu has for ours on Vulkan 1.3.
 fn spirv(mut module: naga::Module) -> Result<Vec<u32>, Box<dyn Error>> {
-    barriers::narrow(&mut module);
+    barriers::narrow(&mut module, false);
     let mut validator = Validator::new(ValidationFlags::all(), spv::supported_capabilities());
     let info = validator.validate(&module).map_err(Box::new)?;
     let options = spv::Options {
@@ -138,19 +138,25 @@ fn translate(source: &str) -> Result<(), Box<dyn Error>> {
         return Ok(());
     }
     save("spv", words.iter().flat_map(|word| word.to_le_bytes()).collect::<Vec<_>>());
-    // Of the three, only Vulkan has matrix units of the size that we use.
-    if source.contains("wgpu_cooperative_matrix") {
+    // Metal's matrix units have tiles of 8.
+    if source.contains("coop_mat16x16") {
         return Ok(());
     }
 
     let options =
         msl::Options { lang_version: (2, 4), fake_missing_bindings: true, ..Default::default() };
     let info = checked(msl::supported_capabilities())?;
-    let (_, written) = msl::write_string(&module, &info, &options, &Default::default())?;
+    let (metal, written) = msl::write_string(&module, &info, &options, &Default::default())?;
     written.entry_point_names.into_iter().try_for_each(|name| name.map(drop))?;
 
-    // DX12 has no float atomics.
-    if source.contains("atomic<f32>") {
+    if source.contains("coop_mat") && points_at_vectors(&module) {
+        return Err(
+            format!("Metal moves a tile only through a pointer to scalars:\n{metal}").into()
+        );
+    }
+
+    // DX12 has no float atomics, and no matrix units.
+    if source.contains("atomic<f32>") || source.contains("coop_mat") {
         return Ok(());
     }
     let options = hlsl::Options {
@@ -175,6 +181,21 @@ fn translate(source: &str) -> Result<(), Box<dyn Error>> {
         Some(line) => Err(format!("the HLSL has `{line}` twice").into()),
         None => Ok(()),
     }
+}
+
+/// Whether a tile is loaded from an array of vectors. naga takes that, and writes what Metal's compiler refuses.
+fn points_at_vectors(module: &naga::Module) -> bool {
+    use naga::{Expression, TypeInner};
+    module.functions.iter().any(|(_, function)| {
+        let all = &function.expressions;
+        all.iter().any(|(_, expression)| {
+            let Expression::CooperativeLoad { data, .. } = expression else { return false };
+            let Expression::Access { base, .. } = all[data.pointer] else { return true };
+            let Expression::GlobalVariable(array) = all[base] else { return true };
+            let array = &module.types[module.global_variables[array].ty].inner;
+            !matches!(*array, TypeInner::Array { base, .. } if matches!(module.types[base].inner, TypeInner::Scalar(_)))
+        })
+    })
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! What the planner knows of a device, and which of its own passes it may use.
 
-use torch_shaders::DType;
+use torch_shaders::{DType, MatrixUnits};
 
 use crate::{FastPath, FastPaths, Rules};
 
@@ -21,9 +21,10 @@ pub struct Target {
     pub passes: Passes,
     /// Whether kernels report any access outside a binding. That takes a binding of its own.
     pub bounds_checks: bool,
-    /// Whether matrix units take work of any size, and whether they are plain WGSL. Both are for tests.
+    /// Whether matrix units take work of any size, which is for tests.
     pub forces_matrix_units: bool,
-    pub emulates_matrix_units: bool,
+    /// What [`FastPath::MatrixUnits`] runs on.
+    pub kind_of_matrix_units: MatrixUnits,
 }
 
 /// The size of a GPU, which estimates of time need. No API gives the size, so it is guessed from the kind of device
@@ -94,7 +95,7 @@ impl Target {
             passes: Passes::all(true),
             bounds_checks: false,
             forces_matrix_units: false,
-            emulates_matrix_units: false,
+            kind_of_matrix_units: MatrixUnits::Tiles16,
         }
     }
 
@@ -104,9 +105,26 @@ impl Target {
         dtype == DType::F16 && self.has(FastPath::MatrixUnits)
     }
 
+    pub(crate) fn matrix_units(&self) -> Option<MatrixUnits> {
+        self.has(FastPath::MatrixUnits).then_some(self.kind_of_matrix_units)
+    }
+
+    /// Whether the matrix units take a workgroup of this many `units`, each of which keeps this many fragments of `sums`
+    /// and of `factors` in its registers. Mesa's compilers spill beyond these counts of registers.
+    pub(crate) fn takes_fragments(&self, units: u32, [sums, factors]: [u32; 2]) -> bool {
+        let kind = self.kind_of_matrix_units;
+        let has_room = match kind {
+            MatrixUnits::Tiles16 | MatrixUnits::Emulated => true,
+            // Each 16 threads of a Radeon's subgroup hold a whole copy of a factor.
+            MatrixUnits::Tiles16InPairs => 8 * sums + 16 * factors <= 160,
+            _ => 8 * sums + 4 * factors <= 88,
+        };
+        has_room && (units.is_multiple_of(2) || !kind.pairs_units())
+    }
+
     /// Whether several kernels can be made into one. FXC's compile time grows with the length of a kernel.
     pub(crate) fn can_share_dispatches(&self) -> bool {
-        self.has(FastPath::UnrolledLoops) && !self.emulates_matrix_units
+        self.has(FastPath::UnrolledLoops) && !self.kind_of_matrix_units.is_for_tests()
     }
 
     #[inline]

@@ -9,7 +9,7 @@ use torch_plan::without_op_count;
 
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::execute::CORES;
+use crate::execute::{CORES, MATRIX_UNITS};
 use crate::gpu::IN_BROWSER;
 use crate::replace::{copy_permissions, replace_file};
 
@@ -20,7 +20,8 @@ const MAX_FILE_BYTES: u64 = 16 << 20;
 impl Device {
     /// Times the kernel variants for the products, convolutions and attention in `work`, and uses the
     /// quickest from then on. Without this, an estimate chooses. The first call also counts the GPU's cores,
-    /// which makes the estimate better for all other work.
+    /// which makes the estimate better for all other work. On Apple's and AMD's GPUs it also tries the matrix units, which
+    /// are used from then on if they are right and quicker.
     ///
     /// It blocks, compiles, and calls `work` about 60 times with this device as the default, so it
     /// belongs on a loading screen. Where all of the work has been timed already, or the device has no
@@ -50,6 +51,13 @@ impl Device {
             let cores = crate::cores::count(self)?;
             log::debug!(target: "torch::tuning", "the count of cores is {cores:?}");
             chosen.extend(cores.map(|it| (CORES.to_owned(), it.to_string())));
+            self.executor().set_chosen(chosen.clone());
+        }
+        let is_unproven =
+            self.executor().target().fast_paths != self.executor().target_once_proven().fast_paths;
+        if is_unproven && !chosen.contains_key(MATRIX_UNITS) {
+            let passed = crate::self_test::matrix_units::are_right_and_quicker(self)?;
+            chosen.insert(MATRIX_UNITS.to_owned(), if passed { "on" } else { "off" }.to_owned());
             self.executor().set_chosen(chosen);
         }
         self.executor().tune(|| {
@@ -100,7 +108,7 @@ impl Device {
         if adapter != self.adapter() {
             return Ok(0);
         }
-        let count = loaded.keys().filter(|&work| work != CORES).count();
+        let count = loaded.keys().filter(|&work| work != CORES && work != MATRIX_UNITS).count();
         let mut chosen = self.executor().chosen();
         chosen.extend(
             loaded.into_iter().map(|(work, variant)| (without_op_count(&work).to_owned(), variant)),

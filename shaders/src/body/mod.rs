@@ -159,9 +159,12 @@ impl Body {
         let vars = Vars::default()
             .set("THREADS", THREADS)
             .set("SUBGROUPS", features.subgroups)
-            .set("EMULATED", features.emulated)
             .set("ROLLED", features.rolled_loops)
             .set("LEAN", features.lean);
+        let vars = match features.matrix_units.filter(|_| self.is_cooperative()) {
+            Some(units) => units.vars(vars),
+            None => vars,
+        };
         let program = || &programs[0];
         match self {
             Self::Bundle(parts) => bundle::wgsl(parts, quads),

@@ -69,7 +69,9 @@ templates! {
         "factors",
         "results",
         "round",
+        "shuffles",
         "sums",
+        "tiles",
     }
     pub image {
         "plane",

@@ -36,6 +36,17 @@ fn workloads() -> Vec<(String, Work)> {
             drop(scope!(<x, weight> { escape!(x.linear(weight).relu().linear(weight)) }));
         };
         all.push((format!("narrow layers {dtype}"), Box::new(layers)));
+        for size in [32, 64, 128] {
+            let train = move || {
+                let x = ones(&[8, 1024, size]);
+                drop(scope!(<x> {
+                    let x = x.with_grad();
+                    let mixed = x.scaled_dot_product_attention(x, x, Attention::causal());
+                    escape!(torch::autograd::grad(mixed.sum(), [x])[0])
+                }));
+            };
+            all.push((format!("attention's gradient {dtype}, head {size}"), Box::new(train)));
+        }
         for rows in [1, 8] {
             let product = move || {
                 let weight = torch::Quantized::zeros(torch::BlockFormat::Q4K, [8192, 4096]);
@@ -119,14 +130,22 @@ fn columns(driver: &str) -> Columns {
 fn the_default_variants_do_not_spill() {
     let path =
         std::env::var_os("TORCH_SCOPE_STATISTICS").expect("scripts/registers names this file");
-    let info = crate::embedding::adapter().get_info();
+    let adapter = crate::embedding::adapter();
+    let info = adapter.get_info();
+    // Tuning would turn these on, but nothing runs here.
+    let has_matrix_units = adapter.cooperative_matrix_properties().iter().any(|it| it.m_size == 16);
     let Columns { registers, spills, occupancy, may_spill } = columns(&info.driver);
     println!("{:<44}{registers:>16}{:>16}{occupancy:>20}", info.name, spills[0]);
     let mut spilling = Vec::new();
-    for (name, work) in workloads() {
-        let device = Device::with_options(DeviceOptions::default()).unwrap();
+    for (name, work) in workloads()
+        .into_iter()
+        .filter(|it| !has_matrix_units || it.0.contains(&DType::F16.to_string()))
+    {
+        let options = DeviceOptions::default().force_matrix_units(has_matrix_units);
+        let device = Device::with_options(options).unwrap();
         std::fs::write(&path, "").unwrap();
         device.with(|| torch::dry_run(work).compile()).unwrap();
+        assert_eq!(device.fast_paths().contains(&torch::FastPath::MatrixUnits), has_matrix_units);
         let text = std::fs::read_to_string(&path).unwrap();
         let kernels = text.lines().map(|line| {
             let pairs = line.split('\t').filter_map(|pair| pair.split_once('='));

@@ -121,8 +121,7 @@ impl<'a> Builder<'a> {
 
     /// What a value was before a cast to halves, if a store rounds it in the same way.
     fn before_rounding(&mut self, value: ValueId) -> ValueId {
-        let target = self.cx.target;
-        let rounds = target.has(FastPath::MatrixUnits) && !target.emulates_matrix_units;
+        let rounds = Features::rounds_natively(self.cx.target.matrix_units());
         let values = &self.program().values;
         match &values[usize::from(value)] {
             Instruction { expr: Expr::Apply(MapOp::Cast, from), dtype: DType::F16, .. }
@@ -391,8 +390,7 @@ impl<'a> Builder<'a> {
                 page_bytes: target.page_bytes,
                 subgroups: target.has(FastPath::Subgroups),
                 f16: target.has(FastPath::NativeHalves),
-                cooperative: target.has(FastPath::MatrixUnits),
-                emulated: target.emulates_matrix_units,
+                matrix_units: target.matrix_units(),
                 float_atomics: target.has(FastPath::FloatAtomics),
                 reciprocals: self.fast_paths.has(FastPath::LongProducts),
                 rolled_loops: !target.has(FastPath::UnrolledLoops),

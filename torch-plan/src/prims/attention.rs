@@ -96,7 +96,7 @@ impl Primitive for Attention {
         let cooperative = cx.target.has_matrix_units_for(node.dtype());
         let mut forms: Vec<_> =
             Form::ranked(queries, size / 4, cx.target.workgroup_bytes(), cooperative).collect();
-        forms.retain(|form| subgroups(*form) * 32 <= cx.target.max_threads);
+        forms.retain(|&form| fits(form, size, cx.target));
         if cx.target.has(FastPath::ManyRegisters)
             && cx.target.has(FastPath::UnrolledLoops)
             && !Self::takes_positions(queries as usize)
@@ -201,6 +201,7 @@ impl Primitive for AttentionGradient {
         let mut forms: Vec<_> =
             Form::ranked_for_gradients(size / 4, cx.target.workgroup_bytes(), cooperative)
                 .collect();
+        forms.retain(|&form| fits(form, size, cx.target));
         prefer_small_tiles_if_short(&mut forms, queries, size);
         let name = || format!("attention-gradient-{side}-{dtype}-{batch}x{rows}x{size}");
         let (form, trial) = cx.choices.pick(name, &forms);
@@ -225,8 +226,18 @@ fn prefer_small_tiles_if_short(forms: &mut [Form], queries: u32, size: u32) {
     }
 }
 
-fn subgroups(form: Form) -> u32 {
-    if let Form::Resident { bands, slices, .. } = form { bands * slices } else { 1 }
+/// Whether the device has the threads and the registers for a form, with heads of this `size`.
+fn fits(form: Form, size: u32, target: &Target) -> bool {
+    let blocks = size / 16;
+    let (subgroups, fragments) = match form {
+        Form::Cooperative { bands, shares, .. } => {
+            (bands * shares, [2 * blocks / shares, 2 + blocks])
+        }
+        Form::Resident { bands, slices, .. } => (bands * slices, [2 + blocks; 2]),
+        Form::ResidentGradient { bands } => (bands, [2 + 2 * blocks; 2]),
+        _ => return true,
+    };
+    32 * subgroups <= target.max_threads && target.takes_fragments(subgroups, fragments)
 }
 
 /// Where all queries fit on the GPU at once, the time is that of one subgroup. Slices then halve it, and the fewest bands

@@ -7,6 +7,7 @@ use torch_plan::prims::Standardise;
 use torch_plan::{
     FastPath, FastPaths, Layout, Passes, PlanError, Profile, ReduceShape, Rules, Target,
 };
+use torch_shaders::MatrixUnits::{Tiles8, Tiles16, Tiles16InPairs};
 use torch_shaders::{DType, MapOp, ReduceOp};
 
 use crate::graph::{Graph, Value};
@@ -20,6 +21,7 @@ prop_compose! {
         max_immediate_bytes in prop::sample::select(vec![0, 128, 256]),
         fast_paths in prop::collection::vec(prop::bool::weighted(0.7), u16::BITS as usize),
         cores in 1..200u32,
+        kind_of_matrix_units in prop::sample::select(vec![Tiles16, Tiles16InPairs, Tiles8]),
         [has_rules, merge, fuse, combine, reorder, reuse_slots] in prop::array::uniform6(prop::bool::weighted(0.8)),
     ) -> Target {
         let mut fast_paths = FastPaths::of(FastPaths(u16::MAX).iter().zip(fast_paths));
@@ -39,7 +41,7 @@ prop_compose! {
             passes: Passes { rules, merge, fuse, combine, reorder, reuse_slots },
             bounds_checks: false,
             forces_matrix_units: false,
-            emulates_matrix_units: false,
+            kind_of_matrix_units,
         }
     }
 }

@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use super::Device;
 use crate::gpu::{DeviceOptions, ShaderCompiler, SubmitPause};
-use torch_plan::{FastPath, FastPaths};
+use torch_plan::{FastPath, FastPaths, Target};
 
 impl Device {
     /// Keeps other threads from submitting tensor work until the result is dropped. It waits for the
@@ -51,14 +51,25 @@ impl Device {
     /// Another device on the same queue, with a pool, plans and profilers of its own, and with none
     /// of the fast paths `without`.
     pub(crate) fn sibling(&self, without: FastPaths) -> Self {
-        let target = self.executor().target().without(without);
+        self.sibling_for(self.executor().target().without(without))
+    }
+
+    /// A sibling that uses the matrix units, though this device has yet to try them.
+    pub(crate) fn sibling_on_matrix_units(&self) -> Self {
+        self.sibling_for(self.executor().target_once_proven())
+    }
+
+    fn sibling_for(&self, target: Target) -> Self {
         let options = DeviceOptions {
             without: FastPaths(!target.fast_paths.0),
             ..DeviceOptions::default()
                 .fusion(target.passes.fuse)
                 .bounds_checks(target.bounds_checks)
+                .force_matrix_units(target.kind_of_matrix_units.is_for_tests())
                 .poison(true)
         };
-        Self::on(self.executor().gpu.clone(), &options)
+        let sibling = Self::on(self.executor().gpu.clone(), &options);
+        sibling.executor().set_unproven(FastPaths::NONE);
+        sibling
     }
 }

@@ -27,8 +27,18 @@ impl Executor {
     /// What the planner may use now.
     #[inline]
     pub(crate) fn target(&self) -> Target {
+        self.target_once_proven().without(FastPaths(self.unproven.load(Relaxed)))
+    }
+
+    /// The same, with the paths that wait for a trial on this device.
+    #[inline]
+    pub(crate) fn target_once_proven(&self) -> Target {
         let profile = torch_plan::Profile { cores: self.cores.load(Relaxed) };
         Target { profile, ..self.offered.without(FastPaths(self.turned_off.load(Relaxed))) }
+    }
+
+    pub(crate) fn set_unproven(&self, paths: FastPaths) {
+        self.unproven.store(paths.0, Relaxed);
     }
 
     /// Later plans do without `paths`. `why` goes into the log.

@@ -29,6 +29,7 @@ use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU32};
 use std::sync::{Arc, Mutex};
 
 use smallvec::SmallVec;
+use torch_shaders::MatrixUnits;
 
 use self::bind_groups::BindGroups;
 use self::commands::EncoderResourcePool;
@@ -47,8 +48,8 @@ pub(crate) use self::scratch::Scratch;
 use self::slices::JobTimings;
 pub(crate) use self::texels::{Plane, Texel};
 pub(crate) use self::timestamps::{Timed, Timings};
-pub(crate) use self::trials::CORES;
 use self::trials::Trials;
+pub(crate) use self::trials::{CORES, MATRIX_UNITS};
 use crate::error::{Error, Result};
 use crate::gpu::{DeviceOptions, Gpu};
 use crate::memory::{Block, Hold, Memory, MemoryStats, Purpose, Route, Use};
@@ -64,6 +65,8 @@ pub(crate) struct Executor {
     /// What the device offers, and the [`FastPaths`] among that which have been turned off.
     offered: Target,
     turned_off: AtomicU16,
+    /// The paths that stay off until tuning has found them right and quicker on this device.
+    unproven: AtomicU16,
     /// The GPU's cores, as guessed or as tuning has counted them.
     cores: AtomicU32,
     plans: Plans,
@@ -100,9 +103,10 @@ impl Executor {
         let (limits, features) = (&gpu.limits, gpu.features);
         let aligned = |bytes: u64| bytes - bytes % ALIGNMENT;
         let workgroup_bytes = limits.max_compute_workgroup_storage_size;
-        let emulates_matrix_units = options.force_matrix_units
-            && !gpu.cooperative_f16
+        let emulates = options.force_matrix_units
             && features.contains(wgpu::Features::SHADER_F16 | wgpu::Features::SUBGROUP);
+        let matrix_units = gpu.matrix_units.or(emulates.then_some(MatrixUnits::Emulated));
+        let needs_trial = matrix_units != Some(MatrixUnits::Tiles16) && !options.force_matrix_units;
         let target = Target {
             max_bindings: (limits.max_storage_buffers_per_shader_stage
                 - u32::from(options.bounds_checks))
@@ -114,7 +118,7 @@ impl Executor {
                 .min(limits.max_compute_workgroup_size_x),
             max_immediate_bytes: limits.max_immediate_size.min(256),
             fast_paths: FastPaths::of([
-                (FastPath::MatrixUnits, gpu.cooperative_f16 || emulates_matrix_units),
+                (FastPath::MatrixUnits, matrix_units.is_some()),
                 (FastPath::FusedAttention, options.fusion),
                 (FastPath::DirectConvolution, options.fusion),
                 (FastPath::TiledTransposes, true),
@@ -139,7 +143,7 @@ impl Executor {
             },
             bounds_checks: options.bounds_checks,
             forces_matrix_units: options.force_matrix_units,
-            emulates_matrix_units,
+            kind_of_matrix_units: matrix_units.unwrap_or(MatrixUnits::Tiles16),
         };
         let memory = Arc::new(Memory::new(gpu.clone(), target.buffer_bytes, options.poison));
         Self {
@@ -160,6 +164,7 @@ impl Executor {
             offered: target,
             cores: AtomicU32::new(target.profile.cores),
             turned_off: AtomicU16::new(options.without.with(fallback::fatal_paths(&gpu.info)).0),
+            unproven: AtomicU16::new(FastPaths::of([(FastPath::MatrixUnits, needs_trial)]).0),
             gpu,
             memory,
         }

@@ -10,10 +10,12 @@ use super::encode::Slice;
 use super::{Executor, Timed, Timings};
 use crate::error::Result;
 use crate::util::{Instant, lock};
-use torch_plan::{Choices, Decision, Profile, Trial};
+use torch_plan::{Choices, Decision, FastPaths, Profile, Trial};
 
 /// Among the choices, this names the number of the GPU's cores.
 pub(crate) const CORES: &str = "cores";
+/// Among the choices, this says whether matrix units that needed a trial have passed it: `on` or `off`.
+pub(crate) const MATRIX_UNITS: &str = "matrix-units";
 
 /// How many of the best variants by estimate are timed.
 const RANKS: usize = 12;
@@ -88,6 +90,9 @@ impl Executor {
         let counted = chosen.get(CORES).and_then(|count| count.parse().ok());
         let counted = counted.filter(|count| (1..=Profile::MAX_CORES).contains(count));
         self.cores.store(counted.unwrap_or(self.offered.profile.cores), Relaxed);
+        if chosen.get(MATRIX_UNITS).is_some_and(|verdict| verdict == "on") {
+            self.set_unproven(FastPaths::NONE);
+        }
         self.plans.set_choices(Choices { chosen, on_trial: None });
     }
 

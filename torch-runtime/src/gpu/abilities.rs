@@ -1,6 +1,6 @@
 //! The features and limits that we need of a device, and those that make it faster.
 
-use torch_shaders::THREADS;
+use torch_shaders::{MatrixUnits, THREADS};
 use wgpu::{Features, Limits};
 
 use super::offer::Offer;
@@ -35,9 +35,9 @@ pub(super) fn features(offered: Features, options: &DeviceOptions) -> Features {
 /// device that has them, so they are left out unless we would use them.
 pub(super) fn wanted(adapter: &wgpu::Adapter, options: &DeviceOptions) -> Features {
     let features = features(adapter.features(), options);
-    match cooperative_f16(features, Offer::of(adapter)) {
-        true => features,
-        false => features - Features::EXPERIMENTAL_COOPERATIVE_MATRIX,
+    match matrix_units(features, Offer::of(adapter), options) {
+        Some(_) => features,
+        None => features - Features::EXPERIMENTAL_COOPERATIVE_MATRIX,
     }
 }
 
@@ -89,9 +89,19 @@ pub(crate) fn raise(descriptor: &mut wgpu::DeviceDescriptor, adapter: &wgpu::Ada
     }
 }
 
-/// Whether products of `f16` can use the matrix units, on a device with these `features`.
-pub(super) fn cooperative_f16(features: Features, offer: Offer) -> bool {
-    features.contains(COOPERATIVE_F16) && offer.has_f16_tiles
+/// The matrix units that products of `f16` can use, on a device with these `features`.
+pub(super) fn matrix_units(
+    features: Features,
+    offer: Offer,
+    options: &DeviceOptions,
+) -> Option<MatrixUnits> {
+    match offer.matrix_units.filter(|_| features.contains(COOPERATIVE_F16))? {
+        MatrixUnits::Tiles8Repeated if !options.force_matrix_units => None,
+        MatrixUnits::Tiles8Repeated if !options.metal_rules => {
+            Some(MatrixUnits::Tiles8RepeatedInPairs)
+        }
+        kind => Some(kind),
+    }
 }
 
 /// Refuses limits that no choice of kernels fits. wgpu's `downlevel_defaults` pass.

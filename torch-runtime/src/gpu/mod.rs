@@ -100,8 +100,8 @@ pub(crate) struct Gpu {
     /// Those of the device's features, and as much of its limits, as the options let us use.
     pub(crate) features: wgpu::Features,
     pub(crate) limits: wgpu::Limits,
-    /// Whether 16×16×16 cooperative products of `f16` into `f32` work. Only the adapter can tell.
-    pub(crate) cooperative_f16: bool,
+    /// The matrix units that kernels can use. Only the adapter can tell.
+    pub(crate) matrix_units: Option<torch_shaders::MatrixUnits>,
     pub(crate) compiler: ShaderCompiler,
     /// Whether Metal's limits on timestamps and command buffers hold.
     pub(crate) metal_rules: bool,
@@ -180,7 +180,7 @@ impl Gpu {
         let offer = offer::Offer::find(&device, adapter);
         let gpu = Self {
             wants_receipts: !reports_resets || options.metal_rules || options.bounds_checks,
-            cooperative_f16: offer.is_some_and(|offer| abilities::cooperative_f16(features, offer)),
+            matrix_units: offer.and_then(|offer| abilities::matrix_units(features, offer, options)),
             compiler: ShaderCompiler::of(&device, offer),
             metal_rules: options.metal_rules || info.backend == wgpu::Backend::Metal,
             catches_panics: options.catch_panics || IN_BROWSER,

@@ -5,6 +5,7 @@
 
 use std::sync::Mutex;
 
+use torch_shaders::MatrixUnits;
 use wgpu::{AdapterInfo, CooperativeScalarType, Features};
 
 use crate::util::lock;
@@ -13,8 +14,8 @@ use crate::util::lock;
 pub(super) struct Offer {
     /// All of the adapter's features, which a device may not have asked for.
     pub(super) features: Features,
-    /// Whether matrix units multiply 16×16 tiles of `f16` and sum them in `f32`, in subgroups of 32.
-    pub(super) has_f16_tiles: bool,
+    /// Its matrix units, if kernels are written for their kind.
+    pub(super) matrix_units: Option<MatrixUnits>,
 }
 
 /// One for each adapter that a descriptor was raised for.
@@ -23,13 +24,24 @@ static NOTED: Mutex<Vec<(AdapterInfo, Offer)>> = Mutex::new(Vec::new());
 impl Offer {
     pub(super) fn of(adapter: &wgpu::Adapter) -> Self {
         let info = adapter.get_info();
-        let has_f16_tiles = [info.subgroup_min_size, info.subgroup_max_size] == [32; 2]
-            && adapter.cooperative_matrix_properties().iter().any(|tile| {
-                [tile.m_size, tile.n_size, tile.k_size] == [16; 3]
+        let tiles = adapter.cooperative_matrix_properties();
+        let has_tiles_of = |side| {
+            tiles.iter().any(|tile| {
+                [tile.m_size, tile.n_size, tile.k_size] == [side; 3]
                     && tile.ab_type == CooperativeScalarType::F16
                     && tile.cr_type == CooperativeScalarType::F32
-            });
-        Self { features: adapter.features(), has_f16_tiles }
+            })
+        };
+        // wgpu gives every GPU on Metal subgroups of 4 to 64. Apple's own have 32.
+        let is_apple = info.backend == wgpu::Backend::Metal && info.name.starts_with("Apple");
+        let matrix_units = match [info.subgroup_min_size, info.subgroup_max_size] {
+            [32, 32] if has_tiles_of(16) => Some(MatrixUnits::Tiles16),
+            [32 | 64, 64] if has_tiles_of(16) => Some(MatrixUnits::Tiles16InPairs),
+            _ if is_apple && has_tiles_of(8) => Some(MatrixUnits::Tiles8),
+            [_, 1..32] if has_tiles_of(8) => Some(MatrixUnits::Tiles8Repeated),
+            _ => None,
+        };
+        Self { features: adapter.features(), matrix_units }
     }
 
     pub(super) fn note(self, adapter: AdapterInfo) {

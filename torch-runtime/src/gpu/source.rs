@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use torch_shaders::{Features, KernelSpec};
+use torch_shaders::{Features, KernelSpec, MatrixUnits};
 use wgpu::ShaderSource;
 
 use super::naga::{self, AddressSpace, Module};
@@ -13,10 +13,13 @@ impl Gpu {
     pub(crate) fn shader_source(&self, kernel: &KernelSpec) -> ShaderSource<'static> {
         let wgsl = kernel.wgsl();
         log::trace!(target: "torch::wgsl", "{wgsl}");
-        if kernel.features.emulated && kernel.body.is_cooperative() {
-            // With this in the log, a machine that has no matrix units can still validate their kernels.
-            let features = Features { emulated: false, ..kernel.features };
-            log::trace!(target: "torch::wgsl", "{}", KernelSpec { features, ..kernel.clone() }.wgsl());
+        let units = kernel.features.matrix_units.filter(|_| kernel.body.is_cooperative());
+        if units.is_some_and(MatrixUnits::is_for_tests) {
+            // With these in the log, a machine that has no matrix units can still validate their kernels.
+            for kind in [MatrixUnits::Tiles16, MatrixUnits::Tiles16InPairs, MatrixUnits::Tiles8] {
+                let features = Features { matrix_units: Some(kind), ..kernel.features };
+                log::trace!(target: "torch::wgsl", "{}", KernelSpec { features, ..kernel.clone() }.wgsl());
+            }
             return ShaderSource::Wgsl(wgsl.into());
         }
         // Before version 31, wgpu does not check this limit.
@@ -29,7 +32,7 @@ impl Gpu {
             return ShaderSource::Wgsl(wgsl.into());
         }
         let mut module = parse(&wgsl);
-        barriers::narrow(&mut module);
+        barriers::narrow(&mut module, self.info.backend == wgpu::Backend::Metal);
         ShaderSource::Naga(Cow::Owned(module))
     }
 }

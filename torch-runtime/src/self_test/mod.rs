@@ -1,6 +1,7 @@
 //! Checks a driver's results against the CPU's, and turns off the fast paths that it gets wrong.
 
 mod families;
+pub(crate) mod matrix_units;
 mod report;
 
 use self::families::{FAMILIES, Family};

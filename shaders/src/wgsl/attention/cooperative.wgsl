@@ -13,11 +13,11 @@ const PITCH = QUADS + 2u;
 const LEFT_PITCH = ${WIDEST}u + 2u;
 const RESULT_PITCH = ${WIDEST}u + 1u;
 
-var<workgroup> keys: array<vec4h, $KEYS * PITCH>;
-var<workgroup> values: array<vec4h, $KEYS * PITCH>;
+var<workgroup> keys: array<$HALVES, $PER_QUAD * $KEYS * PITCH>;
+var<workgroup> values: array<$HALVES, $PER_QUAD * $KEYS * PITCH>;
 // The left operands: first the queries, and then each round's weights.
-var<workgroup> left: array<vec4h, ROWS * LEFT_PITCH>;
-var<workgroup> results: array<vec4f, ROWS * RESULT_PITCH>;
+var<workgroup> left: array<$HALVES, $PER_QUAD * ROWS * LEFT_PITCH>;
+var<workgroup> results: array<$FLOATS, $PER_QUAD * ROWS * RESULT_PITCH>;
 
 fn work(subgroup: u32, lane: u32, workgroup: u32) {
     let block = own_block(workgroup, ROWS);
@@ -40,7 +40,7 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
     var value$f = vec4h(value_quad(origin, at$f / QUADS, at$f % QUADS));
     #end
     #for c in QUADS_EACH
-    left[row * LEFT_PITCH + head_side + $c] = vec4h(unscaled_query_quad(origin, query, head_side + $c));
+    set_left(row * LEFT_PITCH + head_side + $c, vec4h(unscaled_query_quad(origin, query, head_side + $c)));
     var mixed$c = vec4f();
     #end
     workgroupBarrier();
@@ -54,8 +54,8 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
     var first_key = 0u;
     loop {
         #for f in FETCHES
-        keys[at$f / QUADS * PITCH + at$f % QUADS] = key$f;
-        values[at$f / QUADS * PITCH + at$f % QUADS] = value$f;
+        set_keys(at$f / QUADS * PITCH + at$f % QUADS, key$f);
+        set_values(at$f / QUADS * PITCH + at$f % QUADS, value$f);
         #end
         workgroupBarrier();
         #for f in FETCHES
@@ -67,7 +67,7 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
         var products$j = no_sums();
         #for d in HEAD_BLOCKS
         let keys_${j}_$d = right_columns_keys(16u * (key_block + $j) * PITCH + 4u * $d, PITCH);
-        products$j = coopMultiplyAdd(queries$d, keys_${j}_$d, products$j);
+        products$j = multiply_add(queries$d, keys_${j}_$d, products$j);
         #end
         #end
         #for j in KEY_BLOCKS_EACH
@@ -77,7 +77,7 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
 
         var highests = vec4(highest);
         #for j in KEY_QUADS_EACH
-        let scaled$j = results[row * RESULT_PITCH + key_side + $j] * scale();
+        let scaled$j = quad_in_results(row * RESULT_PITCH + key_side + $j) * scale();
         let scores$j = vec4(
             #for e in 4
             score(origin, query, first_key + 4u * (key_side + $j) + $e, scaled$j[$e]),
@@ -95,7 +95,7 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
         #for j in KEY_QUADS_EACH
         let weights$j = exp(scores$j - highest);
         totals += weights$j;
-        left[row * LEFT_PITCH + key_side + $j] = vec4h(weights$j);
+        set_left(row * LEFT_PITCH + key_side + $j, vec4h(weights$j));
         #end
         total = total * fade + dot(totals, vec4(1.0));
         workgroupBarrier();
@@ -107,7 +107,7 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
         let weighted$j = left_rows_left(band * LEFT_PITCH + 4u * $j, LEFT_PITCH);
         #for d in HEAD_BLOCKS_EACH
         let values_${j}_$d = right_rows_values(16u * $j * PITCH + 4u * (head_block + $d), PITCH);
-        mix$d = coopMultiplyAdd(weighted$j, values_${j}_$d, mix$d);
+        mix$d = multiply_add(weighted$j, values_${j}_$d, mix$d);
         #end
         #end
         #for d in HEAD_BLOCKS_EACH
@@ -115,7 +115,7 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
         #end
         workgroupBarrier();
         #for c in QUADS_EACH
-        mixed$c = mixed$c * fade + results[row * RESULT_PITCH + head_side + $c];
+        mixed$c = mixed$c * fade + quad_in_results(row * RESULT_PITCH + head_side + $c);
         #end
         first_key += $KEYS;
         if first_key >= end { break; }

@@ -15,11 +15,11 @@ const HEADROOM = 8.0;
 const PITCH = QUADS + 2u;
 const SLICE_SUMS = ${BANDS}u * 16 * 5;
 
-var<workgroup> keys: array<vec4h, $KEYS * PITCH>;
-var<workgroup> values: array<vec4h, $KEYS * PITCH>;
+var<workgroup> keys: array<$HALVES, $PER_QUAD * $KEYS * PITCH>;
+var<workgroup> values: array<$HALVES, $PER_QUAD * $KEYS * PITCH>;
 // For each subgroup, a fragment of sums on its way out, and two of halves on their way in.
-var<workgroup> sums: array<vec4f, $BANDS * $SLICES * 16 * 5>;
-var<workgroup> halves: array<vec4h, $BANDS * $SLICES * 16 * 10>;
+var<workgroup> sums: array<$FLOATS, $PER_QUAD * $BANDS * $SLICES * 16 * 5>;
+var<workgroup> halves: array<$HALVES, $PER_QUAD * $BANDS * $SLICES * 16 * 10>;
 
 fn work(subgroup: u32, lane: u32, workgroup: u32) {
     let block = own_block(workgroup, 16u * $BANDS);
@@ -50,7 +50,7 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
     #end
     #for p in PAIRS
     #for c in 4
-    halves[own_halves + $c / 2 * 4 + $c % 2] = query_${p}_$c;
+    set_halves(own_halves + $c / 2 * 4 + $c % 2, query_${p}_$c);
     #end
     subgroup_barrier();
     #for h in 2
@@ -66,8 +66,8 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
     var first_key = 0u;
     loop {
         #for f in FETCHES
-        keys[at$f / QUADS * PITCH + at$f % QUADS] = key$f;
-        values[at$f / QUADS * PITCH + at$f % QUADS] = value$f;
+        set_keys(at$f / QUADS * PITCH + at$f % QUADS, key$f);
+        set_values(at$f / QUADS * PITCH + at$f % QUADS, value$f);
         #end
         #for f in FETCHES
         key$f = vec4h(key_quad(origin, first_key + $KEYS + at$f / QUADS, at$f % QUADS));
@@ -85,7 +85,7 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
             #for h in 2
             #for j in 2
             let keys_${j}_${p}_$h = right_columns_keys((own_key + 16u * $j) * PITCH + 8u * $p + 4u * $h, PITCH);
-            products$j = coopMultiplyAdd(queries_${p}_$h, keys_${j}_${p}_$h, products$j);
+            products$j = multiply_add(queries_${p}_$h, keys_${j}_${p}_$h, products$j);
             #end
             #end
             #end
@@ -93,7 +93,7 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
             store_rows_sums(products$j, band_sums, 5u);
             subgroup_barrier();
             #for c in 2
-            var scores${2*j+c} = sums[own_sums + $c] * scale();
+            var scores${2*j+c} = quad_in_sums(own_sums + $c) * scale();
             #end
             subgroup_barrier();
             #end
@@ -118,7 +118,7 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
                 store_rows_sums(mix_${p}_$h, band_sums, 5u);
                 subgroup_barrier();
                 #for c in 2
-                sums[own_sums + $c] *= fade;
+                set_sums(own_sums + $c, quad_in_sums(own_sums + $c) * fade);
                 #end
                 subgroup_barrier();
                 mix_${p}_$h = load_rows_sums(band_sums, 5u);
@@ -129,7 +129,7 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
             highest = select(highest, raised, rises);
             #for c in 4
             let weights$c = exp(scores$c - highest);
-            halves[own_halves + $c / 2 * 4 + $c % 2] = vec4h(weights$c);
+            set_halves(own_halves + $c / 2 * 4 + $c % 2, vec4h(weights$c));
             #end
             total += dot((weights0 + weights1) + (weights2 + weights3), vec4(1.0));
             subgroup_barrier();
@@ -138,7 +138,7 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
             #for p in PAIRS
             #for h in 2
             let values_${j}_${p}_$h = right_rows_values((own_key + 16u * $j) * PITCH + 8u * $p + 4u * $h, PITCH);
-            mix_${p}_$h = coopMultiplyAdd(weighted$j, values_${j}_${p}_$h, mix_${p}_$h);
+            mix_${p}_$h = multiply_add(weighted$j, values_${j}_${p}_$h, mix_${p}_$h);
             #end
             #end
             #end
@@ -152,10 +152,10 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
     total += subgroupShuffleXor(total, 16u);
     // The padding of a row tells the other slices what its sums are relative to.
     let shared_row = (band * 16u + lane % 16u) * 5u;
-    if side == 0u { sums[own_sums + 4u] = vec4(highest, total, 0.0, 0.0); }
+    if side == 0u { set_sums(own_sums + 4u, vec4(highest, total, 0.0, 0.0)); }
     exchange_barrier();
     #for s in SLICES
-    let softmax$s = sums[shared_row + $s * SLICE_SUMS + 4u].xy;
+    let softmax$s = quad_in_sums(shared_row + $s * SLICE_SUMS + 4u).xy;
     highest = max(highest, softmax$s.x);
     #end
     total = 0.0;
@@ -171,7 +171,7 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
         #for c in 2
         var mixed$c = vec4f();
         #for s in SLICES
-        mixed$c += share$s * sums[shared_row + $s * SLICE_SUMS + side + $c];
+        mixed$c += share$s * quad_in_sums(shared_row + $s * SLICE_SUMS + side + $c);
         #end
         put(head, query, 8u * $p + 4u * $h + side + $c, mixed$c, total);
         #end

@@ -11,12 +11,12 @@
 const PITCH = QUADS + 2u;
 
 // The staged rows of each side, which are not the workgroup's own.
-var<workgroup> others0: array<vec4h, 32 * PITCH>;
-var<workgroup> others1: array<vec4h, 32 * PITCH>;
+var<workgroup> others0: array<$HALVES, $PER_QUAD * 32 * PITCH>;
+var<workgroup> others1: array<$HALVES, $PER_QUAD * 32 * PITCH>;
 var<workgroup> query_statistics: array<f32, 32 * 4>;
 // For each subgroup, 16 rows of 32 on their way out of fragments, and into them.
-var<workgroup> sums: array<vec4f, $BANDS * 16 * 9>;
-var<workgroup> halves: array<vec4h, $BANDS * 16 * 10>;
+var<workgroup> sums: array<$FLOATS, $PER_QUAD * $BANDS * 16 * 9>;
+var<workgroup> halves: array<$HALVES, $PER_QUAD * $BANDS * 16 * 10>;
 
 fn statistic(head: u32, query: u32, at: u32) -> f32 {
     return load_$STATISTICS($STATISTICS_ORIGIN + min(query, args.queries - 1u) * args.a$STATISTICS_STRIDE + at);
@@ -70,7 +70,7 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
     #for s in 2
     #for p in PAIRS
     #for c in 4
-    halves[own_halves + $c] = given_${s}_${p}_$c;
+    set_halves(own_halves + $c, given_${s}_${p}_$c);
     #end
     subgroup_barrier();
     #for h in 2
@@ -95,7 +95,7 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
         let following = select(first + 32u, start, is_last);
         #for s in 2
         #for f in FETCHES
-        others$s[at_${s}_$f / QUADS * PITCH + at_${s}_$f % QUADS] = next_${s}_$f;
+        set_others$s(at_${s}_$f / QUADS * PITCH + at_${s}_$f % QUADS, next_${s}_$f);
         next_${s}_$f = quad_of(head, origin, !$OF_KEYS, $s, following + at_${s}_$f / QUADS, at_${s}_$f % QUADS);
         #end
         #end
@@ -116,7 +116,7 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
             #for p in PAIRS
             #for h in 2
             let other_${j}_${p}_$h = right_columns_others$s(16u * $j * PITCH + 8u * $p + 4u * $h, PITCH);
-            sum$j = coopMultiplyAdd(own_${s}_${p}_$h, other_${j}_${p}_$h, sum$j);
+            sum$j = multiply_add(own_${s}_${p}_$h, other_${j}_${p}_$h, sum$j);
             #end
             #end
             #end
@@ -125,7 +125,7 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
             #end
             subgroup_barrier();
             #for c in 4
-            products_${s}_$c = sums[own_sums + $c];
+            products_${s}_$c = quad_in_sums(own_sums + $c);
             #end
             subgroup_barrier();
         }
@@ -168,7 +168,7 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
         if !is_counting {
             #for s in SIDES
             #for c in 4
-            halves[own_halves + $c] = vec4h(left_${s}_$c);
+            set_halves(own_halves + $c, vec4h(left_${s}_$c));
             #end
             subgroup_barrier();
             #for j in 2
@@ -176,7 +176,7 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
             #for p in PAIRS
             #for h in 2
             let rows_${s}_${j}_${p}_$h = right_rows_others$s(16u * $j * PITCH + 8u * $p + 4u * $h, PITCH);
-            gradient_${s}_${p}_$h = coopMultiplyAdd(weighted_${s}_$j, rows_${s}_${j}_${p}_$h, gradient_${s}_${p}_$h);
+            gradient_${s}_${p}_$h = multiply_add(weighted_${s}_$j, rows_${s}_${j}_${p}_$h, gradient_${s}_${p}_$h);
             #end
             #end
             #end
@@ -208,7 +208,7 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
     #end
     subgroup_barrier();
     for (var quad = 0u; quad < select(0u, 4u + args.zero, row < count); quad++) {
-        finish(places[$s] + 4u * (8u * $p + side + quad), sums[own_sums + quad] * factors[$s]);
+        finish(places[$s] + 4u * (8u * $p + side + quad), quad_in_sums(own_sums + quad) * factors[$s]);
     }
     subgroup_barrier();
     #end

@@ -22,7 +22,7 @@ const BLOCK_WEIGHTS = 64u * TAPS;
 const TILE_WEIGHTS = BLOCK_WEIGHTS * $UNITS_M * $BLOCKS_M;
 const SLICE_THREADS = 32u * $UNITS;
 
-var<workgroup> pixels: array<vec4h, $SLICES * SLOTS * SITE>;
+var<workgroup> pixels: array<$HALVES, $PER_QUAD * $SLICES * SLOTS * SITE>;
 
 fn by_output_tiles(x: u32) -> vec2u { return $BY_OUTPUT_TILES; }
 
@@ -79,8 +79,8 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
     inside |= u32(is_inside(pixel_${f}_$p) && slot$f < SLOTS) << ($f * PHASES + $p);
     #end
     if slot$f < SLOTS {
-        pixels[spot$f] = vec4h();
-        pixels[spot$f + 1u] = vec4h();
+        set_pixels(spot$f, vec4h());
+        set_pixels(spot$f + 1u, vec4h());
     }
     #end
 
@@ -123,7 +123,7 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
                     select(0h, fetched$f[4 * $q + $e], ((inside >> ($f * PHASES + $e % PHASES)) & 1u) != 0u),
                     #end
                 );
-                pixels[spot$f + $q] = quad$q;
+                set_pixels(spot$f + $q, quad$q);
                 #if HAS_GAPS
                 probe = fma(quad$q, vec4(f16(args.zero)), probe);
                 #end
@@ -132,7 +132,7 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
             #else
             if ((inside >> $f) & 1u) != 0u {
                 #for q in 2
-                pixels[spot$f + $q] = vec4(fetched$f[4 * $q], fetched$f[4 * $q + 1], fetched$f[4 * $q + 2], fetched$f[4 * $q + 3]);
+                set_pixels(spot$f + $q, vec4(fetched$f[4 * $q], fetched$f[4 * $q + 1], fetched$f[4 * $q + 2], fetched$f[4 * $q + 3]));
                 #end
             }
             #end
@@ -144,7 +144,7 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
                 #for q in 2
                 if slot$f < SLOTS {
                     let at = spot$f + $q;
-                    pixels[at] = select(vec4h(), pixels[at], vec4(0u, 1u, 2u, 3u) + 4u * $q < vec4(real * PHASES));
+                    set_pixels(at, select(vec4h(), quad_in_pixels(at), vec4(0u, 1u, 2u, 3u) + 4u * $q < vec4(real * PHASES)));
                 }
                 #end
                 #end
@@ -154,7 +154,7 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
             // Each subgroup tells the others whether it met a pixel that is not finite, through the padding of a site.
             if done >= args.chunks {
                 let is_spoilt = subgroupAny(is_nan(f32((probe.x + probe.y) + (probe.z + probe.w))));
-                if lane == 0u { pixels[subgroup * SITE + 4u] = vec4(f16(is_spoilt)); }
+                if lane == 0u { set_pixels(subgroup * SITE + 4u, vec4(f16(is_spoilt))); }
             }
             #end
         }
@@ -188,7 +188,7 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
             #else
             // Fragments are loaded straight from storage, so this draws the next chunk's into the cache.
             #for f in WEIGHT_TOUCHES
-            let touch$f = raw_$WEIGHTS(tile_weights + min(chunk, args.chunks - 1u) * TILE_WEIGHTS + 4u * min(thread + $f * SLICE_THREADS, TILE_WEIGHTS / 4u - 1u));
+            let touch$f = quad_in_page${WEIGHTS}_0(tile_weights + min(chunk, args.chunks - 1u) * TILE_WEIGHTS + 4u * min(thread + $f * SLICE_THREADS, TILE_WEIGHTS / 4u - 1u));
             #end
             #end
             workgroupBarrier();
@@ -208,7 +208,7 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
                     #for j in BLOCKS_N
                     let b$j = right_columns_pixels(start$j + distance_of_tap($y, $x), SITE);
                     #for i in BLOCKS_M
-                    sum_${BLOCKS_N*i+j} = coopMultiplyAdd(a$i, b$j, sum_${BLOCKS_N*i+j});
+                    sum_${BLOCKS_N*i+j} = multiply_add(a$i, b$j, sum_${BLOCKS_N*i+j});
                     #end
                     #end
                     #if HOLDS_WEIGHTS
@@ -237,7 +237,7 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
     // then spoilt results whose window it is not in. Such a tile is summed again, with pixels staged for each tap.
     var spoilt = 0h;
     #for s in SUBGROUP_COUNT
-    spoilt += pixels[$s * SITE + 4u].x;
+    spoilt += quad_in_pixels($s * SITE + 4u).x;
     #end
     if spoilt != 0h {
         #for j in BLOCKS_N
@@ -251,11 +251,11 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
             workgroupBarrier();
             for (var at = thread; at < 4u * $SITES + args.zero; at += SLICE_THREADS) {
                 let pixel = pixel_in(at / 4u, first_site, strip);
-                pixels[own_pixels + at / 4u * SITE + at % 4u] = vec4(
+                set_pixels(own_pixels + at / 4u * SITE + at % 4u, vec4(
                     #for e in 4
                     seen_by(tap, chunk, at % 4u * 4u + $e, pixel),
                     #end
-                );
+                ));
             }
             workgroupBarrier();
             if chunk >= args.chunks { continue; }
@@ -266,7 +266,7 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
             #for j in BLOCKS_N
             let b$j = right_columns_pixels(start$j + distance_of_tap(tap.x, tap.y), SITE);
             #for i in BLOCKS_M
-            sum_${BLOCKS_N*i+j} = coopMultiplyAdd(a$i, b$j, sum_${BLOCKS_N*i+j});
+            sum_${BLOCKS_N*i+j} = multiply_add(a$i, b$j, sum_${BLOCKS_N*i+j});
             #end
             #end
         }
@@ -274,7 +274,7 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
     #end
 
     // This branch is never taken, but keeps a compiler from dropping the loads that warm the cache.
-    if args.zero != 0u { results[0] = vec4(f32(touched)); }
+    if args.zero != 0u { set_results(0, vec4(f32(touched))); }
 
     // This stays a loop, since code that runs once is slow to fetch.
     var round = 0u;

@@ -2,10 +2,9 @@
 //
 // Each 32 threads stand for a subgroup, and meet at the workgroup's barriers. So all subgroups of a kernel must reach the
 // same subgroup operations. A thread has half a row of each fragment of sums, and that whole row of a left fragment.
-// The functions with WGSL's own names hide the built-in ones.
 
-var<private> own_thread: u32;
-var<workgroup> shuffled: array<f32, $THREADS>;
+#include fragments/shuffles
+
 var<workgroup> turned: array<mat2x4f, $THREADS>;
 
 fn own_row() -> u32 {
@@ -33,23 +32,6 @@ fn transposed(sums: mat2x4f) -> mat2x4f {
     );
     workgroupBarrier();
     return line;
-}
-
-fn subgroupShuffleXor(value: f32, mask: u32) -> f32 {
-    shuffled[own_thread] = value;
-    workgroupBarrier();
-    let other = shuffled[own_thread ^ mask];
-    workgroupBarrier();
-    return other;
-}
-
-// Votes over the whole workgroup, so that all of its subgroups take the same branch.
-fn subgroupAny(holds: bool) -> bool {
-    if own_thread == 0u { shuffled[0] = 0.0; }
-    workgroupBarrier();
-    if holds { shuffled[0] = 1.0; }
-    workgroupBarrier();
-    return workgroupUniformLoad(&shuffled[0]) != 0.0;
 }
 
 @compute @workgroup_size($THREADS)

@@ -5,7 +5,7 @@
 #include fragments/sums results
 
 // Each subgroup has 16 rows of 4 quads. The rows have no padding, since a core would then hold fewer workgroups.
-var<workgroup> results: array<vec4f, 64 * $UNITS * $SLICES>;
+var<workgroup> results: array<$FLOATS, $PER_QUAD * 64 * $UNITS * $SLICES>;
 
 // The row and column of one of a thread's EACH items. Those are two quads, eight rows apart or for a HALVED program side by
 // side. Where rows do not start at quads, neighbouring threads take neighbouring results.
@@ -20,9 +20,9 @@ fn place_in_fragment(lane: u32, item: u32) -> vec2u {
 
 fn share_at(at: u32, col: u32) -> $ITEM {
 #if WIDE
-    return results[at];
+    return quad_in_results(at);
 #else
-    return results[at][col % 4u];
+    return one_in_results(at, col % 4u);
 #end
 }
 

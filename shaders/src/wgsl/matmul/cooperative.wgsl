@@ -38,7 +38,7 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
             #for j in BLOCKS_N
             let b$j = right_${B_ORDER}_staged_b(starts.y + fragment_b(16u * $j, 16u * $s), PITCH_b);
             #for i in BLOCKS_M
-            sum_${BLOCKS_N*i+j} = coopMultiplyAdd(a$i, b$j, sum_${BLOCKS_N*i+j});
+            sum_${BLOCKS_N*i+j} = multiply_add(a$i, b$j, sum_${BLOCKS_N*i+j});
             #end
             #end
         }

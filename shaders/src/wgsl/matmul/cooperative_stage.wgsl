@@ -2,7 +2,7 @@
 // as it lies in memory, in rows of ACROSS runs. Two more quads keep the rows in different banks.
 
 const PITCH_$SIDE = ${ACROSS}u * $RUN / 4u + 2u;
-var<workgroup> staged_$SIDE: array<vec4h, $RUNS / $ACROSS * PITCH_$SIDE>;
+var<workgroup> staged_$SIDE: array<$HALVES, $PER_QUAD * $RUNS / $ACROSS * PITCH_$SIDE>;
 
 // The row and column of one of a thread's runs.
 fn spot_$SIDE(thread: u32, fetch: u32) -> vec2u {
@@ -38,14 +38,14 @@ fn stage_$SIDE(fetched: array<$FETCHED, $FETCHES>, k: u32, thread: u32) {
     if $WHOLE || k + $DEPTH <= args.k {
         #for f in FETCHES
         #for q in RUN_QUADS
-        staged_$SIDE[at$f + $q] = unchecked_$SIDE(quad_of_$SIDE(fetched[$f], $q), k$f + 4u * $q * $K_STRIDE);
+        set_staged_$SIDE(at$f + $q, unchecked_$SIDE(quad_of_$SIDE(fetched[$f], $q), k$f + 4u * $q * $K_STRIDE));
         #end
         #end
         return;
     }
     #for f in FETCHES
     #for q in RUN_QUADS
-    staged_$SIDE[at$f + $q] = values_$SIDE(quad_of_$SIDE(fetched[$f], $q), k$f + 4u * $q * $K_STRIDE);
+    set_staged_$SIDE(at$f + $q, values_$SIDE(quad_of_$SIDE(fetched[$f], $q), k$f + 4u * $q * $K_STRIDE));
     #end
     #end
 }

@@ -14,12 +14,12 @@ const ACROSS = OCTETS / $PACKET_OCTETS;
 const LEFT_OCTETS = OCTETS * $ROWS / 16u;
 // Where the right matrix starts.
 const RIGHT = 16u * (LEFT_OCTETS + 1u);
-var<workgroup> staged: array<vec4h, 2u * (RIGHT + $COLS * (OCTETS + 1u))>;
+var<workgroup> staged: array<$HALVES, $PER_QUAD * 2u * (RIGHT + $COLS * (OCTETS + 1u))>;
 
 // The subgroups that share the steps of a block of 16 columns.
 const SHARERS = 8u / $BLOCKS;
 // The sums of AT_ONCE subgroups.
-var<workgroup> results: array<vec4f, 64 * $AT_ONCE>;
+var<workgroup> results: array<$FLOATS, $PER_QUAD * 64 * $AT_ONCE>;
 
 struct Stage {
     left: array<vec4u, $LEFT_FETCHES>,
@@ -51,8 +51,8 @@ fn place_of(packet: u32, octet: u32) -> u32 {
 }
 
 fn store_octet(at: u32, low: vec4h, high: vec4h) {
-    staged[2u * at] = low;
-    staged[2u * at + 1u] = high;
+    set_staged(2u * at, low);
+    set_staged(2u * at + 1u, high);
 }
 
 fn halves_in(words: vec2u) -> vec4h {
@@ -131,7 +131,7 @@ $LOADS
             let b$s = right_columns_staged(2u * right + 4u * $s, 2u * (OCTETS + 1u));
             #end
             #for s in SHARE_STEPS
-            sum = coopMultiplyAdd(a$s, b$s, sum);
+            sum = multiply_add(a$s, b$s, sum);
             #end
             workgroupBarrier();
             k += $DEPTH;
@@ -143,13 +143,17 @@ $LOADS
     var quads = array<vec4f, $ITEMS>();
     #for t in TURNS
     if $t > 0 { workgroupBarrier(); }
+    #if IN_PAIRS
+    store_rows_results(sum, select(NO_STORE, 64u * (subgroup % $AT_ONCE), subgroup / $AT_ONCE == $t), 4u);
+    #else
     if subgroup / $AT_ONCE == $t { store_rows_results(sum, 64u * (subgroup % $AT_ONCE), 4u); }
+    #end
     workgroupBarrier();
     #for s in TURN_SHARERS
     #for n in ITEMS
     {
         let row = result$n.x % $ROWS + ${TURN_SHARERS*t+s} * (OCTETS / SHARERS) / LEFT_OCTETS * 8u;
-        quads[$n] += results[64u * ($BLOCKS * $s + result$n.y / 16u) + 4u * row + thread % 16u / 4u];
+        quads[$n] += quad_in_results(64u * ($BLOCKS * $s + result$n.y / 16u) + 4u * row + thread % 16u / 4u);
     }
     #end
     #end

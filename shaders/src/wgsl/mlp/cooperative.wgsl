@@ -9,8 +9,8 @@
 
 const TURNS = 2u;
 // Lines are longer than 4 quads, to keep them in different banks.
-var<workgroup> sums: array<vec4f, $UNITS * TURNS * 16 * 5>;
-var<workgroup> halves: array<vec4h, $UNITS * TURNS * 16 * 6>;
+var<workgroup> sums: array<$FLOATS, $PER_QUAD * $UNITS * TURNS * 16 * 5>;
+var<workgroup> halves: array<$HALVES, $PER_QUAD * $UNITS * TURNS * 16 * 6>;
 
 $INPUT_QUAD
 $ACTIVATIONS
@@ -33,7 +33,7 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
     #for k in BLOCKS_IN
     #for b in BANDS
     #for q in 2
-    halves[halves$b + 6u * (lane / 4u + 8u * $q) + lane % 4u] = input_${b}_${k}_$q;
+    set_halves(halves$b + 6u * (lane / 4u + 8u * $q) + lane % 4u, input_${b}_${k}_$q);
     #end
     subgroup_barrier();
     let x_0_${b}_$k = left_rows_halves(halves$b, 6u);

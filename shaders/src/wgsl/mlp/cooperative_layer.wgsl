@@ -9,7 +9,7 @@
     #for k in BLOCKS_IN
     let weights_${LAYER}_${n}_$k = right_columns_page${SCRATCH}_0($START + 64u * ($n * $BLOCKS_IN + $k), 4u);
     #for b in BANDS
-    sum_${LAYER}_${b}_$n = coopMultiplyAdd(x_${LAYER}_${b}_$k, weights_${LAYER}_${n}_$k, sum_${LAYER}_${b}_$n);
+    sum_${LAYER}_${b}_$n = multiply_add(x_${LAYER}_${b}_$k, weights_${LAYER}_${n}_$k, sum_${LAYER}_${b}_$n);
     #end
     #end
     #if HIDDEN
@@ -24,7 +24,7 @@
     {
         #for t in 2
         #for q in 2
-        let x_${t}_$q = vec4f(vec4h(sums[sums$t + 5u * line + 2u * side + $q]) + bias_${LAYER}_$n);
+        let x_${t}_$q = vec4f(vec4h(quad_in_sums(sums$t + 5u * line + 2u * side + $q)) + bias_${LAYER}_$n);
         #end
         #end
         #for t in 2
@@ -34,7 +34,7 @@
             activation_$LAYER(x_${t}_$q[$e], min(16u * $n + line, ${OUTPUTS}u - 1u)),
             #end
         ));
-        halves[halves$t + 6u * line + 2u * side + $q] = select(vec4h(), y_${t}_$q, 16u * $n + 16u <= $OUTPUTS || 16u * $n + line < $OUTPUTS);
+        set_halves(halves$t + 6u * line + 2u * side + $q, select(vec4h(), y_${t}_$q, 16u * $n + 16u <= $OUTPUTS || 16u * $n + line < $OUTPUTS));
         #end
         #end
     }
@@ -52,10 +52,10 @@
         #for i in ITEMS
         #if WIDE
         let col$i = 4u * (side + 2u * $i);
-        let result$i = sums[sums$b + 5u * line + col$i / 4u];
+        let result$i = quad_in_sums(sums$b + 5u * line + col$i / 4u);
         #else
         let col$i = side + 2u * $i;
-        let result$i = sums[sums$b + 5u * line + col$i / 4u][col$i % 4u];
+        let result$i = one_in_sums(sums$b + 5u * line + col$i / 4u, col$i % 4u);
         #end
         #end
         subgroup_barrier();

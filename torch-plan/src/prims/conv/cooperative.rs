@@ -73,10 +73,15 @@ pub(super) fn lower(node: Instance<Conv>, problem: &Problem, cx: Context) -> Res
 
     let mut builder = Builder::new(cx);
     let (width, phases) = (problem.width(), stage.folded().iter().product::<u32>());
-    let holds_weights = taps * blocks[0] <= HELD_FRAGMENTS && blocks[0] * blocks[1] <= 8;
+    let holds_weights = taps * blocks[0] <= HELD_FRAGMENTS
+        && blocks[0] * blocks[1] <= 8
+        && cx.target.takes_fragments(tiling.subgroups(), [blocks[0] * blocks[1], taps * blocks[0]]);
+    // A Radeon's compiler would start the loads of every tap at once, and spill.
+    let is_rolled =
+        taps > UNROLLED_TAPS || (cx.target.kind_of_matrix_units.pairs_units() && !holds_weights);
     let (vars, weights) = start(&mut builder);
     let vars = (tiling.fragments.vars(vars, width))
-        .set_each(["ROLLED", "HOLDS_WEIGHTS"], [taps > UNROLLED_TAPS, holds_weights])
+        .set_each(["ROLLED", "HOLDS_WEIGHTS"], [is_rolled, holds_weights])
         .set_each(["FOLDED", "HAS_GAPS"], [phases > 1, phases * taps > window_y * window_x])
         .set("HAS_SPARE_CHANNELS", 16 * chunks > inputs * phases)
         .set_each(["WINDOW_Y", "WINDOW_X"], problem.window)
@@ -87,8 +92,7 @@ pub(super) fn lower(node: Instance<Conv>, problem: &Problem, cx: Context) -> Res
     let (vars, cut) = stage.sites.vars(tiling.cut, stage.planes(), &mut builder, vars);
     let (vars, mut params) = bind_images(node, problem, &mut builder, vars);
     let template = Template::new(wgsl::conv::COOPERATIVE, vars)
-        .with_quads(&[weights])
-        .on_matrix_units(tiling.subgroups(), tiling.workgroup_bytes(stage))
+        .on_matrix_units(tiling.subgroups(), tiling.workgroup_bytes(stage), weights)
         .finishing(tiling.fragments.items(width));
     params.extend(params![chunks].into_iter().chain(cut));
     builder.channels = Some(problem.planes());
@@ -165,11 +169,13 @@ impl Tiling {
         const NEVER: u32 = 1 << 20;
         let problem = stage.sites.problem;
         let (all_blocks, chunks) = (problem.outputs.div_ceil(16), stage.chunks(problem.inputs));
+        // A slice that has no chunk left skips its products, which half of a pair cannot.
+        let may_slice = !target.kind_of_matrix_units.pairs_units();
         let shapes = SHAPES.into_iter().filter(move |&(units, _, slices, _)| {
             (units[0] == 1) == (all_blocks == 1)
                 && units[0] <= all_blocks.next_power_of_two()
                 && (units[1] < 4 || all_blocks <= 2)
-                && (slices == 1 || 2 * slices <= chunks)
+                && (slices == 1 || (may_slice && 2 * slices <= chunks))
         });
         shapes.filter_map(move |(units, [most, across], slices, least)| {
             let least = least[usize::from(stage.planes() != [1; 2])];
@@ -180,7 +186,10 @@ impl Tiling {
             let spread =
                 |cut: Cut| Self { fragments, cut: Cut { sites: cut.sites | 4, ..cut }, least };
             let fits = |it: &Self| {
-                it.workgroup_bytes(stage) <= target.workgroup_bytes() && it.fetches(stage) <= 8
+                it.workgroup_bytes(stage) <= target.workgroup_bytes()
+                    && it.fetches(stage) <= 8
+                    // What a thread fetches for one slot counts as a factor.
+                    && target.takes_fragments(it.subgroups(), [down * across, down + 3 + it.fetches(stage)])
             };
             let staged = |it: &Self| {
                 u64::from(it.workgroups(stage)) * u64::from(it.slots(stage) + 2 * positions)

@@ -93,7 +93,9 @@ impl Tiling {
         target: &Target,
     ) -> Vec<Self> {
         let usable = TILES.iter().filter(|(tile, _)| {
+            let [units, sums] = [tile.units, tile.blocks].map(|it| it[0] * it[1]);
             (tile.unit == Unit::Subgroup) == cooperative
+                && (!cooperative || target.takes_fragments(units, [sums, tile.blocks[0] + 1]))
                 && tile.workgroup_bytes() <= target.workgroup_bytes()
         });
         let filled = |tile: &Tile| tile.depth <= sizes.k.max(32);

@@ -113,7 +113,15 @@ impl Primitive for FusedMlp {
     }
 
     fn lower(node: Instance<Self>, cx: Context) -> Result<Step> {
-        let (layers, cooperative) = (layers(node), cx.target.has_matrix_units_for(node.dtype()));
+        let layers = layers(node);
+        // A band keeps the inputs of a layer, and makes those of the next.
+        let kept = layers.iter().map(|it| it.inputs.div_ceil(16) + it.outputs.div_ceil(16));
+        let kept = kept.max().unwrap_or(0);
+        let mut shapes = vec![Bands([4, 4]), Bands([2, 6]), Bands([4, 2])];
+        shapes.retain(|&Bands([units, bands])| {
+            cx.target.takes_fragments(units, [bands, bands * kept])
+        });
+        let cooperative = cx.target.has_matrix_units_for(node.dtype()) && !shapes.is_empty();
         let last = layers[layers.len() - 1];
         let dtype = if cooperative { DType::F16 } else { DType::F32 };
         let scratch_bytes = 4 * u64::from(last.end()) * dtype.size() as u64;
@@ -126,7 +134,6 @@ impl Primitive for FusedMlp {
         let [(rows, input_row), (inputs, input_column)] = view.each();
         let in_quads = view.run() == torch_shaders::QuadLayout::Contiguous;
         let width = if last.outputs.is_multiple_of(4) { Width::Quad } else { Width::Scalar };
-        let shapes = [[4, 4], [2, 6], [4, 2]].map(Bands);
         let name = || {
             format!(
                 "layers-{rows}x{inputs}{}",
@@ -134,7 +141,7 @@ impl Primitive for FusedMlp {
             )
         };
         let (Bands([subgroups, bands]), trial) =
-            cx.choices.pick(name, &shapes[..if cooperative { shapes.len() } else { 1 }]);
+            cx.choices.pick(name, if cooperative { &shapes } else { &[Bands([4, 4])] });
         let (main, section, tile_rows, items) = match cooperative {
             true => (
                 wgsl::mlp::COOPERATIVE,
@@ -170,7 +177,7 @@ impl Primitive for FusedMlp {
             .with_quads(&[scratch, input][..1 + usize::from(in_quads)])
             .finishing(items);
         if cooperative {
-            template = template.on_matrix_units(subgroups, subgroups * 4096);
+            template = template.on_matrix_units(subgroups, subgroups * 4096, scratch);
         }
         builder.add_program(cx.group, width);
         let params = params![rows, input_row, input_column];
