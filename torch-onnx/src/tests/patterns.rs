@@ -17,7 +17,13 @@ fn constants() -> Vec<proto::Tensor> {
         ("pi", std::f32::consts::PI),
     ];
     let others = [("root2", std::f32::consts::SQRT_2), ("cubic", 0.044715), ("gain", 0.797_884_6)];
-    numbers.into_iter().chain(others).map(|(name, number)| floats(name, &[], [number])).collect()
+    let shapes = [ints("split", &[4], &[1, 2, 8, 8]), ints("joined", &[3], &[2, 8, 8])];
+    numbers
+        .into_iter()
+        .chain(others)
+        .map(|(name, number)| floats(name, &[], [number]))
+        .chain(shapes)
+        .collect()
 }
 
 fn steps(text: &str) -> Vec<Node> {
@@ -124,6 +130,10 @@ fn attention_is_fused_unless_its_weights_are_wanted() {
             "a = MatMul x t; s = Div a two; p = Softmax s",
             "q = Mul x half; u = Mul three t; a = MatMul q u; s = Add v a; p = Softmax s",
             "a = MatMul x t; m = Less v half; s = Where m a hidden; w = Softmax s; n = IsNaN w; p = Where n zero w",
+            // As Whisper, BART and Swin are exported: the batch is split for a mask, or for nothing.
+            "s = MatMul x t; w = Softmax s; u = Reshape w split; p = Reshape u joined",
+            "a = MatMul x t; b = Reshape a split; c = Add b k; s = Reshape c joined; p = Softmax s",
+            "a = MatMul x t; d = Add a v; b = Reshape d split; c = Add k b; s = Reshape c joined; p = Softmax s",
         ] {
             let text = format!("t = Transpose k; {middle}; y = MatMul p v");
             let [(fused, y), (apart, expected)] = ["", "p"].map(|wanted| run(&text, wanted));

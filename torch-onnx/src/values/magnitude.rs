@@ -77,7 +77,7 @@ impl Magnitude {
             Kind::Transpose | Kind::Expand | Kind::Pick | Kind::Cast | Kind::Round => {
                 return operands[0].1;
             }
-            Kind::Move if operands.len() == 1 => return operands[0].1,
+            Kind::Move | Kind::Reshape if operands.len() == 1 => return operands[0].1,
             Kind::Move | Kind::Where => of_floats.fold(0.0, |all, (_, it)| it.largest.max(all)),
             Kind::Add | Kind::Sub => largest(0) + largest(1),
             Kind::Mul => largest(0) * largest(1),

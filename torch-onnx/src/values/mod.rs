@@ -92,6 +92,7 @@ pub(crate) enum Kind {
     Round,
     Transpose,
     Expand,
+    Reshape,
     /// Each element of its float operands reaches its result unchanged, or averaged with others.
     Move,
     /// Takes some of the elements of its first operand.
@@ -127,7 +128,7 @@ pub(crate) enum Kind {
 impl Kind {
     /// Whether the step works on floats of either width, and gives that width.
     pub(crate) fn moves(self) -> bool {
-        matches!(self, Self::Transpose | Self::Expand | Self::Move | Self::Pick)
+        matches!(self, Self::Transpose | Self::Expand | Self::Reshape | Self::Move | Self::Pick)
     }
 }
 

@@ -7,7 +7,7 @@
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI, PI};
 use std::sync::Arc;
 
-use torch::{Attention, Scope, Temp};
+use torch::{Attention, Scope, Shape, Temp};
 
 use super::reductions::standardised;
 use super::{Id, Kind, Record, Slot, Source};
@@ -18,6 +18,19 @@ type Replacement = (Kind, Vec<Id>, Record);
 
 /// How deep a chain of casts or factors is followed.
 const MAX_CHAIN: usize = 6;
+
+/// The most that is added to attention's scores: a bias and a mask.
+const MAX_TERMS: usize = 2;
+
+/// What attention's scores are made of.
+struct Scores {
+    queries: Id,
+    /// They are transposed.
+    keys: Id,
+    scale: f64,
+    /// Each mask or bias, with the shape that the scores have where they meet it.
+    terms: Vec<(Id, Shape)>,
+}
 
 struct Matcher<'a> {
     slots: &'a [Slot],
@@ -203,10 +216,17 @@ impl Matcher<'_> {
         replaced(Kind::Other, vec![y, more, less], |_, x| x[0].ge(0).where_cond(x[1], x[2]))
     }
 
+    /// The same matrices before any casts, and any reshapes of their batch.
     fn before_casts(&self, mut id: Id) -> Id {
+        let matrix = |id: Id| self.slots[id].shape.rchunks(2).next();
         for _ in 0..MAX_CHAIN {
-            match self.private(id, Kind::Cast).or(self.private(id, Kind::Round)) {
-                Some([source]) if self.slots[source].ty.is_float() => id = source,
+            let kinds = [Kind::Cast, Kind::Round, Kind::Reshape];
+            match kinds.into_iter().find_map(|kind| self.private(id, kind)) {
+                Some([source])
+                    if self.slots[source].ty.is_float() && matrix(source) == matrix(id) =>
+                {
+                    id = source
+                }
                 _ => break,
             }
         }
@@ -225,12 +245,36 @@ impl Matcher<'_> {
         self.operands(softmax, Kind::RowSoftmax).filter(|_| is_guard && is_own)
     }
 
-    /// The queries, the transposed keys and the scale that give these scores.
-    fn scaled_product(&self, scores: Id) -> Option<(Id, Id, f64)> {
-        let (product, scale) = self.times_number(self.before_casts(scores));
+    /// The product that gives these scores, with up to `more` terms added to it.
+    fn scores(&self, scores: Id, more: usize) -> Option<Scores> {
+        let scores = self.before_casts(scores);
+        if let Some([a, b]) = self.private(scores, Kind::Add).filter(|_| more > 0) {
+            return [(a, b), (b, a)].into_iter().find_map(|(inner, term)| {
+                let mut found =
+                    self.scores(inner, more - 1).filter(|_| self.is_alike(inner, scores))?;
+                // Exporters add zeros where a model has no mask.
+                found.terms.extend(
+                    (self.filling(term, 0) != Some(0.0))
+                        .then_some((term, self.slots[scores].shape)),
+                );
+                Some(found)
+            });
+        }
+        let (product, scale) = self.times_number(scores);
+        let product = self.before_casts(product);
         let [(queries, first), (keys, second)] =
             self.private(product, Kind::Matmul)?.map(|it| self.times_number(it));
-        Some((queries, keys, scale * first * second))
+        let is_whole = self.has_batch_of(queries, product) && self.has_batch_of(keys, product);
+        is_whole.then(|| Scores { queries, keys, scale: scale * first * second, terms: Vec::new() })
+    }
+
+    /// Whether a factor of a product is not broadcast, and not empty.
+    fn has_batch_of(&self, factor: Id, product: Id) -> bool {
+        let [own, theirs] = [factor, product].map(|it| self.slots[it].shape);
+        own.len() == theirs.len()
+            && own.len() >= 2
+            && own[..own.len() - 2] == theirs[..own.len() - 2]
+            && own.numel() > 0
     }
 
     fn attention(&self, id: Id) -> Option<Replacement> {
@@ -240,48 +284,55 @@ impl Matcher<'_> {
         let [weights, values] = self.operands(id, Kind::Matmul)?;
         let masked = self.before_casts(self.softmax(weights)?[0]);
 
-        // Each reading has the scores and the mask. A mask of truth values also has the value that shows a key, and
-        // the score of a hidden one.
-        let mut readings = vec![(masked, None, None)];
-        if let Some([a, b]) = self.private(masked, Kind::Add) {
-            readings.extend([(a, Some(b), None), (b, Some(a), None)]);
-        }
-        if let Some([mask, a, b]) = self.private(masked, Kind::Where) {
-            let hiding = |fill| self.number(fill).filter(|&fill| fill <= least);
-            readings.extend(hiding(b).map(|fill| (a, Some(mask), Some((true, fill)))));
-            readings.extend(hiding(a).map(|fill| (b, Some(mask), Some((false, fill)))));
-        }
-        let ((queries, keys, scale), mask, fills) =
-            readings.into_iter().find_map(|(scores, mask, fills)| {
-                Some((
-                    self.scaled_product(scores).filter(|_| self.is_alike(scores, masked))?,
-                    mask,
-                    fills,
-                ))
-            })?;
+        // A mask of truth values has the value that shows a key, and the score of a hidden one.
+        let (Scores { queries, keys, scale, terms }, fills) =
+            match self.private(masked, Kind::Where) {
+                None => (self.scores(masked, MAX_TERMS)?, None),
+                Some([mask, a, b]) => [(a, b, true), (b, a, false)].into_iter().find_map(
+                    |(scores, fill, shows)| {
+                        let fill = self
+                            .number(fill)
+                            .filter(|&fill| fill <= least && self.is_alike(scores, masked))?;
+                        let terms = vec![(mask, self.slots[masked].shape)];
+                        Some((Scores { terms, ..self.scores(scores, 0)? }, Some((shows, fill))))
+                    },
+                )?,
+            };
+        let is_whole = [weights, values].iter().all(|&it| self.has_batch_of(it, id));
+        (is_whole
+            && [queries, keys, values].iter().all(|&it| self.slots[it].ty == self.slots[id].ty))
+        .then_some(())?;
 
-        let batch =
-            |id: Id| (&self.slots[id].shape[..self.slots[id].shape.len() - 2], self.slots[id].ty);
-        let is_whole = [queries, keys, values]
-            .iter()
-            .all(|&it| batch(it) == batch(id) && self.slots[it].shape.numel() > 0);
-        is_whole.then_some(())?;
-        // Exporters add zeros where a model has no mask.
-        let mask = mask.filter(|&mask| fills.is_some() || self.filling(mask, 0) != Some(0.0));
-        let operands = [queries, keys, values].into_iter().chain(mask).collect();
+        // The batch takes the shape in which the last mask is broadcast.
+        let (shape, shapes) = (self.slots[id].shape, Vec::from_iter(terms.iter().map(|it| it.1)));
+        let scores = shapes.last().copied().unwrap_or(self.slots[weights].shape);
+        let operands =
+            [queries, keys, values].into_iter().chain(terms.iter().map(|it| it.0)).collect();
         replaced(Kind::Attention, operands, move |_, x| {
-            let mask =
-                x.get(3).map(|&mask| if let Some((false, _)) = fills { !mask } else { mask });
+            let in_batch =
+                |x: Temp<'_>| [&scores[..scores.len() - 2], &x.shape()[x.dim() - 2..]].concat();
+            let [queries, keys, values] = [x[0], x[1], x[2]].map(|it| it.reshape(in_batch(it)));
+            let term = |(&term, &own): (&Temp<'_>, &Shape)| {
+                (own != scores).then_some(own).filter(|_| term.dim() > 2)
+            };
+            let terms = x[3..]
+                .iter()
+                .zip(&shapes)
+                .map(|it| term(it).map_or(*it.0, |own| it.0.expand(own).reshape(scores)));
+            let mask = terms.reduce(|sum, term| sum + term);
+            let mask = mask.map(|mask| if let Some((false, _)) = fills { !mask } else { mask });
             let options = mask.into_iter().fold(Attention::default().scale(scale), Attention::mask);
-            let mixed = x[0].scaled_dot_product_attention(x[1].transpose(-1, -2), x[2], options);
-            match mask.zip(fills) {
+            let mixed =
+                queries.scaled_dot_product_attention(keys.transpose(-1, -2), values, options);
+            let mixed = match mask.zip(fills) {
                 // A query that sees no key has equal scores for all, and so takes the mean of the values.
                 Some((mask, (_, fill))) if fill.is_finite() => {
                     let sees_any = if mask.dim() > 0 { mask.any_dim(-1, true) } else { mask };
-                    sees_any.where_cond(mixed, x[2].mean_dim(-2, true))
+                    sees_any.where_cond(mixed, values.mean_dim(-2, true))
                 }
                 _ => mixed,
-            }
+            };
+            mixed.reshape(shape)
         })
     }
 }

@@ -33,7 +33,7 @@ impl<'b> Value<'b> {
             (Ok(shape), _) if shape == self.shape() => self,
 
             (Ok(_), Some(array)) => self.builder.array(array.ty, sizes, array.numbers),
-            (Ok(shape), None) => self.then(Kind::Move, sizes, move |x| x.reshape(shape)),
+            (Ok(shape), None) => self.then(Kind::Reshape, sizes, move |x| x.reshape(shape)),
         }
     }
 
