@@ -8,7 +8,6 @@ use std::{fmt, io};
 use torch::{DType, Device, Param, Quantization, Quantized, Temp, Tensor, escape, try_scope};
 
 use crate::custom::CustomOp;
-use crate::element::Number;
 use crate::file::{BlockUse, Blocks, DataSource, File, Raw, beside, read_model};
 use crate::model::Loaded;
 use crate::precision::fits_halves;
@@ -200,7 +199,7 @@ impl Options {
         };
         let may_be_halves = ty == ElementType::F16 || (self.half && ty == ElementType::F32);
         let magnitude = match may_be_halves && !learns && shape.numel() > HOST_ELEMENTS {
-            true => Magnitude::of(&shape, raw.numbers().map(Number::float)),
+            true => Magnitude::of(&shape, raw.singles().into_iter().map(f64::from)),
             false => Magnitude::UNKNOWN,
         };
         let operand = match self.quantization.zip(transposed.filter(has_blocks)) {
@@ -254,6 +253,10 @@ fn block_weight(blocks: Blocks) -> Result<Quantized, UploadError> {
 fn uploaded(raw: &Raw, dtype: DType) -> Result<Tensor, UploadError> {
     let verbatim = match (raw.ty, dtype) {
         (ElementType::F32, DType::F32) => Tensor::from_le_bytes::<f32>(&raw.bytes, raw.shape),
+        (ElementType::F32, DType::F16) => {
+            let halves: Vec<_> = raw.singles().into_iter().map(torch::f16::from_f32).collect();
+            Tensor::from_le_bytes::<torch::f16>(bytemuck::cast_slice(&halves), raw.shape)
+        }
         (ElementType::F16, _) => Tensor::from_le_bytes::<torch::f16>(&raw.bytes, raw.shape),
         _ => return upload(raw.ty, dtype, raw.shape, raw.numbers()),
     };

@@ -72,6 +72,16 @@ impl Raw {
         (0..self.shape.numel()).map(|at| self.number(at))
     }
 
+    /// The elements of a tensor of `F32`, or of `F16`. This is several times as quick as [`Self::numbers`].
+    pub(crate) fn singles(&self) -> Vec<f32> {
+        match self.ty {
+            ElementType::F16 => {
+                self.bytes.as_chunks().0.iter().map(|&it| f16::from_le_bytes(it).into()).collect()
+            }
+            _ => self.bytes.as_chunks().0.iter().map(|&it| f32::from_le_bytes(it)).collect(),
+        }
+    }
+
     /// The element at a position in row-major order.
     pub(super) fn number(&self, at: usize) -> Number {
         let (first_bit, width) =

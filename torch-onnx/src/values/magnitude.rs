@@ -38,7 +38,10 @@ impl Magnitude {
         for _ in 0..height {
             let mut row = 0.0;
             for (column, element) in columns.iter_mut().zip(&mut elements) {
-                (*column, row, largest) = (*column + element, row + element, largest.max(element));
+                (*column, row) = (*column + element, row + element);
+                if element > largest {
+                    largest = element;
+                }
             }
             of_rows = of_rows.max(row);
         }
