@@ -272,8 +272,11 @@ impl Network {
         for (at, layer) in layers.clone().zip(&self.layers[layers]) {
             {
                 profile_span!("attention");
-                let normed = input(self.normed(x, layer.attn_norm));
+                let shared = input(self.normed(x, layer.attn_norm));
                 let products = layer.qkv_proj.iter().map(|it| {
+                    // A product of one row computes a norm of its own in its prologue, which saves a dispatch.
+                    let normed =
+                        if count == 1 { input(self.normed(x, layer.attn_norm)) } else { shared };
                     let heads = it.rows.start / self.head..it.rows.end / self.head;
                     (
                         heads,
