@@ -186,6 +186,10 @@ impl KernelSpec {
         for binding in self.body.quad_bindings(self.programs[0].width) {
             usages[usize::from(binding)].quads = true;
         }
+        if let Body::Template(Template { octets: Some(binding), .. }) = self.body {
+            let usage = &mut usages[usize::from(binding)];
+            (usage.quads, usage.octets) = (true, true);
+        }
         if let Body::Template(Template { fragments: Some(binding), .. }) = self.body {
             usages[usize::from(binding)].quads =
                 !self.features.matrix_units.is_some_and(MatrixUnits::needs_scalars);
@@ -228,7 +232,7 @@ mod tests {
         let products = products.map(|(left, right, width)| {
             let operands = [matrix(0, true, left), matrix(1, false, right)];
             (
-                Body::Matmul { operands, tile, whole: left == 4, by_rows: false },
+                Body::Matmul { operands, tile, whole: left == 4, by_rows: false, prologue: None },
                 width,
                 tile.workgroup_bytes(),
             )

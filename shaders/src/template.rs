@@ -22,6 +22,7 @@ pub struct Template {
     vars: Vars,
     pub(crate) params: Vec<&'static str>,
     pub(crate) quads: Vec<u8>,
+    pub(crate) octets: Option<u8>,
     /// How many results `finish_all` takes, if the body calls it.
     pub(crate) batch: Option<u32>,
     /// The workgroup memory of a body that runs on matrix units.
@@ -35,17 +36,9 @@ pub struct Template {
 impl Template {
     /// A body from one of the [templates](crate::wgsl). Other `vars` make another pipeline.
     pub fn new(wgsl: &'static str, vars: Vars) -> Self {
-        let (params, quads) = (Vec::new(), Vec::new());
-        Self {
-            wgsl,
-            vars,
-            params,
-            quads,
-            batch: None,
-            cooperative_bytes: None,
-            threads: None,
-            fragments: None,
-        }
+        let (params, quads, octets, batch, cooperative_bytes, threads, fragments) =
+            Default::default();
+        Self { wgsl, vars, params, quads, octets, batch, cooperative_bytes, threads, fragments }
     }
 
     /// Names the first argument words, which the body reads as `args.NAME`.
@@ -58,6 +51,11 @@ impl Template {
     pub fn with_quads(mut self, bindings: &[u8]) -> Self {
         self.quads.extend(bindings);
         self
+    }
+
+    /// Names a binding of halves that the body only reads, and whose `raw_N` then gives eight at once.
+    pub fn with_octets(self, octets: Option<u8>) -> Self {
+        Self { octets, ..self }
     }
 
     /// Declares `finish_all`, which takes this many indices and as many results. If `WIDE` is set, those are quads.

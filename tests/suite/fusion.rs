@@ -170,7 +170,7 @@ fn equal_work_is_done_once_and_work_that_differs_in_a_number_never_is() {
     alone(|| {
         let (x, w) = (torch::ones([32, 32]), torch::eye(32));
         let twice = || scope!(<x> { escape!(x.exp().matmul(&w) + x.exp().matmul(&w)) });
-        assert_eq!(counted(|| drop(twice())).dispatches, 2);
+        assert_eq!(counted(|| drop(twice())).dispatches, 1);
         assert!((twice().mean().item::<f32>() - 2.0 * 1f32.exp()).abs() < 1e-4);
 
         let scaled = |a: f32, b: f32| scope!(<x> { escape!(((x * a).matmul(&w) - (x * b).matmul(&w)).mean()) });

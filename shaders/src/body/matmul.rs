@@ -59,6 +59,17 @@ pub struct MatrixOperand {
     pub padded: Option<PaddedWindows>,
 }
 
+/// Elementwise work on one matrix of a tiled product, which is done as that is staged.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct OperandWork {
+    /// 0 for the left matrix, and 1 for the right.
+    pub side: usize,
+    /// How many neighbouring steps of `k` share a line of the work's operands. Each product of a batch has its own lines.
+    pub steps: u32,
+    /// Declares `activation_0`, a function of an element and its line.
+    pub wgsl: String,
+}
+
 /// The windows of an image with zeros around it, as the right matrix of an implicit GEMM.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct PaddedWindows {
@@ -181,7 +192,7 @@ impl MatrixOperand {
         let packing = self.packing.map(|it| it.vars(self.binding, self.run > 8));
         let pair = |at| format!("vec2(args.a{}, args.a{})", args + at, args + at + 1);
         vars.clone()
-            .set("PADDED", self.padded.is_some())
+            .set_each(["PADDED", "HAS_WORK"], [self.padded.is_some(), false])
             .set_each(["WINDOW_Y", "WINDOW_X"], size)
             .set_each(
                 ["WINDOWS_IN_ROW", "CHANNEL"],
@@ -246,6 +257,7 @@ pub(super) fn tiled(
     program: &Program,
     operands: &[MatrixOperand; 2],
     tile: Tile,
+    work: Option<&OperandWork>,
     quads: &[String],
 ) -> String {
     let (threads, Tile { slices, depth, .. }, width) = (tile.threads(), tile, program.width);
@@ -294,6 +306,12 @@ pub(super) fn tiled(
             .set("SPARE_THREADS", units < threads)
             .set("FETCHES", units.div_ceil(threads))
             .set("FETCHED_QUADS", units.div_ceil(threads) * unit_quads);
+        let vars = match work.filter(|work| work.side == side) {
+            Some(work) => {
+                vars.set("HAS_WORK", true).set("WORK", &work.wgsl).set("LINE_STEPS", work.steps)
+            }
+            None => vars,
+        };
         source += &(vars.clone().render(wgsl::matmul::OPERAND) + &vars.render(template));
     }
     let order = |row_major| if row_major { "rows" } else { "columns" };

@@ -12,8 +12,8 @@ pub use attention::{Attention, AttentionParams, Form, Heads, Role};
 pub use few_rows::{CooperativeLinear, Linear, Matvec};
 pub use map::{MapPart, Order};
 pub use matmul::{
-    Blocks, Coding, MatmulParams, MatrixOperand, Packing, PaddedWindows, PartialsParams,
-    SplitParams,
+    Blocks, Coding, MatmulParams, MatrixOperand, OperandWork, Packing, PaddedWindows,
+    PartialsParams, SplitParams,
 };
 pub use rows::{RowTraversal, RowsParams};
 pub use team::Team;
@@ -43,6 +43,8 @@ pub enum Body {
         whole: bool,
         /// Whether the program's loads by column take the row, as those of a convolution's channels do.
         by_rows: bool,
+        /// Elementwise work on one of the matrices.
+        prologue: Option<OperandWork>,
     },
     /// The sum of a split product's parts, which are in this binding. Takes [`PartialsParams`].
     Partials(u8),
@@ -170,9 +172,9 @@ impl Body {
             Self::Bundle(parts) => bundle::wgsl(parts, quads),
             Self::Map(parts) => map::wgsl(&vars, parts, programs),
             Self::Rows(passes) => rows::wgsl(&vars, program(), *passes),
-            Self::Matmul { operands, tile, whole, by_rows } => {
+            Self::Matmul { operands, tile, whole, by_rows, prologue } => {
                 let vars = vars.set_each(["WHOLE", "BY_ROWS"], [whole, by_rows]);
-                matmul::tiled(vars, program(), operands, *tile, quads)
+                matmul::tiled(vars, program(), operands, *tile, prologue.as_ref(), quads)
             }
             Self::Partials(binding) => matmul::partials(vars, program(), *binding),
             Self::Matvec(matvec) => few_rows::matvec(vars, programs, matvec, quads),

@@ -100,7 +100,7 @@ impl Fragments {
     /// The fragments that a subgroup finishes in one round.
     fn together(self, width: Width) -> u32 {
         let owned = self.blocks[0] * self.blocks[1] / self.slices;
-        let most = if width == Width::Quad { 4 } else { 1 };
+        let most = if width == Width::Quad { 2 } else { 1 };
         (1..=most).rfind(|&count| owned.is_multiple_of(count)).unwrap_or(1)
     }
 
@@ -117,7 +117,7 @@ impl Fragments {
             .set_each(["BLOCKS_M", "BLOCKS_N", "FRAGMENTS"], [blocks[0], blocks[1], count])
             .set_each(["SLICES", "OTHER_SLICES"], [slices, slices - 1])
             .set_each(["SLICED", "HALVED"], [slices > 1, false])
-            .set("ITEM", width.float_type())
+            .set_each(["ITEM", "RESULTS_BY"], [width.float_type(), "rows"])
             .set_each(["EACH", "TOGETHER"], [8 / width.elements(), together])
             .set_each(["PER_ROUND", "ROUNDS"], [together * slices, count / (together * slices)])
     }

@@ -4,6 +4,7 @@ mod convolutions;
 mod folded_norm;
 mod fused_mlp;
 mod indexed_reads;
+mod layers_between;
 mod parallel_convs;
 mod permuted_results;
 mod pooled_layers;

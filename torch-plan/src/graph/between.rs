@@ -11,6 +11,8 @@ use crate::prims::{Hidden, Map, Prim, Term};
 pub(crate) struct Between {
     /// The node whose result it works on.
     pub(crate) source: NodeId,
+    /// The view of that node, if it is [stored](Part::Stored).
+    pub(crate) stored: Option<Value>,
     terms: Vec<Term>,
     /// A number or a vector for each [`Term::Operand`], in order.
     operands: Vec<Value>,
@@ -19,12 +21,16 @@ pub(crate) struct Between {
     uses: FxHashMap<NodeId, u32>,
 }
 
-/// What [`Between::find`] looks for.
-struct Search<'a> {
-    graph: &'a Graph<'a>,
-    /// The number of rows, and their length.
-    sizes: [usize; 2],
-    is_source: fn(Prim) -> bool,
+/// What a value is to the work that is being looked for.
+pub(crate) enum Part {
+    /// An elementwise node of it.
+    Work,
+    /// What it works on, which nothing else may need.
+    Source,
+    /// What it works on, as it will be read from memory.
+    Stored(Value),
+    /// A number or a vector, as it will be read.
+    Operand(Value),
 }
 
 impl Between {
@@ -32,57 +38,79 @@ impl Between {
 
     /// The work that gives `value`, a matrix of these `sizes`. `None` if anything else needs a value of it, as a gradient
     /// does, since that would have to be stored.
-    pub(crate) fn find<'a>(
-        graph: &'a Graph<'a>,
+    pub(crate) fn find(
+        graph: &Graph,
         value: Value,
         sizes: [usize; 2],
         is_source: fn(Prim) -> bool,
     ) -> Option<Self> {
-        let (terms, operands, numbers, uses) = Default::default();
-        let mut found = Self { source: Self::NO_SOURCE, terms, operands, numbers, uses };
-        found.add(&Search { graph, sizes, is_source }, value, 0)?;
+        Self::find_by(graph, value, &|value| {
+            let matrix = value.reshape(sizes)?;
+            match graph.prim(value.node) {
+                Prim::Iota(_) => None,
+                // A single row is as much a vector as a result, so these come first.
+                Prim::Map(_) if graph.is_whole(value) => Some(Part::Work),
+                prim if is_source(prim) && graph.is_whole(value) => Some(Part::Source),
+                _ => (matrix.layout.strides[0] == 0)
+                    .then(|| Part::Operand(matrix.view(|it| it.only(1..2)))),
+            }
+        })
+    }
+
+    /// Like [`Self::find`], where `classify` says what each value is, or that it can have no part in the work.
+    pub(crate) fn find_by(
+        graph: &Graph,
+        value: Value,
+        classify: &dyn Fn(Value) -> Option<Part>,
+    ) -> Option<Self> {
+        let (stored, terms, operands, numbers, uses) = Default::default();
+        let mut found = Self { source: Self::NO_SOURCE, stored, terms, operands, numbers, uses };
+        found.add(graph, classify, value, 0)?;
         let is_enclosed = found.uses.iter().all(|(&node, &uses)| graph.uses(node) == uses);
         (is_enclosed && found.source != Self::NO_SOURCE).then_some(found)
     }
 
     /// Gives the position of the term for `value`.
-    fn add(&mut self, search: &Search, value: Value, depth: usize) -> Option<u8> {
-        let &Search { graph, sizes, is_source } = search;
+    fn add(
+        &mut self,
+        graph: &Graph,
+        classify: &dyn Fn(Value) -> Option<Part>,
+        value: Value,
+        depth: usize,
+    ) -> Option<u8> {
         (self.terms.len() + depth < Hidden::MAX_TERMS).then_some(())?;
-        let (node, matrix) = (graph.node(value.node), value.reshape(sizes)?);
-        let is_work =
-            graph.is_whole(value) && (matches!(node.prim, Prim::Map(_)) || is_source(node.prim));
-        let term = match node.prim {
-            Prim::Iota(_) => return None,
-            // A single row is as much a vector as a result.
-            _ if matrix.layout.strides[0] == 0 && !is_work => {
-                self.operands.push(matrix.view(|it| it.only(1..2)));
-                Term::Operand
+        let (node, part) = (graph.node(value.node), classify(value)?);
+        match part {
+            Part::Operand(vector) => {
+                self.operands.push(vector);
+                self.terms.push(Term::Operand);
+                return Some(self.terms.len() as u8 - 1);
             }
-            _ if !is_work => return None,
-            prim => {
-                *self.uses.entry(value.node).or_default() += 1;
-                if let Some(&known) = self.numbers.get(&value.node) {
-                    return Some(known);
+            Part::Stored(view) => {
+                // Two views of a part may move apart in a later call.
+                let known = *self.stored.get_or_insert(view);
+                (known == view || (graph.is_whole(known) && graph.is_whole(view))).then_some(())?;
+            }
+            Part::Work | Part::Source => *self.uses.entry(value.node).or_default() += 1,
+        }
+        if let Some(&known) = self.numbers.get(&value.node) {
+            return Some(known);
+        }
+        let term = match (part, node.prim) {
+            (Part::Work, Prim::Map(Map(op))) => {
+                let (mut terms, operands) = ([0; 3], graph.operands(value.node));
+                for (term, &operand) in terms.iter_mut().zip(operands) {
+                    *term = self.add(graph, classify, operand, depth + 1)?;
                 }
-                let term = match prim {
-                    Prim::Map(Map(op)) => {
-                        let (mut terms, operands) = ([0; 3], graph.operands(value.node));
-                        for (term, &operand) in terms.iter_mut().zip(operands) {
-                            *term = self.add(search, operand, depth + 1)?;
-                        }
-                        Term::Apply { op, dtype: node.dtype, terms, count: operands.len() as u8 }
-                    }
-                    _ if self.source != Self::NO_SOURCE => return None,
-                    _ => {
-                        self.source = value.node;
-                        Term::Product
-                    }
-                };
-                self.numbers.insert(value.node, self.terms.len() as u8);
-                term
+                Term::Apply { op, dtype: node.dtype, terms, count: operands.len() as u8 }
+            }
+            _ if self.source != Self::NO_SOURCE => return None,
+            _ => {
+                self.source = value.node;
+                Term::Product
             }
         };
+        self.numbers.insert(value.node, self.terms.len() as u8);
         self.terms.push(term);
         Some(self.terms.len() as u8 - 1)
     }

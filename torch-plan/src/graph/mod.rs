@@ -16,7 +16,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 use torch_shaders::{DType, MapOp};
 
-pub(crate) use self::between::Between;
+pub(crate) use self::between::{Between, Part};
 use self::conditions::Condition;
 pub use self::rewritten::Rewritten;
 use crate::ir::{Class, Layout, NodeId, Pairing, Trace};
@@ -252,6 +252,10 @@ impl<'a> Graph<'a> {
     /// How many operands viewed a node as this pass began. Being an output counts as one, and so does being new.
     pub(crate) fn uses(&self, id: NodeId) -> u32 {
         self.uses.get(id as usize).copied().unwrap_or(1)
+    }
+
+    pub(crate) fn is_output(&self, id: NodeId) -> bool {
+        self.node(id).output
     }
 
     /// Whether this pass has added a node.

@@ -197,11 +197,16 @@ impl<'a> Describer<'a> {
     /// Each operand that is left is read from memory with all of its axes, unless it is a constant.
     #[inline]
     pub(crate) fn rest_shaped(&mut self) {
+        self.rest_in_memory(|it| it.unmerged(it.shape.len()).aligned_to(it.offset, 4));
+    }
+
+    /// Each operand that is left is read from memory by these `strides`, unless it is a constant.
+    #[inline]
+    pub(crate) fn rest_in_memory(&mut self, strides: impl Fn(&Layout) -> Strides) {
         while let Some(View { node, layout, .. }) = self.views.get(self.edges.len()) {
             match self.builder.trace.node(*node).op {
-                Op::Constant(()) if layout.shape.numel() == 1 => self.whole(),
-                _ => self
-                    .in_memory(&[layout.unmerged(layout.shape.len()).aligned_to(layout.offset, 4)]),
+                Op::Constant(()) if layout.distinct() == 1 => self.whole(),
+                _ => self.in_memory(&[strides(layout)]),
             }
         }
     }

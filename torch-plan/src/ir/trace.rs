@@ -126,7 +126,8 @@ pub struct Geometry {
     pub(crate) extents: Vec<Extent>,
     /// The strides of each edge in turn.
     pub(crate) strides: Vec<Strides>,
-    /// The hidden layers of each [`FusedMlp`](crate::prims::FusedMlp) and [`PooledMlp`](crate::prims::PooledMlp).
+    /// The hidden layers of each [`FusedMlp`](crate::prims::FusedMlp) and [`PooledMlp`](crate::prims::PooledMlp), and the
+    /// terms of each [`Prologue`](crate::prims::Prologue).
     pub(crate) mlps: Vec<Arc<[Hidden]>>,
 }
 
@@ -156,10 +157,13 @@ impl Geometry {
     /// Whether `node` has the sizes and strides that `twin` has in `other`. The two nodes have one structure.
     pub(crate) fn has_sizes_of(&self, node: NodeId, other: &Self, twin: NodeId) -> bool {
         let (own, theirs) = (self.extent(node), other.extent(twin));
+        let may_have_layers = matches!(
+            own.sizes,
+            Sizes::FusedMlp(_) | Sizes::PooledMlp(_) | Sizes::Conv(_) | Sizes::Matmul(_)
+        );
         (own.numel, own.sizes) == (theirs.numel, theirs.sizes)
             && self.strides_of(node) == other.strides_of(twin)
-            && (!matches!(own.sizes, Sizes::FusedMlp(_) | Sizes::PooledMlp(_))
-                || self.mlps == other.mlps)
+            && (!may_have_layers || std::ptr::eq(self, other) || self.mlps == other.mlps)
     }
 }
 

@@ -1,7 +1,8 @@
 //! The rules: each changes a graph into one with the same results that is quicker or smaller.
 //!
 //! A rule is a file with a function `apply`. To add a rule, write its file and name it below, with the primitives that it
-//! looks for. Rules run once each, in that order, and none is needed for a graph to run.
+//! looks for. Rules run once each, in that order, and none is needed for a graph to run. Those after the
+//! semicolon come after selection, since they need to know each node's kernel.
 
 use crate::graph::{Graph, Rewritten, Shaped};
 use crate::ir::{Invocations, Trace};
@@ -16,6 +17,10 @@ struct Rule {
 }
 
 macro_rules! rules {
+    ($($early:ident if $($needed:ident)|+,)* ; $($late:tt)*) => {
+        const BEFORE_SELECTION: usize = [$(stringify!($early)),*].len();
+        rules!($($early if $($needed)|+,)* $($late)*);
+    };
     ($($name:ident if $($kind:ident)|+,)*) => {
         $(mod $name;)*
         const RULES: &[Rule] = &[$(
@@ -26,6 +31,7 @@ macro_rules! rules {
 
 rules! {
     conv_padding if Pad,
+    unseen_taps if Conv,
     conv_parts if Conv,
     folded_norm if Map,
     fused_mlp if Matmul,
@@ -38,6 +44,9 @@ rules! {
     paired_results if Matmul,
     shared_input if Matmul,
     parallel_convs if Conv,
+    ;
+    input_work if Conv | Matmul,
+    channels_last if Conv,
 }
 
 /// A set of rules.
@@ -68,12 +77,16 @@ pub fn rewrite(
     choices: &Choices,
 ) -> Option<Rewritten> {
     let (mut graph, mut fired) = (Graph::new(recorded, shaped, target, choices), Vec::new());
+    let mut has_selected = false;
     for (at, rule) in RULES.iter().enumerate() {
+        if at == BEFORE_SELECTION {
+            select::apply(&mut graph);
+            has_selected = graph.settle() > 0;
+        }
         if target.passes.rules.0 >> at & 1 != 0 && graph.has_any(rule.needs) {
             (rule.apply)(&mut graph);
             fired.extend(Some((rule.name, graph.settle())).filter(|&(_, changes)| changes > 0));
         }
     }
-    select::apply(&mut graph);
-    (graph.settle() > 0 || !fired.is_empty()).then(|| graph.finish(fired, invocations))
+    (has_selected || !fired.is_empty()).then(|| graph.finish(fired, invocations))
 }

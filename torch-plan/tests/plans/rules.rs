@@ -1,8 +1,8 @@
 //! A plan that each rule makes, and the same program with that rule off.
 
 use expect_test::expect_file;
-use torch_plan::prims::{Map, PadMode, Reduce, Sampling};
-use torch_plan::{Passes, ReduceShape, Rules, Shape, Target};
+use torch_plan::prims::{Conv, Map, PadMode, Reduce, Sampling};
+use torch_plan::{FastPath, FastPaths, Passes, ReduceShape, Rules, Shape, Target};
 use torch_shaders::MapOp::{Add, Cast, Div, Mul, Sigmoid, Sqrt, Sub};
 use torch_shaders::{DType, ReduceOp};
 
@@ -115,6 +115,21 @@ fn example(rule: &str, graph: &mut Graph) -> Value {
             let branches = [branch(graph), branch(graph)];
             graph.cat(&branches, 1)
         }
+        "unseen_taps" => {
+            let (image, weight) = (graph.input([1, 96, 8, 8]), graph.weight([96, 96, 3, 3]));
+            graph.push(Conv::new([1; 2], [[9; 2]; 2], [9; 2]), [1, 96, 8, 8], &[image, weight])
+        }
+        "input_work" => {
+            let (image, scale) = (graph.input([1, 3, 64, 64]), graph.input([3, 1, 1]));
+            let scaled = graph.map(Mul, &[image, scale]);
+            graph.conv(scaled, 4, 1, 1)
+        }
+        "channels_last" => graph.in_dtype(DType::F16, |graph| {
+            let image = graph.input([1, 32, 64, 63]);
+            let first = graph.conv(image, 32, 1, 1);
+            let hidden = graph.map(Sigmoid, &[first]);
+            graph.conv(hidden, 32, 1, 1)
+        }),
         _ => panic!("{rule} has no example"),
     }
 }
@@ -123,7 +138,10 @@ fn example(rule: &str, graph: &mut Graph) -> Value {
 fn each_rule_has_a_snapshot_and_a_switch() {
     for rule in Rules::names() {
         let [with, without] = [Rules::ALL, Rules::ALL.without(rule).unwrap()].map(|rules| {
+            let halves = [FastPath::MatrixUnits, FastPath::NativeHalves, FastPath::Subgroups];
+            let halves = FastPaths::of(halves.map(|path| (path, rule == "channels_last")));
             let mut graph = Graph::new(Target {
+                fast_paths: Target::portable().fast_paths.with(halves),
                 passes: Passes { rules, ..Passes::all(true) },
                 ..Target::portable()
             });

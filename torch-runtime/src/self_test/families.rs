@@ -50,6 +50,10 @@ pub(super) const FAMILIES: &[Family] = &[
     family("convolution, large", |scope| convolution::<520>(scope, [3, 8], F32)),
     family("convolution, few pixels, f16", |scope| convolution::<32>(scope, [64, 32], F16)),
     family("convolution, f16", |scope| convolution::<64>(scope, [5, 32], F16)),
+    family("convolution, large window", large_window),
+    family("convolutions in a row, f16", convolutions_in_a_row),
+    family("squeeze and excite", squeeze_and_excite),
+    family("attention, many queries", |scope| attention(scope, [390, 400], F32)),
     family("attention, one query", |scope| attention(scope, [1, 90], F32)),
     family("attention", |scope| attention(scope, [70, 90], F32)),
     family("attention, f16", |scope| attention(scope, [70, 90], F16)),
@@ -298,6 +302,48 @@ fn convolution<const SIDE: usize>(
             Some(pixel * value(1, at / (SIDE * SIDE) * inputs * 9 + tap))
         };
         (0..9 * inputs).filter_map(term).sum()
+    })
+}
+
+/// One row of 27 taps, with work on its input.
+fn large_window(scope: Scope<'_>) -> Job<'_> {
+    const LENGTH: usize = 1 << 15;
+    let (signal, weight) =
+        (input(scope, 0, [1, 2, LENGTH + 26], F32), input(scope, 1, [16, 2, 27], F32));
+    job(signal.relu().conv1d(weight, Conv::default()), 54, |at| {
+        let sample =
+            |tap: usize| value(0, tap / 27 * (LENGTH + 26) + at % LENGTH + tap % 27).max(0.0);
+        (0..54).map(|tap| sample(tap) * value(1, at / LENGTH * 54 + tap)).sum()
+    })
+}
+
+/// On matrix units, the image between the two has its channels last. The first only repeats its one channel.
+fn convolutions_in_a_row(scope: Scope<'_>) -> Job<'_> {
+    const SIDE: usize = 50;
+    let (image, ones) =
+        (input(scope, 0, [1, SIDE, SIDE], F16), scope.ones([16, 1, 1, 1]).to_dtype(F16));
+    let hidden = image.conv2d(ones, Conv::default()).relu();
+    job(hidden.conv2d(input(scope, 1, [16, 16, 3, 3], F16), Conv::default()), 144, |at| {
+        let (output, y, x) = (at / 48 / 48, at / 48 % 48, at % 48);
+        let pixel = |tap: usize| value(0, (y + tap / 3 % 3) * SIDE + x + tap % 3).max(0.0);
+        (0..144).map(|tap| pixel(tap) * value(1, output * 144 + tap)).sum()
+    })
+}
+
+fn squeeze_and_excite(scope: Scope<'_>) -> Job<'_> {
+    let (image, first, second) = (
+        input(scope, 0, [1, 24, 100], F32),
+        input(scope, 1, [6, 24], F32),
+        input(scope, 2, [24, 6], F32),
+    );
+    let mean =
+        |channel: usize| (0..100).map(|at| value(0, channel * 100 + at)).sum::<f64>() / 100.0;
+    let hidden: [f64; 6] = std::array::from_fn(|unit| {
+        (0..24).map(|it| mean(it) * value(1, unit * 24 + it)).sum::<f64>().max(0.0)
+    });
+    let gates = image.mean_dim(2, false).linear(first).relu().linear(second);
+    job(image * gates.unsqueeze(2), 6, |at| {
+        value(0, at) * (0..6).map(|unit| hidden[unit] * value(2, at / 100 * 6 + unit)).sum::<f64>()
     })
 }
 

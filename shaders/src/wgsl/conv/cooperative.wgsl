@@ -40,7 +40,7 @@ fn seen_by(tap: vec2u, chunk: u32, lane: u32, first_phase: vec3u) -> f16 {
     #for p in PARTS
     let channel$p = (16u * (chunk - start_$p().y) + lane) / PHASES;
     if chunk >= start_$p().y && channel$p < end_$p().x - start_$p().x {
-        return f16(pixel_of_$p(origin_$p() + channel$p * strides_$p().y + distance_in_$p(pixel)));
+        return f16(worked(pixel_of_$p(origin_$p() + channel$p * strides_$p().y + distance_in_$p(pixel)), pixel.x, channel$p));
     }
     #end
     return 0h;
@@ -60,10 +60,10 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
     let own = first + unit % $UNITS_N * (16u * $BLOCKS_N);
     let first_site = site_of(first);
 
-    // A thread fetches 8 of the 16 channels, for some slots.
-    let octet = unit % 2u;
+    // A thread fetches 8 of the 16 channels, for some slots. Neighbouring threads fetch neighbours in memory.
+    let octet = select(unit, lane, $IN_OCTETS) % 2u;
     #for f in FETCHES
-    let slot$f = unit / 2u * 32u + lane + $f * (16u * $UNITS);
+    let slot$f = select(unit / 2u * 32u + lane, 16u * unit + lane / 2u, $IN_OCTETS) + $f * (16u * $UNITS);
     let in_stage$f = parts_of_slot(slot$f);
     let spot$f = own_pixels + (plane_of(in_stage$f.y, in_stage$f.z) + in_stage$f.x) * SITE + 2u * octet;
     let pixel$f = pixel_in(slot$f, first_site, strip);
@@ -72,6 +72,7 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
     var distance_${f}_$p = distance_in_0(pixel_${f}_$p);
     #end
     var fetched$f: array<f16, 8>;
+    var packet$f = vec4u();
     #end
     var inside = 0u;
     #for f in FETCHES
@@ -115,6 +116,16 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
         let chunk = done + slice;
         if done > 0u {
             #for f in FETCHES
+            #if IN_OCTETS
+            let low$f = vec4h(widen_$IMAGE(packet$f.xy));
+            let high$f = vec4h(widen_$IMAGE(packet$f.zw));
+            fetched$f = array(low$f.x, low$f.y, low$f.z, low$f.w, high$f.x, high$f.y, high$f.z, high$f.w);
+            #end
+            #if HAS_WORK
+            #for e in 8
+            fetched$f[$e] = f16(worked(f32(fetched$f[$e]), pixel$f.x, ((2u * (chunk - $SLICES) + octet) * 8u + $e) / PHASES));
+            #end
+            #end
             #if FOLDED
             if slot$f < SLOTS {
                 #for q in 2
@@ -172,11 +183,17 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
             let channel = (2u * (chunk - start_$n().y) + octet) * (8u / PHASES);
             let inputs = end_$n().x - start_$n().x;
             real = inputs - min(channel, inputs);
+            #if IN_OCTETS
+            #for f in FETCHES
+            packet$f = raw_$IMAGE((origin_$n() + min(channel, inputs - 8u) + distance_${f}_0) / 8u);
+            #end
+            #else
             #for c in CHANNELS
             let plane$c = origin_$n() + min(channel + $c, inputs - 1u) * strides_$n().y;
             #for f in FETCHES
             #for p in PHASES
             fetched$f[$c * PHASES + $p] = f16(pixel_of_$n(plane$c + distance_${f}_$p));
+            #end
             #end
             #end
             #end
@@ -282,21 +299,22 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
         #include fragments/round
         #for t in TOGETHER
         let fragment$t = finished_fragment(round, $t, slice);
-        let place$t = result_at(own + 16u * (fragment$t % $BLOCKS_N) + place_in_fragment(lane, 0u).y, strip);
         #for e in EACH
-        let output_${t}_$e = 16u * (block + fragment$t / $BLOCKS_N) + place_in_fragment(lane, $e).x;
+        let within_${t}_$e = select(place_in_fragment(lane, $e), place_in_fragment(lane, $e).yx, $CHANNELS_LAST);
+        let place_${t}_$e = result_at(own + 16u * (fragment$t % $BLOCKS_N) + select(place_in_fragment(lane, 0u).y, within_${t}_$e.y, $CHANNELS_LAST), strip);
+        let output_${t}_$e = 16u * (block + fragment$t / $BLOCKS_N) + within_${t}_$e.x;
         #end
         #end
         finish_in_channels(array(
             #for t in TOGETHER
             #for e in EACH
-            index_of(place$t, output_${t}_$e),
+            index_of(place_${t}_$e, output_${t}_$e),
             #end
             #end
         ), array(
             #for t in TOGETHER
             #for e in EACH
-            channel_of(output_${t}_$e),
+            select(channel_of(output_${t}_$e), min(output_${t}_$e, args.all_outputs - 4u), $CHANNELS_LAST),
             #end
             #end
         ), products);

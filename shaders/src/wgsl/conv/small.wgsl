@@ -51,6 +51,7 @@ fn main(
     var input$p = start_$p().x + (slice - start_$p().x) % $SLICES;
     while input$p < end_$p().x {
         let strides = strides_$p();
+        let channel = group.y * args.inputs + input$p;
         let origin = origin_$p() + place.x * strides.x + (group.y * args.inputs + input$p - start_$p().x) * strides.y;
         #for c in CHANNELS
         let weights$c = args.a$WEIGHT_OFFSET + output$c * args.weight_n + input$p * args.weight_c;
@@ -63,7 +64,12 @@ fn main(
             // The row is made of aligned quads, and the window starts LEAD pixels into one.
             #for q in QUADS
             let col$q = left - $LEAD + 4u * $q;
-            let quad$q = select(vec4f(), load4_$IMAGE(start + min(col$q, args.width - 4u)), is_inside & (col$q < args.width));
+            let loaded$q = load4_$IMAGE(start + min(col$q, args.width - 4u));
+            let quad$q = select(vec4f(), vec4(
+                #for e in 4
+                worked(loaded$q[$e], place.x, channel),
+                #end
+            ), is_inside & (col$q < args.width));
             #end
             let quads = array(
                 #for q in QUADS
@@ -79,7 +85,7 @@ fn main(
                 let pixel$e = quads[($LEAD + shift$e) / 4u][($LEAD + shift$e) % 4u];
                 #else
                 let loaded$e = pixel_of_$p(start + (within(left + shift$e, args.width) >> growth_$p().y) * strides.w);
-                let pixel$e = select(0.0, loaded$e, is_inside & (!$HAS_ZEROS || left + shift$e < args.width));
+                let pixel$e = select(0.0, worked(loaded$e, place.x, channel), is_inside & (!$HAS_ZEROS || left + shift$e < args.width));
                 #end
                 #end
                 let pixels = $ITEM(

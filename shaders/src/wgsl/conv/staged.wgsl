@@ -87,7 +87,8 @@ fn main(
             if thread + $f * $THREADS < SLOTS {
                 #for c in CHUNK
                 let at$c = origin + min(next - $CHUNK + $c, args.inputs - 1u) * strides_0().y + distance$f;
-                pixels[$c * SLOTS + spot$f] = select(0.0, pick_$IMAGE(pixel_${f}_$c, at$c), is_inside(pixel$f));
+                let value$c = worked(pick_$IMAGE(pixel_${f}_$c, at$c), pixel$f.x, group.y * args.inputs + next - $CHUNK + $c);
+                pixels[$c * SLOTS + spot$f] = select(0.0, value$c, is_inside(pixel$f));
                 #end
             }
             #end

@@ -2,7 +2,7 @@
         var products: array<$ITEM, $TOGETHER * $EACH>;
         #for p in PER_ROUND
         #for r in ROUNDS
-        if $ROUNDS == 1 || round == $r { store_rows_results(sum_${PER_ROUND*r+p}, 64u * subgroup, 4u); }
+        if $ROUNDS == 1 || round == $r { store_${RESULTS_BY}_results(sum_${PER_ROUND*r+p}, 64u * subgroup, 4u); }
         #end
         exchange_barrier();
         if slice == $p % $SLICES {

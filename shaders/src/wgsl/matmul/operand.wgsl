@@ -2,7 +2,28 @@
 // left matrix, or a column of the right), or as many lines at one step.
 
 $PACKING
+#if HAS_WORK
+$WORK
+var<private> first_line: u32;
+#end
+
+// The elements of a quad at `k`, after any work on them.
+fn worked_$SIDE(quad: vec4<$E>, k: u32) -> vec4<$E> {
+#if HAS_WORK
+    return vec4<$E>(vec4(
+        #for e in 4
+        activation_0(f32(quad[$e]), first_line + within_$SIDE(k + $e * $K_STRIDE) / $LINE_STEPS),
+        #end
+    ));
+#else
+    return quad;
+#end
+}
+
 fn origin_$SIDE(batch: u32) -> u32 {
+#if HAS_WORK
+    first_line = batch * (args.k / $LINE_STEPS);
+#end
     return $ORIGIN;
 }
 
@@ -102,12 +123,12 @@ fn unchecked_$SIDE(fetched: $QUAD, k: u32) -> vec4<$E> {
     return vec4<$E>(unpack(fetched, k));
 #else
     #if IN_RUNS
-    return vec4<$E>(widen_$B(fetched));
+    return worked_$SIDE(vec4<$E>(widen_$B(fetched)), k);
     #else
     #if PADDED
-    return select(vec4<$E>(), fetched.values, (vec4(fetched.inside) & vec4(1u, 2u, 4u, 8u)) != vec4u());
+    return select(vec4<$E>(), worked_$SIDE(fetched.values, k), (vec4(fetched.inside) & vec4(1u, 2u, 4u, 8u)) != vec4u());
     #else
-    return fetched;
+    return worked_$SIDE(fetched, k);
     #end
     #end
 #end

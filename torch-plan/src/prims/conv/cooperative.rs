@@ -72,7 +72,11 @@ pub(super) fn lower(node: Instance<Conv>, problem: &Problem, cx: Context) -> Res
     let copy = builder.finish_template(template, &params, quads.div_ceil(THREADS))?;
 
     let mut builder = Builder::new(cx);
-    let (width, phases) = (problem.width(), stage.folded().iter().product::<u32>());
+    let is_turned = problem.conv.has_channels_last;
+    let (width, phases) = (
+        if is_turned { Width::Quad } else { problem.width() },
+        stage.folded().iter().product::<u32>(),
+    );
     let holds_weights = taps * blocks[0] <= HELD_FRAGMENTS
         && blocks[0] * blocks[1] <= 8
         && cx.target.takes_fragments(tiling.subgroups(), [blocks[0] * blocks[1], taps * blocks[0]]);
@@ -80,7 +84,12 @@ pub(super) fn lower(node: Instance<Conv>, problem: &Problem, cx: Context) -> Res
     let is_rolled =
         taps > UNROLLED_TAPS || (cx.target.kind_of_matrix_units.pairs_units() && !holds_weights);
     let (vars, weights) = start(&mut builder);
+    let image = builder.bind_node(node.operand(0));
+    let in_octets = phases == 1 && has_octets_of_channels(node);
     let vars = (tiling.fragments.vars(vars, width))
+        .set("RESULTS_BY", if is_turned { "columns" } else { "rows" })
+        .set("IMAGE", image)
+        .set("IN_OCTETS", in_octets)
         .set_each(["ROLLED", "HOLDS_WEIGHTS"], [is_rolled, holds_weights])
         .set_each(["FOLDED", "HAS_GAPS"], [phases > 1, phases * taps > window_y * window_x])
         .set("HAS_SPARE_CHANNELS", 16 * chunks > inputs * phases)
@@ -93,13 +102,23 @@ pub(super) fn lower(node: Instance<Conv>, problem: &Problem, cx: Context) -> Res
     let (vars, mut params) = bind_images(node, problem, &mut builder, vars);
     let template = Template::new(wgsl::conv::COOPERATIVE, vars)
         .on_matrix_units(tiling.subgroups(), tiling.workgroup_bytes(stage), weights)
+        .with_octets(in_octets.then_some(image))
         .finishing(tiling.fragments.items(width));
     params.extend(params![chunks].into_iter().chain(cut));
-    builder.channels = Some(problem.planes());
+    problem.tell_channels(&mut builder);
     builder.add_program(cx.group, width);
     builder.takes(FastPath::DirectConvolution.into());
     let product = builder.finish_template(template, &params, tiling.workgroups(stage))?;
     Ok(Step { launches: vec![copy.packing(), product], scratch_bytes, trial })
+}
+
+/// Whether the images are one part, in which each eight channels of a pixel are 16 aligned bytes.
+fn has_octets_of_channels(node: Instance<Conv>) -> bool {
+    let [batch, (channels, stride), rows, cols] = axes(node, 0);
+    parts(node).count() == 1
+        && (stride, channels % 8) == (1, 0)
+        && node.trace.strides(node.id, 0)[0].alignment() >= 8
+        && [batch, rows, cols].iter().all(|&(size, stride)| size == 1 || stride % 8 == 0)
 }
 
 /// How pixels are staged.

@@ -14,7 +14,7 @@ use torch_shaders::{DType, MatmulParams, Vars, Width, wgsl};
 
 pub use self::method::Method;
 use super::matmul::{Elements, Gemm, Matrix};
-use super::{Instance, PadMode, Primitive};
+use super::{Instance, PadMode, Primitive, Prologue};
 use crate::error::Result;
 use crate::ir::{Class, Describer, Sharing, Strides};
 use crate::lower::{Builder, Context, Step, bundle, params};
@@ -39,6 +39,10 @@ pub struct Conv {
     pub method: Option<Method>,
     /// Whether it may share a dispatch with others of that method.
     pub is_branch: bool,
+    /// Whether the result is `[images, pixels, channels]`. It then has no interleave, and its channels come in eights.
+    pub has_channels_last: bool,
+    /// Work on the images, which are then one part.
+    pub prologue: Option<Prologue>,
 }
 
 /// Makes a convolution the phases of a transposed one: each `steps[0] * steps[1]` outputs are one channel of
@@ -75,6 +79,8 @@ impl Conv {
             interleave: Interleave::NONE,
             method: None,
             is_branch: false,
+            has_channels_last: false,
+            prologue: None,
         }
     }
 
@@ -108,6 +114,18 @@ impl Conv {
         (move || format!("method-{}", problem.name(dtype)), ranked)
     }
 
+    /// The method that selection has chosen, or else will.
+    pub(crate) fn likeliest_method(
+        self,
+        shapes: [Shape; 2],
+        operands: usize,
+        dtype: DType,
+        target: &Target,
+    ) -> Method {
+        let first = || self.methods(shapes, operands, dtype, target).1.first().copied();
+        self.method.or_else(first).unwrap_or(Method::Small)
+    }
+
     /// Whether a product can do the work.
     fn is_plain(self, operands: usize) -> bool {
         !self.has_parts(operands)
@@ -126,10 +144,11 @@ impl Primitive for Conv {
 
     fn describe(&self, node: &mut Describer) -> (Sharing, Self) {
         let run = if node.target.has_matrix_units_for(node.dtype) { 8 } else { 4 };
-        for position in 0..node.operands() {
+        for position in 0..Prologue::others(self.prologue, node.operands()) {
             let view = node.layout(position);
             node.in_memory(&[view.unmerged(4).aligned_to(view.offset, run)]);
         }
+        self.prologue.inspect(|prologue| prologue.describe(node));
         (self.method.filter(|_| self.is_branch).map_or(Sharing::Never, Sharing::Branch), *self)
     }
 
@@ -147,9 +166,12 @@ impl Primitive for Conv {
             return bundle::branches(cx);
         }
         let problem = Problem::of(node);
-        let is_plain = node.sizes.is_plain(node.trace.node(node.id).operands.len());
+        let is_plain = node.sizes.is_plain(own_operands(node));
+        let (has_work, is_turned) = (node.sizes.prologue.is_some(), node.sizes.has_channels_last);
         // The weight's copy takes a binding.
         let is_possible = |method: &Method| match method {
+            Method::Winograd | Method::Direct if has_work || is_turned => false,
+            Method::Staged if is_turned => false,
             Method::Cooperative | Method::Winograd => cx.pages() < cx.target.max_bindings,
             Method::Staged | Method::Direct | Method::Small => true,
             Method::Product => is_plain,
@@ -171,13 +193,18 @@ fn sizes(shape: Shape) -> [u32; 4] {
     std::array::from_fn(|at| shape[at] as u32)
 }
 
+/// The number of operands, without those of a prologue.
+fn own_operands(node: Instance<Conv>) -> usize {
+    Prologue::others(node.sizes.prologue, node.trace.node(node.id).operands.len())
+}
+
 fn is_in_parts(node: Instance<Conv>) -> bool {
-    node.sizes.has_parts(node.trace.node(node.id).operands.len())
+    node.sizes.has_parts(own_operands(node))
 }
 
 /// The positions of the operands that hold the images' channels.
 fn parts(node: Instance<Conv>) -> impl Iterator<Item = usize> {
-    (0..node.trace.node(node.id).operands.len()).filter(|&position| position != 1)
+    (0..own_operands(node)).filter(|&position| position != 1)
 }
 
 /// The size and the stride of each axis of an operand.
@@ -258,11 +285,20 @@ fn bind_images(
             ["REFLECTS", "WRAPS"],
             [PadMode::Reflect, PadMode::Circular].map(|it| conv.border == it),
         )
-        .set("IS_ZEROS", conv.border == PadMode::Zeros);
+        .set_each(
+            ["IS_ZEROS", "HAS_WORK"],
+            [conv.border == PadMode::Zeros, conv.prologue.is_some()],
+        );
+    let border = match conv.prologue {
+        Some(prologue) => (border.set("WORK", prologue.wgsl(node.id, builder)))
+            .set("CHANNELS", builder.push_args(&[problem.groups * inputs])),
+        None => border,
+    };
     let count = parts(node).count();
     let vars = vars
         .set("IMAGES", sections + &border.render(wgsl::conv::BORDER))
         .set_each(["PARTS", "LAST_PART"], [count, count - 1])
+        .set_each(["HAS_WORK", "CHANNELS_LAST"], [conv.prologue.is_some(), conv.has_channels_last])
         .set_each(["STEPS_Y", "STEPS_X"], conv.interleave.steps)
         .set_each(["IN_PARTS", "HAS_ZEROS"], [count > 1, conv.border == PadMode::Zeros]);
     (vars, params)
@@ -286,7 +322,7 @@ struct Problem {
 impl Problem {
     fn of(node: Instance<Conv>) -> Self {
         let shapes = [0, 1].map(|position| axes(node, position).map(|(size, _)| size));
-        Self::of_operands(node.sizes, shapes, node.trace.node(node.id).operands.len())
+        Self::of_operands(node.sizes, shapes, own_operands(node))
     }
 
     /// From the sizes of a node's first two operands.
@@ -294,6 +330,14 @@ impl Problem {
         let ([images, own, height, width], [down, across]) = (first, conv.growth[0]);
         let channels = if conv.has_parts(operands) { weight[1] } else { own };
         Self::new(conv, [images, channels, height << down, width << across], weight, operands - 1)
+    }
+
+    /// Lets the epilogue load what is the same for a whole channel by that channel.
+    fn tell_channels(&self, builder: &mut Builder) {
+        match self.conv.has_channels_last {
+            true => builder.cols = Some(self.planes()[0]),
+            false => builder.channels = Some(self.planes()),
+        }
     }
 
     /// The channels of the result, and the pixels of each.
@@ -339,7 +383,8 @@ impl Problem {
 
     /// How many neighbouring results the epilogue can take at once.
     fn width(&self) -> Width {
-        match self.conv.interleave == Interleave::NONE && self.out_size[1].is_multiple_of(4) {
+        let is_in_rows = self.conv.interleave == Interleave::NONE && !self.conv.has_channels_last;
+        match is_in_rows && self.out_size[1].is_multiple_of(4) {
             true => Width::Quad,
             false => Width::Scalar,
         }
@@ -412,12 +457,16 @@ fn implicit_gemm(node: Instance<Conv>, problem: &Problem) -> Gemm {
         k: inputs * window[0] * window[1],
     };
     let (id, dtype) = (node.id, node.dtype());
-    match (sizes.n, windows.elements) {
-        // The matrix-vector kernel wants the vector on the left.
-        (1, Elements::Plain) => {
-            let sizes = MatmulParams { m: 1, n: outputs, ..sizes };
-            Gemm { id, dtype, sizes, matrices: [windows, weight], has_channels: false }
+    let prologue = conv.prologue.map(|it| (it, window[0] * window[1]));
+    // The matrix-vector kernel wants the vector on the left.
+    match conv.has_channels_last || (sizes.n == 1 && windows.elements == Elements::Plain) {
+        true => {
+            let sizes = MatmulParams { m: sizes.n, n: outputs, ..sizes };
+            Gemm { id, dtype, sizes, matrices: [windows, weight], has_channels: false, prologue }
         }
-        _ => Gemm { id, dtype, sizes, matrices: [weight, windows], has_channels: groups == 1 },
+        false => {
+            let (matrices, has_channels) = ([weight, windows], groups == 1);
+            Gemm { id, dtype, sizes, matrices, has_channels, prologue }
+        }
     }
 }

@@ -14,7 +14,8 @@ use crate::{FastPath, Target};
 const THREADS: u32 = 128;
 /// The kernel has a copy of its code for each tap in a row.
 const MAX_COLUMNS: u32 = 32;
-/// With more multiply-adds than this for one input of each part, the window's rows are a loop.
+/// With more taps than this, or more multiply-adds for one input of each part, the window's rows are a loop.
+const UNROLLED_TAPS: u32 = 25;
 const UNROLLED_PRODUCTS: u32 = 400;
 
 pub(super) fn takes(problem: &Problem) -> bool {
@@ -47,6 +48,7 @@ pub(super) fn lower(node: Instance<Conv>, problem: &Problem, cx: Context) -> Res
 
     let mut builder = Builder::new(cx);
     let is_rolled = !cx.target.has(FastPath::UnrolledLoops)
+        || rows * cols > UNROLLED_TAPS
         || parts(node).count() as u32 * rows * cols * channels * width.elements()
             > UNROLLED_PRODUCTS;
     // The addresses of a dense window differ by constants.
@@ -84,7 +86,7 @@ pub(super) fn lower(node: Instance<Conv>, problem: &Problem, cx: Context) -> Res
         .finishing(channels);
     let patches = patch.count(problem);
     params.extend(params![patches].into_iter().chain(strides));
-    builder.channels = Some(problem.planes());
+    problem.tell_channels(&mut builder);
     builder.add_program(cx.group, width);
     builder.takes_tiles(FastPath::DirectConvolution.into());
     let workgroups = patches.div_ceil(THREADS / slices);

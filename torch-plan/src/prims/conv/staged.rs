@@ -79,7 +79,7 @@ pub(super) fn lower(node: Instance<Conv>, problem: &Problem, cx: Context) -> Res
     params.extend(strides.into_iter().chain(cut));
     let template =
         Template::new(wgsl::conv::STAGED, vars).finishing(together * 4 / width.elements());
-    builder.channels = Some(problem.planes());
+    problem.tell_channels(&mut builder);
     builder.add_program(cx.group, width);
     let is_large = tiling.workgroup_bytes(sites) > PORTABLE_WORKGROUP_BYTES;
     builder.takes_tiles(FastPaths::of([

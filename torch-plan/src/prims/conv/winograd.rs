@@ -80,7 +80,7 @@ pub(super) fn lower(node: Instance<Conv>, problem: &Problem, cx: Context) -> Res
         .finishing(4 / width.elements());
     let spots = problem.images * rows * columns;
     params.extend(params![spots, weight_rows].into_iter().chain(strides));
-    builder.channels = Some(problem.planes());
+    problem.tell_channels(&mut builder);
     builder.add_program(cx.group, width);
     let is_large = patch.workgroup_bytes() > PORTABLE_WORKGROUP_BYTES;
     builder.takes_tiles(FastPaths::of([

@@ -9,6 +9,7 @@ use crate::FastPath;
 use crate::error::Result;
 use crate::ir::{NodeId, Strides};
 use crate::lower::{Builder, Context, Step};
+use crate::prims::Prologue;
 
 pub(crate) struct Gemm {
     pub(crate) id: NodeId,
@@ -18,6 +19,8 @@ pub(crate) struct Gemm {
     pub(crate) matrices: [Matrix; 2],
     /// Whether the rows of each result are the channels of an image.
     pub(crate) has_channels: bool,
+    /// Work on the node's first operand, and how many steps of `k` each of its lines has.
+    pub(crate) prologue: Option<(Prologue, u32)>,
 }
 
 pub(crate) struct Matrix {
@@ -48,7 +51,8 @@ impl Gemm {
         let MatmulParams { batch, m, n, k } = self.sizes;
         let is_deep =
             k >= 1 << 14 && batch * n <= 256 && self.matrices[1].elements == Elements::Plain;
-        if m <= matvec::MAX_ROWS && !is_image && !(is_deep && m * n >= 32) {
+        let needs_tiles = is_image || (is_deep && m * n >= 32) || self.prologue.is_some();
+        if m <= matvec::MAX_ROWS && !needs_tiles {
             matvec::lower(self, cx)
         } else {
             tiled::lower(self, cx)

@@ -11,7 +11,7 @@ use std::ops::RangeInclusive;
 use torch_shaders::{Blocks, DType, MatmulParams, THREADS};
 
 pub(super) use self::gemm::{Elements, Gemm, Matrix};
-use super::{Instance, Primitive};
+use super::{Instance, Primitive, Prologue};
 use crate::error::Result;
 use crate::ir::{Class, Describer, Layout, Sharing};
 use crate::lower::{Context, Step, bundle};
@@ -27,13 +27,15 @@ pub struct Matmul {
     pub blocks: Option<Blocks>,
     /// Whether this product may join the dispatch of an earlier product of the same left operand.
     pub(crate) follows: bool,
+    /// Work on the left operand, whose lines are its steps of `k`.
+    pub(crate) prologue: Option<Prologue>,
 }
 
 impl Matmul {
     pub const PLAIN: Self = Self::over([1; 4]);
 
     pub const fn over(ranks: [u8; 4]) -> Self {
-        Self { ranks, blocks: None, follows: false }
+        Self { ranks, blocks: None, follows: false, prologue: None }
     }
 
     pub const fn by_blocks(blocks: Blocks) -> Self {
@@ -64,6 +66,7 @@ pub(crate) struct Kind {
     /// Whether the left operand is a whole, short vector.
     vector: bool,
     sharing: Sharing,
+    prologue: Option<Prologue>,
 }
 
 impl Primitive for Matmul {
@@ -87,14 +90,15 @@ impl Primitive for Matmul {
             let part = |axes, offset| view.strides_of(axes).aligned_to(offset, run);
             node.in_memory(&[part(batch, view.offset), part(lines, 0), part(steps, 0)]);
         }
-        for _ in 2..node.operands() {
-            node.in_memory(&[]);
+        match self.prologue {
+            Some(prologue) => prologue.describe(node),
+            None => (2..node.operands()).for_each(|_| node.in_memory(&[])),
         }
         let sizes = MatmulParams { batch, m, n, k };
         let vector =
             has_room_for_vector(sizes, right.strides[start] == 1, node.target) && node.is_whole(0);
         let sharing = if self.follows { Sharing::Follows } else { Sharing::Leads };
-        (Kind { blocks: self.blocks, vector, sharing }, sizes)
+        (Kind { blocks: self.blocks, vector, sharing, prologue: self.prologue }, sizes)
     }
 
     fn class(kind: Kind) -> Class {
@@ -126,7 +130,8 @@ impl Primitive for Matmul {
             let strides = [0, 1, 2].map(|part| trace.strides(id, position)[part]);
             Matrix { position, strides, elements, dtype: trace.node(node.operand(position)).dtype }
         });
-        Gemm { id, dtype: node.dtype(), sizes, matrices, has_channels: false }.lower(cx)
+        let prologue = structure.prologue.map(|it| (it, 1));
+        Gemm { id, dtype: node.dtype(), sizes, matrices, has_channels: false, prologue }.lower(cx)
     }
 }
 

@@ -1,8 +1,8 @@
 //! Lowers a tiled matrix product and its epilogue.
 
 use torch_shaders::{
-    Binding, Body, DType, Expr, Level, MatmulParams, PartialsParams, Space, SplitParams, THREADS,
-    Unit, Width,
+    Binding, Body, DType, Expr, Level, MatmulParams, OperandWork, PartialsParams, Space,
+    SplitParams, THREADS, Unit, Width,
 };
 
 use super::Gemm;
@@ -31,7 +31,12 @@ pub(super) fn lower(gemm: &Gemm, cx: Context) -> Result<Step> {
     let whole = (tile.unit == Unit::Subgroup || tile.size()[1] > 64)
         && !is_small(sizes)
         && sizes.k.is_multiple_of(tile.depth);
-    let body = Body::Matmul { operands, tile, whole, by_rows: gemm.has_channels };
+    let prologue = gemm.prologue.map(|(prologue, steps)| OperandWork {
+        side: gemm.matrices[0].position,
+        steps,
+        wgsl: prologue.wgsl(gemm.id, &mut builder),
+    });
+    let body = Body::Matmul { operands, tile, whole, by_rows: gemm.has_channels, prologue };
     let params = [sizes.words(), SplitParams { part_k: tiling.part_k(sizes) }.words()].concat();
     let is_halved = cx.group.is_halved(&cx.trace.nodes);
     if parts == 1 {

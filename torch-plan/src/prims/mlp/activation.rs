@@ -2,8 +2,9 @@
 
 use torch_shaders::{DType, Expr, Instruction, Level, MapOp, Program};
 
+use crate::ir::NodeId;
 use crate::lower::Builder;
-use crate::prims::{Instance, Op, Primitive};
+use crate::prims::Op;
 
 /// What follows the product of a layer.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -28,7 +29,7 @@ pub(crate) enum Term {
 
 /// What rounds an activation's product and its result to their dtypes.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Rounding {
+pub(crate) enum Rounding {
     ByCaller,
     Within,
 }
@@ -44,28 +45,29 @@ impl Hidden {
 
     /// The WGSL of `activation_NUMBER`, a function of a product and its column. The operand at `first` is the bias, or
     /// else the first that a term takes.
-    pub(super) fn wgsl<P: Primitive>(
+    pub(crate) fn wgsl(
         &self,
         number: usize,
-        (node, first): (Instance<P>, usize),
+        (id, first): (NodeId, usize),
         rounding: Rounding,
         builder: &mut Builder,
     ) -> String {
         let (mut program, mut position) = (Program::default(), first + usize::from(self.has_bias));
+        let trace = builder.cx.trace;
         for (at, &term) in self.terms.iter().enumerate() {
             let (expr, dtype) = match term {
                 Term::Product => (Expr::Product, self.dtype),
                 Term::Operand => {
-                    let (operand, source) = (node.operand(position), position);
-                    let expr = match node.trace.node(operand).op {
+                    let (operand, source) = (trace.node(id).operand(position), position);
+                    let expr = match trace.node(operand).op {
                         Op::Constant(()) => Expr::Arg(builder.value_args(operand, 1)),
                         _ => {
-                            let address = builder.addresses(node.id, source, 0);
+                            let address = builder.addresses(id, source, 0);
                             Expr::LoadByColumn(builder.bind_node(operand), address)
                         }
                     };
                     position += 1;
-                    (expr, node.trace.node(operand).dtype)
+                    (expr, trace.node(operand).dtype)
                 }
                 Term::Apply { op, dtype, terms, count } => {
                     let operands = terms[..count.into()].iter().map(|&term| term.into()).collect();

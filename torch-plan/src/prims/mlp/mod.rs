@@ -7,7 +7,7 @@ mod pooled;
 
 use torch_shaders::{Binding, DType, Space, THREADS, Template, Vars, Width, wgsl};
 
-use self::activation::Rounding;
+pub(crate) use self::activation::Rounding;
 pub(crate) use self::activation::{Hidden, Term};
 pub use self::pooled::PooledMlp;
 use super::{Instance, Primitive};
@@ -162,7 +162,12 @@ impl Primitive for FusedMlp {
             vars.set("WIDE", width == Width::Quad).render(section)
         });
         let activations = layers.iter().enumerate().filter_map(|(number, it)| {
-            Some(it.hidden?.wgsl(number, (node, it.position + 1), Rounding::ByCaller, &mut builder))
+            Some(it.hidden?.wgsl(
+                number,
+                (node.id, it.position + 1),
+                Rounding::ByCaller,
+                &mut builder,
+            ))
         });
         let vars = Vars::default()
             .set("ACTIVATIONS", activations.collect::<String>())

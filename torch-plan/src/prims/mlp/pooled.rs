@@ -93,7 +93,7 @@ impl Primitive for PooledMlp {
             let activation = |number: usize| {
                 layers[number].wgsl(
                     number,
-                    (node, positions[number] + 1),
+                    (node.id, positions[number] + 1),
                     Rounding::Within,
                     builder,
                 )
