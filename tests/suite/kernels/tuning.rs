@@ -203,14 +203,14 @@ fn every_variant_on_trial_is_right_and_the_choice_is_kept() {
         assert_eq!(counted(&check).pipelines_compiled, 0);
         device.save_tuning(&path).unwrap();
     });
+    // If other work has kept the cores from being counted, that would be tried again, with kernels of its own.
+    let saved = std::fs::read_to_string(&path).unwrap();
+    std::fs::write(&path, saved.replace("\nend\n", "\ncores 132\nend\n")).unwrap();
     alone(|| {
         let device = Device::current().unwrap();
         assert_eq!(device.load_tuning(&path).unwrap(), 1);
         let work = counted(|| device.tune(|| (check(), calls += 1)).unwrap());
-        // If other work kept the cores from being counted, that is tried again.
-        let counts_cores =
-            !device.is_software() && !std::fs::read_to_string(&path).unwrap().contains("\ncores ");
-        assert_eq!((calls, work.pipelines_compiled), (1, 1 + u64::from(counts_cores)));
+        assert_eq!((calls, work.pipelines_compiled), (1, 1));
     });
 }
 

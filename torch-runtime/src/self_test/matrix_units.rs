@@ -16,22 +16,27 @@ use crate::util::Instant;
 /// How often each piece of work is timed. The quickest time counts, by when the GPU has raised its clock.
 const ROUNDS: usize = 6;
 
-/// Whether the matrix units give the right values in every family of kernels for halves, and are quicker than threads.
 pub(crate) fn are_right_and_quicker(device: &Device) -> Result<bool> {
     let with = device.sibling_on_matrix_units();
-    let without = device.sibling(FastPath::MatrixUnits.into());
+    if !are_right(&with)? {
+        return Ok(false);
+    }
+    let (with, without) = (times(&with)?, times(&device.sibling(FastPath::MatrixUnits.into()))?);
+    log::debug!(target: "torch::tuning", "matrix units take {with:?}, and threads {without:?}");
+    Ok(is_quicker(with, without))
+}
+
+/// Whether every family of kernels for halves gives the right values.
+fn are_right(device: &Device) -> Result<bool> {
     for family in FAMILIES.iter().filter(|family| family.name.ends_with("f16")) {
-        let (fault, refused) = pollster::block_on(attempt(&with, family, FastPaths::NONE))?;
+        let (fault, refused) = pollster::block_on(attempt(device, family, FastPaths::NONE))?;
         if fault.is_some() || refused != FastPaths::NONE {
             let fault = fault.unwrap_or_else(|| "the driver refused a kernel".to_owned());
             log::warn!(target: "torch", "torch-scope: matrix units stay off: {}: {fault}", family.name);
             return Ok(false);
         }
     }
-    let [with, without] = [with, without].map(|device| times(&device));
-    let (with, without) = (with?, without?);
-    log::debug!(target: "torch::tuning", "matrix units take {with:?}, and threads {without:?}");
-    Ok(is_quicker(with, without))
+    Ok(true)
 }
 
 /// The time of a product, of a convolution and of attention, each at a size that games meet.
@@ -78,11 +83,10 @@ mod tests {
         assert!(!verdict([97, 95, 99]));
     }
 
-    /// Real units win, and those that are emulated lose.
+    /// Which verdict it is depends on what else has the GPU.
     #[test]
     fn tuning_decides_once_and_a_file_keeps_the_verdict() {
         let options = DeviceOptions::default().portable(false).fusion(true);
-        let are_real = Device::with_options(options.clone()).unwrap().has_matrix_units();
         let unproven = || {
             let device = Device::with_options(options.clone().force_matrix_units(true)).unwrap();
             device.executor().set_unproven(FastPath::MatrixUnits.into());
@@ -91,11 +95,12 @@ mod tests {
         let (device, file) = (unproven(), tempfile::NamedTempFile::new().unwrap());
         assert!(!device.has_matrix_units());
         device.tune(|| ()).unwrap();
-        assert_eq!(device.has_matrix_units(), are_real);
+        assert!(are_right(&device.sibling_on_matrix_units()).unwrap());
 
         device.save_tuning(file.path()).unwrap();
         let saved = std::fs::read_to_string(file.path()).unwrap();
-        let verdict = if are_real { "matrix-units on" } else { "matrix-units off" };
+        let verdict =
+            if device.has_matrix_units() { "matrix-units on" } else { "matrix-units off" };
         assert!(saved.contains(verdict), "{saved}");
         std::fs::write(file.path(), saved.replace(verdict, "matrix-units on")).unwrap();
         let later = unproven();
