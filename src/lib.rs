@@ -36,15 +36,15 @@ pub use files::{checkpoint, gguf, npy, safetensors, weights};
 #[doc(no_inline)]
 pub use half::{bf16, f16};
 pub use macros::{Escape, profiled, scoped};
-pub use torch_runtime::autograd::no_grad;
+pub use torch_runtime::autograd::{no_grad, recompute};
 pub use torch_runtime::{
     Arena, ArenaSlot, Arenas, Attention, BlockFormat, BufferRange, Capture, Check, CheckOutcome,
     ColorSpace, Conv, Conv3, Counters, CrossEntropy, Culprit, DType, Device, DeviceOptions,
-    Dispatch, DryRun, Element, Error, Escape, FastPath, Fault, GridMode, GridPadding, ImageLayout,
-    Index, Indices, Int, Interpolation, Ints, Job, Joinable, Kernel, LiveTensor, MAX_RANK,
-    MemorySnapshot, MemoryStats, NotInPlace, Number, Operand, Pair, Param, Quantization, Quantized,
-    Read, Recurrence, Reduction, Residence, Result, Rotary, RotaryPairs, ScatterReduce, Scope,
-    SelfTest, Setting, ShaderCompiler, Shape, Steps, Stft, SubmitPause, Temp, Tensor,
+    Dispatch, DryRun, Element, Error, Escape, FastPath, Fault, Fit, GridMode, GridPadding,
+    ImageLayout, Index, Indices, Int, Interpolation, Ints, Job, Joinable, Kernel, LiveTensor,
+    MAX_RANK, MemorySnapshot, MemoryStats, NotInPlace, Number, Operand, Pair, Param, Quantization,
+    Quantized, Read, Recurrence, Reduction, Residence, Result, Rotary, RotaryPairs, ScatterReduce,
+    Scope, SelfTest, Setting, ShaderCompiler, Shape, Steps, Stft, SubmitPause, Temp, Tensor,
     TextureOptions, Triple, Uniform, WeightOperand, Window, Window3, arange, arenas,
     assert_no_leaks, autocast, autograd, capture, cat, counters, dry_run, einsum, einsum_shape,
     empty_cache, eye, full, get_rng_state, is_autocast_enabled, job, labelled, linspace,

@@ -1,6 +1,8 @@
 //! Times the benchmark workloads through the public API, and checks each result.
 
 mod compared;
+mod fit;
+mod frames;
 #[path = "../common/kernels.rs"]
 mod kernels;
 mod models;
@@ -19,6 +21,7 @@ use serde_json::json;
 use torch::profiler::FrameProfiler;
 
 use crate::compared::COMPARED;
+use crate::frames::FRAMES;
 use crate::models::MODELS;
 use crate::ops::OPS;
 use crate::shapes::SHAPES;
@@ -34,6 +37,7 @@ Usage: bench [OPTIONS] [NAME…]
   --all        with no NAME, run more than those that the peers have
   --check      only check each result, at sizes that a software adapter can run
   --plan       only print each plan and its memory at the stated sizes, which needs no GPU
+  --fit        print each arena, and what it costs to make the largest ones fit in less
   --no-tune    leave out `Device::tune`, so that an estimate chooses the kernels
   --kernels    list each workload's kernels in order, and the variants that tuning tries
   --profile    show each workload's profile, and what profiling costs
@@ -46,6 +50,7 @@ struct Arguments {
     json: bool,
     check: bool,
     plan: bool,
+    fit: bool,
     no_tune: bool,
     kernels: bool,
     profile: bool,
@@ -65,12 +70,12 @@ fn main() -> ExitCode {
 }
 
 fn workloads() -> impl Iterator<Item = &'static Workload> {
-    [COMPARED, MODELS, TRAINING, OPS, SHAPES].into_iter().flatten()
+    [COMPARED, MODELS, TRAINING, OPS, SHAPES, FRAMES].into_iter().flatten()
 }
 
 fn parse_arguments() -> Result<Arguments> {
     let mut known: Vec<_> = workloads().map(|workload| workload.name).collect();
-    let with_peers = known.len() - SHAPES.len();
+    let with_peers = known.len() - SHAPES.len() - FRAMES.len();
     known.insert(with_peers, ragged::NAME);
     let (mut arguments, mut by_default) = (Arguments::default(), &known[..=with_peers]);
     for argument in std::env::args().skip(1) {
@@ -78,6 +83,7 @@ fn parse_arguments() -> Result<Arguments> {
             "--json" => arguments.json = true,
             "--check" => arguments.check = true,
             "--plan" => arguments.plan = true,
+            "--fit" => arguments.fit = true,
             "--all" => by_default = &known,
             "--no-tune" => arguments.no_tune = true,
             "--kernels" => arguments.kernels = true,
@@ -92,7 +98,11 @@ fn parse_arguments() -> Result<Arguments> {
             }
         }
     }
-    if arguments.names.is_empty() {
+    if arguments.names.is_empty() && arguments.fit {
+        let is_large =
+            |it: &&Workload| it.arena_mib.is_some() || FRAMES.iter().any(|own| own.name == it.name);
+        arguments.names = workloads().filter(is_large).map(|it| it.name.to_owned()).collect();
+    } else if arguments.names.is_empty() {
         arguments.names = by_default.iter().map(|&name| name.to_owned()).collect();
     }
     Ok(arguments)
@@ -106,6 +116,7 @@ fn run(arguments: &Arguments, mut start: Instant) -> Result<()> {
     }
     for name in &arguments.names {
         match workloads().find(|workload| workload.name == name) {
+            Some(workload) if arguments.fit => fit::report(workload, arguments.plan)?,
             Some(workload) if arguments.check => {
                 let (mut prepared, first) = workload.checked(Size::SMALL, false)?;
                 let capture =

@@ -10,7 +10,7 @@ pub(crate) const MODELS: &[Workload] = &[
     Workload::new("resnet18_b1_f16", 10, |size| resnet(1, size, DType::F16)).half(),
     Workload::new("resnet18_b32_f16", 4, |size| resnet(32, size, DType::F16)).half(),
     Workload::new("unet_1080p_f32", 2, |size| unet(size, DType::F32)),
-    Workload::new("unet_1080p_f16", 2, |size| unet(size, DType::F16)).half(),
+    Workload::new("unet_1080p_f16", 2, |size| unet(size, DType::F16)).half().fitting(64),
     Workload::new("mobile_512_f16", 20, mobile).half(),
     Workload::new("pixel_mlp_f16", 10, pixel_mlp).half(),
     Workload::new("lstm_64_steps", 10, lstm),

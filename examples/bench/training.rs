@@ -6,7 +6,9 @@ use crate::workload::{Prepared, Size, Workload};
 
 pub(crate) const TRAINING: &[Workload] = &[
     Workload::new("train_gpt_256", 2, |size| gpt([16, size.of(256)], DType::F32)).adam(),
-    Workload::new("train_gpt_2048", 2, |size| gpt([2, size.of(2048)], DType::F32)).adam(),
+    Workload::new("train_gpt_2048", 2, |size| gpt([2, size.of(2048)], DType::F32))
+        .adam()
+        .fitting(400),
     Workload::new("train_cnn", 4, cnn).adam(),
     Workload::new("train_field", 10, field).adam(),
 ];

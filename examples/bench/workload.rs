@@ -19,6 +19,8 @@ pub(crate) struct Workload {
     tolerance: f64,
     /// Whether a call reads a value back.
     reads: bool,
+    /// The arena that `--fit` asks for.
+    pub(crate) arena_mib: Option<u64>,
     /// Makes the inputs, on the default device.
     prepare: fn(Size) -> Prepared,
 }
@@ -74,7 +76,7 @@ impl Workload {
         calls_per_batch: usize,
         prepare: fn(Size) -> Prepared,
     ) -> Self {
-        Self { name, calls_per_batch, tolerance: 1e-3, reads: false, prepare }
+        Self { name, calls_per_batch, tolerance: 1e-3, reads: false, arena_mib: None, prepare }
     }
 
     /// Allows for the rounding of `F16`.
@@ -95,13 +97,20 @@ impl Workload {
         Self { reads: true, ..self }
     }
 
+    pub(crate) const fn fitting(self, arena_mib: u64) -> Self {
+        Self { arena_mib: Some(arena_mib), ..self }
+    }
+
+    /// It always has the same inputs.
+    pub(crate) fn prepared(&self, size: Size) -> Prepared {
+        torch::manual_seed(0);
+        (self.prepare)(size)
+    }
+
     /// Prepares it, and checks the first result against unfused portable kernels, which the tests hold to
     /// PyTorch. With `tune`, it checks the tuned kernels too.
     pub(crate) fn checked(&self, size: Size, tune: bool) -> Result<(Prepared, First)> {
-        let prepare = || {
-            torch::manual_seed(0);
-            (self.prepare)(size)
-        };
+        let prepare = || self.prepared(size);
         let mut prepared = prepare();
         let result = prepared.outcome()?;
         let result_at = Instant::now();
@@ -129,7 +138,7 @@ impl Workload {
     }
 
     /// The relative error, if that is allowed.
-    fn compare(&self, actual: &[f32], expected: &[f32]) -> Result<f64> {
+    pub(crate) fn compare(&self, actual: &[f32], expected: &[f32]) -> Result<f64> {
         let norm = |values: &mut dyn Iterator<Item = f32>| {
             values.map(|value| f64::from(value).powi(2)).sum::<f64>().sqrt()
         };
@@ -193,7 +202,7 @@ impl Prepared {
     }
 
     /// Calls it, and gives the values to check.
-    fn outcome(&mut self) -> torch::Result<Vec<f32>> {
+    pub(crate) fn outcome(&mut self) -> torch::Result<Vec<f32>> {
         let read = |tensor: Tensor| tensor.to_dtype(DType::F32).try_to_vec::<f32>();
         let Some(weight) = &self.learnt else { return read((self.call)()) };
         let before = read(weight.tensor())?;

@@ -61,8 +61,8 @@ fn a_matrix_past_the_binding_limit_is_gathered_from_and_multiplied() {
 fn a_tensor_past_the_buffer_limit_is_an_error_with_both_numbers() {
     with_default_limits(|| {
         let escaped = try_scope!({ escape!(torch::ones([65 << 20])) });
-        let intermediate =
-            try_scope!({ escape!(torch::ones([65 << 10, 1 << 10]).exp().t().sum()) });
+        // A scan needs all of its row, so this cannot be cut.
+        let intermediate = try_scope!({ escape!(torch::ones([65 << 20]).cumsum(0).flip(0).sum()) });
         for outcome in [escaped, intermediate] {
             assert_says(&outcome.unwrap_err().to_string(), &["272629760", "268435456"]);
         }

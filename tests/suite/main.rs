@@ -19,6 +19,7 @@ mod drivers;
 mod embedding;
 mod exits;
 mod faults;
+mod fit;
 mod fixtures;
 mod formula;
 mod frames;

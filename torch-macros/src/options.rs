@@ -12,6 +12,7 @@ use crate::errors::Errors;
 pub(crate) struct Options {
     pub(crate) fallible: bool,
     pub(crate) budget: Option<Expr>,
+    pub(crate) fit: Option<Expr>,
     pub(crate) device: Option<Expr>,
     pub(crate) name: Option<LitStr>,
     pub(crate) library: Option<Path>,
@@ -49,6 +50,9 @@ impl Options {
         if self.seen.contains(&name) {
             return fail(format!("`{name}` is given twice; remove one"));
         }
+        if matches!(&*name, "budget" | "fit") && (self.budget.is_some() || self.fit.is_some()) {
+            return fail("`fit` is a budget too; write only one of `budget` and `fit`".to_owned());
+        }
         if name == "try" && input.peek(Token![=]) {
             return fail("`try` takes no value; write `try` alone".to_owned());
         }
@@ -61,6 +65,7 @@ impl Options {
         match &*name {
             "try" => self.fallible = true,
             "budget" => self.budget = Some(input.parse()?),
+            "fit" => self.fit = Some(input.parse()?),
             "device" => self.device = Some(input.parse()?),
             "name" => self.name = Some(input.parse().map_err(|error| expected("a string", error))?),
             _ => {
@@ -79,6 +84,7 @@ fn usage(name: &str) -> &'static str {
     match name {
         "try" => "try",
         "budget" => "budget = BYTES",
+        "fit" => "fit = BYTES",
         "device" => "device = EXPR",
         "name" => "name = \"…\"",
         _ => "crate = PATH",

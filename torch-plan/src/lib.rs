@@ -13,6 +13,7 @@ mod choices;
 mod display;
 mod error;
 mod fast_paths;
+mod fit;
 mod graph;
 mod ir;
 mod lower;
@@ -28,6 +29,7 @@ mod validate;
 pub use choices::{Choices, Decision, Trial, without_op_count};
 pub use error::PlanError;
 pub use fast_paths::{FastPath, FastPaths};
+pub use fit::{Fitting, Role, fit};
 pub use graph::{Rewritten, Shaped, shapes};
 pub use ir::{
     Axis, Class, Geometry, Invocation, Invocations, Layout, NewNode, Node, NodeId, Pairing,

@@ -58,7 +58,7 @@ pub enum Error {
         limit: u32,
     },
     /// A scope needs more memory than its own budget, or the device's, allows. Nothing was dispatched.
-    #[error("over budget: {needed} bytes are needed and {allowed} are allowed{}", CulpritList(.largest))]
+    #[error("over budget: {needed} bytes are needed and {allowed} are allowed{}{}", CulpritList(.largest), if .largest.is_empty() { "" } else { FIT_HINT })]
     #[non_exhaustive]
     OverBudget {
         /// The bytes needed.
@@ -66,6 +66,17 @@ pub enum Error {
         /// The bytes allowed.
         allowed: u64,
         /// The largest values of the scope that needed them.
+        largest: Vec<Culprit>,
+    },
+    /// No plan of a scope with the option `fit` is within its limit. Nothing was dispatched.
+    #[error("the scope does not fit: it needs at least {least} bytes, and {allowed} are allowed{}", CulpritList(.largest))]
+    #[non_exhaustive]
+    DoesNotFit {
+        /// The least limit that was found to do.
+        least: u64,
+        /// The bytes allowed.
+        allowed: u64,
+        /// The largest values of the plan that needs least, which could be neither cut nor computed again.
         largest: Vec<Culprit>,
     },
     /// A kernel met a value that its op cannot take, and the tensor was computed from that op's result.
@@ -307,7 +318,10 @@ impl fmt::Display for CulpritList<'_> {
 impl Error {
     /// The same error, with the values to blame if it is about memory.
     pub(crate) fn blaming(mut self, culprits: impl FnOnce() -> Vec<Culprit>) -> Self {
-        if let Self::OutOfMemory { largest, .. } | Self::OverBudget { largest, .. } = &mut self {
+        if let Self::OutOfMemory { largest, .. }
+        | Self::OverBudget { largest, .. }
+        | Self::DoesNotFit { largest, .. } = &mut self
+        {
             *largest = culprits();
         }
         self
@@ -318,6 +332,8 @@ impl Error {
         Self::File { path: path.into(), reason: reason.to_string() }
     }
 }
+
+const FIT_HINT: &str = "\nWith the option `fit = BYTES`, a scope is cut into parts that fit.";
 
 /// `Result` with [`Error`] as its default error.
 pub type Result<T, E = Error> = std::result::Result<T, E>;

@@ -40,7 +40,7 @@ pub use device::{
     Device, arenas, assert_no_leaks, counters, empty_cache, get_rng_state, manual_seed,
     memory_snapshot, memory_stats, memory_summary, reset_peak_memory_stats,
 };
-pub use diagnostics::{Arena, ArenaSlot, Arenas, Residence, labelled};
+pub use diagnostics::{Arena, ArenaSlot, Arenas, Fit, Residence, labelled};
 pub use error::{Culprit, Error, Fault, Result};
 pub use gpu::{Counters, DeviceOptions, ShaderCompiler, SubmitPause};
 pub use interop::{BufferRange, ColorSpace, ImageLayout, TextureOptions};

@@ -15,7 +15,8 @@ use crate::shapes::Contracts;
 
 pub(crate) fn expand(options: TokenStream, item: TokenStream) -> TokenStream {
     let mut errors = Errors::default();
-    let mut options = Options::parse(options, &["try", "budget", "device", "crate"], &mut errors);
+    let mut options =
+        Options::parse(options, &["try", "budget", "fit", "device", "crate"], &mut errors);
     let library = Library::new(options.library.as_ref(), None);
     let Some(mut function) = Function::under(
         "#[scoped]",

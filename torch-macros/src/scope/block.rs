@@ -87,7 +87,7 @@ fn parse(input: ParseStream) -> syn::Result<Input> {
         return Err(input.error("`scope!` has no `try` option; write `try_scope!`"));
     }
     while starts_with_option(input) {
-        options.parse_one(input, &["budget", "device", "crate"])?;
+        options.parse_one(input, &["budget", "fit", "device", "crate"])?;
         input.parse::<Token![,]>()?;
     }
 

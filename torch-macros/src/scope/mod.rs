@@ -36,6 +36,7 @@ fn guard_arguments(
     });
     let budget =
         options.budget.as_ref().map(|bytes| quote_spanned!(bytes.span()=> .budget(#bytes)));
+    let fit = options.fit.as_ref().map(|bytes| quote_spanned!(bytes.span()=> .fit(#bytes)));
     let device = options.device.as_ref().map(|device| {
         let borrowed = quote_spanned!(device.span().resolved_at(Span::mixed_site())=> &(#device));
         quote!(.device(#borrowed))
@@ -50,7 +51,7 @@ fn guard_arguments(
             };
             &ARENA
         },
-        #library::__private::Options::new() #budget #device
+        #library::__private::Options::new() #budget #fit #device
     }
 }
 

@@ -7,6 +7,7 @@
 mod between;
 mod build;
 mod conditions;
+mod copies;
 mod rewritten;
 pub mod shapes;
 
@@ -21,7 +22,7 @@ use self::conditions::Condition;
 pub use self::rewritten::Rewritten;
 use crate::ir::{Class, Layout, NodeId, Pairing, Trace};
 use crate::prims::{Hidden, Input, Kinds, Map, Prim};
-use crate::{Choices, Decision, Shape, Target, Trial};
+use crate::{Choices, Decision, Role, Shape, Target, Trial};
 
 /// What a recorded trace has left out of its nodes.
 pub trait Shaped {
@@ -29,6 +30,10 @@ pub trait Shaped {
     fn prim(&self, id: NodeId) -> Prim;
     fn shape(&self, id: NodeId) -> Shape;
     fn layout(&self, id: NodeId, position: usize) -> Layout;
+    /// Whether a node was recorded for a gradient.
+    fn is_backward(&self, _id: NodeId) -> bool {
+        false
+    }
 }
 
 /// A view of a node's result.
@@ -47,6 +52,11 @@ impl Value {
         Self { pairing: Some(pairing), ..self }
     }
 
+    /// The same view of another node, which has the same result.
+    pub(crate) fn of(self, node: NodeId) -> Self {
+        Self { node, ..self }
+    }
+
     pub(crate) fn shape(self) -> Shape {
         self.layout.shape
     }
@@ -58,7 +68,11 @@ impl Value {
     /// Another view of the same node. `change` may move the offset only by a fixed amount.
     pub(crate) fn view(self, change: impl FnOnce(Layout) -> Layout) -> Self {
         let layout = change(self.layout);
-        Self { layout, pairing: self.pairing.filter(|_| layout == self.layout), ..self }
+        Self {
+            layout,
+            pairing: self.pairing.filter(|&it| it == Pairing::Apart || layout == self.layout),
+            ..self
+        }
     }
 
     pub(crate) fn narrow(self, axis: usize, start: usize, len: usize) -> Self {
@@ -103,8 +117,10 @@ pub(crate) struct Node {
     origin: NodeId,
     /// Where the node's own run-time values start among the recorded ones, unless they are fixed.
     values: Option<u32>,
+    role: Role,
 }
 
+#[derive(Clone)]
 pub(crate) struct Graph<'a> {
     pub(crate) target: &'a Target,
     choices: &'a Choices,
@@ -119,6 +135,10 @@ pub(crate) struct Graph<'a> {
     uses: Vec<u32>,
     /// The node that the pass is at.
     current: NodeId,
+    /// The role of new nodes, unless it is that of the current one.
+    role: Option<Role>,
+    /// Whether any node has another role than [`Role::Whole`].
+    has_copies: bool,
     /// How many nodes the pass has changed.
     changes: u32,
     conditions: Vec<Condition>,
@@ -167,6 +187,7 @@ impl<'a> Graph<'a> {
                 operands: first..operands.len(),
                 origin: id,
                 values: Some(next),
+                role: Role::Whole,
             }
         };
         // Rules and selection add some.
@@ -186,6 +207,8 @@ impl<'a> Graph<'a> {
             order,
             uses,
             current: 0,
+            role: None,
+            has_copies: false,
             changes: 0,
             conditions,
             mlps,
@@ -339,6 +362,7 @@ impl<'a> Graph<'a> {
             operands: first..self.operands.len(),
             origin: self.node(self.current).origin,
             values: None,
+            role: self.role.unwrap_or(self.node(self.current).role),
         });
         self.whole(self.nodes.len() as NodeId - 1)
     }
@@ -380,7 +404,7 @@ impl<'a> Graph<'a> {
         let mut added = Vec::new();
         for at in 0..self.order.len() {
             let (id, before) = (self.order[at], self.len());
-            self.current = id;
+            (self.current, self.role) = (id, None);
             visit(self, id);
             for new in before..self.len() {
                 added.push((at, new as NodeId));

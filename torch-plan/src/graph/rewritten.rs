@@ -4,16 +4,18 @@ use smallvec::SmallVec;
 
 use super::conditions::Condition;
 use super::{Graph, Value};
-use crate::ir::{Class, Invocations, Link, NewNode, NodeId, Trace, TraceBuilder, View};
+use crate::ir::{Class, Invocations, Link, NewNode, NodeId, Pairing, Trace, TraceBuilder, View};
 use crate::prims::Prim;
-use crate::{Passes, Shape, Target};
+use crate::{Passes, Role, Shape, Target};
 
-/// What runs in place of a recorded trace. It has the same inputs in the same order, and the same outputs.
+/// What runs in place of a recorded trace. It has the same inputs in the same order, and the same outputs in any order.
 pub struct Rewritten {
     /// The new trace, with the run-time values of the call that it was made for.
     pub trace: Trace,
     /// For each node, the recorded node that it does the work of, and its own shape.
     pub origins: Vec<(NodeId, Shape)>,
+    /// The role of each node, or none if all are whole.
+    pub(crate) roles: Vec<Role>,
     followers: Vec<Follower>,
     conditions: Vec<Condition>,
 }
@@ -120,19 +122,23 @@ impl Graph<'_> {
         conditions.dedup();
         let origins: Vec<_> =
             self.order.iter().map(|&id| (self.node(id).origin, self.node(id).shape)).collect();
+        let roles = self.order.iter().map(|&id| self.node(id).role);
+        let roles = if self.has_copies { roles.collect() } else { Vec::new() };
         let mut trace = builder.finish();
         for (origin, trial) in self.trials {
             let own = (0..).zip(&origins).filter(|(_, it)| it.0 == origin);
             trace.selections.extend(own.map(|(id, _)| (id, trial.clone())));
         }
         (trace.geometry.mlps, trace.rules) = (self.mlps, rules);
-        Rewritten { trace, origins, followers, conditions }
+        Rewritten { trace, origins, roles, followers, conditions }
     }
 
     /// `ids` has each node's id in the trace.
     fn view<'a>(&self, value: &'a Value, ids: &[NodeId]) -> View<'a> {
         // Selection may have spelt the product out.
-        let pairing = value.pairing.filter(|_| matches!(self.prim(value.node), Prim::Matmul(_)));
+        let pairing = value
+            .pairing
+            .filter(|&it| it == Pairing::Apart || matches!(self.prim(value.node), Prim::Matmul(_)));
         View { node: ids[value.node as usize], layout: &value.layout, is_whole: false, pairing }
     }
 }

@@ -29,6 +29,8 @@ pub enum Pairing {
     Second,
     /// Both results, each in the other's place.
     Partner,
+    /// Nothing: the reader must not share a kernel with what it reads.
+    Apart,
 }
 
 /// A node to add.
@@ -119,6 +121,11 @@ impl TraceBuilder {
         id
     }
 
+    /// Says that gradients are to compute these nodes again, and not keep them. They come after any earlier such stretch.
+    pub fn mark_stretch(&mut self, nodes: std::ops::Range<NodeId>) {
+        self.trace.geometry.stretches.push(nodes);
+    }
+
     /// Lets the run overwrite an input.
     pub fn donate(&mut self, input: NodeId) {
         debug_assert!(matches!(self.trace.node(input).op, Op::Input(_)));
@@ -167,6 +174,9 @@ impl<'a> Describer<'a> {
         let View { node, layout, is_whole, pairing } = self.views[position];
         let rows = self.builder.rows_of[node as usize];
         let is_constant = || matches!(self.builder.trace.node(node).op, Op::Constant(()));
+        if pairing == Some(Pairing::Apart) && !is_constant() {
+            return self.in_memory(&[layout.merged()]);
+        }
         if is_whole || is_constant() || self.is_whole(position) {
             self.rows = self.rows.or(rows);
             return self.whole();

@@ -33,6 +33,8 @@ pub struct Trace {
     pub(crate) rules: Vec<(&'static str, u32)>,
     /// The nodes that stand for a selection which is being timed.
     pub(crate) selections: BTreeMap<NodeId, Trial>,
+    /// Set if this trace was made to fit in a limit.
+    pub fitting: Option<Arc<crate::Fitting>>,
 }
 
 /// A primitive with its operands, and without its sizes.
@@ -129,6 +131,8 @@ pub struct Geometry {
     /// The hidden layers of each [`FusedMlp`](crate::prims::FusedMlp) and [`PooledMlp`](crate::prims::PooledMlp), and the
     /// terms of each [`Prologue`](crate::prims::Prologue).
     pub(crate) mlps: Vec<Arc<[Hidden]>>,
+    /// The nodes of each stretch that gradients are to compute again.
+    pub(crate) stretches: Vec<std::ops::Range<NodeId>>,
 }
 
 /// The sizes of one node.
@@ -213,6 +217,7 @@ impl Trace {
         self.nodes.clear();
         self.geometry.extents.clear();
         self.geometry.strides.clear();
+        self.geometry.stretches.clear();
         self.values.clear();
         self.shaders.clear();
     }

@@ -18,6 +18,9 @@ use crate::ir::{Node, NodeId, Trace};
 /// profile.
 pub(super) const LEAST_SAVING: u64 = 1 << 20;
 
+/// A step that uses no more of the arena than this costs nothing by running early.
+const NEGLIGIBLE: u64 = 4 << 10;
+
 /// What a schedule's steps wait for, and the memory in the arena that they use.
 pub(super) struct Flow {
     earlier: Vec<SmallVec<[usize; 4]>>,
@@ -97,7 +100,8 @@ impl Flow {
         order
     }
 
-    /// `order`, except that a step which frees more memory than it takes runs as soon as it can.
+    /// `order`, except that a step which frees more memory than it takes runs as soon as it can. So does a step on a few
+    /// numbers, such as an optimiser's count of steps, which the gradient of every weight may be waiting for.
     fn freeing_early(&self, order: &[usize], bytes: &[u64]) -> Vec<usize> {
         let mut ranks = vec![0; order.len()];
         order.iter().enumerate().for_each(|(rank, &step)| ranks[step] = rank);
@@ -109,7 +113,7 @@ impl Flow {
             };
             let frees =
                 sum(&|slot| left[slot] == 1) > sum(&|slot| left[slot] == self.users[slot].1.len());
-            (frees, Reverse(ranks[step]), step)
+            (frees || (1..=NEGLIGIBLE).contains(&sum(&|_| true)), Reverse(ranks[step]), step)
         };
         let first_steps = (0..order.len()).filter(|&step| waits[step] == 0);
         let mut ready: BinaryHeap<_> = first_steps.map(|step| entry(step, &left)).collect();

@@ -36,6 +36,11 @@ impl Attention {
         Self { scale: scale.to_bits(), position }
     }
 
+    /// The same attention for the queries from `first` on.
+    pub(crate) fn skipping(self, first: u32) -> Self {
+        Self { position: self.position + first, ..self }
+    }
+
     /// Whether the kernel for this many queries can read positions from a tensor.
     pub fn takes_positions(queries: usize) -> bool {
         queries <= Form::DECODE_QUERIES as usize

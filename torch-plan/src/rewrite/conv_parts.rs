@@ -77,7 +77,7 @@ fn pieces(graph: &Graph, Part { images, growth }: Part) -> Option<Vec<Part>> {
             };
             operands.iter().map(piece).collect()
         }
-        Prim::Resize(Resize { sampling: Sampling::Nearest | Sampling::NearestCentre, is_adjoint: false, step, to }) => {
+        Prim::Resize(Resize { sampling: Sampling::Nearest | Sampling::NearestCentre, is_adjoint: false, step, to, .. }) => {
             let small = operands[0].shape();
             let from = [small[small.len() - 2], small[small.len() - 1]];
             let doublings = |axis: usize| {

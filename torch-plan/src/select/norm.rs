@@ -10,9 +10,11 @@ use crate::prims::Standardise;
 const PIECE: std::ops::RangeInclusive<usize> = 1024..=4096;
 
 pub(super) fn standardise(graph: &mut Graph, id: NodeId, prim: Standardise) -> Option<Value> {
-    if graph.target.passes.fuse && prim.shape.parts(graph.target.profile) == 1 {
-        return None;
-    }
+    let has_kernel = graph.target.passes.fuse && prim.shape.parts(graph.target.profile) == 1;
+    (!has_kernel).then(|| spelt_out(graph, id, prim))
+}
+
+pub(crate) fn spelt_out(graph: &mut Graph, id: NodeId, prim: Standardise) -> Value {
     let (operand, eps) = (graph.operands(id)[0], graph.run_time_value(id, 0, DType::F32));
     let [rows, cols] = [prim.shape.outer, prim.shape.cols].map(|size| size as usize);
     // Each pass over the rows has a value of its own.
@@ -45,7 +47,7 @@ pub(super) fn standardise(graph: &mut Graph, id: NodeId, prim: Standardise) -> O
     }
     let raised = graph.map(MapOp::Add, &[variance, eps]);
     let factor = graph.map(MapOp::Rsqrt, &[raised]);
-    Some(graph.map(MapOp::Mul, &[result, factor]))
+    graph.map(MapOp::Mul, &[result, factor])
 }
 
 fn mean(graph: &mut Graph, rows: Value) -> Value {

@@ -180,7 +180,13 @@ impl Graph {
         shape[2..].iter_mut().for_each(|size| *size *= 2);
         let to = [shape[2] as u32, shape[3] as u32];
         self.push(
-            Resize { sampling, is_adjoint: false, step: [0.5f32.to_bits(); 2], to },
+            Resize {
+                sampling,
+                is_adjoint: false,
+                step: [0.5f32.to_bits(); 2],
+                to,
+                skipped: [[0; 2]; 2],
+            },
             shape,
             &[x],
         )

@@ -25,6 +25,25 @@ pub fn no_grad<R>(f: impl FnOnce() -> R) -> R {
     f()
 }
 
+/// Runs `f`, and keeps nothing of what it computes on the way for the backward pass, which computes that again. Values
+/// and random numbers are the same. This is PyTorch's `checkpoint`. A scope's option `fit` chooses such stretches by itself.
+///
+/// ```
+/// use torch::prelude::*;
+///
+/// let (layer, x) = (nn::Linear::new(64, 64), torch::randn([1000, 64]));
+/// scope!(<x> {
+///     let block = |x| layer.forward(layer.forward(x).gelu()).gelu();
+///     (0..8).fold(x, |x, _| torch::recompute(|| block(x))).sum().backward();
+/// });
+/// ```
+pub fn recompute<R>(f: impl FnOnce() -> R) -> R {
+    let start = with_stack(|stack| stack.place());
+    let result = f();
+    with_stack(|stack| stack.end_stretch(start));
+    result
+}
+
 /// Restores the earlier setting when it is dropped.
 pub(crate) struct GradMode(bool);
 

@@ -5,12 +5,12 @@ use std::sync::{Arc, Mutex};
 
 use torch_shaders::DType;
 
-use super::{Arena, ArenaSlot, Arenas, Residence, ScopeInfo, Site};
+use super::{Arena, ArenaSlot, Arenas, Fit, Residence, ScopeInfo, Site};
 use crate::error::Culprit;
 use crate::execute::CompiledPlan;
 use crate::shape::Shape;
 use crate::util::lock;
-use torch_plan::{Home, Place};
+use torch_plan::{Fitting, Home, Place, Role};
 use torch_plan::{NodeId, Trace};
 
 /// Where the values of a run lay, kept as cheaply as possible until somebody asks about it.
@@ -19,6 +19,7 @@ pub(crate) struct RunMap {
     label: Option<Arc<str>>,
     pub(crate) compiled: Arc<CompiledPlan>,
     values: Vec<(NodeId, Site, Shape, DType)>,
+    fitting: Option<Arc<Fitting>>,
 }
 
 /// A scope's address, and the label that it ran under.
@@ -76,7 +77,13 @@ impl RunMap {
             let (site, shape) = origin(id);
             (id, Site { span: None, ..site.clone() }, shape, node.dtype)
         }));
-        Self { root, label: label.clone(), compiled: compiled.clone(), values }
+        Self {
+            root,
+            label: label.clone(),
+            compiled: compiled.clone(),
+            values,
+            fitting: trace.fitting.clone(),
+        }
     }
 
     pub(crate) fn outermost(&self) -> Option<Arena> {
@@ -115,7 +122,9 @@ impl RunMap {
             // Of a composed op's inner steps, only those that take memory are worth a row.
             let inner = self.values.get(at + 1).is_some_and(|(_, next, ..)| next.call == site.call);
             let not_in_place = plan.schedule.why_not_in_place(*id);
+            let role = self.fitting.as_ref().map_or(Role::Whole, |it| it.roles[*id as usize]);
             if (inner && slot.is_none())
+                || matches!(role, Role::Strip { at: 1.., .. })
                 || (joined && site.scope.map(address) != Some(address(info)))
             {
                 continue;
@@ -142,6 +151,8 @@ impl RunMap {
                 dtype: *dtype,
                 bytes: (shape.numel() * dtype.size()) as u64,
                 residence,
+                strips: if let Role::Strip { of, .. } = role { of as usize } else { 1 },
+                is_recomputed: role == Role::Again,
                 not_in_place,
             });
         }
@@ -156,6 +167,13 @@ impl RunMap {
             bytes: plan.arena.bytes(),
             intermediate_bytes,
             slots,
+            fit: self.fitting.as_deref().map(
+                |&Fitting { whole_bytes, added_work, added_dispatches, .. }| Fit {
+                    whole_bytes,
+                    added_work,
+                    added_dispatches,
+                },
+            ),
         }
     }
 }

@@ -36,6 +36,20 @@ pub struct Arena {
     pub intermediate_bytes: u64,
     /// Its values, in program order. An outermost scope's include those of the scopes that joined it.
     pub slots: Vec<ArenaSlot>,
+    /// Set if the scope was cut into strips, or computed values again, in order to fit.
+    pub fit: Option<Fit>,
+}
+
+/// What it cost to make a scope fit. Its [slots](Arena::slots) say which values were cut or computed again.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Fit {
+    /// What it would have needed otherwise, results included. `None` if that was past the device's limits.
+    pub whole_bytes: Option<u64>,
+    /// The arithmetic that was added, as a share: 0.1 is a tenth more.
+    pub added_work: f64,
+    /// The dispatches that were added.
+    pub added_dispatches: usize,
 }
 
 /// One value of a scope.
@@ -60,6 +74,10 @@ pub struct ArenaSlot {
     pub bytes: u64,
     /// Where it lay.
     pub residence: Residence,
+    /// How many strips it was computed in. With several, the slot describes the first.
+    pub strips: usize,
+    /// Whether this is a value that was computed again.
+    pub is_recomputed: bool,
     /// If it is a write that took new memory, why it could not take the old value's.
     pub not_in_place: Option<NotInPlace>,
 }
@@ -118,6 +136,15 @@ impl fmt::Display for Arena {
             Bytes(self.bytes),
             Bytes(self.intermediate_bytes)
         )?;
+        if let Some(Fit { whole_bytes, added_work, added_dispatches }) = self.fit {
+            let whole = whole_bytes
+                .map_or("more than the device allows".to_owned(), |it| Bytes(it).to_string());
+            let percent = 100.0 * added_work;
+            writeln!(
+                f,
+                "Whole, it needs {whole}. Fitting it adds {percent:.0}% of arithmetic and {added_dispatches} dispatches."
+            )?;
+        }
         let row = |slot: &ArenaSlot| {
             let (offset, live) = match &slot.residence {
                 Residence::Fused => ("fused".to_owned(), String::new()),
@@ -136,7 +163,11 @@ impl fmt::Display for Arena {
             };
             vec![
                 name,
-                slot.op.to_owned(),
+                match slot.strips {
+                    1 if slot.is_recomputed => format!("{}, again", slot.op),
+                    1 => slot.op.to_owned(),
+                    strips => format!("{}, in {strips} strips", slot.op),
+                },
                 place,
                 shape,
                 Bytes(slot.bytes).to_string(),

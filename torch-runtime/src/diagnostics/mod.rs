@@ -10,7 +10,7 @@ mod site;
 pub(crate) mod span;
 
 pub(crate) use arena_log::{ArenaLog, RunMap};
-pub use arenas::{Arena, ArenaSlot, Arenas, Residence};
+pub use arenas::{Arena, ArenaSlot, Arenas, Fit, Residence};
 pub use kernels::KernelEvent;
 pub use label::labelled;
 pub(crate) use site::Site;

@@ -39,8 +39,8 @@ use self::faults::Faults;
 pub(crate) use self::jobs::{Dispatched, JobWork};
 use self::pipelines::Pipelines;
 pub(crate) use self::placement::{Placed, Placement, RunMemory};
-pub(crate) use self::plans::CompiledPlan;
 use self::plans::Plans;
+pub(crate) use self::plans::{CompiledPlan, Source};
 pub(crate) use self::readback::Readback;
 use self::readback::Staging;
 use self::rewrites::Rewrite;
@@ -55,7 +55,7 @@ use crate::gpu::{DeviceOptions, Gpu};
 use crate::memory::{Block, Hold, Memory, MemoryStats, Purpose, Route, Use};
 use crate::util::lock;
 use torch_plan::{ALIGNMENT, FastPath, FastPaths, PORTABLE_WORKGROUP_BYTES, Passes, Target};
-use torch_plan::{Choices, NodeId, Rewritten, Shader, Trace};
+use torch_plan::{NodeId, Shader, Shaped, Trace};
 
 /// Kernels index with 32 bits, and need room past the end for partial workgroups.
 const MAX_ELEMENTS: u64 = 1 << 31;
@@ -183,15 +183,15 @@ impl Executor {
     }
 
     /// The plan of what a scope has recorded. If that is rewritten first, it is the plan of what comes with it.
-    /// `rewrite` is called only if the cache has neither.
+    /// With a `limit`, the plan is made to need no more, if it can be.
     pub(crate) fn plan_recorded(
         &self,
-        recorded: &Trace,
+        source: Source<impl Shaped>,
         target: &Target,
-        rewrite: impl FnOnce(&Choices) -> Option<Rewritten>,
+        limit: Option<u64>,
     ) -> Result<(Arc<CompiledPlan>, Option<Arc<Rewrite>>)> {
         self.gpu.check()?;
-        self.plans.find_recorded(recorded, target, &self.gpu, rewrite)
+        self.plans.find_recorded(source, target, &self.gpu, limit.unwrap_or(u64::MAX))
     }
 
     /// The plan of a trace that is ready to run, from the cache if it is there.

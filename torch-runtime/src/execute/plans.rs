@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 use crate::gpu::Gpu;
 use crate::util::{Cache, lock};
 use torch_plan::{Choices, FastPaths, Launch, Plan, Schedule, Target};
-use torch_plan::{Node, Rewritten, Trace};
+use torch_plan::{Invocations, Node, Rewritten, Shaped, Trace};
 use torch_shaders::ArgSpace;
 
 const SCHEDULES: usize = 512;
@@ -37,6 +37,13 @@ pub(crate) struct CompiledPlan {
     generation: u32,
     /// Whether its trace is known to need no rewriting.
     is_as_recorded: AtomicBool,
+}
+
+/// What a scope has recorded, with all that rewriting it takes.
+pub(crate) struct Source<'a, S> {
+    pub(crate) recorded: &'a Trace,
+    pub(crate) shaped: &'a S,
+    pub(crate) invocations: &'a Invocations,
 }
 
 /// A step whose kernel did not compile.
@@ -103,22 +110,24 @@ impl Plans {
     /// See [`Executor::plan_recorded`](super::Executor::plan_recorded).
     pub(super) fn find_recorded(
         &self,
-        recorded: &Trace,
+        Source { recorded, shaped, invocations }: Source<impl Shaped>,
         target: &Target,
         gpu: &Gpu,
-        rewrite: impl FnOnce(&Choices) -> Option<Rewritten>,
+        limit: u64,
     ) -> Result<(Arc<CompiledPlan>, Option<Arc<Rewrite>>)> {
         let family = self.family(recorded);
         let is_own = |it: &CompiledPlan| {
             it.is_as_recorded.load(Relaxed)
                 && it.fast_paths == target.fast_paths
                 && it.plan.geometry == recorded.geometry
+                && it.plan.needed_bytes() <= limit
         };
         if let Some(plan) = recall(&mut lock(&family.sizes), is_own) {
             return Ok((plan, None));
         }
         let suits = |it: &Rewrite| {
             it.plan.fast_paths == target.fast_paths
+                && it.is_best_within(limit)
                 && it.geometry == recorded.geometry
                 && it.rewritten.suits(recorded)
         };
@@ -126,14 +135,26 @@ impl Plans {
             return Ok((rewrite.plan.clone(), Some(rewrite)));
         }
 
-        let Some(rewritten) = rewrite(&self.choices()) else {
-            let plan = self.size(&family, recorded, target, gpu)?;
-            plan.is_as_recorded.store(true, Relaxed);
-            return Ok((plan, None));
+        let keep = |rewritten: Rewritten| {
+            let plan = self.find(&rewritten.trace, target, gpu)?;
+            let rewrite = Rewrite::new(recorded, rewritten, plan.clone(), limit);
+            Ok((plan, Some(remember(&mut lock(&family.rewrites), rewrite))))
         };
-        let plan = self.find(&rewritten.trace, target, gpu)?;
-        let rewrite = Rewrite::new(recorded, rewritten, plan.clone());
-        Ok((plan, Some(remember(&mut lock(&family.rewrites), rewrite))))
+        let choices = &*self.choices();
+        if limit == u64::MAX {
+            let whole = match torch_plan::rewrite(recorded, shaped, invocations, target, choices) {
+                Some(rewritten) => keep(rewritten),
+                None => self.size(&family, recorded, target, gpu).map(|plan| {
+                    plan.is_as_recorded.store(true, Relaxed);
+                    (plan, None)
+                }),
+            };
+            // Work that is past the device's own limits is cut without being asked.
+            if !matches!(whole, Err(Error::TooLarge { .. } | Error::TooManyBindings { .. })) {
+                return whole;
+            }
+        }
+        keep(torch_plan::fit(recorded, shaped, invocations, target, choices, limit)?)
     }
 
     pub(super) fn find(

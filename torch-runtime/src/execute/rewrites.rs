@@ -13,6 +13,8 @@ pub(crate) struct Rewrite {
     pub(super) geometry: Geometry,
     pub(crate) rewritten: Rewritten,
     pub(super) plan: Arc<CompiledPlan>,
+    /// The memory that it was to fit in.
+    limit: u64,
     /// A copy of the new trace for the next call to put its own numbers in, unless a call has it now.
     spare: Mutex<Option<Trace>>,
 }
@@ -25,8 +27,25 @@ pub(crate) struct Following<'a> {
 }
 
 impl Rewrite {
-    pub(super) fn new(recorded: &Trace, rewritten: Rewritten, plan: Arc<CompiledPlan>) -> Self {
-        Self { geometry: recorded.geometry.clone(), rewritten, plan, spare: Mutex::default() }
+    pub(super) fn new(
+        recorded: &Trace,
+        rewritten: Rewritten,
+        plan: Arc<CompiledPlan>,
+        limit: u64,
+    ) -> Self {
+        Self {
+            geometry: recorded.geometry.clone(),
+            rewritten,
+            plan,
+            limit,
+            spare: Mutex::default(),
+        }
+    }
+
+    /// Whether a search within `limit` would find nothing better.
+    pub(super) fn is_best_within(&self, limit: u64) -> bool {
+        let had_room = self.rewritten.trace.fitting.is_none() || self.limit >= limit;
+        self.limit == limit || (had_room && self.plan.plan.needed_bytes() <= limit)
     }
 
     pub(crate) fn following(&self, recorded: &Trace) -> Following<'_> {

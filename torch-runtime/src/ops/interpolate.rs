@@ -145,7 +145,13 @@ impl<'s> Temp<'s> {
         if let Some(sampling) = sampling {
             let to = narrowed([size[axes], size[axes + 1]]);
             let step = [axes, axes + 1].map(|at| how.step(self.size(first + at), size[at]) as f32);
-            let resize = Resize { sampling, is_adjoint: false, step: step.map(f32::to_bits), to };
+            let resize = Resize {
+                sampling,
+                is_adjoint: false,
+                step: step.map(f32::to_bits),
+                to,
+                skipped: [[0; 2]; 2],
+            };
             image = image.planes_through(resize, to, image.dtype(), None);
         }
         image.to_dtype(self.dtype())

@@ -7,25 +7,49 @@ use rustc_hash::FxHashSet;
 use crate::error::{Error, Result};
 use crate::memory::Block;
 
+/// The bytes that a scope's options allow it, and what becomes of a plan that needs more.
+#[derive(Clone, Copy)]
+pub(crate) enum Limit {
+    /// It is refused.
+    Budget(u64),
+    /// Another is looked for.
+    Fit(u64),
+}
+
 /// A limit on what a scope's runs need, together with what it has made before and still holds.
 #[derive(Default)]
 pub(crate) struct Budget {
-    allowed: Option<u64>,
+    allowed: Option<Limit>,
     made: Vec<(Weak<Block>, u64)>,
 }
 
 impl Budget {
-    pub(crate) fn new(allowed: Option<u64>) -> Self {
+    pub(crate) fn new(allowed: Option<Limit>) -> Self {
         Self { allowed, made: Vec::new() }
+    }
+
+    /// What the scope has made before and still holds.
+    fn held(&mut self) -> u64 {
+        self.made.retain(|(block, _)| block.strong_count() > 0);
+        self.made.iter().map(|(_, bytes)| bytes).sum()
+    }
+
+    /// What is left for the next run, if that is to be made to fit.
+    pub(crate) fn room_to_fit(&mut self) -> Option<u64> {
+        let Some(Limit::Fit(allowed)) = self.allowed else { return None };
+        Some(allowed.saturating_sub(self.held()))
     }
 
     /// Checks that `bytes` more fit.
     pub(crate) fn admit(&mut self, bytes: u64) -> Result<()> {
-        let Some(allowed) = self.allowed else { return Ok(()) };
-        self.made.retain(|(block, _)| block.strong_count() > 0);
-        match self.made.iter().map(|(_, bytes)| bytes).sum::<u64>().saturating_add(bytes) {
-            needed if needed > allowed => {
-                Err(Error::OverBudget { needed, allowed, largest: Vec::new() })
+        let Some(limit) = self.allowed else { return Ok(()) };
+        let (needed, largest) = (self.held().saturating_add(bytes), Vec::new());
+        match limit {
+            Limit::Budget(allowed) if needed > allowed => {
+                Err(Error::OverBudget { needed, allowed, largest })
+            }
+            Limit::Fit(allowed) if needed > allowed => {
+                Err(Error::DoesNotFit { least: needed, allowed, largest })
             }
             _ => Ok(()),
         }

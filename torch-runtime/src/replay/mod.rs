@@ -15,7 +15,7 @@ use smallvec::SmallVec;
 use torch_plan::prims::Supply;
 use torch_plan::{NodeId, Shape, Trace};
 
-pub(crate) use self::budget::Budget;
+pub(crate) use self::budget::{Budget, Limit};
 pub(crate) use self::captured::{CapturedRuns, Register};
 pub(crate) use self::job_queue::JobQueue;
 pub(crate) use self::rehearsal::Rehearsal;

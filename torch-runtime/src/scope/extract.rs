@@ -78,6 +78,14 @@ impl Extraction {
         self.reached.drain(..).for_each(|at| self.marks[at as usize] = Mark::default());
     }
 
+    /// Tells the trace which of its nodes lie in these stretches of the recording.
+    pub(super) fn mark_stretches(&mut self, stretches: &[std::ops::Range<u32>]) {
+        for stretch in stretches {
+            let id = |at: u32| self.recorded.partition_point(|&it| it < at) as NodeId;
+            self.builder.mark_stretch(id(stretch.start)..id(stretch.end));
+        }
+    }
+
     fn reach(&mut self, from: Recordings, roots: impl Iterator<Item = u32>) {
         for root in roots {
             self.mark(root, true);

@@ -102,7 +102,8 @@ impl Recording {
         let is_captured = matches!(self.sink, Sink::Capture(_));
         let may_be_dropped = is_captured || self.sink.hold(&self.device).is_some();
         let kept = if may_be_dropped { self.blocks_to_keep() } else { FxHashSet::default() };
-        let Lists { nodes, views, invocations, borrowed, extraction, .. } = &mut self.lists;
+        let Lists { nodes, views, invocations, borrowed, stretches, extraction, .. } =
+            &mut self.lists;
         let executor = self.device.executor();
         let target = executor.target();
         // What computed a borrowed node is about to be swept, so its result must be kept.
@@ -117,6 +118,7 @@ impl Recording {
         executor.settle();
         let from = Recordings { nodes, views, invocations, swept, target, is_open };
         extraction.extract(from, roots);
+        extraction.mark_stretches(stretches);
         let is_at_risk =
             may_be_dropped && executor.is_at_risk(extraction.memory.inputs.iter().map(|it| &**it));
         extraction.donate(from, |block| {
@@ -147,7 +149,7 @@ impl Recording {
     fn sweep(&mut self, is_open: &dyn Fn(ScopeId) -> bool) {
         let kept = self.lists.junctions.iter().rposition(|junction| is_open(junction.holder));
         self.lists.drop_junctions_from(kept.map_or(0, |at| at + 1));
-        let Lists { nodes, views, invocations, borrowed, .. } = &mut self.lists;
+        let Lists { nodes, views, invocations, borrowed, stretches, .. } = &mut self.lists;
         borrowed.clear();
         nodes[self.swept..]
             .iter_mut()
@@ -160,6 +162,7 @@ impl Recording {
             }
         }
         nodes.truncate(kept);
+        stretches.retain(|stretch| stretch.start < kept as u32);
         views.truncate(views.iter().rposition(|view| is_open(view.holder)).map_or(0, |at| at + 1));
         (self.swept, self.backlog, self.finished) = (nodes.len(), 0, 0);
     }

@@ -118,7 +118,11 @@ pub(super) struct Lists {
     pub(super) undos: Vec<Undo>,
     /// Nodes that an outer scope has reached by lifting a pending value.
     pub(super) borrowed: Vec<u32>,
+    /// The nodes of each call of [`recompute`](crate::autograd::recompute), in order.
+    pub(super) stretches: Vec<std::ops::Range<u32>>,
     pub(super) extraction: Extraction,
+    /// A run's outputs, each with its node, on their way there.
+    pub(super) stored: Vec<(u32, Option<Arc<Block>>)>,
 }
 
 impl Lists {
@@ -134,7 +138,7 @@ impl Recording {
     pub(super) fn new(
         device: Device,
         root: Option<&'static ScopeInfo>,
-        budget: Option<u64>,
+        budget: Option<crate::replay::Limit>,
         sink: Sink,
         lists: Lists,
     ) -> Self {
@@ -300,6 +304,7 @@ impl Recording {
         lists.earlier.clear();
         lists.undos.clear();
         lists.borrowed.clear();
+        lists.stretches.clear();
         lists
     }
 }

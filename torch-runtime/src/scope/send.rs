@@ -10,6 +10,7 @@ use super::reads::take_expected;
 use super::recording::{Lists, Recorded, Recording, View};
 use super::value::Value;
 use crate::error::Result;
+use crate::execute::Source;
 use crate::replay::{Origin, Run, Sink};
 use crate::util::lock;
 
@@ -42,6 +43,10 @@ impl Shaped for Origins<'_> {
     fn layout(&self, id: NodeId, position: usize) -> Layout {
         self.views[self.node(id).operands[position] as usize].layout
     }
+
+    fn is_backward(&self, id: NodeId) -> bool {
+        self.node(id).site.backward
+    }
 }
 
 /// The trace's outputs, in order.
@@ -53,15 +58,13 @@ impl Recording {
     /// Runs the extracted trace, and gives each of its outputs its memory. `live` are the escapes among those.
     pub(super) fn send(&mut self, live: &[(Arc<Value>, u32)]) -> Result<()> {
         let Self { device, root, label, sink, budget, lists, .. } = self;
-        let Lists { nodes, views, invocations, extraction, .. } = lists;
+        let Lists { nodes, views, invocations, extraction, stored, .. } = lists;
         let (executor, recorded) = (device.executor(), extraction.builder.trace());
         let origins = Origins { nodes, views, recorded: &extraction.recorded };
         loop {
             let target = executor.target();
-            let rewrite = |choices: &_| {
-                torch_plan::rewrite(recorded, &origins, invocations, &target, choices)
-            };
-            let (plan, rewrite) = executor.plan_recorded(recorded, &target, rewrite)?;
+            let source = Source { recorded, shaped: &origins, invocations };
+            let (plan, rewrite) = executor.plan_recorded(source, &target, budget.room_to_fit())?;
             let following = rewrite.as_ref().map(|it| it.following(recorded));
             let trace = following.as_deref().unwrap_or(recorded);
             let made_for = |id: NodeId| match &rewrite {
@@ -94,6 +97,9 @@ impl Recording {
             let to_read: SmallVec<[_; 1]> = expected.iter().map(|&(_, node)| node).collect();
             let copies = prepared.send(sink, &mut extraction.memory, budget, &to_read)?;
             expected.iter().zip(copies).for_each(|((value, _), copy)| *lock(&value.copy) = copy);
+            for (id, block) in outputs(trace).zip(extraction.memory.outputs.drain(..)) {
+                stored.push((recorded_as(id), block));
+            }
             break;
         }
 
@@ -102,9 +108,7 @@ impl Recording {
             .iter()
             .chain(&extraction.recorded)
             .for_each(|&at| nodes[at as usize].ran = true);
-        for (id, block) in outputs(recorded).zip(extraction.memory.outputs.drain(..)) {
-            nodes[extraction.recorded[id as usize] as usize].stored = block;
-        }
+        stored.drain(..).for_each(|(at, block)| nodes[at as usize].stored = block);
         Ok(())
     }
 }

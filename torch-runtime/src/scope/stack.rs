@@ -38,7 +38,7 @@ pub(crate) struct Entry {
     pub(crate) device: Device,
     /// `None` for the scope of one op on owned tensors.
     pub(crate) info: Option<&'static ScopeInfo>,
-    pub(crate) budget: Option<u64>,
+    pub(crate) budget: Option<crate::replay::Limit>,
     /// Whether it runs at its own exit even inside another scope.
     pub(crate) alone: bool,
 }

@@ -50,6 +50,22 @@ pub(crate) struct Forward {
 }
 
 impl Stack {
+    /// The innermost recording, and how many nodes it has.
+    pub(crate) fn place(&self) -> Option<(u64, u32)> {
+        self.recordings.last().map(|it| (it.id, it.lists.nodes.len() as u32))
+    }
+
+    /// Marks what has been recorded since `start` for gradients to compute again. A stretch absorbs those inside it.
+    pub(crate) fn end_stretch(&mut self, start: Option<(u64, u32)>) {
+        if let (Some((id, first)), Some(recording)) = (start, self.recordings.last_mut())
+            && recording.id == id
+        {
+            let (stretches, nodes) = (&mut recording.lists.stretches, &recording.lists.nodes);
+            stretches.truncate(stretches.partition_point(|it| it.end <= first));
+            stretches.push(first..nodes.len() as u32);
+        }
+    }
+
     /// The same view with another flow.
     pub(crate) fn with_flow(&mut self, of: Handle, flow: Flow) -> Handle {
         if flow == self.view(of).flow {

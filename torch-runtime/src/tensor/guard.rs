@@ -8,12 +8,13 @@ use super::{Escape, Scope};
 use crate::device::{Device, Override};
 use crate::diagnostics::ScopeInfo;
 use crate::error::{Result, or_panic};
+use crate::replay::Limit;
 use crate::scope::{Entry, Exit, ScopeId, with_stack};
 
 /// The options of a scope.
 #[derive(Default)]
 pub struct Options {
-    budget: Option<u64>,
+    budget: Option<Limit>,
     device: Option<Device>,
 }
 
@@ -27,7 +28,13 @@ impl Options {
     /// `budget = BYTES`. A negative one allows nothing.
     #[must_use]
     pub fn budget(self, bytes: impl ByteCount) -> Self {
-        Self { budget: Some(bytes.bytes()), ..self }
+        Self { budget: Some(Limit::Budget(bytes.bytes())), ..self }
+    }
+
+    /// `fit = BYTES`.
+    #[must_use]
+    pub fn fit(self, bytes: impl ByteCount) -> Self {
+        Self { budget: Some(Limit::Fit(bytes.bytes())), ..self }
     }
 
     /// `device = EXPR`.

@@ -66,10 +66,16 @@ fn blend(low: vec4f, high: vec4f, share: vec4f) -> vec4f {
 }
 #end
 
+// The same for a strip, whose result and operand start at the pixels `first` and `first_old` of the whole images.
+fn taps_in_strip(at: vec4u, step: u32, old_size: u32, first: u32, first_old: u32) -> Taps {
+    let whole = taps(at + first, step, first_old + old_size);
+    return Taps(whole.low - first_old, whole.high - first_old, whole.share);
+}
+
 fn compute(plane: u32, row: u32, cols: vec4u) -> vec4<$T> {
     let origin = origin_of(plane);
-    let down = taps(vec4(row), args.step_y, args.height);
-    let across = taps(cols, args.step_x, args.width);
+    let down = taps_in_strip(vec4(row), args.step_y, args.height, args.first_y, args.first_old_y);
+    let across = taps_in_strip(cols, args.step_x, args.width, args.first_x, args.first_old_x);
     #if BLENDS
     let left = blend(pixels(origin, down.low.x, across.low), pixels(origin, down.high.x, across.low), down.share);
     let right = blend(pixels(origin, down.low.x, across.high), pixels(origin, down.high.x, across.high), down.share);

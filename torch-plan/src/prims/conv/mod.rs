@@ -26,7 +26,8 @@ use crate::{Shape, Target, product};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Conv {
     pub stride: [u32; 2],
-    /// The pixels before the first, and after the last.
+    /// The pixels before the first, and after the last. In a strip of a convolution that has its own kernel, they may be
+    /// negative numbers that have wrapped.
     pub padding: [u32; 2],
     pub end_padding: [u32; 2],
     /// What the padding holds: never a number other than 0.
@@ -108,6 +109,8 @@ impl Conv {
         let problem = Problem::of_operands(self, [images, weight].map(sizes), operands);
         let mut ranked = Method::ranked(&problem, dtype, target);
         ranked.retain(|it| *it != Method::Product || self.is_plain(operands));
+        // A strip can be too small for the kernel that the whole had.
+        ranked.extend(ranked.is_empty().then_some(Method::Small));
         if target.forces_matrix_units && ranked.first() == Some(&Method::Cooperative) {
             ranked.truncate(1);
         }
@@ -122,8 +125,7 @@ impl Conv {
         dtype: DType,
         target: &Target,
     ) -> Method {
-        let first = || self.methods(shapes, operands, dtype, target).1.first().copied();
-        self.method.or_else(first).unwrap_or(Method::Small)
+        self.method.unwrap_or_else(|| self.methods(shapes, operands, dtype, target).1[0])
     }
 
     /// Whether a product can do the work.
@@ -355,7 +357,8 @@ impl Problem {
         let [all_outputs, inputs, window @ ..] = weight;
         let groups = channels / inputs;
         let out_size = [0, 1].map(|axis| {
-            let padded = size[axis] + conv.padding[axis] + conv.end_padding[axis];
+            let padded =
+                size[axis].wrapping_add(conv.padding[axis]).wrapping_add(conv.end_padding[axis]);
             (padded - conv.dilation[axis] * (window[axis] - 1) - 1) / conv.stride[axis] + 1
         });
         Self {

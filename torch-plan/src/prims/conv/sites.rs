@@ -59,7 +59,7 @@ impl<'a> Sites<'a> {
         let &Problem { conv, size, out_size, .. } = self.problem;
         let (stride, padding) = (conv.stride[axis], conv.padding[axis]);
         let whole = out_size[axis] + self.reach(axis);
-        if conv.border != PadMode::Zeros {
+        if conv.border != PadMode::Zeros || padding.cast_signed() < 0 {
             return whole;
         }
         let after = whole.saturating_sub((size[axis] + padding).div_ceil(stride));

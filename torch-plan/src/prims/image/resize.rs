@@ -1,5 +1,7 @@
 //! Nearest and bilinear resizing in one pass, and their gradients.
 
+use std::ops::Range;
+
 use torch_shaders::{Vars, wgsl};
 
 use super::{Instance, Primitive, describe_planes, lower_planes};
@@ -17,6 +19,21 @@ pub struct Resize {
     pub step: [u32; 2],
     /// The size of the result.
     pub to: [u32; 2],
+    /// For a strip: the new pixels that come before its result, and the old ones before its operand.
+    pub skipped: [[u32; 2]; 2],
+}
+
+impl Resize {
+    /// Which of `size` old pixels along one side some new ones are made of.
+    pub(crate) fn sources(self, side: usize, new: &Range<usize>, size: usize) -> Range<usize> {
+        let (step, [centre, shift]) = (f32::from_bits(self.step[side]), self.sampling.offsets());
+        let low =
+            |at: usize| (((at as f32 + centre) * step - shift).max(0.0) as usize).min(size - 1);
+        // A GPU may round once where this rounds twice, unless the step is a power of two.
+        let margin = usize::from(self.step[side] << 9 != 0);
+        let end = low(new.end - 1) + 1 + usize::from(self.sampling.blends()) + margin;
+        low(new.start).saturating_sub(margin)..end.min(size)
+    }
 }
 
 /// Where the new pixel `at` looks in the old image.
@@ -33,6 +50,15 @@ pub enum Sampling {
 }
 
 impl Sampling {
+    /// What is added to a new pixel's position before it is scaled, and what is taken off after.
+    fn offsets(self) -> [f32; 2] {
+        match self {
+            Self::Nearest | Self::LinearAligned => [0.0, 0.0],
+            Self::NearestCentre => [0.5, 0.0],
+            Self::Linear => [0.5, 0.5],
+        }
+    }
+
     fn blends(self) -> bool {
         matches!(self, Self::Linear | Self::LinearAligned)
     }
@@ -56,14 +82,10 @@ impl Primitive for Resize {
     }
 
     fn lower(node: Instance<Self>, cx: Context) -> Result<Step> {
-        let Self { sampling, is_adjoint, step: [step_y, step_x], to } = node.sizes;
-        let [centre, shift] = match sampling {
-            Sampling::Nearest | Sampling::LinearAligned => ["0.0", "0.0"],
-            Sampling::NearestCentre => ["0.5", "0.0"],
-            Sampling::Linear => ["0.5", "0.5"],
-        };
+        let Self { sampling, is_adjoint, step: [step_y, step_x], to, skipped } = node.sizes;
+        let [[first_y, first_x], [first_old_y, first_old_x]] = skipped;
         let vars = Vars::default()
-            .set_each(["CENTRE", "SHIFT"], [centre, shift])
+            .set_each(["CENTRE", "SHIFT"], sampling.offsets().map(|it| format!("{it:?}")))
             .set_each(["BLENDS", "IS_ADJOINT"], [sampling.blends(), is_adjoint]);
         lower_planes(
             node,
@@ -71,7 +93,7 @@ impl Primitive for Resize {
             (wgsl::image::RESIZE, vars),
             to,
             !is_adjoint,
-            &params![step_y, step_x],
+            &params![step_y, step_x, first_y, first_x, first_old_y, first_old_x],
         )
     }
 }

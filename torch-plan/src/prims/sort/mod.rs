@@ -15,7 +15,7 @@ use crate::lower::{Builder, Context, Step, params};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Sort {
     pass: Pass,
-    rows: u32,
+    pub(crate) rows: u32,
     /// The length of the rows that the pass reads, and of those that it writes.
     len: u32,
     pub pitch: u32,

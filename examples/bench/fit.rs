@@ -1,0 +1,48 @@
+//! What it costs to make a workload fit in a small arena.
+
+use torch::prelude::*;
+
+use crate::workload::{Prepared, Size, Workload};
+use crate::{MIB, Result};
+
+/// Prints the arena and the time with and without `fit`, and checks that the results are the same. With `only_plans`, it
+/// runs nothing.
+pub(crate) fn report(workload: &Workload, only_plans: bool) -> Result<()> {
+    let prepare = || workload.prepared(Size::STATED);
+    let plan_of = |prepared: &mut Prepared| torch::dry_run(&mut prepared.call).split().1;
+    let mut whole = prepare();
+    let plan = plan_of(&mut whole);
+    print!("{:<21} {:>7.1} MiB of arena", workload.name, plan.arena_bytes() as f64 / MIB);
+    let Some(arena) = workload.arena_mib else {
+        println!();
+        return Ok(());
+    };
+    // A limit counts results too. A first step of training makes the optimiser's state, which later ones write in place.
+    let fitted = |mut prepared: Prepared, results: u64| {
+        let mut call = prepared.call;
+        prepared.call = Box::new(move || scope!(fit = (arena << 20) + results, { call() }));
+        prepared
+    };
+    let mut first = fitted(prepare(), plan.escaped_bytes());
+    let cut = plan_of(&mut first);
+    print!(", {:>6.1} with `fit`", cut.arena_bytes() as f64 / MIB);
+    if only_plans {
+        println!();
+        cut.arenas().iter().filter(|it| it.fit.is_some()).for_each(|it| eprintln!("{it}"));
+        eprintln!("{}", cut.describe());
+        return Ok(());
+    }
+    let error = workload.compare(&first.outcome()?, &whole.outcome()?)?;
+    drop(first);
+
+    let plain = workload.time(&mut whole.call)?.median;
+    let results = plan_of(&mut whole).escaped_bytes();
+    let mut warm = fitted(whole, results);
+    let micros = workload.time(&mut warm.call)?.median;
+    let (dispatches, arena) = (warm.costs().0, plan_of(&mut warm).arena_bytes() as f64 / MIB);
+    println!(
+        " ({arena:.1} once warm): {micros:.0} us against {plain:.0}, {:.2} times, {dispatches} dispatches, error {error:.0e}",
+        micros / plain
+    );
+    Ok(())
+}
