@@ -196,9 +196,11 @@ macro_rules! escape {
 /// ```
 #[macro_export]
 macro_rules! lift {
-    (@in_scope [$scope:expr] $tensor:expr $(,)?) => {
-        $crate::__private::Lift::lift(&$tensor, $scope)
-    };
+    (@in_scope [$scope:expr] $tensor:expr $(,)?) => {{
+        // A tensor that was made only to be lifted is dropped here, so that no run has to store it.
+        let lifted = $crate::__private::Lift::lift(&$tensor, $scope);
+        lifted
+    }};
     (@in_scope [$scope:expr] $($anything:tt)*) => {{
         let _ = $scope;
         ::core::compile_error!("`lift!` takes one tensor; write `lift!(t)` for each")

@@ -1,7 +1,7 @@
 //! A tensor's memory as a kernel sees it: typed `load` and `store` functions over its pages.
 
 use crate::template::Vars;
-use crate::{DType, Features, wgsl};
+use crate::{DType, Features, TexelAccess, Texels, wgsl};
 
 /// A tensor that is bound to a kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -19,6 +19,8 @@ pub enum Space {
     Pages(u8),
     /// This many quads of workgroup memory, which the kernel fills itself.
     Workgroup(u32),
+    /// A texture.
+    Texture(Texels),
 }
 
 /// How a kernel uses a binding, which decides the type that it is declared with.
@@ -44,11 +46,12 @@ impl Usage {
 }
 
 impl Binding {
-    /// The storage bindings that the tensor takes.
+    /// The bindings that the tensor takes.
     pub fn pages(self) -> u32 {
         match self.space {
             Space::Pages(pages) => pages.into(),
             Space::Workgroup(_) => 0,
+            Space::Texture(texels) => (texels.access != TexelAccess::Render).into(),
         }
     }
 
@@ -62,6 +65,11 @@ impl Binding {
         usage: Usage,
         features: Features,
     ) -> (String, String) {
+        let texels = if let Space::Texture(texels) = self.space { Some(texels) } else { None };
+        if texels.is_some_and(|it| it.access != TexelAccess::Load) {
+            // The body declares the texture that it writes.
+            return Default::default();
+        }
         // Writing one component of a vector may rewrite the others, which belong to other threads.
         let quads = usage.quads && !usage.scalar_stores;
         let register = self.dtype.register();
@@ -85,7 +93,12 @@ impl Binding {
         let atomic = usage.adds || (packed && usage.scalar_stores);
         let adds_at_once = usage.adds && (features.float_atomics || self.dtype != DType::F32);
         let word = if adds_at_once { register } else { "u32" };
-        let functions = Vars::default()
+        let functions = (texels.map_or_else(Vars::default, |it| it.vars(Vars::default())))
+            .set_each(
+                ["TEXTURE", "WRITABLE"],
+                [texels.is_some(), texels.is_none() && !usage.octets],
+            )
+            .set("ROUNDS", half)
             .set("B", position)
             .set("FIRST_PAGE", first_page)
             .set("PAGES", self.pages())

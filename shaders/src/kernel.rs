@@ -4,7 +4,7 @@ use crate::binding::Usage;
 use crate::template::Vars;
 use crate::{
     Addressing, Binding, Body, CooperativeLinear, DType, Destination, Expr, Level, Linear,
-    MatrixUnits, Program, QuadLayout, Template, Width, math, wgsl,
+    MatrixUnits, Program, QuadLayout, Space, Template, Width, math, wgsl,
 };
 
 /// The argument words that end every kernel's: a 0 that no compiler can see, and the first of the
@@ -68,12 +68,18 @@ pub enum ArgSpace {
 }
 
 impl KernelSpec {
-    /// The number of storage bindings that the kernel's tensors take.
+    /// The number of bindings that the kernel's tensors and textures take.
     pub fn pages(&self) -> u32 {
         self.bindings.iter().map(|binding| binding.pages()).sum()
     }
 
-    /// The number of storage bindings, with the one for reports.
+    /// How many of those are buffers.
+    pub fn buffer_pages(&self) -> u32 {
+        let buffers = self.bindings.iter().filter(|it| matches!(it.space, Space::Pages(_)));
+        buffers.map(|binding| binding.pages()).sum()
+    }
+
+    /// The number of bindings before the arguments, with the one for reports.
     pub fn storage_bindings(&self) -> u32 {
         self.pages() + u32::from(self.features.bounds_checks)
     }

@@ -16,14 +16,15 @@ mod matrix_units;
 mod op;
 mod program;
 mod template;
+mod texels;
 pub mod wgsl;
 
 pub use binding::{Binding, Space};
 pub use body::{
-    Attention, AttentionParams, Blocks, Body, Coding, CooperativeLinear, Form, Fragments, Heads,
-    Linear, MapPart, MatmulParams, MatrixOperand, Matvec, OperandWork, Order, Packing,
-    PaddedWindows, PartialsParams, Role, RowTraversal, RowsParams, SplitParams, THREADS, Team,
-    Tile, Unit,
+    Attention, AttentionParams, Blocks, Body, Coding, CooperativeLinear, Draw, DrawParams, Form,
+    Fragments, Heads, Linear, MapPart, MatmulParams, MatrixOperand, Matvec, OperandWork, Order,
+    Packing, PaddedWindows, PartialsParams, Role, RowTraversal, RowsParams, SplitParams, THREADS,
+    Team, Tile, Unit,
 };
 pub use bundle::Bundled;
 pub use dtype::{DType, register_type};
@@ -35,3 +36,4 @@ pub use program::{
     ValueId, Width, reciprocal,
 };
 pub use template::{Template, Vars};
+pub use texels::{Curve, TexelAccess, TexelFormat, Texels};

@@ -80,6 +80,7 @@ fn launch(launch: &Launch) -> String {
         Code::Custom { shader, .. } => format!("{:?}", shader.name),
         Code::Generated(kernel) => match &kernel.body {
             Body::Map(parts) => format!("map of {}", parts.len()),
+            Body::Draw(_) => "texels".to_owned(),
             Body::Rows(_) => "rows".to_owned(),
             Body::Matmul { tile, .. } => format!("matmul {tile}"),
             Body::Partials(_) => "partial sums".to_owned(),

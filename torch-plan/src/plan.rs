@@ -41,7 +41,8 @@ impl Plan {
         choices: &Choices,
         previous: Option<&Self>,
     ) -> Result<Self> {
-        let largest = schedule.slots.iter().map(|slot| trace.bytes(slot.node)).max().unwrap_or(0);
+        let buffers = schedule.slots.iter().filter(|slot| trace.node(slot.node).texels().is_none());
+        let largest = buffers.map(|slot| trace.bytes(slot.node)).max().unwrap_or(0);
         if largest > target.buffer_bytes {
             return Err(PlanError::TooLarge { needed: largest, limit: target.buffer_bytes });
         }

@@ -126,7 +126,7 @@ impl Plan {
                 })?;
             }
             let Code::Generated(kernel) = &launch.kernel else { continue };
-            let fits = kernel.pages() <= target.max_bindings
+            let fits = kernel.buffer_pages() <= target.max_bindings
                 && kernel.body.tile_bytes() <= target.workgroup_bytes()
                 && 4 * u64::from(kernel.arg_words) <= MAX_ARG_BYTES
                 && launch.workgroups > 0;

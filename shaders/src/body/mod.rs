@@ -1,6 +1,7 @@
 //! The ways to lay threads over work, and the size parameters that each takes.
 
 mod attention;
+mod draw;
 mod few_rows;
 mod map;
 mod matmul;
@@ -9,6 +10,7 @@ mod team;
 mod tile;
 
 pub use attention::{Attention, AttentionParams, Form, Heads, Role};
+pub use draw::{Draw, DrawParams};
 pub use few_rows::{CooperativeLinear, Linear, Matvec};
 pub use map::{MapPart, Order};
 pub use matmul::{
@@ -61,6 +63,8 @@ pub enum Body {
     Attention(Attention),
     /// Independent products or convolutions, which have their own programs.
     Bundle(Vec<Bundled>),
+    /// An elementwise program that writes a texture. Takes [`DrawParams`].
+    Draw(Draw),
 }
 
 impl Body {
@@ -74,6 +78,7 @@ impl Body {
             Self::CooperativeLinear(_) => MatmulParams::NAMES.to_vec(),
             Self::Template(template) => template.params.clone(),
             Self::Attention(_) => AttentionParams::NAMES.to_vec(),
+            Self::Draw(_) => DrawParams::NAMES.to_vec(),
         }
     }
 
@@ -91,7 +96,9 @@ impl Body {
             Self::Partials(binding) if width == Width::Quad => vec![*binding],
             Self::Attention(attention) => attention.quad_bindings(),
             Self::Template(template) => template.quads.clone(),
-            Self::Map(_) | Self::Rows(_) | Self::Partials(_) | Self::Bundle(_) => Vec::new(),
+            Self::Map(_) | Self::Rows(_) | Self::Partials(_) | Self::Bundle(_) | Self::Draw(_) => {
+                Vec::new()
+            }
         }
     }
 
@@ -171,6 +178,7 @@ impl Body {
         match self {
             Self::Bundle(parts) => bundle::wgsl(parts, quads),
             Self::Map(parts) => map::wgsl(&vars, parts, programs),
+            Self::Draw(draw) => draw.wgsl(vars, program()),
             Self::Rows(passes) => rows::wgsl(&vars, program(), *passes),
             Self::Matmul { operands, tile, whole, by_rows, prologue } => {
                 let vars = vars.set_each(["WHOLE", "BY_ROWS"], [whole, by_rows]);

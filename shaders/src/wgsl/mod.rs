@@ -126,4 +126,8 @@ templates! {
         MERGE: "merge",
         SPANS: "spans",
     }
+    pub(crate) texture {
+        DRAW: "draw",
+        "load",
+    }
 }

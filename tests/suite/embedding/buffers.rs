@@ -295,3 +295,38 @@ fn a_result_that_is_read_each_round_rides_in_its_scopes_submit() {
         );
     });
 }
+
+#[test]
+fn a_scope_writes_the_engines_buffer_in_place() {
+    type Step = (for<'s> fn(Temp<'s>) -> Temp<'s>, fn(usize) -> f32, u64);
+    // Each with its result at a position, and its dispatches. The second reads other elements than it writes.
+    let steps: [Step; 2] = [
+        (|x| x * 2.0 + 1.0, |at| 2.0 * at as f32 + 129.0, 1),
+        (|x| x.flip(0), |at| 191.0 - at as f32, 1),
+    ];
+    let host = Host::plain();
+    host.share().with(|| {
+        for (at, (step, result, dispatches)) in steps.into_iter().enumerate() {
+            let old = Vec::from_iter((0..256).map(|it| it as f32));
+            let buffer =
+                host.buffer(&old, wgpu::BufferUsages::STORAGE | wgpu::BufferUsages::COPY_SRC);
+            let particles = Tensor::from_buffer(&buffer, 256, [128], DType::F32).unwrap();
+            let update =
+                || scope!(<particles> { step(particles).copy_to_buffer(&buffer, 256).unwrap() });
+            assert_eq!(torch::dry_run(update).peak_bytes() == 0, at == 0);
+            let mut dropped = host.encoder();
+            torch::Device::current().unwrap().record(&mut dropped, update);
+            drop(dropped);
+            assert_eq!(crate::support::counted(update).dispatches, dispatches);
+
+            let new = Vec::from_iter((0..128).map(result));
+            assert_eq!(host.download(buffer.slice(..)), [&old[..64], &new, &old[192..]].concat());
+            assert_eq!(particles.to_vec::<f32>(), new);
+            // A range that overlaps the tensor's gets the old values.
+            scope!(<particles> { particles.copy_to_buffer(&buffer, 0).unwrap() });
+            assert_eq!(host.download(buffer.slice(..512)), new);
+            let refusal = torch::ones([3]).copy_to_buffer(&buffer, 0).unwrap_err();
+            assert_says(&refusal.to_string(), &["COPY_DST", "one of 16"]);
+        }
+    });
+}

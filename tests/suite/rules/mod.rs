@@ -10,6 +10,7 @@ mod permuted_results;
 mod pooled_layers;
 mod products;
 mod reuse;
+mod texel_channels;
 mod vectors;
 mod widened_reads;
 

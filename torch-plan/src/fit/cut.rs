@@ -138,6 +138,11 @@ impl Cut {
             }
             (Prim::Standardise(it), _) => it.shape = fewer(it.shape),
             (Prim::Sort(it), _) => it.rows = scaled(it.rows),
+            (Prim::Draw(it), _) => {
+                let above = if it.is_flipped { self.len - steps.end } else { steps.start };
+                it.origin[1] += above as u32 * (it.size[1] / self.len as u32);
+                it.size[1] = scaled(it.size[1]);
+            }
             (Prim::Attention(it), _) if self.readings[1].is_none() => {
                 let size = graph.operands(id)[0].shape().last().copied().unwrap_or(1);
                 *it = it.skipping((part.operands[0].start / size) as u32);
@@ -253,6 +258,9 @@ fn of_result(graph: &Graph, id: NodeId, plane: usize) -> Option<Draft> {
         Prim::Sort(_) => in_items(1).filter(|_| plane == numel),
         Prim::ResultOf(_) if matches!(graph.prim(operands[1].node), Prim::Sort(_)) => {
             in_items(numel / operands[1].numel()).filter(|_| plane == numel)
+        }
+        Prim::Draw(it) if plane == numel => {
+            by_items(it.size[1] as usize, it.size[0] as usize, &|at| at > 0)
         }
         Prim::Empty(_) => in_items(1),
         Prim::Claim(_) if !is_of_an_input(graph, id) => in_items(1),

@@ -49,8 +49,6 @@ pub enum Role {
 /// What was done to a trace to make it smaller.
 #[derive(Debug)]
 pub struct Fitting {
-    /// For each node of the new trace.
-    pub roles: Vec<Role>,
     /// The memory that it would have needed, unless the device could not have run it at all.
     pub whole_bytes: Option<u64>,
     /// The arithmetic that was added, as a share of what there was, and the dispatches.
@@ -90,7 +88,6 @@ pub fn fit(
     if is_cut {
         let before = whole.unwrap_or(cost);
         rewritten.trace.fitting = Some(Arc::new(Fitting {
-            roles: std::mem::take(&mut rewritten.roles),
             whole_bytes: whole.map(|it| it.bytes),
             added_work: cost.flops as f64 / before.flops.max(1) as f64 - 1.0,
             added_dispatches: cost.dispatches.saturating_sub(before.dispatches),

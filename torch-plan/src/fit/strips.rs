@@ -207,6 +207,9 @@ impl<'w> Writer<'w, '_> {
             };
             operands.push(if needs_copy { self.graph.copy(value) } else { value });
         }
+        if let (Prim::Draw(_), Some(&before)) = (prim, self.so_far.get(&id)) {
+            operands[0] = before;
+        }
         let dtype = self.whole.node(id).dtype;
         let dtype = if cut.plane().is_some() { dtype } else { dtype.accumulator() };
         let value = self.graph.push_like(id, prim, dtype, shape, &operands);
@@ -223,6 +226,10 @@ impl<'w> Writer<'w, '_> {
         elements: &Range<usize>,
         own: &Range<usize>,
     ) {
+        if let Prim::Draw(_) = self.whole.prim(id) {
+            self.so_far.insert(id, value);
+            return;
+        }
         let (cut, shape, dtype) =
             (self.cut(id), self.whole.node(id).shape, self.graph.dtype(value));
         let (before, mut region) = (self.so_far.get(&id).copied(), Layout::contiguous(shape));

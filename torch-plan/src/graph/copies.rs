@@ -8,10 +8,10 @@ use crate::prims::Prim;
 use crate::{Role, Shape};
 
 impl Graph<'_> {
-    /// The memory that a node's result would take. Inputs and numbers take none.
+    /// The memory that a node's result would take. Inputs, textures and numbers take none.
     pub(crate) fn bytes(&self, id: NodeId) -> u64 {
         let Node { prim, dtype, numel, .. } = self.node(id);
-        let is_free = prim.is_virtual() || matches!(prim, Prim::Input(_));
+        let is_free = prim.is_virtual() || matches!(prim, Prim::Input(_) | Prim::Draw(_));
         if is_free { 0 } else { u64::from(*numel) * dtype.size() as u64 }
     }
 

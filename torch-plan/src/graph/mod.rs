@@ -173,7 +173,9 @@ impl<'a> Graph<'a> {
                 });
             }
             let prim = match node.class() {
-                Class::Input { .. } => Input { is_weight: node.is_weight() }.into(),
+                Class::Input { .. } => {
+                    Input { is_weight: node.is_weight(), texels: node.texels() }.into()
+                }
                 _ => shaped.prim(id),
             };
             uses.push(u32::from(node.output));
@@ -333,7 +335,11 @@ impl<'a> Graph<'a> {
         nodes.sort_unstable();
         nodes.dedup();
         let in_memory = nodes.iter().map(|&id| self.node(id)).filter(|it| !it.prim.is_virtual());
-        in_memory.map(|it| self.target.pages(it.numel as usize, it.dtype)).sum()
+        let pages = |node: &Node| match node.prim {
+            Prim::Input(Input { texels: Some(_), .. }) => 1,
+            _ => self.target.pages(node.numel as usize, node.dtype),
+        };
+        in_memory.map(pages).sum()
     }
 
     /// The bindings that are left in a kernel which reads `operands` and stores the result of `id`.

@@ -6,7 +6,7 @@ use super::conditions::Condition;
 use super::{Graph, Value};
 use crate::ir::{Class, Invocations, Link, NewNode, NodeId, Pairing, Trace, TraceBuilder, View};
 use crate::prims::Prim;
-use crate::{Passes, Role, Shape, Target};
+use crate::{Passes, Shape, Target};
 
 /// What runs in place of a recorded trace. It has the same inputs in the same order, and the same outputs in any order.
 pub struct Rewritten {
@@ -14,8 +14,6 @@ pub struct Rewritten {
     pub trace: Trace,
     /// For each node, the recorded node that it does the work of, and its own shape.
     pub origins: Vec<(NodeId, Shape)>,
-    /// The role of each node, or none if all are whole.
-    pub(crate) roles: Vec<Role>,
     followers: Vec<Follower>,
     conditions: Vec<Condition>,
 }
@@ -123,14 +121,14 @@ impl Graph<'_> {
         let origins: Vec<_> =
             self.order.iter().map(|&id| (self.node(id).origin, self.node(id).shape)).collect();
         let roles = self.order.iter().map(|&id| self.node(id).role);
-        let roles = if self.has_copies { roles.collect() } else { Vec::new() };
         let mut trace = builder.finish();
+        trace.roles = self.has_copies.then(|| roles.collect());
         for (origin, trial) in self.trials {
             let own = (0..).zip(&origins).filter(|(_, it)| it.0 == origin);
             trace.selections.extend(own.map(|(id, _)| (id, trial.clone())));
         }
         (trace.geometry.mlps, trace.rules) = (self.mlps, rules);
-        Rewritten { trace, origins, roles, followers, conditions }
+        Rewritten { trace, origins, followers, conditions }
     }
 
     /// `ids` has each node's id in the trace.

@@ -15,6 +15,8 @@ pub enum Class {
     Claim { keep: bool },
     /// Stores the second operand into the first, which is an `Empty` or a `Claim`.
     Write,
+    /// Stores the other operands into the first, which is a texture. Only elementwise work can share its kernel.
+    Draw,
     /// Each element has a thread of its own. With `indexes`, the first operand has to be in memory.
     Pointwise { indexes: bool },
     /// A team of threads reduces each row.
@@ -69,14 +71,14 @@ impl Class {
     pub(crate) fn takes_register(self, position: usize) -> bool {
         match self {
             Self::Pointwise { indexes: false } | Self::Rows(_) => true,
-            Self::Pointwise { indexes: true } | Self::Write => position > 0,
+            Self::Pointwise { indexes: true } | Self::Write | Self::Draw => position > 0,
             _ => false,
         }
     }
 
     /// Whether the node decides which kind of kernel its group is.
     pub(crate) fn is_anchor(self) -> bool {
-        matches!(self, Self::Rows(_) | Self::Epilogue { .. })
+        matches!(self, Self::Rows(_) | Self::Epilogue { .. } | Self::Draw)
     }
 
     /// Whether the node's result has one value for each row of a reduction.

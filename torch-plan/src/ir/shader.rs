@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-/// A checked shader whose bindings are numbered our way: its tensors from 0, then
+/// A checked shader whose bindings are numbered our way: its tensors from 0, then its textures and samplers, then
 /// one uniform for their lengths and one for its scalars.
 #[derive(PartialEq)]
 pub struct Shader {
@@ -12,12 +12,14 @@ pub struct Shader {
     pub name: &'static str,
     pub source: String,
     pub entry_point: String,
-    pub tensors: u32,
+    /// How many tensors, textures and samplers there are, and whether any is no tensor.
+    pub bindings: u32,
+    pub has_resources: bool,
     /// A bit for each tensor that is bound read-only. The others are read-write.
     pub read_only: u16,
     /// The number of argument words: [`Self::LENGTH_WORDS`], and then its scalars.
     pub arg_words: u32,
-    /// Whether two runs on the same inputs may differ, as they do in the order of atomics.
+    /// Whether a second run could differ from the first, as it does in the order of atomics, or after a texture has changed.
     pub racy: bool,
 }
 

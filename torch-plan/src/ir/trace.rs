@@ -10,7 +10,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
-use torch_shaders::DType;
+use torch_shaders::{DType, Texels};
 
 use super::{Class, Shader, Strides};
 use crate::Trial;
@@ -35,6 +35,8 @@ pub struct Trace {
     pub(crate) selections: BTreeMap<NodeId, Trial>,
     /// Set if this trace was made to fit in a limit.
     pub fitting: Option<Arc<crate::Fitting>>,
+    /// The role of each node, unless all are whole.
+    pub roles: Option<Arc<[crate::Role]>>,
 }
 
 /// A primitive with its operands, and without its sizes.
@@ -65,6 +67,12 @@ impl Node {
         self.op == Op::Input(Tenure::Weight)
     }
 
+    /// How kernels use the node's memory, if that is a texture.
+    #[inline]
+    pub fn texels(&self) -> Option<Texels> {
+        self.op.texels()
+    }
+
     /// Whether the node takes an instruction or two in a kernel. Rounding to a half may take a dozen.
     pub(crate) fn is_simple(&self) -> bool {
         matches!(self.op, Op::Map(op) if op.is_simple()) && self.dtype != DType::F16
@@ -74,6 +82,16 @@ impl Node {
     #[inline]
     pub fn operand(&self, position: usize) -> NodeId {
         self.operands[position].node
+    }
+}
+
+impl Op {
+    #[inline]
+    pub(super) fn texels(self) -> Option<Texels> {
+        match self {
+            Self::Input(Tenure::Texture(texels)) | Self::Draw(texels) => Some(texels),
+            _ => None,
+        }
     }
 }
 

@@ -345,10 +345,8 @@ impl<'a> Builder<'a> {
             return binding;
         }
         let node = self.cx.trace.node(id);
-        self.bind(
-            self.cx.place_of(id),
-            Binding { dtype: node.dtype, space: Space::Pages(node.pages) },
-        )
+        let space = node.texels().map_or(Space::Pages(node.pages), Space::Texture);
+        self.bind(self.cx.place_of(id), Binding { dtype: node.dtype, space })
     }
 
     /// Binds each place once: browsers refuse overlapping writable ranges.
@@ -398,9 +396,9 @@ impl<'a> Builder<'a> {
                 bounds_checks: target.bounds_checks,
             },
         };
-        if kernel.pages() > target.max_bindings {
+        if kernel.buffer_pages() > target.max_bindings {
             return Err(PlanError::TooManyBindings {
-                needed: kernel.pages(),
+                needed: kernel.buffer_pages(),
                 limit: target.max_bindings,
             });
         }

@@ -184,6 +184,12 @@ impl Launch {
             .copied()
     }
 
+    /// The left, the top and the width of the rectangle that a [`Draw`](crate::prims::Draw) writes.
+    pub fn rectangle(&self, trace: &Trace) -> [u32; 3] {
+        let mut origin = self.run_time_values(trace);
+        [origin.next(), origin.next(), self.args.first().copied()].map(|it| it.expect("it draws"))
+    }
+
     /// Appends this run's argument words to `out`, for a dispatch from `first_workgroup` on.
     #[inline]
     pub fn write_args(

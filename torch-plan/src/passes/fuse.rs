@@ -13,10 +13,10 @@ use crate::ir::{Class, Node, NodeId, Rows};
 pub(super) fn fuse(nodes: &[Node], graph: &Dependencies, target: &Target) -> Vec<Group> {
     // A value of several pages, or the components of a vector, can fill a group's bindings before the group has
     // absorbed the nodes that free them. So first try with more bindings than the device has.
-    if nodes
-        .iter()
-        .any(|node| node.pages > 1 || (node.class() == Class::Write && node.operands.len() > 3))
-    {
+    if nodes.iter().any(|node| {
+        node.pages > 1
+            || (matches!(node.class(), Class::Write | Class::Draw) && node.operands.len() > 3)
+    }) {
         let hopeful = fuse_within(nodes, graph, target, 4 * target.max_bindings);
         if hopeful.iter().all(|group| group.fits(nodes, graph, target.max_bindings)) {
             return hopeful;

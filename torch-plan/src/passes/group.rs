@@ -121,8 +121,11 @@ impl Group {
         let loaded = edges().map(|edge| edge.node).filter(|&id| !self.contains(id));
         let loaded = loaded.filter(in_memory).map(memory);
         // A write's memory is counted already, as its first operand.
-        let stored =
-            self.nodes.iter().copied().filter(|&id| nodes[id as usize].class() != Class::Write);
+        let stored = self
+            .nodes
+            .iter()
+            .copied()
+            .filter(|&id| !matches!(nodes[id as usize].class(), Class::Write | Class::Draw));
         let mut bound: Vec<_> =
             loaded.chain(stored.filter(|&id| self.stores(id, nodes, graph))).collect();
         bound.sort_unstable();
@@ -141,7 +144,8 @@ fn is_short_all_the_same(groups: [&Group; 2], nodes: &[Node]) -> bool {
     let members = || groups.iter().flat_map(|group| &group.nodes).map(|&id| &nodes[id as usize]);
     let length = |node: &Node| if node.is_simple() { 1 } else { SIMPLE_NODES };
     let operands = members().flat_map(Node::sources);
-    groups.iter().all(|group| !nodes[group.anchor as usize].class().is_anchor())
+    let is_elementwise = |class: Class| class == Class::Draw || !class.is_anchor();
+    groups.iter().all(|group| is_elementwise(nodes[group.anchor as usize].class()))
         && members().map(length).sum::<usize>() <= SIMPLE_NODES * MAX_NODES
         && operands.filter(|&id| nodes[id as usize].class() == Class::Virtual).count()
             <= MAX_CONSTANTS
@@ -170,7 +174,7 @@ fn levels(
     let has_epilogue = matches!(class, Class::Epilogue { .. });
     let (mut shape, spreads) = match class {
         Class::Rows(rows) => (Some(rows.shape), !rows.split),
-        _ => (None, !has_epilogue),
+        _ => (None, !class.is_anchor()),
     };
     let mut known: Vec<_> =
         (0..members.len()).filter(|&at| reduces(at)).map(|at| (at, Level::Row)).collect();

@@ -196,7 +196,7 @@ impl Schedule {
         }
         let mut inputs = 0..;
         for (id, node) in nodes.iter().enumerate() {
-            let in_place = matches!(node.class(), Class::Write | Class::ResultOf)
+            let in_place = matches!(node.class(), Class::Write | Class::Draw | Class::ResultOf)
                 || graph.is_in_place(id as NodeId);
             let slot = if in_place {
                 self.slot_of[node.operands[0].node as usize].expect("what is overwritten is stored")

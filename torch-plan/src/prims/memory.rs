@@ -1,6 +1,6 @@
 //! The primitives that stand for memory.
 
-use torch_shaders::Level;
+use torch_shaders::{Level, Texels};
 
 use super::{Instance, Primitive};
 use crate::ir::{Class, Describer};
@@ -11,6 +11,13 @@ use crate::lower::Builder;
 pub struct Input {
     /// Whether the input is a parameter, or an op takes it as its weight.
     pub is_weight: bool,
+    /// Set if the input is a texture.
+    pub texels: Option<Texels>,
+}
+
+impl Input {
+    /// A buffer that may change from run to run.
+    pub const PLAIN: Self = Self { is_weight: false, texels: None };
 }
 
 /// What a run may do with an input.
@@ -21,6 +28,8 @@ pub(crate) enum Tenure {
     Weight,
     /// Overwrite the input.
     Donated,
+    /// Read or write a texture.
+    Texture(Texels),
 }
 
 impl Primitive for Input {
@@ -28,7 +37,8 @@ impl Primitive for Input {
     type Sizes = ();
 
     fn describe(&self, _: &mut Describer) -> (Tenure, ()) {
-        (if self.is_weight { Tenure::Weight } else { Tenure::Read }, ())
+        let plain = if self.is_weight { Tenure::Weight } else { Tenure::Read };
+        (self.texels.map_or(plain, Tenure::Texture), ())
     }
 
     fn class(tenure: Tenure) -> Class {

@@ -8,6 +8,7 @@ mod check;
 mod conv;
 mod custom;
 mod dequantize;
+mod draw;
 mod fft;
 mod gather;
 mod image;
@@ -215,6 +216,7 @@ primitives! {
     conv::Conv,
     custom::Custom,
     dequantize::Dequantize,
+    draw::Draw,
     fft::Fft,
     gather::Gather,
     image::Pool,

@@ -26,7 +26,7 @@ struct Step {
 }
 
 pub(super) fn apply(graph: &mut Graph) {
-    if !graph.has(|node| matches!(node.prim, Prim::Input(Input { is_weight: true }))) {
+    if !graph.has(|node| matches!(node.prim, Prim::Input(Input { is_weight: true, .. }))) {
         return;
     }
     let (mut is_fixed, mut is_continued) = (vec![false; graph.len()], vec![false; graph.len()]);

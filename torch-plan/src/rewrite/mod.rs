@@ -40,6 +40,7 @@ rules! {
     all_pairs if Reduce,
     short_axis if Cat,
     ;
+    texel_channels if Draw,
     pooled_layers if Reduce,
     indexed_reads if Pad | Cat,
     widened_reads if Map,

@@ -8,7 +8,8 @@
 use torch_shaders::{DType, MapOp};
 
 use crate::graph::{Graph, Value};
-use crate::prims::{Map, Matmul, Prim};
+use crate::ir::NodeId;
+use crate::prims::{Gather, Map, Matmul, Prim};
 
 pub(super) fn apply(graph: &mut Graph) {
     if !graph.has(|node| node.dtype == DType::F32 && matches!(node.prim, Prim::Map(Map(MapOp::Cast)))) {
@@ -41,6 +42,12 @@ pub(super) fn apply(graph: &mut Graph) {
                 continue;
             }
             let halves = graph.operands(wide.node)[0];
+            if let (Prim::Gather(gather), 0, DType::F16) = (graph.prim(id), position, graph.dtype(halves))
+                && !graph.is_whole(halves)
+            {
+                gather_through(graph, id, gather, halves);
+                continue;
+            }
             // A copy with a single pointwise reader is never stored, since fusion keeps it in a register.
             let is_fused = is_pointwise && graph.is_whole(wide) && graph.uses(wide.node) == 1;
             // Reading through two views pins the outer view's offset. An offset of 0 is likely to stay as it is.
@@ -54,6 +61,17 @@ pub(super) fn apply(graph: &mut Graph) {
             }
         }
     });
+}
+
+/// Has a gather pick from a strided view of halves, in place of their widened copy, if strides can express that.
+fn gather_through(graph: &mut Graph, id: NodeId, gather: Gather, halves: Value) -> Option<()> {
+    let (table, dim) = (graph.operands(id)[0], usize::from(gather.dim));
+    (table.layout.strides[dim] == 0 && table.layout.offset == 0).then_some(())?;
+    let seen = graph.through(table.view(|it| it.restore(dim, gather.axis)), halves)?;
+    let (layout, axis) = seen.layout.indexed(dim, table.shape());
+    graph.set_prim(id, Gather { axis, ..gather });
+    graph.set_operand(id, 0, seen.view(|_| layout));
+    Some(())
 }
 
 /// If a value views halves that were widened and then narrowed again, the whole of the original halves.

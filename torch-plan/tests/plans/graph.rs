@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use torch_plan::prims::{
-    Cat, Claim, Constant, Conv, Empty, Input, Map, Matmul, Pad, PadMode, Reduce, Resize, Sampling,
-    Write,
+    Cat, Claim, Constant, Conv, Draw, Empty, Input, Map, Matmul, Pad, PadMode, Reduce, Resize,
+    Sampling, Write,
 };
 use torch_plan::{
     Choices, Invocations, Layout, NewNode, NodeId, Plan, PlanError, Prim, ReduceShape, Schedule,
     Shape, Shaped, Target, Trace, TraceBuilder, View,
 };
-use torch_shaders::{DType, MapOp, ReduceOp};
+use torch_shaders::{DType, MapOp, ReduceOp, TexelAccess, TexelFormat, Texels};
 
 /// A view of a recorded node.
 #[derive(Clone, Copy)]
@@ -110,11 +110,36 @@ impl Graph {
     }
 
     pub(crate) fn input(&mut self, shape: impl Into<Shape>) -> Value {
-        self.push(Input { is_weight: false }, shape, &[])
+        self.push(Input::PLAIN, shape, &[])
     }
 
     pub(crate) fn weight(&mut self, shape: impl Into<Shape>) -> Value {
-        self.push(Input { is_weight: true }, shape, &[])
+        self.push(Input { is_weight: true, ..Input::PLAIN }, shape, &[])
+    }
+
+    /// A texture of this height and width, as `[height, width, channels]`.
+    pub(crate) fn texture(
+        &mut self,
+        format: TexelFormat,
+        access: TexelAccess,
+        [height, width]: [usize; 2],
+    ) -> Value {
+        let texels = Some(Texels { format, access, curve: None, is_layered: false });
+        self.push(Input { texels, ..Input::PLAIN }, [height, width, format.channels()], &[])
+    }
+
+    /// Writes `[height, width, channels]` to a new texture.
+    pub(crate) fn draw(&mut self, image: Value, format: TexelFormat, access: TexelAccess) -> Value {
+        let [height, width, channels] = image.shape()[..] else { panic!("it is no image") };
+        let [r, g, b, a] =
+            [0, 1, 2, 3].map(|at| image.view(|it| it.narrow(2, at % channels, 1).remove(2)));
+        let (target, texels) = (
+            self.texture(format, access, [height, width]),
+            Texels { format, access, curve: None, is_layered: false },
+        );
+        let draw =
+            Draw { texels, origin: [0; 2], size: [width as u32, height as u32], is_flipped: false };
+        self.push(draw, [height, width], &[target, r, g, b, a])
     }
 
     /// An input that the run may overwrite.

@@ -11,7 +11,7 @@ use torch_plan::prims::*;
 use torch_plan::{
     Code, FastPaths, Invocation, Layout, PlanError, ReduceShape, Shader, Shape, Target,
 };
-use torch_shaders::{Blocks, Coding, DType, KernelSpec, MapOp, ReduceOp};
+use torch_shaders::{Blocks, Coding, DType, KernelSpec, MapOp, ReduceOp, TexelAccess};
 
 use crate::graph::{Graph, Value};
 use crate::random::targets;
@@ -27,6 +27,7 @@ const EXAMPLES: &[Example] = &[
     check,
     conv,
     custom,
+    draw,
     fft,
     gather,
     join,
@@ -164,7 +165,8 @@ fn custom(graph: &mut Graph, size: usize, _: usize) -> Value {
         name: "own",
         source,
         entry_point,
-        tensors: 2,
+        bindings: 2,
+        has_resources: false,
         read_only: 0,
         arg_words: 64,
         racy: false,
@@ -172,6 +174,25 @@ fn custom(graph: &mut Graph, size: usize, _: usize) -> Value {
     let call = graph.invocations.push(Invocation { shader: &shader, grid: [1; 3], args: &[0; 64] });
     let x = graph.input([size]);
     with_results(graph, Custom { call }, &[x], &[(DType::F32, x.shape())])[0]
+}
+
+fn draw(graph: &mut Graph, size: usize, form: usize) -> Value {
+    use torch_shaders::TexelFormat::{
+        Bgra8UnormSrgb, Rg16Float, Rgb10a2Unorm, Rgba8Snorm, Rgba16Float,
+    };
+    let (from, to) = [
+        (Rgba16Float, Bgra8UnormSrgb),
+        (Bgra8UnormSrgb, Rgba16Float),
+        (Rg16Float, Rgba8Snorm),
+        (Rgb10a2Unorm, Rgba16Float),
+    ][form % 4];
+    let image = graph.texture(from, TexelAccess::Load, [size, 40]);
+    let halved = graph.map(MapOp::Sqrt, &[image]);
+    graph.draw(
+        halved,
+        to,
+        if form.is_multiple_of(4) { TexelAccess::Render } else { TexelAccess::Store },
+    )
 }
 
 fn sort(graph: &mut Graph, size: usize, form: usize) -> Value {

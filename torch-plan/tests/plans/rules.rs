@@ -4,7 +4,7 @@ use expect_test::expect_file;
 use torch_plan::prims::{Conv, Map, PadMode, Reduce, Sampling};
 use torch_plan::{FastPath, FastPaths, Passes, ReduceShape, Rules, Shape, Target};
 use torch_shaders::MapOp::{Add, Cast, Div, Mul, Sigmoid, Sqrt, Sub};
-use torch_shaders::{DType, ReduceOp};
+use torch_shaders::{DType, ReduceOp, TexelAccess, TexelFormat};
 
 use crate::graph::{Graph, Value};
 
@@ -118,6 +118,11 @@ fn example(rule: &str, graph: &mut Graph) -> Value {
         "unseen_taps" => {
             let (image, weight) = (graph.input([1, 96, 8, 8]), graph.weight([96, 96, 3, 3]));
             graph.push(Conv::new([1; 2], [[9; 2]; 2], [9; 2]), [1, 96, 8, 8], &[image, weight])
+        }
+        "texel_channels" => {
+            let image = graph.texture(TexelFormat::Rgba16Float, TexelAccess::Load, [64, 64]);
+            let brighter = graph.map(Sqrt, &[image]);
+            graph.draw(brighter, TexelFormat::Bgra8UnormSrgb, TexelAccess::Render)
         }
         "input_work" => {
             let (image, scale) = (graph.input([1, 3, 64, 64]), graph.input([3, 1, 1]));

@@ -7,7 +7,9 @@ use smallvec::{SmallVec, smallvec};
 use torch_shaders::DType;
 
 use super::reflect::{Binding, Checked};
+use super::resources;
 use crate::error::Error;
+use crate::memory::Resource;
 use crate::scope::{Bound, Call, with_stack};
 use crate::shape::Shape;
 use crate::tensor::operand::Scalar;
@@ -50,6 +52,8 @@ pub struct Dispatch<'s> {
     scope: Scope<'s>,
     /// For each binding, what it was given.
     given: SmallVec<[Option<Given<'s>>; 8]>,
+    /// For each texture and sampler, what it was given, or why that cannot be bound.
+    resources: Vec<Option<Result<Resource, Error>>>,
     /// The bindings that have a result, in the order that they were given.
     results: SmallVec<[usize; 8]>,
     /// For each uniform, whether it is set.
@@ -69,6 +73,7 @@ impl<'s> Dispatch<'s> {
         Self {
             scope,
             given: smallvec![None; kernel.bindings.len()],
+            resources: vec![None; kernel.resources.len()],
             results: SmallVec::new(),
             set: smallvec![false; kernel.uniforms.len()],
             args: smallvec![0; kernel.shader.arg_words as usize],
@@ -109,6 +114,63 @@ impl<'s> Dispatch<'s> {
     #[track_caller]
     pub fn output_uninit(self, name: &str, shape: impl Into<Shape>) -> Self {
         self.create(name, shape, false)
+    }
+
+    /// Gives a texture binding of any kind its texture, which is used when the scope runs. A sampled one shows all its mip
+    /// levels, and a storage one its first.
+    ///
+    /// A kernel that may write a texture runs even if nothing needs its results, at the time that
+    /// [`copy_to_texture`](crate::Tensor::copy_to_texture) would. A texture that does not suit the binding fails the scope
+    /// with [`Error::Texture`].
+    #[track_caller]
+    pub fn texture(mut self, name: &str, texture: &wgpu::Texture) -> Self {
+        let _call = Call::enter(self.kernel.shader.name);
+        let (at, features) =
+            (self.find_resource(name, false), self.scope.device().executor().gpu.features);
+        let bound =
+            resources::bind(texture, self.kernel.resources[at].1, features).and_then(|bound| {
+                let mut others =
+                    self.resources.iter().flatten().flatten().filter_map(Resource::texture);
+                match others
+                    .any(|it| bound.texture().is_some_and(|own| own.usage.clashes_with(&it.usage)))
+                {
+                    true => {
+                        Err("a texture that no other binding has, since it is written".to_owned())
+                    }
+                    false => Ok(bound),
+                }
+            });
+        let refusal = |needed| Error::Texture {
+            reason: format!("`{name}` of {:?} needs {needed}", self.kernel.shader.name),
+        };
+        self.resources[at] = Some(bound.map_err(refusal));
+        self
+    }
+
+    /// Gives a `sampler` or a `sampler_comparison` binding a sampler of that kind.
+    #[track_caller]
+    pub fn sampler(mut self, name: &str, sampler: &wgpu::Sampler) -> Self {
+        let _call = Call::enter(self.kernel.shader.name);
+        let at = self.find_resource(name, true);
+        self.resources[at] = Some(Ok(Resource::Sampler(sampler.clone())));
+        self
+    }
+
+    #[track_caller]
+    fn find_resource(&self, name: &str, is_sampler: bool) -> usize {
+        let all = self.kernel.resources.iter().enumerate();
+        let mut alike =
+            all.filter(|(_, it)| matches!(it.1, wgpu::BindingType::Sampler(_)) == is_sampler);
+        let names = alike.clone().map(|(_, it)| &it.0);
+        match alike.find(|(_, it)| it.0 == name) {
+            Some((at, _)) if self.resources[at].is_some() => misuse!("`{name}` is given twice"),
+            Some((at, _)) => at,
+            None => misuse!(
+                "the shader's {} are {:?}, not {name:?}",
+                if is_sampler { "samplers" } else { "textures" },
+                Vec::from_iter(names)
+            ),
+        }
     }
 
     /// Sets a member of the uniform struct, or a uniform that is no struct. A value that changes from
@@ -216,11 +278,15 @@ impl<'s> Dispatch<'s> {
     #[track_caller]
     fn record<const N: usize>(self, grid: impl Into<Shape>, per_group: [u32; 3]) -> [Temp<'s>; N] {
         let _call = Call::enter(self.kernel.shader.name);
-        let Self { kernel, scope, given, results, set, args } = self;
+        let Self { kernel, scope, given, resources, results, set, args } = self;
+        let unbound = kernel.resources.iter().zip(&resources).filter(|(_, given)| given.is_none());
         let lacking = kernel.bindings.iter().zip(&given).filter(|(_, given)| given.is_none());
         let unset = kernel.uniforms.iter().zip(&set).filter(|(_, set)| !**set);
-        let missing: Vec<_> =
-            lacking.map(|(it, _)| &it.name).chain(unset.map(|(it, _)| &it.name)).collect();
+        let missing: Vec<_> = lacking
+            .map(|(it, _)| &it.name)
+            .chain(unbound.map(|(it, _)| &it.0))
+            .chain(unset.map(|(it, _)| &it.name))
+            .collect();
         if !missing.is_empty() {
             misuse!("the shader also needs {missing:?}");
         }
@@ -236,7 +302,8 @@ impl<'s> Dispatch<'s> {
         });
 
         let given: SmallVec<[Given; 8]> = given.into_iter().flatten().collect();
-        let refusal = refusal(kernel.shader.name, scope, grid, &given);
+        let unsuited = resources.iter().flatten().find_map(|it| it.clone().err());
+        let refusal = unsuited.or_else(|| refusal(kernel.shader.name, scope, grid, &given));
         let mut written = SmallVec::<[_; 8]>::new();
         if let Some(error) = refusal {
             with_stack(|stack| stack.fail(scope.id, error));
@@ -245,9 +312,20 @@ impl<'s> Dispatch<'s> {
             for (given, binding) in given.iter().zip(&kernel.bindings) {
                 bound.push(given.bind(scope, binding));
             }
+            for resource in resources.into_iter().flatten().flatten() {
+                let is_written = resource.is_written();
+                let input = with_stack(|stack| {
+                    stack.bring_resource(scope.id, resource, DType::U32, Shape::default())
+                });
+                bound.push(Bound::Resource(input, is_written));
+            }
             let grid = grid.map(|size| size as u32);
             let invocation = Invocation { shader: &kernel.shader, grid, args: &args };
             written = with_stack(|stack| stack.dispatch(scope.id, invocation, &bound));
+            if bound.iter().any(|it| matches!(it, Bound::Resource(_, true))) {
+                // A failure stays with the scope, which reports it.
+                let _ = with_stack(|stack| stack.show_effects(scope.id));
+            }
         }
         std::array::from_fn(|position| {
             let at = results[position];

@@ -3,6 +3,7 @@
 
 mod dispatch;
 mod reflect;
+mod resources;
 mod rewrite;
 mod types;
 
@@ -11,6 +12,7 @@ use std::sync::{Arc, Mutex};
 
 pub use self::dispatch::{Dispatch, Uniform};
 use self::reflect::Checked;
+pub(crate) use self::resources::binding_types;
 use crate::device::Device;
 use crate::error::Result;
 use crate::replay::assumptions::{self, Assumption};
@@ -21,7 +23,7 @@ use crate::util::lock;
 /// under its name.
 ///
 /// The shader is ordinary WGSL. Its storage bindings are tensors and the members of its one uniform
-/// are numbers, all given by name, so `@group` and `@binding` numbers do not matter. `arrayLength`
+/// are numbers. It can have textures and samplers too. All are given by name, so `@group` and `@binding` numbers do not matter. `arrayLength`
 /// is the length of the tensor, even if that is 0.
 ///
 /// Clones are the same kernel. It runs on any device that has what the shader needs.

@@ -21,11 +21,16 @@ use torch_plan::Shader;
 
 const MAX_UNIFORM_BYTES: usize = MAX_ARG_BYTES as usize - 4 * Shader::LENGTH_WORDS;
 
+/// The most tensors, textures and samplers of one kernel.
+const MAX_BINDINGS: usize = 16;
+
 /// A shader and its interface.
 pub(super) struct Checked {
     pub(super) shader: Arc<Shader>,
     /// In the order of the shader's bindings.
     pub(super) bindings: Vec<Binding>,
+    /// Its textures and samplers, which come after those.
+    pub(super) resources: Vec<(String, wgpu::BindingType)>,
     pub(super) uniforms: Vec<Member>,
     pub(super) workgroup_size: [u32; 3],
 }
@@ -96,7 +101,7 @@ impl Request<'_> {
             alone || !info.get_entry_point(position)[handle].is_empty() || self.had(&module, global)
         });
 
-        let (mut bindings, mut uniform) = (Vec::new(), None);
+        let (mut bindings, mut resources, mut uniform) = (Vec::new(), Vec::new(), None);
         for &(handle, global) in &given {
             let (name, at) = (name_of(global), start(module.global_variables.get_span(handle)));
             let refused = |why: &str| self.error(at, format!("`{name}` cannot be bound: {why}"));
@@ -104,6 +109,21 @@ impl Request<'_> {
                 AddressSpace::Storage { .. } if bindings.len() == self.max_tensors as usize => {
                     let limit = self.max_tensors;
                     return Err(refused(&format!("this device allows {limit} storage bindings")));
+                }
+                AddressSpace::Storage { .. } | AddressSpace::Handle
+                    if bindings.len() + resources.len() == MAX_BINDINGS =>
+                {
+                    return Err(refused(&format!(
+                        "a kernel has at most {MAX_BINDINGS} tensors, textures and samplers"
+                    )));
+                }
+                AddressSpace::Handle => {
+                    let ty = super::resources::binding_type(
+                        &module,
+                        info.get_entry_point(position),
+                        handle,
+                    );
+                    resources.push((name.to_owned(), ty.map_err(refused)?));
                 }
                 AddressSpace::Storage { access } => bindings.push(Binding {
                     name: name.to_owned(),
@@ -120,17 +140,24 @@ impl Request<'_> {
                 AddressSpace::Uniform => {
                     return Err(refused("a kernel has one uniform; make a struct of them"));
                 }
-                _ => return Err(refused("a kernel has only `storage` and `uniform` variables")),
+                _ => {
+                    return Err(refused(
+                        "a kernel has only `storage` and `uniform` variables, textures and samplers",
+                    ));
+                }
             }
         }
         let (uniforms, uniform_bytes) = uniform.unwrap_or_default();
 
-        let tensors = bindings.len() as u32;
-        let number_of =
-            |name: &str| (0..).zip(&bindings).find(|(_, it)| it.name == name).map(|it| it.0);
+        let count = (bindings.len() + resources.len()) as u32;
+        let number_of = |name: &str| {
+            let mut names =
+                bindings.iter().map(|it| &it.name).chain(resources.iter().map(|it| &it.0));
+            names.position(|it| it == name).map(|at| at as u32)
+        };
         let own = given
             .iter()
-            .map(|(_, it)| (name_of(it), (0, number_of(name_of(it)).unwrap_or(tensors + 1))));
+            .map(|(_, it)| (name_of(it), (0, number_of(name_of(it)).unwrap_or(count + 1))));
         // What only other entry points use goes in a group that is never bound.
         let apart = others.iter().filter(|(_, global)| global.binding.is_some());
         let apart = (0..).zip(apart).map(|(at, (_, global))| (name_of(global), (1, at)));
@@ -142,7 +169,7 @@ impl Request<'_> {
             keeps_access,
             bindings: own.chain(apart).collect(),
             lengths: self.lengths(&module, number_of)?,
-            lengths_at: tensors,
+            lengths_at: count,
         };
         let source = rewrite(self.source, &numbering);
         let shader = Arc::new(Shader {
@@ -150,12 +177,14 @@ impl Request<'_> {
             name: self.name,
             source,
             entry_point: entry.name.clone(),
-            tensors,
+            bindings: count,
+            has_resources: !resources.is_empty(),
             read_only,
             arg_words: (Shader::LENGTH_WORDS + uniform_bytes.div_ceil(4)) as u32,
-            racy: words.iter().any(|token| token.text == "atomic"),
+            racy: !resources.is_empty() || words.iter().any(|token| token.text == "atomic"),
         });
-        let checked = Checked { shader, bindings, uniforms, workgroup_size: entry.workgroup_size };
+        let checked =
+            Checked { shader, bindings, resources, uniforms, workgroup_size: entry.workgroup_size };
         self.replaces.map_or(Ok(()), |old| self.check_same_calls(old, &checked))?;
         Ok(checked)
     }
@@ -243,6 +272,7 @@ impl Request<'_> {
             AddressSpace::Uniform => members(module, global, None).is_ok_and(|(new, _)| {
                 new.iter().map(|it| &it.name).eq(old.uniforms.iter().map(|it| &it.name))
             }),
+            AddressSpace::Handle => old.resources.iter().any(|it| it.0 == name_of(global)),
             _ => old.bindings.iter().any(|binding| binding.name == name_of(global)),
         })
     }
@@ -316,7 +346,12 @@ fn differences<'a>(
     let bindings =
         a.bindings.iter().filter(move |x| !b.bindings.iter().any(|y| same_binding(x, y)));
     let uniforms = a.uniforms.iter().filter(move |x| !b.uniforms.iter().any(|y| same_member(x, y)));
-    bindings.map(|it| (&*it.name, it.at)).chain(uniforms.map(|it| (&*it.name, it.at)))
+    let resources =
+        a.resources.iter().filter(|it| !b.resources.contains(it)).map(|it| (&*it.0, None));
+    bindings
+        .map(|it| (&*it.name, it.at))
+        .chain(uniforms.map(|it| (&*it.name, it.at)))
+        .chain(resources)
 }
 
 /// The members of a uniform, and its size.

@@ -20,6 +20,7 @@ pub(crate) struct RunMap {
     pub(crate) compiled: Arc<CompiledPlan>,
     values: Vec<(NodeId, Site, Shape, DType)>,
     fitting: Option<Arc<Fitting>>,
+    roles: Option<Arc<[Role]>>,
 }
 
 /// A scope's address, and the label that it ran under.
@@ -83,6 +84,7 @@ impl RunMap {
             compiled: compiled.clone(),
             values,
             fitting: trace.fitting.clone(),
+            roles: trace.roles.clone(),
         }
     }
 
@@ -122,7 +124,7 @@ impl RunMap {
             // Of a composed op's inner steps, only those that take memory are worth a row.
             let inner = self.values.get(at + 1).is_some_and(|(_, next, ..)| next.call == site.call);
             let not_in_place = plan.schedule.why_not_in_place(*id);
-            let role = self.fitting.as_ref().map_or(Role::Whole, |it| it.roles[*id as usize]);
+            let role = self.roles.as_ref().map_or(Role::Whole, |roles| roles[*id as usize]);
             if (inner && slot.is_none())
                 || matches!(role, Role::Strip { at: 1.., .. })
                 || (joined && site.scope.map(address) != Some(address(info)))

@@ -57,7 +57,7 @@ impl EncoderResourcePool {
     }
 }
 
-pub(super) fn refuse_in_a_capture() -> Result<()> {
+pub(crate) fn refuse_in_a_capture() -> Result<()> {
     match is_capturing() {
         true => Err(Error::capture(
             "a replay runs only the scopes of one device, so a read, a job or a copy to or from the \

@@ -11,14 +11,14 @@ use super::Executor;
 use super::bind_groups::{BindGroups, Page};
 use super::commands::{Commands, EncoderResources};
 use super::derived::Derived;
-use super::pipelines::Pipeline;
+use super::pipelines::{Pipeline, Stage};
 use super::placement::{Placed, Placement};
 use super::plans::CompiledPlan;
 use super::scratch::Scratch;
 use super::timestamps::{Stamp, Stopwatch, Timed, Timings};
 use crate::error::Result;
 use crate::gpu::{Gpu, IN_BROWSER};
-use crate::memory::BufferId;
+use crate::memory::{BufferId, Resource};
 use crate::util::lock;
 use torch_plan::Trace;
 use torch_plan::{ALIGNMENT, Code, Launch};
@@ -66,6 +66,13 @@ impl<'a> Slice<'a> {
         let bytes =
             |launch: &Launch| (4 * launch.kernel.arg_words() as u64).next_multiple_of(ALIGNMENT);
         self.uniform_launches().map(|(launch, _)| bytes(launch)).sum()
+    }
+
+    /// Whether any of these steps is a render pass.
+    fn renders(&self, steps: Range<usize>) -> bool {
+        steps
+            .flat_map(|at| self.compiled.launches(at))
+            .any(|it| matches!(it.1.stage, Stage::Render(_)))
     }
 
     /// Its launches in the step `at`, each with the workgroups that are its own.
@@ -132,10 +139,16 @@ impl Commands {
                 }
                 let ends = [next == first, steps.end == end];
                 let timer = stamp.as_ref().zip(self.resources.stopwatch.as_ref());
-                timer.inspect(|(stamp, watch)| watch.before(&mut self.encoder, stamp, ends));
+                // A render pass ends the compute pass, so the range's last timestamp needs another.
+                let ends_apart = timer.is_some() && ends[1] && slice.renders(steps.clone());
+                let own_ends = [ends[0], ends[1] && !ends_apart];
+                timer.inspect(|(stamp, watch)| watch.before(&mut self.encoder, stamp, own_ends));
                 next = steps.end;
                 self.launch(executor, slice, steps, &mut uniform_offset);
                 let timer = stamp.as_ref().zip(self.resources.stopwatch.as_ref());
+                timer.filter(|_| ends_apart).inspect(|(stamp, watch)| {
+                    watch.before(&mut self.encoder, stamp, [false, true])
+                });
                 timer.inspect(|(stamp, watch)| watch.after(&mut self.encoder, stamp, ends));
             }
             stamps.extend(is_timed.then_some(stamp));
@@ -178,7 +191,7 @@ impl Commands {
     ) {
         let Self { encoder, resources: EncoderResources { arguments, immediates, .. } } = self;
         let Slice { compiled, trace, placement, scratch, derived, .. } = slice;
-        let (gpu, plan, pass) = (&executor.gpu, &compiled.plan, encoder.pass());
+        let (gpu, plan) = (&executor.gpu, &compiled.plan);
         let most_groups = gpu.limits.max_compute_workgroups_per_dimension;
         let (mut bind_groups, mut dispatches) = (lock(&executor.bind_groups), 0);
         let (mut current, faults) = (std::ptr::null(), placement.fault_entries());
@@ -187,41 +200,68 @@ impl Commands {
                 let mut pages = SmallVec::<[Page; 8]>::new();
                 placement.pages((scratch, derived), plan, at, launch, &mut pages);
                 if matches!(&launch.kernel, Code::Generated(it) if it.features.bounds_checks) {
-                    let buffer = gpu.receipts.buffer();
-                    pages.push(Page { buffer, id: BufferId::MAX, offset: 0, bytes: buffer.size() });
+                    pages.push(Page::whole(gpu.receipts.buffer(), BufferId::MAX));
                 }
                 scratch.set_apart(launch, &mut pages, |copier, both| {
                     current = Arc::as_ptr(copier);
-                    copier.copy(gpu, pass, &mut bind_groups, both);
+                    copier.copy(gpu, encoder.pass(), &mut bind_groups, both);
                 });
+                let (offsets, mut uniforms) = ([*uniform_offset; 2], None);
+                let offsets = &offsets[..pipeline.signature.uniforms().len()];
+                immediates.clear();
+                if launch.kernel.arg_space() == ArgSpace::Uniform {
+                    let bytes = 4 * launch.kernel.arg_words() as u32;
+                    *uniform_offset += bytes.next_multiple_of(ALIGNMENT as u32);
+                    uniforms = arguments.buffer.as_ref();
+                } else {
+                    launch.write_args(trace, faults, workgroups.start, immediates);
+                }
+                dispatches += 1;
+
+                let compute = match &pipeline.stage {
+                    Stage::Compute(compute) => compute,
+                    Stage::Render(render) => {
+                        let target =
+                            pages[0].resource.and_then(Resource::texture).expect("it is a texture");
+                        let mut pass = render_pass(encoder.commands(), &target.view);
+                        pass.set_pipeline(render);
+                        pass.set_bind_group(
+                            0,
+                            bind_groups.get(gpu, pipeline, &pages[1..], uniforms),
+                            offsets,
+                        );
+                        if !immediates.is_empty() {
+                            pass.set_immediates(0, bytemuck::cast_slice(immediates));
+                        }
+                        let [left, top, width] = launch.rectangle(trace);
+                        pass.set_scissor_rect(
+                            left,
+                            top + workgroups.start,
+                            width,
+                            workgroups.len() as u32,
+                        );
+                        pass.draw(0..3, 0..1);
+                        current = std::ptr::null();
+                        continue;
+                    }
+                };
+                let pass = encoder.pass();
                 if current != Arc::as_ptr(pipeline) {
                     current = Arc::as_ptr(pipeline);
-                    pass.set_pipeline(&pipeline.pipeline);
+                    pass.set_pipeline(compute);
                 }
-                match launch.kernel.arg_space() {
-                    ArgSpace::Immediate => {
-                        pass.set_bind_group(0, bind_groups.get(gpu, pipeline, &pages, None), &[]);
-                        immediates.clear();
-                        launch.write_args(trace, faults, workgroups.start, immediates);
-                        pass.set_immediates(0, bytemuck::cast_slice(immediates));
-                    }
-                    ArgSpace::Uniform => {
-                        let group =
-                            bind_groups.get(gpu, pipeline, &pages, arguments.buffer.as_ref());
-                        let bindings = pipeline.signature.uniforms().len();
-                        pass.set_bind_group(0, group, &[*uniform_offset; 2][..bindings]);
-                        let bytes = 4 * launch.kernel.arg_words() as u32;
-                        *uniform_offset += bytes.next_multiple_of(ALIGNMENT as u32);
-                    }
+                pass.set_bind_group(0, bind_groups.get(gpu, pipeline, &pages, uniforms), offsets);
+                if !immediates.is_empty() {
+                    pass.set_immediates(0, bytemuck::cast_slice(immediates));
                 }
                 let [x, y, z] = match launch.kernel {
                     Code::Custom { grid, .. } => grid,
                     Code::Generated(_) => fold(workgroups.end - workgroups.start, most_groups),
                 };
                 pass.dispatch_workgroups(x, y, z);
-                dispatches += 1;
             }
         }
+        bind_groups.end_run();
         gpu.tally.dispatches.fetch_add(dispatches, Relaxed);
     }
 }
@@ -235,12 +275,29 @@ impl Pipeline {
         bind_groups: &mut BindGroups,
         pages: [Page; 2],
     ) {
-        pass.set_pipeline(&self.pipeline);
+        let Stage::Compute(copier) = &self.stage else {
+            unreachable!("the copier is a compute shader")
+        };
+        pass.set_pipeline(copier);
         pass.set_bind_group(0, bind_groups.get(gpu, self, &pages, None), &[]);
         let most_groups = gpu.limits.max_compute_workgroups_per_dimension;
         let [x, y, z] = fold(pages[1].bytes.div_ceil(16 * 256) as u32, most_groups);
         pass.dispatch_workgroups(x, y, z);
     }
+}
+
+/// A pass that keeps the texels which it does not draw.
+fn render_pass<'a>(
+    encoder: &'a mut wgpu::CommandEncoder,
+    view: &wgpu::TextureView,
+) -> wgpu::RenderPass<'a> {
+    let ops = wgpu::Operations { load: wgpu::LoadOp::Load, store: wgpu::StoreOp::Store };
+    let target =
+        wgpu::RenderPassColorAttachment { view, depth_slice: None, resolve_target: None, ops };
+    encoder.begin_render_pass(&wgpu::RenderPassDescriptor {
+        color_attachments: &[Some(target)],
+        ..Default::default()
+    })
 }
 
 /// A grid of at least `workgroups`, within the limit on each axis. It is exact up to that limit, and

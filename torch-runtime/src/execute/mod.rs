@@ -21,7 +21,7 @@ mod scratch;
 mod slices;
 #[cfg(test)]
 mod subgroups;
-mod texels;
+mod texel_copies;
 mod timestamps;
 mod trials;
 
@@ -33,6 +33,7 @@ use torch_shaders::MatrixUnits;
 
 use self::bind_groups::BindGroups;
 use self::commands::EncoderResourcePool;
+pub(crate) use self::commands::refuse_in_a_capture;
 use self::encode::Slice;
 use self::engine::Unsubmitted;
 use self::faults::Faults;
@@ -46,7 +47,6 @@ use self::readback::Staging;
 use self::rewrites::Rewrite;
 pub(crate) use self::scratch::Scratch;
 use self::slices::JobTimings;
-pub(crate) use self::texels::{Plane, Texel};
 pub(crate) use self::timestamps::{Timed, Timings};
 use self::trials::Trials;
 pub(crate) use self::trials::{CORES, MATRIX_UNITS};
@@ -72,7 +72,6 @@ pub(crate) struct Executor {
     plans: Plans,
     trials: Trials,
     pipelines: Pipelines,
-    passes: texels::TexelPipelines,
     staging: Arc<Staging>,
     faults: Faults,
     bind_groups: Mutex<BindGroups>,
@@ -150,7 +149,6 @@ impl Executor {
             plans: Plans::new(),
             trials: Trials::default(),
             pipelines: Pipelines::new(),
-            passes: texels::TexelPipelines::default(),
             staging: Arc::new(Staging::new(gpu.clone(), memory.clone())),
             faults: Faults::new(Staging::new(gpu.clone(), memory.clone())),
             bind_groups: Mutex::new(BindGroups::new()),

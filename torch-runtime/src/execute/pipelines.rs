@@ -6,10 +6,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use rustc_hash::FxHashMap;
-use torch_shaders::{ArgSpace, KernelSpec};
+use torch_shaders::{ArgSpace, Binding, Body, KernelSpec, Space, TexelAccess, Texels};
 
 use crate::error::{Error, Result};
-use crate::gpu::{Gpu, fixed_pipeline};
+use crate::gpu::{Gpu, binding_type, fixed_pipeline, texture_format};
 use crate::util::{Cache, lock};
 use torch_plan::Shader;
 use torch_plan::{Code, Launch, MAX_ARG_BYTES};
@@ -26,9 +26,45 @@ pub(super) struct Signature {
     custom: bool,
     /// A bit for each storage binding that is read-only.
     read_only: u16,
+    /// Which of the [`Textures`] that have been met it has. 0 is none.
+    textures: u32,
+}
+
+/// What a layout has to do with textures.
+#[derive(Default, PartialEq, Eq, Hash)]
+struct Textures {
+    /// The bindings that are no buffers, each with its number.
+    bindings: Vec<(u32, wgpu::BindingType)>,
+    is_for_a_render_pass: bool,
+}
+
+impl Textures {
+    fn of(kernel: &KernelSpec) -> Self {
+        let typed = |number: &mut u32, binding: &Binding| {
+            let ty = if let Space::Texture(texels) = binding.space {
+                binding_type(texels)
+            } else {
+                None
+            };
+            *number += binding.pages();
+            Some(ty.map(|ty| (*number - 1, ty)))
+        };
+        let bindings = kernel.bindings.iter().scan(0, typed).flatten().collect();
+        Self { bindings, is_for_a_render_pass: attachment(kernel).is_some() }
+    }
+}
+
+/// The texture that a kernel renders to, if it is a fragment shader.
+fn attachment(kernel: &KernelSpec) -> Option<Texels> {
+    let Body::Draw(draw) = kernel.body else { return None };
+    Some(draw.texels).filter(|it| it.access == TexelAccess::Render)
 }
 
 impl Signature {
+    pub(super) fn has_textures(self) -> bool {
+        self.textures != 0
+    }
+
     /// The start and size of each uniform binding, within one launch's arguments.
     pub(super) fn uniforms(self) -> &'static [(u64, u64)] {
         const LENGTHS: u64 = 4 * Shader::LENGTH_WORDS as u64;
@@ -41,16 +77,24 @@ impl Signature {
 }
 
 pub(super) struct Pipeline {
-    pub(super) pipeline: wgpu::ComputePipeline,
+    pub(super) stage: Stage,
     /// Shared by all kernels with the same signature, as are bind groups.
     pub(super) layout: wgpu::BindGroupLayout,
     pub(super) signature: Signature,
 }
 
+pub(super) enum Stage {
+    Compute(wgpu::ComputePipeline),
+    Render(wgpu::RenderPipeline),
+}
+
+/// Each layout, with the signature that stands for it.
+type Layouts = FxHashMap<(Signature, Textures), (Signature, wgpu::BindGroupLayout)>;
+
 pub(super) struct Pipelines {
     compiled: Mutex<Cache<KernelSpec, Arc<Pipeline>>>,
     custom: Mutex<Cache<u64, Arc<Pipeline>>>,
-    layouts: Mutex<FxHashMap<Signature, wgpu::BindGroupLayout>>,
+    layouts: Mutex<Layouts>,
 }
 
 impl Pipelines {
@@ -70,8 +114,10 @@ impl Pipelines {
                     args: kernel.arg_space,
                     custom: false,
                     read_only: 0,
+                    textures: 0,
                 };
-                self.find(gpu, &self.compiled, &**kernel, signature, |layout| {
+                let layout = || (signature, Textures::of(kernel));
+                self.find(gpu, &self.compiled, &**kernel, layout, |layout| {
                     gpu.check()?;
                     gpu.compile(|| compile(gpu, kernel, layout)).map_err(|why| {
                         if gpu.check().is_err() {
@@ -121,10 +167,19 @@ impl Pipelines {
     pub(super) fn compile_ahead<'a>(&self, _: &Gpu, _: impl Iterator<Item = &'a Launch>) {}
 
     pub(super) fn custom(&self, gpu: &Gpu, shader: &Shader) -> Result<Arc<Pipeline>> {
-        let (pages, read_only) = (shader.tensors, shader.read_only);
-        let signature = Signature { pages, args: ArgSpace::Uniform, custom: true, read_only };
-        self.find(gpu, &self.custom, &shader.id, signature, |layout| {
-            super::custom::compile(gpu, shader, layout)
+        let (pages, read_only) = (shader.bindings, shader.read_only);
+        let signature =
+            Signature { pages, args: ArgSpace::Uniform, custom: true, read_only, textures: 0 };
+        let layout = || {
+            let bindings = if shader.has_resources {
+                crate::custom::binding_types(shader)
+            } else {
+                Vec::new()
+            };
+            (signature, Textures { bindings, is_for_a_render_pass: false })
+        };
+        self.find(gpu, &self.custom, &shader.id, layout, |layout| {
+            super::custom::compile(gpu, shader, layout).map(Stage::Compute)
         })
     }
 
@@ -132,14 +187,20 @@ impl Pipelines {
     pub(super) fn copier(&self, gpu: &Gpu) -> Result<Arc<Pipeline>> {
         /// No user's shader has this number.
         const ID: u64 = u64::MAX;
-        let signature =
-            Signature { pages: 2, args: ArgSpace::Immediate, custom: false, read_only: 0 };
-        self.find(gpu, &self.custom, &ID, signature, |layout| {
+        let signature = Signature {
+            pages: 2,
+            args: ArgSpace::Immediate,
+            custom: false,
+            read_only: 0,
+            textures: 0,
+        };
+        let layout = || (signature, Textures::default());
+        self.find(gpu, &self.custom, &ID, layout, |layout| {
             let make = || {
                 let layout = pipeline_layout(gpu, layout, 0);
                 fixed_pipeline(&gpu.device, None, include_str!("copy.wgsl"), Some(&layout))
             };
-            gpu.compile(make).map_err(|reason| Error::Device { reason })
+            gpu.compile(make).map(Stage::Compute).map_err(|reason| Error::Device { reason })
         })
     }
 
@@ -149,17 +210,25 @@ impl Pipelines {
         gpu: &Gpu,
         cache: &Mutex<Cache<K, Arc<Pipeline>>>,
         key: &K,
-        signature: Signature,
-        compile: impl FnOnce(&wgpu::BindGroupLayout) -> Result<wgpu::ComputePipeline>,
+        describe: impl FnOnce() -> (Signature, Textures),
+        compile: impl FnOnce(&wgpu::BindGroupLayout) -> Result<Stage>,
     ) -> Result<Arc<Pipeline>> {
         if let Some(pipeline) = lock(cache).get(key) {
             return Ok(pipeline);
         }
-        let layout = lock(&self.layouts)
-            .entry(signature)
-            .or_insert_with(|| bind_group_layout(gpu, signature))
-            .clone();
-        let pipeline = Arc::new(Pipeline { pipeline: compile(&layout)?, layout, signature });
+        let (signature, layout) = {
+            let (description, mut layouts) = (describe(), lock(&self.layouts));
+            let number =
+                if description.1 == Textures::default() { 0 } else { 1 + layouts.len() as u32 };
+            let make = |(signature, textures): &(Signature, Textures)| {
+                (
+                    Signature { textures: number, ..*signature },
+                    bind_group_layout(gpu, *signature, textures),
+                )
+            };
+            layouts.entry(description).or_insert_with_key(make).clone()
+        };
+        let pipeline = Arc::new(Pipeline { stage: compile(&layout)?, layout, signature });
         gpu.tally.pipelines_compiled.fetch_add(1, Relaxed);
         lock(cache).insert(key.clone(), pipeline.clone());
         Ok(pipeline)
@@ -169,10 +238,19 @@ impl Pipelines {
 /// Our own kernels bind every tensor read-write. wgpu tracks usage by whole buffers and refuses one that is
 /// both read-only and writable in a dispatch; this way an arena or a slab can hold a kernel's
 /// inputs and its outputs.
-fn bind_group_layout(gpu: &Gpu, signature: Signature) -> wgpu::BindGroupLayout {
+fn bind_group_layout(
+    gpu: &Gpu,
+    signature: Signature,
+    textures: &Textures,
+) -> wgpu::BindGroupLayout {
+    let visibility = if textures.is_for_a_render_pass {
+        wgpu::ShaderStages::FRAGMENT
+    } else {
+        wgpu::ShaderStages::COMPUTE
+    };
     let entry = |binding, ty, has_dynamic_offset, min_bytes| wgpu::BindGroupLayoutEntry {
         binding,
-        visibility: wgpu::ShaderStages::COMPUTE,
+        visibility,
         ty: wgpu::BindingType::Buffer {
             ty,
             has_dynamic_offset,
@@ -186,6 +264,7 @@ fn bind_group_layout(gpu: &Gpu, signature: Signature) -> wgpu::BindGroupLayout {
     let (pages, least) = (signature.pages, if signature.custom { 0 } else { 16 });
     let mut entries: Vec<_> =
         (0..pages).map(|page| entry(page, storage(page), false, least)).collect();
+    textures.bindings.iter().for_each(|&(number, ty)| entries[number as usize].ty = ty);
     for (binding, &(_, bytes)) in (pages..).zip(signature.uniforms()) {
         entries.push(entry(binding, wgpu::BufferBindingType::Uniform, true, bytes));
     }
@@ -207,11 +286,7 @@ pub(super) fn pipeline_layout(
     })
 }
 
-fn compile(
-    gpu: &Gpu,
-    kernel: &KernelSpec,
-    layout: &wgpu::BindGroupLayout,
-) -> wgpu::ComputePipeline {
+fn compile(gpu: &Gpu, kernel: &KernelSpec, layout: &wgpu::BindGroupLayout) -> Stage {
     let source = gpu.shader_source(kernel);
     let descriptor = wgpu::ShaderModuleDescriptor { label: None, source };
     let checks = match kernel.features.bounds_checks {
@@ -227,9 +302,33 @@ fn compile(
         ArgSpace::Immediate => 4 * u32::from(kernel.arg_words),
         ArgSpace::Uniform => 0,
     };
-    gpu.device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
-        label: Some("torch-scope"),
-        layout: Some(&pipeline_layout(gpu, layout, immediate_size)),
+    let (label, layout) = (Some("torch-scope"), pipeline_layout(gpu, layout, immediate_size));
+    if let Some(texels) = attachment(kernel) {
+        return Stage::Render(gpu.device.create_render_pipeline(&wgpu::RenderPipelineDescriptor {
+            label,
+            layout: Some(&layout),
+            vertex: wgpu::VertexState {
+                module: &module,
+                entry_point: Some("cover"),
+                compilation_options: Default::default(),
+                buffers: &[],
+            },
+            fragment: Some(wgpu::FragmentState {
+                module: &module,
+                entry_point: Some("main"),
+                compilation_options: Default::default(),
+                targets: &[Some(texture_format(texels.format).into())],
+            }),
+            primitive: Default::default(),
+            depth_stencil: None,
+            multisample: Default::default(),
+            multiview_mask: None,
+            cache: None,
+        }));
+    }
+    Stage::Compute(gpu.device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+        label,
+        layout: Some(&layout),
         module: &module,
         entry_point: Some("main"),
         compilation_options: wgpu::PipelineCompilationOptions {
@@ -237,5 +336,5 @@ fn compile(
             ..Default::default()
         },
         cache: None,
-    })
+    }))
 }

@@ -5,12 +5,15 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use smallvec::SmallVec;
 
+use torch_shaders::TexelAccess;
+
 use super::bind_groups::Page;
 use super::derived::Derived;
 use super::encoder::Encoder;
 use super::scratch::Scratch;
 use super::{CompiledPlan, Executor};
 use crate::error::{Error, Result};
+use crate::gpu::refuse_texture;
 use crate::memory::{Block, CheckSite, Checks, Doubts, Hold, Purpose, Use};
 use crate::util::lock;
 use torch_plan::{Class, NodeId, Trace};
@@ -67,6 +70,15 @@ impl Executor {
             *place = match slot.home {
                 Home::Input(at) => {
                     let mut block = inputs[at as usize].clone();
+                    if is_for_a_job
+                        && block.texels().is_some_and(|it| it.access == TexelAccess::Load)
+                    {
+                        return refuse_texture(
+                            "a capture that reads it cannot be replayed in a job, while the engine draws on; give the capture the \
+                             result of `from_texture` as an input"
+                                .to_owned(),
+                        );
+                    }
                     let copied = match is_for_a_job {
                         true => block.imported_bytes(),
                         false => must_be_copied(&block, inputs)?,
@@ -81,7 +93,9 @@ impl Executor {
                         copies.push([std::mem::replace(&mut block, copy.clone()), copy]);
                     }
                     let donated = trace.node(slot.node).class() == Class::Input { donated: true };
-                    Some((block, if donated { Use::Update } else { Use::Read }))
+                    // The engine orders the work on its own buffer, and that is never lost.
+                    let is_updated = donated && block.imported_bytes().is_none();
+                    Some((block, if is_updated { Use::Update } else { Use::Read }))
                 }
                 Home::Output if place.is_some() => continue,
                 Home::Output => Some((new(trace.bytes(slot.node))?, Use::Write)),
@@ -97,20 +111,30 @@ impl Executor {
         Ok(Placement { blocks, copies, checks, page_bytes: self.target().page_bytes.into() })
     }
 
-    /// Copies the engine's ranges in order with this thread's other work, by a kernel where the buffer allows nothing else.
+    /// Copies a block to a range of the engine's that kernels can bind, in order with this thread's other work.
+    pub(crate) fn copy_to_engine(&self, from: Arc<Block>, to: Block) -> Result<()> {
+        let uses = std::iter::once((&*from, Use::Read));
+        self.check_order(uses.clone(), None)?;
+        self.copy_now(&[[from.clone(), Arc::new(to)]])?;
+        self.keep(uses);
+        Ok(())
+    }
+
+    /// Copies to or from the engine's ranges in order with this thread's other work, by a kernel where no copy will do.
     fn copy_now(&self, copies: &[[Arc<Block>; 2]]) -> Result<()> {
         let (gpu, page_bytes) = (&self.gpu, u64::from(self.target().page_bytes));
-        let needs_kernel = copies.iter().any(|[from, _]| !from.is_copyable());
+        let is_plain = |from: &Block| from.is_copyable() && from.imported_bytes().is_some();
+        let needs_kernel = copies.iter().any(|[from, _]| !is_plain(from));
         let copier = needs_kernel.then(|| self.pipelines.copier(gpu)).transpose()?;
         self.encode(|commands| {
             for [from, to] in copies {
-                let Some(copier) = copier.as_ref().filter(|_| !from.is_copyable()) else {
+                let Some(copier) = copier.as_ref().filter(|_| !is_plain(from)) else {
                     copy(&mut commands.encoder, from, to);
                     continue;
                 };
-                for at in (0..from.bytes()).step_by(page_bytes as usize) {
-                    let pages =
-                        [from, to].map(|it| Page::of(it, at, page_bytes.min(from.bytes() - at)));
+                let bytes = from.bytes().min(to.bytes());
+                for at in (0..bytes).step_by(page_bytes as usize) {
+                    let pages = [from, to].map(|it| Page::of(it, at, page_bytes.min(bytes - at)));
                     copier.copy(gpu, commands.encoder.pass(), &mut lock(&self.bind_groups), pages);
                 }
             }
@@ -177,7 +201,8 @@ impl Placement {
         hold: Option<&Arc<Hold>>,
     ) {
         for (at, &slot) in plan.schedule.outputs.iter().enumerate() {
-            if let Some((block, access)) = &self.blocks[slot as usize] {
+            if let Some((block, access @ (Use::Write | Use::Update))) = &self.blocks[slot as usize]
+            {
                 block.doubt(doubts.get(at), hold.filter(|_| *access == Use::Update));
             }
         }
@@ -216,7 +241,7 @@ impl Placement {
                 Place::Faults => {
                     let table = &self.checks.as_ref().expect("a run with checks has entries").table;
                     let buffer = &table.transfer.buffer;
-                    pages.push(Page { buffer, id: table.id, offset: 0, bytes: buffer.size() });
+                    pages.push(Page::whole(buffer, table.id));
                     continue;
                 }
             };

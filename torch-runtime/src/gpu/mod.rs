@@ -16,6 +16,7 @@ mod queue;
 mod receipts;
 mod source;
 mod spare;
+mod textures;
 mod thread;
 mod turn;
 mod version;
@@ -31,6 +32,9 @@ pub use options::DeviceOptions;
 pub(crate) use platform::{announce_arrival, wake_soon};
 pub(crate) use queue::UPLOAD_CHUNK;
 pub(crate) use receipts::Receipts;
+pub(crate) use textures::{
+    Plane, binding_type, refuse_texture, sampled_aspect, texture_format, texture_format_named,
+};
 pub(crate) use thread::{Restore, callback_depth, expect_callbacks, is_capturing, start_capturing};
 pub(crate) use turn::Turn;
 pub(crate) use version::{Submission, is_known_unmapped, is_srgb, mapped};

@@ -9,12 +9,13 @@ use wgpu::{BufferUsages, COPY_BUFFER_ALIGNMENT};
 
 use crate::device::Device;
 use crate::error::{Error, Result};
+use crate::execute::refuse_in_a_capture;
 use crate::gpu::Gpu;
 use crate::memory::{Block, Purpose};
-use crate::scope::{Call, Value, rehearsal};
+use crate::scope::{Call, Value, rehearsal, with_stack};
 use crate::shape::Shape;
-use crate::tensor::Tensor;
 use crate::tensor::guard::Guard;
+use crate::tensor::{Escape, Temp, Tensor};
 use torch_plan::prims;
 
 impl Tensor {
@@ -79,14 +80,16 @@ impl Tensor {
     }
 
     /// Copies the elements into the engine's buffer, `offset` bytes in, on the GPU and in order with
-    /// this thread's other work. The buffer needs the usage `COPY_DST`.
+    /// this thread's other work. The buffer needs the usage `COPY_DST`, or else what [`Temp::copy_to_buffer`] needs.
     #[track_caller]
     pub fn copy_to_buffer(&self, buffer: &wgpu::Buffer, offset: u64) -> Result<()> {
         let (_call, bytes) = (Call::enter("copy_to_buffer"), self.0.bytes);
         let executor = self.0.device.executor();
         check_range(&executor.gpu, buffer, offset, bytes)?;
         if !buffer.usage().contains(BufferUsages::COPY_DST) {
-            return refuse(format_args!("it needs the usage COPY_DST"));
+            let guard = Guard::for_op(self.device());
+            let outcome = guard.scope().lift(self).copy_to_buffer(buffer, offset);
+            return outcome.and(guard.finish(()));
         }
         let block = self.own_block()?;
         if block.buffer() == buffer {
@@ -111,7 +114,38 @@ impl Tensor {
         let guard = Guard::for_op(self.device());
         let (scope, copy) = (guard.scope(), prims::Map(MapOp::Cast));
         let copy = scope.record(copy, self.dtype(), self.shape(), &[scope.lift(self)]);
-        guard.finish(crate::tensor::Escape::escape(copy))
+        guard.finish(copy.escape())
+    }
+}
+
+impl Temp<'_> {
+    /// As [`Tensor::copy_to_buffer`], running the scope up to here.
+    ///
+    /// The kernel that computes the elements writes them straight into the buffer, even where it reads the old ones through
+    /// [`Tensor::from_buffer`]. For that the buffer needs the usage `STORAGE`, `offset` must be a multiple of the device's
+    /// `min_storage_buffer_offset_alignment`, and the size one of 16 bytes. Otherwise they are copied, which needs `COPY_DST`.
+    #[track_caller]
+    pub fn copy_to_buffer(self, buffer: &wgpu::Buffer, offset: u64) -> Result<()> {
+        let (_call, device) = (Call::enter("copy_to_buffer"), self.device());
+        let (executor, bytes) = (device.executor(), (self.numel() * self.dtype().size()) as u64);
+        check_range(&executor.gpu, buffer, offset, bytes)?;
+        refuse_in_a_capture()?;
+        let target = || Block::imported(&executor.memory, buffer, offset..offset + bytes);
+        if bytes == 0 || !target().is_bindable() || target().bytes() != bytes {
+            if buffer.usage().contains(BufferUsages::COPY_DST) {
+                return self.detach().escape().copy_to_buffer(buffer, offset);
+            }
+            let alignment = executor.gpu.limits.min_storage_buffer_offset_alignment;
+            return refuse(format_args!(
+                "it needs the usage COPY_DST; or else STORAGE, an offset that is a multiple of {alignment}, and a size that is one of 16"
+            ));
+        }
+        let values = self.detach().handle;
+        let block = with_stack(|stack| stack.write_to_engine(values, target()))?;
+        if rehearsal().is_some() || (block.buffer(), block.offset()) == (buffer, offset) {
+            return Ok(());
+        }
+        executor.copy_to_engine(block, target())
     }
 }
 

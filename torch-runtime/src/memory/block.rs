@@ -10,7 +10,7 @@ use super::doubts::History;
 use super::forecast::Promise;
 use super::hold::{Fate, Hold, Holds, Route, Sources, Use};
 use super::pool::Loan;
-use super::{BufferId, Doubts, Memory, Parked, Purpose};
+use super::{BufferId, Doubts, Memory, Parked, Purpose, Resource};
 use crate::error::{Error, Result};
 use crate::util::lock;
 
@@ -43,6 +43,8 @@ enum Owner {
     Pool(Purpose),
     /// With the size of the data, in whole words.
     Engine(u64),
+    /// The engine, and the block is no buffer at all.
+    Resource(Box<Resource>),
     /// Nobody: it has no contents, and stands for a value in a capture or, with its promise, in a dry run.
     StandIn(Option<Promise>),
 }
@@ -67,7 +69,25 @@ impl Block {
         Self::new(memory, loan, Owner::Pool(purpose), holds)
     }
 
-    /// A range of the engine's buffer, which we only read.
+    /// A texture or a sampler of the engine's.
+    pub(crate) fn of_resource(memory: &Arc<Memory>, resource: Resource) -> Self {
+        let (buffer, id) = (memory.gpu.receipts.buffer().clone(), super::id_outside_pool());
+        let loan = Loan::outside(buffer, id, 0, QUAD_BYTES);
+        Self::new(memory, loan, Owner::Resource(Box::new(resource)), Holds::default())
+    }
+
+    #[inline]
+    pub(crate) fn resource(&self) -> Option<&Resource> {
+        if let Owner::Resource(resource) = &self.owner { Some(resource) } else { None }
+    }
+
+    /// How our own kernels use it, if it is a texture.
+    #[inline]
+    pub(crate) fn texels(&self) -> Option<torch_shaders::Texels> {
+        self.resource()?.texture()?.texels
+    }
+
+    /// A range of the engine's buffer.
     pub(crate) fn imported(memory: &Arc<Memory>, buffer: &wgpu::Buffer, range: Range<u64>) -> Self {
         let bytes = range.end - range.start;
         let (id, padded) = (super::id_outside_pool(), bytes.next_multiple_of(QUAD_BYTES));
@@ -126,7 +146,7 @@ impl Block {
     pub(crate) fn imported_bytes(&self) -> Option<u64> {
         match self.owner {
             Owner::Engine(bytes) => Some(bytes),
-            Owner::Pool(_) | Owner::StandIn(_) => None,
+            Owner::Pool(_) | Owner::Resource(_) | Owner::StandIn(_) => None,
         }
     }
 
@@ -311,7 +331,7 @@ impl Drop for Block {
         let purpose = match self.owner {
             Owner::Pool(purpose) => purpose,
             Owner::Engine(_) => return lock(&self.memory.pool).note_released(self.loan.id),
-            Owner::StandIn(_) => return,
+            Owner::Resource(_) | Owner::StandIn(_) => return,
         };
         if *self.is_held.get_mut() {
             let mut holds = std::mem::take(&mut *lock(&self.holds));

@@ -21,6 +21,8 @@ pub(crate) enum Bound {
     Update(Handle),
     /// A result that starts with no contents.
     New(DType, Shape),
+    /// A texture or a sampler, and whether the kernel may write it.
+    Resource(Handle, bool),
 }
 
 impl Stack {
@@ -53,6 +55,7 @@ impl Stack {
                         false => whole,
                     }
                 }
+                Bound::Resource(input, _) => input,
                 Bound::Update(value) => self.claim(value, true),
                 Bound::New(dtype, shape) => self.push(scope, Empty.into(), dtype, shape, &[]),
             };
@@ -63,8 +66,13 @@ impl Stack {
 
         let result = |(bound, &view): (&Bound, &ViewId)| {
             let View { dtype, layout, .. } = *self.view(Handle { scope, view });
-            (!matches!(bound, Bound::Read(_))).then(|| {
-                self.push(scope, ResultOf.into(), dtype, layout.shape, &[view, dispatch.view])
+            (!matches!(bound, Bound::Read(_) | Bound::Resource(_, false))).then(|| {
+                let result =
+                    self.push(scope, ResultOf.into(), dtype, layout.shape, &[view, dispatch.view]);
+                if let Bound::Resource(..) = bound {
+                    self.add_effect(result);
+                }
+                result
             })
         };
         bindings.iter().zip(&operands).map(result).collect()

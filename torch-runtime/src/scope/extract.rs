@@ -140,9 +140,11 @@ impl Extraction {
             Entry::Vacant(first) => {
                 first.insert(self.recorded.len() as NodeId);
                 self.memory.inputs.push(block.clone());
-                let is_weight =
-                    matches!(from.nodes[at as usize].prim, Prim::Input(Input { is_weight: true }));
-                self.append(from, at, &Input { is_weight }.into(), &[]);
+                let is_weight = matches!(
+                    from.nodes[at as usize].prim,
+                    Prim::Input(Input { is_weight: true, .. })
+                );
+                self.append(from, at, &Input { is_weight, texels: block.texels() }.into(), &[]);
             }
         }
     }
@@ -175,6 +177,20 @@ impl Extraction {
         mark.id = self.builder.push(node, from.target, from.invocations);
         let is_new = mark.id as usize == self.recorded.len();
         if is_new { &mut self.recorded } else { &mut self.merged }.push(at);
+    }
+
+    /// Donates an input whoever else holds it, unless more than one write could take its memory.
+    pub(super) fn donate_to_one_write(&mut self, block: &Arc<Block>) {
+        let Some(&input) = self.inputs_by_block.get(&address(block)) else { return };
+        let claims = self
+            .builder
+            .trace()
+            .nodes
+            .iter()
+            .filter(|it| matches!(it.class(), Class::Claim { .. }));
+        if claims.filter(|it| it.operand(0) == input).count() == 1 {
+            self.builder.donate(input);
+        }
     }
 
     /// Donates each input that is written to and `may_be_overwritten`, if only finished scopes still

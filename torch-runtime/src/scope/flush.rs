@@ -44,9 +44,12 @@ impl Recording {
         }
         drop(live);
         self.lists.earlier.clear();
+        self.lists.effects.clear();
+        self.lists.overwritten = None;
         self.first_ticket += self.lists.escapes.len() as u64;
         self.lists.escapes.clear();
         self.sweep(is_open);
+        self.sweep_textures();
         result
     }
 
@@ -102,13 +105,27 @@ impl Recording {
         let is_captured = matches!(self.sink, Sink::Capture(_));
         let may_be_dropped = is_captured || self.sink.hold(&self.device).is_some();
         let kept = if may_be_dropped { self.blocks_to_keep() } else { FxHashSet::default() };
-        let Lists { nodes, views, invocations, borrowed, stretches, extraction, .. } =
-            &mut self.lists;
+        let Lists {
+            nodes,
+            views,
+            invocations,
+            borrowed,
+            effects,
+            overwritten,
+            stretches,
+            extraction,
+            ..
+        } = &mut self.lists;
         let executor = self.device.executor();
         let target = executor.target();
         // What computed a borrowed node is about to be swept, so its result must be kept.
         let borrowed = borrowed.drain(..).filter(|&at| is_open(nodes[at as usize].holder));
-        let roots = live.iter().map(|&(_, node)| node).chain(wanted).chain(borrowed);
+        let roots = live
+            .iter()
+            .map(|&(_, node)| node)
+            .chain(wanted)
+            .chain(borrowed)
+            .chain(effects.iter().copied());
         let roots = roots.filter(|&at| {
             nodes[at as usize].stored.is_none() && !nodes[at as usize].prim.is_virtual()
         });
@@ -128,6 +145,7 @@ impl Recording {
                         && block.may_be_overwritten()
                         && block.may_be_staked(is_at_risk)))
         });
+        overwritten.iter().for_each(|block| extraction.donate_to_one_write(block));
         if extraction.builder.trace().nodes.is_empty() {
             return Ok(());
         }

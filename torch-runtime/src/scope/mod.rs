@@ -3,6 +3,7 @@
 mod call;
 mod custom;
 mod dry_run;
+mod engine;
 mod extract;
 mod flush;
 mod joined;

@@ -86,17 +86,19 @@ impl Stack {
     }
 
     /// Brings existing memory into `scope`. After an error, a stand-in lets the recording go on.
-    fn input(
+    pub(super) fn input(
         &mut self,
         scope: ScopeId,
         block: Result<Arc<Block>>,
         dtype: DType,
         shape: Shape,
     ) -> Handle {
-        let prim =
-            if block.is_ok() { Input { is_weight: false }.into() } else { Constant::ZERO.into() };
+        let prim = if block.is_ok() { Input::PLAIN.into() } else { Constant::ZERO.into() };
         let handle = self.push(scope, prim, dtype, shape, &[]);
         let recording = self.recording(scope);
+        if block.as_ref().is_ok_and(|it| it.resource().is_some()) {
+            recording.lists.textures.push(recording.view(handle.view).node);
+        }
         match (block, recording.lists.nodes.last_mut()) {
             (Ok(block), Some(node)) => node.stored = Some(block),
             (block, _) => block.err().into_iter().for_each(|error| recording.fail(error)),
@@ -164,6 +166,12 @@ impl Stack {
         }
         // The two recordings run at different times, so the outer one's part runs now.
         let View { node, dtype, layout, flow, .. } = *self.view(handle);
+        if matches!(self.recording(scope).sink, Sink::Job(_))
+            && self.recordings[at].texture(node).is_some()
+        {
+            // The engine draws on while a job runs.
+            self.finish_with(at, &[node]);
+        }
         let (prim, numel) =
             (self.recordings[at].node(node).prim, self.recordings[at].node(node).numel as usize);
         let base = if prim.is_virtual() {

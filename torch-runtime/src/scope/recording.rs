@@ -118,6 +118,12 @@ pub(super) struct Lists {
     pub(super) undos: Vec<Undo>,
     /// Nodes that an outer scope has reached by lifting a pending value.
     pub(super) borrowed: Vec<u32>,
+    /// The nodes that the next run computes although no escape needs them.
+    pub(super) effects: Vec<u32>,
+    /// The inputs that are textures, which later work may still use.
+    pub(super) textures: Vec<u32>,
+    /// The range of the engine's buffer that the next run is to write in place.
+    pub(super) overwritten: Option<Arc<Block>>,
     /// The nodes of each call of [`recompute`](crate::autograd::recompute), in order.
     pub(super) stretches: Vec<std::ops::Range<u32>>,
     pub(super) extraction: Extraction,
@@ -234,7 +240,8 @@ impl Recording {
     pub(super) fn is_whole(&self, view: ViewId) -> bool {
         let View { node, layout, .. } = self.view(view);
         let node = self.node(*node);
-        !node.prim.is_virtual() && (view == node.view || layout.covers(node.numel))
+        let is_texture = || node.stored.as_ref().is_some_and(|it| it.texels().is_some());
+        !node.prim.is_virtual() && (view == node.view || layout.covers(node.numel)) && !is_texture()
     }
 
     pub(super) fn next_ticket(&self) -> Ticket {
@@ -305,6 +312,8 @@ impl Recording {
         lists.undos.clear();
         lists.borrowed.clear();
         lists.stretches.clear();
+        lists.effects.clear();
+        lists.textures.clear();
         lists
     }
 }

@@ -229,6 +229,7 @@ impl Stack {
         recording.swept = recording.swept.min(open.first_held);
         if how == Exit::Unwinding {
             let cause = recording.failure.clone();
+            recording.lists.effects.retain(|&node| (node as usize) < open.first_node);
             recording.undo_from(open.first_undo);
             recording.abort_from(open.first_ticket, cause.as_ref());
         }

@@ -5,6 +5,9 @@
 
 #import pack_halves
 
+#if TEXTURE
+#include texture/load
+#else
 #for p in PAGES
 @group(0) @binding($FIRST_PAGE + $p) var<storage, read_write> page${B}_$p: array<$STORED>;
 #end
@@ -114,6 +117,7 @@ fn set_raw_$B(index: u32, value: $RAW) {
     #end
 }
 #end
+#end
 
 fn widen_$B(quad: $QUAD) -> vec4<$T> {
     #if IN_WORDS
@@ -147,8 +151,7 @@ fn pick_$B(fetched: $FETCHED, at: u32) -> $T {
     return select(pair.x, pair.y, (at & 1u) != 0u);
 }
 
-#if OCTETS
-#else
+#if WRITABLE
 fn store4_$B(at: u32, value: vec4<$T>) {
     #if HALF
     set_raw_$B(at / 4u, vec2(pack_halves(value.xy), pack_halves(value.zw)));
@@ -182,6 +185,7 @@ fn fetch4_$B(quad: u32) -> $QUAD {
     return load4_$B(4u * quad);
 }
 
+#if WRITABLE
 fn store_$B(at: u32, value: $T) {
     // Wherever this is called, a tensor is atomic exactly when it holds halves in pairs.
     #if ATOMIC
@@ -218,6 +222,7 @@ fn store4_$B(at: u32, value: vec4<$T>) {
     store_$B(at + $e, value[$e]);
     #end
 }
+#end
 #end
 
 fn load_$B(at: u32) -> $T {

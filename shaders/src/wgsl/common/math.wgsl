@@ -438,3 +438,12 @@ fn random_normal(counter: u32, k0: u32, k1: u32) -> f32 {
     let unit = vec2f(threefry(counter, k0, k1) >> vec2(8u)) * (1.0 / 16777216.0);
     return sqrt(max(-2.0 * log(1.0 - unit.x), 0.0)) * cos(6.2831853072 * (unit.y - 0.5));
 }
+
+// The two curves of sRGB, from IEC 61966-2-1.
+fn to_linear(color: f32) -> f32 {
+    return select(pow((max(color, 0.0) + 0.055) / 1.055, 2.4), color / 12.92, color <= 0.04045);
+}
+
+fn to_srgb(color: f32) -> f32 {
+    return select(1.055 * pow(max(color, 0.003), 1.0 / 2.4) - 0.055, 12.92 * color, color <= 0.0031308);
+}

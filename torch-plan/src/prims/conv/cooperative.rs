@@ -172,7 +172,8 @@ impl Tiling {
         /// From large to small: the subgroups of a slice, the most fragments of each, the slices, and [`Tiling::least`]
         /// for a stage without planes and for one with. A stride stages four times the pixels for each result, so it
         /// needs more outputs to share them.
-        const SHAPES: [([u32; 2], [u32; 2], u32, [u32; 2]); 11] = [
+        type Shape = ([u32; 2], [u32; 2], u32, [u32; 2]);
+        const SHAPES: [Shape; 11] = [
             ([4, 2], [2, 4], 1, [NEVER, 72]),
             ([8, 1], [1, 4], 1, [NEVER, 72]),
             ([2, 4], [1, 4], 1, [72, 72]),

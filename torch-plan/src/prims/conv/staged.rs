@@ -32,7 +32,7 @@ pub(super) fn suits(problem: &Problem) -> bool {
         ..0x1_0000 => false,
         _ if groups > 1 => inputs.min(outputs) >= 16 && conv.stride == [1; 2],
         _ if conv.interleave != Interleave::NONE => inputs >= 16 && outputs >= 16,
-        ..0x8_0000 => false,
+        0x1_0000..0x8_0000 => false,
         _ if rows * cols > 25 => true,
         results if conv.stride == [1; 2] => inputs <= 4 && outputs >= 16 && results >= 1 << 22,
         results => inputs >= 16 && results >= 1 << 22,

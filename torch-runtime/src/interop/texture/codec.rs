@@ -1,10 +1,10 @@
-//! Texels to numbers and back, as ordinary ops, which are therefore fused with their neighbours.
+//! Copied texels to numbers and back, as ordinary ops, which are therefore fused with their neighbours.
 
-use torch_shaders::DType;
+use torch_shaders::{DType, TexelFormat};
 
-use super::{ColorSpace, ImageLayout, TextureOptions};
-use crate::execute::{Plane, Texel};
-use crate::gpu::is_srgb;
+use super::{ImageLayout, TextureOptions};
+use crate::error::Result;
+use crate::gpu::{Plane, refuse_texture};
 use crate::shape::Shape;
 use crate::tensor::Temp;
 use torch_plan::Layout;
@@ -12,41 +12,58 @@ use torch_plan::Layout;
 /// One conversion, in either direction.
 pub(super) struct Codec<'a> {
     pub(super) plane: Plane<'a>,
-    pub(super) options: TextureOptions,
+    texel: Texel,
+    options: TextureOptions,
 }
 
-impl Codec<'_> {
+/// How one texel lies in memory.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Texel {
+    Rgba8,
+    Bgra8,
+    Rgba16F,
+    R32F,
+}
+
+impl<'a> Codec<'a> {
+    /// For a texture that has the usage `copy`. `lacking` are the usages with which it would need none.
+    pub(super) fn new(
+        plane: Plane<'a>,
+        options: TextureOptions,
+        copy: wgpu::TextureUsages,
+        lacking: &str,
+    ) -> Result<Self> {
+        let texel = match plane.format {
+            TexelFormat::Rgba8Unorm | TexelFormat::Rgba8UnormSrgb => Texel::Rgba8,
+            TexelFormat::Bgra8Unorm | TexelFormat::Bgra8UnormSrgb => Texel::Bgra8,
+            TexelFormat::Rgba16Float => Texel::Rgba16F,
+            TexelFormat::R32Float => Texel::R32F,
+            other => {
+                return refuse_texture(format!(
+                    "its format is {other:?}, so it needs the usage {lacking}"
+                ));
+            }
+        };
+        if !plane.texture.usage().contains(copy) {
+            let name = copy.iter_names().next().map_or("", |(name, _)| name);
+            return refuse_texture(format!("it needs the usage {name} or {lacking}"));
+        }
+        Ok(Self { plane, texel, options })
+    }
     /// The tensor that a block of texels is: `[height, pitch, elements of a texel]`.
     pub(super) fn texels(&self) -> (DType, Shape) {
-        let (dtype, elements) = match self.plane.texel {
+        let (dtype, elements) = match self.texel {
             Texel::Rgba8 | Texel::Bgra8 => (DType::U32, 1),
             Texel::Rgba16F => (DType::F16, 4),
             Texel::R32F => (DType::F32, 1),
         };
-        (dtype, [self.plane.height as usize, self.plane.pitch() as usize, elements].into())
-    }
-
-    pub(super) fn channels(&self) -> usize {
-        if self.plane.texel == Texel::R32F { 1 } else { 4 }
-    }
-
-    /// Whether the texture's colours are sRGB-encoded, if the tensor's differ in that.
-    fn differing_srgb(&self) -> Option<bool> {
-        let stored = self.options.srgb_texels.unwrap_or(is_srgb(self.plane.texture.format()));
-        match self.options.color {
-            ColorSpace::Raw => None,
-            color => ((color == ColorSpace::Srgb) != stored).then_some(stored),
-        }
-    }
-
-    fn flipped<'s>(&self, rows: Temp<'s>) -> Temp<'s> {
-        if self.options.flip { rows.flip(0) } else { rows }
+        (dtype, [self.plane.size[1] as usize, self.plane.pitch() as usize, elements].into())
     }
 
     /// The image, in the options' layout.
     pub(super) fn decode<'s>(&self, texels: Temp<'s>) -> Temp<'s> {
-        let (scope, channels) = (texels.scope(), self.channels());
-        let texels = self.flipped(texels.narrow(1, 0, self.plane.width as usize));
+        let (scope, channels) = (texels.scope(), self.plane.format.channels());
+        let texels = self.options.flipped(texels.narrow(1, 0, self.plane.size[0] as usize));
         let shape = [texels.size(0), texels.size(1), channels];
         // Arranged first, so that every op works in the order of the result.
         let [texels, channel] =
@@ -55,12 +72,12 @@ impl Codec<'_> {
                 ImageLayout::Hwc => value.expand(shape),
             });
         let byte = |position: Temp<'s>| ((texels >> (position * 8)) & 255) * (1.0 / 255.0);
-        let values = match self.plane.texel {
+        let values = match self.texel {
             Texel::Rgba8 => byte(channel),
             Texel::Bgra8 => byte((channel * 3 + 2) & 3),
             Texel::Rgba16F | Texel::R32F => texels.to_dtype(DType::F32),
         };
-        self.differing_srgb().map_or(values, |stored| {
+        self.options.differing_srgb(&self.plane).map_or(values, |stored| {
             let colors = if stored { to_linear(values) } else { to_srgb(values) };
             channel.eq(3).where_cond(values, colors)
         })
@@ -68,17 +85,17 @@ impl Codec<'_> {
 
     /// The texels of `[height, width, channels]`. The padding of their rows is left unwritten.
     pub(super) fn encode<'s>(&self, image: Temp<'s>) -> Temp<'s> {
-        let (scope, image) = (image.scope(), self.flipped(image.detach()));
-        let (given, convert) = (image.size(2), self.differing_srgb());
+        let (scope, given, convert) =
+            (image.scope(), image.size(2), self.options.differing_srgb(&self.plane));
         let stored = |color: Temp<'s>| match convert {
             Some(true) => to_srgb(color.to_dtype(DType::F32)),
             Some(false) => to_linear(color.to_dtype(DType::F32)),
             None => color.to_dtype(DType::F32),
         };
-        let texels = match self.plane.texel {
+        let texels = match self.texel {
             Texel::Rgba8 | Texel::Bgra8 => {
                 let color = |at: usize| to_byte(stored(image.narrow(2, at.min(given - 1), 1)));
-                let [low, high] = if self.plane.texel == Texel::Bgra8 { [2, 0] } else { [0, 2] };
+                let [low, high] = if self.texel == Texel::Bgra8 { [2, 0] } else { [0, 2] };
                 let colors = color(low) | (color(1) << 8) | (color(high) << 16);
                 match given {
                     4 => colors | (to_byte(image.narrow(2, 3, 1).to_dtype(DType::F32)) << 24),

@@ -1,10 +1,13 @@
 //! Textures to tensors and back, against the bytes that wgpu alone writes and reads.
 
+mod formats;
+mod operands;
+
 use torch::ColorSpace::{Linear, Raw, Srgb};
 use torch::ImageLayout::{Chw, Hwc};
 use torch::prelude::*;
 use torch::wgpu::{self, TextureFormat as Format, TextureUsages as Usages};
-use torch::{Device, DeviceOptions, Error, TextureOptions, f16};
+use torch::{Device, Error, TextureOptions, f16};
 
 use super::Host;
 use crate::support::{Rng, assert_close, assert_says, counted, panic_of};
@@ -305,21 +308,19 @@ fn a_frame_goes_from_one_render_target_to_another_in_the_hosts_submit() {
 #[test]
 fn a_texture_that_does_not_suit_is_refused_with_the_reason() {
     let host = Host::plain();
-    let options = DeviceOptions::default().binding_limit(4096);
-    let device = Device::from_wgpu_with(host.device.clone(), host.queue.clone(), None, options);
-    device.unwrap().with(|| {
+    host.share().with(|| {
         let good = describe(Format::Rgba8Unorm, [3, 17], ROUTES[0][0]);
         let passes = Usages::TEXTURE_BINDING | Usages::RENDER_ATTACHMENT;
         let cases = [
-            (Descriptor { format: Format::Rg8Unorm, ..good }, RAW, "is Rg8Unorm"),
+            (
+                Descriptor { format: Format::Rgba32Float, ..good },
+                RAW,
+                "Rgba32Float, so it needs the usage",
+            ),
             (Descriptor { dimension: wgpu::TextureDimension::D3, ..good }, RAW, "is D3"),
             (Descriptor { sample_count: 4, usage: passes, ..good }, RAW, "resolve target"),
-            (Descriptor { usage: Usages::STORAGE_BINDING, ..good }, RAW, "the usage COPY_"),
-            (
-                Descriptor { usage: passes, ..good },
-                RAW,
-                "4352 bytes and this device binds at most 4096",
-            ),
+            (good.clone(), RAW.region([1, 0], [3, 17]), "not within its [3, 17]"),
+            (good.clone(), RAW.region([0, u32::MAX], [3, 17]), "not within"),
             (good.clone(), RAW.mip_level(40), "no level 40"),
             (good.clone(), RAW.layer(1), "no layer 1"),
         ];
@@ -341,6 +342,17 @@ fn a_texture_that_does_not_suit_is_refused_with_the_reason() {
                 );
             }
         });
+
+        let stored = host.texture(good.format, [3, 17], Usages::STORAGE_BINDING);
+        assert_says(
+            &refusal(Tensor::from_texture(&stored, RAW).unwrap_err()),
+            &["COPY_SRC or TEXTURE_BINDING"],
+        );
+        let sampled = host.texture(good.format, [3, 17], Usages::TEXTURE_BINDING);
+        assert_says(
+            &refusal(image.copy_to_texture(&sampled, RAW).unwrap_err()),
+            &["COPY_DST or STORAGE_BINDING"],
+        );
 
         let texture = host.device.create_texture(&good);
         for shape in [[3, 17, 4], [17, 3, 2], [0, 3, 4]] {
