@@ -80,11 +80,14 @@ impl Value for Tensor {
             return Ok(results);
         }
         // A plain scope joins the one around it, which then reports any failure.
-        torch::labelled(&model.name, || match device.is_in_scope() {
-            true => Ok(scope!(device = device, {
+        torch::labelled(&model.name, || match (device.is_in_scope(), model.fit) {
+            (true, _) => Ok(scope!(device = device, {
                 escape!(record(stage, pass, torch::zeros([]).scope(), taken))
             })),
-            false => Ok(try_scope!(device = device, {
+            (false, Some(bytes)) => Ok(try_scope!(device = device, fit = bytes, {
+                escape!(torch::no_grad(|| record(stage, pass, torch::zeros([]).scope(), taken)))
+            })?),
+            (false, None) => Ok(try_scope!(device = device, {
                 escape!(torch::no_grad(|| record(stage, pass, torch::zeros([]).scope(), taken)))
             })?),
         })

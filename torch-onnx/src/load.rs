@@ -23,6 +23,7 @@ pub struct Options {
     half: bool,
     rounds_activations: bool,
     quantization: Option<Quantization>,
+    fit: Option<u64>,
     learnt: Option<Choice>,
     outputs: Option<Vec<String>>,
     custom_ops: HashMap<String, CustomOp>,
@@ -45,6 +46,13 @@ impl Options {
     /// takes more dispatches and is further from the float model, so it is for finding where two runtimes part.
     pub fn round_activations(self, rounds_activations: bool) -> Self {
         Self { rounds_activations, ..self }
+    }
+
+    /// Has a run take at most this much memory besides its weights and inputs, as a scope's option `fit` does. A model that
+    /// reads back in its middle has that much for each stretch between reads. Inside a scope, a run is part of that
+    /// scope, so give the option to the scope.
+    pub fn fit(self, bytes: u64) -> Self {
+        Self { fit: Some(bytes), ..self }
     }
 
     /// Makes each float weight whose name is chosen a [`Param`]. [`Model::params`] gives them.
@@ -171,6 +179,7 @@ impl Options {
         let (input_names, inputs) = graph.inputs.iter().cloned().chain(optional_inputs).unzip();
         Ok(Model::new(Loaded {
             name: name.into(),
+            fit: self.fit,
             device,
             inputs,
             input_names,

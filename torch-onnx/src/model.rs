@@ -45,6 +45,7 @@ pub(crate) struct Loaded {
     pub(crate) params: Vec<(String, Param)>,
     pub(crate) metadata: Vec<(String, String)>,
     pub(crate) half: bool,
+    pub(crate) fit: Option<u64>,
     pub(crate) widening: Widening,
     pub(crate) custom_ops: HashMap<String, CustomOp>,
     /// The latest first. Later stages depend on values, so they are lowered at each run.

@@ -24,6 +24,7 @@ Usage:
 Options of each:
   --half                 compute float32 in halves
   --weights int8|int4    quantise the weights of products
+  --fit BYTES            take at most this much GPU memory for a run, besides weights and inputs
   --round-activations    round the activations of dynamically quantised products, as a CPU does
   --output NAME          give this value in place of the declared outputs; may be repeated";
 
@@ -59,6 +60,7 @@ fn parse() -> Result<Option<Arguments>> {
             Long("rtol") => arguments.tolerance.relative = parser.value()?.parse()?,
             Long("atol") => arguments.tolerance.absolute = parser.value()?.parse()?,
             Long("half") => arguments.options = arguments.options.half(true),
+            Long("fit") => arguments.options = arguments.options.fit(parser.value()?.parse()?),
             Long("round-activations") => {
                 arguments.options = arguments.options.round_activations(true)
             }

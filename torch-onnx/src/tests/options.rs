@@ -157,3 +157,24 @@ fn weights_learn_from_tensors_in_a_scope_even_across_a_read() {
         assert_eq!(scope!(<y> { escape!(y.sum()) }).item::<f32>(), 45.0);
     });
 }
+
+#[test]
+fn a_run_is_made_to_fit() {
+    alone(|| {
+        let nodes = ["h = MatMul x up", "a = Softmax h", "y = MatMul a down"].map(node);
+        let weights = [("up", [4, 256]), ("down", [256, 4])];
+        let weights = weights
+            .map(|(name, shape)| floats(name, &shape, (0..1024).map(|at| (at as f32).sin())));
+        let (wide, x) = (file(graph("x -> y", nodes, weights)), noisy(3, &[1000, 4]));
+        let run = |options: Options| {
+            let model = load_with(&options, &wide).unwrap();
+            let needed = torch::dry_run(|| model.run([("x", &x)])).arena_bytes();
+            model.run([("x", &x)]).map(|outputs| (outputs["y"].to_vec::<f64>(), needed))
+        };
+        let ((expected, whole), (actual, cut)) =
+            (run(Options::default()).unwrap(), run(Options::default().fit(200_000)).unwrap());
+        assert!(whole > 1_000_000 && cut < 200_000, "{whole} and {cut}");
+        assert!(actual.iter().zip(expected).all(|(a, b)| (a - b).abs() < 1e-5));
+        assert!(run(Options::default().fit(100)).unwrap_err().to_string().contains("100"));
+    });
+}
