@@ -11,6 +11,9 @@ use super::reference::Dense;
 use super::support::Rng;
 use super::{Checks, Outcome, compare};
 
+#[path = "../../../upscaler/net.rs"]
+mod upscaler;
+
 const DOUBLE: &str = "
 @group(0) @binding(0) var<storage, read_write> x: array<f32>;
 @compute @workgroup_size(4) fn main(@builtin(local_invocation_index) at: u32) { x[at] *= 2.0; }";
@@ -27,17 +30,53 @@ fn doubled(kernel: &Kernel) -> Tensor {
     })
 }
 
-async fn round_trip(format: TextureFormat, usage: TextureUsages) -> Outcome {
-    let texture = Device::current()?.wgpu_device().create_texture(&wgpu::TextureDescriptor {
+fn texture(format: TextureFormat, [width, height]: [u32; 2], usage: TextureUsages) -> torch::Result<wgpu::Texture> {
+    Ok(Device::current()?.wgpu_device().create_texture(&wgpu::TextureDescriptor {
         label: None,
-        size: wgpu::Extent3d { width: 5, height: 3, depth_or_array_layers: 1 },
+        size: wgpu::Extent3d { width, height, depth_or_array_layers: 1 },
         mip_level_count: 1,
         sample_count: 1,
         dimension: wgpu::TextureDimension::D2,
         format,
         usage,
         view_formats: &[],
-    });
+    }))
+}
+
+/// The network of the example `upscaler`, in strips against whole, on a G-buffer of which a part is filled.
+async fn upscaled() -> Outcome {
+    use TextureFormat::{Depth32Float, R8Unorm, Rg16Float, Rgb10a2Unorm, Rgba16Float};
+    let (device, net) = (Device::current()?, upscaler::Net::new());
+    net.half();
+    let drawn = |format| texture(format, [48, 32], TextureUsages::TEXTURE_BINDING | TextureUsages::RENDER_ATTACHMENT);
+    let gbuffer = [drawn(Rgba16Float)?, drawn(Rgb10a2Unorm)?, drawn(Rg16Float)?, drawn(R8Unorm)?, drawn(Depth32Float)?];
+    let stored = || texture(Rgba16Float, [96, 64], TextureUsages::TEXTURE_BINDING | TextureUsages::STORAGE_BINDING);
+    let (history, target) = (stored()?, stored()?);
+    for texture in gbuffer[..4].iter().chain([&history]) {
+        let shape = [texture.format().components().into(), texture.height() as usize, texture.width() as usize];
+        (torch::rand(shape) * 0.5).copy_to_texture(texture, upscaler::PIXELS)?;
+    }
+    let frame = |limit: u64| -> torch::Result<Tensor> {
+        let mut encoder = device.wgpu_device().create_command_encoder(&Default::default());
+        device.record(&mut encoder, || {
+            try_scope!(fit = limit, { net.forward(torch::zeros([]).scope(), &gbuffer, [41, 27], &history)?.copy_to_texture(&target, upscaler::PIXELS) })
+        })??;
+        device.wgpu_queue().submit([encoder.finish()]);
+        Tensor::from_texture(&target, upscaler::PIXELS)
+    };
+    let (whole, cut) = (frame(u64::MAX)?, frame(80 << 10)?);
+    let (distance, mean) = ((&cut - &whole).abs().max(), cut.narrow(0, 0, 3).mean());
+    let numbers = [distance.read::<f32>().await?[0], mean.read::<f32>().await?[0]];
+    expect(numbers[0] < 0.004 && (0.2..0.3).contains(&numbers[1]), true)?;
+    let made = || (device.counters().pipelines_compiled, device.memory_stats().device_allocs);
+    frame(80 << 10)?.read::<f32>().await?;
+    let warm = made();
+    frame(80 << 10)?;
+    expect(made(), warm)
+}
+
+async fn round_trip(format: TextureFormat, usage: TextureUsages) -> Outcome {
+    let texture = texture(format, [5, 3], usage)?;
     let pixels = Dense::random(&[format.components().into(), 3, 5], &mut Rng::new(4)).map(f64::abs);
     let options = TextureOptions::new(ImageLayout::Chw, ColorSpace::Linear);
     pixels.upload().copy_to_texture(&texture, options)?;
@@ -114,6 +153,12 @@ pub(super) async fn run(checks: &mut Checks) {
             checks.run(&format!("texture {format:?} {usage:?}"), round_trip(format, usage)).await;
         }
     }
+
+    let stored = TextureUsages::TEXTURE_BINDING | TextureUsages::STORAGE_BINDING;
+    for format in [Rgba8Unorm, Rgba16Float, R32Float] {
+        checks.run(&format!("storage texture {format:?}"), round_trip(format, stored)).await;
+    }
+    checks.run("an upscaler that fits", upscaled()).await;
 
     let custom = async {
         let kernel = Kernel::new("double", DOUBLE)?;
