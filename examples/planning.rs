@@ -52,6 +52,21 @@ fn adam_with_clipping(ops: usize) -> Box<dyn FnOnce()> {
     })
 }
 
+/// A network whose activations must be cut to an eighth, or whose gradients must be computed from a quarter of them.
+fn fitted<const LEARNS: bool>(ops: usize) -> Box<dyn FnOnce()> {
+    let (layer, x) = (nn::Linear::new(128, 128), torch::zeros([4096, 128]));
+    let (layers, bytes) = (ops / if LEARNS { 16 } else { 5 }, 4 * x.numel());
+    Box::new(move || {
+        scope!(fit = if LEARNS { layers * bytes / 4 + 8 * bytes } else { bytes / 4 }, <x> {
+            let loss = (0..layers).fold(x, |x, _| layer.forward(x).tanh() + x).mean();
+            if LEARNS {
+                loss.backward();
+            }
+            escape!(loss)
+        });
+    })
+}
+
 fn millis(program: Program, ops: usize) -> torch::Result<f64> {
     Device::new()?.with(|| {
         let call = program(ops);
@@ -63,10 +78,12 @@ fn millis(program: Program, ops: usize) -> torch::Result<f64> {
 }
 
 fn main() -> torch::Result<()> {
-    let programs: [(&str, Program); 3] = [
+    let programs: [(&str, Program); 5] = [
         ("simulation", simulation),
         ("LSTM with backward", lstm_with_backward),
         ("Adam with clipping", adam_with_clipping),
+        ("fit, forwards", fitted::<false>),
+        ("fit, with backward", fitted::<true>),
     ];
     for (name, program) in programs {
         let mut last = None;

@@ -98,6 +98,8 @@ mod manual {
     struct Ops;
     #[doc = include_str!("../docs/training.md")]
     struct Training;
+    #[doc = include_str!("../docs/fit.md")]
+    struct Fit;
     #[doc = include_str!("../docs/memory.md")]
     struct Memory;
     #[doc = include_str!("../docs/profiling.md")]

@@ -6,8 +6,8 @@ use crate::workload::{Prepared, Size, Workload};
 use crate::{MIB, Result};
 
 /// Prints the arena and the time with and without `fit`, and checks that the results are the same. With `only_plans`, it
-/// runs nothing.
-pub(crate) fn report(workload: &Workload, only_plans: bool) -> Result<()> {
+/// runs nothing. It `profiles` both if asked.
+pub(crate) fn report(workload: &Workload, only_plans: bool, profiles: bool) -> Result<()> {
     let prepare = || workload.prepared(Size::STATED);
     let plan_of = |prepared: &mut Prepared| torch::dry_run(&mut prepared.call).split().1;
     let mut whole = prepare();
@@ -36,9 +36,16 @@ pub(crate) fn report(workload: &Workload, only_plans: bool) -> Result<()> {
     drop(first);
 
     let plain = workload.time(&mut whole.call)?.median;
+    let show = |prepared: &mut Prepared| {
+        if profiles {
+            eprintln!("{}", torch::profiler::profile(&mut prepared.call).1.key_averages().table());
+        }
+    };
+    show(&mut whole);
     let results = plan_of(&mut whole).escaped_bytes();
     let mut warm = fitted(whole, results);
     let micros = workload.time(&mut warm.call)?.median;
+    show(&mut warm);
     let (dispatches, arena) = (warm.costs().0, plan_of(&mut warm).arena_bytes() as f64 / MIB);
     println!(
         " ({arena:.1} once warm): {micros:.0} us against {plain:.0}, {:.2} times, {dispatches} dispatches, error {error:.0e}",

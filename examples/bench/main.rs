@@ -9,6 +9,7 @@ mod models;
 mod ops;
 mod ragged;
 mod shapes;
+mod textures;
 mod training;
 #[path = "../common/trials.rs"]
 mod trials;
@@ -38,6 +39,7 @@ Usage: bench [OPTIONS] [NAME…]
   --check      only check each result, at sizes that a software adapter can run
   --plan       only print each plan and its memory at the stated sizes, which needs no GPU
   --fit        print each arena, and what it costs to make the largest ones fit in less
+  --textures   only print the memory and the time of work from one 4K texture to another
   --no-tune    leave out `Device::tune`, so that an estimate chooses the kernels
   --kernels    list each workload's kernels in order, and the variants that tuning tries
   --profile    show each workload's profile, and what profiling costs
@@ -51,6 +53,7 @@ struct Arguments {
     check: bool,
     plan: bool,
     fit: bool,
+    textures: bool,
     no_tune: bool,
     kernels: bool,
     profile: bool,
@@ -84,6 +87,7 @@ fn parse_arguments() -> Result<Arguments> {
             "--check" => arguments.check = true,
             "--plan" => arguments.plan = true,
             "--fit" => arguments.fit = true,
+            "--textures" => arguments.textures = true,
             "--all" => by_default = &known,
             "--no-tune" => arguments.no_tune = true,
             "--kernels" => arguments.kernels = true,
@@ -111,12 +115,17 @@ fn parse_arguments() -> Result<Arguments> {
 /// The first workload's cold time counts from the start of the process.
 fn run(arguments: &Arguments, mut start: Instant) -> Result<()> {
     eprintln!("{}", torch::Device::current()?.name());
+    if arguments.textures {
+        return textures::report();
+    }
     if arguments.kernels {
         trials::show();
     }
     for name in &arguments.names {
         match workloads().find(|workload| workload.name == name) {
-            Some(workload) if arguments.fit => fit::report(workload, arguments.plan)?,
+            Some(workload) if arguments.fit => {
+                fit::report(workload, arguments.plan, arguments.profile)?
+            }
             Some(workload) if arguments.check => {
                 let (mut prepared, first) = workload.checked(Size::SMALL, false)?;
                 let capture =

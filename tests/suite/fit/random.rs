@@ -46,22 +46,21 @@ impl Drawing<'_> {
                     .dilation(1 + c)
                     .padding(a * (1 + c))
                     .groups(groups);
-                x.conv2d(&self.weight(&[8, channels / groups, 1 + 2 * a, 1 + 2 * a]), options)
-                    .tanh()
+                x.conv2d(self.weight(&[8, channels / groups, 1 + 2 * a, 1 + 2 * a]), options).tanh()
             }
             4 => padded(x, &[1, 1, 1 + b, 1 - b])
-                .conv2d(&self.weight(&[4, channels, 3, 3]), Conv::default()),
+                .conv2d(self.weight(&[4, channels, 3, 3]), Conv::default()),
             5 => x.pad(&[a, b, 3 * c, a], 0.5).sin(),
             6 => padded(x, &[0, 0, 1 + 2 * b, 2 + c]),
             7 if can_grow => {
                 let options = Conv::default().stride(2).padding(a.min(1));
-                x.conv_transpose2d(&self.weight(&[channels, 4, 2 + a, 2 + a]), options)
+                x.conv_transpose2d(self.weight(&[channels, 4, 2 + a, 2 + a]), options)
             }
             8 if can_shrink => x.max_pool2d(Window::new(2 + b).stride(2).padding(b * c)),
             9 => x.avg_pool2d(Window::new(3).stride(1).padding(1)),
             10 if can_grow => {
                 let grown = x.upsample_nearest2d([2 * height, 2 * width]);
-                grown.conv2d(&self.weight(&[4, channels, 3, 3]), Conv::default().padding(1))
+                grown.conv2d(self.weight(&[4, channels, 3, 3]), Conv::default().padding(1))
             }
             11 if can_grow => x.upsample_bilinear2d([height + 7 * a + 1, 2 * width], b == 0),
             12 if channels <= 16 => torch::cat(&[x, alike], 1),
@@ -72,14 +71,14 @@ impl Drawing<'_> {
             }
             16 => x.group_norm(
                 channels / [1, 2, 4][a],
-                &self.weight(&[channels]),
-                &self.weight(&[channels]),
+                self.weight(&[channels]),
+                self.weight(&[channels]),
                 1e-3,
             ),
             17 => x - x.mean_dim([0, 1, 2][a], true) * x.max_dim(2 + b, true).sigmoid(),
             18 => {
                 x.permute([0, 2, 3, 1])
-                    .linear(&self.weight(&[16, channels]))
+                    .linear(self.weight(&[16, channels]))
                     .softmax(3)
                     .permute([0, 3, 1, 2])
                     * 8.0
