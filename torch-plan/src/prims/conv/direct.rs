@@ -44,7 +44,13 @@ pub(super) fn lower(node: Instance<Conv>, problem: &Problem, cx: Context) -> Res
 
     let is_lean = !cx.target.has(FastPath::ManyRegisters);
     let mut tiles: Vec<_> = ThreadTile::ranked(conv, [rows, cols], outputs).collect();
-    tiles.sort_by_key(|tile| is_lean && tile.is_crowded());
+    let workgroups = |tile: &ThreadTile| {
+        let per_plane = (out_height.div_ceil(tile.rows) * out_width.div_ceil(4)).div_ceil(THREADS);
+        images * groups * per_plane * outputs.div_ceil(tile.channels)
+    };
+    // Several rows share their loads, but a core needs several workgroups to hide its waits.
+    let is_too_tall = |tile: &ThreadTile| tile.rows > 1 && workgroups(tile) < 4 * cx.cores();
+    tiles.sort_by_key(|tile| (is_lean && tile.is_crowded(), is_too_tall(tile)));
     let (tile, trial) = cx.choices.pick(|| problem.name(node.dtype()), &tiles);
 
     let mut builder = Builder::new(cx);
@@ -66,9 +72,7 @@ pub(super) fn lower(node: Instance<Conv>, problem: &Problem, cx: Context) -> Res
     params.extend(params![groups, out_height, out_width].into_iter().chain(strides));
     builder.add_program(cx.group, problem.width());
     builder.takes_tiles(FastPath::DirectConvolution.into());
-    let per_plane = (out_height.div_ceil(tile.rows) * out_width.div_ceil(4)).div_ceil(THREADS);
-    let workgroups = images * groups * per_plane * outputs.div_ceil(tile.channels);
-    Ok(Step { trial, ..builder.finish_template(template, &params, workgroups)?.into() })
+    Ok(Step { trial, ..builder.finish_template(template, &params, workgroups(&tile))?.into() })
 }
 
 /// What one thread computes: some output channels, for some rows of four pixels.
