@@ -3,11 +3,10 @@
 use torch::prelude::*;
 
 use crate::workload::{Prepared, Size, Workload};
-use crate::{MIB, Result};
+use crate::{Arguments, MIB, Result};
 
-/// Prints the arena and the time with and without `fit`, and checks that the results are the same. With `only_plans`, it
-/// runs nothing. It `profiles` both if asked.
-pub(crate) fn report(workload: &Workload, only_plans: bool, profiles: bool) -> Result<()> {
+/// Prints the arena and the time with and without `fit`, and checks that the results are the same.
+pub(crate) fn report(workload: &Workload, arguments: &Arguments) -> Result<()> {
     let prepare = || workload.prepared(Size::STATED);
     let plan_of = |prepared: &mut Prepared| torch::dry_run(&mut prepared.call).split().1;
     let mut whole = prepare();
@@ -26,7 +25,7 @@ pub(crate) fn report(workload: &Workload, only_plans: bool, profiles: bool) -> R
     let mut first = fitted(prepare(), plan.escaped_bytes());
     let cut = plan_of(&mut first);
     print!(", {:>6.1} with `fit`", cut.arena_bytes() as f64 / MIB);
-    if only_plans {
+    if arguments.plan {
         println!();
         cut.arenas().iter().filter(|it| it.fit.is_some()).for_each(|it| eprintln!("{it}"));
         eprintln!("{}", cut.describe());
@@ -35,16 +34,22 @@ pub(crate) fn report(workload: &Workload, only_plans: bool, profiles: bool) -> R
     let error = workload.compare(&first.outcome()?, &whole.outcome()?)?;
     drop(first);
 
-    let plain = workload.time(&mut whole.call)?.median;
+    let time = |prepared: &mut Prepared| -> Result<f64> {
+        if !arguments.no_tune {
+            torch::Device::current()?.tune(&mut prepared.call)?;
+        }
+        Ok(workload.time(&mut prepared.call)?.median)
+    };
+    let plain = time(&mut whole)?;
     let show = |prepared: &mut Prepared| {
-        if profiles {
+        if arguments.profile {
             eprintln!("{}", torch::profiler::profile(&mut prepared.call).1.key_averages().table());
         }
     };
     show(&mut whole);
     let results = plan_of(&mut whole).escaped_bytes();
     let mut warm = fitted(whole, results);
-    let micros = workload.time(&mut warm.call)?.median;
+    let micros = time(&mut warm)?;
     show(&mut warm);
     let (dispatches, arena) = (warm.costs().0, plan_of(&mut warm).arena_bytes() as f64 / MIB);
     println!(

@@ -123,9 +123,7 @@ fn run(arguments: &Arguments, mut start: Instant) -> Result<()> {
     }
     for name in &arguments.names {
         match workloads().find(|workload| workload.name == name) {
-            Some(workload) if arguments.fit => {
-                fit::report(workload, arguments.plan, arguments.profile)?
-            }
+            Some(workload) if arguments.fit => fit::report(workload, arguments)?,
             Some(workload) if arguments.check => {
                 let (mut prepared, first) = workload.checked(Size::SMALL, false)?;
                 let capture =

@@ -17,8 +17,9 @@ const SMALL: u64 = 64;
 const SEEDS: usize = 8;
 
 impl Cuts {
-    /// One set of cuts for each axis of the largest value. Large values that those leave whole get their own likeliest axis.
-    pub(super) fn all(graph: &Graph, users: &Users) -> Vec<Self> {
+    /// One set of cuts for each axis of the largest value, with whether that is its last. Large values that those leave whole
+    /// get their own likeliest axis.
+    pub(super) fn all(graph: &Graph, users: &Users) -> Vec<(Self, bool)> {
         let can_start = |&id: &NodeId| !is_memory(graph, id) && ways(graph, id).next().is_some();
         let mut seeds: Vec<_> = graph.order().iter().copied().filter(can_start).collect();
         seeds.sort_by_key(|&id| std::cmp::Reverse(graph.bytes(id)));
@@ -26,6 +27,7 @@ impl Cuts {
         let small = graph.bytes(largest) / SMALL;
 
         let finished = |first: Cut| {
+            let is_last_axis = first.plane() == graph.node(largest).shape.last().copied();
             let mut cuts = Self(vec![None; graph.len()]);
             cuts.spread(graph, users, largest, first);
             for _ in 1..SEEDS {
@@ -43,7 +45,7 @@ impl Cuts {
                     ways(graph, id).map(grown).min_by_key(|it| it.0).expect("a seed has a way").1;
             }
             cuts.tidy(graph, users, small);
-            cuts
+            (cuts, is_last_axis)
         };
         ways(graph, largest).map(finished).collect()
     }

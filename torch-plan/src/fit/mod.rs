@@ -33,6 +33,9 @@ const LEAST_STRIPS: usize = 16;
 /// How many sizes are tried for the values that stay whole between passes, besides none.
 const KEPT_SIZES: usize = 4;
 
+/// How much longer strips of columns take than strips of rows. Their own rows are short, and seldom whole quads.
+const SLOWNESS_OF_COLUMNS: f64 = 1.15;
+
 /// Why a node is there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
@@ -66,7 +69,8 @@ pub fn fit(
     limit: u64,
 ) -> Result<Rewritten> {
     let start = Rewriting::start(recorded, shaped, target, choices);
-    let mut search = Search { start: &start, invocations, choices, limit, best: None };
+    let mut search =
+        Search { start: &start, invocations, choices, limit, slowness: 1.0, best: None };
     let plain = search.measure(start.graph.clone(), false);
     let whole = plain.as_ref().ok().map(|it| it.cost);
     let refusal = plain.map(|it| search.best = Some(it)).err();
@@ -115,6 +119,8 @@ struct Search<'s, 'a> {
     invocations: &'s Invocations,
     choices: &'s Choices,
     limit: u64,
+    /// What the times of the present attempts are multiplied by.
+    slowness: f64,
     best: Option<Attempt>,
 }
 
@@ -139,7 +145,8 @@ impl<'a> Search<'_, 'a> {
 
     /// Plans a graph, and keeps it if it is the best so far.
     fn attempt(&mut self, graph: Graph<'a>) -> Option<Cost> {
-        let attempt = self.measure(graph, true).ok()?;
+        let mut attempt = self.measure(graph, true).ok()?;
+        attempt.cost.nanoseconds *= self.slowness;
         let rank = |cost: Cost| (cost.bytes.max(self.limit), cost.nanoseconds);
         let cost = attempt.cost;
         if self.best.as_ref().is_none_or(|best| rank(cost) < rank(best.cost)) {
@@ -151,7 +158,8 @@ impl<'a> Search<'_, 'a> {
     fn strips(&mut self, graph: &Graph<'a>) {
         let graph = &prepared(graph.clone());
         let users = Users::new(graph);
-        for cuts in Cuts::all(graph, &users) {
+        for (cuts, are_columns) in Cuts::all(graph, &users) {
+            self.slowness = if are_columns { SLOWNESS_OF_COLUMNS } else { 1.0 };
             let mut sizes = Passes::keepable(graph, &users, &cuts);
             // Sizes that are close make much the same passes.
             sizes.reverse();
@@ -167,6 +175,7 @@ impl<'a> Search<'_, 'a> {
                 }
             }
         }
+        self.slowness = 1.0;
     }
 
     /// Looks for the least number from 2 to `most` whose graph fits, and gives the one that needed least memory. The numbers
