@@ -27,7 +27,7 @@ fn a_bad_shader_is_an_error_with_its_line_and_column() {
         (format!("{many}{MAIN}"), Some((18, 1)), "allows 8 storage bindings"),
         (format!("{uniform}{}{MAIN}", uniform.replace("u:", "v:")), Some((4, 1)), "one uniform"),
         (uniform.replace("f32", "array<vec4f, 241>") + MAIN, Some((2, 1)), "3856 bytes"),
-        (format!("@group(0) @binding(0)\nvar t: texture_2d<f32>;{MAIN}"), Some((2, 1)), "`t`"),
+        (format!("@group(0) @binding(0)\nvar t: texture_external;{MAIN}"), Some((2, 1)), "`t`"),
         (String::new(), None, "no `@compute`"),
         (MAIN.to_owned() + &MAIN.replace("main", "other"), None, "with_entry_point"),
         (

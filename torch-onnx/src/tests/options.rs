@@ -161,7 +161,7 @@ fn weights_learn_from_tensors_in_a_scope_even_across_a_read() {
 #[test]
 fn a_run_is_made_to_fit() {
     alone(|| {
-        let nodes = ["h = MatMul x up", "a = Softmax h", "y = MatMul a down"].map(node);
+        let nodes = ["h = MatMul x up", "a = LogSoftmax h", "y = MatMul a down"].map(node);
         let weights = [("up", [4, 256]), ("down", [256, 4])];
         let weights = weights
             .map(|(name, shape)| floats(name, &shape, (0..1024).map(|at| (at as f32).sin())));
@@ -174,7 +174,7 @@ fn a_run_is_made_to_fit() {
         let ((expected, whole), (actual, cut)) =
             (run(Options::default()).unwrap(), run(Options::default().fit(200_000)).unwrap());
         assert!(whole > 1_000_000 && cut < 200_000, "{whole} and {cut}");
-        assert!(actual.iter().zip(expected).all(|(a, b)| (a - b).abs() < 1e-5));
+        assert!(actual.iter().zip(expected).all(|(a, b)| (a - b).abs() < 1e-5 * b.abs().max(1.0)));
         assert!(run(Options::default().fit(100)).unwrap_err().to_string().contains("100"));
     });
 }
