@@ -177,7 +177,7 @@ impl Schedule {
     pub fn first_write_to_an_input(&self, nodes: &[Node]) -> Option<usize> {
         let writes = |&id: &NodeId| {
             let home = self.slot_of[id as usize].map(|slot| self.slots[slot as usize].home);
-            matches!(nodes[id as usize].class(), Class::Write | Class::ResultOf)
+            matches!(nodes[id as usize].class(), Class::Write | Class::Draw | Class::ResultOf)
                 && matches!(home, Some(Home::Input(_)))
         };
         self.groups.iter().position(|group| group.nodes.iter().any(writes))
