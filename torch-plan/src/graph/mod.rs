@@ -405,11 +405,23 @@ impl<'a> Graph<'a> {
         }
     }
 
-    /// Runs a pass: gives each node in turn to `visit`, which may change the node and add others before it.
-    pub(crate) fn visit(&mut self, mut visit: impl FnMut(&mut Self, NodeId)) {
-        let mut added = Vec::new();
-        for at in 0..self.order.len() {
+    /// Runs a pass: gives each node that [is work](is_work) in turn to `visit`, which may change the node and add others before it.
+    pub(crate) fn visit(&mut self, visit: impl FnMut(&mut Self, NodeId)) {
+        self.visit_where(is_work, visit);
+    }
+
+    fn visit_where(
+        &mut self,
+        wanted: impl Fn(&Prim) -> bool,
+        mut visit: impl FnMut(&mut Self, NodeId),
+    ) {
+        let (mut added, mut next) = (Vec::new(), 0);
+        while let Some(skipped) =
+            self.order[next..].iter().position(|&id| wanted(&self.node(id).prim))
+        {
+            let at = next + skipped;
             let (id, before) = (self.order[at], self.len());
+            next = at + 1;
             (self.current, self.role) = (id, None);
             visit(self, id);
             for new in before..self.len() {
@@ -430,11 +442,17 @@ impl<'a> Graph<'a> {
     }
 
     /// A pass that replaces each node for which `better` gives a value.
-    pub(crate) fn replace_each(
+    pub(crate) fn replace_each(&mut self, better: impl FnMut(&mut Self, NodeId) -> Option<Value>) {
+        self.replace_where(is_work, better);
+    }
+
+    /// Like [`Self::replace_each`], for the primitives that are `wanted`.
+    pub(crate) fn replace_where(
         &mut self,
+        wanted: impl Fn(&Prim) -> bool,
         mut better: impl FnMut(&mut Self, NodeId) -> Option<Value>,
     ) {
-        self.visit(|graph, id| {
+        self.visit_where(wanted, |graph, id| {
             if let Some(value) = graph.attempt(|graph| better(graph, id)) {
                 graph.replace(id, value);
             }
@@ -480,6 +498,11 @@ impl<'a> Graph<'a> {
             uses[id as usize] > 0 || matches!(nodes[id as usize].prim, Prim::Input(_))
         });
     }
+}
+
+/// Whether a node is neither an input nor a constant, as half of all nodes are.
+fn is_work(prim: &Prim) -> bool {
+    !matches!(prim, Prim::Input(_) | Prim::Constant(_))
 }
 
 /// The axis of `shape` that has `size` positions, each `inner` elements from the next.

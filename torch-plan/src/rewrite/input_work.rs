@@ -18,7 +18,7 @@ const STEPS_IN_ALL: usize = 4 << 20;
 const TILE: usize = 64;
 
 pub(super) fn apply(graph: &mut Graph) {
-    graph.replace_each(|graph, id| match graph.prim(id) {
+    graph.replace_where(|prim| matches!(prim, Prim::Conv(_) | Prim::Matmul(_)), |graph, id| match graph.prim(id) {
         Prim::Conv(conv) => convolution(graph, id, conv),
         Prim::Matmul(Matmul::PLAIN) => product(graph, id),
         _ => None,

@@ -12,11 +12,12 @@ use crate::ir::{NodeId, ReduceShape};
 use crate::prims::{Conv, Hidden, Interleave, Matmul, PooledMlp, Prim, Reduce, Term};
 
 pub(super) fn apply(graph: &mut Graph) {
-    if !graph.has(|node| is_sum_of_planes(node.prim)) {
+    let from_a_sum = graph.order().iter().skip_while(|&&id| !is_sum_of_planes(graph.prim(id)));
+    if from_a_sum.filter(|&&id| is_layer(graph.prim(id))).nth(1).is_none() {
         return;
     }
     let mut has_layers = false;
-    graph.replace_each(|graph, id| pooled(graph, id).inspect(|_| has_layers = true));
+    graph.replace_where(|&prim| is_layer(prim), |graph, id| pooled(graph, id).inspect(|_| has_layers = true));
     if has_layers {
         graph.visit(|graph, id| {
             let count = if let Prim::Map(_) = graph.prim(id) { graph.operands(id).len() } else { 0 };
@@ -27,6 +28,10 @@ pub(super) fn apply(graph: &mut Graph) {
             }
         });
     }
+}
+
+fn is_layer(prim: Prim) -> bool {
+    matches!(prim, Prim::Matmul(_) | Prim::Conv(_))
 }
 
 fn is_sum_of_planes(prim: Prim) -> bool {
@@ -54,7 +59,6 @@ fn sizes(matrix: Value) -> [usize; 2] {
 /// The node `id` with the layer and the pool before it.
 fn pooled(graph: &mut Graph, id: NodeId) -> Option<Value> {
     let ([hidden, second], dtype) = (layer(graph, id)?, graph.node(id).dtype);
-    let is_layer = |prim| matches!(prim, Prim::Matmul(_) | Prim::Conv(_));
     let between = Between::find(graph, hidden, sizes(hidden), is_layer)?;
     let [means, first] = layer(graph, between.source)?;
     let before = Between::find(graph, means, sizes(means), is_sum_of_planes)?;

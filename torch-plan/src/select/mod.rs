@@ -17,7 +17,9 @@ use crate::prims::Prim;
 
 pub(crate) fn apply(graph: &mut Graph) {
     let mut slopes = attention::Slopes::default();
-    graph.replace_each(|graph, id| match graph.prim(id) {
+    let has_a_choice =
+        |prim: &Prim| !matches!(prim, Prim::Input(_) | Prim::Constant(_) | Prim::Map(_));
+    graph.replace_where(has_a_choice, |graph, id| match graph.prim(id) {
         Prim::Attention(_) => attention::forward(graph, id),
         Prim::AttentionGradient(gradient) => attention::gradient(graph, id, gradient, &mut slopes),
         Prim::Cat(cat) => {

@@ -49,7 +49,9 @@ impl Recording {
         self.first_ticket += self.lists.escapes.len() as u64;
         self.lists.escapes.clear();
         self.sweep(is_open);
-        self.sweep_textures();
+        if !self.lists.textures.is_empty() {
+            self.sweep_textures();
+        }
         result
     }
 
@@ -115,7 +117,7 @@ impl Recording {
             stretches,
             extraction,
             ..
-        } = &mut self.lists;
+        } = &mut *self.lists;
         let executor = self.device.executor();
         let target = executor.target();
         // What computed a borrowed node is about to be swept, so its result must be kept.
@@ -167,7 +169,7 @@ impl Recording {
     fn sweep(&mut self, is_open: &dyn Fn(ScopeId) -> bool) {
         let kept = self.lists.junctions.iter().rposition(|junction| is_open(junction.holder));
         self.lists.drop_junctions_from(kept.map_or(0, |at| at + 1));
-        let Lists { nodes, views, invocations, borrowed, stretches, .. } = &mut self.lists;
+        let Lists { nodes, views, invocations, borrowed, stretches, .. } = &mut *self.lists;
         borrowed.clear();
         nodes[self.swept..]
             .iter_mut()

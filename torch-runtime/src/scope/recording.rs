@@ -101,7 +101,7 @@ pub(super) struct Recording {
     pub(super) backlog: usize,
     /// How many such scopes there were.
     pub(super) finished: usize,
-    pub(super) lists: Lists,
+    pub(super) lists: Box<Lists>,
 }
 
 /// The vectors of a recording. They are reused, so a warm scope allocates nothing for its ops.
@@ -146,7 +146,7 @@ impl Recording {
         root: Option<&'static ScopeInfo>,
         budget: Option<crate::replay::Limit>,
         sink: Sink,
-        lists: Lists,
+        lists: Box<Lists>,
     ) -> Self {
         static STARTED: AtomicU64 = AtomicU64::new(0);
         let id = STARTED.fetch_add(1, Relaxed);
@@ -296,13 +296,13 @@ impl Recording {
     }
 
     /// Empties the lists, for another recording to use.
-    pub(super) fn into_lists(self) -> Lists {
+    pub(super) fn into_lists(self) -> Box<Lists> {
         /// Lists that one huge scope has grown are not worth keeping.
         const KEPT_NODES: usize = 1 << 16;
         let mut lists = self.lists;
         lists.drop_junctions_from(0);
         if lists.nodes.capacity() > KEPT_NODES {
-            return Lists::default();
+            return Box::default();
         }
         lists.nodes.clear();
         lists.views.clear();

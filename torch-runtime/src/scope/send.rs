@@ -58,7 +58,7 @@ impl Recording {
     /// Runs the extracted trace, and gives each of its outputs its memory. `live` are the escapes among those.
     pub(super) fn send(&mut self, live: &[(Arc<Value>, u32)]) -> Result<()> {
         let Self { device, root, label, sink, budget, lists, .. } = self;
-        let Lists { nodes, views, invocations, extraction, stored, .. } = lists;
+        let Lists { nodes, views, invocations, extraction, stored, .. } = &mut **lists;
         let (executor, recorded) = (device.executor(), extraction.builder.trace());
         let origins = Origins { nodes, views, recorded: &extraction.recorded };
         loop {

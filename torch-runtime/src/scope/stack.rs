@@ -76,7 +76,9 @@ pub(crate) struct Stack {
     pub(super) differentiating: Option<Site>,
     /// Where the scopes that are opened from now on go.
     pub(crate) sink: Sink,
-    spare: Vec<Lists>,
+    /// In boxes, since each scope moves one several times.
+    #[allow(clippy::vec_box)]
+    spare: Vec<Box<Lists>>,
     generation: u32,
 }
 

@@ -30,7 +30,11 @@ fn doubled(kernel: &Kernel) -> Tensor {
     })
 }
 
-fn texture(format: TextureFormat, [width, height]: [u32; 2], usage: TextureUsages) -> torch::Result<wgpu::Texture> {
+fn texture(
+    format: TextureFormat,
+    [width, height]: [u32; 2],
+    usage: TextureUsages,
+) -> torch::Result<wgpu::Texture> {
     Ok(Device::current()?.wgpu_device().create_texture(&wgpu::TextureDescriptor {
         label: None,
         size: wgpu::Extent3d { width, height, depth_or_array_layers: 1 },
@@ -48,18 +52,39 @@ async fn upscaled() -> Outcome {
     use TextureFormat::{Depth32Float, R8Unorm, Rg16Float, Rgb10a2Unorm, Rgba16Float};
     let (device, net) = (Device::current()?, upscaler::Net::new());
     net.half();
-    let drawn = |format| texture(format, [48, 32], TextureUsages::TEXTURE_BINDING | TextureUsages::RENDER_ATTACHMENT);
-    let gbuffer = [drawn(Rgba16Float)?, drawn(Rgb10a2Unorm)?, drawn(Rg16Float)?, drawn(R8Unorm)?, drawn(Depth32Float)?];
-    let stored = || texture(Rgba16Float, [96, 64], TextureUsages::TEXTURE_BINDING | TextureUsages::STORAGE_BINDING);
+    let drawn = |format| {
+        texture(format, [48, 32], TextureUsages::TEXTURE_BINDING | TextureUsages::RENDER_ATTACHMENT)
+    };
+    let gbuffer = [
+        drawn(Rgba16Float)?,
+        drawn(Rgb10a2Unorm)?,
+        drawn(Rg16Float)?,
+        drawn(R8Unorm)?,
+        drawn(Depth32Float)?,
+    ];
+    let stored = || {
+        texture(
+            Rgba16Float,
+            [96, 64],
+            TextureUsages::TEXTURE_BINDING | TextureUsages::STORAGE_BINDING,
+        )
+    };
     let (history, target) = (stored()?, stored()?);
     for texture in gbuffer[..4].iter().chain([&history]) {
-        let shape = [texture.format().components().into(), texture.height() as usize, texture.width() as usize];
+        let shape = [
+            texture.format().components().into(),
+            texture.height() as usize,
+            texture.width() as usize,
+        ];
         (torch::rand(shape) * 0.5).copy_to_texture(texture, upscaler::PIXELS)?;
     }
     let frame = |limit: u64| -> torch::Result<Tensor> {
         let mut encoder = device.wgpu_device().create_command_encoder(&Default::default());
         device.record(&mut encoder, || {
-            try_scope!(fit = limit, { net.forward(torch::zeros([]).scope(), &gbuffer, [41, 27], &history)?.copy_to_texture(&target, upscaler::PIXELS) })
+            try_scope!(fit = limit, {
+                net.forward(torch::zeros([]).scope(), &gbuffer, [41, 27], &history)?
+                    .copy_to_texture(&target, upscaler::PIXELS)
+            })
         })??;
         device.wgpu_queue().submit([encoder.finish()]);
         Tensor::from_texture(&target, upscaler::PIXELS)

@@ -164,8 +164,7 @@ fn a_shared_exponent_is_read() {
 
 #[test]
 fn depth_and_stencils_are_read_and_never_written() {
-    let host = Host::plain();
-    host.share().with(|| {
+    on_each_host(|host| {
         for format in [
             Format::Depth32Float,
             Format::Depth24Plus,
@@ -208,8 +207,7 @@ fn depth_and_stencils_are_read_and_never_written() {
 
 #[test]
 fn integers_are_clamped_to_their_format() {
-    let host = Host::plain();
-    host.share().with(|| {
+    on_each_host(|host| {
         for usage in [Usages::STORAGE_BINDING, Usages::RENDER_ATTACHMENT] {
             for (format, expected) in
                 [(Format::Rgba8Uint, [0, 255, 5, 1]), (Format::Rgba8Sint, [128, 127, 5, 1])]

@@ -85,8 +85,12 @@ impl Host {
 
 fn on_each_host(test: impl Fn(&Host)) {
     let required_limits = wgpu::Limits::downlevel_defaults();
-    let downlevel = Host::new(&wgpu::DeviceDescriptor { required_limits, ..Default::default() });
-    for host in [downlevel, Host::plain(), Host::raised()] {
+    let downlevel = wgpu::DeviceDescriptor { required_limits, ..Default::default() };
+    // Every host that is open at one time stays so, and some drivers allow only a few dozen.
+    static TURN: std::sync::Mutex<()> = std::sync::Mutex::new(());
+    let _turn = TURN.lock();
+    for open in [&(|| Host::new(&downlevel)) as &dyn Fn() -> Host, &Host::plain, &Host::raised] {
+        let host = open();
         host.share().with(|| test(&host));
     }
 }
