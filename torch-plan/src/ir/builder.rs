@@ -102,8 +102,10 @@ impl TraceBuilder {
         debug_assert_eq!(operands.len(), views.len(), "{op:?} describes each of its operands");
 
         let class = op.class();
-        let most_pages = if op.texels().is_some() { 1 } else { u8::MAX };
-        let pages = target.pages(numel as usize, dtype).min(most_pages.into()) as u8;
+        let pages = match target.pages(numel as usize, dtype) {
+            2.. if op.texels().is_some() => 1,
+            pages => pages.min(u8::MAX.into()) as u8,
+        };
         self.trace.nodes.push(Node { op, dtype, pages, output, operands });
         self.trace.geometry.extents.push(Extent { numel, sizes, first_strides, first_value });
         if target.passes.merge

@@ -55,6 +55,7 @@ fn product(graph: &mut Graph, id: NodeId) -> Option<Value> {
     let (shape, rank) = (left.shape(), left.shape().len());
     // Products of few rows have a prologue of another kind, which the `combine` pass finds.
     (shape[rank - 2] > 16).then(|| graph.map_behind(*left))??;
+    (!is_plain_epilogue(graph, *left, 0)).then_some(())?;
     let reads = Matmul::PLAIN.columns(right.shape()).div_ceil(TILE);
     let each_step = |it: Value| {
         let it = it.reshape(shape)?;
@@ -99,6 +100,16 @@ fn absorb(
     let number = u16::try_from(graph.mlps.len()).ok()?;
     graph.mlps.push([hidden].into());
     Some((Prologue { number, operands: own.len() as u8 }, operands))
+}
+
+/// Whether a value is a layer's result after a bias and an activation or the like, which that layer's kernel does.
+fn is_plain_epilogue(graph: &Graph, value: Value, depth: u32) -> bool {
+    let mut computed = graph.operands(value.node).iter().filter(|it| !matches!(graph.prim(it.node), Prim::Input(_) | Prim::Constant(_)));
+    match (graph.prim(value.node), computed.next(), computed.next()) {
+        _ if !graph.is_whole(value) => false,
+        (Prim::Map(_), Some(&only), None) => depth < 4 && is_plain_epilogue(graph, only, depth + 1),
+        (prim, ..) => prim.has_epilogue(),
+    }
 }
 
 /// Whether other work than that which gives `input` needs an elementwise node. An activation may use its own input twice.

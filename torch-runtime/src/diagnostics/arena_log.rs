@@ -73,7 +73,7 @@ impl RunMap {
     ) -> Self {
         let computed = (0..).zip(&trace.nodes).filter(|(_, node)| node.class().is_computed());
         // A scope whose sizes grow comes here on each call, and the list would be moved several times as it filled.
-        let mut values = Vec::with_capacity(computed.clone().count());
+        let mut values = Vec::with_capacity(trace.nodes.len());
         values.extend(computed.map(|(id, node)| {
             let (site, shape) = origin(id);
             (id, Site { span: None, ..site.clone() }, shape, node.dtype)

@@ -68,10 +68,14 @@ pub(super) fn submit_starts(plan: &Plan, trace: &Trace, device: DeviceType) -> V
         DeviceType::Cpu => SOFTWARE_FACTOR,
         _ => 1.0,
     };
-    let mut so_far = 0.0;
+    let (mut so_far, mut times) = (0.0, Vec::with_capacity(plan.steps.len()));
     let starts = (0..plan.steps.len()).filter(|&at| {
-        let (flops, bytes) = plan.flops_and_bytes(at, trace);
-        let nanos = LAUNCH_NANOS + factor * working_nanos(flops, bytes);
+        let guess = || {
+            let (flops, bytes) = plan.flops_and_bytes(at, trace);
+            LAUNCH_NANOS + factor * working_nanos(flops, bytes)
+        };
+        let nanos = plan.originals[at].map_or_else(guess, |original| times[original]);
+        times.push(nanos);
         let starts = at > 0 && so_far + nanos > NANOS_PER_SUBMIT;
         so_far = if starts { nanos } else { so_far + nanos };
         starts
