@@ -1,7 +1,5 @@
 //! A changed graph as a trace, which every later call can run with its own numbers and offsets.
 
-use smallvec::SmallVec;
-
 use super::conditions::Condition;
 use super::{Graph, Value};
 use crate::ir::{Class, Invocations, Link, NewNode, NodeId, Pairing, Trace, TraceBuilder, View};
@@ -71,9 +69,13 @@ impl Graph<'_> {
         let mut followers = Vec::with_capacity(recorded.len());
         let mut conditions = std::mem::take(&mut self.conditions);
         conditions.reserve(recorded.len());
+        let mut views = Vec::new();
         for &old in &self.order {
             let (node, operands) = (self.node(old), self.operands(old));
-            let views: SmallVec<[_; 4]> = operands.iter().map(|it| self.view(it, &ids)).collect();
+            views.clear();
+            for operand in operands {
+                views.push(self.view(operand, &ids));
+            }
             let (prim, dtype, numel, output) = (&node.prim, node.dtype, node.numel, node.output);
             let id = builder.push(
                 NewNode { prim, dtype, numel, output, operands: &views },
@@ -132,6 +134,7 @@ impl Graph<'_> {
     }
 
     /// `ids` has each node's id in the trace.
+    #[inline]
     fn view<'a>(&self, value: &'a Value, ids: &[NodeId]) -> View<'a> {
         // Selection may have spelt the product out.
         let pairing = value
