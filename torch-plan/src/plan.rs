@@ -130,7 +130,9 @@ impl Plan {
 
     /// The variants that the step `at` tries, while those are being timed.
     pub fn trials<'a>(&'a self, at: usize, trace: &'a Trace) -> impl Iterator<Item = &'a Trial> {
-        let members = self.schedule.groups[at].nodes.iter();
+        let members =
+            if trace.selections.is_empty() { &[][..] } else { &self.schedule.groups[at].nodes }
+                .iter();
         let selection = members.filter_map(|id| trace.selections.get(id)).take(1);
         selection.chain(&self.steps[at].trial)
     }

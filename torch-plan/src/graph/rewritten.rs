@@ -69,7 +69,7 @@ impl Graph<'_> {
         let mut followers = Vec::with_capacity(recorded.len());
         let mut conditions = std::mem::take(&mut self.conditions);
         conditions.reserve(recorded.len());
-        let mut views = Vec::new();
+        let (mut views, mut origins) = (Vec::new(), Vec::with_capacity(self.order.len()));
         for &old in &self.order {
             let (node, operands) = (self.node(old), self.operands(old));
             views.clear();
@@ -83,6 +83,7 @@ impl Graph<'_> {
                 invocations,
             );
             ids[old as usize] = id;
+            origins.push((node.origin, node.shape));
             if matches!(prim, Prim::Input(_))
                 && self.recorded.node(node.origin).class() == (Class::Input { donated: true })
             {
@@ -120,8 +121,6 @@ impl Graph<'_> {
         }
         conditions.sort_unstable();
         conditions.dedup();
-        let origins: Vec<_> =
-            self.order.iter().map(|&id| (self.node(id).origin, self.node(id).shape)).collect();
         let roles = self.order.iter().map(|&id| self.node(id).role);
         let mut trace = builder.finish();
         trace.roles = self.has_copies.then(|| roles.collect());
