@@ -67,7 +67,7 @@ impl Graph<'_> {
         if !matches!(self.prim(inner.node), Prim::Constant(_)) {
             self.pin_offset(outer);
         }
-        Some(Value { layout, ..inner })
+        Some(Value { layout, is_known_whole: false, ..inner })
     }
 
     /// Assumes that a view's offset stays as it is, and gives the view with that fixed offset.

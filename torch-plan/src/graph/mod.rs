@@ -20,8 +20,8 @@ use torch_shaders::{DType, MapOp};
 pub(crate) use self::between::{Between, Part};
 use self::conditions::Condition;
 pub use self::rewritten::Rewritten;
-use crate::ir::{Class, Layout, NodeId, Pairing, Trace};
-use crate::prims::{Hidden, Input, Kinds, Map, Prim};
+use crate::ir::{Class, Layout, Link, NodeId, Pairing, Trace};
+use crate::prims::{Hidden, Input, Kinds, Map, Op, Prim};
 use crate::{Choices, Decision, Role, Shape, Target, Trial};
 
 /// What a recorded trace has left out of its nodes.
@@ -37,7 +37,7 @@ pub trait Shaped {
 }
 
 /// A view of a node's result.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Value {
     pub(crate) node: NodeId,
     pub(crate) layout: Layout,
@@ -45,6 +45,15 @@ pub(crate) struct Value {
     follows: Option<u32>,
     /// Set if the view's reader may take the elements from the registers of the product that computes them.
     pairing: Option<Pairing>,
+    /// Set if the view was recorded as all of its node's result and has not changed, which saves finding that out again.
+    is_known_whole: bool,
+}
+
+impl PartialEq for Value {
+    fn eq(&self, other: &Self) -> bool {
+        (self.node, self.layout, self.follows, self.pairing)
+            == (other.node, other.layout, other.follows, other.pairing)
+    }
 }
 
 impl Value {
@@ -71,6 +80,7 @@ impl Value {
         Self {
             layout,
             pairing: self.pairing.filter(|&it| it == Pairing::Apart || layout == self.layout),
+            is_known_whole: false,
             ..self
         }
     }
@@ -170,6 +180,8 @@ impl<'a> Graph<'a> {
                     layout: shaped.layout(id, position),
                     follows,
                     pairing: None,
+                    is_known_whole: edge.link == Link::Same
+                        && recorded.node(edge.node).op != Op::Constant(()),
                 });
             }
             let prim = match node.class() {
@@ -295,13 +307,15 @@ impl<'a> Graph<'a> {
             layout: Layout::contiguous(self.node(node).shape),
             follows: None,
             pairing: None,
+            is_known_whole: false,
         }
     }
 
     /// Whether a value is all of its node's result, in order.
     pub(crate) fn is_whole(&self, value: Value) -> bool {
         let node = self.node(value.node);
-        !node.prim.is_virtual() && value.layout.covers(node.numel)
+        debug_assert!(!value.is_known_whole || value.layout.covers(node.numel));
+        !node.prim.is_virtual() && (value.is_known_whole || value.layout.covers(node.numel))
     }
 
     /// The function of the elementwise node whose whole result `value` is, if there is such a node.

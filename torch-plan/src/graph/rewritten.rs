@@ -139,6 +139,12 @@ impl Graph<'_> {
         let pairing = value
             .pairing
             .filter(|&it| it == Pairing::Apart || matches!(self.prim(value.node), Prim::Matmul(_)));
-        View { node: ids[value.node as usize], layout: &value.layout, is_whole: false, pairing }
+        debug_assert!(!value.is_known_whole || value.layout.covers(self.node(value.node).numel));
+        View {
+            node: ids[value.node as usize],
+            layout: &value.layout,
+            is_whole: value.is_known_whole,
+            pairing,
+        }
     }
 }
