@@ -11,7 +11,7 @@ use torch_shaders::{DType, MapOp};
 use super::recording::{Recording, View};
 use super::stack::{Handle, ScopeId, Stack, is_open};
 use crate::error::Result;
-use crate::memory::{Block, BoundTexture, Resource, TextureUse};
+use crate::memory::{Block, BoundTexture, Resource, TextureUse, Use};
 use crate::replay::Sink;
 use crate::shape::Shape;
 
@@ -25,7 +25,13 @@ impl Stack {
         shape: Shape,
     ) -> Handle {
         resource.texture().inspect(|it| self.make_way_for(&it.usage));
-        let block = Block::of_resource(&self.device(scope).executor().memory, resource);
+        let recording = self.recording(scope);
+        let executor = recording.device.executor();
+        let block = Block::of_resource(&executor.memory, resource);
+        if let (Sink::Queue, Some(encoder)) = (&recording.sink, executor.hold()) {
+            // The engine's passes in that encoder may be what fills the texture, so no work may overtake it.
+            block.hold(&encoder, Use::Write);
+        }
         self.input(scope, Ok(Arc::new(block)), dtype, shape)
     }
 

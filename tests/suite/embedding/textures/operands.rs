@@ -230,6 +230,19 @@ fn outside_an_encoder_a_write_is_done_at_once_and_a_panic_undoes_one_inside() {
 }
 
 #[test]
+fn an_image_from_an_encoder_cannot_be_read_before_that_is_submitted() {
+    let host = Host::plain();
+    host.share().with(|| {
+        let ((source, _), mut encoder) = (scene(&host, 1, [4, 4], Usages::empty()), host.encoder());
+        let early = try_scope!({
+            let read = || lift!(Tensor::from_texture(&source, PIXELS).unwrap());
+            escape!(Device::current().unwrap().record(&mut encoder, read).sum())
+        });
+        assert!(matches!(early, Err(Error::NotSubmitted { .. })), "{early:?}");
+    });
+}
+
+#[test]
 fn a_capture_reads_and_writes_its_textures_on_each_replay() {
     on_each_host(|host| {
         for usage in TARGETS {
