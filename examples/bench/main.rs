@@ -210,12 +210,28 @@ fn profile(prepared: &mut Prepared, calls: usize) {
         "{}\nKernels add up to {kernels:.1} us a call, of {wall:.1} us",
         profile.key_averages()
     );
+    let [unseen, seen] = [false, true].map(|looks| 100.0 * frame_mode_cost(prepared, looks));
+    eprintln!(
+        "Frame mode adds {unseen:.1}% while nothing looks, and {seen:.1}% while each frame is taken\n"
+    );
+}
+
+/// The share that frame mode adds once it is past its first frames, where each call is a frame.
+fn frame_mode_cost(prepared: &mut Prepared, looks: bool) -> f64 {
+    /// While nothing looks, this many frames have two that are timed.
+    const FRAMES: usize = 62;
     // Alternating the two keeps a drifting clock out of their ratio.
     let ratios = (0..BATCHES).map(|_| {
-        let (plain, mut frames) = (batch(&mut prepared.call, 32), FrameProfiler::start());
-        let followed = batch(&mut prepared.call, 32);
-        frames.end_frame();
-        followed / plain
+        let mut profiler = FrameProfiler::start();
+        let mut frame = || {
+            let result = (prepared.call)();
+            profiler.end_frame();
+            (result, looks.then(|| profiler.take_frames()))
+        };
+        batch(&mut frame, FRAMES);
+        let followed = batch(&mut frame, FRAMES);
+        drop(profiler);
+        followed / batch(&mut prepared.call, FRAMES)
     });
-    eprintln!("Frame mode adds {:.1}%\n", 100.0 * (median(&mut ratios.collect::<Vec<_>>()) - 1.0));
+    median(&mut ratios.collect::<Vec<_>>()) - 1.0
 }

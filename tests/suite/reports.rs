@@ -129,6 +129,7 @@ fn frame_mode_rolls_over_complete_frames_and_keeps_the_plan() {
                 profile_span!("{}", if frame < 10 { "loading" } else { "playing" });
                 drop(model(&x));
                 frames.end_frame();
+                frames.take_frames();
             }
         });
         // With no more runs, the last frames' times still arrive.

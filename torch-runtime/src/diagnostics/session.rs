@@ -34,20 +34,29 @@ pub(crate) struct Run {
 
 #[derive(Default)]
 pub(crate) struct Sessions {
-    /// How many listen at each [`Detail`].
+    /// How many want events at each [`Detail`].
     counts: [AtomicUsize; 2],
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
-    /// Each with its id, and the first run that it sees.
-    listeners: Vec<(u64, u64, Box<dyn Listener>)>,
+    listeners: Vec<Subscriber>,
     next_id: u64,
     next_run: u64,
     /// The runs whose times have not arrived, the oldest first. The bounds on the queue and on a
     /// batch of timestamps limit them.
     in_flight: VecDeque<(Run, Option<Timings>)>,
+}
+
+struct Subscriber {
+    id: u64,
+    /// The first run that it sees.
+    first_run: u64,
+    detail: Detail,
+    /// Whether it is counted among those that spans and runs are timed for.
+    wants_events: bool,
+    listener: Box<dyn Listener>,
 }
 
 impl Sessions {
@@ -62,7 +71,7 @@ impl Sessions {
         lock(&self.state)
             .listeners
             .iter_mut()
-            .for_each(|(.., listener)| listener.span_closed(span, cpu_time));
+            .for_each(|it| it.listener.span_closed(span, cpu_time));
     }
 
     pub(crate) fn add_run(
@@ -93,17 +102,30 @@ impl Sessions {
     pub(crate) fn subscribe(&self, detail: Detail, listener: impl Listener) -> u64 {
         let State { listeners, next_id, next_run, .. } = &mut *lock(&self.state);
         *next_id += 1;
-        listeners.push((*next_id, *next_run, Box::new(listener)));
-        self.counts[detail as usize].fetch_add(1, Relaxed);
-        PROFILERS.fetch_add(1, Relaxed);
-        *next_id
+        let (id, first_run, listener) = (*next_id, *next_run, Box::new(listener));
+        let mut subscriber = Subscriber { id, first_run, detail, wants_events: false, listener };
+        self.count(&mut subscriber, true);
+        listeners.push(subscriber);
+        id
     }
 
-    pub(crate) fn unsubscribe(&self, id: u64, detail: Detail) {
-        PROFILERS.fetch_sub(1, Relaxed);
-        self.counts[detail as usize].fetch_sub(1, Relaxed);
+    pub(crate) fn ask_for_events(&self, id: u64, wants: bool) {
         let mut state = lock(&self.state);
-        state.listeners.retain(|(known, ..)| *known != id);
+        state.listeners.iter_mut().filter(|it| it.id == id).for_each(|it| self.count(it, wants));
+    }
+
+    fn count(&self, subscriber: &mut Subscriber, wants_events: bool) {
+        for count in [&self.counts[subscriber.detail as usize], &PROFILERS] {
+            count.fetch_add(wants_events.into(), Relaxed);
+            count.fetch_sub(subscriber.wants_events.into(), Relaxed);
+        }
+        subscriber.wants_events = wants_events;
+    }
+
+    pub(crate) fn unsubscribe(&self, id: u64) {
+        self.ask_for_events(id, false);
+        let mut state = lock(&self.state);
+        state.listeners.retain(|it| it.id != id);
         if state.listeners.is_empty() {
             state.in_flight.clear();
         }
@@ -124,8 +146,8 @@ impl Sessions {
             submitted: state.next_run,
             delivered: state.next_run - state.in_flight.len() as u64,
         };
-        let own = state.listeners.iter_mut().find(|(known, ..)| *known == id);
-        let own = own.and_then(|(.., listener)| (&mut **listener as &mut dyn Any).downcast_mut());
+        let own = state.listeners.iter_mut().find(|it| it.id == id);
+        let own = own.and_then(|it| (&mut *it.listener as &mut dyn Any).downcast_mut());
         f(own.expect("a listener is there until it unsubscribes"), progress)
     }
 }
@@ -138,9 +160,8 @@ impl State {
         while let Some(mut times) = self.in_flight.front().and_then(times) {
             let Some((run, _)) = self.in_flight.pop_front() else { break };
             times.resize(run.timed_ranges.len(), None);
-            let listening =
-                self.listeners.iter_mut().filter(|(_, first_run, _)| *first_run <= run.number);
-            listening.for_each(|(.., listener)| listener.run_timed(&run, &times));
+            let listening = self.listeners.iter_mut().filter(|it| it.first_run <= run.number);
+            listening.for_each(|it| it.listener.run_timed(&run, &times));
         }
     }
 }

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use crate::util::Instant;
 
-/// How many profilers are running, on all devices.
+/// How many profilers want spans, on all devices.
 pub(super) static PROFILERS: AtomicUsize = AtomicUsize::new(0);
 
 thread_local! {
@@ -32,6 +32,11 @@ pub(crate) fn profiling() -> bool {
 #[inline]
 pub(crate) fn current() -> Option<Arc<SpanNode>> {
     if profiling() { CURRENT.with_borrow(Option::clone) } else { None }
+}
+
+/// A span, and those around it.
+pub(crate) fn ancestry(span: Option<&SpanNode>) -> impl Iterator<Item = &SpanNode> {
+    std::iter::successors(span, |span| span.parent.as_deref())
 }
 
 impl SpanNode {

@@ -1,6 +1,6 @@
-//! GPU timestamps around timed_ranges of dispatches.
+//! GPU timestamps around ranges of dispatches.
 //!
-//! One query set serves a resources, however many results are on their way: the queue runs in order, so
+//! One query set serves an encoder, however many results are on their way: the queue runs in order, so
 //! it can be written again as soon as it has been resolved and copied out. That costs tens of
 //! microseconds, so runs that are in no hurry share one copy.
 

@@ -332,6 +332,7 @@ impl<B: Clone> Pool<B> {
         MemoryStats {
             active_bytes: active_bytes - derived_bytes,
             pooled_bytes: pooled_bytes + derived_bytes,
+            budget_bytes: Some(self.budget).filter(|&bytes| bytes != u64::MAX),
             ..self.stats
         }
     }

@@ -23,6 +23,8 @@ pub struct MemoryStats {
     pub peak_bytes: u64,
     /// The highest `active_bytes` since the last reset.
     pub peak_active_bytes: u64,
+    /// The limit from [`Device::set_budget`](crate::Device::set_budget), which is on `active_bytes + pooled_bytes + slack_bytes`.
+    pub budget_bytes: Option<u64>,
     /// Live owned values. Clones of a tensor count once.
     pub num_tensors: u64,
     /// The exact size of their data.

@@ -3,13 +3,11 @@
 use std::ops::Range;
 use std::sync::Arc;
 use std::task::Poll;
-use std::thread::ThreadId;
 use std::time::Duration;
 
-use rustc_hash::FxHashMap;
-
+use super::span_table::SpanTable;
 use super::subscription::Subscription;
-use super::{KernelEvent, MemorySample, Profile, SpanEvent};
+use super::{KernelEvent, MemorySample, Profile};
 use crate::device::current;
 use crate::diagnostics::kernels::Detail;
 use crate::diagnostics::session::{Listener, Run};
@@ -27,45 +25,16 @@ struct Collector {
     /// The GPU's clock at the profile's start, in nanoseconds: the latest that lets every run start
     /// after it was submitted.
     gpu_start: Option<i128>,
-    /// The position of each span by its address, which holding the span keeps unique.
-    positions: FxHashMap<usize, (usize, Arc<SpanNode>)>,
-    threads: Vec<ThreadId>,
+    spans: SpanTable,
     /// Kernels' times are on the GPU's own clock until the end.
     profile: Profile,
-}
-
-impl Collector {
-    /// The span's position in the profile, adding it and its ancestors if need be.
-    fn position(&mut self, node: &Arc<SpanNode>) -> Option<usize> {
-        let address = Arc::as_ptr(node) as usize;
-        if let Some(&(at, _)) = self.positions.get(&address) {
-            return Some(at);
-        }
-        let parent = node.parent.as_ref().and_then(|parent| self.position(parent));
-        let at = Some(self.profile.spans.len()).filter(|&at| at < self.capacity)?;
-        let thread =
-            self.threads.iter().position(|&known| known == node.thread).unwrap_or_else(|| {
-                self.threads.push(node.thread);
-                self.threads.len() - 1
-            });
-        let start = node.start.saturating_duration_since(self.start);
-        self.profile.spans.push(SpanEvent {
-            name: node.name.to_string(),
-            parent,
-            thread,
-            start,
-            cpu_time: None,
-        });
-        self.positions.insert(address, (at, node.clone()));
-        Some(at)
-    }
 }
 
 impl Listener for Collector {
     fn span_closed(&mut self, span: &Arc<SpanNode>, cpu_time: Duration) {
         if self.end == u64::MAX {
-            match self.position(span) {
-                Some(at) => self.profile.spans[at].cpu_time = Some(cpu_time),
+            match self.spans.position(span) {
+                Some(at) => self.spans.spans[at].cpu_time = Some(cpu_time),
                 None => self.profile.dropped_spans += 1,
             }
         }
@@ -101,7 +70,7 @@ impl Listener for Collector {
             let gpu = time
                 .as_ref()
                 .map(|time| Duration::from_nanos(time.start)..Duration::from_nanos(time.end));
-            let span = range.span.as_ref().and_then(|span| self.position(span));
+            let span = range.span.as_ref().and_then(|span| self.spans.position(span));
             self.profile.kernels.push(KernelEvent {
                 span,
                 gpu,
@@ -132,16 +101,10 @@ impl Profiler {
             memory: vec![MemorySample { time: Duration::ZERO, stats: device.memory_stats() }],
             ..Profile::default()
         };
-        let (positions, threads) = Default::default();
-        let collector = Collector {
-            capacity,
-            start: Instant::now(),
-            end: u64::MAX,
-            gpu_start: None,
-            positions,
-            threads,
-            profile,
-        };
+        let start = Instant::now();
+        let spans = SpanTable::new(start, capacity);
+        let collector =
+            Collector { capacity, start, end: u64::MAX, gpu_start: None, spans, profile };
         Self(Subscription::new(device, Detail::Kernels, collector))
     }
 
@@ -192,6 +155,7 @@ impl Profiler {
         self.0.with(|collector: &mut Collector, progress| {
             let mut profile = (progress.delivered >= collector.end)
                 .then(|| std::mem::take(&mut collector.profile))?;
+            profile.spans = std::mem::take(&mut collector.spans.spans);
             profile.memory.sort_by_key(|sample| sample.time);
             for time in profile.kernels.iter_mut().filter_map(|kernel| kernel.gpu.as_mut()) {
                 let start = Duration::from_nanos(

@@ -11,10 +11,11 @@ mod html;
 mod json;
 mod profile;
 pub(crate) mod span;
+mod span_table;
 mod subscription;
 
 pub use averages::{Average, Column, GroupBy, KeyAverages};
-pub use frames::{FrameProfiler, Rolling, SpanTimes};
+pub use frames::{Frame, FrameProfiler, GpuWork, Rolling, SpanTimes};
 pub use full::{Profiler, profile, profile_async};
 pub use profile::{MemorySample, Profile, SpanEvent};
 

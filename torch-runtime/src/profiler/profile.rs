@@ -41,10 +41,10 @@ pub struct SpanEvent {
     pub name: String,
     /// The position in [`Profile::spans`] of the span around it.
     pub parent: Option<usize>,
-    /// The thread that it opened on, numbered from 0 as the profile meets them.
+    /// The thread that it opened on, numbered from 0 as the profile or the frame meets them.
     pub thread: usize,
     /// When it opened, from the start of the profile.
     pub start: Duration,
-    /// The time spent in it on the host. `None` if it was still open when the profile ended.
+    /// The time spent in it on the host. `None` if it was still open when the profile or the frame ended.
     pub cpu_time: Option<Duration>,
 }

@@ -1,4 +1,4 @@
-//! Spans: the named timed_ranges of the program that `#[profiled]` opens.
+//! Spans: the named parts of the program that `#[profiled]` opens.
 
 use std::borrow::Cow;
 use std::fmt;

@@ -9,14 +9,18 @@ use crate::diagnostics::session::{Listener, Progress};
 pub(super) struct Subscription {
     pub(super) device: Device,
     id: u64,
-    detail: Detail,
 }
 
 impl Subscription {
     pub(super) fn new(device: Device, detail: Detail, listener: impl Listener) -> Self {
         // Work from before belongs to no profile. If it fails, its own scope says so.
         let _ = device.run_pending();
-        Self { id: device.sessions().subscribe(detail, listener), device, detail }
+        Self { id: device.sessions().subscribe(detail, listener), device }
+    }
+
+    /// With `false`, spans and runs are timed only if another profiler wants them.
+    pub(super) fn ask_for_events(&self, wants: bool) {
+        self.device.sessions().ask_for_events(self.id, wants);
     }
 
     /// Sends for the times that were waiting for later runs, and looks for arrivals. It never waits.
@@ -33,6 +37,6 @@ impl Subscription {
 
 impl Drop for Subscription {
     fn drop(&mut self) {
-        self.device.sessions().unsubscribe(self.id, self.detail);
+        self.device.sessions().unsubscribe(self.id);
     }
 }

@@ -1,5 +1,7 @@
 //! Profiles: what is counted, and who is charged.
 
+mod frames;
+
 use torch::DeviceOptions;
 use torch::prelude::*;
 use torch::profiler::{GroupBy, profile};
