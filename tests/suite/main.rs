@@ -54,6 +54,7 @@ mod stored_blocks;
 mod support;
 mod time;
 mod toolbox;
+mod warm_up;
 #[cfg(feature = "files")]
 mod weights;
 

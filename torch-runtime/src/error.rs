@@ -79,6 +79,22 @@ pub enum Error {
         /// The largest values of the plan that needs least, which could be neither cut nor computed again.
         largest: Vec<Culprit>,
     },
+    /// Work needs a kernel that is not compiled yet, and the device's [policy](crate::LateCompilePolicy) forbids
+    /// compiling it now. Nothing was dispatched.
+    #[error(
+        "the kernel {kernel}{} at {}:{} is not compiled yet, and late compiles are forbidden; warm up this size \
+         first, or allow them with `Device::set_late_compile_policy`",
+        .label.as_ref().map(|it| format!(" of `{it}`")).unwrap_or_default(), .location.file(), .location.line()
+    )]
+    #[non_exhaustive]
+    LateCompile {
+        /// The kernel's name, as the profiler gives it.
+        kernel: String,
+        /// The line that the kernel is charged to.
+        location: &'static Location<'static>,
+        /// The [label](crate::labelled) of the op on that line.
+        label: Option<Arc<str>>,
+    },
     /// A kernel met a value that its op cannot take, and the tensor was computed from that op's result.
     #[error("{0}")]
     Fault(Box<Fault>),

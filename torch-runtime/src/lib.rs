@@ -29,6 +29,7 @@ mod scope;
 mod self_test;
 mod shape;
 mod tensor;
+mod threads;
 mod tuning;
 mod unchanged;
 mod util;
@@ -42,6 +43,7 @@ pub use device::{
 };
 pub use diagnostics::{Arena, ArenaSlot, Arenas, Fit, Residence, labelled};
 pub use error::{Culprit, Error, Fault, Result};
+pub use execute::{LateCompile, LateCompilePolicy};
 pub use gpu::{Counters, DeviceOptions, ShaderCompiler, SubmitPause};
 pub use interop::{BufferRange, ColorSpace, ImageLayout, TextureOptions};
 pub use memory::{LiveTensor, MemorySnapshot, MemoryStats};

@@ -9,7 +9,7 @@ use torch_plan::without_op_count;
 
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::execute::{CORES, MATRIX_UNITS};
+use crate::execute::{CORES, MATRIX_UNITS, expecting_compiles};
 use crate::gpu::IN_BROWSER;
 use crate::replace::{copy_permissions, replace_file};
 
@@ -40,11 +40,15 @@ impl Device {
     /// # std::fs::remove_file(file).unwrap();
     /// # Ok::<(), torch::Error>(())
     /// ```
-    pub fn tune<R>(&self, mut work: impl FnMut() -> R) -> Result<()> {
+    pub fn tune<R>(&self, work: impl FnMut() -> R) -> Result<()> {
         if IN_BROWSER {
             return Err(Error::WouldBlock { instead: "leave out `tune`" });
         }
         self.run_pending()?;
+        expecting_compiles(|| self.time_variants(work))
+    }
+
+    fn time_variants<R>(&self, mut work: impl FnMut() -> R) -> Result<()> {
         let mut chosen = self.executor().chosen();
         // A software adapter counts as a large GPU.
         if !chosen.contains_key(CORES) && !self.executor().gpu.is_software() {

@@ -3,6 +3,7 @@
 mod default;
 mod expected_reads;
 mod health;
+mod late;
 
 use std::cell::RefCell;
 use std::fmt;

@@ -1,6 +1,6 @@
 //! Compiles users' kernels. Unlike ours, they keep all of wgpu's run-time checks.
 
-use super::pipelines::pipeline_layout;
+use super::layouts::pipeline_layout;
 use crate::error::{Error, Result};
 use crate::gpu::Gpu;
 use torch_plan::Shader;

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use super::plans::Refusal;
-use super::{CompiledPlan, Executor};
+use super::{CompiledPlan, Executor, KernelName, Names, Occasion};
 use crate::error::{Error, Result};
 use crate::util::lock;
 use torch_plan::Trace;
@@ -54,22 +54,32 @@ impl Executor {
         &self,
         mut compiled: Arc<CompiledPlan>,
         trace: &Trace,
+        names: Names,
+        occasion: Occasion,
     ) -> Result<Arc<CompiledPlan>> {
-        while let Err(Refusal { step, error }) = compiled.compile(&self.pipelines, &self.gpu) {
-            self.avoid(&compiled, step, trace, error)?;
+        while let Err(refusal) = compiled.compile(&self.pipelines, &self.gpu, names, occasion) {
+            if self.gpu.check().is_err() || matches!(refusal.error, Error::LateCompile { .. }) {
+                return Err(refusal.error);
+            }
+            let name = &names(&compiled.plan)[refusal.step];
+            self.avoid(&compiled, trace, refusal, name, occasion)?;
             compiled = self.plan(trace)?;
         }
         Ok(compiled)
     }
 
-    /// Turns off the fewest paths that let the step `at` compile, or else gives `error`.
-    fn avoid(&self, compiled: &CompiledPlan, at: usize, trace: &Trace, error: Error) -> Result<()> {
+    /// Turns off the fewest paths that let the refused step compile, or else gives its error.
+    fn avoid(
+        &self,
+        compiled: &CompiledPlan,
+        trace: &Trace,
+        Refusal { step: at, error }: Refusal,
+        name: &KernelName,
+        occasion: Occasion,
+    ) -> Result<()> {
         let (taken, why) = (compiled.plan.steps[at].fast_paths(), error.to_string());
-        if self.gpu.check().is_err() {
-            return Err(error);
-        }
         let compiles = |step: Step| {
-            step.launches.iter().all(|launch| self.pipelines.get(&self.gpu, launch).is_ok())
+            step.launches.iter().all(|it| self.pipelines.get(&self.gpu, it, name, occasion).is_ok())
         };
         // Its twin is other nodes, which only a new rewrite can select.
         let recorded =

@@ -12,10 +12,14 @@ mod engine;
 mod fallback;
 mod faults;
 mod jobs;
+mod kernels;
+mod late;
+mod layouts;
 mod pipelines;
 mod placement;
 mod plans;
 mod readback;
+mod recipe;
 mod rewrites;
 mod scratch;
 mod slices;
@@ -38,10 +42,13 @@ use self::encode::Slice;
 use self::engine::Unsubmitted;
 use self::faults::Faults;
 pub(crate) use self::jobs::{Dispatched, JobWork};
+use self::late::LateCompiles;
+pub(crate) use self::late::{KernelName, Occasion, expecting_compiles};
+pub use self::late::{LateCompile, LateCompilePolicy};
 use self::pipelines::Pipelines;
 pub(crate) use self::placement::{Placed, Placement, RunMemory};
 use self::plans::Plans;
-pub(crate) use self::plans::{CompiledPlan, Source};
+pub(crate) use self::plans::{CompiledPlan, Names, Source};
 pub(crate) use self::readback::Readback;
 use self::readback::Staging;
 use self::rewrites::Rewrite;
@@ -206,7 +213,16 @@ impl Executor {
     /// Compiles a user's kernel ahead of its first run, to see whether the device takes it.
     pub(crate) fn compile_shader(&self, shader: &Shader) -> Result<()> {
         self.gpu.check()?;
-        self.pipelines.custom(&self.gpu, shader).map(drop)
+        self.pipelines.custom(&self.gpu, shader)?;
+        // Any run of it may have to copy a read-only input.
+        if shader.read_only != 0 {
+            self.pipelines.copier(&self.gpu)?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn late_compiles(&self) -> &LateCompiles {
+        &self.pipelines.late
     }
 
     /// Does all that could fail for some runs that follow one another, so that either all of them are

@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use super::costs::submit_starts;
+use super::late::{KernelName, Occasion};
 use super::pipelines::{Pipeline, Pipelines};
 use super::rewrites::Rewrite;
 use crate::error::{Error, Result};
@@ -45,6 +46,9 @@ pub(crate) struct Source<'a, S> {
     pub(crate) shaped: &'a S,
     pub(crate) invocations: &'a Invocations,
 }
+
+/// Gives the name of each of a plan's steps.
+pub(crate) type Names<'a> = &'a dyn Fn(&Plan) -> Vec<KernelName>;
 
 /// A step whose kernel did not compile.
 pub(super) struct Refusal {
@@ -234,20 +238,39 @@ impl CompiledPlan {
         self.plan.steps[at].launches.iter().zip(pipelines)
     }
 
+    /// Gives each step the pipelines that `cache` has ready, and lists the steps that still lack one.
+    pub(super) fn lacking(&self, cache: &Pipelines) -> Vec<usize> {
+        let lacks = |&at: &usize| {
+            let ready = || self.plan.steps[at].launches.iter().map(|it| cache.ready(it)).collect();
+            let pipelines = &self.pipelines[at];
+            pipelines.get().is_none() && Option::map(ready(), |all| pipelines.set(all)).is_none()
+        };
+        (0..self.pipelines.len()).filter(lacks).collect()
+    }
+
     /// Compiles the pipelines that are missing.
-    pub(super) fn compile(&self, cache: &Pipelines, gpu: &Gpu) -> Result<(), Refusal> {
+    pub(super) fn compile(
+        &self,
+        cache: &Pipelines,
+        gpu: &Gpu,
+        names: Names,
+        occasion: Occasion,
+    ) -> Result<(), Refusal> {
         if self.compiled.get().is_some() {
             return Ok(());
         }
-        let steps = self.plan.steps.iter().zip(&self.pipelines).enumerate();
-        let missing = steps.filter(|(_, (_, pipelines))| pipelines.get().is_none());
-        let originals = missing.clone().filter(|&(at, _)| self.plan.originals[at].is_none());
-        let launches = originals.flat_map(|(_, (step, _))| &step.launches);
-        cache.compile_ahead(gpu, launches);
-        for (at, (step, pipelines)) in missing {
-            let compiled = step.launches.iter().map(|launch| cache.get(gpu, launch));
+        let lacking = self.lacking(cache);
+        let names = if lacking.is_empty() { Vec::new() } else { names(&self.plan) };
+        let launches = |at: usize| {
+            let name = &names[at];
+            self.plan.steps[at].launches.iter().map(move |launch| (launch, name))
+        };
+        let originals = lacking.iter().filter(|&&at| self.plan.originals[at].is_none());
+        cache.compile_together(gpu, originals.flat_map(|&at| launches(at)), occasion);
+        for at in lacking {
+            let compiled = launches(at).map(|(it, name)| cache.get(gpu, it, name, occasion));
             let compiled = compiled.collect::<Result<_>>();
-            let _ = pipelines.set(compiled.map_err(|error| Refusal { step: at, error })?);
+            let _ = self.pipelines[at].set(compiled.map_err(|error| Refusal { step: at, error })?);
         }
         if let Some(&step) = self.plan.read_only_steps.first() {
             cache.copier(gpu).map_err(|error| Refusal { step, error })?;

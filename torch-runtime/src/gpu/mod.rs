@@ -32,6 +32,7 @@ pub use options::DeviceOptions;
 pub(crate) use platform::{announce_arrival, wake_soon};
 pub(crate) use queue::UPLOAD_CHUNK;
 pub(crate) use receipts::Receipts;
+pub(crate) use source::KernelSource;
 pub(crate) use textures::{
     Plane, binding_type, refuse_texture, sampled_aspect, texture_format, texture_format_named,
 };
@@ -61,6 +62,8 @@ pub struct Counters {
     pub submits: u64,
     /// Compute pipelines compiled.
     pub pipelines_compiled: u64,
+    /// Kernels that work had to wait for. [`Device::late_compiles`](crate::Device::late_compiles) names them.
+    pub late_compiles: u64,
     /// Traces fused into a new plan.
     pub plans_built: u64,
     /// Times that a plan was fitted to new sizes, its first included.
@@ -75,6 +78,7 @@ pub(crate) struct Tally {
     pub(crate) dispatches: AtomicU64,
     pub(crate) submits: AtomicU64,
     pub(crate) pipelines_compiled: AtomicU64,
+    pub(crate) late_compiles: AtomicU64,
     pub(crate) plans_built: AtomicU64,
     pub(crate) layouts_built: AtomicU64,
     pub(crate) writes_not_in_place: AtomicU64,
@@ -88,6 +92,7 @@ impl Tally {
             dispatches: self.dispatches.load(Relaxed),
             submits: self.submits.load(Relaxed),
             pipelines_compiled: self.pipelines_compiled.load(Relaxed),
+            late_compiles: self.late_compiles.load(Relaxed),
             plans_built: self.plans_built.load(Relaxed),
             layouts_built: self.layouts_built.load(Relaxed),
             writes_not_in_place: self.writes_not_in_place.load(Relaxed),

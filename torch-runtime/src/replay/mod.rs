@@ -13,18 +13,19 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 use torch_plan::prims::Supply;
-use torch_plan::{NodeId, Shape, Trace};
+use torch_plan::{NodeId, Plan, Shape, Trace};
 
 pub(crate) use self::budget::{Budget, Limit};
 pub(crate) use self::captured::{CapturedRuns, Register};
 pub(crate) use self::job_queue::JobQueue;
-pub(crate) use self::rehearsal::Rehearsal;
+pub(crate) use self::rehearsal::{Rehearsal, RehearsedRun};
 use crate::device::Device;
 use crate::diagnostics::kernels::{self, Detail};
-use crate::diagnostics::{RunMap, ScopeInfo, Site};
+use crate::diagnostics::{KernelEvent, RunMap, ScopeInfo, Site};
 use crate::error::Result;
 use crate::execute::{
-    CompiledPlan, Outcome, Placed, Placement, Readback, RunMemory, Scratch, Timed,
+    CompiledPlan, KernelName, Occasion, Outcome, Placed, Placement, Readback, RunMemory, Scratch,
+    Timed,
 };
 use crate::memory::{Block, CheckSite, Hold};
 use crate::util::Instant;
@@ -115,12 +116,31 @@ impl<'a> Run<'a> {
             Prepared { run: self, plan: known.map_or_else(|| executor.plan(self.trace), Ok)? };
         prepared.blame(budget.admit(prepared.plan.plan.needed_bytes()))?;
         if !sink.is_dry_run() {
-            prepared.plan = executor.compile(prepared.plan, self.trace)?;
+            let is_captured = matches!(sink, Sink::Capture(_));
+            let occasion = if is_captured { Occasion::Ahead } else { Occasion::of_a_run() };
+            let names = |plan: &Plan| self.names(plan);
+            prepared.plan = executor.compile(prepared.plan, self.trace, &names, occasion)?;
             // A portable twin may need more than the kernel that it replaced.
             prepared.blame(budget.admit(prepared.plan.plan.needed_bytes()))?;
         }
         Ok(prepared)
     }
+
+    fn names(&self, plan: &Plan) -> Vec<KernelName> {
+        kernel_names(plan, self.trace, |id| (self.origin)(id).site)
+    }
+}
+
+/// What the profiler calls each step of `plan`.
+fn kernel_names<'a>(
+    plan: &Plan,
+    trace: &Trace,
+    site: impl Fn(NodeId) -> &'a Site,
+) -> Vec<KernelName> {
+    let kernels = kernels::describe(plan, trace, Detail::Kernels, site).into_iter();
+    let name =
+        |it: KernelEvent| KernelName { name: it.name, location: it.location, label: it.label };
+    kernels.filter_map(|range| range.kernel).map(name).collect()
 }
 
 /// The arena of some runs that are about to be dispatched. A job gets its own with its first slice.
@@ -166,7 +186,7 @@ impl Prepared<'_> {
             }
             Sink::DryRun(rehearsal) => {
                 self.blame(rehearsal.place(device, &self.plan.plan, trace, memory))?;
-                rehearsal.runs.borrow_mut().push((device.clone(), self.map(), trace.clone()));
+                rehearsal.add(self);
             }
             Sink::Capture(capture) => {
                 self.give_stand_ins(memory);

@@ -6,23 +6,52 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
-use torch_plan::{Home, Plan, Trace};
+use torch_plan::{Home, NodeId, Plan, Trace};
 
+use super::{Prepared, Run, kernel_names};
 use crate::device::Device;
-use crate::diagnostics::RunMap;
+use crate::diagnostics::{RunMap, Site};
 use crate::error::Result;
-use crate::execute::RunMemory;
+use crate::execute::{Occasion, RunMemory};
 use crate::memory::{Block, Forecast, Peaks, Purpose};
+
+/// A run that was planned, with all that compiling it takes.
+pub(crate) struct RehearsedRun {
+    pub(crate) device: Device,
+    pub(crate) map: RunMap,
+    pub(crate) trace: Trace,
+    /// Where each of the trace's nodes was recorded.
+    sites: Vec<Site>,
+}
+
+impl RehearsedRun {
+    fn of(prepared: &Prepared) -> Self {
+        let Run { device, trace, origin, .. } = prepared.run;
+        let site = |id| Site { span: None, ..origin(id).site.clone() };
+        let sites = (0..trace.nodes.len() as NodeId).map(site).collect();
+        Self { device: device.clone(), map: prepared.map(), trace: trace.clone(), sites }
+    }
+
+    pub(crate) fn compile(&self) -> Result<()> {
+        let names = |plan: &Plan| kernel_names(plan, &self.trace, |id| &self.sites[id as usize]);
+        let plan = self.map.compiled.clone();
+        self.device.executor().compile(plan, &self.trace, &names, Occasion::Ahead).map(drop)
+    }
+}
 
 #[derive(Default)]
 pub(crate) struct Rehearsal {
-    pub(crate) runs: RefCell<Vec<(Device, RunMap, Trace)>>,
+    pub(crate) runs: RefCell<Vec<RehearsedRun>>,
     forecasts: RefCell<Vec<(Device, Arc<Forecast>)>>,
     /// What stands in for the gradient of each parameter that it has touched, by that one's address.
     pub(crate) gradients: RefCell<FxHashMap<usize, Rc<dyn Any>>>,
 }
 
 impl Rehearsal {
+    pub(super) fn add(&self, run: &Prepared) {
+        self.runs.borrow_mut().push(RehearsedRun::of(run));
+    }
+
     pub(crate) fn forecast(&self, device: &Device) -> Arc<Forecast> {
         let mut all = self.forecasts.borrow_mut();
         if let Some((_, known)) = all.iter().find(|(known, _)| known == device) {

@@ -2,20 +2,18 @@
 
 use std::rc::Rc;
 
-use torch_plan::Trace;
-
 use super::{with_sink, with_stack};
 use crate::device::Device;
-use crate::diagnostics::{Arena, RunMap};
+use crate::diagnostics::Arena;
 use crate::error::Result;
 use crate::memory::Peaks;
-use crate::replay::{Rehearsal, Sink};
+use crate::replay::{Rehearsal, RehearsedRun, Sink};
 
 /// What the scopes in a [`dry_run`] would need, and what its function gave.
 pub struct DryRun<R = ()> {
     /// What the function returned. Its tensors have shapes, and no values.
     pub result: R,
-    runs: Vec<(Device, RunMap, Trace)>,
+    runs: Vec<RehearsedRun>,
     peaks: Peaks,
 }
 
@@ -86,31 +84,29 @@ impl<R> DryRun<R> {
 
     /// The size of the largest arena.
     pub fn arena_bytes(&self) -> u64 {
-        self.runs.iter().map(|(_, run, _)| run.compiled.plan.arena.bytes()).max().unwrap_or(0)
+        self.runs.iter().map(|run| run.map.compiled.plan.arena.bytes()).max().unwrap_or(0)
     }
 
     /// The size of all the new tensors that would be escaped.
     pub fn escaped_bytes(&self) -> u64 {
-        self.runs.iter().map(|(_, run, _)| run.compiled.plan.output_bytes).sum()
+        self.runs.iter().map(|run| run.map.compiled.plan.output_bytes).sum()
     }
 
     /// The arena of each outermost scope, in order.
     pub fn arenas(&self) -> Vec<Arena> {
-        self.runs.iter().filter_map(|(_, run, _)| run.outermost()).collect()
+        self.runs.iter().filter_map(|run| run.map.outermost()).collect()
     }
 
     /// The plans as text: each kernel, with its primitives and where their results lie. It is for
     /// people to read, and may change in any release.
     pub fn describe(&self) -> String {
-        self.runs.iter().map(|(_, run, trace)| run.compiled.plan.display(trace)).collect()
+        self.runs.iter().map(|run| run.map.compiled.plan.display(&run.trace)).collect()
     }
 
     /// Compiles the scopes' pipelines, so that their first real call compiles nothing. It blocks,
     /// except in a browser, which compiles in the background.
     pub fn compile(&self) -> Result<()> {
-        self.runs.iter().try_for_each(|(device, run, trace)| {
-            device.executor().compile(run.compiled.clone(), trace).map(drop)
-        })
+        self.runs.iter().try_for_each(RehearsedRun::compile)
     }
 
     /// Calls [`compile`](Self::compile) on a new thread. Other scopes go on running meanwhile.
