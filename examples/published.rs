@@ -14,9 +14,10 @@ use torch::{Device, DeviceOptions, FastPath, wgpu};
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 const USAGE: &str = "\
-Usage: published [--device native|no-matrix-units|portable] [--tune] [--kernels | --plan] STEM
+Usage: published [--device native|no-matrix-units|portable] [--saved FILE] [--tune] [--kernels | --plan] STEM
 
 Runs STEM.onnx on STEM.in.npy, compares with STEM.out.npy, and prints a line of JSON.
+  --saved     starts from the kernels in FILE if it is there, and saves them to it at the end
   --tune      tunes first, and prints the time of each variant
   --kernels   also prints the GPU time of each kernel
   --plan      prints the plan, and runs nothing";
@@ -27,12 +28,13 @@ const CALLS_PER_BATCH: u32 = 10;
 
 fn main() -> Result<()> {
     let start = Instant::now();
-    let (mut device, mut stem) = ("native".to_owned(), None);
+    let (mut device, mut stem, mut saved) = ("native".to_owned(), None, None);
     let (mut tunes, mut lists_kernels, mut only_plans) = (false, false, false);
     let mut parser = lexopt::Parser::from_env();
     while let Some(argument) = parser.next()? {
         match argument {
             Long("device") => device = parser.value()?.string()?,
+            Long("saved") => saved = Some(parser.value()?),
             Long("tune") => tunes = true,
             Long("kernels") => lists_kernels = true,
             Long("plan") => only_plans = true,
@@ -43,9 +45,13 @@ fn main() -> Result<()> {
     let stem = stem.ok_or(USAGE)?;
     let device = open(&device)?;
     device.set_default();
+    let open_seconds = start.elapsed().as_secs_f64();
+    // The saved kernels compile while the model loads.
+    let warm_up = saved.as_ref().map(|file| device.load_kernels(file));
 
     let x = torch::npy::load(format!("{stem}.in.npy"))?.to_dtype(DType::F16);
     let model = torch_onnx::Options::default().half(true).open(format!("{stem}.onnx"))?;
+    let loaded_seconds = start.elapsed().as_secs_f64();
     let call = |x: &Tensor| model.run([("x", x)]).map(|outputs| outputs[0].clone());
     if only_plans {
         println!("{}", torch::dry_run(|| call(&x)).describe());
@@ -53,6 +59,8 @@ fn main() -> Result<()> {
     }
     let result = call(&x)?.try_to_vec::<f32>()?;
     let cold_seconds = start.elapsed().as_secs_f64();
+    let late_compiles = device.counters().late_compiles;
+    let file = warm_up.and_then(|warm_up| Some(warm_up.file()?.to_string()));
     if tunes {
         trials::show();
         device.tune(|| call(&x))?;
@@ -68,9 +76,13 @@ fn main() -> Result<()> {
     if lists_kernels {
         kernels::list(|| drop(call(&x)));
     }
+    if let Some(file) = &saved {
+        device.save_kernels(file)?;
+    }
     let figures = serde_json::json!({
         "micros": micros, "graph_micros": graph_micros, "dispatches": dispatches,
-        "cold_seconds": cold_seconds, "error": error,
+        "open_seconds": open_seconds, "loaded_seconds": loaded_seconds, "cold_seconds": cold_seconds,
+        "late_compiles": late_compiles, "saved": file, "error": error,
     });
     println!("{figures}");
     Ok(())

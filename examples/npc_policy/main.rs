@@ -35,10 +35,9 @@ impl Game {
     fn load(engine: &mut Engine) -> Result<Self> {
         let policy = engine.torch.with(Policy::new);
         let mut game = Self { town: Town::new(), policy, asked: VecDeque::new() };
-        // A dry run finds the kernels for a size, and runs nothing.
-        let rehearse = |count| drop(game.policy.choose(&vec![Default::default(); count]));
-        let rehearsal = engine.torch.with(|| torch::dry_run(|| (0..=MAX_NPCS).for_each(rehearse)));
-        rehearsal.warm_up().join().expect("compiling does not panic")?;
+        // This finds the kernels for each number of NPCs, and runs nothing.
+        let rehearse = |count| game.policy.choose(&vec![Default::default(); count]);
+        engine.torch.with(|| torch::warm_up(0..=MAX_NPCS, rehearse)).finish()?;
         // The most frames in flight with the most NPCs take the most memory.
         for _ in 0..4 {
             engine.frame(|engine, encoder| {

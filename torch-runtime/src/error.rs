@@ -95,6 +95,13 @@ pub enum Error {
         /// The [label](crate::labelled) of the op on that line.
         label: Option<Arc<str>>,
     },
+    /// A [`warm_up`](crate::warm_up) has no sizes or too many, or its function gave an error.
+    #[error("warm-up: {reason}")]
+    #[non_exhaustive]
+    WarmUp {
+        /// What is wrong, and at which size.
+        reason: String,
+    },
     /// A kernel met a value that its op cannot take, and the tensor was computed from that op's result.
     #[error("{0}")]
     Fault(Box<Fault>),

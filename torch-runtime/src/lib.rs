@@ -33,6 +33,7 @@ mod threads;
 mod tuning;
 mod unchanged;
 mod util;
+mod warm_up;
 
 pub use autocast::{autocast, is_autocast_enabled};
 pub use capture::{Capture, capture};
@@ -62,6 +63,9 @@ pub use tensor::{
 };
 pub use torch_plan::{FastPath, NotInPlace};
 pub use torch_shaders::DType;
+pub use warm_up::{
+    KernelFile, Rehearsed, Sizes, WarmUp, WarmUpProgress, warm_up, warm_up_in_parallel,
+};
 
 /// What the macros expand to, and what `torch-onnx` shares with the runtime. Not for direct use, and not stable.
 #[doc(hidden)]
@@ -79,6 +83,7 @@ pub mod __private {
     pub use crate::tensor::redo::{
         blocking_reads, dismiss_faults, faults_seen, labels_of_faults, read_uncounted,
     };
+    pub use crate::threads::{cores, on_threads};
     pub use crate::unchanged::{FileVersion, UnchangedFile, read_file};
 
     /// Says that a lifted tensor stays as it is from call to call, so that what is computed from it alone may be kept.

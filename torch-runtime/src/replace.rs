@@ -1,8 +1,27 @@
 //! Puts a finished file in the place of another.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Write};
 use std::path::Path;
+
+/// Writes a file, such that a crash, a full disk or another writer leaves the old contents or some whole new ones.
+pub(crate) fn write_whole(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let mut count = 0;
+    let (draft, mut file) = loop {
+        let mut draft = path.as_os_str().to_owned();
+        draft.push(format!(".part{count}"));
+        match File::create_new(&draft) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => count += 1,
+            file => break (draft, file?),
+        }
+    };
+    let written = copy_permissions(path, &file)
+        .and_then(|()| file.write_all(bytes))
+        .and_then(|()| file.sync_all());
+    drop(file);
+    let saved = written.and_then(|()| replace_file(draft.as_ref(), path));
+    saved.inspect_err(|_| drop(std::fs::remove_file(&draft)))
+}
 
 /// Gives `new`, before anything is written to it, the mode of the `target` that it is to replace.
 pub fn copy_permissions(target: &Path, new: &File) -> io::Result<()> {

@@ -1,7 +1,7 @@
 //! Spreads the host's work over its cores.
 
 /// How many threads can work at once. In a browser that is one.
-pub(crate) fn cores() -> usize {
+pub fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }
 
@@ -12,7 +12,7 @@ pub(crate) fn compiler_thread() -> std::thread::Builder {
 
 /// Calls `work` on up to `threads` threads, of which this is one, and waits for all of them. Where no other starts,
 /// this one has to do it all.
-pub(crate) fn on_threads(threads: usize, work: impl Fn() + Sync) {
+pub fn on_threads(threads: usize, work: impl Fn() + Sync) {
     if threads < 2 {
         return work();
     }

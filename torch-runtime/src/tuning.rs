@@ -11,7 +11,7 @@ use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::execute::{CORES, MATRIX_UNITS, expecting_compiles};
 use crate::gpu::IN_BROWSER;
-use crate::replace::{copy_permissions, replace_file};
+use crate::replace::write_whole;
 
 const MAGIC: &str = "torch-scope tuning";
 const VERSION: u32 = 1;
@@ -86,18 +86,7 @@ impl Device {
             self.adapter(),
             lines.collect::<String>()
         );
-        // The old file stays whole until the new one is.
-        let mut draft = path.as_os_str().to_owned();
-        draft.push(".part");
-        let written = std::fs::File::create(&draft).and_then(|mut file| {
-            copy_permissions(path, &file)?;
-            std::io::Write::write_all(&mut file, text.as_bytes())
-        });
-        let saved = written.and_then(|()| replace_file(draft.as_ref(), path));
-        saved.map_err(|error| {
-            let _ = std::fs::remove_file(&draft);
-            Error::file(path, error)
-        })
+        write_whole(path, text.as_bytes()).map_err(|error| Error::file(path, error))
     }
 
     /// Adds the choices in a file from [`save_tuning`](Self::save_tuning), and gives their number.

@@ -32,7 +32,7 @@ fn a_late_compile_has_the_profilers_name_and_the_users_line() {
         assert_eq!((late.number, late.label.as_deref()), (0, Some("trunk")));
 
         device.clear_late_compiles();
-        x.exp();
+        drop(x.exp());
         let numbers: Vec<_> = device.late_compiles().iter().map(|late| late.number).collect();
         assert_eq!((numbers, torch::counters().late_compiles), (vec![1], 2));
     });
@@ -91,7 +91,7 @@ fn a_late_compile_is_logged_on_request() {
             Vec::from_iter(all.into_iter().filter(|notice| notice.contains("`watched`")))
         };
         torch::labelled(&"watched".into(), || {
-            x.exp();
+            drop(x.exp());
             assert!(notices().is_empty());
             device.set_late_compile_policy(LateCompilePolicy::Warn);
             layer(&x).unwrap();

@@ -113,7 +113,7 @@ impl Device {
     }
 
     /// Adds to an engine's descriptor whatever `adapter` has that makes us faster: timestamps,
-    /// subgroups, immediates, `f16`, cooperative matrices, and its own limits on
+    /// subgroups, immediates, `f16`, cooperative matrices, pipeline caches, and its own limits on
     /// buffers and compute. Nothing that the engine asked for is lowered.
     ///
     /// Where the adapter has cooperative matrices, this accepts wgpu's

@@ -22,7 +22,7 @@ pub(super) fn compile(
                 .create_shader_module(wgpu::ShaderModuleDescriptor { label, source }),
             entry_point: Some(&shader.entry_point),
             compilation_options: wgpu::PipelineCompilationOptions::default(),
-            cache: None,
+            cache: gpu.driver_cache().as_ref(),
         })
     };
     gpu.compile(make).or_else(|reason| {

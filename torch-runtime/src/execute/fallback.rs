@@ -111,6 +111,20 @@ mod tests {
     }
 
     #[test]
+    fn a_warm_up_plans_its_sizes_again_without_a_path_that_is_refused() {
+        let device = boasting(wgpu::Features::SUBGROUP);
+        device.with(|| {
+            crate::warm_up(1..=9, |length| crate::zeros([length]).sum()).finish().unwrap();
+            assert!(!device.fast_paths().contains(&FastPath::Subgroups));
+            device.set_late_compile_policy(crate::LateCompilePolicy::Forbid);
+            for length in 1..=9 {
+                let sum = crate::tensor(&vec![1.0f32; length], [length]).sum();
+                assert_eq!(sum.item::<f32>(), length as f32);
+            }
+        });
+    }
+
+    #[test]
     fn a_refused_kernel_gives_way_to_its_twin_within_the_same_call() {
         use wgpu::Features;
         let halves = |x: &crate::Tensor| x.to_dtype(crate::DType::F16);

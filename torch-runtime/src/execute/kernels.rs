@@ -24,12 +24,16 @@ pub(crate) struct KnownKernel {
     pub(super) turn: Mutex<()>,
     /// Whether a warm-up has promised it, so that it is never forgotten.
     is_pinned: AtomicBool,
+    pub(super) was_refused: AtomicBool,
     /// When a plan last asked for it, by the clock of [`KnownKernels`]. 0 is never.
     used: AtomicU64,
 }
 
-#[cfg(test)]
 impl KnownKernel {
+    pub(crate) fn is_compiled(&self) -> bool {
+        self.pipeline.get().is_some()
+    }
+
     pub(crate) fn pin(&self) {
         self.is_pinned.store(true, Relaxed);
     }
@@ -59,7 +63,12 @@ impl KnownKernels {
     }
 
     /// The kernel with this recipe, which is added if it is new.
-    pub(super) fn add(&self, recipe: Recipe, name: &str, paths: FastPaths) -> Arc<KnownKernel> {
+    pub(super) fn add(
+        &self,
+        recipe: Arc<Recipe>,
+        name: &str,
+        paths: FastPaths,
+    ) -> Arc<KnownKernel> {
         let mut all = lock(&self.by_recipe);
         if let Some(known) = all.get(&recipe) {
             return known.clone();
@@ -68,16 +77,27 @@ impl KnownKernels {
             self.make_room(&mut all);
         }
         let kernel = Arc::new(KnownKernel {
-            recipe: Arc::new(recipe),
+            recipe,
             name: name.to_owned(),
             fast_paths: paths,
             pipeline: OnceLock::new(),
             turn: Mutex::default(),
             is_pinned: AtomicBool::new(false),
+            was_refused: AtomicBool::new(false),
             used: AtomicU64::new(0),
         });
         all.insert(kernel.recipe.clone(), kernel.clone());
         kernel
+    }
+
+    /// Those that are compiled or are meant to be, the most recently used first.
+    pub(super) fn worth_saving(&self) -> Vec<Arc<KnownKernel>> {
+        let is_awaited =
+            |it: &KnownKernel| it.is_pinned.load(Relaxed) && !it.was_refused.load(Relaxed);
+        let mut all: Vec<_> = lock(&self.by_recipe).values().cloned().collect();
+        all.retain(|kernel| kernel.is_compiled() || is_awaited(kernel));
+        all.sort_by_cached_key(|kernel| std::cmp::Reverse(kernel.used.load(Relaxed)));
+        all
     }
 
     /// Forgets the least recently used half of the kernels that are not pinned, if there are too many of those.
@@ -113,7 +133,7 @@ mod tests {
     #[test]
     fn any_number_of_other_kernels_leaves_a_pinned_one_known() {
         let known = KnownKernels::default();
-        let add = |number| known.add(recipe(number), "", FastPaths::NONE);
+        let add = |number| known.add(recipe(number).into(), "", FastPaths::NONE);
         let (pinned, loose) = (add(0), add(1));
         pinned.pin();
         (2..3 * KEPT).for_each(|number| known.touch(&add(number)));

@@ -1,5 +1,6 @@
 //! The executor: finds a trace's plan, gives it memory, and replays it in one submission.
 
+mod ahead;
 mod arguments;
 mod bind_groups;
 mod commands;
@@ -35,6 +36,7 @@ use std::sync::{Arc, Mutex};
 use smallvec::SmallVec;
 use torch_shaders::MatrixUnits;
 
+pub(crate) use self::ahead::PlanningState;
 use self::bind_groups::BindGroups;
 use self::commands::EncoderResourcePool;
 pub(crate) use self::commands::refuse_in_a_capture;
@@ -42,6 +44,7 @@ use self::encode::Slice;
 use self::engine::Unsubmitted;
 use self::faults::Faults;
 pub(crate) use self::jobs::{Dispatched, JobWork};
+pub(crate) use self::kernels::KnownKernel;
 use self::late::LateCompiles;
 pub(crate) use self::late::{KernelName, Occasion, expecting_compiles};
 pub use self::late::{LateCompile, LateCompilePolicy};
@@ -51,6 +54,7 @@ use self::plans::Plans;
 pub(crate) use self::plans::{CompiledPlan, Names, Source};
 pub(crate) use self::readback::Readback;
 use self::readback::Staging;
+pub(crate) use self::recipe::Recipe;
 use self::rewrites::Rewrite;
 pub(crate) use self::scratch::Scratch;
 use self::slices::JobTimings;

@@ -80,7 +80,7 @@ impl Pipelines {
         occasion: Occasion,
     ) -> Result<Arc<Pipeline>> {
         if let Code::Generated(spec) = &launch.kernel {
-            self.kernel(gpu, spec, launch, &name.name);
+            self.kernel(gpu, spec, launch, || &name.name);
         }
         if let Some(pipeline) = self.ready(launch) {
             return Ok(pipeline);
@@ -90,7 +90,9 @@ impl Pipelines {
         }
         let start = Instant::now();
         let pipeline = match &launch.kernel {
-            Code::Generated(spec) => self.compile(gpu, &self.kernel(gpu, spec, launch, &name.name)),
+            Code::Generated(spec) => {
+                self.compile(gpu, &self.kernel(gpu, spec, launch, || &name.name))
+            }
             Code::Custom { shader, .. } => self.custom(gpu, shader),
         }?;
         if occasion == Occasion::Late {
@@ -100,15 +102,15 @@ impl Pipelines {
     }
 
     /// The kernel that `launch` runs, whose description is `spec`. This generates its source if it is new.
-    pub(super) fn kernel(
+    pub(super) fn kernel<'a>(
         &self,
         gpu: &Gpu,
         spec: &Arc<KernelSpec>,
         launch: &Launch,
-        name: &str,
+        name: impl FnOnce() -> &'a String,
     ) -> Arc<KnownKernel> {
         self.known.find(spec).unwrap_or_else(|| {
-            let kernel = self.known.add(Recipe::of(spec, gpu), name, launch.fast_paths);
+            let kernel = self.known.add(Recipe::of(spec, gpu).into(), name(), launch.fast_paths);
             self.known.index(spec, &kernel);
             kernel
         })
@@ -122,14 +124,21 @@ impl Pipelines {
         }
         gpu.check()?;
         let made = gpu.compile(|| kernel.recipe.compile(gpu, &self.layouts, &kernel.name));
-        let pipeline = made.and_then(|made| made).map_err(|why| {
-            if gpu.check().is_err() {
-                super::fallback::note_fatal(&gpu.info, kernel.fast_paths);
-            }
-            Error::Device { reason: format!("a kernel did not compile: {}: {why}", kernel.name) }
-        })?;
-        gpu.tally.pipelines_compiled.fetch_add(1, Relaxed);
-        Ok(kernel.pipeline.get_or_init(|| Arc::new(pipeline)).clone())
+        keep(gpu, kernel, made.and_then(|made| made))
+    }
+
+    #[cfg(target_family = "wasm")]
+    pub(super) async fn compile_in_browser(&self, gpu: &Gpu, kernel: &KnownKernel) -> Result<()> {
+        gpu.check()?;
+        if kernel.is_compiled() {
+            return Ok(());
+        }
+        let scopes = [wgpu::ErrorFilter::Internal, wgpu::ErrorFilter::Validation];
+        let [outer, inner] = scopes.map(|kind| gpu.device.push_error_scope(kind));
+        let made = kernel.recipe.compile(gpu, &self.layouts, &kernel.name);
+        let (invalid, internal) = (inner.pop(), outer.pop());
+        let refusal = invalid.await.or(internal.await);
+        keep(gpu, kernel, refusal.map_or(made, |error| Err(error.to_string()))).map(drop)
     }
 
     /// Compiles `launches` on several threads, since a driver takes up to a second over one. A failure is left for
@@ -197,4 +206,17 @@ impl Pipelines {
         lock(&self.custom).insert(id, pipeline.clone());
         Ok(pipeline)
     }
+}
+
+/// Gives `kernel` the pipeline that was `made` for it, or notes that the compiler refused.
+fn keep(gpu: &Gpu, kernel: &KnownKernel, made: Result<Pipeline, String>) -> Result<Arc<Pipeline>> {
+    let pipeline = made.map_err(|why| {
+        kernel.was_refused.store(true, Relaxed);
+        if gpu.check().is_err() {
+            super::fallback::note_fatal(&gpu.info, kernel.fast_paths);
+        }
+        Error::Device { reason: format!("a kernel did not compile: {}: {why}", kernel.name) }
+    })?;
+    gpu.tally.pipelines_compiled.fetch_add(1, Relaxed);
+    Ok(kernel.pipeline.get_or_init(|| Arc::new(pipeline)).clone())
 }

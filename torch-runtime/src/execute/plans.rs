@@ -107,6 +107,10 @@ impl Plans {
         }
     }
 
+    pub(super) fn generation(&self) -> u32 {
+        self.generation.load(Relaxed)
+    }
+
     pub(super) fn is_current(&self, plan: &CompiledPlan, target: &Target) -> bool {
         (plan.fast_paths, plan.generation) == (target.fast_paths, self.generation.load(Relaxed))
     }
@@ -192,15 +196,17 @@ impl Plans {
             Arc::new(Schedule::new(&trace.nodes, target))
         });
         let mut sizes = lock(&family.sizes);
-        if sizes.first().is_some_and(|latest| latest.fast_paths != target.fast_paths) {
-            sizes.clear();
-        }
-        if let Some(known) = recall(&mut sizes, |it| it.plan.geometry == trace.geometry) {
+        let is_wanted = |it: &CompiledPlan| {
+            it.fast_paths == target.fast_paths && it.plan.geometry == trace.geometry
+        };
+        if let Some(known) = recall(&mut sizes, is_wanted) {
             return Ok(known);
         }
 
-        gpu.tally.layouts_built.fetch_add(1, Relaxed);
-        let previous = sizes.first();
+        // Other threads go on meanwhile, with this structure's warm calls or with planning other sizes of it.
+        let (previous, generation) = (sizes.first().cloned(), self.generation());
+        drop(sizes);
+        let previous = previous.as_ref().filter(|it| self.is_current(it, target));
         let plan = Plan::new(
             schedule.clone(),
             trace,
@@ -222,12 +228,22 @@ impl Plans {
                 .any(|launch| launch.kernel.arg_space() == ArgSpace::Uniform),
             submit_starts: submit_starts(&plan, trace, gpu.info.device_type),
             fast_paths: target.fast_paths,
-            generation: self.generation.load(Relaxed),
+            generation,
             is_as_recorded: AtomicBool::new(false),
             plan,
             compiled: OnceLock::new(),
         };
-        Ok(remember(&mut sizes, compiled))
+        let mut sizes = lock(&family.sizes);
+        if let Some(known) = recall(&mut sizes, is_wanted) {
+            return Ok(known);
+        }
+        gpu.tally.layouts_built.fetch_add(1, Relaxed);
+        // Tuning may have chosen anew since.
+        Ok(if generation == self.generation() {
+            remember(&mut sizes, compiled)
+        } else {
+            Arc::new(compiled)
+        })
     }
 }
 

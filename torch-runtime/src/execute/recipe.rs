@@ -76,6 +76,7 @@ impl Recipe {
         // SAFETY: wgpu's checks cost up to 12% of a matmul. Our kernels stay inside their bindings
         // without them: addresses come from layouts that ops have checked, edges are clamped, and
         // gathers check their indices. Every loop is bounded by a size, and no divisor is zero.
+        // A recipe from a file is dispatched only once the generator has given an equal one.
         let module = unsafe { gpu.device.create_shader_module_trusted(descriptor, checks) };
         let stage =
             self.stage(gpu, label, &module, &pipeline_layout(gpu, &layout, self.immediate_bytes));
@@ -89,6 +90,7 @@ impl Recipe {
         module: &wgpu::ShaderModule,
         layout: &wgpu::PipelineLayout,
     ) -> Stage {
+        let cache = gpu.driver_cache();
         let Some(format) = self.attachment else {
             let descriptor = wgpu::ComputePipelineDescriptor {
                 label,
@@ -99,7 +101,7 @@ impl Recipe {
                     zero_initialize_workgroup_memory: false,
                     ..Default::default()
                 },
-                cache: None,
+                cache: cache.as_ref(),
             };
             return Stage::Compute(gpu.device.create_compute_pipeline(&descriptor));
         };
@@ -122,7 +124,7 @@ impl Recipe {
             depth_stencil: None,
             multisample: Default::default(),
             multiview_mask: None,
-            cache: None,
+            cache: cache.as_ref(),
         }))
     }
 }

@@ -22,6 +22,7 @@ pub(super) fn features(offered: Features, options: &DeviceOptions) -> Features {
         wanted |= TIMESTAMPS
             | COOPERATIVE_F16
             | Features::IMMEDIATES
+            | Features::PIPELINE_CACHE
             | Features::SHADER_FLOAT32_ATOMIC
             | Features::SHADER_INT64;
     }

@@ -4,6 +4,7 @@ mod abilities;
 mod adapter;
 mod barriers;
 mod compiler;
+mod driver_cache;
 mod exit;
 mod failure;
 mod gate;
@@ -22,7 +23,7 @@ mod turn;
 mod version;
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 pub(crate) use abilities::raise;
 pub use compiler::ShaderCompiler;
@@ -116,6 +117,8 @@ pub(crate) struct Gpu {
     pub(crate) metal_rules: bool,
     /// Whether wgpu may be polled freely: a panic over a lost device can be caught, or never comes.
     catches_panics: bool,
+    /// Made when it is first needed.
+    driver_cache: Mutex<Option<wgpu::PipelineCache>>,
     pub(crate) tally: Tally,
     pub(crate) receipts: Receipts,
     pub(crate) wants_receipts: bool,
@@ -199,6 +202,7 @@ impl Gpu {
             queue,
             info,
             request: None,
+            driver_cache: Mutex::default(),
             tally: Tally::default(),
             receipts,
             gate: gate::Gate::default(),

@@ -186,7 +186,7 @@ impl Prepared<'_> {
             }
             Sink::DryRun(rehearsal) => {
                 self.blame(rehearsal.place(device, &self.plan.plan, trace, memory))?;
-                rehearsal.add(self);
+                rehearsal.add(self)?;
             }
             Sink::Capture(capture) => {
                 self.give_stand_ins(memory);

@@ -12,7 +12,7 @@ use super::{Prepared, Run, kernel_names};
 use crate::device::Device;
 use crate::diagnostics::{RunMap, Site};
 use crate::error::Result;
-use crate::execute::{Occasion, RunMemory};
+use crate::execute::{KnownKernel, Occasion, RunMemory};
 use crate::memory::{Block, Forecast, Peaks, Purpose};
 
 /// A run that was planned, with all that compiling it takes.
@@ -22,14 +22,16 @@ pub(crate) struct RehearsedRun {
     pub(crate) trace: Trace,
     /// Where each of the trace's nodes was recorded.
     sites: Vec<Site>,
+    /// In a warm-up, the kernels that it needs and that are not compiled.
+    pub(crate) lacking: Vec<Arc<KnownKernel>>,
 }
 
 impl RehearsedRun {
-    fn of(prepared: &Prepared) -> Self {
+    fn of(prepared: &Prepared, lacking: Vec<Arc<KnownKernel>>) -> Self {
         let Run { device, trace, origin, .. } = prepared.run;
         let site = |id| Site { span: None, ..origin(id).site.clone() };
         let sites = (0..trace.nodes.len() as NodeId).map(site).collect();
-        Self { device: device.clone(), map: prepared.map(), trace: trace.clone(), sites }
+        Self { device: device.clone(), map: prepared.map(), trace: trace.clone(), sites, lacking }
     }
 
     pub(crate) fn compile(&self) -> Result<()> {
@@ -42,14 +44,28 @@ impl RehearsedRun {
 #[derive(Default)]
 pub(crate) struct Rehearsal {
     pub(crate) runs: RefCell<Vec<RehearsedRun>>,
+    /// Whether it is for a warm-up, which pins its kernels and keeps only the runs that lack one.
+    is_for_a_warm_up: bool,
     forecasts: RefCell<Vec<(Device, Arc<Forecast>)>>,
     /// What stands in for the gradient of each parameter that it has touched, by that one's address.
     pub(crate) gradients: RefCell<FxHashMap<usize, Rc<dyn Any>>>,
 }
 
 impl Rehearsal {
-    pub(super) fn add(&self, run: &Prepared) {
-        self.runs.borrow_mut().push(RehearsedRun::of(run));
+    pub(crate) fn for_a_warm_up() -> Self {
+        Self { is_for_a_warm_up: true, ..Self::default() }
+    }
+
+    pub(super) fn add(&self, prepared: &Prepared) -> Result<()> {
+        let (run, mut lacking) = (prepared.run, Vec::new());
+        if self.is_for_a_warm_up {
+            lacking = run.device.executor().pin_kernels(&prepared.plan, &|plan| run.names(plan))?;
+            if lacking.is_empty() {
+                return Ok(());
+            }
+        }
+        self.runs.borrow_mut().push(RehearsedRun::of(prepared, lacking));
+        Ok(())
     }
 
     pub(crate) fn forecast(&self, device: &Device) -> Arc<Forecast> {

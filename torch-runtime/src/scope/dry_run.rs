@@ -33,6 +33,16 @@ pub struct DryRun<R = ()> {
 /// # Ok::<(), torch::Error>(())
 /// ```
 pub fn dry_run<R>(f: impl FnOnce() -> R) -> DryRun<R> {
+    rehearse(Rehearsal::default(), f)
+}
+
+/// A dry run that pins the kernels of its scopes, and gives the runs that need one which is not compiled.
+pub(crate) fn find_kernels<R>(f: impl FnOnce() -> R) -> (R, Vec<RehearsedRun>) {
+    let DryRun { result, runs, .. } = rehearse(Rehearsal::for_a_warm_up(), f);
+    (result, runs)
+}
+
+fn rehearse<R>(rehearsal: Rehearsal, f: impl FnOnce() -> R) -> DryRun<R> {
     /// Ends it after a panic too.
     struct End(Rc<Rehearsal>);
     impl Drop for End {
@@ -40,7 +50,7 @@ pub fn dry_run<R>(f: impl FnOnce() -> R) -> DryRun<R> {
             self.0.end();
         }
     }
-    let End(rehearsal) = &End(Rc::default());
+    let End(rehearsal) = &End(Rc::new(rehearsal));
     // Even with no scope in it, it has the memory that is in use.
     Device::current_if_open().inspect(|device| drop(rehearsal.forecast(device)));
     let result = with_sink(Sink::DryRun(rehearsal.clone()), f);

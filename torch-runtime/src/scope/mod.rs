@@ -18,8 +18,8 @@ mod value;
 
 pub(crate) use call::Call;
 pub(crate) use custom::Bound;
-pub(crate) use dry_run::rehearsal;
 pub use dry_run::{DryRun, dry_run};
+pub(crate) use dry_run::{find_kernels, rehearsal};
 pub use joined::in_open_scope;
 pub(crate) use recording::{View, ViewId};
 pub(crate) use stack::{Entry, Exit, Handle, ScopeId, Stack, with_sink, with_stack};
