@@ -22,6 +22,7 @@ mod file;
 mod input;
 mod load;
 mod lowering;
+mod measure;
 mod model;
 mod ops;
 mod outputs;

@@ -9,8 +9,8 @@ use torch::{DType, Device, Param, Quantization, Quantized, Temp, Tensor, escape,
 
 use crate::custom::CustomOp;
 use crate::file::{BlockUse, Blocks, DataSource, File, Raw, beside, read_model};
+use crate::measure::{Measured, measure_each};
 use crate::model::Loaded;
-use crate::precision::fits_halves;
 use crate::values::{Array, Constant, HOST_ELEMENTS, Magnitude, Operand, UploadError, upload};
 use crate::{CustomCall, ElementType, Error, Model, Port, Result, Unsupported, ops};
 
@@ -161,11 +161,20 @@ impl Options {
                     Some(Arc::new(Constant::Weight { ty, shape, operand, magnitude }));
             }
         }
-        for (at, text) in file.names.iter().enumerate() {
-            let Some(raw) = file.weights.get(&at) else { continue };
-            let learns = raw.ty.is_float() && is_learnt(text);
+        let weights = file.names.iter().enumerate().filter_map(|(at, text)| {
+            let raw = file.weights.get(&at)?;
+            Some((at, text, raw, raw.ty.is_float() && is_learnt(text)))
+        });
+        let weights: Vec<_> = weights.collect();
+        let to_measure: Vec<_> = weights
+            .iter()
+            .map(|&(.., raw, learns)| (!learns && self.may_be_halves(raw)).then_some(raw))
+            .collect();
+        for ((at, text, raw, learns), measured) in
+            weights.into_iter().zip(measure_each(&to_measure))
+        {
             let constant = self
-                .constant(raw, learns, matrices.get(&at).copied())
+                .constant(raw, learns, matrices.get(&at).copied(), measured)
                 .map_err(|error| error.about(name, &format!("the weight {text:?}")))?;
             if let Constant::Weight { operand: Operand::Param(param), .. } = &constant {
                 params.push((text.clone(), param.clone()));
@@ -195,21 +204,22 @@ impl Options {
         }))
     }
 
+    fn may_be_halves(&self, Raw { ty, shape, .. }: &Raw) -> bool {
+        let is_chosen = *ty == ElementType::F16 || (self.half && *ty == ElementType::F32);
+        is_chosen && shape.numel() > HOST_ELEMENTS
+    }
+
     /// `transposed` is there if it is among the [`File::matrices`].
     fn constant(
         &self,
         raw: &Raw,
         learns: bool,
         transposed: Option<bool>,
+        Measured { magnitude, halves }: Measured,
     ) -> Result<Constant, UploadError> {
         let Raw { ty, shape, .. } = *raw;
         let has_blocks = |&transposed: &bool| {
             ty.is_float() && shape.len() == 2 && shape[usize::from(!transposed)].is_multiple_of(32)
-        };
-        let may_be_halves = ty == ElementType::F16 || (self.half && ty == ElementType::F32);
-        let magnitude = match may_be_halves && !learns && shape.numel() > HOST_ELEMENTS {
-            true => Magnitude::of(&shape, raw.singles().into_iter().map(f64::from)),
-            false => Magnitude::UNKNOWN,
         };
         let operand = match self.quantization.zip(transposed.filter(has_blocks)) {
             _ if learns => Operand::Param(Param::new(uploaded(raw, ty.dtype())?)),
@@ -228,10 +238,13 @@ impl Options {
                 });
                 Operand::Quantized { weight: weight.map_err(UploadError::Torch)?, transposed }
             }
-            None => Operand::Tensor(uploaded(
-                raw,
-                if fits_halves(magnitude) { DType::F16 } else { ty.dtype() },
-            )?),
+            None => Operand::Tensor(match halves {
+                Some(halves) => {
+                    Tensor::from_le_bytes::<torch::f16>(bytemuck::cast_slice(&halves), shape)
+                        .map_err(UploadError::Torch)?
+                }
+                None => uploaded(raw, ty.dtype())?,
+            }),
         };
         Ok(Constant::Weight { ty, shape, operand, magnitude })
     }
@@ -262,10 +275,6 @@ fn block_weight(blocks: Blocks) -> Result<Quantized, UploadError> {
 fn uploaded(raw: &Raw, dtype: DType) -> Result<Tensor, UploadError> {
     let verbatim = match (raw.ty, dtype) {
         (ElementType::F32, DType::F32) => Tensor::from_le_bytes::<f32>(&raw.bytes, raw.shape),
-        (ElementType::F32, DType::F16) => {
-            let halves: Vec<_> = raw.singles().into_iter().map(torch::f16::from_f32).collect();
-            Tensor::from_le_bytes::<torch::f16>(bytemuck::cast_slice(&halves), raw.shape)
-        }
         (ElementType::F16, _) => Tensor::from_le_bytes::<torch::f16>(&raw.bytes, raw.shape),
         _ => return upload(raw.ty, dtype, raw.shape, raw.numbers()),
     };
