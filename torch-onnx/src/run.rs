@@ -6,7 +6,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 
-use torch::__private::{dismiss_faults, read_uncounted};
+use torch::__private::{dismiss_faults, read_uncounted, rehearses_a_wait};
 use torch::{Read, Tensor};
 
 use crate::element::Number;
@@ -103,6 +103,9 @@ impl<V: Value> Progress<V> {
             (*at, dtype, shape)
         });
         let Lowered { stage, end } = &*self.model.0.first_stage(described, self.pass)?;
+        if stage.may_overflow() && rehearses_a_wait() {
+            self.pass = Pass::Watched;
+        }
         self.values = (1..).zip(self.inputs.iter().map(|(_, input)| input.clone())).collect();
         (self.held, self.reports) = Default::default();
         self.run(stage, end.clone())
@@ -135,6 +138,7 @@ impl<V: Value> Progress<V> {
                 let Lowered { stage, end } = model.device.with(|| pause.resume(model, arrays))?;
                 self.run(&stage, end)
             }
+            (Wait::Reports(outputs), Err(torch::Error::DryRun)) => Ok(State::Done(outputs)),
             (Wait::Reports(outputs), arrival) => {
                 let numbers = match arrival {
                     // Any other fault is an error only for the outputs that depend on it.

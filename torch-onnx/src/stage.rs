@@ -127,6 +127,11 @@ impl Stage {
         Ok(Self { takes, results, gives, instructions, at_risk, surveyed })
     }
 
+    /// Whether a watched run has more to do in it than another.
+    pub(crate) fn may_overflow(&self) -> bool {
+        !self.at_risk.is_empty()
+    }
+
     /// A value for each of `gives`. A report follows them if the pass has anything to report: a watched run's
     /// [`witness`], or a survey's [`peak`] for each of `surveyed`.
     pub(crate) fn record<'s>(

@@ -76,7 +76,7 @@ pub mod __private {
     pub use crate::diagnostics::{ScopeInfo, Variable};
     pub use crate::profiler::span::{Instrumented, Span};
     pub use crate::replace::{copy_permissions, replace_file};
-    pub use crate::scope::in_open_scope;
+    pub use crate::scope::{in_open_scope, rehearses_a_wait};
     pub use crate::tensor::contract::{ShapeEntry, check_shape};
     pub use crate::tensor::expansion::{FromError, Itself, Leave, Lift, escape, first, never};
     pub use crate::tensor::guard::{Guard, Options};

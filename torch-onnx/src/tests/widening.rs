@@ -160,3 +160,21 @@ fn an_input_that_is_not_finite_passes_through_and_widens_nothing() {
         }
     });
 }
+
+#[test]
+fn a_warm_up_covers_the_runs_that_wait_and_those_that_do_not() {
+    let in_a_scope = |model: &Model, x: &Tensor| scope!(<x> { escape!(model.run([("x", x + 0.0)]).unwrap()[0] * 1.0) });
+    let plain = |model: &Model, x: &Tensor| model.run([("x", x)]).unwrap()[0].clone();
+    for call in [plain, in_a_scope] {
+        let device = torch::Device::new().unwrap();
+        device.with(|| {
+            let (model, x) = (plain_network(), image(1.0));
+            torch::warm_up([PIXELS], |_| call(&model, &torch::zeros(SHAPE))).finish().unwrap();
+            device.set_late_compile_policy(torch::LateCompilePolicy::Forbid);
+            let waits = || torch::__private::blocking_reads(&device);
+            assert!(model.0.widening.is_worth_blocking(&device) && waits() == 0);
+            let results = [call(&model, &x), call(&model, &x)];
+            results.iter().for_each(|y| assert_right(y, 1.0));
+        });
+    }
+}

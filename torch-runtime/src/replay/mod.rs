@@ -18,7 +18,7 @@ use torch_plan::{NodeId, Plan, Shape, Trace};
 pub(crate) use self::budget::{Budget, Limit};
 pub(crate) use self::captured::{CapturedRuns, Register};
 pub(crate) use self::job_queue::JobQueue;
-pub(crate) use self::rehearsal::{Rehearsal, RehearsedRun};
+pub(crate) use self::rehearsal::{Rehearsal, RehearsedRun, Waits};
 use crate::device::Device;
 use crate::diagnostics::kernels::{self, Detail};
 use crate::diagnostics::{KernelEvent, RunMap, ScopeInfo, Site};

@@ -1,7 +1,7 @@
 //! What a dry run has planned so far, and the memory that a real run would have by now.
 
 use std::any::Any;
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -41,19 +41,30 @@ impl RehearsedRun {
     }
 }
 
+/// Which way a warm-up takes through work that sometimes waits for the GPU, and needs other kernels then.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum Waits {
+    #[default]
+    No,
+    /// No, and such work has asked. So the size is to be planned once more.
+    Asked,
+    Yes,
+}
+
 #[derive(Default)]
 pub(crate) struct Rehearsal {
     pub(crate) runs: RefCell<Vec<RehearsedRun>>,
     /// Whether it is for a warm-up, which pins its kernels and keeps only the runs that lack one.
     is_for_a_warm_up: bool,
+    pub(crate) waits: Cell<Waits>,
     forecasts: RefCell<Vec<(Device, Arc<Forecast>)>>,
     /// What stands in for the gradient of each parameter that it has touched, by that one's address.
     pub(crate) gradients: RefCell<FxHashMap<usize, Rc<dyn Any>>>,
 }
 
 impl Rehearsal {
-    pub(crate) fn for_a_warm_up() -> Self {
-        Self { is_for_a_warm_up: true, ..Self::default() }
+    pub(crate) fn for_a_warm_up(waits: Waits) -> Self {
+        Self { is_for_a_warm_up: true, waits: waits.into(), ..Self::default() }
     }
 
     pub(super) fn add(&self, prepared: &Prepared) -> Result<()> {

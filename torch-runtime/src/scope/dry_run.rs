@@ -7,7 +7,7 @@ use crate::device::Device;
 use crate::diagnostics::Arena;
 use crate::error::Result;
 use crate::memory::Peaks;
-use crate::replay::{Rehearsal, RehearsedRun, Sink};
+use crate::replay::{Rehearsal, RehearsedRun, Sink, Waits};
 
 /// What the scopes in a [`dry_run`] would need, and what its function gave.
 pub struct DryRun<R = ()> {
@@ -33,16 +33,35 @@ pub struct DryRun<R = ()> {
 /// # Ok::<(), torch::Error>(())
 /// ```
 pub fn dry_run<R>(f: impl FnOnce() -> R) -> DryRun<R> {
-    rehearse(Rehearsal::default(), f)
+    rehearse(Rc::default(), f)
 }
 
-/// A dry run that pins the kernels of its scopes, and gives the runs that need one which is not compiled.
-pub(crate) fn find_kernels<R>(f: impl FnOnce() -> R) -> (R, Vec<RehearsedRun>) {
-    let DryRun { result, runs, .. } = rehearse(Rehearsal::for_a_warm_up(), f);
-    (result, runs)
+/// A dry run that pins the kernels of its scopes, and gives the runs that need one which is not compiled. It calls `f`
+/// twice if some of its work [may wait](rehearses_a_wait).
+pub(crate) fn find_kernels(f: impl Fn() -> Result<()>) -> Result<Vec<RehearsedRun>> {
+    let plan = |waits| {
+        let rehearsal = Rc::new(Rehearsal::for_a_warm_up(waits));
+        let DryRun { result, runs, .. } = rehearse(rehearsal.clone(), &f);
+        result.map(|()| (runs, rehearsal.waits.get()))
+    };
+    let (mut runs, waits) = plan(Waits::No)?;
+    if waits == Waits::Asked {
+        runs.extend(plan(Waits::Yes)?.0);
+    }
+    Ok(runs)
 }
 
-fn rehearse<R>(rehearsal: Rehearsal, f: impl FnOnce() -> R) -> DryRun<R> {
+/// For work that waits for the GPU in only some of its calls: whether it is to act as if it did now. A warm-up plans
+/// such work both ways. Its read then gives [`Error::DryRun`](crate::Error::DryRun).
+pub fn rehearses_a_wait() -> bool {
+    let Some(rehearsal) = rehearsal() else { return false };
+    if rehearsal.waits.get() == Waits::No {
+        rehearsal.waits.set(Waits::Asked);
+    }
+    rehearsal.waits.get() == Waits::Yes
+}
+
+fn rehearse<R>(rehearsal: Rc<Rehearsal>, f: impl FnOnce() -> R) -> DryRun<R> {
     /// Ends it after a panic too.
     struct End(Rc<Rehearsal>);
     impl Drop for End {
@@ -50,7 +69,7 @@ fn rehearse<R>(rehearsal: Rehearsal, f: impl FnOnce() -> R) -> DryRun<R> {
             self.0.end();
         }
     }
-    let End(rehearsal) = &End(Rc::new(rehearsal));
+    let End(rehearsal) = &End(rehearsal);
     // Even with no scope in it, it has the memory that is in use.
     Device::current_if_open().inspect(|device| drop(rehearsal.forecast(device)));
     let result = with_sink(Sink::DryRun(rehearsal.clone()), f);

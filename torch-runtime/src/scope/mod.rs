@@ -18,7 +18,7 @@ mod value;
 
 pub(crate) use call::Call;
 pub(crate) use custom::Bound;
-pub use dry_run::{DryRun, dry_run};
+pub use dry_run::{DryRun, dry_run, rehearses_a_wait};
 pub(crate) use dry_run::{find_kernels, rehearsal};
 pub use joined::in_open_scope;
 pub(crate) use recording::{View, ViewId};

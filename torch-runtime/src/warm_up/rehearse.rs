@@ -115,12 +115,11 @@ impl<'a> Rehearsals<'a> {
 
     fn plan(&self, turn: u64, compilers: &Compilers) -> Result<()> {
         let call = || (self.call)(self.order.position(turn));
-        let (outcome, runs) = self.device.with(|| find_kernels(call));
-        for run in runs.into_iter().map(Arc::new) {
+        for run in self.device.with(|| find_kernels(call))?.into_iter().map(Arc::new) {
             for kernel in run.lacking.iter().cloned() {
                 compilers.add(Task { device: run.device.clone(), kernel, run: Some(run.clone()) });
             }
         }
-        outcome
+        Ok(())
     }
 }
