@@ -57,7 +57,7 @@ pub use torch_runtime::{
 /// What most programs need. It leaves out `Device`, `Error` and `Result`, which engines' preludes
 /// also have.
 pub mod prelude {
-    pub use crate::nn::{self, Forward, Module};
+    pub use crate::nn::{self, Forward, Module, ZeroGrad as _};
     pub use crate::optim::{self, Optimizer};
     #[doc(no_inline)]
     pub use crate::{Attention, Conv, DType, Escape, Param, Reduction, Temp, Tensor, Window};

@@ -13,6 +13,7 @@ mod recurrent;
 mod rnn;
 mod sequential;
 mod stateless;
+mod zero_grad;
 
 pub use attention::MultiheadAttention;
 pub use conv::{Conv1d, Conv2d, Conv3d, ConvTranspose2d};
@@ -47,6 +48,7 @@ pub use stateless::{Dropout, Func};
 /// assert_eq!(names, ["layers.0.weight", "layers.0.bias", "log_std"]);
 /// ```
 pub use torch_macros::Module;
+pub use zero_grad::ZeroGrad;
 
 use crate::{Param, Shape, Temp, escape, scope};
 

@@ -74,11 +74,14 @@ pub mod __private {
     pub use torch_plan::shapes;
 
     pub use crate::diagnostics::{ScopeInfo, Variable};
+    pub use crate::ops::parts::Parts;
     pub use crate::profiler::span::{Instrumented, Span};
     pub use crate::replace::{copy_permissions, replace_file};
     pub use crate::scope::{in_open_scope, rehearses_a_wait};
     pub use crate::tensor::contract::{ShapeEntry, check_shape};
-    pub use crate::tensor::expansion::{FromError, Itself, Leave, Lift, escape, first, never};
+    pub use crate::tensor::expansion::{
+        FromError, Itself, Leave, Lift, escape, first, never, stored,
+    };
     pub use crate::tensor::guard::{Guard, Options};
     pub use crate::tensor::redo::{
         blocking_reads, dismiss_faults, faults_seen, labels_of_faults, read_uncounted,

@@ -4,5 +4,6 @@ mod contracts;
 mod derive;
 mod drop_order;
 mod functions;
+mod idioms;
 mod rewriting;
 mod spans;

@@ -48,7 +48,7 @@ pub(crate) fn expand(options: TokenStream, item: TokenStream) -> TokenStream {
     }
 
     let (guard, label) = (Guard::new(&function.body, &item), label());
-    let lifts = lift_parameters(&mut function, &library, &guard);
+    let (lifted, lifts) = lift_parameters(&mut function, &library, &guard);
     let on_return = |mut leave: ExprReturn| {
         leave.expr.iter_mut().for_each(|value| leave::check(value, &declared, &library));
         match &leave.expr {
@@ -59,7 +59,7 @@ pub(crate) fn expand(options: TokenStream, item: TokenStream) -> TokenStream {
     };
     let on_tail = |block: &mut syn::Block| leave::check_block(block, &declared, &library);
     let (body, mut found) =
-        body::rewrite(&function.body, &library, &guard, &mut errors, &on_return, &on_tail);
+        body::rewrite(&function.body, &lifted, &library, &guard, &mut errors, &on_return, &on_tail);
     found.variables.iter_mut().for_each(|variable| variable.find_shape(&variables));
 
     let arguments = guard_arguments(
@@ -131,9 +131,13 @@ fn may_be_result(declared: &Type, library: &Library) -> bool {
     }
 }
 
-/// The statements that turn `Tensor` and `&Tensor` parameters into `Temp`s.
-fn lift_parameters(function: &mut Function, library: &Library, guard: &Guard) -> Vec<TokenStream> {
-    let mut lifts = Vec::new();
+/// The `Tensor` and `&Tensor` parameters, and the statements that turn them into `Temp`s.
+fn lift_parameters(
+    function: &mut Function,
+    library: &Library,
+    guard: &Guard,
+) -> (Vec<Ident>, Vec<TokenStream>) {
+    let (mut names, mut lifts) = (Vec::new(), Vec::new());
     let mut by_value = false;
     for input in &mut function.sig.inputs {
         let FnArg::Typed(syn::PatType { attrs, pat, ty, .. }) = input else { continue };
@@ -145,12 +149,13 @@ fn lift_parameters(function: &mut Function, library: &Library, guard: &Guard) ->
             lift(library, guard, name.mutability.take(), &name.ident),
         );
         lifts.push(quote!(#(#conditions)* #lift));
+        names.push(name.ident.clone());
         by_value |= owned;
     }
     if by_value {
         function.attrs.push(parse_quote!(#[allow(clippy::needless_pass_by_value)]));
     }
-    lifts
+    (names, lifts)
 }
 
 fn binding(pattern: &mut Pat) -> Option<&mut syn::PatIdent> {

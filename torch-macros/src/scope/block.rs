@@ -29,8 +29,9 @@ pub(crate) fn expand(tokens: TokenStream) -> TokenStream {
         (Guard::new(&body, &tokens), label(), Ident::new("error", Span::mixed_site()));
 
     let mut errors = Errors::default();
+    let lifted: Vec<_> = captures.iter().map(|(_, name)| name.clone()).collect();
     let (mut rewritten, found) =
-        body::rewrite(&body, &library, &guard, &mut errors, &Expr::Return, &|_| ());
+        body::rewrite(&body, &lifted, &library, &guard, &mut errors, &Expr::Return, &|_| ());
     // A `return` goes ahead only if the scope has run; if not, the block gives the error. That takes
     // a label, which Rust does not let an unlabelled `break` or `continue` cross.
     let checks_returns = options.fallible && found.returns && !found.jumps_out;
@@ -40,8 +41,15 @@ pub(crate) fn expand(tokens: TokenStream) -> TokenStream {
             let check = quote!(if let ::core::result::Result::Err(#error) = #guard.check() { break #label ::core::result::Result::Err(#error); });
             Expr::Verbatim(quote!(#return_token #library::__private::first(#value, #check)))
         };
-        (rewritten, _) =
-            body::rewrite(&body, &library, &guard, &mut Errors::default(), &checked, &|_| ());
+        (rewritten, _) = body::rewrite(
+            &body,
+            &lifted,
+            &library,
+            &guard,
+            &mut Errors::default(),
+            &checked,
+            &|_| (),
+        );
     }
 
     let arguments = guard_arguments(

@@ -1,13 +1,18 @@
 //! Rewrites a scope's body: `escape!`, `lift!` and `torch::randn(..)` learn their scope, `.await`
-//! is refused, and each `return` goes to whoever asked for it.
+//! is refused, a few [idioms](super::idioms) are mended, and each `return` goes to whoever asked for it.
 
 use std::mem::replace;
 
 use proc_macro2::{Group, Span, TokenStream};
 use quote::{ToTokens, quote};
 use syn::visit_mut::{self, VisitMut};
-use syn::{Block, Expr, ExprCall, ExprReturn, Item, Macro, PathSegment, Stmt, parse_quote};
+use syn::{
+    Block, Expr, ExprCall, ExprReturn, Ident, Item, Local, Macro, PatIdent, PathSegment, Stmt,
+    parse_quote,
+};
 
+use super::idioms::Idiom;
+use super::temps::Temps;
 use super::variables::Variable;
 use super::{Guard, macro_args};
 use crate::errors::Errors;
@@ -19,6 +24,10 @@ const CREATORS: [&str; 12] = [
     "zeros", "ones", "full", "randn", "rand", "randint", "arange", "linspace", "eye", "scalar",
     "tensor", "randperm",
 ];
+
+pub(super) fn is_creator(library: &Library, path: &syn::Path) -> bool {
+    library.qualified(path).is_some_and(|name| CREATORS.iter().any(|creator| name == creator))
+}
 
 /// What surrounds the code being visited, within the scope.
 #[derive(Clone, Copy, Default)]
@@ -41,6 +50,7 @@ pub(super) struct Rewriter<'a> {
     errors: &'a mut Errors,
     on_return: &'a dyn Fn(ExprReturn) -> Expr,
     around: Around,
+    temps: Temps<'a>,
     /// How many calls and macros were rewritten.
     edits: usize,
     pub(super) found: Found,
@@ -61,6 +71,7 @@ pub(super) struct Found {
 /// token, and left for the compiler to complain about.
 pub(super) fn rewrite(
     body: &Group,
+    lifted: &[Ident],
     library: &Library,
     guard: &Guard,
     errors: &mut Errors,
@@ -73,6 +84,7 @@ pub(super) fn rewrite(
         errors,
         on_return,
         around: Around::default(),
+        temps: Temps::new(library, lifted),
         edits: 0,
         found: Found::default(),
     };
@@ -95,9 +107,7 @@ impl Rewriter<'_> {
     }
 
     pub(super) fn is_creator(&self, path: &syn::Path) -> bool {
-        self.library
-            .qualified(path)
-            .is_some_and(|name| CREATORS.iter().any(|creator| name == creator))
+        is_creator(self.library, path)
     }
 
     /// `torch::randn(shape)` becomes `torch::Scope::randn(scope, shape)`.
@@ -134,8 +144,30 @@ impl VisitMut for Rewriter<'_> {
         visit_mut::visit_stmt_mut(self, statement);
     }
 
+    fn visit_block_mut(&mut self, block: &mut Block) {
+        let outer = self.temps.clone();
+        visit_mut::visit_block_mut(self, block);
+        self.temps = outer;
+    }
+
+    fn visit_local_mut(&mut self, local: &mut Local) {
+        let temp = self.temps.made_by(local);
+        match &mut local.init {
+            Some(init) => self.visit_local_init_mut(init),
+            None => self.temps.declare(&mut local.pat),
+        }
+        self.temps.bind(&mut local.pat, temp);
+    }
+
+    fn visit_pat_ident_mut(&mut self, pattern: &mut PatIdent) {
+        self.temps.visit_pat_ident_mut(pattern);
+    }
+
     fn visit_expr_mut(&mut self, expr: &mut Expr) {
-        let mut around = self.around;
+        let (library, mut around) = (self.library, self.around);
+        // In a macro's arguments, `name = value` may be no assignment.
+        let is_foreign = around.scope || (around.arguments && matches!(expr, Expr::Assign(_)));
+        let idiom = if is_foreign { None } else { Idiom::of(expr, &self.temps, library) };
         match expr {
             Expr::Closure(closure) => {
                 (around.closure, around.future) = (true, closure.asyncness.is_some())
@@ -146,6 +178,10 @@ impl VisitMut for Rewriter<'_> {
         }
         self.within(around, |this| visit_mut::visit_expr_mut(this, expr));
 
+        if let Some(idiom) = idiom {
+            self.edits += 1;
+            return idiom.rewrite(expr, library, |at| self.scope_at(at));
+        }
         match expr {
             Expr::Call(call) => self.create_in_scope(call),
             Expr::Await(suspend) if !around.future && !around.scope => self.errors.at(
@@ -176,7 +212,9 @@ impl VisitMut for Rewriter<'_> {
             arguments: self.around.arguments || !is("escape"),
             ..self.around
         };
+        let outer = self.temps.clone();
         self.within(around, |this| tokens = macro_args::rewrite(this, written.clone()));
+        self.temps = outer;
 
         // The user's own path to the macro stays, or their import would be unused.
         if is("escape") && !around.scope {

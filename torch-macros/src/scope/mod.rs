@@ -5,8 +5,10 @@ pub(crate) mod attribute;
 pub(crate) mod block;
 mod body;
 mod guard;
+mod idioms;
 mod leave;
 mod macro_args;
+mod temps;
 mod variables;
 
 use proc_macro2::{Span, TokenStream};

@@ -2,7 +2,7 @@
 
 use proc_macro2::Span;
 use syn::visit_mut::{self, VisitMut};
-use syn::{Expr, PatIdent, Stmt};
+use syn::{Expr, Ident, PatIdent, Stmt};
 
 /// A name, and the first and last (line, column) of the statement that computes it.
 pub(super) struct Variable {
@@ -18,9 +18,13 @@ impl Variable {
     pub(super) fn set_by(statement: &mut Stmt) -> Option<Self> {
         let (name, first, last) = match statement {
             Stmt::Local(local) => {
-                let mut names = Names(Vec::new());
+                let mut names = Names::default();
                 names.visit_pat_mut(&mut local.pat);
-                (names.0.join(", "), local.let_token.span, local.semi_token.span)
+                (
+                    Vec::from_iter(names.0.iter().map(Ident::to_string)).join(", "),
+                    local.let_token.span,
+                    local.semi_token.span,
+                )
             }
             Stmt::Expr(
                 Expr::Assign(syn::ExprAssign { left, .. })
@@ -53,11 +57,13 @@ fn position(span: Span) -> (u32, u32) {
     (span.unwrap().line() as u32, span.unwrap().column() as u32)
 }
 
-struct Names(Vec<String>);
+/// The variables that a pattern binds.
+#[derive(Default)]
+pub(super) struct Names(pub(super) Vec<Ident>);
 
 impl VisitMut for Names {
     fn visit_pat_ident_mut(&mut self, pattern: &mut PatIdent) {
-        self.0.push(pattern.ident.to_string());
+        self.0.push(pattern.ident.clone());
         visit_mut::visit_pat_ident_mut(self, pattern);
     }
 }

@@ -16,6 +16,9 @@ use torch_plan::prims;
 
 /// What [`cat`], [`stack`] and [`einsum`](super::einsum()) take: `Temp`s, which give a `Temp`, or
 /// `Tensor`s, which give a `Tensor`.
+///
+/// A list that is written out in a scope's body may mix them, as `cat(&[x, &self.history], 0)` does. In a helper, lift
+/// the others first, with `x.scope().lift(&self.history)`.
 pub trait Joinable: sealed::Part {}
 
 pub(super) mod sealed {

@@ -24,6 +24,7 @@ mod norm;
 mod operators;
 mod order;
 mod pad;
+pub(crate) mod parts;
 mod pool;
 mod quantized;
 mod ranges;

@@ -124,6 +124,40 @@ impl<T> Owned<T> for T {
     }
 }
 
+/// Holds where both types are the same.
+#[diagnostic::on_unimplemented(
+    message = "a `Temp` cannot be assigned to a `{Place}`; write `place.assign(value)`, or `place = escape!(value)`",
+    label = "this is a `Temp`, which ends with its scope",
+    note = "`assign` keeps the tensor's shape and reuses its memory, and `escape!` makes a new tensor"
+)]
+pub trait Assignable<Place> {
+    fn unchanged(self) -> Place;
+}
+
+#[diagnostic::do_not_recommend]
+impl<T> Assignable<T> for T {
+    #[inline]
+    fn unchanged(self) -> T {
+        self
+    }
+}
+
+/// With two choices for a `Temp`, the compiler waits to learn the place's type, and then gives the message above.
+#[diagnostic::do_not_recommend]
+impl Assignable<Nowhere> for Temp<'_> {
+    fn unchanged(self) -> Nowhere {
+        unreachable!("no place has this type")
+    }
+}
+
+pub enum Nowhere {}
+
+/// Wraps the value of an assignment in a scope, so that a `Temp` for a `Tensor` gets an error with the fix.
+#[inline]
+pub fn stored<Place>(value: impl Assignable<Place>) -> Place {
+    value.unchanged()
+}
+
 /// A value of any type, for a branch that only guides inference and is never taken.
 pub fn never<T>() -> T {
     unreachable!()
