@@ -1,4 +1,4 @@
-//! A profile's page, in a narrow window of a browser. `page.js` plays the reader.
+//! A profile's page, in a narrow window of a browser. `page.js` and `page_in_a_frame.js` play the reader.
 
 use std::process::Command;
 use std::time::Duration;
@@ -11,14 +11,11 @@ use torch::profiler::{Profile, Profiler, profile};
 use crate::reports::{HOSTILE, model};
 use crate::support::{alone, assert_says, open};
 
-/// What the reader saw. It fails on what must hold of every page.
-fn read(profile: &Profile) -> Value {
+/// Opens `html` in a browser, and gives the JSON that its script leaves in the page.
+fn browse(html: &str, flags: &[&str]) -> Value {
     let directory = tempfile::tempdir().unwrap();
     let page = directory.path().join("profile.html");
-    profile.export_html(&page).unwrap();
-    let reader = format!("<script>{}</script><h1>", include_str!("page.js"));
-    std::fs::write(&page, std::fs::read_to_string(&page).unwrap().replacen("<h1>", &reader, 1))
-        .unwrap();
+    std::fs::write(&page, html).unwrap();
 
     let mut browser =
         Command::new(std::env::var("CHROMIUM").unwrap_or_else(|_| "chromium".to_owned()));
@@ -31,9 +28,9 @@ fn read(profile: &Profile) -> Value {
         "--disable-component-update",
         "--disable-sync",
         "--window-size=600,700",
-        "--virtual-time-budget=1000",
         "--dump-dom",
     ]);
+    browser.args(flags);
     // Chromium refuses to start as root with its sandbox on.
     if Command::new("id").arg("-u").output().is_ok_and(|id| id.stdout == b"0\n") {
         browser.arg("--no-sandbox");
@@ -48,8 +45,14 @@ fn read(profile: &Profile) -> Value {
         .unwrap()
         .split(',')
         .map(|byte| byte.parse().expect("the reader finished"));
-    let seen: Value = serde_json::from_slice(&bytes.collect::<Vec<u8>>()).unwrap();
+    serde_json::from_slice(&bytes.collect::<Vec<u8>>()).unwrap()
+}
 
+/// What the reader saw. It fails on what must hold of every page.
+fn read(profile: &Profile) -> Value {
+    let reader = format!("<script>{}</script><h1>", include_str!("page.js"));
+    let seen =
+        browse(&profile.to_html().replacen("<h1>", &reader, 1), &["--virtual-time-budget=1000"]);
     let [window, page, time_column] = [0, 1, 2].map(|at| seen["width"][at].as_f64().unwrap());
     assert!(window <= 600.0 && page <= window && time_column <= window, "{}", seen["width"]);
     let expected = json!({
@@ -136,4 +139,62 @@ fn in_a_browser_with_dropped_events_and_no_timestamps() {
         &["0 timed kernels", "8 kernels have no GPU time", "were dropped"],
     );
     assert_eq!(seen["firstColumn"], json!(["GPU total", "unavailable"]));
+}
+
+const LONG_NAME: &str =
+    "a_span_whose_name_is_far_too_long_for_the_box_that_it_gets_on_the_timeline";
+
+/// Its arena has a block of 4 MB, and above that one of a few bytes.
+#[scoped]
+fn lopsided(x: &Tensor) -> Tensor {
+    profile_span!("{LONG_NAME}");
+    let wide = x.matmul(x.t());
+    let tiny = wide.narrow(0, 0, 2).sum_dim(1, true);
+    escape!(tiny.matmul(tiny.t()).sum() + wide.matmul(x).sum())
+}
+
+#[test]
+#[ignore = "needs Chromium; .ci/run runs it"]
+fn in_a_browser_inside_a_frame_that_starts_hidden_and_turns_dark() {
+    let (_leaked, mut profile) = alone(|| {
+        let x = torch::ones([1024, 4]);
+        drop(lopsided(&x));
+        profile(|| {
+            let leaked = [(); 4].map(|()| lopsided(&x));
+            (0..30).for_each(|row| drop(torch::labelled(&format!("row {row}").into(), || x.sum())));
+            leaked
+        })
+    });
+    // Each step takes 100 ms on the CPU, where it holds its arena, and the GPU is a step behind.
+    let step = |count: usize| Duration::from_millis(100) * count as u32;
+    profile.spans.retain(|span| span.name == LONG_NAME);
+    for (at, span) in profile.spans.iter_mut().enumerate() {
+        (span.start, span.cpu_time) = (step(at), Some(step(1)));
+    }
+    for kernel in &mut profile.kernels {
+        kernel.gpu = kernel.span.map(|at| step(at + 1)..step(at + 2));
+    }
+    profile.memory.truncate(1 + 2 * 4);
+    for (at, sample) in profile.memory.iter_mut().enumerate() {
+        sample.time = step(at / 2);
+    }
+
+    let page = json!(profile.to_html()).to_string().replace('<', "\\u003c");
+    let script = include_str!("page_in_a_frame.js");
+    let seen = browse(
+        &format!("<meta charset=utf-8><body><script>const PAGE = {page};{script}</script>"),
+        &[],
+    );
+    assert_eq!(seen["errors"], json!([]));
+    assert_eq!(seen["ink"], json!(["#000000", "#ffffff"]));
+    for lane in ["cpu", "gpu"] {
+        let names: Vec<String> = serde_json::from_value(seen[lane].clone()).unwrap();
+        let cut: Vec<_> = names.iter().map(|name| name.split_once('…').unwrap()).collect();
+        assert!(cut.iter().all(|(start, _)| LONG_NAME.starts_with(start)), "{names:?}");
+        assert_eq!(Vec::from_iter(cut.iter().map(|it| it.1)), [" #1", " #2", " #3", " #4"]);
+    }
+    assert_says(&seen["kernelTip"].to_string(), &[&format!("in {LONG_NAME} #1")]);
+    assert_says(&seen["changeAtTheEnd"].to_string(), &[": +"]);
+    assert_says(&seen["arenaTips"].to_string(), &["wide", "tiny"]);
+    assert_eq!((&seen["trimmed"], &seen["scroll"]), (&json!(["row 29"]), &json!([100, 0])));
 }

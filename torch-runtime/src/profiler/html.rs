@@ -42,11 +42,12 @@ impl Profile {
         }));
         let memory = list(self.memory.iter().map(|sample| {
             format!(
-                "[{},{},{},{}]",
+                "[{},{},{},{},{}]",
                 micros(sample.time),
                 sample.stats.active_bytes,
                 sample.stats.pooled_bytes,
-                sample.stats.peak_bytes
+                sample.stats.peak_bytes,
+                sample.stats.num_bytes
             )
         }));
         let arenas =

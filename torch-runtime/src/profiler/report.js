@@ -2,7 +2,10 @@
 "use strict";
 const data = JSON.parse(document.getElementById("data").textContent);
 const $ = (selector) => document.querySelector(selector);
+const darkScheme = matchMedia("(prefers-color-scheme: dark)");
 const LANE = 18, GUTTER = 70, MAX_ROWS = 500, MAX_DEPTH = 8, LISTED_VALUES = 20, TICK_PIXELS = 100;
+// A box lower than this is pointed at from as far away, and shares its tooltip with a few others.
+const THIN = 2, SHARED_TIPS = 4;
 
 const size = (bytes) => (bytes >= 2 ** 20 ? `${(bytes / 2 ** 20).toFixed(2)} MB` : bytes >= 1024 ? `${(bytes / 1024).toFixed(2)} KB` : `${Math.round(bytes)} B`);
 const most = (items, value, least = 0) => items.reduce((max, item) => Math.max(max, value(item)), least);
@@ -41,6 +44,31 @@ const point = (event) => [(pointer = event), drawTip()];
 addEventListener("mousemove", point);
 addEventListener("scroll", () => point(null));
 
+// The width that is left for a chart, which is never nothing, even in a hidden frame.
+const chartWidth = (canvas) => Math.max(canvas.clientWidth - GUTTER, 1);
+
+// `name` and then `ending`, with as much of the name as fits in `pixels`.
+function shortened(context, name, ending, pixels) {
+  const fits = (text) => context.measureText(text).width <= pixels, letters = [...name.slice(0, pixels)];
+  if (fits(name + ending)) return name + ending;
+  const cut = (count) => `${letters.slice(0, count).join("")}…${ending}`;
+  let [fitting, tooMany] = [0, letters.length];
+  while (tooMany - fitting > 1) {
+    const count = (fitting + tooMany) >> 1;
+    [fitting, tooMany] = fits(cut(count)) ? [count, tooMany] : [fitting, count];
+  }
+  return fitting > 0 ? cut(fitting) : ending && fits(ending) ? ending.trim() : "";
+}
+
+function describe(boxes, x, y) {
+  const reach = (box) => (box.h < THIN ? THIN : 0);
+  const near = boxes.filter((box) => x >= box.x - 1 && x <= box.x + box.w + 1 && y >= box.y - reach(box) && y <= box.y + box.h + reach(box));
+  const thin = near.filter(reach).sort((a, b) => Math.abs(a.y - y) - Math.abs(b.y - y));
+  if (thin.length === 0) return near.at(-1)?.tip();
+  const others = thin.length > SHARED_TIPS ? [`and ${thin.length - SHARED_TIPS} more`] : [];
+  return [...thin.slice(0, SHARED_TIPS).map((box) => box.tip()), ...others].join("\n\n");
+}
+
 // Clears a canvas at the screen's resolution. Boxes that are drawn on it get tooltips.
 function pen(canvas, height) {
   canvas.style.height = `${height + 2}px`;
@@ -48,18 +76,18 @@ function pen(canvas, height) {
   [canvas.width, canvas.height] = [width * devicePixelRatio, height * devicePixelRatio];
   context.scale(devicePixelRatio, devicePixelRatio);
   context.font = "11px system-ui, sans-serif";
-  canvas.describe = (x, y) => boxes.findLast((box) => x >= box.x - 1 && x <= box.x + box.w + 1 && y >= box.y && y <= box.y + box.h)?.tip();
+  canvas.describe = (x, y) => describe(boxes, x, y);
   const label = (text, x, y, style = getComputedStyle(canvas).color) => {
     context.fillStyle = style;
     context.fillText(text, x, y);
   };
-  const box = (x, y, w, h, name, tip) => {
+  const box = (x, y, w, h, name, tip, ending = "") => {
     boxes.push({ x, y, w, h, tip });
     context.fillStyle = colour(name);
     context.fillRect(x, y, Math.max(w - 0.5, 1), Math.max(h - 1, 1));
-    if (w > 24 && h > 11) label(name.slice(0, (w - 6) / 6.2), x + 3, y + h / 2 + 3.5, "#111");
+    if (w > 24 && h > 11) label(shortened(context, name, ending, w - 6), x + 3, y + h / 2 + 3.5, "#111");
   };
-  return { context, width: width - GUTTER, label, box };
+  return { context, width: chartWidth(canvas), label, box };
 }
 
 // A range of the horizontal axis from 0 to `total`, which `draw` shows on `canvases`. Buttons go into `bar`.
@@ -80,7 +108,7 @@ function zoomable(total, canvases, bar, draw) {
   for (const [title, action] of Object.entries(actions)) element("button", title, bar).onclick = action;
   bar.append(" or drag, and scroll with Ctrl held");
   for (const canvas of canvases) {
-    const share = (pixels) => pixels / (canvas.clientWidth - GUTTER);
+    const share = (pixels) => pixels / chartWidth(canvas);
     canvas.onwheel = (event) => {
       // A plain wheel scrolls the page. A touchpad's pinch comes with Ctrl.
       if (!event.ctrlKey && !event.metaKey) return;
@@ -91,6 +119,8 @@ function zoomable(total, canvases, bar, draw) {
     canvas.ondblclick = actions.All;
   }
   addEventListener("resize", () => move(0));
+  // A canvas keeps the colours that it was drawn in.
+  darkScheme.addEventListener("change", () => move(0));
   move(0);
   return () => move(0);
 }
@@ -100,7 +130,7 @@ const first = data.titles.indexOf("GPU total");
 const columns = [first, ...[...data.titles.keys()].filter((at) => at !== first)];
 const order = { column: 0, sign: -1 };
 function drawTable() {
-  const wanted = $("#filter").value.toLowerCase(), kind = $("#kind").value;
+  const wanted = $("#filter").value.trim().toLowerCase(), kind = $("#kind").value;
   const matches = (name, ops) => `${name}\n${kind === "op" ? ops : ""}`.toLowerCase().includes(wanted);
   const rows = data.rows.filter(([own, name, , ops]) => own === kind && matches(name, ops));
   const byName = new Intl.Collator(undefined, { numeric: true }).compare, at = columns[order.column];
@@ -115,14 +145,18 @@ function drawTable() {
   $("#shown").textContent = rows.length > MAX_ROWS ? `The first ${MAX_ROWS} of ${rows.length} rows` : rows.length ? "" : none;
   document.querySelectorAll("#rows th").forEach((th, at) => (th.ariaSort = at - 1 !== order.column ? "none" : order.sign < 0 ? "descending" : "ascending"));
 }
+function showFirstRows() {
+  drawTable();
+  $("#rows").scrollTop = 0;
+}
 ["Name", ...columns.map((at) => data.titles[at])].forEach((title, at) => {
   element("button", title, element("th", "", $("#rows thead tr"))).onclick = () => {
     Object.assign(order, { sign: order.column === at - 1 ? -order.sign : at === 0 ? 1 : -1, column: at - 1 });
-    drawTable();
+    showFirstRows();
   };
 });
 if (data.spans.length === 0) $("#kind").value = "op";
-$("#kind").onchange = $("#filter").oninput = drawTable;
+$("#kind").onchange = $("#filter").oninput = showFirstRows;
 drawTable();
 
 // The timeline has a lane for each depth of each thread's spans, and of the spans that kernels are charged to.
@@ -130,13 +164,16 @@ const byTitle = new Map(), depths = [];
 function lane(rank, title) {
   return byTitle.get(rank) ?? byTitle.set(rank, { rank, title, events: [] }).get(rank);
 }
-for (const [name, start, length, thread, parent] of data.spans) {
+// The calls of a span are numbered, since the GPU does the work of one while the CPU is in a later one.
+const calls = new Map(), numbers = data.spans.map(([name]) => calls.set(name, (calls.get(name) ?? 0) + 1).get(name));
+const call = (span) => (span >= 0 && calls.get(data.spans[span][0]) > 1 ? ` #${numbers[span]}` : "");
+for (const [span, [name, start, length, thread, parent]] of data.spans.entries()) {
   const depth = depths[depths.push(parent < 0 ? 0 : depths[parent] + 1) - 1];
-  if (depth < MAX_DEPTH) lane(thread * MAX_DEPTH + depth, depth ? "" : `CPU ${thread}`).events.push({ name, start, end: start + length });
+  if (depth < MAX_DEPTH) lane(thread * MAX_DEPTH + depth, depth ? "" : `CPU ${thread}`).events.push({ name, start, end: start + length, span });
 }
 const GPU_RANK = 1e9;
 for (const [name, start, length, span, ops] of data.kernels) {
-  lane(GPU_RANK + MAX_DEPTH, "kernels").events.push({ name, start, end: start + length, ops });
+  lane(GPU_RANK + MAX_DEPTH, "kernels").events.push({ name, start, end: start + length, ops, owner: span });
   for (let at = span; at >= 0; at = data.spans[at][4]) {
     if (depths[at] >= MAX_DEPTH) continue;
     const { events } = lane(GPU_RANK + depths[at], depths[at] ? "" : "GPU");
@@ -158,11 +195,12 @@ function drawTimeline(view) {
     label(title, 4, y + 12);
     // At most one box ends in each pixel, so the cost of drawing does not grow with the events.
     let drawn = GUTTER;
-    for (const { name, start, end, ops } of events) {
+    for (const { name, start, end, ops, span, owner } of events) {
       const [left, right] = [Math.max(x(start), GUTTER), Math.min(x(end), GUTTER + width)];
       if (left > GUTTER + width) break;
       if (right < drawn) continue;
-      box(left, y, Math.max(right - left, 1), LANE, name, () => [name, ops, `${time(end - start)}, from ${time(start, step)}`].filter(Boolean).join("\n"));
+      const lines = () => [name + call(span), ops, owner >= 0 && `in ${data.spans[owner][0]}${call(owner)}`, `${time(end - start)}, from ${time(start, step)}`];
+      box(left, y, Math.max(right - left, 1), LANE, name, () => lines().filter(Boolean).join("\n"), call(span));
       drawn = Math.floor(right) + 1;
     }
   });
@@ -170,7 +208,7 @@ function drawTimeline(view) {
   drawMemory(view, x, step);
 }
 
-// A sample is a time, and the active, pooled and peak bytes.
+// A sample is a time, and the active, pooled and peak bytes, and those of tensors.
 function drawMemory(view, x, step) {
   const height = 120, { context, width, label } = pen($("#memory"), height), byPixel = [];
   for (let pixel = GUTTER, at = 0; pixel < GUTTER + width; pixel++) {
@@ -197,8 +235,9 @@ function drawMemory(view, x, step) {
     const [since, active, pooled, peak] = byPixel[Math.floor(pixel) - GUTTER] ?? [];
     return since === undefined ? "" : `active ${size(active)} (${active} bytes)\npooled ${size(pooled)}\npeak ${size(peak)}\nsince ${time(since, step)}`;
   };
-  const [before, after] = [view.start, view.start + view.length].map((us) => data.memory.findLast(([at]) => at <= us)?.[1] ?? 0);
-  $("#change").textContent = `Active memory went from ${size(before)} to ${size(after)}: ${after < before ? "−" : "+"}${size(Math.abs(after - before))}`;
+  // Active memory has an arena in it during each run, so its change depends on where the view happens to start.
+  const [before, after] = [view.start, view.start + view.length].map((us) => data.memory.findLast(([at]) => at <= us)?.[4] ?? 0);
+  $("#change").textContent = `Memory in tensors went from ${size(before)} to ${size(after)}: ${after < before ? "−" : "+"}${size(Math.abs(after - before))}`;
 }
 const redraw = ($("#growth").onchange = zoomable(total, [$("#timeline"), $("#memory")], $("#zoom"), drawTimeline));
 
