@@ -1,6 +1,6 @@
 //! Sends a small game's GPU work and memory to Tracy. Start it, and connect Tracy's viewer to it.
 //!
-//! `cargo run --example tracy --features tracy [FRAMES]`
+//! `cargo run --example tracy --features torch-examples/tracy [FRAMES]`
 
 use std::time::Duration;
 

@@ -107,5 +107,7 @@ Function layer_instance_lookup(Handle instance, const char *name) {
     if (!strcmp(name, "vkGetDeviceProcAddr")) return (Function)layer_device_lookup;
     if (!strcmp(name, "vkCreateInstance")) return (Function)create_instance;
     if (!strcmp(name, "vkCreateDevice")) return (Function)create_device;
-    return next_instance_lookup ? next_instance_lookup(instance, name) : NULL;
+    Function next = next_instance_lookup ? next_instance_lookup(instance, name) : NULL;
+    // This extension is the instance's, so the loader looks here for its device functions too.
+    return next && strstr(name, "DebugUtils") ? hook(name, next) : next;
 }

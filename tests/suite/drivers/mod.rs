@@ -3,6 +3,7 @@
 //! A layer is chosen as a process starts, so each test here runs again in a process of its own.
 
 mod command_buffers;
+mod labels;
 mod losses;
 mod miscompiles;
 mod registers;
@@ -17,17 +18,24 @@ use torch::{Device, DeviceOptions, Error, wgpu};
 use crate::embedding::adapter;
 use crate::support::assert_says;
 
+/// The variable that names the folder which a layer and its test share.
 const FAULTS: &str = "TORCH_SCOPE_FAULTS";
 
 /// Runs `test` on a driver that takes [`Fault`]s.
 fn on_faulty_driver(test: impl FnOnce()) {
+    static LIBRARY: OnceLock<Vec<u8>> = OnceLock::new();
+    under_layer(|| LIBRARY.get_or_init(|| build_layer(include_str!("faults.c"))), test);
+}
+
+/// Runs `test` under the layer that `library` gives.
+fn under_layer(library: impl FnOnce() -> &'static Vec<u8>, test: impl FnOnce()) {
     if std::env::var_os(FAULTS).is_some() {
         return test();
     }
     let (name, folder) =
         (std::thread::current().name().unwrap().to_owned(), tempfile::tempdir().unwrap());
     for (file, text) in
-        [("layer.json", include_bytes!("layer.json").as_slice()), ("layer.so", layer())]
+        [("layer.json", include_bytes!("layer.json").as_slice()), ("layer.so", library())]
     {
         std::fs::write(folder.path().join(file), text).unwrap();
     }
@@ -45,20 +53,15 @@ fn on_faulty_driver(test: impl FnOnce()) {
     );
 }
 
-/// The layer's library, built once.
-fn layer() -> &'static [u8] {
-    static LIBRARY: OnceLock<Vec<u8>> = OnceLock::new();
-    LIBRARY.get_or_init(|| {
-        let folder = tempfile::tempdir().unwrap();
-        for (file, text) in
-            [("layer.h", include_str!("layer.h")), ("faults.c", include_str!("faults.c"))]
-        {
-            std::fs::write(folder.path().join(file), text).unwrap();
-        }
-        let flags = ["-shared", "-fPIC", "-Wall", "-Werror", "-o", "layer.so", "faults.c"];
-        assert!(Command::new("cc").args(flags).current_dir(&folder).status().unwrap().success());
-        std::fs::read(folder.path().join("layer.so")).unwrap()
-    })
+/// The library of the layer that has this source.
+fn build_layer(source: &str) -> Vec<u8> {
+    let folder = tempfile::tempdir().unwrap();
+    for (file, text) in [("layer.h", include_str!("layer.h")), ("layer.c", source)] {
+        std::fs::write(folder.path().join(file), text).unwrap();
+    }
+    let flags = ["-shared", "-fPIC", "-Wall", "-Werror", "-o", "layer.so", "layer.c"];
+    assert!(Command::new("cc").args(flags).current_dir(&folder).status().unwrap().success());
+    std::fs::read(folder.path().join("layer.so")).unwrap()
 }
 
 /// One of the faults in `faults.c`, which holds until this is dropped.

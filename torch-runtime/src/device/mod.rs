@@ -18,7 +18,7 @@ pub use self::default::{
 };
 pub(crate) use self::expected_reads::{EscapeSite, ExpectedReads};
 use crate::diagnostics::session::Sessions;
-use crate::diagnostics::{ArenaLog, Arenas};
+use crate::diagnostics::{ArenaLog, Arenas, Debugging};
 use crate::error::{Error, Fault, Result};
 use crate::execute::Executor;
 use crate::gpu::{Counters, DeviceOptions, Gpu, IN_BROWSER, raise};
@@ -47,6 +47,7 @@ struct Shared {
     executor: Executor,
     sessions: Sessions,
     arenas: ArenaLog,
+    debugging: Debugging,
     expected_reads: ExpectedReads,
     random_state: AtomicU64,
 }
@@ -138,6 +139,7 @@ impl Device {
             executor: Executor::new(gpu, options),
             sessions: Sessions::default(),
             arenas: ArenaLog::default(),
+            debugging: Debugging::new(options),
             expected_reads: ExpectedReads::default(),
             // In a browser the hasher's keys are not random.
             random_state: AtomicU64::new(RandomState::new().hash_one(Instant::now())),
@@ -285,6 +287,10 @@ impl Device {
 
     pub(crate) fn sessions(&self) -> &Sessions {
         &self.0.sessions
+    }
+
+    pub(crate) fn debugging(&self) -> &Debugging {
+        &self.0.debugging
     }
 
     pub(crate) fn expected_reads(&self) -> &ExpectedReads {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Site;
-use super::span::SpanNode;
+use super::span::{SpanNode, profiled};
 use torch_plan::Plan;
 use torch_plan::{NodeId, Trace};
 
@@ -97,14 +97,12 @@ pub(crate) fn describe<'a>(
     if detail == Detail::Spans {
         let mut timed_ranges: Vec<TimedRange> = Vec::new();
         for group in groups {
-            let span = &site(group.anchor).span;
+            let span = profiled(site(group.anchor).span.as_ref());
             match timed_ranges.last_mut() {
-                Some(last)
-                    if last.span.as_ref().map(Arc::as_ptr) == span.as_ref().map(Arc::as_ptr) =>
-                {
+                Some(last) if last.span.as_ref().map(Arc::as_ptr) == span.map(Arc::as_ptr) => {
                     last.steps += 1
                 }
-                _ => timed_ranges.push(TimedRange { kernel: None, span: span.clone(), steps: 1 }),
+                _ => timed_ranges.push(TimedRange { kernel: None, span: span.cloned(), steps: 1 }),
             }
         }
         return timed_ranges;
@@ -132,7 +130,11 @@ pub(crate) fn describe<'a>(
                 flops,
                 live_bytes,
             };
-            TimedRange { kernel: Some(event), span: anchor.span.clone(), steps: 1 }
+            TimedRange {
+                kernel: Some(event),
+                span: profiled(anchor.span.as_ref()).cloned(),
+                steps: 1,
+            }
         });
     launched.collect()
 }

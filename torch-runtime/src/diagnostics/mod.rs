@@ -3,6 +3,8 @@
 
 mod arena_log;
 mod arenas;
+mod debugging;
+pub(crate) mod gpu_labels;
 pub(crate) mod kernels;
 pub(crate) mod label;
 pub(crate) mod session;
@@ -11,6 +13,7 @@ pub(crate) mod span;
 
 pub(crate) use arena_log::{ArenaLog, RunMap};
 pub use arenas::{Arena, ArenaSlot, Arenas, Fit, Residence};
+pub(crate) use debugging::Debugging;
 pub use kernels::KernelEvent;
 pub use label::labelled;
 pub(crate) use site::Site;

@@ -15,6 +15,7 @@ pub(crate) struct Site {
     /// The innermost scope that the user wrote.
     pub(crate) scope: Option<&'static ScopeInfo>,
     pub(crate) label: Option<Arc<str>>,
+    /// On a device that has labels, this may be a scope.
     pub(crate) span: Option<Arc<SpanNode>>,
     /// Whether the node is part of the gradient of the op at this site.
     pub(crate) backward: bool,
@@ -39,6 +40,12 @@ pub struct ScopeInfo {
 pub struct Variable(pub &'static str, pub (u32, u32), pub (u32, u32), pub &'static str);
 
 impl ScopeInfo {
+    /// The function's name, or for a block its line.
+    pub(crate) fn title(&self) -> String {
+        let Self { name, file, line, .. } = self;
+        if name.ends_with('!') { format!("{name} at {file}:{line}") } else { (*name).to_owned() }
+    }
+
     /// The name of the innermost variable whose source holds `location`.
     pub(crate) fn variable_at(&self, location: &Location) -> Option<&'static str> {
         self.innermost(location).map(|&Variable(name, ..)| name)

@@ -6,9 +6,10 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use super::ScopeInfo;
 use crate::util::Instant;
 
-/// How many profilers want spans, on all devices.
+/// How many profilers and labelled devices want spans, on all devices.
 pub(super) static PROFILERS: AtomicUsize = AtomicUsize::new(0);
 
 thread_local! {
@@ -18,7 +19,10 @@ thread_local! {
 /// One opening of a span. Recorded ops hold on to it, since their kernels may run after it ends.
 pub(crate) struct SpanNode {
     pub(crate) name: Cow<'static, str>,
-    pub(crate) parent: Option<Arc<SpanNode>>,
+    /// The span or scope around it.
+    pub(crate) outer: Option<Arc<SpanNode>>,
+    /// Whether it stands for a scope. Those are debug groups, and profilers pass over them.
+    is_scope: bool,
     pub(crate) start: Instant,
     pub(crate) thread: std::thread::ThreadId,
 }
@@ -34,19 +38,44 @@ pub(crate) fn current() -> Option<Arc<SpanNode>> {
     if profiling() { CURRENT.with_borrow(Option::clone) } else { None }
 }
 
+/// The innermost span at or around `node` that is no scope.
+pub(crate) fn profiled(node: Option<&Arc<SpanNode>>) -> Option<&Arc<SpanNode>> {
+    std::iter::successors(node, |node| node.outer.as_ref()).find(|node| !node.is_scope)
+}
+
 /// A span, and those around it.
-pub(crate) fn ancestry(span: Option<&SpanNode>) -> impl Iterator<Item = &SpanNode> {
-    std::iter::successors(span, |span| span.parent.as_deref())
+pub(crate) fn ancestry(span: Option<&Arc<SpanNode>>) -> impl Iterator<Item = &Arc<SpanNode>> {
+    std::iter::successors(span, |span| span.parent())
 }
 
 impl SpanNode {
     pub(crate) fn new(name: Cow<'static, str>) -> Arc<Self> {
-        Arc::new(Self {
-            name,
-            parent: current(),
-            start: Instant::now(),
-            thread: std::thread::current().id(),
-        })
+        Self::open(name, false)
+    }
+
+    fn open(name: Cow<'static, str>, is_scope: bool) -> Arc<Self> {
+        let (start, thread) = (Instant::now(), std::thread::current().id());
+        Arc::new(Self { name, outer: current(), is_scope, start, thread })
+    }
+
+    pub(crate) fn parent(&self) -> Option<&Arc<Self>> {
+        profiled(self.outer.as_ref())
+    }
+}
+
+/// While this lives, spans are opened though no profiler runs.
+pub(super) struct KeepSpans(());
+
+impl KeepSpans {
+    pub(super) fn new() -> Self {
+        PROFILERS.fetch_add(1, Relaxed);
+        Self(())
+    }
+}
+
+impl Drop for KeepSpans {
+    fn drop(&mut self) {
+        PROFILERS.fetch_sub(1, Relaxed);
     }
 }
 
@@ -59,6 +88,12 @@ pub(crate) struct Inside {
 impl Inside {
     pub(crate) fn new(node: &Arc<SpanNode>) -> Self {
         Self { outer: CURRENT.replace(Some(node.clone())), not_send: PhantomData }
+    }
+
+    /// Puts a scope among this thread's spans.
+    #[cold]
+    pub(crate) fn scope(info: &ScopeInfo) -> Self {
+        Self::new(&SpanNode::open(info.title().into(), true))
     }
 }
 

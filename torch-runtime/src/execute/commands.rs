@@ -154,7 +154,8 @@ impl Commands {
     /// Submits what our own encoder has so far, and goes on in a new one.
     pub(super) fn submit_so_far(&mut self, executor: &Executor) -> Result<()> {
         self.resources.arguments.upload(executor)?;
-        let next = Encoder::new(executor.gpu.encoder());
+        let mut next = Encoder::new(executor.gpu.encoder());
+        next.pass_label = self.encoder.pass_label.clone();
         executor.submit_encoder(std::mem::replace(&mut self.encoder, next)).map(drop)
     }
 

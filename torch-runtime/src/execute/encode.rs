@@ -7,7 +7,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use smallvec::SmallVec;
 use torch_shaders::ArgSpace;
 
-use super::Executor;
 use super::bind_groups::{BindGroups, Page};
 use super::commands::{Commands, EncoderResources};
 use super::derived::Derived;
@@ -16,6 +15,7 @@ use super::placement::{Placed, Placement};
 use super::plans::CompiledPlan;
 use super::scratch::Scratch;
 use super::timestamps::{Stamp, Stopwatch, Timed, Timings};
+use super::{Executor, StepLabels};
 use crate::error::Result;
 use crate::gpu::{Gpu, IN_BROWSER};
 use crate::memory::{BufferId, Resource};
@@ -114,6 +114,10 @@ impl Commands {
             slice.placement.copy_inputs(&mut self.encoder);
         }
 
+        if let Some(labels) = &slice.placement.labels {
+            self.encoder.pass_label = Some(labels.pass(!is_own));
+        }
+
         let is_timed = !timed.timed_ranges.is_empty() && self.resources.stopwatch.is_some();
         let (whole, mut stamps) = ([slice.steps.len()], Vec::new());
         let (starts, count) = (&slice.compiled.submit_starts[..], slice.steps.len());
@@ -196,11 +200,17 @@ impl Commands {
         let (mut bind_groups, mut dispatches) = (lock(&executor.bind_groups), 0);
         let (mut current, faults) = (std::ptr::null(), placement.fault_entries());
         for at in steps {
+            let labels = placement.labels.as_ref().map(|labels| &labels.steps[at]);
             for (launch, pipeline, workgroups) in slice.dispatches(at) {
                 let mut pages = SmallVec::<[Page; 8]>::new();
                 placement.pages((scratch, derived), plan, at, launch, &mut pages);
                 if matches!(&launch.kernel, Code::Generated(it) if it.features.bounds_checks) {
                     pages.push(Page::whole(gpu.receipts.buffer(), BufferId::MAX));
+                }
+                if let (Some(labels), Stage::Compute(_)) = (labels, &pipeline.stage) {
+                    encoder.enter_groups(&labels.groups);
+                    encoder.pass().push_debug_group(&labels.kernel);
+                    encoder.pass().insert_debug_marker(&labels.marker);
                 }
                 scratch.set_apart(launch, &mut pages, |copier, both| {
                     current = Arc::as_ptr(copier);
@@ -223,7 +233,10 @@ impl Commands {
                     Stage::Render(render) => {
                         let target =
                             pages[0].resource.and_then(Resource::texture).expect("it is a texture");
-                        let mut pass = render_pass(encoder.commands(), &target.view);
+                        let label = labels.map(StepLabels::render_pass);
+                        let mut pass =
+                            render_pass(encoder.commands(), &target.view, label.as_deref());
+                        labels.inspect(|labels| pass.insert_debug_marker(&labels.marker));
                         pass.set_pipeline(render);
                         pass.set_bind_group(
                             0,
@@ -259,6 +272,9 @@ impl Commands {
                     Code::Generated(_) => fold(workgroups.end - workgroups.start, most_groups),
                 };
                 pass.dispatch_workgroups(x, y, z);
+                if labels.is_some() {
+                    pass.pop_debug_group();
+                }
             }
         }
         bind_groups.end_run();
@@ -290,11 +306,13 @@ impl Pipeline {
 fn render_pass<'a>(
     encoder: &'a mut wgpu::CommandEncoder,
     view: &wgpu::TextureView,
+    label: Option<&str>,
 ) -> wgpu::RenderPass<'a> {
     let ops = wgpu::Operations { load: wgpu::LoadOp::Load, store: wgpu::StoreOp::Store };
     let target =
         wgpu::RenderPassColorAttachment { view, depth_slice: None, resolve_target: None, ops };
     encoder.begin_render_pass(&wgpu::RenderPassDescriptor {
+        label,
         color_attachments: &[Some(target)],
         ..Default::default()
     })

@@ -11,7 +11,7 @@ use super::bind_groups::Page;
 use super::derived::Derived;
 use super::encoder::Encoder;
 use super::scratch::Scratch;
-use super::{CompiledPlan, Executor};
+use super::{CompiledPlan, Executor, RunLabels};
 use crate::error::{Error, Result};
 use crate::gpu::refuse_texture;
 use crate::memory::{Block, CheckSite, Checks, Doubts, Hold, Purpose, Use};
@@ -37,6 +37,8 @@ pub(crate) struct Placement {
     /// The engine's ranges that kernels do not read where they lie, each with the block that it is copied to first.
     copies: Vec<[Arc<Block>; 2]>,
     pub(super) checks: Option<Arc<Checks>>,
+    /// What the GPU's tools are to call its work.
+    pub(crate) labels: Option<Box<RunLabels>>,
     page_bytes: u64,
 }
 
@@ -108,7 +110,13 @@ impl Executor {
         }
         let block = |&slot: &u32| blocks[slot as usize].as_ref().map(|(block, _)| block.clone());
         outputs.extend(plan.schedule.outputs.iter().map(block));
-        Ok(Placement { blocks, copies, checks, page_bytes: self.target().page_bytes.into() })
+        Ok(Placement {
+            blocks,
+            copies,
+            checks,
+            labels: None,
+            page_bytes: self.target().page_bytes.into(),
+        })
     }
 
     /// Copies a block to a range of the engine's that kernels can bind, in order with this thread's other work.

@@ -37,12 +37,16 @@ pub(super) async fn open(
     options: &DeviceOptions,
     depth: usize,
 ) -> Result<(Opened, wgpu::Adapter, bool)> {
-    let adapter = choose(instance(depth)?).await?;
+    let mut adapter = choose(instance(depth, false)?).await?;
+    if options.labels && adapter.get_info().backend == wgpu::Backend::Vulkan {
+        adapter = choose(instance(depth, true)?).await?;
+    }
     let info = adapter.get_info();
     let request = Request {
         adapter: info.clone(),
         features: abilities::wanted(&adapter, options),
         limits: abilities::limits(adapter.limits(), options),
+        labels: options.labels,
     };
     if let Some(opened) = spare::take(&request) {
         return Ok((opened, adapter, true));
@@ -65,15 +69,19 @@ pub(super) async fn open(
 
 /// The instance for an opening at this `depth`. A logger that interrupts wgpu gets one of its own, since the
 /// first may be half made or locked. That has no OpenGL, whose display all instances share.
-fn instance(depth: usize) -> Result<&'static wgpu::Instance> {
+///
+/// Vulkan takes labels only from an instance that is made `for_labels`. Its flag would also turn off the optimiser of
+/// DX12's compilers, so that instance has no other backend.
+fn instance(depth: usize, for_labels: bool) -> Result<&'static wgpu::Instance> {
     // Some drivers crash when instances are made and dropped on several threads.
-    static INSTANCES: [OnceLock<wgpu::Instance>; 2] = [const { OnceLock::new() }; 2];
-    let instance = INSTANCES.get(depth).ok_or_else(|| Error::Device {
+    static INSTANCES: [[OnceLock<wgpu::Instance>; 2]; 2] =
+        [const { [const { OnceLock::new() }; 2] }; 2];
+    let instances = INSTANCES.get(depth).ok_or_else(|| Error::Device {
         reason: "a logger asks for a device whenever opening one logs a message; open one \
                  before the logger is set, or have it ignore what is logged meanwhile"
             .to_owned(),
     })?;
-    Ok(instance.get_or_init(|| {
+    Ok(instances[usize::from(for_labels)].get_or_init(|| {
         // No debug layers or shader debug info unless `WGPU_VALIDATION` or `WGPU_DEBUG` ask for them.
         // Without this one flag, an indirect draw on DX12 ignores its first vertex and instance.
         let plain = wgpu::InstanceDescriptor {
@@ -83,6 +91,10 @@ fn instance(depth: usize) -> Result<&'static wgpu::Instance> {
         let mut descriptor = plain.with_env();
         if depth > 0 {
             descriptor.backends.remove(wgpu::Backends::GL);
+        }
+        if for_labels {
+            descriptor.backends = wgpu::Backends::VULKAN;
+            descriptor.flags.insert(wgpu::InstanceFlags::DEBUG);
         }
         wgpu::Instance::new(descriptor)
     }))

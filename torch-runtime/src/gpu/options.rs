@@ -2,6 +2,14 @@
 
 use torch_plan::{FastPath, FastPaths, Rules};
 
+/// The variables that say that a GPU debugger is looking: wgpu's own, RenderDoc's and Metal's two.
+const SET_BY_TOOLS: [&str; 4] = [
+    "WGPU_DEBUG",
+    "ENABLE_VULKAN_RENDERDOC_CAPTURE",
+    "MTL_CAPTURE_ENABLED",
+    "METAL_CAPTURE_ENABLED",
+];
+
 /// How to open a [`Device`](crate::Device). Each switch changes speed or memory, and a result only
 /// in its rounding.
 #[derive(Clone, Debug)]
@@ -18,12 +26,13 @@ pub struct DeviceOptions {
     pub(crate) metal_rules: bool,
     pub(crate) catch_panics: bool,
     pub(crate) force_matrix_units: bool,
+    pub(crate) labels: bool,
 }
 
 impl Default for DeviceOptions {
     /// Every fast path on, unless the environment says otherwise: `TORCH_SCOPE_PORTABLE=1`,
-    /// `TORCH_SCOPE_FUSION=0`, `TORCH_SCOPE_POISON=1`, `TORCH_SCOPE_BOUNDS_CHECKS=1` and
-    /// `TORCH_SCOPE_METAL_RULES=1` set the switches of those names.
+    /// `TORCH_SCOPE_FUSION=0`, `TORCH_SCOPE_POISON=1`, `TORCH_SCOPE_BOUNDS_CHECKS=1`,
+    /// `TORCH_SCOPE_METAL_RULES=1` and `TORCH_SCOPE_LABELS=1` set the switches of those names.
     fn default() -> Self {
         let switch = |name: &str, default: bool| match std::env::var(name).as_deref() {
             Ok("1" | "true") => true,
@@ -42,6 +51,10 @@ impl Default for DeviceOptions {
             metal_rules: switch("TORCH_SCOPE_METAL_RULES", false),
             catch_panics: cfg!(panic = "unwind"),
             force_matrix_units: false,
+            labels: switch(
+                "TORCH_SCOPE_LABELS",
+                SET_BY_TOOLS.iter().any(|name| switch(name, false)),
+            ),
         }
     }
 }
@@ -88,6 +101,15 @@ impl DeviceOptions {
     /// With `false`, the device has no timestamp queries, and profiles have no GPU times.
     pub fn timestamps(self, timestamps: bool) -> Self {
         Self { timestamps, ..self }
+    }
+
+    /// Names the work for RenderDoc, PIX, Nsight and Xcode: passes get labels, and scopes, spans and kernels become debug
+    /// groups. That takes the host some microseconds for each kernel, and changes no plan.
+    ///
+    /// By default it is on under `WGPU_DEBUG=1`, and where RenderDoc or Metal's capture has set its own variable. An
+    /// engine's Vulkan device shows names only if its instance has [`wgpu::InstanceFlags::DEBUG`].
+    pub fn labels(self, labels: bool) -> Self {
+        Self { labels, ..self }
     }
 
     /// Lowers the most that one storage binding may cover, to try a program against a smaller GPU.

@@ -19,6 +19,8 @@ pub(super) struct Request {
     pub(super) adapter: wgpu::AdapterInfo,
     pub(super) features: wgpu::Features,
     pub(super) limits: wgpu::Limits,
+    /// Whether its instance passes labels on to the driver.
+    pub(super) labels: bool,
 }
 
 /// Each with whether it still works.

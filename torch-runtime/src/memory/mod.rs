@@ -96,7 +96,11 @@ impl Memory {
 
     pub(crate) fn allocate(self: &Arc<Self>, bytes: u64, purpose: Purpose) -> Result<Block> {
         self.gpu.admit(bytes)?;
-        let create = |size| self.gpu.create_buffer("torch-scope tensors", size, USAGE);
+        let create = |size| {
+            let number = self.gpu.tally.buffers_created.load(Relaxed);
+            let label = format!("torch-scope {} #{number}", purpose.name_of_buffer(bytes));
+            self.gpu.create_buffer(&label, size, USAGE)
+        };
         let loan = lock(&self.pool).lend(bytes, purpose, create)?;
         let block = Block::lent(self, Parked { loan, purpose, holds: Holds::default() });
         if self.poison {

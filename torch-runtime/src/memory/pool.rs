@@ -38,6 +38,24 @@ pub(crate) enum Purpose {
     Derived,
 }
 
+impl Purpose {
+    /// Whether a request of this size shares a slab with others.
+    fn is_small(self, bytes: u64) -> bool {
+        bytes <= SMALL_BYTES && self != Self::Apart
+    }
+
+    /// What a buffer that is made for such a request is called. It keeps that name when it is lent again.
+    pub(super) fn name_of_buffer(self, bytes: u64) -> &'static str {
+        match self {
+            _ if self.is_small(bytes) => "small tensors and arenas",
+            Self::Tensor => "tensor",
+            Self::Arena => "arena",
+            Self::Apart => "copy of an input",
+            Self::Derived => "derived weights",
+        }
+    }
+}
+
 #[derive(Clone)]
 pub(super) struct Loan<B> {
     pub(super) buffer: B,
@@ -131,9 +149,9 @@ impl<B: Clone> Pool<B> {
             return Err(Error::TooLarge { needed: bytes, limit: self.buffer_limit });
         }
         let bytes = bytes.max(1).next_multiple_of(ALIGNMENT);
-        let mut loan = match bytes > SMALL_BYTES || purpose == Purpose::Apart {
-            true => self.lend_large(bytes, purpose, create)?,
-            false => self.lend_small(bytes, create)?,
+        let mut loan = match purpose.is_small(bytes) {
+            true => self.lend_small(bytes, create)?,
+            false => self.lend_large(bytes, purpose, create)?,
         };
         self.stats.slack_bytes -= bytes;
         self.stats.active_bytes += bytes;

@@ -32,7 +32,7 @@ impl SpanTable {
         if let Some(&(at, _)) = self.positions.get(&address) {
             return Some(at);
         }
-        let parent = node.parent.as_ref().and_then(|parent| self.position(parent));
+        let parent = node.parent().and_then(|parent| self.position(parent));
         let at = Some(self.spans.len()).filter(|&at| at < self.capacity)?;
         let thread =
             self.threads.iter().position(|&known| known == node.thread).unwrap_or_else(|| {

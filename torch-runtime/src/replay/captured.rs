@@ -230,7 +230,7 @@ impl CapturedRuns {
         let Self { device, runs, registers, .. } = self;
         for run in runs {
             // Its kernels are charged to the span around the replay.
-            if device.sessions().detail().is_some() {
+            if device.sessions().detail().is_some() || device.debugging().has_labels() {
                 let span = span::current();
                 run.origins.iter_mut().for_each(|(site, _)| site.span = span.clone());
             }

@@ -20,6 +20,7 @@ pub(crate) use self::captured::{CapturedRuns, Register};
 pub(crate) use self::job_queue::JobQueue;
 pub(crate) use self::rehearsal::{Rehearsal, RehearsedRun, Waits};
 use crate::device::Device;
+use crate::diagnostics::gpu_labels;
 use crate::diagnostics::kernels::{self, Detail};
 use crate::diagnostics::{KernelEvent, RunMap, ScopeInfo, Site};
 use crate::error::Result;
@@ -205,11 +206,17 @@ impl Prepared<'_> {
     fn launch(
         &self,
         sink: &Sink,
-        placement: Placement,
+        mut placement: Placement,
         scratch: Option<&Scratch>,
         memory: &mut RunMemory,
         to_read: &[NodeId],
     ) -> Result<Copies> {
+        let Run { device, root, trace, origin, .. } = self.run;
+        if device.debugging().has_labels() {
+            let origin = |id| (origin(id).site, *origin(id).shape);
+            placement.labels =
+                Some(gpu_labels::of_run(&self.plan.plan, trace, root, origin).into());
+        }
         if let Sink::Job(job) = sink {
             job.add(&self.plan, self.run.trace, placement, self.describe(Detail::Kernels));
             return Ok(Copies::new());

@@ -7,6 +7,7 @@ use super::expansion::ByteCount;
 use super::{Escape, Scope};
 use crate::device::{Device, Override};
 use crate::diagnostics::ScopeInfo;
+use crate::diagnostics::span::Inside;
 use crate::error::{Result, or_panic};
 use crate::replay::Limit;
 use crate::scope::{Entry, Exit, ScopeId, with_stack};
@@ -53,6 +54,8 @@ pub struct Guard {
     /// A scope may be opened by a destructor, during a panic that is not its own.
     was_panicking: bool,
     _default: Option<Override>,
+    /// Set if it is a debug group.
+    _group: Option<Inside>,
     not_send: PhantomData<*const ()>,
 }
 
@@ -91,6 +94,7 @@ impl Guard {
     fn new(entry: Entry, default: Option<Override>) -> Self {
         Self {
             info: entry.info,
+            _group: entry.info.filter(|_| entry.device.debugging().has_labels()).map(Inside::scope),
             fallible: entry.alone,
             id: with_stack(|stack| stack.enter(entry)),
             open: Cell::new(true),

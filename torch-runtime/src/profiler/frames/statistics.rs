@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::diagnostics::span::{SpanNode, ancestry};
@@ -51,7 +52,12 @@ impl Statistics {
     }
 
     /// Charges `time` to a span and to those around it.
-    pub(super) fn add_gpu_time(&mut self, span: &SpanNode, frame: u64, time: Option<Duration>) {
+    pub(super) fn add_gpu_time(
+        &mut self,
+        span: &Arc<SpanNode>,
+        frame: u64,
+        time: Option<Duration>,
+    ) {
         for span in ancestry(Some(span)) {
             self.update(span, frame, |sample| {
                 sample.gpu = sample.gpu.zip(time).map(|(sum, time)| sum + time)
@@ -61,7 +67,7 @@ impl Statistics {
 
     /// Changes the sample of `span`, unless a span around it has the same name and so counts it already.
     fn update(&mut self, span: &SpanNode, frame: u64, change: impl FnOnce(&mut Sample)) {
-        if ancestry(span.parent.as_deref()).any(|outer| outer.name == span.name) {
+        if ancestry(span.parent()).any(|outer| outer.name == span.name) {
             return;
         }
         if !self.0.contains_key(&*span.name) && self.0.len() < MAX_NAMES {
