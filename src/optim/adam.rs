@@ -118,6 +118,8 @@ impl Adam {
                 };
             assign_if(condition, &self.steps, steps);
             let (betas, eps) = (self.betas.each_ref().map(Setting::get), self.eps.get());
+            // A parameter that has never had a gradient would get infinite rates, which a search for NaNs reports.
+            let steps = steps.clamp_min(1);
             // 1 - βᵗ, without the cancellation that would cost it half its digits.
             let correction = |beta: f64| -(steps * beta.max(f64::MIN_POSITIVE).ln()).expm1();
             let (rates, scales) = (

@@ -271,6 +271,8 @@ pub struct Fault {
     pub location: &'static Location<'static>,
     /// The [label](crate::labelled) that it was recorded under, such as an ONNX node's name.
     pub label: Option<Arc<str>>,
+    /// Whether it was the op's gradient that met it.
+    pub backward: bool,
     /// The value at fault. If there were several, it is any one of them.
     pub value: f64,
     pub(crate) reason: Reason,
@@ -278,11 +280,12 @@ pub struct Fault {
 
 impl fmt::Display for Fault {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { op, location, label, value, reason } = self;
+        let Self { op, location, label, backward, value, reason } = self;
         if let Some(label) = label {
             write!(f, "`{label}`, ")?;
         }
-        write!(f, "{op} at {}:{}: ", location.file(), location.line())?;
+        let part = if *backward { "the gradient of " } else { "" };
+        write!(f, "{part}{op} at {}:{}: ", location.file(), location.line())?;
         match reason {
             Reason::Index(size) => {
                 write!(f, "the index {value} is out of range for a dimension of size {size}")

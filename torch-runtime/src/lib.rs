@@ -42,7 +42,7 @@ pub use device::{
     Device, arenas, assert_no_leaks, counters, empty_cache, get_rng_state, manual_seed,
     memory_snapshot, memory_stats, memory_summary, reset_peak_memory_stats,
 };
-pub use diagnostics::{Arena, ArenaSlot, Arenas, Fit, Residence, labelled};
+pub use diagnostics::{Arena, ArenaSlot, Arenas, Fit, Residence, allow_non_finite, labelled};
 pub use error::{Culprit, Error, Fault, Result};
 pub use execute::{LateCompile, LateCompilePolicy};
 pub use gpu::{Counters, DeviceOptions, ShaderCompiler, SubmitPause};

@@ -1,5 +1,6 @@
 //! What only a kernel can see is an error at the read, and never a plausible value.
 
+mod non_finite;
 mod ops;
 mod spread;
 

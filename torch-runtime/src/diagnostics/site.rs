@@ -19,6 +19,8 @@ pub(crate) struct Site {
     pub(crate) span: Option<Arc<SpanNode>>,
     /// Whether the node is part of the gradient of the op at this site.
     pub(crate) backward: bool,
+    /// Whether it was recorded inside [`allow_non_finite`](crate::allow_non_finite).
+    pub(crate) allows_non_finite: bool,
 }
 
 /// A scope's place in the source. The macros write one `static` for each.

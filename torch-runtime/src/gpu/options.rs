@@ -11,7 +11,7 @@ const SET_BY_TOOLS: [&str; 4] = [
 ];
 
 /// How to open a [`Device`](crate::Device). Each switch changes speed or memory, and a result only
-/// in its rounding.
+/// in its rounding, though [`check_finite`](Self::check_finite) makes an error of a result that is not finite.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct DeviceOptions {
@@ -27,12 +27,13 @@ pub struct DeviceOptions {
     pub(crate) catch_panics: bool,
     pub(crate) force_matrix_units: bool,
     pub(crate) labels: bool,
+    pub(crate) check_finite: bool,
 }
 
 impl Default for DeviceOptions {
     /// Every fast path on, unless the environment says otherwise: `TORCH_SCOPE_PORTABLE=1`,
     /// `TORCH_SCOPE_FUSION=0`, `TORCH_SCOPE_POISON=1`, `TORCH_SCOPE_BOUNDS_CHECKS=1`,
-    /// `TORCH_SCOPE_METAL_RULES=1` and `TORCH_SCOPE_LABELS=1` set the switches of those names.
+    /// `TORCH_SCOPE_METAL_RULES=1`, `TORCH_SCOPE_LABELS=1` and `TORCH_SCOPE_CHECK_FINITE=1` set the switches of those names.
     fn default() -> Self {
         let switch = |name: &str, default: bool| match std::env::var(name).as_deref() {
             Ok("1" | "true") => true,
@@ -44,6 +45,7 @@ impl Default for DeviceOptions {
             fusion: switch("TORCH_SCOPE_FUSION", true),
             poison: switch("TORCH_SCOPE_POISON", false),
             bounds_checks: switch("TORCH_SCOPE_BOUNDS_CHECKS", false),
+            check_finite: switch("TORCH_SCOPE_CHECK_FINITE", false),
             rules: Rules::ALL,
             timestamps: true,
             binding_limit: None,
@@ -101,6 +103,15 @@ impl DeviceOptions {
     /// With `false`, the device has no timestamp queries, and profiles have no GPU times.
     pub fn timestamps(self, timestamps: bool) -> Self {
         Self { timestamps, ..self }
+    }
+
+    /// Raises a [fault](crate::Fault) at the op that first makes a NaN or an infinity from finite inputs, or a NaN from an
+    /// infinity. Gradients are checked too, and nothing waits for the GPU. [`allow_non_finite`](crate::allow_non_finite)
+    /// exempts ops.
+    ///
+    /// This is for debugging: most ops get a kernel and memory of their own.
+    pub fn check_finite(self, check_finite: bool) -> Self {
+        Self { check_finite, ..self }
     }
 
     /// Names the work for RenderDoc, PIX, Nsight and Xcode: passes get labels, and scopes, spans and kernels become debug

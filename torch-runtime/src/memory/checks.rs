@@ -27,6 +27,10 @@ const UNTAKEN: usize = 256;
 /// The most labels whose latest fault is remembered.
 const LABELS: usize = 4096;
 
+/// The reasons of the checks that look for the first NaN or infinity.
+pub(crate) const FROM_FINITE: &str = "its inputs are finite, and its result is not";
+pub(crate) const FROM_INFINITY: &str = "an infinity among its inputs has made its result";
+
 pub(crate) struct FaultTable {
     pub(crate) transfer: Transfer,
     pub(crate) id: BufferId,
@@ -76,6 +80,7 @@ pub(crate) struct CheckSite {
     pub(crate) op: &'static str,
     pub(crate) location: &'static Location<'static>,
     pub(crate) label: Option<Arc<str>>,
+    pub(crate) backward: bool,
 }
 
 /// The checks of one run.
@@ -123,11 +128,9 @@ impl Checks {
                     _ => bits.into(),
                 };
                 (found == stamp).then(|| {
-                    let CheckSite { op, location, label } = site;
-                    (
-                        number,
-                        Fault { op, location, label: label.clone(), value, reason: alarm.reason },
-                    )
+                    let CheckSite { op, location, backward, .. } = *site;
+                    let (label, reason) = (site.label.clone(), alarm.reason);
+                    (number, Fault { op, location, label, backward, value, reason })
                 })
             };
         let faults: Vec<_> = (0..).zip(entries.zip(&self.checks)).filter_map(fault).collect();
@@ -168,6 +171,8 @@ pub(super) struct Reports {
     untaken: Vec<((u64, u32), Fault)>,
     /// A fault in every frame is logged once.
     logged: FxHashSet<(&'static Location<'static>, Option<Arc<str>>)>,
+    /// Whether an op has made an infinity. Any NaN that comes of one is then no news.
+    has_infinity: bool,
     /// How many there have been.
     seen: u64,
     /// For each reason and label that a fault has had, how many faults came before the latest such one.
@@ -177,6 +182,11 @@ pub(super) struct Reports {
 impl Reports {
     /// Tells whether the fault is one to log.
     fn add(&mut self, run: u64, (check, fault): &(u32, Fault)) -> bool {
+        if self.has_infinity && fault.reason == Reason::Other(FROM_INFINITY) {
+            return false;
+        }
+        self.has_infinity |=
+            fault.reason == Reason::Other(FROM_FINITE) && fault.value.is_infinite();
         if let (Reason::Other(reason), Some(label)) = (fault.reason, &fault.label) {
             if self.latest.len() >= LABELS {
                 self.latest.clear();

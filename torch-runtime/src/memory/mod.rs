@@ -21,7 +21,7 @@ use wgpu::BufferUsages;
 
 pub(crate) use self::block::{Block, Spare};
 use self::checks::Reports;
-pub(crate) use self::checks::{CheckSite, Checks, FaultTable};
+pub(crate) use self::checks::{CheckSite, Checks, FROM_FINITE, FROM_INFINITY, FaultTable};
 use self::derived::Derived;
 pub(crate) use self::derived::{Key, Results};
 pub(crate) use self::doubts::Doubts;

@@ -118,7 +118,10 @@ fn gradients<'s>(
     let both = Shape::from([2, views[1].numel()]);
     let second = scope.record(AttentionGradient { of, of_keys: true }, DType::F32, both, &views);
     let [of_key, of_value] = [0, 1].map(|at| second.select(0, at).reshape(views[1 + at].shape()));
-    [first.narrow(-1, 0, size), of_key, of_value]
+    let of_query = first.narrow(-1, 0, size);
+    // The search for NaNs looks at all of a result's memory, and part of each row here is never written.
+    let is_searched = scope.device().debugging().checks_finite;
+    [if is_searched { of_query.contiguous() } else { of_query }, of_key, of_value]
 }
 
 /// The gradient of the keys or values `own`, from that of their view.

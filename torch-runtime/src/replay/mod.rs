@@ -255,8 +255,8 @@ impl Prepared<'_> {
     }
 
     fn site(&self, check: NodeId) -> CheckSite {
-        let Site { op, location, label, .. } = (self.run.origin)(check).site;
-        CheckSite { op, location, label: label.clone() }
+        let Site { op, location, label, backward, .. } = (self.run.origin)(check).site;
+        CheckSite { op, location, label: label.clone(), backward: *backward }
     }
 
     fn describe(&self, detail: Detail) -> Vec<kernels::TimedRange> {

@@ -3,13 +3,14 @@
 use std::cell::Cell;
 use std::panic::Location;
 
-use crate::diagnostics::{ScopeInfo, Site, label, span};
+use crate::diagnostics::{ScopeInfo, Site, label, non_finite, span};
 
 #[derive(Clone, Copy)]
 struct Current {
     op: &'static str,
     location: &'static Location<'static>,
     number: u32,
+    allows_non_finite: bool,
 }
 
 thread_local! {
@@ -29,7 +30,8 @@ impl Call {
         let outermost = CURRENT.get().is_none();
         if outermost {
             let number = CALLS.replace(CALLS.get().wrapping_add(1));
-            CURRENT.set(Some(Current { op, location: Location::caller(), number }));
+            let (location, allows_non_finite) = (Location::caller(), non_finite::is_allowed());
+            CURRENT.set(Some(Current { op, location, number, allows_non_finite }));
         }
         Self { outermost }
     }
@@ -74,8 +76,8 @@ impl Drop for Call {
 impl Site {
     #[inline]
     pub(super) fn here(scope: Option<&'static ScopeInfo>) -> Self {
-        let Current { op, location, number } = Call::current();
+        let Current { op, location, number, allows_non_finite } = Call::current();
         let (label, span) = (label::current(), span::current());
-        Self { op, location, call: number, scope, label, span, backward: false }
+        Self { op, location, call: number, scope, label, span, backward: false, allows_non_finite }
     }
 }

@@ -10,6 +10,7 @@ use torch_plan::prims::{Input, ResultOf};
 use torch_plan::{Class, Invocations, NewNode, NodeId, Prim, Target, TraceBuilder};
 
 use super::ScopeId;
+use super::finite::FiniteChecks;
 use super::recording::{Recorded, View};
 use crate::execute::RunMemory;
 use crate::memory::Block;
@@ -57,20 +58,39 @@ fn is_result(node: &Recorded) -> bool {
 }
 
 impl Extraction {
-    /// Builds the trace that computes `roots`, each as an output.
-    pub(super) fn extract(&mut self, from: Recordings, roots: impl Iterator<Item = u32>) {
+    /// Finds the nodes that compute `roots`, each of which is to be an output.
+    pub(super) fn find(&mut self, from: Recordings, roots: impl Iterator<Item = u32>) {
         self.builder.clear();
         self.merged.clear();
         self.recorded.clear();
         self.inputs_by_block.clear();
         self.marks.resize(from.nodes.len(), Mark::default());
-
         self.reach(from, roots);
-        let reached = std::mem::take(&mut self.reached);
+    }
+
+    /// Those nodes, in order.
+    pub(super) fn found(&self) -> &[u32] {
+        &self.reached
+    }
+
+    /// Builds their trace. Each of the `checks` takes the place of its result.
+    pub(super) fn build(&mut self, from: Recordings, checks: Option<&FiniteChecks>) {
+        let mut reached = std::mem::take(&mut self.reached);
+        if let Some(FiniteChecks { order, results, .. }) = checks {
+            reached.clone_from(order);
+            self.marks.resize(from.nodes.len(), Mark::default());
+            for (&check, &result) in results {
+                self.marks[check as usize].output =
+                    std::mem::take(&mut self.marks[result as usize].output);
+            }
+        }
         for &at in &reached {
             match &from.nodes[at as usize].stored {
                 Some(block) => self.emit_input(&from, at, block),
                 None => self.emit(&from, at),
+            }
+            if let Some(&result) = checks.and_then(|checks| checks.results.get(&at)) {
+                self.marks[result as usize].id = self.marks[at as usize].id;
             }
         }
 
@@ -79,9 +99,14 @@ impl Extraction {
     }
 
     /// Tells the trace which of its nodes lie in these stretches of the recording.
-    pub(super) fn mark_stretches(&mut self, stretches: &[std::ops::Range<u32>]) {
+    pub(super) fn mark_stretches(
+        &mut self,
+        stretches: &[std::ops::Range<u32>],
+        checks: Option<&FiniteChecks>,
+    ) {
+        let place = |node: u32| checks.map_or(node, |checks| checks.place_of(node));
         for stretch in stretches {
-            let id = |at: u32| self.recorded.partition_point(|&it| it < at) as NodeId;
+            let id = |at: u32| self.recorded.partition_point(|&it| place(it) < at) as NodeId;
             self.builder.mark_stretch(id(stretch.start)..id(stretch.end));
         }
     }

@@ -7,6 +7,7 @@ use torch_plan::Prim;
 
 use super::ScopeId;
 use super::extract::Recordings;
+use super::finite::FiniteChecks;
 use super::recording::{Before, Lists, Recording};
 use super::value::Value;
 use crate::error::{Error, Result};
@@ -103,52 +104,10 @@ impl Recording {
         live: &[(Arc<Value>, u32)],
         wanted: Option<u32>,
     ) -> Result<()> {
-        // A capture may be replayed into an encoder or a job.
-        let is_captured = matches!(self.sink, Sink::Capture(_));
-        let may_be_dropped = is_captured || self.sink.hold(&self.device).is_some();
-        let kept = if may_be_dropped { self.blocks_to_keep() } else { FxHashSet::default() };
-        let Lists {
-            nodes,
-            views,
-            invocations,
-            borrowed,
-            effects,
-            overwritten,
-            stretches,
-            extraction,
-            ..
-        } = &mut *self.lists;
-        let executor = self.device.executor();
-        let target = executor.target();
-        // What computed a borrowed node is about to be swept, so its result must be kept.
-        let borrowed = borrowed.drain(..).filter(|&at| is_open(nodes[at as usize].holder));
-        let roots = live
-            .iter()
-            .map(|&(_, node)| node)
-            .chain(wanted)
-            .chain(borrowed)
-            .chain(effects.iter().copied());
-        let roots = roots.filter(|&at| {
-            nodes[at as usize].stored.is_none() && !nodes[at as usize].prim.is_virtual()
-        });
         let is_beside_a_capture = is_capturing() && matches!(self.sink, Sink::Queue | Sink::Job(_));
         let _callbacks = expect_callbacks();
-        let (swept, target) = (self.swept, &target);
-        executor.settle();
-        let from = Recordings { nodes, views, invocations, swept, target, is_open };
-        extraction.extract(from, roots);
-        extraction.mark_stretches(stretches);
-        let is_at_risk =
-            may_be_dropped && executor.is_at_risk(extraction.memory.inputs.iter().map(|it| &**it));
-        extraction.donate(from, |block| {
-            !kept.contains(&Arc::as_ptr(block))
-                && (block.is_stand_in()
-                    || (!is_captured
-                        && block.may_be_overwritten()
-                        && block.may_be_staked(is_at_risk)))
-        });
-        overwritten.iter().for_each(|block| extraction.donate_to_one_write(block));
-        if extraction.builder.trace().nodes.is_empty() {
+        let checks = self.extract(is_open, live.iter().map(|&(_, node)| node).chain(wanted));
+        if self.lists.extraction.builder.trace().nodes.is_empty() {
             return Ok(());
         }
 
@@ -162,7 +121,57 @@ impl Recording {
         let memory = &mut self.lists.extraction.memory;
         memory.inputs.clear();
         memory.outputs.clear();
+        checks.into_iter().for_each(|checks| self.remove_finite_checks(checks));
         outcome
+    }
+
+    /// Builds the trace that computes the nodes `wanted` and the recording's effects. It gives the checks that it has added.
+    fn extract(
+        &mut self,
+        is_open: &dyn Fn(ScopeId) -> bool,
+        wanted: impl Iterator<Item = u32> + Clone,
+    ) -> Option<FiniteChecks> {
+        // A capture may be replayed into an encoder or a job.
+        let is_captured = matches!(self.sink, Sink::Capture(_));
+        let may_be_dropped = is_captured || self.sink.hold(&self.device).is_some();
+        let kept = if may_be_dropped { self.blocks_to_keep() } else { FxHashSet::default() };
+        let (swept, target) = (self.swept, &self.device.executor().target());
+        self.device.executor().settle();
+
+        let Lists { nodes, views, invocations, borrowed, effects, extraction, .. } =
+            &mut *self.lists;
+        // What computed a borrowed node is about to be swept, so its result must be kept.
+        let borrowed = borrowed.drain(..).filter(|&at| is_open(nodes[at as usize].holder));
+        let roots = wanted.clone().chain(borrowed).chain(effects.iter().copied());
+        let roots = roots.filter(|&at| {
+            nodes[at as usize].stored.is_none() && !nodes[at as usize].prim.is_virtual()
+        });
+        extraction.find(Recordings { nodes, views, invocations, swept, target, is_open }, roots);
+        let checks = self.device.debugging().checks_finite.then(|| {
+            let (found, wanted): (_, Vec<_>) =
+                (self.lists.extraction.found().to_vec(), wanted.collect());
+            self.add_finite_checks(&found, &wanted)
+        });
+
+        let Lists { nodes, views, invocations, overwritten, stretches, extraction, .. } =
+            &mut *self.lists;
+        let (executor, from) = (
+            self.device.executor(),
+            Recordings { nodes, views, invocations, swept, target, is_open },
+        );
+        extraction.build(from, checks.as_ref());
+        extraction.mark_stretches(stretches, checks.as_ref());
+        let is_at_risk =
+            may_be_dropped && executor.is_at_risk(extraction.memory.inputs.iter().map(|it| &**it));
+        extraction.donate(from, |block| {
+            !kept.contains(&Arc::as_ptr(block))
+                && (block.is_stand_in()
+                    || (!is_captured
+                        && block.may_be_overwritten()
+                        && block.may_be_staked(is_at_risk)))
+        });
+        overwritten.iter().for_each(|block| extraction.donate_to_one_write(block));
+        checks
     }
 
     /// Lets go of what finished scopes recorded. Nothing can reach it once their escapes have run.

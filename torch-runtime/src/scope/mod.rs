@@ -5,6 +5,7 @@ mod custom;
 mod dry_run;
 mod engine;
 mod extract;
+mod finite;
 mod flush;
 mod joined;
 mod moves;

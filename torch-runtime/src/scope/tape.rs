@@ -13,7 +13,7 @@ use torch_plan::Prim;
 use super::recording::View;
 use super::stack::{Handle, ScopeId, Stack};
 use super::value::Value;
-use crate::diagnostics::Site;
+use crate::diagnostics::{Site, non_finite};
 
 /// Where the gradient of a view goes.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -149,6 +149,10 @@ impl Stack {
 
     /// Charges what is recorded from now on to the gradient of the op at `site`.
     pub(crate) fn charge_to(&mut self, site: Option<Site>) {
-        self.differentiating = site.map(|site| Site { backward: true, ..site });
+        self.differentiating = site.map(|site| Site {
+            backward: true,
+            allows_non_finite: site.allows_non_finite || non_finite::is_allowed(),
+            ..site
+        });
     }
 }
