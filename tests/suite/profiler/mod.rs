@@ -1,6 +1,7 @@
 //! Profiles: what is counted, and who is charged.
 
 mod frames;
+mod watches;
 
 use torch::DeviceOptions;
 use torch::prelude::*;

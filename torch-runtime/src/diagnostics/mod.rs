@@ -11,6 +11,7 @@ pub(crate) mod non_finite;
 pub(crate) mod session;
 mod site;
 pub(crate) mod span;
+mod watched;
 
 pub(crate) use arena_log::{ArenaLog, RunMap};
 pub use arenas::{Arena, ArenaSlot, Arenas, Fit, Residence};
@@ -20,3 +21,4 @@ pub use label::labelled;
 pub use non_finite::allow_non_finite;
 pub(crate) use site::Site;
 pub use site::{ScopeInfo, Variable};
+pub use watched::Watched;

@@ -187,6 +187,7 @@ impl Executor {
         }
         self.finish_orphans();
         self.faults.collect();
+        self.deliveries.collect();
     }
 
     /// Takes back what the encoders that are known to be gone held.

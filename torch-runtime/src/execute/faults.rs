@@ -223,21 +223,28 @@ impl Executor {
         self.encode(start).map(drop)
     }
 
-    /// Blocks until all that was submitted is done, and its faults are known.
+    /// Blocks until all that was submitted is done, its faults are known, and its watched values have arrived.
     pub(super) fn finish(&self) -> Result<()> {
+        self.look_for_deliveries();
         self.audit(AUDITS)?;
         self.gpu.finish()?;
         self.faults.collect();
+        self.deliveries.collect();
         Ok(())
     }
 
     /// The faults that have arrived and that no read has given. It sends for the others.
     pub(crate) fn take_faults(&self) -> Vec<Fault> {
+        self.look_for_faults();
+        self.memory.take_faults()
+    }
+
+    /// Notes the faults that have arrived, and sends for the others.
+    pub(crate) fn look_for_faults(&self) {
         // Inside `record` the audit rides in the engine's encoder. A failed device says so at its next call.
         if !self.gpu.is_recording() {
             let _ = self.gpu.tick().and_then(|()| self.audit(1));
         }
         self.faults.collect();
-        self.memory.take_faults()
     }
 }

@@ -6,6 +6,7 @@ mod bind_groups;
 mod commands;
 mod costs;
 mod custom;
+mod deliveries;
 mod derived;
 mod encode;
 mod encoder;
@@ -41,6 +42,8 @@ pub(crate) use self::ahead::PlanningState;
 use self::bind_groups::BindGroups;
 use self::commands::EncoderResourcePool;
 pub(crate) use self::commands::refuse_in_a_capture;
+use self::deliveries::Deliveries;
+pub(crate) use self::deliveries::Delivery;
 use self::encode::Slice;
 use self::engine::Unsubmitted;
 use self::faults::Faults;
@@ -87,6 +90,7 @@ pub(crate) struct Executor {
     pipelines: Pipelines,
     staging: Arc<Staging>,
     faults: Faults,
+    deliveries: Deliveries,
     bind_groups: Mutex<BindGroups>,
     encoder_resources: Mutex<EncoderResourcePool>,
     spare_derived: Mutex<Vec<derived::Derived>>,
@@ -164,6 +168,7 @@ impl Executor {
             pipelines: Pipelines::new(),
             staging: Arc::new(Staging::new(gpu.clone(), memory.clone())),
             faults: Faults::new(Staging::new(gpu.clone(), memory.clone())),
+            deliveries: Deliveries::default(),
             bind_groups: Mutex::new(BindGroups::new()),
             encoder_resources: Mutex::default(),
             job_timings: Mutex::new(JobTimings::new(gpu.is_software())),

@@ -7,7 +7,7 @@ use wgpu::BufferUsages;
 
 use super::encoder::Encoder;
 use super::faults::Audit;
-use crate::error::{Error, Result};
+use crate::error::{Error, Fault, Result};
 use crate::gpu::{Gpu, IN_BROWSER, Receipts, Submission, announce_arrival, mapped};
 use crate::memory::{Doubts, Fate, Hold, Memory, Sources, Transfer};
 use crate::util::{Instant, lock};
@@ -242,6 +242,18 @@ impl Readback {
 
     /// Blocks until the data has arrived, and hands it to `convert`.
     pub(crate) fn wait<T>(&self, convert: impl FnOnce(&[u8]) -> T) -> Result<T> {
+        self.wait_for_bytes(|bytes| self.doubts.check().map(|()| convert(bytes)))?
+    }
+
+    /// Like [`Self::wait`], but a fault comes with the data, and is still reported.
+    pub(super) fn wait_despite_faults(
+        &self,
+        receive: impl FnOnce(&[u8], Option<Fault>),
+    ) -> Result<()> {
+        self.wait_for_bytes(|bytes| receive(bytes, self.doubts.first_fault()))
+    }
+
+    fn wait_for_bytes<T>(&self, convert: impl FnOnce(&[u8]) -> T) -> Result<T> {
         let gpu = &self.staging.gpu;
         let spin_until = Instant::now() + if gpu.spins() { SPIN } else { Duration::ZERO };
         while !self.is_ready()? {
@@ -282,7 +294,7 @@ impl Readback {
                     _ => {
                         self.audit.judge(&contents[whole_words(self.bytes) as usize..]);
                         self.audit_apart.iter().try_for_each(|audit| audit.wait_for_audit())?;
-                        self.doubts.check().map(|()| convert(&contents[..self.bytes as usize]))
+                        Ok(convert(&contents[..self.bytes as usize]))
                     }
                 }
             }

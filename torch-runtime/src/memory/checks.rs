@@ -164,11 +164,23 @@ impl Drop for Checks {
     }
 }
 
+/// The faults of one op, from [`Device::fault_counts`](crate::Device::fault_counts).
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct FaultCount {
+    /// The first of them.
+    pub first: Fault,
+    /// How many times the op has raised one.
+    pub count: u64,
+}
+
 /// A device's faults.
 #[derive(Default)]
 pub(super) struct Reports {
     /// Those that no read has given, each with the numbers of its run and its check.
     untaken: Vec<((u64, u32), Fault)>,
+    /// The earliest first.
+    counts: Vec<FaultCount>,
     /// A fault in every frame is logged once.
     logged: FxHashSet<(&'static Location<'static>, Option<Arc<str>>)>,
     /// Whether an op has made an infinity. Any NaN that comes of one is then no news.
@@ -194,16 +206,32 @@ impl Reports {
             self.latest.insert((reason, label.clone()), self.seen);
         }
         self.seen += 1;
+        self.count(fault);
         if self.untaken.len() < UNTAKEN {
             self.untaken.push(((run, *check), fault.clone()));
         }
         self.logged.len() < UNTAKEN && self.logged.insert((fault.location, fault.label.clone()))
+    }
+
+    fn count(&mut self, fault: &Fault) {
+        let source = |it: &Fault| (it.location, it.op, it.backward, it.label.clone());
+        match self.counts.iter().position(|known| source(&known.first) == source(fault)) {
+            Some(at) => self.counts[at].count += 1,
+            None if self.counts.len() < UNTAKEN => {
+                self.counts.push(FaultCount { first: fault.clone(), count: 1 })
+            }
+            None => {}
+        }
     }
 }
 
 impl Memory {
     pub(crate) fn take_faults(&self) -> Vec<Fault> {
         lock(&self.reports).untaken.drain(..).map(|(_, fault)| fault).collect()
+    }
+
+    pub(crate) fn fault_counts(&self) -> Vec<FaultCount> {
+        lock(&self.reports).counts.clone()
     }
 
     pub(crate) fn faults_seen(&self) -> u64 {
@@ -217,6 +245,8 @@ impl Memory {
     }
 
     pub(crate) fn dismiss_faults(&self, reason: &'static str) {
-        lock(&self.reports).untaken.retain(|(_, fault)| fault.reason != Reason::Other(reason));
+        let Reports { untaken, counts, .. } = &mut *lock(&self.reports);
+        untaken.retain(|(_, fault)| fault.reason != Reason::Other(reason));
+        counts.retain(|it| it.first.reason != Reason::Other(reason));
     }
 }

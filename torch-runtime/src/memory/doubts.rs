@@ -67,6 +67,10 @@ impl Doubts {
         self.all().iter().map(|doubt| &doubt.checks).filter(|checks| checks.verdict().is_none())
     }
 
+    pub(crate) fn first_fault(&self) -> Option<Fault> {
+        self.all().iter().find_map(|doubt| Some(doubt.fault()??.1.clone()))
+    }
+
     /// The first fault, as the error of a read.
     pub(crate) fn check(&self) -> Result<()> {
         let first = self.all().iter().find_map(|it| Some(it.checks.deliver(it.fault()??)));

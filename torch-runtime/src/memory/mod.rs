@@ -20,6 +20,7 @@ use std::sync::{Arc, Mutex, Weak};
 use wgpu::BufferUsages;
 
 pub(crate) use self::block::{Block, Spare};
+pub use self::checks::FaultCount;
 use self::checks::Reports;
 pub(crate) use self::checks::{CheckSite, Checks, FROM_FINITE, FROM_INFINITY, FaultTable};
 use self::derived::Derived;

@@ -9,6 +9,7 @@ mod frames;
 mod full;
 mod html;
 mod json;
+mod live;
 mod profile;
 pub(crate) mod span;
 mod span_table;
@@ -19,4 +20,5 @@ pub use frames::{Frame, FrameProfiler, GpuWork, Rolling, SpanTimes};
 pub use full::{Profiler, profile, profile_async};
 pub use profile::{MemorySample, Profile, SpanEvent};
 
-pub use crate::diagnostics::KernelEvent;
+pub use crate::diagnostics::{KernelEvent, Watched};
+pub use crate::memory::FaultCount;

@@ -14,7 +14,7 @@ use super::{Budget, Origin, Prepared, Run, Sink, admit};
 use crate::device::Device;
 use crate::diagnostics::{ScopeInfo, Site, span};
 use crate::error::Result;
-use crate::execute::{CompiledPlan, Placed, Placement, Readback, RunMemory};
+use crate::execute::{CompiledPlan, Delivery, Placed, Placement, Readback, RunMemory};
 use crate::memory::Block;
 
 pub(crate) struct CapturedRuns {
@@ -26,6 +26,8 @@ pub(crate) struct CapturedRuns {
     /// How many random keys the runs draw.
     keys: u32,
     settings: Vec<Followed>,
+    /// The values that are watched or printed, each by its register.
+    deliveries: Vec<(usize, Delivery)>,
 }
 
 /// Gives the bits of a constant that follows a number on the host.
@@ -95,8 +97,8 @@ impl CapturedRun {
 
 impl CapturedRuns {
     pub(crate) fn new(device: Device) -> Self {
-        let (runs, registers, numbers, settings) = Default::default();
-        Self { device, runs, registers, numbers, keys: 0, settings }
+        let (runs, registers, numbers, settings, deliveries) = Default::default();
+        Self { device, runs, registers, numbers, keys: 0, settings, deliveries }
     }
 
     /// What a random op records for the low and the high word of its key.
@@ -123,6 +125,11 @@ impl CapturedRuns {
             (self.registers.len() - 1, Arc::downgrade(block))
         });
         number.0
+    }
+
+    pub(super) fn add_delivery(&mut self, block: &Arc<Block>, delivery: Delivery) {
+        let register = self.register(block);
+        self.deliveries.push((register, delivery));
     }
 
     pub(super) fn add(&mut self, Prepared { run, plan }: &Prepared, memory: &RunMemory) {
@@ -205,6 +212,10 @@ impl CapturedRuns {
                 prepared.launch(sink, placement, scratch.as_ref(), memory, &nodes)
             })?;
             read.into_iter().zip(copies).for_each(|(at, copy)| registers[at].copy = copy);
+        }
+        for (at, delivery) in &self.deliveries {
+            let block = registers[*at].block.clone();
+            block.into_iter().for_each(|block| sink.deliver(device, block, delivery.clone()));
         }
         Ok(())
     }

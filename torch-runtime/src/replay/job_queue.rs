@@ -68,6 +68,10 @@ impl JobQueue {
         let profiler = self.device.sessions().detail().map(|_| &mut profiler as _);
         let is_complete = executor.advance(work, budget.as_nanos() as f64, profiler)?;
         all.take_if(|_| is_complete).into_iter().for_each(|(work, _)| executor.retire(work));
+        drop(all);
+        if is_complete {
+            executor.deliver_from_jobs(Some(&self.hold));
+        }
         Ok(is_complete)
     }
 }
@@ -77,6 +81,8 @@ impl Drop for JobQueue {
         if let Some((work, _)) = lock(&self.work).take() {
             self.device.executor().settle();
             self.device.executor().retire(work);
+            // The values that it was to deliver let go of their memory.
+            self.device.executor().settle();
         }
     }
 }

@@ -25,8 +25,8 @@ use crate::diagnostics::kernels::{self, Detail};
 use crate::diagnostics::{KernelEvent, RunMap, ScopeInfo, Site};
 use crate::error::Result;
 use crate::execute::{
-    CompiledPlan, KernelName, Occasion, Outcome, Placed, Placement, Readback, RunMemory, Scratch,
-    Timed,
+    CompiledPlan, Delivery, KernelName, Occasion, Outcome, Placed, Placement, Readback, RunMemory,
+    Scratch, Timed,
 };
 use crate::memory::{Block, CheckSite, Hold};
 use crate::util::Instant;
@@ -62,6 +62,16 @@ impl Sink {
             Self::Queue => device.executor().hold(),
             Self::Job(job) => Some(job.hold.clone()),
             Self::DryRun(_) | Self::Capture(_) => None,
+        }
+    }
+
+    /// Sees to the delivery of a block that a run has just been sent here for.
+    pub(crate) fn deliver(&self, device: &Device, block: Arc<Block>, delivery: Delivery) {
+        match self {
+            Self::Queue => device.executor().deliver(block, delivery, None),
+            Self::Job(job) => device.executor().deliver(block, delivery, Some(&job.hold)),
+            Self::Capture(capture) => capture.borrow_mut().add_delivery(&block, delivery),
+            Self::DryRun(_) => {}
         }
     }
 

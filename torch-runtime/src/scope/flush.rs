@@ -44,6 +44,12 @@ impl Recording {
             }
         }
         drop(live);
+        for (value, delivery) in self.lists.deliveries.drain(..) {
+            if let Some(Ok(block)) = value.outcome() {
+                let _callbacks = expect_callbacks();
+                self.sink.deliver(&self.device, block, delivery);
+            }
+        }
         self.lists.earlier.clear();
         self.lists.effects.clear();
         self.lists.overwritten = None;

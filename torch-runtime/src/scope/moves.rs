@@ -11,6 +11,7 @@ use super::tape::Flow;
 use super::value::Value;
 use crate::diagnostics::Site;
 use crate::error::{Error, Result};
+use crate::execute::Delivery;
 use crate::memory::{Block, Purpose};
 use crate::replay::Sink;
 use crate::shape::Shape;
@@ -191,6 +192,13 @@ impl Stack {
     /// An owned value for a handle, pending until its recording runs.
     pub(crate) fn escape(&mut self, handle: Handle) -> Arc<Value> {
         self.escape_over(handle, None)
+    }
+
+    /// Has a value delivered after the recording's next run. A copy is, since a later write may take the value's own memory.
+    pub(crate) fn deliver(&mut self, handle: Handle, delivery: Delivery) {
+        let copy = self.copy(handle);
+        let value = self.escape(copy);
+        self.recording(handle.scope).lists.deliveries.push((value, delivery));
     }
 
     fn escape_over(&mut self, handle: Handle, before: Option<Before>) -> Arc<Value> {

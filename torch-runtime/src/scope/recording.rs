@@ -17,6 +17,7 @@ use super::value::{Ticket, Value};
 use crate::device::Device;
 use crate::diagnostics::{ScopeInfo, Site, label};
 use crate::error::Error;
+use crate::execute::Delivery;
 use crate::memory::Block;
 use crate::replay::{Budget, Sink};
 use crate::shape::Shape;
@@ -116,6 +117,8 @@ pub(super) struct Lists {
     /// For some inputs that are written over, in order: the blocks that their tensors had before.
     pub(super) earlier: Vec<(u32, Vec<Arc<Block>>)>,
     pub(super) undos: Vec<Undo>,
+    /// The escapes that are watched or printed.
+    pub(super) deliveries: Vec<(Arc<Value>, Delivery)>,
     /// Nodes that an outer scope has reached by lifting a pending value.
     pub(super) borrowed: Vec<u32>,
     /// The nodes that the next run computes although no escape needs them.
@@ -310,6 +313,7 @@ impl Recording {
         lists.escapes.clear();
         lists.earlier.clear();
         lists.undos.clear();
+        lists.deliveries.clear();
         lists.borrowed.clear();
         lists.stretches.clear();
         lists.effects.clear();

@@ -1,22 +1,27 @@
 //! Prints tensors as PyTorch does. Of a large one, only the corners that are shown are read.
 
 use std::fmt;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use torch_shaders::DType;
 
+use super::element::decode;
 use super::guard::Guard;
 use super::{Temp, Tensor};
-use crate::error::Result;
+use crate::error::Error;
+use crate::scope::Call;
 use crate::shape::Shape;
 
 /// Past this many elements, each dimension shows only its first and last `EDGE` positions.
 const THRESHOLD: usize = 1000;
 const EDGE: usize = 3;
+const PRECISION: usize = 4;
 const LINE_WIDTH: usize = 80;
+const LOG_TARGET: &str = "torch::print";
 const PREFIX: &str = "tensor(";
 
 impl fmt::Display for Tensor {
-    /// Blocks. A precision, as in `{:.2}`, sets the number of decimals.
+    /// Blocks, as printing a [`Temp`] does. A precision, as in `{:.2}`, sets the number of decimals.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let guard = Guard::for_op(self.device());
         match self.0.block() {
@@ -27,15 +32,27 @@ impl fmt::Display for Tensor {
 }
 
 impl fmt::Display for Temp<'_> {
-    /// Runs the scope up to here, and blocks.
+    /// Runs the scope up to here, and blocks. Inside [`record`](crate::Device::record), a [`job`](crate::job) or a
+    /// [`capture`](crate::capture) it writes a number instead, and the values follow under that as [`print`](Self::print)'s do.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.shown() {
-            Ok(values) => f.write_str(&render(
-                &values,
-                self.shape(),
-                self.dtype(),
-                f.precision().unwrap_or(4),
-            )),
+        static DEFERRED: AtomicU64 = AtomicU64::new(0);
+        let ((shape, dtype), precision) = (self.describe(), f.precision().unwrap_or(PRECISION));
+        let corners = self.corners();
+        let values = match dtype.is_floating_point() {
+            true => corners.try_to_vec(),
+            false => corners
+                .try_to_vec::<i64>()
+                .map(|all| all.into_iter().map(|int| int as f64).collect()),
+        };
+        match values {
+            Ok(values) => f.write_str(&render(&values, shape, dtype, precision)),
+            Err(Error::NotSubmitted { .. } | Error::Unfinished { .. } | Error::Capture { .. })
+                if !self.device().can_read() =>
+            {
+                let (_call, number) = (Call::enter("print"), DEFERRED.fetch_add(1, Relaxed) + 1);
+                corners.print_later(format!("#{number}"), shape, precision);
+                write!(f, "{PREFIX}<{dtype}{shape}, to follow as #{number}>)")
+            }
             Err(error) => write!(f, "{PREFIX}<{error}>)"),
         }
     }
@@ -46,19 +63,65 @@ fn is_elided(shape: Shape, size: usize) -> bool {
 }
 
 impl Temp<'_> {
-    fn shown(self) -> Result<Vec<f64>> {
-        let mut shown = self;
+    /// Passes this value on, and prints it with `name` and this line once it has arrived. Like [`watch`](Self::watch), it
+    /// waits for nothing and works anywhere.
+    ///
+    /// The text is logged under `torch::print` at the level `Info` if a logger takes that, and otherwise goes to standard error. That happens in a
+    /// later call on the device, and by the end of a [`synchronize`](crate::synchronize).
+    #[track_caller]
+    pub fn print(self, name: &str) -> Self {
+        let (_call, line) = (Call::enter("print"), std::panic::Location::caller());
+        let heading = format!("[{}:{}] {name}", line.file(), line.line());
+        self.corners().print_later(heading, self.shape(), PRECISION);
+        self
+    }
+
+    /// The elements that are shown.
+    #[track_caller]
+    fn corners(self) -> Self {
+        let mut shown = self.detach();
         for (dim, &size) in
             self.shape().iter().enumerate().filter(|&(_, &size)| is_elided(self.shape(), size))
         {
-            let edges: Vec<u32> = (0..EDGE).chain(size - EDGE..size).map(|at| at as u32).collect();
-            shown = shown.index_select_or_zero(dim, self.scope().tensor(&edges, [edges.len()]));
+            shown = crate::cat(
+                &[shown.narrow(dim, 0, EDGE), shown.narrow(dim, size - EDGE, EDGE)],
+                dim,
+            );
         }
-        match self.dtype().is_floating_point() {
-            true => shown.try_to_vec(),
-            false => Ok(shown.try_to_vec::<i64>()?.into_iter().map(|int| int as f64).collect()),
-        }
+        shown
     }
+
+    /// Prints these corners of a value of `shape`.
+    fn print_later(self, heading: String, shape: Shape, precision: usize) {
+        let dtype = self.dtype();
+        self.deliver(move |bytes, fault| {
+            let values = render(&numbers(bytes, dtype), shape, dtype, precision);
+            // Rows line up only if the first starts a line too.
+            let gap = if values.contains('\n') { '\n' } else { ' ' };
+            let cause =
+                fault.map(|fault| format!(", after the fault: {fault}")).unwrap_or_default();
+            let text = format!("{heading} ={gap}{values}{cause}");
+            match log::log_enabled!(target: LOG_TARGET, log::Level::Info) {
+                true => log::info!(target: LOG_TARGET, "{text}"),
+                false => eprintln!("{text}"),
+            }
+        });
+    }
+}
+
+impl Tensor {
+    /// As [`Temp::print`], for the contents as they are now.
+    #[track_caller]
+    pub fn print(&self, name: &str) -> &Self {
+        let (_call, guard) = (Call::enter("print"), Guard::for_op(self.device()));
+        guard.scope().lift(self).print(name);
+        self
+    }
+}
+
+/// Stored elements of any dtype, exactly.
+pub(super) fn numbers(bytes: &[u8], dtype: DType) -> Vec<f64> {
+    decode(bytes, dtype).expect("an f64 holds any element")
 }
 
 fn render(values: &[f64], shape: Shape, dtype: DType, precision: usize) -> String {

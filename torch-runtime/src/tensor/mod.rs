@@ -17,6 +17,7 @@ mod read;
 pub(crate) mod redo;
 mod setting;
 mod temp;
+mod tripwire;
 mod watch;
 
 pub use create::{

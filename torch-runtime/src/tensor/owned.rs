@@ -6,7 +6,7 @@ use std::sync::Arc;
 use torch_shaders::DType;
 
 use super::Temp;
-use super::watch::Watch;
+use super::tripwire::Tripwire;
 use crate::device::Device;
 use crate::scope::Value;
 use crate::shape::{Int, Shape};
@@ -23,11 +23,11 @@ use crate::shape::{Int, Shape};
 /// assert_eq!(a.to_vec::<f32>(), [8.0, 11.0, 16.0, 23.0]);
 /// assert_eq!(before.sum().item::<f32>(), 10.0);
 /// ```
-pub struct Tensor(pub(crate) Arc<Value>, pub(crate) Watch);
+pub struct Tensor(pub(crate) Arc<Value>, pub(crate) Tripwire);
 
 impl Tensor {
     pub(crate) fn of(value: Arc<Value>) -> Self {
-        Self(value, Watch::default())
+        Self(value, Tripwire::default())
     }
 
     /// The sizes of its dimensions.

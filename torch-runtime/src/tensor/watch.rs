@@ -1,59 +1,83 @@
-//! Tells a capture that a plain tensor which it holds has been assigned to.
+//! Looks at values without waiting for them, which works where a read cannot: in `record`, a job or a capture.
 
 use std::panic::Location;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
-use super::Tensor;
-use crate::gpu::is_capturing;
-use crate::replay::assumptions::{Assumption, assume};
+use super::guard::Guard;
+use super::{Temp, Tensor};
+use crate::diagnostics::Watched;
+use crate::error::Fault;
+use crate::execute::Delivery;
+use crate::scope::{Call, with_stack};
+use crate::util::lock;
 
-/// Where the tensor was assigned to, once it has been.
-type Assigned = Arc<OnceLock<&'static Location<'static>>>;
+/// A larger tensor is thinned out to this many elements, so that watching a frame's images stays cheap.
+const MAX_ELEMENTS: usize = 1 << 20;
 
-/// Part of each handle of a tensor. Clones that share their data are assigned to separately, so each
-/// has a watch of its own.
-#[derive(Default)]
-pub(crate) struct Watch(OnceLock<Assigned>);
+impl Temp<'_> {
+    /// Passes this value on, and has a copy of it sent to [`Device::watched`](crate::Device::watched) under `name`. Nothing
+    /// waits, and the scope is not split. It works inside [`record`](crate::Device::record) and a [`job`](crate::job), and
+    /// in each replay of a [`capture`](crate::capture).
+    ///
+    /// ```
+    /// use torch::prelude::*;
+    ///
+    /// let x = torch::tensor(&[-1.0f32, 2.0], [2]);
+    /// let _total = scope!(<x> { escape!(x.relu().watch("hidden").sum()) });
+    /// torch::synchronize(); // A game asks in a later frame instead.
+    /// assert_eq!(x.device().watched()[0].values(), [0.0, 2.0]);
+    /// ```
+    #[track_caller]
+    pub fn watch(self, name: &str) -> Self {
+        let (_call, (shape, dtype)) = (Call::enter("watch"), self.describe());
+        let (sample, list) = (self.thinned(), self.device().debugging().watched.clone());
+        let blank = Watched {
+            name: name.into(),
+            location: Location::caller(),
+            shape,
+            sampled_shape: sample.shape(),
+            dtype,
+            fault: None,
+            number: 0,
+            bytes: Arc::default(),
+        };
+        sample.deliver(move |bytes, fault| {
+            let watched = Watched { bytes: bytes.into(), fault, ..blank.clone() };
+            lock(&list).add(watched);
+        });
+        self
+    }
+
+    fn thinned(self) -> Self {
+        let mut layout = self.layout();
+        while layout.shape.numel() > MAX_ELEMENTS {
+            let longest = (0..layout.shape.len()).max_by_key(|&axis| layout.shape[axis]);
+            layout = layout.step(longest.unwrap_or(0), 2);
+        }
+        self.relayout(layout)
+    }
+
+    /// Has `receiver` called with this value's bytes, some time after each run of it.
+    pub(super) fn deliver(self, receiver: impl Fn(&[u8], Option<Fault>) + Send + Sync + 'static) {
+        let bytes = (self.numel() * self.dtype().size()) as u64;
+        let (value, receiver) = (self.detach().handle, Arc::new(receiver));
+        with_stack(|stack| stack.deliver(value, Delivery { bytes, receiver }));
+    }
+}
 
 impl Tensor {
-    /// Notes that this thread's capture, if it is in one, holds the contents as they are now.
-    #[inline]
-    pub(crate) fn use_contents(&self) {
-        if is_capturing() && self.0.outcome().is_some_and(|it| it.is_ok_and(|it| !it.is_stand_in()))
-        {
-            self.1.start();
-        }
-    }
-}
-
-impl Watch {
-    fn start(&self) {
-        let assigned = self.0.get_or_init(Assigned::default).clone();
-        assume(Arc::as_ptr(&assigned) as usize, || {
-            Assumption::new(move || {
-                assigned.get().map(|location| {
-                    format!(
-                        "a tensor that it uses was assigned to at {location} since it was captured; \
-                         make that an input, or keep it in a `Param::buffer`"
-                    )
-                })
-            })
-        });
-    }
-
-    /// Notes that the contents have changed. Inside a capture, its own runs make the change.
+    /// As [`Temp::watch`], for the contents as they are now.
     #[track_caller]
-    pub(crate) fn assigned(&mut self) {
-        if let Some(assigned) = self.0.take().filter(|_| !is_capturing()) {
-            let _ = assigned.set(Location::caller());
-        }
+    pub fn watch(&self, name: &str) -> &Self {
+        let (_call, guard) = (Call::enter("watch"), Guard::for_op(self.device()));
+        guard.scope().lift(self).watch(name);
+        self
     }
 }
 
-/// A capture's function that clones a tensor uses it: a plain call would clone what it holds by then.
-impl Clone for Tensor {
-    fn clone(&self) -> Self {
-        self.use_contents();
-        Self::of(self.0.clone())
+impl Watched {
+    /// The elements in row-major order. Truth values are 0 and 1.
+    pub fn values(&self) -> Vec<f64> {
+        super::display::numbers(&self.bytes, self.dtype)
     }
 }
