@@ -73,7 +73,7 @@ fn only_the_first_op_is_reported_though_later_ones_hide_or_worsen_its_value() {
             line!() + 2,
             scope!(<x> {
                 let logs = x.log();
-                escape!((logs.exp().sum(), (logs * 0).exp() + 1, x.exp()))
+                escape!((logs.exp().sum(), (logs * 0.0).exp() + 1, x.exp()))
             }),
         );
         let later = worse.tanh();
@@ -129,7 +129,7 @@ fn an_infinity_that_the_program_supplies_is_no_fault_until_it_becomes_a_nan() {
 
         let _unread = masked.narrow(0, 2, 1).softmax(0);
         assert_eq!(untaken(device), ["softmax"]);
-        assert_fault(&masked * 0, "mul", f64::NAN, "an infinity among its inputs");
+        assert_fault(&masked * 0.0, "mul", f64::NAN, "an infinity among its inputs");
     });
 }
 
