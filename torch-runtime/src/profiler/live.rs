@@ -6,6 +6,11 @@ use crate::memory::FaultCount;
 use crate::util::lock;
 
 impl Device {
+    /// The [default device](Self::current), unless that has yet to be opened. An overlay should not be what opens it.
+    pub fn try_current() -> Option<Self> {
+        Self::current_if_open()
+    }
+
     /// The values that last arrived from each [`watch`](crate::Temp::watch), in the order of their names. They come a frame or
     /// so after their work has run, and by the end of a [`synchronize`](Self::synchronize). The latest 256 names are kept.
     pub fn watched(&self) -> Vec<Watched> {
