@@ -83,6 +83,15 @@ fn an_op_that_needs_too_many_bindings_says_so() {
     open(DeviceOptions::default().portable(true).binding_limit(256)).with(|| {
         let outcome = try_scope!({ escape!(torch::ones([64 * 9])) });
         assert!(matches!(outcome, Err(Error::TooManyBindings { needed: 9, limit: 8, .. })));
+
+        let (rows, columns) = (torch::ones([64, 2]), torch::ones([2, 9]));
+        let outcome = try_scope!(<rows, columns> {
+            let product = rows.matmul(columns);
+            escape!(product)
+        });
+        let place = format!("2.25 KB  `product`, matmul at {}:{}", file!(), line!() - 3);
+        let parts = ["the tensors of `matmul`", "of up to 256 B", "in parts", &place, "512 B"];
+        crate::support::assert_says(&outcome.unwrap_err().to_string(), &parts);
     });
 }
 

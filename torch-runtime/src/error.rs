@@ -48,7 +48,9 @@ pub enum Error {
     },
     /// One op's tensors together need more storage bindings than a kernel may have.
     #[error(
-        "one op's tensors need {needed} storage bindings, and this device allows {limit}; split the largest"
+        "the tensors of {} need {needed} storage bindings{}, and this device allows {limit}; compute it in \
+         parts, as with `chunk`, or ask for larger bindings, as `Device::raise_descriptor` does{}",
+        .largest.first().map_or("one op".to_owned(), |it| format!("`{}`", it.op)), if *.binding_bytes == 0 { String::new() } else { format!(" of up to {}", Bytes(*.binding_bytes)) }, CulpritList(.largest)
     )]
     #[non_exhaustive]
     TooManyBindings {
@@ -56,6 +58,10 @@ pub enum Error {
         needed: u32,
         /// The bindings allowed.
         limit: u32,
+        /// The most that one binding covers.
+        binding_bytes: u64,
+        /// The result of the scope's op that has the largest tensors, and then its operands.
+        largest: Vec<Culprit>,
     },
     /// A scope needs more memory than its own budget, or the device's, allows. Nothing was dispatched.
     #[error("over budget: {needed} bytes are needed and {allowed} are allowed{}{}", CulpritList(.largest), if .largest.is_empty() { "" } else { FIT_HINT })]
@@ -353,6 +359,18 @@ impl Error {
         self
     }
 
+    /// The same error, with a binding's size and the op to blame if it is about bindings.
+    pub(crate) fn blaming_op(
+        mut self,
+        bytes: u32,
+        culprits: impl FnOnce() -> Vec<Culprit>,
+    ) -> Self {
+        if let Self::TooManyBindings { binding_bytes, largest, .. } = &mut self {
+            (*binding_bytes, *largest) = (bytes.into(), culprits());
+        }
+        self
+    }
+
     /// An [`Error::File`], for loaders of other formats.
     pub fn file(path: impl Into<PathBuf>, reason: impl fmt::Display) -> Self {
         Self::File { path: path.into(), reason: reason.to_string() }
@@ -398,7 +416,9 @@ impl From<torch_plan::PlanError> for Error {
         use torch_plan::PlanError::{TooLarge, TooManyBindings};
         match error {
             TooLarge { needed, limit } => Self::TooLarge { needed, limit },
-            TooManyBindings { needed, limit } => Self::TooManyBindings { needed, limit },
+            TooManyBindings { needed, limit } => {
+                Self::TooManyBindings { needed, limit, binding_bytes: 0, largest: Vec::new() }
+            }
         }
     }
 }

@@ -16,6 +16,7 @@ mod stack;
 mod tape;
 mod undo;
 mod value;
+mod widest;
 
 pub(crate) use call::Call;
 pub(crate) use custom::Bound;

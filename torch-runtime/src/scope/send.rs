@@ -9,6 +9,7 @@ use torch_plan::{Layout, NodeId, Prim, Shape, Shaped, Trace};
 use super::reads::take_expected;
 use super::recording::{Lists, Recorded, Recording, View};
 use super::value::Value;
+use super::widest::widest_op;
 use crate::error::Result;
 use crate::execute::Source;
 use crate::replay::{Origin, Run, Sink};
@@ -64,7 +65,9 @@ impl Recording {
         loop {
             let target = executor.target();
             let source = Source { recorded, shaped: &origins, invocations };
-            let (plan, rewrite) = executor.plan_recorded(source, &target, budget.room_to_fit())?;
+            let widest = || widest_op(recorded, |id| &origins.node(id).site);
+            let (plan, rewrite) = (executor.plan_recorded(source, &target, budget.room_to_fit()))
+                .map_err(|error| error.blaming_op(target.page_bytes, widest))?;
             let following = rewrite.as_ref().map(|it| it.following(recorded));
             let trace = following.as_deref().unwrap_or(recorded);
             let made_for = |id: NodeId| match &rewrite {
