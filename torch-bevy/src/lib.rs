@@ -1,11 +1,22 @@
 #![doc = include_str!("../README.md")]
 
+#[cfg(all(feature = "bevy-0-19", feature = "bevy-0-20"))]
+compile_error!(
+    "the feature `bevy-0-20` replaces `bevy-0-19`; set `default-features = false` for torch-bevy"
+);
+#[cfg(not(any(feature = "bevy-0-19", feature = "bevy-0-20")))]
+compile_error!("turn on torch-bevy's feature `bevy-0-19` or `bevy-0-20`");
+
+#[cfg(all(feature = "bevy-0-20", not(feature = "bevy-0-19")))]
+extern crate bevy20 as bevy;
+
 mod assets;
 mod device;
 mod diagnostics;
 mod exchange;
 #[cfg(feature = "onnx")]
 mod onnx;
+mod pauses;
 mod surfaces;
 
 use bevy::app::{App, Plugin};

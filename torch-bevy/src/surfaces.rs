@@ -1,53 +1,50 @@
 //! Gets windows' surfaces through a resize and a lost device.
-//!
-//! wgpu fails to configure one if another thread submits meanwhile, and Bevy quits at any error of
-//! wgpu's. It configures in the render world, beside `Update`, so tensor work is paused then.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use bevy::ecs::schedule::ScheduleCleanupPolicy::RemoveSystemsOnly;
-use bevy::ecs::system::{Adapt, IntoAdapterSystem, RunSystemError};
+use bevy::ecs::system::IntoAdapterSystem;
 use bevy::prelude::*;
-use bevy::render::view::{
-    ExtractedWindows, WindowSurfaces, create_surfaces, need_surface_configuration, prepare_windows,
-};
-use bevy::render::{Render, RenderApp, RenderStartup, RenderSystems, init_gpu_resource};
+use bevy::render::view::{self, create_surfaces, need_surface_configuration, prepare_windows};
+use bevy::render::{Render, RenderApp, RenderStartup, RenderSystems};
 
-use crate::device::shared;
+use crate::pauses::{Paused, PausedAfterAFailure};
 
-/// Runs a system with submits paused.
+/// Drops a part of a lost device's window.
 ///
-/// It has to wrap Bevy's own. If one system paused and a later one resumed, tensor work in the render
-/// world could hold every thread while it waited for the second.
-struct Paused;
-
-impl<S: System<In = ()>> Adapt<S> for Paused {
-    type In = ();
-    type Out = S::Out;
-
-    fn adapt(
-        &mut self,
-        (): (),
-        run: impl FnOnce(()) -> Result<S::Out, RunSystemError>,
-    ) -> Result<S::Out, RunSystemError> {
-        let device = shared().clone();
-        let _pause = device.as_ref().map(torch::Device::pause_submits);
-        run(())
+/// An image that was acquired when the device was lost cannot be given back, and wgpu then panics as
+/// it drops the surface.
+fn discard<T>(part: T) {
+    match cfg!(panic = "abort") {
+        true => std::mem::forget(part),
+        false => drop(catch_unwind(AssertUnwindSafe(|| drop(part)))),
     }
 }
 
 /// Drops what is left of a lost device's windows, before Bevy's recovery does.
-///
-/// An image that was acquired when the device was lost cannot be given back, and wgpu then panics as
-/// it drops the surface.
-fn drop_lost(world: &mut World) {
-    let windows = world.remove_resource::<ExtractedWindows>();
-    let surfaces = world.remove_resource::<WindowSurfaces>();
-    if cfg!(panic = "abort") {
-        return std::mem::forget((windows, surfaces));
-    }
-    let _ = catch_unwind(AssertUnwindSafe(|| drop(windows)));
-    let _ = catch_unwind(AssertUnwindSafe(|| drop(surfaces)));
+#[cfg(feature = "bevy-0-19")]
+fn drop_lost(render_app: &mut SubApp) {
+    use bevy::render::init_gpu_resource;
+    use view::{ExtractedWindows, WindowSurfaces};
+    let system = |world: &mut World| {
+        discard(world.remove_resource::<ExtractedWindows>());
+        discard(world.remove_resource::<WindowSurfaces>());
+    };
+    let first = system.before(init_gpu_resource::<ExtractedWindows>);
+    render_app.add_systems(RenderStartup, first.before(init_gpu_resource::<WindowSurfaces>));
+}
+
+/// Drops what is left of a lost device's windows. Bevy then extracts them anew.
+#[cfg(not(feature = "bevy-0-19"))]
+fn drop_lost(render_app: &mut SubApp) {
+    use view::{ExtractedWindow, SurfaceData};
+    render_app.add_systems(RenderStartup, |world: &mut World| {
+        let mut windows = world.query_filtered::<Entity, With<ExtractedWindow>>();
+        for window in Vec::from_iter(windows.iter(world)) {
+            discard(world.entity_mut(window).take::<ExtractedWindow>());
+            discard(world.entity_mut(window).take::<SurfaceData>());
+        }
+    });
 }
 
 /// Replaces the two systems that configure. Others that are ordered around them stay so. That
@@ -58,9 +55,9 @@ fn pause_around_configuring(world: &mut World) {
             let paused = IntoAdapterSystem::new(Paused, create_surfaces);
             schedule.add_systems(paused.run_if(need_surface_configuration).before(prepare_windows));
         }
-        // This one configures when the window has changed again since the frame began.
+        // This one waits for vsync in every frame, and configures only if the window has changed since the frame began.
         if let Ok(1) = schedule.remove_systems_in_set(prepare_windows, world, RemoveSystemsOnly) {
-            let paused = IntoAdapterSystem::new(Paused, prepare_windows);
+            let paused = IntoAdapterSystem::new(PausedAfterAFailure::default(), prepare_windows);
             schedule.add_systems(paused.in_set(RenderSystems::PrepareViews));
         }
     });
@@ -68,8 +65,6 @@ fn pause_around_configuring(world: &mut World) {
 
 pub(crate) fn build(app: &mut App) {
     let Some(render_app) = app.get_sub_app_mut(RenderApp) else { return };
-    let first = drop_lost.before(init_gpu_resource::<ExtractedWindows>);
-    render_app
-        .add_systems(RenderStartup, first.before(init_gpu_resource::<WindowSurfaces>))
-        .add_systems(ExtractSchedule, pause_around_configuring.run_if(run_once));
+    drop_lost(render_app);
+    render_app.add_systems(ExtractSchedule, pause_around_configuring.run_if(run_once));
 }

@@ -25,7 +25,8 @@ fn a_model_follows_its_files_and_the_device() {
     let [model, data] = ["gate.onnx", "gate.onnx.data"].map(|name| {
         let copy = folder.path().join("models").join(name);
         fs::create_dir_all(copy.parent().unwrap()).unwrap();
-        fs::copy(format!("../tests/fixtures/files/{name}"), &copy).unwrap();
+        let fixtures = std::path::Path::new(file!()).with_file_name("../../tests/fixtures/files");
+        fs::copy(fixtures.join(name), &copy).unwrap();
         copy
     });
     let window =

@@ -5,6 +5,7 @@
 //   drop        submits do nothing and are reported as done, as after Metal's watchdog
 //   refuse      kernels that have the SPIR-V opcode in the file get no pipeline; with 0, none does
 //   miscompile  the first opcode in the file becomes the second
+//   outdate     windows give no image until one is configured again; the file is then removed
 //
 // As on Metal, a device is always lost at 4,096 command buffers that have not been submitted.
 
@@ -16,7 +17,7 @@
 
 #include "layer.h"
 
-enum { MOST_COMMAND_BUFFERS = 4096, SPIRV_HEADER_WORDS = 5 };
+enum { MOST_COMMAND_BUFFERS = 4096, SPIRV_HEADER_WORDS = 5, OUT_OF_DATE = -1000001004 };
 
 typedef struct {
     Header header;
@@ -140,6 +141,18 @@ static Result create_pipelines(Handle device, uint64_t cache, uint32_t count, co
     return ERROR_UNKNOWN;
 }
 
+static Result (*next_acquire)(Handle, uint64_t, uint64_t, uint64_t, uint64_t, uint32_t *);
+static Result acquire(Handle device, uint64_t swapchain, uint64_t timeout, uint64_t semaphore, uint64_t fence, uint32_t *image) {
+    if (access(path_of("outdate"), F_OK) == 0) return OUT_OF_DATE;
+    return next_acquire(device, swapchain, timeout, semaphore, fence, image);
+}
+
+static Result (*next_create_swapchain)(Handle, const void *, const void *, uint64_t *);
+static Result create_swapchain(Handle device, const void *info, const void *allocator, uint64_t *swapchain) {
+    unlink(path_of("outdate"));
+    return next_create_swapchain(device, info, allocator, swapchain);
+}
+
 static Function hook(const char *name, Function next) {
     HOOK("vkGetDeviceQueue", get_queue)
     HOOK("vkQueueSubmit", submit)
@@ -148,6 +161,8 @@ static Function hook(const char *name, Function next) {
     HOOK("vkGetSemaphoreCounterValue", progress)
     HOOK("vkCreateShaderModule", create_module)
     HOOK("vkCreateComputePipelines", create_pipelines)
+    HOOK("vkAcquireNextImage", acquire)
+    HOOK("vkCreateSwapchain", create_swapchain)
     return next;
 }
 

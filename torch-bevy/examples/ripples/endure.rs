@@ -1,6 +1,7 @@
 //! Resizes the window many times while scopes run in `Update`, then loses the GPU and goes on.
 //!
-//! The driver loses it if it is under the layer in `tests/suite/drivers`. Otherwise it is destroyed.
+//! Under the layer in `tests/suite/drivers`, the driver also finds the window out of date with no warning, and loses the
+//! GPU itself. Otherwise the device is destroyed.
 
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -13,12 +14,14 @@ use torch_bevy::TorchDevice;
 use crate::{Pond, SIDE, ZOOM};
 
 const RESIZES: u32 = 300;
+const OUTDATINGS: u32 = 50;
 /// The steps that the water must take on the second device.
 const STEPS: u32 = 100;
 
 #[derive(Default)]
 struct Progress {
     resizes: u32,
+    outdatings: u32,
     /// The first device, and a tensor on it.
     lost: Option<(torch::Device, Tensor)>,
 }
@@ -50,11 +53,20 @@ fn endure(
         window.resolution.set_physical_resolution(side, side);
         return Ok(());
     }
+    let fault = |name| Some(Path::new(&std::env::var_os("TORCH_SCOPE_FAULTS")?).join(name));
+    if let Some(outdate) = fault("outdate").filter(|_| progress.outdatings < OUTDATINGS) {
+        // The file goes once the window has been configured.
+        if !outdate.exists() {
+            std::fs::write(outdate, "")?;
+            progress.outdatings += 1;
+        }
+        return Ok(());
+    }
     match &progress.lost {
         None => {
             progress.lost = Some(((**device).clone(), pond.height.clone()));
-            match std::env::var_os("TORCH_SCOPE_FAULTS") {
-                Some(faults) => std::fs::write(Path::new(&faults).join("lose"), "")?,
+            match fault("lose") {
+                Some(lose) => std::fs::write(lose, "")?,
                 None => device.wgpu_device().destroy(),
             }
         }

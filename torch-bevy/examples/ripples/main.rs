@@ -12,13 +12,13 @@ use bevy::camera::visibility::RenderLayers;
 use bevy::core_pipeline::{Core2d, Core2dSystems};
 use bevy::diagnostic::LogDiagnosticsPlugin;
 use bevy::prelude::*;
+use bevy::render::camera::ExtractedCamera;
 use bevy::render::error_handler::{RenderErrorHandler, RenderErrorPolicy};
-use bevy::render::extract_component::{ExtractComponent, ExtractComponentPlugin};
 use bevy::render::render_resource::TextureFormat;
 use bevy::render::renderer::{RenderContext, ViewQuery};
 use bevy::render::view::ViewTarget;
 use bevy::render::{GpuResourceAppExt, RenderApp};
-use bevy::sprite_render::{ImageBindGroups, SpriteMeta};
+use bevy::sprite_render::{ImageBindGroups, SpriteMeta, ViewKeyCache};
 use bevy::window::{Window, WindowResolution};
 use torch::prelude::*;
 use torch::{ColorSpace, ImageLayout, TextureOptions};
@@ -27,6 +27,8 @@ use torch_bevy::{GpuAssets, RecordTensors, TorchDevice, TorchDiagnosticsPlugin, 
 /// The pond's side in cells, and a cell's in pixels.
 const SIDE: u32 = 128;
 const ZOOM: u32 = 4;
+/// The second camera draws first.
+const HIDDEN_ORDER: isize = -1;
 const PIXELS: TextureOptions = TextureOptions::new(ImageLayout::Chw, ColorSpace::Linear);
 
 #[derive(Resource)]
@@ -42,9 +44,6 @@ struct Pond {
 
 #[derive(Component)]
 struct Paddle;
-
-#[derive(Component, Clone, ExtractComponent)]
-struct Vignette;
 
 #[derive(SystemSet, Clone, Debug, PartialEq, Eq, Hash)]
 struct Simulation;
@@ -63,7 +62,6 @@ fn main() -> AppExit {
         TorchPlugin,
         TorchDiagnosticsPlugin,
         LogDiagnosticsPlugin::default(),
-        ExtractComponentPlugin::<Vignette>::default(),
     ))
     // Other errors follow a loss, so it is the device that is asked.
     .insert_resource(RenderErrorHandler(|_, world, _| {
@@ -77,9 +75,10 @@ fn main() -> AppExit {
     .add_systems(PreUpdate, start_again.run_if(resource_changed::<TorchDevice>))
     .add_systems(Update, (row, ripple.map(unless_lost)).in_set(Simulation));
     app.sub_app_mut(RenderApp)
-        // Bevy 0.19's sprites would go on using these from the lost device.
+        // Bevy's sprites would go on using these from the lost device.
         .init_gpu_resource::<SpriteMeta>()
         .init_gpu_resource::<ImageBindGroups>()
+        .init_gpu_resource::<ViewKeyCache>()
         .add_systems(Core2d, vignette.map(unless_lost).in_set(Core2dSystems::PostProcess));
 
     match &std::env::args().skip(1).collect::<Vec<_>>()[..] {
@@ -109,13 +108,13 @@ fn set_up(mut commands: Commands, mut images: ResMut<Assets<Image>>) {
     let hidden = RenderLayers::layer(1);
     commands.spawn((
         Camera2d,
-        Camera { order: -1, clear_color: Color::BLACK.into(), ..default() },
+        Camera { order: HIDDEN_ORDER, clear_color: Color::BLACK.into(), ..default() },
         RenderTarget::Image(stirring.clone().into()),
         hidden.clone(),
     ));
     commands.spawn((Paddle, Sprite::from_color(Color::WHITE, Vec2::splat(5.0)), hidden));
 
-    commands.spawn((Camera2d, Vignette));
+    commands.spawn(Camera2d);
     commands.spawn((
         Sprite::from_image(water.clone()),
         Transform::from_scale(Vec3::splat(ZOOM as f32)),
@@ -159,10 +158,14 @@ fn ripple(mut pond: ResMut<Pond>, mut assets: GpuAssets) -> torch::Result<()> {
 
 /// Runs in the render world, on the texture that the camera has just drawn.
 fn vignette(
-    view: ViewQuery<&ViewTarget, With<Vignette>>,
+    view: ViewQuery<(&ViewTarget, &ExtractedCamera)>,
     mut context: RenderContext,
 ) -> torch::Result<()> {
-    let texture = view.into_inner().main_texture();
+    let (target, camera) = view.into_inner();
+    if camera.order == HIDDEN_ORDER {
+        return Ok(());
+    }
+    let texture = target.main_texture();
     context.record_tensors(|| {
         profile_span!("vignette");
         try_scope!({
