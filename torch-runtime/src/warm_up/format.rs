@@ -177,3 +177,50 @@ macro_rules! format_names {
     };
 }
 torch_shaders::with_texel_formats!(format_names);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn example() -> Vec<u8> {
+        let texels = |access| Texels {
+            format: TexelFormat::Rg16Float,
+            access,
+            curve: None,
+            is_layered: true,
+        };
+        let recipe = Recipe {
+            source: KernelSource { wgsl: "é".to_owned(), narrows_barriers: true },
+            has_bounds_checks: true,
+            bindings: 3,
+            textures: vec![(0, texels(TexelAccess::Load)), (2, texels(TexelAccess::Store))],
+            immediate_bytes: 16,
+            attachment: Some(TexelFormat::R8Unorm),
+        };
+        let kernels =
+            vec![SavedKernel { name: "add", fast_paths: FastPaths(5), recipe: recipe.into() }];
+        Contents { release: "1", kind_of_device: "k", driver: "d", kernels, driver_cache: &[7; 3] }
+            .to_bytes()
+    }
+
+    #[test]
+    fn under_a_right_checksum_any_byte_gives_an_error_or_contents_that_are_written_the_same() {
+        let (bytes, body, mut read) = (example(), MAGIC.len() + 8, 0);
+        for (at, value) in
+            (body..bytes.len()).flat_map(|at| (0..=255).map(move |value| (at, value)))
+        {
+            let mut changed = bytes.clone();
+            changed[at] = value;
+            let checksum = crc32fast::hash(&changed[body..]);
+            changed[body - 4..body].copy_from_slice(&checksum.to_le_bytes());
+            if let Ok(contents) = Contents::parse(&changed) {
+                assert_eq!(contents.to_bytes(), changed);
+                for SavedKernel { recipe, .. } in contents.kernels {
+                    assert!(recipe.textures.iter().all(|&(binding, _)| binding < recipe.bindings));
+                }
+                read += 1;
+            }
+        }
+        assert!(read > bytes.len());
+    }
+}
