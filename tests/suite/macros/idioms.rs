@@ -35,7 +35,7 @@ fn temps_tensors_and_params_are_joined_in_one_list() {
     assert_eq!(joined, [vec![1.0, 2.0, 3.0], vec![2.0, 10.0], vec![4.0]]);
 
     scope!(<x> { (cat(&[x, &filter.token], 0) * 7).sum().backward() });
-    assert_eq!(filter.token.grad().unwrap().item::<f32>(), 7.0);
+    assert_eq!(filter.token.grad().unwrap().to_vec::<f32>(), [7.0]);
 }
 
 #[test]
@@ -104,10 +104,9 @@ fn a_network_clears_its_gradients_and_an_optimiser_still_clears_those_that_it_st
     let mut optimizer = optim::Sgd::new(&net, 0.1);
     let has_gradients =
         || net.parameters().iter().map(|it| it.grad().is_some()).collect::<Vec<_>>();
+    let mut by_the_optimiser = || optimizer.zero_grad();
     let clears: [&mut dyn FnMut(); 3] =
-        [&mut || net.zero_grad(), &mut || net.parameters().zero_grad(), &mut || {
-            optimizer.zero_grad()
-        }];
+        [&mut || net.zero_grad(), &mut || net.parameters().zero_grad(), &mut by_the_optimiser];
     for clear in clears {
         scope!({ net.forward(torch::ones([1, 2])).sum().backward() });
         assert_eq!(has_gradients(), [true; 2]);

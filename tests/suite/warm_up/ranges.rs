@@ -54,7 +54,7 @@ fn the_ends_of_a_range_are_not_enough_and_the_range_is() {
 }
 
 #[test]
-#[ignore = "it takes minutes without a GPU"]
+#[ignore = "it takes ten minutes without a GPU"]
 fn a_policy_compiles_nothing_from_1_to_20_000_agents() {
     alone(|| {
         let policy = Policy::new();
