@@ -174,7 +174,7 @@ fn in_a_browser_inside_a_frame_that_starts_hidden_and_turns_dark() {
     for kernel in &mut profile.kernels {
         kernel.gpu = kernel.span.map(|at| step(at + 1)..step(at + 2));
     }
-    profile.memory.truncate(1 + 2 * 4);
+    profile.memory.drain(1 + 2 * 4..profile.memory.len() - 1);
     for (at, sample) in profile.memory.iter_mut().enumerate() {
         sample.time = step(at / 2);
     }

@@ -23,7 +23,9 @@ frame.onload = async () => {
     written = [];
     Object.assign(frame.style, style);
     for (let waits = 0; waits < 500 && written.length === 0; waits++) await new Promise((done) => setTimeout(done, 20));
-    return written.filter(({ canvas }) => canvas === "timeline");
+    const labels = written.filter(({ canvas }) => canvas === "timeline");
+    // It may have been drawn more than once.
+    return labels.slice(labels.findLastIndex(({ text }) => text === "CPU 0"));
   };
   const hover = (canvas, x, y) => {
     const { left, top } = canvas.getBoundingClientRect();
