@@ -19,7 +19,8 @@ def cut_out(target: Path) -> None:
     """Saves the part of the voice that turns latent frames into samples."""
     voice = onnx.load(hf_hub_download("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"))
     latents = next(node.input[0] for node in voice.graph.node if node.name == "/dec/conv_pre/Conv")
-    voice.graph.value_info.append(onnx.helper.make_tensor_value_info(latents, onnx.TensorProto.FLOAT, [1, 192, "frames"]))
+    port = onnx.helper.make_tensor_value_info(latents, onnx.TensorProto.FLOAT, [1, 192, "frames"])
+    voice.graph.value_info.append(port)
     target.parent.mkdir(parents=True, exist_ok=True)
     onnx.save(Extractor(voice).extract_model([latents], ["output"]), target)
 
