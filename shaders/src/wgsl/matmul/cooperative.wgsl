@@ -26,9 +26,10 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
     loop {
         stage_a(a_next, k, thread);
         stage_b(b_next, k, thread);
+        workgroupBarrier();
+        // Above the barrier, these loads would start before the stores, and so need registers of their own.
         a_next = fetch_stage_a(tile.origins.x, tile.corner.x, stage_after(k), thread);
         b_next = fetch_stage_b(tile.origins.y, tile.corner.y, stage_after(k), thread);
-        workgroupBarrier();
 
         #for s in STEPS
         {

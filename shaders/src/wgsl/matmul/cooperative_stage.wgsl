@@ -7,7 +7,8 @@ var<workgroup> staged_$SIDE: array<$HALVES, $PER_QUAD * $RUNS / $ACROSS * PITCH_
 // The row and column of one of a thread's runs.
 fn spot_$SIDE(thread: u32, fetch: u32) -> vec2u {
     // Spare threads repeat the work of others.
-    let unit = select(thread, thread % $RUNS, $SPARE_THREADS) + fetch * $THREADS % $ACROSS;
+    let left = $RUNS - fetch * $THREADS;
+    let unit = select(thread, thread % left, left < $THREADS) + fetch * $THREADS % $ACROSS;
     var row = unit / $ACROSS;
     // Two rows of 32 halves are written at once. Rows that are four apart share no bank.
     if $ACROSS * $RUN == 32 && $THREADS % (8 * $ACROSS) == 0 {

@@ -63,17 +63,20 @@ const TILES: &[(Tile, Cost)] = &[
     (threads([4, 8], [1, 1], 8, 64), usual(7.7, 7.0, 1100.0, 3)),
     (threads([8, 8], [1, 1], 2, 32), usual(8.6, 22.7, 1100.0, 6)),
     (threads([4, 8], [1, 1], 8, 128), rare(7.7, 1.3, 3400.0, 2)),
-    (subgroups([2, 4], [4, 4], 32), rare(14.6, 26.9, 9000.0, 1)),
-    (subgroups([2, 2], [4, 4], 32), rare(10.1, 18.9, 8300.0, 2)),
-    (subgroups([2, 4], [4, 2], 64), usual(0.0, 17.1, 4000.0, 1)),
-    (subgroups([4, 2], [2, 3], 64), usual(0.0, 15.1, 3100.0, 1)),
-    (subgroups([2, 4], [2, 2], 64), rare(0.5, 11.8, 2700.0, 1)),
-    (subgroups([4, 2], [1, 2], 128), rare(0.0, 7.9, 2000.0, 1)),
-    (subgroups([2, 2], [2, 2], 64), usual(4.2, 9.1, 2900.0, 2)),
-    (subgroups([4, 1], [1, 3], 128), usual(7.8, 0.3, 4700.0, 2)),
-    (subgroups([1, 4], [2, 2], 32), rare(4.0, 14.0, 2000.0, 3)),
-    (subgroups([2, 2], [1, 1], 32), usual(3.0, 24.0, 1000.0, 5)),
-    (subgroups([2, 2], [1, 1], 64), usual(2.7, 7.2, 1000.0, 3)),
+    (subgroups([2, 4], [4, 4], 32), rare(0.0, 27.8, 5700.0, 1)),
+    (subgroups([2, 2], [4, 4], 32), rare(11.5, 12.5, 6400.0, 2)),
+    (subgroups([2, 4], [4, 2], 64), usual(0.0, 15.0, 3500.0, 1)),
+    (subgroups([4, 2], [2, 3], 64), usual(0.0, 13.1, 3100.0, 1)),
+    (subgroups([2, 2], [3, 3], 32), usual(11.1, 6.0, 4700.0, 2)),
+    (subgroups([2, 4], [2, 2], 64), rare(0.0, 9.9, 2700.0, 1)),
+    (subgroups([3, 2], [1, 3], 128), usual(0.0, 7.5, 2700.0, 1)),
+    (subgroups([4, 2], [1, 2], 128), rare(0.0, 7.5, 2100.0, 1)),
+    (subgroups([2, 2], [2, 2], 64), usual(5.9, 3.9, 3000.0, 2)),
+    (subgroups([3, 2], [1, 2], 128), usual(0.0, 6.2, 2100.0, 1)),
+    (subgroups([1, 4], [2, 2], 32), rare(6.2, 8.9, 2700.0, 2)),
+    (subgroups([2, 2], [1, 1], 128), usual(2.1, 4.8, 1700.0, 2)),
+    (subgroups([2, 2], [1, 1], 32), usual(2.7, 8.2, 2100.0, 5)),
+    (subgroups([2, 2], [1, 1], 64), usual(1.6, 6.5, 1600.0, 3)),
 ];
 
 /// A way to run a product.
@@ -107,7 +110,14 @@ impl Tiling {
         for &(tile, mut cost) in usable {
             match right {
                 // A quantised model has few shapes, which are worth a tile each.
-                Elements::Codes(_) => cost.toll = 0.0,
+                Elements::Codes(_) => {
+                    cost.toll = 0.0;
+                    // Each tile unpacks its codes anew, which few rows share, and a prompt's chunk is a power of two.
+                    cost.work *= if cooperative && tile.size()[0] <= 64 { 1.5 } else { 1.0 };
+                    if !tile.size()[0].is_power_of_two() {
+                        continue;
+                    }
+                }
                 // The fewer rows a tile has, the more of its time goes into gathering windows.
                 Elements::Padded(..) if tile.size()[0] < 32 => cost.work *= 2.0,
                 _ => {}
