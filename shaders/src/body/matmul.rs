@@ -321,6 +321,8 @@ pub(super) fn tiled(
                 .set("WORKGROUP_BYTES", tile.workgroup_bytes())
                 .set("DENSE", tile.dense)
                 .set("CROWDED", tile.is_crowded())
+                .set("TRADES", tile.trades_blocks())
+                .set("OWNED", (tile.blocks[0] * tile.blocks[1]) >> u32::from(tile.trades_blocks()))
                 .set("SLICE_DEPTH", depth / slices)
                 .render(wgsl::matmul::TILED),
             Unit::Subgroup => vars

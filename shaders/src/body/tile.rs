@@ -13,7 +13,8 @@ pub struct Tile {
     pub units: [u32; 2],
     /// The blocks of results that each unit holds, along `m` and `n`.
     pub blocks: [u32; 2],
-    /// The sets of threads that share out each stage's steps, and add up their sums at the end. Subgroups have one.
+    /// The sets of threads that share out each stage's steps, and add up their sums at the end. Subgroups have one,
+    /// and threads with several blocks have at most two.
     pub slices: u32,
     /// The part of `k` staged in workgroup memory at once.
     pub depth: u32,
@@ -49,6 +50,11 @@ impl Tile {
         self.unit == Unit::Thread && self.slices > 1 && self.blocks == [1; 2]
     }
 
+    /// Whether threads have several blocks in two slices, each of which then finishes half of them.
+    pub(super) fn trades_blocks(self) -> bool {
+        self.unit == Unit::Thread && self.slices > 1 && self.blocks != [1; 2]
+    }
+
     /// Whether each thread holds 128 sums or more.
     pub const fn is_crowded(self) -> bool {
         matches!(self.unit, Unit::Thread) && self.blocks[0] * self.blocks[1] >= 8
@@ -62,8 +68,7 @@ impl Tile {
             Unit::Thread => {
                 let padding = if self.dense { 0 } else { 2 * (depth / 4) * 16 };
                 let stage = (rows + cols) * depth * 4 + padding;
-                let sharers = self.slices - u32::from(!self.spreads_results());
-                stage.max(sharers * units * self.blocks[1] * 64)
+                stage.max(if self.slices > 1 { 64 * self.threads() } else { 0 })
             }
             Unit::Subgroup => {
                 let stage = |lines: u32| 2 * (lines * depth + 8 * lines.max(depth));

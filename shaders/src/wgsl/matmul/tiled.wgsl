@@ -17,6 +17,12 @@ var<workgroup> staged: array<vec4f, $WORKGROUP_BYTES / 16>;
 
 #if SPREADS
 #else
+// How far one of the blocks that a thread finishes lies from its first block.
+fn owned_block(owned: u32, slice: u32) -> vec2u {
+    let block = select(owned, 2u * owned + slice, $TRADES);
+    return vec2(block / $BLOCKS_N * $UNITS_M, block % $BLOCKS_N * $UNITS_N);
+}
+
 // Runs the fused program on a block of four rows and four columns.
 fn finish_block(tile: Tile, block: vec2u, sums: array<vec4f, 4>) {
     let corner = 4u * block;
@@ -147,47 +153,53 @@ fn main(
     sum_${i}_${j}_$r *= f32(min(args.batch, 1u));
     #end
     #end
-    sum_${i}_${j}_1 = sum_${i}_${j}_1.wzyx;
-    sum_${i}_${j}_3 = sum_${i}_${j}_3.wzyx;
-    #end
-    #if SLICED
-    #for j in BLOCKS_N
-    #for r in 4
-    if slice > 0u { staged[(4 * $j + $r) * ($THREADS - SLICE_THREADS) + thread - SLICE_THREADS] = sum_${i}_${j}_$r; }
-    #end
-    #end
-    workgroupBarrier();
-    #end
-    if slice == 0u {
-        #for j in BLOCKS_N
-        #for r in 4
-        #for other in OTHER_SLICES
-        sum_${i}_${j}_$r += staged[(4 * $j + $r) * ($THREADS - SLICE_THREADS) + $other * SLICE_THREADS + thread];
-        #end
-        #end
-        #if ROLLED
-        #else
-        finish_block(tile, own + vec2u($i * $UNITS_M, $j * $UNITS_N), array(sum_${i}_${j}_0, sum_${i}_${j}_1, sum_${i}_${j}_2, sum_${i}_${j}_3));
-        #end
-        #end
-    }
-    #if SLICED
-    workgroupBarrier();
+    let sums_of_block_${BLOCKS_N*i+j} = array(sum_${i}_${j}_0, sum_${i}_${j}_1.wzyx, sum_${i}_${j}_2, sum_${i}_${j}_3.wzyx);
     #end
     #end
 
-    // FXC takes seconds over a copy of the fused program for each block.
+    // A thread finishes its OWNED blocks. Two slices trade, so that each gets every other block. Otherwise the first gets all.
+    #for t in OWNED
+    #if TRADES
+    #for r in 4
+    var total_${t}_$r = select(sums_of_block_${2*t+0}[$r], sums_of_block_${2*t+1}[$r], slice == 1u);
+    staged[$r * $THREADS + thread] = select(sums_of_block_${2*t+1}[$r], sums_of_block_${2*t+0}[$r], slice == 1u);
+    #end
+    workgroupBarrier();
+    #for r in 4
+    total_${t}_$r += staged[$r * $THREADS + (thread ^ SLICE_THREADS)];
+    #end
+    workgroupBarrier();
+    #else
+    #if SLICED
+    #for r in 4
+    if slice > 0u { staged[$r * ($THREADS - SLICE_THREADS) + thread - SLICE_THREADS] = sums_of_block_$t[$r]; }
+    #end
+    workgroupBarrier();
+    if slice > 0u { return; }
+    #end
+    #for r in 4
+    var total_${t}_$r = sums_of_block_$t[$r];
+    #for other in OTHER_SLICES
+    total_${t}_$r += staged[$r * ($THREADS - SLICE_THREADS) + $other * SLICE_THREADS + thread];
+    #end
+    #end
+    #end
+    #end
+
     #if ROLLED
-    var blocks = array(
-        #for i in BLOCKS_M
-        #for j in BLOCKS_N
-        array(sum_${i}_${j}_0, sum_${i}_${j}_1, sum_${i}_${j}_2, sum_${i}_${j}_3),
-        #end
+    // FXC takes seconds over a copy of the fused program for each block.
+    var totals = array(
+        #for t in OWNED
+        array(total_${t}_0, total_${t}_1, total_${t}_2, total_${t}_3),
         #end
     );
-    for (var at = 0u; at < select(0u, ${BLOCKS_M}u * $BLOCKS_N, slice == args.zero); at++) {
-        finish_block(tile, own + vec2(at / $BLOCKS_N * $UNITS_M, at % $BLOCKS_N * $UNITS_N), blocks[at]);
+    for (var at = 0u; at < $OWNED + args.zero; at++) {
+        finish_block(tile, own + owned_block(at, slice), totals[at]);
     }
+    #else
+    #for t in OWNED
+    finish_block(tile, own + owned_block($t, slice), array(total_${t}_0, total_${t}_1, total_${t}_2, total_${t}_3));
+    #end
     #end
 #end
 }
