@@ -50,6 +50,8 @@ templates! {
         BOUNDS: "bounds",
         COOPERATIVE: "cooperative",
         DIRECT: "direct",
+        "cooperative_fetch",
+        "cooperative_weights",
         FRAGMENTS: "fragments",
         PART: "part",
         "places",

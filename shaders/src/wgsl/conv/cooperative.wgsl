@@ -92,29 +92,37 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
     #end
     #end
 
-    // Each round fetches a chunk of channels, and meanwhile multiplies the chunk before.
-    var done = 0u;
+    // Each round multiplies a chunk of channels, and meanwhile fetches the next. Single pixels take long code to fetch, so
+    // their loop is SKEWED: it starts with a round that only fetches, and loads weights a round ahead.
+    var done = select(0u, args.zero - $SLICES, $SKEWED);
     let thread = 32u * unit + lane;
     let tile_weights = tile.y * args.chunks * TILE_WEIGHTS;
     let own_weights = tile_weights + unit / $UNITS_N * $BLOCKS_M * BLOCK_WEIGHTS;
-    #if HOLDS_WEIGHTS
-    // Loads return in order. So a tap's weights are loaded a round ahead, and never wait behind the next chunk's pixels.
-    #for y in TAPS_Y
-    #for x in TAPS_X
-    #for i in BLOCKS_M
-    var held_${y}_${x}_$i = left_rows_page${WEIGHTS}_0(own_weights + slice * TILE_WEIGHTS + $i * BLOCK_WEIGHTS + 64u * ${TAPS_X*y+x}, 4u);
-    #end
-    #end
-    #end
-    #end
     var touched = 0h;
     // How many of the channels that this thread has fetched exist, counted from its first.
     var real = 0u;
     // Zero times each pixel, which is NaN unless all are finite.
     var probe = vec4h();
+    #if SKEWED
+    let weights = own_weights + slice * TILE_WEIGHTS;
+    #include conv/cooperative_weights
+    #else
+    {
+        let wanted = slice;
+        #include conv/cooperative_fetch
+    }
+    #end
     loop {
         let chunk = done + slice;
-        if done > 0u {
+        let wanted = chunk + $SLICES;
+        let has_chunk = !$SKEWED || i32(done) >= 0;
+        let is_last = !$MANY_ROUNDS || done + $SLICES >= args.chunks;
+        #if SKEWED
+        #else
+        let weights = own_weights + min(chunk, args.chunks - 1u) * TILE_WEIGHTS;
+        #include conv/cooperative_weights
+        #end
+        if has_chunk {
             #for f in FETCHES
             #if IN_OCTETS
             let low$f = vec4h(widen_$IMAGE(packet$f.xy));
@@ -123,7 +131,7 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
             #end
             #if HAS_WORK
             #for e in 8
-            fetched$f[$e] = f16(worked(f32(fetched$f[$e]), pixel$f.x, ((2u * (chunk - $SLICES) + octet) * 8u + $e) / PHASES));
+            fetched$f[$e] = f16(worked(f32(fetched$f[$e]), pixel$f.x, ((2u * chunk + octet) * 8u + $e) / PHASES));
             #end
             #end
             #if FOLDED
@@ -163,90 +171,73 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
             #end
             #if HAS_GAPS
             // Each subgroup tells the others whether it met a pixel that is not finite, through the padding of a site.
-            if done >= args.chunks {
+            if is_last {
                 let is_spoilt = subgroupAny(is_nan(f32((probe.x + probe.y) + (probe.z + probe.w))));
                 if lane == 0u { set_pixels(subgroup * SITE + 4u, vec4(f16(is_spoilt))); }
             }
             #end
         }
-        // Channels past the last repeat the last channel.
-        #for n in PARTS
-        if chunk < end_$n().y {
-            if $n > 0 && chunk < start_$n().y + $SLICES {
-                #for f in FETCHES
-                let again$f = pixel_in(slot$f, first_site + args.zero, strip);
-                #for p in PHASES
-                distance_${f}_$p = distance_in_$n(again$f + vec3u(0, $p / $PHASES_X, $p % $PHASES_X));
-                #end
-                #end
-            }
-            let channel = (2u * (chunk - start_$n().y) + octet) * (8u / PHASES);
-            let inputs = end_$n().x - start_$n().x;
-            real = inputs - min(channel, inputs);
-            #if IN_OCTETS
-            #for f in FETCHES
-            packet$f = raw_$IMAGE((origin_$n() + min(channel, inputs - 8u) + distance_${f}_0) / 8u);
-            #end
-            #else
-            #for c in CHANNELS
-            let plane$c = origin_$n() + min(channel + $c, inputs - 1u) * strides_$n().y;
-            #for f in FETCHES
-            #for p in PHASES
-            fetched$f[$c * PHASES + $p] = f16(pixel_of_$n(plane$c + distance_${f}_$p));
-            #end
-            #end
-            #end
-            #end
-        } else
-        #end
-        {}
-        if done > 0u {
-            #if HOLDS_WEIGHTS
-            #else
-            // Fragments are loaded straight from storage, so this draws the next chunk's into the cache.
-            #for f in WEIGHT_TOUCHES
-            let touch$f = quad_in_page${WEIGHTS}_0(tile_weights + min(chunk, args.chunks - 1u) * TILE_WEIGHTS + 4u * min(thread + $f * SLICE_THREADS, TILE_WEIGHTS / 4u - 1u));
-            #end
-            #end
-            workgroupBarrier();
-            if !$SLICED || chunk - $SLICES < args.chunks {
-                let weights = own_weights + select(chunk - $SLICES, min(chunk, args.chunks - 1u), $HOLDS_WEIGHTS) * TILE_WEIGHTS;
-                #loop y in TAPS_Y
-                #for x in TAPS_X
-                {
-                    #for i in BLOCKS_M
-                    let at$i = weights + $i * BLOCK_WEIGHTS + 64u * ($y * $TAPS_X + $x);
-                    #if HOLDS_WEIGHTS
-                    let a$i = held_${y}_${x}_$i;
-                    #else
-                    let a$i = left_rows_page${WEIGHTS}_0(at$i, 4u);
-                    #end
-                    #end
-                    #for j in BLOCKS_N
-                    let b$j = right_columns_pixels(start$j + distance_of_tap($y, $x), SITE);
-                    #for i in BLOCKS_M
-                    sum_${BLOCKS_N*i+j} = multiply_add(a$i, b$j, sum_${BLOCKS_N*i+j});
-                    #end
-                    #end
-                    #if HOLDS_WEIGHTS
-                    #for i in BLOCKS_M
-                    held_${y}_${x}_$i = left_rows_page${WEIGHTS}_0(at$i, 4u);
-                    #end
-                    #end
-                }
-                #end
-                #end
-            }
-            #if HOLDS_WEIGHTS
-            #else
-            #for f in WEIGHT_TOUCHES
-            touched += touch$f.x;
-            #end
-            #end
-            if done >= args.chunks { break; }
-            workgroupBarrier();
+        #if SKEWED
+        if !is_last {
+            #include conv/cooperative_fetch
         }
         done += $SLICES;
+        if !has_chunk { continue; }
+        workgroupBarrier();
+        #else
+        // The last round fetches in vain, since under a branch a compiler would wait for these few loads at once.
+        workgroupBarrier();
+        if $MANY_ROUNDS {
+            #include conv/cooperative_fetch
+        }
+        done += $SLICES;
+        #end
+        let next_weights = min(wanted, args.chunks - 1u) * TILE_WEIGHTS;
+        #if MANY_ROUNDS
+        #if HOLDS_WEIGHTS
+        #else
+        // Fragments are loaded straight from storage, so this draws the next chunk's into the cache.
+        #for f in WEIGHT_TOUCHES
+        let touch$f = quad_in_page${WEIGHTS}_0(tile_weights + next_weights + 4u * min(thread + $f * SLICE_THREADS, TILE_WEIGHTS / 4u - 1u));
+        #end
+        #end
+        #end
+        if !$HAS_IDLE_SLICES || chunk < args.chunks {
+            #loop y in TAPS_Y
+            #for x in TAPS_X
+            {
+                #for i in BLOCKS_M
+                #if HOLDS_WEIGHTS
+                let a$i = held_${y}_${x}_$i;
+                #else
+                let a$i = left_rows_page${WEIGHTS}_0(own_weights + chunk * TILE_WEIGHTS + $i * BLOCK_WEIGHTS + 64u * ($y * $TAPS_X + $x), 4u);
+                #end
+                #end
+                #for j in BLOCKS_N
+                let b$j = right_columns_pixels(start$j + distance_of_tap($y, $x), SITE);
+                #for i in BLOCKS_M
+                sum_${BLOCKS_N*i+j} = multiply_add(a$i, b$j, sum_${BLOCKS_N*i+j});
+                #end
+                #end
+                #if HOLDS_WEIGHTS
+                #for i in BLOCKS_M
+                if $SKEWED { held_${y}_${x}_$i = left_rows_page${WEIGHTS}_0(own_weights + next_weights + $i * BLOCK_WEIGHTS + 64u * ${TAPS_X*y+x}, 4u); }
+                #end
+                #end
+            }
+            #end
+            #end
+        }
+        #if MANY_ROUNDS
+        #if HOLDS_WEIGHTS
+        #else
+        #for f in WEIGHT_TOUCHES
+        touched += touch$f.x;
+        #end
+        #end
+        #end
+        if is_last { break; }
+        workgroupBarrier();
     }
 
     #if HAS_GAPS

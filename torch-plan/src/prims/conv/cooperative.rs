@@ -46,7 +46,7 @@ pub(super) fn lower(node: Instance<Conv>, problem: &Problem, cx: Context) -> Res
         |it: &Tiling| 100 * u64::from(it.workgroups(stage)) < u64::from(cx.cores() * it.least);
     ranked.sort_by_key(|it| is_short(it).then(|| Reverse(it.workgroups(stage))));
     let (tiling, trial) = cx.choices.pick(|| problem.name(node.dtype()), &ranked);
-    let Fragments { units, blocks, .. } = tiling.fragments;
+    let Fragments { units, blocks, slices } = tiling.fragments;
     let (tile_blocks, taps) = (units[0] * blocks[0], stage.taps().iter().product::<u32>());
 
     let start = |builder: &mut Builder| {
@@ -89,7 +89,11 @@ pub(super) fn lower(node: Instance<Conv>, problem: &Problem, cx: Context) -> Res
     let vars = (tiling.fragments.vars(vars, width))
         .set("RESULTS_BY", if is_turned { "columns" } else { "rows" })
         .set("IMAGE", image)
-        .set("IN_OCTETS", in_octets)
+        .set_each(["IN_OCTETS", "SKEWED"], [in_octets, !in_octets && chunks > slices])
+        .set_each(
+            ["MANY_ROUNDS", "HAS_IDLE_SLICES"],
+            [chunks > slices, !chunks.is_multiple_of(slices)],
+        )
         .set_each(["ROLLED", "HOLDS_WEIGHTS"], [is_rolled, holds_weights])
         .set_each(["FOLDED", "HAS_GAPS"], [phases > 1, phases * taps > window_y * window_x])
         .set("HAS_SPARE_CHANNELS", 16 * chunks > inputs * phases)
@@ -169,36 +173,42 @@ struct Tiling {
 
 impl Tiling {
     fn all(stage: Stage, target: &Target) -> impl Iterator<Item = Self> {
-        /// From large to small: the subgroups of a slice, the most fragments of each, the slices, and [`Tiling::least`]
-        /// for a stage without planes and for one with. A stride stages four times the pixels for each result, so it
-        /// needs more outputs to share them.
-        type Shape = ([u32; 2], [u32; 2], u32, [u32; 2]);
-        const SHAPES: [Shape; 11] = [
-            ([4, 2], [2, 4], 1, [NEVER, 72]),
-            ([8, 1], [1, 4], 1, [NEVER, 72]),
-            ([2, 4], [1, 4], 1, [72, 72]),
-            ([2, 2], [2, 4], 1, [600, NEVER]),
-            ([4, 1], [1, 4], 1, [120, 120]),
-            ([4, 1], [1, 4], 2, [76, 72]),
-            ([4, 1], [1, 2], 2, [0, 0]),
-            ([2, 2], [1, 2], 1, [120, 120]),
-            ([2, 1], [1, 2], 2, [0, 0]),
-            ([1, 4], [1, 4], 1, [72, 72]),
-            ([1, 4], [1, 1], 1, [0, 0]),
+        /// From large to small: the subgroups of a slice, the most fragments of each, the slices, and [`Tiling::least`].
+        /// That is for a plain window, for one with planes, and for one of a single row. A stride stages four times the
+        /// pixels for each result, so it needs more outputs to share them.
+        type Shape = ([u32; 2], [u32; 2], u32, [u32; 3]);
+        const SHAPES: [Shape; 15] = [
+            ([4, 2], [2, 4], 1, [NEVER, 150, NEVER]),
+            ([4, 1], [2, 4], 1, [NEVER, 90, NEVER]),
+            ([8, 1], [1, 4], 1, [NEVER, 72, NEVER]),
+            ([2, 4], [1, 4], 1, [1500, 72, 72]),
+            ([2, 2], [2, 4], 1, [150, NEVER, 600]),
+            ([2, 1], [2, 4], 2, [150, NEVER, NEVER]),
+            ([4, 1], [1, 4], 1, [120; 3]),
+            ([2, 1], [2, 4], 4, [60, NEVER, NEVER]),
+            ([4, 1], [1, 4], 2, [76, 72, 76]),
+            ([4, 1], [1, 2], 2, [0; 3]),
+            ([2, 2], [1, 4], 1, [150, 150, NEVER]),
+            ([2, 2], [1, 2], 1, [120; 3]),
+            ([2, 1], [1, 2], 2, [0; 3]),
+            ([1, 4], [1, 4], 1, [72; 3]),
+            ([1, 4], [1, 1], 1, [0; 3]),
         ];
         const NEVER: u32 = 1 << 20;
         let problem = stage.sites.problem;
         let (all_blocks, chunks) = (problem.outputs.div_ceil(16), stage.chunks(problem.inputs));
         // A slice that has no chunk left skips its products, which half of a pair cannot.
         let may_slice = !target.kind_of_matrix_units.pairs_units();
-        let shapes = SHAPES.into_iter().filter(move |&(units, _, slices, _)| {
+        let shapes = SHAPES.into_iter().filter(move |&(units, [most, _], slices, _)| {
             (units[0] == 1) == (all_blocks == 1)
                 && units[0] <= all_blocks.next_power_of_two()
                 && (units[1] < 4 || all_blocks <= 2)
                 && (slices == 1 || (may_slice && 2 * slices <= chunks))
+                && (most == 1 || units[0] < all_blocks)
         });
         shapes.filter_map(move |(units, [most, across], slices, least)| {
-            let least = least[usize::from(stage.planes() != [1; 2])];
+            let is_row = problem.window[0] == 1;
+            let least = least[if stage.planes() != [1; 2] { 1 } else { 2 * usize::from(is_row) }];
             let down = all_blocks.div_ceil(all_blocks.div_ceil(units[0] * most) * units[0]);
             let fragments = Fragments { units, blocks: [down, across], slices };
             let positions = 16 * units[1] * across;
