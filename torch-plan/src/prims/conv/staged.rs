@@ -34,6 +34,8 @@ pub(super) fn suits(problem: &Problem) -> bool {
         _ if conv.interleave != Interleave::NONE => inputs >= 16 && outputs >= 16,
         0x1_0000..0x8_0000 => false,
         _ if rows * cols > 25 => true,
+        // So few outputs share too little of a product's work in gathering windows.
+        _ if conv.stride == [1; 2] && inputs >= 16 && (16..=32).contains(&outputs) => true,
         results if conv.stride == [1; 2] => inputs <= 4 && outputs >= 16 && results >= 1 << 22,
         results => inputs >= 16 && results >= 1 << 22,
     }

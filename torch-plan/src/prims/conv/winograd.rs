@@ -120,9 +120,9 @@ struct Patch {
 impl Patch {
     const ALL: [Self; 4] = [
         Self { lanes: 2, quads: 4, cost: 100 },
-        Self { lanes: 4, quads: 4, cost: 192 },
+        Self { lanes: 4, quads: 4, cost: 186 },
         Self { lanes: 2, quads: 3, cost: 80 },
-        Self { lanes: 2, quads: 2, cost: 56 },
+        Self { lanes: 2, quads: 2, cost: 66 },
     ];
 
     /// Whether a core holds few of its threads. They then fetch the next stage while they sum this one.
