@@ -3,8 +3,8 @@
 use crate::binding::Usage;
 use crate::template::Vars;
 use crate::{
-    Addressing, Binding, Body, CooperativeLinear, DType, Destination, Expr, Level, Linear,
-    MatrixUnits, Program, QuadLayout, Space, Template, Width, math, wgsl,
+    Addressing, Attention, Binding, Body, CooperativeLinear, DType, Destination, Expr, Level,
+    Linear, MatrixUnits, Program, QuadLayout, Space, Template, Width, math, wgsl,
 };
 
 /// The argument words that end every kernel's: a 0 that no compiler can see, and the first of the
@@ -196,6 +196,9 @@ impl KernelSpec {
             let usage = &mut usages[usize::from(binding)];
             (usage.quads, usage.octets) = (true, true);
         }
+        if let Body::Attention(Attention { operands, in_octets: true, .. }) = self.body {
+            operands[1..].iter().for_each(|it| usages[usize::from(it.binding)].octets = true);
+        }
         if let Body::Template(Template { fragments: Some(binding), .. }) = self.body {
             usages[usize::from(binding)].quads =
                 !self.features.matrix_units.is_some_and(MatrixUnits::needs_scalars);
@@ -247,8 +250,9 @@ mod tests {
             let operands = [0, 1, 1].map(|binding| Heads { binding, origin: Addressing::Flat });
             let forms = Form::ranked(100, quads, 48 << 10, true);
             forms.map(move |form| {
+                let (in_octets, role) = (matches!(form, Form::Resident { .. }), Role::Whole);
                 let attention =
-                    Attention { operands, mask: None, args: 0, quads, form, role: Role::Whole };
+                    Attention { operands, mask: None, args: 0, quads, in_octets, form, role };
                 (Body::Attention(attention), Width::Quad, 48 << 10)
             })
         });

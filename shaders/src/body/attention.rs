@@ -43,6 +43,8 @@ pub struct Attention {
     pub args: u16,
     /// The quads in a head.
     pub quads: u32,
+    /// Whether keys and values are loaded eight halves at a time, which only [`Form::Resident`] does.
+    pub in_octets: bool,
     /// How the work is divided.
     pub form: Form,
     /// What the kernel computes.
@@ -54,8 +56,8 @@ pub struct Attention {
 pub enum Role {
     /// The result.
     Whole,
-    /// In [`Form::Decode`], with a workgroup for each part of the keys: unscaled results, in the binding
-    /// `scratch`. `parts` is the position of an argument word. A workgroup takes a `group` of up to 4 heads,
+    /// In [`Form::Decode`], [`Form::Held`] or [`Form::Resident`], with a workgroup for each part of the keys: unscaled results, in the binding
+    /// `scratch`. `parts` is the position of an argument word. In decoding, a workgroup takes a `group` of up to 4 heads,
     /// which have one query each, and the same keys, values and position.
     #[allow(missing_docs)]
     Parts { scratch: u8, parts: u16, group: u32 },
@@ -99,9 +101,10 @@ pub enum Form {
     /// Prefill for halves, on matrix units: `shares` subgroups of 32 for each band of 16 queries.
     #[allow(missing_docs)]
     Cooperative { bands: u32, shares: u32, keys: u32 },
-    /// Prefill on matrix units whose results stay in fragments. Each band has a subgroup for each slice of the keys.
+    /// Prefill on matrix units whose results stay in fragments. A band of `16 * each` queries has a subgroup for each
+    /// slice of the keys.
     #[allow(missing_docs)]
-    Resident { bands: u32, slices: u32, keys: u32 },
+    Resident { bands: u32, each: u32, slices: u32, keys: u32 },
     /// A workgroup for each `4 * bands` queries or keys, which takes `16 * each` of the others at a time.
     #[allow(missing_docs)]
     Gradient { bands: u32, each: u32 },
@@ -117,6 +120,9 @@ impl Form {
     /// The most parts that decoding splits its keys into.
     pub const MAX_PARTS: u32 = 64;
 
+    /// The most parts that a form for many queries splits its keys into.
+    pub const MAX_PREFILL_PARTS: u32 = 4;
+
     /// The forms for heads of `quads` quads that the device can hold, from the likeliest to be
     /// quickest. `cooperative` says that matrix units can take the operands.
     pub fn ranked(
@@ -125,15 +131,16 @@ impl Form {
         workgroup_bytes: u32,
         cooperative: bool,
     ) -> impl Iterator<Item = Self> {
-        const FORMS: [Form; 20] = [
+        const FORMS: [Form; 21] = [
             Form::Decode,
-            Form::Resident { bands: 8, slices: 1, keys: 64 },
-            Form::Resident { bands: 8, slices: 1, keys: 32 },
-            Form::Resident { bands: 4, slices: 1, keys: 64 },
-            Form::Resident { bands: 4, slices: 1, keys: 32 },
-            Form::Resident { bands: 6, slices: 2, keys: 64 },
-            Form::Resident { bands: 5, slices: 2, keys: 64 },
-            Form::Resident { bands: 4, slices: 2, keys: 64 },
+            Form::Resident { bands: 4, each: 2, slices: 1, keys: 32 },
+            Form::Resident { bands: 8, each: 1, slices: 1, keys: 64 },
+            Form::Resident { bands: 8, each: 1, slices: 1, keys: 32 },
+            Form::Resident { bands: 4, each: 1, slices: 1, keys: 64 },
+            Form::Resident { bands: 4, each: 1, slices: 1, keys: 32 },
+            Form::Resident { bands: 6, each: 1, slices: 2, keys: 64 },
+            Form::Resident { bands: 5, each: 1, slices: 2, keys: 64 },
+            Form::Resident { bands: 4, each: 1, slices: 2, keys: 64 },
             Form::Cooperative { bands: 4, shares: 2, keys: 64 },
             Form::Cooperative { bands: 2, shares: 4, keys: 64 },
             Form::Cooperative { bands: 2, shares: 2, keys: 64 },
@@ -156,7 +163,9 @@ impl Form {
             | Self::Gradient { .. }
             | Self::ResidentGradient { .. } => true,
             Self::Cooperative { shares, .. } => cooperative && quads.is_multiple_of(4 * shares),
-            Self::Resident { .. } => cooperative && quads.is_multiple_of(8) && quads <= 32,
+            Self::Resident { each, .. } => {
+                cooperative && quads.is_multiple_of(4) && each * quads <= 32
+            }
         })
     }
 
@@ -196,7 +205,7 @@ impl Form {
         quads <= 16
             && matches!(
                 self,
-                Self::Resident { bands: 4, slices: 1, keys: 32 }
+                Self::Resident { bands: 4, each: 1, slices: 1, keys: 32 }
                     | Self::Prefill { bands: 8, keys_each: 2 }
                     | Self::Gradient { bands: 4, each: 1 }
             )
@@ -225,8 +234,8 @@ impl Form {
                 16 * ((8 * bands + 16 * each) * (quads | 1) + bands * (16 * each + 17))
             }
             Self::ResidentGradient { bands } => 512 * (quads + 3) + 3584 * bands,
-            Self::Resident { bands, slices, keys } => {
-                16 * keys * (quads + 2) + 2560 * bands * slices
+            Self::Resident { bands, slices, keys, .. } => {
+                16 * keys * (quads + 2) + 2048 * bands * slices
             }
             Self::Cooperative { bands, keys, .. } => {
                 16 * keys * (quads + 2) + 16 * bands * (24 * quads.max(keys / 4) + 32)
@@ -241,9 +250,10 @@ impl Form {
             Self::Held { each, sharers, bands, .. } => {
                 queries.div_ceil(32 / sharers * each * bands)
             }
-            Self::Cooperative { bands, .. }
-            | Self::Resident { bands, .. }
-            | Self::ResidentGradient { bands } => queries.div_ceil(16 * bands),
+            Self::Resident { bands, each, .. } => queries.div_ceil(16 * bands * each),
+            Self::Cooperative { bands, .. } | Self::ResidentGradient { bands } => {
+                queries.div_ceil(16 * bands)
+            }
             Self::Prefill { bands, .. } | Self::Gradient { bands, .. } => {
                 queries.div_ceil(4 * bands)
             }
@@ -262,8 +272,13 @@ impl fmt::Display for Form {
             Self::Cooperative { bands, shares, keys } => {
                 write!(f, "subgroups{bands}x{shares}-keys{keys}")
             }
-            Self::Resident { bands, slices: 1, keys } => write!(f, "resident{bands}-keys{keys}"),
-            Self::Resident { bands, slices, keys } => {
+            Self::Resident { bands, each: each @ 2.., keys, .. } => {
+                write!(f, "resident{bands}by{each}-keys{keys}")
+            }
+            Self::Resident { bands, slices: 1, keys, .. } => {
+                write!(f, "resident{bands}-keys{keys}")
+            }
+            Self::Resident { bands, slices, keys, .. } => {
                 write!(f, "resident{bands}x{slices}-keys{keys}")
             }
             Self::Held { each, sharers, bands, slices, keys } => {
@@ -285,7 +300,8 @@ pub(super) fn wgsl(
     fetched: &[String],
     features: Features,
 ) -> String {
-    let Attention { operands: [query, key, value], mask, args, quads, form, role } = *attention;
+    let Attention { operands: [query, key, value], mask, args, quads, in_octets, form, role } =
+        *attention;
     let is_positioned = mask.is_some_and(|(_, dtype)| dtype == DType::I32);
     let vars = vars
         .set("QUADS", quads)
@@ -348,13 +364,20 @@ pub(super) fn wgsl(
                 .set_each(["THREADS", "BANDS"], [32 * bands, bands])
                 .set_each(["PAIRS", "FETCHES"], [quads / 8, quads.div_ceil(bands)])
                 .render(wgsl::attention::RESIDENT_GRADIENT),
-            Form::Resident { bands, slices, keys } => vars
-                .set_each(["THREADS", "BANDS", "SLICES"], [32 * bands * slices, bands, slices])
-                .set("SLICED", slices > 1)
-                .set_each(["KEYS", "STEPS"], [keys, keys / 32 / slices])
-                .set("PAIRS", quads / 8)
-                .set("FETCHES", (keys * quads).div_ceil(32 * bands * slices))
-                .render(wgsl::attention::RESIDENT),
+            _ if matches!(role, Role::Join { .. }) => {
+                vars.set("MOST_PARTS", Form::MAX_PREFILL_PARTS).render(wgsl::attention::JOIN_QUADS)
+            }
+            Form::Resident { bands, each, slices, keys } => {
+                let (threads, run_quads) = (32 * bands * slices, 1 + u32::from(in_octets));
+                vars.set_each(["THREADS", "UNITS", "SLICES"], [threads, bands, slices])
+                    .set_each(["SLICED", "IN_OCTETS"], [slices > 1, in_octets])
+                    .set_each(["KEYS", "STEPS"], [keys, keys / 32 / slices])
+                    .set_each(["EACH", "BLOCKS"], [each, quads / 4])
+                    .set("RUNS_OF", "key value")
+                    .set("RUN_QUADS", run_quads)
+                    .set("FETCHES", (keys * quads).div_ceil(run_quads * threads))
+                    .render(wgsl::attention::RESIDENT)
+            }
             Form::Cooperative { bands, shares, keys } => vars
                 .set("THREADS", 32 * bands * shares)
                 .set_each(["BANDS", "SHARES"], [bands, shares])

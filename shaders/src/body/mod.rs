@@ -151,7 +151,9 @@ impl Body {
         match self {
             Self::Matmul { tile, .. } => tile.unit == Unit::Subgroup,
             Self::CooperativeLinear(_) => true,
-            Self::Attention(attention) => attention.form.is_cooperative(),
+            Self::Attention(Attention { form, role, .. }) => {
+                form.is_cooperative() && !matches!(role, Role::Join { .. })
+            }
             Self::Template(template) => template.cooperative_bytes.is_some(),
             Self::Bundle(parts) => parts.iter().any(|part| part.kernel.body.is_cooperative()),
             _ => false,

@@ -30,6 +30,7 @@ templates! {
         GRADIENT: "gradient",
         HELD: "held",
         JOIN: "join",
+        JOIN_QUADS: "join_quads",
         PREFILL: "prefill",
         RESIDENT: "resident",
         RESIDENT_GRADIENT: "resident_gradient",

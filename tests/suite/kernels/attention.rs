@@ -132,6 +132,21 @@ fn many_keys_are_split_among_workgroups() {
     alone(|| assert_eq!(counted(long.checker()).dispatches, 2));
 }
 
+/// Under the causal mask, the last part of the first queries' keys is empty.
+#[test]
+fn many_keys_of_many_queries_are_split_among_workgroups() {
+    let long = Case { heads: [1, 1], queries: 390, keys: 1030, size: 4, ..Case::PLAIN };
+    for case in [Case { position: Some(0), ..long }, Case { mask: Some(DType::Bool), ..long }] {
+        alone(|| {
+            case.checker()();
+            let [query, key] = [390, 1030].map(|rows| torch::ones([2, rows, 4]));
+            let attend = || query.scaled_dot_product_attention(&key, &key, Attention::default());
+            let plan = torch::dry_run(attend).describe();
+            assert_eq!(plan.contains("held"), plan.contains(", then attention"), "{plan}");
+        });
+    }
+}
+
 #[test]
 fn gradients() {
     let many = Case { queries: 45, size: 16, learns: true, ..Case::PLAIN };

@@ -205,11 +205,29 @@ fn attention_on_matrix_units_with_and_without_slices_of_the_keys() {
     let case =
         Case { heads: [1, 1], queries: 70, keys: 100, size: 32, dtype: DType::F16, ..Case::PLAIN };
     for case in [Case { position: Some(30), ..case }, Case { mask: Some(DType::Bool), ..case }] {
-        let choices = ["resident4-keys32", "resident4x2-keys64"];
+        let choices = ["resident4-keys32", "resident4x2-keys64", "resident4by2-keys32"];
         let check = case.checker();
         let Some((device, _)) = with_matrix_units() else { return };
         device.with(|| {
             check_choices(choices.map(|it| format!("attention-f16-2x70x32 {it}")), &check)
+        });
+    }
+}
+
+#[test]
+fn attention_on_matrix_units_with_its_keys_in_parts() {
+    let case =
+        Case { heads: [1, 1], queries: 20, keys: 1030, size: 16, dtype: DType::F16, ..Case::PLAIN };
+    for position in [None, Some(40)] {
+        let Some((device, _)) = with_matrix_units() else { return };
+        let choice = "attention-f16-2x20x16 resident4by2-keys32-parts4".to_owned();
+        device.with(|| {
+            check_choices([choice], Case { position, ..case }.checker());
+            let [query, key] =
+                [20, 1030].map(|rows| torch::ones([2, 1, rows, 16]).to_dtype(DType::F16));
+            let attend = || query.scaled_dot_product_attention(&key, &key, Attention::default());
+            let plan = torch::dry_run(attend).describe();
+            assert_says(&plan, &["resident4by2-keys32 in 8 workgroups, then attention"]);
         });
     }
 }

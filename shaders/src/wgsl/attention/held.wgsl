@@ -20,7 +20,7 @@ fn main(
     @builtin(workgroup_id) id: vec3u,
     @builtin(num_workgroups) groups: vec3u,
 ) {
-    let block = own_block(workgroup_index(id, groups), BAND_QUERIES * $BANDS);
+    let block = own_block(workgroup_index(id, groups) / part_count(), BAND_QUERIES * $BANDS);
     let head = block.x;
     if block.y >= args.queries { return; }
     let origin = origins(head);
@@ -30,9 +30,12 @@ fn main(
     let own_key = 4u * $KEY_QUADS * slice;
     let start = own_key * QUADS + side;
 
+    let part = workgroup_index(id, groups) % part_count();
+    let own_keys = keys_of_part(part, horizon(block.y + BAND_QUERIES * $BANDS - 1u), KEYS);
+    var first_key = own_keys.x;
     #for f in FETCHES
     let at$f = (thread + $f * $THREADS) % (KEYS * QUADS);
-    keys[at$f] = key_quad(origin, at$f / QUADS, at$f % QUADS);
+    keys[at$f] = key_quad(origin, first_key + at$f / QUADS, at$f % QUADS);
     #end
     #for r in EACH
     var highest$r = LOWEST;
@@ -43,8 +46,6 @@ fn main(
     #end
     #end
 
-    let end = horizon(block.y + BAND_QUERIES * $BANDS - 1u);
-    var first_key = 0u;
     loop {
         #for f in FETCHES
         let value$f = fetch_value(origin, first_key + at$f / QUADS, at$f % QUADS);
@@ -138,7 +139,7 @@ fn main(
         }
         #end
         first_key += KEYS;
-        if first_key >= end { break; }
+        if first_key >= own_keys.y { break; }
     }
 
     // Each slice learns what the others' sums are relative to, and brings its own to the highest.
@@ -158,6 +159,7 @@ fn main(
     total$r += exp(softmax_${r}_$s.x - top$r) * softmax_${r}_$s.y;
     #end
     let share$r = exp(highest$r - top$r);
+    if query + $r < args.queries && slice + side == 0u { put_softmax(head, query + $r, part, top$r, total$r); }
     #end
     // The slices take turns to collect a quad of each query.
     var mixed: array<vec4f, $EACH>;
@@ -184,7 +186,7 @@ fn main(
         #end
         let quad = round * $SLICES + slice;
         #for r in EACH
-        if query + $r < args.queries && quad < $SHARE_QUADS { put(head, query + $r, side + quad * $SHARERS, mixed[$r], total$r); }
+        if query + $r < args.queries && quad < $SHARE_QUADS { put_part(head, query + $r, part, side + quad * $SHARERS, mixed[$r], total$r); }
         #end
         round++;
         if round * $SLICES >= $SHARE_QUADS + args.zero { break; }

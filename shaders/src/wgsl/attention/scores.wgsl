@@ -81,4 +81,34 @@ fn put(head: u32, query: u32, quad: u32, mixed: vec4f, weight: f32) {
 fn part_quad(row: u32, part: u32, quad: u32) -> u32 {
     return 4u * ((row * args.a$PARTS + part) * (QUADS + 1u) + quad);
 }
+
+fn part_count() -> u32 {
+    return args.a$PARTS;
+}
+
+fn put_part(head: u32, query: u32, part: u32, quad: u32, mixed: vec4f, weight: f32) {
+    store4_$SCRATCH(part_quad(head * args.queries + query, part, quad), mixed);
+}
+
+fn put_softmax(head: u32, query: u32, part: u32, highest: f32, weight: f32) {
+    put_part(head, query, part, QUADS, vec4(highest, weight, 0.0, 0.0), weight);
+}
+#else
+
+// The keys are one part, whose result is final.
+fn part_count() -> u32 {
+    return 1u;
+}
+
+fn put_part(head: u32, query: u32, part: u32, quad: u32, mixed: vec4f, weight: f32) {
+    put(head, query, quad, mixed, weight);
+}
+
+fn put_softmax(head: u32, query: u32, part: u32, highest: f32, weight: f32) {}
 #end
+
+// The start and the end of a part of the first `count` keys. Parts are made of whole stages, and the last may be empty.
+fn keys_of_part(part: u32, count: u32, stage: u32) -> vec2u {
+    let share = ((count - 1u) / stage / part_count() + 1u) * stage;
+    return vec2(part * share, select(count, min(count, (part + 1u) * share), $IN_PARTS));
+}

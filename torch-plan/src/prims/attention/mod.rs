@@ -1,7 +1,12 @@
 //! Flash attention: a running softmax, so that no score is stored.
 
-use torch_shaders::{AttentionParams, Binding, Body, DType, Form, Heads, Role, Space, Width};
+mod division;
 
+use torch_shaders::{
+    AttentionParams, Binding, Body, DType, Form, Heads, Role, Space, THREADS, Width,
+};
+
+use self::division::{Division, Work, fits, prefer_small_tiles_if_short};
 use super::{Instance, Primitive};
 use crate::error::Result;
 use crate::ir::{Class, Describer};
@@ -20,10 +25,8 @@ pub struct Attention {
 
 /// How many run-time values the node has.
 const VALUES: usize = 3;
-/// Past this many keys, decoding splits them among workgroups, at the cost of a second dispatch.
+/// Past this many keys, they may be split among workgroups, at the cost of a second dispatch.
 const MANY_KEYS: usize = 1024;
-/// The most queries of a short sequence.
-const SHORT: u32 = 384;
 
 impl Attention {
     /// The positions of its run-time values.
@@ -59,7 +62,14 @@ impl Attention {
             // Only the queries keep their sizes, so that a growing cache changes no geometry.
             let matrix =
                 if position == 0 { view.unmerged(2) } else { view.unmerged(2).without_sizes() };
-            node.in_memory(&[view.strides_of(0..view.shape.len() - 2), matrix]);
+            let heads = view.strides_of(0..view.shape.len() - 2);
+            // Only many queries load their keys and values in octets.
+            let is_many = !Self::takes_positions(node.layout(0).shape[view.shape.len() - 2]);
+            let in_octets = is_many && matches!(position, 1 | 2);
+            node.in_memory(&[
+                if in_octets { heads.aligned_to(view.offset, 8) } else { heads },
+                matrix,
+            ]);
         }
         let (queries, keys) = (&node.layout(0).shape, &node.layout(1).shape);
         let keys = keys[keys.len() - 2];
@@ -67,7 +77,7 @@ impl Attention {
         Batch {
             all_heads: queries[..queries.len() - 2].iter().product::<usize>() as u32,
             heads: queries.iter().rev().nth(2).map_or(1, |&heads| heads as u32),
-            splits_keys: keys > MANY_KEYS && Self::takes_positions(queries[queries.len() - 2]),
+            has_many_keys: keys > MANY_KEYS,
         }
     }
 }
@@ -77,7 +87,7 @@ pub(crate) struct Batch {
     all_heads: u32,
     /// The number of heads in one sample.
     heads: u32,
-    splits_keys: bool,
+    has_many_keys: bool,
 }
 
 impl Primitive for Attention {
@@ -99,31 +109,10 @@ impl Primitive for Attention {
     fn lower(node: Instance<Self>, cx: Context) -> Result<Step> {
         let ([queries, size], batch) = (query_sizes(node), node.sizes.all_heads);
         let cooperative = cx.target.has_matrix_units_for(node.dtype());
-        let mut forms: Vec<_> =
-            Form::ranked(queries, size / 4, cx.target.workgroup_bytes(), cooperative).collect();
-        forms.retain(|&form| fits(form, size, cx.target));
-        if cx.target.has(FastPath::ManyRegisters)
-            && cx.target.has(FastPath::UnrolledLoops)
-            && !Self::takes_positions(queries as usize)
-        {
-            let held = Form::held(size / 4, cx.target.workgroup_bytes());
-            let at = if queries > SHORT {
-                forms.partition_point(|it| it.is_cooperative())
-            } else {
-                forms.len()
-            };
-            forms.splice(at..at, held);
-        }
-        prefer_small_tiles_if_short(&mut forms, queries, size);
-        // Forms that would leave many cores idle come last, with the most workgroups first.
-        let idle = |form: &Form| cx.target.profile.shortfall(batch * form.workgroups(queries));
-        let on_matrix_units = forms.partition_point(|it| it.is_cooperative());
-        if !cx.target.forces_matrix_units {
-            forms[..on_matrix_units].sort_by_key(idle);
-            prefer_slices_if_few(&mut forms, [batch, queries, size], cx.target);
-        }
+        let may_split = node.sizes.has_many_keys && cx.pages() < cx.target.max_bindings;
+        let work = Work { heads: batch, queries, size, cooperative, may_split };
         let name = || format!("attention-{}-{batch}x{queries}x{size}", node.dtype());
-        let (form, trial) = cx.choices.pick(name, &forms);
+        let (Division { form, parts }, trial) = cx.choices.pick(name, &work.divisions(cx.target));
         let workgroups = batch * form.workgroups(queries);
 
         let group = if queries == 1 && cx.target.workgroup_bytes() >= 32 << 10 {
@@ -133,8 +122,11 @@ impl Primitive for Attention {
         };
         // A core holds half as many workgroups when each takes a group of heads.
         let room = cx.target.profile.full_grid() / if group > 1 { 4 } else { 2 };
-        let parts = (room * group / workgroups).min(Form::MAX_PARTS);
-        if !node.sizes.splits_keys || parts < 2 || cx.pages() >= cx.target.max_bindings {
+        let parts = match form == Form::Decode && may_split {
+            true => (room * group / workgroups).min(Form::MAX_PARTS),
+            false => parts,
+        };
+        if parts < 2 {
             let whole = launch(node, node.sizes, Builder::new(cx), form, Role::Whole, workgroups)?;
             return Ok(Step { trial, ..whole.into() });
         }
@@ -145,14 +137,16 @@ impl Primitive for Attention {
             let role = role(builder.bind(Place::Scratch, binding), builder.push_args(&[parts]));
             launch(node, node.sizes, builder, form, role, workgroups)
         };
+        let rows = batch * queries;
+        let joiners = if form == Form::Decode { rows } else { (rows * size / 4).div_ceil(THREADS) };
         let launches = vec![
             in_scratch(
                 &|scratch, parts| Role::Parts { scratch, parts, group },
                 workgroups / group * parts,
             )?,
-            in_scratch(&|scratch, parts| Role::Join { scratch, parts }, workgroups)?,
+            in_scratch(&|scratch, parts| Role::Join { scratch, parts }, joiners)?,
         ];
-        Ok(Step { launches, scratch_bytes: u64::from(workgroups * parts * (size + 4) * 4), trial })
+        Ok(Step { launches, scratch_bytes: u64::from(rows * parts * (size + 4) * 4), trial })
     }
 }
 
@@ -223,43 +217,6 @@ impl Primitive for AttentionGradient {
     }
 }
 
-/// A short sequence spends most of its time in the first round. Small tiles put more workgroups on a core, which
-/// overlaps those rounds.
-fn prefer_small_tiles_if_short(forms: &mut [Form], queries: u32, size: u32) {
-    if queries <= SHORT {
-        forms.sort_by_key(|form| (!form.is_cooperative(), !form.suits_short_sequences(size / 4)));
-    }
-}
-
-/// Whether the device has the threads and the registers for a form, with heads of this `size`.
-fn fits(form: Form, size: u32, target: &Target) -> bool {
-    let blocks = size / 16;
-    let (subgroups, fragments) = match form {
-        Form::Cooperative { bands, shares, .. } => {
-            (bands * shares, [2 * blocks / shares, 2 + blocks])
-        }
-        Form::Resident { bands, slices, .. } => (bands * slices, [2 + blocks; 2]),
-        Form::ResidentGradient { bands } => (bands, [2 + 2 * blocks; 2]),
-        _ => return true,
-    };
-    32 * subgroups <= target.max_threads && target.takes_fragments(subgroups, fragments)
-}
-
-/// Where all queries fit on the GPU at once, the time is that of one subgroup. Slices then halve it, and the fewest bands
-/// that leave no workgroup waiting share each core least.
-fn prefer_slices_if_few(forms: &mut [Form], [batch, queries, size]: [u32; 3], target: &Target) {
-    let fits_at_once = |form: &Form| {
-        let resident = target.workgroup_bytes() / form.tile_bytes(size / 4).max(1);
-        matches!(form, Form::Resident { slices: 2.., .. })
-            && batch * form.workgroups(queries) <= target.profile.cores * resident
-    };
-    // With fewer queries than this, the forms that share a band among more subgroups are quicker still.
-    let is_enough = batch * queries > 56 * target.profile.cores;
-    if let Some(at) = forms.iter().rposition(fits_at_once).filter(|_| is_enough) {
-        forms[..=at].rotate_right(1);
-    }
-}
-
 /// How many neighbouring heads, up to 4, have the same keys, values and position.
 fn heads_with_one_cache(node: Instance<Attention>) -> u32 {
     let operands = &node.trace.node(node.id).operands;
@@ -282,6 +239,15 @@ fn query_sizes<P: Primitive>(node: Instance<P>) -> [u32; 2] {
 /// The distances between the rows of an operand, and between its columns.
 fn strides<P: Primitive>(node: Instance<P>, position: usize) -> [u32; 2] {
     node.trace.strides(node.id, position)[1].each().map(|(_, stride)| stride)
+}
+
+/// Whether the rows of an operand are made of aligned runs of eight halves.
+fn has_octets<P: Primitive>(node: Instance<P>, position: usize) -> bool {
+    let heads = node.trace.strides(node.id, position)[0];
+    node.trace.node(node.operand(position)).dtype == DType::F16
+        && heads.alignment() >= 8
+        && heads.axes().all(|(_, stride)| stride % 8 == 0)
+        && strides(node, position)[0].is_multiple_of(8)
 }
 
 fn heads<P: Primitive>(node: Instance<P>, builder: &mut Builder, position: usize) -> Heads {
@@ -326,6 +292,9 @@ fn launch<P: Primitive>(
         _ => builder.add_program(builder.cx.group, Width::Quad),
     }
     builder.takes_tiles(FastPath::FusedAttention.into());
-    let attention = torch_shaders::Attention { operands, mask, args, quads: size / 4, form, role };
+    let in_octets =
+        matches!(form, Form::Resident { .. }) && [1, 2].into_iter().all(|it| has_octets(node, it));
+    let attention =
+        torch_shaders::Attention { operands, mask, args, quads: size / 4, in_octets, form, role };
     builder.finish(Body::Attention(attention), params.words(), workgroups)
 }
