@@ -88,6 +88,38 @@ fn pooling() {
     }
 }
 
+/// Large images whose rows are aligned are loaded in quads. The last of these is a view that is not aligned.
+#[test]
+fn pooling_of_rows_in_quads() {
+    let whole = Dense::random(&[1, 2, 192, 200], &mut Rng::new(5));
+    for [size, stride, padding, dilation, first] in
+        [[2, 2, 0, 1, 0], [3, 2, 1, 1, 4], [5, 1, 2, 1, 0], [3, 1, 1, 3, 0], [3, 2, 1, 1, 2]]
+    {
+        let x = whole.narrow(3, first, 196);
+        let window = Window::new(size).stride(stride).padding(padding).dilation(dilation);
+        on_both_paths(|| {
+            let stored = whole.upload().to_dtype(DType::F16);
+            let pooled =
+                scope!(<stored> { escape!(stored.narrow(3, first, 196).max_pool2d(window)) });
+            let expected = Dense::from_fn(&pooled.shape(), |at| {
+                let pixel = |tap: usize| {
+                    let place = |at: usize, tap: usize, side: usize| {
+                        (at * stride + tap * dilation).checked_sub(padding).filter(|&it| it < side)
+                    };
+                    Some(x.get(&[
+                        0,
+                        at[1],
+                        place(at[2], tap / size, 192)?,
+                        place(at[3], tap % size, 196)?,
+                    ]))
+                };
+                (0..size * size).filter_map(pixel).fold(f64::NEG_INFINITY, f64::max)
+            });
+            expected.assert_matches(&format!("{window:?}"), &pooled, 0.0);
+        });
+    }
+}
+
 #[test]
 fn resizing() {
     for case in 0..16 {

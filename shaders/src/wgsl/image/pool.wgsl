@@ -71,18 +71,38 @@ fn compute(plane: u32, row: u32, cols: vec4u) -> vec4<$RESULT> {
     var winners = vec4(-1i);
     for (var tap_y = 0u; tap_y < $size_y; tap_y++) {
         let y = row * $stride_y + tap_y * $dilation_y - args.padding_y;
-        for (var tap_x = 0u; tap_x < $size_x; tap_x++) {
+        #if IN_QUADS
+        // The quads that hold this row of all four windows. The first window starts LEAD pixels into the first.
+        let start = cols.x * $stride_x - args.padding_x - $LEAD;
+        let line = array(
+            #for q in ROW_QUADS
+            load4_$IMAGE(origin + min(y, args.height - 1u) * args.row_stride + min(start + 4u * $q, args.width - 4u)),
+            #end
+        );
+        #end
+        #for t in COPIES
+        for (var tap_x = ${t}u; tap_x < select($size_x, $t + 1u, $IN_QUADS); tap_x++) {
             let x = cols * $stride_x + tap_x * $dilation_x - args.padding_x;
             let is_inside = vec4(y < args.height) & (x < vec4(args.width));
+            #if IN_QUADS
+            const AT = $LEAD + $t * $dilation_x + vec4(0u, 1u, 2u, 3u) * $stride_x;
+            let values = vec4(
+                #for e in 4
+                line[AT[$e] / 4u][AT[$e] % 4u],
+                #end
+            );
+            #else
             let values = pixels(origin, y, x);
+            #end
             #if SUM
             sums += select(vec4f(), values, is_inside);
             #else
-            let wins = is_inside & ((winners < vec4i()) | are_nan(values) | ((values > best) & !are_nan(best)));
+            let wins = is_inside & ((vec4(!$MAX) & (winners < vec4i())) | are_nan(values) | ((values > best) & !are_nan(best)));
             best = select(best, values, wins);
             winners = select(winners, vec4(i32(tap_y * $size_x + tap_x)), wins);
             #end
         }
+        #end
     }
     #if SUM
     return sums;

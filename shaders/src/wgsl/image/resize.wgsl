@@ -64,6 +64,11 @@ fn compute(plane: u32, row: u32, given: vec4u) -> vec4f {
 fn blend(low: vec4f, high: vec4f, share: vec4f) -> vec4f {
     return low * (1.0 - share) + high * share;
 }
+
+fn picked(line: vec4f, at: vec4u) -> vec4f {
+    let is_odd = (at & vec4(1u)) != vec4u();
+    return select(select(line.xxxx, line.yyyy, is_odd), select(line.zzzz, line.wwww, is_odd), at >= vec4(2u));
+}
 #end
 
 // The same for a strip, whose result and operand start at the pixels `first` and `first_old` of the whole images.
@@ -76,12 +81,19 @@ fn compute(plane: u32, row: u32, cols: vec4u) -> vec4<$T> {
     let origin = origin_of(plane);
     let down = taps_in_strip(vec4(row), args.step_y, args.height, args.first_y, args.first_old_y);
     let across = taps_in_strip(cols, args.step_x, args.width, args.first_x, args.first_old_x);
+    #if GROWS
+    // The new pixels lie among four old columns, so each of those is loaded once.
+    let old = across.low.x + vec4(0u, 1u, 2u, 3u);
+    let line = blend(pixels(origin, down.low.x, old), pixels(origin, down.high.x, old), down.share);
+    return blend(picked(line, across.low - old.x), picked(line, across.high - old.x), across.share);
+    #else
     #if BLENDS
     let left = blend(pixels(origin, down.low.x, across.low), pixels(origin, down.high.x, across.low), down.share);
     let right = blend(pixels(origin, down.low.x, across.high), pixels(origin, down.high.x, across.high), down.share);
     return blend(left, right, across.share);
     #else
     return pixels(origin, down.low.x, across.low);
+    #end
     #end
 }
 #end

@@ -2,11 +2,11 @@
 
 use torch_shaders::{Vars, register_type, wgsl};
 
-use super::{Instance, Primitive, describe_planes, lower_planes};
+use super::{Instance, Primitive, describe_planes, has_rows_of_quads, lower_planes};
 use crate::FastPath;
 use crate::error::Result;
 use crate::ir::{Class, Describer};
-use crate::lower::{Builder, Context, Step, params};
+use crate::lower::{Builder, Context, LARGE_WORK, Step, params};
 
 /// Each pair is for the height and the width. A window's elements are its taps, numbered row by row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -91,6 +91,19 @@ impl Primitive for Pool {
             false => format!("args.{name}"),
         });
 
+        // Where four windows lie in a few quads, those take fewer loads than their pixels.
+        let lead = padding_x.wrapping_neg() % 4;
+        let row_quads = (u64::from(lead)
+            + 3 * u64::from(stride_x)
+            + u64::from(size_x - 1) * u64::from(dilation_x))
+            / 4
+            + 1;
+        let in_quads = is_compiled_in
+            && pooling != Pooling::Spread
+            && row_quads <= 4
+            && node.numel() >= LARGE_WORK / 4
+            && has_rows_of_quads(node);
+
         let mut builder = Builder::new(cx);
         let last = node.trace.node(node.id).operands.len() - 1;
         let vars = Vars::default()
@@ -103,10 +116,15 @@ impl Primitive for Pool {
                 ["HAS_WINNERS", "BY_TAPS"],
                 [last == 1, pooling == Pooling::Spread && taps < cover],
             )
+            .set("IN_QUADS", in_quads)
+            .set_each(
+                ["LEAD", "ROW_QUADS", "COPIES"],
+                if in_quads { [lead, row_quads as u32, size_x] } else { [0, 0, 1] },
+            )
             .set("WINNERS", builder.bind_node(node.operand(last)))
             .set("WINNER_ADDRESS", builder.addresses(node.id, last, 0).wgsl("at"))
             .set("RESULT", register_type(node.dtype()));
         let params = [&window[..], &params![padding_y, padding_x]].concat();
-        lower_planes(node, builder, (wgsl::image::POOL, vars), to, false, &params)
+        lower_planes(node, builder, (wgsl::image::POOL, vars), to, [false, in_quads], &params)
     }
 }

@@ -84,7 +84,11 @@ impl Primitive for Resize {
     fn lower(node: Instance<Self>, cx: Context) -> Result<Step> {
         let Self { sampling, is_adjoint, step: [step_y, step_x], to, skipped } = node.sizes;
         let [[first_y, first_x], [first_old_y, first_old_x]] = skipped;
+        // Three steps are then under two old pixels, with room for the rounding of a place.
+        let grows =
+            sampling.blends() && f32::from_bits(step_x) <= 0.65 && first_x + to[1] <= 1 << 16;
         let vars = Vars::default()
+            .set("GROWS", grows)
             .set_each(["CENTRE", "SHIFT"], sampling.offsets().map(|it| format!("{it:?}")))
             .set_each(["BLENDS", "IS_ADJOINT"], [sampling.blends(), is_adjoint]);
         lower_planes(
@@ -92,7 +96,7 @@ impl Primitive for Resize {
             Builder::new(cx),
             (wgsl::image::RESIZE, vars),
             to,
-            !is_adjoint,
+            [!is_adjoint, false],
             &params![step_y, step_x, first_y, first_x, first_old_y, first_old_x],
         )
     }
