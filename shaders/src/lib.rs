@@ -22,9 +22,9 @@ pub mod wgsl;
 pub use binding::{Binding, Space};
 pub use body::{
     Attention, AttentionParams, Blocks, Body, Coding, CooperativeLinear, Draw, DrawParams, Form,
-    Fragments, Heads, Linear, MapPart, MatmulParams, MatrixOperand, Matvec, OperandWork, Order,
-    Packing, PaddedWindows, PartialsParams, Role, RowTraversal, RowsParams, SplitParams, THREADS,
-    Team, Tile, Unit,
+    Fragments, Heads, HeldRow, Linear, MapPart, MatmulParams, MatrixOperand, Matvec, OperandWork,
+    Order, Packing, PaddedWindows, PartialsParams, Role, RowTraversal, RowsParams, SplitParams,
+    THREADS, Team, Tile, Unit,
 };
 pub use bundle::Bundled;
 pub use dtype::{DType, register_type};

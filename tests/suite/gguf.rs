@@ -70,6 +70,15 @@ fn every_format_in_a_large_product() {
     };
     let [one, few, many] = [1, 11, 40].map(|rows| Dense::random(&[rows, 512], &mut rng));
     alone(|| check(&one, DType::F32, 0..12));
+    // Far larger weights have threads hold the row.
+    alone(|| {
+        let choices =
+            [4, 8].map(|bits| format!("matmul-f32q{bits}-1x1x129x512-KK held-threads512"));
+        let tuning = tempfile::NamedTempFile::new().unwrap();
+        crate::kernels::tuning::write(tuning.path(), &choices.join("\n"));
+        torch::Device::current().unwrap().load_tuning(tuning.path()).unwrap();
+        check(&one, DType::F32, 3..11);
+    });
     on_both_paths(|| check(&few, DType::F32, 7..11));
     on_matrix_units(|| check(&many, DType::F16, 7..11));
     let five = few.narrow(0, 0, 5);

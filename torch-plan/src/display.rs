@@ -88,6 +88,7 @@ fn launch(launch: &Launch) -> String {
             Body::Attention(attention) => format!("attention {}", attention.form),
             Body::Bundle(parts) => format!("{} kernels", parts.len()),
             Body::Linear(_) => "rows by a weight in packets".to_owned(),
+            Body::HeldRow(_) => "a row in registers by a weight in packets".to_owned(),
             Body::CooperativeLinear(_) => "a product of few rows on matrix units".to_owned(),
             Body::Template(_) => "a kernel of its own".to_owned(),
         },

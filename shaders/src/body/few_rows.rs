@@ -181,7 +181,7 @@ pub(super) fn cooperative_linear(
 }
 
 /// A kernel whose `work` finishes `items` results in each thread, and loads its epilogue's operands at the start.
-fn few_rows(
+pub(super) fn few_rows(
     vars: Vars,
     programs: &[Program],
     [a, b]: [&MatrixOperand; 2],

@@ -3,6 +3,7 @@
 mod attention;
 mod draw;
 mod few_rows;
+mod held_row;
 mod map;
 mod matmul;
 mod rows;
@@ -12,6 +13,7 @@ mod tile;
 pub use attention::{Attention, AttentionParams, Form, Heads, Role};
 pub use draw::{Draw, DrawParams};
 pub use few_rows::{CooperativeLinear, Linear, Matvec};
+pub use held_row::HeldRow;
 pub use map::{MapPart, Order};
 pub use matmul::{
     Blocks, Coding, MatmulParams, MatrixOperand, OperandWork, Packing, PaddedWindows,
@@ -57,6 +59,8 @@ pub enum Body {
     Linear(Linear),
     /// [`Self::Linear`] on matrix units. Takes [`MatmulParams`].
     CooperativeLinear(CooperativeLinear),
+    /// [`Self::Linear`] for one row, which threads hold in their registers. Its teams have one lane.
+    HeldRow(HeldRow),
     /// A body that a primitive brings along, with the program as its epilogue.
     Template(Template),
     /// Attention, with a program of quads as its epilogue. Takes [`AttentionParams`].
@@ -74,7 +78,9 @@ impl Body {
             Self::Rows(_) => [RowsParams::NAMES, Team::NAMES].concat(),
             Self::Matmul { .. } => [MatmulParams::NAMES, SplitParams::NAMES].concat(),
             Self::Partials(_) => PartialsParams::NAMES.to_vec(),
-            Self::Matvec(_) | Self::Linear(_) => [MatmulParams::NAMES, Team::NAMES].concat(),
+            Self::Matvec(_) | Self::Linear(_) | Self::HeldRow(_) => {
+                [MatmulParams::NAMES, Team::NAMES].concat()
+            }
             Self::CooperativeLinear(_) => MatmulParams::NAMES.to_vec(),
             Self::Template(template) => template.params.clone(),
             Self::Attention(_) => AttentionParams::NAMES.to_vec(),
@@ -88,6 +94,7 @@ impl Body {
             Self::Matmul { operands, .. }
             | Self::Matvec(Matvec { operands, .. })
             | Self::Linear(Linear { operands, .. })
+            | Self::HeldRow(HeldRow { operands, .. })
             | Self::CooperativeLinear(CooperativeLinear { operands, .. }) => {
                 let in_quads =
                     |it: &&MatrixOperand| it.run > if it.packing.is_some() { 4 } else { 1 };
@@ -110,6 +117,7 @@ impl Body {
             Self::Template(template) => template.cooperative_bytes.unwrap_or(0),
             Self::Linear(linear) => linear.workgroup_bytes(),
             Self::CooperativeLinear(linear) => linear.workgroup_bytes(),
+            Self::HeldRow(held) => held.workgroup_bytes(),
             Self::Matvec(_) => 16 * THREADS,
             Self::Bundle(parts) => {
                 let owners =
@@ -141,6 +149,7 @@ impl Body {
     pub fn threads(&self) -> u32 {
         match self {
             Self::Matmul { tile, .. } => tile.threads(),
+            Self::HeldRow(held) => held.threads,
             Self::Template(template) => template.threads.unwrap_or(THREADS),
             _ => THREADS,
         }
@@ -189,6 +198,7 @@ impl Body {
             Self::Partials(binding) => matmul::partials(vars, program(), *binding),
             Self::Matvec(matvec) => few_rows::matvec(vars, programs, matvec, quads),
             Self::Linear(linear) => few_rows::linear(vars, programs, linear, quads),
+            Self::HeldRow(held) => held.wgsl(vars, programs, quads),
             Self::CooperativeLinear(linear) => {
                 few_rows::cooperative_linear(vars, programs, linear, quads)
             }

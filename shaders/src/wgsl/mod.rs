@@ -89,6 +89,7 @@ templates! {
         BLOCKS: "blocks",
         COOPERATIVE: "cooperative",
         COOPERATIVE_STAGE: "cooperative_stage",
+        HELD_ROW: "held_row",
         INT8_DOT: "int8_dot",
         LINEAR: "linear",
         LINEAR_COOPERATIVE: "linear_cooperative",

@@ -6,6 +6,7 @@ mod chains;
 mod conv;
 mod decoding;
 mod fft;
+mod held_rows;
 mod images;
 mod infinities;
 mod matrix_units;
@@ -16,7 +17,7 @@ mod products;
 mod quantized;
 mod recurrent;
 mod rotary;
-mod tuning;
+pub(crate) mod tuning;
 
 use torch::DType;
 use torch::prelude::*;

@@ -31,7 +31,7 @@ fn product(m: usize, k: usize, n: usize, dtype: DType) -> impl Fn() {
 }
 
 /// A file for the default device, with these choices.
-fn write(path: &Path, choices: &str) {
+pub(crate) fn write(path: &Path, choices: &str) {
     Device::current().unwrap().save_tuning(path).unwrap();
     let saved = std::fs::read_to_string(path).unwrap();
     let adapter = saved.lines().nth(1).unwrap();

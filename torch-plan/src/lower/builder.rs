@@ -86,6 +86,11 @@ impl<'a> Builder<'a> {
         self.bindings.push((binding, None));
     }
 
+    pub(crate) fn reductions_of_last_program(&self) -> u32 {
+        let values = self.programs.last().into_iter().flat_map(|program| &program.values);
+        values.filter(|value| matches!(value.expr, Expr::Reduce(..))).count() as u32
+    }
+
     /// Adds a member to the program.
     pub(crate) fn add(&mut self, id: NodeId, level: Level) {
         self.cx.trace.emit(id, self, level);
@@ -402,7 +407,10 @@ impl<'a> Builder<'a> {
                 limit: target.max_bindings,
             });
         }
-        let has_teams = matches!(kernel.body, Body::Rows(_) | Body::Matvec(_) | Body::Linear(_));
+        let has_teams = matches!(
+            kernel.body,
+            Body::Rows(_) | Body::Matvec(_) | Body::Linear(_) | Body::HeldRow(_)
+        );
         let fast_paths = self.fast_paths.with(FastPaths::of([
             (FastPath::MatrixUnits, kernel.body.is_cooperative()),
             (FastPath::LargeTiles, kernel.body.tile_bytes() > PORTABLE_WORKGROUP_BYTES),

@@ -9,8 +9,12 @@ const MIDDLE = $MIDDLE - TOP;
 struct Quantized {
     // The low and the high bytes, in the order of `Octet.codes`.
     bytes: vec4u,
-    // The integers' scale, their dot product with codes that are all -MIDDLE, and their sum as a float.
+    // The integers' scale, their dot product with codes that are all -MIDDLE, their sum as a float, and that sum.
     sums: vec4u,
+}
+
+fn sums_of(unit: u32, total: i32) -> vec4u {
+    return vec4(unit, bitcast<u32>(-MIDDLE * total), bitcast<u32>(f32(total)), bitcast<u32>(total));
 }
 
 fn quantize(values: mat2x4f) -> Quantized {
@@ -44,10 +48,7 @@ fn quantize(values: mat2x4f) -> Quantized {
     let is_finite = largest < (255u << 23u);
     let unit = select(infinite_unit, (exponent - 14u) << 23u, is_finite);
     let total = select(-0x8080, bitcast<i32>(sum), is_finite);
-    return Quantized(
-        vec4(low0, low1, high0, high1) ^ vec4(0x80808080u),
-        vec4(unit, bitcast<u32>(-MIDDLE * total), bitcast<u32>(f32(total)), 0u),
-    );
+    return Quantized(vec4(low0, low1, high0, high1) ^ vec4(0x80808080u), sums_of(unit, total));
 }
 
 // Eight codes as signed bytes, their scale, and what is added to each value. Of nibbles, the even ones come first.

@@ -3,12 +3,13 @@
 use std::fmt;
 
 use torch_shaders::{
-    Body, CooperativeLinear, Linear, MatmulParams, MatrixOperand, Matvec, THREADS, Team, Width,
+    Body, CooperativeLinear, HeldRow, Linear, MatmulParams, MatrixOperand, Matvec, THREADS, Team,
+    Width,
 };
 
 use super::{Gemm, packets};
 use crate::error::Result;
-use crate::lower::{Builder, Context, LARGE_WORK, Step};
+use crate::lower::{Builder, Context, LARGE_WORK, Share, Step};
 use crate::{FastPath, FastPaths};
 
 /// Up to this many rows, a tile would be mostly empty.
@@ -70,6 +71,12 @@ pub(super) fn lower(gemm: &Gemm, cx: Context) -> Result<Step> {
         let at = if b.packing.is_some() || m > 1 { 0 } else { 2 };
         let on_threads = packets::on_threads([a, b], prologue, sizes, cx.target);
         ranked.splice(at..at, on_threads.into_iter().map(Division::Packets));
+        let reductions = producer.map(|_| builder.reductions_of_last_program());
+        let held = packets::held_row([a, b], reductions, sizes, cx.target);
+        let at = if packets::repays_holding(sizes, cx.target) { 0 } else { ranked.len() };
+        // The products of one input that share a dispatch have workgroups of one size.
+        let held = held.into_iter().filter(|_| cx.sharing == Share::Whole);
+        ranked.splice(at..at, held.map(|(held, columns)| Division::HeldRow(held, columns)));
         if cx.target.has_matrix_units_for(gemm.dtype) && m > 1 && gemm.orientation(0).1 == 8 {
             let operands = [MatrixOperand { run: 8, ..a }, b];
             ranked.splice(
@@ -96,6 +103,11 @@ pub(super) fn lower(gemm: &Gemm, cx: Context) -> Result<Step> {
                 packets::workgroups(&linear, sizes),
             )
         }
+        Division::HeldRow(held, columns) => {
+            builder.takes(FastPath::IntegerProducts.into());
+            let held = HeldRow { columns: builder.push_args(&[columns]), ..held };
+            (Body::HeldRow(held), Team::adjacent(1).words(), n.div_ceil(columns))
+        }
         Division::MatrixUnits(linear) => {
             (Body::CooperativeLinear(linear), Vec::new(), n.div_ceil(linear.size[1]))
         }
@@ -107,8 +119,13 @@ pub(super) fn lower(gemm: &Gemm, cx: Context) -> Result<Step> {
 /// How the sums of a product with few rows are shared out.
 #[derive(Clone, Copy, PartialEq)]
 enum Division {
-    Lanes { blocks: u32, team: Team },
+    Lanes {
+        blocks: u32,
+        team: Team,
+    },
     Packets(Linear),
+    /// With the columns of a workgroup.
+    HeldRow(HeldRow, u32),
     MatrixUnits(CooperativeLinear),
 }
 
@@ -120,6 +137,7 @@ impl fmt::Display for Division {
                 // Stored tuning files know packets as `cells`.
                 write!(f, "rows{rows}-columns{cols}-lanes{lanes}-cells{packets}")
             }
+            Self::HeldRow(HeldRow { threads, .. }, _) => write!(f, "held-threads{threads}"),
             Self::MatrixUnits(CooperativeLinear { size: [rows, cols], depth, ahead, .. }) => {
                 write!(f, "fragments{rows}x{cols}-depth{depth}-ahead{ahead}")
             }

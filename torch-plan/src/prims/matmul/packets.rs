@@ -3,7 +3,9 @@
 //! Such a product takes a few microseconds, and each wave of workgroups adds the latency of memory to that. So the
 //! narrowest workgroups that all fit on the cores at once come first.
 
-use torch_shaders::{Coding, CooperativeLinear, Linear, MatmulParams, MatrixOperand, THREADS};
+use torch_shaders::{
+    Coding, CooperativeLinear, HeldRow, Linear, MatmulParams, MatrixOperand, THREADS,
+};
 
 use crate::{FastPath, Target};
 
@@ -15,9 +17,8 @@ pub(super) fn on_threads(
     target: &Target,
 ) -> Vec<Linear> {
     let MatmulParams { m, k, .. } = sizes;
-    let (packet, packing, cores) = (operands[1].run, operands[1].packing, target.profile.cores);
-    let int8_dots = target.has(FastPath::IntegerProducts)
-        && packing.is_some_and(|it| it.blocks.coding != Coding::Levels);
+    let (packet, cores) = (operands[1].run, target.profile.cores);
+    let int8_dots = takes_int8_dots(operands[1], target);
     // A prologue needs workgroup memory for its vector, and for what its reductions exchange.
     let memory = |linear: &Linear| {
         linear.workgroup_bytes() + prologue.map_or(0, |items| 4 * THREADS * (4 * items + 4))
@@ -63,6 +64,58 @@ pub(super) fn on_threads(
         }
         ranked.sort_by_key(|&(order, _)| order);
         all.extend(ranked.into_iter().map(|(_, linear)| linear));
+    }
+    all
+}
+
+fn takes_int8_dots(weight: MatrixOperand, target: &Target) -> bool {
+    target.has(FastPath::IntegerProducts)
+        && weight.packing.is_some_and(|it| it.blocks.coding != Coding::Levels)
+}
+
+/// Whether each core has weights enough to make up for the longer start of a [`HeldRow`].
+pub(super) fn repays_holding(MatmulParams { n, k, .. }: MatmulParams, target: &Target) -> bool {
+    u64::from(n) * u64::from(k) >= 90_000 * u64::from(target.profile.cores)
+}
+
+/// The variants in which threads hold a single row, from the likeliest to be quickest, each with a workgroup's columns.
+/// `prologue` is the number of its reductions.
+pub(super) fn held_row(
+    operands: [MatrixOperand; 2],
+    prologue: Option<u32>,
+    MatmulParams { m, n, k, .. }: MatmulParams,
+    target: &Target,
+) -> Vec<(HeldRow, u32)> {
+    let (weight, packets) = (operands[1], k / operands[1].run);
+    let is_possible =
+        (m, packets % 4) == (1, 0) && packets >= 16 && target.has(FastPath::Subgroups);
+    if !is_possible || !takes_int8_dots(weight, target) {
+        return Vec::new();
+    }
+    // The loop over several rounds is short of registers if a core has 1,024 threads.
+    let loops = n > 4 * (1024 / packets) * target.profile.cores;
+    let most = if loops { [768, 1024, 512] } else { [1024, 768, 512] };
+    let usable = |&most: &u32| {
+        (packets..=target.max_threads).contains(&most)
+            && (prologue.is_none() || most.is_power_of_two())
+    };
+    let mut all = Vec::new();
+    for most in most.into_iter().filter(usable) {
+        let teams = most / packets;
+        let threads =
+            if prologue.is_some() { most } else { (teams * packets).next_multiple_of(64) };
+        let with =
+            |rounds| HeldRow { operands, packets, teams, threads, rounds, prologue, columns: 0 };
+        let fits = |&rounds: &u32| {
+            4 * teams * rounds <= threads
+                && with(rounds).workgroup_bytes() <= target.workgroup_bytes()
+        };
+        let Some(rounds) = (1..=8).rfind(fits) else { continue };
+        // The columns are spread evenly over whole waves. Those that an epilogue pairs stay together.
+        let waves = n.div_ceil(4 * teams * rounds * target.profile.cores);
+        let columns = n.div_ceil(waves * target.profile.cores).next_multiple_of(2);
+        let held = with(columns.div_ceil(4 * teams));
+        all.extend(Some((held, columns)).filter(|it| !all.contains(it)));
     }
     all
 }

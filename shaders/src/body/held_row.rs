@@ -1,0 +1,57 @@
+//! The body for a product of one row, which threads hold in their registers, and a large weight in blocks.
+
+use super::MatrixOperand;
+use super::few_rows::few_rows;
+use super::team::team_entry;
+use crate::template::Vars;
+use crate::{Program, wgsl};
+
+/// The division of such a product. `matmul/held_row.wgsl` describes it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct HeldRow {
+    /// The row in quads, and the weight in packets of codes.
+    pub operands: [MatrixOperand; 2],
+    /// The packets in a column, which are a multiple of four. A team has a thread for each.
+    pub packets: u32,
+    /// The teams in a workgroup, each of which takes four columns in a round.
+    pub teams: u32,
+    /// The threads in a workgroup. With a prologue, they are a power of two.
+    pub threads: u32,
+    /// The most rounds that a workgroup takes.
+    pub rounds: u32,
+    /// If a second program computes the row, the number of its reductions.
+    pub prologue: Option<u32>,
+    /// The position of an argument word: the columns that a workgroup computes.
+    pub columns: u16,
+}
+
+impl HeldRow {
+    fn steps(&self) -> u32 {
+        self.packets * self.operands[1].run
+    }
+
+    /// The workgroup memory for the quantised row, for each column's shares, and for a prologue.
+    pub fn workgroup_bytes(&self) -> u32 {
+        let floats = |reductions| self.steps().next_multiple_of(1024) + reductions * self.threads;
+        3 * self.steps()
+            + 16 * self.rounds * self.teams * ((self.packets / 4) | 1)
+            + 4 * self.prologue.map_or(0, floats)
+    }
+
+    pub(super) fn wgsl(&self, vars: Vars, programs: &[Program], quads: &[String]) -> String {
+        let Self { operands: [a, b], packets, teams, threads, rounds, prologue, columns } = self;
+        let packing = b.packing.expect("the weight is in blocks");
+        let vars = vars
+            .set_each(["THREADS", "TEAMS", "ROUNDS"], [threads, teams, rounds])
+            .set_each(["PACKETS", "SHARES"], [*packets, packets / 4])
+            .set_each(["STEPS", "PACKET_OCTETS"], [b.run, b.run / 8])
+            .set("LEFT_FETCHES", self.steps().div_ceil(8 * threads))
+            .set("COLUMNS", columns)
+            .set("WHOLE", true)
+            .set("A", a.binding);
+        let prologue = prologue.map(|_| self.steps().div_ceil(4 * threads));
+        team_entry(&vars)
+            + &packing.vars(b.binding, true).render(wgsl::matmul::INT8_DOT)
+            + &few_rows(vars, programs, [a, b], prologue, 1, quads, wgsl::matmul::HELD_ROW)
+    }
+}
