@@ -141,3 +141,51 @@ fn an_error_names_its_size_and_ends_the_warm_up() {
         assert_says(&refusal(warm_up((1..usize::MAX, 1..9), |_| ()).finish()), &["step_by"]);
     });
 }
+
+#[test]
+fn a_write_is_covered_in_place_and_while_its_old_contents_are_shared() {
+    alone(|| {
+        let mut state = torch::tensor(&[1.0f32; 8], [8]);
+        let fade = |state: &mut Tensor, x: &Tensor| scope!(<x> { state.assign(x.sum() * &*state) });
+        warm_up(1..4, |length| fade(&mut state, &torch::zeros([length]))).finish().unwrap();
+        forbid_late_compiles();
+        let x = torch::tensor(&[1.0f32; 2], [2]);
+        let copies = [false, true].map(|is_shared| {
+            let _clone = is_shared.then(|| state.clone());
+            counted(|| fade(&mut state, &x)).writes_not_in_place
+        });
+        assert_eq!((copies, state.to_vec::<f32>()), ([0, 1], vec![4.0; 8]));
+    });
+}
+
+#[test]
+fn a_budget_that_only_a_write_in_place_is_within_does_not_end_a_warm_up() {
+    alone(|| {
+        let mut state = torch::ones([4096]);
+        let mut fade = || scope!(budget = 1024, { state.assign(lift!(state) * 0.5) });
+        warm_up([1], |_| fade()).finish().unwrap();
+        forbid_late_compiles();
+        fade();
+    });
+}
+
+#[test]
+fn a_job_is_covered_if_the_function_starts_one() {
+    alone(|| {
+        let net = nn::Linear::new(4, 2);
+        let mut adam = optim::Adam::new(&net, 0.1);
+        let mut start = |x: &Tensor| {
+            torch::job(|| {
+                scope!(<x> { net.forward(x).sum().backward() });
+                adam.step();
+                adam.zero_grad();
+            })
+        };
+        warm_up(1..4, |batch| start(&torch::zeros([batch, 4]))).finish().unwrap();
+        forbid_late_compiles();
+        for batch in 1..4 {
+            let mut job = start(&torch::tensor(&vec![1.0f32; 4 * batch], [batch, 4])).unwrap();
+            while job.advance(std::time::Duration::from_secs(1)).unwrap().is_none() {}
+        }
+    });
+}

@@ -18,7 +18,7 @@ use torch_plan::{NodeId, Plan, Shape, Trace};
 pub(crate) use self::budget::{Budget, Limit};
 pub(crate) use self::captured::{CapturedRuns, Register};
 pub(crate) use self::job_queue::JobQueue;
-pub(crate) use self::rehearsal::{Rehearsal, RehearsedRun, Waits};
+pub(crate) use self::rehearsal::{Fork, Rehearsal, RehearsedRun};
 use crate::device::Device;
 use crate::diagnostics::gpu_labels;
 use crate::diagnostics::kernels::{self, Detail};
@@ -54,6 +54,11 @@ impl Sink {
 
     pub(crate) fn is_dry_run(&self) -> bool {
         matches!(self, Self::DryRun(_))
+    }
+
+    /// Whether a write that could be made in place is to be planned as if it could not.
+    pub(crate) fn rehearses_a_copy(&self) -> bool {
+        matches!(self, Self::DryRun(rehearsal) if rehearsal.takes(Fork::Copy))
     }
 
     /// What stands for its runs on `device` until they are submitted, if they may never be.
@@ -125,7 +130,9 @@ impl<'a> Run<'a> {
         let known = known.filter(|plan| executor.is_current(plan)).cloned();
         let mut prepared =
             Prepared { run: self, plan: known.map_or_else(|| executor.plan(self.trace), Ok)? };
-        prepared.blame(budget.admit(prepared.plan.plan.needed_bytes()))?;
+        if !matches!(sink, Sink::DryRun(rehearsal) if rehearsal.ignores_budgets()) {
+            prepared.blame(budget.admit(prepared.plan.plan.needed_bytes()))?;
+        }
         if !sink.is_dry_run() {
             let is_captured = matches!(sink, Sink::Capture(_));
             let occasion = if is_captured { Occasion::Ahead } else { Occasion::of_a_run() };

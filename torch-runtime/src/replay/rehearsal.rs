@@ -41,14 +41,13 @@ impl RehearsedRun {
     }
 }
 
-/// Which way a warm-up takes through work that sometimes waits for the GPU, and needs other kernels then.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) enum Waits {
-    #[default]
-    No,
-    /// No, and such work has asked. So the size is to be planned once more.
-    Asked,
-    Yes,
+/// Something that differs between calls of one size, and decides their kernels. A warm-up goes each way at such a fork.
+#[derive(Clone, Copy)]
+pub(crate) enum Fork {
+    /// Work that only sometimes waits for the GPU does so.
+    Wait = 1,
+    /// A write that could be made in place takes new memory, as it does while a clone or an encoder needs the old contents.
+    Copy = 2,
 }
 
 #[derive(Default)]
@@ -56,15 +55,27 @@ pub(crate) struct Rehearsal {
     pub(crate) runs: RefCell<Vec<RehearsedRun>>,
     /// Whether it is for a warm-up, which pins its kernels and keeps only the runs that lack one.
     is_for_a_warm_up: bool,
-    pub(crate) waits: Cell<Waits>,
+    /// A bit for each [`Fork`] that it takes, and for each that it has come to.
+    taken: u8,
+    pub(crate) met: Cell<u8>,
     forecasts: RefCell<Vec<(Device, Arc<Forecast>)>>,
     /// What stands in for the gradient of each parameter that it has touched, by that one's address.
     pub(crate) gradients: RefCell<FxHashMap<usize, Rc<dyn Any>>>,
 }
 
 impl Rehearsal {
-    pub(crate) fn for_a_warm_up(waits: Waits) -> Self {
-        Self { is_for_a_warm_up: true, waits: waits.into(), ..Self::default() }
+    pub(crate) fn for_a_warm_up(taken: u8) -> Self {
+        Self { is_for_a_warm_up: true, taken, ..Self::default() }
+    }
+
+    pub(crate) fn takes(&self, fork: Fork) -> bool {
+        self.met.set(self.met.get() | fork as u8);
+        self.taken & fork as u8 != 0
+    }
+
+    /// Its copies are only supposed, so a budget that they would break is no error.
+    pub(super) fn ignores_budgets(&self) -> bool {
+        self.taken & Fork::Copy as u8 != 0
     }
 
     pub(super) fn add(&self, prepared: &Prepared) -> Result<()> {
@@ -103,6 +114,7 @@ impl Rehearsal {
         memory: &mut RunMemory,
     ) -> Result<()> {
         let forecast = self.forecast(device);
+        let promise = |request| forecast.promise(Some(request).filter(|_| !self.ignores_budgets()));
         for &slot in &plan.schedule.outputs {
             let slot = plan.schedule.slots[slot as usize];
             memory.outputs.push(Some(match slot.home {
@@ -110,16 +122,10 @@ impl Rehearsal {
                     memory.inputs[at as usize].clone()
                 }
                 Home::Input(_) => self.stand_in(device),
-                _ => Block::rehearsed(
-                    forecast.promise(Some((trace.bytes(slot.node), Purpose::Tensor)))?,
-                ),
+                _ => Block::rehearsed(promise((trace.bytes(slot.node), Purpose::Tensor))?),
             }));
         }
-        let arena = plan
-            .arena
-            .buffer_bytes
-            .iter()
-            .map(|&bytes| forecast.promise(Some((bytes, Purpose::Arena))));
+        let arena = plan.arena.buffer_bytes.iter().map(|&bytes| promise((bytes, Purpose::Arena)));
         arena.collect::<Result<Vec<_>>>().map(drop)
     }
 

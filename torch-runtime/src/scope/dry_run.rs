@@ -7,7 +7,7 @@ use crate::device::Device;
 use crate::diagnostics::Arena;
 use crate::error::Result;
 use crate::memory::Peaks;
-use crate::replay::{Rehearsal, RehearsedRun, Sink, Waits};
+use crate::replay::{Fork, Rehearsal, RehearsedRun, Sink};
 
 /// What the scopes in a [`dry_run`] would need, and what its function gave.
 pub struct DryRun<R = ()> {
@@ -36,29 +36,26 @@ pub fn dry_run<R>(f: impl FnOnce() -> R) -> DryRun<R> {
     rehearse(Rc::default(), f)
 }
 
-/// A dry run that pins the kernels of its scopes, and gives the runs that need one which is not compiled. It calls `f`
-/// twice if some of its work [may wait](rehearses_a_wait).
+/// Pins the kernels of the scopes in `f`, and gives the runs that need one which is not compiled. It makes a dry run for each
+/// combination of the [forks](Fork) that `f` comes to.
 pub(crate) fn find_kernels(f: impl Fn() -> Result<()>) -> Result<Vec<RehearsedRun>> {
-    let plan = |waits| {
-        let rehearsal = Rc::new(Rehearsal::for_a_warm_up(waits));
-        let DryRun { result, runs, .. } = rehearse(rehearsal.clone(), &f);
-        result.map(|()| (runs, rehearsal.waits.get()))
-    };
-    let (mut runs, waits) = plan(Waits::No)?;
-    if waits == Waits::Asked {
-        runs.extend(plan(Waits::Yes)?.0);
+    let (mut all, mut met) = (Vec::new(), 0);
+    for taken in 0..=Fork::Wait as u8 | Fork::Copy as u8 {
+        if taken & met == taken {
+            let rehearsal = Rc::new(Rehearsal::for_a_warm_up(taken));
+            let DryRun { result, runs, .. } = rehearse(rehearsal.clone(), &f);
+            result?;
+            all.extend(runs);
+            met |= rehearsal.met.get();
+        }
     }
-    Ok(runs)
+    Ok(all)
 }
 
 /// For work that waits for the GPU in only some of its calls: whether it is to act as if it did now. A warm-up plans
 /// such work both ways. Its read then gives [`Error::DryRun`](crate::Error::DryRun).
 pub fn rehearses_a_wait() -> bool {
-    let Some(rehearsal) = rehearsal() else { return false };
-    if rehearsal.waits.get() == Waits::No {
-        rehearsal.waits.set(Waits::Asked);
-    }
-    rehearsal.waits.get() == Waits::Yes
+    rehearsal().is_some_and(|rehearsal| rehearsal.takes(Fork::Wait))
 }
 
 fn rehearse<R>(rehearsal: Rc<Rehearsal>, f: impl FnOnce() -> R) -> DryRun<R> {

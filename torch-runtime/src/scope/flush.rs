@@ -175,6 +175,7 @@ impl Recording {
                     || (!is_captured
                         && block.may_be_overwritten()
                         && block.may_be_staked(is_at_risk)))
+                && !self.sink.rehearses_a_copy()
         });
         overwritten.iter().for_each(|block| extraction.donate_to_one_write(block));
         checks

@@ -23,7 +23,8 @@ use crate::util::lock;
 /// Prepares to compile every kernel that `f` needs at any of the `sizes`, on the default device. Once the result has
 /// finished, no call of `f` at one of those sizes compiles anything.
 ///
-/// `f` is called in a [`dry_run`](crate::dry_run) for each size, or for each combination of several. It should make its
+/// `f` is called in a [`dry_run`](crate::dry_run) for each size, or for each combination of several, and
+/// again where the work can go another way. It should make its
 /// inputs with [`zeros`](crate::zeros), which takes no memory there, and otherwise do just what the game will.
 /// [Tune](crate::Device::tune) first, since that chooses other kernels.
 ///
