@@ -16,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import warnings
+from collections.abc import Callable
 from multiprocessing.synchronize import Barrier, Lock
 from pathlib import Path
 
@@ -28,7 +29,9 @@ import pytorch  # noqa: E402
 
 Figures = dict[str, float]
 
-CALLS_PER_BATCH = 10
+# A batch has as many calls as take this long, up to MAX_CALLS. The example does the same.
+BATCH_MICROS = 20_000
+MAX_CALLS = 50
 # Our error against PyTorch in f32 may be this many times that of PyTorch's own halves.
 ERROR_ALLOWANCE = 2
 
@@ -40,6 +43,13 @@ def export(model: torch.nn.Module, x: torch.Tensor, stem: Path) -> torch.Tensor:
     np.save(f"{stem}.out.npy", expected.numpy())
     torch.onnx.export(model.cpu(), (x.cpu(),), f"{stem}.onnx", input_names=["x"], verbose=False)
     return expected
+
+
+def micros(call: Callable[[], object], key: str) -> Figures:
+    pytorch.batch(call, 3)
+    calls = min(max(int(BATCH_MICROS / pytorch.batch(call, 1)), 1), MAX_CALLS)
+    figures: Figures = pytorch.micros(call, calls, key)
+    return figures
 
 
 def time_pytorch(stem: Path, compiles: bool, all_ready: Barrier, turn: Lock) -> None:
@@ -58,10 +68,10 @@ def time_pytorch(stem: Path, compiles: bool, all_ready: Barrier, turn: Lock) -> 
         all_ready.wait()
     with turn:
         figures = {"error": ((model(x).float().cpu() - expected).norm() / expected.norm()).item()}
-        figures |= pytorch.micros(lambda: model(x), CALLS_PER_BATCH)
-        figures |= pytorch.micros(pytorch.graphed(lambda: model(x)), CALLS_PER_BATCH, "graph_micros")
+        figures |= micros(lambda: model(x), "micros")
+        figures |= micros(pytorch.graphed(lambda: model(x)), "graph_micros")
         if compiles:
-            figures |= pytorch.micros(pytorch.graphed(lambda: compiled(x)), CALLS_PER_BATCH, "compiled_micros")
+            figures |= micros(pytorch.graphed(lambda: compiled(x)), "compiled_micros")
         Path(f"{stem}.json").write_text(json.dumps(figures))
 
 

@@ -24,7 +24,9 @@ Runs STEM.onnx on STEM.in.npy, compares with STEM.out.npy, and prints a line of 
 
 const WARM_UP: Duration = Duration::from_millis(250);
 const BATCHES: usize = 9;
-const CALLS_PER_BATCH: u32 = 10;
+/// A batch has as many calls as take this long, up to `MAX_CALLS`.
+const BATCH: Duration = Duration::from_millis(20);
+const MAX_CALLS: u32 = 50;
 
 fn main() -> Result<()> {
     let start = Instant::now();
@@ -113,13 +115,19 @@ fn open(kind: &str) -> Result<Device> {
 
 /// The microseconds of a warm call: the median of batches that each end in a sync.
 fn time(mut call: impl FnMut() -> Result<()>) -> Result<f64> {
-    let (mut times, start) = (Vec::new(), Instant::now());
-    while times.len() < BATCHES {
+    let mut batch = |calls: u32| -> Result<Duration> {
         let began = Instant::now();
-        (0..CALLS_PER_BATCH).try_for_each(|_| call())?;
+        (0..calls).try_for_each(|_| call())?;
         torch::synchronize();
-        times.extend((began - start > WARM_UP).then(|| began.elapsed() / CALLS_PER_BATCH));
+        Ok(began.elapsed() / calls)
+    };
+    batch(3)?;
+    let (calls, start) =
+        ((BATCH.div_duration_f64(batch(1)?) as u32).clamp(1, MAX_CALLS), Instant::now());
+    while start.elapsed() < WARM_UP {
+        batch(calls)?;
     }
+    let mut times = (0..BATCHES).map(|_| batch(calls)).collect::<Result<Vec<_>>>()?;
     times.sort();
     Ok(times[BATCHES / 2].as_secs_f64() * 1e6)
 }
