@@ -239,6 +239,15 @@ pub enum Error {
         /// What is wrong.
         reason: String,
     },
+    /// A function cannot be written as WGSL for one row.
+    #[error("the shader function {name:?}: {reason}")]
+    #[non_exhaustive]
+    ShaderFn {
+        /// The function's name.
+        name: String,
+        /// What is wrong, with the op and its line if one is at fault.
+        reason: String,
+    },
     /// The equation of an [`einsum`](crate::einsum) does not fit its operands.
     #[error("{reason}")]
     #[non_exhaustive]
