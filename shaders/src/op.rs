@@ -10,6 +10,11 @@ use crate::math::Imports;
 pub enum MapOp {
     /// Converts to the result's dtype, or copies when the two are equal.
     Cast,
+    /// The same 32 bits as the result's dtype.
+    Bitcast,
+    /// The 16 bits of a half, and the half that the low 16 bits of a word stand for.
+    HalfBits,
+    HalfOfBits,
     Neg,
     Abs,
     Sign,
@@ -104,6 +109,9 @@ impl MapOp {
             Self::Cast if to == DType::Bool && float => format!("u32({})", library("is_nonzero")),
             Self::Cast if to == DType::Bool => format!("u32({} != 0)", x[0]),
             Self::Cast => call(to.register()),
+            Self::Bitcast => call(&format!("bitcast<{}>", to.register())),
+            Self::HalfBits => library("half_bits"),
+            Self::HalfOfBits => return call("unpack2x16float") + ".x",
             Self::Neg if from == DType::U32 => format!("0u - {}", x[0]),
             Self::Neg => format!("-{}", x[0]),
             Self::Abs => call("abs"),

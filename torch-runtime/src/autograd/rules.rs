@@ -155,6 +155,9 @@ fn elementwise<'s>(
         MapOp::IsNan | MapOp::IsFinite | MapOp::Eq | MapOp::Ne | MapOp::Lt | MapOp::Le => {
             unreachable!("{op:?} gives no floats")
         }
+        MapOp::Bitcast | MapOp::HalfBits | MapOp::HalfOfBits => {
+            unreachable!("the operand of {op:?} is detached")
+        }
         MapOp::Not
         | MapOp::And
         | MapOp::Or
