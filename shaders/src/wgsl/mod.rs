@@ -81,6 +81,14 @@ templates! {
         POOL: "pool",
         RESIZE: "resize",
     }
+    pub linalg {
+        CHOLESKY: "cholesky",
+        EIGH: "eigh",
+        ELIMINATION: "elimination",
+        "item",
+        "jacobi",
+        SVD: "svd",
+    }
     pub(crate) map {
         MAIN: "main",
         PART: "part",

@@ -210,7 +210,9 @@ fn of_result(graph: &Graph, id: NodeId, plane: usize) -> Option<Draft> {
         Prim::Gather(_) => by_axis(operands[0].shape(), &|_| false, &|_| true),
         Prim::Reduce(Reduce { shape, .. }) | Prim::Scan(Scan(shape)) => by_rows(shape),
         Prim::Standardise(it) => by_rows(it.shape),
-        Prim::Fft(_) => in_items(numel / (operands[0].numel() / last(0, 0) / last(0, 1))),
+        Prim::Fft(_) | Prim::Linalg(_) => {
+            in_items(numel / (operands[0].numel() / last(0, 0) / last(0, 1)))
+        }
         Prim::FusedMlp(_) => by_items(last(0, 1), numel / last(0, 1), &|at| at == 0),
         Prim::Matmul(it) => {
             let ([batch, m, k], n) =

@@ -235,13 +235,27 @@ impl<'a> Builder<'a> {
 
     /// Has the check `id` raise a fault that reports `value`, wherever `condition` holds.
     pub(crate) fn raise(&mut self, id: NodeId, condition: ValueId, value: ValueId, level: Level) {
+        let (binding, args) = self.fault_entry(id);
+        let to = Destination::Fault { condition, args };
+        self.program().stores.push(Store { binding, to, value, level });
+    }
+
+    /// The WGSL with which a body raises the fault of its own node `id`, and reports the `u32` named `value`.
+    pub(crate) fn raising(&mut self, id: NodeId, value: &str) -> String {
+        let (binding, args) = self.fault_entry(id);
+        let [entry, stamp] = [1, 2].map(|at| format!("args.a{}", args + at));
+        format!(
+            "store_{binding}(2u * {entry}, {stamp}); store_{binding}(2u * {entry} + 1u, {value});"
+        )
+    }
+
+    /// Binds the table of faults. The arguments are the count of the check's elements, its entry and the run's stamp.
+    fn fault_entry(&mut self, id: NodeId) -> (u8, u16) {
         let number = self.cx.schedule.checks.binary_search(&id).expect("it is a check") as u32;
         let args = self.push_args(&[self.cx.trace.count(id), number, 0]);
         self.run_time_args.push(RunTimeArgs { arg: args + 1, source: Source::Faults });
         let table = Binding { dtype: DType::U32, space: Space::Pages(1) };
-        let (binding, to) =
-            (self.bind(Place::Faults, table), Destination::Fault { condition, args });
-        self.program().stores.push(Store { binding, to, value, level });
+        (self.bind(Place::Faults, table), args)
     }
 
     /// The addresses of the operand at `position` of `user`, for the program's own loads and stores.

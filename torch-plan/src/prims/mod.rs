@@ -13,6 +13,7 @@ mod fft;
 mod gather;
 mod image;
 mod join;
+mod linalg;
 mod map;
 mod matmul;
 mod memory;
@@ -36,6 +37,7 @@ pub use self::check::{Alarm, Reason};
 pub use self::conv::{Interleave, Method};
 pub use self::image::{Pooling, Sampling};
 pub use self::join::PadMode;
+pub use self::linalg::{OnFailure, Problem};
 pub(crate) use self::memory::Tenure;
 pub(crate) use self::mlp::{Hidden, Term};
 pub use self::numbers::Supply;
@@ -224,6 +226,7 @@ primitives! {
     join::Cat,
     join::Pad,
     join::Stack,
+    linalg::Linalg,
     map::Map,
     matmul::Matmul,
     memory::Claim,
@@ -273,12 +276,12 @@ impl Prim {
     /// Whether the node's kernel can go on to do elementwise work on its results.
     pub(crate) fn has_epilogue(&self) -> bool {
         use Prim::{
-            Attention, AttentionGradient, Conv, Fft, FusedMlp, Matmul, Pool, PooledMlp, Recurrent,
-            Resize, Scan,
+            Attention, AttentionGradient, Conv, Fft, FusedMlp, Linalg, Matmul, Pool, PooledMlp,
+            Recurrent, Resize, Scan,
         };
         matches!(
             self,
             Attention(_) | AttentionGradient(_) | Conv(_) | Fft(_) | FusedMlp(_) | Matmul(_)
-        ) || matches!(self, Pool(_) | PooledMlp(_) | Recurrent(_) | Resize(_) | Scan(_))
+        ) || matches!(self, Linalg(_) | Pool(_) | PooledMlp(_) | Recurrent(_) | Resize(_) | Scan(_))
     }
 }

@@ -31,6 +31,7 @@ const EXAMPLES: &[Example] = &[
     fft,
     gather,
     join,
+    linalg,
     mlp,
     pool,
     pooled_layers,
@@ -297,6 +298,25 @@ fn rows(graph: &mut Graph, size: usize, form: usize) -> Value {
     let shape = ReduceShape { outer: size as u32, cols, inner: 1 };
     let normal = graph.push(Standardise::new(shape, form.is_multiple_of(2), 1e-5), x.shape(), &[x]);
     graph.reduce(ReduceOp::Max, normal, form % 2)
+}
+
+fn linalg(graph: &mut Graph, size: usize, form: usize) -> Value {
+    let problem = match form {
+        0 if size < 48 => Problem::Determinant,
+        0 => Problem::Adjugate,
+        _ => [Problem::Inverse, Problem::Solve, Problem::Cholesky, Problem::Eigh, Problem::Svd]
+            [form - 1],
+    };
+    let on_failure = match form {
+        1..=3 if size % 2 == 1 => OnFailure::Info,
+        1..=3 => OnFailure::Fault,
+        _ => OnFailure::Nothing,
+    };
+    let (prim, side) = (Linalg { problem, on_failure }, size.min(problem.max_side()));
+    let operands = [graph.input([size, side, side]), graph.input([size, side, side])];
+    graph.dtype = DType::F32;
+    let operands = &operands[..=usize::from(problem == Problem::Solve)];
+    graph.push(prim, [size, prim.width(side, side)], operands)
 }
 
 fn scan(graph: &mut Graph, size: usize, form: usize) -> Value {
