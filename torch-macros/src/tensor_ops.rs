@@ -19,7 +19,7 @@ const IN_HALVES: &[&str] = &[
 #[rustfmt::skip]
 const IN_F32: &[&str] = &[
     "acos", "asin", "binary_cross_entropy", "binary_cross_entropy_with_logits", "cosh", "cross_entropy",
-    "cumsum", "exp", "expm1", "fft", "fft2", "group_norm", "gru", "huber_loss", "l1_loss",
+    "cumprod", "cumsum", "exp", "expm1", "fft", "fft2", "group_norm", "gru", "huber_loss", "l1_loss",
     "layer_norm", "linear_scan", "log", "log10", "log1p", "log2", "log_softmax", "logsumexp", "lstm", "mse_loss", "nll_loss", "norm",
     "norm_dim", "normalize", "pow", "prod", "prod_dim", "reciprocal", "rfft", "rfft2", "rms_norm", "rnn_relu",
     "rnn_tanh", "rsqrt", "sinh", "softmax", "softplus", "stft", "sum", "sum_dim", "tan",

@@ -302,6 +302,46 @@ cases! {
     "grid_sample_bicubic": |x, y| x.grid_sample_with(y, GridMode::Bicubic, GridPadding::Reflection, false),
     "grid_sample_of_a_volume": |x, y| x.grid_sample_with(y, GridMode::Bilinear, GridPadding::Zeros, false),
     "grid_sample_nearest_of_a_volume": |x, y| x.grid_sample_with(y, GridMode::Nearest, GridPadding::Border, true),
+    "dot": |x, y| x.dot(y),
+    "vecdot": |x, y| x.vecdot(y, 1),
+    "cross": |x, y| x.cross(y, 1),
+    "cumprod": |x| x.cumprod(1),
+    "median": |x| x.median(),
+    "median_dim": |x| x.median_dim(1, false).0,
+    "median_positions": |x| x.median_dim(-1, true).1,
+    "searchsorted": |x, y| x.searchsorted(y, false),
+    "searchsorted_right": |x, y| x.searchsorted(y, true),
+    "bincount": |x| x.bincount(7),
+    "histc": |x| x.histc(5, -1, 1.5),
+    "histc_of_its_own_range": |x| x.to_dtype(DType::F32).histc(4, 0, 0),
+    "view_dtype": |x| torch::cat(&[x.to_dtype(DType::F32), (-x).to_dtype(DType::F16)].map(|it| it.view_dtype(DType::I32)), 1),
+    "view_dtype_of_floats": |x| torch::cat(&[DType::F32, DType::F16].map(|it| (x * 0x10001 + 7).view_dtype(it)), 1),
+    "linalg_det": |x| x.det(),
+    "linalg_inv": |x| x.inv(),
+    "linalg_inv_ex": |x| with_info(x.inv_ex()),
+    "linalg_solve": |x, y| x.solve(y),
+    "linalg_solve_vectors": |x, y| x.solve_ex(y).0,
+    "linalg_cholesky": |x| x.cholesky(),
+    "linalg_eigh": |x| eigenspaces(x),
+    "linalg_svd": |x| singular_spaces(x),
+    "linalg_svd_wide": |x| singular_spaces(x),
+}
+
+fn with_info<'s>((values, info): (Temp<'s>, Temp<'s>)) -> Temp<'s> {
+    values + info.unsqueeze(-1).unsqueeze(-1)
+}
+
+/// The eigenvalues, and products that do not depend on the eigenvectors' signs.
+fn eigenspaces(x: Temp) -> Temp {
+    let (values, vectors) = x.eigh();
+    torch::cat(&[values.unsqueeze(-2), vectors * vectors.narrow(-2, 0, 1)], -2)
+}
+
+/// The singular values, and products that do not depend on the singular vectors' signs.
+fn singular_spaces(x: Temp) -> Temp {
+    let (u, values, vt) = x.svd();
+    let v = vt.transpose(-1, -2);
+    torch::cat(&[values.unsqueeze(-2), u * v.narrow(-2, 0, 1), v * u.narrow(-2, 0, 1)], -2)
 }
 
 /// The outputs, and then the last states.

@@ -43,7 +43,7 @@ pub(super) const DIFFERENCES: &[(&str, Covers)] = &[
     }),
     ("Zero times an infinity or a NaN", |it| {
         let has_zeros =
-            it.is_of(&["attention_", "prod_dim", "scatter_reduce_prod", "grid_sample_"])
+            it.is_of(&["attention_", "cumprod", "prod_dim", "scatter_reduce_prod", "grid_sample_"])
                 || (it.is_of(&["conv"]) && !it.label.ends_with("in 0"));
         has_zeros && it.has_input(&["nan", "inf", "-inf"]) && it.has_nan()
     }),

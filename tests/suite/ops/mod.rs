@@ -2,10 +2,12 @@
 
 mod autocast;
 mod cases;
+mod counting;
 mod differences;
 mod edges;
 mod indices;
 mod large;
+mod linalg;
 mod random;
 mod second_order;
 mod sweep;

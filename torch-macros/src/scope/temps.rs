@@ -29,8 +29,11 @@ const NOT_OPS: [&str; 14] = [
 ];
 const PREFIXES: [&str; 3] = ["backward", "copy_to_", "try_"];
 /// Those that give several `Temp`s, in a tuple or a `Vec`.
-const SEVERAL: [&str; 9] =
-    ["chunk", "gru", "lstm", "rnn_relu", "rnn_tanh", "sort", "split", "topk", "unbind"];
+#[rustfmt::skip]
+const SEVERAL: [&str; 15] = [
+    "cholesky_ex", "chunk", "eigh", "gru", "inv_ex", "lstm", "median_dim", "rnn_relu", "rnn_tanh", "solve_ex", "sort",
+    "split", "svd", "topk", "unbind",
+];
 
 /// The variables that are known to be `Temp`s at some place in the body.
 #[derive(Clone)]

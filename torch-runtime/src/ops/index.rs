@@ -204,7 +204,7 @@ impl<'s> Temp<'s> {
     }
 
     /// `source` has our dtype, and the shape of `index`.
-    fn written_at(
+    pub(super) fn written_at(
         self,
         writing: Writing,
         axis: usize,

@@ -5,6 +5,7 @@ use torch_macros::tensor_ops;
 use torch_shaders::{DType, MapOp};
 
 use super::axis;
+use super::reduce::reduced_shape;
 use crate::scope::{Bound, Handle, with_stack};
 use crate::shape::Int;
 use crate::tensor::{Temp, misuse};
@@ -40,6 +41,37 @@ impl<'s> Temp<'s> {
             self.transpose(dim, -1).first_in_order(k, largest).transpose(dim, -1)
         };
         (self.gather_or_zero(dim, order), order)
+    }
+
+    /// The median of all elements: of an even number, the lower of the middle two. It is NaN if there is one, or if there are no
+    /// floats at all. Elements that equal it share its gradient.
+    pub fn median(self) -> Self {
+        if self.numel() == 0 && self.dtype().is_floating_point() {
+            return self.mean();
+        }
+        let (median, _) = self.detach().reshape([self.numel()]).median_dim(0, false);
+        median.with_backward([self], |grad, [x], median| {
+            let is_median = x.eq(median) | x.isnan();
+            [is_median.where_cond(grad.widened() / is_median.sum(), 0)]
+        })
+    }
+
+    /// The medians along `dim`, as [`median`](Self::median) finds them, and their positions as `I32`.
+    pub fn median_dim(self, dim: impl Int, keepdim: bool) -> (Self, Self) {
+        let lines = self.at_least_1d();
+        let axis = axis(dim, lines.shape());
+        let Some(last) = lines.size(axis).checked_sub(1) else {
+            misuse!("the shape {} has no elements to choose from in dimension {axis}", self.shape())
+        };
+        let lower_half = lines.transpose(axis, -1).first_in_order(last / 2 + 1, false);
+        let mut position = lower_half.narrow(-1, -1, 1).transpose(axis, -1);
+        if self.dtype().is_floating_point() {
+            let nans = lines.isnan().where_cond(lines.positions(axis), i32::MAX);
+            let first_nan = nans.min_dim(axis, true);
+            position = first_nan.eq(i32::MAX).where_cond(position, first_nan);
+        }
+        let shape = reduced_shape(self.shape(), self.sorted_axes(dim.get()), keepdim);
+        (lines.gather_or_zero(axis, position).reshape(shape), position.reshape(shape))
     }
 
     /// Draws `samples` positions of the last dimension, as `I32`, with these elements as weights.

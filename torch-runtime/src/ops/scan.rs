@@ -30,6 +30,21 @@ impl<'s> Temp<'s> {
         })
     }
 
+    /// The running product along `dim`. It stays 0 from a zero on, even beside an infinity or a NaN. Truth values give `I32`.
+    /// A product of integers that does not fit in 32 bits raises a [fault](crate::Fault).
+    pub fn cumprod(self, dim: impl Int) -> Self {
+        let factors = self.counted().at_least_1d();
+        let axis = axis(dim, factors.shape());
+        // A linear scan whose only term is the first factor.
+        let terms = factors.positions(axis).eq(0).where_cond(factors, 0);
+        if factors.dtype().is_floating_point() {
+            return terms.linear_scan(factors, axis, false).reshape(self.shape());
+        }
+        let products = terms.scanned(Some(factors), axis);
+        let estimate = || products.shifted(1, axis).to_dtype(DType::F32) * factors + terms;
+        products.unless_wrapped_from(estimate).reshape(self.shape())
+    }
+
     /// `y[t] = factor[t] * y[t - 1] + self[t]` along `dim`, from 0. With `reverse` it goes from the end, and
     /// takes `y[t + 1]`. `factor` broadcasts to our shape, and where it is 0 the line starts anew, even after
     /// an infinity or a NaN. PyTorch has no such op.

@@ -66,6 +66,10 @@ pub(super) const FAMILIES: &[Family] = &[
     family("running sum", running_sum),
     family("Fourier transform", fourier),
     family("recurrent layer", recurrent),
+    family("inverse", inverse),
+    family("Cholesky factor", cholesky),
+    family("eigenvectors", eigenvectors),
+    family("singular vectors", singular_vectors),
 ];
 
 /// Sizes that get large tiles, unless that would take a software adapter seconds.
@@ -448,4 +452,37 @@ fn recurrent(scope: Scope<'_>) -> Job<'_> {
         })
     });
     job(last, 1, |unit| expected[unit])
+}
+
+/// The number of small matrices in a batch.
+const MATRICES: usize = 100;
+
+/// Each inverse times its matrix.
+fn inverse(scope: Scope<'_>) -> Job<'_> {
+    let matrices = input(scope, 0, [MATRICES, 4, 4], F32) + scope.eye(4).flip(0) * 4;
+    job(matrices.inv_ex().0.matmul(matrices), 1, |at| f64::from(at / 4 % 4 == at % 4))
+}
+
+/// The element `at` of the symmetric 3×3 matrices that have the lower triangles of input 0.
+fn symmetric(at: usize) -> f64 {
+    let (row, col) = (at / 3 % 3, at % 3);
+    value(0, at / 9 * 9 + 3 * row.max(col) + row.min(col))
+}
+
+/// This and the next two multiply their factors together again.
+fn cholesky(scope: Scope<'_>) -> Job<'_> {
+    let (factors, _) = (input(scope, 0, [MATRICES, 3, 3], F32) + scope.eye(3) * 4).cholesky_ex();
+    job(factors.matmul(factors.transpose(1, 2)), 1, |at| {
+        symmetric(at) + 4.0 * f64::from(at / 3 % 3 == at % 3)
+    })
+}
+
+fn eigenvectors(scope: Scope<'_>) -> Job<'_> {
+    let (values, vectors) = input(scope, 0, [MATRICES, 3, 3], F32).eigh();
+    job((vectors * values.unsqueeze(1)).matmul(vectors.transpose(1, 2)), 1, symmetric)
+}
+
+fn singular_vectors(scope: Scope<'_>) -> Job<'_> {
+    let (u, values, vt) = input(scope, 0, [MATRICES, 3, 3], F32).svd();
+    job((u * values.unsqueeze(1)).matmul(vt), 1, |at| value(0, at))
 }
