@@ -52,7 +52,7 @@ pub use ops::{
     Attention, BlockFormat, Conv, Conv3, CrossEntropy, GridMode, GridPadding, Index, Indices,
     Interpolation, Joinable, Pair, Quantization, Quantized, Recurrence, Reduction, Rotary,
     RotaryPairs, ScatterReduce, Stft, Triple, Weight, WeightOperand, Window, Window3, cat, einsum,
-    einsum_shape, stack,
+    einsum_shape, meshgrid, stack,
 };
 pub use scope::{DryRun, dry_run, synchronize};
 pub use self_test::{Check, CheckOutcome, SelfTest};

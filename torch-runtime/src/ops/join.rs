@@ -7,7 +7,7 @@ use torch_shaders::DType;
 use self::sealed::Joining;
 use super::{axis, fitted};
 use crate::scope::{Call, with_stack};
-use crate::shape::{Int, Ints, Shape, shapes};
+use crate::shape::{Int, Ints, Shape, ShapeEdits, shapes};
 use crate::tensor::guard::Guard;
 use crate::tensor::operand::{Arg, promote};
 use crate::tensor::{Scope, Temp, Tensor, misuse};
@@ -34,6 +34,8 @@ pub(super) mod sealed {
         Cat(i64),
         Stack(i64),
         Einsum(&'a str),
+        /// The grid of the part at this position.
+        Grid(usize),
     }
 }
 
@@ -88,6 +90,19 @@ pub fn stack<T: Joinable>(parts: &[T], dim: impl Int) -> T::Joined {
     join(parts, Joining::Stack(dim.get()))
 }
 
+/// The coordinates of a grid with a dimension for each of the vectors: each result repeats its own vector along the others. This is
+/// PyTorch's `indexing="ij"`. In a scope the results are views, and take no memory.
+#[track_caller]
+#[must_use]
+pub fn meshgrid<T: Joinable, const N: usize>(vectors: &[T; N]) -> [T::Joined; N] {
+    let _call = Call::enter("meshgrid");
+    let mut grids = [const { None }; N];
+    for (position, grid) in grids.iter_mut().enumerate() {
+        *grid = Some(join(vectors, Joining::Grid(position)));
+    }
+    grids.map(|grid| grid.expect("each has been made"))
+}
+
 impl<'s> Scope<'s> {
     #[track_caller]
     fn joined(self, args: &[Arg], how: Joining) -> Temp<'s> {
@@ -95,7 +110,23 @@ impl<'s> Scope<'s> {
             Joining::Cat(dim) => self.join(args, dim, false),
             Joining::Stack(dim) => self.join(args, dim, true),
             Joining::Einsum(equation) => self.einsum(equation, args),
+            Joining::Grid(position) => self.grid(args, position),
         }
+    }
+
+    #[track_caller]
+    fn grid(self, vectors: &[Arg], position: usize) -> Temp<'s> {
+        let (mut shape, mut line) = (Shape::default(), Shape::default());
+        for vector in vectors {
+            let (own, _) = vector.describe();
+            if own.len() > 1 {
+                misuse!("it takes vectors, not the shape {own}");
+            }
+            shape.push(own.numel());
+            line.push(1);
+        }
+        line[position] = shape[position];
+        self.bring(vectors[position]).reshape(line).expand(shape)
     }
 
     #[track_caller]

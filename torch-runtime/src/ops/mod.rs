@@ -53,7 +53,7 @@ pub use einsum::{einsum, einsum_shape};
 pub use fft::Stft;
 pub(crate) use index::OutOfRange;
 pub use interpolate::Interpolation;
-pub use join::{Joinable, cat, stack};
+pub use join::{Joinable, cat, meshgrid, stack};
 pub use loss::{CrossEntropy, Reduction};
 pub use quantized::{BlockFormat, Quantization, Quantized};
 pub use ranges::{Index, Indices};
