@@ -262,6 +262,13 @@ pub enum Error {
         /// What is wrong with them.
         reason: String,
     },
+    /// Some bytes are no saved state of a [`Generator`](crate::Generator).
+    #[error("the generator's state cannot be loaded: {reason}")]
+    #[non_exhaustive]
+    GeneratorState {
+        /// What is wrong with them.
+        reason: String,
+    },
     /// A file cannot be read or written, or does not hold what it should.
     #[error("{}: {reason}", path.display())]
     #[non_exhaustive]

@@ -58,8 +58,9 @@ pub use scope::{DryRun, dry_run, synchronize};
 pub use self_test::{Check, CheckOutcome, SelfTest};
 pub use shape::{Int, Ints, MAX_RANK, Shape};
 pub use tensor::{
-    Element, Escape, Job, Number, Operand, Param, Read, Scope, Setting, Steps, Temp, Tensor,
-    arange, eye, full, job, linspace, ones, rand, randint, randn, randperm, scalar, tensor, zeros,
+    Element, Escape, Generator, Job, Number, Operand, Param, Read, Scope, Setting, Steps, Temp,
+    Tensor, arange, eye, full, job, linspace, ones, rand, randint, randn, randperm, scalar, tensor,
+    zeros,
 };
 pub use torch_plan::{FastPath, NotInPlace};
 pub use torch_shaders::DType;

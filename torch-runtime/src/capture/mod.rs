@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use crate::autocast::is_autocast_enabled;
 use crate::autograd::is_grad_enabled;
-use crate::device::Device;
+use crate::device::{Choice, Device};
 use crate::error::{Error, Result};
 use crate::gpu::{is_capturing, start_capturing};
 use crate::replay::assumptions::{self, Assumption};
@@ -68,6 +68,8 @@ struct TensorUse {
 ///
 /// - [`Param`]s, their gradients and random numbers advance on each replay. Keep any other state that
 ///   `f` writes in a [`Param::buffer`].
+/// - A draw comes from the [`Generator`](crate::Generator) that `f` chose for it, or else from the one around the replay,
+///   the one around this call, or the device.
 /// - Learning rates and other [`Setting`](crate::Setting)s are followed.
 /// - What `f` does on the host happens once, so plain numbers stay as they are now.
 /// - A replay gives an error that names what has changed, if that is a module's mode, whether a
@@ -121,6 +123,8 @@ pub fn capture<R: IntoIterator<Item = Tensor>>(
     }
     let (_end, shadows) = (End, Shadows::start(runs.clone()));
     let outputs: Vec<Tensor> = with_sink(Sink::Capture(runs.clone()), || {
+        // Only a generator that `f` itself chooses is fixed for every replay.
+        let _unchosen = Choice::of(None);
         let (_capturing, guard) = (start_capturing(), Guard::for_job(device.clone()));
         guard.finish(f(&stand_ins).into_iter().collect())
     })?;

@@ -4,6 +4,7 @@ mod default;
 mod expected_reads;
 mod health;
 mod late;
+mod random;
 
 use std::cell::RefCell;
 use std::fmt;
@@ -17,6 +18,7 @@ pub use self::default::{
     memory_stats, memory_summary, reset_peak_memory_stats,
 };
 pub(crate) use self::expected_reads::{EscapeSite, ExpectedReads};
+pub(crate) use self::random::{Choice, Stream};
 use crate::diagnostics::session::Sessions;
 use crate::diagnostics::{ArenaLog, Arenas, Debugging};
 use crate::error::{Error, Fault, Result};
@@ -49,7 +51,7 @@ struct Shared {
     arenas: ArenaLog,
     debugging: Debugging,
     expected_reads: ExpectedReads,
-    random_state: AtomicU64,
+    random: Stream,
 }
 
 static DEFAULT: Mutex<Option<Device>> = Mutex::new(None);
@@ -142,7 +144,7 @@ impl Device {
             debugging: Debugging::new(options),
             expected_reads: ExpectedReads::default(),
             // In a browser the hasher's keys are not random.
-            random_state: AtomicU64::new(RandomState::new().hash_one(Instant::now())),
+            random: Stream::new(RandomState::new().hash_one(Instant::now())),
         }))
     }
 
@@ -254,13 +256,9 @@ impl Device {
         self.executor().memory.reset_peaks();
     }
 
-    pub(crate) fn set_rng_state(&self, seed: u64) {
-        self.0.random_state.store(seed, Relaxed);
-    }
-
     /// See [`get_rng_state`].
     pub fn get_rng_state(&self) -> u64 {
-        self.0.random_state.load(Relaxed)
+        self.0.random.state()
     }
 
     /// See [`counters`].
@@ -268,17 +266,9 @@ impl Device {
         self.executor().gpu.tally.counters()
     }
 
-    /// Takes the keys of the next `count` random ops, and gives the one at each position among them.
-    /// They are the numbers of a SplitMix64 sequence.
-    pub(crate) fn next_keys(&self, count: u32) -> impl Fn(u32) -> u64 + use<> {
-        let steps = |count: u32| 0x9e37_79b9_7f4a_7c15_u64.wrapping_mul(count.into());
-        let start = self.0.random_state.fetch_add(steps(count), Relaxed);
-        move |at| {
-            let mut key = start.wrapping_add(steps(at + 1));
-            key = (key ^ (key >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-            key = (key ^ (key >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-            key ^ (key >> 31)
-        }
+    /// What random ops draw from, outside a [`Generator`](crate::Generator).
+    pub(crate) fn random_stream(&self) -> &Stream {
+        &self.0.random
     }
 
     pub(crate) fn executor(&self) -> &Executor {

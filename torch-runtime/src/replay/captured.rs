@@ -10,6 +10,7 @@ use smallvec::SmallVec;
 use torch_plan::prims::Supply;
 use torch_plan::{Class, NodeId, Shape, Trace};
 
+use super::draws::Draws;
 use super::{Budget, Origin, Prepared, Run, Sink, admit};
 use crate::device::Device;
 use crate::diagnostics::{ScopeInfo, Site, span};
@@ -23,8 +24,7 @@ pub(crate) struct CapturedRuns {
     pub(crate) registers: Vec<Register>,
     /// The register of each block that has been seen. The weak reference keeps its address its own.
     numbers: FxHashMap<usize, (usize, Weak<Block>)>,
-    /// How many random keys the runs draw.
-    keys: u32,
+    pub(crate) draws: Draws,
     settings: Vec<Followed>,
     /// The values that are watched or printed, each by its register.
     deliveries: Vec<(usize, Delivery)>,
@@ -98,13 +98,7 @@ impl CapturedRun {
 impl CapturedRuns {
     pub(crate) fn new(device: Device) -> Self {
         let (runs, registers, numbers, settings, deliveries) = Default::default();
-        Self { device, runs, registers, numbers, keys: 0, settings, deliveries }
-    }
-
-    /// What a random op records for the low and the high word of its key.
-    pub(crate) fn next_key(&mut self) -> [u32; 2] {
-        self.keys += 1;
-        [2 * self.keys - 2, 2 * self.keys - 1]
+        Self { device, runs, registers, numbers, draws: Draws::new(), settings, deliveries }
     }
 
     /// What to record for a constant that each replay gets from `bits`.
@@ -184,7 +178,7 @@ impl CapturedRuns {
     /// that a run fills may have been given memory for that.
     pub(crate) fn replay(&mut self, sink: &Sink, budget: &mut Budget) -> Result<()> {
         self.place(sink, budget)?;
-        let Self { device, runs, registers, settings, .. } = self;
+        let Self { device, runs, registers, draws, settings, .. } = self;
         let scratch =
             admit(device, sink, runs.iter().filter_map(CapturedRun::placed)).map_err(|error| {
                 let largest = runs.iter_mut().max_by_key(|run| run.plan.plan.arena.bytes());
@@ -192,12 +186,12 @@ impl CapturedRuns {
                     run.with(device, |it, _| error.blaming(|| it.map().largest()))
                 })
             })?;
-        let key = device.next_keys(self.keys);
+        draws.advance(device);
         for run in runs {
             let Some(placement) = run.placement.take() else { continue };
             for &(at, supply, which) in &run.supplied {
                 run.trace.values[at] = match supply {
-                    Supply::Seed => (key(which / 2) >> (32 * (which % 2))) as u32,
+                    Supply::Seed => draws.word(which),
                     Supply::Setting => settings[which as usize](),
                     Supply::Fixed => which,
                 };

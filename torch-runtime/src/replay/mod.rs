@@ -4,6 +4,7 @@
 pub(crate) mod assumptions;
 mod budget;
 mod captured;
+mod draws;
 mod job_queue;
 mod rehearsal;
 

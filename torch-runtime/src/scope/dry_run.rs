@@ -85,7 +85,7 @@ impl Device {
     /// See [`manual_seed`](crate::manual_seed).
     pub fn manual_seed(&self, seed: u64) {
         if rehearsal().is_none() {
-            self.set_rng_state(seed);
+            self.random_stream().set_state(seed);
         }
     }
 }

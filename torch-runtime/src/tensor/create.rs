@@ -8,7 +8,7 @@ use torch_shaders::{DType, MapOp};
 use super::guard::Guard;
 use super::operand::Scalar;
 use super::{Element, Number, Scope, Temp, Tensor, misuse};
-use crate::device::{Device, current};
+use crate::device::{Device, Stream, current};
 use crate::error::{Result, or_panic};
 use crate::gpu::UPLOAD_CHUNK;
 use crate::memory::{Block, Purpose};
@@ -209,11 +209,15 @@ impl<'s> Scope<'s> {
         let key = match with_stack(|stack| stack.sink.clone()) {
             Sink::Capture(runs) => runs
                 .borrow_mut()
-                .next_key()
+                .draws
+                .draw()
                 .map(|bits| Constant { bits, supply: prims::Supply::Seed }),
             Sink::DryRun(_) => [Constant::ZERO; 2],
             _ => {
-                let key = self.device().next_keys(1)(0);
+                let key = match Stream::chosen() {
+                    Some(stream) => stream.next_key(),
+                    None => self.device().random_stream().next_key(),
+                };
                 [key as u32, (key >> 32) as u32].map(Constant::of)
             }
         };

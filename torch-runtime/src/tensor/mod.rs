@@ -7,6 +7,7 @@ mod display;
 pub(crate) mod element;
 mod escape;
 pub(crate) mod expansion;
+mod generator;
 pub(crate) mod guard;
 mod job;
 pub(crate) mod operand;
@@ -25,6 +26,7 @@ pub use create::{
 };
 pub use element::Element;
 pub use escape::Escape;
+pub use generator::Generator;
 pub use job::{Job, job};
 pub use operand::{Number, Operand};
 pub use owned::Tensor;
