@@ -5,6 +5,7 @@ mod folded_norm;
 mod fused_mlp;
 mod indexed_reads;
 mod layers_between;
+mod long_sums;
 mod parallel_convs;
 mod permuted_results;
 mod pooled_layers;

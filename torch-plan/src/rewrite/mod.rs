@@ -48,6 +48,7 @@ rules! {
     paired_results if Matmul,
     shared_input if Matmul,
     parallel_convs if Conv,
+    long_sums if Matmul,
     ;
     input_work if Conv | Matmul,
     channels_last if Conv,

@@ -124,6 +124,12 @@ fn example(rule: &str, graph: &mut Graph) -> Value {
             let brighter = graph.map(Sqrt, &[image]);
             graph.draw(brighter, TexelFormat::Bgra8UnormSrgb, TexelAccess::Render)
         }
+        "long_sums" => {
+            let (x, weight) = (graph.input([1 << 16, 64]), graph.input([64, 64]));
+            let hidden = graph.map(Sigmoid, &[x]);
+            let gradient = graph.matmul(hidden.t(), x);
+            graph.map(Sub, &[weight, gradient])
+        }
         "input_work" => {
             let (image, scale) = (graph.input([1, 3, 64, 64]), graph.input([3, 1, 1]));
             let scaled = graph.map(Mul, &[image, scale]);
