@@ -132,6 +132,7 @@ impl Adam {
                     let Some(grad) = grad else { continue };
                     let weight = self.masters.weight(steps.scope(), at, param);
                     let (mut value, mut grad) = (weight.value, lift!(grad).to_dtype(DType::F32));
+                    let condition = self.groups.updated(at, grad, condition);
                     let (lr_scale, weight_decay) = self.groups.of(at);
                     match self.decoupled {
                         _ if weight_decay == 0.0 => {}

@@ -1,6 +1,6 @@
 //! Settings for some of an optimiser's parameters.
 
-use crate::{Param, Setting};
+use crate::{Param, Setting, Temp};
 
 /// What differs for a group of parameters. Whatever is not set follows the optimiser.
 ///
@@ -16,6 +16,7 @@ use crate::{Param, Setting};
 pub struct ParamGroup {
     lr_scale: Option<f64>,
     weight_decay: Option<f64>,
+    sparse: Option<bool>,
 }
 
 impl ParamGroup {
@@ -27,6 +28,13 @@ impl ParamGroup {
     /// Its weight decay.
     pub fn weight_decay(self, weight_decay: f64) -> Self {
         Self { weight_decay: Some(weight_decay), ..self }
+    }
+
+    /// Whether a step leaves alone each row whose gradient is all zeros, as are the rows of a grid or an embedding that
+    /// the batch did not look up. Such a row keeps its values and its averages or momentum, and does not decay. A row runs
+    /// along the last dimension.
+    pub fn sparse(self, sparse: bool) -> Self {
+        Self { sparse: Some(sparse), ..self }
     }
 }
 
@@ -67,7 +75,22 @@ impl Groups {
         for (own, _) in self.each.iter_mut().zip(names).filter(|(_, name)| is_member(name)) {
             own.lr_scale = group.lr_scale.or(own.lr_scale);
             own.weight_decay = group.weight_decay.or(own.weight_decay);
+            own.sparse = group.sparse.or(own.sparse);
         }
+    }
+
+    /// Where the parameter `at` is to be updated, given its gradient and the step's own `condition`. `None` is everywhere.
+    pub(super) fn updated<'s>(
+        &self,
+        at: usize,
+        grad: Temp<'s>,
+        condition: Option<Temp<'s>>,
+    ) -> Option<Temp<'s>> {
+        if self.count.get() == 0.0 || self.each[at].sparse != Some(true) {
+            return condition;
+        }
+        let is_touched = grad.abs().sum_dim(-1, true).expand(grad.shape()).ne(0);
+        Some(condition.map_or(is_touched, |condition| is_touched & condition))
     }
 
     /// The multiple of the learning rate that the parameter `at` has, and its weight decay.

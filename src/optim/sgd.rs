@@ -97,6 +97,7 @@ impl Sgd {
                     let mut change = lift!(grad).to_dtype(DType::F32);
                     let weight = self.masters.weight(change.scope(), at, param);
                     let value = weight.value;
+                    let condition = self.groups.updated(at, change, condition);
                     let (lr_scale, weight_decay) = self.groups.of(at);
                     if weight_decay != 0.0 {
                         change += value * weight_decay;

@@ -34,6 +34,7 @@ mod macros;
 mod memory;
 mod misuse;
 mod nesting;
+mod neural;
 mod ops;
 mod page;
 mod platforms;

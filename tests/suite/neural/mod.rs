@@ -1,0 +1,3 @@
+//! Encodings, and networks inside the user's own shaders.
+
+mod sparse;
