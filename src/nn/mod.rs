@@ -5,6 +5,7 @@
 
 mod attention;
 mod conv;
+mod encoding;
 mod linear;
 pub(crate) mod module;
 mod norm;
@@ -17,6 +18,7 @@ mod zero_grad;
 
 pub use attention::MultiheadAttention;
 pub use conv::{Conv1d, Conv2d, Conv3d, ConvTranspose2d};
+pub use encoding::{Frequencies, HashGrid, HashGridOptions, LatentGrid, SphericalHarmonics};
 pub use linear::{Embedding, Linear};
 pub use module::{Forward, LayerName, Mode, Module, Setting};
 pub use norm::{BatchNorm, GroupNorm, LayerNorm, RmsNorm};
