@@ -40,18 +40,18 @@ pub use torch_runtime::autograd::{no_grad, recompute};
 pub use torch_runtime::{
     Arena, ArenaSlot, Arenas, Attention, BlockFormat, BufferRange, Capture, Check, CheckOutcome,
     ColorSpace, Conv, Conv3, Counters, CrossEntropy, Culprit, DType, Device, DeviceOptions,
-    Dispatch, DryRun, Element, Error, Escape, FastPath, Fault, Fit, GridMode, GridPadding,
-    ImageLayout, Index, Indices, Int, Interpolation, Ints, Job, Joinable, Kernel, KernelFile,
-    LateCompile, LateCompilePolicy, LiveTensor, MAX_RANK, MemorySnapshot, MemoryStats, NotInPlace,
-    Number, Operand, Pair, Param, Quantization, Quantized, Read, Recurrence, Reduction, Rehearsed,
-    Residence, Result, Rotary, RotaryPairs, ScatterReduce, Scope, SelfTest, Setting,
+    Dispatch, DryRun, Element, Error, Escape, FastPath, Fault, Fit, Generator, GridMode,
+    GridPadding, ImageLayout, Index, Indices, Int, Interpolation, Ints, Job, Joinable, Kernel,
+    KernelFile, LateCompile, LateCompilePolicy, LiveTensor, MAX_RANK, MemorySnapshot, MemoryStats,
+    NotInPlace, Number, Operand, Pair, Param, Quantization, Quantized, Read, Recurrence, Reduction,
+    Rehearsed, Residence, Result, Rotary, RotaryPairs, ScatterReduce, Scope, SelfTest, Setting,
     ShaderCompiler, Shape, Sizes, Steps, Stft, SubmitPause, Temp, Tensor, TextureOptions, Triple,
     Uniform, WarmUp, WarmUpProgress, WeightOperand, Window, Window3, allow_non_finite, arange,
     arenas, assert_no_leaks, autocast, autograd, capture, cat, counters, dry_run, einsum,
     einsum_shape, empty_cache, eye, full, get_rng_state, is_autocast_enabled, job, labelled,
-    linspace, manual_seed, memory_snapshot, memory_stats, memory_summary, ones, profiler, rand,
-    randint, randn, randperm, reset_peak_memory_stats, scalar, stack, synchronize, tensor, warm_up,
-    warm_up_in_parallel, wgpu, zeros,
+    linspace, manual_seed, memory_snapshot, memory_stats, memory_summary, meshgrid, ones, profiler,
+    rand, randint, randn, randperm, reset_peak_memory_stats, scalar, stack, synchronize, tensor,
+    warm_up, warm_up_in_parallel, wgpu, zeros,
 };
 
 /// What most programs need. It leaves out `Device`, `Error` and `Result`, which engines' preludes
@@ -98,6 +98,8 @@ mod manual {
     struct Shapes;
     #[doc = include_str!("../docs/ops.md")]
     struct Ops;
+    #[doc = include_str!("../docs/replays.md")]
+    struct Replays;
     #[doc = include_str!("../docs/training.md")]
     struct Training;
     #[doc = include_str!("../docs/fit.md")]
