@@ -186,10 +186,10 @@ fn every_tiling_of_a_convolution_on_matrix_units() {
 #[test]
 fn slices_of_a_convolution_on_matrix_units_with_its_channels_last() {
     let mut rng = Rng::new(9);
-    let [x, weight] = [[1, 136, 5, 12], [64, 136, 2, 1]].map(|it| Dense::random(&it, &mut rng));
+    let [x, weight] = [[1, 144, 5, 12], [64, 144, 2, 1]].map(|it| Dense::random(&it, &mut rng));
     let expected = convolved(&x, &weight, [[1; 2], [1, 0], [1, 0], [1; 2]]);
     let choices = ["2x1-fragments2x4-slices2", "2x1-fragments2x4-slices4"]
-        .map(|it| format!("conv-f16-1x136x5x12-64x136x2x1-stride1x1 subgroups{it}"));
+        .map(|it| format!("conv-f16-1x144x5x12-64x144x2x1-stride1x1 subgroups{it}"));
     let Some((device, _)) = with_matrix_units() else { return };
     device.with(|| {
         let [x, weight] = [&x.transpose(1, 3), &weight].map(|it| it.upload().to_dtype(DType::F16));
