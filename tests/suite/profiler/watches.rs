@@ -198,6 +198,10 @@ fn printed_values_follow_under_their_name_or_their_number() {
             let mut capture = torch::capture(&[("x", &x)], show).unwrap();
             [5.0, 6.0].into_iter().for_each(|first| _ = capture.replay(&[&pair(first)]).unwrap());
             torch::synchronize();
+            // A read blocks until the earlier value has arrived, which must still wait for the end of the line.
+            in_a_frame(true, || scope!(<x> { _ = (x * 2.0).print("early") }));
+            eprintln!("whole {x:.0} line");
+            torch::synchronize();
         });
     }
     let name = std::thread::current().name().unwrap().to_owned();
@@ -212,6 +216,8 @@ fn printed_values_follow_under_their_name_or_their_number() {
             "job tensor(<i32[2000], to follow as #2>)",
             "#2 = tensor([   0,    1,    2,  ..., 1997, 1998, 1999])",
             "capture tensor(<f32[2], to follow as #3>)",
+            "whole tensor([ 1., 10.]) line\n",
+            "early = tensor([ 2., 20.])",
             "#3 = tensor([ 5., 10.])\n#3 = tensor([ 6., 10.])",
         ],
     );

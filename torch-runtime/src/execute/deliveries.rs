@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use super::{Executor, Readback};
 use crate::error::{Error, Fault};
-use crate::gpu::{expect_callbacks, is_capturing};
+use crate::gpu::{expect_callbacks, is_capturing, is_formatting};
 use crate::memory::{Block, Fate, Hold, Route, Use};
 use crate::util::lock;
 
@@ -70,6 +70,9 @@ impl Deliveries {
 
     /// Hands over what has arrived. Work that failed or was dropped delivers nothing.
     pub(super) fn collect(&self) {
+        if is_formatting() {
+            return;
+        }
         let is_over = |stage: &Stage| match stage {
             Stage::InJob(_, job) => job.fate().is_some_and(|fate| fate != Fate::Submitted),
             Stage::Copying(copy) => copy.has_arrived(),

@@ -37,7 +37,10 @@ pub(crate) use source::KernelSource;
 pub(crate) use textures::{
     Plane, binding_type, refuse_texture, sampled_aspect, texture_format, texture_format_named,
 };
-pub(crate) use thread::{Restore, callback_depth, expect_callbacks, is_capturing, start_capturing};
+pub(crate) use thread::{
+    Restore, callback_depth, expect_callbacks, is_capturing, is_formatting, start_capturing,
+    start_formatting,
+};
 pub(crate) use turn::Turn;
 pub(crate) use version::{Submission, is_known_unmapped, is_srgb, mapped};
 

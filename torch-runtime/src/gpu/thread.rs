@@ -1,4 +1,4 @@
-//! What this thread is in the middle of: wgpu's callbacks, recording into an engine's encoder, or a capture.
+//! What this thread is in the middle of: wgpu's callbacks, recording into an engine's encoder, a capture, or a line of text.
 
 use std::cell::Cell;
 
@@ -10,11 +10,12 @@ struct State {
     /// The device whose work goes into an engine's encoder. It is only compared.
     recording: *const Gpu,
     is_capturing: bool,
+    is_formatting: bool,
 }
 
 thread_local! {
     static STATE: Cell<State> =
-        const { Cell::new(State { callback_depth: 0, recording: std::ptr::null(), is_capturing: false }) };
+        const { Cell::new(State { callback_depth: 0, recording: std::ptr::null(), is_capturing: false, is_formatting: false }) };
 }
 
 /// Puts the thread's state back when it is dropped.
@@ -49,6 +50,15 @@ pub(crate) fn expect_callbacks() -> Restore {
 #[inline]
 pub(crate) fn is_capturing() -> bool {
     STATE.get().is_capturing
+}
+
+/// Whether this thread is turning a tensor into text, so that anything printed now would break into a line.
+pub(crate) fn is_formatting() -> bool {
+    STATE.get().is_formatting
+}
+
+pub(crate) fn start_formatting() -> Restore {
+    Restore(STATE.replace(State { is_formatting: true, ..STATE.get() }))
 }
 
 pub(crate) fn start_capturing() -> Restore {

@@ -9,6 +9,7 @@ use super::element::decode;
 use super::guard::Guard;
 use super::{Temp, Tensor};
 use crate::error::Error;
+use crate::gpu::start_formatting;
 use crate::scope::Call;
 use crate::shape::Shape;
 
@@ -23,6 +24,7 @@ const PREFIX: &str = "tensor(";
 impl fmt::Display for Tensor {
     /// Blocks, as printing a [`Temp`] does. A precision, as in `{:.2}`, sets the number of decimals.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let _line = start_formatting();
         let guard = Guard::for_op(self.device());
         match self.0.block() {
             Ok(_) => guard.scope().lift(self).fmt(f),
@@ -36,6 +38,7 @@ impl fmt::Display for Temp<'_> {
     /// [`capture`](crate::capture) it writes a number instead, and the values follow under that as [`print`](Self::print)'s do.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         static DEFERRED: AtomicU64 = AtomicU64::new(0);
+        let _line = start_formatting();
         let ((shape, dtype), precision) = (self.describe(), f.precision().unwrap_or(PRECISION));
         let corners = self.corners();
         let values = match dtype.is_floating_point() {
