@@ -30,9 +30,9 @@ const NOT_OPS: [&str; 14] = [
 const PREFIXES: [&str; 3] = ["backward", "copy_to_", "try_"];
 /// Those that give several `Temp`s, in a tuple or a `Vec`.
 #[rustfmt::skip]
-const SEVERAL: [&str; 15] = [
-    "cholesky_ex", "chunk", "eigh", "gru", "inv_ex", "lstm", "median_dim", "rnn_relu", "rnn_tanh", "solve_ex", "sort",
-    "split", "svd", "topk", "unbind",
+const SEVERAL: [&str; 17] = [
+    "cholesky_ex", "chunk", "compact", "compact_or_skip", "eigh", "gru", "inv_ex", "lstm", "median_dim", "rnn_relu",
+    "rnn_tanh", "solve_ex", "sort", "split", "svd", "topk", "unbind",
 ];
 
 /// The variables that are known to be `Temp`s at some place in the body.

@@ -9,6 +9,7 @@ mod binary;
 mod bins;
 mod bits;
 mod check;
+mod compact;
 mod conv;
 mod conv_back;
 mod einsum;
