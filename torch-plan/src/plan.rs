@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::NodeId;
 use crate::error::{PlanError, Result};
 use crate::ir::{Geometry, Trace};
-use crate::lower::{Code, Context, Place, Step};
+use crate::lower::{Context, Place, Step};
 use crate::passes::{ArenaLayout, Derivations, Lease, Repeats, Savings, Spot};
 use crate::{ALIGNMENT, Choices, Home, Schedule, Target, Trial, size_class};
 
@@ -28,7 +28,7 @@ pub struct Plan {
     /// The memory of the results that outlive the run.
     pub output_bytes: u64,
     pub derivations: Derivations,
-    /// The steps of users' kernels that have read-only bindings.
+    /// The steps of users' kernels that have read-only bindings, or an indirect grid.
     pub read_only_steps: Vec<usize>,
 }
 
@@ -107,7 +107,7 @@ impl Plan {
         let outputs = schedule.slots.iter().filter(|slot| slot.home == Home::Output);
         let output_bytes =
             outputs.map(|slot| trace.bytes(slot.node).next_multiple_of(ALIGNMENT)).sum();
-        let reads_only = |&at: &usize| matches!(&steps[at].launches[0].kernel, Code::Custom { shader, .. } if shader.read_only != 0);
+        let reads_only = |&at: &usize| steps[at].launches[0].read_only_places() != 0;
         let read_only_steps = (0..steps.len()).filter(reads_only).collect();
         let geometry = trace.geometry.clone();
         let plan = Self {

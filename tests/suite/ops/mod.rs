@@ -3,6 +3,7 @@
 mod autocast;
 mod cases;
 mod counting;
+mod counts;
 mod differences;
 mod edges;
 mod indices;

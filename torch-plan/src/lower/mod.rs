@@ -161,6 +161,22 @@ impl Launch {
         }
     }
 
+    /// Whether the last of its places is no binding, and holds the size of its grid.
+    #[inline]
+    pub fn is_indirect(&self) -> bool {
+        matches!(&self.kernel, Code::Custom { shader, .. } if self.places.len() > shader.bindings as usize)
+    }
+
+    /// A bit for each of its places that wgpu takes for read-only: some bindings of a user's kernel, and an indirect grid.
+    pub fn read_only_places(&self) -> u32 {
+        match &self.kernel {
+            Code::Generated(_) => 0,
+            Code::Custom { shader, .. } => {
+                u32::from(shader.read_only) | u32::from(self.is_indirect()) << shader.bindings
+            }
+        }
+    }
+
     pub(crate) fn packing(self) -> Self {
         Self { is_packing: true, ..self }
     }

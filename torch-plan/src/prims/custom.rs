@@ -6,7 +6,8 @@ use crate::ir::{Class, Describer};
 use crate::lower::{Context, Launch, Step};
 
 /// A call of a user's kernel. The operands are its bindings: whole values to read, and an `Empty` or a `Claim` for each
-/// that it writes. Its run-time values are its arguments.
+/// that it writes. Its run-time values are its arguments. One more operand makes the call indirect: it holds the grid,
+/// and the call's own is then the largest that it can be.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Custom {
     /// The call's position among the [`Invocations`](crate::Invocations).

@@ -208,13 +208,40 @@ impl<'s> Dispatch<'s> {
     #[track_caller]
     pub fn run<const N: usize>(self, threads: impl Into<Shape>) -> [Temp<'s>; N] {
         let size = self.kernel.workgroup_size;
-        self.record(threads, size)
+        self.record(threads, size, None)
     }
 
     /// Like [`run`](Self::run), with the grid counted in workgroups.
     #[track_caller]
     pub fn run_workgroups<const N: usize>(self, workgroups: impl Into<Shape>) -> [Temp<'s>; N] {
-        self.record(workgroups, [1; 3])
+        self.record(workgroups, [1; 3], None)
+    }
+
+    /// Like [`run`](Self::run) along one axis, with a number of `threads` that only the GPU knows, such as the count of
+    /// [`compact`](Temp::compact). Nothing is read back, and workgroups past that count are never started.
+    ///
+    /// `threads` is one integer. If it is negative or more than `most`, the results have a [fault](crate::Fault).
+    #[track_caller]
+    pub fn run_indirect<const N: usize>(
+        mut self,
+        threads: impl Operand<'s>,
+        most: usize,
+    ) -> [Temp<'s>; N] {
+        let _call = Call::enter(self.kernel.shader.name);
+        let (threads, size) = (self.bring(&threads), self.kernel.workgroup_size);
+        let (shape, dtype) = threads.describe();
+        if shape.numel() != 1 || !matches!(dtype, DType::I32 | DType::U32) {
+            misuse!("the number of threads must be one integer, not {dtype}{shape}");
+        }
+        // The grid's three sizes and a word of padding, all from one kernel.
+        let threads = threads.reshape([1]).expand([4]);
+        let limit = most.min(i32::MAX as usize);
+        let is_wrong = threads.to_dtype(DType::U32).gt(limit);
+        let reason = "the number of threads is negative, or past its most";
+        let threads = is_wrong.where_cond(0, threads.fault_where(is_wrong, threads, reason));
+        let workgroups = (threads.to_dtype(DType::U32) + (size[0] - 1)).floor_divide(size[0]);
+        let grid = self.scope.iota([4].into()).eq(0).where_cond(workgroups, 1);
+        self.record([most.max(1)], size, Some(grid))
     }
 
     #[track_caller]
@@ -275,8 +302,14 @@ impl<'s> Dispatch<'s> {
         self
     }
 
+    /// With an `indirect` grid of this scope, `grid` is the largest that it can be.
     #[track_caller]
-    fn record<const N: usize>(self, grid: impl Into<Shape>, per_group: [u32; 3]) -> [Temp<'s>; N] {
+    fn record<const N: usize>(
+        self,
+        grid: impl Into<Shape>,
+        per_group: [u32; 3],
+        indirect: Option<Temp<'s>>,
+    ) -> [Temp<'s>; N] {
         let _call = Call::enter(self.kernel.shader.name);
         let Self { kernel, scope, given, resources, results, set, args } = self;
         let unbound = kernel.resources.iter().zip(&resources).filter(|(_, given)| given.is_none());
@@ -319,6 +352,7 @@ impl<'s> Dispatch<'s> {
                 });
                 bound.push(Bound::Resource(input, is_written));
             }
+            bound.extend(indirect.map(|grid| Bound::Read(grid.handle)));
             let grid = grid.map(|size| size as u32);
             let invocation = Invocation { shader: &kernel.shader, grid, args: &args };
             written = with_stack(|stack| stack.dispatch(scope.id, invocation, &bound));

@@ -216,6 +216,7 @@ impl Commands {
                     current = Arc::as_ptr(copier);
                     copier.copy(gpu, encoder.pass(), &mut bind_groups, both);
                 });
+                let indirect_grid = if launch.is_indirect() { pages.pop() } else { None };
                 let (offsets, mut uniforms) = ([*uniform_offset; 2], None);
                 let offsets = &offsets[..pipeline.signature.uniforms().len()];
                 immediates.clear();
@@ -271,7 +272,10 @@ impl Commands {
                     Code::Custom { grid, .. } => grid,
                     Code::Generated(_) => fold(workgroups.end - workgroups.start, most_groups),
                 };
-                pass.dispatch_workgroups(x, y, z);
+                match indirect_grid {
+                    Some(grid) => pass.dispatch_workgroups_indirect(grid.buffer, grid.offset),
+                    None => pass.dispatch_workgroups(x, y, z),
+                }
                 if labels.is_some() {
                     pass.pop_debug_group();
                 }

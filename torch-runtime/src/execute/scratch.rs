@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use smallvec::SmallVec;
-use torch_plan::{ALIGNMENT, Code, Launch};
+use torch_plan::{ALIGNMENT, Launch};
 
 use super::Executor;
 use super::bind_groups::Page;
@@ -15,7 +15,7 @@ use crate::memory::{Block, Purpose};
 
 pub(crate) struct Scratch {
     pub(super) arena: SmallVec<[Block; 1]>,
-    /// A buffer for the read-only inputs of users' kernels that would share one with what those
+    /// A buffer for the read-only inputs and indirect grids of users' kernels that would share one with what those
     /// write, and the kernel that copies them there.
     apart: Option<(Block, Arc<Pipeline>)>,
 }
@@ -76,8 +76,11 @@ impl Scratch {
 
 /// The read-only pages that lie in the buffer of a writable one, which wgpu refuses.
 fn clashing(launch: &Launch, pages: &[Page]) -> SmallVec<[usize; 8]> {
-    let Code::Custom { shader, .. } = &launch.kernel else { return SmallVec::new() };
-    let is_read_only = |at: &usize| shader.read_only >> at & 1 != 0;
+    let read_only = launch.read_only_places();
+    if read_only == 0 {
+        return SmallVec::new();
+    }
+    let is_read_only = |at: &usize| read_only >> at & 1 != 0;
     let written = || (0..pages.len()).filter(|at| !is_read_only(at)).map(|at| pages[at].buffer);
     let clashes = |&at: &usize| written().any(|buffer| buffer == pages[at].buffer);
     (0..pages.len()).filter(is_read_only).filter(clashes).collect()

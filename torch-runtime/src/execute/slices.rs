@@ -132,13 +132,18 @@ impl Executor {
         while let Some(&work) = run.work.get(end.step) {
             let (mut rest, next_step) =
                 (*nanos, Cursor { step: end.step + 1, workgroup: 0, ..end });
+            let launch = &run.compiled.plan.steps[end.step].launches[0];
+            // Its time follows a count that the host never sees, so it shares its slice with nothing.
+            if launch.is_indirect() {
+                (*nanos, end) = (0.0, if must && end == start { next_step } else { end });
+                break;
+            }
             if end.workgroup == 0 && costs.fit(&[work], &mut rest) == 1 {
                 (*nanos, end) = (rest, next_step);
                 continue;
             }
             let (left, must) = (work.workgroups - end.workgroup, must && end == start);
-            let kernel = &run.compiled.plan.steps[end.step].launches[0].kernel;
-            let divides = matches!(kernel, Code::Generated(_)) && work.workgroups > least;
+            let divides = matches!(launch.kernel, Code::Generated(_)) && work.workgroups > least;
             let room = if divides { costs.workgroups_in(work, nanos.max(0.0)) } else { 0.0 };
             if divides && room >= left as f64 {
                 // Its last wave may be nearly empty.

@@ -78,6 +78,30 @@ pub(super) async fn run(checks: &mut Checks) {
         compare(&moments, &Dense { shape: vec![3], data: vec![0.0, 1.0, 0.5] }, 0.03).await
     };
     checks.run("random numbers", random).await;
+    checks.run("a kernel whose count is on the GPU", indirect()).await;
+    let singular = async {
+        let matrices = torch::tensor(&[1.0f32, 2.0, 2.0, 4.0, 2.0, 0.0, 0.0, 4.0], [2, 2, 2]);
+        let (solutions, info) = matrices.solve_ex(torch::ones([2]));
+        let data = vec![f64::NAN, f64::NAN, 0.5, 0.25];
+        compare(&solutions, &Dense { shape: vec![2, 2], data }, TOLERANCE).await?;
+        compare(&info, &Dense { shape: vec![2], data: vec![2.0, 0.0] }, 0.0).await
+    };
+    checks.run("a singular matrix", singular).await;
+}
+
+/// 100 live rows start two workgroups of 64.
+async fn indirect() -> Outcome {
+    let tally = torch::Kernel::new(
+        "tally",
+        "@group(0) @binding(0) var<storage, read_write> threads: atomic<u32>;
+        @compute @workgroup_size(64)
+        fn main() { atomicAdd(&threads, 1u); }",
+    )?;
+    let [threads] = scope!({
+        let (_, count) = torch::arange(1000).remainder(10).eq(0).compact(1000);
+        escape!(tally.on(count.scope()).output("threads", []).run_indirect(count, 1000))
+    });
+    compare(&threads, &Dense { shape: vec![], data: vec![128.0] }, 0.0).await
 }
 
 async fn with_gradients(op: Op, fixture: &Value) -> Outcome {
