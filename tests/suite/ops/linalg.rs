@@ -328,3 +328,17 @@ fn misuse_names_its_cause() {
     says(panic_of(|| wide.cross(&wide, 0)), "dimension 0 must have size 3");
     says(panic_of(|| wide.cross(torch::ones([2, 1]), 1)), "dimension 1 must have size 3");
 }
+
+#[test]
+fn a_gradient_does_not_decompose_again() {
+    alone(|| {
+        let matrices = Param::new(torch::randn([100, 3, 3]));
+        let plan = torch::dry_run(|| {
+            scope!(<matrices> {
+                let ((u, singular, vt), (values, vectors)) = (matrices.svd(), matrices.eigh());
+                ((u * vt * vectors).sum() + (singular * values).sum()).backward();
+            })
+        });
+        assert_eq!(plan.describe().matches("= Linalg").count(), 2, "{}", plan.describe());
+    });
+}
