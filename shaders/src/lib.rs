@@ -10,6 +10,7 @@ mod body;
 mod bundle;
 mod dtype;
 mod emit;
+mod function;
 mod kernel;
 mod math;
 mod matrix_units;
@@ -28,6 +29,7 @@ pub use body::{
 };
 pub use bundle::Bundled;
 pub use dtype::{DType, register_type};
+pub use function::{Function, Lookup, Member, Scalar, Signature, Storage};
 pub use kernel::{ArgSpace, Features, KernelSpec, LAST_ARGS};
 pub use matrix_units::MatrixUnits;
 pub use op::{MapOp, ReduceOp};

@@ -21,6 +21,7 @@ mod passes;
 mod plan;
 pub mod prims;
 mod rewrite;
+pub mod row;
 mod select;
 mod shape;
 mod target;

@@ -13,7 +13,7 @@ pub struct Standardise {
     pub(crate) shape: ReduceShape,
     pub(crate) centred: bool,
     /// The bits of what is added to the variance: its one run-time value.
-    eps: u32,
+    pub(crate) eps: u32,
 }
 
 impl Standardise {

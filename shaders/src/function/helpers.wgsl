@@ -1,0 +1,13 @@
+// What a function for the user's shader calls besides those in `math.wgsl`.
+
+fn unpack_quad(words: vec2u) -> vec4f {
+    return vec4(unpack2x16float(words.x), unpack2x16float(words.y));
+}
+
+fn unpack_block(low: vec4u, high: vec4u) -> mat4x4f {
+    return mat4x4f(unpack_quad(low.xy), unpack_quad(low.zw), unpack_quad(high.xy), unpack_quad(high.zw));
+}
+
+fn unpack_half(word: u32, at: u32) -> f32 {
+    return unpack2x16float(word >> (16u * (at & 1u))).x;
+}
