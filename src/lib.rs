@@ -28,6 +28,7 @@ mod files;
 mod macros;
 pub mod nn;
 pub mod optim;
+mod shader_fn;
 
 #[doc(no_inline)]
 pub use audio::{blackman_window, hamming_window, hann_window};
@@ -36,6 +37,7 @@ pub use files::{checkpoint, gguf, npy, safetensors, weights};
 #[doc(no_inline)]
 pub use half::{bf16, f16};
 pub use macros::{Escape, profiled, scoped};
+pub use shader_fn::{ShaderFn, ShaderFnOptions, shader_fn, shader_fn_with};
 pub use torch_runtime::autograd::{no_grad, recompute};
 pub use torch_runtime::{
     Arena, ArenaSlot, Arenas, Attention, BlockFormat, BufferRange, Capture, Check, CheckOutcome,
@@ -114,6 +116,8 @@ mod manual {
     struct Embedding;
     #[doc = include_str!("../docs/kernels.md")]
     struct Kernels;
+    #[doc = include_str!("../docs/neural.md")]
+    struct Neural;
     #[doc = include_str!("../docs/textures.md")]
     struct Textures;
     #[doc = include_str!("../docs/platforms.md")]

@@ -87,6 +87,8 @@ impl Lattice {
     pub(super) fn sample<'s>(&self, points: Temp<'s>, table: Temp<'s>) -> Temp<'s> {
         let features = no_grad(|| {
             let Corners { rows, weights } = self.corners(points, table.size(1));
+            // A shader's function can then leave out its own test of each row.
+            let rows = rows.clamp_max(table.size(0) - 1);
             let picked = table.gather_or_zero(0, rows.flatten(0, 2)).reshape(rows.shape());
             (picked * weights).sum_dim(2, false)
         });
@@ -140,7 +142,7 @@ impl Lattice {
         let shape = [count, self.levels(), 1 << self.dims(), features];
         let corner = scope.arange(shape[2]).unsqueeze(1).expand(shape);
         let of_levels = |levels: &Levels, which: usize| {
-            let numbers = scope.lift(&levels.uploaded);
+            let numbers = scope.lift(&levels.uploaded).known_to_hold(&levels.numbers);
             numbers.select(0, which).reshape([shape[1], 1, 1]).expand(shape)
         };
         let sizes = |cells: Temp<'s>| {

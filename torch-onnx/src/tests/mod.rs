@@ -9,6 +9,7 @@ mod patterns;
 mod quantized;
 mod random_nodes;
 mod scopes;
+mod shaders;
 mod values;
 mod widening;
 

@@ -2,6 +2,7 @@
 
 mod buffer;
 mod record;
+mod shader_fn;
 mod texture;
 
 pub use buffer::BufferRange;

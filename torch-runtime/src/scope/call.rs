@@ -53,6 +53,10 @@ impl Call {
         CURRENT.get().expect("nodes are recorded inside an op")
     }
 
+    pub(super) fn is_running() -> bool {
+        CURRENT.get().is_some()
+    }
+
     /// Where the running op was called.
     pub(super) fn location() -> &'static Location<'static> {
         Self::current().location

@@ -183,6 +183,7 @@ impl Recording {
 
     /// Lets go of what finished scopes recorded. Nothing can reach it once their escapes have run.
     fn sweep(&mut self, is_open: &dyn Fn(ScopeId) -> bool) {
+        self.notes.iter_mut().for_each(|notes| notes.has_run = true);
         let kept = self.lists.junctions.iter().rposition(|junction| is_open(junction.holder));
         self.lists.drop_junctions_from(kept.map_or(0, |at| at + 1));
         let Lists { nodes, views, invocations, borrowed, stretches, .. } = &mut *self.lists;

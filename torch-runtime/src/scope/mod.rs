@@ -9,6 +9,7 @@ mod finite;
 mod flush;
 mod joined;
 mod moves;
+mod notes;
 mod reads;
 mod recording;
 mod send;

@@ -53,7 +53,11 @@ impl Stack {
         {
             recording.fail(error);
         }
-        Handle { scope: of.scope, view: recording.push_view(view) }
+        let view = recording.push_view(view);
+        if let Some(notes) = &mut recording.notes {
+            notes.add_view(view);
+        }
+        Handle { scope: of.scope, view }
     }
 
     pub(super) fn copy(&mut self, of: Handle) -> Handle {

@@ -10,6 +10,7 @@ use torch_shaders::DType;
 
 use super::ScopeId;
 use super::extract::Extraction;
+use super::notes::Notes;
 use super::stack::{Later, later};
 use super::tape::{Flow, Junction};
 use super::undo::Undo;
@@ -103,6 +104,8 @@ pub(super) struct Recording {
     /// How many such scopes there were.
     pub(super) finished: usize,
     pub(super) lists: Box<Lists>,
+    /// Set while a shader's function is traced in it.
+    pub(super) notes: Option<Box<Notes>>,
 }
 
 /// The vectors of a recording. They are reused, so a warm scope allocates nothing for its ops.
@@ -166,6 +169,7 @@ impl Recording {
             backlog: 0,
             finished: 0,
             lists,
+            notes: None,
         }
     }
 
