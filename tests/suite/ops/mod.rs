@@ -6,6 +6,7 @@ mod counting;
 mod counts;
 mod differences;
 mod edges;
+mod generators;
 mod indices;
 mod large;
 mod linalg;

@@ -14,6 +14,17 @@ const VERSION: u32 = 1;
 
 /// A stream of random numbers of your own, which draws from the device's or from another generator never disturb. Clones are
 /// the same generator. It belongs to no device.
+///
+/// ```
+/// let simulation = torch::Generator::new(7);
+/// let saved = simulation.get_state();
+/// let wind = simulation.with(|| torch::rand([3]));
+///
+/// simulation.set_state(&saved)?;
+/// let _sparks = torch::rand([1000]); // cosmetic, and so from the device's stream
+/// assert_eq!(simulation.with(|| torch::rand([3])).to_vec::<f32>(), wind.to_vec::<f32>());
+/// # Ok::<(), torch::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Generator(Stream);
 
