@@ -325,6 +325,7 @@ cases! {
     "linalg_eigh": |x| eigenspaces(x),
     "linalg_svd": |x| singular_spaces(x),
     "linalg_svd_wide": |x| singular_spaces(x),
+    "meshgrid": |x, y| torch::stack(&torch::meshgrid(&[x, y]), 0),
 }
 
 fn with_info<'s>((values, info): (Temp<'s>, Temp<'s>)) -> Temp<'s> {

@@ -121,5 +121,6 @@ fn misuse_names_its_cause() {
     says(panic_of(|| x.histc(4, 2, 1)), "histc: the range from 2 to 1 is reversed");
     says(panic_of(|| torch::ones([2, 0]).median_dim(1, false)), "no elements to choose from");
     says(panic_of(|| x.to_dtype(DType::F16).view_dtype(DType::F32)), "ends in an odd size");
+    says(panic_of(|| torch::meshgrid(&[&x, &x])), "meshgrid: it takes vectors");
     says(panic_of(|| x.view_dtype(DType::Bool)), "not bool");
 }

@@ -92,6 +92,12 @@ pub fn stack<T: Joinable>(parts: &[T], dim: impl Int) -> T::Joined {
 
 /// The coordinates of a grid with a dimension for each of the vectors: each result repeats its own vector along the others. This is
 /// PyTorch's `indexing="ij"`. In a scope the results are views, and take no memory.
+///
+/// ```
+/// let [y, x] = torch::meshgrid(&[torch::arange(2), torch::arange(3)]);
+/// assert_eq!(y.to_vec::<i32>(), [0, 0, 0, 1, 1, 1]);
+/// assert_eq!(x.to_vec::<i32>(), [0, 1, 2, 0, 1, 2]);
+/// ```
 #[track_caller]
 #[must_use]
 pub fn meshgrid<T: Joinable, const N: usize>(vectors: &[T; N]) -> [T::Joined; N] {
