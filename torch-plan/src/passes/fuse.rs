@@ -7,14 +7,15 @@ use super::dependencies::{Bond, Dependencies};
 use super::group::Group;
 use super::ranks::Ranks;
 use crate::Target;
-use crate::ir::{Class, Node, NodeId, Rows};
+use crate::ir::{Class, Link, Node, NodeId, Rows};
 
 /// The kernels of a trace, each after those that it waits for.
 pub(super) fn fuse(nodes: &[Node], graph: &Dependencies, target: &Target) -> Vec<Group> {
-    // A value of several pages, or the components of a vector, can fill a group's bindings before the group has
-    // absorbed the nodes that free them. So first try with more bindings than the device has.
-    if nodes.iter().any(|node| {
+    // A value of several pages, long terms, or the components of a vector can fill a group's bindings before the group
+    // has absorbed the nodes that free them. So first try with more bindings than the device has.
+    if (0..).zip(nodes).any(|(id, node)| {
         node.pages > 1
+            || has_long_terms(nodes, id)
             || (matches!(node.class(), Class::Write | Class::Draw) && node.operands.len() > 3)
     }) {
         let hopeful = fuse_within(nodes, graph, target, 4 * target.max_bindings);
@@ -42,6 +43,7 @@ fn fuse_within(
                 Some(*count)
             })
             .collect(),
+        waiting: ids.clone().filter(|&id| has_long_terms(nodes, id)).collect(),
         owner: ids.clone().collect(),
         groups: ids
             .clone()
@@ -71,11 +73,34 @@ fn fuse_within(
         }
         // Then the merges that store a value for others, but save a load and a dispatch.
         partition.merge_with_users(ids);
+        let waiting = std::mem::take(&mut partition.waiting);
+        if !waiting.is_empty() {
+            partition.merge_with_users(waiting.into_iter());
+        }
     }
     let order = partition.order();
     let groups = order.iter().filter_map(|&id| partition.groups[id as usize].take()).collect();
     assert!(partition.groups.iter().all(Option::is_none), "fusion made a cycle");
     groups
+}
+
+/// Whether `id` is a large reduction whose terms take much of a kernel, as the corners of a grid do.
+fn has_long_terms(nodes: &[Node], id: NodeId) -> bool {
+    const LONG: usize = 24;
+    if !matches!(nodes[id as usize].class(), Class::Rows(rows) if rows.is_large) {
+        return false;
+    }
+    let (mut work, mut next) = (vec![id], 0);
+    while let Some(&user) = work.get(next).filter(|_| work.len() <= LONG) {
+        next += 1;
+        for edge in nodes[user as usize].operands.iter().filter(|edge| edge.link == Link::Same) {
+            let is_pointwise = matches!(nodes[edge.node as usize].class(), Class::Pointwise { .. });
+            if is_pointwise && !work.contains(&edge.node) {
+                work.push(edge.node);
+            }
+        }
+    }
+    work.len() > LONG
 }
 
 /// Groups, each under the id of one of its nodes.
@@ -85,6 +110,9 @@ struct Partition<'a> {
     max_bindings: u32,
     /// For each node, how many kernels with an epilogue come before it.
     heavy_before: Vec<u32>,
+    /// The reductions with long terms, in order. They join their users last: two in one kernel could leave no room for
+    /// their terms, which are far larger than their results.
+    waiting: Vec<NodeId>,
     owner: Vec<NodeId>,
     groups: Vec<Option<Group>>,
 }
@@ -156,6 +184,9 @@ impl Partition<'_> {
 
     /// Merges a node's group with each of its users' groups that is `allowed` and fits.
     fn merge_along(&mut self, id: NodeId, mut allowed: impl FnMut(&Self, NodeId) -> bool) {
+        if self.waiting.binary_search(&id).is_ok() {
+            return;
+        }
         for &(next, bond) in &self.graph.later[id as usize] {
             let (own, other) = (self.owner(id), self.owner(next));
             if own == other || matches!(bond, Bond::Overwrite | Bond::None) {
