@@ -85,13 +85,15 @@ impl Lattice {
 
     /// `[points, levels, features]`, in `F32`, from `[points, dims]` within 0 and 1 and a table of `[rows, features]`.
     pub(super) fn sample<'s>(&self, points: Temp<'s>, table: Temp<'s>) -> Temp<'s> {
-        let features = no_grad(|| {
+        let of_part = |&points: &Temp<'s>| {
             let Corners { rows, weights } = self.corners(points, table.size(1));
             // A shader's function can then leave out its own test of each row.
             let rows = rows.clamp_max(table.size(0) - 1);
             let picked = table.gather_or_zero(0, rows.flatten(0, 2)).reshape(rows.shape());
             (picked * weights).sum_dim(2, false)
-        });
+        };
+        let parts = self.in_parts(points, table.size(1));
+        let features = no_grad(|| crate::cat(&parts.iter().map(of_part).collect::<Vec<_>>(), 0));
         let this = self.clone();
         features.with_backward([points, table], move |grad, [points, table], _| {
             [
@@ -103,12 +105,15 @@ impl Lattice {
 
     /// The adjoint of [`Self::sample`]: a table of `count` rows, into which each point's `values` are added.
     fn splat<'s>(&self, points: Temp<'s>, values: Temp<'s>, count: usize) -> Temp<'s> {
-        let table = no_grad(|| {
-            let Corners { rows, weights } = self.corners(points, values.size(2));
+        let features = values.size(2);
+        let add_part = |table: Temp<'s>, (points, values): (Temp<'s>, Temp<'s>)| {
+            let Corners { rows, weights } = self.corners(points, features);
             let shares = (values.unsqueeze(2) * weights).flatten(0, 2);
-            let zeros = points.scope().zeros([count, values.size(2)]);
-            zeros.scatter_add_or_skip(0, rows.flatten(0, 2), shares)
-        });
+            table.scatter_add_or_skip(0, rows.flatten(0, 2), shares)
+        };
+        let parts =
+            self.in_parts(points, features).into_iter().zip(self.in_parts(values, features));
+        let table = no_grad(|| parts.fold(points.scope().zeros([count, features]), add_part));
         let this = self.clone();
         table.with_backward([points, values], move |grad, [points, values], _| {
             [
@@ -134,6 +139,18 @@ impl Lattice {
             (slopes.sample(points, table) * factors).sum_dim([1, 2], false)
         };
         crate::stack(&(0..self.dims()).map(along).collect::<Vec<_>>(), 1)
+    }
+
+    /// A `batch` in parts whose corners would each fit in one binding. The steps of a larger part would not be fused, and so
+    /// would have to be stored. A shader's function has neither bindings for them nor a way to cut its rows.
+    fn in_parts<'s>(&self, batch: Temp<'s>, features: usize) -> Vec<Temp<'s>> {
+        let bytes_of_a_point = ((4 * self.levels() * features) << self.dims()) as u64;
+        let binding = batch.device().wgpu_device().limits().max_storage_buffer_binding_size;
+        let most = (binding.min(1 << 30) / bytes_of_a_point).max(1) as usize;
+        if batch.size(0) <= most || batch.scope().is_in_shader_fn() {
+            return vec![batch];
+        }
+        batch.split(most, 0)
     }
 
     /// Every step has the full shape, since a smaller value would be stored and then broadcast.

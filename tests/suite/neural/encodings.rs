@@ -5,7 +5,7 @@ use std::f64::consts::PI;
 use torch::prelude::*;
 
 use crate::fixtures::values;
-use crate::support::{MIB, Rng, alone, assert_close, assert_says, assert_within, panic_of};
+use crate::support::{MIB, Rng, alone, assert_close, assert_says, assert_within, open, panic_of};
 
 /// From a point and a table to the point's features.
 type Definition<'a> = &'a dyn Fn(&[f64], &[f64]) -> Vec<f64>;
@@ -158,6 +158,31 @@ fn a_fine_grid_is_right_at_its_edges_and_past_them_in_any_batch() {
 }
 
 #[test]
+fn a_grid_of_halves_finds_its_cells_in_floats_and_learns() {
+    let options = nn::HashGridOptions::default().levels(2).log2_rows(6).resolutions(4, 4096);
+    let grid = nn::HashGrid::with_options(2, options);
+    let table = random_table(&grid, &mut Rng::new(1));
+    grid.half();
+    // As a half, the second coordinate would be in another of the finest cells.
+    let point = [0.3125, 0.75 + 5.0 / 16384.0];
+    let features = scope!({
+        let features = grid.forward(torch::tensor(&point, [1, 2]));
+        features.sum().backward();
+        escape!(features.detach())
+    });
+    assert_eq!(features.dtype(), DType::F16);
+    assert_within(
+        "features",
+        &values(&features),
+        &hash_grid(&[4, 4096], 64, 2, &point, &table),
+        5e-4,
+    );
+    let expected =
+        differences(&table, 0.5, |it| hash_grid(&[4, 4096], 64, 2, &point, it).iter().sum());
+    assert_within("gradient", &values(&grid.weight.grad().unwrap()), &expected, 5e-4);
+}
+
+#[test]
 fn latent_grids_interpolate_their_vertices_to_the_second_order() {
     for vertices in [&[5, 3][..], &[2, 4, 3]] {
         let definition = |point: &[f64], table: &[f64]| {
@@ -223,6 +248,71 @@ fn a_step_at_the_sizes_of_instant_ngp_has_an_arena_under_200_mib() {
             });
         });
         assert!(plan.arena_bytes() < 200 * MIB, "{plan:?}\n{}", plan.describe());
+    });
+}
+
+#[test]
+fn neither_a_sum_of_grids_nor_an_eikonal_loss_stores_any_corners() {
+    alone(|| {
+        let planes = [0; 3].map(|_| nn::LatentGrid::new([64; 2], 32));
+        let (grid, points) = (nn::HashGrid::new(3), torch::rand([1 << 16, 3]));
+        let mut sgd = optim::Sgd::new(&planes, 0.1);
+        // The features take 8 MiB, and a value for each corner would take 32.
+        let summed = torch::dry_run(|| {
+            scope!(<points> {
+                let [a, b, c] = [0, 1, 2].map(|at| planes[at].forward(points.roll(at, 1).narrow(1, 0, 2)));
+                (a + b + c).square().sum().backward();
+                sgd.step();
+                sgd.zero_grad();
+            })
+        });
+        assert!(summed.arena_bytes() < 32 * MIB, "{summed:?}\n{}", summed.describe());
+        grid.weight.set_requires_grad(false);
+        let eikonal = torch::dry_run(|| {
+            scope!(<points> {
+                let points = points.with_grad();
+                let [slopes] = torch::autograd::grad(grid.forward(points).sin().sum(), [points]);
+                escape!(torch::autograd::grad(slopes.square().sum(), [points])[0].detach())
+            })
+        });
+        let (plan, size) = (eikonal.describe(), format!("[{}]", (1 << 16) * 16 * 8 * 2));
+        let corners: Vec<_> = plan.lines().filter(|line| line.contains(&size)).collect();
+        assert!(!corners.is_empty() && corners.iter().all(|it| !it.contains("->")), "{plan}");
+    });
+}
+
+#[test]
+fn corners_that_no_buffer_could_hold_take_no_memory_under_default_limits() {
+    open(torch::DeviceOptions::default().portable(true).fusion(true)).with(|| {
+        let (grid, points) = (nn::HashGrid::new(3), torch::rand([1 << 20, 3]));
+        let plan = torch::dry_run(|| {
+            scope!(<points> {
+                let features = grid.forward(points);
+                features.sum().backward();
+                escape!(features.detach())
+            })
+        });
+        assert!(plan.arena_bytes() < 32 * MIB, "{plan:?}\n{}", plan.describe());
+        torch::shader_fn("net", &[("x", &points)], |x| [grid.forward(x[0])]).unwrap();
+    });
+}
+
+#[test]
+fn a_batch_that_is_cut_into_parts_has_the_same_features_and_gradient() {
+    open(torch::DeviceOptions::default().portable(true).fusion(true)).with(|| {
+        // The corners of all but the last point fill a binding of 128 MiB.
+        let (grid, count) = (nn::LatentGrid::new([2], 1 << 12), (1 << 12) + 1);
+        grid.weight.assign(torch::tensor(&[3.0f32, 5.0], [2, 1]));
+        let features = scope!({
+            let features = grid.forward(torch::linspace(0, 1, count).unsqueeze(1)).select(1, 7);
+            (features * torch::arange(count).ge(count - 2)).sum().backward();
+            escape!(features.detach())
+        });
+        let step = 1.0 / (count - 1) as f64;
+        let expected: Vec<_> = (0..count).map(|at| 3.0 + 2.0 * at as f64 * step).collect();
+        assert_within("features", &values(&features), &expected, 1e-6);
+        let gradient = values(&grid.weight.grad().unwrap().select(1, 7));
+        assert_within("gradient", &gradient, &[step, 2.0 - step], 1e-6);
     });
 }
 

@@ -175,9 +175,11 @@ fn inputs_and_results_are_scalars_vectors_arrays_and_structs_of_any_dtype() {
 
 #[test]
 fn an_index_that_is_clamped_too_little_still_reads_zeros() {
-    let (table, rows) = (torch::ones([3, 2]), torch::tensor(&[2u32, 3, 9], [3, 1]));
+    let (table, rows) = (torch::ones([8, 2]), torch::tensor(&[2u32, 3, 9], [3, 1]));
     for most in [2, 3] {
-        compare(&[&rows], 0.0, |x| [x[0].clamp_max(most).embedding_or_zero(&table)]);
+        compare(&[&rows], 0.0, |x| {
+            [x[0].clamp_max(most).embedding_or_zero(x[0].scope().lift(&table).narrow(0, 0, 3))]
+        });
     }
 }
 

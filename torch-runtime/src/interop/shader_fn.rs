@@ -25,6 +25,14 @@ impl Temp<'_> {
     }
 }
 
+impl Scope<'_> {
+    /// Whether its ops are being traced for a shader's function.
+    #[doc(hidden)]
+    pub fn is_in_shader_fn(self) -> bool {
+        with_stack(|stack| stack.takes_notes(self.id))
+    }
+}
+
 impl Device {
     /// The WGSL of `f` without the declaration of its binding, and the buffer that is now being written for that.
     /// `fields` name the results.

@@ -30,6 +30,10 @@ impl Stack {
         self.recording(scope).notes = Some(Box::default());
     }
 
+    pub(crate) fn takes_notes(&mut self, scope: ScopeId) -> bool {
+        self.recording(scope).notes.is_some()
+    }
+
     /// Notes that the node of `handle` always holds these `words`.
     pub(crate) fn note_contents(&mut self, handle: Handle, words: &[u32]) {
         let (node, recording) = (self.view(handle).node, self.recording(handle.scope));
