@@ -26,7 +26,7 @@ impl ShaderFnOptions {
     }
 }
 
-/// The WGSL of a function of one row, and its packed weights, from [`shader_fn`].
+/// The WGSL of a function of one row, and its packed weights, from [`shader_fn()`].
 pub struct ShaderFn {
     name: String,
     source: String,
@@ -70,7 +70,7 @@ pub fn shader_fn<const N: usize>(
     shader_fn_with(name, inputs, ShaderFnOptions::default(), f)
 }
 
-/// Like [`shader_fn`], with options.
+/// Like [`shader_fn()`], with options.
 #[track_caller]
 pub fn shader_fn_with<const N: usize>(
     name: &str,
