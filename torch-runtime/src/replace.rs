@@ -25,9 +25,9 @@ pub(crate) fn write_whole(path: &Path, bytes: &[u8]) -> io::Result<()> {
 
 /// Gives `new`, before anything is written to it, the mode of the `target` that it is to replace.
 pub fn copy_permissions(target: &Path, new: &File) -> io::Result<()> {
-    match target.metadata() {
-        // On Windows, a read-only draft could not be removed.
-        Ok(old) if cfg!(unix) => new.set_permissions(old.permissions()),
+    // On Windows, a read-only draft could not be removed.
+    match cfg!(unix).then(|| target.metadata()) {
+        Some(Ok(old)) => new.set_permissions(old.permissions()),
         _ => Ok(()),
     }
 }
@@ -48,6 +48,9 @@ pub fn replace_file(new: &Path, target: &Path) -> io::Result<()> {
     const ACCESS_DELETE: u32 = 0x0001_0000;
     const FILE_FLAG_DELETE_ON_CLOSE: u32 = 0x0400_0000;
 
+    // A rename has its files open, so a second one at the same time would be refused.
+    static TURN: std::sync::Mutex<()> = std::sync::Mutex::new(());
+    let _turn = crate::util::lock(&TURN);
     let Err(refusal) = rename(new, target) else { return Ok(()) };
     let is_writable_file =
         target.metadata().is_ok_and(|it| it.is_file() && !it.permissions().readonly());
