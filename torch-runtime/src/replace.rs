@@ -7,7 +7,7 @@ use std::path::Path;
 /// Writes a file, such that a crash, a full disk or another writer leaves the old contents or some whole new ones.
 pub(crate) fn write_whole(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let mut count = 0;
-    let (draft, mut file) = loop {
+    let (draft, file) = loop {
         let mut draft = path.as_os_str().to_owned();
         draft.push(format!(".part{count}"));
         match File::create_new(&draft) {
@@ -15,11 +15,12 @@ pub(crate) fn write_whole(path: &Path, bytes: &[u8]) -> io::Result<()> {
             file => break (draft, file?),
         }
     };
-    let written = copy_permissions(path, &file)
-        .and_then(|()| file.write_all(bytes))
-        .and_then(|()| file.sync_all());
-    drop(file);
-    let saved = written.and_then(|()| replace_file(draft.as_ref(), path));
+    let fill_and_close = |mut file: File| {
+        copy_permissions(path, &file)?;
+        file.write_all(bytes)?;
+        file.sync_all()
+    };
+    let saved = fill_and_close(file).and_then(|()| replace_file(draft.as_ref(), path));
     saved.inspect_err(|_| drop(std::fs::remove_file(&draft)))
 }
 
