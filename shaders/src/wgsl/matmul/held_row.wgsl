@@ -64,7 +64,7 @@ fn work(thread: Thread, lanes: Lanes) {
 
     var done = args.zero;
     loop {
-        let is_last = $ROUNDS == 1 || first + done + ROUND > last;
+        let is_last = $ROUNDS == 1 || done + ROUND >= args.a$COLUMNS;
         var sums = vec4f();
         #for h in 2
         #for c in 2
