@@ -155,7 +155,7 @@ impl Printer<'_> {
         let (array, own) = (self.member(member), self.function.members[member]);
         match own.width() {
             _ if !own.is_halved => format!("{array}[{at}]"),
-            1 => self.imports.call("unpack_half", &[&format!("{array}[({at}) / 2u]"), at]),
+            1 => self.imports.call("unpack_half", &[format!("{array}[({at}) / 2u]"), at.into()]),
             2 => format!("unpack2x16float({array}[{at}])"),
             _ => self.imports.call("unpack_quad", &[format!("{array}[{at}]")]),
         }
