@@ -4,7 +4,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use torch::prelude::*;
-use torch::{Device, DeviceOptions};
+use torch::{Device, DeviceOptions, wgpu};
 
 use crate::support::{alone, assert_says, counted, open};
 
@@ -121,8 +121,12 @@ fn a_job_delivers_when_it_ends_and_a_cancelled_one_frees_its_copy() {
                     break;
                 }
             }
-            let work = counted(|| assert_eq!(arrived(), doubled([2.0, 20.0])));
+            // Not `synchronize`, which also submits the arguments of a device that has no immediates.
+            let device = Device::current().unwrap();
+            device.wgpu_device().poll(wgpu::PollType::wait_indefinitely()).unwrap();
+            let work = counted(|| drop(device.watched()));
             assert_eq!(work.submits, 0, "the copy went with the last slice");
+            assert_eq!(arrived(), doubled([2.0, 20.0]));
         });
     }
 }
