@@ -9,11 +9,10 @@ use std::sync::Arc;
 use torch::prelude::*;
 use torch::{Capture, Result};
 
-use crate::arithmetic::{Arithmetic, InF32};
-use crate::heads::Heads;
+use crate::arithmetic::InF32;
+use crate::caches::{Caches, write_rows, zeros};
 use crate::model::Loaded;
 use crate::sampler::{Sampler, Step};
-use crate::source::Config;
 use crate::{Limits, Model};
 
 pub(crate) enum Work {
@@ -54,22 +53,13 @@ struct State {
     limits: Limits,
     in_f32: InF32,
     sampler: Sampler,
-    /// For each layer, `[seats * context, heads, size]` with the heads of keys and then those of values.
-    caches: Vec<Param>,
-    /// The token of each of those rows.
+    caches: Caches,
+    /// The token of each of the caches' rows.
     history: Param,
     /// The token that each seat drew last.
     drawn: Param,
     /// What the last layer takes for the last token of each seat's latest prefill.
     begun: Param,
-}
-
-fn write_rows<'s>(to: &Param, rows: Temp<'s>, values: Temp<'s>) {
-    to.assign(rows.scope().lift(to).index_copy_or_skip(0, rows, values));
-}
-
-fn zeros(shape: &[usize], dtype: DType) -> Result<Tensor> {
-    try_scope!({ escape!(torch::scalar(0).to_dtype(dtype).expand(shape)) })
 }
 
 impl State {
@@ -79,75 +69,13 @@ impl State {
     }
 
     fn buffers(&self) -> impl Iterator<Item = &Param> {
-        self.caches.iter().chain([&self.history])
+        self.caches.buffers().chain([&self.history])
     }
 
     /// Prompts are padded to one of a few lengths, whose kernels are all compiled at the start.
     fn chunks(&self) -> impl Iterator<Item = usize> {
         let longest = self.limits.chunk();
         [16, 64].into_iter().filter(move |&it| it < longest).chain([longest])
-    }
-
-    /// The rows of a seat at these positions, and -1 for the rest of `count`.
-    fn rows<'s>(
-        &self,
-        scope: torch::Scope<'s>,
-        seat: usize,
-        positions: &Range<usize>,
-        count: usize,
-    ) -> Temp<'s> {
-        let at = scope.arange(count);
-        at.lt(positions.len()).where_cond(at + (seat * self.limits.context + positions.start), -1)
-    }
-
-    /// For each head of the tokens in these `rows`, its place among those of a cache. A query has none.
-    fn slots<'s>(&self, rows: Temp<'s>) -> Temp<'s> {
-        let Config { heads, kv_heads, .. } = self.model.network.config;
-        let shape = [rows.size(0), heads + 2 * kv_heads];
-        let (rows, own) =
-            (rows.unsqueeze(1).expand(shape), rows.scope().arange(shape[1]).expand(shape));
-        (rows.ge(0) & own.ge(heads)).where_cond(rows * (2 * kv_heads) + own - heads, -1)
-    }
-
-    /// Writes a layer's keys and values, and gives all that it has as `[seats, heads, context, size]`.
-    fn remember<'s>(&self, layer: usize, slots: Temp<'s>, new: &Heads<'s>) -> [Temp<'s>; 2] {
-        let (cache, scope) = (&self.caches[layer], slots.scope());
-        // Each product is written whole, which its own kernel can do.
-        for (heads, product) in new.with_keys_or_values() {
-            let slots =
-                slots.narrow(1, heads.start, heads.len()).unsqueeze(2).expand(product.shape());
-            let [all, slots, product] =
-                [scope.lift(cache), slots, product].map(|it| it.flatten(0, 1));
-            cache.assign(all.scatter_or_skip(0, slots, product).reshape(cache.shape()));
-        }
-        let all = scope.lift(cache).unflatten(0, [self.limits.seats, self.limits.context]);
-        let heads = self.model.network.config.kv_heads;
-        [0, heads].map(|first| all.narrow(2, first, heads).transpose(1, 2))
-    }
-
-    /// Takes a padded chunk, whose tokens are at a seat's `positions`, through some layers.
-    fn through<'s>(
-        &self,
-        layers: Range<usize>,
-        x: Temp<'s>,
-        seat: usize,
-        positions: &Range<usize>,
-    ) -> Temp<'s> {
-        let (network, scope, count) = (&self.model.network, x.scope(), x.size(0));
-        let slots = self.slots(self.rows(scope, seat, positions, count));
-        let causal = || Attention::causal_from(positions.start);
-        network.trunk(
-            x,
-            layers,
-            scope.arange(count) + positions.start,
-            Arithmetic { in_f32: self.in_f32, blocks: DType::F16 },
-            |layer, heads| {
-                let all = self.remember(layer, slots, heads);
-                let [keys, values] = all.map(|it| it.select(0, seat).narrow(1, 0, positions.end));
-                let queries = heads.queries().transpose(0, 1);
-                queries.scaled_dot_product_attention(keys, values, causal()).transpose(0, 1)
-            },
-        )
     }
 
     /// The first few layers are a scope of their own, which the GPU works on while the others are recorded.
@@ -160,20 +88,24 @@ impl State {
             tokens.iter().map(|&it| it as i32).chain(std::iter::repeat(0)).take(count).collect();
         let x = try_scope!({
             let tokens = torch::tensor(&padded, [count]);
-            write_rows(&self.history, self.rows(tokens.scope(), seat, &positions, count), tokens);
-            escape!(self.through(0..early, network.embedded(tokens), seat, &positions))
+            let forward = self.caches.chunk(tokens.scope(), seat, &positions, count);
+            write_rows(&self.history, forward.rows(), tokens);
+            escape!(forward.through(0..early, forward.embedded(tokens)))
         })?;
         try_scope!({
-            let x = self.through(early..last, lift!(x), seat, &positions);
+            let x = lift!(x);
+            let forward = self.caches.chunk(x.scope(), seat, &positions, count);
+            let x = forward.through(early..last, x);
             self.begun.assign_at(0, seat, x.select(0, positions.len() - 1));
             // Only its cache is kept, so the rest of this layer is never run.
-            let _ = self.through(last..last + 1, x, seat, &positions);
+            let _ = forward.through(last..last + 1, x);
         })
     }
 
     #[scoped(try)]
     fn fetch(&self, seat: usize, positions: &Range<usize>) -> Result<Vec<Tensor>> {
-        let rows = self.rows(lift!(self.drawn).scope(), seat, positions, self.limits.chunk());
+        let rows =
+            self.caches.rows(lift!(self.drawn).scope(), seat, positions, self.limits.chunk());
         Ok(escape!(
             self.buffers()
                 .map(|buffer| lift!(buffer).index_select_or_zero(0, rows))
@@ -183,7 +115,8 @@ impl State {
 
     #[scoped(try)]
     fn store(&self, seat: usize, positions: &Range<usize>, fetched: &[Tensor]) -> Result<()> {
-        let rows = self.rows(lift!(self.drawn).scope(), seat, positions, self.limits.chunk());
+        let rows =
+            self.caches.rows(lift!(self.drawn).scope(), seat, positions, self.limits.chunk());
         self.buffers().zip(fetched).for_each(|(buffer, own)| write_rows(buffer, rows, lift!(own)));
         Ok(())
     }
@@ -195,30 +128,17 @@ impl State {
         let (network, context) = (&self.model.network, self.limits.context);
         let (given, positions) = (steps.select(1, 0), steps.select(1, 1));
         let tokens = given.ge(0).where_cond(given, &self.drawn);
-        let rows = positions.ge(0).where_cond(torch::arange(seats) * context + positions, -1);
-        let (x, layers) = match network.config.layers {
-            all if pass == Pass::Begun => (lift!(self.begun), all - 1..all),
+        let seen = if pass == Pass::Near { context.min(NEAR) } else { context };
+        let forward = self.caches.step(positions, seen);
+        let hidden = match network.config.layers {
+            all if pass == Pass::Begun => forward.through(all - 1..all, lift!(self.begun)),
             all => {
-                write_rows(&self.history, rows, tokens);
-                (network.embedded(tokens), 0..all)
+                write_rows(&self.history, forward.rows(), tokens);
+                forward.through(0..all, forward.embedded(tokens))
             }
         };
-        let slots = self.slots(rows);
-        let seen = if pass == Pass::Near { context.min(NEAR) } else { context };
-        // One row gains nothing from halves, and several can go to matrix units.
-        let blocks = if seats == 1 { DType::F32 } else { DType::F16 };
-        let arithmetic = Arithmetic { in_f32: self.in_f32, blocks };
-        let hidden = network.trunk(x, layers, positions, arithmetic, |layer, heads| {
-            let [keys, values] =
-                self.remember(layer, slots, heads).map(|all| all.narrow(2, 0, seen));
-            heads
-                .queries()
-                .unsqueeze(2)
-                .scaled_dot_product_attention(keys, values, Attention::causal_from(positions))
-                .squeeze(2)
-        });
         let history = lift!(self.history).reshape([seats, context]);
-        let logits = network.suppress(network.logits(hidden, arithmetic));
+        let logits = forward.logits(hidden);
         let [drawn, next] = self.sampler.sample(logits, history, lift!(steps), lift!(self.drawn));
         self.drawn.assign(drawn);
         escape!(next)
@@ -230,16 +150,12 @@ impl Batch {
     pub(crate) fn new(model: &Model, limits: Limits, in_f32: InF32) -> Result<Self> {
         let (network, seats, rows) =
             (&model.0.network, limits.seats, limits.seats * limits.context);
-        let cache = || {
-            zeros(&[rows, 2 * network.config.kv_heads, network.head], in_f32.heads())
-                .map(Param::buffer)
-        };
         let state = State {
             model: model.0.clone(),
             limits,
             in_f32,
             sampler: Sampler::new()?,
-            caches: (0..network.config.layers).map(|_| cache()).collect::<Result<_>>()?,
+            caches: Caches::new(model, seats, limits.context, in_f32)?,
             history: Param::buffer(zeros(&[rows], DType::I32)?),
             drawn: Param::buffer(zeros(&[seats], DType::I32)?),
             begun: Param::buffer(zeros(&[seats, network.width], DType::F32)?),

@@ -13,6 +13,7 @@ use torch::{Job, Read, Tensor};
 
 use crate::arithmetic::InF32;
 use crate::batch::{Batch, Work};
+use crate::caches::Caches;
 use crate::seat::{Seat, common_prefix};
 use crate::{Conversation, Error, Finish, Model, Result};
 
@@ -101,8 +102,7 @@ impl Dialogue {
     /// the model turns out to overflow halves.
     pub fn new(model: &Model, limits: Limits) -> Result<Self> {
         let Limits { seats, context, prompt_chunk } = limits;
-        let network = &model.0.network;
-        let elements = [seats, context, 2 * network.config.kv_heads * network.head]
+        let elements = [seats, context, Caches::widest_row(model)]
             .into_iter()
             .try_fold(1_usize, usize::checked_mul);
         if prompt_chunk == 0

@@ -19,11 +19,13 @@
 //! | `source`, `text` | What a file or a directory says: sizes, names of weights, the tokenizer and the chat template |
 //! | `families` | What sets Llama, Qwen2 and Qwen3 apart, in a file each |
 //! | `model`, `loading`, `network`, `arithmetic` | The weights, the transformer as ops, and which of those are in halves |
+//! | `caches` | What the layers remember of each seat, and the passes through the network |
 //! | `batch`, `sampler` | The GPU's state for all seats, and the work on it |
 //! | `seat`, `said`, `dialogue`, `conversation` | The host's view of each seat, which work comes next, and the user's handles |
 
 mod arithmetic;
 mod batch;
+mod caches;
 mod conversation;
 mod dialogue;
 mod error;
