@@ -16,6 +16,7 @@ mod math;
 mod matrix_units;
 mod op;
 mod program;
+mod quads;
 mod template;
 mod texels;
 pub mod wgsl;

@@ -36,11 +36,14 @@ pub enum FastPath {
     /// Multiplying a few rows by quantised weights with int8 dot products, four bytes to an instruction. Each eight
     /// elements of a row are first rounded to 15 bits of their largest. Its twin unpacks the weights to floats.
     IntegerProducts,
+    /// The forward and backward passes of narrow layers in one kernel. Its twin is a kernel for each product and sum.
+    FusedTraining,
 }
 
 impl FastPath {
     /// Every path, from those that few kernels use to those that many do.
-    const ALL: [Self; 13] = [
+    const ALL: [Self; 14] = [
+        Self::FusedTraining,
         Self::IntegerProducts,
         Self::FloatAtomics,
         Self::MatrixUnits,
@@ -73,6 +76,7 @@ impl fmt::Display for FastPath {
             Self::FloatAtomics => "float atomics",
             Self::LongProducts => "long products",
             Self::IntegerProducts => "integer products",
+            Self::FusedTraining => "fused training",
         })
     }
 }

@@ -81,8 +81,11 @@ pub const PORTABLE_WORKGROUP_BYTES: u32 = 16 << 10;
 impl Target {
     /// A discrete GPU with WebGPU's default limits, and the fast paths that need no feature.
     pub fn portable() -> Self {
-        use FastPath::{DirectConvolution, FusedAttention, TiledTransposes, UnrolledLoops};
-        let paths = [DirectConvolution, FusedAttention, TiledTransposes, UnrolledLoops];
+        use FastPath::{
+            DirectConvolution, FusedAttention, FusedTraining, TiledTransposes, UnrolledLoops,
+        };
+        let paths =
+            [DirectConvolution, FusedAttention, FusedTraining, TiledTransposes, UnrolledLoops];
         Self {
             max_bindings: 8,
             page_bytes: 128 << 20,

@@ -142,4 +142,16 @@ templates! {
         DRAW: "draw",
         "load",
     }
+    pub training {
+        "block",
+        MAIN: "main",
+        MATRIX: "matrix",
+        RESULT: "result",
+        ROWS: "rows",
+        STAGE: "stage",
+        SUM: "sum",
+        SUM_END: "sum_end",
+        TOTAL: "total",
+        WORK: "work",
+    }
 }

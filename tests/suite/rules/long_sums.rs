@@ -8,7 +8,7 @@ use crate::support::Rng;
 
 #[test]
 fn a_step_on_a_large_batch_is_the_same_in_less_memory() {
-    let trial = Trial::of("long_sums", DeviceOptions::default());
+    let trial = Trial::of("long_sums", DeviceOptions::default().without_rule("fused_training"));
     let step = |_: &mut Rng, data: &mut Rng| {
         let weights = [[2, 64], [64, 2]].map(|it| Param::new(noise(data, &it, DType::F32)));
         let (mut sgd, x) = (optim::Sgd::new(&weights, 0.1), noise(data, &[1 << 16, 2], DType::F32));

@@ -3,6 +3,7 @@
 mod convolutions;
 mod folded_norm;
 mod fused_mlp;
+mod fused_training;
 mod indexed_reads;
 mod layers_between;
 mod long_sums;

@@ -20,6 +20,11 @@ impl Graph<'_> {
         (self.current, self.role, self.has_copies) = (id, Some(role), true);
     }
 
+    /// New nodes do some of the work of `id` from now on, in its own role.
+    pub(crate) fn go_to(&mut self, id: NodeId) {
+        (self.current, self.role) = (id, None);
+    }
+
     /// Like [`Self::push`], for a node whose own run-time values follow those of `id`.
     pub(crate) fn push_like(
         &mut self,

@@ -21,7 +21,7 @@ pub(crate) use self::between::{Between, Part};
 use self::conditions::Condition;
 pub use self::rewritten::Rewritten;
 use crate::ir::{Class, Layout, Link, NodeId, Pairing, Trace};
-use crate::prims::{Hidden, Input, Kinds, Map, Op, Prim};
+use crate::prims::{Hidden, Input, Kinds, Map, Op, Prim, RowProgram};
 use crate::{Choices, Decision, Role, Shape, Target, Trial};
 
 /// What a recorded trace has left out of its nodes.
@@ -156,6 +156,8 @@ pub(crate) struct Graph<'a> {
     trials: Vec<(NodeId, Trial)>,
     /// The hidden layers of each [`FusedMlp`](crate::prims::FusedMlp) and [`PooledMlp`](crate::prims::PooledMlp).
     pub(crate) mlps: Vec<Arc<[Hidden]>>,
+    /// The program of each [`FusedTraining`](crate::prims::FusedTraining).
+    pub(crate) row_programs: Vec<Arc<RowProgram>>,
 }
 
 impl<'a> Graph<'a> {
@@ -209,7 +211,7 @@ impl<'a> Graph<'a> {
         nodes.extend((0..).zip(&recorded.nodes).map(node));
         let order = (0..nodes.len() as NodeId).collect();
         let has_unused_nodes = uses.contains(&0);
-        let (conditions, trials, mlps) = Default::default();
+        let (conditions, trials, mlps, row_programs) = Default::default();
         let mut graph = Self {
             target,
             choices,
@@ -226,6 +228,7 @@ impl<'a> Graph<'a> {
             changes: 0,
             conditions,
             mlps,
+            row_programs,
         };
         if has_unused_nodes {
             graph.prune();

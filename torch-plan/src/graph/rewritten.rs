@@ -129,6 +129,7 @@ impl Graph<'_> {
             trace.selections.extend(own.map(|(id, _)| (id, trial.clone())));
         }
         (trace.geometry.mlps, trace.rules) = (self.mlps, rules);
+        trace.geometry.row_programs = self.row_programs;
         Rewritten { trace, origins, followers, conditions }
     }
 

@@ -14,7 +14,7 @@ use torch_shaders::{DType, Texels};
 
 use super::{Class, Shader, Strides};
 use crate::Trial;
-use crate::prims::{Alarm, Hidden, Op, Sizes, Tenure};
+use crate::prims::{Alarm, Hidden, Op, RowProgram, Sizes, Tenure};
 
 /// A position in [`Trace::nodes`].
 pub type NodeId = u32;
@@ -149,6 +149,8 @@ pub struct Geometry {
     /// The hidden layers of each [`FusedMlp`](crate::prims::FusedMlp) and [`PooledMlp`](crate::prims::PooledMlp), and the
     /// terms of each [`Prologue`](crate::prims::Prologue).
     pub(crate) mlps: Vec<Arc<[Hidden]>>,
+    /// The program of each [`FusedTraining`](crate::prims::FusedTraining).
+    pub(crate) row_programs: Vec<Arc<RowProgram>>,
     /// The nodes of each stretch that gradients are to compute again.
     pub(crate) stretches: Vec<std::ops::Range<NodeId>>,
 }
@@ -185,6 +187,8 @@ impl Geometry {
         );
         (own.numel, own.sizes) == (theirs.numel, theirs.sizes)
             && self.strides_of(node) == other.strides_of(twin)
+            && (!matches!(own.sizes, Sizes::FusedTraining(_))
+                || self.row_programs == other.row_programs)
             && (!may_have_layers || std::ptr::eq(self, other) || self.mlps == other.mlps)
     }
 }

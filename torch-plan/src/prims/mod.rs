@@ -25,6 +25,7 @@ mod reduce;
 mod scan;
 mod sort;
 mod standardise;
+mod training;
 mod write;
 
 use std::fmt::Debug;
@@ -43,6 +44,7 @@ pub(crate) use self::mlp::{Hidden, Term};
 pub use self::numbers::Supply;
 pub use self::prologue::Prologue;
 pub use self::recurrent::Cell;
+pub(crate) use self::training::{RowProgram, RowSum, RowValue, Source};
 pub use self::write::Writing;
 use crate::error::Result;
 use crate::ir::{Class, Describer, Layout, NodeId, Trace};
@@ -242,6 +244,7 @@ primitives! {
     scan::Scan,
     sort::Sort,
     standardise::Standardise,
+    training::FusedTraining,
     write::Write,
 }
 

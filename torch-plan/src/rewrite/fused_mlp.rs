@@ -39,7 +39,7 @@ pub(super) fn apply(graph: &mut Graph) {
 }
 
 /// If a node is a narrow product of many rows: those rows, and its weight as `[in, out]`.
-fn layer(graph: &Graph, id: NodeId) -> Option<[Value; 2]> {
+pub(super) fn layer(graph: &Graph, id: NodeId) -> Option<[Value; 2]> {
     let (Prim::Matmul(Matmul::PLAIN), &[left, right]) = (graph.prim(id), graph.operands(id)) else {
         return None;
     };

@@ -40,6 +40,7 @@ rules! {
     all_pairs if Reduce,
     short_axis if Cat,
     ;
+    fused_training if Matmul,
     texel_channels if Draw,
     pooled_layers if Reduce,
     indexed_reads if Pad | Cat,
@@ -64,6 +65,10 @@ impl Rules {
 
     pub fn names() -> impl Iterator<Item = &'static str> {
         RULES.iter().map(|rule| rule.name)
+    }
+
+    fn has(self, name: &str) -> bool {
+        self.without(name).is_some_and(|rest| rest != self)
     }
 
     /// The set without the rule of this name, or `None` if there is no such rule.

@@ -40,6 +40,7 @@ const EXAMPLES: &[Example] = &[
     scan,
     scatter,
     sort,
+    training,
     transposed,
 ];
 
@@ -327,6 +328,17 @@ fn scan(graph: &mut Graph, size: usize, form: usize) -> Value {
     graph.push(Scan(ReduceShape { outer, cols, inner }), shape, &operands[..=form % 2])
 }
 
+/// A hidden layer, and the gradients of its weight, of its bias and of its input.
+fn training(graph: &mut Graph, size: usize, form: usize) -> Value {
+    let [inputs, hidden] = [[1, 3, 8, 13, 32, 64][form], size.min(64)];
+    let (x, weight) = (graph.input([4100, inputs]), graph.input([inputs, hidden]));
+    let product = graph.matmul(x, weight);
+    let gradient = graph.map(MapOp::Tanh, &[product]);
+    let others = [graph.reduce(ReduceOp::Sum, gradient, 0), graph.matmul(gradient, weight.t())];
+    others.into_iter().for_each(|it| graph.output(it));
+    graph.matmul(gradient.t(), x)
+}
+
 fn validate(kernel: &KernelSpec) {
     let source = kernel.wgsl();
     let module = naga::front::wgsl::parse_str(&source)
@@ -361,7 +373,7 @@ fn every_primitive_is_planned_and_every_fast_path_is_taken() {
                     .map_err(|error: PlanError| TestCaseError::fail(format!("{error:?}")))?;
                 prop_assert_eq!(plan.validate(&trace, &graph.target), Ok(()));
 
-                let selected = ["FusedMlp", "PooledMlp", "Stack"]
+                let selected = ["FusedMlp", "FusedTraining", "PooledMlp", "Stack"]
                     .into_iter()
                     .filter(|name| plan.display(&trace).contains(&format!("= {name} ")));
                 prims.borrow_mut().extend(graph.prims().chain(selected.map(str::to_owned)));

@@ -41,6 +41,19 @@ fn example(rule: &str, graph: &mut Graph) -> Value {
             let hidden = graph.map(Mul, &[sum, gate]);
             graph.matmul(hidden, second)
         }
+        "fused_training" => {
+            let [x, target, first, second] =
+                [[8192, 8], [8192, 4], [8, 16], [16, 4]].map(|it| graph.input(it));
+            let product = graph.matmul(x, first);
+            let hidden = graph.map(Sigmoid, &[product]);
+            let result = graph.matmul(hidden, second);
+            let error = graph.map(Sub, &[result, target]);
+            let of_second = graph.matmul(hidden.t(), error);
+            graph.output(of_second);
+            let of_hidden = graph.matmul(error, second.t());
+            let of_product = graph.map(Mul, &[of_hidden, hidden]);
+            graph.matmul(x.t(), of_product)
+        }
         "pooled_layers" => {
             let (x, [first, bias, second]) = (
                 graph.input([24, 49]),

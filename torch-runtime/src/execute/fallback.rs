@@ -81,9 +81,9 @@ impl Executor {
         let compiles = |step: Step| {
             step.launches.iter().all(|it| self.pipelines.get(&self.gpu, it, name, occasion).is_ok())
         };
-        // Its twin is other nodes, which only a new rewrite can select.
-        let recorded =
-            FastPaths::of([(FastPath::FusedAttention, taken.has(FastPath::FusedAttention))]);
+        // Their twins are other nodes, which only a new rewrite can select.
+        let recorded = [FastPath::FusedAttention, FastPath::FusedTraining];
+        let recorded = FastPaths::of(recorded.map(|path| (path, taken.has(path))));
         let works = |&paths: &FastPaths| {
             compiled.plan.step_for(at, trace, &self.target().without(paths)).is_ok_and(compiles)
         };

@@ -136,6 +136,7 @@ impl Executor {
             fast_paths: FastPaths::of([
                 (FastPath::MatrixUnits, matrix_units.is_some()),
                 (FastPath::FusedAttention, options.fusion),
+                (FastPath::FusedTraining, options.fusion),
                 (FastPath::DirectConvolution, options.fusion),
                 (FastPath::TiledTransposes, true),
                 (FastPath::LargeTiles, workgroup_bytes > PORTABLE_WORKGROUP_BYTES),

@@ -44,6 +44,7 @@ pub(super) const FAMILIES: &[Family] = &[
     family("normed product, Q4_K", normed_blocks),
     family("narrow layers", |scope| layers(scope, F32)),
     family("narrow layers, f16", |scope| layers(scope, F16)),
+    family("gradient of narrow layers", layers_gradient),
     family("convolution", |scope| convolution::<20>(scope, [3, 8], F32)),
     family("convolution, many channels", |scope| convolution::<20>(scope, [40, 48], F32)),
     family("convolution, Winograd", |scope| convolution::<80>(scope, [16, 32], F32)),
@@ -289,6 +290,26 @@ fn layers(scope: Scope, dtype: DType) -> Job {
         let rounded = |sum: f64| if dtype == F16 { half::f16::from_f64(sum).to_f64() } else { sum };
         (0..20).map(|unit| rounded(hidden(unit)).max(0.0) * value(2, at % 3 * 20 + unit)).sum()
     })
+}
+
+/// That of half the mean square of two layers' results, in the first weight.
+fn layers_gradient(scope: Scope) -> Job {
+    const ROWS: usize = 4100;
+    let _on = GradMode::set(true);
+    let [x, first, second] = [(0, [ROWS, 6]), (1, [20, 6]), (2, [1, 20])]
+        .map(|(number, shape)| input(scope, number, shape, F32));
+    let first = first.with_grad();
+    let [slope] = grad(x.linear(first).relu().linear(second).square().mean() * 0.5, [first]);
+    let mut expected = [0.0; 20 * 6];
+    for row in 0..ROWS {
+        let term = |at: usize| value(0, row * 6 + at % 6) * value(1, at);
+        let hidden: [f64; 20] = std::array::from_fn(|unit| (6 * unit..).take(6).map(term).sum());
+        let result: f64 = (0..20).map(|unit| hidden[unit].max(0.0) * value(2, unit)).sum();
+        for at in (0..20 * 6).filter(|at| hidden[at / 6] > 0.0) {
+            expected[at] += result * value(2, at / 6) * value(0, row * 6 + at % 6) / ROWS as f64;
+        }
+    }
+    job(slope, 1, |at| expected[at])
 }
 
 fn convolution<const SIDE: usize>(
