@@ -46,14 +46,14 @@ pub use torch_runtime::{
     GridPadding, ImageLayout, Index, Indices, Int, Interpolation, Ints, Job, Joinable, Kernel,
     KernelFile, LateCompile, LateCompilePolicy, LiveTensor, MAX_RANK, MemorySnapshot, MemoryStats,
     NotInPlace, Number, Operand, Pair, Param, Quantization, Quantized, Read, Recurrence, Reduction,
-    Rehearsed, Residence, Result, Rotary, RotaryPairs, ScatterReduce, Scope, SelfTest, Setting,
-    ShaderCompiler, Shape, Sizes, Steps, Stft, SubmitPause, Temp, Tensor, TextureOptions, Triple,
-    Uniform, WarmUp, WarmUpProgress, WeightOperand, Window, Window3, allow_non_finite, arange,
-    arenas, assert_no_leaks, autocast, autograd, capture, cat, counters, dry_run, einsum,
-    einsum_shape, empty_cache, eye, full, get_rng_state, is_autocast_enabled, job, labelled,
-    linspace, manual_seed, memory_snapshot, memory_stats, memory_summary, meshgrid, ones, profiler,
-    rand, randint, randn, randperm, reset_peak_memory_stats, scalar, stack, synchronize, tensor,
-    warm_up, warm_up_in_parallel, wgpu, zeros,
+    Rehearsed, Residence, Result, Rotary, RotaryPairs, RotaryScaling, ScatterReduce, Scope,
+    SelfTest, Setting, ShaderCompiler, Shape, Sizes, Steps, Stft, SubmitPause, Temp, Tensor,
+    TextureOptions, Triple, Uniform, WarmUp, WarmUpProgress, WeightOperand, Window, Window3,
+    allow_non_finite, arange, arenas, assert_no_leaks, autocast, autograd, capture, cat, counters,
+    dry_run, einsum, einsum_shape, empty_cache, eye, full, get_rng_state, is_autocast_enabled, job,
+    labelled, linspace, manual_seed, memory_snapshot, memory_stats, memory_summary, meshgrid, ones,
+    profiler, rand, randint, randn, randperm, reset_peak_memory_stats, scalar, stack, synchronize,
+    tensor, warm_up, warm_up_in_parallel, wgpu, zeros,
 };
 
 /// What most programs need. It leaves out `Device`, `Error` and `Result`, which engines' preludes

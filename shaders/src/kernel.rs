@@ -251,8 +251,9 @@ mod tests {
             let forms = Form::ranked(100, quads, 48 << 10, true);
             forms.map(move |form| {
                 let (in_octets, role) = (matches!(form, Form::Resident { .. }), Role::Whole);
+                let (mask, args, has_window) = (None, 0, false);
                 let attention =
-                    Attention { operands, mask: None, args: 0, quads, in_octets, form, role };
+                    Attention { operands, mask, args, has_window, quads, in_octets, form, role };
                 (Body::Attention(attention), Width::Quad, 48 << 10)
             })
         });

@@ -51,8 +51,8 @@ pub use memory::{LiveTensor, MemorySnapshot, MemoryStats};
 pub use ops::{
     Attention, BlockFormat, Conv, Conv3, CrossEntropy, GridMode, GridPadding, Index, Indices,
     Interpolation, Joinable, Pair, Quantization, Quantized, Recurrence, Reduction, Rotary,
-    RotaryPairs, ScatterReduce, Stft, Triple, Weight, WeightOperand, Window, Window3, cat, einsum,
-    einsum_shape, meshgrid, stack,
+    RotaryPairs, RotaryScaling, ScatterReduce, Stft, Triple, Weight, WeightOperand, Window,
+    Window3, cat, einsum, einsum_shape, meshgrid, stack,
 };
 pub use scope::{DryRun, dry_run, synchronize};
 pub use self_test::{Check, CheckOutcome, SelfTest};

@@ -39,8 +39,10 @@ pub struct Attention {
     /// head's position, which only [`Form::Decode`] takes.
     pub mask: Option<(Heads, DType)>,
     /// The position of three argument words: the scale, how many keys come before the first query,
-    /// and how many there are.
+    /// and how many there are. With a window, its length is a fourth.
     pub args: u16,
+    /// Whether each query sees only its latest keys.
+    pub has_window: bool,
     /// The quads in a head.
     pub quads: u32,
     /// Whether keys and values are loaded eight halves at a time, which only [`Form::Resident`] does.
@@ -300,13 +302,23 @@ pub(super) fn wgsl(
     fetched: &[String],
     features: Features,
 ) -> String {
-    let Attention { operands: [query, key, value], mask, args, quads, in_octets, form, role } =
-        *attention;
+    let Attention { operands, mask, args, has_window, quads, in_octets, form, role } = *attention;
+    let [query, key, value] = operands;
     let is_positioned = mask.is_some_and(|(_, dtype)| dtype == DType::I32);
     let vars = vars
         .set("QUADS", quads)
         .set_each(["SCALE", "POSITION"], [args, args + 1])
-        .set("KEY_COUNT", args + 2)
+        .set_each(["KEY_COUNT", "WINDOW"], [args + 2, args + 3])
+        // Decoding starts at its window's first key, so it has none to hide.
+        .set_each(["WINDOWED", "TESTS_WINDOW"], [has_window, has_window && form != Form::Decode])
+        // Where a workgroup's keys start: as a value, and as the first term of a sum.
+        .set_each(
+            ["FIRST_KEY", "FROM_WINDOW"],
+            match has_window {
+                true => ["window_start(first_query)", "window_start(first_query) + "],
+                false => ["0u", ""],
+            },
+        )
         .set("QUERY", query.binding)
         .set_each(["KEY", "VALUE"], [key.binding, value.binding])
         .set_each(
@@ -356,8 +368,8 @@ pub(super) fn wgsl(
             }
             Form::Decode => {
                 // Most parts have nothing to load, where the position is early.
-                let waits =
-                    [role == Role::Whole, role != Role::Whole].map(|it| it && is_positioned);
+                let waits = [role == Role::Whole, role != Role::Whole]
+                    .map(|it| it && is_positioned && !has_window);
                 decode(vars.set_each(["LOADS_BLINDLY", "WAITS_FOR_POSITION"], waits), quads, role)
             }
             Form::ResidentGradient { bands } => vars

@@ -95,6 +95,7 @@ impl Drawing<'_> {
             21 if channels <= 8 => {
                 let rows = x.permute([0, 3, 2, 1]).reshape([images, width, height, channels]);
                 let options = if b == 0 { Attention::causal() } else { Attention::default() };
+                let options = if b == 0 && height % 2 == 0 { options.window(5) } else { options };
                 rows.scaled_dot_product_attention(rows.cos(), rows, options).permute([0, 3, 2, 1])
             }
             _ => (x.cumsum(1) * 0.5).tanh(),

@@ -3,7 +3,10 @@
 use torch::prelude::*;
 
 use crate::reference::Dense;
-use crate::support::{Rng, alone, assert_within, counted, has_matrix_units, on_both_paths};
+use crate::support::{
+    Rng, alone, assert_says, assert_within, counted, has_matrix_units, on_both_paths, open,
+    panic_of,
+};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Case {
@@ -12,6 +15,7 @@ pub(crate) struct Case {
     pub(crate) keys: usize,
     pub(crate) size: usize,
     pub(crate) position: Option<usize>,
+    pub(crate) window: Option<usize>,
     pub(crate) mask: Option<DType>,
     pub(crate) dtype: DType,
     /// Whether its gradients are checked too.
@@ -25,6 +29,7 @@ impl Case {
         keys: 70,
         size: 64,
         position: None,
+        window: None,
         mask: None,
         dtype: DType::F32,
         learns: false,
@@ -32,8 +37,13 @@ impl Case {
 
     /// Gives what checks it on the default device.
     pub(crate) fn checker(self) -> impl Fn() {
-        let Self { heads: [heads, shared], queries, keys, size, position, mask, dtype, learns } =
-            self;
+        let Self { heads: [heads, shared], queries, keys, size, mask, dtype, learns, .. } = self;
+        let Self { position, window, .. } = self;
+        let is_hidden = |query: usize, key: usize| {
+            position.is_some_and(|position| {
+                key > position + query || window.is_some_and(|it| key + it <= position + query)
+            })
+        };
         let mut rng = Rng::new(13);
         let query = Dense::random(&[2, heads, queries, size], &mut rng);
         let [key, value] = [(); 2].map(|()| Dense::random(&[2, shared, keys + 3, size], &mut rng));
@@ -48,7 +58,7 @@ impl Case {
         let scores = Dense::from_fn(&products.shape, |at| {
             let (score, bias) = (products.get(at) / (size as f64).sqrt(), bias.get(at));
             match mask {
-                _ if position.is_some_and(|position| at[3] > position + at[2]) => f64::NEG_INFINITY,
+                _ if is_hidden(at[2], at[3]) => f64::NEG_INFINITY,
                 Some(DType::Bool) if bias <= 0.0 => f64::NEG_INFINITY,
                 Some(DType::F32) => score + bias,
                 _ => score,
@@ -76,6 +86,7 @@ impl Case {
             let [query, key, value] =
                 [&query, &key, &value].map(|dense| dense.upload().to_dtype(dtype));
             let options = position.map_or_else(Attention::default, Attention::causal_from);
+            let options = window.into_iter().fold(options, Attention::window);
             let options = match mask {
                 Some(DType::Bool) => options.mask(bias.upload().gt(0)),
                 Some(_) => options.mask(bias.upload()),
@@ -163,6 +174,44 @@ fn gradients() {
     ] {
         on_both_paths(case.checker());
     }
+}
+
+#[test]
+fn sliding_windows() {
+    let few = Case { size: 8, position: Some(60), window: Some(20), ..Case::PLAIN };
+    let many = Case { queries: 100, keys: 130, position: Some(30), window: Some(41), ..few };
+    for case in [
+        Case { queries: 3, ..few },
+        // Its window has slid past the last key by the third query.
+        Case { queries: 3, position: Some(87), ..few },
+        Case { heads: [2, 1], keys: 1500, position: Some(1400), window: Some(1100), ..few },
+        Case { learns: true, ..many },
+        Case { position: Some(100), window: Some(1), mask: Some(DType::Bool), ..many },
+    ] {
+        on_both_paths(case.checker());
+    }
+    let long = Case { heads: [1, 1], queries: 390, keys: 1100, size: 4, ..Case::PLAIN };
+    alone(Case { position: Some(800), window: Some(700), ..long }.checker());
+}
+
+/// A NaN that a kernel has read would reach its result, even with a weight of 0.
+#[test]
+fn keys_before_the_windows_are_not_read() {
+    open(torch::DeviceOptions::default().fusion(true)).with(|| {
+        for queries in [1, 100] {
+            let cache = torch::ones([1, queries + 19, 8]).pad(&[0, 0, 2000, 0], f32::NAN);
+            let options = Attention::causal_from(2019).window(20);
+            let query = torch::ones([1, queries, 8]);
+            let mixed = query.scaled_dot_product_attention(&cache, &cache, options);
+            assert_within("a window", &mixed.to_vec(), &vec![1.0; 8 * queries], 1e-6);
+        }
+    });
+}
+
+#[test]
+fn a_window_needs_a_key_and_causal_attention() {
+    assert_says(&panic_of(|| drop(Attention::causal().window(0))), &["at least one key"]);
+    assert_says(&panic_of(|| drop(Attention::default().window(8))), &["needs causal attention"]);
 }
 
 #[test]

@@ -10,21 +10,29 @@ use crate::support::{Rng, alone, counted, on_both_paths};
 fn each_sequence_sees_the_keys_up_to_its_own_position_and_length() {
     let (positions, lengths, mut rng) = ([0, 290, -1, 17], [300, 200, 300, 5], Rng::new(1));
     let [k, v] = [(); 2].map(|()| Dense::random(&[4, 1, 300, 8], &mut rng));
-    for (queries, has_lengths) in [(1, false), (1, true), (3, false), (3, true), (12, false)] {
+    let cases = [(1, false), (1, true), (3, false), (3, true), (12, false)];
+    let windowed = [(1, true), (3, false), (12, false)].map(|it| (it, Some(140)));
+    for ((queries, has_lengths), window) in cases.map(|it| (it, None)).into_iter().chain(windowed) {
         let q = Dense::random(&[4, 2, queries, 8], &mut rng);
         let scores = q.matmul(&k.transpose(2, 3));
         let hidden = Dense::from_fn(&scores.shape, |at| {
-            let is_seen = at[3] as i32 <= positions[at[0]] + at[2] as i32
+            let behind = positions[at[0]] + at[2] as i32 - at[3] as i32;
+            let is_seen = (0..window.map_or(i32::MAX, |it| it as i32)).contains(&behind)
                 && (!has_lengths || at[3] < lengths[at[0]]);
             if is_seen { scores.get(at) / 8f64.sqrt() } else { f64::NEG_INFINITY }
         });
         let expected = hidden.softmax(3).map(|it| if it.is_nan() { 0.0 } else { it }).matmul(&v);
         on_both_paths(|| {
             let options = Attention::causal_from(torch::tensor(&positions, [4]));
+            let options = window.into_iter().fold(options, Attention::window);
             let options =
                 if has_lengths { options.lengths(torch::tensor(&lengths, [4])) } else { options };
             let mixed = q.upload().scaled_dot_product_attention(k.upload(), v.upload(), options);
-            expected.assert_matches(&format!("{queries} queries, {has_lengths}"), &mixed, 1e-5);
+            expected.assert_matches(
+                &format!("{queries} queries, {has_lengths}, {window:?}"),
+                &mixed,
+                1e-5,
+            );
         });
     }
 }
@@ -70,19 +78,23 @@ fn grouped_heads_at_their_own_positions_in_a_long_cache() {
     let [q, k, v] =
         [[3, 4, 1, 8], [3, 1, 1100, 8], [3, 1, 1100, 8]].map(|it| Dense::random(&it, &mut rng));
     let scores = q.matmul(&k.transpose(2, 3));
-    let hidden = Dense::from_fn(&scores.shape, |at| {
-        if at[3] as i32 <= positions[at[0]] {
-            scores.get(at) / 8f64.sqrt()
-        } else {
-            f64::NEG_INFINITY
-        }
-    });
-    let expected = hidden.softmax(3).map(|it| if it.is_nan() { 0.0 } else { it }).matmul(&v);
-    on_both_paths(|| {
-        let options = Attention::causal_from(torch::tensor(&positions, [3]));
-        let mixed = q.upload().scaled_dot_product_attention(k.upload(), v.upload(), options);
-        crate::support::assert_within("grouped heads", &values(&mixed), &expected.data, 1e-6);
-    });
+    for window in [None, Some(1030)] {
+        let hidden = Dense::from_fn(&scores.shape, |at| {
+            let seen = 0..window.map_or(i32::MAX, |it| it as i32);
+            match seen.contains(&(positions[at[0]] - at[3] as i32)) {
+                true => scores.get(at) / 8f64.sqrt(),
+                false => f64::NEG_INFINITY,
+            }
+        });
+        let expected = hidden.softmax(3).map(|it| if it.is_nan() { 0.0 } else { it }).matmul(&v);
+        let check = || {
+            let options = Attention::causal_from(torch::tensor(&positions, [3]));
+            let options = window.into_iter().fold(options, Attention::window);
+            let mixed = q.upload().scaled_dot_product_attention(k.upload(), v.upload(), options);
+            crate::support::assert_within("grouped heads", &values(&mixed), &expected.data, 1e-6);
+        };
+        on_both_paths(check);
+    }
 }
 
 #[test]

@@ -164,6 +164,7 @@ fn attention() {
             ..many
         },
         Case { queries: 9, size: 48, mask: Some(DType::Bool), ..many },
+        Case { queries: 110, position: Some(30), window: Some(25), size: 32, learns: true, ..many },
     ] {
         on_matrix_units(case.checker());
     }

@@ -1,7 +1,7 @@
 //! Rotary embedding against `f64`, with each kind of position, angle and pair.
 
 use torch::prelude::*;
-use torch::{Rotary, RotaryPairs};
+use torch::{Rotary, RotaryPairs, RotaryScaling};
 
 use crate::reference::Dense;
 use crate::support::{Rng, alone, assert_says, assert_within, counted, on_both_paths, panic_of};
@@ -52,6 +52,62 @@ fn every_form_turns_by_the_same_angles() {
             });
         }
     }
+}
+
+/// The frequencies and the magnitudes are those of transformers' `ROPE_INIT_FUNCTIONS`, for heads of 12.
+#[test]
+fn each_scaling_turns_as_in_transformers() {
+    let cases = [
+        (
+            RotaryScaling::linear(4.0),
+            [0.25, 0.08838834, 0.03125, 0.01104854, 0.00390625, 0.001381068],
+            1.0,
+        ),
+        (
+            RotaryScaling::llama3(8.0, 256),
+            [1.0, 0.3535534, 0.125, 0.0158444, 0.001953125, 0.000690534],
+            1.0,
+        ),
+        (
+            RotaryScaling::yarn(4.0, 256),
+            [1.0, 0.2872621, 0.07812499, 0.01933495, 0.00390625, 0.001381068],
+            1.1386294,
+        ),
+        (
+            RotaryScaling::yarn(4.0, 256).turns(0.5, 8.0).truncate(false),
+            [1.0, 0.3535534, 0.1097305, 0.026366, 0.004927258, 0.001381068],
+            1.1386294,
+        ),
+        (
+            RotaryScaling::long_rope(4.0, 256, &[1.0, 1.5, 2.0, 3.0, 4.0, 5.0]),
+            [1.0, 0.2357022, 0.06249999, 0.01473139, 0.00390625, 0.001104855],
+            1.118034,
+        ),
+    ];
+    let (x, pairs) = (Dense::random(&[3, 12], &mut Rng::new(5)), RotaryPairs::Halves);
+    for (scaling, frequencies, magnitude) in cases {
+        let expected = Dense::from_fn(&x.shape, |at| {
+            let (sin, cos) = f64::sin_cos((20 + at[0]) as f64 * frequencies[at[1] % 6]);
+            let partner = x.get(&[at[0], (at[1] + 6) % 12]) * if at[1] < 6 { -1.0 } else { 1.0 };
+            magnitude * (x.get(at) * cos + partner * sin)
+        });
+        let own = torch::tensor(&scaling.frequencies(BASE, 12).unwrap(), [6]);
+        let each = torch::tensor(&[scaling.magnitude(); 6], [6]);
+        let all = scope!({
+            let table = Rotary::table(torch::arange(23), &own, pairs);
+            let forms = [
+                Rotary::scaled(BASE, scaling.clone(), pairs),
+                table.clone().magnitude(scaling.magnitude()),
+                table.magnitude(&each),
+            ];
+            escape!(forms.map(|it| lift!(x.upload()).rotary_embedding(20, it)))
+        });
+        for actual in all {
+            assert_within(&format!("{scaling:?}"), &actual.to_vec(), &expected.data, 1e-5);
+        }
+    }
+    let short = Rotary::scaled(BASE, RotaryScaling::long_rope(4.0, 256, &[1.0]), pairs);
+    assert_says(&panic_of(|| drop(x.upload().rotary_embedding(0, short))), &["1 factors for 6"]);
 }
 
 #[test]

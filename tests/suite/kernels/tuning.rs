@@ -214,6 +214,20 @@ fn attention_on_matrix_units_with_and_without_slices_of_the_keys() {
     }
 }
 
+/// The window spans whole stages of keys, which kernels test for it only at its edges.
+#[test]
+fn every_kind_of_attention_within_a_window() {
+    let case = Case { heads: [1, 1], queries: 70, keys: 300, size: 32, ..Case::PLAIN };
+    let case = Case { position: Some(220), window: Some(170), dtype: DType::F16, ..case };
+    let choices = ["resident4x2-keys64", "resident4by2-keys32", "subgroups2-keys32"];
+    let Some((device, _)) = with_matrix_units() else { return };
+    let holds = device.fast_paths().contains(&torch::FastPath::UnrolledLoops);
+    let choices = choices.into_iter().chain(holds.then_some("held2by1-bands2x2-keys4"));
+    device.with(|| {
+        check_choices(choices.map(|it| format!("attention-f16-2x70x32 {it}")), case.checker())
+    });
+}
+
 #[test]
 fn attention_on_matrix_units_with_its_keys_in_parts() {
     let case =

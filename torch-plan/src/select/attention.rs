@@ -12,7 +12,7 @@ use crate::{Shape, ShapeEdits};
 /// The weights of the keys and the slopes of the scores, by the node of the queries' gradient that has computed them.
 pub(super) type Slopes = FxHashMap<NodeId, [Value; 2]>;
 
-pub(super) fn forward(graph: &mut Graph, id: NodeId) -> Option<Value> {
+pub(super) fn forward(graph: &mut Graph, id: NodeId, prim: Attention) -> Option<Value> {
     let operands = graph.operands_of(id);
     let [.., queries, size] = operands[0].shape()[..] else { return None };
     let has_kernel =
@@ -20,7 +20,7 @@ pub(super) fn forward(graph: &mut Graph, id: NodeId) -> Option<Value> {
     if has_kernel && !is_quicker_by_scores(graph, &operands) {
         return None;
     }
-    let heads = Heads::of(graph, id, &operands);
+    let heads = Heads::of(graph, id, prim, &operands);
     let (weights, values) = (heads.weights(graph), heads.written_values(graph));
     let mixed = graph.matmul(weights, values);
     let (mixed, rank) = (graph.reshape(mixed, operands[0].shape()), operands[0].shape().len());
@@ -66,7 +66,7 @@ pub(super) fn gradient(
         return None;
     }
 
-    let heads = Heads::of(graph, id, forward);
+    let heads = Heads::of(graph, id, prim.of, forward);
     let (grad, last) = (heads.batched(graph, grad), heads.query.shape().len() - 1);
     let shared = known.get(&statistics.node).filter(|_| prim.of_keys).copied();
     let [weights, slopes] = shared.unwrap_or_else(|| heads.slopes(graph, grad));
@@ -95,14 +95,18 @@ struct Heads {
     scale: Value,
     /// How many keys come before the first query.
     position: Value,
+    /// How many of the keys up to its own a query sees, if not all.
+    window: Option<Value>,
 }
 
 impl Heads {
-    fn of(graph: &mut Graph, id: NodeId, operands: &[Value]) -> Self {
+    fn of(graph: &mut Graph, id: NodeId, prim: Attention, operands: &[Value]) -> Self {
         // The number of keys is a run-time value to the kernels, but this composition's shapes depend on it.
         graph.pin(id, Attention::KEYS);
         let scale = graph.run_time_value(id, Attention::SCALE, DType::F32);
         let position = graph.run_time_value(id, Attention::POSITION, DType::I32);
+        let window =
+            prim.has_window().then(|| graph.run_time_value(id, Attention::WINDOW, DType::I32));
         // Keys or values that heads share have an axis for each group.
         let batch =
             [operands[1], operands[2]].map(|it| it.shape()).into_iter().max_by_key(|it| it.len());
@@ -115,6 +119,7 @@ impl Heads {
             mask: operands.get(3).map(|&it| batched(graph, it)),
             scale,
             position,
+            window,
         }
     }
 
@@ -130,14 +135,21 @@ impl Heads {
         let places = [last, last - 1].map(|axis| graph.positions(scores.shape(), axis, DType::I32));
         let ahead = graph.map(MapOp::Sub, &places);
         let mut is_seen = graph.map(MapOp::Le, &[ahead, self.position]);
+        let mut own = self.position;
         match self.mask.map(|mask| (mask, graph.dtype(mask))) {
             Some((mask, DType::Bool)) => is_seen = graph.map(MapOp::And, &[is_seen, mask]),
             Some((positions, DType::I32)) => {
                 let is_written = graph.map(MapOp::Le, &[ahead, positions]);
                 is_seen = graph.map(MapOp::And, &[is_seen, is_written]);
+                own = positions;
             }
             Some((bias, _)) => scores = graph.map(MapOp::Add, &[scores, bias]),
             None => {}
+        }
+        if let Some(window) = self.window {
+            let behind = graph.map(MapOp::Sub, &[own, ahead]);
+            let is_recent = graph.map(MapOp::Lt, &[behind, window]);
+            is_seen = graph.map(MapOp::And, &[is_seen, is_recent]);
         }
         let hidden = graph.float(f32::NEG_INFINITY);
         let scores = graph.map(MapOp::Where, &[is_seen, scores, hidden]);

@@ -20,7 +20,7 @@ pub(crate) fn apply(graph: &mut Graph) {
     let has_a_choice =
         |prim: &Prim| !matches!(prim, Prim::Input(_) | Prim::Constant(_) | Prim::Map(_));
     graph.replace_where(has_a_choice, |graph, id| match graph.prim(id) {
-        Prim::Attention(_) => attention::forward(graph, id),
+        Prim::Attention(prim) => attention::forward(graph, id, prim),
         Prim::AttentionGradient(gradient) => attention::gradient(graph, id, gradient, &mut slopes),
         Prim::Cat(cat) => {
             Some(join::cat(graph, &graph.operands_of(id), cat.axis.into(), graph.node(id).dtype))

@@ -59,13 +59,18 @@ fn heads(graph: &mut Graph, size: usize, form: usize) -> Vec<Value> {
     operands
 }
 
+/// Half the forms have a window.
+fn attention_in(form: usize) -> Attention {
+    Attention::new(0.5, 0).within(std::num::NonZeroU32::new(form as u32 / 3 * 2000))
+}
+
 fn attention(graph: &mut Graph, size: usize, form: usize) -> Value {
     let operands = heads(graph, size, form);
-    graph.push(Attention::new(0.5, 0), operands[0].shape(), &operands)
+    graph.push(attention_in(form), operands[0].shape(), &operands)
 }
 
 fn attention_gradient(graph: &mut Graph, size: usize, form: usize) -> Value {
-    let (mut operands, of) = (heads(graph, size, form), Attention::new(0.5, 0));
+    let (mut operands, of) = (heads(graph, size, form), attention_in(form));
     let [heads, queries, width] = operands[0].shape()[..] else { unreachable!() };
     operands.push(graph.input([heads, queries, width]));
     graph.dtype = DType::F32;

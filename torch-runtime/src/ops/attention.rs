@@ -1,5 +1,7 @@
 //! Scaled dot-product attention.
 
+use std::num::NonZeroU32;
+
 use torch_macros::tensor_ops;
 use torch_shaders::DType;
 
@@ -22,10 +24,19 @@ use torch_plan::prims;
 #[must_use]
 pub struct Attention<'a> {
     causal_from: Option<Kept<'a>>,
+    window: Option<NonZeroU32>,
     mask: Option<Kept<'a>>,
     lengths: Option<Kept<'a>>,
     scale: Option<f64>,
     dropout: f64,
+}
+
+/// Query `i` sees the keys up to `position + i`, and with a `window`, only that many of the latest. Where each sequence
+/// has a position of its own, the window ends there.
+#[derive(Clone, Copy)]
+pub(super) struct Causal {
+    pub(super) position: usize,
+    pub(super) window: Option<NonZeroU32>,
 }
 
 impl<'a> Attention<'a> {
@@ -43,6 +54,23 @@ impl<'a> Attention<'a> {
     /// whole, and every step of decoding is the same work.
     pub fn causal_from(position: impl Operand<'a>) -> Self {
         Self { causal_from: Some(Kept::new(position)), ..Self::default() }
+    }
+
+    /// A sliding window: a causal query sees only its latest `keys` keys, its own among them. That is transformers'
+    /// `sliding_window`. Kernels skip the keys before the window, so the work stops growing with the sequence.
+    ///
+    /// # Panics
+    /// If `keys` is 0, or the attention is not causal.
+    #[track_caller]
+    pub fn window(self, keys: usize) -> Self {
+        /// Longer than any sequence, and short enough that kernels can add it to a position.
+        const LONGEST: usize = 1 << 30;
+        assert!(keys > 0, "window: it needs at least one key");
+        assert!(
+            self.causal_from.is_some(),
+            "window: it needs causal attention; start from `Attention::causal` or `causal_from`"
+        );
+        Self { window: NonZeroU32::new(keys.min(LONGEST) as u32), ..self }
     }
 
     /// A mask that broadcasts to `[…, queries, keys]`. A `Bool` one is true where a query may look,
@@ -113,21 +141,29 @@ impl<'s> Temp<'s> {
         for each in [&mut positions, &mut lengths].into_iter().flatten() {
             *each = self.for_each_sequence(*each);
         }
-        if let (Some(own), 1) = (lengths, queries) {
+        let mut window = options.window;
+        if let (Some(own), 1, None) = (lengths, queries, window) {
             (positions, lengths) =
                 (Some(positions.map_or(own - 1, |it| it.minimum(own - 1))), None);
         }
         let scale = options.scale.unwrap_or((size as f64).powf(-0.5));
         let operands =
             [scope.bring(self.into()), scope.bring(key.into()), scope.bring(value.into())];
-        let position = causal_from.unwrap_or(keys).min(keys);
+        let reach = window.map_or(0, |it| it.get() as usize);
+        let position = causal_from.unwrap_or(keys).min(keys + reach);
         if (mask.is_none() && lengths.is_none()) && prims::Attention::takes_positions(queries) {
             mask = positions.take();
         }
-        let last_keys =
-            [positions.map(|it| it + scope.arange(queries).unsqueeze(1)), lengths.map(|it| it - 1)];
-        for last in last_keys.into_iter().flatten() {
-            let is_seen = scope.arange(keys).le(last);
+        // Positions that no kernel reads become a mask, and take their window with them.
+        let own_keys = positions.map(|it| it + scope.arange(queries).unsqueeze(1));
+        let recent = own_keys.filter(|_| window.take().is_some());
+        let conditions = [
+            own_keys.map(|own| scope.arange(keys).le(own)),
+            recent.map(|own| scope.arange(keys).gt(own - reach)),
+            lengths.map(|it| scope.arange(keys).le(it - 1)),
+        ];
+        let causal = Causal { position, window };
+        for is_seen in conditions.into_iter().flatten() {
             mask = Some(match mask {
                 None => is_seen,
                 Some(mask) if mask.dtype() == DType::Bool => mask & is_seen,
@@ -135,7 +171,7 @@ impl<'s> Temp<'s> {
             });
         }
         if options.dropout == 0.0
-            && let Some(mixed) = as_primitive(operands, mask, scale, position)
+            && let Some(mixed) = as_primitive(operands, mask, scale, causal)
         {
             return mixed;
         }
@@ -149,7 +185,8 @@ impl<'s> Temp<'s> {
                 value.dtype()
             );
         }
-        Self::attention_by_scores(operands, mask, scale, causal_from, options.dropout)
+        let causal = (causal_from.is_some() || window.is_some()).then_some(causal);
+        Self::attention_by_scores(operands, mask, scale, causal, options.dropout)
     }
 
     /// Attention as a composition, which stores its scores. A `mask` of `I32` is each sequence's position.
@@ -157,15 +194,18 @@ impl<'s> Temp<'s> {
         [query, key, mut value]: [Self; 3],
         mut mask: Option<Self>,
         scale: f64,
-        causal_from: Option<usize>,
+        causal: Option<Causal>,
         dropout: f64,
     ) -> Self {
         let (queries, keys) = (query.size(-2), key.size(-2));
+        let mut window = causal.and_then(|it| it.window).map(|it| it.get() as usize);
         if let Some(positions) = mask.filter(|mask| mask.dtype() == DType::I32) {
             let [of_keys, of_queries] = [keys, queries].map(|count| query.scope().arange(count));
             // A cache may hold anything past the position, and a weight of 0 does not hide a NaN.
             value = of_keys.unsqueeze(1).lt(positions + queries).where_cond(value, 0);
-            mask = Some(of_keys.le(positions + of_queries.unsqueeze(1)));
+            let own_keys = positions + of_queries.unsqueeze(1);
+            let is_seen = of_keys.le(own_keys);
+            mask = Some(window.take().map_or(is_seen, |it| is_seen & of_keys.gt(own_keys - it)));
         }
         let mut scores = query.widened().grouped_matmul(key.widened().transpose(-1, -2)) * scale;
         if let Some(mask) = mask {
@@ -176,8 +216,10 @@ impl<'s> Temp<'s> {
                 scores + mask
             };
         }
-        if let Some(position) = causal_from {
-            let hidden = scores.positions(-1).gt(scores.positions(-2) + position.min(keys));
+        if let Some(Causal { position, .. }) = causal {
+            let (of_keys, own_keys) = (scores.positions(-1), scores.positions(-2) + position);
+            let is_later = of_keys.gt(own_keys);
+            let hidden = window.map_or(is_later, |it| is_later | of_keys.le(own_keys - it));
             scores = scores.masked_fill(hidden, f32::NEG_INFINITY);
         }
         if keys > 0 && queries > 0 {

@@ -5,6 +5,7 @@ use torch_plan::Layout;
 use torch_plan::prims::{Attention, AttentionGradient};
 use torch_shaders::DType;
 
+use super::attention::Causal;
 use crate::autograd::is_grad_enabled;
 use crate::shape::{Shape, ShapeEdits};
 use crate::tensor::Temp;
@@ -19,7 +20,7 @@ pub(super) fn as_primitive<'s>(
     operands: [Temp<'s>; 3],
     mask: Option<Temp<'s>>,
     scale: f64,
-    position: usize,
+    causal: Causal,
 ) -> Option<Temp<'s>> {
     let [query, key, value] = operands;
     let (shape, dtype) = query.describe();
@@ -32,7 +33,7 @@ pub(super) fn as_primitive<'s>(
     if !fits {
         return None;
     }
-    let prim = Attention::new(scale as f32, position as u32);
+    let prim = Attention::new(scale as f32, causal.position as u32).within(causal.window);
 
     // The heads of a query lie side by side, as the projection that follows wants them.
     let heads = rank.saturating_sub(3);
@@ -47,7 +48,7 @@ pub(super) fn as_primitive<'s>(
     // The gradients' primitives take no positions, and give nothing to a mask.
     if mask.is_some_and(|mask| mask.requires_grad() || mask.dtype() == DType::I32) {
         let mixed = mixed.differentiated_as(inputs, move |[query, key, value, mask]| {
-            Temp::attention_by_scores([query, key, value], Some(mask), scale, Some(position), 0.0)
+            Temp::attention_by_scores([query, key, value], Some(mask), scale, Some(causal), 0.0)
                 .transpose(heads, rank - 2)
         });
         return Some(mixed.relayout(in_order));
@@ -64,7 +65,7 @@ pub(super) fn as_primitive<'s>(
                 let [query, key, value, mask, grad] = inputs;
                 let (operands, mask) =
                     ([query, key, value].map(Temp::with_grad), has_mask.then_some(mask));
-                Temp::attention_by_scores(operands, mask, scale, Some(position), 0.0)
+                Temp::attention_by_scores(operands, mask, scale, Some(causal), 0.0)
                     .pull_back(grad, operands)[at]
             })
         });

@@ -5,6 +5,7 @@ use torch_shaders::DType;
 
 use super::axis;
 use super::kept::Kept;
+use super::rotary_scaling::RotaryScaling;
 use crate::scope::Call;
 use crate::shape::{Int, Shape, ShapeEdits};
 use crate::tensor::operand::{Arg, Scalar};
@@ -44,6 +45,23 @@ impl RotaryPairs {
     fn for_each_element(self, frequencies: Temp<'_>) -> Temp<'_> {
         if self == Self::Halves { frequencies } else { frequencies.unsqueeze(1) }
     }
+
+    /// `factors`, whose last dimension is a head, times a number or one for each pair.
+    #[track_caller]
+    fn magnified<'s>(self, factors: Temp<'s>, magnitude: Arg) -> Temp<'s> {
+        let magnitude = factors.scope().innermost(&[magnitude]).bring_as(magnitude, DType::F32);
+        let (shape, (split, _)) = (factors.shape(), self.split(factors.shape()));
+        match magnitude.shape()[..] {
+            [] => factors * magnitude,
+            [half] if 2 * half == factors.size(-1) => {
+                (factors.reshape(split) * self.for_each_element(magnitude)).reshape(shape)
+            }
+            _ => misuse!(
+                "magnitudes of the shape {} do not fit the shape {shape}",
+                magnitude.shape()
+            ),
+        }
+    }
 }
 
 /// How [`Temp::rotary_embedding`] turns a head. A bare `f64` is [`Rotary::base`] with [`RotaryPairs::Halves`].
@@ -62,11 +80,14 @@ pub struct Rotary<'a> {
     angles: Angles<'a>,
     pairs: RotaryPairs,
     position_dim: i64,
+    /// What each pair is multiplied by. A table has this in it.
+    magnitude: Option<Kept<'a>>,
 }
 
 #[derive(Clone, Debug)]
 enum Angles<'a> {
     Base(f64),
+    Scaled(f64, RotaryScaling),
     Frequencies(Kept<'a>),
     /// What each element is multiplied by, and what its partner is, as `[2, rows, size]`.
     Table(Temp<'a>),
@@ -74,12 +95,18 @@ enum Angles<'a> {
 
 impl<'a> Rotary<'a> {
     fn new(angles: Angles<'a>, pairs: RotaryPairs) -> Self {
-        Self { angles, pairs, position_dim: -2 }
+        Self { angles, pairs, position_dim: -2, magnitude: None }
     }
 
     /// Pair `i` turns by its position times `base^(-2i / size)`.
     pub fn base(base: f64, pairs: RotaryPairs) -> Self {
         Self::new(Angles::Base(base), pairs)
+    }
+
+    /// As [`base`](Self::base), with the frequencies and the magnitude of a model whose context was extended.
+    pub fn scaled(base: f64, scaling: RotaryScaling, pairs: RotaryPairs) -> Self {
+        let magnitude = scaling.magnitude();
+        Self::new(Angles::Scaled(base, scaling), pairs).magnitude(magnitude)
     }
 
     /// Pair `i` turns by its position times `frequencies[i]`.
@@ -107,6 +134,20 @@ impl<'a> Rotary<'a> {
         let sines = signed_sines(angles, within);
         let table = angles.positions(0).eq(0).where_cond(angles.cos(), sines);
         Self::new(Angles::Table(table.reshape(shape)), pairs)
+    }
+
+    /// Multiplies the result by a number, or by a vector with one for each pair, as YaRN does.
+    /// With a [`table`](Self::table), that is done once, to the table.
+    #[track_caller]
+    pub fn magnitude(self, magnitude: impl Operand<'a>) -> Self {
+        let _call = Call::enter("Rotary::magnitude");
+        match self.angles {
+            Angles::Table(table) => {
+                let table = self.pairs.magnified(table, magnitude.arg());
+                Self { angles: Angles::Table(table), ..self }
+            }
+            _ => Self { magnitude: Some(Kept::new(magnitude)), ..self },
+        }
     }
 
     /// The dimension that counts positions, where the op is given only the first. It is -2 by default, as in
@@ -155,16 +196,25 @@ impl<'s> Temp<'s> {
         positions: impl Operand<'s>,
         rotary: impl Into<Rotary<'s>>,
     ) -> Self {
-        let (Rotary { angles, pairs, position_dim }, shape) = (rotary.into(), self.shape());
+        let (Rotary { angles, pairs, position_dim, magnitude }, shape) =
+            (rotary.into(), self.shape());
         let (split, within) = pairs.split(shape);
         let positions = self.rotary_positions(positions.arg(), position_dim);
-        let [cosines, sines] = match angles {
+        let [mut cosines, mut sines] = match angles {
             Angles::Table(table) => self.rows_of_table(table, positions),
             Angles::Base(base) => {
                 let all = self.reshape(split);
                 let pair = all.positions(if within == -1 { -2 } else { -1 });
                 let frequencies = (pair * (-base.ln() / (self.size(-1) / 2) as f64)).exp();
                 self.factors(all.spread_positions(positions) * frequencies, within)
+            }
+            Angles::Scaled(base, scaling) => {
+                let frequencies = match scaling.frequencies(base, self.size(-1)) {
+                    Ok(all) => self.scope().tensor(&all, [all.len()]),
+                    Err(reason) => misuse!("{reason}"),
+                };
+                let positions = self.reshape(split).spread_positions(positions);
+                self.factors(positions * pairs.for_each_element(frequencies), within)
             }
             Angles::Frequencies(kept) => {
                 let frequencies = self.scope().innermost(&[kept.arg()]).bring(kept.arg());
@@ -178,6 +228,10 @@ impl<'s> Temp<'s> {
                 self.factors(positions * pairs.for_each_element(frequencies), within)
             }
         };
+        if let Some(magnitude) = magnitude {
+            cosines = pairs.magnified(cosines, magnitude.arg());
+            sines = pairs.magnified(sines, magnitude.arg());
+        }
         let partners = self.reshape(split).flip(within).reshape(shape);
         (self.widened() * cosines + partners.widened() * sines).to_dtype(self.dtype())
     }

@@ -36,8 +36,8 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
 
     #for f in FETCHES
     let at$f = (thread + $f * $THREADS) % ($KEYS * QUADS);
-    var key$f = vec4h(key_quad(origin, at$f / QUADS, at$f % QUADS));
-    var value$f = vec4h(value_quad(origin, at$f / QUADS, at$f % QUADS));
+    var key$f = vec4h(key_quad(origin, ${FROM_WINDOW}at$f / QUADS, at$f % QUADS));
+    var value$f = vec4h(value_quad(origin, ${FROM_WINDOW}at$f / QUADS, at$f % QUADS));
     #end
     #for c in QUADS_EACH
     set_left(row * LEFT_PITCH + head_side + $c, vec4h(unscaled_query_quad(origin, query, head_side + $c)));
@@ -51,7 +51,7 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
     var highest = LOWEST;
     var total = 0.0;
     let end = horizon(first_query + ROWS - 1u);
-    var first_key = 0u;
+    var first_key = $FIRST_KEY;
     loop {
         #for f in FETCHES
         set_keys(at$f / QUADS * PITCH + at$f % QUADS, key$f);

@@ -11,7 +11,11 @@ const KEYS = $EACH * BANDS;
 var<workgroup> shares: array<$PER_HEAD, $SHARERS * KEYS>;
 var<workgroup> scores: array<$PER_HEAD, KEYS>;
 #if POSITIONED
+#if WINDOWED
+var<workgroup> visible: vec2u;
+#else
 var<workgroup> visible: u32;
+#end
 #end
 
 @compute @workgroup_size($THREADS)
@@ -59,12 +63,27 @@ fn main(
     // A browser has to be able to prove that all threads go round the loop together.
     let own_end = min(end, u32(clamp(position, -1 - i32(query), i32(args.a$KEY_COUNT)) + i32(query) + 1));
     #end
+    #if WINDOWED
+    #if POSITIONED
+    let own_start = max(position + i32(query) + 1, i32(args.a$WINDOW)) - i32(args.a$WINDOW);
+    if thread == 0u { visible = vec2(u32(own_start), own_end); }
+    let window = workgroupUniformLoad(&visible);
+    let start = window.x + part * KEYS;
+    end = window.y;
+    #else
+    let start = window_start(query) + part * KEYS;
+    #end
+    #end
     #if WAITS_FOR_POSITION
     if thread == 0u { visible = own_end; }
     end = workgroupUniformLoad(&visible);
     #end
     #if IN_PARTS
+    #if WINDOWED
+    if start >= end {
+    #else
     if part * KEYS >= end {
+    #end
         if thread <= QUADS {
             #for g in GROUP
             store4_$SCRATCH(part_quad(row + $g, part, thread), vec4(select(0.0, LOWEST, thread == QUADS), 0.0, 0.0, 0.0));
@@ -73,7 +92,11 @@ fn main(
         return;
     }
     #end
+    #if WINDOWED
+    for (var first_key = start; first_key < end; first_key += stride) {
+    #else
     for (var first_key = part * KEYS; first_key < end; first_key += stride) {
+    #end
         #if LEAN
         for (var at = thread; at < $SHARERS * KEYS + args.zero; at += $THREADS) {
             #for s in SHARE_QUADS

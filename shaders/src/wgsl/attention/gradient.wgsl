@@ -118,7 +118,11 @@ fn main(
 
     #if OF_KEYS
     // Under a causal mask, earlier queries see none of this workgroup's keys.
+    #if WINDOWED
+    for (var first = block.y - min(block.y, args.a$POSITION); first < window_passes(block.y + ROWS - 1u); first += OTHERS) {
+    #else
     for (var first = block.y - min(block.y, args.a$POSITION); first < args.queries; first += OTHERS) {
+    #end
         stage(0u, first, thread);
         var shares = products(0u, thread);
         #for j in EACH
@@ -151,7 +155,11 @@ fn main(
     let means = vec4(statistic(row, 0u), statistic(row + 1u, 0u), statistic(row + 2u, 0u), statistic(row + 3u, 0u));
     var highest = vec4(LOWEST);
     var total = vec4f();
+    #if WINDOWED
+    for (var first = window_start(block.y); first < horizon(block.y + ROWS - 1u); first += OTHERS) {
+    #else
     for (var first = 0u; first < horizon(block.y + ROWS - 1u); first += OTHERS) {
+    #end
         stage(1u, first, thread);
         let slopes = products(1u, thread);
         stage(0u, first, thread);

@@ -31,7 +31,11 @@ fn main(
     let start = own_key * QUADS + side;
 
     let part = workgroup_index(id, groups) % part_count();
+    #if WINDOWED
+    let own_keys = window_of_part(part, block.y, BAND_QUERIES * $BANDS, KEYS);
+    #else
     let own_keys = keys_of_part(part, horizon(block.y + BAND_QUERIES * $BANDS - 1u), KEYS);
+    #end
     var first_key = own_keys.x;
     #for f in FETCHES
     let at$f = (thread + $f * $THREADS) % (KEYS * QUADS);
@@ -94,7 +98,11 @@ fn main(
         #end
         #end
         #end
+        #if WINDOWED
+        if $MASKED || first_key + KEYS > horizon(block.y) || first_key < window_start(block.y + BAND_QUERIES * $BANDS - 1u) {
+        #else
         if $MASKED || first_key + KEYS > horizon(block.y) {
+        #end
             #for r in EACH
             #for j in KEY_QUADS
             scores_${r}_$j = vec4(

@@ -60,7 +60,7 @@ fn main(
     #if AHEAD
     #for f in FETCHES
     let at$f = thread + $f * $THREADS;
-    var next$f = key_quad(origin, at$f / QUADS, at$f % QUADS);
+    var next$f = key_quad(origin, ${FROM_WINDOW}at$f / QUADS, at$f % QUADS);
     #end
     #end
     for (var at = thread; at < ROWS * QUADS; at += $THREADS) {
@@ -77,7 +77,7 @@ fn main(
     #end
 
     let end = horizon(first_query + ROWS - 1u);
-    for (var first_key = 0u; first_key < end; first_key += KEYS) {
+    for (var first_key = $FIRST_KEY; first_key < end; first_key += KEYS) {
         #if AHEAD
         #for f in FETCHES
         stage(at$f, next$f);

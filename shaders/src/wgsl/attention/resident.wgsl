@@ -42,7 +42,11 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
     // Queries come and results go by another order, in which neighbours have neighbouring quads: this one, and 8 rows on.
     let near = vec2(lane / 4u, lane % 4u);
 
+    #if WINDOWED
+    let own_keys = window_of_part(part, block.y, 16u * $UNITS * $EACH, $KEYS);
+    #else
     let own_keys = keys_of_part(part, horizon(block.y + 16u * $UNITS * $EACH - 1u), $KEYS);
+    #end
     var first_key = own_keys.x;
 
     #for f in FETCHES
@@ -123,6 +127,9 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
             #end
             let is_plain$b = !subgroupAny(
                 sum_of(weights$b) > MOST_WEIGHT || highest$b == LOWEST || first_key + own_key + 32u > horizon(first_query)
+                #if WINDOWED
+                || first_key + own_key < window_start(query$b)
+                #end
             );
             #end
             if !is_plain$b {

@@ -38,11 +38,19 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
     let count = args.a$KEY_COUNT;
     // Under a causal mask, earlier queries see none of this workgroup's keys.
     let start = block.y - min(block.y, args.a$POSITION);
+    #if WINDOWED
+    let end = window_passes(block.y + 16u * $BANDS - 1u);
+    #else
     let end = args.queries;
+    #end
     #else
     let block = own_block(workgroup, 16u * $BANDS);
     let count = args.queries;
+    #if WINDOWED
+    let start = window_start(block.y);
+    #else
     let start = 0u;
+    #end
     let end = horizon(block.y + 16u * $BANDS - 1u);
     #end
     if block.y >= count { return; }

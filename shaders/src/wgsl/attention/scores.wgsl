@@ -54,8 +54,23 @@ fn horizon(query: u32) -> u32 {
     return min(args.a$KEY_COUNT, query + args.a$POSITION + 1u);
 }
 
+#if WINDOWED
+// The first key in a query's sliding window.
+fn window_start(query: u32) -> u32 {
+    return max(query + args.a$POSITION + 1u, args.a$WINDOW) - args.a$WINDOW;
+}
+
+// The first query whose window has slid past a key.
+fn window_passes(key: u32) -> u32 {
+    return min(args.queries, max(key + args.a$WINDOW, args.a$POSITION) - args.a$POSITION);
+}
+
+#end
 fn score(origin: vec4u, query: u32, key: u32, product: f32) -> f32 {
     var seen = key < horizon(query);
+#if TESTS_WINDOW
+    seen &= key >= window_start(query);
+#end
     var masked = product;
 #if MASKED
     let at = min(vec2(query, key), vec2(args.queries, args.a$KEY_COUNT) - 1u);
@@ -112,3 +127,11 @@ fn keys_of_part(part: u32, count: u32, stage: u32) -> vec2u {
     let share = ((count - 1u) / stage / part_count() + 1u) * stage;
     return vec2(part * share, select(count, min(count, (part + 1u) * share), $IN_PARTS));
 }
+#if WINDOWED
+
+// The same for the keys in the windows of `rows` queries.
+fn window_of_part(part: u32, first_query: u32, rows: u32, stage: u32) -> vec2u {
+    let start = window_start(first_query);
+    return start + keys_of_part(part, max(horizon(first_query + rows - 1u), start + 1u) - start, stage);
+}
+#end

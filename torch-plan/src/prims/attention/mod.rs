@@ -2,6 +2,8 @@
 
 mod division;
 
+use std::num::NonZeroU32;
+
 use torch_shaders::{
     AttentionParams, Binding, Body, DType, Form, Heads, Role, Space, THREADS, Width,
 };
@@ -21,9 +23,11 @@ pub struct Attention {
     scale: u32,
     /// How many keys come before the first query.
     position: u32,
+    /// How many of the keys up to its own a query sees, if not all.
+    window: Option<NonZeroU32>,
 }
 
-/// How many run-time values the node has.
+/// How many run-time values the node has, beside a window.
 const VALUES: usize = 3;
 /// Past this many keys, they may be split among workgroups, at the cost of a second dispatch.
 const MANY_KEYS: usize = 1024;
@@ -33,10 +37,21 @@ impl Attention {
     pub(crate) const SCALE: u32 = 0;
     pub(crate) const POSITION: u32 = 1;
     pub(crate) const KEYS: u32 = 2;
+    pub(crate) const WINDOW: u32 = 3;
 
     #[inline]
     pub fn new(scale: f32, position: u32) -> Self {
-        Self { scale: scale.to_bits(), position }
+        Self { scale: scale.to_bits(), position, window: None }
+    }
+
+    /// The same attention within a sliding window, if there is one.
+    #[inline]
+    pub fn within(self, window: Option<NonZeroU32>) -> Self {
+        Self { window, ..self }
+    }
+
+    pub(crate) fn has_window(self) -> bool {
+        self.window.is_some()
     }
 
     /// The same attention for the queries from `first` on.
@@ -73,12 +88,19 @@ impl Attention {
         }
         let (queries, keys) = (&node.layout(0).shape, &node.layout(1).shape);
         let keys = keys[keys.len() - 2];
-        node.values(&[self.scale, self.position, keys as u32]);
-        Batch {
+        let window = self.window.map_or(0, NonZeroU32::get);
+        let values = [self.scale, self.position, keys as u32, window];
+        // The windows of all queries span this many keys.
+        let spanned =
+            self.window.map_or(keys, |_| window as usize + queries[queries.len() - 2] - 1);
+        let batch = Batch {
             all_heads: queries[..queries.len() - 2].iter().product::<usize>() as u32,
             heads: queries.iter().rev().nth(2).map_or(1, |&heads| heads as u32),
-            has_many_keys: keys > MANY_KEYS,
-        }
+            has_many_keys: keys.min(spanned) > MANY_KEYS,
+            has_window: self.has_window(),
+        };
+        node.values(&values[..batch.values()]);
+        batch
     }
 }
 
@@ -88,17 +110,26 @@ pub(crate) struct Batch {
     /// The number of heads in one sample.
     heads: u32,
     has_many_keys: bool,
+    has_window: bool,
+}
+
+impl Batch {
+    /// How many run-time values the node has.
+    fn values(self) -> usize {
+        VALUES + usize::from(self.has_window)
+    }
 }
 
 impl Primitive for Attention {
-    type Structure = ();
+    /// Whether it has a window.
+    type Structure = bool;
     type Sizes = Batch;
 
-    fn describe(&self, node: &mut Describer) -> ((), Batch) {
-        ((), self.describe_operands(node))
+    fn describe(&self, node: &mut Describer) -> (bool, Batch) {
+        (self.has_window(), self.describe_operands(node))
     }
 
-    fn class((): ()) -> Class {
+    fn class(_: bool) -> Class {
         Class::EPILOGUE
     }
 
@@ -172,24 +203,25 @@ impl AttentionGradient {
 }
 
 impl Primitive for AttentionGradient {
-    type Structure = bool;
+    /// Whether it is that of the keys, and whether it has a window.
+    type Structure = [bool; 2];
     type Sizes = Batch;
 
-    fn describe(&self, node: &mut Describer) -> (bool, Batch) {
-        (self.of_keys, self.of.describe_operands(node))
+    fn describe(&self, node: &mut Describer) -> ([bool; 2], Batch) {
+        ([self.of_keys, self.of.has_window()], self.of.describe_operands(node))
     }
 
-    fn class(_: bool) -> Class {
+    fn class(_: [bool; 2]) -> Class {
         Class::EPILOGUE
     }
 
     fn flops(node: Instance<Self>) -> u64 {
-        product_flops(node, node.sizes) * if node.structure { 4 } else { 3 }
+        product_flops(node, node.sizes) * if node.structure[0] { 4 } else { 3 }
     }
 
     fn lower(node: Instance<Self>, cx: Context) -> Result<Step> {
         let ([queries, size], batch, of_keys) =
-            (query_sizes(node), node.sizes.all_heads, node.structure);
+            (query_sizes(node), node.sizes.all_heads, node.structure[0]);
         let (side, rows) = if of_keys {
             ("keys", node.numel() / (2 * batch * size))
         } else {
@@ -263,17 +295,19 @@ fn product_flops<P: Primitive>(node: Instance<P>, batch: Batch) -> u64 {
     // Query `i` sees the keys up to `position + i`. The kernel skips the rest.
     let partly = keys.saturating_sub(position).min(queries);
     let pairs = partly * position + partly * (partly + 1) / 2 + (queries - partly) * keys;
+    let pairs = if batch.has_window { pairs.min(queries * u64::from(values[3])) } else { pairs };
     2 * u64::from(batch.all_heads) * size * pairs
 }
 
 fn launch<P: Primitive>(
     node: Instance<P>,
-    Batch { all_heads: batch, heads: in_sample, .. }: Batch,
+    sizes: Batch,
     mut builder: Builder,
     form: Form,
     role: Role,
     workgroups: u32,
 ) -> Result<Launch> {
+    let Batch { all_heads: batch, heads: in_sample, has_window, .. } = sizes;
     // A gradient has two operands more.
     let has_mask = node.trace.node(node.id).operands.len().is_multiple_of(2);
     let [queries, size] = query_sizes(node);
@@ -286,7 +320,7 @@ fn launch<P: Primitive>(
     let operands = [0, 1, 2].map(|position| heads(node, &mut builder, position));
     let mask =
         has_mask.then(|| (heads(node, &mut builder, 3), node.trace.node(node.operand(3)).dtype));
-    let args = builder.value_args(node.id, VALUES);
+    let args = builder.value_args(node.id, sizes.values());
     match role {
         Role::Parts { .. } => builder.start_program(builder.cx.group, Width::Quad),
         _ => builder.add_program(builder.cx.group, Width::Quad),
@@ -294,7 +328,8 @@ fn launch<P: Primitive>(
     builder.takes_tiles(FastPath::FusedAttention.into());
     let in_octets =
         matches!(form, Form::Resident { .. }) && [1, 2].into_iter().all(|it| has_octets(node, it));
+    let quads = size / 4;
     let attention =
-        torch_shaders::Attention { operands, mask, args, quads: size / 4, in_octets, form, role };
+        torch_shaders::Attention { operands, mask, args, has_window, quads, in_octets, form, role };
     builder.finish(Body::Attention(attention), params.words(), workgroups)
 }
