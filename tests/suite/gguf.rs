@@ -12,8 +12,9 @@ use crate::support::{
     Rng, alone, assert_says, assert_within, on_both_paths, on_matrix_units, open, panic_of,
 };
 
-const FORMATS: [&str; 12] = [
+const FORMATS: [&str; 15] = [
     "F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL",
+    "Q2_K", "Q3_K", "IQ4_XS",
 ];
 const PARTS: [&str; 2] = [
     "tests/fixtures/files/formats-00001-of-00002.gguf",
@@ -69,21 +70,21 @@ fn every_format_in_a_large_product() {
         }
     };
     let [one, few, many] = [1, 11, 40].map(|rows| Dense::random(&[rows, 512], &mut rng));
-    alone(|| check(&one, DType::F32, 0..12));
+    alone(|| check(&one, DType::F32, 0..15));
     // Far larger weights have threads hold the row.
     alone(|| {
         let choices =
-            [4, 8].map(|bits| format!("matmul-f32q{bits}-1x1x129x512-KK held-threads512"));
+            [2, 4, 8].map(|bits| format!("matmul-f32q{bits}-1x1x129x512-KK held-threads512"));
         let tuning = tempfile::NamedTempFile::new().unwrap();
         crate::kernels::tuning::write(tuning.path(), &choices.join("\n"));
         torch::Device::current().unwrap().load_tuning(tuning.path()).unwrap();
-        check(&one, DType::F32, 3..11);
+        [3..11, 12..14].into_iter().for_each(|formats| check(&one, DType::F32, formats));
     });
-    on_both_paths(|| check(&few, DType::F32, 7..11));
-    on_matrix_units(|| check(&many, DType::F16, 7..11));
+    on_both_paths(|| [7..11, 12..15].into_iter().for_each(|it| check(&few, DType::F32, it)));
+    on_matrix_units(|| [7..11, 12..14].into_iter().for_each(|it| check(&many, DType::F16, it)));
     let five = few.narrow(0, 0, 5);
     on_matrix_units(|| {
-        [3..4, 10..12].into_iter().for_each(|formats| check(&five, DType::F16, formats))
+        [3..4, 10..13].into_iter().for_each(|formats| check(&five, DType::F16, formats))
     });
 }
 
@@ -127,7 +128,7 @@ fn blocks_take_their_own_size_and_go_through_a_checkpoint() {
     let (file, directory) = (Gguf::open(PARTS[0]).unwrap(), tempfile::tempdir().unwrap());
     let path = directory.path().join("layer.safetensors");
     alone(|| {
-        for name in &FORMATS[3..] {
+        for name in FORMATS[12..].iter().chain(&FORMATS[3..12]) {
             let Weight::Blocks(weight) =
                 Loading::new(&file, &[name], FLOATS).unwrap().finish(&file).unwrap()
             else {
@@ -139,7 +140,11 @@ fn blocks_take_their_own_size_and_go_through_a_checkpoint() {
                 .iter()
                 .map(|(_, it)| it.shape().numel() * it.dtype().size())
                 .sum();
-            let extra = if ["Q4_K", "Q5_K"].contains(name) { 4 } else { 0 };
+            let extra = match *name {
+                "Q3_K" | "Q4_K" | "Q5_K" => 4,
+                "IQ4_XS" => 2,
+                _ => 0,
+            };
             assert_eq!(
                 (format.to_string(), bytes),
                 (name.to_string(), 3 * 512 / format.block_len() * (format.block_bytes() + extra))
@@ -212,7 +217,7 @@ fn a_damaged_file_is_refused_with_its_cause() {
     // A tensor's type follows its name, its rank and its two sizes.
     let kind = whole.windows(4).position(|it| it == b"Q4_0").unwrap() + 4 + 4 + 16;
     assert_says(&refusal(whole.clone()), &["m.gguf", "has 2 parts, and 1 are here"]);
-    assert_says(&refusal(with(kind, &[10])), &["\"Q4_0\" is stored as Q2_K"]);
+    assert_says(&refusal(with(kind, &[16])), &["\"Q4_0\" is stored as IQ2_XXS"]);
     assert_says(&refusal(with(kind - 16, &[31])), &["not whole blocks"]);
     assert_says(&refusal(with(4, &[0, 0, 0, 3])), &["big-endian"]);
     assert_says(&refusal(with(16, &[255; 8])), &["limit"]);

@@ -6,8 +6,10 @@
 use std::collections::BTreeMap;
 
 use torch::checkpoint::Checkpoint;
+use torch::gguf::Gguf;
 use torch::prelude::*;
 use torch::safetensors::SafeTensors;
+use torch::weights::{Loading, Storage, Weight};
 use torch::{BlockFormat, Quantization, Quantized};
 
 use crate::fixtures::values;
@@ -138,7 +140,20 @@ fn by_the_manual(file: &SafeTensors, layer: &str, count: usize) -> Vec<f64> {
                 });
                 code * scale + offset
             }
-            "q6_k" => (code - middle) * scales[at / 256] * f64::from(subscale(at / 16) as i8),
+            "q3_k" | "q6_k" => {
+                (code - middle) * scales[at / 256] * f64::from(subscale(at / 16) as i8)
+            }
+            "q2_k" => {
+                let [scale, offset] = [0, 1].map(|which| {
+                    let subscale = field(&subscales, 4, at / 16 * 2 + which);
+                    scales[at / 256 * 2 + which] * f64::from(subscale)
+                });
+                code * scale + offset
+            }
+            "iq4_xs" => {
+                let scale = scales[at / 256] * f64::from(subscale(at / 32) as i8);
+                f64::from(LEVELS[code as usize]) * scale
+            }
             "iq4_nl" => f64::from(LEVELS[code as usize]) * scales[at / 32],
             "affine" => (code - zero_points.get(block).unwrap_or(&middle)) * scales[block],
             other => panic!("the manual has no format {other}"),
@@ -153,6 +168,17 @@ fn the_manual_describes_each_format() {
         let file = SafeTensors::open(CHECKPOINT).unwrap();
         for (name, _, saved) in layers() {
             assert_within(&name, &by_the_manual(&file, &name, saved.data.len()), &saved.data, 1e-6);
+        }
+        // These are newer than that file.
+        let gguf = Gguf::open("tests/fixtures/files/formats-00001-of-00002.gguf").unwrap();
+        let by_gguf_package = torch::npy::load("tests/fixtures/files/formats.npy").unwrap();
+        for (at, name) in (12..).zip(["Q2_K", "Q3_K", "IQ4_XS"]) {
+            let loading = Loading::new(&gguf, &[name], Storage::Float(DType::F32)).unwrap();
+            let Ok(Weight::Blocks(weight)) = loading.finish(&gguf) else { panic!() };
+            let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
+            Checkpoint::new(&nn::QuantizedLinear::new(weight, None)).save(&path).unwrap();
+            let described = by_the_manual(&SafeTensors::open(&*path).unwrap(), "weight", 3 * 512);
+            assert_within(name, &described, &values(&by_gguf_package.select(0, at)), 1e-6);
         }
     });
 }

@@ -94,14 +94,15 @@ pub struct Packing {
 /// How a matrix is cut into blocks of small integers. Each plane of those fills 32-bit words from the lowest bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Blocks {
-    /// The size of a code, or of its low part: 4 or 8.
+    /// The size of a code, or of its low part: 2, 4 or 8.
     pub bits: u8,
     /// How many more bits a code has, in a plane of their own: 0, 1 or 2.
     pub high_bits: u8,
     /// How many neighbours along `k` share a scale, which is a multiple of 4. `None` is a whole line.
     pub length: Option<u16>,
     /// Whether parts of a block multiply its scale by an integer of their own. With [`Coding::Offset`], each
-    /// 32 codes have a byte for the scale and one for the offset. Otherwise each 16 have a signed byte.
+    /// 32 codes have a byte for the scale and one for the offset. If codes have 2 bits, each 16 have a nibble for
+    /// either. With [`Coding::Levels`] each 32 have a signed byte, and otherwise each 16 have.
     pub has_subscales: bool,
     /// How a code becomes a value.
     pub coding: Coding,
@@ -125,9 +126,14 @@ impl Blocks {
     pub const LEVELS: [i8; 16] =
         [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
 
-    /// The codes in a packet of 16 bytes, if those are sure to share a block.
+    /// How many codes a word of subscales serves.
+    pub fn codes_per_subscale_word(self) -> usize {
+        if self.coding == Coding::Levels { 128 } else { 64 }
+    }
+
+    /// The codes in a packet of 16 bytes, or of 8 if they have 2 bits, if those are sure to share a block.
     pub fn packet(self) -> Option<u32> {
-        let codes = 128 / u32::from(self.bits);
+        let codes = 128 / u32::from(self.bits.max(4));
         self.length.is_none_or(|length| u32::from(length).is_multiple_of(codes)).then_some(codes)
     }
 
@@ -173,7 +179,8 @@ impl Packing {
             .set("HAS_OFFSETS", blocks.coding == Coding::Offset)
             .set("HAS_LEVELS", blocks.coding == Coding::Levels)
             .set("LEVELS", levels.collect::<Vec<_>>().join(", "))
-            .set("IN_NIBBLES", blocks.bits == 4)
+            .set("SUBSCALED_QUADS", blocks.codes_per_subscale_word() / 4)
+            .set_each(["IN_NIBBLES", "IN_TWO_BITS"], [blocks.bits <= 4, blocks.bits == 2])
     }
 }
 

@@ -203,21 +203,25 @@ fn encoding(number: u32) -> Result<Encoding> {
         6 => return blocks(BlockFormat::Q5_0),
         7 => return blocks(BlockFormat::Q5_1),
         8 => return blocks(BlockFormat::Q8_0),
+        10 => return blocks(BlockFormat::Q2K),
+        11 => return blocks(BlockFormat::Q3K),
         12 => return blocks(BlockFormat::Q4K),
         13 => return blocks(BlockFormat::Q5K),
         14 => return blocks(BlockFormat::Q6K),
         20 => return blocks(BlockFormat::Iq4Nl),
-        9..=11 => ["Q8_1", "Q2_K", "Q3_K"][number as usize - 9],
+        23 => return blocks(BlockFormat::Iq4Xs),
+        9 => "Q8_1",
         15..=19 => ["Q8_K", "IQ2_XXS", "IQ2_XS", "IQ3_XXS", "IQ1_S"][number as usize - 15],
-        21..=29 => ["IQ3_S", "IQ2_S", "IQ4_XS", "I8", "I16", "I32", "I64", "F64", "IQ1_M"]
-            [number as usize - 21],
+        21 => "IQ3_S",
+        22 => "IQ2_S",
+        24..=29 => ["I8", "I16", "I32", "I64", "F64", "IQ1_M"][number as usize - 24],
         34 => "TQ1_0",
         35 => "TQ2_0",
         39 => "MXFP4",
         _ => &format!("the type {number}"),
     };
     Err(format!(
-        "is stored as {name}, which is not supported; use a file in Q4_K_M, Q4_0, Q5_K_M, Q6_K, Q8_0 or F16"
+        "is stored as {name}, which is not supported; use a file in Q2_K, Q3_K_M, IQ4_XS, Q4_K_M, Q4_0, Q5_K_M, Q6_K, Q8_0 or F16"
     ))
 }
 

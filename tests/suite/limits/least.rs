@@ -75,7 +75,7 @@ fn transforms_and_sorts_of_any_length() {
 #[test]
 fn weights_in_every_block_format() {
     use BlockFormat::*;
-    for format in [Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4K, Q5K, Q6K, Iq4Nl] {
+    for format in [Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4K, Q5K, Q6K, Iq4Nl, Q2K, Q3K, Iq4Xs] {
         // Any two such bytes are a half under 1, so that every scale is.
         let mut rng = Rng::new(1);
         let bytes = 9 * 256 / format.block_len() * format.block_bytes();

@@ -51,8 +51,8 @@ pub(super) fn dequantize(graph: &mut Graph, planes: &[Value], blocks: Blocks) ->
     }
 
     let subscales = subscales.map(|words| {
-        let bytes = fields(graph, words, 8);
-        if coding == Coding::Offset { bytes } else { signed(graph, bytes) }
+        let own = fields(graph, words, if (coding, bits) == (Coding::Offset, 2) { 4 } else { 8 });
+        if coding == Coding::Offset { own } else { signed(graph, own) }
     });
     // With offsets, each scale is followed by one.
     let factor = |graph: &mut Graph, which: usize| {

@@ -41,7 +41,7 @@ fn fetch_scales(quad: u32, line: u32) -> Packed {
         0u,
         #end
         #if HAS_SUBSCALES
-        load_$SUBSCALES(quad / 16u),
+        load_$SUBSCALES(quad / ${SUBSCALED_QUADS}u),
         #end
     );
 }
@@ -49,7 +49,12 @@ fn fetch_scales(quad: u32, line: u32) -> Packed {
 #if IN_PACKETS
 // A packet of codes, which is 16 bytes, with the high bits and scales that those need.
 struct Packet {
+#if IN_TWO_BITS
+    // Half as many bytes, for as many codes as a packet of nibbles has.
+    codes: vec2u,
+#else
     codes: vec4u,
+#end
     high: vec2u,
     scales: Packed,
 }
@@ -59,7 +64,11 @@ fn fetch_packet(packet: u32, line: u32) -> Packet {
     #for w in HIGH_BITS
     high[$w] = load_$HIGH(packet * $HIGH_BITS + $w);
     #end
+#if IN_TWO_BITS
+    return Packet(vec2(load_$CODES(2u * packet), load_$CODES(2u * packet + 1u)), high, fetch_scales(packet * 8u, line));
+#else
     return Packet(fetch4_$CODES(packet), high, fetch_scales(packet * (32u / $BITS), line));
+#end
 }
 
 // A quad of a packet, with its codes in the lowest bits.
@@ -75,8 +84,12 @@ fn packed_quad(packet: Packet, quad: u32) -> Packed {
 // The packet, with the codes of `word` moved to the front.
 fn from_word(packet: Packet, word: u32) -> Packet {
     var moved = packet;
+    #if IN_TWO_BITS
+    moved.codes.x = select(packet.codes.x, packet.codes.y, word >= 2u) >> (word % 2u * 16u);
+    #else
     let pair = select(packet.codes.xy, packet.codes.zw, word >= 2u);
     moved.codes.x = select(pair.x, pair.y, word % 2u == 1u);
+    #end
     #if HAS_HIGH
     moved.high.x = select(packet.high.x, packet.high.y, word * $HIGH_BITS >= 4u) >> (8u * word * $HIGH_BITS % 32u);
     #end
@@ -142,12 +155,16 @@ fn scales_of(packed: Packed, k: u32) -> vec2f {
 #if HAS_OFFSETS
     var scales = vec2f(vec2(packed.scale, packed.offset));
     #if HAS_SUBSCALES
+    #if IN_TWO_BITS
+    scales *= vec2f((vec2(packed.subscales >> (k / 16u % 4u * 8u)) >> vec2(0u, 4u)) & vec2(15u));
+    #else
     scales *= vec2f((vec2(packed.subscales >> (k / 32u % 2u * 16u)) >> vec2(0u, 8u)) & vec2(255u));
+    #end
     #end
 #else
     var scales = vec2(f32(packed.scale), 0.0);
     #if HAS_SUBSCALES
-    scales.x *= f32(bitcast<i32>(packed.subscales << (24u - k / 16u % 4u * 8u)) >> 24u);
+    scales.x *= f32(bitcast<i32>(packed.subscales << (24u - k / ${SUBSCALED_QUADS}u % 4u * 8u)) >> 24u);
     #end
 #end
     return scales;

@@ -62,13 +62,19 @@ struct Octet {
 fn octet_of(packet: Packet, octet: u32, k: u32) -> Octet {
 #if IN_NIBBLES
     let word = from_word(packet, octet);
+    #if IN_TWO_BITS
+    // Each two codes are moved to a byte of their own.
+    let apart = (word.codes.x & 0xffu) | ((word.codes.x << 8u) & 0xff0000u);
+    var codes = (vec2(apart | (apart << 4u)) >> vec2(0u, 2u)) & vec2(0x03030303u);
+    #else
     var codes = (vec2(word.codes.x) >> vec2(0u, 4u)) & vec2(0x0f0f0f0fu);
+    #end
     #if HAS_HIGH
     // Every other field is moved to a byte of its own, by halving the distances that are left.
     var high = (vec2(word.high.x) >> vec2(0u, $HIGH_BITS)) & vec2(select(0x55u, 0x3333u, $HIGH_BITS == 2));
     high = (high | (high << vec2(16u - 4u * $HIGH_BITS))) & vec2(((1u << (4u * $HIGH_BITS)) - 1u) * 0x10001u);
     high = (high | (high << vec2(8u - 2u * $HIGH_BITS))) & vec2(((1u << $HIGH_BITS) - 1u) * 0x01010101u);
-    codes |= high << vec2(4u);
+    codes |= high << vec2(${BITS}u);
     #end
 #else
     let codes = select(packet.codes.xy, packet.codes.zw, octet == 1u) ^ vec2(0x80808080u);

@@ -11,8 +11,8 @@ use crate::tensor::Tensor;
 
 /// A block format of GGUF files. It prints as its name there.
 ///
-/// On the GPU each takes the bits that it does in a file, except that `Q4K` and `Q5K` take an eighth of a
-/// bit more, for a byte in place of each 6-bit scale.
+/// On the GPU each takes the bits that it does in a file, except that `Q3K`, `Q4K` and `Q5K` take an eighth of a
+/// bit more and `Iq4Xs` a sixteenth, for a byte in place of each 6-bit scale.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum BlockFormat {
@@ -34,6 +34,12 @@ pub enum BlockFormat {
     Q6K,
     /// 4.5 bits a weight, whose codes stand for uneven levels.
     Iq4Nl,
+    /// 2.63 bits a weight, in blocks of 256 with scales and offsets for their parts.
+    Q2K,
+    /// 3.44 bits a weight, in blocks of 256 with scales for their parts.
+    Q3K,
+    /// 4.25 bits a weight, with the levels of `Iq4Nl`, in blocks of 256 with scales for their parts.
+    Iq4Xs,
 }
 
 /// The planes of some blocks, as bytes.
@@ -59,6 +65,9 @@ impl BlockFormat {
             Self::Q5K => ("Q5_K", 176, 4, 1, 256, Offset),
             Self::Q6K => ("Q6_K", 210, 4, 2, 256, Centred),
             Self::Iq4Nl => ("IQ4_NL", 18, 4, 0, 32, Levels),
+            Self::Q2K => ("Q2_K", 84, 2, 0, 256, Offset),
+            Self::Q3K => ("Q3_K", 110, 2, 1, 256, Centred),
+            Self::Iq4Xs => ("IQ4_XS", 136, 4, 0, 256, Levels),
         };
         (
             name,
@@ -101,7 +110,9 @@ impl BlockFormat {
         let scales = cols / self.block_len() * if blocks.coding == Coding::Offset { 2 } else { 1 };
         Planes {
             high: (blocks.high_bits > 0).then(|| words(blocks.high_bits)),
-            subscales: blocks.has_subscales.then_some((DType::U32, cols / 64)),
+            subscales: blocks
+                .has_subscales
+                .then_some((DType::U32, cols / blocks.codes_per_subscale_word())),
             ..Planes::plain(blocks, words(blocks.bits), (DType::F16, scales))
         }
     }
@@ -158,9 +169,32 @@ impl BlockFormat {
             // 128 bytes of codes, 64 of their high bits, 16 subscales, and the scale.
             Self::Q6K => {
                 block[..128].chunks_exact(64).for_each(|half| in_order(half, codes));
-                pack(2, |at| block[128 + at / 128 * 32 + at % 32] >> (at % 128 / 32 * 2), high);
+                pairs_in_order(&block[128..192], high);
                 subscales.extend(&block[192..208]);
                 scales.extend(&block[208..]);
+            }
+            // 16 bytes of subscales, 64 of codes, the scale, and an offset to take away.
+            Self::Q2K => {
+                subscales.extend(&block[..16]);
+                pairs_in_order(&block[16..80], codes);
+                scales.extend([block[80], block[81], block[82], block[83] ^ 0x80]);
+            }
+            // 32 bytes of third bits, 64 of codes, 8 with the subscales' low nibbles and 4 with the rest, and the scale.
+            Self::Q3K => {
+                pack(1, |at| block[at % 32] >> (at / 32), high);
+                pairs_in_order(&block[32..96], codes);
+                subscales.extend((0..16).map(|at| {
+                    centred(block[96 + at % 8] >> (at / 8 * 4), block[104 + at % 4] >> (at / 4 * 2))
+                }));
+                scales.extend(&block[108..]);
+            }
+            // The scale, 2 bytes with the subscales' high bits and 4 with their low nibbles, and 128 of codes.
+            Self::Iq4Xs => {
+                scales.extend(&block[..2]);
+                subscales.extend((0..8).map(|at| {
+                    centred(block[4 + at / 2] >> (at % 2 * 4), block[2 + at / 4] >> (at % 4 * 2))
+                }));
+                block[8..].chunks_exact(16).for_each(|part| in_order(part, codes));
             }
         }
     }
@@ -171,6 +205,16 @@ fn in_order(bytes: &[u8], codes: &mut Vec<u8>) {
     let pairs = bytes.as_chunks().0;
     codes.extend(pairs.iter().map(|[first, second]| first & 15 | second << 4));
     codes.extend(pairs.iter().map(|[first, second]| first >> 4 | second & 0xf0));
+}
+
+/// A file has four runs of 32 two-bit fields in each 32 bytes.
+fn pairs_in_order(bytes: &[u8], fields: &mut Vec<u8>) {
+    pack(2, |at| bytes[at / 128 * 32 + at % 32] >> (at % 128 / 32 * 2), fields);
+}
+
+/// A subscale of four `low` bits and two `high` ones, less 32, as a signed byte.
+fn centred(low: u8, high: u8) -> u8 {
+    (low & 15 | (high & 3) << 4).wrapping_sub(32)
 }
 
 /// Appends the lowest `bits` of each of a block's 256 fields.
