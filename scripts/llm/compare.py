@@ -13,6 +13,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+import families
 import gguf
 import llama_cpp
 import numpy as np
@@ -24,6 +25,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 PROGRAM, FOLDER = sys.argv[1], Path(sys.argv[2])
 PUBLISHED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FORMATS = ["F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K_M", "Q5_K_M", "Q6_K", "IQ4_NL"]
+FORMATS += ["Q2_K", "Q3_K_M", "IQ4_XS"]
 TEXTS = [
     "Hello, world!  It's 12345 o'clock.\n\n\tDon'T stop",
     "Crème brûlée à São Paulo, naïve cafe\u0301 — Straße",
@@ -31,8 +33,8 @@ TEXTS = [
     "Привет, мир. 你好，世界。こんにちは 안녕하세요 مرحبا नमस्ते ๓",
 ]
 IDS = [1, 50, 7, 200, 31, 31, 9, 120]
-# The largest error of a logit, as a share of the largest logit. llama.cpp keeps its cache in halves, and rounds what
-# it multiplies by blocks to 8 bits. So each file is also compared with llama.cpp on its values as F32.
+# The largest error of a logit, as a share of the largest logit. llama.cpp rounds what it multiplies by blocks to 8
+# bits. So each file is also compared with llama.cpp on its values as F32.
 TOLERANCE, TOLERANCE_AS_F32 = 5e-2, 2e-3
 
 Result = tuple[str, bool]
@@ -82,11 +84,22 @@ def quantise(source: Path, result: Path, name: str) -> None:
     subprocess.run(["llama-quantize", "--allow-requantize", source, result, name], check=True, capture_output=True)
 
 
-def error(actual: np.ndarray, path: Path) -> float:
-    theirs = llama_cpp.Llama(str(path), logits_all=True, n_ctx=128, verbose=False)
-    theirs.eval(IDS)
-    expected = theirs.scores[: len(IDS)]
+def error(actual: np.ndarray, expected: np.ndarray) -> float:
     return float(np.abs(actual - expected).max() / np.abs(expected).max())
+
+
+def our_logits(model: Path, ids: list[int]) -> np.ndarray:
+    ours("logits", model, "--dtype", "f32", "--ids", joined(ids), "--output", str(FOLDER / "logits.npy"))
+    return np.load(FOLDER / "logits.npy")
+
+
+def same_logits(source: Path, name: str, ids: list[int]) -> Result:
+    quantise(source, path := source.with_stem(f"{source.stem}-{name}"), name)
+    quantise(path, plain := FOLDER / "plain.gguf", "F32")
+    actual = our_logits(path, ids)
+    own, as_f32 = (error(actual, families.llama_cpp_logits(file, ids)) for file in (path, plain))
+    text = f"logits of {path.name}: off by {own:.1e}, and by {as_f32:.1e} as F32"
+    return text, own < TOLERANCE and as_f32 < TOLERANCE_AS_F32
 
 
 def logits() -> Iterator[Result]:
@@ -95,14 +108,19 @@ def logits() -> Iterator[Result]:
         out.add_tokenizer_model("none")
         finish(out)
         for name in FORMATS if family == "llama" else ["F32", "Q4_K_M"]:
-            path = FOLDER / f"{family}-{name}.gguf"
-            quantise(source, path, name)
-            ours("logits", path, "--dtype", "f32", "--ids", joined(IDS), "--output", str(FOLDER / "logits.npy"))
-            plain = FOLDER / "plain.gguf"
-            quantise(path, plain, "F32")
-            own, as_f32 = (error(np.load(FOLDER / "logits.npy"), file) for file in (path, plain))
-            text = f"logits of {path.name}: off by {own:.1e}, and by {as_f32:.1e} as F32"
-            yield text, own < TOLERANCE and as_f32 < TOLERANCE_AS_F32
+            yield same_logits(source, name, IDS)
+
+
+def converted() -> Iterator[Result]:
+    """Each later family as a directory, and as llama.cpp's converter writes that, past its window."""
+    torch.manual_seed(0)
+    ids = IDS * 5
+    for family, config in families.configs(256, 256).items():
+        model = families.save(config, directory := FOLDER / family, lambda _, shape: 0.03 * torch.randn(shape))
+        own = error(our_logits(directory, ids), model(torch.tensor([ids]), use_cache=False).logits[0].numpy())
+        yield f"logits of the directory {family}: off by {own:.1e}", own < 1e-4
+        families.convert(directory, source := FOLDER / f"converted-{family}.gguf")
+        yield from (same_logits(source, name, ids) for name in ["F32", "Q4_K_M"])
 
 
 def same_ids(path: Path) -> Result:
@@ -158,7 +176,7 @@ def published() -> Iterator[Result]:
 
 FOLDER.mkdir(parents=True, exist_ok=True)
 failures = 0
-for checks in [logits, token_ids, *([published] if "--published" in sys.argv else [])]:
+for checks in [logits, converted, token_ids, *([published] if "--published" in sys.argv else [])]:
     for text, passed in checks():
         print("PASS" if passed else "FAIL", text, flush=True)
         failures += not passed

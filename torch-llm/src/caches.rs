@@ -4,23 +4,23 @@
 //! go back to any position, a pass can be repeated, and the rows of a shared prefix can be copied between seats.
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use torch::prelude::*;
 use torch::{Result, Scope};
 
 use crate::Model;
+use crate::adapters::{Adapted, Choice};
 use crate::arithmetic::{Arithmetic, InF32};
-use crate::heads::Heads;
-use crate::model::Loaded;
-use crate::source::Config;
+use crate::network::{Heads, Memory, Pass, Reach};
+use crate::source::{Config, Mixer};
 
 pub(crate) struct Caches {
-    model: Arc<Loaded>,
+    model: Model,
     seats: usize,
     context: usize,
     in_f32: InF32,
-    /// For each layer, `[seats * context, heads, size]` with the heads of keys and then those of values.
+    /// For each layer, `[seats * context, heads, size]` with the heads of keys and then those of values. A
+    /// convolution has its inputs, as `[seats * context, width]`.
     layers: Vec<Param>,
 }
 
@@ -31,6 +31,9 @@ pub(crate) struct Forward<'a, 's> {
     positions: Temp<'s>,
     /// Each token's row in the caches, or -1 for padding and idle seats.
     rows: Temp<'s>,
+    /// For each of their heads, its place among those of a cache. A query has none.
+    slots: Temp<'s>,
+    adapters: Option<Choice<'s>>,
 }
 
 enum Tokens {
@@ -52,16 +55,23 @@ pub(crate) fn write_rows<'s>(to: &Param, rows: Temp<'s>, values: Temp<'s>) {
 impl Caches {
     /// The elements in a row of a model's widest cache.
     pub(crate) fn widest_row(model: &Model) -> usize {
-        2 * model.0.network.config.kv_heads * model.0.network.head
+        Self::row_shapes(model).map(|shape| shape.iter().product()).max().unwrap_or(0)
+    }
+
+    fn row_shapes(model: &Model) -> impl Iterator<Item = Vec<usize>> {
+        let network = &model.0.network;
+        network.config.mixers.iter().map(|mixer| match mixer {
+            Mixer::Attention { .. } => vec![2 * network.config.kv_heads, network.head],
+            Mixer::Convolution => vec![network.width],
+        })
     }
 
     /// Allocates on the default device.
     pub(crate) fn new(model: &Model, seats: usize, context: usize, in_f32: InF32) -> Result<Self> {
-        let network = &model.0.network;
-        let shape = [seats * context, 2 * network.config.kv_heads, network.head];
-        let cache = |_| zeros(&shape, in_f32.heads()).map(Param::buffer);
-        let layers = (0..network.config.layers).map(cache).collect::<Result<_>>()?;
-        Ok(Self { model: model.0.clone(), seats, context, in_f32, layers })
+        let cache = |row| zeros(&[vec![seats * context], row].concat(), in_f32.heads());
+        let layers = Self::row_shapes(model).map(|row| cache(row).map(Param::buffer));
+        let layers = layers.collect::<Result<_>>()?;
+        Ok(Self { model: model.clone(), seats, context, in_f32, layers })
     }
 
     /// Each has `seats * context` rows.
@@ -89,24 +99,24 @@ impl Caches {
         positions: &Range<usize>,
         count: usize,
     ) -> Forward<'_, 's> {
-        Forward {
-            caches: self,
-            tokens: Tokens::Chunk { seat, positions: positions.clone() },
-            rows: self.rows(scope, seat, positions, count),
-            positions: scope.arange(count) + positions.start,
-        }
+        let tokens = Tokens::Chunk { seat, positions: positions.clone() };
+        let rows = self.rows(scope, seat, positions, count);
+        self.forward(tokens, scope.arange(count) + positions.start, rows)
     }
 
     /// A token for each seat, at a position that is under `seen`, or -1 if the seat is idle.
     pub(crate) fn step<'s>(&self, positions: Temp<'s>, seen: usize) -> Forward<'_, 's> {
         let firsts = positions.scope().arange(self.seats) * self.context;
         let rows = positions.ge(0).where_cond(firsts + positions, -1);
-        Forward { caches: self, tokens: Tokens::Step { seen }, positions, rows }
+        self.forward(Tokens::Step { seen }, positions, rows)
     }
 
-    /// For each head of the tokens in these `rows`, its place among those of a cache. A query has none.
+    fn forward<'s>(&self, tokens: Tokens, positions: Temp<'s>, rows: Temp<'s>) -> Forward<'_, 's> {
+        Forward { caches: self, tokens, positions, rows, slots: self.slots(rows), adapters: None }
+    }
+
     fn slots<'s>(&self, rows: Temp<'s>) -> Temp<'s> {
-        let Config { heads, kv_heads, .. } = self.model.network.config;
+        let Config { heads, kv_heads, .. } = self.model.0.network.config;
         let shape = [rows.size(0), heads + 2 * kv_heads];
         let (rows, own) =
             (rows.unsqueeze(1).expand(shape), rows.scope().arange(shape[1]).expand(shape));
@@ -125,7 +135,7 @@ impl Caches {
             cache.assign(all.scatter_or_skip(0, slots, product).reshape(cache.shape()));
         }
         let all = scope.lift(cache).unflatten(0, [self.seats, self.context]);
-        let heads = self.model.network.config.kv_heads;
+        let heads = self.model.0.network.config.kv_heads;
         [0, heads].map(|first| all.narrow(2, first, heads).transpose(1, 2))
     }
 }
@@ -136,24 +146,44 @@ impl<'s> Forward<'_, 's> {
         self.rows
     }
 
+    /// Has every token go through this adapter of the model.
+    #[cfg_attr(not(test), expect(dead_code))]
+    pub(crate) fn adapted(self, adapter: Option<usize>) -> Self {
+        Self { adapters: adapter.map(Choice::All), ..self }
+    }
+
+    /// Has each token go through the adapter with its number in `adapters`, where -1 is none.
+    #[cfg_attr(not(test), expect(dead_code))]
+    pub(crate) fn adapted_each(self, adapters: Temp<'s>) -> Self {
+        Self { adapters: Some(Choice::Each(adapters)), ..self }
+    }
+
     /// What the first layer takes.
     pub(crate) fn embedded(&self, tokens: Temp<'s>) -> Temp<'s> {
-        self.caches.model.network.embedded(tokens)
+        self.caches.model.0.network.embedded(tokens)
     }
 
     /// Takes the tokens through some layers, and writes their rows of those layers' caches.
     pub(crate) fn through(&self, layers: Range<usize>, x: Temp<'s>) -> Temp<'s> {
-        let (network, slots) = (&self.caches.model.network, self.caches.slots(self.rows));
-        network.trunk(x, layers, self.positions, self.arithmetic(), |layer, heads| {
-            self.attend(heads.queries(), self.caches.remember(layer, slots, heads))
-        })
+        self.pass().trunk(x, layers)
     }
 
     /// The scores of every token, as `F32`, from what the last layer gives. Those of tokens that the model never
     /// draws are far below any other.
     pub(crate) fn logits(&self, hidden: Temp<'s>) -> Temp<'s> {
-        let network = &self.caches.model.network;
-        network.suppress(network.logits(hidden, self.arithmetic()))
+        self.caches.model.0.network.suppress(self.pass().logits(hidden))
+    }
+
+    fn pass(&self) -> Pass<'_, 's> {
+        let Model(loaded, adapters) = &self.caches.model;
+        Pass {
+            network: &loaded.network,
+            memory: self,
+            positions: self.positions,
+            context: self.caches.context,
+            arithmetic: self.arithmetic(),
+            adapted: self.adapters.map(|choice| Adapted { adapters, choice }),
+        }
     }
 
     fn arithmetic(&self) -> Arithmetic {
@@ -162,19 +192,28 @@ impl<'s> Forward<'_, 's> {
         let blocks = if is_one_row { DType::F32 } else { DType::F16 };
         Arithmetic { in_f32: self.caches.in_f32, blocks }
     }
+}
 
-    fn attend(&self, queries: Temp<'s>, cached: [Temp<'s>; 2]) -> Temp<'s> {
+impl<'s> Memory<'s> for Forward<'_, 's> {
+    fn keep(&self, layer: usize, rows: Temp<'s>) -> [Temp<'s>; 2] {
+        let cache = &self.caches.layers[layer];
+        write_rows(cache, self.rows, rows);
+        [rows.scope().lift(cache), self.rows]
+    }
+
+    fn attend(&self, layer: usize, heads: &Heads<'s>, reach: Reach) -> Temp<'s> {
+        let (queries, cached) = (heads.queries(), self.caches.remember(layer, self.slots, heads));
         match &self.tokens {
             Tokens::Chunk { seat, positions } => {
                 let [keys, values] =
                     cached.map(|it| it.select(0, *seat).narrow(1, 0, positions.end));
-                let causal = Attention::causal_from(positions.start);
+                let causal = reach.options(positions.start, self.caches.context);
                 let queries = queries.transpose(0, 1);
                 queries.scaled_dot_product_attention(keys, values, causal).transpose(0, 1)
             }
             Tokens::Step { seen } => {
                 let [keys, values] = cached.map(|it| it.narrow(2, 0, *seen));
-                let causal = Attention::causal_from(self.positions);
+                let causal = reach.options(self.positions, *seen);
                 queries.unsqueeze(2).scaled_dot_product_attention(keys, values, causal).squeeze(2)
             }
         }

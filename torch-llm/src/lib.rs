@@ -17,12 +17,15 @@
 //! | Part | Job |
 //! |---|---|
 //! | `source`, `text` | What a file or a directory says: sizes, names of weights, the tokenizer and the chat template |
-//! | `families` | What sets Llama, Qwen2 and Qwen3 apart, in a file each |
+//! | `families` | What sets each family of models apart, in a file each |
 //! | `model`, `loading`, `network`, `arithmetic` | The weights, the transformer as ops, and which of those are in halves |
+//! | `adapter`, `adapters` | A LoRA adapter's files, and a model's adapters on the GPU |
 //! | `caches` | What the layers remember of each seat, and the passes through the network |
 //! | `batch`, `sampler` | The GPU's state for all seats, and the work on it |
 //! | `seat`, `said`, `dialogue`, `conversation` | The host's view of each seat, which work comes next, and the user's handles |
 
+mod adapter;
+mod adapters;
 mod arithmetic;
 mod batch;
 mod caches;
@@ -30,7 +33,6 @@ mod conversation;
 mod dialogue;
 mod error;
 mod families;
-mod heads;
 mod loading;
 mod model;
 mod network;
@@ -44,6 +46,7 @@ mod source;
 mod tests;
 mod text;
 
+pub use adapter::Adapter;
 pub use conversation::Conversation;
 pub use dialogue::{Dialogue, Limits};
 pub use error::{Error, Result};
@@ -55,3 +58,7 @@ pub use reply::{Finish, Reply};
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/dialogue.md")]
 struct Manual;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/language-models.md")]
+struct ManualOfModels;

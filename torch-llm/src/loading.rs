@@ -31,7 +31,7 @@ pub(crate) struct Receipts {
 }
 
 impl Receipts {
-    fn ask(&mut self, whole: usize) -> torch::Result<()> {
+    pub(crate) fn ask(&mut self, whole: usize) -> torch::Result<()> {
         self.awaited.push((try_scope!({ escape!(torch::arange(1)) })?.read(), whole));
         Ok(())
     }
@@ -56,8 +56,8 @@ impl Loading {
         end_tokens.extend(text.iter().flat_map(|text| &text.end_tokens));
         end_tokens.retain(|&id| (id as usize) < network.vocabulary);
         let (device, in_f32) = (Device::current()?, Mutex::new(precision.in_f32()));
-        let model =
-            Loaded { name, device, network, text, end_tokens, in_f32, receipts: Mutex::default() };
+        let receipts = Mutex::default();
+        let model = Loaded { name, device, precision, network, text, end_tokens, in_f32, receipts };
         Ok(Self { model, file: weights, requests, current: None })
     }
 
@@ -97,7 +97,7 @@ impl Loading {
     pub fn finish(mut self) -> Result<Model> {
         self.advance(usize::MAX)?;
         self.model.device.clone().with(|| self.model.network.finish())?;
-        Ok(Model(Arc::new(self.model)))
+        Ok(Model(Arc::new(self.model), Arc::default()))
     }
 }
 

@@ -6,14 +6,15 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use torch::gguf::Gguf;
 use torch::weights::Storage;
-use torch::{DType, Device, Quantization, Tensor, escape, try_scope};
+use torch::{DType, Device, Quantization, Temp, Tensor, escape, try_scope};
 
+use crate::adapters::{Adapted, Adapters, Choice};
 use crate::arithmetic::{Arithmetic, InF32};
 use crate::loading::Receipts;
-use crate::network::Network;
+use crate::network::{Heads, Memory, Network, Pass, Reach};
 use crate::source::Source;
 use crate::text::Text;
-use crate::{Error, Loading, Result};
+use crate::{Adapter, Error, Loading, Result};
 
 /// How the weights that a file has as floats are kept. Those that it has in blocks stay as they are.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -61,13 +62,14 @@ impl Options {
     }
 }
 
-/// A Llama, a Qwen2 or a Qwen3 on the GPU. Clones share it.
+/// A language model on the GPU, with any adapters. Clones share it.
 #[derive(Clone)]
-pub struct Model(pub(crate) Arc<Loaded>);
+pub struct Model(pub(crate) Arc<Loaded>, pub(crate) Arc<Adapters>);
 
 pub(crate) struct Loaded {
     pub(crate) name: String,
     pub(crate) device: Device,
+    pub(crate) precision: Precision,
     pub(crate) network: Network,
     pub(crate) text: Result<Text, String>,
     pub(crate) end_tokens: Vec<u32>,
@@ -98,6 +100,36 @@ impl Model {
         Options::default().open(model)
     }
 
+    /// The same weights with these LoRA adapters, in place of any that it had. A conversation picks one by its name.
+    ///
+    /// # Errors
+    /// [`Error::Model`] if an adapter does not fit the model, and [`Error::Request`] if two have one name. Nothing has
+    /// been uploaded then.
+    pub fn with_adapters(
+        &self,
+        adapters: impl IntoIterator<Item = (impl Into<String>, Adapter)>,
+    ) -> Result<Self> {
+        let all: Vec<_> = adapters.into_iter().map(|(name, it)| (name.into(), it)).collect();
+        let Loaded { device, precision, network, receipts, .. } = &*self.0;
+        device.with(|| {
+            let adapters = Adapters::new(network, &all, precision.in_f32().heads())?;
+            receipts.lock().unwrap_or_else(PoisonError::into_inner).ask(0)?;
+            Ok(Self(self.0.clone(), Arc::new(adapters)))
+        })
+    }
+
+    /// The names of its adapters.
+    pub fn adapters(&self) -> impl ExactSizeIterator<Item = &str> {
+        self.1.names.iter().map(String::as_str)
+    }
+
+    /// The number of the adapter with this name.
+    pub(crate) fn adapter(&self, name: &str) -> Result<usize> {
+        self.adapters().position(|it| it == name).ok_or_else(|| {
+            Error::request(format!("the model has no adapter {name:?}; it has {:?}", self.1.names))
+        })
+    }
+
     /// How many tokens it has.
     pub fn vocabulary(&self) -> usize {
         self.0.network.vocabulary
@@ -120,24 +152,29 @@ impl Model {
 
     /// The scores for the token after each of these, as `[tokens, vocabulary]`. Every step is in `F32`, with no cache.
     pub fn logits(&self, ids: &[u32]) -> Result<Tensor> {
+        self.logits_through(None, ids)
+    }
+
+    /// The same with one of its adapters.
+    pub fn adapted_logits(&self, adapter: &str, ids: &[u32]) -> Result<Tensor> {
+        self.logits_through(Some(self.adapter(adapter)?), ids)
+    }
+
+    fn logits_through(&self, adapter: Option<usize>, ids: &[u32]) -> Result<Tensor> {
         self.check_ids(ids)?;
         self.0.check_whole()?;
         let Loaded { device, network, .. } = &*self.0;
         Ok(try_scope!(device = device, {
             let tokens = torch::tensor(ids, [ids.len()]).to_dtype(DType::I32);
-            let hidden = network.trunk(
-                network.embedded(tokens),
-                0..network.config.layers,
-                torch::arange(ids.len()),
-                Arithmetic::F32,
-                |_, heads| {
-                    let [query, key, value] = heads.each().map(|it| it.transpose(0, 1));
-                    query
-                        .scaled_dot_product_attention(key, value, torch::Attention::causal())
-                        .transpose(0, 1)
-                },
-            );
-            escape!(network.logits(hidden, Arithmetic::F32))
+            let pass = Pass {
+                network,
+                memory: &WholeSequence,
+                positions: torch::arange(ids.len()),
+                context: ids.len(),
+                arithmetic: Arithmetic::F32,
+                adapted: adapter.map(|it| Adapted { adapters: &self.1, choice: Choice::All(it) }),
+            };
+            escape!(pass.logits(pass.trunk(network.embedded(tokens), 0..network.config.layers)))
         })?)
     }
 
@@ -154,6 +191,22 @@ impl Model {
             ))),
             None => Ok(()),
         }
+    }
+}
+
+/// The memory of a pass that has every token, and so needs no cache.
+struct WholeSequence;
+
+impl<'s> Memory<'s> for WholeSequence {
+    fn attend(&self, _: usize, heads: &Heads<'s>, reach: Reach) -> Temp<'s> {
+        let [query, key, value] = heads.each().map(|it| it.transpose(0, 1));
+        query
+            .scaled_dot_product_attention(key, value, reach.options(0, key.size(1)))
+            .transpose(0, 1)
+    }
+
+    fn keep(&self, _: usize, rows: Temp<'s>) -> [Temp<'s>; 2] {
+        [rows, rows.scope().arange(rows.size(0))]
     }
 }
 

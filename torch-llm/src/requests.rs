@@ -7,7 +7,7 @@ use torch::DType;
 use torch::weights::{Loading, Storage, WeightFile};
 
 use crate::Precision;
-use crate::source::{Need, Weights, harmless};
+use crate::source::{Need, Parts, Weights, harmless};
 
 /// A position among the weights.
 pub(crate) type Id = usize;
@@ -19,28 +19,38 @@ pub(crate) struct Request {
     pairing: Pairing,
 }
 
-/// Puts rows whose results are used together side by side, where one kernel can multiply and combine them. In each
-/// block of the first `rows`, those of its two halves come to alternate.
-#[derive(Clone, Copy)]
-pub(crate) struct Pairing {
-    pub(crate) block: usize,
-    pub(crate) rows: usize,
+/// Puts rows whose results are used together side by side, where one kernel can multiply and combine them.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Pairing {
+    None,
+    /// In each head of the first `rows`, the two halves of the first `turned` rows come to alternate.
+    Rotary {
+        head: usize,
+        turned: usize,
+        rows: usize,
+    },
+    /// This many rows of a gate come to alternate with as many of an up projection.
+    Gated(usize),
 }
 
 impl Pairing {
-    pub(crate) const NONE: Self = Self { block: 2, rows: 0 };
-
-    fn place(self, row: usize) -> usize {
-        let (within, half) = (row % self.block, self.block / 2);
-        if row < self.rows { row - within + within % half * 2 + within / half } else { row }
+    pub(crate) fn place(self, row: usize) -> usize {
+        let (within, half) = match self {
+            Self::Rotary { head, turned, rows } if row < rows && row % head < turned => {
+                (row % head, turned / 2)
+            }
+            Self::Gated(rows) => (row, rows),
+            _ => return row,
+        };
+        row - within + within % half * 2 + within / half
     }
 }
 
 impl Request {
     pub(crate) fn start(&self, file: &dyn WeightFile) -> torch::Result<Loading> {
         let loading = Loading::new(file, &self.names, self.storage)?;
-        Ok(match self.pairing.rows {
-            0 => loading,
+        Ok(match self.pairing {
+            Pairing::None => loading,
             _ => loading.reordered(|row| self.pairing.place(row)),
         })
     }
@@ -54,11 +64,27 @@ pub(crate) struct Projection {
     pub(crate) rows: Range<usize>,
 }
 
+/// A projection as transformers has it, which is what an adapter is trained on.
+pub(crate) struct Modules {
+    pub(crate) weight: Id,
+    pub(crate) layer: Option<usize>,
+    pub(crate) inputs: usize,
+    /// The name and the rows of each matrix that it joins.
+    pub(crate) parts: Vec<(&'static str, usize)>,
+    pub(crate) pairing: Pairing,
+}
+
 /// Checks each tensor's shape as it asks for it.
 pub(crate) struct Planner<'a> {
     pub(crate) file: &'a Weights,
     pub(crate) precision: Precision,
+    /// Whether the file already has the elements that turn together side by side.
+    pub(crate) is_interleaved: bool,
     pub(crate) requests: Vec<Request>,
+    /// The weights of the norms.
+    pub(crate) norms: Vec<Id>,
+    /// One for each projection.
+    pub(crate) modules: Vec<Modules>,
 }
 
 impl Planner<'_> {
@@ -72,8 +98,8 @@ impl Planner<'_> {
         need == Need::Required || (need == Need::Optional && is_there)
     }
 
-    /// What to load. A tensor that nothing has asked for is refused, since the model would not be its maker's without it.
-    pub(crate) fn finish(self) -> Result<Vec<Request>, String> {
+    /// Refuses a tensor that nothing has asked for, since the model would not be its maker's without it.
+    pub(crate) fn refuse_others(&self) -> Result<(), String> {
         let asked: HashSet<_> =
             self.requests.iter().flat_map(|it| &it.names).map(String::as_str).collect();
         let mut left = self.file.names();
@@ -84,7 +110,7 @@ impl Planner<'_> {
             Some(name) => Err(format!(
                 "it has the tensor {name:?}{others}, which its settings have no place for"
             )),
-            None => Ok(self.requests),
+            None => Ok(()),
         }
     }
 
@@ -115,6 +141,8 @@ impl Planner<'_> {
                 Some(_) => {}
             }
         }
+        let is_paired = self.is_interleaved && matches!(pairing, Pairing::Rotary { .. });
+        let pairing = if is_paired { Pairing::None } else { pairing };
         self.requests.push(Request {
             names: tensors.into_iter().map(|(name, _)| name).collect(),
             storage,
@@ -123,31 +151,77 @@ impl Planner<'_> {
         Ok(self.requests.len() - 1)
     }
 
-    pub(crate) fn vector(
+    fn floats(&mut self, name: String, shape: &[usize], pairing: Pairing) -> Result<Id, String> {
+        self.request(vec![(name, shape.to_vec())], Storage::Float(DType::F32), pairing)
+    }
+
+    pub(crate) fn vector(&mut self, part: &str, length: usize) -> Result<Id, String> {
+        self.floats(self.name(None, part, "weight"), &[length], Pairing::None)
+    }
+
+    pub(crate) fn norm(
         &mut self,
         layer: Option<usize>,
         part: &str,
         length: usize,
         pairing: Pairing,
     ) -> Result<Id, String> {
-        self.request(
-            vec![(self.name(layer, part, "weight"), vec![length])],
-            Storage::Float(DType::F32),
-            pairing,
-        )
+        let id = self.floats(self.name(layer, part, "weight"), &[length], pairing)?;
+        self.norms.push(id);
+        Ok(id)
     }
 
-    pub(crate) fn bias(&mut self, part: &str, length: usize) -> Result<Id, String> {
-        let tensor = (self.name(None, part, "bias"), vec![length]);
-        self.request(vec![tensor], Storage::Float(DType::F32), Pairing::NONE)
+    /// The weight of a depthwise convolution, and its length. Transformers gives it a dimension more than GGUF does.
+    pub(crate) fn taps(
+        &mut self,
+        layer: Option<usize>,
+        part: &str,
+        channels: usize,
+    ) -> Result<(Id, usize), String> {
+        /// Each tap is a read of its own, which suits only a short convolution.
+        const MOST: usize = 16;
+        let name = self.name(layer, part, "weight");
+        let found = self.file.shape(&name).unwrap_or_default();
+        let (has_three, taps) = (found.len() == 3, found.last().map_or(1, |&it| it.clamp(1, MOST)));
+        let shape: &[_] = if has_three { &[channels, 1, taps] } else { &[channels, taps] };
+        Ok((self.floats(name, shape, Pairing::None)?, taps))
     }
 
     pub(crate) fn table(&mut self, part: &str, shape: [usize; 2]) -> Result<Id, String> {
         self.request(
             vec![(self.name(None, part, "weight"), shape.into())],
             self.precision.storage(shape[1], true),
-            Pairing::NONE,
+            Pairing::None,
         )
+    }
+
+    /// The projection to the scores. Its matrix is the `table` of tokens, unless the file has one apart.
+    pub(crate) fn output(
+        &mut self,
+        table: Id,
+        [vocabulary, width]: [usize; 2],
+        parts: Parts,
+    ) -> Result<Projection, String> {
+        let is_apart = self.file.name(None, "output") != self.file.name(None, "token_embd")
+            && self.wants(None, "output", "weight", parts.output);
+        let weight = if is_apart { self.table("output", [vocabulary, width])? } else { table };
+        let bias = self
+            .wants(None, "output", "bias", parts.output_bias)
+            .then(|| self.floats(self.name(None, "output", "bias"), &[vocabulary], Pairing::None));
+        let (parts, pairing) = (vec![("output", vocabulary)], Pairing::None);
+        self.modules.push(Modules { weight, layer: None, inputs: width, parts, pairing });
+        Ok(Projection { weight, bias: bias.transpose()?, rows: 0..vocabulary })
+    }
+
+    /// One matrix of `[rows, inputs]`.
+    pub(crate) fn projection(
+        &mut self,
+        layer: Option<usize>,
+        part: &'static str,
+        [rows, inputs]: [usize; 2],
+        bias: Need,
+    ) -> Result<Projection, String> {
+        Ok(self.projections(layer, inputs, &[(part, rows)], bias, |_| Pairing::None)?.remove(0))
     }
 
     /// `parts` has the name and the rows of each matrix. `pairing` is given the rows of each projection.
@@ -155,7 +229,7 @@ impl Planner<'_> {
         &mut self,
         layer: Option<usize>,
         inputs: usize,
-        parts: &[(&str, usize)],
+        parts: &[(&'static str, usize)],
         biases: Need,
         pairing: impl Fn(&Range<usize>) -> Pairing,
     ) -> Result<Vec<Projection>, String> {
@@ -166,6 +240,7 @@ impl Planner<'_> {
                 weight,
                 bias,
                 width,
+                part,
             )
         });
         let (mut projections, mut rows) = (Vec::new(), 0..0);
@@ -173,11 +248,13 @@ impl Planner<'_> {
             rows = rows.end..rows.end + run.iter().map(|it| it.3).sum::<usize>();
             let (storage, pairing) = (self.precision.storage(inputs, false), pairing(&rows));
             let matrices =
-                run.iter().map(|(_, name, _, width)| (name.clone(), vec![*width, inputs]));
+                run.iter().map(|(_, name, _, width, _)| (name.clone(), vec![*width, inputs]));
             let weight = self.request(matrices.collect(), storage, pairing)?;
-            let biases = run.iter().map(|(_, _, name, width)| (name.clone(), vec![*width]));
+            let biases = run.iter().map(|(_, _, name, width, _)| (name.clone(), vec![*width]));
             let bias = || self.request(biases.collect(), Storage::Float(DType::F32), pairing);
             let bias = run[0].0.1.then(bias).transpose()?;
+            let parts = run.iter().map(|&(.., width, part)| (part, width)).collect();
+            self.modules.push(Modules { weight, layer, inputs, parts, pairing });
             projections.push(Projection { weight, bias, rows: rows.clone() });
         }
         Ok(projections)

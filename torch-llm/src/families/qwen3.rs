@@ -1,30 +1,23 @@
-//! Qwen3: a Llama with a norm on each head of its queries and keys.
+//! Qwen3: a Qwen2 with a norm on each head of its queries and keys, in place of their biases.
 
 use torch::RotaryPairs;
 
-use super::{Bias, Family, InDirectory, InGguf};
-use crate::source::{Need, Parts};
+use super::{Bias, Block, Family, InDirectory, InGguf, llama, qwen2};
+use crate::source::Parts;
 
 pub(super) const FAMILY: Family = Family {
-    name: "qwen3",
-    has_qk_norms: true,
+    block: Block { has_qk_norms: true, ..llama::BLOCK },
     directory: InDirectory {
-        default_context: 32768,
+        model_type: "qwen3",
         qkv_biases: Bias::BySetting,
         o_bias: Bias::BySetting,
-        ffn_biases: Bias::Never,
-        has_window_switch: true,
         tokenizer_class: |named| named.or(Some("Qwen2Tokenizer")),
+        ..qwen2::DIRECTORY
     },
     gguf: InGguf {
+        architecture: Some("qwen3"),
         pairs: RotaryPairs::Halves,
-        parts: Parts {
-            qkv_biases: Need::Optional,
-            o_bias: Need::Never,
-            ffn_biases: Need::Never,
-            output: Need::Optional,
-            output_bias: Need::Never,
-            divisors: Need::Never,
-        },
+        parts: Parts::USUAL,
+        ..llama::GGUF
     },
 };

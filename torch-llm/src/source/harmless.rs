@@ -33,16 +33,16 @@ const KEYS: &[&str] = &[
     "tokenizer_model_max_length tokenizer_padding_side tokenizer_name padding_side add_bos_token add_eos_token",
     // GGUF's that llama.cpp has no use for in these families.
     "*.vocab_size *.tensor_data_layout *.pooling_type *.attention.sliding_window",
-    "*.attention.layer_norm_epsilon *.rope.scaling.original_context_length *.rope.scaling.finetuned",
+    "*.attention.layer_norm_epsilon *.rope.scaling.finetuned",
     "tokenizer.chat_template* tokenizer.huggingface.json tokenizer.ggml.token_type_count",
     "tokenizer.ggml.add_sep_token tokenizer.ggml.remove_extra_whitespaces tokenizer.ggml.precompiled_charsmap",
-    "tokenizer.ggml.added_tokens",
+    "tokenizer.ggml.added_tokens tokenizer.ggml.add_padding_token tokenizer.ggml.add_unknown_token",
 ];
 
 /// Older versions of transformers saved what the config determines.
 const TENSORS: &[&str] = &["*rotary_emb.inv_freq *rotary_emb.cos_cached *rotary_emb.sin_cached"];
 
-fn is_among(name: &str, lines: &[&str]) -> bool {
+pub(super) fn is_among(name: &str, lines: &[&str]) -> bool {
     lines.iter().flat_map(|line| line.split(' ')).any(|pattern| {
         pattern == name
             || pattern.strip_prefix('*').is_some_and(|end| name.ends_with(end))

@@ -13,8 +13,10 @@ use torch::gguf::Gguf;
 use torch::safetensors::SafeTensors;
 use torch::weights::WeightFile;
 
-pub(crate) use self::config::{Config, Need, Parts, Size};
+pub(crate) use self::config::{Config, Mixer, Need, Parts, Rotary, Scale, Size, Turned};
+pub(crate) use self::settings::Settings;
 use crate::Result;
+use crate::families::Renamed;
 use crate::text::Text;
 
 pub(crate) struct Source {
@@ -30,44 +32,50 @@ pub(crate) struct Source {
 }
 
 pub(crate) enum Weights {
-    Gguf(Gguf),
+    Gguf(Gguf, Renamed),
     SafeTensors(SafeTensors, hugging_face::Names),
 }
 
 impl Weights {
     pub(crate) fn file(&self) -> &dyn WeightFile {
         match self {
-            Self::Gguf(file) => file,
+            Self::Gguf(file, _) => file,
             Self::SafeTensors(file, _) => file,
         }
     }
 
     pub(crate) fn names(&self) -> Vec<&str> {
         match self {
-            Self::Gguf(file) => file.names().collect(),
+            Self::Gguf(file, _) => file.names().collect(),
             Self::SafeTensors(file, _) => file.names().collect(),
         }
     }
 
     pub(crate) fn shape(&self, name: &str) -> Option<&[usize]> {
         match self {
-            Self::Gguf(file) => file.shape(name),
+            Self::Gguf(file, _) => file.shape(name),
             Self::SafeTensors(file, _) => file.shape(name),
         }
     }
 
     pub(crate) fn format(&self, name: &str) -> Option<BlockFormat> {
-        if let Self::Gguf(file) = self { file.format(name) } else { None }
+        if let Self::Gguf(file, _) = self { file.format(name) } else { None }
     }
 
     /// The file's name for a part of the model, or of one layer, from GGUF's name for it.
     pub(crate) fn name(&self, layer: Option<usize>, part: &str) -> String {
         match (self, layer) {
-            (Self::Gguf(_), None) => part.to_owned(),
-            (Self::Gguf(_), Some(layer)) => format!("blk.{layer}.{part}"),
+            (Self::Gguf(_, own), None) => renamed(own, part).unwrap_or(part).to_owned(),
+            (Self::Gguf(_, own), Some(layer)) => {
+                format!("blk.{layer}.{}", renamed(own, part).unwrap_or(part))
+            }
             (Self::SafeTensors(_, names), _) => names.name(layer, part),
         }
     }
+}
+
+fn renamed(all: Renamed, part: &str) -> Option<&'static str> {
+    all.iter().find(|it| it.0 == part).map(|it| it.1)
 }
 
 impl Source {

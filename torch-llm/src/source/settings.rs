@@ -5,7 +5,7 @@ use serde_json::{Map, Value};
 
 use super::harmless;
 
-pub(super) struct Settings {
+pub(crate) struct Settings {
     /// What errors call them.
     place: String,
     /// Those that nothing has read yet. A key that is null is not set.
@@ -20,7 +20,44 @@ impl Settings {
         }
     }
 
-    pub(super) fn take<T: DeserializeOwned>(&mut self, key: &str) -> Result<Option<T>, String> {
+    /// No settings, for the place of a table that is not there.
+    pub(crate) fn empty(&self) -> Self {
+        Self::new(&self.place, [])
+    }
+
+    /// Gives a key this value, for a later reader.
+    pub(crate) fn set(&mut self, key: &str, value: Option<Value>) {
+        self.left.extend(value.map(|value| (key.to_owned(), value)));
+    }
+
+    /// Moves a family's own key, if that is set, to the one that all families are read by.
+    pub(crate) fn rename(&mut self, own: &str, usual: &str) {
+        let value = self.left.remove(own);
+        self.set(usual, value);
+    }
+
+    /// Drops the keys that change no result in one family. They are listed as in [`harmless`].
+    pub(crate) fn ignore(&mut self, keys: &str) {
+        self.left.retain(|key, _| !harmless::is_among(key, &[keys]));
+    }
+
+    /// A list with an entry for each layer.
+    pub(crate) fn for_each_layer<T: DeserializeOwned>(
+        &mut self,
+        key: &str,
+        layers: usize,
+    ) -> Result<Option<Vec<T>>, String> {
+        match self.take::<Vec<T>>(key)? {
+            Some(all) if all.len() != layers => Err(self.miscounted(key, all.len(), layers)),
+            all => Ok(all),
+        }
+    }
+
+    pub(super) fn miscounted(&self, key: &str, entries: usize, layers: usize) -> String {
+        format!("{key} in {} has {entries} entries for {layers} layers", self.place)
+    }
+
+    pub(crate) fn take<T: DeserializeOwned>(&mut self, key: &str) -> Result<Option<T>, String> {
         let Some(value) = self.left.remove(key) else { return Ok(None) };
         // Some tools write the size 2 as 2.0.
         let whole = value.as_f64().filter(|it| it.fract() == 0.0 && it.abs() < 1e15);
@@ -33,7 +70,7 @@ impl Settings {
     }
 
     /// A number that must be above 0.
-    pub(super) fn positive(&mut self, key: &str, default: Option<f64>) -> Result<f64, String> {
+    pub(crate) fn positive(&mut self, key: &str, default: Option<f64>) -> Result<f64, String> {
         let number = match default {
             Some(default) => self.take(key)?.unwrap_or(default),
             None => self.need(key)?,
@@ -42,13 +79,13 @@ impl Settings {
     }
 
     /// Settings that lie inside one key. An empty table is none.
-    pub(super) fn table(&mut self, key: &str) -> Result<Option<Self>, String> {
+    pub(crate) fn table(&mut self, key: &str) -> Result<Option<Self>, String> {
         let table = self.take::<Map<_, _>>(key)?.filter(|it| !it.is_empty());
         Ok(table.map(|it| Self::new(&format!("{}'s {key}", self.place), it)))
     }
 
     /// Refuses any value of a key but the one that we implement.
-    pub(super) fn only(&mut self, key: &str, usual: impl Into<Value>) -> Result<(), String> {
+    pub(crate) fn only(&mut self, key: &str, usual: impl Into<Value>) -> Result<(), String> {
         let usual = usual.into();
         match self.left.remove(key) {
             Some(own) if own != usual && (!own.is_number() || own.as_f64() != usual.as_f64()) => {
@@ -58,7 +95,7 @@ impl Settings {
         }
     }
 
-    pub(super) fn unsupported(&self, key: &str, value: impl Into<Value>) -> String {
+    pub(crate) fn unsupported(&self, key: &str, value: impl Into<Value>) -> String {
         format!("{key} in {} is {}, which is not supported", self.place, value.into())
     }
 
@@ -67,7 +104,7 @@ impl Settings {
     }
 
     /// Refuses the keys that are left, but for the harmless ones.
-    pub(super) fn finish(self) -> Result<(), String> {
+    pub(crate) fn finish(self) -> Result<(), String> {
         let unknown: Vec<_> = self.keys().filter(|key| !harmless::is_key(key)).take(8).collect();
         if unknown.is_empty() {
             return Ok(());

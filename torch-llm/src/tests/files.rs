@@ -44,7 +44,7 @@ fn a_model_that_does_not_fit_says_why_before_any_weight_is_loaded() {
             ("num_hidden_layers", json!(1_u64 << 40), &["limit of 1 to 1024"]),
             ("num_key_value_heads", json!(3), &["4 heads cannot share 3"]),
             ("num_key_value_heads", json!(4), &["k_proj", "[16, 32]", "[32, 32]"]),
-            ("rope_parameters", json!({ "rope_type": "yarn" }), &["\"yarn\""]),
+            ("rope_parameters", json!({ "rope_type": "dynamic" }), &["\"dynamic\""]),
             ("hidden_act", json!("gelu"), &["hidden_act", "gelu"]),
             ("num_hidden_layers", json!(1), &["model.layers.1.", "no place"]),
             ("num_hidden_layers", json!(2.5), &["num_hidden_layers", "2.5"]),

@@ -60,8 +60,7 @@ fn what_would_be_ignored_is_refused_by_name() {
 }
 
 /// The Llama as llama.cpp's converter writes it, with no tokenizer.
-#[test]
-fn a_converted_file_gives_transformers_scores_and_needs_no_tokenizer_for_ids() {
+pub(super) fn converted_llama() -> Model {
     const PARTS: &str = "token_embd output_norm attn_norm attn_q attn_k attn_v attn_output ffn_norm ffn_gate ffn_up ffn_down";
     let renamed = |(name, weight): (String, Tensor)| {
         let is_it =
@@ -76,16 +75,21 @@ fn a_converted_file_gives_transformers_scores_and_needs_no_tokenizer_for_ids() {
             if ["attn_q", "attn_k"].contains(&part) { paired() } else { weight },
         )
     };
+    let mut tensors: Vec<_> = weights("llama").into_iter().map(renamed).collect();
+    // What Llama 3's scaling divides the four frequencies by: the second turns 2.154 times in 64 positions.
+    let kept = (64.0 * 500f64.powf(-0.25) / std::f64::consts::TAU - 1.0) / 3.0;
+    let divisors = torch::tensor(&[1.0, 1.0 / (kept + (1.0 - kept) / 8.0), 8.0, 8.0], [4]);
+    tensors.push(("rope_freqs.weight".into(), divisors));
+    let own = json!({
+        "llama.block_count": 2, "llama.rope.freq_base": 500, "llama.attention.layer_norm_rms_epsilon": 1e-6,
+    });
+    open(&merged(&TEXT_FIXTURES["networks"][0]["keys"], &own), &tensors).unwrap()
+}
+
+#[test]
+fn a_converted_file_gives_transformers_scores_and_needs_no_tokenizer_for_ids() {
     alone(|| {
-        let mut tensors: Vec<_> = weights("llama").into_iter().map(renamed).collect();
-        // What Llama 3's scaling divides the four frequencies by: the second turns 2.154 times in 64 positions.
-        let kept = (64.0 * 500f64.powf(-0.25) / std::f64::consts::TAU - 1.0) / 3.0;
-        let divisors = torch::tensor(&[1.0, 1.0 / (kept + (1.0 - kept) / 8.0), 8.0, 8.0], [4]);
-        tensors.push(("rope_freqs.weight".into(), divisors));
-        let own = json!({
-            "llama.block_count": 2, "llama.rope.freq_base": 500, "llama.attention.layer_norm_rms_epsilon": 1e-6,
-        });
-        let model = open(&merged(&TEXT_FIXTURES["networks"][0]["keys"], &own), &tensors).unwrap();
+        let model = converted_llama();
         assert!(files::error(&model, "llama") < 1e-5);
         assert_fails(model.encode("hello"), &["tiny.gguf", "no tokenizer"]);
     });

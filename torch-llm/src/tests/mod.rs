@@ -1,7 +1,9 @@
 //! Small models against `scripts/fixtures/llm.py`. `scripts/llm-tests` compares real files with llama.cpp.
 
+mod adapters;
 mod conversations;
 mod draws;
+mod families;
 mod files;
 mod gguf;
 mod gguf_writer;

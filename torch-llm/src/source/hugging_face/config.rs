@@ -4,11 +4,10 @@ use std::path::Path;
 
 use serde::Deserialize;
 use serde_json::json;
-use torch::RotaryPairs;
 
-use super::settings;
+use super::{json as json_file, rotary, settings};
 use crate::families::{Bias, Family};
-use crate::source::config::{Parts, Rotary, Scaling, unsupported_scaling};
+use crate::source::config::Parts;
 use crate::source::settings::Settings;
 use crate::source::{Config, Need, Size};
 
@@ -20,8 +19,17 @@ pub(super) struct Generation {
 
 /// Both files, and the class of tokenizer if `config.json` names one.
 pub(super) fn read(directory: &Path) -> Result<(Config, Generation, Option<String>), String> {
-    let mut own = settings(directory, "config.json")?.ok_or("the directory has no config.json")?;
-    let (config, class) = (config(&mut own)?, own.take("tokenizer_class")?);
+    let mut keys =
+        json_file(directory, "config.json")?.ok_or("the directory has no config.json")?;
+    let model_type = keys.remove_entry("model_type");
+    let family = Settings::new("config.json", model_type).need::<String>("model_type")?;
+    let family = Family::named(&family)?;
+    // A key that is null has no default.
+    for (key, value) in (family.directory.defaults)().as_object().into_iter().flatten() {
+        keys.entry(key).or_insert(value.clone());
+    }
+    let mut own = Settings::new("config.json", keys);
+    let (config, class) = (config(&mut own, family)?, own.take("tokenizer_class")?);
     // Older models have these among the others.
     let mut all = generation(&mut own)?;
     own.finish()?;
@@ -36,12 +44,12 @@ pub(super) fn read(directory: &Path) -> Result<(Config, Generation, Option<Strin
     Ok((config, all, class))
 }
 
-fn config(own: &mut Settings) -> Result<Config, String> {
-    let family = Family::named(&own.need::<String>("model_type")?)?;
-    if let Some(other) =
-        own.take::<String>("hidden_act")?.filter(|it| it != "silu" && it != "swish")
-    {
-        return Err(own.unsupported("hidden_act", other));
+fn config(own: &mut Settings, family: &'static Family) -> Result<Config, String> {
+    for key in ["hidden_act", "hidden_activation"] {
+        let is_other = |name: &String| !family.directory.activations.contains(&name.as_str());
+        if let Some(other) = own.take(key)?.filter(is_other) {
+            return Err(own.unsupported(key, other));
+        }
     }
     own.only("is_causal", true)?;
     for key in [
@@ -63,30 +71,23 @@ fn config(own: &mut Settings) -> Result<Config, String> {
         ));
     }
 
-    let mut stated = Vec::new();
+    let (layers, heads) = (own.need("num_hidden_layers")?, own.need("num_attention_heads")?);
+    let heads = [heads, own.take("num_key_value_heads")?.unwrap_or(heads)];
+    let context = own.take("max_position_embeddings")?.unwrap_or(2048);
+    let mut config = Config::new(family, layers, heads, context)?;
+    (family.directory.read)(own, &mut config)?;
     for (size, key) in [
         (Size::Vocabulary, "vocab_size"),
         (Size::Width, "hidden_size"),
         (Size::FeedForward, "intermediate_size"),
         (Size::Head, "head_dim"),
     ] {
-        stated.extend(own.take(key)?.map(|value| (size, key.to_owned(), value)));
+        config.read_size(own, size, key)?;
     }
-    let (layers, heads) = (own.need("num_hidden_layers")?, own.need("num_attention_heads")?);
-    let context = own.take("max_position_embeddings")?.unwrap_or(family.directory.default_context);
-    refuse_window(own, family, layers, context)?;
-    let config = Config {
-        family,
-        layers,
-        heads,
-        kv_heads: own.take("num_key_value_heads")?.unwrap_or(heads),
-        eps: own.take("rms_norm_eps")?.unwrap_or(1e-6),
-        context,
-        rotary: rotary(own, context)?,
-        parts: parts(own, family)?,
-        stated,
-    };
-    config.checked()
+    config.set_eps(own.take("rms_norm_eps")?.unwrap_or(1e-6))?;
+    (config.norm_shift, config.parts) = (family.directory.norm_shift, parts(own, family)?);
+    rotary::read(own, &mut config)?;
+    Ok(config)
 }
 
 fn parts(own: &mut Settings, family: &Family) -> Result<Parts, String> {
@@ -101,74 +102,8 @@ fn parts(own: &mut Settings, family: &Family) -> Result<Parts, String> {
         o_bias: need(family.directory.o_bias, in_attention),
         ffn_biases: need(family.directory.ffn_biases, in_feed),
         output: if flag("tie_word_embeddings")? { Need::Optional } else { Need::Required },
-        output_bias: Need::Never,
-        divisors: Need::Never,
+        ..Parts::USUAL
     })
-}
-
-/// Refuses a sliding window, unless no layer has it or it spans the whole context.
-fn refuse_window(
-    own: &mut Settings,
-    family: &Family,
-    layers: usize,
-    context: usize,
-) -> Result<(), String> {
-    let kinds: Vec<String> = own.take("layer_types")?.unwrap_or_default();
-    if let Some(other) = kinds.iter().find(|&kind| kind != "full_attention") {
-        return Err(own.unsupported("layer_types", json!([other])));
-    }
-    let window: Option<usize> = own.take("sliding_window")?;
-    let (is_used, first) = (own.take("use_sliding_window")?, own.take("max_window_layers")?);
-    let has_window = kinds.is_empty()
-        && match family.directory.has_window_switch {
-            false => window.is_some(),
-            true => is_used == Some(true) && first.unwrap_or(28) < layers,
-        };
-    match window.unwrap_or(4096) {
-        window if has_window && window < context => Err(format!(
-            "it has a sliding_window of {window} tokens (use_sliding_window), which is not supported"
-        )),
-        _ => Ok(()),
-    }
-}
-
-fn rotary(own: &mut Settings, context: usize) -> Result<Rotary, String> {
-    let outer_base = own.positive("rope_theta", Some(1e4))?;
-    let outer_context = own.take::<f64>("original_max_position_embeddings")?;
-    own.only("partial_rotary_factor", 1)?;
-    // Transformers 5 saves `rope_parameters`, and lets the older `rope_scaling` replace the whole of it.
-    let (mut rope, replaced) = match (own.table("rope_scaling")?, own.table("rope_parameters")?) {
-        (Some(older), newer) => (older, newer),
-        (None, newer) => (newer.unwrap_or_else(|| Settings::new("config.json", [])), None),
-    };
-    let base = rope.positive("rope_theta", Some(outer_base))?;
-    if let Some(mut replaced) = replaced
-        && replaced.positive("rope_theta", Some(base))? != base
-    {
-        return Err(
-            "its rope_scaling replaces its rope_parameters, and so loses their rope_theta; \
-                    put the scaling in rope_parameters"
-                .to_owned(),
-        );
-    }
-    rope.only("partial_rotary_factor", 1)?;
-    let trained = rope.positive("original_max_position_embeddings", Some(context.max(1) as f64))?;
-    let kind: Option<String> = rope.take("rope_type")?.or(rope.take("type")?);
-    let scaling = match kind.as_deref().unwrap_or("default") {
-        "default" => rope.only("factor", 1).map(|()| Scaling::Linear(1.0))?,
-        "linear" => Scaling::Linear(rope.positive("factor", None)?),
-        "llama3" => Scaling::Llama3 {
-            factor: rope.positive("factor", None)?,
-            turns: [
-                rope.positive("low_freq_factor", None)?,
-                rope.positive("high_freq_factor", None)?,
-            ],
-            context: outer_context.unwrap_or(trained),
-        },
-        other => return Err(unsupported_scaling(other)),
-    };
-    rope.finish()?;
-    Ok(Rotary { base, scaling, pairs: RotaryPairs::Halves, magnitude: 1.0 })
 }
 
 fn generation(own: &mut Settings) -> Result<Generation, String> {

@@ -1,8 +1,10 @@
 //! A directory as Hugging Face transformers saves it, read as transformers reads it.
 
+pub(crate) mod adapter;
 mod config;
 #[cfg(feature = "hub")]
 mod hub;
+mod rotary;
 pub(crate) mod tokenizer;
 
 use std::path::Path;
@@ -14,14 +16,15 @@ use torch::safetensors::SafeTensors;
 #[cfg(feature = "hub")]
 pub(super) use self::hub::fetch;
 use super::settings::Settings;
-use super::{Need, Source, Weights};
+use super::{Config, Need, Source, Weights, renamed};
+use crate::families::{Family, Renamed};
 use crate::{Error, Result};
 
 /// The files of an adapter, which transformers would apply to the weights beside it.
 const ADAPTER: [&str; 3] =
     ["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"];
 
-/// Its name for what GGUF calls `part`.
+/// A Llama's name for what GGUF calls `part`.
 pub(crate) fn name(part: &str) -> &str {
     match part {
         "token_embd" => "embed_tokens",
@@ -47,23 +50,32 @@ pub(crate) struct Names {
     prefix: &'static str,
     /// Whether the table of tokens is tied to the output's matrix, and saved only under that name.
     is_table_output: bool,
+    renamed: Renamed,
 }
 
 impl Names {
-    fn new(file: &SafeTensors, is_tied: bool) -> Self {
-        let has = |name: &str| file.shape(name).is_some();
-        let prefix = if has("norm.weight") { "" } else { "model." };
-        let has_table = has(&format!("{prefix}embed_tokens.weight"));
-        Self { prefix, is_table_output: is_tied && !has_table && has("lm_head.weight") }
+    /// The names of a family's modules in transformers.
+    pub(crate) fn of_modules(family: &Family) -> Self {
+        Self { prefix: "model.", is_table_output: false, renamed: family.directory.renamed }
     }
 
-    pub(super) fn name(&self, layer: Option<usize>, part: &str) -> String {
+    fn new(file: &SafeTensors, config: &Config) -> Self {
+        let has = |names: &Self, part| file.shape(&(names.name(None, part) + ".weight")).is_some();
+        let usual = Self::of_modules(config.family);
+        let bare = Self { prefix: "", ..usual };
+        let own = if has(&bare, "output_norm") { bare } else { usual };
+        let is_tied = config.parts.output == Need::Optional;
+        Self { is_table_output: is_tied && !has(&own, "token_embd") && has(&own, "output"), ..own }
+    }
+
+    pub(crate) fn name(&self, layer: Option<usize>, part: &str) -> String {
+        let own = renamed(self.renamed, part).unwrap_or(name(part));
         match layer {
-            Some(layer) => format!("{}layers.{layer}.{}", self.prefix, name(part)),
+            Some(layer) => format!("{}layers.{layer}.{own}", self.prefix),
             None if part == "output" || (part == "token_embd" && self.is_table_output) => {
                 "lm_head".to_owned()
             }
-            None => format!("{}{}", self.prefix, name(part)),
+            None => format!("{}{own}", self.prefix),
         }
     }
 }
@@ -89,11 +101,12 @@ fn read(directory: &Path, file: &str) -> Result<Option<String>, String> {
 
 /// A file's JSON object, if it is there.
 fn json(directory: &Path, file: &str) -> Result<Option<Map<String, Value>>, String> {
-    let parse = |text: String| {
-        serde_json::from_str(&text)
-            .map_err(|error| format!("{file} is not a valid JSON object: {error}"))
-    };
-    read(directory, file)?.map(parse).transpose()
+    read(directory, file)?.map(|text| object(file, &text)).transpose()
+}
+
+fn object(file: &str, text: &str) -> Result<Map<String, Value>, String> {
+    serde_json::from_str(text)
+        .map_err(|error| format!("{file} is not a valid JSON object: {error}"))
 }
 
 fn settings(directory: &Path, file: &str) -> Result<Option<Settings>, String> {
@@ -103,8 +116,8 @@ fn settings(directory: &Path, file: &str) -> Result<Option<Settings>, String> {
 fn refuse_adapter(directory: &Path) -> Result<(), String> {
     ADAPTER.iter().find(|file| directory.join(file).exists()).map_or(Ok(()), |file| {
         Err(format!(
-            "it has an adapter, in {file}; merge that with PEFT's merge_and_unload and save the result in a \
-             directory of its own"
+            "it has an adapter, in {file}; give that a directory of its own and open it as an `Adapter`, or merge it \
+             with PEFT's merge_and_unload"
         ))
     })
 }
@@ -114,7 +127,7 @@ impl Source {
         let all = refuse_adapter(directory).and_then(|()| config::read(directory));
         let (config, generation, class) = all.map_err(|reason| Error::model(name, reason))?;
         let file = SafeTensors::open(directory)?;
-        let names = Names::new(&file, config.parts.output == Need::Optional);
+        let names = Names::new(&file, &config);
         Ok(Self {
             name: name.to_owned(),
             text: tokenizer::text(directory, config.family, class),

@@ -187,7 +187,7 @@ fn template(own: &mut Settings) -> Result<Option<String>, String> {
     }))
 }
 
-/// Transformers' classes for Llama 2, Qwen2 and GPT-2 take a file's vocabulary, and have their own steps around it.
+/// Transformers' classes for Llama 2, Gemma, Qwen2 and GPT-2 take a file's vocabulary, and have their own steps around it.
 /// This puts those steps in the file, and gives the special tokens that the class has by default.
 fn rebuild(
     file: &mut Value,
@@ -226,6 +226,23 @@ fn rebuild(
             (
                 [Value::Null, spaces, decoder],
                 &[("bos_token", "<s>"), ("eos_token", "</s>"), ("unk_token", "<unk>")],
+            )
+        }
+        ("GemmaTokenizer", false) if is_bpe => {
+            file["model"]["byte_fallback"] = true.into();
+            let replace = |old: &str, new: &str| json!({ "type": "Replace", "pattern": { "String": old }, "content": new });
+            let decoder = json!({ "type": "Sequence", "decoders": [
+                replace("▁", " "), { "type": "ByteFallback" }, { "type": "Fuse" },
+            ] });
+            (
+                [replace(" ", "▁"), Value::Null, decoder],
+                &[
+                    ("bos_token", "<bos>"),
+                    ("eos_token", "<eos>"),
+                    ("unk_token", "<unk>"),
+                    ("pad_token", "<pad>"),
+                    ("mask_token", "<mask>"),
+                ],
             )
         }
         ("Qwen2Tokenizer", true) if is_bpe => {
