@@ -1,5 +1,10 @@
 // What a function for the user's shader calls besides those in `math.wgsl`.
 
+// As integers, the floats from -0 down to -infinity come before all others. So a NaN passes, whatever a compiler assumes.
+fn relu_quad(x: vec4f) -> vec4f {
+    return select(x, vec4f(), bitcast<vec4i>(x) <= vec4(-0x800000));
+}
+
 fn unpack_quad(words: vec2u) -> vec4f {
     return vec4(unpack2x16float(words.x), unpack2x16float(words.y));
 }

@@ -232,6 +232,9 @@ impl Printer<'_> {
         let is_literal = |at: usize| operands.iter().all(|lanes| lanes[at].bits().is_some());
         if !(0..width).any(is_literal) {
             let vectors: Vec<_> = operands.iter().map(|lanes| self.vector(lanes)).collect();
+            if (op, dtype, width) == (MapOp::Relu, DType::F32, 4) {
+                return self.imports.call("relu_quad", &vectors);
+            }
             if let Some(expression) = on_vectors(op, from, dtype, width, &vectors) {
                 return expression;
             }
@@ -347,7 +350,7 @@ fn literal(scalar: Scalar, imports: &mut Imports) -> String {
     }
 }
 
-/// The ops that WGSL has for whole vectors. Unlike a kernel's, its `max`, `min` and `exp` need not pass a NaN on.
+/// The ops that WGSL has for whole vectors. Its `max`, `min` and `exp` need not pass a NaN on, so floats take the kernels'.
 fn on_vectors(op: MapOp, from: DType, to: DType, width: usize, x: &[String]) -> Option<String> {
     let (own, words) = (vector_type(to, width), vector_type(DType::U32, width));
     let call = |name: &str| format!("{name}({})", x.join(", "));
@@ -368,12 +371,10 @@ fn on_vectors(op: MapOp, from: DType, to: DType, width: usize, x: &[String]) -> 
         MapOp::Floor if is_float => call("floor"),
         MapOp::Round if is_float => call("round"),
         MapOp::Trunc if is_float => call("trunc"),
-        MapOp::Exp => call("exp"),
-        MapOp::Exp2 => call("exp2"),
         MapOp::Rsqrt => call("inverseSqrt"),
-        MapOp::Relu => format!("max({}, {own}())", x[0]),
-        MapOp::Maximum | MapOp::ClampMin => call("max"),
-        MapOp::Minimum | MapOp::ClampMax => call("min"),
+        MapOp::Relu if !is_float => format!("max({}, {own}())", x[0]),
+        MapOp::Maximum | MapOp::ClampMin if !is_float => call("max"),
+        MapOp::Minimum | MapOp::ClampMax if !is_float => call("min"),
         MapOp::Eq => format!("{words}({})", infix("==")),
         MapOp::Ne if !is_float => format!("{words}({})", infix("!=")),
         MapOp::Lt => format!("{words}({})", infix("<")),

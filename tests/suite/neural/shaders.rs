@@ -108,10 +108,23 @@ fn a_hash_grid_and_its_layers_draw_what_they_compute_in_floats_and_in_halves() {
         // A load for each corner, products of whole blocks, and the levels' sizes as literals.
         let source = floats.wgsl(0, 0);
         assert_eq!(source.matches("net_weights.table_a[").count(), 4 * 4, "{source}");
-        assert!(!source.contains("select("), "{source}");
+        assert!(!source[..source.find("    return").unwrap()].contains("select("), "{source}");
         assert_eq!(source.matches("array<mat4x4f, ").count(), 3, "{source}");
         assert_eq!(source.matches("    table_").count(), 1 + 3, "{source}");
     }
+}
+
+#[test]
+fn infinities_and_nans_of_either_sign_come_out_as_they_do_of_tensors() {
+    let edges = [f32::NAN, -f32::NAN, f32::INFINITY, f32::NEG_INFINITY, -0.0, -1.5, 2.0];
+    // Each meets each other one, in a whole quad and in a part of one.
+    let rows: Vec<_> = (0..7 * 7).map(|at| edges[(at / 7 + at % 7) % 7]).collect();
+    let (x, y) = (torch::tensor(&rows, [7, 7]), torch::tensor(&edges.repeat(7), [7, 7]));
+    compare(&[&x, &y], 1e-6, |it| {
+        let (x, y) = (it[0], it[1]);
+        let unary = [x.relu(), x.exp(), x.exp2(), x.clamp(-1, 1)];
+        [torch::cat(&unary, 1), torch::cat(&[x.maximum(y), x.minimum(y)], 1), x.max_dim(1, true)]
+    });
 }
 
 #[test]
