@@ -253,7 +253,7 @@ fn a_step_at_the_sizes_of_instant_ngp_has_an_arena_under_200_mib() {
 
 #[test]
 fn neither_a_sum_of_grids_nor_an_eikonal_loss_stores_any_corners() {
-    alone(|| {
+    let test = || {
         let planes = [0; 3].map(|_| nn::LatentGrid::new([64; 2], 32));
         let (grid, points) = (nn::HashGrid::new(3), torch::rand([1 << 16, 3]));
         let mut sgd = optim::Sgd::new(&planes, 0.1);
@@ -278,7 +278,9 @@ fn neither_a_sum_of_grids_nor_an_eikonal_loss_stores_any_corners() {
         let (plan, size) = (eikonal.describe(), format!("[{}]", (1 << 16) * 16 * 8 * 2));
         let corners: Vec<_> = plan.lines().filter(|line| line.contains(&size)).collect();
         assert!(!corners.is_empty() && corners.iter().all(|it| !it.contains("->")), "{plan}");
-    });
+    };
+    alone(test);
+    open(torch::DeviceOptions::default().portable(true).fusion(true)).with(test);
 }
 
 #[test]

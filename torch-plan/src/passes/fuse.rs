@@ -18,25 +18,43 @@ pub(super) fn fuse(nodes: &[Node], graph: &Dependencies, target: &Target) -> Vec
             || has_long_terms(nodes, id)
             || (matches!(node.class(), Class::Write | Class::Draw) && node.operands.len() > 3)
     }) {
-        let hopeful = fuse_within(nodes, graph, target, 4 * target.max_bindings);
-        if hopeful.iter().all(|group| group.fits(nodes, graph, target.max_bindings)) {
-            return hopeful;
+        const ATTEMPTS: usize = 3;
+        /// No kernel has more nodes.
+        const MOST_TERMS: usize = 256;
+        let mut is_hopeful = vec![true; nodes.len()];
+        for _ in 0..ATTEMPTS {
+            let groups = fuse_within(nodes, graph, target, &is_hopeful);
+            let unfit =
+                groups.iter().filter(|group| !group.fits(nodes, graph, target.max_bindings));
+            let unfit: Vec<_> = unfit.flat_map(|group| group.nodes.iter().copied()).collect();
+            if unfit.is_empty() {
+                return groups;
+            }
+            // The next attempt holds these nodes to the real limit, but for long terms, which could not come together.
+            let terms: Vec<_> = unfit
+                .iter()
+                .filter(|&&id| has_long_terms(nodes, id))
+                .flat_map(|&id| terms(nodes, id, MOST_TERMS))
+                .collect();
+            unfit.iter().for_each(|&id| is_hopeful[id as usize] = terms.contains(&id));
         }
     }
-    fuse_within(nodes, graph, target, target.max_bindings)
+    fuse_within(nodes, graph, target, &[])
 }
 
+/// A group of nodes that are all `hopeful` may have more bindings than the device has.
 fn fuse_within(
     nodes: &[Node],
     graph: &Dependencies,
     target: &Target,
-    max_bindings: u32,
+    is_hopeful: &[bool],
 ) -> Vec<Group> {
     let ids = 0..nodes.len() as NodeId;
     let mut partition = Partition {
         nodes,
         graph,
-        max_bindings,
+        max_bindings: target.max_bindings,
+        is_hopeful,
         heavy_before: (nodes.iter())
             .scan(0, |count, node| {
                 *count += u32::from(matches!(node.class(), Class::Epilogue { .. }));
@@ -87,11 +105,14 @@ fn fuse_within(
 /// Whether `id` is a large reduction whose terms take much of a kernel, as the corners of a grid do.
 fn has_long_terms(nodes: &[Node], id: NodeId) -> bool {
     const LONG: usize = 24;
-    if !matches!(nodes[id as usize].class(), Class::Rows(rows) if rows.is_large) {
-        return false;
-    }
+    matches!(nodes[id as usize].class(), Class::Rows(rows) if rows.is_large)
+        && terms(nodes, id, LONG).len() > LONG
+}
+
+/// A reduction and the pointwise work that gives its terms, or any more than `enough` of those nodes.
+fn terms(nodes: &[Node], id: NodeId, enough: usize) -> Vec<NodeId> {
     let (mut work, mut next) = (vec![id], 0);
-    while let Some(&user) = work.get(next).filter(|_| work.len() <= LONG) {
+    while let Some(&user) = work.get(next).filter(|_| work.len() <= enough) {
         next += 1;
         for edge in nodes[user as usize].operands.iter().filter(|edge| edge.link == Link::Same) {
             let is_pointwise = matches!(nodes[edge.node as usize].class(), Class::Pointwise { .. });
@@ -100,7 +121,7 @@ fn has_long_terms(nodes: &[Node], id: NodeId) -> bool {
             }
         }
     }
-    work.len() > LONG
+    work
 }
 
 /// Groups, each under the id of one of its nodes.
@@ -108,6 +129,7 @@ struct Partition<'a> {
     nodes: &'a [Node],
     graph: &'a Dependencies,
     max_bindings: u32,
+    is_hopeful: &'a [bool],
     /// For each node, how many kernels with an epilogue come before it.
     heavy_before: Vec<u32>,
     /// The reductions with long terms, in order. They join their users last: two in one kernel could leave no room for
@@ -199,7 +221,9 @@ impl Partition<'_> {
             if self.would_wait_long([a, b]) {
                 continue;
             }
-            let union = a.union(b, self.nodes, self.graph, self.max_bindings);
+            let is_hopeful = |&id: &NodeId| self.is_hopeful.get(id as usize) == Some(&true);
+            let slack = if a.nodes.iter().chain(&b.nodes).all(is_hopeful) { 4 } else { 1 };
+            let union = a.union(b, self.nodes, self.graph, slack * self.max_bindings);
             if let Some(union) = union.filter(|_| allowed(self, other)) {
                 union.nodes.iter().for_each(|&member| self.owner[member as usize] = other);
                 self.groups[own as usize] = None;
