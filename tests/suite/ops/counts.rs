@@ -126,6 +126,20 @@ fn indirect_kernels_follow_their_counts_in_captures_and_encoders() {
     });
 }
 
+#[test]
+fn an_indirect_kernel_compiles_nothing_after_a_warm_up_from_a_file() {
+    let run = |file: &[u8]| {
+        alone(|| {
+            let (kernel, device) = (Kernel::new("age", AGE).unwrap(), Device::current().unwrap());
+            device.load_kernels_from_bytes(file).finish().unwrap();
+            let costs = counted(|| assert_aged(&age(&kernel, &agents(10)), 10));
+            (costs.pipelines_compiled, device.kernels_to_bytes().unwrap())
+        })
+    };
+    let (cold, file) = run(&[]);
+    assert_eq!((cold > 0, run(&file).0), (true, 0));
+}
+
 /// The host cannot tell how long it will take.
 #[test]
 fn an_indirect_kernel_has_a_slice_of_its_job_to_itself() {

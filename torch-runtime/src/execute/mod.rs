@@ -226,11 +226,8 @@ impl Executor {
     pub(crate) fn compile_shader(&self, shader: &Shader) -> Result<()> {
         self.gpu.check()?;
         self.pipelines.custom(&self.gpu, shader)?;
-        // Any run of it may have to copy a read-only input.
-        if shader.read_only != 0 {
-            self.pipelines.copier(&self.gpu)?;
-        }
-        Ok(())
+        // Any run of it may have to copy a read-only input, or an indirect grid.
+        self.pipelines.copier(&self.gpu).map(drop)
     }
 
     pub(crate) fn late_compiles(&self) -> &LateCompiles {
