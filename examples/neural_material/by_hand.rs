@@ -9,86 +9,120 @@ use torch::wgpu::{self, util::DeviceExt};
 use crate::engine::Engine;
 use crate::material::{LEVELS, LOG2_ROWS, Net, RESOLUTIONS};
 
-/// Each layer's name, its quads of inputs and of outputs, and the values that it takes.
-const LAYERS: [(&str, usize, usize, &str); 3] =
-    [("first", LEVELS / 2, 16, "features"), ("second", 16, 16, "first"), ("last", 16, 1, "second")];
+/// Each layer's quads of inputs and of outputs.
+const LAYERS: [[usize; 2]; 3] = [[LEVELS / 2, 16], [16, 16], [16, 1]];
 
 #[derive(Clone, Copy)]
 pub(crate) struct ByHand {
     pub(crate) half: bool,
     /// Whether the layers are in a uniform buffer, which takes a second binding and holds only a small network.
     pub(crate) uniform: bool,
-    pub(crate) unrolled: bool,
+    /// How many of the two hidden layers are written out, and not loops.
+    pub(crate) unrolled: usize,
+    pub(crate) products: Products,
+}
+
+/// How a block of 4×4 weights is added to a sum.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Products {
+    Matrices,
+    Chains,
+    /// Chains in `f16`, which need a feature and lose digits. The generated function does neither.
+    ChainsOfHalves,
 }
 
 impl fmt::Display for ByHand {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let space = if self.uniform { "uniform" } else { "storage" };
-        write!(f, "by hand, {space} layers, {}", if self.unrolled { "unrolled" } else { "loops" })
+        let products = match self.products {
+            Products::Matrices => "mat4x4f products",
+            Products::Chains => "fma on vec4f",
+            Products::ChainsOfHalves => "fma on vec4h",
+        };
+        write!(f, "by hand, {space} layers, {} unrolled, {products}", self.unrolled)
     }
 }
 
 impl ByHand {
-    pub(crate) fn all(half: bool) -> [Self; 4] {
-        [0, 1, 2, 3].map(|it| Self { half, uniform: it >= 2, unrolled: it % 2 == 1 })
+    pub(crate) fn all(half: bool, features: wgpu::Features) -> impl Iterator<Item = Self> {
+        let has_halves = half && features.contains(wgpu::Features::SHADER_F16);
+        let products = [Products::Matrices, Products::Chains, Products::ChainsOfHalves];
+        products.into_iter().take(2 + usize::from(has_halves)).flat_map(move |products| {
+            (0..6).map(move |at| Self { half, uniform: at >= 3, unrolled: at % 3, products })
+        })
     }
 
     /// `fn material`, with the grid at the binding 0 and the layers at 1.
     pub(crate) fn wgsl(self) -> String {
-        let blocks: usize = LAYERS.iter().map(|layer| layer.1 * layer.2).sum();
-        let (row_type, row, block_type, block) = match self.half {
-            false => ("vec2f", "grid[at]", "mat4x4f", "layers.blocks[at]"),
-            true => (
-                "u32",
-                "unpack2x16float(grid[at])",
-                "array<vec4u, 2>",
-                "mat4x4f(unpacked(layers.blocks[at][0].xy), unpacked(layers.blocks[at][0].zw), \
-                 unpacked(layers.blocks[at][1].xy), unpacked(layers.blocks[at][1].zw))",
+        let blocks: usize = LAYERS.iter().map(|[inputs, outputs]| inputs * outputs).sum();
+        let (row_type, row) =
+            if self.half { ("u32", "unpack2x16float(grid[at])") } else { ("vec2f", "grid[at]") };
+        let (start, block_type, columns) = match (self.products, self.half) {
+            (Products::ChainsOfHalves, _) => (
+                "enable f16; alias Quad = vec4h; struct Block { a: Quad, b: Quad, c: Quad, d: Quad }",
+                "Block",
+                "it.a, it.b, it.c, it.d",
             ),
+            (_, true) => (
+                "alias Quad = vec4f;",
+                "array<vec4u, 2>",
+                "unpacked(it[0].xy), unpacked(it[0].zw), unpacked(it[1].xy), unpacked(it[1].zw)",
+            ),
+            (_, false) => ("alias Quad = vec4f;", "mat4x4f", "it[0], it[1], it[2], it[3]"),
+        };
+        let sum = match self.products {
+            Products::Matrices => "sum + w * x",
+            _ => "fma(w[3], x.wwww, fma(w[2], x.zzzz, fma(w[1], x.yyyy, fma(w[0], x.xxxx, sum))))",
         };
         let space = if self.uniform { "uniform" } else { "storage" };
         format!(
-            "{}
+            "{start}
+            {}
             struct Layers {{ blocks: array<{block_type}, {blocks}>, biases: Biases }}
             @group(0) @binding(0) var<storage> grid: array<{row_type}>;
             @group(0) @binding(1) var<{space}> layers: Layers;
             fn row(at: u32) -> vec2f {{ return {row}; }}
-            fn block(at: u32) -> mat4x4f {{ return {block}; }}
-            fn material(point: vec2f) -> vec3f {{ let uv = saturate(point); {} {} return last0.xyz; }}",
+            fn add(sum: Quad, at: u32, x: Quad) -> Quad {{
+                let it = layers.blocks[at];
+                let w = mat4x4({columns});
+                return {sum};
+            }}
+            fn material(point: vec2f) -> vec3f {{ let uv = saturate(point); {} {} return vec3f(last.xyz); }}",
             include_str!("by_hand.wgsl"),
             features(),
             self.layers()
         )
     }
 
+    /// Each quad of the second layer goes straight into the last, so only the first is kept.
     fn layers(self) -> String {
-        let (mut lines, mut start) = (String::new(), 0);
-        for (name, inputs, outputs, taken) in LAYERS {
-            let quad = |at: &str| {
-                let term = |input| {
-                    format!(" + block({}u + {at} * {inputs}u) * {taken}{input}", start + input)
-                };
-                let sum = format!(
-                    "layers.biases.{name}[{at}]{}",
-                    (0..inputs).map(term).collect::<String>()
-                );
-                if name == "last" { sum } else { format!("max({sum}, vec4f())") }
+        let [[features, hidden], ..] = LAYERS;
+        let quad = |name: &str, start: usize, inputs: usize, taken: &str| {
+            let bias = format!("Quad(layers.biases.{name}[at])");
+            let add = |sum, input| {
+                format!("add({sum}, {}u + at * {inputs}u, {taken}[{input}])", start + input)
             };
-            let is_loop = !self.unrolled && outputs > 1;
-            if is_loop {
-                lines += &format!("var {name}: array<vec4f, {outputs}>;\n");
-                lines += &format!(
-                    "for (var at = 0u; at < {outputs}u; at++) {{ {name}[at] = {}; }}\n",
-                    quad("at")
-                );
+            format!("max({}, Quad())", (0..inputs).fold(bias, add))
+        };
+        let for_each_quad = |is_unrolled: bool, statement: String| match is_unrolled {
+            true => {
+                (0..hidden).map(|at| format!("{{ const at = {at}u; {statement} }}\n")).collect()
             }
-            for at in 0..outputs {
-                let value = if is_loop { format!("{name}[{at}]") } else { quad(&format!("{at}u")) };
-                lines += &format!("let {name}{at} = {value};\n");
-            }
-            start += inputs * outputs;
-        }
-        lines
+            false => format!("for (var at = 0u; at < {hidden}u; at++) {{ {statement} }}\n"),
+        };
+        let [first, second] = [
+            quad("first", 0, features, "features"),
+            quad("second", features * hidden, hidden, "first"),
+        ];
+        let before_last = (features + hidden) * hidden;
+        format!(
+            "var first: array<Quad, {hidden}>; {} var last = Quad(layers.biases.last[0]); {}",
+            for_each_quad(self.unrolled > 0, format!("first[at] = {first};")),
+            for_each_quad(
+                self.unrolled > 1,
+                format!("last = add(last, {before_last}u + at, {second});")
+            ),
+        )
     }
 
     /// The grid and the layers.
@@ -101,7 +135,7 @@ impl ByHand {
             }
         };
         let (mut blocks, mut biases) = (Vec::new(), Vec::new());
-        for (layer, (_, inputs, outputs, _)) in net.layers.iter().zip(LAYERS) {
+        for (layer, [inputs, outputs]) in net.layers.iter().zip(LAYERS) {
             let missing = 4 * outputs - layer.weight.shape()[0];
             let weight = layer.weight.tensor().pad(&[0, 0, 0, missing], 0);
             blocks.extend(bytes(
@@ -123,7 +157,7 @@ impl ByHand {
     }
 }
 
-/// The statements that look up each two levels.
+/// The statement that looks up each level.
 fn features() -> String {
     let ([coarsest, finest], mut first) = (RESOLUTIONS.map(|it| it as f64), 0);
     let mut level = |at: usize| {
@@ -132,7 +166,7 @@ fn features() -> String {
         first += rows;
         format!("level(uv, {cells}u, {}u, {rows}u)", first - rows)
     };
-    (0..LEVELS / 2)
-        .map(|at| format!("let features{at} = vec4({}, {});\n", level(2 * at), level(2 * at + 1)))
-        .collect()
+    let quads = (0..LEVELS / 2)
+        .map(|at| format!("Quad(vec4({}, {})),\n", level(2 * at), level(2 * at + 1)));
+    format!("let features = array({});", quads.collect::<String>())
 }

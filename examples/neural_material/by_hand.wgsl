@@ -1,4 +1,4 @@
-// The same network, written for its own sizes. `by_hand.rs` adds the bindings, `row`, `block` and the calls of them.
+// The same network, written for its own sizes. `by_hand.rs` adds the bindings, `row`, `add` and the calls of them.
 
 struct Biases {
     first: array<vec4f, 16>,

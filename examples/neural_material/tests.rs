@@ -76,8 +76,9 @@ fn scramble(engine: &Engine, material: &Material) {
 fn the_functions_written_by_hand_draw_the_same_network() {
     let (mut engine, game, _) = start();
     scramble(&engine, &game.material);
-    let ([floats, ..], [.., halves]) = (ByHand::all(false), ByHand::all(true));
-    for form in [floats, halves] {
+    let features = engine.device.features();
+    let halves = ByHand::all(true, features).skip(10).step_by(5);
+    for form in ByHand::all(false, features).take(1).chain(halves) {
         let buffers = form.buffers(&engine, &game.material.net);
         let resources = buffers.each_ref().map(|it| it.as_entire_binding());
         assert_shows(&drawn(&mut engine, &(form.wgsl() + DRAW), &resources), &game.material);

@@ -19,7 +19,7 @@ pub(crate) fn report(engine: &mut Engine, material: &Material, frames: u32) -> R
         let generated =
             millis(engine, shader.wgsl(0, 0), &[shader.weights().export()?.binding()], frames)?;
         println!("{generated:9.3} ms  generated");
-        for form in ByHand::all(half) {
+        for form in ByHand::all(half, engine.device.features()) {
             let buffers = form.buffers(engine, &material.net);
             let time = millis(
                 engine,
