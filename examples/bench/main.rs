@@ -1,5 +1,6 @@
 //! Times the benchmark workloads through the public API, and checks each result.
 
+mod agents;
 mod compared;
 mod fit;
 mod frames;
@@ -21,6 +22,7 @@ use std::time::Instant;
 use serde_json::json;
 use torch::profiler::FrameProfiler;
 
+use crate::agents::AGENTS;
 use crate::compared::COMPARED;
 use crate::frames::FRAMES;
 use crate::models::MODELS;
@@ -73,12 +75,12 @@ fn main() -> ExitCode {
 }
 
 fn workloads() -> impl Iterator<Item = &'static Workload> {
-    [COMPARED, MODELS, TRAINING, OPS, SHAPES, FRAMES].into_iter().flatten()
+    [COMPARED, MODELS, TRAINING, OPS, SHAPES, FRAMES, AGENTS].into_iter().flatten()
 }
 
 fn parse_arguments() -> Result<Arguments> {
     let mut known: Vec<_> = workloads().map(|workload| workload.name).collect();
-    let with_peers = known.len() - SHAPES.len() - FRAMES.len();
+    let with_peers = known.len() - SHAPES.len() - FRAMES.len() - AGENTS.len();
     known.insert(with_peers, ragged::NAME);
     let (mut arguments, mut by_default) = (Arguments::default(), &known[..=with_peers]);
     for argument in std::env::args().skip(1) {

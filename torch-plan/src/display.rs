@@ -93,5 +93,6 @@ fn launch(launch: &Launch) -> String {
             Body::Template(_) => "a kernel of its own".to_owned(),
         },
     };
-    format!("{kernel} in {} workgroups", launch.workgroups)
+    let at_most = if launch.live_grid.is_some() { "at most " } else { "" };
+    format!("{kernel} in {at_most}{} workgroups", launch.workgroups)
 }

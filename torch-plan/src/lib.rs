@@ -36,6 +36,7 @@ pub use ir::{
     Axis, Class, Geometry, Invocation, Invocations, Layout, NewNode, Node, NodeId, Pairing,
     ReduceShape, Rows, Shader, Sharing, Strides, Trace, TraceBuilder, View,
 };
+pub use lower::live::GRID_BYTES;
 pub use lower::{Code, FaultEntries, Launch, Place, Step};
 pub use passes::{
     ArenaLayout, Derivation, Derivations, Group, Home, Lease, NotInPlace, Schedule, Slot, SlotId,

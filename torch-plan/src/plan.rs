@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::NodeId;
 use crate::error::{PlanError, Result};
 use crate::ir::{Geometry, Trace};
-use crate::lower::{Context, Place, Step};
+use crate::lower::{Context, Place, Step, live};
 use crate::passes::{ArenaLayout, Derivations, Lease, Repeats, Savings, Spot};
 use crate::{ALIGNMENT, Choices, Home, Schedule, Target, Trial, size_class};
 
@@ -30,6 +30,8 @@ pub struct Plan {
     pub derivations: Derivations,
     /// The steps of users' kernels that have read-only bindings, or an indirect grid.
     pub read_only_steps: Vec<usize>,
+    /// The size of [`Place::Grids`].
+    pub grid_bytes: u64,
 }
 
 impl Plan {
@@ -48,7 +50,8 @@ impl Plan {
         }
 
         let savings = schedule.savings(trace, target);
-        let previous = previous.filter(|old| old.savings == savings);
+        // Steps that stop at a count carry their plan's own grids.
+        let previous = previous.filter(|old| old.savings == savings && old.grid_bytes == 0);
         let schedule = match previous {
             Some(old) => old.schedule.clone(),
             None if savings == Savings::default() => schedule,
@@ -77,6 +80,12 @@ impl Plan {
             } else {
                 Arc::new(trace.lower(group.anchor, cx)?)
             });
+        }
+
+        let grid_bytes =
+            live::GRID_BYTES * u64::from(live::limit(&mut steps, &schedule, trace, target)?);
+        if grid_bytes > 0 {
+            originals.fill(None);
         }
 
         let rounded = |bytes: u64| match bytes {
@@ -120,6 +129,7 @@ impl Plan {
             output_bytes,
             derivations,
             read_only_steps,
+            grid_bytes,
         };
         if cfg!(debug_assertions) {
             plan.validate(trace, target)
@@ -157,7 +167,7 @@ impl Plan {
                 Place::Slot(slot) => trace.bytes(self.schedule.slots[*slot as usize].node),
                 Place::Scratch => step.scratch_bytes,
                 Place::PartOfScratch { bytes, .. } => u64::from(*bytes),
-                Place::Faults => 0,
+                Place::Faults | Place::Grids => 0,
             });
         (self.schedule.groups[at].nodes.iter().map(|&id| trace.flops(id)).sum(), bytes.sum())
     }
@@ -210,7 +220,7 @@ impl Plan {
         match place {
             Place::Slot(slot) => slot as usize,
             Place::Scratch | Place::PartOfScratch { .. } => self.schedule.slots.len() + step,
-            Place::Faults => unreachable!("the table of faults is not in the arena"),
+            Place::Faults | Place::Grids => unreachable!("{place:?} is not in the arena"),
         }
     }
 }

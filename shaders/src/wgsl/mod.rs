@@ -89,6 +89,9 @@ templates! {
         "jacobi",
         SVD: "svd",
     }
+    pub live {
+        GRIDS: "grids",
+    }
     pub(crate) map {
         MAIN: "main",
         PART: "part",

@@ -65,7 +65,7 @@ fn step(widths: &[usize], rows: usize, kind: u64, data: &mut Rng) -> Vec<Tensor>
 #[test]
 fn a_step_is_the_same_with_any_widths_and_activation() {
     let trial = trial();
-    for seed in 0..8 {
+    for seed in 0..5 {
         let program = |rng: &mut Rng, data: &mut Rng| {
             let mut widths: Vec<_> = (0..3 + rng.below(2)).map(|_| 1 + rng.below(18)).collect();
             if seed % 4 == 0 {

@@ -6,6 +6,7 @@ mod fused_mlp;
 mod fused_training;
 mod indexed_reads;
 mod layers_between;
+mod live_rows;
 mod long_sums;
 mod parallel_convs;
 mod permuted_results;

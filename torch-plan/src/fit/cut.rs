@@ -205,7 +205,7 @@ fn of_result(graph: &Graph, id: NodeId, plane: usize) -> Option<Draft> {
         in_items(height as usize * width as usize).or_else(|| in_windows(shape, &|_| true))
     };
     match node.prim {
-        Prim::Map(_) | Prim::Check(_) => in_items(1),
+        Prim::Map(_) | Prim::Check(_) | Prim::WhereRows(_) => in_items(1),
         // A table cannot be copied into another shape.
         Prim::Gather(_) => by_axis(operands[0].shape(), &|_| false, &|_| true),
         Prim::Reduce(Reduce { shape, .. }) | Prim::Scan(Scan(shape)) => by_rows(shape),

@@ -50,6 +50,27 @@ impl Graph<'_> {
         (node.shape, node.numel) = (shape, shape.numel() as u32);
     }
 
+    /// Gives new nodes their places in the order. Each comes just before its first user, and brings forward what it needs.
+    pub(crate) fn place_new_nodes(&mut self) {
+        let is_input = |&id: &NodeId| matches!(self.prim(id), Prim::Input(_));
+        let mut order: Vec<_> = self.order.iter().copied().filter(is_input).collect();
+        let mut is_placed = vec![false; self.len()];
+        order.iter().for_each(|&id| is_placed[id as usize] = true);
+        let mut next: Vec<_> = self.order.iter().rev().copied().collect();
+        while let Some(&id) = next.last() {
+            match self.operands(id).iter().find(|it| !is_placed[it.node as usize]) {
+                Some(operand) => next.push(operand.node),
+                None => {
+                    next.pop();
+                    order.extend(
+                        (!std::mem::replace(&mut is_placed[id as usize], true)).then_some(id),
+                    );
+                }
+            }
+        }
+        self.reorder(order);
+    }
+
     /// `order` has each input, and every node that an output needs.
     pub(crate) fn reorder(&mut self, order: Vec<NodeId>) {
         self.order = order;

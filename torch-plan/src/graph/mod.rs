@@ -9,6 +9,7 @@ mod build;
 mod conditions;
 mod copies;
 mod rewritten;
+mod rows;
 pub mod shapes;
 
 use std::ops::Range;
@@ -20,6 +21,7 @@ use torch_shaders::{DType, MapOp};
 pub(crate) use self::between::{Between, Part};
 use self::conditions::Condition;
 pub use self::rewritten::Rewritten;
+pub(crate) use self::rows::{LiveEnds, RowUse};
 use crate::ir::{Class, Layout, Link, NodeId, Pairing, Trace};
 use crate::prims::{Hidden, Input, Kinds, Map, Op, Prim, RowProgram};
 use crate::{Choices, Decision, Role, Shape, Target, Trial};
@@ -158,6 +160,7 @@ pub(crate) struct Graph<'a> {
     pub(crate) mlps: Vec<Arc<[Hidden]>>,
     /// The program of each [`FusedTraining`](crate::prims::FusedTraining).
     pub(crate) row_programs: Vec<Arc<RowProgram>>,
+    pub(crate) live_ends: Vec<LiveEnds>,
 }
 
 impl<'a> Graph<'a> {
@@ -211,7 +214,7 @@ impl<'a> Graph<'a> {
         nodes.extend((0..).zip(&recorded.nodes).map(node));
         let order = (0..nodes.len() as NodeId).collect();
         let has_unused_nodes = uses.contains(&0);
-        let (conditions, trials, mlps, row_programs) = Default::default();
+        let (conditions, trials, mlps, row_programs, live_ends) = Default::default();
         let mut graph = Self {
             target,
             choices,
@@ -229,6 +232,7 @@ impl<'a> Graph<'a> {
             conditions,
             mlps,
             row_programs,
+            live_ends,
         };
         if has_unused_nodes {
             graph.prune();

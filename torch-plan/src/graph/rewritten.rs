@@ -1,8 +1,9 @@
 //! A changed graph as a trace, which every later call can run with its own numbers and offsets.
 
 use super::conditions::Condition;
-use super::{Graph, Value};
+use super::{Graph, LiveEnds, Value};
 use crate::ir::{Class, Invocations, Link, NewNode, NodeId, Pairing, Trace, TraceBuilder, View};
+use crate::lower::live::LiveRows;
 use crate::prims::Prim;
 use crate::{Passes, Shape, Target};
 
@@ -124,6 +125,15 @@ impl Graph<'_> {
         let roles = self.order.iter().map(|&id| self.node(id).role);
         let mut trace = builder.finish();
         trace.roles = self.has_copies.then(|| roles.collect());
+        for LiveEnds { rows, count, scatters } in &self.live_ends {
+            let nodes = self.needed_by_rows(scatters, 1..3, *rows);
+            let mut nodes: Vec<_> =
+                nodes.iter().chain(scatters).map(|&id| ids[id as usize]).collect();
+            nodes.sort_unstable();
+            nodes.iter().for_each(|&id| trace.nodes[id as usize].stops_at_a_count = true);
+            let (rows, count) = (*rows as u32, ids[*count as usize]);
+            trace.geometry.live_rows.push(LiveRows { rows, count, nodes });
+        }
         for (origin, trial) in self.trials {
             let own = (0..).zip(&origins).filter(|(_, it)| it.0 == origin);
             trace.selections.extend(own.map(|(id, _)| (id, trial.clone())));

@@ -106,7 +106,7 @@ impl TraceBuilder {
             2.. if op.texels().is_some() => 1,
             pages => pages.min(u8::MAX.into()) as u8,
         };
-        self.trace.nodes.push(Node { op, dtype, pages, output, operands });
+        self.trace.nodes.push(Node { op, dtype, pages, output, stops_at_a_count: false, operands });
         self.trace.geometry.extents.push(Extent { numel, sizes, first_strides, first_value });
         if target.passes.merge
             && let Some(earlier) = self.merger.add_last(&self.trace, class)

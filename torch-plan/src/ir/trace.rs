@@ -14,6 +14,7 @@ use torch_shaders::{DType, Texels};
 
 use super::{Class, Shader, Strides};
 use crate::Trial;
+use crate::lower::live::LiveRows;
 use crate::prims::{Alarm, Hidden, Op, RowProgram, Sizes, Tenure};
 
 /// A position in [`Trace::nodes`].
@@ -48,6 +49,8 @@ pub struct Node {
     pub(crate) pages: u8,
     /// Whether the node's result outlives the run.
     pub output: bool,
+    /// Whether only its first rows are needed, up to a count that is on the GPU.
+    pub(crate) stops_at_a_count: bool,
     pub(crate) operands: SmallVec<[Edge; 4]>,
 }
 
@@ -151,6 +154,7 @@ pub struct Geometry {
     pub(crate) mlps: Vec<Arc<[Hidden]>>,
     /// The program of each [`FusedTraining`](crate::prims::FusedTraining).
     pub(crate) row_programs: Vec<Arc<RowProgram>>,
+    pub(crate) live_rows: Vec<LiveRows>,
     /// The nodes of each stretch that gradients are to compute again.
     pub(crate) stretches: Vec<std::ops::Range<NodeId>>,
 }

@@ -439,6 +439,8 @@ impl<'a> Builder<'a> {
             workgroups,
             fast_paths,
             is_packing: false,
+            live_grid: None,
+            bands: None,
             args,
             run_time_args,
         })

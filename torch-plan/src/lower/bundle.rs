@@ -159,6 +159,8 @@ fn as_one(launches: &[Launch], target: &Target) -> Option<Launch> {
         workgroups: launches.iter().map(|launch| launch.workgroups).sum(),
         fast_paths: fast_paths.with(FastPaths::of(own)),
         is_packing: false,
+        live_grid: None,
+        bands: None,
         args,
         run_time_args,
     })

@@ -1,6 +1,6 @@
 //! Lowers a group with no reduction and no product, or several independent ones.
 
-use torch_shaders::{Body, MapPart, Order, QuadLayout, Width};
+use torch_shaders::{Body, MapPart, Order, QuadLayout, THREADS, Width};
 
 use super::{Builder, Context, LARGE_WORK, Step};
 use crate::error::Result;
@@ -13,17 +13,21 @@ const HUGE_WORK: u32 = 1 << 21;
 
 pub(super) fn lower(cx: Context) -> Result<Step> {
     let mut builder = Builder::new(cx);
-    let (mut parts, mut workgroups) = (Vec::new(), 0);
+    let (mut parts, mut workgroups, mut bands) = (Vec::new(), 0, None);
     for group in cx.group.parts() {
         let count = cx.trace.count(group.anchor);
         let (width, order, cols) = arrange(cx, group, count);
         let words = order.words(count, cols, width);
         workgroups += words[0];
+        if let (Order::Linear(items), [_]) = (order, cx.group.parts()) {
+            bands = Some([count, THREADS * items * width.elements()]);
+        }
         builder.takes(FastPaths::of([(FastPath::TiledTransposes, order == Order::Tiles)]));
         parts.push(MapPart { args: builder.push_args(&words), order });
         builder.add_program(group, width);
     }
-    Ok(builder.finish(Body::Map(parts), Vec::new(), workgroups)?.into())
+    let launch = builder.finish(Body::Map(parts), Vec::new(), workgroups)?;
+    Ok(bands.into_iter().fold(launch, |it, [count, each]| it.in_bands(count, each, 1)).into())
 }
 
 /// How threads take a group's elements, and for tiles the columns of the result.

@@ -6,6 +6,7 @@
 mod builder;
 pub(crate) mod bundle;
 mod elementwise;
+pub(crate) mod live;
 pub(crate) mod rows;
 
 use std::hash::{Hash, Hasher};
@@ -25,6 +26,7 @@ use crate::{Choices, FastPaths, Schedule, Target, Trial};
 pub(crate) const LARGE_WORK: u32 = 1 << 16;
 
 /// The dispatches of one group.
+#[derive(Clone)]
 pub struct Step {
     pub launches: Vec<Launch>,
     /// Memory that the launches pass between them.
@@ -44,6 +46,9 @@ pub struct Launch {
     pub fast_paths: FastPaths,
     /// Whether this launch is the first of its step, and only puts weights into scratch for the rest to read.
     pub(crate) is_packing: bool,
+    /// Set if the launch can stop at a count of rows: the number of its grid among [`Place::Grids`].
+    pub live_grid: Option<u32>,
+    bands: Option<live::Bands>,
     args: Vec<u32>,
     run_time_args: Vec<RunTimeArgs>,
 }
@@ -71,6 +76,8 @@ pub enum Place {
     },
     /// The table that faults are raised in.
     Faults,
+    /// The grids of the launches that stop at a count, in a buffer of their own.
+    Grids,
 }
 
 /// A run's entries in the table of faults: one for each of its schedule's checks.
@@ -153,6 +160,8 @@ impl Launch {
             workgroups: grid.into_iter().fold(1, u32::saturating_mul),
             fast_paths: FastPaths::NONE,
             is_packing: false,
+            live_grid: None,
+            bands: None,
             args: vec![0; len.into()],
             run_time_args: vec![RunTimeArgs {
                 arg: 0,

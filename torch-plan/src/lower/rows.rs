@@ -73,9 +73,10 @@ pub(crate) fn launch(
     };
     let part_cols = cols.div_ceil(parts).next_multiple_of(4);
     let params = RowsParams { rows: shape.rows(), cols, inner, parts, part_cols };
-    builder.finish(
+    let launch = builder.finish(
         Body::Rows(passes),
         [params.words(), team.words()].concat(),
         team.workgroups(shape.rows() * parts),
-    )
+    )?;
+    Ok(if parts == 1 { launch.in_bands(shape.rows(), THREADS / team.lanes(), 1) } else { launch })
 }

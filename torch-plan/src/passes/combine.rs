@@ -43,6 +43,9 @@ impl Combiner<'_> {
     }
 
     fn joined(&self, first: &Group, second: &Group) -> Option<Group> {
+        // A grid can end early only if its workgroups all go through the same rows.
+        let stops = |group: &Group| self.nodes[group.anchor as usize].stops_at_a_count;
+        (!stops(first) && !stops(second)).then_some(())?;
         first.beside(second, self.nodes, self.graph, self.max_bindings)
     }
 

@@ -164,6 +164,11 @@ impl Schedule {
         schedule
     }
 
+    /// Whether a step depends only on weights and constants.
+    pub(crate) fn is_fixed(&self, step: usize) -> bool {
+        self.fixed_steps[step]
+    }
+
     /// Which outputs are computed from each input and check. `nodes` are those that the schedule was made for.
     pub fn reach(&self, nodes: &[Node]) -> &Reach {
         self.reach.get_or_init(|| Reach::new(nodes, &self.checks))

@@ -26,6 +26,7 @@ mod scan;
 mod sort;
 mod standardise;
 mod training;
+mod where_rows;
 mod write;
 
 use std::fmt::Debug;
@@ -245,6 +246,7 @@ primitives! {
     sort::Sort,
     standardise::Standardise,
     training::FusedTraining,
+    where_rows::WhereRows,
     write::Write,
 }
 

@@ -84,7 +84,7 @@ impl Primitive for Scan {
                 builder.finish_template(template, &params, blocks * segments)
             };
         if segments == 1 {
-            return Ok(launch(true)?.into());
+            return Ok(launch(true)?.in_bands(lines, THREADS / lanes, 1).into());
         }
         let scratch_bytes = 8 * u64::from(lines * segments);
         Ok(Step { launches: vec![launch(false)?, launch(true)?], scratch_bytes, trial: None })

@@ -41,6 +41,7 @@ rules! {
     short_axis if Cat,
     ;
     fused_training if Matmul,
+    live_rows if WhereRows,
     texel_channels if Draw,
     pooled_layers if Reduce,
     indexed_reads if Pad | Cat,

@@ -32,6 +32,7 @@ const EXAMPLES: &[Example] = &[
     gather,
     join,
     linalg,
+    live_rows,
     mlp,
     pool,
     pooled_layers,
@@ -342,6 +343,14 @@ fn training(graph: &mut Graph, size: usize, form: usize) -> Value {
     let others = [graph.reduce(ReduceOp::Sum, gradient, 0), graph.matmul(gradient, weight.t())];
     others.into_iter().for_each(|it| graph.output(it));
     graph.matmul(gradient.t(), x)
+}
+
+fn live_rows(graph: &mut Graph, size: usize, form: usize) -> Value {
+    let mask = graph.in_dtype(DType::Bool, |graph| graph.input([4100, 1]));
+    let [x, weight, others] =
+        [[4100, 1 + form], [1 + form, size], [4100, size]].map(|it| graph.input(it));
+    let product = graph.matmul(x, weight);
+    graph.push(WhereRows, others.shape(), &[mask.expand(others.shape()), product, others])
 }
 
 fn validate(kernel: &KernelSpec) {

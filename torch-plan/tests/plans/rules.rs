@@ -1,7 +1,7 @@
 //! A plan that each rule makes, and the same program with that rule off.
 
 use expect_test::expect_file;
-use torch_plan::prims::{Conv, Map, PadMode, Reduce, Sampling};
+use torch_plan::prims::{Conv, Map, PadMode, Reduce, Sampling, WhereRows};
 use torch_plan::{FastPath, FastPaths, Passes, ReduceShape, Rules, Shape, Target};
 use torch_shaders::MapOp::{Add, Cast, Div, Mul, Sigmoid, Sqrt, Sub};
 use torch_shaders::{DType, ReduceOp, TexelAccess, TexelFormat};
@@ -53,6 +53,12 @@ fn example(rule: &str, graph: &mut Graph) -> Value {
             let of_hidden = graph.matmul(error, second.t());
             let of_product = graph.map(Mul, &[of_hidden, hidden]);
             graph.matmul(x.t(), of_product)
+        }
+        "live_rows" => {
+            let mask = graph.in_dtype(DType::Bool, |graph| graph.input([8192, 1]));
+            let [x, weight, others] = [[8192, 8], [8, 4], [8192, 4]].map(|it| graph.input(it));
+            let product = graph.matmul(x, weight);
+            graph.push(WhereRows, [8192, 4], &[mask.expand(others.shape()), product, others])
         }
         "pooled_layers" => {
             let (x, [first, bias, second]) = (

@@ -43,6 +43,8 @@ pub(super) struct Slice<'a> {
     /// The workgroups of its first step that ran before it, and the one of its last that it stops
     /// at. They count through all of a step's launches.
     pub(super) workgroups: [u64; 2],
+    /// Whether launches stop at a count where they can. A job's do not, so that their times hold for any count.
+    pub(super) stops_at_counts: bool,
 }
 
 impl<'a> Slice<'a> {
@@ -51,7 +53,8 @@ impl<'a> Slice<'a> {
         scratch: &'a Scratch,
     ) -> Self {
         let (steps, workgroups) = (0..compiled.plan.steps.len(), [0, u64::MAX]);
-        Self { compiled, trace, placement, scratch, derived: Derived::none(), steps, workgroups }
+        let (derived, stops_at_counts) = (Derived::none(), true);
+        Self { compiled, trace, placement, scratch, derived, steps, workgroups, stops_at_counts }
     }
 
     /// Its launches that take their arguments from a uniform buffer, each with its first workgroup.
@@ -216,7 +219,11 @@ impl Commands {
                     current = Arc::as_ptr(copier);
                     copier.copy(gpu, encoder.pass(), &mut bind_groups, both);
                 });
-                let indirect_grid = if launch.is_indirect() { pages.pop() } else { None };
+                let indirect_grid = match launch.live_grid {
+                    Some(number) => slice.stops_at_counts.then(|| scratch.grids(number)),
+                    None if launch.is_indirect() => pages.pop(),
+                    None => None,
+                };
                 let (offsets, mut uniforms) = ([*uniform_offset; 2], None);
                 let offsets = &offsets[..pipeline.signature.uniforms().len()];
                 immediates.clear();

@@ -246,6 +246,10 @@ impl Placement {
             let own = match place {
                 Place::Slot(slot) => self.blocks[slot as usize].as_ref(),
                 Place::Scratch | Place::PartOfScratch { .. } => None,
+                Place::Grids => {
+                    pages.push(scratch.grids(0));
+                    continue;
+                }
                 Place::Faults => {
                     let table = &self.checks.as_ref().expect("a run with checks has entries").table;
                     let buffer = &table.transfer.buffer;

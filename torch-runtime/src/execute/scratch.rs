@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use smallvec::SmallVec;
-use torch_plan::{ALIGNMENT, Launch};
+use torch_plan::{ALIGNMENT, GRID_BYTES, Launch};
 
 use super::Executor;
 use super::bind_groups::Page;
@@ -18,6 +18,8 @@ pub(crate) struct Scratch {
     /// A buffer for the read-only inputs and indirect grids of users' kernels that would share one with what those
     /// write, and the kernel that copies them there.
     apart: Option<(Block, Arc<Pipeline>)>,
+    /// A buffer for the grids of launches that stop at a count. wgpu takes no grid from a buffer that the launch binds.
+    grids: Option<Block>,
 }
 
 impl Scratch {
@@ -34,7 +36,11 @@ impl Scratch {
                 .max()
         };
         let arena = (0..).map_while(sizes).map(allocate).collect::<Result<_>>()?;
-        let (mut scratch, mut most) = (Self { arena, apart: None }, 0);
+        let grid_bytes =
+            runs.clone().map(|run| run.compiled.plan.grid_bytes).max().filter(|&it| it > 0);
+        let grids =
+            grid_bytes.map(|bytes| executor.reuse(bytes, Purpose::Apart, None)).transpose()?;
+        let (mut scratch, mut most) = (Self { arena, apart: None, grids }, 0);
         for Placed { compiled, placement, .. } in runs {
             let plan = &compiled.plan;
             for &at in &plan.read_only_steps {
@@ -53,7 +59,14 @@ impl Scratch {
     }
 
     pub(super) fn blocks(&self) -> impl Iterator<Item = &Block> + Clone {
-        self.arena.iter().chain(self.apart.iter().map(|(block, _)| block))
+        self.arena.iter().chain(self.apart.iter().map(|(block, _)| block)).chain(&self.grids)
+    }
+
+    /// The grids, from the one with this number on.
+    pub(super) fn grids(&self, first: u32) -> Page<'_> {
+        let (block, at) =
+            (self.grids.as_ref().expect("the plan has grids"), u64::from(first) * GRID_BYTES);
+        Page::of(block, at, block.bytes() - at)
     }
 
     /// Replaces each read-only page that shares a buffer with a writable one by a copy. `copy` gets

@@ -179,6 +179,7 @@ impl Executor {
         let slice = Slice {
             steps: start.step..start.step + parts.len(),
             workgroups: [start.workgroup, if end.workgroup > 0 { end.workgroup } else { u64::MAX }],
+            stops_at_counts: false,
             ..Slice::whole(run.placed(), scratch)
         };
         let timed = Timed { timed_ranges: &timed_ranges, may_wait: false };

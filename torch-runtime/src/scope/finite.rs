@@ -127,6 +127,7 @@ impl Recording {
             | Prim::Claim(_)
             | Prim::ResultOf(_)
             | Prim::Check(_)
+            | Prim::WhereRows(_)
             | Prim::Draw(_) => true,
             Prim::Gather(_) | Prim::Cat(_) | Prim::Pad(_) | Prim::Stack(_) | Prim::Sort(_) => true,
             _ => false,

@@ -48,10 +48,13 @@ pub(super) fn lower(gemm: &Gemm, cx: Context) -> Result<Step> {
         builder.cols = knows_places.then_some(sizes.n >> u32::from(is_halved));
         builder.channels = (knows_places && gemm.has_channels).then_some([sizes.m, sizes.n]);
         builder.add_program(cx.group, width);
-        return Ok(Step {
-            trial,
-            ..builder.finish(body, params, tiling.workgroups(sizes))?.into()
-        });
+        let launch = builder.finish(body, params, tiling.workgroups(sizes))?;
+        // `tile.wgsl` goes through each matrix in bands of eight rows of tiles.
+        let launch = match sizes.batch {
+            1 => launch.in_bands(sizes.m, 8 * tile.size()[0], 8 * sizes.n.div_ceil(tile.size()[1])),
+            batch => launch.in_bands(batch, 1, tiling.workgroups(sizes) / batch),
+        };
+        return Ok(Step { trial, ..launch.into() });
     }
 
     // Each part's sums go to scratch, and a second kernel adds them up and runs the epilogue.

@@ -187,6 +187,7 @@ impl Primitive for FusedMlp {
         builder.add_program(cx.group, width);
         let params = params![rows, input_row, input_column];
         let chain = builder.finish_template(template, &params, rows.div_ceil(tile_rows))?;
+        let chain = chain.in_bands(rows, tile_rows, 1);
         let launches = vec![copy_weights(node, cx, &layers, binding)?.packing(), chain];
         Ok(Step { launches, scratch_bytes, trial })
     }
