@@ -19,9 +19,9 @@ pub(crate) struct Caches {
     seats: usize,
     context: usize,
     in_f32: InF32,
-    /// For each layer, `[seats * context, heads, size]` with the heads of keys and then those of values. A
-    /// convolution has its inputs, as `[seats * context, width]`.
-    layers: Vec<Param>,
+    /// A layer of attention has a cache for each product with keys or values, as `[seats * context, heads, size]`, so
+    /// that those products can share a dispatch. A convolution has one of its inputs, as `[seats * context, width]`.
+    layers: Vec<Vec<Param>>,
 }
 
 /// Some tokens on their way through the network.
@@ -31,8 +31,8 @@ pub(crate) struct Forward<'a, 's> {
     positions: Temp<'s>,
     /// Each token's row in the caches, or -1 for padding and idle seats.
     rows: Temp<'s>,
-    /// For each of their heads, its place among those of a cache. A query has none.
-    slots: Temp<'s>,
+    /// The [`Caches::slots`] of each range of heads that any layer has as one product.
+    slots: Vec<(Range<usize>, Temp<'s>)>,
     adapters: Option<Choice<'s>>,
 }
 
@@ -52,31 +52,41 @@ pub(crate) fn write_rows<'s>(to: &Param, rows: Temp<'s>, values: Temp<'s>) {
     to.assign(rows.scope().lift(to).index_copy_or_skip(0, rows, values));
 }
 
+/// The keys and values among some heads.
+fn cached(heads: &Range<usize>, config: &Config) -> Range<usize> {
+    heads.start.max(config.heads)..heads.end
+}
+
 impl Caches {
     /// The elements in a row of a model's widest cache.
     pub(crate) fn widest_row(model: &Model) -> usize {
-        Self::row_shapes(model).map(|shape| shape.iter().product()).max().unwrap_or(0)
+        Self::row_shapes(model).flatten().map(|shape| shape.iter().product()).max().unwrap_or(0)
     }
 
-    fn row_shapes(model: &Model) -> impl Iterator<Item = Vec<usize>> {
+    /// For each layer, the shape of a row in each of its caches.
+    fn row_shapes(model: &Model) -> impl Iterator<Item = Vec<Vec<usize>>> {
         let network = &model.0.network;
-        network.config.mixers.iter().map(|mixer| match mixer {
-            Mixer::Attention { .. } => vec![2 * network.config.kv_heads, network.head],
-            Mixer::Convolution => vec![network.width],
+        network.config.mixers.iter().enumerate().map(|(layer, mixer)| match mixer {
+            Mixer::Attention { .. } => network
+                .cached_products(layer)
+                .map(|heads| vec![cached(&heads, &network.config).len(), network.head])
+                .collect(),
+            Mixer::Convolution => vec![vec![network.width]],
         })
     }
 
     /// Allocates on the default device.
     pub(crate) fn new(model: &Model, seats: usize, context: usize, in_f32: InF32) -> Result<Self> {
-        let cache = |row| zeros(&[vec![seats * context], row].concat(), in_f32.heads());
-        let layers = Self::row_shapes(model).map(|row| cache(row).map(Param::buffer));
+        let cache =
+            |row| zeros(&[vec![seats * context], row].concat(), in_f32.heads()).map(Param::buffer);
+        let layers = Self::row_shapes(model).map(|rows| rows.into_iter().map(cache).collect());
         let layers = layers.collect::<Result<_>>()?;
         Ok(Self { model: model.clone(), seats, context, in_f32, layers })
     }
 
     /// Each has `seats * context` rows.
     pub(crate) fn buffers(&self) -> impl Iterator<Item = &Param> {
-        self.layers.iter()
+        self.layers.iter().flatten()
     }
 
     /// The rows of a seat at these positions, and -1 for the rest of `count`.
@@ -112,31 +122,24 @@ impl Caches {
     }
 
     fn forward<'s>(&self, tokens: Tokens, positions: Temp<'s>, rows: Temp<'s>) -> Forward<'_, 's> {
-        Forward { caches: self, tokens, positions, rows, slots: self.slots(rows), adapters: None }
+        let mut slots = Vec::<(Range<usize>, _)>::new();
+        for heads in (0..self.layers.len()).flat_map(|it| self.model.0.network.cached_products(it))
+        {
+            if slots.iter().all(|it| it.0 != heads) {
+                slots.push((heads.clone(), self.slots(rows, &heads)));
+            }
+        }
+        Forward { caches: self, tokens, positions, rows, slots, adapters: None }
     }
 
-    fn slots<'s>(&self, rows: Temp<'s>) -> Temp<'s> {
-        let Config { heads, kv_heads, .. } = self.model.0.network.config;
-        let shape = [rows.size(0), heads + 2 * kv_heads];
+    /// For each of a product's `heads` in the tokens at these `rows`, its place among those of the product's cache.
+    /// A query has none.
+    fn slots<'s>(&self, rows: Temp<'s>, heads: &Range<usize>) -> Temp<'s> {
+        let kept = cached(heads, &self.model.0.network.config).len();
+        let (shape, queries) = ([rows.size(0), heads.len()], heads.len() - kept);
         let (rows, own) =
             (rows.unsqueeze(1).expand(shape), rows.scope().arange(shape[1]).expand(shape));
-        (rows.ge(0) & own.ge(heads)).where_cond(rows * (2 * kv_heads) + own - heads, -1)
-    }
-
-    /// Writes a layer's keys and values, and gives all that it has as `[seats, heads, context, size]`.
-    fn remember<'s>(&self, layer: usize, slots: Temp<'s>, new: &Heads<'s>) -> [Temp<'s>; 2] {
-        let (cache, scope) = (&self.layers[layer], slots.scope());
-        // Each product is written whole, which its own kernel can do.
-        for (heads, product) in new.with_keys_or_values() {
-            let slots =
-                slots.narrow(1, heads.start, heads.len()).unsqueeze(2).expand(product.shape());
-            let [all, slots, product] =
-                [scope.lift(cache), slots, product].map(|it| it.flatten(0, 1));
-            cache.assign(all.scatter_or_skip(0, slots, product).reshape(cache.shape()));
-        }
-        let all = scope.lift(cache).unflatten(0, [self.seats, self.context]);
-        let heads = self.model.0.network.config.kv_heads;
-        [0, heads].map(|first| all.narrow(2, first, heads).transpose(1, 2))
+        (rows.ge(0) & own.ge(queries)).where_cond(rows * kept + own - queries, -1)
     }
 }
 
@@ -186,6 +189,24 @@ impl<'s> Forward<'_, 's> {
         }
     }
 
+    /// Writes a layer's keys and values, and gives all that it has of each as `[seats, heads, context, size]`.
+    fn remember(&self, layer: usize, new: &Heads<'s>) -> [Temp<'s>; 2] {
+        let (Caches { model, seats, context, layers, .. }, scope) =
+            (self.caches, self.rows.scope());
+        let mut products = Vec::new();
+        // Each product is written whole, which its own kernel can do.
+        for ((heads, product), cache) in new.with_keys_or_values().zip(&layers[layer]) {
+            let (_, slots) = self.slots.iter().find(|it| it.0 == heads).expect("it has them all");
+            let slots = slots.unsqueeze(2).expand(product.shape());
+            let [all, slots, product] =
+                [scope.lift(cache), slots, product].map(|it| it.flatten(0, 1));
+            cache.assign(all.scatter_or_skip(0, slots, product).reshape(cache.shape()));
+            products.push((cached(&heads, &model.0.network.config), scope.lift(cache)));
+        }
+        let all = Heads { products, ..*new }.keys_and_values();
+        all.map(|it| it.unflatten(0, [*seats, *context]).transpose(1, 2))
+    }
+
     fn arithmetic(&self) -> Arithmetic {
         // One row gains nothing from halves, and several can go to matrix units.
         let is_one_row = matches!(self.tokens, Tokens::Step { .. }) && self.caches.seats == 1;
@@ -196,13 +217,13 @@ impl<'s> Forward<'_, 's> {
 
 impl<'s> Memory<'s> for Forward<'_, 's> {
     fn keep(&self, layer: usize, rows: Temp<'s>) -> [Temp<'s>; 2] {
-        let cache = &self.caches.layers[layer];
+        let cache = &self.caches.layers[layer][0];
         write_rows(cache, self.rows, rows);
         [rows.scope().lift(cache), self.rows]
     }
 
     fn attend(&self, layer: usize, heads: &Heads<'s>, reach: Reach) -> Temp<'s> {
-        let (queries, cached) = (heads.queries(), self.caches.remember(layer, self.slots, heads));
+        let (queries, cached) = (heads.queries(), self.remember(layer, heads));
         match &self.tokens {
             Tokens::Chunk { seat, positions } => {
                 let [keys, values] =

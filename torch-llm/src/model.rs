@@ -199,7 +199,8 @@ struct WholeSequence;
 
 impl<'s> Memory<'s> for WholeSequence {
     fn attend(&self, _: usize, heads: &Heads<'s>, reach: Reach) -> Temp<'s> {
-        let [query, key, value] = heads.each().map(|it| it.transpose(0, 1));
+        let query = heads.queries().transpose(0, 1);
+        let [key, value] = heads.keys_and_values().map(|it| it.transpose(0, 1));
         query
             .scaled_dot_product_attention(key, value, reach.options(0, key.size(1)))
             .transpose(0, 1)

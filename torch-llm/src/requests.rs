@@ -64,6 +64,13 @@ pub(crate) struct Projection {
     pub(crate) rows: Range<usize>,
 }
 
+impl Projection {
+    /// Its heads of this `size`, among those of all the neighbours.
+    pub(crate) fn heads(&self, size: usize) -> Range<usize> {
+        self.rows.start / size..self.rows.end / size
+    }
+}
+
 /// A projection as transformers has it, which is what an adapter is trained on.
 pub(crate) struct Modules {
     pub(crate) weight: Id,
@@ -221,22 +228,25 @@ impl Planner<'_> {
         [rows, inputs]: [usize; 2],
         bias: Need,
     ) -> Result<Projection, String> {
-        Ok(self.projections(layer, inputs, &[(part, rows)], bias, |_| Pairing::None)?.remove(0))
+        Ok(self.projections(layer, inputs, &[&[(part, rows)]], bias, |_| Pairing::None)?.remove(0))
     }
 
-    /// `parts` has the name and the rows of each matrix. `pairing` is given the rows of each projection.
+    /// `groups` has the name and the rows of each matrix, and only those of one group may be joined.
+    /// `pairing` is given the rows of each projection.
     pub(crate) fn projections(
         &mut self,
         layer: Option<usize>,
         inputs: usize,
-        parts: &[(&'static str, usize)],
+        groups: &[&[(&'static str, usize)]],
         biases: Need,
         pairing: impl Fn(&Range<usize>) -> Pairing,
     ) -> Result<Vec<Projection>, String> {
-        let described = parts.iter().map(|&(part, width)| {
+        let parts =
+            groups.iter().enumerate().flat_map(|(at, own)| own.iter().map(move |it| (at, it)));
+        let described = parts.map(|(group, &(part, width))| {
             let [weight, bias] = ["weight", "bias"].map(|kind| self.name(layer, part, kind));
             (
-                (self.file.format(&weight), self.wants(layer, part, "bias", biases)),
+                (self.file.format(&weight), self.wants(layer, part, "bias", biases), group),
                 weight,
                 bias,
                 width,

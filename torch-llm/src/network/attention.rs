@@ -14,7 +14,7 @@ pub(super) struct SelfAttention {
     pub(super) qkv_proj: Vec<Projection>,
     /// The norms of each query's head and each key's, in a family that has them.
     pub(super) qk_norms: Option<[Id; 2]>,
-    /// Those norms' weights with a row for each head, once they are loaded. The values' rows are never used.
+    /// Those norms' weights with a row for each of those heads, once they are loaded.
     pub(super) head_weights: Option<Tensor>,
     /// Which of the network's rotations turns its queries and keys, if any does.
     pub(super) rotation: Option<usize>,
@@ -40,23 +40,20 @@ impl Reach {
 }
 
 impl SelfAttention {
-    /// `x` is the sum before its `norm`. `tables` has the angles of each of the network's rotations.
+    /// `tables` has the angles of each of the network's rotations.
     pub(super) fn forward<'s>(
         &self,
         pass: Pass<'_, 's>,
         layer: usize,
         x: Temp<'s>,
-        norm: Id,
         tables: &[Rotary<'s>],
     ) -> Temp<'s> {
         profile_span!("attention");
         let (config, head) = (&pass.network.config, pass.network.head);
-        let shared = pass.input(pass.normed(x, norm));
+        let x = pass.input(x);
         let products = self.qkv_proj.iter().map(|it| {
-            // A product of one row computes a norm of its own in its prologue, which saves a dispatch.
-            let normed = if x.size(0) == 1 { pass.input(pass.normed(x, norm)) } else { shared };
-            let own = self.heads(pass, normed, it, self.rotation.map(|at| &tables[at]));
-            (it.rows.start / head..it.rows.end / head, own.to_dtype(pass.arithmetic.in_f32.heads()))
+            let own = self.heads(pass, x, it, self.rotation.map(|at| &tables[at]));
+            (it.heads(head), own.to_dtype(pass.arithmetic.in_f32.heads()))
         });
         let heads =
             Heads { products: products.collect(), queries: config.heads, keys: config.kv_heads };
@@ -73,21 +70,22 @@ impl SelfAttention {
         rotary: Option<&Rotary<'s>>,
     ) -> Temp<'s> {
         let (config, head) = (&pass.network.config, pass.network.head);
-        let own = pass.project(x, projection).unflatten(1, [projection.rows.len() / head, head]);
-        let (first, turning) = (projection.rows.start / head, config.heads + config.kv_heads);
-        if first >= turning || (rotary.is_none() && self.head_weights.is_none()) {
+        let (heads, turning) = (projection.heads(head), config.heads + config.kv_heads);
+        let mut own = pass.project(x, projection).unflatten(1, [heads.len(), head]);
+        if heads.start >= turning {
             return own;
         }
-        let heads = own.scope().arange(own.size(1)).unsqueeze(1).expand(own.shape());
-        let turn = |x: Temp<'s>| rotary.map_or(x, |rotary| x.rotary_embedding(0, rotary));
-        let turned = match &self.head_weights {
-            None => turn(own),
-            Some(weights) => {
-                // A rotation is linear, so the norm's divisor can come last. One kernel then does both.
-                let weights = own.scope().lift(weights).narrow(0, first, own.size(1));
-                turn(own * weights) * (own.square().mean_dim(2, true) + config.eps).rsqrt()
-            }
-        };
-        heads.lt(turning - first).where_cond(turned, own)
+        let scope = own.scope();
+        if let Some(weights) = &self.head_weights {
+            let weights = scope.lift(weights).narrow(0, heads.start, heads.len());
+            own = own.rms_norm(scope.ones([head]), config.eps) * weights;
+        }
+        let Some(rotary) = rotary else { return own };
+        let turned = own.rotary_embedding(0, rotary);
+        if heads.end <= turning {
+            return turned;
+        }
+        let each = scope.arange(heads.len()).unsqueeze(1).expand(own.shape());
+        each.lt(turning - heads.start).where_cond(turned, own)
     }
 }

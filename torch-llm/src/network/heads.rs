@@ -23,10 +23,8 @@ impl<'s> Heads<'s> {
         self.part(0, self.queries)
     }
 
-    /// The queries, the keys and the values.
-    pub(crate) fn each(&self) -> [Temp<'s>; 3] {
-        let [keys, values] = [0, self.keys].map(|at| self.part(self.queries + at, self.keys));
-        [self.queries(), keys, values]
+    pub(crate) fn keys_and_values(&self) -> [Temp<'s>; 2] {
+        [0, self.keys].map(|at| self.part(self.queries + at, self.keys))
     }
 
     pub(crate) fn with_keys_or_values(&self) -> impl Iterator<Item = (Range<usize>, Temp<'s>)> {

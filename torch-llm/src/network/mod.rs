@@ -89,6 +89,15 @@ impl Network {
         }
     }
 
+    /// The heads of each of a layer's products that has keys or values. A convolution has none.
+    pub(crate) fn cached_products(&self, layer: usize) -> impl Iterator<Item = Range<usize>> {
+        let all = match &self.layers[layer].mixer {
+            Mixer::Attention(own) => &own.qkv_proj[..],
+            Mixer::Convolution(_) => &[],
+        };
+        all.iter().map(|it| it.heads(self.head)).filter(|heads| heads.end > self.config.heads)
+    }
+
     /// What the first layer takes.
     pub(crate) fn embedded<'s>(&self, tokens: Temp<'s>) -> Temp<'s> {
         let rows = tokens.embedding(&self.weights[self.table]);
@@ -116,9 +125,10 @@ impl<'s> Pass<'_, 's> {
             self.network.rotations.iter().map(|it| it.table(positions, self.context)).collect();
         let finished = |x, norm: Option<Id>| norm.map_or(x, |norm| self.normed(x, norm));
         for (at, layer) in layers.clone().zip(&self.network.layers[layers]) {
+            let normed = self.normed(x, layer.attn_norm);
             let mixed = match &layer.mixer {
-                Mixer::Attention(own) => own.forward(self, at, x, layer.attn_norm, &tables),
-                Mixer::Convolution(own) => own.forward(self, at, self.normed(x, layer.attn_norm)),
+                Mixer::Attention(own) => own.forward(self, at, normed, &tables),
+                Mixer::Convolution(own) => own.forward(self, at, normed),
             };
             x += finished(mixed, layer.post_norms[0]);
             x += finished(self.feed_forward(x, layer), layer.post_norms[1]);

@@ -8,6 +8,7 @@ use super::attention::{Reach, SelfAttention};
 use super::convolution::ShortConvolution;
 use super::{Layer, Mixer, Network, Rotation};
 use crate::Precision;
+use crate::families::Block;
 use crate::requests::{Pairing, Planner, Request};
 use crate::source::{self, Config, Need, Scale, Size, Turned, Weights};
 
@@ -80,7 +81,7 @@ impl<'a> Sizes<'a> {
                 source::Mixer::Convolution => Mixer::Convolution(self.convolution(plan, layer)?),
             },
             ffn_norm: plan.norm(layer, "ffn_norm", width, Pairing::None)?,
-            gate_up_proj: plan.projections(layer, width, gate_up, biases, |rows| {
+            gate_up_proj: plan.projections(layer, width, &[gate_up], biases, |rows| {
                 if rows.len() > inner { Pairing::Gated(inner) } else { Pairing::None }
             })?,
             down_proj: plan.projection(layer, "ffn_down", [width, inner], biases)?,
@@ -110,9 +111,12 @@ impl<'a> Sizes<'a> {
         let Self { config, width, head, turned } = self;
         let [queries, keys] = [config.heads, config.kv_heads].map(|heads| heads * head);
         let paired = |rows: usize| Pairing::Rotary { head, turned, rows };
-        let qkv: &[_] = match config.family.block.has_joined_matrices {
-            true => &[("attn_qkv", queries + 2 * keys)],
-            false => &[("attn_q", queries), ("attn_k", keys), ("attn_v", keys)],
+        let [q, k, v] = [("attn_q", queries), ("attn_k", keys), ("attn_v", keys)];
+        let qkv: &[&[_]] = match config.family.block {
+            Block { has_joined_matrices: true, .. } => &[&[("attn_qkv", queries + 2 * keys)]],
+            // A product's kernel can normalise its heads only if it does so to all of them.
+            Block { has_qk_norms: true, .. } => &[&[q, k], &[v]],
+            _ => &[&[q, k, v]],
         };
         Ok(SelfAttention {
             qkv_proj: plan.projections(layer, width, qkv, config.parts.qkv_biases, |rows| {
@@ -221,7 +225,7 @@ impl Network {
             let divisors = self.rotations[at].divisors.map(|id| Some(self.floats(id?).clone()));
             self.rotations[at].finish(self.head / 2, divisors)?;
         }
-        let counts = [self.config.heads, 2 * self.config.kv_heads];
+        let counts = [self.config.heads, self.config.kv_heads];
         for layer in &mut self.layers {
             let Mixer::Attention(attention) = &mut layer.mixer else { continue };
             let norms = attention.qk_norms.map(|ids| ids.map(|id| &self.weights[id]));
