@@ -30,7 +30,7 @@ fn doubled(kernel: &Kernel) -> Tensor {
     })
 }
 
-fn texture(
+pub(super) fn texture(
     format: TextureFormat,
     [width, height]: [u32; 2],
     usage: TextureUsages,

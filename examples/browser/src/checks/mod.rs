@@ -22,6 +22,7 @@ pub(crate) mod sampler;
 mod embedding;
 mod faults;
 mod kernels;
+mod neural;
 mod onnx;
 mod warm_up;
 
@@ -66,6 +67,7 @@ pub async fn check(only: String) -> Vec<String> {
     faults::run(&mut checks).await;
     embedding::run(&mut checks).await;
     kernels::run(&mut checks).await;
+    neural::run(&mut checks).await;
     checks.run("an ONNX model that reads back", onnx::gate()).await;
     checks.run("a warm-up", warm_up::from_a_range_and_then_from_its_bytes()).await;
     checks.lines
