@@ -52,7 +52,9 @@ fn activation(x: Temp, kind: u64, slope: f64) -> Temp {
 fn step(widths: &[usize], rows: usize, kind: u64, data: &mut Rng) -> Vec<Tensor> {
     let (net, slope) = (Net::new(widths, data), data.unit());
     let x = Param::new(noise(data, &[rows, widths[0] + 1], DType::F32));
-    let target = noise(data, &[widths[widths.len() - 1], rows], DType::F32);
+    // The last row weighs so much that it would show if it were counted twice, or not at all.
+    let target = noise(data, &[widths[widths.len() - 1], rows], DType::F32)
+        + torch::arange(rows).eq(rows - 1) * 50.0;
     let loss = scope!(<target> {
         let y = net.forward(lift!(x).narrow(1, 1, widths[0]), |x| activation(x, kind, slope));
         let loss = y.mse_loss(target.t(), Reduction::Mean);
