@@ -175,6 +175,29 @@ fn the_count_is_followed_in_captures_encoders_and_jobs() {
 }
 
 #[test]
+fn a_grid_past_the_limit_of_one_axis_reaches_every_live_row() {
+    alone(|| {
+        const MANY: usize = 65_600 * 64;
+        let (alive, x) = (torch::arange(MANY).ne(7), torch::ones([MANY, 1]));
+        let (first, second) = (torch::ones([2, 1]), torch::ones([2, 2]));
+        let run = || scope!(<alive, x> { escape!(alive.where_rows(x.linear(&first).linear(&second), 0)) });
+        let plan = torch::dry_run(run).describe();
+        assert!(plan.contains("at most 65600 workgroups"), "{plan}");
+        assert_eq!(run().eq(2).sum().item::<usize>(), 2 * (MANY - 1));
+    });
+}
+
+#[test]
+fn a_scope_that_is_cut_to_fit_chooses_the_same_rows() {
+    alone(|| {
+        let data = &mut Rng::new(0);
+        let (policy, x) = (policy(data), noise(data, &[4 * ROWS, 6], DType::F32));
+        let act = |limit: u64| scope!(fit = limit, <x> { escape!(x.select(1, 0).gt(0.9).where_rows(policy(x), -1)) });
+        assert_close("", &values(&act(3 << 20)), &values(&act(u64::MAX)), 1e-5);
+    });
+}
+
+#[test]
 fn a_mask_or_others_of_the_wrong_kind_are_refused() {
     let (x, mask) = (torch::zeros([4, 3]), torch::zeros([4]).eq(0));
     assert_says(&panic_of(|| x.where_rows(&x, 0)), &["where_rows", "bool, not f32"]);

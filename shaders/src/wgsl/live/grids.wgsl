@@ -1,11 +1,10 @@
 // Writes the grid of each launch that stops at a count of rows.
 
-// The workgroups for `count` rows of `per_row` items, if each `per_band` items take `workgroups`, up to `most`. Past the
-// least limit that a device has on one axis, the grid has several rows.
+// The workgroups for `count` rows of `per_row` items, if each `per_band` items take `workgroups`, up to `most`. A large
+// grid has rows of the length that `workgroup_index` expects.
 fn grid(count: u32, per_row: u32, per_band: u32, workgroups: u32, most: u32) -> vec4u {
     let needed = min((count * per_row + per_band - 1u) / per_band * workgroups, most);
-    let lines = max((needed + 65534u) / 65535u, 1u);
-    return vec4((needed + lines - 1u) / lines, lines, 1u, 0u);
+    return select(vec4(needed, 1u, 1u, 0u), vec4(32768u, (needed + 32767u) / 32768u, 1u, 0u), needed > 65535u);
 }
 
 @compute @workgroup_size(1)
