@@ -1,5 +1,7 @@
 //! `fused_training`.
 
+use std::time::Duration;
+
 use torch::DeviceOptions;
 use torch::prelude::*;
 
@@ -170,6 +172,31 @@ fn gradients_of_gradients_and_norms_between_layers_are_the_same() {
             net.gradients().collect()
         });
     }
+}
+
+#[test]
+fn a_step_is_the_same_in_a_job_and_cut_to_fit() {
+    trial().devices[0].with(|| {
+        let data = &mut Rng::new(0);
+        let (net, x) = (Net::new(&[70, 8, 2], data), noise(data, &[4 * ROWS, 1], DType::F32));
+        let gradients = |limit: u64| {
+            net.0.iter().flatten().for_each(|it| it.set_grad(None));
+            scope!(fit = limit, <x> {
+                let features = (x * x.scope().arange(70)).sin();
+                net.forward(features, Temp::tanh).square().mean().backward();
+            });
+            net.gradients().collect::<Vec<_>>()
+        };
+        let plans = [3 << 20, u64::MAX].map(|limit| torch::dry_run(|| gradients(limit)).describe());
+        assert!(plans.iter().all(|plan| plan.contains("FusedTraining")), "{plans:#?}");
+        let mut job = torch::job(|| gradients(u64::MAX)).unwrap();
+        let mut slices = std::iter::repeat_with(|| job.advance(Duration::ZERO).unwrap());
+        let in_a_job = slices.find_map(|results| results).unwrap();
+        for ((a, b), whole) in in_a_job.iter().zip(gradients(3 << 20)).zip(gradients(u64::MAX)) {
+            assert_eq!(values(a), values(&whole));
+            assert_close("", &values(&b), &values(&whole), 1e-4);
+        }
+    });
 }
 
 /// Rows and columns past the edges are zeros, and an infinity times a zero is NaN.
