@@ -73,11 +73,12 @@ impl Executor {
         job.runs.push_back(JobRun::new(compiled, trace, placement));
     }
 
-    /// Dispatches as much of a job as fits in `nanos`, and at least something. Tells whether that was all.
+    /// Dispatches as much of a job as fits in `nanos`, and at least something, and takes its time off `nanos`. Tells
+    /// whether that was all.
     pub(crate) fn advance(
         &self,
         job: &mut JobWork,
-        mut nanos: f64,
+        nanos: &mut f64,
         mut profiler: Option<&mut dyn FnMut(Dispatched)>,
     ) -> Result<bool> {
         let review = job.hold.progress().review();
@@ -95,7 +96,7 @@ impl Executor {
         let mut must = true;
         while let Some(run) = job.runs.get(job.next.run - job.first_run) {
             let start = job.next;
-            if let Some(end) = self.fit(run, start, &mut nanos, must) {
+            if let Some(end) = self.fit(run, start, nanos, must) {
                 let scratch = match &mut job.scratch {
                     Some(scratch) => scratch,
                     none => none.insert(self.admit_job(&job.runs, &job.hold)?),
@@ -185,7 +186,8 @@ impl Executor {
             return job.hold.settle(Fate::Discarded);
         }
         if !is_encoded && can_go_on && !is_capturing() {
-            match self.advance(&mut job, f64::MAX, None) {
+            let mut unlimited = f64::MAX;
+            match self.advance(&mut job, &mut unlimited, None) {
                 Ok(_)
                 | Err(
                     Error::OutOfMemory { .. }

@@ -45,8 +45,9 @@ impl JobQueue {
         lock(&self.work).as_ref().map_or(0, |(work, _)| work.steps_left())
     }
 
-    /// Dispatches as much as fits in `budget`, and at least something. Tells whether that was all.
-    pub(crate) fn advance(&self, budget: Duration) -> Result<bool> {
+    /// Dispatches as much as fits in `budget`, and at least something, and takes its time off `budget`. Tells whether
+    /// that was all.
+    pub(crate) fn advance(&self, budget: &mut Duration) -> Result<bool> {
         let executor = self.device.executor();
         executor.learn()?;
         let mut all = lock(&self.work);
@@ -66,7 +67,9 @@ impl JobQueue {
             );
         };
         let profiler = self.device.sessions().detail().map(|_| &mut profiler as _);
-        let is_complete = executor.advance(work, budget.as_nanos() as f64, profiler)?;
+        let mut nanos = budget.as_nanos() as f64;
+        let is_complete = executor.advance(work, &mut nanos, profiler)?;
+        *budget = Duration::from_nanos(nanos as u64);
         all.take_if(|_| is_complete).into_iter().for_each(|(work, _)| executor.retire(work));
         drop(all);
         if is_complete {

@@ -69,7 +69,27 @@ impl<R> Job<R> {
     /// unless that is a [`Kernel`](crate::Kernel) of yours, and always dispatches something.
     ///
     /// A slice whose encoder is dropped is dispatched again. After an error, such as a lack of memory for the arena, it can be tried again.
-    pub fn advance(&mut self, budget: Duration) -> Result<Option<R>> {
+    pub fn advance(&mut self, mut budget: Duration) -> Result<Option<R>> {
+        self.dispatch(&mut budget)
+    }
+
+    /// Like [`advance`](Self::advance), for a budget that several jobs share. It takes the time that it has dispatched
+    /// off `budget`, and dispatches nothing if that is already zero. So give it to the most urgent job first.
+    ///
+    /// ```
+    /// let x = torch::eye(8);
+    /// let (mut urgent, mut later) = (torch::job(|| x.sum())?, torch::job(|| x.exp())?);
+    /// // Once a frame:
+    /// let mut budget = std::time::Duration::from_millis(1);
+    /// let sum = urgent.advance_within(&mut budget)?;
+    /// let powers = later.advance_within(&mut budget)?;
+    /// # Ok::<(), torch::Error>(())
+    /// ```
+    pub fn advance_within(&mut self, budget: &mut Duration) -> Result<Option<R>> {
+        if budget.is_zero() { Ok(None) } else { self.dispatch(budget) }
+    }
+
+    fn dispatch(&mut self, budget: &mut Duration) -> Result<Option<R>> {
         if rehearsal().is_some() && self.queue.steps_left() > 0 {
             return Ok(None);
         }
