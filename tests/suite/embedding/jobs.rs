@@ -177,3 +177,21 @@ fn a_job_stops_inside_a_kernel_and_gives_the_same_bits() {
 fn dense(shape: &[usize]) -> crate::reference::Dense {
     crate::reference::Dense::random(shape, &mut crate::support::Rng::new(shape[0] as u64))
 }
+
+#[test]
+fn jobs_that_share_a_budget_each_take_their_time_off_it() {
+    alone(|| {
+        let x = torch::eye(24);
+        let [mut first, mut second, mut third] =
+            [(); 3].map(|()| torch::job(|| x.matmul(&x).softmax(0).matmul(&x)).unwrap());
+        let mut plenty = Duration::from_secs(100);
+        assert!(first.advance_within(&mut plenty).unwrap().is_some());
+        assert!((Duration::from_secs(90)..Duration::from_secs(100)).contains(&plenty));
+
+        let mut little = Duration::from_nanos(1);
+        let spent = counted(|| assert!(second.advance_within(&mut little).unwrap().is_none()));
+        assert_eq!((spent.dispatches, little), (1, Duration::ZERO));
+        let spent = counted(|| assert!(third.advance_within(&mut little).unwrap().is_none()));
+        assert_eq!((spent.dispatches, third.progress()), (0, 0.0));
+    });
+}
