@@ -1,5 +1,5 @@
-//! Windows and mel filters, for [`Temp::stft`](crate::Temp::stft). Each is worked out on the CPU and uploaded
-//! as `F32`, so make it once.
+//! Resampling, and windows and mel filters for [`Temp::stft`](crate::Temp::stft). A window or a filter is worked out on
+//! the CPU and uploaded as `F32`, so make it once.
 //!
 //! ```
 //! use torch::audio::{MelScale, melscale_fbanks};
@@ -16,10 +16,66 @@
 //! assert_eq!(mels.shape(), [80, 101]);
 //! ```
 
-use std::f64::consts::TAU;
+use std::f64::consts::{PI, TAU};
 use std::ops::Range;
 
-use crate::Tensor;
+use crate::{Conv, Tensor, escape, scope};
+
+/// Changes the sample rate of the last dimension from `orig_freq` to `new_freq`, with the defaults of torchaudio's
+/// `resample`: a sinc of six zero crossings in a Hann window, which cuts at 0.99 of the lower Nyquist frequency.
+///
+/// ```
+/// let microphone = torch::zeros([4800]);
+/// assert_eq!(torch::audio::resample(&microphone, 48_000, 16_000).shape(), [1600]);
+/// ```
+///
+/// # Panics
+/// If `waveform` has no dimension or a rate is 0. Or if the rates have so small a common divisor that the filters would
+/// take over 2²⁴ numbers.
+#[track_caller]
+pub fn resample(waveform: &Tensor, orig_freq: usize, new_freq: usize) -> Tensor {
+    const ZERO_CROSSINGS: f64 = 6.0;
+    const ROLLOFF: f64 = 0.99;
+    let mut shape = waveform.shape();
+    assert!(
+        !shape.is_empty() && orig_freq > 0 && new_freq > 0,
+        "resample: the shape {shape} cannot go from {orig_freq} Hz to {new_freq} Hz"
+    );
+    let (mut divisor, mut rest) = (orig_freq, new_freq);
+    while rest > 0 {
+        (divisor, rest) = (rest, divisor % rest);
+    }
+    // Every `stride` samples become `phases`, and each of those has a filter of its own.
+    let (stride, phases, last) = (orig_freq / divisor, new_freq / divisor, shape.len() - 1);
+    let cutoff = ROLLOFF * stride.min(phases) as f64;
+    let reach = (ZERO_CROSSINGS * stride as f64 / cutoff).ceil() as usize;
+    let taps = reach.saturating_mul(2).saturating_add(stride);
+    assert!(
+        phases.saturating_mul(taps) <= 1 << 24,
+        "resample: {orig_freq} Hz and {new_freq} Hz have too small a common divisor"
+    );
+    let length = shape[last];
+    shape[last] = (length as u64 * phases as u64).div_ceil(stride as u64) as usize;
+    if stride == phases || waveform.numel() == 0 {
+        return waveform.reshape(shape);
+    }
+
+    let weight = |at: usize| {
+        let (phase, tap) = ((at / taps) as f64, (at % taps) as f64 - reach as f64);
+        let time = cutoff * (tap / stride as f64 - phase / phases as f64);
+        let angle = PI * time.clamp(-ZERO_CROSSINGS, ZERO_CROSSINGS);
+        let sinc = if angle == 0.0 { 1.0 } else { angle.sin() / angle };
+        sinc * (angle / ZERO_CROSSINGS / 2.0).cos().powi(2) * cutoff / stride as f64
+    };
+    let weights: Vec<_> = (0..phases * taps).map(weight).collect();
+    let (device, rows) = (waveform.device(), waveform.numel() / length);
+    let filters = device.with(|| crate::tensor(&weights, [phases, 1, taps]));
+    scope!(device = &device, <waveform> {
+        let padded = waveform.reshape([rows, 1, length]).pad(&[reach, reach + stride], 0);
+        let samples = padded.conv1d(&filters, Conv::default().stride(stride)).transpose(1, 2);
+        escape!(samples.flatten(1, 2).narrow(1, 0, shape[last]).reshape(shape))
+    })
+}
 
 /// A Hann window. A `periodic` one, which a short-time transform wants, is the start of one that is a sample longer.
 #[track_caller]

@@ -42,6 +42,27 @@ fn schedules() {
 }
 
 #[test]
+fn resampling_keeps_a_low_tone_and_removes_one_that_would_alias() {
+    let tone = |hertz: f64, rate: usize, length: usize| -> Vec<f64> {
+        (0..length)
+            .map(|at| (std::f64::consts::TAU * hertz * at as f64 / rate as f64).sin())
+            .collect()
+    };
+    for (from, to, length) in [(48_000, 16_000, 334), (22_050, 16_000, 726), (8_000, 16_000, 2000)]
+    {
+        let tones = [tone(440.0, from, 1000), tone(10_800.0, from, 1000)].concat();
+        let both = torch::audio::resample(&torch::tensor(&tones, [2, 1000]), from, to);
+        assert_eq!(both.shape(), [2, length]);
+        // The silence around the signal reaches its ends.
+        let (both, inner) = (values(&both), 16..length - 16);
+        let (low, high) = both.split_at(length);
+        assert_within("low", &low[inner.clone()], &tone(440.0, to, length)[inner.clone()], 2e-3);
+        assert!(from < to || high[inner].iter().all(|it| it.abs() < 0.02));
+    }
+    assert_eq!(torch::audio::resample(&torch::zeros([2, 0]), 3, 2).shape(), [2, 0]);
+}
+
+#[test]
 fn windows_and_mel_filters() {
     let (fixture, mut windows) = (fixture("audio"), Vec::new());
     for make in [torch::hann_window, torch::hamming_window, torch::blackman_window] {
