@@ -42,10 +42,11 @@ pub enum Error {
         /// What is wrong.
         reason: String,
     },
-    /// A node needs values from the GPU, where nothing can be read.
+    /// A node needs values from the GPU where nothing can be read: in a capture, a [`torch::job`] or a dry run, or for
+    /// a run that blocks, in `record`.
     #[error(
-        "the node {node:?} ({op}) needs values from the GPU, and none can be read in a capture, a \
-         job, a dry run or `record`"
+        "the node {node:?} ({op}) needs values from the GPU, and none can be read here; give the input that \
+         decides them as a host value, or use `Model::job` in a frame and `Model::rehearse` in a dry run"
     )]
     #[non_exhaustive]
     MustRead {

@@ -13,13 +13,16 @@
 //! |---|---|---|
 //! | At load | Names are resolved, functions inlined, batch norms folded and weights uploaded | `file`, `load` |
 //! | For new input shapes | Each node is checked and lowered to the library's ops. Arithmetic on shapes is done on the host, patterns are matched, and halves are placed | `lowering`, `ops`, `values`, `precision` |
-//! | At each call | Those ops are recorded into a scope, and again in `F32` if halves overflow | `stage`, `run`, `widening` |
+//! | At each call | Those ops are recorded into a scope, and again in `F32` if halves overflow | `stage`, `progress`, `run`, `job`, `widening` |
 
+mod cache;
 mod custom;
 mod element;
 mod error;
+mod feed;
 mod file;
 mod input;
+mod job;
 mod load;
 mod lowering;
 mod measure;
@@ -27,6 +30,8 @@ mod model;
 mod ops;
 mod outputs;
 mod precision;
+mod progress;
+mod readings;
 mod run;
 mod stage;
 mod summary;
@@ -35,11 +40,14 @@ mod tests;
 mod values;
 mod widening;
 
+pub use cache::Cache;
 pub use custom::CustomCall;
 pub use element::ElementType;
 pub use error::{Error, Result, Unsupported};
+pub use feed::{Feed, HostElement};
 pub use file::{Axis, Port};
 pub use input::Input;
+pub use job::Job;
 pub use load::{Options, tensor_from_bytes};
 pub use model::Model;
 pub use ops::supported_ops;

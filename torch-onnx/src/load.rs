@@ -148,6 +148,8 @@ impl Options {
             blocks = file.take_blocks(HOST_ELEMENTS, &|name| !may_change(name));
         }
 
+        file.share_equal_reads(&may_change, &|op| self.custom_ops.contains_key(op));
+
         let (device, matrices) = (Device::current()?, file.matrices());
         let (mut constants, mut params) = (vec![None; file.names.len()], Vec::new());
         for (blocks, uses) in blocks {

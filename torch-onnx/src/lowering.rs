@@ -6,13 +6,16 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
+use crate::cache::Growth;
+use crate::feed::{Given, Origin};
 use crate::file::{Graph, Name, Node};
-use crate::model::{Given, Loaded};
+use crate::model::Loaded;
 use crate::ops::control::{self, Next, Rounds};
+use crate::ops::masked::{Masking, Position};
 use crate::ops::{Call, Stop};
 use crate::outputs::Place;
 use crate::stage::Stage;
-use crate::values::{Array, Builder, Constant, Id, MAX_VALUES, Slot, Source};
+use crate::values::{Array, Builder, Constant, Id, MAX_VALUES, Slot, Source, Value};
 use crate::widening::Widened;
 use crate::{ElementType, Error, Result};
 
@@ -34,6 +37,17 @@ pub(crate) struct Lowering {
     /// How many items earlier pauses have had held, of the sequences that have each origin.
     held_items: HashMap<Id, usize>,
     widened: Widened,
+    masking: Masking,
+    pasts: Vec<Past>,
+}
+
+/// An input that lies in a cache's buffer.
+#[derive(Clone, Copy)]
+struct Past {
+    id: Id,
+    growth: Growth,
+    /// The `Concat` that has added to it in place. Only one can.
+    extended: Option<Id>,
 }
 
 #[derive(Clone)]
@@ -45,8 +59,9 @@ struct Frame {
 }
 
 /// A stage, and what follows it.
+#[derive(Clone)]
 pub(crate) struct Lowered {
-    pub(crate) stage: Stage,
+    pub(crate) stage: Arc<Stage>,
     pub(crate) end: End,
 }
 
@@ -86,7 +101,7 @@ impl Pause {
 }
 
 impl Lowering {
-    /// The first stage. The tensor `inputs[n]` is the value `n + 1`.
+    /// The first stage. The input `inputs[n]` is the value `n + 1`.
     pub(crate) fn start(model: &Loaded, inputs: &[Given], widened: Widened) -> Result<Lowered> {
         let mut lowering = Self {
             slots: vec![Slot::stand_in()],
@@ -97,17 +112,22 @@ impl Lowering {
             rounds: 0,
             held_items: HashMap::new(),
             widened,
+            masking: Masking::default(),
+            pasts: Vec::new(),
         };
-        let mut items = vec![Vec::new(); model.inputs.len()];
-        for &Given { port, ty, shape } in inputs {
-            items[port].push(lowering.slots.len());
-            let empty = || {
-                Source::Constant(Constant::host(Array { ty, shape, numbers: Vec::new() }).into())
-            };
-            let source = if shape.numel() == 0 { empty() } else { Source::Given };
-            lowering.slots.push(Slot { ty, shape, source });
-        }
         let builder = Builder::new(std::mem::take(&mut lowering.slots), model.name.clone());
+        let mut items = vec![Vec::new(); model.inputs.len()];
+        for &Given { port, ty, shape, ref origin } in inputs {
+            items[port].push(match *origin {
+                Origin::Tensor => builder.given(ty, &shape).id,
+                Origin::Host(ref numbers) => builder.array(ty, &shape, numbers.iter().copied()).id,
+                Origin::Cached(growth) => {
+                    let id = builder.cached(growth, (ty, shape), None).id;
+                    lowering.pasts.push(Past { id, growth, extended: None });
+                    id
+                }
+            });
+        }
         for ((&name, port), items) in model.input_names.iter().zip(&model.inputs).zip(items) {
             lowering.values[name] = match port.is_sequence {
                 true => Some(builder.sequence(items).id),
@@ -130,25 +150,70 @@ impl Lowering {
                 Some(node) => self.lower(model, node, &builder).map(|()| None),
                 None => self.leave(model, &graph, &builder),
             };
-            let outcome = builder.check().map_err(Stop::Fault).and(outcome);
+            // What has failed on dead rows is lowered again without them.
+            let is_undone = matches!(outcome, Err(Stop::Count(_)));
+            let outcome = builder
+                .check()
+                .or_else(|it| if is_undone { Ok(()) } else { Err(it.into()) })
+                .and(outcome);
             self.slots = builder.into_slots();
             match (outcome, node) {
                 (Ok(None), _) => self.answers.clear(),
                 (Ok(Some(outputs)), _) => return self.finish(model, &outputs),
-                (Err(Stop::Read(wanted)), Some(node)) => return self.pause(model, node, &wanted),
-                (Err(Stop::Fault(reason)), Some(node)) => {
-                    return Err(Error::Node {
-                        node: node.label.to_string(),
-                        op: node.op.clone(),
-                        reason,
-                    });
+                (Err(Stop::Count(region)), _) => self.give_up(region),
+                (Err(Stop::Read(wanted)), Some(node)) => {
+                    let live = self.live(&wanted);
+                    // Lowering cannot go back past a read.
+                    match self.masking.first_region(live.iter().copied()) {
+                        Some(region) => self.give_up(region),
+                        None => return self.pause(model, node, &wanted, live),
+                    }
                 }
+                (Err(Stop::Fault(reason)), Some(node)) => return Err(node.error(reason)),
                 (Err(Stop::Fault(reason)), None) => {
                     return Err(Error::File { name: model.name.to_string(), reason });
                 }
                 (Err(Stop::Read(_)), None) => unreachable!("only nodes read"),
             }
         }
+    }
+
+    /// Goes back to where a region with dead rows began, to read its count there.
+    fn give_up(&mut self, region: usize) {
+        let Position { depth, node } = self.masking.give_up(region);
+        self.frames.truncate(depth + 1);
+        let graph = self.frames[depth].graph.clone();
+        let done = self.frames[depth].next.min(graph.nodes.len() - 1);
+        self.forget(&graph.nodes[node..=done]);
+        (self.frames[depth].next, self.frames[depth].rounds) = (node, Rounds::default());
+        self.answers.clear();
+    }
+
+    /// Drops what these nodes have given, so that a pause does not keep it for those that will read their next results.
+    fn forget(&mut self, nodes: &[Arc<Node>]) {
+        for node in nodes {
+            node.outputs.iter().flatten().for_each(|&name| self.values[name] = None);
+            for graph in node.subgraphs() {
+                graph.inputs.iter().for_each(|&(name, _)| self.values[name] = None);
+                self.forget(&graph.nodes);
+            }
+        }
+    }
+
+    /// A `Concat` of an input in a cache's buffer with new positions, which writes only those.
+    fn extend_cache<'b>(&mut self, call: &Call<'b>) -> Option<Vec<Value<'b>>> {
+        if self.pasts.is_empty() || call.node.op != "Concat" {
+            return None;
+        }
+        let [old, new] = call.inputs()[..] else { return None };
+        let axis =
+            old.axis(call.node.int("axis")?).ok().filter(|_| new.is_tensor() && new.numel() > 0)?;
+        let is_extended =
+            |it: &&mut Past| (it.id, it.growth.axis, it.extended) == (old.id, axis, None);
+        let past = self.pasts.iter_mut().find(is_extended)?;
+        let all = old.grown(past.growth, old.size(axis), new);
+        past.extended = Some(all.id);
+        Some(vec![all])
     }
 
     fn find(&mut self, model: &Loaded, name: Name, builder: &Builder) -> Result<Id, Stop> {
@@ -166,9 +231,15 @@ impl Lowering {
         }
         let call = Call::new(node.clone(), builder, inputs, std::mem::take(&mut self.answers));
         let depth = self.frames.len() - 1;
-        let next = match model.custom_ops.get(&node.op) {
-            Some(op) => crate::custom::lower(op, &call, model.half).map(Next::Done),
-            None => control::lower(&call, &self.frames[depth].rounds),
+        let (custom, position) =
+            (model.custom_ops.get(&node.op), Position { depth, node: self.frames[depth].next });
+        let next = match (self.masking.lower(&call, position, custom.is_some())?, custom) {
+            (Some(outputs), _) => Ok(Next::Done(outputs)),
+            (None, Some(op)) => crate::custom::lower(op, &call, model.half).map(Next::Done),
+            (None, None) => match self.extend_cache(&call) {
+                Some(outputs) => Ok(Next::Done(outputs)),
+                None => control::lower(&call, &self.frames[depth].rounds),
+            },
         };
         self.answers = call.into_answers();
 
@@ -215,19 +286,42 @@ impl Lowering {
         builder: &Builder,
     ) -> Result<Option<Vec<Id>>, Stop> {
         let outputs = graph.outputs.iter().map(|&(name, _)| self.find(model, name, builder));
-        let outputs: Vec<_> = outputs.collect::<Result<_, _>>()?;
+        let mut outputs: Vec<_> = outputs.collect::<Result<_, _>>()?;
+        if let Some(region) = self.masking.first_region(outputs.iter().copied()) {
+            return Err(Stop::Count(region));
+        }
         self.frames.pop();
-        let Some(outer) = self.frames.last_mut() else { return Ok(Some(outputs)) };
+        self.masking.end_from(self.frames.len());
+        let Some(outer) = self.frames.last_mut() else {
+            // An output that is not the input with more positions takes the place of all of it.
+            for &Past { id, growth, extended } in &self.pasts {
+                let (old, new) = (builder.value(id), builder.value(outputs[growth.output]));
+                outputs[growth.output] = match new.numel() {
+                    0 => id,
+                    _ if [Some(id), extended].contains(&Some(new.id)) => new.id,
+                    _ => old.grown(growth, 0, new).id,
+                };
+            }
+            return Ok(Some(outputs));
+        };
         outer.rounds.add(outputs);
+        self.forget(&graph.nodes);
         Ok(None)
     }
 
     /// The last stage, which gives each tensor among `outputs` and each item of the sequences.
     fn finish(mut self, model: &Loaded, outputs: &[Id]) -> Result<Lowered> {
-        let (mut gives, mut places) = (Vec::new(), Vec::new());
-        for &id in outputs {
+        let (mut gives, mut places, mut cached) = (Vec::new(), Vec::new(), Vec::new());
+        for (output, &id) in outputs.iter().enumerate() {
             let first = gives.len();
-            if let Source::Sequence(sequence) = &self.slots[id].source {
+            if let Some(past) = self.pasts.iter().find(|past| past.growth.output == output) {
+                gives.push(id);
+                cached.push(first);
+                places.push(Place::Cached {
+                    at: first,
+                    length: self.slots[id].shape[past.growth.axis],
+                });
+            } else if let Source::Sequence(sequence) = &self.slots[id].source {
                 gives.extend(sequence.items_from(0));
                 places.push(Place::Sequence(first..gives.len()));
             } else {
@@ -239,18 +333,31 @@ impl Lowering {
                 return Err(Error::File { name: model.name.to_string(), reason });
             }
         }
-        let stage = Stage::new(&mut self.slots, gives, model, &self.widened)?;
-        Ok(Lowered { stage, end: End::Outputs(places.into()) })
+        let mut stage = Stage::new(&mut self.slots, gives, model, &self.widened)?;
+        stage.cached = cached;
+        Ok(Lowered { stage: stage.into(), end: End::Outputs(places.into()) })
     }
 
-    fn pause(mut self, model: &Loaded, node: Arc<Node>, wanted: &[Id]) -> Result<Lowered> {
+    /// `wanted`, and the values that the nodes from the current one on may read.
+    fn live(&self, wanted: &[Id]) -> HashSet<Id> {
         let mut live: HashSet<Id> = wanted.iter().copied().collect();
-        let mut held = Vec::new();
-        for frame in &mut self.frames {
+        for frame in &self.frames {
             frame.graph.for_each_read(frame.next, &mut |name| live.extend(self.values[name]));
             live.extend(&frame.rounds.latest);
-            held.extend(frame.rounds.newly_collected());
         }
+        live
+    }
+
+    fn pause(
+        mut self,
+        model: &Loaded,
+        node: Arc<Node>,
+        wanted: &[Id],
+        live: HashSet<Id>,
+    ) -> Result<Lowered> {
+        self.masking.end_from(0);
+        let collected = self.frames.iter_mut().flat_map(|frame| frame.rounds.newly_collected());
+        let mut held: Vec<_> = collected.collect();
         for &id in &live {
             if let Source::Sequence(sequence) = &self.slots[id].source {
                 let count = self.held_items.entry(sequence.origin).or_default();
@@ -268,7 +375,7 @@ impl Lowering {
         stage.gives.iter().for_each(|&id| self.slots[id].source = Source::Given);
         let wanted = wanted.iter().map(|&id| (id, self.slots[id].ty)).collect();
         Ok(Lowered {
-            stage,
+            stage: stage.into(),
             end: End::Pause(Pause { node, wanted, live, held, rest: self }.into()),
         })
     }

@@ -5,14 +5,15 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::{fmt, io};
 
-use torch::{DType, Device, Param, Shape};
+use torch::{Device, Param};
 
 use crate::custom::CustomOp;
-use crate::file::{Graph, Name, checked_shape};
+use crate::feed::Given;
+use crate::file::{Graph, Name};
 use crate::lowering::{Lowered, Lowering};
 use crate::values::Constant;
 use crate::widening::{Pass, Widened, Widening};
-use crate::{Axis, ElementType, Error, Options, Port, Result};
+use crate::{Options, Port, Result};
 
 /// How many sets of input shapes a model remembers.
 const REMEMBERED_SHAPES: usize = 64;
@@ -20,15 +21,6 @@ const REMEMBERED_SHAPES: usize = 64;
 /// A model whose weights are on the GPU. Clones share them, and any thread may run one.
 #[derive(Clone)]
 pub struct Model(pub(crate) Arc<Loaded>);
-
-/// One of the tensors that a run is given.
-#[derive(PartialEq)]
-pub(crate) struct Given {
-    /// The position of its input among the model's.
-    pub(crate) port: usize,
-    pub(crate) ty: ElementType,
-    pub(crate) shape: Shape,
-}
 
 type Signature = Vec<Given>;
 
@@ -49,7 +41,7 @@ pub(crate) struct Loaded {
     pub(crate) widening: Widening,
     pub(crate) custom_ops: HashMap<String, CustomOp>,
     /// The latest first. Later stages depend on values, so they are lowered at each run.
-    pub(crate) first_stages: Mutex<Vec<(Signature, Arc<Lowered>)>>,
+    pub(crate) first_stages: Mutex<Vec<(Signature, Lowered)>>,
 }
 
 impl Model {
@@ -95,24 +87,15 @@ impl Model {
 }
 
 impl Loaded {
-    /// The first stage for these tensors, in the file's order. Each has its input's position, a dtype and a shape.
-    pub(crate) fn first_stage(
-        &self,
-        inputs: impl Iterator<Item = (usize, DType, Shape)>,
-        pass: Pass,
-    ) -> Result<Arc<Lowered>> {
-        let checked = inputs.map(|(port, dtype, shape)| {
-            check_input(&self.inputs[port], dtype, shape).map(|ty| Given { port, ty, shape })
-        });
-        let signature: Signature = checked.collect::<Result<_>>()?;
-        let lower =
-            |widened| self.device.with(|| Lowering::start(self, &signature, widened)).map(Arc::new);
+    /// The first stage for these inputs, in the file's order.
+    pub(crate) fn first_stage(&self, signature: &[Given], pass: Pass) -> Result<Lowered> {
+        let lower = |widened| self.device.with(|| Lowering::start(self, signature, widened));
         if pass == Pass::Survey {
             return lower(Widened::All);
         }
 
         let mut stages = self.known_stages();
-        if let Some(at) = stages.iter().position(|(shapes, _)| *shapes == signature) {
+        if let Some(at) = stages.iter().position(|(shapes, _)| shapes == signature) {
             stages[..=at].rotate_right(1);
             return Ok(stages[0].1.clone());
         }
@@ -120,31 +103,13 @@ impl Loaded {
         let lowered = lower(self.widening.widened())?;
         let mut stages = self.known_stages();
         stages.truncate(REMEMBERED_SHAPES - 1);
-        stages.insert(0, (signature, lowered.clone()));
+        stages.insert(0, (signature.to_vec(), lowered.clone()));
         Ok(lowered)
     }
 
-    pub(crate) fn known_stages(&self) -> MutexGuard<'_, Vec<(Signature, Arc<Lowered>)>> {
+    pub(crate) fn known_stages(&self) -> MutexGuard<'_, Vec<(Signature, Lowered)>> {
         self.first_stages.lock().unwrap_or_else(PoisonError::into_inner)
     }
-}
-
-/// Floats of either width are taken for floats, and integers of either sign for integers.
-fn check_input(port: &Port, dtype: DType, shape: Shape) -> Result<ElementType> {
-    let kind = |dtype: DType| (dtype.is_floating_point(), dtype == DType::Bool);
-    let fits = |(axis, &size): (&Axis, &usize)| !matches!(*axis, Axis::Fixed(own) if own != size);
-    let has_shape =
-        |axes: &Vec<Axis>| axes.len() == shape.len() && axes.iter().zip(shape.iter()).all(fits);
-    let reason = match (port.element, checked_shape(&shape)) {
-        (_, Err(reason)) => format!("is too large: {reason}"),
-        (Some(ty), _)
-            if kind(ty.dtype()) == kind(dtype) && port.axes.as_ref().is_none_or(has_shape) =>
-        {
-            return Ok(ty);
-        }
-        _ => format!("must be {}, not {dtype}{shape}", port.signature()),
-    };
-    Err(Error::Input { name: port.name.clone(), reason })
 }
 
 impl fmt::Debug for Model {

@@ -20,12 +20,17 @@ pub struct Outputs<T = Tensor> {
 pub(crate) enum Place {
     Tensor(usize),
     Sequence(Range<usize>),
+    /// It is the first `length` positions of a cache's buffer, and the tensor at `at` is empty.
+    Cached {
+        at: usize,
+        length: usize,
+    },
 }
 
 impl Place {
     fn end(&self) -> usize {
         match self {
-            Self::Tensor(at) => at + 1,
+            Self::Tensor(at) | Self::Cached { at, .. } => at + 1,
             Self::Sequence(items) => items.end,
         }
     }
@@ -35,7 +40,7 @@ impl<T> Outputs<T> {
     /// The output of this name, if it is one tensor.
     pub fn get(&self, name: &str) -> Option<&T> {
         match self.places[self.position(name)?] {
-            Place::Tensor(at) => Some(&self.values[at]),
+            Place::Tensor(at) | Place::Cached { at, .. } => Some(&self.values[at]),
             Place::Sequence(_) => None,
         }
     }
@@ -43,7 +48,7 @@ impl<T> Outputs<T> {
     /// The items of the output of this name, if it is a sequence.
     pub fn sequence(&self, name: &str) -> Option<&[T]> {
         match &self.places[self.position(name)?] {
-            Place::Tensor(_) => None,
+            Place::Tensor(_) | Place::Cached { .. } => None,
             Place::Sequence(items) => Some(&self.values[items.clone()]),
         }
     }
@@ -57,6 +62,19 @@ impl<T> Outputs<T> {
 
     fn position(&self, name: &str) -> Option<usize> {
         self.ports.iter().position(|port| port.name == name)
+    }
+}
+
+impl<T: Clone> Outputs<T> {
+    /// Those that `ports` names.
+    pub(crate) fn only(&self, ports: Arc<[Port]>) -> Self {
+        let mut values = Vec::new();
+        let keep = |port: &Port| {
+            let (first, items) = (values.len(), self.sequence(&port.name));
+            values.extend(items.into_iter().flatten().chain(self.get(&port.name)).cloned());
+            items.map_or(Place::Tensor(first), |_| Place::Sequence(first..values.len()))
+        };
+        Self { places: ports.iter().map(keep).collect(), ports, values }
     }
 }
 
@@ -78,7 +96,7 @@ impl<T> Index<usize> for Outputs<T> {
     #[track_caller]
     fn index(&self, at: usize) -> &T {
         match self.places[at] {
-            Place::Tensor(at) => &self.values[at],
+            Place::Tensor(at) | Place::Cached { at, .. } => &self.values[at],
             Place::Sequence(_) => {
                 panic!(
                     "the output {:?} is a sequence; ask for it with `sequence`",

@@ -3,11 +3,11 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use torch::{DType, Scope, Temp};
+use torch::{DType, Scope, Temp, Tensor};
 
 use crate::model::Loaded;
 use crate::precision::{self, Entry, Precision};
-use crate::values::{Id, Operand, Record, Slot, Source, Step, UploadError, patterns};
+use crate::values::{Id, Kind, Operand, Record, Slot, Source, Step, UploadError, patterns};
 use crate::widening::{Pass, Widened, peak, witness};
 use crate::{Error, Result};
 
@@ -18,6 +18,8 @@ pub(crate) struct Stage {
     instructions: Vec<(Instruction, DType)>,
     /// The instruction that makes each of `gives`, and the dtype that its type has.
     results: Vec<(usize, DType)>,
+    /// The positions among the results of those that stay in a cache. An empty tensor is given for each.
+    pub(crate) cached: Vec<usize>,
     /// The positions among the results of those that an overflow of halves would spoil.
     at_risk: Vec<usize>,
     /// The labels of the products that it measures, if it is part of a survey.
@@ -27,7 +29,20 @@ pub(crate) struct Stage {
 enum Instruction {
     Take(usize),
     Lift(Operand),
-    Record { record: Record, operands: Vec<usize>, label: Arc<str>, is_surveyed: bool },
+    /// Writes `new` into a cache's buffer from `start` on, and takes a `view` of that.
+    Cached {
+        buffer: usize,
+        axis: usize,
+        start: usize,
+        new: Option<usize>,
+        view: Record,
+    },
+    Record {
+        record: Record,
+        operands: Vec<usize>,
+        label: Arc<str>,
+        is_surveyed: bool,
+    },
 }
 
 /// The values that `gives` need, each with how many uses it has.
@@ -104,6 +119,14 @@ impl Stage {
                         )
                     })?)
                 }
+                &Source::Step(Step {
+                    kind: Kind::Cached { buffer, axis, start },
+                    ref record,
+                    ..
+                }) => {
+                    let (new, view) = (operands.first().copied(), record.clone());
+                    Instruction::Cached { buffer, axis, start, new, view }
+                }
                 Source::Step(Step { record, label, .. }) => {
                     let has_halves = operands.iter().any(|&at| precisions[at].dtype == DType::F16);
                     let record = precision.applied_to(record.clone(), has_halves);
@@ -124,7 +147,7 @@ impl Stage {
         let at_risk = (0..results.len()).filter(|&at| is_at_risk[results[at]]).collect();
         let results =
             results.into_iter().zip(gives.iter().map(|&id| slots[id].ty.dtype())).collect();
-        Ok(Self { takes, results, gives, instructions, at_risk, surveyed })
+        Ok(Self { takes, results, gives, instructions, cached: Vec::new(), at_risk, surveyed })
     }
 
     /// Whether a watched run has more to do in it than another.
@@ -138,6 +161,7 @@ impl Stage {
         &self,
         scope: Scope<'s>,
         taken: &[Temp<'s>],
+        buffers: &mut [Tensor],
         pass: Pass,
     ) -> Vec<Temp<'s>> {
         let mut values: Vec<Temp> = Vec::with_capacity(self.instructions.len());
@@ -146,6 +170,11 @@ impl Stage {
             values.push(match instruction {
                 Instruction::Take(at) => taken[*at].to_dtype(*dtype),
                 Instruction::Lift(operand) => operand.lift(scope, *dtype),
+                &Instruction::Cached { buffer, axis, start, new, ref view } => {
+                    new.into_iter()
+                        .for_each(|at| buffers[buffer].assign_at(axis, start, values[at]));
+                    view(scope, &[scope.lift(&buffers[buffer])]).to_dtype(*dtype)
+                }
                 Instruction::Record { record, operands, label, is_surveyed } => {
                     arguments.clear();
                     arguments.extend(operands.iter().map(|&at| values[at]));
@@ -163,6 +192,7 @@ impl Stage {
             Pass::Watched => witness(self.at_risk.iter().map(|&at| results[at])),
             Pass::Survey => (!peaks.is_empty()).then(|| torch::stack(&peaks, 0)),
         };
+        self.cached.iter().for_each(|&at| results[at] = scope.zeros([0]));
         results.extend(report);
         results
     }

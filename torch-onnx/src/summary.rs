@@ -25,7 +25,7 @@ pub struct Summary {
     /// The ops that cannot run.
     pub unsupported: Vec<Unsupported>,
     /// The name and op of each node that needs values which depend on the inputs' data. A run reads
-    /// those from the GPU.
+    /// those from the GPU, unless they come from [host values](crate::Feed), or are a count that only a scatter needs.
     pub reads: Vec<(String, String)>,
 }
 

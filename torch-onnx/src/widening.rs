@@ -28,6 +28,12 @@ pub(crate) enum Pass {
     Survey,
 }
 
+impl Pass {
+    pub(crate) fn watched_if(waits: bool) -> Self {
+        if waits { Self::Watched } else { Self::Unwatched }
+    }
+}
+
 /// Which of the products that have no bound are made in `F32`.
 #[derive(Clone)]
 pub(crate) enum Widened {

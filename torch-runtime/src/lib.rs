@@ -85,7 +85,8 @@ pub mod __private {
     };
     pub use crate::tensor::guard::{Guard, Options};
     pub use crate::tensor::redo::{
-        blocking_reads, dismiss_faults, faults_seen, labels_of_faults, read_uncounted,
+        blocking_reads, can_read_later, dismiss_faults, faults_seen, has_failed, is_dry_run,
+        labels_of_faults, read_uncounted,
     };
     pub use crate::threads::{cores, on_threads};
     pub use crate::unchanged::{FileVersion, UnchangedFile, read_file};

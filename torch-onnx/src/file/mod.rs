@@ -2,6 +2,7 @@
 
 mod blocks;
 mod dynamic;
+mod equal;
 mod external;
 mod fold;
 mod order;
@@ -110,6 +111,11 @@ impl Node {
     /// A node that does part of this one's work.
     fn part(&self, op: &str, inputs: &[Option<Name>], outputs: &[Option<Name>]) -> Self {
         Self::new(self.label.clone(), op, inputs.into(), outputs.into())
+    }
+
+    /// What is wrong with this node.
+    pub(crate) fn error(&self, reason: String) -> crate::Error {
+        crate::Error::Node { node: self.label.to_string(), op: self.op.clone(), reason }
     }
 
     fn attribute(&self, name: &str) -> Option<&Attribute> {

@@ -19,6 +19,8 @@ pub(crate) enum Stop {
     Fault(String),
     /// It needs these values on the host, and is to be tried again when they are there.
     Read(Vec<Id>),
+    /// It cannot work on the dead rows of this [region](super::masked), so their count has to be read.
+    Count(usize),
 }
 
 impl<T: Into<String>> From<T> for Stop {

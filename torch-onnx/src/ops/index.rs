@@ -26,9 +26,9 @@ pub(super) const OPS: &[Op] = &[
         let (batch, time) = (x.axis(call.int("batch_axis", 1))?, x.axis(call.int("time_axis", 0))?);
         one(reversed_sequences(x, time, call.input(1).along(batch, x.rank())))
     }),
-    op("Scatter", 3..=3, "axis", scatter_elements),
-    op("ScatterElements", 3..=3, "axis reduction", scatter_elements),
-    op("ScatterND", 3..=3, "reduction", scatter_nd),
+    op("Scatter", 3..=3, "axis", |call| scatter_elements(call, None)),
+    op("ScatterElements", 3..=3, "axis reduction", |call| scatter_elements(call, None)),
+    op("ScatterND", 3..=3, "reduction", |call| scatter_nd(call, None)),
     op("TensorScatter", 2..=3, "axis mode", tensor_scatter),
     op("TopK", 1..=2, "axis k largest sorted", |call| {
         let (x, count) =
@@ -112,18 +112,36 @@ fn scattered<'b>(
     })
 }
 
-fn scatter_elements<'b>(call: &Call<'b>) -> Lowered<'b> {
-    let (x, axis) = with_axis(call)?;
-    one(scattered(call, x, axis, call.input(1).counted_from_start(x.size(axis)), call.input(2))?)
+/// Like [`scattered`]. The values that are not `live` go to a spare position, which is then cut off.
+fn scattered_where<'b>(
+    call: &Call,
+    [x, index, values]: [Value<'b>; 3],
+    axis: usize,
+    live: Option<Value<'b>>,
+) -> Result<Value<'b>, Stop> {
+    let Some(live) = live else { return scattered(call, x, axis, index, values) };
+    let (size, mut spare) = (x.size(axis), vec![[0; 2]; x.rank() - axis]);
+    spare[0] = [0, 1];
+    let index = live.choose(index.within(size), size);
+    Ok(scattered(call, x.pad(&spare, 0), axis, index, values)?.narrow(axis, 0, size))
 }
 
-fn scatter_nd<'b>(call: &Call<'b>) -> Lowered<'b> {
+/// `live` broadcasts to the indices.
+pub(super) fn scatter_elements<'b>(call: &Call<'b>, live: Option<Value<'b>>) -> Lowered<'b> {
+    let (x, axis) = with_axis(call)?;
+    let index = call.input(1).counted_from_start(x.size(axis));
+    one(scattered_where(call, [x, index, call.input(2)], axis, live)?)
+}
+
+/// `live` broadcasts to the indices without their last axis.
+pub(super) fn scatter_nd<'b>(call: &Call<'b>, live: Option<Value<'b>>) -> Lowered<'b> {
     let x = call.input(0);
     let (flat, end) = flat_positions(x, 0, call.input(1))?;
     let table = as_matrix(x, end);
     let rows = [flat.numel(), table.size(1)];
-    let index = flat.flatten().unsqueeze(1).expand(&rows);
-    one(scattered(call, table, 0, index, call.input(2).reshape(&rows))?.reshape(&x.shape()))
+    let operands = [table, flat.flatten().unsqueeze(1).expand(&rows), call.input(2).reshape(&rows)];
+    let live = live.map(|live| live.expand(&flat.shape()).flatten().unsqueeze(1));
+    one(scattered_where(call, operands, 0, live)?.reshape(&x.shape()))
 }
 
 fn tensor_scatter<'b>(call: &Call<'b>) -> Lowered<'b> {

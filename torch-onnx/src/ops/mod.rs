@@ -7,6 +7,7 @@ pub(crate) mod control;
 mod conv;
 mod index;
 mod loss;
+pub(crate) mod masked;
 mod math;
 mod microsoft;
 mod norm;
@@ -143,6 +144,11 @@ pub(crate) const FAMILIES: &[(&str, &[Op])] = &[
 /// The family and the name of each op that is built in.
 pub fn supported_ops() -> impl Iterator<Item = (&'static str, &'static str)> {
     FAMILIES.iter().flat_map(|&(family, ops)| ops.iter().map(move |op| (family, op.name)))
+}
+
+/// Whether two nodes of this op can give different results for the same inputs.
+pub(crate) fn is_random(op: &str) -> bool {
+    op == "Dropout" || random::OPS.iter().any(|it| it.name == op)
 }
 
 /// The op that lowers `node`, or else what is unsupported.

@@ -1,7 +1,7 @@
 //! Ops whose results' shapes depend on their data.
 //!
-//! `NonZero` and `Compress` read only a count. `NonMaxSuppression` and `Unique` choose one element after
-//! another, so they read their inputs and choose on the host.
+//! `NonZero` and `Compress` read only a count, and [often](super::masked) not even that.
+//! `NonMaxSuppression` and `Unique` choose one element after another, so they read their inputs and choose on the host.
 
 use std::cmp::Ordering;
 
@@ -21,16 +21,21 @@ pub(super) const OPS: &[Op] = &[
     .reading_data(),
     op("NonMaxSuppression", 2..=5, "center_point_box", suppress).reading_data(),
     op("NonZero", 1..=1, "", |call| {
-        let (shape, flat) = (call.input(0).shape(), true_positions(call, call.input(0))?);
-        let coordinates = (0..shape.len()).map(|axis| {
-            (flat / shape[axis + 1..].iter().product::<usize>()).remainder(shape[axis])
-        });
-        let none = call.builder.full(I64, &[0, flat.numel()], 0);
-        one(Value::cat(&coordinates.map(|it| it.unsqueeze(0)).chain([none]).collect::<Vec<_>>(), 0))
+        one(coordinates(call.input(0), true_positions(call, call.input(0))?))
     })
     .reading_data(),
     op("Unique", 1..=1, "axis sorted", unique).reading_data(),
 ];
+
+/// These row-major positions in `x`, as a row of coordinates for each of its axes.
+pub(super) fn coordinates<'b>(x: Value<'b>, flat: Value<'b>) -> Value<'b> {
+    let shape = x.shape();
+    let along = |axis: usize| {
+        (flat / shape[axis + 1..].iter().product::<usize>()).remainder(shape[axis]).unsqueeze(0)
+    };
+    let none = x.builder.full(I64, &[0, flat.numel()], 0);
+    Value::cat(&(0..shape.len()).map(along).chain([none]).collect::<Vec<_>>(), 0)
+}
 
 /// The positions of the elements that are not zero, in row-major order.
 fn true_positions<'b>(call: &Call<'b>, x: Value<'b>) -> Result<Value<'b>, Stop> {
@@ -40,7 +45,10 @@ fn true_positions<'b>(call: &Call<'b>, x: Value<'b>) -> Result<Value<'b>, Stop> 
             (0..x.numel()).filter(|&at| array.numbers[at] == Number::Int(1)).collect();
         return Ok(call.builder.array(I64, &[positions.len()], positions));
     }
-    let count = size(call.read(truths.cast(I64).sum(&[0]))?.ints()[0])?;
+    let read = || size(call.read(truths.cast(I64).sum(&[0]))?.ints()[0]);
+    let count = x.nonzeros().map_or_else(read, Ok)?;
+    ensure!(count <= x.numel(), "the shape {} has no {count} elements", x.shape());
+    x.note_nonzeros(count);
     Ok(truths.true_positions(count))
 }
 

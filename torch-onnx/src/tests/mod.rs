@@ -1,9 +1,12 @@
 //! Tests on small models that are written here. `scripts/onnx-tests` compares values with ONNX's own
 //! tests and with ONNX Runtime.
 
+mod cache;
 mod faults;
 mod files;
+mod frames;
 mod halves;
+mod masked;
 mod options;
 mod patterns;
 mod quantized;
@@ -110,6 +113,14 @@ fn port(name: &str, elem_type: i32) -> ValueInfo {
     ValueInfo { name: name.into(), ty: Some(proto::Type { tensor_type, sequence_type: None }) }
 }
 
+/// Of these sizes, where -1 is any.
+fn shaped(name: &str, elem_type: i32, sizes: &[i64]) -> ValueInfo {
+    let dim = sizes.iter().map(|&size| proto::Dimension { dim_value: Some(size), dim_param: None });
+    let tensor_type =
+        Some(proto::TensorType { elem_type, shape: Some(proto::Shape { dim: dim.collect() }) });
+    ValueInfo { name: name.into(), ty: Some(proto::Type { tensor_type, sequence_type: None }) }
+}
+
 /// `ports` is text such as `a b -> y`, and all are floats.
 fn graph(
     ports: &str,
@@ -165,6 +176,13 @@ fn dispatches<T>(work: impl FnOnce() -> T) -> u64 {
     let before = torch::counters().dispatches;
     work();
     torch::counters().dispatches - before
+}
+
+/// What `work` gives, and how often it blocks in a read.
+fn reads<T>(work: impl FnOnce() -> T) -> (T, u64) {
+    let count = || torch::__private::blocking_reads(&Device::current().unwrap());
+    let before = count();
+    (work(), count() - before)
 }
 
 #[track_caller]

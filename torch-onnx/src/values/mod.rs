@@ -6,6 +6,7 @@
 //! do nothing, so that an op reads as its formula does.
 
 mod array;
+mod cached;
 mod constant;
 mod containers;
 mod elementwise;
@@ -46,6 +47,8 @@ pub(crate) struct Slot {
     pub(crate) ty: ElementType,
     pub(crate) shape: Shape,
     pub(crate) source: Source,
+    /// How many of its elements are not zero, if that has been read.
+    nonzeros: Option<usize>,
 }
 
 #[derive(Clone)]
@@ -122,6 +125,12 @@ pub(crate) enum Kind {
     RowSoftmax,
     /// Of a [`Constant::Packed`].
     Unpack,
+    /// The start of a cache's buffer, once its operand, if it has one, has been written from `start` on.
+    Cached {
+        buffer: usize,
+        axis: usize,
+        start: usize,
+    },
     Other,
 }
 
@@ -148,12 +157,21 @@ pub(crate) struct Value<'b> {
 impl Slot {
     /// What the first slot holds. It stands for the result of any method that has failed.
     pub(crate) fn stand_in() -> Self {
-        Self { ty: ElementType::F32, shape: Shape::default(), source: Source::Given }
+        Self {
+            ty: ElementType::F32,
+            shape: Shape::default(),
+            source: Source::Given,
+            nonzeros: None,
+        }
     }
 
-    /// Whether it is a step's result, and no mere form of a weight.
+    /// Whether it is a step's result, and no mere form of a weight or of a cache's buffer.
     pub(crate) fn is_computed(&self) -> bool {
-        matches!(&self.source, Source::Step(step) if step.kind != Kind::Unpack)
+        match &self.source {
+            Source::Step(Step { kind: Kind::Cached { .. }, operands, .. }) => !operands.is_empty(),
+            Source::Step(step) => step.kind != Kind::Unpack,
+            _ => false,
+        }
     }
 
     pub(crate) fn host(&self) -> Option<&Array> {
@@ -190,13 +208,23 @@ impl Builder {
         Value { builder: self, id }
     }
 
+    /// The position that the next value will have.
+    pub(crate) fn next_id(&self) -> Id {
+        self.slots.borrow().len()
+    }
+
+    /// A tensor that a run is given.
+    pub(crate) fn given(&self, ty: ElementType, sizes: &[usize]) -> Value<'_> {
+        self.add(ty, sizes, |_| Source::Given)
+    }
+
     fn add(
         &self,
         ty: ElementType,
         sizes: &[usize],
         source: impl FnOnce(Shape) -> Source,
     ) -> Value<'_> {
-        let id = self.slots.borrow().len();
+        let id = self.next_id();
         let shape = match checked_shape(sizes) {
             _ if self.fault.get().is_some() => return self.value(0),
             _ if id > MAX_VALUES => {
@@ -209,7 +237,7 @@ impl Builder {
         let empty = || Constant::host(Array { ty, shape, numbers: Vec::new() });
         let source =
             if shape.numel() == 0 { Source::Constant(empty().into()) } else { source(shape) };
-        self.slots.borrow_mut().push(Slot { ty, shape, source });
+        self.slots.borrow_mut().push(Slot { ty, shape, source, nonzeros: None });
         self.value(id)
     }
 
@@ -332,6 +360,15 @@ impl<'b> Value<'b> {
 
     pub(crate) fn is_on_host(self) -> bool {
         self.slot(|slot| slot.host().is_some())
+    }
+
+    /// How many of its elements are not zero, if an earlier node has read that.
+    pub(crate) fn nonzeros(self) -> Option<usize> {
+        self.slot(|slot| slot.nonzeros)
+    }
+
+    pub(crate) fn note_nonzeros(self, count: usize) {
+        self.builder.slots.borrow_mut()[self.id].nonzeros = Some(count);
     }
 
     fn fail(self, reason: impl Into<String>) -> Self {

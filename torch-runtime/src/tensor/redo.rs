@@ -1,11 +1,32 @@
-//! For a library that does its work again in another way after a fault, as `torch-onnx` does when halves overflow.
+//! For a library whose work depends on what it reads. `torch-onnx` reads shapes, and works again in another way after a
+//! fault, when halves overflow.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::device::Device;
 use crate::error::Result;
+use crate::gpu::is_capturing;
+use crate::replay::Sink;
+use crate::scope::with_stack;
 use crate::tensor::Tensor;
+
+/// Whether a read that does not block would arrive, of what this thread computes on `device` now. Unlike
+/// [`Device::can_read`], this holds inside [`Device::record`].
+pub fn can_read_later(device: &Device) -> bool {
+    with_stack(|stack| matches!(stack.sink.on(device), Sink::Queue)) && !is_capturing()
+}
+
+/// Whether this thread is in a dry run or a warm-up.
+pub fn is_dry_run() -> bool {
+    with_stack(|stack| stack.sink.is_dry_run())
+}
+
+/// Whether the work that was to make `tensor` is known to have failed, or to have been dropped.
+pub fn has_failed(tensor: &Tensor) -> bool {
+    tensor.device().executor().settle();
+    tensor.0.has_failed()
+}
 
 /// How often the host has blocked in a read from `device`. A program that does so loses little by one more wait.
 pub fn blocking_reads(device: &Device) -> u64 {
