@@ -15,6 +15,12 @@ fn main(
     #each SUM in ACCUMULATORS
     var $SUM = vec4f();
     #end
+    // The weights for the next AHEAD quads of terms are always on their way, since few threads share a core.
+    #for a in AHEAD
+    #for s in 4
+    var weights_${a}_$s = fetch4_$SCRATCH($NEXT_WEIGHT + thread / 2u % $NEXT_QUADS + ${4*a+s} * $WEIGHT_PITCH);
+    #end
+    #end
     let end = min((part + 1u) * args.share, args.rows);
     for (var first = part * args.share; first < end; first += $ROWS) {
         // A compiler cannot move what depends on this out of the loop, where each stage's addresses would hold registers.

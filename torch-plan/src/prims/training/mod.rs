@@ -114,7 +114,7 @@ impl Primitive for FusedTraining {
             &params![start, quads, parts],
             quads.div_ceil(8),
         )?);
-        Ok(Step { launches, scratch_bytes: 16 * u64::from(start + parts * quads), trial })
+        Ok(Step { launches, scratch_bytes: variant.scratch_bytes(program, cx.target), trial })
     }
 }
 
@@ -142,7 +142,7 @@ fn copy(
         Vars::default()
             .set_each(["SCRATCH", "BINDING"], [scratch, builder.bind_node(node.operand(operand))])
             .set("ADDRESS", builder.addresses(node.id, operand, 0).wgsl("at"))
-            .set_each(["START", "END", "QUADS"], [it.start, it.end(), it.quads()])
+            .set_each(["START", "END", "QUADS"], [it.start, it.end(), it.pitch])
             .set_each(["HEIGHT", "WIDTH"], [it.height, it.width])
             .render(wgsl::training::MATRIX)
     });

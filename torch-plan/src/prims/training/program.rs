@@ -3,6 +3,9 @@
 use smallvec::SmallVec;
 use torch_shaders::{DType, MapOp};
 
+/// The quads from one row of any weight to the next. So one instruction can fetch from either of two weights.
+pub(super) const WEIGHT_PITCH: u32 = 16;
+
 /// Work in which no row of the batch sees another, and sums over all rows.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct RowProgram {
@@ -50,8 +53,9 @@ pub(crate) struct Padded {
     pub(crate) start: u32,
     pub(crate) height: u32,
     pub(crate) width: u32,
-    /// The rows that the matrix takes, with its padding.
+    /// The rows that the matrix takes, with its padding, and the quads from one to the next.
     pub(super) lines: u32,
+    pub(crate) pitch: u32,
 }
 
 impl Padded {
@@ -60,13 +64,13 @@ impl Padded {
     }
 
     pub(crate) fn end(self) -> u32 {
-        self.start + self.lines * self.quads()
+        self.start + self.lines * self.pitch
     }
 
-    /// Matrices of these heights, widths and lines, one after another.
-    fn in_turn(sizes: impl Iterator<Item = [u32; 3]>) -> impl Iterator<Item = Self> {
-        sizes.scan(0, |start, [height, width, lines]| {
-            let matrix = Self { start: *start, height, width, lines };
+    /// Matrices of these heights, widths, lines and pitches, one after another.
+    fn in_turn(sizes: impl Iterator<Item = [u32; 4]>) -> impl Iterator<Item = Self> {
+        sizes.scan(0, |start, [height, width, lines, pitch]| {
+            let matrix = Self { start: *start, height, width, lines, pitch };
             *start = matrix.end();
             Some(matrix)
         })
@@ -83,7 +87,7 @@ impl RowProgram {
         let sizes = self.sums.iter().map(|sum| {
             let height = sum.left.map_or(1, |left| self.values[left].width);
             let lines = if height < 4 { height } else { height.next_multiple_of(4) };
-            [height, self.values[sum.right].width, lines]
+            [height, self.values[sum.right].width, lines, self.quads(sum.right)]
         });
         Padded::in_turn(sizes).collect()
     }
@@ -92,10 +96,11 @@ impl RowProgram {
     pub(super) fn shared(&self) -> Vec<(usize, Padded)> {
         let mut all: Vec<_> = (self.values.iter())
             .filter_map(|value| match value.source {
-                Source::Vector { operand } => Some((operand, [1, value.width, 1])),
-                Source::Product { of, weight } => {
-                    Some((weight, [self.values[of].width, value.width, 4 * self.quads(of)]))
-                }
+                Source::Vector { operand } => Some((operand, [1, value.width, 1, WEIGHT_PITCH])),
+                Source::Product { of, weight } => Some((
+                    weight,
+                    [self.values[of].width, value.width, 4 * self.quads(of), WEIGHT_PITCH],
+                )),
                 _ => None,
             })
             .collect();

@@ -2,9 +2,9 @@
 
 use torch_shaders::{QuadLayout, Template, Vars, register_type, wgsl};
 
-use super::program::{Padded, RowProgram, Source};
+use super::program::{Padded, RowProgram, Source, WEIGHT_PITCH};
 use super::stages::{Stage, Stages, pitch};
-use super::variant::{Blocks, Spread, Variant};
+use super::variant::{Blocks, Variant};
 use crate::ir::NodeId;
 use crate::lower::Builder;
 
@@ -43,9 +43,9 @@ impl Text<'_, '_> {
                 ends += &self.sum(sum, &sums).render(wgsl::training::SUM_END);
             }
         }
-        let Variant { rows, threads, .. } = self.variant;
+        let Variant { rows, threads, ahead, .. } = self.variant;
         let quads = self.variant.workgroup_bytes(stages) / 16;
-        let vars = Vars::default()
+        let vars = (self.next_weight(0).set("AHEAD", ahead))
             .set_each(
                 ["FUNCTIONS", "STAGES", "ENDS", "ACCUMULATORS"],
                 [functions, body, ends, accumulators],
@@ -135,22 +135,39 @@ impl Text<'_, '_> {
             .render(wgsl::training::WORK)
     }
 
+    /// The tile that a stage multiplies, and where its weight starts.
+    fn product(&self, stage: &Stage) -> Option<(usize, u32)> {
+        match self.program.values[stage.product?].source {
+            Source::Product { of, weight } => Some((of, self.start_in_scratch(weight))),
+            _ => None,
+        }
+    }
+
+    /// What fetches the weight of the first product from the stage `number` on. After the last stage comes the first.
+    fn next_weight(&self, number: usize) -> Vars {
+        let mut stages = self.stages.all[number..].iter().chain(&self.stages.all);
+        let next = stages.find_map(|it| Some([self.product(it)?.1, it.width.div_ceil(4)]));
+        Vars::default()
+            .set_each(["NEXT_WEIGHT", "NEXT_QUADS"], next.expect("a program has a product"))
+            .set_each(["SCRATCH", "WEIGHT_PITCH"], [self.scratch.into(), WEIGHT_PITCH])
+    }
+
     fn stage(&self, number: usize, stage: &Stage) -> String {
-        let Spread { units, columns, rows_each, quads_each } = self.variant.spread(stage.width);
-        let mut vars = Vars::default()
-            .set("STAGE", number)
-            .set("SCRATCH", self.scratch)
-            .set_each(["UNITS", "COLUMNS", "QUADS"], [units, columns, stage.width.div_ceil(4)])
-            .set_each(["ROWS_EACH", "QUADS_EACH"], [rows_each, quads_each])
+        let (Variant { rows, ahead, .. }, units) = (self.variant, self.variant.units(stage.width));
+        let mut vars = (self.next_weight(number + 1).set("STAGE", number))
+            .set_each(
+                ["UNITS", "ROWS_EACH", "QUADS"],
+                [units, rows / units, stage.width.div_ceil(4)],
+            )
             .set("HAS_PRODUCT", stage.product.is_some())
             .set("WRITES_TILES", !stage.keeps.is_empty());
-        if let Some(&Source::Product { of, weight }) =
-            stage.product.map(|it| &self.program.values[it].source)
-        {
-            vars = vars.set_each(["LEFT", "LEFT_PITCH"], self.tile(of)).set_each(
-                ["DEPTH", "WEIGHT"],
-                [self.program.quads(of), self.start_in_scratch(weight)],
-            );
+        if let Some((of, weight)) = self.product(stage) {
+            let depth = self.program.quads(of);
+            let steps = (1..=ahead).rfind(|&it| depth.is_multiple_of(it)).unwrap_or(1);
+            vars = vars
+                .set_each(["LEFT", "LEFT_PITCH"], self.tile(of))
+                .set_each(["DEPTH", "STEPS", "WEIGHT"], [depth, steps, weight])
+                .set("SPARE_STEPS", (steps..ahead).map(|it| format!("{it} ")).collect::<String>());
         }
         vars.render(wgsl::training::STAGE)
     }

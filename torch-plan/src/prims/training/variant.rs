@@ -1,6 +1,6 @@
 //! How a fused training kernel lays its threads over its tiles.
 
-use super::program::{Padded, RowProgram};
+use super::program::{Padded, RowProgram, WEIGHT_PITCH};
 use super::stages::Stages;
 use crate::{FastPath, Target};
 
@@ -14,20 +14,15 @@ pub(super) struct Variant {
     pub(super) threads: u32,
     /// The workgroups for each core.
     per_core: u32,
+    /// The quads of terms whose weights a thread has fetched ahead.
+    pub(super) ahead: u32,
 }
 
 impl std::fmt::Display for Variant {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "rows{}-threads{}-groups{}", self.rows, self.threads, self.per_core)
+        let Self { rows, threads, per_core, ahead } = self;
+        write!(f, "rows{rows}-threads{threads}-groups{per_core}-ahead{ahead}")
     }
-}
-
-/// The threads' shares of a stage: `units` threads down, and `columns` across.
-pub(super) struct Spread {
-    pub(super) units: u32,
-    pub(super) columns: u32,
-    pub(super) rows_each: u32,
-    pub(super) quads_each: u32,
 }
 
 /// The threads' shares of a sum over rows.
@@ -44,33 +39,36 @@ pub(super) struct Blocks {
 impl Variant {
     /// The variants that `target` has room for, with the best by estimate first.
     pub(super) fn ranked(program: &RowProgram, stages: &Stages, target: &Target) -> Vec<Self> {
-        const ALL: [[u32; 3]; 12] = [
-            [64, 128, 2],
-            [64, 256, 2],
-            [64, 128, 3],
-            [64, 128, 4],
-            [64, 256, 1],
-            [64, 256, 4],
-            [64, 64, 4],
-            [128, 256, 2],
-            [32, 128, 4],
-            [32, 128, 2],
-            [32, 256, 2],
-            [32, 64, 4],
+        const ALL: [[u32; 4]; 12] = [
+            [32, 128, 2, 2],
+            [32, 128, 2, 4],
+            [32, 128, 2, 1],
+            [64, 256, 1, 2],
+            [64, 256, 1, 4],
+            [64, 256, 1, 1],
+            [64, 128, 1, 2],
+            [64, 128, 1, 4],
+            [32, 256, 2, 1],
+            [32, 256, 2, 2],
+            [64, 512, 1, 2],
+            [32, 128, 4, 2],
         ];
-        let (sums, shared) = (program.places_of_sums(), program.shared());
-        let most_registers = if target.has(FastPath::ManyRegisters) { 144 } else { 64 };
+        let sums = program.places_of_sums();
+        let most_registers = if target.has(FastPath::ManyRegisters) { 176 } else { 80 };
         let fits = |variant: &Self| {
             let registers = sums.iter().map(|&sum| variant.blocks(sum));
             let registers: u32 = registers.map(|it| 4 * it.lanes * it.each[0] * it.each[1]).sum();
-            let [parts, _] = variant.division(program.rows, target);
-            let scratch = u64::from(shared.last().map_or(0, |it| it.1.end()))
-                + u64::from(parts) * u64::from(sums.last().map_or(0, |it| it.end()));
             variant.workgroup_bytes(stages) <= target.workgroup_bytes()
-                && registers <= most_registers
-                && 16 * scratch <= target.page_bytes.into()
+                && variant.threads <= target.max_threads
+                && registers + 16 * variant.ahead <= most_registers
+                && variant.scratch_bytes(program, target) <= target.page_bytes.into()
         };
-        let all = ALL.into_iter().map(|[rows, threads, per_core]| Self { rows, threads, per_core });
+        let all = ALL.into_iter().map(|[rows, threads, per_core, ahead]| Self {
+            rows,
+            threads,
+            per_core,
+            ahead,
+        });
         all.filter(fits).collect()
     }
 
@@ -86,21 +84,24 @@ impl Variant {
         [rows.div_ceil(share), share]
     }
 
-    pub(super) fn spread(self, width: u32) -> Spread {
-        let with = |quads_each: u32| {
-            let columns = width.div_ceil(4 * quads_each);
-            let units = self.rows.min(1 << (self.threads / columns).ilog2());
-            Spread { units, columns, rows_each: self.rows / units, quads_each }
-        };
-        // A square share takes the fewest loads.
-        Some(with(1)).filter(|it| it.rows_each <= 8).unwrap_or_else(|| with(2))
+    /// The weights, and then each workgroup's part of the sums. Fetching ahead may go past the last weight.
+    pub(super) fn scratch_bytes(self, program: &RowProgram, target: &Target) -> u64 {
+        let [parts, _] = self.division(program.rows, target).map(u64::from);
+        let weights = program.shared().last().map_or(0, |it| it.1.end());
+        let sums = parts * u64::from(program.places_of_sums().last().map_or(0, |it| it.end()));
+        16 * (u64::from(weights) + sums.max((4 * self.ahead * WEIGHT_PITCH).into()))
+    }
+
+    /// The threads that share out the rows of each quad of a stage.
+    pub(super) fn units(self, width: u32) -> u32 {
+        self.rows.min(1 << (self.threads / width.div_ceil(4)).ilog2())
     }
 
     pub(super) fn blocks(self, sum: Padded) -> Blocks {
         let counts =
             |[tall, wide]: [u32; 2]| [sum.height.div_ceil(4 * tall), sum.width.div_ceil(4 * wide)];
         let fits = |&each: &[u32; 2]| counts(each).iter().product::<u32>() <= self.threads;
-        let each = [[1, 1], [1, 2]].into_iter().find(fits).unwrap_or([2, 2]);
+        let each = Some([1, 1]).filter(fits).unwrap_or([1, 2]);
         let [down, across] = counts(each);
         // A slice takes four rows in each round of its loop.
         let slices = (self.rows / 4).min(1 << (self.threads / (down * across)).ilog2());

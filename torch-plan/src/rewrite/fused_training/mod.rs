@@ -101,7 +101,7 @@ fn fuse(graph: &mut Graph, region: &Region) -> Option<Value> {
     let all_sums = result_in(graph, memory[results.len()]);
     for (&id, place) in sums.iter().zip(places) {
         let [start, height, pitch, width] =
-            [4 * place.start, place.height, 4 * place.quads(), place.width].map(|it| it as usize);
+            [4 * place.start, place.height, 4 * place.pitch, place.width].map(|it| it as usize);
         let padded = all_sums.narrow(0, start, height * pitch).reshape([height, pitch]);
         let mut sum = padded.expect("it is contiguous").narrow(1, 0, width);
         graph.go_to(id);
