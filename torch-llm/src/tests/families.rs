@@ -105,7 +105,7 @@ fn a_convolution_goes_on_from_any_position_of_its_cache() {
     alone(|| {
         let (prompt, expected) = replies(&CASES["families"]["lfm2"]).remove(1);
         let mut dialogue = Dialogue::new(&open("lfm2", 0, Precision::F32), limits(2)).unwrap();
-        let mut first = completing(&dialogue, &[&prompt[..35], &[9; 10]].concat(), &exactly(3));
+        let mut first = completing(&dialogue, &[&prompt[..39], &[9; 6]].concat(), &exactly(3));
         run(&mut dialogue);
         let second = completing(&dialogue, &prompt, &exactly(8));
         run(&mut dialogue);
