@@ -67,9 +67,14 @@ pub(crate) fn launch(
             RowTraversal::InRegisters(rounds.next_multiple_of(4 / width.elements()))
         }
         // Each round waits for memory once, so it takes as many items as keep the code short.
-        _ => RowTraversal::Looped(
-            (64 / builder.len().next_power_of_two()).clamp(2, 16 / width.elements()),
-        ),
+        _ => {
+            // Each item costs its addresses even past the end of a short row, such as the corners of a grid.
+            let is_large = shape.rows() * cols >= LARGE_WORK;
+            let share = if is_large { cols.div_ceil(team.lanes() * width.elements()) } else { 16 };
+            let items =
+                (64 / builder.len().next_power_of_two()).min(share.next_power_of_two().max(4));
+            RowTraversal::Looped(items.clamp(2, 16 / width.elements()))
+        }
     };
     let part_cols = cols.div_ceil(parts).next_multiple_of(4);
     let params = RowsParams { rows: shape.rows(), cols, inner, parts, part_cols };

@@ -11,9 +11,14 @@ fn work(thread: Thread, lanes: Lanes) {
     let start = row * args.cols;
     let part_start = 0u;
 #else
-    let row = team % args.rows;
-    let start = (row / args.inner) * args.cols * args.inner + row % args.inner;
-    let part_start = (team / args.rows) * args.part_cols;
+    // A division takes as long as the rest of a short row, so those that can be skipped are.
+    var part = 0u;
+    if team >= args.rows { part = team / args.rows; }
+    let row = team - part * args.rows;
+    var outer = row >> countTrailingZeros(args.inner);
+    if (args.inner & (args.inner - 1u)) != 0u { outer = row / args.inner; }
+    let start = outer * (args.cols - 1u) * args.inner + row;
+    let part_start = part * args.part_cols;
 #end
     let end = select(0u, min(args.cols, part_start + args.part_cols), live);
     let first = part_start + thread.lane * $WIDTH;
