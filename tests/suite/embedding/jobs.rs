@@ -110,6 +110,29 @@ fn a_cancelled_job_frees_its_memory_and_writes_nothing() {
 }
 
 #[test]
+fn an_abandoned_job_leaves_the_rows_that_it_has_written() {
+    alone(|| {
+        let (w, mut cache) = (torch::randn([24, 24]), torch::zeros([5, 24]));
+        let mut whole = cache.clone();
+        drop(work(&w, &mut whole));
+        let (before, mut counts) = (torch::memory_stats().active_bytes, Vec::new());
+        for slices in 0.. {
+            let mut job = torch::job(|| work(&w, &mut cache)).unwrap();
+            if (0..slices).any(|_| job.advance(Duration::ZERO).unwrap().is_some()) {
+                break;
+            }
+            assert_eq!(counted(|| job.abandon()).dispatches, 0);
+            let pairs = cache.to_vec::<f32>().into_iter().zip(whole.to_vec::<f32>());
+            let written: Vec<_> = pairs.filter(|it| it.0 != 0.0).collect();
+            assert!(written.iter().all(|(own, known)| own == known));
+            assert_eq!(torch::memory_stats().active_bytes, before);
+            counts.push(written.len());
+        }
+        assert!(counts.contains(&0) && counts.contains(&48), "{counts:?}");
+    });
+}
+
+#[test]
 fn a_job_goes_on_after_a_lack_of_memory_and_a_lost_slice() {
     let host = Host::plain();
     let device = host.share();

@@ -49,6 +49,13 @@ impl JobWork {
         left.map(JobRun::steps).sum::<usize>() - self.next.step
     }
 
+    /// Leaves the rest undone. What it writes in place is still lost if one slice turns out to have run without another.
+    pub(crate) fn abandon(&self) {
+        let dispatched = self.hold.abandon();
+        let uses = self.runs.iter().flat_map(|run| run.placed().placement.uses());
+        uses.filter(|it| it.1 == Use::Update).for_each(|it| it.0.hold(&dispatched, Use::Update));
+    }
+
     /// Lets go of the runs that are sure to have been made.
     fn release_finished(&mut self) {
         let needed = self.hold.progress().first_waiting().unwrap_or(self.next).run;
@@ -192,6 +199,8 @@ impl Executor {
                 | Err(
                     Error::OutOfMemory { .. }
                     | Error::NotSubmitted { .. }
+                    // A later job was begun on top of it, and has yet to be cancelled.
+                    | Error::Unfinished { .. }
                     | Error::EncoderFull { .. },
                 ) => {}
                 Err(_) => job.hold.settle(Fate::Spoilt),

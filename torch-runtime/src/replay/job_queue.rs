@@ -41,6 +41,10 @@ impl JobQueue {
         timed_ranges.push(steps);
     }
 
+    pub(crate) fn abandon(&self) {
+        lock(&self.work).iter().for_each(|(work, _)| work.abandon());
+    }
+
     pub(crate) fn steps_left(&self) -> usize {
         lock(&self.work).as_ref().map_or(0, |(work, _)| work.steps_left())
     }

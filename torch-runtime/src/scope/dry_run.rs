@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use super::{with_sink, with_stack};
-use crate::device::Device;
+use crate::device::{Device, Stream};
 use crate::diagnostics::Arena;
 use crate::error::Result;
 use crate::memory::Peaks;
@@ -86,6 +86,15 @@ impl Device {
     pub fn manual_seed(&self, seed: u64) {
         if rehearsal().is_none() {
             self.random_stream().set_state(seed);
+        }
+    }
+
+    /// A seed for random numbers of your own, on the host. It is drawn as a random op's is: from this device's stream, or
+    /// inside [`Generator::with`](crate::Generator::with) from that one. A dry run gives 0, and a replay draws none.
+    pub fn draw_seed(&self) -> u64 {
+        match rehearsal() {
+            Some(_) => 0,
+            None => Stream::chosen().as_ref().unwrap_or(self.random_stream()).next_key(),
         }
     }
 }

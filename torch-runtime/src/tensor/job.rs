@@ -104,6 +104,12 @@ impl<R> Job<R> {
 
     /// Drops the job.
     pub fn cancel(self) {}
+
+    /// Drops the job, and dispatches no more of it even if it has begun to write in place. Each of those writes may then
+    /// have been made, or not, or in part. This is for writes that nothing counts on yet, such as new rows of a cache.
+    pub fn abandon(self) {
+        self.queue.abandon();
+    }
 }
 
 impl<R> fmt::Debug for Job<R> {

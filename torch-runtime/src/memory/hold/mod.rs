@@ -53,6 +53,13 @@ impl Hold {
         Arc::new(Self { holder: Holder::Job(Mutex::default()), location, fate: OnceLock::new() })
     }
 
+    /// Ends a job as if none of it had run, and gives a hold for the slices that it has dispatched.
+    pub(crate) fn abandon(&self) -> Arc<Self> {
+        let holder = Holder::Job(Mutex::new(self.progress().abandon()));
+        self.settle(Fate::Discarded);
+        Arc::new(Self { holder, location: self.location, fate: OnceLock::new() })
+    }
+
     /// `None` while the work may yet run.
     pub(crate) fn fate(&self) -> Option<Fate> {
         if self.fate.get().is_none() {

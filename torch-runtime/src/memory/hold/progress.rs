@@ -19,6 +19,8 @@ pub(crate) struct Progress {
     has_written: bool,
     /// Whether its last slice has been dispatched.
     pub(crate) is_complete: bool,
+    /// Whether that was not the last that it had. Its writes in place may then stay half made.
+    is_abandoned: bool,
     /// The encoders that are not known to be submitted, in order.
     waiting: VecDeque<Slices>,
 }
@@ -87,6 +89,11 @@ impl Progress {
         self.is_complete = false;
     }
 
+    /// Gives the slices so far as a job of their own, which has no more.
+    pub(super) fn abandon(&mut self) -> Self {
+        Self { is_complete: true, is_abandoned: true, ..std::mem::take(self) }
+    }
+
     /// Whether it has written in place, or will have unless an encoder is dropped.
     pub(crate) fn may_have_written(&self) -> bool {
         self.has_written || self.waiting.iter().any(Slices::may_write)
@@ -107,6 +114,7 @@ impl Progress {
         match self.review() {
             Review::GoOn if self.is_complete && self.waiting.is_empty() => Some(Fate::Submitted),
             Review::Rewind(_) if self.is_complete && !self.has_written => Some(Fate::Discarded),
+            Review::Rewind(_) if self.is_abandoned => Some(Fate::Discarded),
             Review::Broken if self.may_have_written() => Some(Fate::Spoilt),
             Review::Broken => Some(Fate::Discarded),
             Review::GoOn | Review::Wait | Review::Rewind(_) => None,
