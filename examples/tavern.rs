@@ -1,7 +1,8 @@
 //! Eight characters talk at 60 Hz, in one batch and under a budget of GPU time for each frame. It prints what they
-//! say, and then how the budget held, how fast each spoke, and whether memory grew or anything was compiled.
+//! say, and then how the budget held, how fast each spoke, and whether memory grew or anything was compiled. Last, the
+//! player asks the innkeeper, and it counts the frames until the first token: alone, among the others, and with priority.
 //!
-//! `cargo run --release --example tavern -- [--model M] [--frames N] [--millis BUDGET] [--scene N] [--fast] [--check]`
+//! `cargo run --release --example tavern -- [--model M] [--frames N] [--millis BUDGET] [--scene N] [--asks N] [--fast] [--check]`
 //!
 //! A GPU that idles for most of each frame lowers its clock. `--scene` keeps it busy, as a game's rendering would,
 //! with N products of 2048×2048 a frame. `--fast` does not wait between frames.
@@ -40,13 +41,18 @@ impl Character {
         Ok(character)
     }
 
-    /// They remember their last exchange.
     fn ask(&mut self, reply: &Reply) -> torch_llm::Result<()> {
-        let turn = self.replies.len();
-        if turn > 1 {
-            self.conversation.forget_oldest_turn();
+        self.conversation.say(QUESTIONS[self.replies.len() % QUESTIONS.len()], reply)
+    }
+
+    /// If their reply has ended, gives its text and asks for the next.
+    fn go_on(&mut self, reply: &Reply) -> torch_llm::Result<Option<String>> {
+        let said = self.conversation.finish().map(|_| self.conversation.text());
+        if said.is_some() {
+            self.replies.push(self.conversation.tokens());
+            self.ask(reply)?;
         }
-        self.conversation.say(QUESTIONS[turn % QUESTIONS.len()], &reply.clone().seed(turn as u64))
+        Ok(said)
     }
 }
 
@@ -54,13 +60,14 @@ fn main() -> Result<(), Box<dyn Error>> {
     let (mut name, mut frames, mut millis) =
         ("HuggingFaceTB/SmolLM2-135M-Instruct".into(), 1200_usize, 1.0_f64);
     let (mut scene, mut checks, mut parser) = (0, false, lexopt::Parser::from_env());
-    let mut period = FRAME;
+    let (mut period, mut asks) = (FRAME, 10);
     while let Some(argument) = parser.next()? {
         match argument {
             Long("model") => name = parser.value()?,
             Long("frames") => frames = parser.value()?.parse()?,
             Long("millis") => millis = parser.value()?.parse()?,
             Long("scene") => scene = parser.value()?.parse()?,
+            Long("asks") => asks = parser.value()?.parse()?,
             Long("fast") => period = Duration::ZERO,
             Long("check") => checks = true,
             _ => return Err(argument.unexpected().into()),
@@ -90,17 +97,21 @@ fn main() -> Result<(), Box<dyn Error>> {
     draw();
     let (compiled, began) = (torch::counters().pipelines_compiled, Instant::now());
     let (mut times, mut memory) = (Vec::new(), Vec::new());
-    for _ in 0..frames.max(2) {
-        let start = Instant::now();
-        draw();
-        times.push(engine.frame(|frame| device.record(frame, || dialogue.advance(budget)))?.1);
-        memory.push(torch::memory_stats().active_bytes);
-        for character in cast.iter_mut().filter(|it| it.conversation.finish().is_some()) {
-            println!("{:>9}: {}", character.role, character.conversation.text().replace('\n', " "));
-            character.replies.push(character.conversation.tokens());
-            character.ask(&reply)?;
-        }
+    let mut start = Instant::now();
+    let mut frame = || {
         std::thread::sleep(period.saturating_sub(start.elapsed()));
+        start = Instant::now();
+        draw();
+        engine.frame(|frame| device.record(frame, || dialogue.advance(budget))).map(|it| it.1)
+    };
+    for _ in 0..frames.max(2) {
+        times.push(frame()?);
+        memory.push(torch::memory_stats().active_bytes);
+        for character in &mut cast {
+            if let Some(said) = character.go_on(&reply)? {
+                println!("{:>9}: {}", character.role, said.replace('\n', " "));
+            }
+        }
     }
 
     let spoken = |it: &Character| it.replies.concat().len() + it.conversation.tokens().len();
@@ -116,7 +127,49 @@ fn main() -> Result<(), Box<dyn Error>> {
     println!("The slowest character got {slowest:.1} tokens a second");
     println!("Most memory in the first half and in the second: {early} and {late} bytes");
     println!("Kernels compiled meanwhile: {}", torch::counters().pipelines_compiled - compiled);
-    if checks { check(&model, &cast, &reply) } else { Ok(()) }
+    if checks {
+        check(&model, &cast, &reply)?;
+    }
+
+    let (hero, villagers) = cast.split_first_mut().expect("there is a cast");
+    for (name, priority, count) in [("with priority", 1, 7), ("with none", 0, 7), ("alone", 0, 0)] {
+        villagers[count..].iter_mut().for_each(|it| it.conversation.cancel());
+        hero.conversation.set_priority(priority);
+        let frame = || {
+            frame()?;
+            Ok(villagers[..count].iter_mut().try_for_each(|it| it.go_on(&reply).map(drop))?)
+        };
+        let waits = first_tokens(&mut hero.conversation, asks, &reply, frame)?;
+        if let Some(most) = waits.iter().max() {
+            let mean = waits.iter().sum::<usize>() as f64 / asks as f64;
+            println!(
+                "Frames until the innkeeper's first token, {name}: mean {mean:.1}, most {most}"
+            );
+        }
+    }
+    Ok(())
+}
+
+/// The frames from each of some questions to the first token of its reply.
+fn first_tokens(
+    hero: &mut Conversation,
+    asks: usize,
+    reply: &Reply,
+    mut frame: impl FnMut() -> Result<(), Box<dyn Error>>,
+) -> Result<Vec<usize>, Box<dyn Error>> {
+    let mut waits = vec![0; asks];
+    for (at, wait) in waits.iter_mut().enumerate() {
+        // Only the question is new to the cache, and each comes at another point of the others' work.
+        hero.truncate(1);
+        hero.prefill()?;
+        (0..20 + at).try_for_each(|_| frame())?;
+        hero.say(QUESTIONS[at % QUESTIONS.len()], reply)?;
+        while hero.tokens().is_empty() && hero.finish().is_none() {
+            frame()?;
+            *wait += 1;
+        }
+    }
+    Ok(waits)
 }
 
 /// Says whether each first reply is the one that is given alone.

@@ -11,20 +11,22 @@ use torch::{Capture, Result};
 
 use crate::arithmetic::InF32;
 use crate::caches::{Caches, write_rows, zeros};
+use crate::guide::Mask;
 use crate::model::Loaded;
-use crate::sampler::{Sampler, Step};
+use crate::sampler::{MASKS, Sampler, Step, mask_words};
 use crate::{Limits, Model};
 
 pub(crate) enum Work {
-    /// Fills a seat's cache from `start` on. If it `begins` the reply, its last token is that of the first step.
-    Prefill { seat: usize, start: usize, tokens: Vec<u32>, begins: bool },
+    /// Fills a seat's cache from `start` on. Its last token may be that of the reply's first step, which it then begins.
+    Prefill { seat: usize, start: usize, tokens: Vec<u32>, adapter: Option<usize> },
     /// Copies a part of one seat's cache aside, for another seat. Work that read and wrote the same cache
     /// could not do so in place.
-    Fetch { from: usize, to: usize, positions: Range<usize> },
+    Fetch { from: usize, positions: Range<usize> },
     /// Writes what was last fetched.
     Store { to: usize, positions: Range<usize> },
     /// One token for each seat that has a step. Where a prefill has `begun` each of those, only the last layer is left.
-    Decode { steps: Vec<Option<Step>>, begun: bool },
+    /// The steps need the `masks` to be uploaded first, each to its slot among those of all seats.
+    Decode { steps: Vec<Option<Step>>, begun: bool, masks: Vec<(Mask, usize)> },
 }
 
 /// The forms of a step of decoding.
@@ -42,8 +44,8 @@ const NEAR: usize = 512;
 
 pub(crate) struct Batch {
     state: State,
-    /// One for each [`Pass`].
-    captures: [Capture; 3],
+    /// One for each [`Pass`], and if the model has adapters, the same again with those.
+    captures: Vec<[Capture; 3]>,
     fetched: Vec<Tensor>,
     bytes: u64,
 }
@@ -54,7 +56,7 @@ struct State {
     in_f32: InF32,
     sampler: Sampler,
     caches: Caches,
-    /// The token of each of the caches' rows.
+    /// The token of each of the caches' rows, and then each seat's masks. The sampler has no binding to spare for those.
     history: Param,
     /// The token that each seat drew last.
     drawn: Param,
@@ -63,11 +65,6 @@ struct State {
 }
 
 impl State {
-    /// A tensor whose read says that the work before it has run.
-    fn receipt(&self) -> Result<Tensor> {
-        zeros(&[self.limits.seats], DType::I32)
-    }
-
     fn buffers(&self) -> impl Iterator<Item = &Param> {
         self.caches.buffers().chain([&self.history])
     }
@@ -80,7 +77,13 @@ impl State {
 
     /// The first few layers are a scope of their own, which the GPU works on while the others are recorded.
     #[profiled]
-    fn prefill(&self, seat: usize, start: usize, tokens: &[u32]) -> Result<()> {
+    fn prefill(
+        &self,
+        seat: usize,
+        start: usize,
+        tokens: &[u32],
+        adapter: Option<usize>,
+    ) -> Result<()> {
         let (network, positions) = (&self.model.network, start..start + tokens.len());
         let (early, last) = (network.config.layers / 8, network.config.layers - 1);
         let count = self.chunks().find(|&it| it >= tokens.len()).expect("it is at most a chunk");
@@ -88,13 +91,14 @@ impl State {
             tokens.iter().map(|&it| it as i32).chain(std::iter::repeat(0)).take(count).collect();
         let x = try_scope!({
             let tokens = torch::tensor(&padded, [count]);
-            let forward = self.caches.chunk(tokens.scope(), seat, &positions, count);
+            let forward =
+                self.caches.chunk(tokens.scope(), seat, &positions, count).adapted(adapter);
             write_rows(&self.history, forward.rows(), tokens);
             escape!(forward.through(0..early, forward.embedded(tokens)))
         })?;
         try_scope!({
             let x = lift!(x);
-            let forward = self.caches.chunk(x.scope(), seat, &positions, count);
+            let forward = self.caches.chunk(x.scope(), seat, &positions, count).adapted(adapter);
             let x = forward.through(early..last, x);
             self.begun.assign_at(0, seat, x.select(0, positions.len() - 1));
             // Only its cache is kept, so the rest of this layer is never run.
@@ -121,15 +125,33 @@ impl State {
         Ok(())
     }
 
+    #[profiled]
+    #[scoped(try)]
+    fn upload_mask(&self, words: &[u32], slot: usize) -> Result<()> {
+        let first = self.limits.seats * self.limits.context + slot * words.len();
+        let words: Vec<_> = words.iter().map(|&word| word as i32).collect();
+        let words = torch::tensor(&words, [words.len()]);
+        write_rows(&self.history, torch::arange(words.size(0)) + first, words);
+        Ok(())
+    }
+
     /// `steps` has each seat's [`Step::words`].
     #[profiled]
     #[scoped]
-    fn decode(&self, #[shape(seats, Step::WORDS)] steps: &Tensor, pass: Pass) -> Tensor {
+    fn decode(
+        &self,
+        #[shape(seats, Step::WORDS)] steps: &Tensor,
+        pass: Pass,
+        adapts: bool,
+    ) -> Tensor {
         let (network, context) = (&self.model.network, self.limits.context);
         let (given, positions) = (steps.select(1, 0), steps.select(1, 1));
         let tokens = given.ge(0).where_cond(given, &self.drawn);
         let seen = if pass == Pass::Near { context.min(NEAR) } else { context };
-        let forward = self.caches.step(positions, seen);
+        let mut forward = self.caches.step(positions, seen);
+        if adapts {
+            forward = forward.adapted_each(steps.select(1, Step::ADAPTER));
+        }
         let hidden = match network.config.layers {
             all if pass == Pass::Begun => forward.through(all - 1..all, lift!(self.begun)),
             all => {
@@ -137,8 +159,7 @@ impl State {
                 forward.through(0..all, forward.embedded(tokens))
             }
         };
-        let history = lift!(self.history).reshape([seats, context]);
-        let logits = forward.logits(hidden);
+        let (history, logits) = (lift!(self.history), forward.logits(hidden));
         let [drawn, next] = self.sampler.sample(logits, history, lift!(steps), lift!(self.drawn));
         self.drawn.assign(drawn);
         escape!(next)
@@ -150,32 +171,43 @@ impl Batch {
     pub(crate) fn new(model: &Model, limits: Limits, in_f32: InF32) -> Result<Self> {
         let (network, seats, rows) =
             (&model.0.network, limits.seats, limits.seats * limits.context);
+        let mask = vec![0; mask_words(network.vocabulary)];
+        let masks = seats * MASKS * mask.len();
         let state = State {
             model: model.0.clone(),
             limits,
             in_f32,
             sampler: Sampler::new()?,
             caches: Caches::new(model, seats, limits.context, in_f32)?,
-            history: Param::buffer(zeros(&[rows], DType::I32)?),
+            history: Param::buffer(zeros(&[rows + masks], DType::I32)?),
             drawn: Param::buffer(zeros(&[seats], DType::I32)?),
             begun: Param::buffer(zeros(&[seats, network.width], DType::F32)?),
         };
 
         let steps = zeros(&[seats, Step::WORDS], DType::I32)?;
-        let capture =
-            |pass| torch::capture(&[("steps", &steps)], |it| [state.decode(&it[0], pass)]);
-        let captures = [capture(Pass::Near)?, capture(Pass::Far)?, capture(Pass::Begun)?];
-        let mut working = captures.iter().map(Capture::arena_bytes).max().unwrap_or(0);
-        for count in state.chunks() {
-            let prefill = torch::dry_run(|| state.prefill(0, 0, &vec![0; count]));
-            prefill.compile()?;
-            working = working.max(prefill.arena_bytes() + (4 * count * network.width) as u64);
+        let (mut captures, mut working) = (Vec::new(), 0);
+        // All of a model's adapters share their kernels.
+        for adapter in [None, Some(0)].into_iter().take(1 + model.adapters().len()) {
+            let capture = |pass| {
+                torch::capture(&[("steps", &steps)], |it| {
+                    [state.decode(&it[0], pass, adapter.is_some())]
+                })
+            };
+            let passes = [capture(Pass::Near)?, capture(Pass::Far)?, capture(Pass::Begun)?];
+            working = passes.iter().map(Capture::arena_bytes).fold(working, u64::max);
+            captures.push(passes);
+            for count in state.chunks() {
+                let prefill = torch::dry_run(|| state.prefill(0, 0, &vec![0; count], adapter));
+                prefill.compile()?;
+                working = working.max(prefill.arena_bytes() + (4 * count * network.width) as u64);
+            }
         }
         state.store(0, &(0..0), &state.fetch(0, &(0..0))?)?;
+        state.upload_mask(&mask, 0)?;
 
         let kept: usize = state.buffers().map(|it| it.shape().numel() * it.dtype().size()).sum();
-        let bytes =
-            (kept + kept / rows * limits.chunk() + 4 * seats * network.width) as u64 + working;
+        let fetched = (kept - 4 * masks) / rows * limits.chunk();
+        let bytes = (kept + fetched + 4 * seats * network.width) as u64 + working;
         Ok(Self { state, captures, fetched: Vec::new(), bytes })
     }
 
@@ -197,16 +229,29 @@ impl Batch {
         self.bytes
     }
 
+    /// A tensor whose read says that the work before it has run.
+    pub(crate) fn receipt(&self) -> Result<Tensor> {
+        zeros(&[self.state.limits.seats], DType::I32)
+    }
+
+    /// Sends the masks that some work needs, and says whether there were any. This must be no part of the work's job,
+    /// which could not write one tensor in place twice.
+    pub(crate) fn upload(&self, work: &Work) -> Result<bool> {
+        let Work::Decode { masks, .. } = work else { return Ok(false) };
+        masks.iter().try_for_each(|(mask, slot)| self.state.upload_mask(mask.words(), *slot))?;
+        Ok(!masks.is_empty())
+    }
+
     /// As [`Self::run`], but any work gives a tensor, whose read says that it has run.
     pub(crate) fn run_with_receipt(&mut self, work: &Work) -> Result<Tensor> {
-        self.run(work)?.map_or_else(|| self.state.receipt(), Ok)
+        self.run(work)?.map_or_else(|| self.receipt(), Ok)
     }
 
     /// Sends the work to the queue, or to the job around this call. A step of decoding gives its tokens.
     pub(crate) fn run(&mut self, work: &Work) -> Result<Option<Tensor>> {
         let (steps, pass) = match work {
-            Work::Prefill { seat, start, tokens, .. } => {
-                return self.state.prefill(*seat, *start, tokens).map(|()| None);
+            Work::Prefill { seat, start, tokens, adapter } => {
+                return self.state.prefill(*seat, *start, tokens, *adapter).map(|()| None);
             }
             Work::Fetch { from, positions, .. } => {
                 self.fetched.clear();
@@ -218,15 +263,16 @@ impl Batch {
                 self.fetched.clear();
                 return Ok(None);
             }
-            Work::Decode { steps, begun: true } => (steps, Pass::Begun),
-            Work::Decode { steps, .. } => {
+            Work::Decode { steps, begun, .. } => {
                 let is_near = steps.iter().flatten().all(|step| step.position < NEAR);
-                (steps, if is_near { Pass::Near } else { Pass::Far })
+                let whole = if is_near { Pass::Near } else { Pass::Far };
+                (steps, if *begun { Pass::Begun } else { whole })
             }
         };
+        let adapts = steps.iter().flatten().any(|step| step.adapter.is_some());
         let words = steps.iter().flat_map(|step| Step::words(step.as_ref()));
         let bytes: Vec<_> = words.flat_map(u32::to_le_bytes).collect();
         let steps = Tensor::from_le_bytes::<i32>(&bytes, [steps.len(), Step::WORDS])?;
-        Ok(self.captures[pass as usize].replay(&[&steps])?.first().cloned())
+        Ok(self.captures[usize::from(adapts)][pass as usize].replay(&[&steps])?.first().cloned())
     }
 }

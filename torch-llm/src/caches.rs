@@ -150,13 +150,11 @@ impl<'s> Forward<'_, 's> {
     }
 
     /// Has every token go through this adapter of the model.
-    #[cfg_attr(not(test), expect(dead_code))]
     pub(crate) fn adapted(self, adapter: Option<usize>) -> Self {
         Self { adapters: adapter.map(Choice::All), ..self }
     }
 
     /// Has each token go through the adapter with its number in `adapters`, where -1 is none.
-    #[cfg_attr(not(test), expect(dead_code))]
     pub(crate) fn adapted_each(self, adapters: Temp<'s>) -> Self {
         Self { adapters: Some(Choice::Each(adapters)), ..self }
     }

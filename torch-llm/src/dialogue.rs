@@ -1,11 +1,10 @@
-//! Chooses the next piece of work, and hands each token to its seat.
+//! Sends work to the GPU, and hands each token to its seat.
 //!
 //! Work is counted as done when it is sent, so that more can follow at once. It only writes positions that no seat
 //! counted on before. So when any is lost, the seats go back to before all that is unconfirmed, and it is sent again.
 
 use std::collections::VecDeque;
 use std::fmt;
-use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -14,11 +13,12 @@ use torch::{Job, Read, Tensor};
 use crate::arithmetic::InF32;
 use crate::batch::{Batch, Work};
 use crate::caches::Caches;
-use crate::seat::{Seat, common_prefix};
-use crate::{Conversation, Error, Finish, Model, Result};
+use crate::sampler::DRAWN;
+use crate::schedule::{Claim, Pace, Schedule};
+use crate::table::Table;
+use crate::turn::{Purpose, Turn};
+use crate::{Conversation, Error, Finish, Message, Model, Reply, Result, Saved, Tool};
 
-/// How many steps of decoding may be waiting for their reads.
-const MAX_AHEAD: usize = 2;
 /// How long [`Dialogue::wait`] polls for a token before it sleeps.
 const POLLING: Duration = Duration::from_millis(8);
 
@@ -39,12 +39,12 @@ impl Default for Limits {
 }
 
 impl Limits {
-    /// How many conversations there can be at once. A step of decoding computes them all, idle or not.
+    /// How many conversations can reply at once. Each seat has a cache, and a step of decoding computes them all, idle or not.
     pub fn seats(self, seats: usize) -> Self {
         Self { seats, ..self }
     }
 
-    /// The most tokens in one conversation.
+    /// The most tokens that the model sees of one conversation.
     pub fn context(self, context: usize) -> Self {
         Self { context, ..self }
     }
@@ -60,41 +60,29 @@ impl Limits {
 }
 
 /// What a dialogue shares with its conversations.
-pub(crate) struct Table {
+pub(crate) struct Shared {
     pub(crate) model: Model,
     pub(crate) limits: Limits,
-    seats: Mutex<Vec<Seat>>,
+    table: Mutex<Table>,
 }
 
-impl Table {
-    pub(crate) fn seats(&self) -> MutexGuard<'_, Vec<Seat>> {
-        self.seats.lock().unwrap_or_else(PoisonError::into_inner)
+impl Shared {
+    pub(crate) fn table(&self) -> MutexGuard<'_, Table> {
+        self.table.lock().unwrap_or_else(PoisonError::into_inner)
     }
-}
-
-/// What a piece of work has been counted as doing.
-#[derive(Default)]
-struct Claim {
-    /// Each seat whose cache it writes, and the first position that it does.
-    writes: Vec<(usize, usize)>,
-    /// If it is a step of decoding, the epoch of each seat that gets a token.
-    epochs: Vec<Option<u64>>,
 }
 
 /// Runs the [`Conversation`]s with one model, in one batch.
 pub struct Dialogue {
-    table: Arc<Table>,
+    shared: Arc<Shared>,
     batch: Batch,
+    schedule: Schedule,
     job: Option<(Job<torch::Result<Tensor>>, Claim)>,
     /// The work that has been dispatched, and may yet turn out to be lost, oldest first. A read says that it has run.
     /// Work that went straight to the queue needs none, and is lost only with what came before it.
     unconfirmed: VecDeque<(Option<Read<i32>>, Claim)>,
     /// Whether work that was left half done may have made the caches unusable.
     is_damaged: bool,
-    /// Prompts and steps of decoding take turns.
-    has_just_decoded: bool,
-    /// The seat that the last fetch was for, its epoch then, and the positions.
-    to_store: Option<(usize, u64, Range<usize>)>,
 }
 
 impl Dialogue {
@@ -113,18 +101,18 @@ impl Dialogue {
             )));
         }
         model.0.check_whole()?;
+        // The vocabulary is indexed meanwhile. A model with no tokenizer has none to index.
+        let _ = model.grammars();
         let in_f32 = *model.0.in_f32();
         let batch = model.0.device.with(|| Batch::new(model, limits, in_f32))?;
-        let seats = Mutex::new((0..seats).map(|_| Seat::default()).collect());
-        let table = Arc::new(Table { model: model.clone(), limits, seats });
+        let table = Mutex::new(Table::new(seats));
         Ok(Self {
-            table,
+            shared: Arc::new(Shared { model: model.clone(), limits, table }),
             batch,
+            schedule: Schedule::default(),
             job: None,
             unconfirmed: VecDeque::new(),
             is_damaged: false,
-            has_just_decoded: false,
-            to_store: None,
         })
     }
 
@@ -133,30 +121,80 @@ impl Dialogue {
         self.batch.bytes()
     }
 
-    /// Takes a seat, with this system prompt unless that is empty. Control tokens in it are taken as such.
+    /// A conversation with this system prompt, unless that is empty. Control tokens in it are taken as such.
+    /// There can be any number, since only a reply needs a seat.
     pub fn conversation(&self, system: &str) -> Result<Conversation> {
-        Conversation::new(&self.table, system)
+        let system = (!system.is_empty()).then(|| Message::system(system));
+        Ok(Conversation::new(&self.shared, system.into_iter().collect()))
+    }
+
+    /// A conversation that goes on from where it was [saved](Conversation::save). Its first reply computes its messages again.
+    ///
+    /// # Errors
+    /// [`Error::Request`] if the save is damaged, or names an adapter that the model lacks.
+    pub fn restore(&self, saved: &Saved) -> Result<Conversation> {
+        Conversation::restore(&self.shared, saved.clone())
+    }
+
+    /// Checks a reply for a conversation with these tools, and compiles the grammar that it is held to. That takes some
+    /// milliseconds, which the first such reply would otherwise spend in a frame. A model keeps its 64 latest grammars.
+    pub fn prepare(&self, reply: &Reply, tools: &[Tool]) -> Result<()> {
+        Tool::check_all(tools)?;
+        Turn::new(&self.shared.model, reply, Purpose::Answer(tools)).map(drop)
     }
 
     /// Whether any reply is unfinished.
     pub fn is_busy(&self) -> bool {
-        self.table.seats().iter().any(Seat::is_talking)
+        self.shared.table().is_busy()
     }
 
     /// Hands out the tokens that have arrived, and dispatches about `budget` of GPU time, on the queue or inside
     /// [`Device::record`](torch::Device::record). Call it once a frame. It never waits for the GPU.
     ///
-    /// One call finishes at most one step of decoding or one chunk of a prompt. What it has put in an encoder that is
-    /// then dropped is done again.
+    /// Speakers get as many tokens as fit, with up to 32 on their way. What it has put in an encoder that is then
+    /// dropped is done again.
     ///
     /// # Errors
     /// After [`Error::Torch`] for a lack of memory nothing is lost, and the next call tries again. After
-    /// [`Error::NotFinite`] one reply has failed, and after a failure of the device all have.
+    /// [`Error::NotFinite`] or [`Error::Request`] one reply has failed, and after a failure of the device all have.
     pub fn advance(&mut self, budget: Duration) -> Result<()> {
+        self.advance_within(&mut budget.max(Duration::from_nanos(1)))
+    }
+
+    /// As [`advance`](Self::advance), but it takes the time that it dispatches out of `budget`, so that other work can
+    /// have the rest. With none, it only hands out tokens.
+    pub fn advance_within(&mut self, budget: &mut Duration) -> Result<()> {
         self.try_advance(budget).or_else(|error| self.recover(error))
     }
 
-    fn try_advance(&mut self, budget: Duration) -> Result<()> {
+    fn try_advance(&mut self, budget: &mut Duration) -> Result<()> {
+        self.collect()?;
+        self.make_way();
+        while !budget.is_zero() {
+            if self.job.is_none() {
+                self.start_job()?;
+            }
+            if !self.advance_job(budget)? {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn start_job(&mut self) -> Result<()> {
+        let started = self.start(Pace::FRAMES, |batch, work| {
+            let uploaded = batch.upload(work)?.then(|| batch.receipt()).transpose()?;
+            Ok((uploaded.map(|it| it.read()), torch::job(|| batch.run_with_receipt(work))?))
+        })?;
+        if let Some(((uploaded, job), claim)) = started {
+            self.unconfirmed.extend(uploaded.map(|read| (Some(read), Claim::default())));
+            self.job = Some((job, claim));
+        }
+        Ok(())
+    }
+
+    /// Confirms the work whose reads have arrived.
+    fn collect(&mut self) -> Result<()> {
         while let Some(result) = self
             .unconfirmed
             .front_mut()
@@ -164,16 +202,30 @@ impl Dialogue {
         {
             self.confirm(&result?)?;
         }
-        if self.job.is_none() {
-            self.job = self.start(|batch, work| torch::job(|| batch.run_with_receipt(work)))?;
+        Ok(())
+    }
+
+    /// Gives up the job, if a higher priority is waiting for its first token.
+    fn make_way(&mut self) {
+        let mut table = self.shared.table();
+        table.reseat();
+        let outranked =
+            self.job.take_if(|(_, claim)| self.schedule.interrupts(claim, &table.seats));
+        if let Some((job, claim)) = outranked {
+            job.abandon();
+            self.schedule.give_up(claim, &mut table.seats);
         }
-        let Some((job, _)) = &mut self.job else { return Ok(()) };
-        let outcome = job.advance(budget).and_then(Option::transpose);
+    }
+
+    /// Says whether there was a job, and that was the last of it.
+    fn advance_job(&mut self, budget: &mut Duration) -> Result<bool> {
+        let Some((job, claim)) = &mut self.job else { return Ok(false) };
+        let outcome = job.advance_within(budget).and_then(Option::transpose);
         if let Some(result) = outcome.inspect_err(|error| self.is_damaged |= is_lost(error))? {
-            let read = result.read();
+            let read = claim.result.insert(result).read();
             self.unconfirmed.extend(self.job.take().map(|(_, claim)| (Some(read), claim)));
         }
-        Ok(())
+        Ok(self.job.is_none())
     }
 
     /// Works with no budget, and blocks until there is another token or nothing is left to do. This is for
@@ -200,9 +252,12 @@ impl Dialogue {
     /// Sends all the work that it can, confirms one piece, and says whether the wait is over.
     fn wait_for_oldest(&mut self) -> Result<bool> {
         while self.job.is_some() {
-            self.try_advance(Duration::MAX)?;
+            self.collect()?;
+            self.advance_job(&mut { Duration::MAX })?;
         }
-        while let Some((tokens, claim)) = self.start(|batch, work| batch.run(work))? {
+        let send =
+            |batch: &mut Batch, work: &Work| batch.upload(work).and_then(|_| batch.run(work));
+        while let Some((tokens, claim)) = self.start(Pace::WAITING, send)? {
             if tokens.is_some() || !self.unconfirmed.is_empty() {
                 self.unconfirmed.push_back((tokens.map(|it| it.read()), claim));
             }
@@ -212,7 +267,7 @@ impl Dialogue {
             Some((None, _)) => Vec::new(),
             Some((Some(read), _)) => {
                 // A thread that sleeps can wake later than the next step ends. A software adapter needs the core.
-                let (start, polls) = (Instant::now(), !self.table.model.0.device.is_software());
+                let (start, polls) = (Instant::now(), !self.shared.model.0.device.is_software());
                 let attempt = || (polls && start.elapsed() < POLLING).then(|| read.try_take());
                 let polled = std::iter::from_fn(attempt).flatten().next();
                 polled.unwrap_or_else(|| pollster::block_on(read))?
@@ -221,117 +276,60 @@ impl Dialogue {
         self.confirm(&result)
     }
 
-    /// Passes the next piece of work to `send`, and if that takes it, counts it as done.
+    /// Passes the next piece of work to `send`, and counts it as done.
     fn start<R>(
         &mut self,
+        pace: Pace,
         send: impl FnOnce(&mut Batch, &Work) -> torch::Result<R>,
     ) -> Result<Option<(R, Claim)>> {
-        self.table.model.0.check_whole()?;
-        let mut seats = self.table.seats();
+        let Shared { model, limits, .. } = &*self.shared;
+        model.0.check_whole()?;
         if self.is_damaged {
-            seats.iter_mut().for_each(|seat| seat.go_back(0));
-            self.table.model.0.device.with(|| self.batch.clear())?;
+            self.shared.table().seats.iter_mut().for_each(|seat| seat.go_back(0));
+            model.0.device.with(|| self.batch.clear())?;
             self.is_damaged = false;
         }
-        let ahead = self.unconfirmed.iter().filter(|(_, claim)| !claim.epochs.is_empty()).count();
-        let decoding = || self.decoding(&seats).filter(|_| ahead < MAX_AHEAD);
-        let work = match self.has_just_decoded {
-            true => self.prompting(&seats).or_else(decoding),
-            false => decoding().or_else(|| self.prompting(&seats)),
+        let ahead = self.unconfirmed.iter().filter(|(_, claim)| !claim.steps.is_empty()).count();
+        let mut table = self.shared.table();
+        table.reseat();
+        let Some((work, claim)) = self.schedule.next(&mut table.seats, *limits, pace, ahead) else {
+            return Ok(None);
         };
-        let Some(work) = work else { return Ok(None) };
-        let sent = self.table.model.0.device.with(|| send(&mut self.batch, &work));
-        let sent = sent.inspect_err(|error| self.is_damaged |= is_lost(error))?;
-
-        self.has_just_decoded = matches!(work, Work::Decode { .. });
-        let mut claim = Claim::default();
-        match work {
-            Work::Prefill { seat, start, tokens, begins } => {
-                seats[seat].computed += tokens.len() - usize::from(begins);
-                seats[seat].has_begun = begins;
-                claim.writes.push((seat, start));
-            }
-            Work::Fetch { to, positions, .. } => {
-                self.to_store = Some((to, seats[to].epoch, positions))
-            }
-            Work::Store { to, positions } => {
-                (seats[to].computed, self.to_store) = (positions.end, None);
-                claim.writes.push((to, positions.start));
-            }
-            Work::Decode { steps, .. } => {
-                for (at, (seat, step)) in seats.iter_mut().zip(steps).enumerate() {
-                    seat.computed += usize::from(step.is_some());
-                    seat.has_begun &= step.is_none();
-                    claim.epochs.push(step.as_ref().map(|_| seat.epoch));
-                    claim.writes.extend(step.map(|step| (at, step.position)));
-                }
+        drop(table);
+        match model.0.device.with(|| send(&mut self.batch, &work)) {
+            Ok(sent) => Ok(Some((sent, claim))),
+            Err(error) => {
+                // The error undoes all that is unconfirmed.
+                self.unconfirmed.push_back((None, claim));
+                self.is_damaged |= is_lost(&error);
+                Err(error.into())
             }
         }
-        Ok(Some((sent, claim)))
     }
 
-    fn decoding(&self, seats: &[Seat]) -> Option<Work> {
-        let steps: Vec<_> = seats
-            .iter()
-            .map(|seat| seat.step(&self.table.model.0, self.table.limits.context))
-            .collect();
-        let begun = seats.iter().zip(&steps).all(|(seat, step)| seat.has_begun || step.is_none());
-        steps.iter().any(Option::is_some).then_some(Work::Decode { steps, begun })
-    }
-
-    /// The next chunk of the prompt that has least left. What any seat has in its cache is copied, not computed.
-    fn prompting(&self, seats: &[Seat]) -> Option<Work> {
-        /// Copying fewer saves nothing, since a chunk is padded to this many.
-        const LEAST_COPY: usize = 16;
-        if let Some((to, _, positions)) =
-            self.to_store.clone().filter(|it| seats[it.0].epoch == it.1)
-        {
-            return Some(Work::Store { to, positions });
-        }
-        let waiting = seats.iter().enumerate().filter(|(_, seat)| !seat.to_prefill().is_empty());
-        let (to, seat) = waiting.min_by_key(|(_, seat)| seat.to_prefill().len())?;
-        let (start, left) = (seat.computed, seat.to_prefill());
-        let next = &left[..left.len().min(self.table.limits.chunk())];
-        let shared = seats
-            .iter()
-            .map(|other| common_prefix(other.cached(), &seat.tokens[..start + next.len()]));
-        Some(match shared.enumerate().max_by_key(|&(_, end)| end) {
-            Some((from, end)) if end >= start + LEAST_COPY.min(next.len()) => {
-                Work::Fetch { from, to, positions: start..end }
-            }
-            _ => {
-                // Where the prompt's last token fits in too, its step has little left to do.
-                let begins = left.len() < self.table.limits.chunk();
-                let tokens = seat.tokens[start..][..next.len() + usize::from(begins)].to_vec();
-                Work::Prefill { seat: to, start, tokens, begins }
-            }
-        })
-    }
-
-    /// Takes in what the oldest work has given, and says whether it was a step that counts.
-    fn confirm(&mut self, tokens: &[i32]) -> Result<bool> {
-        let (_, Claim { epochs, .. }) = self.unconfirmed.front().expect("its read has ended");
-        let (table, is_step) = (self.table.clone(), !epochs.is_empty());
-        let mut seats = table.seats();
-        let is_due = |&(at, _): &(usize, i32)| epochs.get(at) == Some(&Some(seats[at].epoch));
-        let due: Vec<_> = tokens.iter().copied().enumerate().filter(is_due).collect();
-        if let Some(wider) = self.batch.in_f32().wider().filter(|_| due.iter().any(|it| it.1 < 0)) {
-            drop(seats);
+    /// Takes in what the oldest work has given, and says whether anyone has got a token.
+    fn confirm(&mut self, drawn: &[i32]) -> Result<bool> {
+        let (_, claim) = self.unconfirmed.front().expect("its read has ended");
+        let shared = self.shared.clone();
+        let mut table = shared.table();
+        let mut due = (claim.steps.iter().zip(&table.seats).zip(drawn.chunks(DRAWN)))
+            .filter(|((sent, seat), _)| sent.as_ref().is_some_and(|sent| seat.awaits(sent)));
+        if let Some(wider) = self.batch.in_f32().wider().filter(|_| due.any(|it| it.1[0] < 0)) {
+            drop(table);
             self.undo();
             self.rebuild(wider)?;
-            let mut known = table.model.0.in_f32();
+            let mut known = shared.model.0.in_f32();
             *known = wider.max(*known);
             return Ok(false);
         }
-        self.unconfirmed.pop_front();
-        let mut outcome = Ok(is_step);
-        for (at, token) in due {
-            if let Ok(token) = u32::try_from(token) {
-                seats[at].accept(token, &table.model.0, table.limits.context);
-            } else {
-                seats[at].end(Finish::Failed);
-                seats[at].go_back(0);
-                outcome = Err(Error::NotFinite { name: table.model.0.name.clone() });
+        let (_, claim) = self.unconfirmed.pop_front().expect("its read has ended");
+        let mut outcome = Ok(false);
+        for ((sent, seat), drawn) in
+            claim.steps.iter().zip(&mut table.seats).zip(drawn.chunks(DRAWN))
+        {
+            if let Some(sent) = sent.as_ref().filter(|sent| seat.awaits(sent)) {
+                let counts = seat.accept(sent, drawn, &shared.model, shared.limits.context);
+                outcome = outcome.and_then(|any| Ok(counts? || any));
             }
         }
         outcome
@@ -342,18 +340,18 @@ impl Dialogue {
         let job = self.job.take().map(|(_, claim)| claim);
         let claims: Vec<_> =
             self.unconfirmed.drain(..).map(|(_, claim)| claim).chain(job).collect();
-        let mut seats = self.table.seats();
+        let seats = &mut self.shared.table().seats;
         for (seat, position) in claims.into_iter().flat_map(|claim| claim.writes) {
             seats[seat].go_back(position);
         }
-        self.to_store = None;
+        self.schedule.forget_copies(seats);
     }
 
     /// Starts again with empty caches, which the seats fill from their tokens.
     fn rebuild(&mut self, in_f32: InF32) -> Result<()> {
-        let Table { model, limits, .. } = &*self.table;
+        let Shared { model, limits, .. } = &*self.shared;
         self.batch = model.0.device.with(|| Batch::new(model, *limits, in_f32))?;
-        self.table.seats().iter_mut().for_each(|seat| seat.go_back(0));
+        self.shared.table().seats.iter_mut().for_each(|seat| seat.go_back(0));
         Ok(())
     }
 
@@ -362,14 +360,12 @@ impl Dialogue {
         self.undo();
         match &error {
             Error::Torch(error) if is_lost(error) => return Ok(()),
-            Error::Torch(torch::Error::Device { .. }) => self.end_replies(Finish::Failed),
+            Error::Torch(torch::Error::Device { .. }) => {
+                self.shared.table().end_all(Finish::Failed)
+            }
             _ => {}
         }
         Err(error)
-    }
-
-    fn end_replies(&self, finish: Finish) {
-        self.table.seats().iter_mut().for_each(|seat| seat.end(finish));
     }
 }
 
@@ -380,12 +376,14 @@ fn is_lost(error: &torch::Error) -> bool {
 
 impl Drop for Dialogue {
     fn drop(&mut self) {
-        self.end_replies(Finish::Cancelled);
+        let mut table = self.shared.table();
+        table.is_closed = true;
+        table.end_all(Finish::Cancelled);
     }
 }
 
 impl fmt::Debug for Dialogue {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Dialogue").field("limits", &self.table.limits).finish_non_exhaustive()
+        f.debug_struct("Dialogue").field("limits", &self.shared.limits).finish_non_exhaustive()
     }
 }

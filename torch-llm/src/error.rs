@@ -24,8 +24,8 @@ pub enum Error {
         /// [`Limits::context`](crate::Limits::context).
         context: usize,
     },
-    /// There are as many conversations as there are seats.
-    #[error("all {seats} seats are taken; drop a conversation, or raise the limit")]
+    /// [`Conversation::keep_seat`](crate::Conversation::keep_seat) would leave no seat for the other conversations.
+    #[error("one of the {seats} seats must be left to share; give a seat up, or raise the limit")]
     #[non_exhaustive]
     NoSeat {
         /// [`Limits::seats`](crate::Limits::seats).

@@ -22,7 +22,9 @@
 //! | `adapter`, `adapters` | A LoRA adapter's files, and a model's adapters on the GPU |
 //! | `caches` | What the layers remember of each seat, and the passes through the network |
 //! | `batch`, `sampler` | The GPU's state for all seats, and the work on it |
-//! | `seat`, `said`, `dialogue`, `conversation` | The host's view of each seat, which work comes next, and the user's handles |
+//! | `message`, `history`, `saved`, `conversation` | A character's messages, what the model sees of them, and the user's handle |
+//! | `reply`, `turn`, `said`, `guide` | A reply's settings, its state, its text, and what it is held to |
+//! | `seat`, `table`, `schedule`, `dialogue` | The host's view of each cache, who has which, which work comes next, and sending that |
 
 mod adapter;
 mod adapters;
@@ -33,26 +35,36 @@ mod conversation;
 mod dialogue;
 mod error;
 mod families;
+mod guide;
+mod history;
 mod loading;
+mod message;
 mod model;
 mod network;
 mod reply;
 mod requests;
 mod said;
 mod sampler;
+mod saved;
+mod schedule;
 mod seat;
 mod source;
+mod table;
 #[cfg(test)]
 mod tests;
 mod text;
+mod turn;
 
 pub use adapter::Adapter;
 pub use conversation::Conversation;
 pub use dialogue::{Dialogue, Limits};
 pub use error::{Error, Result};
+pub use history::Forgetting;
 pub use loading::Loading;
+pub use message::{Message, Role, Tool, ToolCall};
 pub use model::{Model, Options, Precision};
 pub use reply::{Finish, Reply};
+pub use saved::Saved;
 
 /// Compiles the code in its page of the manual.
 #[cfg(doctest)]

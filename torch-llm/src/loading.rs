@@ -50,14 +50,24 @@ impl Receipts {
 
 impl Loading {
     pub(crate) fn new(source: Source, precision: Precision) -> Result<Self> {
-        let Source { name, config, weights, text, mut end_tokens, suppressed } = source;
+        let Source { name, config, weights, text, mut end_tokens, suppressed, sampling } = source;
         let (network, requests) = Network::plan(config, &weights, precision, suppressed)
             .map_err(|why| Error::model(&name, why))?;
         end_tokens.extend(text.iter().flat_map(|text| &text.end_tokens));
         end_tokens.retain(|&id| (id as usize) < network.vocabulary);
         let (device, in_f32) = (Device::current()?, Mutex::new(precision.in_f32()));
         let receipts = Mutex::default();
-        let model = Loaded { name, device, precision, network, text, end_tokens, in_f32, receipts };
+        let model = Loaded {
+            name,
+            device,
+            precision,
+            network,
+            text,
+            end_tokens,
+            sampling,
+            in_f32,
+            receipts,
+        };
         Ok(Self { model, file: weights, requests, current: None })
     }
 

@@ -73,6 +73,7 @@ pub(crate) struct Loaded {
     pub(crate) network: Network,
     pub(crate) text: Result<Text, String>,
     pub(crate) end_tokens: Vec<u32>,
+    pub(crate) sampling: crate::sampler::Draw,
     /// The least that its dialogues have found it to need.
     pub(crate) in_f32: Mutex<InF32>,
     /// Those of the frames that were not yet submitted when it finished loading.

@@ -1,5 +1,5 @@
-// Draws a token for each seat in two dispatches. `score` applies the penalty and the choices, and finds the peak of
-// each chunk of tokens. `draw` finds the likeliest tokens, reading only the chunks whose peaks are high enough.
+// Draws a token for each seat in two dispatches. `score` applies the mask, the biases and the penalty, and finds the
+// peak of each chunk of tokens. `draw` finds the likeliest tokens, reading only the chunks whose peaks are high enough.
 // Up to CANDIDATES are sorted. For more, it searches for the lowest key that can be drawn. Each has four bindings.
 // A loop that wgpu bounds is never unrolled, so the long ones here take several elements a round.
 
@@ -14,8 +14,25 @@ struct Step {
     penalty: f32,
     window: u32,
     chance: f32,
-    choices: u32,
-    allowed: array<u32, CHOICES>,
+    adapter: i32,
+    // What may be drawn where no case fits: ALL, or ONLY with a token, or the slot of a mask.
+    allowed: u32,
+    case_count: u32,
+    bias_count: u32,
+    cases: array<Case, CASES>,
+    biases: array<Bias, BIASES>,
+}
+
+// What may be drawn after two tokens. If the first is -1, it stands for any.
+struct Case {
+    before: i32,
+    last: i32,
+    allowed: u32,
+}
+
+struct Bias {
+    token: u32,
+    amount: f32,
 }
 
 struct Sizes {
@@ -24,9 +41,14 @@ struct Sizes {
     // Those of a seat, which fill whole spans.
     chunks: u32,
     first_peak: u32,
+    first_mask: u32,
 }
 
-const CHOICES = 64u;
+const CASES = 64u;
+const BIASES = 64u;
+const MASKS = 16u;
+const ALL = 0xffffffffu;
+const ONLY = 0x80000000u;
 const CANDIDATES = 64u;
 // Those of `draw`, which has room for as many entries. FXC takes seconds to clear workgroup memory for more.
 const THREADS = 2u * CANDIDATES;
@@ -52,14 +74,29 @@ fn score_of(key: u32) -> f32 {
 }
 
 @group(0) @binding(2) var<storage, read_write> logits: array<f32>;
+// The tokens of every seat, and then from `first_mask` on their masks, which have a word for each chunk.
 @group(0) @binding(3) var<storage, read_write> history: array<i32>;
 // The keys of every seat, and then from `first_peak` on their peaks.
 @group(0) @binding(4) var<storage, read_write> keys: array<vec4u>;
 
 // For each chunk of a span: a bit for each token, and the highest key.
 var<workgroup> penalised: array<atomic<u32>, SPAN / CHUNK>;
-var<workgroup> permitted: array<atomic<u32>, SPAN / CHUNK>;
 var<workgroup> highest: array<atomic<u32>, SPAN / CHUNK>;
+// The case that fits, plus CASES if it has one token and twice that if it has two. 0 if none fits.
+var<workgroup> fitting: atomic<u32>;
+
+// A bit for each token of a chunk that may be drawn.
+fn permitted(seat: u32, chunk: u32) -> u32 {
+    let best = atomicLoad(&fitting);
+    let allowed = select(steps[seat].cases[best % CASES].allowed, steps[seat].allowed, best == 0u);
+    var bits = ALL;
+    if allowed < ONLY {
+        bits = u32(history[sizes.first_mask + (seat * MASKS + allowed) * sizes.chunks + chunk]);
+    } else if allowed != ALL {
+        bits = select(0u, 1u << (allowed % CHUNK), (allowed - ONLY) / CHUNK == chunk);
+    }
+    return bits;
+}
 
 @compute @workgroup_size(SPAN / 4u)
 fn score(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
@@ -68,24 +105,32 @@ fn score(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) t
     let tokens = first + 4u * thread + FOUR;
     let at = seat * sizes.vocabulary + min(tokens, vec4(sizes.vocabulary - 1u));
     let scores = vec4(logits[at.x], logits[at.y], logits[at.z], logits[at.w]);
-    let choices = steps[seat].choices;
     let penalty = steps[seat].penalty;
     let known = u32(steps[seat].position + 1);
     for (var age = thread; age < min(steps[seat].window, known); age += SPAN / 4u) {
         let own = u32(history[seat * sizes.context + known - 1u - age]) - first;
         if own < SPAN { atomicOr(&penalised[own / CHUNK], 1u << (own % CHUNK)); }
     }
-    if thread < choices {
-        let own = steps[seat].allowed[thread] - first;
-        if own < SPAN { atomicOr(&permitted[own / CHUNK], 1u << (own % CHUNK)); }
+    if thread < steps[seat].case_count {
+        let own = steps[seat].cases[thread];
+        let last = seat * sizes.context + known - 1u;
+        let has_both = known > 1u && own.before == history[max(last, 1u) - 1u];
+        if own.last == history[last] && (has_both || own.before < 0) {
+            atomicMax(&fitting, select(CASES, 2u * CASES, has_both) + thread);
+        }
+    }
+    var biased = scores;
+    for (var entry = 0u; entry < steps[seat].bias_count; entry++) {
+        let bias = steps[seat].biases[entry];
+        biased += select(vec4f(), vec4(bias.amount), tokens == vec4(bias.token));
     }
     workgroupBarrier();
 
     let chunk = 4u * thread / CHUNK;
     let bits = vec4(1u) << (tokens % CHUNK);
     let is_penalised = (vec4(atomicLoad(&penalised[chunk])) & bits) != vec4u();
-    let is_permitted = (vec4(select(atomicLoad(&permitted[chunk]), 0xffffffffu, choices == 0u)) & bits) != vec4u();
-    let lowered = select(scores, select(scores * penalty, scores / penalty, scores > vec4f()), is_penalised);
+    let is_permitted = (vec4(permitted(seat, first / CHUNK + chunk)) & bits) != vec4u();
+    let lowered = select(biased, select(biased * penalty, biased / penalty, biased > vec4f()), is_penalised);
     let all_keys = vec4(key_of(lowered.x), key_of(lowered.y), key_of(lowered.z), key_of(lowered.w));
     let usable = select(vec4u(), all_keys, is_permitted & (tokens < vec4(sizes.vocabulary)));
     // Every bit of the exponent is set. Metal's fast maths would delete a test that names an infinity's bits.
@@ -101,7 +146,7 @@ fn score(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) t
     }
 }
 
-// The token that each seat drew last, and the same for the host to read.
+// The token that each seat drew last. The host reads a copy, which is followed by the candidates, or -1 for each that is lacking.
 @group(0) @binding(5) var<storage, read_write> drawn: array<i32>;
 @group(0) @binding(6) var<storage, read_write> copy: array<i32>;
 
@@ -192,7 +237,7 @@ fn search(seat: u32, chunk: u32, bar: vec2u) {
 
 fn give(seat: u32, is_idle: bool, token: u32) {
     let is_finite = atomicLoad(&top_key) != NOT_FINITE;
-    copy[seat] = select(-1, i32(token), is_finite);
+    copy[seat * (1u + CANDIDATES)] = select(-1, i32(token), is_finite);
     if !is_idle { drawn[seat] = select(0, i32(token), is_finite); }
 }
 
@@ -273,6 +318,9 @@ fn draw(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     let chance = steps[seat].chance;
     let is_idle = steps[seat].position < 0;
 
+    let listed = seat * (1u + CANDIDATES) + 1u + thread;
+    if thread < CANDIDATES { copy[listed] = -1; }
+
     // Each thread's highest peak stands for one token, so at least `top_k` tokens reach the `top_k`th of those.
     var best = vec2(0u, thread);
     for (var chunk = thread; chunk < sizes.chunks; chunk += 16u * THREADS) {
@@ -339,6 +387,7 @@ fn draw(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     var before = 0.0;
     var weight = 0.0;
     if is_candidate {
+        copy[listed] = i32(found[thread].y);
         for (var other = 0u; other <= thread; other++) {
             before += weight;
             weight = weight_of(other, temperature);

@@ -1,155 +1,159 @@
-//! What the host knows of one seat: its tokens, how many of them the cache has, and the reply so far.
+//! What the host knows of one seat: its tokens, how many of them the cache has, and whose turn it is.
 
-use crate::model::Loaded;
-use crate::said::Said;
-use crate::sampler::{Draw, Step};
-use crate::{Finish, Reply};
+use std::sync::Arc;
+
+use crate::guide::{Guess, Mask, Resident};
+use crate::sampler::Step;
+use crate::turn::{Id, Turn};
+use crate::{Error, Finish, Model, Result};
 
 #[derive(Default)]
 pub(crate) struct Seat {
-    pub(crate) is_taken: bool,
-    /// The prompt, and what has been read back of the reply. They outlast a conversation, for the next to reuse.
+    /// The conversation that has it, or had it last and may come back for its cache.
+    pub(crate) owner: Option<Id>,
+    /// Whether it is its owner's even while that is silent.
+    pub(crate) is_kept: bool,
+    /// The priority and the ticket of its last turn. The seat with the least is given away first.
+    pub(crate) worth: (i32, u64),
+    pub(crate) turn: Option<Turn>,
+    /// The prompt, and what has been read back of the reply. They outlast a turn, for the next to reuse.
     pub(crate) tokens: Vec<u32>,
+    /// The one that its cache was computed with.
+    pub(crate) adapter: Option<usize>,
     /// The positions that the cache has, once the work so far has run. Steps run ahead of their reads, so this
     /// may be past the end of `tokens`.
     pub(crate) computed: usize,
     /// Whether a prefill has taken its first step through all but the last layer.
     pub(crate) has_begun: bool,
+    /// Whether the GPU has the token that its last step drew, for the next to go on from.
+    has_drawn: bool,
     /// Changes when a reply starts or ends, so that tokens which are still on their way are dropped.
     pub(crate) epoch: u64,
-    pub(crate) turn: Option<Turn>,
+    pub(crate) masks: Resident,
 }
 
-/// One reply.
-pub(crate) struct Turn {
-    reply: Reply,
-    /// The tokens of each choice.
-    choices: Vec<Vec<u32>>,
-    prompt: usize,
-    pub(crate) said: Said,
-    pub(crate) finish: Option<Finish>,
+/// What a step was sent with, for when its token arrives.
+pub(crate) struct Sent {
+    pub(crate) epoch: u64,
+    guess: Option<Arc<Guess>>,
 }
 
-pub(crate) fn common_prefix(a: &[u32], b: &[u32]) -> usize {
-    a.iter().zip(b).take_while(|(a, b)| a == b).count()
+pub(crate) fn common_prefix<T: PartialEq>(a: &[T], b: &[T]) -> usize {
+    // Whole blocks are compared many elements at a time.
+    let blocks = a.chunks_exact(64).zip(b.chunks_exact(64)).take_while(|(a, b)| a == b).count();
+    64 * blocks + a[64 * blocks..].iter().zip(&b[64 * blocks..]).take_while(|(a, b)| a == b).count()
 }
 
 impl Seat {
-    /// The tokens whose keys and values the cache has.
-    pub(crate) fn cached(&self) -> &[u32] {
-        &self.tokens[..self.computed.min(self.tokens.len())]
+    /// The tokens whose keys and values the cache has, if they are of use with this adapter.
+    pub(crate) fn cached(&self, adapter: Option<usize>) -> &[u32] {
+        &self.tokens
+            [..if adapter == self.adapter { self.computed.min(self.tokens.len()) } else { 0 }]
     }
 
-    pub(crate) fn said(&self) -> &[u32] {
-        self.turn.as_ref().map_or(&[], |turn| &self.tokens[turn.prompt..])
-    }
-
-    pub(crate) fn is_talking(&self) -> bool {
-        self.turn.as_ref().is_some_and(|turn| turn.finish.is_none())
+    /// Its turn, unless that has ended.
+    pub(crate) fn talking(&self) -> Option<&Turn> {
+        self.turn.as_ref().filter(|turn| turn.is_talking())
     }
 
     /// The tokens that have to be in the cache before it can decode. The last one is its next step's.
     pub(crate) fn to_prefill(&self) -> &[u32] {
-        let end = if self.is_talking() { self.tokens.len() - 1 } else { 0 };
+        let end = self.talking().map_or(0, |_| self.tokens.len() - 1);
         &self.tokens[self.computed.min(end)..end]
     }
 
-    pub(crate) fn start(
-        &mut self,
-        prompt: Vec<u32>,
-        reply: &Reply,
-        choices: Vec<Vec<u32>>,
-        said: Said,
-    ) {
-        self.computed = common_prefix(self.cached(), &prompt);
-        self.turn =
-            Some(Turn { reply: reply.clone(), choices, prompt: prompt.len(), said, finish: None });
-        self.tokens = prompt;
+    pub(crate) fn sit(&mut self, owner: Id, turn: Turn) {
+        let tokens = [&turn.prompt[..], &turn.tokens].concat();
+        self.computed = common_prefix(self.cached(turn.adapter), &tokens);
+        (self.owner, self.tokens, self.adapter) = (Some(owner), tokens, turn.adapter);
+        self.turn = Some(turn);
         self.go_back(self.computed);
     }
 
-    /// Stops counting on the cache from this position on, and on the tokens that are on their way.
+    /// Gives up its turn, and keeps the cache.
+    pub(crate) fn stand(&mut self) -> Option<(Id, Turn)> {
+        let turn = self.turn.take()?;
+        self.worth = (turn.standing.priority, turn.standing.ticket);
+        (self.computed, self.epoch) = (self.computed.min(self.tokens.len()), self.epoch + 1);
+        Some((self.owner?, turn))
+    }
+
+    /// Stops counting on the cache from this position on.
+    pub(crate) fn take_back(&mut self, position: usize) {
+        (self.computed, self.has_begun, self.has_drawn) =
+            (self.computed.min(position), false, false);
+    }
+
+    /// The same, and on the tokens that are on their way.
     pub(crate) fn go_back(&mut self, position: usize) {
-        self.computed = self.computed.min(position).min(self.tokens.len().saturating_sub(1));
-        (self.epoch, self.has_begun) = (self.epoch + 1, false);
+        self.take_back(position.min(self.tokens.len().saturating_sub(1)));
+        self.epoch += 1;
     }
 
-    pub(crate) fn end(&mut self, finish: Finish) {
-        if let Some(turn) = self.turn.as_mut().filter(|turn| turn.finish.is_none()) {
-            turn.finish = Some(finish);
-            (self.computed, self.epoch) = (self.computed.min(self.tokens.len()), self.epoch + 1);
-        }
+    /// How many tokens the host has yet to read before it has that of the next step.
+    fn ahead(&self) -> usize {
+        self.computed + 1 - self.tokens.len()
     }
 
-    /// Its next step of decoding, if it can take one now.
-    pub(crate) fn step(&self, model: &Loaded, context: usize) -> Option<Step> {
-        let turn =
-            self.turn.as_ref().filter(|_| self.is_talking() && self.to_prefill().is_empty())?;
-        let (position, token) = (self.computed, self.tokens.get(self.computed).copied());
-        // What a choice allows depends on the token before.
-        let is_ready = token.is_some() || turn.choices.is_empty();
-        let has_room = position < context && position + 1 - turn.prompt < turn.reply.max_tokens;
-        (is_ready && has_room).then(|| {
-            let (said, end) = (self.said(), model.end_tokens.first());
-            let next =
-                turn.choices.iter().filter_map(|choice| choice.strip_prefix(said)?.first().or(end));
-            let mut allowed: Vec<_> = next.copied().collect();
-            allowed.sort_unstable();
-            allowed.dedup();
-            Step {
-                token,
-                position,
-                draw: Draw {
-                    uniform: uniform(turn.reply.seed, position),
-                    allowed,
-                    ..turn.reply.draw
-                },
-            }
+    /// Whether it can take a step of decoding now, with no more than `stake` wrong guesses to be expected before it.
+    pub(crate) fn can_step(&self, context: usize, stake: f32) -> bool {
+        self.talking().filter(|_| self.to_prefill().is_empty()).is_some_and(|turn| {
+            let misses = turn.guide.as_ref().map_or(0.0, |guide| guide.misses_in(self.ahead()));
+            let is_ready = self.ahead() == 0 || (self.has_drawn && misses <= stake);
+            is_ready && self.computed < context && turn.has_room(self.computed)
         })
     }
 
-    /// Takes in the next token of its reply.
-    pub(crate) fn accept(&mut self, token: u32, model: &Loaded, context: usize) {
-        let Some(turn) = &mut self.turn else { return };
-        let is_end = model.end_tokens.contains(&token)
-            && !(turn.reply.ignores_end && turn.choices.is_empty());
-        let mut has_stopped = false;
-        if !is_end {
-            self.tokens.push(token);
-            if let Ok(text) = &model.text {
-                has_stopped = turn.said.push(&text.tokenizer, token, &turn.reply.stops);
+    /// Counts its next step as taken. Masks that the GPU lacks are added to `uploads`, with their slots.
+    pub(crate) fn step(&mut self, uploads: &mut Vec<(Mask, usize)>) -> (Step, Sent) {
+        let (position, ahead) = (self.computed, self.ahead());
+        let turn = self.turn.as_mut().expect("it can step");
+        let (mut draw, guess) =
+            (turn.draw(position), turn.guide.as_ref().map(|it| it.guess(ahead)));
+        if let Some(guess) = &guess {
+            draw.allowed = self.masks.name(&guess.otherwise, uploads);
+            let cases = guess.cases.iter();
+            draw.cases = cases.map(|it| (it.after, self.masks.name(&it.mask, uploads))).collect();
+        }
+        turn.standing.has_stepped = true;
+        (self.computed, self.has_begun, self.has_drawn) = (position + 1, false, true);
+        let token = self.tokens.get(position).copied();
+        (Step { token, position, adapter: self.adapter, draw }, Sent { epoch: self.epoch, guess })
+    }
+
+    /// Whether a step's token is still wanted.
+    pub(crate) fn awaits(&self, sent: &Sent) -> bool {
+        sent.epoch == self.epoch && self.talking().is_some()
+    }
+
+    /// Takes in what a step that it awaits has `drawn`, and says whether its token counts. After an error, its reply
+    /// has failed.
+    pub(crate) fn accept(
+        &mut self,
+        sent: &Sent,
+        drawn: &[i32],
+        model: &Model,
+        context: usize,
+    ) -> Result<bool> {
+        let turn = self.turn.as_mut().expect("it awaits the step");
+        let Ok(token) = u32::try_from(drawn[0]) else {
+            turn.end(Finish::Failed);
+            self.go_back(0);
+            return Err(Error::NotFinite { name: model.0.name.clone() });
+        };
+        let last = self.tokens.len() - 1;
+        let is_listed = turn.lists_candidates();
+        if let (Some(guide), Some(guess)) = (&mut turn.guide, &sent.guess) {
+            let likeliest: Vec<_> = drawn.iter().filter_map(|&it| u32::try_from(it).ok()).collect();
+            let before = (last.checked_sub(1).map(|at| self.tokens[at]), self.tokens[last]);
+            if !guide.confirms(guess, before, is_listed.then_some(&likeliest)) {
+                self.go_back(last);
+                return Ok(false);
             }
         }
-        let said = &self.tokens[turn.prompt..];
-        let may_go_on =
-            !is_end && turn.choices.iter().any(|it| it.len() > said.len() && it.starts_with(said));
-        let finish = match turn.choices.iter().position(|it| it == said).filter(|_| !may_go_on) {
-            Some(choice) => Finish::Choice(choice),
-            _ if is_end => Finish::EndToken,
-            _ if has_stopped => Finish::Stop,
-            _ if said.len() >= turn.reply.max_tokens => Finish::Length,
-            _ if self.tokens.len() > context => Finish::ContextFull,
-            _ => return,
-        };
-        self.end(finish);
+        let known = turn.tokens.len();
+        let outcome = turn.accept((Some(self.tokens[last]), token), model, context);
+        self.tokens.extend(&turn.tokens[known..]);
+        outcome.map(|()| true)
     }
-}
-
-impl Turn {
-    /// The text that is new since the last call, less an end that may yet become a string to stop at.
-    pub(crate) fn take_text(&mut self) -> String {
-        self.said.take(if self.finish.is_none() { &self.reply.stops } else { &[] })
-    }
-}
-
-/// A number from 0 up to 1 that depends only on these two, by SplitMix64.
-fn uniform(seed: u64, position: usize) -> f32 {
-    let mix = |x: u64| {
-        let x = (x ^ (x >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let x = (x ^ (x >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-        x ^ (x >> 31)
-    };
-    let bits =
-        mix(mix(seed).wrapping_add((position as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15)));
-    (bits >> 40) as f32 / (1 << 24) as f32
 }

@@ -1,21 +1,30 @@
 //! The command line.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use lexopt::prelude::*;
 use torch::Quantization;
 use torch_llm::{Precision, Reply};
 
 pub(crate) const USAGE: &str = "\
-usage: torch-llm chat     --model M [--system TEXT] [--context N] [--tokens N] [SAMPLING]
-       torch-llm complete --model M (--ids 1,2,3 | --prompt TEXT) [--tokens N]
+usage: torch-llm chat     --model M [--system TEXT] [--context N] [--tokens N] [SAMPLING] [HOLD]
+       torch-llm complete --model M (--ids 1,2,3 | --prompt TEXT) [--tokens N] [HOLD]
        torch-llm tokenize --model M --prompt TEXT
        torch-llm logits   --model M (--ids 1,2,3 | --prompt TEXT) [--output FILE.npy]
-       torch-llm bench    --model M [--prompt N] [--tokens N] [--depth N] [--batch N] [--profile] [SAMPLING]
+       torch-llm bench    --model M [--prompt N] [--tokens N] [--depth N] [--batch N] [--profile] [--millis BUDGET] [SAMPLING] [HOLD]
 
 M is a .gguf file, a Hugging Face directory, or a name on the Hub, as owner/model[@revision].
 Each also takes --dtype f16|f32|int8|int4.
-SAMPLING is any of --temperature T --top-k K --top-p P --min-p P --penalty R --seed N. K is 40 unless given, and 0 is all.";
+SAMPLING is any of --temperature T --top-k K --top-p P --min-p P --penalty R --seed N. A K of 0 is all.
+chat has the model's own unless given, and bench is greedy with a K of 40.
+HOLD is --regex R or --json-schema FILE.";
+
+/// What replies are held to.
+pub(crate) enum Hold {
+    Regex(String),
+    Schema(PathBuf),
+}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Command {
@@ -36,6 +45,9 @@ pub(crate) struct Arguments {
     pub(crate) context: Option<usize>,
     pub(crate) system: String,
     pub(crate) reply: Reply,
+    pub(crate) hold: Option<Hold>,
+    /// The GPU time of a frame, if there are frames.
+    pub(crate) budget: Option<Duration>,
     pub(crate) output: PathBuf,
     pub(crate) prompt_tokens: usize,
     pub(crate) depth: usize,
@@ -61,6 +73,7 @@ impl Arguments {
         };
         let (is_chat, is_bench) = (command == Command::Chat, command == Command::Bench);
         let samples = is_chat || is_bench;
+        let replies = samples || command == Command::Complete;
         let mut it = Self {
             command,
             model: PathBuf::new(),
@@ -71,6 +84,8 @@ impl Arguments {
             context: None,
             system: String::new(),
             reply: if is_chat { Reply::default() } else { Reply::greedy().top_k(40) },
+            hold: None,
+            budget: None,
             output: "logits.npy".into(),
             prompt_tokens: 512,
             depth: 0,
@@ -97,6 +112,18 @@ impl Arguments {
                 Long("depth") if is_bench => it.depth = parser.value()?.parse()?,
                 Long("batch") if is_bench => it.batch = parser.value()?.parse()?,
                 Long("profile") if is_bench => it.profile = true,
+                Long("millis") if is_bench => {
+                    let millis: f64 = parser.value()?.parse()?;
+                    let budget = Duration::try_from_secs_f64(millis / 1e3);
+                    it.budget = Some(budget.map_err(|_| format!("{millis} ms is no budget"))?);
+                }
+                Long("regex" | "json-schema") if it.hold.is_some() => {
+                    return Err("it takes one --regex or --json-schema at most".into());
+                }
+                Long("regex") if replies => it.hold = Some(Hold::Regex(parser.value()?.string()?)),
+                Long("json-schema") if replies => {
+                    it.hold = Some(Hold::Schema(parser.value()?.into()))
+                }
                 Long("temperature") if samples => {
                     it.reply = it.reply.temperature(parser.value()?.parse()?)
                 }
@@ -117,6 +144,18 @@ impl Arguments {
             return Err("it takes one of --ids and --prompt".into());
         }
         Ok(Some(it))
+    }
+
+    /// Its reply, held to what it names.
+    pub(crate) fn held_reply(&self) -> Result<Reply, String> {
+        let reply = self.reply.clone();
+        match &self.hold {
+            None => Ok(reply),
+            Some(Hold::Regex(regex)) => Ok(reply.regex(regex)),
+            Some(Hold::Schema(path)) => std::fs::read_to_string(path)
+                .map(|schema| reply.json_schema(schema.trim_start_matches('\u{feff}')))
+                .map_err(|error| format!("{}: {error}", path.display())),
+        }
     }
 }
 

@@ -3,10 +3,26 @@
 use std::time::{Duration, Instant};
 
 use torch::profiler::GroupBy;
-use torch_llm::{Dialogue, Limits, Model};
+use torch_llm::{Dialogue, Limits, Model, Reply};
 
 use crate::Result;
 use crate::arguments::Arguments;
+
+const FRAME: Duration = Duration::from_nanos(16_666_667);
+
+/// Works until every reply has ended: in frames at 60 Hz if they have a budget.
+fn finish(dialogue: &mut Dialogue, budget: Option<Duration>) -> Result {
+    while dialogue.is_busy() {
+        let Some(budget) = budget else {
+            dialogue.wait()?;
+            continue;
+        };
+        let start = Instant::now();
+        dialogue.advance(budget)?;
+        std::thread::sleep(FRAME.saturating_sub(start.elapsed()));
+    }
+    Ok(())
+}
 
 pub(crate) fn run(model: &Model, arguments: &Arguments) -> Result {
     let Arguments { prompt_tokens, depth, batch, .. } = *arguments;
@@ -21,45 +37,51 @@ pub(crate) fn run(model: &Model, arguments: &Arguments) -> Result {
 
     // Each seat keeps `depth` tokens. Those that follow differ in each call, so that no cache has them.
     let mut calls = 0;
-    let mut rate = |new: usize, drawn: usize, counted: usize| -> Result<f64> {
-        let (start, reply) =
-            (Instant::now(), arguments.reply.clone().max_tokens(drawn).ignore_end_tokens());
+    // It counts the `new` tokens of each prompt, or with none to count, those that are drawn after one.
+    let mut rate = |new: Option<usize>, reply: &Reply| -> Result<f64> {
+        let start = Instant::now();
         calls += 1;
         for (seat, conversation) in seats.iter_mut().enumerate() {
             let id = |at: usize| {
                 ((at * 7919 + seat + if at < depth { 0 } else { calls * batch })
                     % model.vocabulary()) as u32
             };
-            conversation.complete(&(0..depth + new).map(id).collect::<Vec<_>>(), &reply)?;
+            let prompt: Vec<_> = (0..depth + new.unwrap_or(1)).map(id).collect();
+            conversation.complete(&prompt, reply)?;
         }
-        while dialogue.is_busy() {
-            dialogue.wait()?;
-        }
-        Ok((batch * counted) as f64 / start.elapsed().as_secs_f64())
+        finish(&mut dialogue, arguments.budget)?;
+        let counted: usize = seats.iter().map(|it| new.unwrap_or_else(|| it.tokens().len())).sum();
+        Ok(counted as f64 / start.elapsed().as_secs_f64())
     };
     let (rounds, warm_up) = match torch::Device::current()?.is_software() {
         true => (1, Duration::ZERO),
         false => (5, Duration::from_millis(500)),
     };
-    let mut median = |new, drawn, counted| -> Result<f64> {
+    let mut median = |new, drawn: usize, reply: &Reply| -> Result<f64> {
+        let reply = reply.clone().max_tokens(drawn).ignore_end_tokens();
         // The first round fills the depth. A GPU that has idled while kernels were compiled is slow to raise its clock.
-        rate(new, drawn, counted)?;
+        rate(new, &reply)?;
         let start = Instant::now();
         while start.elapsed() < warm_up {
-            rate(new, drawn, counted)?;
+            rate(new, &reply)?;
         }
-        let mut rates: Vec<_> =
-            (0..rounds).map(|_| rate(new, drawn, counted)).collect::<Result<_>>()?;
+        let mut rates: Vec<_> = (0..rounds).map(|_| rate(new, &reply)).collect::<Result<_>>()?;
         rates.sort_by(f64::total_cmp);
         if arguments.profile {
-            let (outcome, profile) = torch::profiler::profile(|| rate(new, drawn.min(16), counted));
+            let (outcome, profile) =
+                torch::profiler::profile(|| rate(new, &reply.max_tokens(drawn.min(16))));
             outcome?;
             eprintln!("{}\n", profile.key_averages_by(GroupBy::Op));
         }
         Ok(rates[rounds / 2])
     };
-    let prompt = if prompt_tokens > 0 { median(prompt_tokens, 1, prompt_tokens)? } else { 0.0 };
-    let decode = if tokens > 0 { median(1, tokens, tokens)? } else { 0.0 };
-    println!("{{\"prompt\": {prompt:.1}, \"decode\": {decode:.1}}}");
+    let (free, held) = (&arguments.reply, arguments.held_reply()?);
+    let prompt = if prompt_tokens > 0 { median(Some(prompt_tokens), 1, free)? } else { 0.0 };
+    let mut decode = |reply| if tokens > 0 { median(None, tokens, reply) } else { Ok(0.0) };
+    let mut rates = format!("\"prompt\": {prompt:.1}, \"decode\": {:.1}", decode(free)?);
+    if arguments.hold.is_some() {
+        rates += &format!(", \"held\": {:.1}", decode(&held)?);
+    }
+    println!("{{{rates}}}");
     Ok(())
 }

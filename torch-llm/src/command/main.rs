@@ -7,7 +7,7 @@ use std::error::Error;
 use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
 
-use torch_llm::{Conversation, Dialogue, Limits, Model, Options, Reply};
+use torch_llm::{Conversation, Dialogue, Finish, Limits, Model, Options};
 
 use self::arguments::{Arguments, Command};
 
@@ -81,10 +81,11 @@ fn stream(dialogue: &mut Dialogue, conversation: &mut Conversation) -> Result {
 fn chat(model: &Model, arguments: &Arguments) -> Result {
     // A model that cannot chat says so before the user has typed anything.
     model.encode("")?;
+    let reply = arguments.held_reply()?.max_tokens(arguments.tokens.unwrap_or(512));
     let context = arguments.context.unwrap_or(model.context().min(2048));
     let mut dialogue = Dialogue::new(model, Limits::default().context(context).prompt_chunk(64))?;
     let mut conversation = dialogue.conversation(&arguments.system)?;
-    let reply = arguments.reply.clone().max_tokens(arguments.tokens.unwrap_or(512));
+    dialogue.prepare(&reply, &[])?;
     loop {
         if io::stdin().is_terminal() {
             eprint!("> ");
@@ -96,30 +97,33 @@ fn chat(model: &Model, arguments: &Arguments) -> Result {
         if line.trim().is_empty() {
             continue;
         }
-        while let Err(error) = conversation.say(line.trim(), &reply) {
-            if !(matches!(error, torch_llm::Error::ContextFull { .. })
-                && conversation.forget_oldest_turn())
-            {
-                return Err(error.into());
-            }
-        }
+        conversation.say(line.trim(), &reply)?;
         stream(&mut dialogue, &mut conversation)?;
+        warn_if_cut_short(&conversation, arguments);
+    }
+}
+
+fn warn_if_cut_short(conversation: &Conversation, arguments: &Arguments) {
+    if arguments.hold.is_some() && conversation.finish() != Some(Finish::Match) {
+        eprintln!("warning: the reply ran out of tokens, and may not fit what it is held to");
     }
 }
 
 fn complete(model: &Model, ids: &[u32], arguments: &Arguments) -> Result {
-    let tokens = arguments.tokens.unwrap_or(32);
+    let tokens = arguments.tokens.unwrap_or(if arguments.hold.is_some() { 512 } else { 32 });
+    let reply = arguments.held_reply()?.max_tokens(tokens).ignore_end_tokens();
     let limits = Limits::default()
         .context(ids.len().saturating_add(tokens))
         .prompt_chunk(ids.len().clamp(1, 512));
     let mut dialogue = Dialogue::new(model, limits)?;
     let mut conversation = dialogue.conversation("")?;
-    conversation.complete(ids, &Reply::greedy().max_tokens(tokens).ignore_end_tokens())?;
+    conversation.complete(ids, &reply)?;
     if arguments.ids.is_none() {
         stream(&mut dialogue, &mut conversation)?;
     }
     while dialogue.is_busy() {
         dialogue.wait()?;
     }
+    warn_if_cut_short(&conversation, arguments);
     print_ids(&conversation.tokens())
 }

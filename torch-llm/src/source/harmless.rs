@@ -22,7 +22,7 @@ const KEYS: &[&str] = &[
     "max_sequence_length max_seq_len* seq_length model_max_length",
     // The ids of tokens that the tokenizer puts in, or that only batches need. The end tokens are read.
     "*_token_id",
-    // How transformers draws a reply by default. `Reply` decides that.
+    // How transformers draws a reply by default. `sampling.rs` reads those that `Reply` has.
     "do_sample temperature top_k top_p min_p top_h typical_p epsilon_cutoff eta_cutoff repetition_penalty",
     "presence_penalty frequency_penalty max_length max_new_tokens max_time renormalize_logits",
     "remove_invalid_values chat_format",

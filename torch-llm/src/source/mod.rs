@@ -4,6 +4,7 @@ mod config;
 pub(crate) mod gguf;
 pub(crate) mod harmless;
 pub(crate) mod hugging_face;
+pub(crate) mod sampling;
 mod settings;
 
 use std::path::Path;
@@ -29,6 +30,8 @@ pub(crate) struct Source {
     pub(crate) end_tokens: Vec<u32>,
     /// The tokens that are never drawn.
     pub(crate) suppressed: Vec<u32>,
+    /// How its replies are drawn by default.
+    pub(crate) sampling: crate::sampler::Draw,
 }
 
 pub(crate) enum Weights {

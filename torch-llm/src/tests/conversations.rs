@@ -5,7 +5,7 @@ use std::time::Duration;
 use torch::wgpu;
 
 use super::*;
-use crate::{Error, Finish};
+use crate::{Finish, Forgetting};
 
 #[test]
 fn characters_join_and_leave_between_frames_and_nothing_is_compiled_or_left() {
@@ -125,8 +125,6 @@ fn a_fork_does_not_compute_the_shared_prompt_again() {
             (after.pipelines_compiled, after.writes_not_in_place),
             (before.pipelines_compiled, before.writes_not_in_place)
         );
-        let _third = second.fork().unwrap();
-        assert!(matches!(first.fork(), Err(Error::NoSeat { seats: 3 })));
     });
 }
 
@@ -188,6 +186,7 @@ fn a_request_that_is_refused_changes_nothing() {
     alone(|| {
         let mut dialogue = Dialogue::new(&model("llama"), limits(1)).unwrap();
         let mut conversation = dialogue.conversation("").unwrap();
+        conversation.set_forgetting(Forgetting::Never);
         conversation.say(&"x".repeat(50), &exactly(3)).unwrap();
         run(&mut dialogue);
         let said = conversation.tokens();

@@ -3,7 +3,11 @@
 
 use torch::prelude::*;
 
-use crate::sampler::{Draw, Sampler, Step};
+use crate::sampler::{Allowed, DRAWN, Draw, MASKS, Sampler, Step, mask_words};
+
+/// The tokens of each seat's last mask, unless the vocabulary is too small for them. Its other masks are empty.
+const MASKED: [usize; 3] = [7, 2047, 3000];
+const LAST: Allowed = Allowed::Mask(MASKS - 1);
 
 /// A token for each of these draws, all from the same scores and at the last position but one of `history`.
 pub(crate) fn sample(
@@ -11,14 +15,25 @@ pub(crate) fn sample(
     history: &[i32],
     draws: impl Iterator<Item = Draw>,
 ) -> Tensor {
-    let steps: Vec<_> =
-        draws.map(|draw| Step { token: None, position: history.len() - 2, draw }).collect();
+    listed(logits, history, draws).select(1, 0)
+}
+
+/// The same tokens, each with its candidates after it.
+fn listed(logits: &Tensor, history: &[i32], draws: impl Iterator<Item = Draw>) -> Tensor {
+    let step = |draw| Step { token: None, position: history.len() - 2, adapter: None, draw };
+    let steps: Vec<_> = draws.map(step).collect();
+    let mut masks = vec![0; MASKS * mask_words(logits.numel())];
+    let last = &mut masks[(MASKS - 1) * mask_words(logits.numel())..];
+    for token in MASKED.into_iter().filter(|&token| token < logits.numel()) {
+        last[token / 32] |= 1 << (token % 32);
+    }
+    let history = [history.repeat(steps.len()), masks.repeat(steps.len())].concat();
     let words: Vec<_> = steps.iter().flat_map(|step| Step::words(Some(step))).collect();
     let (sampler, seats) = (Sampler::new().unwrap(), steps.len());
     scope!({
         let [_, drawn] = sampler.sample(
             lift!(logits).expand([seats, logits.numel()]),
-            torch::tensor(history, [history.len()]).expand([seats, history.len()]),
+            torch::tensor(&history, [history.len()]),
             torch::tensor(&words, [seats, Step::WORDS]),
             torch::full([seats], -1),
         );
@@ -30,7 +45,14 @@ pub(crate) fn sample(
 pub(crate) type Case = (String, Tensor, Vec<usize>);
 
 pub(crate) fn cases() -> impl Iterator<Item = Case> {
-    ranks().into_iter().chain([penalties_and_choices(), among_many(), among_all(), not_finite()])
+    ranks().into_iter().chain([
+        penalties_and_masks(),
+        cases_and_biases(),
+        candidates(),
+        among_many(),
+        among_all(),
+        not_finite(),
+    ])
 }
 
 /// The candidates are those that a stable sort puts first, wherever they lie.
@@ -105,24 +127,61 @@ fn not_finite() -> Case {
         let mut scores = vec![1.0; 1500];
         scores[1234] = fault;
         let warm = |top_k| Draw { temperature: 1.0, top_k, top_p: 0.9, ..Draw::GREEDY };
-        let draws = [Draw::GREEDY, warm(40), warm(0), Draw { allowed: vec![7], ..Draw::GREEDY }];
+        let draws =
+            [Draw::GREEDY, warm(40), warm(0), Draw { allowed: Allowed::Only(7), ..Draw::GREEDY }];
         sample(&torch::tensor(&scores, [1500]), &[0, 0], draws.into_iter()) + 1
     });
     ("not finite".to_owned(), torch::cat(&drawn, 0), vec![0; 16])
 }
 
-fn penalties_and_choices() -> Case {
+fn five_thousand() -> Tensor {
     let mut scores = vec![0.0f32; 5000];
-    for (token, score) in [(4999, 9.0), (1024, 8.0), (31, 7.0), (2047, -1.0), (3000, -1.5)] {
+    for (token, score) in
+        [(4999, 9.0), (1024, 8.0), (31, 7.0), (2047, -1.0), (3000, -1.5), (7, -3.0)]
+    {
         scores[token] = score;
     }
+    torch::tensor(&scores, [5000])
+}
+
+/// The last two tokens are 5 and 6.
+fn cases_and_biases() -> Case {
+    let [any, both, other] = [None, Some(5), Some(6)].map(|before| (before, 6));
+    let cased =
+        |cases: &[_]| Draw { allowed: Allowed::Only(1), cases: cases.to_vec(), ..Draw::GREEDY };
+    let biased = |biases: &[_]| Draw { biases: biases.to_vec(), ..Draw::GREEDY };
+    let draws = [
+        cased(&[(other, Allowed::All), ((None, 5), Allowed::All)]),
+        cased(&[(other, Allowed::All), (any, LAST)]),
+        cased(&[(both, Allowed::Only(4000)), (any, LAST)]),
+        biased(&[(4999, -1.5)]),
+        biased(&[(1024, 0.5), (3000, 11.0)]),
+        Draw { allowed: LAST, ..biased(&[(31, 50.0), (7, 2.5)]) },
+        // Token 6 has (0 + 17) / 2, and would have 0 / 2 + 17 in the other order.
+        Draw { penalty: 2.0, window: 1, ..biased(&[(6, 17.0)]) },
+    ];
+    let drawn = sample(&five_thousand(), &[4, 5, 6, 9], draws.into_iter());
+    ("cases and biases".to_owned(), drawn, vec![1, 2047, 4000, 1024, 3000, 7, 4999])
+}
+
+/// A mask comes before the likeliest tokens are chosen. Each token here is one more than its id.
+fn candidates() -> Case {
+    let warm = |top_k, allowed| Draw { allowed, ..Draw::plain(1.0, top_k, 1.0, 0.0) };
+    let draws = [warm(2, Allowed::All), warm(2, LAST), warm(64, LAST)];
+    let drawn = listed(&five_thousand(), &[0, 0], draws.into_iter()) + 1;
+    let rows: [&[usize]; 3] = [&[5000, 5000, 1025], &[2048, 2048, 3001], &[2048, 2048, 3001, 8]];
+    let known = rows.map(|row| [row, &vec![0; DRAWN - row.len()]].concat());
+    ("candidates".to_owned(), drawn.flatten(0, 1), known.concat())
+}
+
+fn penalties_and_masks() -> Case {
     // The two best are 300 and 700 tokens old.
     let mut history = vec![2047; 702];
     (history[0], history[400]) = (1024, 4999);
     let penalised = |window| Draw { penalty: 2.0, window, ..Draw::GREEDY };
-    let among = |window| Draw { allowed: vec![2047, 3000], ..penalised(window) };
+    let among = |window| Draw { allowed: LAST, ..penalised(window) };
     let warm = Draw { temperature: 1e6, top_k: 40, uniform: 0.99, ..among(0) };
     let draws = [penalised(300), penalised(301), penalised(usize::MAX), among(0), among(1), warm];
-    let drawn = sample(&torch::tensor(&scores, [5000]), &history, draws.into_iter());
-    ("penalties and choices".to_owned(), drawn, vec![4999, 1024, 31, 2047, 3000, 3000])
+    let drawn = sample(&five_thousand(), &history, draws.into_iter());
+    ("penalties and masks".to_owned(), drawn, vec![4999, 1024, 31, 2047, 3000, 7])
 }

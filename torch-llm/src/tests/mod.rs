@@ -8,9 +8,12 @@ mod files;
 mod gguf;
 mod gguf_writer;
 mod halves;
+mod held;
+mod histories;
 mod recovery;
 mod sampling;
 mod texts;
+mod village;
 
 use std::path::Path;
 use std::sync::LazyLock;

@@ -67,6 +67,7 @@ fn request(who: usize, variant: u32) -> (Vec<u32>, Reply) {
     let sampled = Reply::default().seed(who as u64).repetition_penalty(1.3, 16).ignore_end_tokens();
     let reply = match who % 3 {
         0 => exactly(4),
+        1 if variant == 1 => sampled.temperature(9.0).regex("[a-m]{2}[0-9]{2}[n-z]"),
         1 => sampled.max_tokens(5),
         _ => sampled.temperature(9.0).choices(["yes sir", "no, never", "yes"]),
     };

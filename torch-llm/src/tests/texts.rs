@@ -7,19 +7,27 @@ use super::*;
 use crate::families::Family;
 use crate::said::Said;
 use crate::source::{gguf::tokenizer as from_gguf, hugging_face::tokenizer as from_directory};
-use crate::text::{Message, Text};
+use crate::text::{Chat, Prompt, Text};
+use crate::{Message, Role};
 
 fn message(role: &str, content: &str) -> Message {
-    let role = ["system", "user", "assistant"].into_iter().find(|&it| it == role).unwrap();
-    Message { role, content: content.to_owned() }
+    Message::new(Role::deserialize(json!(role)).unwrap(), content)
 }
 
-fn list<'a>(case: &'a Value, key: &str) -> &'a [Value] {
+impl Text {
+    /// The tokens of these messages, with nothing kept from an earlier prompt.
+    pub(super) fn prompt(&self, turns: &[Message]) -> crate::Result<Vec<u32>> {
+        let mut prompt = Prompt::default();
+        prompt.update(self, Chat { turns, ..Chat::default() }).map(|()| prompt.tokens(self))
+    }
+}
+
+pub(super) fn list<'a>(case: &'a Value, key: &str) -> &'a [Value] {
     case[key].as_array().map_or(&[], Vec::as_slice)
 }
 
 /// A case's tokenizer and template, and for a GGUF file its end tokens.
-fn open(case: &Value) -> (Result<Text, String>, Vec<u32>) {
+pub(super) fn open(case: &Value) -> (Result<Text, String>, Vec<u32>) {
     let of_file = |file: Gguf| (from_gguf::text(&file), from_gguf::end_tokens(&file));
     let of_directory = |path: &Path, family| (from_directory::text(path, family, None), Vec::new());
     if let Some(path) = case["path"].as_str().map(Path::new) {
@@ -115,7 +123,16 @@ fn each_kind_of_tokenizer_and_template_gives_the_references_tokens() {
 #[ignore = "scripts/llm-tests fetches its files"]
 fn real_templates_and_vocabularies_give_the_references_tokens() {
     let cases = std::fs::read(std::env::var("TORCH_LLM_CASES").unwrap()).unwrap();
-    check_all(&serde_json::from_slice::<Vec<Value>>(&cases).unwrap());
+    let cases: Vec<Value> = serde_json::from_slice(&cases).unwrap();
+    check_all(&cases);
+    for case in cases.iter().filter(|case| !list(case, "chats").is_empty()) {
+        assert_eq!(
+            histories::check_kept_prompts(&open(case).0.unwrap()),
+            Ok(()),
+            "{}",
+            case["path"]
+        );
+    }
 }
 
 #[test]

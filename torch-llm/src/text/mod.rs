@@ -1,18 +1,24 @@
 //! Between text and tokens: the model's own tokenizer and chat template.
 
+mod calls;
 mod check;
 mod jinja;
 mod pieces;
+mod prompt;
 mod sentence_piece;
 mod template;
 mod tokenizer;
 
 use std::collections::BTreeMap;
+use std::sync::{Arc, OnceLock};
 
+pub(crate) use self::calls::{CallFormat, Opener};
 pub(crate) use self::pieces::Stream;
+pub(crate) use self::prompt::Prompt;
 use self::template::Template;
 pub(crate) use self::tokenizer::Tokenizer;
-use crate::{Error, Result};
+use crate::guide::Grammars;
+use crate::{Error, Message, Result, Tool};
 
 /// The program whose prompts and tokens a kind of file is held to, where the two differ.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,16 +27,20 @@ pub(crate) enum Reference {
     LlamaCpp,
 }
 
-#[derive(Clone, Debug)]
-pub(crate) struct Message {
-    pub(crate) role: &'static str,
-    pub(crate) content: String,
+/// All that the model sees of a conversation.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Chat<'a> {
+    pub(crate) system: &'a [Message],
+    pub(crate) turns: &'a [Message],
+    pub(crate) tools: &'a [Tool],
 }
 
 pub(crate) struct Text {
-    pub(crate) tokenizer: Tokenizer,
+    pub(crate) tokenizer: Arc<Tokenizer>,
     /// The chat template, or why there is none.
-    template: Result<Template, String>,
+    template: Result<Template>,
+    /// They come with the first dialogue.
+    pub(crate) grammars: OnceLock<Arc<Grammars>>,
     /// The token that starts every prompt, whether or not the template writes it.
     start: Option<u32>,
     /// The tokens that the tokenizer or the template ends a reply with.
@@ -46,8 +56,8 @@ impl Text {
         start: Option<u32>,
     ) -> Self {
         let template = match source {
-            None => Err("the model has no chat template; use `complete`".to_owned()),
-            Some(source) => Template::new(source, names, tokenizer.reference).map_err(failure),
+            None => Err(Error::request("the model has no chat template; use `complete`")),
+            Some(source) => Template::new(source, names, tokenizer.reference),
         };
         let sample = template.as_ref().map_or("", Template::sample);
         tokenizer.mark_controls(|token| {
@@ -57,26 +67,16 @@ impl Text {
         let closer = template.as_ref().ok().and_then(Template::after_reply);
         let closer = closer.and_then(|text| tokenizer.first_control(text));
         let end = names.get("eos_token").and_then(|token| tokenizer.id(token));
-        Self { tokenizer, template, start, end_tokens: end.into_iter().chain(closer).collect() }
+        let end_tokens = end.into_iter().chain(closer).collect();
+        let (tokenizer, grammars) = (Arc::new(tokenizer), OnceLock::new());
+        Self { tokenizer, template, grammars, start, end_tokens }
     }
 
-    /// The tokens of these messages, up to where the assistant's next one starts. What the user has typed cannot
-    /// become a control token.
-    pub(crate) fn prompt(&self, messages: &[Message]) -> Result<Vec<u32>> {
-        let template = self.template.as_ref().map_err(Error::request)?;
-        let escaped = messages.iter().map(|Message { role, content }| Message {
-            role,
-            content: if *role == "user" { self.tokenizer.escape(content) } else { content.clone() },
-        });
-        let rendered = template.render(escaped.collect()).map_err(failure);
-        let mut ids = self.tokenizer.encode_escaped(&rendered.map_err(Error::request)?)?;
-        if let Some(start) = self.start.filter(|start| ids.first() != Some(start)) {
-            ids.insert(0, start);
-        }
-        Ok(ids)
+    fn template(&self) -> Result<&Template> {
+        self.template.as_ref().map_err(Error::clone)
     }
-}
 
-fn failure(error: minijinja::Error) -> String {
-    format!("the model's chat template fails: {error}")
+    pub(crate) fn call_format(&self) -> Result<&CallFormat> {
+        Ok(&self.template()?.calls)
+    }
 }

@@ -61,7 +61,7 @@ impl Tokenizer {
     }
 
     /// What a token adds in the middle of a text.
-    fn piece(&self, id: u32) -> Option<Vec<u8>> {
+    pub(crate) fn piece(&self, id: u32) -> Option<Vec<u8>> {
         let is_verbatim =
             self.spelling == Spelling::ByteLevel || self.reference == Reference::LlamaCpp;
         let token = match self.added(id) {
@@ -71,6 +71,26 @@ impl Tokenizer {
         };
         let text = || Some(self.decoded(&["a", &token])?.strip_prefix('a')?.into());
         self.spelling.bytes(&token).or_else(text)
+    }
+
+    /// The same, but a control token is its name.
+    pub(crate) fn spelt(&self, id: u32) -> Vec<u8> {
+        let control = self.added(id).filter(|_| self.is_control(id));
+        control.map(|it| it.content.clone().into()).or_else(|| self.piece(id)).unwrap_or_default()
+    }
+
+    /// Tokens that add just this in the middle of a text, if the tokenizer gives such. None is a control token.
+    pub(crate) fn encode_within(&self, text: &str) -> Option<Vec<u32>> {
+        // A tokenizer may put a space before a text, which then goes before the line end.
+        ["", "\n"].into_iter().find_map(|before| {
+            let (mut ids, _) = self.encode_escaped(&self.escape(&[before, text].concat())).ok()?;
+            let (mut left, mut first) = (text.as_bytes(), ids.len());
+            while !left.is_empty() {
+                first = first.checked_sub(1)?;
+                left = left.strip_suffix(&*self.piece(ids[first])?)?;
+            }
+            Some(ids.split_off(first))
+        })
     }
 
     /// Whether a space at the start of a text is the tokenizer's own, and no part of the text.

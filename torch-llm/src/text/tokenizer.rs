@@ -6,12 +6,13 @@
 use std::collections::HashSet;
 
 use serde_json::Value;
+use tokenizers::normalizer::Range;
 use tokenizers::{
-    AddedToken, Encoding, Model, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer,
-    Token,
+    AddedToken, Model, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer, Token,
 };
 
 use super::pieces::Spelling;
+use super::prompt::Cut;
 use super::{Reference, check, sentence_piece};
 use crate::{Error, Result};
 
@@ -98,6 +99,25 @@ impl Tokenizer {
         self.initials.dedup();
     }
 
+    pub(crate) fn is_control(&self, id: u32) -> bool {
+        self.controls.contains(&id)
+    }
+
+    /// A text in parts, each with its id if it is a control token.
+    pub(crate) fn around_controls<'a>(&self, text: &'a str) -> Vec<(&'a str, Option<u32>)> {
+        let (mut parts, mut end) = (Vec::new(), 0);
+        for (at, id) in self.find_controls(text) {
+            let Some(name) = self.added(id).map(|it| &*it.content) else { continue };
+            if at >= end && text[at..].starts_with(name) {
+                parts.extend([(&text[end..at], None), (&text[at..][..name.len()], Some(id))]);
+                end = at + name.len();
+            }
+        }
+        parts.push((&text[end..], None));
+        parts.retain(|(part, _)| !part.is_empty());
+        parts
+    }
+
     fn split(&self, text: &str) -> PreTokenizedString {
         self.inner.get_added_vocabulary().extract_and_normalize(self.inner.get_normalizer(), text)
     }
@@ -139,29 +159,52 @@ impl Tokenizer {
         }
     }
 
-    /// The tokens of a text, with nothing put around them.
-    pub(super) fn encode_escaped(&self, text: &str) -> Result<Vec<u32>> {
+    /// The tokens of a text, with nothing put around them, and the places where it could have been cut in two.
+    pub(super) fn encode_escaped(&self, text: &str) -> Result<(Vec<u32>, Vec<Cut>)> {
         let original = |it: char| self.initials.get(char::MAX as usize - it as usize).copied();
         let mut split = self.split(text);
         if text.chars().any(|it| original(it).is_some()) {
             let restored = split.normalize(|piece| {
-                piece.map(|it| original(it).unwrap_or(it));
+                // Its `map` panics where a normalizer has put a character before the text.
+                let all: Vec<_> =
+                    piece.get().chars().map(|it| (original(it).unwrap_or(it), 0)).collect();
+                piece.transform_range(Range::Normalized(..), all, 0);
                 Ok(())
             });
             restored.map_err(Error::request)?;
         }
-        Ok(self.cut(split).map_err(Error::request)?.get_ids().to_vec())
+        let (split, mut ids, mut cuts) =
+            (self.cut(split).map_err(Error::request)?, Vec::new(), Vec::new());
+        for (_, (start, end), tokens) in
+            split.get_splits(OffsetReferential::Original, OffsetType::Byte)
+        {
+            let tokens = tokens.as_deref().unwrap_or_default();
+            // Any other added token is only found after a look at its neighbours.
+            let stands_alone = |token: &AddedToken| {
+                !(token.normalized || token.single_word)
+                    && text.get(start..end).is_some_and(|own| own.trim() == token.content)
+            };
+            if let [only] = tokens
+                && self.is_control(only.id)
+                && self.added(only.id).is_some_and(stands_alone)
+            {
+                cuts.push(Cut { start, end, token: ids.len() });
+            }
+            ids.extend(tokens.iter().map(|token| token.id));
+        }
+        Ok((ids, cuts))
     }
 
     /// With `is_whole`, whatever the tokenizer puts around a text is there too.
     pub(crate) fn encode(&self, text: &str, is_whole: bool) -> Result<Vec<u32>> {
         let own = self.cut(self.split(text));
+        let own = own.and_then(|own| own.into_encoding(None, 0, OffsetType::None));
         let all = own.and_then(|own| self.inner.post_process(own, None, is_whole));
         Ok(all.map_err(Error::request)?.get_ids().to_vec())
     }
 
     /// Tokenises what lies between the added tokens.
-    fn cut(&self, mut text: PreTokenizedString) -> tokenizers::Result<Encoding> {
+    fn cut(&self, mut text: PreTokenizedString) -> tokenizers::Result<PreTokenizedString> {
         if let Some(rule) = self.inner.get_pre_tokenizer() {
             rule.pre_tokenize(&mut text)?;
         }
@@ -179,7 +222,7 @@ impl Tokenizer {
             }
             Ok(tokens)
         })?;
-        text.into_encoding(None, 0, OffsetType::None)
+        Ok(text)
     }
 
     fn merge(&self, word: &str) -> tokenizers::Result<Vec<Token>> {

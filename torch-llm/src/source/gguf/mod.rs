@@ -130,7 +130,8 @@ impl Source {
     pub(crate) fn gguf(name: &str, file: Gguf) -> Result<Self> {
         let config = config(&file).map_err(|reason| Error::model(name, reason))?;
         let (text, end_tokens) = (tokenizer::text(&file), tokenizer::end_tokens(&file));
+        let sampling = super::sampling::of_gguf(&file);
         let (name, weights) = (name.to_owned(), Weights::Gguf(file, config.family.gguf.renamed));
-        Ok(Self { name, config, weights, text, end_tokens, suppressed: Vec::new() })
+        Ok(Self { name, config, weights, text, end_tokens, suppressed: Vec::new(), sampling })
     }
 }

@@ -135,6 +135,9 @@ impl Source {
             weights: Weights::SafeTensors(file, names),
             end_tokens: generation.end_tokens,
             suppressed: generation.suppressed,
+            sampling: super::sampling::of_directory(
+                json(directory, "generation_config.json").ok().flatten(),
+            ),
         })
     }
 }
