@@ -30,7 +30,8 @@ Usage: neural_material [OPTIONS]
   --frames N      stop after this many frames (default: never, or 300 with no window)
   --headless      draw to a texture, and print what a frame costs and what is left to learn
   --wgsl          print the function that is generated
-  --time          time that function against WGSL written by hand, at 1080p and with no window";
+  --time          time that function against WGSL written by hand, at 1080p and with no window
+  --only TEXT     of the 30 forms written by hand, time those whose line has this text; it can be repeated";
 
 const DRAW: &str = include_str!("draw.wgsl");
 
@@ -113,7 +114,7 @@ fn main() -> ExitCode {
 fn run() -> Result {
     use lexopt::prelude::*;
     let mut settings = Settings { steps: 2, batch: 1 << 14, half: false };
-    let (mut path, mut frames) = (None, None);
+    let (mut path, mut frames, mut only) = (None, None, Vec::new());
     let (mut headless, mut prints_wgsl, mut times) = (false, false, false);
     let mut parser = lexopt::Parser::from_env();
     while let Some(argument) = parser.next()? {
@@ -125,6 +126,7 @@ fn run() -> Result {
             Long("headless") => headless = true,
             Long("wgsl") => prints_wgsl = true,
             Long("time") => times = true,
+            Long("only") => only.push(parser.value()?.string()?),
             other => return Err(format!("{}\n\n{USAGE}", other.unexpected()).into()),
         }
     }
@@ -140,7 +142,7 @@ fn run() -> Result {
     if prints_wgsl {
         print!("{}", game.shader.wgsl(0, 0));
     } else if times {
-        timing::report(&mut engine, &game.material, frames.unwrap_or(50))?;
+        timing::report(&mut engine, &game.material, frames.unwrap_or(50), &only)?;
     } else {
         screen::play_headless(&mut engine, &mut game, [1920, 1080], frames.unwrap_or(300))?;
         let error = engine.torch.with(|| game.material.error(1 << 16));

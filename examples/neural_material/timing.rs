@@ -9,7 +9,15 @@ use crate::{DRAW, draw, screen};
 
 const SIZE: [u32; 2] = [1920, 1080];
 
-pub(crate) fn report(engine: &mut Engine, material: &Material, frames: u32) -> Result {
+/// Unless `only` is empty, it passes over each form whose description contains none of those texts.
+pub(crate) fn report(
+    engine: &mut Engine,
+    material: &Material,
+    frames: u32,
+    only: &[String],
+) -> Result {
+    let is_wanted =
+        |form: &ByHand| only.is_empty() || only.iter().any(|it| form.to_string().contains(it));
     if !engine.device.features().contains(wgpu::Features::TIMESTAMP_QUERY) {
         return Err("this adapter has no timestamps".into());
     }
@@ -19,7 +27,7 @@ pub(crate) fn report(engine: &mut Engine, material: &Material, frames: u32) -> R
         let generated =
             millis(engine, shader.wgsl(0, 0), &[shader.weights().export()?.binding()], frames)?;
         println!("{generated:9.3} ms  generated");
-        for form in ByHand::all(half, engine.device.features()) {
+        for form in ByHand::all(half, engine.device.features()).filter(is_wanted) {
             let buffers = form.buffers(engine, &material.net);
             let time = millis(
                 engine,
