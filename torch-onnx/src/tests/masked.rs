@@ -98,17 +98,79 @@ fn dead_rows_change_nothing_and_what_mixes_rows_reads_their_count_once() {
     });
 }
 
+/// Each makes `B` from `$`, which has any shape. Its other values end in `_`.
+const LINKS: [&str; 22] = [
+    "B = Transpose $",
+    "B = Softmax $ @0",
+    "B = Softmax $ @1",
+    "B = CumSum $ i0",
+    "B = CumSum $ i1",
+    "B = ReduceSum $ v0",
+    "B = ReduceSum $ v1",
+    "B = Unsqueeze $ v0",
+    "B = Unsqueeze $ v1",
+    "B = Squeeze $",
+    "B = Flatten $ @1",
+    "B = Gather $ i0 @0",
+    "B = Gather $ v0 @1",
+    "B = Reshape $ column",
+    "B = Reshape $ wide",
+    "B = Slice $ back far v1 back",
+    "B = Mul $ rows",
+    "B = Add $ six",
+    "B = Concat $ $ @0",
+    "s_ = Shape rows; B = Expand $ s_",
+    "s_ = Shape rows; B = Reshape $ s_",
+    "s_ = Shape $; n_ = Gather s_ i0; r_ = Range i0 n_ i1; B = Gather $ r_",
+];
+
+#[test]
+fn any_chain_of_nodes_that_reads_nothing_gives_what_it_would_with_the_count() {
+    alone(|| {
+        // With as many columns as rows, no axis can be told from another by its size.
+        let mut numbers: Vec<_> = noise(2).take(36).collect();
+        numbers
+            .iter_mut()
+            .step_by(6)
+            .zip([1.0, -1.0, 0.5, 0.0, 2.0, -2.0])
+            .for_each(|(it, first)| *it = first);
+        let (x, compared) = (torch::tensor(&numbers, [6, 6]), std::cell::Cell::new(0));
+        let check = |links: Vec<&str>| {
+            let link = |(at, text): (usize, &&str)| {
+                let named = text.replace('_', &at.to_string()).replace('$', &format!("t{at}"));
+                named.replace("B =", &format!("t{} =", at + 1))
+            };
+            let chain: Vec<_> = links.iter().enumerate().map(link).collect();
+            let text =
+                format!("t0 = Identity rows; {}; out = Add rows t{}", chain.join(";"), links.len());
+            let [masked, counted] = [false, true].map(|it| replacing(spelt(&text), it));
+            if torch::dry_run(|| masked.run([("x", &x)])).result.is_ok() {
+                let expected = counted.run([("x", &x)]).unwrap()["y"].to_vec();
+                assert_near(&masked.run([("x", &x)]).unwrap()["y"], &expected, 1e-5);
+                compared.set(compared.get() + 1);
+            }
+            Ok(())
+        };
+        runner(96)
+            .run(&prop::collection::vec(prop::sample::select(&LINKS[..]), 1..5), check)
+            .unwrap();
+        assert!(compared.get() >= 8, "{compared:?}");
+    });
+}
+
+/// `PROPTEST_CASES` may ask for more `cases`.
+fn runner(cases: u32) -> TestRunner {
+    let asked = std::env::var("PROPTEST_CASES").ok().and_then(|it| it.parse().ok());
+    let (cases, rng_seed) = (asked.unwrap_or(cases), RngSeed::Fixed(1));
+    TestRunner::new(Config { cases, rng_seed, failure_persistence: None, ..Config::default() })
+}
+
 #[test]
 fn a_masked_update_is_what_the_host_computes() {
     alone(|| {
         let model =
             replacing(nodes("a = Slice rows v0 v1 v1; b = Sqrt a; out = Add rows b"), false);
-        let config = Config {
-            cases: 24,
-            rng_seed: RngSeed::Fixed(1),
-            failure_persistence: None,
-            ..Config::default()
-        };
+
         let check = |rows: Vec<[f32; 2]>| {
             let updated = |&[a, b]: &[f32; 2]| {
                 [a, b].map(|it| f64::from(if a > 0.0 { it + a.sqrt() } else { it }))
@@ -118,9 +180,7 @@ fn a_masked_update_is_what_the_host_computes() {
             assert_near(&model.run([("x", x)]).unwrap()["y"], &expected, 1e-5);
             Ok(())
         };
-        TestRunner::new(config)
-            .run(&prop::collection::vec([-4f32..4.0, -4f32..4.0], 1..9), check)
-            .unwrap();
+        runner(24).run(&prop::collection::vec([-4f32..4.0, -4f32..4.0], 1..9), check).unwrap();
     });
 }
 
