@@ -105,6 +105,12 @@ impl Planner<'_> {
         need == Need::Required || (need == Need::Optional && is_there)
     }
 
+    /// Whether a matrix of this many `inputs` will be in blocks on the GPU.
+    pub(crate) fn is_in_blocks(&self, layer: Option<usize>, part: &str, inputs: usize) -> bool {
+        self.file.format(&self.name(layer, part, "weight")).is_some()
+            || matches!(self.precision.storage(inputs, false), Storage::Quantized(_))
+    }
+
     /// Refuses a tensor that nothing has asked for, since the model would not be its maker's without it.
     pub(crate) fn refuse_others(&self) -> Result<(), String> {
         let asked: HashSet<_> =

@@ -14,7 +14,7 @@ pub(super) struct SelfAttention {
     pub(super) qkv_proj: Vec<Projection>,
     /// The norms of each query's head and each key's, in a family that has them.
     pub(super) qk_norms: Option<[Id; 2]>,
-    /// Those norms' weights with a row for each of those heads, once they are loaded.
+    /// Those norms' weights with a row for each head, once they are loaded. The values' rows are never used.
     pub(super) head_weights: Option<Tensor>,
     /// Which of the network's rotations turns its queries and keys, if any does.
     pub(super) rotation: Option<usize>,
@@ -71,18 +71,23 @@ impl SelfAttention {
     ) -> Temp<'s> {
         let (config, head) = (&pass.network.config, pass.network.head);
         let (heads, turning) = (projection.heads(head), config.heads + config.kv_heads);
-        let mut own = pass.project(x, projection).unflatten(1, [heads.len(), head]);
-        if heads.start >= turning {
+        let own = pass.project(x, projection).unflatten(1, [heads.len(), head]);
+        if heads.start >= turning || (rotary.is_none() && self.head_weights.is_none()) {
             return own;
         }
-        let scope = own.scope();
-        if let Some(weights) = &self.head_weights {
-            let weights = scope.lift(weights).narrow(0, heads.start, heads.len());
-            own = own.rms_norm(scope.ones([head]), config.eps) * weights;
-        }
-        let Some(rotary) = rotary else { return own };
-        let turned = own.rotary_embedding(0, rotary);
-        if heads.end <= turning {
+        let (scope, has_values) = (own.scope(), heads.end > turning);
+        let turn = |x: Temp<'s>| rotary.map_or(x, |rotary| x.rotary_embedding(0, rotary));
+        let weights = self.head_weights.as_ref();
+        let turned = match weights.map(|it| scope.lift(it).narrow(0, heads.start, heads.len())) {
+            None => turn(own),
+            // A rotation is linear, so the norm's divisor can come last. One kernel then does both, for the heads
+            // that are not values.
+            Some(weights) if has_values => {
+                turn(own * weights) * (own.square().mean_dim(2, true) + config.eps).rsqrt()
+            }
+            Some(weights) => turn(own.rms_norm(scope.ones([head]), config.eps) * weights),
+        };
+        if !has_values {
             return turned;
         }
         let each = scope.arange(heads.len()).unsqueeze(1).expand(own.shape());

@@ -114,8 +114,10 @@ impl<'a> Sizes<'a> {
         let [q, k, v] = [("attn_q", queries), ("attn_k", keys), ("attn_v", keys)];
         let qkv: &[&[_]] = match config.family.block {
             Block { has_joined_matrices: true, .. } => &[&[("attn_qkv", queries + 2 * keys)]],
-            // A product's kernel can normalise its heads only if it does so to all of them.
-            Block { has_qk_norms: true, .. } => &[&[q, k], &[v]],
+            // The kernel of a product in blocks can normalise its heads, if it does so to all of them.
+            Block { has_qk_norms: true, .. } if plan.is_in_blocks(layer, "attn_q", width) => {
+                &[&[q, k], &[v]]
+            }
             _ => &[&[q, k, v]],
         };
         Ok(SelfAttention {
@@ -225,7 +227,7 @@ impl Network {
             let divisors = self.rotations[at].divisors.map(|id| Some(self.floats(id?).clone()));
             self.rotations[at].finish(self.head / 2, divisors)?;
         }
-        let counts = [self.config.heads, self.config.kv_heads];
+        let counts = [self.config.heads, 2 * self.config.kv_heads];
         for layer in &mut self.layers {
             let Mixer::Attention(attention) = &mut layer.mixer else { continue };
             let norms = attention.qk_norms.map(|ids| ids.map(|id| &self.weights[id]));
