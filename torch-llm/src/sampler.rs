@@ -18,6 +18,17 @@ pub(crate) fn mask_words(vocabulary: usize) -> usize {
     vocabulary.next_multiple_of(SPAN) / CHUNK
 }
 
+/// A hash of the two tokens before the last, if there are two, and the last. In JSON, three tokens reach from a
+/// string's opening quote back to its key.
+pub(crate) type Context = (Option<u32>, u32);
+
+/// That at the end of some tokens, as the shader finds it.
+pub(crate) fn context(tokens: &[u32]) -> Context {
+    let (last, before) = tokens.split_last().expect("a prompt has a token");
+    let hash = |&[a, b]: &[u32; 2]| a.wrapping_mul(0x9e37_79b1).wrapping_add(b) & 0x7fff_ffff;
+    (before.last_chunk().map(hash), *last)
+}
+
 /// The tokens that may be drawn.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Allowed {
@@ -53,8 +64,8 @@ pub(crate) struct Draw {
     /// What is added to some tokens' scores.
     pub(crate) biases: Vec<(u32, f32)>,
     pub(crate) allowed: Allowed,
-    /// What is allowed instead after the seat's last two tokens, or failing that, after its last one.
-    pub(crate) cases: Vec<((Option<u32>, u32), Allowed)>,
+    /// What is allowed instead in the seat's context, or failing that, in one with its last token and no hash.
+    pub(crate) cases: Vec<(Context, Allowed)>,
 }
 
 impl Draw {

@@ -23,7 +23,7 @@ struct Step {
     biases: array<Bias, BIASES>,
 }
 
-// What may be drawn after two tokens. If the first is -1, it stands for any.
+// What may be drawn after a token, and a hash of the two before it. A hash of -1 stands for any.
 struct Case {
     before: i32,
     last: i32,
@@ -82,7 +82,7 @@ fn score_of(key: u32) -> f32 {
 // For each chunk of a span: a bit for each token, and the highest key.
 var<workgroup> penalised: array<atomic<u32>, SPAN / CHUNK>;
 var<workgroup> highest: array<atomic<u32>, SPAN / CHUNK>;
-// The case that fits, plus CASES if it has one token and twice that if it has two. 0 if none fits.
+// The case that fits, plus CASES, or twice that if it has a hash. 0 if none fits.
 var<workgroup> fitting: atomic<u32>;
 
 // A bit for each token of a chunk that may be drawn.
@@ -114,7 +114,8 @@ fn score(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) t
     if thread < steps[seat].case_count {
         let own = steps[seat].cases[thread];
         let last = seat * sizes.context + known - 1u;
-        let has_both = known > 1u && own.before == history[max(last, 1u) - 1u];
+        let hash = (u32(history[max(last, 2u) - 2u]) * 0x9e3779b1u + u32(history[max(last, 1u) - 1u])) & 0x7fffffffu;
+        let has_both = known > 2u && own.before == i32(hash);
         if own.last == history[last] && (has_both || own.before < 0) {
             atomicMax(&fitting, select(CASES, 2u * CASES, has_both) + thread);
         }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::guide::{Guess, Mask, Resident};
-use crate::sampler::Step;
+use crate::sampler::{self, Step};
 use crate::turn::{Id, Turn};
 use crate::{Error, Finish, Model, Result};
 
@@ -145,14 +145,15 @@ impl Seat {
         let is_listed = turn.lists_candidates();
         if let (Some(guide), Some(guess)) = (&mut turn.guide, &sent.guess) {
             let likeliest: Vec<_> = drawn.iter().filter_map(|&it| u32::try_from(it).ok()).collect();
-            let before = (last.checked_sub(1).map(|at| self.tokens[at]), self.tokens[last]);
+            let before = sampler::context(&self.tokens);
             if !guide.confirms(guess, before, is_listed.then_some(&likeliest)) {
                 self.go_back(last);
                 return Ok(false);
             }
         }
         let known = turn.tokens.len();
-        let outcome = turn.accept((Some(self.tokens[last]), token), model, context);
+        let latest = [&self.tokens[last.saturating_sub(1)..], &[token]].concat();
+        let outcome = turn.accept(sampler::context(&latest), model, context);
         self.tokens.extend(&turn.tokens[known..]);
         outcome.map(|()| true)
     }

@@ -1,9 +1,9 @@
 //! One reply, from its prompt to its end. It outlasts any seat that it is given.
 
-use crate::guide::{Context, Guide, Pattern, Rule};
+use crate::guide::{Guide, Pattern, Rule};
 use crate::reply::Form;
 use crate::said::Said;
-use crate::sampler::Draw;
+use crate::sampler::{Context, DRAWN, Draw};
 use crate::text::Opener;
 use crate::{Error, Finish, Message, Model, Reply, Result, Tool, ToolCall};
 
@@ -171,7 +171,7 @@ impl Turn {
 
     /// Whether the sampler lists all the tokens that have a part in one of its draws.
     pub(crate) fn lists_candidates(&self) -> bool {
-        self.draw.temperature == 0.0 || (1..crate::sampler::DRAWN).contains(&self.draw.top_k)
+        self.draw.temperature == 0.0 || (1..DRAWN).contains(&self.draw.top_k)
     }
 
     /// Takes in the last token of `context`, which was drawn for it. After an error it has failed.

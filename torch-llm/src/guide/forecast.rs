@@ -1,26 +1,23 @@
-//! Guesses a step's mask from the two tokens before it, so that the step need not wait for the host to read them.
+//! Guesses a step's mask from the three tokens before it, so that the step need not wait for the host to read them.
 //!
 //! After one reply to a schema, a guess is a table such as this, which the GPU looks the tokens up in:
 //!
 //! ```text
-//! after `{"`             only `say`
-//! after `say`            only `":`
-//! after `action` `":`    the starts of the actions
-//! otherwise              what may go on with a string
+//! after `{"`                  only `say`
+//! after `say`                 only `":`
+//! after `action` `":` ` "`    the starts of the actions
+//! otherwise                   what may go on with a string
 //! ```
 
 use std::sync::Arc;
 
 use super::Mask;
-use crate::sampler::{CASES, MASKS};
-
-/// The last token but one, if there is one, and the last.
-pub(crate) type Context = (Option<u32>, u32);
+use crate::sampler::{CASES, Context, MASKS};
 
 #[derive(Clone)]
 pub(crate) struct Guess {
     pub(crate) otherwise: Mask,
-    /// A case with one token fits whatever came before that, and gives way to one with two. The case that was right
+    /// A case with one token fits whatever came before that, and gives way to one with three. The case that was right
     /// last comes last.
     pub(crate) cases: Vec<Case>,
 }
@@ -29,7 +26,7 @@ pub(crate) struct Guess {
 pub(crate) struct Case {
     pub(crate) after: Context,
     pub(crate) mask: Mask,
-    /// The token that came before its last when it was learnt.
+    /// What came before its last token when it was learnt.
     before: Option<u32>,
 }
 
@@ -86,12 +83,12 @@ impl Forecast {
         self
     }
 
-    /// Takes in the true mask after `context`, and whether it `repeats` that of the step before.
-    pub(super) fn learn(&mut self, context: Context, mask: &Mask, repeats: bool) {
+    /// Takes in the true mask after `context`, and whether it `goes_on` as that of the step before did.
+    pub(super) fn learn(&mut self, context: Context, mask: &Mask, goes_on: bool) {
         let guessed = self.guess.mask(context);
         // The few tokens that a wide mask lacks, as near a string's longest, are seldom among the likeliest.
         if !(guessed == mask || (mask.is_wide() && guessed.covers(mask))) {
-            return self.correct(context, mask, repeats);
+            return self.correct(context, mask, goes_on);
         }
         self.miss_rate *= 1.0 - Self::WEIGHT;
         if let Some(at) = self.guess.case(context) {
@@ -100,32 +97,36 @@ impl Forecast {
     }
 
     /// Takes in a miss.
-    pub(super) fn correct(&mut self, context: Context, mask: &Mask, repeats: bool) {
+    pub(super) fn correct(&mut self, context: Context, mask: &Mask, goes_on: bool) {
         if self.guess.mask(context) == mask {
             return;
         }
         self.miss_rate += (1.0 - self.miss_rate) * Self::WEIGHT;
         let guess = Arc::make_mut(&mut self.guess);
-        let is_usual = mask.is_wide() || (repeats && mask.count() > 1);
         let case = |after| Case { after, mask: mask.clone(), before: context.0 };
-        match guess.case(context).map(|at| (at, &guess.cases[at])) {
-            // A token of the pattern's own has turned up inside a string, where any token can come before it.
-            Some((at, wrong))
-                if is_usual && wrong.after != context && wrong.before != context.0 =>
-            {
-                guess.cases[at].after.0 = wrong.before;
+        let fitting = guess.case(context);
+        // The start of a string follows the pattern's own tokens, which are the same in each reply.
+        let opens_string = mask.is_wide() && !goes_on;
+        if fitting.is_some_and(|at| opens_string || guess.cases[at].after == context) {
+            guess.cases.retain(|own| own.after != context);
+            guess.cases.push(case(context));
+            return guess.trim();
+        }
+        // A wrong case with one token is kept for the three that it was learnt from. So the case with one token ends up
+        // as the one that many different tokens come before, such as the end of a string.
+        let wrong = fitting.map(|at| guess.cases.remove(at));
+        if let Some(wrong) = wrong.filter(|it| it.before.is_some() && it.before != context.0) {
+            let after = (wrong.before, context.1);
+            guess.cases.retain(|own| own.after != after);
+            guess.cases.push(Case { after, ..wrong });
+        }
+        if mask.is_wide() || (goes_on && mask.count() > 1) {
+            guess.otherwise = mask.clone();
+            if mask.count() > self.widest.count() {
+                self.widest = mask.clone();
             }
-            Some(_) => {
-                guess.cases.retain(|own| own.after != context);
-                guess.cases.push(case(context));
-            }
-            None if is_usual => {
-                guess.otherwise = mask.clone();
-                if mask.count() > self.widest.count() {
-                    self.widest = mask.clone();
-                }
-            }
-            None => guess.cases.push(case((None, context.1))),
+        } else {
+            guess.cases.push(case((None, context.1)));
         }
         guess.trim();
     }

@@ -13,10 +13,11 @@ use std::sync::{Arc, PoisonError};
 use llguidance::Matcher;
 
 use self::forecast::Forecast;
-pub(crate) use self::forecast::{Context, Guess};
+pub(crate) use self::forecast::Guess;
 use self::grammar::Grammar;
 pub(crate) use self::grammar::{Grammars, Pattern};
 pub(crate) use self::mask::{Mask, Resident};
+use crate::sampler::Context;
 use crate::{Error, Model, Result};
 
 pub(crate) struct Rule {
@@ -124,8 +125,8 @@ pub(crate) struct Guide {
     rule: Rule,
     /// For the token after the last that the host has.
     mask: Mask,
-    /// Whether that is the mask of the token before too.
-    repeats: bool,
+    /// Whether that is the mask of the token before too, or both are inside a string.
+    goes_on: bool,
     forecast: Forecast,
 }
 
@@ -140,7 +141,7 @@ impl Guide {
             _ => None,
         };
         let forecast = learnt.map_or_else(|| Forecast::new(&mask), Forecast::for_next_reply);
-        Ok(Some(Self { rule, mask, repeats: false, forecast }))
+        Ok(Some(Self { rule, mask, goes_on: false, forecast }))
     }
 
     /// The masks for a step that is `ahead` of the last token that the host has by so many.
@@ -172,7 +173,7 @@ impl Guide {
         let are_allowed = |tokens: &[u32]| tokens.iter().all(|&token| mask.has(token));
         let is_same = used == mask || (likeliest.is_some_and(are_allowed) && used.covers(mask));
         if !is_same {
-            self.forecast.correct(context, mask, self.repeats);
+            self.forecast.correct(context, mask, self.goes_on);
         }
         is_same
     }
@@ -184,8 +185,8 @@ impl Guide {
         }
         self.rule.push(context.1);
         let Some(mask) = self.rule.mask()? else { return Ok(true) };
-        self.repeats = mask == self.mask;
-        self.forecast.learn(context, &mask, self.repeats);
+        self.goes_on = mask == self.mask || (mask.is_wide() && self.mask.is_wide());
+        self.forecast.learn(context, &mask, self.goes_on);
         self.mask = mask;
         Ok(false)
     }

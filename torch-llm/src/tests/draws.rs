@@ -3,7 +3,7 @@
 
 use torch::prelude::*;
 
-use crate::sampler::{Allowed, DRAWN, Draw, MASKS, Sampler, Step, mask_words};
+use crate::sampler::{Allowed, DRAWN, Draw, MASKS, Sampler, Step, context, mask_words};
 
 /// The tokens of each seat's last mask, unless the vocabulary is too small for them. Its other masks are empty.
 const MASKED: [usize; 3] = [7, 2047, 3000];
@@ -144,9 +144,9 @@ fn five_thousand() -> Tensor {
     torch::tensor(&scores, [5000])
 }
 
-/// The last two tokens are 5 and 6.
+/// The last three tokens are 4, 5 and 6.
 fn cases_and_biases() -> Case {
-    let [any, both, other] = [None, Some(5), Some(6)].map(|before| (before, 6));
+    let [any, both, other] = [&[6][..], &[4, 5, 6], &[3, 5, 6]].map(context);
     let cased =
         |cases: &[_]| Draw { allowed: Allowed::Only(1), cases: cases.to_vec(), ..Draw::GREEDY };
     let biased = |biases: &[_]| Draw { biases: biases.to_vec(), ..Draw::GREEDY };

@@ -7,6 +7,8 @@ use serde::Deserialize;
 use super::village::{MOMENT, frame, run_in_frames};
 use super::*;
 use crate::Finish;
+use crate::guide::{Guide, Pattern, Rule};
+use crate::sampler::context;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -217,5 +219,26 @@ fn what_cannot_be_held_to_is_refused_by_its_cause() {
             (stuck.finish(), other.tokens()),
             (Some(Finish::Failed), greedy(&model, &[1], 4))
         );
+    });
+}
+
+#[test]
+fn after_a_few_replies_to_a_pattern_no_guess_is_wrong() {
+    alone(|| {
+        let (model, pattern) =
+            (model("llama"), Pattern::Regex(r#"A:"[^"]*","B:"(1X|2Y)""#.to_owned()));
+        let misses = ["one", "two and", "three", "four", "five more", "six"].map(|words| {
+            let rule = Rule::grammar(&model, &[], &pattern, &[]).unwrap();
+            let (mut guide, mut misses) = (Guide::new(rule).unwrap().unwrap(), 0);
+            // A quote comes before a string, a key, a choice and the end.
+            let tokens = model.encode(&format!(r#"..A:"{words}","B:"1X""#)).unwrap();
+            for end in 3..tokens.len() {
+                let (guess, context) = (guide.guess(1), context(&tokens[..end]));
+                assert!(!guide.push(context).unwrap());
+                misses += usize::from(!guide.confirms(&guess, context, None));
+            }
+            misses
+        });
+        assert!(misses[0] > 5 && misses[4..] == [0, 0], "{misses:?}");
     });
 }

@@ -51,7 +51,7 @@ impl CallFormat {
         let (before, rest) = call.split_once(NAME)?;
         let (between, after) = ARGUMENTS.iter().find_map(|it| rest.split_once(it))?;
         let [before, between, after] = [before, between, after].map(str::to_owned);
-        let is_marked = !before.is_empty() && !between.is_empty();
+        let is_marked = !before.is_empty() && !between.is_empty() && !rest.contains(NAME);
         is_marked.then_some(Self { before, between, after, is_native: true })
     }
 
