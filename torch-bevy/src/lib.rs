@@ -13,6 +13,8 @@ extern crate bevy20 as bevy;
 mod assets;
 mod device;
 mod diagnostics;
+#[cfg(feature = "dialogue")]
+mod dialogue;
 mod exchange;
 #[cfg(feature = "onnx")]
 mod onnx;
@@ -20,12 +22,18 @@ mod pauses;
 mod surfaces;
 
 use bevy::app::{App, Plugin};
+#[cfg(feature = "dialogue")]
+pub use torch_llm;
 #[cfg(feature = "onnx")]
 pub use torch_onnx;
 
 pub use self::assets::GpuAssets;
 pub use self::device::{RecordTensors, TorchDevice};
 pub use self::diagnostics::TorchDiagnosticsPlugin;
+#[cfg(feature = "dialogue")]
+pub use self::dialogue::{
+    DialoguePlugin, Joined, Refused, Replied, Said, Say, Speaker, TorchDialogue,
+};
 #[cfg(feature = "onnx")]
 pub use self::onnx::{OnnxModel, OnnxPlugin};
 
