@@ -108,7 +108,8 @@ impl Conversation {
     }
 
     /// Has its messages computed ahead of the next [`say`](Self::say), as when the player walks up, so that the first
-    /// token comes sooner. It then has no latest reply, but for in its messages. While it is replying this does nothing.
+    /// token comes sooner. Its latest reply is then only in its messages, and `text` is empty. While it is replying
+    /// this does nothing.
     pub fn prefill(&mut self) -> Result<()> {
         if self.with_reply(|turn| turn.is_talking()) == Some(true) {
             return Ok(());
