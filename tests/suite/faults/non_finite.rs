@@ -127,6 +127,9 @@ fn an_infinity_that_the_program_supplies_is_no_fault_until_it_becomes_a_nan() {
         assert!((floats(&[f32::NAN]) * 2).item::<f32>().is_nan());
         assert_eq!(untaken(device), [""; 0]);
 
+        // An infinity that is reported hides only what comes of it in its own scope.
+        let _unread = scope!(<scores> { escape!((scores * 1e3).exp() * 0.0) });
+        assert_eq!(untaken(device), ["exp"]);
         let _unread = masked.narrow(0, 2, 1).softmax(0);
         assert_eq!(untaken(device), ["softmax"]);
         assert_fault(&masked * 0.0, "mul", f64::NAN, "an infinity among its inputs");

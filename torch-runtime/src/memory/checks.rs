@@ -183,8 +183,8 @@ pub(super) struct Reports {
     counts: Vec<FaultCount>,
     /// A fault in every frame is logged once.
     logged: FxHashSet<(&'static Location<'static>, Option<Arc<str>>)>,
-    /// Whether an op has made an infinity. Any NaN that comes of one is then no news.
-    has_infinity: bool,
+    /// The latest run in which an op made an infinity. A NaN that comes of one in that run is no news.
+    infinity_in: Option<u64>,
     /// How many there have been.
     seen: u64,
     /// For each reason and label that a fault has had, how many faults came before the latest such one.
@@ -194,11 +194,12 @@ pub(super) struct Reports {
 impl Reports {
     /// Tells whether the fault is one to log.
     fn add(&mut self, run: u64, (check, fault): &(u32, Fault)) -> bool {
-        if self.has_infinity && fault.reason == Reason::Other(FROM_INFINITY) {
+        if self.infinity_in == Some(run) && fault.reason == Reason::Other(FROM_INFINITY) {
             return false;
         }
-        self.has_infinity |=
-            fault.reason == Reason::Other(FROM_FINITE) && fault.value.is_infinite();
+        if fault.reason == Reason::Other(FROM_FINITE) && fault.value.is_infinite() {
+            self.infinity_in = Some(run);
+        }
         if let (Reason::Other(reason), Some(label)) = (fault.reason, &fault.label) {
             if self.latest.len() >= LABELS {
                 self.latest.clear();
