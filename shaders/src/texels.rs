@@ -34,6 +34,11 @@ macro_rules! declare_formats {
         pub enum TexelFormat { $($name,)* }
 
         impl TexelFormat {
+            /// The format that has this name in wgpu.
+            pub fn named(name: &str) -> Option<Self> {
+                match name { $(stringify!($name) => Some(Self::$name),)* _ => None }
+            }
+
             fn describe(self) -> (usize, Encoding, u32) {
                 match self { $(Self::$name => ($channels, Encoding::$encoding, $bits),)* }
             }

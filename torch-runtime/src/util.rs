@@ -1,8 +1,10 @@
 //! Small tools with no stage of their own: a clock, locking, bounded caches and text tables.
 
+use std::cell::Cell;
 use std::fmt::Write as _;
 use std::hash::Hash;
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::thread::LocalKey;
 #[cfg(not(target_family = "wasm"))]
 pub(crate) use std::time::Instant;
 
@@ -13,6 +15,18 @@ pub(crate) use web_time::Instant;
 /// Locks even after a panic elsewhere: a user's bug on one thread must not stop the others.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Runs `f` with one of this thread's flags set, and puts that back even after a panic.
+pub(crate) fn with_flag<R>(flag: &'static LocalKey<Cell<bool>>, f: impl FnOnce() -> R) -> R {
+    struct Restore(&'static LocalKey<Cell<bool>>, bool);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            self.0.set(self.1);
+        }
+    }
+    let _restore = Restore(flag, flag.replace(true));
+    f()
 }
 
 /// A map that forgets its least recently used half when it is full.

@@ -10,7 +10,7 @@ use wgpu::{
     TextureViewDimension,
 };
 
-use crate::gpu::{sampled_aspect, texture_format_named};
+use crate::gpu::{sampled_aspect, texture_format};
 use crate::memory::{BoundTexture, Resource, TextureUse};
 use torch_plan::Shader;
 
@@ -72,8 +72,9 @@ pub(super) fn binding_type(
                 [_, true, false] => StorageTextureAccess::ReadOnly,
                 _ => StorageTextureAccess::WriteOnly,
             };
-            let format =
-                texture_format_named(&format!("{format:?}")).ok_or("its format is of 64 bits")?;
+            let format = torch_shaders::TexelFormat::named(&format!("{format:?}"))
+                .map(texture_format)
+                .ok_or("its format is of 64 bits")?;
             return Ok(BindingType::StorageTexture { access, format, view_dimension });
         }
         ImageClass::External => return Err("it is an external texture"),

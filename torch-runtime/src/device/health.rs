@@ -20,6 +20,7 @@ impl Device {
     /// # }
     /// ```
     pub fn pause_submits(&self) -> SubmitPause<'_> {
+        self.executor().gpu.stop_gathering();
         self.executor().gpu.gate.pause()
     }
 

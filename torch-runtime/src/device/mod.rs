@@ -241,8 +241,9 @@ impl Device {
         &self.executor().gpu.device
     }
 
-    /// The wgpu queue underneath.
+    /// The wgpu queue underneath. What is submitted to it runs after every scope that has ended.
     pub fn wgpu_queue(&self) -> &wgpu::Queue {
+        self.executor().gpu.stop_gathering();
         &self.executor().gpu.queue
     }
 

@@ -2,6 +2,8 @@
 
 use std::cell::Cell;
 
+use crate::util::with_flag;
+
 thread_local! {
     static IS_ALLOWED: Cell<bool> = const { Cell::new(false) };
 }
@@ -17,14 +19,7 @@ thread_local! {
 /// # Ok::<(), torch::Error>(())
 /// ```
 pub fn allow_non_finite<R>(f: impl FnOnce() -> R) -> R {
-    struct Restore(bool);
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            IS_ALLOWED.set(self.0);
-        }
-    }
-    let _restore = Restore(IS_ALLOWED.replace(true));
-    f()
+    with_flag(&IS_ALLOWED, f)
 }
 
 #[inline]

@@ -1,11 +1,12 @@
-//! Where commands go: into an encoder of ours, which is submitted at once, or into the engine's.
+//! Where commands go: into an encoder of ours, which is submitted at once or [gathered](crate::gpu::Gpu::gather), or into the engine's.
 
 use super::Executor;
 use super::arguments::Arguments;
+use super::encode::Slice;
 use super::encoder::Encoder;
-use super::timestamps::Stopwatch;
+use super::timestamps::{Stopwatch, Timed};
 use crate::error::{Error, Result};
-use crate::gpu::{Submission, is_capturing};
+use crate::gpu::{Submission, Unsent, is_capturing};
 use crate::memory::{Block, Use};
 use crate::util::lock;
 
@@ -13,6 +14,12 @@ use crate::util::lock;
 pub(super) struct Commands {
     pub(super) encoder: Encoder,
     pub(super) resources: EncoderResources,
+}
+
+impl Unsent for Commands {
+    fn into_encoder(self: Box<Self>) -> wgpu::CommandEncoder {
+        self.encoder.into_raw()
+    }
 }
 
 /// What one encoder has to itself until it is submitted. So no lock is held over a submit.
@@ -85,6 +92,24 @@ impl Executor {
         }
         let resources = lock(&self.encoder_resources).take();
         self.submit(resources, encode)
+    }
+
+    /// Adds a run to those that wait for a busy GPU. It must have no arguments to upload, and need no submit of its own.
+    pub(super) fn gather(&self, slice: &Slice) -> Result<()> {
+        refuse_in_a_capture()?;
+        let new = || Commands {
+            encoder: Encoder::new(self.gpu.encoder()),
+            resources: Default::default(),
+        };
+        self.gpu.gather(slice.compiled.submits.load, new, |commands| {
+            commands.dispatch(self, slice, Timed::default())?;
+            let encoder = &mut commands.encoder;
+            self.faults.audit_if_due(encoder, None);
+            encoder.sign(&self.gpu);
+            // Whatever is submitted from now on comes after this run.
+            self.gpu.receipts.add_submitted(std::mem::take(&mut encoder.receipts));
+            Ok(())
+        })
     }
 
     fn submit<R>(

@@ -61,26 +61,35 @@ impl Work {
     }
 }
 
-/// The steps of `plan` that start a new submit, on this kind of device.
-pub(super) fn submit_starts(plan: &Plan, trace: &Trace, device: DeviceType) -> Vec<usize> {
-    let factor = match device {
-        DeviceType::DiscreteGpu => 0.25,
-        DeviceType::Cpu => SOFTWARE_FACTOR,
-        _ => 1.0,
-    };
-    let (mut so_far, mut times) = (0.0, Vec::with_capacity(plan.steps.len()));
-    let starts = (0..plan.steps.len()).filter(|&at| {
-        let guess = || {
-            let (flops, bytes) = plan.flops_and_bytes(at, trace);
-            LAUNCH_NANOS + factor * working_nanos(flops, bytes)
+/// How a plan is divided, so that no submit outlasts a driver's watchdog.
+pub(super) struct Submits {
+    /// The steps that start a new submit.
+    pub(super) starts: Vec<usize>,
+    /// The share of the longest safe submit that the last one is guessed to take.
+    pub(super) load: f64,
+}
+
+impl Submits {
+    pub(super) fn of(plan: &Plan, trace: &Trace, device: DeviceType) -> Self {
+        let factor = match device {
+            DeviceType::DiscreteGpu => 0.25,
+            DeviceType::Cpu => SOFTWARE_FACTOR,
+            _ => 1.0,
         };
-        let nanos = plan.originals[at].map_or_else(guess, |original| times[original]);
-        times.push(nanos);
-        let starts = at > 0 && so_far + nanos > NANOS_PER_SUBMIT;
-        so_far = if starts { nanos } else { so_far + nanos };
-        starts
-    });
-    starts.collect()
+        let (mut so_far, mut times) = (0.0, Vec::with_capacity(plan.steps.len()));
+        let starts = (0..plan.steps.len()).filter(|&at| {
+            let guess = || {
+                let (flops, bytes) = plan.flops_and_bytes(at, trace);
+                LAUNCH_NANOS + factor * working_nanos(flops, bytes)
+            };
+            let nanos = plan.originals[at].map_or_else(guess, |original| times[original]);
+            times.push(nanos);
+            let starts = at > 0 && so_far + nanos > NANOS_PER_SUBMIT;
+            so_far = if starts { nanos } else { so_far + nanos };
+            starts
+        });
+        Self { starts: starts.collect(), load: so_far / NANOS_PER_SUBMIT }
+    }
 }
 
 fn working_nanos(flops: u64, bytes: u64) -> f64 {

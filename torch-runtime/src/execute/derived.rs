@@ -132,5 +132,7 @@ impl Executor {
 impl Drop for Executor {
     fn drop(&mut self) {
         self.memory.release_derived();
+        // Gathered runs keep the device alive too, and it must not end on their timer's thread.
+        self.gpu.send_gathered();
     }
 }

@@ -71,6 +71,13 @@ impl<'a> Slice<'a> {
         self.uniform_launches().map(|(launch, _)| bytes(launch)).sum()
     }
 
+    /// Whether it is short and plain enough to share a submit with other runs.
+    pub(super) fn can_be_gathered(&self) -> bool {
+        let Self { compiled, placement, steps, .. } = self;
+        let is_short = steps.len() < HEAD_START_STEPS && compiled.submits.starts.is_empty();
+        is_short && !compiled.has_uniforms && !compiled.is_trial && placement.labels.is_none()
+    }
+
     /// Whether any of these steps is a render pass.
     fn renders(&self, steps: Range<usize>) -> bool {
         steps
@@ -123,7 +130,7 @@ impl Commands {
 
         let is_timed = !timed.timed_ranges.is_empty() && self.resources.stopwatch.is_some();
         let (whole, mut stamps) = ([slice.steps.len()], Vec::new());
-        let (starts, count) = (&slice.compiled.submit_starts[..], slice.steps.len());
+        let (starts, count) = (&slice.compiled.submits.starts[..], slice.steps.len());
         let is_long = starts.is_empty() && count >= HEAD_START_STEPS && !is_timed;
         let early = [count / 6, count / 2].map(|steps| slice.steps.start + steps);
         let cuts = if is_long && executor.gpu.is_idle() { &early } else { starts }.iter().copied();

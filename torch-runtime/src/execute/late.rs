@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use crate::error::{Error, Result};
 use crate::gpu::Gpu;
-use crate::util::lock;
+use crate::util::{lock, with_flag};
 
 const REMEMBERED: usize = 256;
 
@@ -73,14 +73,7 @@ impl Occasion {
 
 /// Runs `f`, whose purpose is to compile kernels and run them. None of those is late.
 pub(crate) fn expecting_compiles<R>(f: impl FnOnce() -> R) -> R {
-    struct Restore(bool);
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            IS_EXPECTED.set(self.0);
-        }
-    }
-    let _restore = Restore(IS_EXPECTED.replace(true));
-    f()
+    with_flag(&IS_EXPECTED, f)
 }
 
 #[derive(Default)]

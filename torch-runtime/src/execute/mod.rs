@@ -262,8 +262,11 @@ impl Executor {
     ) -> Result<Outcome> {
         let (plan, doubts) = (&compiled.plan, placement.doubts(&compiled.plan, trace));
         let derived = self.recall(run);
-        let ((timings, mut copies), submission) = self.encode(|commands| {
-            let slice = Slice { derived: &derived, ..Slice::whole(run, scratch) };
+        let slice = Slice { derived: &derived, ..Slice::whole(run, scratch) };
+        let mut to_read = to_read.peekable();
+        let is_awaited = to_read.peek().is_some() || !timed.timed_ranges.is_empty();
+        let can_wait = !is_awaited && !self.gpu.is_recording() && slice.can_be_gathered();
+        let encode = |commands: &mut commands::Commands| {
             let timings = match compiled.is_trial {
                 true => self.trials.dispatch(self, commands, &slice).map(|()| None)?,
                 false => commands.dispatch(self, &slice, timed)?,
@@ -276,7 +279,11 @@ impl Executor {
                 Some(copy)
             };
             Ok((timings, to_read.map(copy).collect::<SmallVec<[Option<Readback>; 1]>>()))
-        })?;
+        };
+        let ((timings, mut copies), submission) = match can_wait && self.gpu.should_gather() {
+            true => self.gather(&slice).map(|()| Default::default())?,
+            false => self.encode(encode)?,
+        };
         placement.commit(self, plan, &doubts, self.hold().as_ref());
         // Nothing in an arena outlives the run, so it does not matter whether it was written.
         let arena = scratch.blocks().map(|block| (block, Use::Read));

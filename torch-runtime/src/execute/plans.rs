@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use super::costs::submit_starts;
+use super::costs::Submits;
 use super::late::{KernelName, Occasion};
 use super::pipelines::{Pipeline, Pipelines};
 use super::rewrites::Rewrite;
@@ -30,8 +30,7 @@ pub(crate) struct CompiledPlan {
     pub(super) is_trial: bool,
     /// Whether any launch takes its arguments from a uniform buffer.
     pub(super) has_uniforms: bool,
-    /// The steps that start a new submit, so that none outlasts a driver's watchdog.
-    pub(super) submit_starts: Vec<usize>,
+    pub(super) submits: Submits,
     /// Those that it could choose from.
     fast_paths: FastPaths,
     /// How many times the tuned choices had changed when it was made.
@@ -226,7 +225,7 @@ impl Plans {
             is_trial: (0..plan.steps.len()).any(|at| plan.trials(at, trace).next().is_some()),
             has_uniforms: (plan.steps.iter().flat_map(|step| &step.launches))
                 .any(|launch| launch.kernel.arg_space() == ArgSpace::Uniform),
-            submit_starts: submit_starts(&plan, trace, gpu.info.device_type),
+            submits: Submits::of(&plan, trace, gpu.info.device_type),
             fast_paths: target.fast_paths,
             generation,
             is_as_recorded: AtomicBool::new(false),

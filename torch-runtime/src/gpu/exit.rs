@@ -19,7 +19,7 @@ thread_local! {
     static UNFINISHED: RefCell<Unfinished> = const { RefCell::new(Unfinished(Vec::new())) };
 }
 
-/// Makes this thread wait for `gpu` as it ends. Windows ends threads under its loader's lock, where
+/// Makes this thread submit what `gpu` has gathered as it ends, and wait for a software adapter. Windows ends threads under its loader's lock, where
 /// waiting for other threads deadlocks, and it stops them before it unloads their libraries.
 pub(super) fn finish_before_exit(gpu: &Arc<Gpu>) {
     if cfg!(windows) || IN_BROWSER {
@@ -34,7 +34,12 @@ pub(super) fn finish_before_exit(gpu: &Arc<Gpu>) {
 
 impl Drop for Unfinished {
     fn drop(&mut self) {
-        self.0.iter().filter_map(Weak::upgrade).for_each(|gpu| gpu.let_driver_finish());
+        for gpu in self.0.iter().filter_map(Weak::upgrade) {
+            let _ = catch_unwind(AssertUnwindSafe(|| gpu.send_gathered()));
+            if gpu.is_software() {
+                gpu.let_driver_finish();
+            }
+        }
     }
 }
 

@@ -8,6 +8,7 @@ mod driver_cache;
 mod exit;
 mod failure;
 mod gate;
+mod gather;
 mod offer;
 mod options;
 #[cfg_attr(target_family = "wasm", path = "browser.rs")]
@@ -29,14 +30,13 @@ pub(crate) use abilities::raise;
 pub use compiler::ShaderCompiler;
 pub(crate) use exit::destroy_at_exit;
 pub use gate::SubmitPause;
+pub(crate) use gather::Unsent;
 pub use options::DeviceOptions;
 pub(crate) use platform::{announce_arrival, wake_soon};
 pub(crate) use queue::UPLOAD_CHUNK;
 pub(crate) use receipts::Receipts;
 pub(crate) use source::KernelSource;
-pub(crate) use textures::{
-    Plane, binding_type, refuse_texture, sampled_aspect, texture_format, texture_format_named,
-};
+pub(crate) use textures::{Plane, binding_type, refuse_texture, sampled_aspect, texture_format};
 pub(crate) use thread::{
     Restore, callback_depth, expect_callbacks, is_capturing, is_formatting, start_capturing,
     start_formatting,
@@ -62,7 +62,7 @@ const AMD: u32 = 0x1002;
 pub struct Counters {
     /// Kernels dispatched.
     pub dispatches: u64,
-    /// Submissions to the queue.
+    /// Submissions to the queue. Those that are [gathered](crate::DeviceOptions::gather) count one by one.
     pub submits: u64,
     /// Compute pipelines compiled.
     pub pipelines_compiled: u64,
@@ -129,6 +129,7 @@ pub(crate) struct Gpu {
     /// The first failure that wgpu reported. The device does no more work after one.
     fault: Arc<OnceLock<String>>,
     state: queue::QueueState,
+    gathering: gather::Gathering,
     /// How many more requests for memory may succeed. Tests lower it.
     pub(crate) requests_left: AtomicU64,
 }
@@ -169,6 +170,10 @@ impl Gpu {
             drop(on_loss.set(format!("it was lost: {message}")))
         });
         gpu.request = Some(request);
+        // It takes a timer's thread, and polls that cannot end the process.
+        if options.gather.unwrap_or(!gpu.is_software()) && gpu.catches_panics && !IN_BROWSER {
+            gpu.start_gathering();
+        }
         Ok(gpu)
     }
 
@@ -211,6 +216,7 @@ impl Gpu {
             gate: gate::Gate::default(),
             fault: Arc::default(),
             state: queue::QueueState::default(),
+            gathering: gather::Gathering::default(),
             requests_left: AtomicU64::new(u64::MAX),
         };
         gpu.check_for_loss().map(|()| gpu)

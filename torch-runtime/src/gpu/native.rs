@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::Gpu;
 
 /// Native wgpu reports nothing unless it is polled, and polling runs the engine's callbacks too. So
-/// no thread of ours polls: this one only wakes tasks, which then poll on their own threads.
+/// no thread of ours polls a shared device: this one only wakes tasks, which then poll on their own threads.
 pub(crate) fn wake_soon(task: Waker) {
     const PAUSE: Duration = Duration::from_micros(100);
     static TASKS: OnceLock<mpsc::Sender<Waker>> = OnceLock::new();

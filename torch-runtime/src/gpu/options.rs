@@ -28,24 +28,29 @@ pub struct DeviceOptions {
     pub(crate) force_matrix_units: bool,
     pub(crate) labels: bool,
     pub(crate) check_finite: bool,
+    /// `None` leaves it to the kind of adapter.
+    pub(crate) gather: Option<bool>,
 }
 
 impl Default for DeviceOptions {
     /// Every fast path on, unless the environment says otherwise: `TORCH_SCOPE_PORTABLE=1`,
     /// `TORCH_SCOPE_FUSION=0`, `TORCH_SCOPE_POISON=1`, `TORCH_SCOPE_BOUNDS_CHECKS=1`,
-    /// `TORCH_SCOPE_METAL_RULES=1`, `TORCH_SCOPE_LABELS=1` and `TORCH_SCOPE_CHECK_FINITE=1` set the switches of those names.
+    /// `TORCH_SCOPE_METAL_RULES=1`, `TORCH_SCOPE_LABELS=1`, `TORCH_SCOPE_GATHER=0` and `TORCH_SCOPE_CHECK_FINITE=1` set the
+    /// switches of those names.
     fn default() -> Self {
-        let switch = |name: &str, default: bool| match std::env::var(name).as_deref() {
-            Ok("1" | "true") => true,
-            Ok("0" | "false") => false,
-            _ => default,
+        let given = |name: &str| match std::env::var(name).as_deref() {
+            Ok("1" | "true") => Some(true),
+            Ok("0" | "false") => Some(false),
+            _ => None,
         };
+        let switch = |name: &str, default: bool| given(name).unwrap_or(default);
         Self {
             portable: switch("TORCH_SCOPE_PORTABLE", false),
             fusion: switch("TORCH_SCOPE_FUSION", true),
             poison: switch("TORCH_SCOPE_POISON", false),
             bounds_checks: switch("TORCH_SCOPE_BOUNDS_CHECKS", false),
             check_finite: switch("TORCH_SCOPE_CHECK_FINITE", false),
+            gather: given("TORCH_SCOPE_GATHER"),
             rules: Rules::ALL,
             timestamps: true,
             binding_limit: None,
@@ -121,6 +126,14 @@ impl DeviceOptions {
     /// engine's Vulkan device shows names only if its instance has [`wgpu::InstanceFlags::DEBUG`].
     pub fn labels(self, labels: bool) -> Self {
         Self { labels, ..self }
+    }
+
+    /// Lets small scopes that end while the GPU is busy go to the driver together, a fraction of a millisecond later at most.
+    ///
+    /// By default it is on, except on a software adapter. It never applies to an engine's device, in a browser, or once
+    /// [`Device::wgpu_queue`](crate::Device::wgpu_queue) has been called.
+    pub fn gather(self, gather: bool) -> Self {
+        Self { gather: Some(gather), ..self }
     }
 
     /// Lowers the most that one storage binding may cover, to try a program against a smaller GPU.

@@ -52,6 +52,7 @@ impl Gpu {
         offset: u64,
         bytes: &[u8],
     ) -> Result<()> {
+        self.send_gathered();
         for (at, chunk) in (offset..).step_by(UPLOAD_CHUNK).zip(bytes.chunks(UPLOAD_CHUNK)) {
             let staged = || self.state.staged.fetch_add(chunk.len() as u64, Relaxed);
             if !self.is_recording() && staged() >= 2 * UPLOAD_CHUNK as u64 {
@@ -80,22 +81,39 @@ impl Gpu {
         encoder: wgpu::CommandEncoder,
         receipts: u32,
     ) -> Result<Submission> {
+        self.send_gathered();
+        let index = self.send(encoder)?;
+        self.receipts.add_submitted(receipts);
+        if self.is_software() {
+            exit::finish_before_exit(self);
+        }
+        if self.count_submit() {
+            self.advance_fence(index.clone())?;
+        }
+        self.check().map(|()| index)
+    }
+
+    /// Hands an encoder to wgpu, and never waits for the GPU.
+    pub(super) fn send(&self, encoder: wgpu::CommandEncoder) -> Result<Submission> {
         let commands = self.guard(|| encoder.finish())?;
         self.check()?;
         self.state.has_unsent_uploads.store(false, Relaxed);
         self.state.is_drained.store(false, Relaxed);
         let index = self.submit_through_gate(Some(commands));
-        self.receipts.add_submitted(receipts);
+        self.follow_submit();
         if !self.catches_panics {
             *lock(&self.state.last_submit) = Some(Instant::now());
         }
-        if self.is_software() {
-            exit::finish_before_exit(self);
-        }
-        if (self.tally.submits.fetch_add(1, Relaxed) + 1).is_multiple_of(SUBMITS_PER_FENCE) {
-            self.advance_fence(index.clone())?;
-        }
-        self.check().map(|()| index)
+        Ok(index)
+    }
+
+    /// Counts one more submit, and tells whether a fence is due after it.
+    pub(super) fn count_submit(&self) -> bool {
+        (self.tally.submits.fetch_add(1, Relaxed) + 1).is_multiple_of(SUBMITS_PER_FENCE)
+    }
+
+    pub(super) fn has_unsent_uploads(&self) -> bool {
+        self.state.has_unsent_uploads.load(Relaxed)
     }
 
     pub(super) fn submit_through_gate(&self, commands: Option<wgpu::CommandBuffer>) -> Submission {
@@ -114,7 +132,7 @@ impl Gpu {
         Fence::Flag(reached)
     }
 
-    fn advance_fence(&self, index: Submission) -> Result<()> {
+    pub(super) fn advance_fence(&self, index: Submission) -> Result<()> {
         self.state.staged.store(0, Relaxed);
         let fence = self.fence(index);
         let previous = lock(&self.state.fence).replace(fence);
@@ -136,6 +154,7 @@ impl Gpu {
 
     /// Blocks until all that was submitted is done.
     pub(crate) fn wait_for_all(&self) -> Result<()> {
+        self.send_gathered();
         self.wait_for(self.fence(None))
     }
 
@@ -156,7 +175,8 @@ impl Gpu {
     pub(crate) fn finish(self: &Arc<Self>) -> Result<()> {
         /// A sleeping thread can take a tenth of a millisecond to wake, so it polls this long first.
         const SPIN: Duration = Duration::from_millis(8);
-        if self.state.has_unsent_uploads.load(Relaxed) {
+        self.send_gathered();
+        if self.has_unsent_uploads() {
             self.send_uploads()?;
         }
         let start = Instant::now();

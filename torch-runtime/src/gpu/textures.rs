@@ -16,13 +16,6 @@ macro_rules! conversions {
             }
         }
 
-        pub(crate) fn texture_format_named(name: &str) -> Option<TextureFormat> {
-            match name {
-                $(stringify!($name) => Some(TextureFormat::$name),)*
-                _ => None,
-            }
-        }
-
         pub(crate) fn texture_format(format: TexelFormat) -> TextureFormat {
             match format { $(TexelFormat::$name => TextureFormat::$name,)* }
         }

@@ -11,11 +11,12 @@ struct State {
     recording: *const Gpu,
     is_capturing: bool,
     is_formatting: bool,
+    is_gathering: bool,
 }
 
 thread_local! {
     static STATE: Cell<State> =
-        const { Cell::new(State { callback_depth: 0, recording: std::ptr::null(), is_capturing: false, is_formatting: false }) };
+        const { Cell::new(State { callback_depth: 0, recording: std::ptr::null(), is_capturing: false, is_formatting: false, is_gathering: false }) };
 }
 
 /// Puts the thread's state back when it is dropped.
@@ -59,6 +60,15 @@ pub(crate) fn is_formatting() -> bool {
 
 pub(crate) fn start_formatting() -> Restore {
     Restore(STATE.replace(State { is_formatting: true, ..STATE.get() }))
+}
+
+/// Whether this thread has the lock on a device's gathered runs.
+pub(super) fn is_gathering() -> bool {
+    STATE.get().is_gathering
+}
+
+pub(super) fn start_gathering() -> Restore {
+    Restore(STATE.replace(State { is_gathering: true, ..STATE.get() }))
 }
 
 pub(crate) fn start_capturing() -> Restore {

@@ -146,7 +146,7 @@ impl<'a> Reader<'a> {
         let immediate_bytes = self.number_up_to(MAX_ARG_BYTES as u32)?;
         let attachment = match self.text()? {
             "" => None,
-            name => Some(format_named(name)?),
+            name => Some(TexelFormat::named(name)?),
         };
         let count = self.number_up_to(bindings)?;
         let textures = (0..count).map(|_| self.texture(bindings)).collect::<Option<_>>()?;
@@ -156,7 +156,8 @@ impl<'a> Reader<'a> {
     }
 
     fn texture(&mut self, bindings: u32) -> Option<(u32, Texels)> {
-        let (binding, format) = (self.number_up_to(bindings - 1)?, format_named(self.text()?)?);
+        let (binding, format) =
+            (self.number_up_to(bindings - 1)?, TexelFormat::named(self.text()?)?);
         let access = if self.flag()? { TexelAccess::Store } else { TexelAccess::Load };
         Some((binding, Texels { format, access, curve: None, is_layered: self.flag()? }))
     }
@@ -166,13 +167,6 @@ macro_rules! format_names {
     ($($name:ident $channels:literal $encoding:ident($bits:literal),)*) => {
         fn name_of_format(format: TexelFormat) -> &'static str {
             match format { $(TexelFormat::$name => stringify!($name),)* }
-        }
-
-        fn format_named(name: &str) -> Option<TexelFormat> {
-            match name {
-                $(stringify!($name) => Some(TexelFormat::$name),)*
-                _ => None,
-            }
         }
     };
 }
