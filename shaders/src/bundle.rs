@@ -18,7 +18,8 @@ pub struct Bundled {
 }
 
 /// What `binding.wgsl` declares for bodies and programs, each with a binding's number after it.
-const ACCESSORS: [&str; 12] = [
+const ACCESSORS: [&str; 13] = [
+    "place",
     "raw",
     "fetch",
     "pick",

@@ -86,6 +86,9 @@ fn launch(launch: &Launch) -> String {
             Body::Partials(_) => "partial sums".to_owned(),
             Body::Matvec(_) => "matvec".to_owned(),
             Body::Attention(attention) => format!("attention {}", attention.form),
+            Body::Bundle(parts) if matches!(parts[0].kernel.body, Body::HeldRow(_)) => {
+                format!("a row in registers by {} weights in packets", parts.len())
+            }
             Body::Bundle(parts) => format!("{} kernels", parts.len()),
             Body::Linear(_) => "rows by a weight in packets".to_owned(),
             Body::HeldRow(_) => "a row in registers by a weight in packets".to_owned(),

@@ -23,6 +23,9 @@ pub struct HeldRow {
     pub prologue: Option<u32>,
     /// The position of an argument word: the columns that a workgroup computes.
     pub columns: u16,
+    /// If each head of the results is divided by its root mean square: its size, which divides a workgroup's columns, and
+    /// the position of the argument word that is added to the mean square.
+    pub norm: Option<(u32, u16)>,
 }
 
 impl HeldRow {
@@ -39,14 +42,18 @@ impl HeldRow {
     }
 
     pub(super) fn wgsl(&self, vars: Vars, programs: &[Program], quads: &[String]) -> String {
-        let Self { operands: [a, b], packets, teams, threads, rounds, prologue, columns } = self;
+        let Self { operands: [a, b], packets, teams, threads, rounds, prologue, columns, norm } =
+            self;
+        let (head, eps) = norm.unwrap_or_default();
         let packing = b.packing.expect("the weight is in blocks");
         let vars = vars
             .set_each(["THREADS", "TEAMS", "ROUNDS"], [threads, teams, rounds])
             .set_each(["PACKETS", "SHARES"], [*packets, packets / 4])
             .set_each(["STEPS", "PACKET_OCTETS"], [b.run, b.run / 8])
             .set("LEFT_FETCHES", self.steps().div_ceil(8 * threads))
-            .set("COLUMNS", columns)
+            .set_each(["COLUMNS", "EPS"], [*columns, eps])
+            .set_each(["HEAD", "HEAD_QUADS"], [head, head / 4])
+            .set_each(["NORMED", "MEETS"], [head > 0, head > 0 || programs[0].takes_partners()])
             .set("WHOLE", true)
             .set("A", a.binding);
         let prologue = prologue.map(|_| self.steps().div_ceil(4 * threads));

@@ -130,7 +130,7 @@ impl Body {
 
     /// Whether two bodies with as many threads declare the same workgroup memory, but for the length of one array. In a
     /// bundle, both can then use that of the larger.
-    pub(crate) fn has_memory_like(&self, other: &Self) -> bool {
+    pub fn has_memory_like(&self, other: &Self) -> bool {
         match (self, other) {
             (
                 Self::Matmul { operands, tile, .. },
@@ -141,6 +141,11 @@ impl Body {
                         == (their_tile, theirs.map(|it| it.along_k))
             }
             (Self::Template(own), Self::Template(theirs)) => own.wgsl == theirs.wgsl,
+            // Products of one row share it, and its prologue.
+            (Self::Matvec(_), Self::Matvec(_)) | (Self::HeldRow(_), Self::HeldRow(_)) => true,
+            (Self::Linear(own), Self::Linear(theirs)) => {
+                own.prologue.and(theirs.prologue).is_some()
+            }
             _ => false,
         }
     }

@@ -1,10 +1,11 @@
-//! `paired_results` and `shared_input`.
+//! `paired_results`, `normed_heads` and `shared_input`.
 
 use torch::prelude::*;
-use torch::{DeviceOptions, Rotary, RotaryPairs};
+use torch::{Device, DeviceOptions, FastPath, Rotary, RotaryPairs};
 
 use super::{Trial, noise};
-use crate::support::{Rng, alone, counted};
+use crate::reference::Dense;
+use crate::support::{Rng, alone, assert_within, counted, on_both_paths};
 
 /// A gate or a rotation, after a product and perhaps more.
 fn combined<'s>(product: Temp<'s>, vector: Temp<'s>, before: usize, is_gate: bool) -> Temp<'s> {
@@ -72,6 +73,70 @@ fn a_bias_and_a_scale_before_a_rotary_embedding_take_no_dispatch() {
             }))
         });
         assert_eq!(work.dispatches, 1);
+    });
+}
+
+#[test]
+fn a_norm_of_each_head_and_a_rotary_embedding_are_one_kernel() {
+    let trial = Trial::of("normed_heads", DeviceOptions::default());
+    for seed in 0..8 {
+        let dtype = if seed % 4 == 3 { DType::F16 } else { DType::F32 };
+        let pairs = if seed % 2 == 0 { RotaryPairs::Interleaved } else { RotaryPairs::Halves };
+        let program = |rng: &mut Rng, data: &mut Rng| {
+            let (shape, eps) = ([1 + rng.below(9), 6, 8 + 4 * rng.below(12)], 1.0 + data.unit());
+            let (all, weight) = (noise(data, &shape, dtype), noise(data, &shape[2..], dtype));
+            let (first, rotary) = (data.below(3), || Rotary::base(100.0, pairs).position_dim(0));
+            let turn = || {
+                scope!(<all> {
+                    escape!(all.narrow(1, first, 4).rms_norm(&weight, eps).rotary_embedding(5, rotary()) + 4.0)
+                })
+            };
+            let plan = torch::dry_run(turn).describe();
+            assert_ne!(plan.contains("rule normed_heads"), plan.contains("step 1:"), "{plan}");
+            vec![turn()]
+        };
+        assert!(
+            trial.compare(seed, if dtype == DType::F16 { 2e-3 } else { 1e-5 }, program),
+            "seed {seed}"
+        );
+    }
+}
+
+#[test]
+fn products_of_one_row_share_the_norm_before_them() {
+    let mut rng = Rng::new(0);
+    let x = Dense::random(&[1, 256], &mut rng);
+    let weights = [300, 40, 7].map(|outputs| Dense::random(&[outputs, 256], &mut rng));
+    let normal = x.zip(&x.map(|it| it * it / 256.0).sum(1), |x, mean| x / (mean + 1e-5).sqrt());
+    on_both_paths(|| {
+        let (x, gain, own) =
+            (x.upload(), torch::ones([256]), weights.each_ref().map(Dense::upload));
+        let products = || {
+            scope!(<x> {
+                let x = x.rms_norm(&gain, 1e-5);
+                escape!(own.each_ref().map(|weight| x.linear(weight)))
+            })
+        };
+        for (weight, product) in weights.iter().zip(products()) {
+            assert_within(
+                "product",
+                &product.to_vec(),
+                &normal.matmul(&weight.transpose(0, 1)).data,
+                1e-5,
+            );
+        }
+    });
+    alone(|| {
+        let (x, gain, own) =
+            (x.upload(), torch::ones([256]), weights.each_ref().map(Dense::upload));
+        let work = counted(|| {
+            drop(scope!(<x> {
+                let x = x.rms_norm(&gain, 1e-5);
+                escape!(own.each_ref().map(|weight| x.linear(weight)))
+            }))
+        });
+        let can_share = Device::current().unwrap().fast_paths().contains(&FastPath::UnrolledLoops);
+        assert_eq!(work.dispatches, if can_share { 1 } else { 3 });
     });
 }
 

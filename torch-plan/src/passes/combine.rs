@@ -7,7 +7,7 @@ use super::group::Group;
 use crate::ir::{Class, Node, NodeId, Rows, Sharing};
 
 /// Each reduction in a prologue takes workgroup memory, and a product leaves room for this many.
-const PROLOGUE_REDUCTIONS: usize = 4;
+pub(crate) const PROLOGUE_REDUCTIONS: u32 = 4;
 const BUNDLE_PARTS: usize = 16;
 /// The most products or convolutions that share a kernel: as many as attention has projections.
 const PRODUCT_PARTS: usize = 3;
@@ -22,7 +22,7 @@ pub(super) fn combine(
     max_bindings: u32,
 ) -> Vec<Group> {
     let combiner = Combiner { nodes, graph, max_bindings };
-    combiner.bundle(combiner.join_products(combiner.add_prologues(groups)))
+    combiner.bundle(combiner.add_prologues(combiner.join_products(groups)))
 }
 
 struct Combiner<'a> {
@@ -49,16 +49,17 @@ impl Combiner<'_> {
         first.beside(second, self.nodes, self.graph, self.max_bindings)
     }
 
-    /// Lets each matrix-vector product compute its own vector, where nothing else needs that.
+    /// Lets the matrix-vector products of each kernel compute their own vector, where nothing else needs that.
     fn add_prologues(&self, groups: Vec<Group>) -> Vec<Group> {
         let mut position = vec![None; self.nodes.len()];
         let mut combined: Vec<Option<Group>> = Vec::with_capacity(groups.len());
         for mut group in groups {
-            if let Class::Epilogue { prologue: true, .. } = self.class(group.anchor)
+            let products = || group.parts().iter().map(|part| part.anchor);
+            if products().all(|id| matches!(self.class(id), Class::Epilogue { prologue: true, .. }))
                 && let Some(at) =
                     position[self.nodes[group.anchor as usize].operands[0].node as usize]
                 && let Some(Some(producer)) = combined.get::<usize>(at)
-                && self.is_prologue(producer, group.anchor)
+                && self.is_prologue(producer, &group)
                 && let Some(both) = self.joined(&group, producer)
             {
                 (combined[at], group) = (None, both);
@@ -69,12 +70,12 @@ impl Combiner<'_> {
         combined.into_iter().flatten().collect()
     }
 
-    fn is_prologue(&self, producer: &Group, product: NodeId) -> bool {
+    fn is_prologue(&self, producer: &Group, products: &Group) -> bool {
         let mut reductions = 0;
         let fits_a_workgroup = producer.nodes.iter().all(|&id| match self.class(id) {
             Class::Pointwise { .. } => true,
             Class::Rows(Rows { one_row: true, split: false, reductions: own, .. }) => {
-                reductions += usize::from(own);
+                reductions += u32::from(own);
                 reductions <= PROLOGUE_REDUCTIONS
             }
             _ => false,
@@ -82,7 +83,11 @@ impl Combiner<'_> {
         fits_a_workgroup
             && (reductions > 0 || !producer.levels.contains(&Level::Row))
             && producer.nodes.iter().all(|&id| !self.nodes[id as usize].output)
-            && self.waiting(producer).eq([product])
+            && self.waiting(producer).count() == products.parts().len()
+            && products
+                .parts()
+                .iter()
+                .all(|part| self.waiting(producer).any(|id| id == part.anchor))
     }
 
     /// Makes one kernel of small products of the same input, or of small convolutions, where the later ones wait for
@@ -95,7 +100,7 @@ impl Combiner<'_> {
         let mut branches: Vec<(usize, Sharing)> = Vec::new();
         for group in groups {
             let sharing = match self.class(group.anchor) {
-                Class::Epilogue { sharing, .. } if group.parts().len() == 1 => sharing,
+                Class::Epilogue { sharing, .. } => sharing,
                 _ => Sharing::Never,
             };
             let input = matches!(sharing, Sharing::Leads | Sharing::Follows)

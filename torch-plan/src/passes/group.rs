@@ -72,16 +72,19 @@ impl Group {
         graph: &Dependencies,
         max_bindings: u32,
     ) -> Option<Self> {
-        let mut members: Vec<_> = self.members().chain(other.members()).collect();
-        members.sort_unstable_by_key(|&(id, _)| id);
-        let (members, levels): (Vec<_>, _) = members.into_iter().unzip();
-        let parts = [self.parts(), other.parts()].concat();
-        let group = Self { nodes: members, levels, anchor: self.anchor, parts };
+        let group = self.with_parts_of(other);
         (group.nodes.len() <= MAX_NODES_OF_PARTS && group.fits(nodes, graph, max_bindings))
             .then_some(group)
     }
 
-    /// The groups behind each of the kernel's programs: a product and then the producer of its vector, or independent
+    pub(crate) fn with_parts_of(&self, other: &Self) -> Self {
+        let mut members: Vec<_> = self.members().chain(other.members()).collect();
+        members.sort_unstable_by_key(|&(id, _)| id);
+        let (nodes, levels) = members.into_iter().unzip();
+        Self { nodes, levels, anchor: self.anchor, parts: [self.parts(), other.parts()].concat() }
+    }
+
+    /// The groups behind each of the kernel's programs: products and then the producer of their vector, or independent
     /// groups of one kind, or else this group alone.
     pub(crate) fn parts(&self) -> &[Self] {
         if self.parts.is_empty() { std::slice::from_ref(self) } else { &self.parts }

@@ -17,6 +17,7 @@ mod repeats;
 mod schedule;
 
 pub use arena::{ArenaLayout, Lease, Spot};
+pub(crate) use combine::PROLOGUE_REDUCTIONS;
 pub use dependencies::NotInPlace;
 pub use derived::{Derivation, Derivations};
 pub use group::Group;

@@ -40,6 +40,7 @@ pub use self::conv::{Interleave, Method};
 pub use self::image::{Pooling, Sampling};
 pub use self::join::PadMode;
 pub use self::linalg::{OnFailure, Problem};
+pub(crate) use self::matmul::HeadNorm;
 pub(crate) use self::memory::Tenure;
 pub(crate) use self::mlp::{Hidden, Term};
 pub use self::numbers::Supply;

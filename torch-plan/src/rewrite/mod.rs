@@ -47,6 +47,7 @@ rules! {
     indexed_reads if Pad | Cat,
     widened_reads if Map,
     permuted_results if Map,
+    normed_heads if Standardise,
     paired_results if Matmul,
     shared_input if Matmul,
     parallel_convs if Conv,

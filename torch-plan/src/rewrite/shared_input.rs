@@ -17,6 +17,8 @@ pub(super) fn apply(graph: &mut Graph) {
         let [batch, rows, _] = matmul.left_sizes(input.shape());
         let is_small = batch == 1
             && match rows {
+                // A dispatch and a prologue are worth saving beside a weight of any size.
+                1 => true,
                 ..=16 => weight.numel() <= 1 << 22,
                 // The larger tiles of threads take too long to compile three times over.
                 _ if graph.target.has_matrix_units_for(graph.node(id).dtype) => {

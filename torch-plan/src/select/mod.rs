@@ -11,7 +11,7 @@ mod join;
 mod norm;
 mod pool;
 
-pub(crate) use self::norm::spelt_out as spelt_out_norm;
+pub(crate) use self::norm::{inverse_rms, spelt_out as spelt_out_norm};
 use crate::graph::Graph;
 use crate::prims::Prim;
 

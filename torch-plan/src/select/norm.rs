@@ -50,9 +50,17 @@ pub(crate) fn spelt_out(graph: &mut Graph, id: NodeId, prim: Standardise) -> Val
     graph.map(MapOp::Mul, &[result, factor])
 }
 
+/// What the RMS norm `id` multiplies each of its `rows` by.
+pub(crate) fn inverse_rms(graph: &mut Graph, id: NodeId, rows: Value) -> Value {
+    let terms = [mean_square(graph, rows), graph.run_time_value(id, 0, DType::F32)];
+    let raised = graph.map(MapOp::Add, &terms);
+    graph.map(MapOp::Rsqrt, &[raised])
+}
+
 fn mean(graph: &mut Graph, rows: Value) -> Value {
-    let sums = graph.reduce(ReduceOp::Sum, rows, 1);
-    graph.map_with(MapOp::Div, sums, rows.shape()[1] as u32)
+    let last = rows.shape().len() - 1;
+    let sums = graph.reduce(ReduceOp::Sum, rows, last);
+    graph.map_with(MapOp::Div, sums, rows.shape()[last] as u32)
 }
 
 fn mean_square(graph: &mut Graph, rows: Value) -> Value {

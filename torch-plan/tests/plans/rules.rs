@@ -1,7 +1,7 @@
 //! A plan that each rule makes, and the same program with that rule off.
 
 use expect_test::expect_file;
-use torch_plan::prims::{Conv, Map, PadMode, Reduce, Sampling, WhereRows};
+use torch_plan::prims::{Conv, Map, PadMode, Reduce, Sampling, Standardise, WhereRows};
 use torch_plan::{FastPath, FastPaths, Passes, ReduceShape, Rules, Shape, Target};
 use torch_shaders::MapOp::{Add, Cast, Div, Mul, Sigmoid, Sqrt, Sub};
 use torch_shaders::{DType, ReduceOp, TexelAccess, TexelFormat};
@@ -119,6 +119,13 @@ fn example(rule: &str, graph: &mut Graph) -> Value {
             let [gate, up] = [0, 1].map(|at| sum.view(|it| it.narrow(1, at, 255).step(1, 2)));
             let gate = graph.map(Sigmoid, &[gate]);
             graph.map(Mul, &[gate, up])
+        }
+        "normed_heads" => {
+            let (heads, weight) = (graph.input([6, 64]), graph.input([64]));
+            let norm = Standardise::new(ReduceShape { outer: 6, cols: 64, inner: 1 }, false, 1e-6);
+            let normal = graph.push(norm, [6, 64], &[heads]);
+            let scaled = graph.map(Mul, &[normal, weight]);
+            graph.map(Sub, &[scaled, scaled.view(|it| it.flip(1))])
         }
         "shared_input" => {
             let (x, weights) = (graph.input([4, 64]), [0; 2].map(|_| graph.input([64, 64])));

@@ -109,14 +109,29 @@ $LOADS
         totals[$s % 4] += shares[thread.index * PITCH + $s];
         #end
     }
-    let product0 = (totals.x + totals.y) + (totals.z + totals.w);
-    #if PARTNERS
-    if first + thread.index <= last { shares[thread.index * PITCH] = product0; }
+    let total = (totals.x + totals.y) + (totals.z + totals.w);
+    #if MEETS
+    if first + thread.index <= last { shares[thread.index * PITCH] = total; }
     workgroupBarrier();
     #end
     if first + thread.index > last { return; }
+    #if NORMED
+    var squares = vec4f();
+    #loop q in HEAD_QUADS
+    let others = vec4(
+        #for e in 4
+        shares[(thread.index / $HEAD * $HEAD + 4u * $q + $e) * PITCH],
+        #end
+    );
+    squares = fma(others, others, squares);
+    #end
+    let factor = inverseSqrt(dot(squares, vec4(1.0)) / $HEAD + bitcast<f32>(args.a$EPS));
+    #else
+    const factor = 1.0;
+    #end
+    let product0 = total * factor;
     #if PARTNERS
-    let partner0 = shares[(thread.index ^ 1u) * PITCH];
+    let partner0 = shares[(thread.index ^ 1u) * PITCH] * factor;
     #end
 $PROGRAM
 }

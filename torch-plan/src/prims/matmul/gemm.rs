@@ -53,7 +53,7 @@ impl Gemm {
             k >= 1 << 14 && batch * n <= 256 && self.matrices[1].elements == Elements::Plain;
         let needs_tiles = is_image || (is_deep && m * n >= 32) || self.prologue.is_some();
         if m <= matvec::MAX_ROWS && !needs_tiles {
-            matvec::lower(self, cx)
+            matvec::lower(self, None, cx)
         } else {
             tiled::lower(self, cx)
         }

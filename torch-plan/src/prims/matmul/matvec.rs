@@ -9,15 +9,18 @@ use torch_shaders::{
 
 use super::{Gemm, packets};
 use crate::error::Result;
-use crate::lower::{Builder, Context, LARGE_WORK, Share, Step};
+use crate::lower::{Builder, Context, LARGE_WORK, Step};
 use crate::{FastPath, FastPaths};
 
 /// Up to this many rows, a tile would be mostly empty.
 pub(super) const MAX_ROWS: u32 = 16;
 
-pub(super) fn lower(gemm: &Gemm, cx: Context) -> Result<Step> {
+/// `head` is that of the product's [`HeadNorm`](super::HeadNorm).
+pub(super) fn lower(gemm: &Gemm, head: Option<u16>, cx: Context) -> Result<Step> {
     let sizes = gemm.sizes;
     let MatmulParams { batch, m, n, k } = sizes;
+    // Products that share a dispatch fill the GPU together.
+    let together = MatmulParams { n: cx.sharing.columns().unwrap_or(n), ..sizes };
     let mut builder = Builder::new(cx);
     let (product, producer) = match cx.group.parts() {
         [product, producer] => (product, Some(producer)),
@@ -69,14 +72,15 @@ pub(super) fn lower(gemm: &Gemm, cx: Context) -> Result<Step> {
         let b = MatrixOperand { run, ..b };
         // A single row by a weight of floats reaches the speed of memory without packets, so those variants rank lower.
         let at = if b.packing.is_some() || m > 1 { 0 } else { 2 };
-        let on_threads = packets::on_threads([a, b], prologue, sizes, cx.target);
+        let on_threads = packets::on_threads([a, b], prologue, together, cx.target);
         ranked.splice(at..at, on_threads.into_iter().map(Division::Packets));
         let reductions = producer.map(|_| builder.reductions_of_last_program());
-        let held = packets::held_row([a, b], reductions, sizes, cx.target);
-        let at = if packets::repays_holding(sizes, cx.target) { 0 } else { ranked.len() };
-        // The products of one input that share a dispatch have workgroups of one size.
-        let held = held.into_iter().filter(|_| cx.sharing == Share::Whole);
-        ranked.splice(at..at, held.map(|(held, columns)| Division::HeldRow(held, columns)));
+        let held = packets::held_row([a, b], reductions, together, head, cx.target);
+        let at = if packets::repays_holding(together, cx.target) { 0 } else { ranked.len() };
+        ranked.splice(
+            at..at,
+            held.into_iter().map(|(held, columns)| Division::HeldRow(held, columns)),
+        );
         if cx.target.has_matrix_units_for(gemm.dtype) && m > 1 && gemm.orientation(0).1 == 8 {
             let operands = [MatrixOperand { run: 8, ..a }, b];
             ranked.splice(
@@ -85,7 +89,13 @@ pub(super) fn lower(gemm: &Gemm, cx: Context) -> Result<Step> {
             );
         }
     }
-    let (chosen, trial) = cx.choices.pick(|| gemm.name(sizes), &ranked);
+    ranked.retain(|it| head.is_none() || matches!(it, Division::HeldRow(..)));
+    cx.sharing.keep_fitting(&mut ranked, |it| match it {
+        Division::HeldRow(held, _) => held.threads,
+        _ => THREADS,
+    });
+    let name = || gemm.name(together) + if head.is_some() { "-normed" } else { "" };
+    let (chosen, trial) = cx.choices.pick(name, &ranked);
     let (body, team, workgroups) = match chosen {
         Division::Lanes { blocks, team } => {
             let whole = large && k.is_multiple_of(4 * blocks * team.lanes());
@@ -105,7 +115,8 @@ pub(super) fn lower(gemm: &Gemm, cx: Context) -> Result<Step> {
         }
         Division::HeldRow(held, columns) => {
             builder.takes(FastPath::IntegerProducts.into());
-            let held = HeldRow { columns: builder.push_args(&[columns]), ..held };
+            let norm = head.map(|head| (head.into(), builder.value_args(gemm.id, 1)));
+            let held = HeldRow { columns: builder.push_args(&[columns]), norm, ..held };
             (Body::HeldRow(held), Team::adjacent(1).words(), n.div_ceil(columns))
         }
         Division::MatrixUnits(linear) => {

@@ -6,6 +6,7 @@ mod packets;
 mod tiled;
 mod tiling;
 
+use std::num::NonZeroU16;
 use std::ops::RangeInclusive;
 
 use torch_shaders::{Blocks, DType, MatmulParams, THREADS};
@@ -15,6 +16,7 @@ use super::{Instance, Primitive, Prologue};
 use crate::error::Result;
 use crate::ir::{Class, Describer, Layout, Sharing};
 use crate::lower::{Context, Step, bundle};
+use crate::passes::PROLOGUE_REDUCTIONS;
 use crate::{Shape, Target, product};
 
 /// Operands: the left and right matrices, and for a packed right one its other planes.
@@ -29,13 +31,22 @@ pub struct Matmul {
     pub(crate) follows: bool,
     /// Work on the left operand, whose lines are its steps of `k`.
     pub(crate) prologue: Option<Prologue>,
+    pub(crate) head_norm: Option<HeadNorm>,
+}
+
+/// Divides each `head` neighbouring results of a product by their root mean square.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct HeadNorm {
+    pub(crate) head: u16,
+    /// The bits of what is added to the mean square: the product's one run-time value.
+    pub(crate) eps: u32,
 }
 
 impl Matmul {
     pub const PLAIN: Self = Self::over([1; 4]);
 
     pub const fn over(ranks: [u8; 4]) -> Self {
-        Self { ranks, blocks: None, follows: false, prologue: None }
+        Self { ranks, blocks: None, follows: false, prologue: None, head_norm: None }
     }
 
     pub const fn by_blocks(blocks: Blocks) -> Self {
@@ -45,6 +56,17 @@ impl Matmul {
     /// Whether a product of these sizes gains more from rows that start at aligned quads than a copy costs.
     pub fn repays_aligned_rows(m: usize, n: usize, k: usize) -> bool {
         m.min(n).min(k) >= 512
+    }
+
+    /// Whether a kernel for one row by this `right` operand can have a [`HeadNorm`], and is the quicker for it.
+    pub(crate) fn can_norm_heads(self, right: &Layout, head: u16, target: &Target) -> bool {
+        let (&[k, n], Some(blocks)) = (&right.shape[..], self.blocks) else { return false };
+        let sizes = MatmulParams { batch: 1, m: 1, n: n as u32, k: k as u32 };
+        let is_whole = right.offset == 0 && right.strides[..2] == [1, sizes.k];
+        // With fewer bindings, the weight is unpacked first.
+        is_whole
+            && target.max_bindings >= 8
+            && packets::can_hold_heads(blocks, sizes, head, None, target)
     }
 
     /// The batch, the rows and `k` of a left operand of this shape.
@@ -67,6 +89,8 @@ pub(crate) struct Kind {
     vector: bool,
     sharing: Sharing,
     prologue: Option<Prologue>,
+    /// That of its [`HeadNorm`].
+    head: Option<NonZeroU16>,
 }
 
 impl Primitive for Matmul {
@@ -95,10 +119,21 @@ impl Primitive for Matmul {
             None => (2..node.operands()).for_each(|_| node.in_memory(&[])),
         }
         let sizes = MatmulParams { batch, m, n, k };
-        let vector =
+        let mut vector =
             has_room_for_vector(sizes, right.strides[start] == 1, node.target) && node.is_whole(0);
+        if let (Some(HeadNorm { head, eps }), Some(blocks)) = (self.head_norm, self.blocks) {
+            node.values(&[eps]);
+            vector &= packets::can_hold_heads(
+                blocks,
+                sizes,
+                head,
+                Some(PROLOGUE_REDUCTIONS),
+                node.target,
+            );
+        }
         let sharing = if self.follows { Sharing::Follows } else { Sharing::Leads };
-        (Kind { blocks: self.blocks, vector, sharing, prologue: self.prologue }, sizes)
+        let head = self.head_norm.and_then(|it| NonZeroU16::new(it.head));
+        (Kind { blocks: self.blocks, vector, sharing, prologue: self.prologue, head }, sizes)
     }
 
     fn class(kind: Kind) -> Class {
@@ -131,7 +166,11 @@ impl Primitive for Matmul {
             Matrix { position, strides, elements, dtype: trace.node(node.operand(position)).dtype }
         });
         let prologue = structure.prologue.map(|it| (it, 1));
-        Gemm { id, dtype: node.dtype(), sizes, matrices, has_channels: false, prologue }.lower(cx)
+        let gemm = Gemm { id, dtype: node.dtype(), sizes, matrices, has_channels: false, prologue };
+        match structure.head {
+            Some(head) => matvec::lower(&gemm, Some(head.get()), cx),
+            None => gemm.lower(cx),
+        }
     }
 }
 

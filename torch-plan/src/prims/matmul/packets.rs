@@ -4,9 +4,11 @@
 //! narrowest workgroups that all fit on the cores at once come first.
 
 use torch_shaders::{
-    Coding, CooperativeLinear, HeldRow, Linear, MatmulParams, MatrixOperand, THREADS,
+    Addressing, Blocks, Coding, CooperativeLinear, HeldRow, Linear, MatmulParams, MatrixOperand,
+    Packing, THREADS,
 };
 
+use crate::lower::LARGE_WORK;
 use crate::{FastPath, Target};
 
 /// The variants that multiply in ordinary threads, from the likeliest to be quickest.
@@ -78,12 +80,36 @@ pub(super) fn repays_holding(MatmulParams { n, k, .. }: MatmulParams, target: &T
     u64::from(n) * u64::from(k) >= 90_000 * u64::from(target.profile.cores)
 }
 
+/// Whether a [`HeldRow`] can take whole heads of a weight in these `blocks`. If there are too few heads to go round the
+/// cores, each must be short enough that the wait for it is less than a dispatch.
+pub(super) fn can_hold_heads(
+    blocks: Blocks,
+    sizes @ MatmulParams { n, k, .. }: MatmulParams,
+    head: u16,
+    prologue: Option<u32>,
+    target: &Target,
+) -> bool {
+    /// The weights that a core multiplies in about the time of a dispatch.
+    const SHORT: u64 = 400_000;
+    let Some(run) = blocks.packet().filter(|&run| k.is_multiple_of(run)) else { return false };
+    let [all, of_head] = [n, head.into()].map(|columns| u64::from(columns) * u64::from(k));
+    let ([batch, line, step], packing) =
+        ([Addressing::Flat; 3], Some(Packing { blocks, planes: [0; 3], has_half_scales: false }));
+    let weight =
+        MatrixOperand { binding: 0, batch, line, step, along_k: true, run, packing, padded: None };
+    all >= LARGE_WORK.into()
+        && of_head <= all / u64::from(target.profile.cores) + SHORT
+        && head.is_multiple_of(8)
+        && !held_row([weight; 2], prologue, sizes, Some(head), target).is_empty()
+}
+
 /// The variants in which threads hold a single row, from the likeliest to be quickest, each with a workgroup's columns.
-/// `prologue` is the number of its reductions.
+/// `prologue` is the number of its reductions. With a `head`, a workgroup takes whole ones.
 pub(super) fn held_row(
     operands: [MatrixOperand; 2],
     prologue: Option<u32>,
     MatmulParams { m, n, k, .. }: MatmulParams,
+    head: Option<u16>,
     target: &Target,
 ) -> Vec<(HeldRow, u32)> {
     let (weight, packets) = (operands[1], k / operands[1].run);
@@ -104,16 +130,26 @@ pub(super) fn held_row(
         let teams = most / packets;
         let threads =
             if prologue.is_some() { most } else { (teams * packets).next_multiple_of(64) };
-        let with =
-            |rounds| HeldRow { operands, packets, teams, threads, rounds, prologue, columns: 0 };
+        let with = |rounds| HeldRow {
+            operands,
+            packets,
+            teams,
+            threads,
+            rounds,
+            prologue,
+            columns: 0,
+            norm: None,
+        };
         let fits = |&rounds: &u32| {
             4 * teams * rounds <= threads
                 && with(rounds).workgroup_bytes() <= target.workgroup_bytes()
         };
         let Some(rounds) = (1..=8).rfind(fits) else { continue };
         // The columns are spread evenly over whole waves. Those that an epilogue pairs stay together.
-        let waves = n.div_ceil(4 * teams * rounds * target.profile.cores);
-        let columns = n.div_ceil(waves * target.profile.cores).next_multiple_of(2);
+        let together = head.map_or(2, u32::from);
+        let room @ 1.. = 4 * teams * rounds / together * together else { continue };
+        let waves = n.div_ceil(room * target.profile.cores);
+        let columns = n.div_ceil(waves * target.profile.cores).next_multiple_of(together);
         let held = with(columns.div_ceil(4 * teams));
         all.extend(Some((held, columns)).filter(|it| !all.contains(it)));
     }
