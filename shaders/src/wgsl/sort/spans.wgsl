@@ -1,12 +1,18 @@
-// Batcher's bitonic network, over as many spans as fit in workgroup memory. A thread compares two quads in each step,
-// and the steps within a quad stay in its registers. Positions break ties, so the sort is stable.
+// Batcher's bitonic network, over as many spans as fit in workgroup memory. A thread takes four quads through two steps
+// at a time, and the steps within a quad stay in its registers too. Positions break ties, so the sort is stable.
 
 #import sort_key_$T
 
 struct Quad { keys: vec4u, positions: vec4u }
 
-const QUADS = 2u * $THREADS;
+const QUADS = 4u * $THREADS;
 const LAST = vec4(0xffffffffu);
+
+// Permutes each eight quads, so that neighbouring threads meet different banks at every distance.
+fn swizzle(at: u32) -> u32 {
+    let eighth = (at >> 3u) & 3u;
+    return at ^ eighth ^ (eighth << 1u);
+}
 
 #if IS_TIGHT
 // Some devices have 32 bytes less than all quads take. Only thread 0 touches the first quad, so it keeps that itself.
@@ -17,7 +23,7 @@ var<workgroup> positions: array<vec4u, QUADS - 1u>;
 
 fn quad_at(at: u32) -> Quad {
     var quad = Quad(first_keys, first_positions);
-    if at > 0u { quad = Quad(keys[at - 1u], positions[at - 1u]); }
+    if at > 0u { quad = Quad(keys[swizzle(at) - 1u], positions[swizzle(at) - 1u]); }
     return quad;
 }
 
@@ -26,8 +32,8 @@ fn set_quad(at: u32, quad: Quad) {
         first_keys = quad.keys;
         first_positions = quad.positions;
     } else {
-        keys[at - 1u] = quad.keys;
-        positions[at - 1u] = quad.positions;
+        keys[swizzle(at) - 1u] = quad.keys;
+        positions[swizzle(at) - 1u] = quad.positions;
     }
 }
 #else
@@ -35,12 +41,12 @@ var<workgroup> keys: array<vec4u, QUADS>;
 var<workgroup> positions: array<vec4u, QUADS>;
 
 fn quad_at(at: u32) -> Quad {
-    return Quad(keys[at], positions[at]);
+    return Quad(keys[swizzle(at)], positions[swizzle(at)]);
 }
 
 fn set_quad(at: u32, quad: Quad) {
-    keys[at] = quad.keys;
-    positions[at] = quad.positions;
+    keys[swizzle(at)] = quad.keys;
+    positions[swizzle(at)] = quad.positions;
 }
 #end
 
@@ -50,6 +56,14 @@ fn precedes(a: Quad, b: Quad) -> vec4<bool> {
 
 fn choose(a: Quad, b: Quad, takes_b: vec4<bool>) -> Quad {
     return Quad(select(a.keys, b.keys, takes_b), select(a.positions, b.positions, takes_b));
+}
+
+// Leaves the earlier of each two elements in `low`.
+fn exchange(low: ptr<function, Quad>, high: ptr<function, Quad>) {
+    let swaps = precedes(*high, *low);
+    let earlier = choose(*low, *high, swaps);
+    *high = choose(*high, *low, swaps);
+    *low = earlier;
 }
 
 fn reversed(quad: Quad) -> Quad {
@@ -82,19 +96,22 @@ fn locate(workgroup: u32, at: u32) -> vec3u {
 
 fn read(place: vec3u) -> Quad {
     let col = place.y * args.span + place.z;
-    if place.x >= args.rows || col >= args.len { return Quad(LAST, LAST); }
+    // With no branch, all of a thread's loads are in flight at once.
+    let is_inside = place.x < args.rows && col < args.len;
+    let start = select(0u, place.x * args.len, is_inside);
     #if IS_FIRST
     let cols = col + vec4(0u, 1u, 2u, 3u);
-    let at = place.x * args.len + min(cols, vec4(args.len - 1u));
+    let at = start + min(cols, vec4(args.len - 1u));
     let own = vec4(
         #for e in 4
         sort_key_$T(load_$KEYS(at[$e])) ^ args.flip,
         #end
     );
-    return order_quad(choose(Quad(LAST, LAST), Quad(own, cols), cols < vec4(args.len)));
+    return order_quad(choose(Quad(LAST, LAST), Quad(own, cols), vec4(is_inside) & (cols < vec4(args.len))));
     #else
     // An earlier pass has put each quad in order.
-    return Quad(load4_$KEYS(place.x * args.len + col), vec4u(load4_$POSITIONS(place.x * args.len + col)));
+    let at = start + select(0u, col, is_inside);
+    return choose(Quad(LAST, LAST), Quad(load4_$KEYS(at), vec4u(load4_$POSITIONS(at))), vec4(is_inside));
     #end
 }
 
@@ -106,29 +123,55 @@ fn main(
 ) {
     let workgroup = workgroup_index(id, groups);
     if locate(workgroup, 0u).x >= args.rows { return; }
-    for (var at = thread; at < QUADS; at += $THREADS) {
-        set_quad(at, read(locate(workgroup, at)));
-    }
+    #for q in 4
+    let read$q = read(locate(workgroup, thread + $q * $THREADS));
+    #end
+    #for q in 4
+    set_quad(thread + $q * $THREADS, read$q);
+    #end
     workgroupBarrier();
 
     // Runs and distances count quads. A stage's first step compares a run with its neighbour turned round.
     for (var run = 1u; 4u * run < args.span; run *= 2u) {
-        for (var distance = run; distance > 0u; distance /= 2u) {
-            let low = thread + (thread & ~(distance - 1u));
-            let high = low ^ select(distance, 2u * run - 1u, distance == run);
-            let a = quad_at(low);
-            var b = quad_at(high);
-            if distance == run { b = reversed(b); }
-            let swaps = precedes(b, a);
-            var first = choose(a, b, swaps);
-            var second = choose(b, a, swaps);
-            if distance == run { second = reversed(second); }
-            if distance == 1u {
-                first = order_bitonic(first);
-                second = order_bitonic(second);
+        // A round takes the steps at `far` and at `near`. If only the step at 1 is left, that is its second.
+        for (var far = run; far > 0u; far /= 4u) {
+            let near = max(far / 2u, 1u);
+            let first = thread + 3u * (thread & ~(near - 1u));
+            let turns = far == run && far > 1u;
+            let others = (first + vec2(0u, near)) ^ vec2(select(2u * near, 4u * near - 1u, turns));
+            var q0 = quad_at(first);
+            var q1 = quad_at(first + near);
+            var q2 = quad_at(others.x);
+            var q3 = quad_at(others.y);
+            if turns {
+                // The upper two quads are turned round, and have also changed places.
+                q2 = reversed(q2);
+                q3 = reversed(q3);
+                exchange(&q0, &q2);
+                exchange(&q1, &q3);
+                exchange(&q3, &q2);
+                q2 = reversed(q2);
+                q3 = reversed(q3);
+            } else {
+                if far > 1u {
+                    exchange(&q0, &q2);
+                    exchange(&q1, &q3);
+                } else if run == 1u {
+                    q1 = reversed(q1);
+                    q3 = reversed(q3);
+                }
+                exchange(&q2, &q3);
             }
-            set_quad(low, first);
-            set_quad(high, second);
+            exchange(&q0, &q1);
+            if near == 1u {
+                #for q in 4
+                q$q = order_bitonic(q$q);
+                #end
+            }
+            set_quad(first, q0);
+            set_quad(first + near, q1);
+            set_quad(others.x, q2);
+            set_quad(others.y, q3);
             workgroupBarrier();
         }
     }

@@ -102,6 +102,7 @@ impl Primitive for Sort {
             Pass::Spans { span, keep } => {
                 let vars = vars
                     .set("T", register_type(node.trace.node(node.operand(0)).dtype))
+                    .set("THREADS", TILE / 16)
                     .set("IS_TIGHT", cx.target.workgroup_bytes() < 8 * TILE);
                 let template = Template::new(wgsl::sort::SPANS, vars)
                     .with_quads(results)
