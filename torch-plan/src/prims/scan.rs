@@ -72,6 +72,7 @@ impl Primitive for Scan {
                     )
                     .set("T", register_type(dtype))
                     .set_each(["HAS_FACTORS", "LOADS_QUADS"], [last > 0, loads_quads])
+                    .set("MEETS_EACH_ROUND", finishes || last > 0)
                     .set_each(["FINISHES", "IS_WIDE", "IS_CUT"], [finishes, is_wide, segments > 1]);
                 let template = Template::new(wgsl::scan::SEGMENTS, vars)
                     .with_quads(if loads_quads { &operands } else { &[] });

@@ -51,12 +51,25 @@ fn over_lanes(own: vec2<$T>, thread: u32, lane: u32) -> vec4<$T> {
     return vec4(before, whole);
 }
 
+struct Steps { factors: vec4<$T>, terms: vec4<$T> }
+
+// Four steps of a line from `time` on. Those from `end` on repeat earlier ones.
+fn fetch(origin: u32, time: u32, end: u32) -> Steps {
 #if LOADS_QUADS
+    let at = origin + min(time, end - 4u);
+    return Steps(load4_$FACTORS($FACTOR_ADDRESS), load4_$TERMS($TERM_ADDRESS));
 #else
-fn element(at: u32) -> vec2<$T> {
-    return vec2(load_$FACTORS($FACTOR_ADDRESS), load_$TERMS($TERM_ADDRESS));
-}
+    var steps = Steps();
+    #for e in 4
+    {
+        let at = origin + min(time + $e, end - 1u) * args.inner;
+        steps.factors[$e] = load_$FACTORS($FACTOR_ADDRESS);
+        steps.terms[$e] = load_$TERMS($TERM_ADDRESS);
+    }
+    #end
+    return steps;
 #end
+}
 
 @compute @workgroup_size($THREADS)
 fn main(
@@ -86,24 +99,21 @@ fn main(
     #end
 
     let end = min((segment + 1u) * args.segment, args.len);
+    var fetched = fetch(origin, segment * args.segment + 4u * lane, end);
     for (var first = segment * args.segment; first < end; first += 4u * args.lanes) {
         let time = first + 4u * lane;
-        #if LOADS_QUADS
-        let at = origin + min(time, end - 4u);
-        let factors = load4_$FACTORS($FACTOR_ADDRESS);
-        let terms = load4_$TERMS($TERM_ADDRESS);
-        #end
         var own = NOTHING;
         #for e in 4
-        #if LOADS_QUADS
-        let next$e = vec2(factors[$e], terms[$e]);
-        #else
-        let next$e = element(origin + min(time + $e, end - 1u) * args.inner);
-        #end
-        own = then(own, select(NOTHING, next$e, time + $e < end));
+        own = then(own, select(NOTHING, vec2(fetched.factors[$e], fetched.terms[$e]), time + $e < end));
         let upto$e = own;
         #end
+        // The next round's loads are in flight while the lanes meet.
+        fetched = fetch(origin, time + 4u * args.lanes, end);
+        #if MEETS_EACH_ROUND
         let others = over_lanes(own, thread, lane);
+        #else
+        let others = vec4(NOTHING, own);
+        #end
 
         #if FINISHES
         let before = then(carried, others.xy);
@@ -124,6 +134,11 @@ fn main(
 
     #if FINISHES
     #else
+    #if MEETS_EACH_ROUND
+    #else
+    // Plain sums can be taken in any order.
+    carried = over_lanes(carried, thread, lane).zw;
+    #end
     if lane == 0u && own_line == line {
         store_$SCRATCH(2u * (line * args.segments + segment), carried.x);
         store_$SCRATCH(2u * (line * args.segments + segment) + 1u, carried.y);
