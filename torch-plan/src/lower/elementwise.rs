@@ -54,7 +54,10 @@ fn arrange(cx: Context, group: &Group, count: u32) -> (Width, Order, u32) {
 
     // Each thread needs 16 bytes in flight to reach the memory's bandwidth.
     let bytes = width.elements() * cx.trace.node(group.anchor).dtype.size() as u32;
-    (width, Order::Linear(if count < HUGE_WORK { 1 } else { (16 / bytes).min(4) }), 0)
+    // Each gather has a load of its own in flight. With more, neighbouring ones would miss the cache.
+    let is_gather = |&&id: &&_| cx.trace.node(id).class() == Class::Pointwise { indexes: true };
+    let bytes = bytes * group.nodes.iter().filter(is_gather).count().max(1) as u32;
+    (width, Order::Linear(if count < HUGE_WORK { 1 } else { (16 / bytes).clamp(1, 4) }), 0)
 }
 
 /// If a view is contiguous along an outer axis and not along its last, the elements inside that axis.

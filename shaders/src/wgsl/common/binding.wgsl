@@ -234,7 +234,7 @@ fn unfetched_$B() -> $FETCHED {
     return $FETCHED();
 }
 
+// With no branch, a thread's gathers are all in flight at once.
 fn gather_$B(base: u32, index: u32, size: u32, stride: u32) -> $T {
-    if index >= size { return $T(); }
-    return load_$B(base + index * stride);
+    return select($T(), load_$B(select(0u, base + index * stride, index < size)), index < size);
 }
