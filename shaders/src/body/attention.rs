@@ -110,12 +110,18 @@ pub enum Form {
     /// A workgroup for each `4 * bands` queries or keys, which takes `16 * each` of the others at a time.
     #[allow(missing_docs)]
     Gradient { bands: u32, each: u32 },
+    /// The gradients, where `sharers` threads hold `each` queries or keys in registers and take the others `at_once`.
+    #[allow(missing_docs)]
+    HeldGradient { each: u32, sharers: u32, at_once: u32 },
     /// The gradients on matrix units, with a subgroup for each band of 16.
     #[allow(missing_docs)]
     ResidentGradient { bands: u32 },
 }
 
 impl Form {
+    /// The threads of a [`Self::HeldGradient`], and the other rows that it stages at a time.
+    const HELD_GRADIENT: [u32; 2] = [128, 16];
+
     /// The most queries that get a workgroup each.
     pub const DECODE_QUERIES: u32 = 8;
 
@@ -163,6 +169,7 @@ impl Form {
             | Self::Prefill { .. }
             | Self::Held { .. }
             | Self::Gradient { .. }
+            | Self::HeldGradient { .. }
             | Self::ResidentGradient { .. } => true,
             Self::Cooperative { shares, .. } => cooperative && quads.is_multiple_of(4 * shares),
             Self::Resident { each, .. } => {
@@ -202,6 +209,28 @@ impl Form {
             .filter(move |form| quads <= 64 && form.tile_bytes(quads) <= workgroup_bytes)
     }
 
+    /// The forms that hold heads of `quads` quads and their gradients in registers, which need subgroups.
+    pub fn held_for_gradients(
+        quads: u32,
+        of_keys: bool,
+        workgroup_bytes: u32,
+    ) -> impl Iterator<Item = Self> {
+        // A thread has up to 4 quads of each row. A key has four such rows, and a query three.
+        let sharers = quads.div_ceil(4).next_power_of_two();
+        let shapes: &[_] =
+            if of_keys { &[[2, 2], [2, 1]] } else { &[[3, 2], [3, 1], [2, 2], [2, 1]] };
+        let forms = shapes.iter().map(move |&[each, at_once]| Self::HeldGradient {
+            each,
+            sharers,
+            at_once,
+        });
+        forms.filter(move |form| {
+            sharers <= 8
+                && quads.is_multiple_of(sharers)
+                && form.tile_bytes(quads) <= workgroup_bytes
+        })
+    }
+
     /// Whether this form was measured as the quickest of its kind for a few hundred queries.
     pub fn suits_short_sequences(self, quads: u32) -> bool {
         quads <= 16
@@ -210,6 +239,7 @@ impl Form {
                 Self::Resident { bands: 4, each: 1, slices: 1, keys: 32 }
                     | Self::Prefill { bands: 8, keys_each: 2 }
                     | Self::Gradient { bands: 4, each: 1 }
+                    | Self::HeldGradient { .. }
             )
     }
 
@@ -235,6 +265,10 @@ impl Form {
             Self::Gradient { bands, each } => {
                 16 * ((8 * bands + 16 * each) * (quads | 1) + bands * (16 * each + 17))
             }
+            Self::HeldGradient { .. } => {
+                let [threads, others] = Self::HELD_GRADIENT;
+                16 * others * (2 * quads + 1) + 8 * threads
+            }
             Self::ResidentGradient { bands } => 512 * (quads + 3) + 3584 * bands,
             Self::Resident { bands, slices, keys, .. } => {
                 16 * keys * (quads + 2) + 2048 * bands * slices
@@ -251,6 +285,9 @@ impl Form {
             Self::Decode => queries,
             Self::Held { each, sharers, bands, .. } => {
                 queries.div_ceil(32 / sharers * each * bands)
+            }
+            Self::HeldGradient { each, sharers, .. } => {
+                queries.div_ceil(Self::HELD_GRADIENT[0] / sharers * each)
             }
             Self::Resident { bands, each, .. } => queries.div_ceil(16 * bands * each),
             Self::Cooperative { bands, .. } | Self::ResidentGradient { bands } => {
@@ -285,6 +322,9 @@ impl fmt::Display for Form {
             }
             Self::Held { each, sharers, bands, slices, keys } => {
                 write!(f, "held{each}by{sharers}-bands{bands}x{slices}-keys{keys}")
+            }
+            Self::HeldGradient { each, sharers, at_once } => {
+                write!(f, "held{each}by{sharers}-others{at_once}")
             }
             Self::ResidentGradient { bands } => write!(f, "resident{bands}"),
             Self::Gradient { bands, each } => write!(f, "own{}-others{}", 4 * bands, 16 * each),
@@ -365,6 +405,21 @@ pub(super) fn wgsl(
                         ["QUADS", "OTHERS"].map(|it| it.to_owned() + hidden),
                     )
                     .render(wgsl::attention::GRADIENT)
+            }
+            Form::HeldGradient { each, sharers, at_once } => {
+                let ([threads, others], own) = (Form::HELD_GRADIENT, quads / sharers);
+                let of_keys = matches!(role, Role::Gradient { of_keys: true, .. });
+                vars.set_each(
+                    ["THREADS", "OTHERS", "FETCHES"],
+                    [threads, others, (others * quads).div_ceil(threads)],
+                )
+                .set_each(["EACH", "AT_ONCE"], [each, at_once])
+                .set_each(["SHARERS", "SHARER_BITS"], [sharers, sharers.ilog2()])
+                .set_each(
+                    ["SHARE_QUADS", "RESULT_QUADS"],
+                    [own, own + if of_keys { own } else { 1 }],
+                )
+                .render(wgsl::attention::HELD_GRADIENT)
             }
             Form::Decode => {
                 // Most parts have nothing to load, where the position is early.

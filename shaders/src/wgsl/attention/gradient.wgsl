@@ -18,26 +18,7 @@ var<workgroup> staged: array<vec4f, OTHERS * PITCH>;
 var<workgroup> weights: array<vec4f, $BANDS * (OTHERS + 1u)>;
 var<workgroup> exchange: array<vec4f, $THREADS>;
 
-var<private> head: u32;
-var<private> origin: vec4u;
-
-fn gradient_quad(query: u32, quad: u32) -> vec4f {
-    return load4_$GRADIENT($GRADIENT_ORIGIN + min(query, args.queries - 1u) * args.a$GRADIENT_STRIDE + 4u * quad);
-}
-
-fn statistic(query: u32, at: u32) -> f32 {
-    return load_$STATISTICS($STATISTICS_ORIGIN + min(query, args.queries - 1u) * args.a$STATISTICS_STRIDE + at);
-}
-
-// Side 0 makes scores, and side 1 their slopes.
-fn quad_of(of_keys: bool, side: u32, row: u32, quad: u32) -> vec4f {
-    if of_keys {
-        if side == 0u { return key_quad(origin, row, quad); }
-        return value_quad(origin, row, quad);
-    }
-    if side == 0u { return query_quad(origin, row, quad); }
-    return gradient_quad(row, quad);
-}
+#include attention/gradient_rows
 
 // Stages one side's next rows, once every thread is done with the rows before.
 fn stage(side: u32, first: u32, thread: u32) {
@@ -98,17 +79,12 @@ fn main(
     @builtin(workgroup_id) id: vec3u,
     @builtin(num_workgroups) groups: vec3u,
 ) {
-    let workgroup = workgroup_index(id, groups);
-    #if OF_KEYS
-    let block = vec2(workgroup % args.batch, workgroup / args.batch * ROWS);
-    let count = args.a$KEY_COUNT;
-    #else
-    let block = own_block(workgroup, ROWS);
-    let count = args.queries;
-    #end
+    let block = own_rows(workgroup_index(id, groups));
+    let count = row_count();
     if block.y >= count { return; }
     head = block.x;
     origin = origins(head);
+    let others = other_rows(block.y);
     let lane = thread % 16u;
     let row = block.y + thread / 16u * 4u;
     for (var at = thread; at < 2u * ROWS * QUADS; at += $THREADS) {
@@ -117,12 +93,7 @@ fn main(
     }
 
     #if OF_KEYS
-    // Under a causal mask, earlier queries see none of this workgroup's keys.
-    #if WINDOWED
-    for (var first = block.y - min(block.y, args.a$POSITION); first < window_passes(block.y + ROWS - 1u); first += OTHERS) {
-    #else
-    for (var first = block.y - min(block.y, args.a$POSITION); first < args.queries; first += OTHERS) {
-    #end
+    for (var first = others.x; first < others.y; first += OTHERS) {
         stage(0u, first, thread);
         var shares = products(0u, thread);
         #for j in EACH
@@ -155,11 +126,7 @@ fn main(
     let means = vec4(statistic(row, 0u), statistic(row + 1u, 0u), statistic(row + 2u, 0u), statistic(row + 3u, 0u));
     var highest = vec4(LOWEST);
     var total = vec4f();
-    #if WINDOWED
-    for (var first = window_start(block.y); first < horizon(block.y + ROWS - 1u); first += OTHERS) {
-    #else
-    for (var first = 0u; first < horizon(block.y + ROWS - 1u); first += OTHERS) {
-    #end
+    for (var first = others.x; first < others.y; first += OTHERS) {
         stage(1u, first, thread);
         let slopes = products(1u, thread);
         stage(0u, first, thread);

@@ -233,11 +233,25 @@ impl Primitive for AttentionGradient {
             Form::ranked_for_gradients(size / 4, cx.target.workgroup_bytes(), cooperative)
                 .collect();
         forms.retain(|&form| fits(form, size, cx.target));
+        if [FastPath::ManyRegisters, FastPath::UnrolledLoops, FastPath::Subgroups]
+            .iter()
+            .all(|&it| cx.target.has(it))
+        {
+            let at = forms.partition_point(|it| it.is_cooperative());
+            forms.splice(
+                at..at,
+                Form::held_for_gradients(size / 4, of_keys, cx.target.workgroup_bytes()),
+            );
+        }
         prefer_small_tiles_if_short(&mut forms, queries, size);
         let name = || format!("attention-gradient-{side}-{dtype}-{batch}x{rows}x{size}");
         let (form, trial) = cx.choices.pick(name, &forms);
 
         let mut builder = Builder::new(cx);
+        builder.takes(FastPaths::of([(
+            FastPath::Subgroups,
+            matches!(form, Form::HeldGradient { .. }),
+        )]));
         let own = [2, 1].map(|back| node.trace.node(node.id).operands.len() - back);
         let role = Role::Gradient {
             of_keys,
