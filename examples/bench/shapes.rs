@@ -25,8 +25,16 @@ pub(crate) const SHAPES: &[Workload] = &[
     Workload::new("matmul_batched", 20, |size| product([size.of(512), 64, size.of(256), 64])),
     Workload::new("conv_wide", 10, |size| conv([size.of(32), 64, 56, 56], 1)),
     Workload::new("conv_deep", 10, |size| conv([size.of(32), 512, 7, 7], 1)),
-    Workload::new("conv_540p", 10, |size| conv([1, 64, size.of(540), size.of(960)], 1)),
-    Workload::new("conv_135p", 10, |size| conv([1, 128, size.of(135), size.of(240)], 1)),
+    Workload::new("conv_540p", 1, |size| stack([1, 64, size.of(540), size.of(960)], DType::F32)),
+    Workload::new("conv_540p_f16", 1, |size| {
+        stack([1, 64, size.of(540), size.of(960)], DType::F16)
+    })
+    .half(),
+    Workload::new("conv_135p", 2, |size| stack([1, 128, size.of(135), size.of(240)], DType::F32)),
+    Workload::new("conv_135p_f16", 2, |size| {
+        stack([1, 128, size.of(135), size.of(240)], DType::F16)
+    })
+    .half(),
     Workload::new("conv_depthwise", 10, |size| conv([size.of(32), 96, 112, 112], 96)),
 ];
 
@@ -39,6 +47,17 @@ fn moved(size: Size, bytes: usize, op: fn(Temp) -> Temp) -> Prepared {
 fn product([batch, m, k, n]: [usize; 4]) -> Prepared {
     let (a, b) = (torch::randn([batch, m, k]), torch::randn([batch, k, n]));
     Prepared::flops(2 * batch * m * k * n, move || a.matmul(&b))
+}
+
+/// Sixteen 3×3 layers that keep the shape, as `benches/peers/ncnn_layers.py` gives ncnn.
+fn stack(shape @ [_, channels, _, _]: [usize; 4], dtype: DType) -> Prepared {
+    let scale = (4.5 * channels as f32).powf(-0.5);
+    let weights = [(); 16].map(|()| random(&[channels, channels, 3, 3], scale, dtype));
+    let (x, same) = (random(&shape, 1.0, dtype), Conv::default().padding(1));
+    Prepared::flops(
+        weights.len() * 2 * 9 * channels * x.numel(),
+        move || scope!(<x> { escape!(weights.iter().fold(x, |x, weight| x.conv2d(weight, same).relu())) }),
+    )
 }
 
 /// A 3×3 layer that keeps the shape.
