@@ -33,6 +33,14 @@ pub(crate) struct Usage {
     pub(crate) adds: bool,
 }
 
+/// The types that a binding's `fetch` and `fetch4` give. They have to be spelt out: with an alias, naga writes HLSL that
+/// declares one function twice.
+#[derive(Clone, Default)]
+pub(crate) struct FetchTypes {
+    pub(crate) element: String,
+    pub(crate) quad: String,
+}
+
 impl Usage {
     /// The usage of a binding that two kernels share.
     pub(crate) fn and(self, other: Self) -> Self {
@@ -55,16 +63,14 @@ impl Binding {
         }
     }
 
-    /// Declares the binding at `position`, whose first page has the number `first_page`. Also
-    /// gives the type of its quads, which has to be spelt out: with an alias, naga writes HLSL that
-    /// declares one function twice.
+    /// Declares the binding at `position`, whose first page has the number `first_page`.
     pub(crate) fn wgsl(
         self,
         position: usize,
         first_page: u32,
         usage: Usage,
         features: Features,
-    ) -> (String, String) {
+    ) -> (String, FetchTypes) {
         let texels = if let Space::Texture(texels) = self.space { Some(texels) } else { None };
         if texels.is_some_and(|it| it.access != TexelAccess::Load) {
             // The body declares the texture that it writes.
@@ -93,6 +99,14 @@ impl Binding {
         let atomic = usage.adds || (packed && usage.scalar_stores);
         let adds_at_once = usage.adds && (features.float_atomics || self.dtype != DType::F32);
         let word = if adds_at_once { register } else { "u32" };
+        let element = if quads {
+            &quad
+        } else if atomic {
+            word
+        } else {
+            &raw
+        }
+        .to_owned();
         let functions = (texels.map_or_else(Vars::default, |it| it.vars(Vars::default())))
             .set_each(
                 ["TEXTURE", "WRITABLE"],
@@ -110,16 +124,7 @@ impl Binding {
             .set("STORED", if atomic { format!("atomic<{word}>") } else { raw.clone() })
             .set("ADDS_AT_ONCE", adds_at_once)
             .set("RAW", &raw)
-            .set(
-                "FETCHED",
-                if quads {
-                    &quad
-                } else if atomic {
-                    word
-                } else {
-                    &raw
-                },
-            )
+            .set("FETCHED", &element)
             .set("QUADS", quads)
             .set("QUAD", &quad)
             .set("OCTETS", usage.octets)
@@ -129,6 +134,6 @@ impl Binding {
             .set_each(["ATOMIC", "ATOMIC_HALVES"], [atomic, atomic && packed])
             .set("CHECKED", features.bounds_checks)
             .render(wgsl::common::BINDING);
-        (functions, quad)
+        (functions, FetchTypes { element, quad })
     }
 }

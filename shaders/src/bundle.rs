@@ -4,6 +4,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use crate::binding::FetchTypes;
 use crate::template::is_word;
 use crate::{KernelSpec, LAST_ARGS};
 
@@ -34,13 +35,12 @@ const ACCESSORS: [&str; 13] = [
     "widen",
 ];
 
-/// `quads` has the type that each of the bundle's bindings is fetched as.
-pub(crate) fn wgsl(parts: &[Bundled], quads: &[String]) -> String {
+pub(crate) fn wgsl(parts: &[Bundled], types: &[FetchTypes]) -> String {
     let (mut source, mut calls, mut builtins) = (String::new(), String::new(), BTreeMap::new());
     let (mut first_word, mut start) = (0, "0u".to_owned());
     for (number, Bundled { kernel, bindings }) in parts.iter().enumerate() {
-        let own_quads: Vec<_> = bindings.iter().map(|&at| quads[usize::from(at)].clone()).collect();
-        let text = kernel.body.wgsl(&kernel.programs, &own_quads, kernel.features);
+        let own_types: Vec<_> = bindings.iter().map(|&at| types[usize::from(at)].clone()).collect();
+        let text = kernel.body.wgsl(&kernel.programs, &own_types, kernel.features);
         let (mut text, inputs) = without_attributes(&text);
 
         let declared = text.lines().filter_map(declared_name).chain(["workgroup_index"]);

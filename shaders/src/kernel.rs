@@ -94,14 +94,14 @@ impl KernelSpec {
             .set_each(["CHECKED", "RECIPROCALS"], [bounds_checks, reciprocals])
             .set("PAGES", self.pages());
         let mut source = self.args() + &vars.render(wgsl::common::ENTRY);
-        let (mut page, mut quads) = (0, Vec::new());
+        let (mut page, mut types) = (0, Vec::new());
         for (position, (binding, usage)) in self.bindings.iter().zip(self.usages()).enumerate() {
-            let (functions, quad) = binding.wgsl(position, page, usage, self.features);
+            let (functions, own) = binding.wgsl(position, page, usage, self.features);
             source += &functions;
-            quads.push(quad);
+            types.push(own);
             page += binding.pages();
         }
-        source += &self.body.wgsl(&self.programs, &quads, self.features);
+        source += &self.body.wgsl(&self.programs, &types, self.features);
         let rounds_natively = Features::rounds_natively(matrix_units) && self.has_native_halves();
         let own = if rounds_natively { wgsl::common::NATIVE_ROUNDING } else { "" };
         self.directives() + &math::linked(&source, own)

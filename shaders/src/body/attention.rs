@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{THREADS, epilogue, params};
+use super::{FetchTypes, THREADS, epilogue, params};
 use crate::template::Vars;
 use crate::{Addressing, DType, Features, Program, wgsl};
 
@@ -110,9 +110,9 @@ pub enum Form {
     /// A workgroup for each `4 * bands` queries or keys, which takes `16 * each` of the others at a time.
     #[allow(missing_docs)]
     Gradient { bands: u32, each: u32 },
-    /// The gradients, where `sharers` threads hold `each` queries or keys in registers and take the others `at_once`.
+    /// The gradients, where `sharers` threads hold two queries or keys in registers.
     #[allow(missing_docs)]
-    HeldGradient { each: u32, sharers: u32, at_once: u32 },
+    HeldGradient { sharers: u32 },
     /// The gradients on matrix units, with a subgroup for each band of 16.
     #[allow(missing_docs)]
     ResidentGradient { bands: u32 },
@@ -209,26 +209,13 @@ impl Form {
             .filter(move |form| quads <= 64 && form.tile_bytes(quads) <= workgroup_bytes)
     }
 
-    /// The forms that hold heads of `quads` quads and their gradients in registers, which need subgroups.
-    pub fn held_for_gradients(
-        quads: u32,
-        of_keys: bool,
-        workgroup_bytes: u32,
-    ) -> impl Iterator<Item = Self> {
-        // A thread has up to 4 quads of each row. A key has four such rows, and a query three.
+    /// The form that holds heads of `quads` quads and their gradients in registers, which needs subgroups.
+    pub fn held_for_gradients(quads: u32, workgroup_bytes: u32) -> Option<Self> {
+        // A thread has up to 4 quads of each row.
         let sharers = quads.div_ceil(4).next_power_of_two();
-        let shapes: &[_] =
-            if of_keys { &[[2, 2], [2, 1]] } else { &[[3, 2], [3, 1], [2, 2], [2, 1]] };
-        let forms = shapes.iter().map(move |&[each, at_once]| Self::HeldGradient {
-            each,
-            sharers,
-            at_once,
-        });
-        forms.filter(move |form| {
-            sharers <= 8
-                && quads.is_multiple_of(sharers)
-                && form.tile_bytes(quads) <= workgroup_bytes
-        })
+        let form = Self::HeldGradient { sharers };
+        (sharers <= 8 && quads.is_multiple_of(sharers) && form.tile_bytes(quads) <= workgroup_bytes)
+            .then_some(form)
     }
 
     /// Whether this form was measured as the quickest of its kind for a few hundred queries.
@@ -286,8 +273,8 @@ impl Form {
             Self::Held { each, sharers, bands, .. } => {
                 queries.div_ceil(32 / sharers * each * bands)
             }
-            Self::HeldGradient { each, sharers, .. } => {
-                queries.div_ceil(Self::HELD_GRADIENT[0] / sharers * each)
+            Self::HeldGradient { sharers } => {
+                queries.div_ceil(2 * Self::HELD_GRADIENT[0] / sharers)
             }
             Self::Resident { bands, each, .. } => queries.div_ceil(16 * bands * each),
             Self::Cooperative { bands, .. } | Self::ResidentGradient { bands } => {
@@ -323,9 +310,7 @@ impl fmt::Display for Form {
             Self::Held { each, sharers, bands, slices, keys } => {
                 write!(f, "held{each}by{sharers}-bands{bands}x{slices}-keys{keys}")
             }
-            Self::HeldGradient { each, sharers, at_once } => {
-                write!(f, "held{each}by{sharers}-others{at_once}")
-            }
+            Self::HeldGradient { sharers } => write!(f, "held2by{sharers}"),
             Self::ResidentGradient { bands } => write!(f, "resident{bands}"),
             Self::Gradient { bands, each } => write!(f, "own{}-others{}", 4 * bands, 16 * each),
             Self::Prefill { bands, keys_each } => {
@@ -339,7 +324,7 @@ pub(super) fn wgsl(
     vars: Vars,
     program: &Program,
     attention: &Attention,
-    fetched: &[String],
+    types: &[FetchTypes],
     features: Features,
 ) -> String {
     let Attention { operands, mask, args, has_window, quads, in_octets, form, role } = *attention;
@@ -363,7 +348,7 @@ pub(super) fn wgsl(
         .set_each(["KEY", "VALUE"], [key.binding, value.binding])
         .set_each(
             ["FETCHED_KEY", "FETCHED_VALUE"],
-            [key, value].map(|it| &fetched[usize::from(it.binding)]),
+            [key, value].map(|it| &types[usize::from(it.binding)].quad),
         )
         .set("QUERY_ORIGIN", query.origin.wgsl("head"))
         .set_each(
@@ -406,14 +391,14 @@ pub(super) fn wgsl(
                     )
                     .render(wgsl::attention::GRADIENT)
             }
-            Form::HeldGradient { each, sharers, at_once } => {
+            Form::HeldGradient { sharers } => {
                 let ([threads, others], own) = (Form::HELD_GRADIENT, quads / sharers);
                 let of_keys = matches!(role, Role::Gradient { of_keys: true, .. });
                 vars.set_each(
                     ["THREADS", "OTHERS", "FETCHES"],
                     [threads, others, (others * quads).div_ceil(threads)],
                 )
-                .set_each(["EACH", "AT_ONCE"], [each, at_once])
+                .set_each(["EACH", "AT_ONCE"], [2, 2])
                 .set_each(["SHARERS", "SHARER_BITS"], [sharers, sharers.ilog2()])
                 .set_each(
                     ["SHARE_QUADS", "RESULT_QUADS"],

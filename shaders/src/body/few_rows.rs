@@ -1,7 +1,7 @@
 //! The bodies for products of few rows, which are bound by reading the right matrix once.
 
 use super::team::{team_entry, team_reduction};
-use super::{Coding, MatrixOperand, THREADS, epilogue, rows};
+use super::{Coding, FetchTypes, MatrixOperand, THREADS, epilogue, rows};
 use crate::Program;
 use crate::emit::Emitter;
 use crate::template::Vars;
@@ -26,7 +26,7 @@ pub(super) fn matvec(
     vars: Vars,
     programs: &[Program],
     matvec: &Matvec,
-    quads: &[String],
+    types: &[FetchTypes],
 ) -> String {
     let Matvec { operands: [a, b], rows, blocks, whole, prologue } = matvec;
     let vars = vars
@@ -34,19 +34,19 @@ pub(super) fn matvec(
         .set("ROWS", rows)
         .set("BLOCKS", blocks)
         .set("B_ALONG_K", b.along_k)
-        .set_each(["A_FETCHED", "B_FETCHED"], [a, b].map(|operand| operand.quad("f32", quads)))
+        .set_each(["A_FETCHED", "B_FETCHED"], [a.quad(0, types), b.quad(1, types)])
         // With more rows, fetching the left matrix ahead would take too many registers.
         .set("LEFT_AHEAD", *rows == 1 && prologue.is_none());
     epilogue(&programs[0])
         + &team_entry(&vars)
         + &team_reduction(&vars, "team_sum", "vec4f", "a + b")
-        + &few_rows(vars, programs, [a, b], *prologue, 1, quads, wgsl::matmul::MATVEC)
+        + &few_rows(vars, programs, [a, b], *prologue, 1, types, wgsl::matmul::MATVEC)
 }
 
 /// The division of a product of few rows and one large matrix that lies along `k`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Linear {
-    /// The left matrix in quads, and the right one in packets of 16 bytes.
+    /// The left matrix in types, and the right one in packets of 16 bytes.
     pub operands: [MatrixOperand; 2],
     /// The rows that a workgroup computes, and the columns for each of its teams: each up to 4.
     pub size: [u32; 2],
@@ -86,7 +86,7 @@ pub(super) fn linear(
     vars: Vars,
     programs: &[Program],
     linear: &Linear,
-    quads: &[String],
+    types: &[FetchTypes],
 ) -> String {
     let Linear { operands: [a, b], size, lanes, packets, many_rounds, whole, prologue, int8_dots } =
         linear;
@@ -114,11 +114,11 @@ pub(super) fn linear(
             ["B_PACKED", "SCALES_LAST"],
             [b.packing.is_some(), has_no_offsets && size[0] == 1],
         )
-        .set("A_FETCHED", a.quad("f32", quads))
-        .set_each(["B_FETCH", "B_FETCHED"], [b.fetch(), &b.fetched("f32", quads)]);
+        .set("A_FETCHED", a.quad(0, types))
+        .set_each(["B_FETCH", "B_FETCHED"], [b.fetch(), &b.fetched(1, types)]);
     team_entry(&vars)
         + &int8_dot.unwrap_or_default()
-        + &few_rows(vars, programs, [a, b], *prologue, 1, quads, wgsl::matmul::LINEAR)
+        + &few_rows(vars, programs, [a, b], *prologue, 1, types, wgsl::matmul::LINEAR)
 }
 
 /// The division of a [`Linear`] product for up to 16 rows of halves, on matrix units.
@@ -154,7 +154,7 @@ pub(super) fn cooperative_linear(
     vars: Vars,
     programs: &[Program],
     linear: &CooperativeLinear,
-    quads: &[String],
+    types: &[FetchTypes],
 ) -> String {
     let CooperativeLinear { operands: [a, b], size: [rows, cols], depth, ahead, whole } = *linear;
     let vars = vars
@@ -168,14 +168,14 @@ pub(super) fn cooperative_linear(
         .set("LEFT_FETCHES", rows * depth / 8 / THREADS)
         .set("FETCHES", cols * depth / b.run / THREADS)
         .set_each(["WHOLE", "B_PACKED"], [whole, b.packing.is_some()])
-        .set("B_FETCHED", b.fetched("f32", quads));
+        .set("B_FETCHED", b.fetched(1, types));
     few_rows(
         vars,
         programs,
         [&a, &b],
         None,
         (rows * cols).div_ceil(THREADS),
-        quads,
+        types,
         wgsl::matmul::LINEAR_COOPERATIVE,
     )
 }
@@ -187,7 +187,7 @@ pub(super) fn few_rows(
     [a, b]: [&MatrixOperand; 2],
     prologue: Option<u32>,
     items: u32,
-    quads: &[String],
+    types: &[FetchTypes],
     work: &'static str,
 ) -> String {
     let mut emitter = Emitter::new(&programs[0]);
@@ -201,8 +201,8 @@ pub(super) fn few_rows(
         .set("SHARE", programs[0].share())
         .set("PROLOGUE", prologue.is_some());
     [
-        a.vars(&vars, 0, "f32", quads).render(wgsl::matmul::OPERAND),
-        b.vars(&vars, 1, "f32", quads).render(wgsl::matmul::OPERAND),
+        a.vars(&vars, 0, "f32", types).render(wgsl::matmul::OPERAND),
+        b.vars(&vars, 1, "f32", types).render(wgsl::matmul::OPERAND),
         prologue.map(|own| rows::prologue(&vars, &programs[1], own)).unwrap_or_default(),
         vars.render(work),
     ]

@@ -1,15 +1,15 @@
 //! The body for a product of one row, which threads hold in their registers, and a large weight in blocks.
 
-use super::MatrixOperand;
 use super::few_rows::few_rows;
 use super::team::team_entry;
+use super::{FetchTypes, MatrixOperand};
 use crate::template::Vars;
 use crate::{Program, wgsl};
 
 /// The division of such a product. `matmul/held_row.wgsl` describes it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct HeldRow {
-    /// The row in quads, and the weight in packets of codes.
+    /// The row in types, and the weight in packets of codes.
     pub operands: [MatrixOperand; 2],
     /// The packets in a column, which are a multiple of four. A team has a thread for each.
     pub packets: u32,
@@ -41,7 +41,7 @@ impl HeldRow {
             + 4 * self.prologue.map_or(0, floats)
     }
 
-    pub(super) fn wgsl(&self, vars: Vars, programs: &[Program], quads: &[String]) -> String {
+    pub(super) fn wgsl(&self, vars: Vars, programs: &[Program], types: &[FetchTypes]) -> String {
         let Self { operands: [a, b], packets, teams, threads, rounds, prologue, columns, norm } =
             self;
         let (head, eps) = norm.unwrap_or_default();
@@ -59,6 +59,6 @@ impl HeldRow {
         let prologue = prologue.map(|_| self.steps().div_ceil(4 * threads));
         team_entry(&vars)
             + &packing.vars(b.binding, true).render(wgsl::matmul::INT8_DOT)
-            + &few_rows(vars, programs, [a, b], prologue, 1, quads, wgsl::matmul::HELD_ROW)
+            + &few_rows(vars, programs, [a, b], prologue, 1, types, wgsl::matmul::HELD_ROW)
     }
 }

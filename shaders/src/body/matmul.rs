@@ -1,6 +1,7 @@
 //! The tiled product, and how every product reads its matrices.
 
 use super::{Fragments, Tile, Unit, epilogue, params};
+use crate::binding::FetchTypes;
 use crate::emit::Emitter;
 use crate::template::Vars;
 use crate::{Addressing, Program, Width, wgsl};
@@ -184,6 +185,9 @@ impl Packing {
     }
 }
 
+/// What templates call the left and the right matrix.
+const SIDES: [&str; 2] = ["a", "b"];
+
 impl MatrixOperand {
     /// The values that an operand's templates name. Kernels compute with the type `element`.
     pub(super) fn vars(
@@ -191,9 +195,9 @@ impl MatrixOperand {
         vars: &Vars,
         side: usize,
         element: &'static str,
-        quads: &[String],
+        types: &[FetchTypes],
     ) -> Vars {
-        let quad = self.quad(element, quads);
+        let quad = self.quad(side, types);
         let PaddedWindows { size, args } =
             self.padded.unwrap_or(PaddedWindows { size: [1; 2], args: 0 });
         let packing = self.packing.map(|it| it.vars(self.binding, self.run > 8));
@@ -208,7 +212,7 @@ impl MatrixOperand {
             .set_each(["STRIDE", "PADDING"], [2, 4].map(pair))
             .set_each(["DILATION", "IMAGE_SIZE"], [6, 8].map(pair))
             .set("IMAGE_STRIDES", pair(10))
-            .set("SIDE", ["a", "b"][side])
+            .set("SIDE", SIDES[side])
             .set("EXTENT", ["args.m", "args.n"][side])
             .set("B", self.binding)
             .set("ORIGIN", self.batch.wgsl("batch"))
@@ -226,7 +230,8 @@ impl MatrixOperand {
             .set("PACKING", packing.map(|it| it.render(wgsl::matmul::BLOCKS)).unwrap_or_default())
             .set("E", element)
             .set("QUAD", &quad)
-            .set("FETCHED", self.fetched(element, quads))
+            .set("ELEMENT", &types[usize::from(self.binding)].element)
+            .set("FETCHED", self.fetched(side, types))
     }
 
     /// The function that loads a run.
@@ -240,21 +245,20 @@ impl MatrixOperand {
     }
 
     /// The type of a run as it was fetched.
-    pub(super) fn fetched(&self, element: &str, quads: &[String]) -> String {
+    pub(super) fn fetched(&self, side: usize, types: &[FetchTypes]) -> String {
         match self.run {
             8 => "vec4u".to_owned(),
             9.. => "Packet".to_owned(),
-            _ => self.quad(element, quads),
+            _ => self.quad(side, types),
         }
     }
 
     /// The type of four values as they were fetched.
-    pub(super) fn quad(&self, element: &str, quads: &[String]) -> String {
+    pub(super) fn quad(&self, side: usize, types: &[FetchTypes]) -> String {
         match (self.packing, self.run) {
             (Some(_), _) => "Packed".to_owned(),
-            (None, 1) if self.padded.is_some() => "Pixels".to_owned(),
-            (None, 1) => format!("vec4<{element}>"),
-            (None, _) => quads[usize::from(self.binding)].clone(),
+            (None, 1) => format!("Scattered_{}", SIDES[side]),
+            (None, _) => types[usize::from(self.binding)].quad.clone(),
         }
     }
 }
@@ -265,7 +269,7 @@ pub(super) fn tiled(
     operands: &[MatrixOperand; 2],
     tile: Tile,
     work: Option<&OperandWork>,
-    quads: &[String],
+    types: &[FetchTypes],
 ) -> String {
     let (threads, Tile { slices, depth, .. }, width) = (tile.threads(), tile, program.width);
     let fragments = Fragments { units: tile.units, blocks: tile.blocks, slices };
@@ -307,7 +311,7 @@ pub(super) fn tiled(
         };
         let units = lines * depth / 4 / unit_quads;
         let vars = operand
-            .vars(&vars, side, element, quads)
+            .vars(&vars, side, element, types)
             .set("ACROSS", across)
             .set("RUNS", units)
             .set("SPARE_THREADS", units < threads)

@@ -23,6 +23,7 @@ pub use rows::{RowTraversal, RowsParams};
 pub use team::Team;
 pub use tile::{Fragments, Tile, Unit};
 
+use crate::binding::FetchTypes;
 use crate::emit::Emitter;
 use crate::template::{Template, Vars};
 use crate::{Bundled, Expr, Features, Level, Program, Width, bundle, wgsl};
@@ -174,11 +175,11 @@ impl Body {
         }
     }
 
-    /// `quads` has the type that each binding's `fetch4` gives.
+    /// `types` has those of each binding.
     pub(crate) fn wgsl(
         &self,
         programs: &[Program],
-        quads: &[String],
+        types: &[FetchTypes],
         features: Features,
     ) -> String {
         let vars = Vars::default()
@@ -192,33 +193,34 @@ impl Body {
         };
         let program = || &programs[0];
         match self {
-            Self::Bundle(parts) => bundle::wgsl(parts, quads),
+            Self::Bundle(parts) => bundle::wgsl(parts, types),
             Self::Map(parts) => map::wgsl(&vars, parts, programs),
             Self::Draw(draw) => draw.wgsl(vars, program()),
             Self::Rows(passes) => rows::wgsl(&vars, program(), *passes),
             Self::Matmul { operands, tile, whole, by_rows, prologue } => {
                 let vars = vars.set_each(["WHOLE", "BY_ROWS"], [whole, by_rows]);
-                matmul::tiled(vars, program(), operands, *tile, prologue.as_ref(), quads)
+                matmul::tiled(vars, program(), operands, *tile, prologue.as_ref(), types)
             }
             Self::Partials(binding) => matmul::partials(vars, program(), *binding),
-            Self::Matvec(matvec) => few_rows::matvec(vars, programs, matvec, quads),
-            Self::Linear(linear) => few_rows::linear(vars, programs, linear, quads),
-            Self::HeldRow(held) => held.wgsl(vars, programs, quads),
+            Self::Matvec(matvec) => few_rows::matvec(vars, programs, matvec, types),
+            Self::Linear(linear) => few_rows::linear(vars, programs, linear, types),
+            Self::HeldRow(held) => held.wgsl(vars, programs, types),
             Self::CooperativeLinear(linear) => {
-                few_rows::cooperative_linear(vars, programs, linear, quads)
+                few_rows::cooperative_linear(vars, programs, linear, types)
             }
             Self::Template(template) => {
                 let finish = template
                     .batch
                     .map_or_else(|| epilogue(program()), |items| batch_epilogue(program(), items));
-                let quad = template.quads.first().map_or("", |&first| &quads[usize::from(first)]);
+                let quad =
+                    template.quads.first().map_or("", |&first| &types[usize::from(first)].quad);
                 finish
                     + &template.render(
                         vars.set("WIDE", program().width == Width::Quad).set("FETCHED", quad),
                     )
             }
             Self::Attention(attention) => {
-                attention::wgsl(vars, program(), attention, quads, features)
+                attention::wgsl(vars, program(), attention, types, features)
             }
         }
     }

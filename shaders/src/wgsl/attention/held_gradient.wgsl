@@ -1,6 +1,6 @@
 // The gradients of attention, with the operands and the results of `gradient.wgsl`. A workgroup's own rows, which are
 // queries or with OF_KEYS keys, stay in registers with their gradients. SHARERS threads share EACH of them, and have every
-// SHARERS-th quad. Only the other rows are staged, and all threads go through those one at a time.
+// SHARERS-th quad. Only the other rows are staged, and all threads go through those AT_ONCE at a time.
 
 // Weights are relative to an earlier highest score until a new one is this far above it.
 const HEADROOM = 8.0;

@@ -47,13 +47,20 @@ fn step_$SIDE(wanted: u32) -> u32 {
     return $STEP;
 }
 
-#if PADDED
-// Four pixels, and a bit for each that is in the image. What was loaded for the others is not used.
-struct Pixels {
-    values: vec4<$E>,
+#if IN_RUNS
+#else
+// Four elements as they were loaded, and their addresses. Of pixels, there is a bit for each that is in the image. What
+// was loaded for the others is not used.
+struct Scattered_$SIDE {
+    #for e in 4
+    loaded$e: $ELEMENT,
+    #end
+    at: vec4u,
     inside: u32,
 }
+#end
 
+#if PADDED
 // The address of one pixel of a window, and a flag of 1. In the padding, the address is `origin` and the flag 0.
 fn pixel(origin: u32, line: u32, step: u32) -> vec2u {
     let window = min(line, $EXTENT - 1u);
@@ -86,21 +93,17 @@ fn fetch_$SIDE(origin: u32, line: u32, k: u32) -> $FETCHED {
     #for e in 4
     let at$e = pixel(origin, line + $e * (1u - $K_STRIDE), k + $e * $K_STRIDE);
     #end
-    return Pixels(
-        vec4<$E>(vec4(load_$B(at0.x), load_$B(at1.x), load_$B(at2.x), load_$B(at3.x))),
-        at0.y + 2u * at1.y + 4u * at2.y + 8u * at3.y,
-    );
+    let at = vec4(at0.x, at1.x, at2.x, at3.x);
+    let inside = at0.y + 2u * at1.y + 4u * at2.y + 8u * at3.y;
     #else
-    return $FETCHED(vec4(
+    let at = origin + vec4(
         #for e in 4
-        #if ALONG_K
-        load_$B(origin + line_$SIDE(line) + step_$SIDE(k + $e)),
-        #else
-        load_$B(origin + line_$SIDE(line + $e) + step_$SIDE(k)),
+        line_$SIDE(line + $e * (1u - $K_STRIDE)) + step_$SIDE(k + $e * $K_STRIDE),
         #end
-        #end
-    ));
+    );
+    let inside = 15u;
     #end
+    return $FETCHED(fetch_$B(at.x), fetch_$B(at.y), fetch_$B(at.z), fetch_$B(at.w), at, inside);
 #end
 }
 
@@ -125,10 +128,15 @@ fn unchecked_$SIDE(fetched: $QUAD, k: u32) -> vec4<$E> {
     #if IN_RUNS
     return worked_$SIDE(vec4<$E>(widen_$B(fetched)), k);
     #else
+    let values = vec4<$E>(vec4(
+        #for e in 4
+        pick_$B(fetched.loaded$e, fetched.at[$e]),
+        #end
+    ));
     #if PADDED
-    return select(vec4<$E>(), worked_$SIDE(fetched.values, k), (vec4(fetched.inside) & vec4(1u, 2u, 4u, 8u)) != vec4u());
+    return select(vec4<$E>(), worked_$SIDE(values, k), (vec4(fetched.inside) & vec4(1u, 2u, 4u, 8u)) != vec4u());
     #else
-    return worked_$SIDE(fetched, k);
+    return worked_$SIDE(values, k);
     #end
     #end
 #end

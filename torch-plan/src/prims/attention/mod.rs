@@ -238,10 +238,7 @@ impl Primitive for AttentionGradient {
             .all(|&it| cx.target.has(it))
         {
             let at = forms.partition_point(|it| it.is_cooperative());
-            forms.splice(
-                at..at,
-                Form::held_for_gradients(size / 4, of_keys, cx.target.workgroup_bytes()),
-            );
+            forms.splice(at..at, Form::held_for_gradients(size / 4, cx.target.workgroup_bytes()));
         }
         prefer_small_tiles_if_short(&mut forms, queries, size);
         let name = || format!("attention-gradient-{side}-{dtype}-{batch}x{rows}x{size}");
