@@ -169,12 +169,27 @@ fn half_precision_rounds_as_the_half_crate_does() {
     values.extend(
         (0..500).map(|_| (rng.unit() * 1.000_3 * 2f64.powi(rng.below(44) as i32 - 26)) as f32),
     );
+    // Each tie between two halves, with the floats on both sides of it.
+    for bits in 0..0x7bff {
+        let [low, high] = [bits, bits + 1].map(|bits| torch::f16::from_bits(bits).to_f32());
+        let tie = f32::midpoint(low, high) * if bits % 3 == 0 { -1.0 } else { 1.0 };
+        values.extend([tie.next_down(), tie, tie.next_up()]);
+    }
+    values.extend([-0.0, -1e-9, f32::NEG_INFINITY, f32::MAX, -2e34, 5e34]);
     let expected: Vec<_> = values.iter().map(|&value| torch::f16::from_f32(value)).collect();
     on_both_paths(|| {
-        assert_eq!(
-            torch::tensor(&values, [values.len()]).to_dtype(DType::F16).to_vec::<torch::f16>(),
-            expected
-        )
+        let x = torch::tensor(&values, [values.len()]);
+        // The second is rounded in registers alone.
+        let (stored, widened) = scope!(<x> {
+            let halves = x.to_dtype(DType::F16);
+            escape!((halves, halves.to_dtype(DType::F32)))
+        });
+        let (stored, widened) = (stored.to_vec::<torch::f16>(), widened.to_vec::<f32>());
+        for (at, (value, expected)) in values.iter().zip(&expected).enumerate() {
+            assert_eq!((stored[at], widened[at]), (*expected, expected.to_f32()), "{value:e}");
+            assert_eq!(widened[at].is_sign_negative(), value.is_sign_negative(), "{value:e}");
+        }
+        assert!(torch::scalar(f32::NAN).to_dtype(DType::F16).item::<torch::f16>().is_nan());
     });
 }
 

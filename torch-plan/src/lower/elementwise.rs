@@ -1,6 +1,6 @@
 //! Lowers a group with no reduction and no product, or several independent ones.
 
-use torch_shaders::{Body, MapPart, Order, QuadLayout, THREADS, Width};
+use torch_shaders::{Body, DType, MapPart, Order, QuadLayout, THREADS, Width};
 
 use super::{Builder, Context, LARGE_WORK, Step};
 use crate::error::Result;
@@ -48,8 +48,11 @@ fn arrange(cx: Context, group: &Group, count: u32) -> (Width, Order, u32) {
         _ => views(id).all(Strides::is_uniform),
     });
     let mut strided = group.nodes.iter().flat_map(|&id| views(id));
-    let in_runs =
-        count.is_multiple_of(4) && strided.all(|view| view.run() != QuadLayout::Scattered);
+    // A half that shares its word takes two atomics to store, which costs more than gathering a quad.
+    let shares_words =
+        cx.trace.node(group.anchor).dtype == DType::F16 && !cx.target.has(FastPath::NativeHalves);
+    let in_runs = count.is_multiple_of(4)
+        && (shares_words || strided.all(|view| view.run() != QuadLayout::Scattered));
     let width = if pads || (count >= LARGE_WORK && in_runs) { Width::Quad } else { Width::Scalar };
 
     // Each thread needs 16 bytes in flight to reach the memory's bandwidth.

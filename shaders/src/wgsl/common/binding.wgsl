@@ -3,7 +3,7 @@
 // number, and then `widen`. `raw` and `set_raw` move one item of the array as it is declared. Only they know that a tensor
 // past the binding limit is bound as several pages.
 
-#import pack_halves
+#import pack_halves pack_quad
 
 #if TEXTURE
 #include texture/load
@@ -154,7 +154,7 @@ fn pick_$B(fetched: $FETCHED, at: u32) -> $T {
 #if WRITABLE
 fn store4_$B(at: u32, value: vec4<$T>) {
     #if HALF
-    set_raw_$B(at / 4u, vec2(pack_halves(value.xy), pack_halves(value.zw)));
+    set_raw_$B(at / 4u, pack_quad(value));
     #else
     set_raw_$B(at / 4u, $RAW(value));
     #end

@@ -33,16 +33,16 @@ fn differs(a: f32, b: f32) -> bool {
     return (a != b) | is_nan(a) | is_nan(b);
 }
 
-// Rounds to nearest, ties to even, in integers: drivers differ in how they round a conversion, and may drop one that is
-// converted straight back.
+// Rounds to nearest, ties to even. Drivers differ in how they round a conversion, and may drop one that is converted
+// straight back. So this adds 2¹³ times the leading bit, which leaves a sum with the last place of a half, and takes that
+// off again. The factor of 1 keeps a compiler from cancelling the two.
 fn round_to_f16(x: f32) -> f32 {
     let bits = bitcast<u32>(x);
-    let size = bits & 0x7fffffffu;
-    var rounded = (size + 0xfffu + ((size >> 13u) & 1u)) & 0xffffe000u;
-    rounded = select(rounded, opaque(0x7f800000u), rounded >= 0x47800000u);
-    let subnormal = round(abs(x) * 16777216.0) * (1.0 / 16777216.0);
-    rounded = select(rounded, bitcast<u32>(subnormal), size < 0x38800000u);
-    return select(bitcast<f32>(rounded | (bits & 0x80000000u)), x, is_nan(x));
+    let exponent = opaque(0x7f800000u);
+    let leading = bitcast<f32>(max(bits & exponent, 0x38800000u));
+    let rounded = fma(fma(leading, 8192.0, abs(x)), bitcast<f32>(opaque(0x3f800000u)), leading * -8192.0);
+    let size = select(bitcast<u32>(rounded), exponent, abs(x) >= 65520.0);
+    return bitcast<f32>(size | (bits & 0x80000000u));
 }
 
 // WGSL does not say how an infinity is packed. SwiftShader makes it a NaN, which spills into the other half.
@@ -74,6 +74,13 @@ fn sign_f32(x: f32) -> f32 {
 
 fn is_finite(x: f32) -> bool {
     return (bitcast<u32>(x) & 0x7fffffffu) < opaque(0x7f800000u);
+}
+
+// Four values that halves can hold. They are nearly always finite, and then need no care.
+fn pack_quad(quad: vec4f) -> vec2u {
+    var words = vec2(pack2x16float(quad.xy), pack2x16float(quad.zw));
+    if !is_finite((quad.x + quad.y) + (quad.z + quad.w)) { words = vec2(pack_halves(quad.xy), pack_halves(quad.zw)); }
+    return words;
 }
 
 // A GPU's quotient or root may be off in its last place, which `floor` would make a whole step. A GPU also divides

@@ -58,7 +58,7 @@ impl Method {
                 overlaps && ((fills_fragments && has_tiles_enough) || target.forces_matrix_units),
             ),
             (Self::Winograd, winograd::suits(problem, target)),
-            (Self::Staged, overlaps && staged::suits(problem)),
+            (Self::Staged, overlaps && staged::suits(problem, dtype, target)),
             (Self::Direct, beats_a_product && fills_the_gpu && (groups == 1 || outputs > 4)),
             (Self::Small, beats_a_product || is_narrow),
             (Self::Direct, beats_a_product),

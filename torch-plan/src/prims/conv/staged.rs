@@ -3,7 +3,7 @@
 
 use std::fmt;
 
-use torch_shaders::{Template, Vars, Width, wgsl};
+use torch_shaders::{DType, Template, Vars, Width, wgsl};
 
 use super::sites::{Cut, Sites};
 use super::{Conv, Instance, Interleave, Problem, bind_images, bind_weight};
@@ -26,12 +26,17 @@ pub(super) fn takes(problem: &Problem, target: &Target) -> bool {
 
 /// Whether it is likely to be the quickest way. A product is better with many channels and few pixels, since it fetches
 /// whole quads and can split its sums among workgroups.
-pub(super) fn suits(problem: &Problem) -> bool {
+pub(super) fn suits(problem: &Problem, dtype: DType, target: &Target) -> bool {
     let &Problem { conv, groups, inputs, outputs, window: [rows, cols], .. } = problem;
     match problem.results() {
         ..0x1_0000 => false,
         _ if groups > 1 => inputs.min(outputs) >= 16 && conv.stride == [1; 2],
-        _ if conv.interleave != Interleave::NONE => inputs >= 16 && outputs >= 16,
+        // Interleaved results are stored one by one, which takes two atomics for a half that shares its word.
+        _ if conv.interleave != Interleave::NONE => {
+            inputs >= 16
+                && outputs >= 16
+                && (dtype != DType::F16 || target.has(FastPath::NativeHalves))
+        }
         0x1_0000..0x8_0000 => false,
         _ if rows * cols > 25 => true,
         // So few outputs share too little of a product's work in gathering windows.

@@ -77,7 +77,7 @@ fn takes_int8_dots(weight: MatrixOperand, target: &Target) -> bool {
 
 /// Whether each core has weights enough to make up for the longer start of a [`HeldRow`].
 pub(super) fn repays_holding(MatmulParams { n, k, .. }: MatmulParams, target: &Target) -> bool {
-    u64::from(n) * u64::from(k) >= 90_000 * u64::from(target.profile.cores)
+    u64::from(n) * u64::from(k) >= 60_000 * u64::from(target.profile.cores)
 }
 
 /// Whether a [`HeldRow`] can take whole heads of a weight in these `blocks`. If there are too few heads to go round the
@@ -90,7 +90,7 @@ pub(super) fn can_hold_heads(
     target: &Target,
 ) -> bool {
     /// The weights that a core multiplies in about the time of a dispatch.
-    const SHORT: u64 = 400_000;
+    const SHORT: u64 = 150_000;
     let Some(run) = blocks.packet().filter(|&run| k.is_multiple_of(run)) else { return false };
     let [all, of_head] = [n, head.into()].map(|columns| u64::from(columns) * u64::from(k));
     let ([batch, line, step], packing) =
