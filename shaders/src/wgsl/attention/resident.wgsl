@@ -127,9 +127,6 @@ fn work(subgroup: u32, lane: u32, workgroup: u32) {
             #end
             let is_plain$b = !subgroupAny(
                 sum_of(weights$b) > MOST_WEIGHT || highest$b == LOWEST || first_key + own_key + 32u > horizon(first_query)
-                #if WINDOWED
-                || first_key + own_key < window_start(query$b)
-                #end
             );
             #end
             if !is_plain$b {
