@@ -51,7 +51,7 @@ fn a_long_sentence_is_cut_between_words_and_keeps_its_marks() {
 #[test]
 #[ignore = "fetches 490 MB of models, needs espeak-ng, and takes a software adapter minutes"]
 fn it_understands_a_spoken_question_and_answers_aloud() {
-    const QUESTION: &str = "Good evening, how much is a room for the night?";
+    const QUESTION: &str = "Good morning, do you have anything to drink?";
     let folder = tempfile::tempdir().unwrap();
     let [question, answer] = ["question.wav", "answer.wav"].map(|name| folder.path().join(name));
     let spoken =
