@@ -70,13 +70,21 @@ fn whispers_merged_decoder_reads_nothing_and_keeps_its_past_in_a_cache() -> Resu
 
 #[test]
 #[ignore = "needs a Piper voice"]
-fn piper_reads_once_and_padding_its_phonemes_changes_nothing() -> Result<()> {
+fn piper_reads_once_with_padded_phonemes_and_compiles_nothing_after_a_rehearsal() -> Result<()> {
+    // Its own device counts no other test's kernels.
+    Device::new()?.with(speak)
+}
+
+fn speak() -> Result<()> {
     let (model, ids, device) = (Model::open(path("piper.onnx"))?, array("ids"), Device::current()?);
-    let mut job = model.job([
+    let inputs = [
         ("input", ids.pad(&[0, 15], 0)),
         ("input_lengths", torch::tensor(&[ids.numel()], [1])),
         ("scales", torch::tensor(&[0.0, 1.0, 0.0], [3])),
-    ])?;
+    ];
+    let frames = array("speech").numel() / 256;
+    torch::warm_up([frames], |frames| model.rehearse(inputs.clone(), [frames as f64])).finish()?;
+    let (mut job, compiled) = (model.job(inputs)?, device.counters().pipelines_compiled);
     let mut frame = || -> Result<_> {
         let mut encoder = device.wgpu_device().create_command_encoder(&Default::default());
         let outputs = device.record(&mut encoder, || job.advance(Duration::MAX))?;
@@ -85,6 +93,8 @@ fn piper_reads_once_and_padding_its_phonemes_changes_nothing() -> Result<()> {
         Ok(outputs)
     };
     assert!(frame()?.is_none());
-    assert_near("speech", &frame()?.expect("each read takes a frame")[0], 1e-3);
+    let outputs = frame()?.expect("each read takes a frame");
+    assert_eq!(device.counters().pipelines_compiled, compiled);
+    assert_near("speech", &outputs[0], 1e-3);
     Ok(())
 }
