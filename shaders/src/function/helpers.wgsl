@@ -5,6 +5,11 @@ fn relu_quad(x: vec4f) -> vec4f {
     return select(x, vec4f(), bitcast<vec4i>(x) <= vec4(-0x800000));
 }
 
+// `sum + block * x`, in 16 instructions and not 20.
+fn add_product(sum: vec4f, block: mat4x4f, x: vec4f) -> vec4f {
+    return fma(block[3], x.wwww, fma(block[2], x.zzzz, fma(block[1], x.yyyy, fma(block[0], x.xxxx, sum))));
+}
+
 fn unpack_quad(words: vec2u) -> vec4f {
     return vec4(unpack2x16float(words.x), unpack2x16float(words.y));
 }

@@ -5,6 +5,7 @@
 
 mod fold;
 mod print;
+mod stream;
 mod weights;
 
 use std::collections::HashMap;

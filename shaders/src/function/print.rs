@@ -1,5 +1,6 @@
 //! Writes a function as WGSL. A statement stands just before its first use, so few values are alive at once.
 
+use super::stream::Stream;
 use super::weights::{letters, vector_type};
 use super::{Function, Lookup, Scalar, Source, Statement, Work};
 use crate::math::{Imports, linked};
@@ -7,8 +8,10 @@ use crate::template::is_word;
 use crate::{DType, MapOp};
 
 const LANES: [char; 4] = ['x', 'y', 'z', 'w'];
-/// A product of more 4×4 blocks is a loop. Written out, it would take FXC seconds, and overflow the cache of instructions.
-const UNROLLED_BLOCKS: usize = 16;
+/// A product of more 4×4 blocks shares a loop with the next product, if it can.
+const STREAMED_BLOCKS: usize = 16;
+/// Any other product of more blocks is a loop too. Written out, it would overflow the cache of instructions.
+const UNROLLED_BLOCKS: usize = 128;
 
 /// What a function takes and gives. All the names are identifiers.
 pub struct Signature<'a> {
@@ -92,7 +95,7 @@ fn with_prefix(text: &str, prefix: &str, helpers: &str) -> String {
 }
 
 impl Work {
-    fn operands(&self) -> Vec<Scalar> {
+    pub(super) fn operands(&self) -> Vec<Scalar> {
         match self {
             Self::Apply(_, lanes) => lanes.concat(),
             Self::Load { .. } => Vec::new(),
@@ -109,12 +112,18 @@ impl Printer<'_> {
         while let Some((scalar, is_ready)) = waiting.pop() {
             match scalar.source {
                 Source::Lane { statement, .. } if self.variables[statement].is_none() => {
-                    let own = &self.function.statements[statement];
                     if is_ready {
-                        self.variables[statement] = Some(self.write(own));
+                        self.variables[statement] = Some(self.write(statement));
                     } else {
                         waiting.push((scalar, true));
-                        waiting.extend(own.work.operands().into_iter().rev().map(|it| (it, false)));
+                        let operands = |at: usize| self.function.statements[at].work.operands();
+                        let needed = match self.stream_into(statement) {
+                            Some((stream, source)) => {
+                                [operands(source), stream.invariants].concat()
+                            }
+                            None => operands(statement),
+                        };
+                        waiting.extend(needed.into_iter().rev().map(|it| (it, false)));
                     }
                 }
                 _ => {}
@@ -137,12 +146,13 @@ impl Printer<'_> {
     }
 
     /// Writes a statement, and gives its variable.
-    fn write(&mut self, statement: &Statement) -> String {
+    fn write(&mut self, at: usize) -> String {
+        let statement = &self.function.statements[at];
         let expression = match &statement.work {
             Work::Apply(op, operands) => self.apply(*op, statement.dtype, operands),
             Work::Load { member, element } => self.element(*member, &format!("{element}u")),
             Work::Lookup(lookup) => self.look_up(lookup, statement),
-            Work::Product { member, vector } => return self.product(statement, *member, vector),
+            Work::Product { member, vector } => return self.product(at, *member, vector),
         };
         self.bind(statement.op, &expression)
     }
@@ -181,50 +191,114 @@ impl Printer<'_> {
         }
     }
 
-    fn product(&mut self, statement: &Statement, member: usize, vector: &[Scalar]) -> String {
-        let inputs: Vec<_> = vector.chunks(4).map(|quad| self.vector(quad)).collect();
-        let (array, quads) = (self.member(member), statement.width.div_ceil(4));
-        let is_halved = self.function.members[member].is_halved;
-        let elements = inputs.len() * (1 + usize::from(is_halved));
-        let name = self.variable(statement.op);
-        let counter =
-            (quads > 1 && quads * inputs.len() > UNROLLED_BLOCKS).then(|| self.variable("quad"));
-
-        // The lines that sum one quad of results, given the place of each of its elements.
-        let mut sum = |target: String, place: &dyn Fn(usize) -> String, indent: &str| {
-            let element = |at: usize| format!("{array}[{}]", place(at));
-            let term = |(at, input): (usize, &String)| match is_halved {
-                true => {
-                    let block =
-                        self.imports.call("unpack_block", &[element(2 * at), element(2 * at + 1)]);
-                    format!("{block} * {input}")
-                }
-                false => format!("{} * {input}", element(at)),
-            };
-            let terms: Vec<_> = inputs.iter().enumerate().map(term).collect();
-            // A longer expression would be nested too deeply for some compilers.
-            let line = |(at, terms): (usize, &[String])| {
-                let sign = if at == 0 { "=" } else { "+=" };
-                format!("{indent}{target} {sign} {};\n", terms.join(&format!("\n{indent}    + ")))
-            };
-            terms.chunks(UNROLLED_BLOCKS).enumerate().map(line).collect::<String>()
-        };
-        let lines = match counter {
-            Some(quad) => {
-                let place = |at| format!("{quad} * {elements}u + {at}u");
-                let lines = sum(format!("{name}[{quad}]"), &place, "        ");
-                format!(
-                    "    for (var {quad} = 0u; {quad} < {quads}u; {quad}++) {{\n{lines}    }}\n"
-                )
+    /// The line that adds a block of a matrix times `input` to `sum`. The block's number is `base` plus `at`.
+    fn add_block(&mut self, sum: &str, member: usize, (base, at): (&str, usize), input: &str) {
+        let array = self.member(member);
+        let number = if base.is_empty() { format!("{at}u") } else { format!("{base} + {at}u") };
+        let block = match self.function.members[member].is_halved {
+            true => {
+                let halves = ["", " + 1u"].map(|more| format!("{array}[2u * ({number}){more}]"));
+                self.imports.call("unpack_block", &halves)
             }
-            None => (0..quads)
-                .map(|quad| {
-                    sum(format!("{name}[{quad}]"), &|at| (quad * elements + at).to_string(), "    ")
-                })
-                .collect(),
+            false => format!("{array}[{number}]"),
         };
-        self.body += &format!("    var {name}: array<vec4f, {quads}>;\n{lines}");
+        let total = self.imports.call("add_product", &[sum, &block, input]);
+        self.body += &format!("    {sum} = {total};\n");
+    }
+
+    fn quads(&mut self, vector: &[Scalar]) -> Vec<String> {
+        vector.chunks(4).map(|quad| self.vector(quad)).collect()
+    }
+
+    /// Writes a loop of so many `rounds` around what `write` writes, given the loop's counter.
+    fn repeat(&mut self, rounds: usize, write: impl FnOnce(&mut Self, &str)) {
+        let (quad, before) = (self.variable("quad"), std::mem::take(&mut self.body));
+        write(self, &quad);
+        let lines: String = self.body.lines().map(|line| format!("    {line}\n")).collect();
+        self.body = format!(
+            "{before}    for (var {quad} = 0u; {quad} < {rounds}u; {quad}++) {{\n{lines}    }}\n"
+        );
+    }
+
+    /// Writes the quad of a product that a loop's counter picks, as an array of one.
+    fn quad_of_product(
+        &mut self,
+        op: &str,
+        member: usize,
+        vector: &[Scalar],
+        quad: &str,
+    ) -> String {
+        let (name, inputs) = (self.variable(op), self.quads(vector));
+        self.body += &format!("    var {name} = array(vec4f());\n");
+        let (sum, base) = (format!("{name}[0]"), format!("{quad} * {}u", inputs.len()));
+        inputs
+            .iter()
+            .enumerate()
+            .for_each(|(at, input)| self.add_block(&sum, member, (&base, at), input));
         name
+    }
+
+    fn product(&mut self, at: usize, member: usize, vector: &[Scalar]) -> String {
+        let Statement { op, width, .. } = self.function.statements[at];
+        let (name, outputs, inputs) = (self.variable(op), width.div_ceil(4), vector.len() / 4);
+        // With a value, it starts as zeros even where it is called in a loop.
+        self.body += &format!("    var {name} = array<vec4f, {outputs}>();\n");
+        if let Some((stream, source)) = self.stream_into(at) {
+            self.repeat(inputs, |printer, quad| {
+                let input = printer.round_of(&stream, source, &vector[..4], quad);
+                for output in 0..outputs {
+                    printer.add_block(
+                        &format!("{name}[{output}]"),
+                        member,
+                        (quad, output * inputs),
+                        &input,
+                    );
+                }
+            });
+        } else if outputs > 1 && outputs * inputs > UNROLLED_BLOCKS {
+            self.repeat(outputs, |printer, quad| {
+                let sum = printer.quad_of_product(op, member, vector, quad);
+                printer.body += &format!("    {name}[{quad}] = {sum}[0];\n");
+            });
+        } else {
+            let quads = self.quads(vector);
+            for block in 0..outputs * inputs {
+                self.add_block(
+                    &format!("{name}[{}]", block / inputs),
+                    member,
+                    ("", block),
+                    &quads[block % inputs],
+                );
+            }
+        }
+        name
+    }
+
+    /// The stream that the product `at` takes its vector from, with its source, if that is long enough for a loop.
+    fn stream_into(&self, at: usize) -> Option<(Stream, usize)> {
+        let stream = self.function.stream_into(at, self.signature.results)?;
+        let (source, statements) = (stream.source?, &self.function.statements);
+        let blocks = statements[source].width / 4 * statements[source].work.operands().len() / 4;
+        (blocks > STREAMED_BLOCKS).then_some((stream, source))
+    }
+
+    /// Writes one round of a stream, and gives what stands there for `first`, the first quad of its vector.
+    fn round_of(&mut self, stream: &Stream, source: usize, first: &[Scalar], quad: &str) -> String {
+        let (statements, outside) = (&self.function.statements, self.variables.clone());
+        for &at in [source].iter().chain(&stream.body) {
+            let Statement { op, ref work, .. } = statements[at];
+            self.variables[at] = Some(match work {
+                Work::Product { member, vector } => self.quad_of_product(op, *member, vector, quad),
+                Work::Load { member, element } => {
+                    let loaded = self.element(*member, &format!("{quad} + {element}u"));
+                    self.bind(op, &loaded)
+                }
+                _ => self.write(at),
+            });
+        }
+        let input = self.vector(first);
+        self.variables = outside;
+        input
     }
 
     fn apply(&mut self, op: MapOp, dtype: DType, operands: &[Vec<Scalar>]) -> String {

@@ -128,6 +128,32 @@ fn infinities_and_nans_of_either_sign_come_out_as_they_do_of_tensors() {
 }
 
 #[test]
+fn two_layers_share_a_loop_unless_their_quads_differ_or_are_needed_elsewhere() {
+    let mut rng = Rng::new(3);
+    let (x, bias) = (noise(&mut rng, &[5, 14]), noise(&mut rng, &[24]));
+    let [first, second] = [[24, 14], [7, 24]].map(|shape| noise(&mut rng, &shape) * 0.25);
+    for (kind, loops) in [1, 1, 1, 0, 0, 0, 1].into_iter().enumerate() {
+        let shader = compare(&[&x], 1e-5, |x| {
+            let (h, own) = (x[0].linear(&first) + &bias, x[0].narrow(1, 0, 1));
+            let between = match kind {
+                0 => h.silu() * &bias,
+                1 => h.leaky_relu(0.1) * own.sin(),
+                2 | 3 => h.tanh(),
+                4 => h * h.narrow(1, 0, 1),
+                5 => h.flip(1).relu(),
+                _ => h * h.scope().lift(&bias).narrow(0, 0, 1),
+            };
+            [between.linear(&second), if kind == 3 { h.narrow(1, 9, 1) } else { own }]
+        });
+        let source = shader.wgsl(0, 0);
+        assert_eq!(source.matches("    for (var quad").count(), loops, "{kind}: {source}");
+    }
+    // A layer that is too long to write out, and that no other follows.
+    let wide = noise(&mut rng, &[134, 14]);
+    compare(&[&x], 1e-5, |x| [x[0].linear(&wide)]);
+}
+
+#[test]
 fn the_other_encodings_and_the_slopes_of_a_field_can_be_drawn() {
     let mut rng = Rng::new(2);
     let options = nn::HashGridOptions::default().levels(2).log2_rows(6).resolutions(2, 9);
@@ -331,11 +357,11 @@ fn names_and_examples_are_checked() {
         ("", "x", "is no name"),
         ("net", "loop", "reserved"),
         ("var", "x", "reserved"),
-        ("max", "x", "clash"),
-        ("net", "max", "clash"),
+        ("abs", "x", "clash"),
+        ("net", "abs", "clash"),
         ("net", "net_weights", "clash"),
     ] {
-        assert_says(&refusal(name, input, |x| x.relu()), &[why]);
+        assert_says(&refusal(name, input, |x| x.abs()), &[why]);
     }
     let (two, three, none) = (torch::ones([2, 1]), torch::ones([3, 1]), torch::ones([0, 1]));
     let message =
