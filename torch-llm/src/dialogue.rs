@@ -219,10 +219,10 @@ impl Dialogue {
 
     /// Says whether there was a job, and that was the last of it.
     fn advance_job(&mut self, budget: &mut Duration) -> Result<bool> {
-        let Some((job, claim)) = &mut self.job else { return Ok(false) };
+        let Some((job, _)) = &mut self.job else { return Ok(false) };
         let outcome = job.advance_within(budget).and_then(Option::transpose);
         if let Some(result) = outcome.inspect_err(|error| self.is_damaged |= is_lost(error))? {
-            let read = claim.result.insert(result).read();
+            let read = result.read();
             self.unconfirmed.extend(self.job.take().map(|(_, claim)| (Some(read), claim)));
         }
         Ok(self.job.is_none())

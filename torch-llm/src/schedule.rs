@@ -41,8 +41,6 @@ pub(crate) struct Claim {
     pub(crate) writes: Vec<(usize, usize)>,
     /// If it is a step of decoding, an entry for each seat.
     pub(crate) steps: Vec<Option<Sent>>,
-    /// Its job's result. A replay would otherwise take that memory, which the job needs if its last slice is dropped.
-    pub(crate) result: Option<torch::Tensor>,
     /// The highest priority that it serves.
     priority: i32,
     /// The schedule's, before it.

@@ -167,6 +167,30 @@ fn work_after_a_jobs_last_slice_still_writes_in_place() {
 }
 
 #[test]
+fn a_replay_leaves_a_job_the_memory_for_its_dropped_last_slice() {
+    in_an_engine(|host, device| {
+        let (counts, w) = (Param::buffer(torch::zeros([4, 2])), torch::ones([2, 2]));
+        // The write comes first, and the value that passes to the second scope has memory of its own.
+        let count = |inputs: &[Tensor]| {
+            let x = &inputs[0];
+            scope!(<x> { counts.assign_at(0, 0, x) });
+            let between = x.matmul(&w);
+            vec![between.matmul(&w)]
+        };
+        let x = torch::ones([1, 2]);
+        let mut step = torch::capture(&[("x", &x)], count).unwrap();
+        let mut start = || torch::job(|| _ = step.replay(&[&x]).unwrap()).unwrap();
+        let mut job = start();
+        assert!(job.advance(Duration::ZERO).unwrap().is_none());
+        device.record(&mut host.encoder(), || {
+            job.advance(Duration::MAX).unwrap().unwrap();
+            start().advance(Duration::MAX).unwrap().unwrap();
+        });
+        assert_eq!(counts.tensor().to_vec::<f32>()[..3], [1.0, 1.0, 0.0]);
+    });
+}
+
+#[test]
 fn a_job_that_ran_on_after_a_dropped_slice_says_so() {
     in_an_engine(|host, device| {
         let w = torch::eye(4);

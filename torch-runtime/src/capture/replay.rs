@@ -282,7 +282,7 @@ impl TensorUse {
 /// Lets a result go into the memory of the tensor that it replaces, if nothing else holds that.
 fn offer(tensor: &mut Tensor, register: &mut Register) {
     if register.is_new && register.block.is_none() {
-        register.block = tensor.0.own_block();
+        register.block = tensor.0.own_block().filter(|block| !block.is_kept_by_a_job());
     }
 }
 

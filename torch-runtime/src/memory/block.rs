@@ -290,6 +290,12 @@ impl Block {
         Arc::strong_count(self).saturating_sub(self.spare_references.load(Relaxed))
     }
 
+    /// Whether a job would write it again if its last slice were dropped. Another value that took its memory would be
+    /// lost with that slice, and the job could then not finish.
+    pub(crate) fn is_kept_by_a_job(&self) -> bool {
+        self.spare_references.load(Relaxed) > 0
+    }
+
     /// Whether a write in place is worth the chance of losing it, if the run [is at
     /// risk](crate::execute::Executor::is_at_risk). A copy of a large cache in every frame is not.
     pub(crate) fn may_be_staked(&self, is_at_risk: bool) -> bool {

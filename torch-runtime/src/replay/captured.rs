@@ -245,7 +245,8 @@ impl CapturedRuns {
             run.memory.inputs.extend(inputs);
             run.memory.outputs.extend(run.outputs.iter().map(|&at| {
                 let Register { block, spare, .. } = &mut registers[at];
-                let is_free = |it: &Arc<Block>| it.sharers() == 1 && it.may_be_overwritten();
+                let is_free =
+                    |it: &Arc<Block>| Arc::strong_count(it) == 1 && it.may_be_overwritten();
                 block.take().or(spare.take().filter(is_free))
             }));
             let placed = run.with(device, |Prepared { run, plan }, memory| {
