@@ -57,30 +57,39 @@ pub(crate) fn run(model: &Model, arguments: &Arguments) -> Result {
         true => (1, Duration::ZERO),
         false => (5, Duration::from_millis(500)),
     };
-    let mut median = |new, drawn: usize, reply: &Reply| -> Result<f64> {
-        let reply = reply.clone().max_tokens(drawn).ignore_end_tokens();
+    // The replies take turns, since the GPU's clock drifts.
+    let mut medians = |new, drawn: usize, replies: &[Reply]| -> Result<Vec<f64>> {
+        let endless = |reply: &Reply| reply.clone().max_tokens(drawn).ignore_end_tokens();
+        let replies = Vec::from_iter(replies.iter().map(endless));
+        let mut round = || replies.iter().map(|it| rate(new, it)).collect::<Result<Vec<_>>>();
         // The first round fills the depth. A GPU that has idled while kernels were compiled is slow to raise its clock.
-        rate(new, &reply)?;
+        round()?;
         let start = Instant::now();
         while start.elapsed() < warm_up {
-            rate(new, &reply)?;
+            round()?;
         }
-        let mut rates: Vec<_> = (0..rounds).map(|_| rate(new, &reply)).collect::<Result<_>>()?;
-        rates.sort_by(f64::total_cmp);
-        if arguments.profile {
-            let (outcome, profile) =
-                torch::profiler::profile(|| rate(new, &reply.max_tokens(drawn.min(16))));
+        let all: Vec<_> = (0..rounds).map(|_| round()).collect::<Result<_>>()?;
+        for reply in replies.iter().filter(|_| arguments.profile) {
+            let short = reply.clone().max_tokens(drawn.min(16));
+            let (outcome, profile) = torch::profiler::profile(|| rate(new, &short));
             outcome?;
             eprintln!("{}\n", profile.key_averages_by(GroupBy::Op));
         }
-        Ok(rates[rounds / 2])
+        let median = |at: usize| {
+            let mut rates = Vec::from_iter(all.iter().map(|round| round[at]));
+            rates.sort_by(f64::total_cmp);
+            rates[rounds / 2]
+        };
+        Ok((0..replies.len()).map(median).collect())
     };
-    let (free, held) = (&arguments.reply, arguments.held_reply()?);
-    let prompt = if prompt_tokens > 0 { median(Some(prompt_tokens), 1, free)? } else { 0.0 };
-    let mut decode = |reply| if tokens > 0 { median(None, tokens, reply) } else { Ok(0.0) };
-    let mut rates = format!("\"prompt\": {prompt:.1}, \"decode\": {:.1}", decode(free)?);
-    if arguments.hold.is_some() {
-        rates += &format!(", \"held\": {:.1}", decode(&held)?);
+    let replies = [arguments.reply.clone(), arguments.held_reply()?];
+    let replies = &replies[..1 + usize::from(arguments.hold.is_some())];
+    let prompt =
+        if prompt_tokens > 0 { medians(Some(prompt_tokens), 1, &replies[..1])?[0] } else { 0.0 };
+    let decoding = if tokens > 0 { medians(None, tokens, replies)? } else { vec![0.0] };
+    let mut rates = format!("\"prompt\": {prompt:.1}");
+    for (name, rate) in ["decode", "held"].iter().zip(decoding) {
+        rates += &format!(", \"{name}\": {rate:.1}");
     }
     println!("{{{rates}}}");
     Ok(())
