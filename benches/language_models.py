@@ -10,10 +10,11 @@ import os
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import gguf
 import numpy as np
+from numpy.typing import NDArray
 
 Format = gguf.GGMLQuantizationType
 
@@ -59,11 +60,11 @@ WORK = [
 ]
 
 
-def noise(kind: Format) -> Any:
+def noise(kind: Format) -> NDArray[np.generic]:
     """Some blocks of small random weights, a row for each."""
     random, count = np.random.default_rng(0), 100_003
     if kind not in (Format.Q4_K, Format.Q6_K):
-        return gguf.quantize(random.normal(0, 0.02, (count, 32)).astype(np.float32), kind)
+        return np.asarray(gguf.quantize(random.normal(0, 0.02, (count, 32)).astype(np.float32), kind))
     # The package cannot round to K-quants, so these are random bytes with scales that give such weights.
     blocks = random.integers(0, 256, (count, gguf.GGML_QUANT_SIZES[kind][1]), dtype=np.uint8)
     if kind == Format.Q4_K:
@@ -74,7 +75,7 @@ def noise(kind: Format) -> Any:
 
 
 def write_model(path: Path, shape: Shape, mix: str) -> None:
-    """A model whose matrices repeat the same noise. Q4_K_M has Q6_K for its table, and for some of every other layer."""
+    """A model whose matrices repeat the same noise. Q4_K_M has Q6_K for its table, and in every other layer."""
     usual, finer = (Format.Q4_K, Format.Q6_K) if mix == "Q4_K_M" else (Format[mix], Format[mix])
     writer, blocks = gguf.GGUFWriter(path, shape.family), {kind: noise(kind) for kind in (usual, finer)}
     for key, value in {
