@@ -14,9 +14,8 @@ from typing import NamedTuple
 
 import gguf
 import numpy as np
+from gguf import GGMLQuantizationType as Format
 from numpy.typing import NDArray
-
-Format = gguf.GGMLQuantizationType
 
 
 class Shape(NamedTuple):
