@@ -76,7 +76,7 @@ impl Transcriber {
         // Attention is fused only if its weights are no output.
         let outputs = Options::default().inspect(&decoder)?.outputs.into_iter().map(|it| it.name);
         Ok(Self {
-            encoder: Model::open(encoder)?,
+            encoder: Options::default().half(true).open(encoder)?,
             decoder: Options::default()
                 .outputs(outputs.filter(|it| !it.contains("attentions")))
                 .open(decoder)?,
