@@ -7,7 +7,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use torch::{Read, Tensor};
-use torch_onnx::{Job, Model};
+use torch_onnx::{Job, Model, Options};
 
 use crate::{Result, phonemes, read_json};
 
@@ -50,7 +50,7 @@ impl Voice {
         phonemes::pronounce("Hello.", language)?;
         let (pronouncing, pieces, job, sounds) = Default::default();
         Ok(Self {
-            model: Model::open(path)?,
+            model: Options::default().half(true).open(path)?,
             sample_rate: rate.try_into()?,
             language: language.to_owned(),
             table: table.iter().filter_map(id).collect(),
