@@ -40,9 +40,10 @@ fn round_to_f16(x: f32) -> f32 {
     let bits = bitcast<u32>(x);
     let exponent = opaque(0x7f800000u);
     let leading = bitcast<f32>(max(bits & exponent, 0x38800000u));
-    let rounded = fma(fma(leading, 8192.0, abs(x)), bitcast<f32>(opaque(0x3f800000u)), leading * -8192.0);
-    let size = select(bitcast<u32>(rounded), exponent, abs(x) >= 65520.0);
-    return bitcast<f32>(size | (bits & 0x80000000u));
+    // Mesa drops the `abs` of what it takes to be positive, such as `inverseSqrt(-0.0)`.
+    let size = bitcast<f32>(bits & 0x7fffffffu);
+    let rounded = fma(fma(leading, 8192.0, size), bitcast<f32>(opaque(0x3f800000u)), leading * -8192.0);
+    return bitcast<f32>(select(bitcast<u32>(rounded), exponent, size >= 65520.0) | (bits & 0x80000000u));
 }
 
 // WGSL does not say how an infinity is packed. SwiftShader makes it a NaN, which spills into the other half.
