@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 use torch::prelude::*;
+use torch::weights::{Loading, Storage};
 use torch::{Quantization, Quantized};
 
 use super::cases::{CASES, Op};
@@ -70,6 +71,22 @@ pub(super) async fn run(checks: &mut Checks) {
         compare(&mixed, &plain_attention(&q, &k, &v), TOLERANCE).await
     };
     checks.run("attention at a position", positioned).await;
+    for queries in [1, 40] {
+        let windowed = async {
+            let mut rng = Rng::new(5);
+            let [q, k, v] =
+                [queries, 90, 90].map(|rows| Dense::random(&[1, 2, rows, 16], &mut rng));
+            let options = Attention::causal_from(90 - queries).window(7);
+            let mixed = q.upload().scaled_dot_product_attention(k.upload(), v.upload(), options);
+            let last = q.narrow(2, queries - 1, 1);
+            let expected = plain_attention(&last, &k.narrow(2, 83, 7), &v.narrow(2, 83, 7));
+            compare(&mixed.narrow(2, queries - 1, 1), &expected, TOLERANCE).await
+        };
+        checks.run(&format!("a model's window with {queries} queries"), windowed).await;
+    }
+    for (at, name) in [(12, "Q2_K"), (13, "Q3_K"), (14, "IQ4_XS")] {
+        checks.run(&format!("a model's weight in {name}"), in_blocks(at, name)).await;
+    }
     let random = async {
         let moments = scope!({
             let x = torch::randn([100_000]);
@@ -87,6 +104,27 @@ pub(super) async fn run(checks: &mut Checks) {
         compare(&info, &Dense { shape: vec![2], data: vec![2.0, 0.0] }, 0.0).await
     };
     checks.run("a singular matrix", singular).await;
+}
+
+/// A weight from a GGUF file, small and large, against the values that the `gguf` package gives it.
+async fn in_blocks(at: usize, name: &str) -> Outcome {
+    macro_rules! file {
+        ($name:literal) => {
+            ($name, &include_bytes!(concat!("../../../../tests/fixtures/files/", $name))[..])
+        };
+    }
+    let parts = [file!("formats-00001-of-00002.gguf"), file!("formats-00002-of-00002.gguf")];
+    let (file, (npy, bytes)) = (torch::gguf::Gguf::from_parts(parts)?, file!("formats.npy"));
+    let values = torch::npy::from_bytes(npy, bytes)?.select(0, at).read::<f32>().await?;
+    let own = Dense { shape: vec![3, 512], data: values.into_iter().map(f64::from).collect() };
+    for [rows, copies] in [[1, 2], [1, 43], [20, 43]] {
+        let x = Dense::random(&[rows, 512], &mut Rng::new(6));
+        let weight = Loading::new(&file, &vec![name; copies], Storage::Float(DType::F32))?;
+        let product = x.upload().linear(&weight.finish(&file)?);
+        let expected = x.matmul(&own.transpose(0, 1)).take(1, &[0, 1, 2].repeat(copies));
+        compare(&product, &expected, TOLERANCE).await?;
+    }
+    Ok(())
 }
 
 /// 100 live rows start two workgroups of 64.
